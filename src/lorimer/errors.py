@@ -1,0 +1,21 @@
+"""Failures that reach the user as one message instead of a traceback."""
+
+
+class LorimerError(Exception):
+    """The work ran and failed."""
+
+    exit_code = 1
+
+
+class InputError(LorimerError):
+    """The user gave something that cannot be used."""
+
+    exit_code = 2
+
+
+class TaskError(InputError):
+    """One task is broken or needs more than the sandbox offers. Runs skip it."""
+
+
+class InfrastructureError(LorimerError):
+    """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
