@@ -1,0 +1,1 @@
+"""Where model-written commands and task tests run."""

@@ -1,0 +1,107 @@
+"""Running one process tree under limits on time, memory and output."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from lorimer.sandbox.base import CommandResult
+
+_WATCH_SECONDS = 0.1
+_READ_BYTES = 1 << 16
+# A command that prints this much is not going to stop.
+_FLOOD_BYTES = 64 << 20
+_TIMED_OUT = 124
+_KILLED = 137
+
+
+class _Output:
+    """Keeps the start and the end of a stream."""
+
+    def __init__(self, limit: int) -> None:
+        self.total = 0
+        self._half = limit // 2
+        self._head = b""
+        self._tail = b""
+
+    def add(self, chunk: bytes) -> None:
+        self.total += len(chunk)
+        room = self._half - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-self._half :]
+
+    def text(self) -> str:
+        cut = self.total - len(self._head) - len(self._tail)
+        gap = f"\n[{cut} bytes cut]\n".encode() if cut else b""
+        return (self._head + gap + self._tail).decode(errors="replace")
+
+
+async def run_limited(
+    arguments: Sequence[str], *, timeout: float, memory_bytes: int, output_bytes: int, pass_fds: Sequence[int]
+) -> CommandResult:
+    """The process must take its descendants with it when killed, as bubblewrap does."""
+    started = time.monotonic()
+    process = await asyncio.create_subprocess_exec(
+        *arguments,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env={},
+        pass_fds=pass_fds,
+        start_new_session=True,
+    )
+    output = _Output(output_bytes)
+    ended = asyncio.create_task(_drain(process, output))
+    notice, exit_code = "", _KILLED
+    try:
+        while not notice and not (await asyncio.wait([ended], timeout=min(_WATCH_SECONDS, timeout)))[0]:
+            if time.monotonic() - started >= timeout:
+                notice, exit_code = f"stopped after {timeout:g} s", _TIMED_OUT
+            elif output.total > _FLOOD_BYTES:
+                notice = "stopped: too much output"
+            elif _memory_used(process.pid, memory_bytes) > memory_bytes:
+                notice = "stopped: out of memory"
+    finally:
+        if not ended.done():
+            _kill_tree(process.pid)
+        returned = await asyncio.shield(ended)
+    seconds = time.monotonic() - started
+    if notice:
+        return CommandResult(f"{output.text()}\n[{notice}]".lstrip(), exit_code, seconds)
+    return CommandResult(output.text(), returned, seconds)
+
+
+async def _drain(process: asyncio.subprocess.Process, output: _Output) -> int:
+    assert process.stdout is not None
+    while chunk := await process.stdout.read(_READ_BYTES):
+        output.add(chunk)
+    return await process.wait()
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    try:
+        parent = psutil.Process(pid)
+        return [parent, *parent.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def _kill_tree(pid: int) -> None:
+    # Children too: one that has only just started has not yet asked to die with its parent.
+    for process in _family(pid):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _memory_used(pid: int, enough: int) -> int:
+    """Memory of the whole tree, less what it shares with files such as programs and libraries."""
+    total = 0
+    for process in _family(pid):
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_info()
+            total += memory.rss - memory.shared
+        if total > enough:
+            break
+    return total

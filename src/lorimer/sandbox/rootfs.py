@@ -1,0 +1,131 @@
+"""The host folder that a bubblewrap sandbox sees as its root.
+
+It is only touched while no sandboxed process is alive, and never through a link that a task or an
+agent could have made.
+"""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from lorimer.errors import TaskError
+from lorimer.tasks.dockerfile import Image
+from lorimer.text import decode
+
+# The host's programs, and the few files under /etc that they need to start.
+_PROGRAM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
+_PROGRAM_SETTINGS = ("etc/alternatives", "etc/ld.so.cache", "etc/ssl/openssl.cnf")
+_HOST = ".host"
+_FILES = {
+    "etc/passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
+    "etc/group": "root:x:0:\nnogroup:x:65534:\n",
+    "etc/hosts": "127.0.0.1 localhost sandbox\n",
+}
+
+
+class RootFolder:
+    def __init__(self, path: Path, owner: int | None) -> None:
+        self.path = path
+        self.mounts: list[str] = []
+        self._owner = owner
+
+    def build(self, image: Image) -> None:
+        for folder in ("etc/ssl", "root", "tmp", "logs/verifier", *image.folders):
+            self._place(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in _FILES.items():
+            (self.path / name).write_text(text)
+        for copy in image.copies:
+            target = self._place(copy.target)
+            if copy.source.is_dir() and not copy.source.is_symlink():
+                target.mkdir(parents=True, exist_ok=True)
+                continue
+            target = target / copy.source.name if target.is_dir() else target
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            shutil.copy(copy.source, target, follow_symlinks=False)
+            if not target.is_symlink():
+                # The owner stands for root, who may write to any file.
+                target.chmod(copy.mode if copy.mode is not None else target.stat().st_mode | 0o600)
+        self.mounts = list(self._mounts())
+        self._hand_over(self.path)
+
+    def bring_in(self, source: Path, name: str) -> None:
+        """Replace /`name` with a task's tests or solution, mending scripts that were saved on Windows."""
+        target = self.renew(name)
+        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+        for script in target.rglob("*.sh"):
+            if script.is_file() and not script.is_symlink():
+                script.chmod(0o755)
+                data = script.read_bytes()
+                if b"\r" in data.partition(b"\n")[0] or data.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
+                    script.write_text(decode(data), encoding="utf-8")
+        self._hand_over(target)
+
+    def renew(self, name: str) -> Path:
+        """An empty folder at /`name`, whatever the agent left on the way there."""
+        folder = self.path
+        for part in PurePosixPath(name).parts:
+            folder.chmod(0o755)
+            folder = folder / part
+            if folder.is_symlink() or not folder.is_dir() or folder == self.path / name:
+                remove(folder)
+                folder.mkdir()
+                self._hand_over(folder)
+        return folder
+
+    def _place(self, target: str) -> Path:
+        path = self.path / target.lstrip("/")
+        if not path.resolve().is_relative_to(self.path):
+            raise TaskError(f"the Dockerfile writes to {target} through a link that leaves the sandbox")
+        return path
+
+    def _mounts(self) -> Iterator[str]:
+        """Every later mount sits on or directly in a mount point, which an agent cannot swap for a link."""
+        yield from ("--bind", str(self.path), "/")
+        for folder in ("etc", "etc/ssl"):
+            if (self.path / folder).is_symlink():
+                raise TaskError(f"the Dockerfile replaces /{folder} with a link")
+            yield from ("--bind", str(self.path / folder), f"/{folder}")
+        present = [name for name in _PROGRAM_FOLDERS if Path("/", name).is_dir()]
+        shared = [name for name in present if (self.path / name).exists()]
+        if shared:
+            yield from ("--tmpfs", f"/{_HOST}")
+        for name in present:
+            if name in shared:
+                _link_host_entries(self.path / name, Path("/", name))
+            yield from ("--ro-bind", f"/{name}", f"/{_HOST}/{name}" if name in shared else f"/{name}")
+        if shared:
+            yield from ("--remount-ro", f"/{_HOST}")
+        for name in _PROGRAM_SETTINGS:
+            yield from ("--ro-bind-try", f"/{name}", f"/{name}")
+
+    def _hand_over(self, folder: Path) -> None:
+        if self._owner is not None:
+            os.lchown(folder, self._owner, self._owner)
+            for parent, folders, files in os.walk(folder):
+                for name in folders + files:
+                    os.lchown(Path(parent, name), self._owner, self._owner)
+
+
+def _link_host_entries(ours: Path, host: Path) -> None:
+    """Show the host's entries beside a task's own, such as /usr/src/app. Overlays need bubblewrap 0.11."""
+    for entry in host.iterdir():
+        twin = ours / entry.name
+        if not twin.is_symlink() and not twin.exists():
+            twin.symlink_to(f"/{_HOST}{entry}")
+        elif twin.is_dir() and not twin.is_symlink() and entry.is_dir():
+            _link_host_entries(twin, entry)
+
+
+def remove(path: Path) -> None:
+    """Remove anything, including folders that an agent made unreadable or nested too deep for Python."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):
+        subprocess.run(["chmod", "-R", "u+rwX", path], check=False, capture_output=True)
+        subprocess.run(["rm", "-rf", "--", path], check=False, capture_output=True)

@@ -1,0 +1,1 @@
+"""Tasks, which are Harbor folders: reading them, and making the built-in ones."""

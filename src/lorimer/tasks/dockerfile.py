@@ -1,0 +1,164 @@
+"""What a Dockerfile means, for those that only set a folder and variables and copy files."""
+
+import json
+import posixpath
+import re
+import shlex
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorimer.errors import TaskError
+from lorimer.tasks.dockerignore import read_ignore_rules
+from lorimer.tasks.harbor import Task
+from lorimer.text import read_text
+
+# Harbor replaces CMD; the others change nothing inside an episode.
+_WITHOUT_EFFECT = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
+_VARIABLE = re.compile(r"\\\$|\$(?:(?P<bare>\w+)|\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\})")
+_WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+""")
+_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""")
+_BASE_ENV = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One file, link or folder (without its contents). A file copied onto a folder goes into it."""
+
+    source: Path
+    target: str
+    mode: int | None
+
+
+@dataclass
+class Image:
+    workdir: str = "/"
+    env: dict[str, str] = field(default_factory=_BASE_ENV.copy)
+    folders: list[str] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+
+
+def read_image(task: Task) -> Image:
+    """The base image is not fetched: the host's programs stand in for it."""
+    if task.container_needs:
+        raise _needs_container(f"task.toml asks for {', '.join(task.container_needs)}")
+    context = task.folder / "environment"
+    if not (context / "Dockerfile").is_file():
+        raise TaskError("environment/Dockerfile is missing")
+    reader = _Reader(context)
+    for keyword, rest in _instructions(read_text(context / "Dockerfile")):
+        try:
+            reader.apply(keyword, rest)
+        except ValueError as error:
+            raise TaskError(f"the Dockerfile line `{keyword} {rest}` is malformed: {error}") from error
+    if task.workdir:
+        reader.apply("WORKDIR", shlex.quote(task.workdir))
+    return reader.image
+
+
+def _needs_container(reason: str) -> TaskError:
+    return TaskError(f"{reason}, which needs a container; this sandbox only copies files and sets variables")
+
+
+def _instructions(text: str) -> Iterator[tuple[str, str]]:
+    lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
+    for line in re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).splitlines():
+        keyword, *rest = line.split(maxsplit=1)
+        yield keyword.upper(), "".join(rest).strip()
+
+
+class _Reader:
+    def __init__(self, context: Path) -> None:
+        self.image = Image()
+        self._context = context
+        self._ignored = read_ignore_rules(context)
+        self._arguments: dict[str, str] = {}
+        self._stages = 0
+
+    def apply(self, keyword: str, rest: str) -> None:
+        if keyword == "FROM":
+            self._stages += 1
+            if self._stages > 1:
+                raise _needs_container("the Dockerfile has several stages")
+        elif keyword == "WORKDIR":
+            self.image.workdir = self._absolute(" ".join(self._words(rest)))
+            self.image.folders.append(self.image.workdir)
+        elif keyword == "ARG":
+            self._arguments.update(word.partition("=")[::2] for word in self._words(rest))
+        elif keyword == "ENV":
+            first, *others = words = self._words(rest)
+            pairs = [word.split("=", 1) for word in words] if "=" in first else [[first, " ".join(others)]]
+            self.image.env.update({name: value for name, value in pairs})  # noqa: C416
+        elif keyword in ("COPY", "ADD"):
+            self._copy(keyword, rest)
+        elif keyword not in _WITHOUT_EFFECT and (keyword, rest) not in (("USER", "root"), ("USER", "0")):
+            raise _needs_container(f"the Dockerfile uses {keyword}")
+
+    def _copy(self, keyword: str, rest: str) -> None:
+        mode = None
+        while flag := re.match(r"--([\w-]+)(?:=(\S+))?\s+", rest):
+            if flag[1] == "chmod":
+                mode = int(flag[2] or "", 8)
+            elif flag[1] not in ("chown", "link"):
+                raise _needs_container(f"the Dockerfile uses {keyword} --{flag[1]}")
+            rest = rest[flag.end() :]
+        if rest.startswith("<<"):
+            raise _needs_container(f"the Dockerfile uses {keyword} with a here-document")
+        words = [self._expand(str(word)) for word in json.loads(rest)] if rest[:2] == '["' else None
+        *patterns, destination = words or self._words(rest)
+        if not patterns:
+            raise ValueError("it needs a source and a destination")
+        target = self._absolute(destination)
+        sources = [source for pattern in patterns for source in self._sources(keyword, pattern)]
+        if len(sources) > 1 or destination.endswith("/"):
+            self.image.folders.append(target)
+        for source in sources:
+            self.image.copies.append(Copy(source.resolve(), target, mode))
+            for path in sorted(source.rglob("*")):
+                if not self._ignored(path):
+                    self.image.copies.append(Copy(path, f"{target}/{path.relative_to(source)}", mode))
+
+    def _sources(self, keyword: str, pattern: str) -> list[Path]:
+        if "://" in pattern:
+            raise _needs_container(f"the Dockerfile downloads {pattern}")
+        relative = posixpath.normpath("/" + pattern).lstrip("/")
+        matches = sorted(self._context.glob(relative)) if relative else [self._context]
+        sources = [path for path in matches if path.exists() and (path.is_dir() or not self._ignored(path))]
+        if not sources:
+            raise TaskError(f"the Dockerfile copies {pattern}, which is not in environment/")
+        for source in sources:
+            if not source.resolve().is_relative_to(self._context.resolve()):
+                raise TaskError(f"the Dockerfile copies {pattern}, which leads out of environment/")
+            if keyword == "ADD" and source.is_file() and tarfile.is_tarfile(source):
+                raise _needs_container(f"the Dockerfile unpacks {pattern} with ADD")
+        return sources
+
+    def _absolute(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self.image.workdir, path))
+
+    def _words(self, text: str) -> list[str]:
+        """Split and unquote as Docker does: variables expand everywhere but in single quotes."""
+        if not shlex.split(text):
+            raise ValueError("it has no arguments")
+        return ["".join(map(self._unquote, _QUOTED.findall(word))) for word in _WORD.findall(text)]
+
+    def _unquote(self, piece: str) -> str:
+        if piece.startswith("'"):
+            return piece[1:-1]
+        if piece.startswith('"'):
+            return self._expand(re.sub(r'\\(["\\])', r"\1", piece[1:-1]))
+        return self._expand(re.sub(r"\\([^$])", r"\1", piece))
+
+    def _expand(self, text: str) -> str:
+        known = self._arguments | self.image.env
+
+        def value(match: re.Match[str]) -> str:
+            name = match["bare"] or match["braced"]
+            return "$" if name is None else known.get(name) or match["default"] or ""
+
+        return _VARIABLE.sub(value, text)

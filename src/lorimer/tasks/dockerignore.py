@@ -1,0 +1,33 @@
+"""The rules of a .dockerignore file."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from lorimer.text import read_text
+
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def read_ignore_rules(context: Path) -> Callable[[Path], bool]:
+    """Tells whether a path in the build context is left out. The last rule that matches it decides."""
+    file = context / ".dockerignore"
+    lines = [line.strip() for line in read_text(file).splitlines()] if file.is_file() else []
+    rules = [
+        (_compile(line.removeprefix("!")), not line.startswith("!"))
+        for line in reversed(lines)
+        if line and not line.startswith("#")
+    ]
+
+    def ignored(path: Path) -> bool:
+        name = path.relative_to(context).as_posix()
+        return next((excludes for pattern, excludes in rules if pattern.fullmatch(name)), False)
+
+    return ignored
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    pieces = re.findall(r"\*\*/?|\[\^?[\w.-]+\]|.", posixpath.normpath(pattern).lstrip("/"))
+    parts = [_WILDCARDS.get(piece, piece if len(piece) > 1 else re.escape(piece)) for piece in pieces]
+    return re.compile("".join(parts) + "(?:/.*)?")
