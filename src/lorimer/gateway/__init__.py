@@ -1,0 +1,1 @@
+"""The one path for model calls: it tokenises, samples and records."""

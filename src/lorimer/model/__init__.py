@@ -1,0 +1,1 @@
+"""Loading a causal language model and running it over a prefix tree."""

@@ -1,0 +1,90 @@
+"""The model being trained, with its tokenizer."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from lorimer.errors import InputError
+from lorimer.model.attention import TREE_ATTENTION, tree_logits
+from lorimer.model.cpu import onednn_is_faster, use_onednn
+from lorimer.model.tree import Span, TokenTree
+
+# For base models, which come without a template. It is saved with the trained model.
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+
+
+def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder)
+    if tokenizer.eos_token is None or not tokenizer.encode("ls", add_special_tokens=False):
+        raise ValueError("its tokenizer is missing or has no end-of-sequence token")
+    tokenizer.chat_template = tokenizer.chat_template or _PLAIN_TEMPLATE
+    return tokenizer
+
+
+class Policy:
+    """Always float32 and in eval mode: dropout would make training disagree with sampling."""
+
+    def __init__(self, folder: Path) -> None:
+        transformers.logging.disable_progress_bar()
+        try:
+            self.tokenizer = load_tokenizer(folder)
+            self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        except Exception as error:  # each file format raises errors of its own
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"{folder} does not load as a causal language model: {cause}") from error
+        if torch.cuda.is_available():
+            self.model.cuda()
+        elif onednn_is_faster():
+            use_onednn(self.model)
+        _switch_to_tree_attention(self.model.eval())
+
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        declared = self.model.generation_config.eos_token_id
+        tokens = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
+        return frozenset(token for token in tokens if isinstance(token, int))
+
+    @property
+    def longest_context(self) -> int | None:
+        """Tree attention has no sliding window, so contexts must fit inside one."""
+        config = self.model.config.get_text_config()
+        names = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
+        return min(filter(None, (getattr(config, name, None) for name in names)), default=None)
+
+    def save(self, folder: Path) -> None:
+        """Write a folder that `from_pretrained` opens."""
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        """Take the weights of a folder that `save` wrote, in place."""
+        saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model.load_state_dict(saved.state_dict())
+
+
+@torch.no_grad()
+def _switch_to_tree_attention(model: PreTrainedModel) -> None:
+    """Switch, and prove on a small tree that the model still computes what it did."""
+    trunk, branch = [5, 6, 7, 8, 9, 10], [5, 6, 11, 12]
+    expected = model(input_ids=torch.tensor([branch], device=model.device), use_cache=False).logits[0, -1]
+    tree = TokenTree()
+    spans = []
+    for sequence in (trunk, branch):
+        path: list[int] = []
+        spans.append(Span(path, tree.grow(path, sequence)))
+    refusal = InputError(
+        f"{type(model).__name__} is not supported: it gives other results over a prefix tree, "
+        "as models with recurrent, linear-attention or custom attention layers do"
+    )
+    try:
+        model.set_attn_implementation(TREE_ATTENTION)
+        actual = tree_logits(model, tree, spans, [spans[1].path[-1]])[0]
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise refusal from error
+    if not torch.allclose(actual.log_softmax(-1), expected.log_softmax(-1), atol=1e-3):
+        raise refusal

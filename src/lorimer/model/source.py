@@ -1,0 +1,45 @@
+"""Finding a model's files, without loading torch, so that a wrong name is refused at once."""
+
+import hashlib
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from lorimer.errors import InputError
+
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def locate_model(model: str, revision: str | None = None) -> Path:
+    """The folder of a local model, or of a Hugging Face model after downloading what is missing."""
+    folder = Path(model).expanduser()
+    if not folder.exists():
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise InputError(f"there is no folder {model}")
+        try:
+            download = snapshot_download(
+                model, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
+            )
+        except Exception as error:  # the client raises its own, its HTTP library's and the system's
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{model} is not a folder, and Hugging Face did not provide it ({cause})"
+            ) from error
+        folder = Path(download)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{model} holds no config.json, so it is not a transformers model")
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(f"{model} holds no .safetensors weights")
+    return folder
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart cheaply, by their config and by samples from all over their weights."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // 256, 4096)):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
