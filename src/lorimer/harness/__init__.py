@@ -1,0 +1,1 @@
+"""The white-box harness: one agent loop varied along five factors."""

@@ -1,0 +1,80 @@
+"""The T factor: the same four tools under original, aliased or opaque names."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from shlex import quote
+
+from lorimer.gateway.conversation import Tool, ToolCall
+from lorimer.sandbox.base import CommandResult
+from lorimer.seeds import rng_for
+
+Shell = Callable[[str], Awaitable[CommandResult]]
+
+# Replaces the first match. `read -d ''` keeps the trailing newlines that $(cat) would drop.
+_EDIT = """IFS= read -r -d '' text < "$path"; [[ -f $path ]] || exit 1
+[[ $text == *"$old"* ]] || { echo 'old text not found'; exit 1; }
+printf %s "${text/"$old"/"$new"}" > "$path"
+"""
+
+
+def write_command(path: str, text: str) -> str:
+    return f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")" && printf "%s\\n" {quote(text)} > "$path"'
+
+
+def _edit_command(path: str, old: str, new: str) -> str:
+    return f"path={quote(path)} old={quote(old)} new={quote(new)}\n{_EDIT}"
+
+
+@dataclass(frozen=True)
+class _Ability:
+    """`command` gives the shell command for a call. A distractor has none, and does nothing."""
+
+    names: tuple[str, ...]  # the original, then its aliases
+    description: str
+    parameters: tuple[str, ...] = ()
+    command: Callable[..., str] | None = None
+    example: tuple[str, ...] = ()
+
+
+_ABILITIES = (
+    _Ability(("bash", "shell", "run", "exec", "terminal"), "run it", ("command",), str, example=("ls",)),
+    _Ability(("read", "view", "show", "open"), "show file", ("path",), lambda path: f"cat -- {quote(path)}"),
+    _Ability(("write", "save", "put", "store"), "save file", ("path", "text"), write_command),
+    _Ability(("edit", "replace", "patch", "swap"), "change file", ("path", "old", "new"), _edit_command),
+)
+_DISTRACTORS = (
+    _Ability(("wait", "pause", "idle"), "do nothing"),
+    _Ability(("ping", "status", "health"), "check link"),
+)
+
+
+class Toolbox:
+    """`variant` picks among the aliases and opaque ids, so that a model cannot learn one set by heart."""
+
+    def __init__(self, level: int, variant: int) -> None:
+        rng = rng_for("tools", level, variant)
+        abilities = _ABILITIES if level == 0 else _ABILITIES + _DISTRACTORS
+        if level == 0:
+            names = [ability.names[0] for ability in abilities]
+        elif level == 1:
+            names = [rng.choice(ability.names[1:]) for ability in abilities]
+        else:
+            letter = rng.choice("fkqtx")
+            names = [f"{letter}{number}" for number in rng.sample(range(10), len(abilities))]
+        self._abilities = dict(zip(names, abilities, strict=True))
+        self.shell_name = names[0]
+        self.tools = tuple(
+            Tool(name, ability.description, ability.parameters, ability.example)
+            for name, ability in self._abilities.items()
+        )
+
+    async def execute(self, call: ToolCall, shell: Shell) -> CommandResult:
+        """A wrong name or a missing argument is something for the model to read, never an exception."""
+        ability = self._abilities.get(call.name)
+        if ability is None:
+            return CommandResult(f"unknown tool; use {', '.join(self._abilities)}", exit_code=127)
+        if len(call.arguments) != len(ability.parameters):
+            return CommandResult(f"give {', '.join(ability.parameters)}, one per line", exit_code=2)
+        if ability.command is None:
+            return CommandResult("ok", exit_code=0)
+        return await shell(ability.command(*call.arguments))
