@@ -87,3 +87,14 @@ class Batch(Document):
     @property
     def episodes(self) -> list[Episode]:
         return [episode for group in self.groups for episode in group]
+
+
+class Update(Document):
+    """One optimizer step. `logprob_gap` is the trainer's largest difference from a sampled logprob."""
+
+    loss: float
+    logprob_gap: float
+    tokens_computed: int
+    tokens_unpacked: int
+    seconds: float
+    flat_groups: int = 0

@@ -18,7 +18,9 @@ printf %s "${text/"$old"/"$new"}" > "$path"
 
 
 def write_command(path: str, text: str) -> str:
-    return f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")" && printf "%s\\n" {quote(text)} > "$path"'
+    return (
+        f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")" && printf "%s\\n" {quote(text)} > "$path"'
+    )
 
 
 def _edit_command(path: str, old: str, new: str) -> str:

@@ -1,7 +1,8 @@
-"""Faster float32 linear layers on AMD processors.
+"""Faster float32 linear layers on CPUs: the same products, in the same precision.
 
-PyTorch sends float32 products to MKL, which leaves AMD's vector units half idle. The oneDNN that
-PyTorch also ships does not, and computes the same product in the same precision.
+PyTorch sends float32 products to MKL. That leaves AMD's vector units half idle, which the oneDNN
+that PyTorch also ships does not. On Intel, MKL is slow for the few rows of a decoding step unless
+the weights come first in the product.
 """
 
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_FEW_ROWS = range(5, 56)
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -41,16 +44,25 @@ class OneDnnLinear(nn.Linear):
         return result
 
 
-def onednn_is_faster() -> bool:
+class WeightsFirstLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.flatten(0, -2)
+        if torch.is_grad_enabled() or len(rows) not in _FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ rows.t()).t().contiguous().unflatten(0, input.shape[:-1])
+        return output if self.bias is None else output.add_(self.bias)
+
+
+def speed_up_linear_layers(model: nn.Module) -> None:
     cpu = Path("/proc/cpuinfo")
-    return (
-        cpu.exists()
-        and "AuthenticAMD" in cpu.read_text()
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+    description = cpu.read_text() if cpu.exists() else ""
+    if "AuthenticAMD" in description and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        replace_linear_layers(model, OneDnnLinear)
+    elif "GenuineIntel" in description:
+        replace_linear_layers(model, WeightsFirstLinear)
 
 
-def use_onednn(model: nn.Module) -> None:
+def replace_linear_layers(model: nn.Module, kind: type[nn.Linear]) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
-            module.__class__ = OneDnnLinear
+            module.__class__ = kind

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 
 from lorimer.errors import InputError
 from lorimer.model.attention import TREE_ATTENTION, tree_logits
-from lorimer.model.cpu import onednn_is_faster, use_onednn
+from lorimer.model.cpu import speed_up_linear_layers
 from lorimer.model.tree import Span, TokenTree
 
 # For base models, which come without a template. It is saved with the trained model.
@@ -39,8 +39,8 @@ class Policy:
             raise InputError(f"{folder} does not load as a causal language model: {cause}") from error
         if torch.cuda.is_available():
             self.model.cuda()
-        elif onednn_is_faster():
-            use_onednn(self.model)
+        else:
+            speed_up_linear_layers(self.model)
         _switch_to_tree_attention(self.model.eval())
 
     @property

@@ -3,7 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from lorimer.errors import InputError
 
@@ -17,6 +18,8 @@ def locate_model(model: str, revision: str | None = None) -> Path:
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise InputError(f"there is no folder {model}")
         try:
+            if isinstance(try_to_load_from_cache(model, "model.safetensors", revision=revision), str):
+                disable_progress_bars()
             download = snapshot_download(
                 model, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
             )

@@ -105,7 +105,7 @@ class _Shell:
         )
         variables = [word for pair in {**self._image.env, **env}.items() for word in ("--setenv", *pair)]
         self.root.path.chmod(0o755)
-        with open(os.memfd_create("status"), "rb") as status:
+        with os.fdopen(os.memfd_create("status"), "rb") as status:
             arguments = [
                 *self._launcher,
                 *_ISOLATION,

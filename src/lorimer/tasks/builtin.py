@@ -1,0 +1,118 @@
+"""Turning a family's settings into a Harbor task folder, and back."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import tomlkit
+from pydantic import Field, ValidationError
+
+from lorimer.records import Record
+from lorimer.seeds import derive_seed, rng_for
+from lorimer.tasks.families import FAMILIES
+from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH, Job, lines
+from lorimer.tasks.families.content import Content, Split
+from lorimer.tasks.families.follow_ups import FOLLOW_UPS, FollowUp
+from lorimer.tasks.harbor import Task, task_digest
+
+_SCRIPT_START = "#!/bin/bash\ncd /app\n"
+_GIT_IDENTITY = (
+    "ENV GIT_AUTHOR_NAME=agent GIT_AUTHOR_EMAIL=agent@example.com "
+    "GIT_COMMITTER_NAME=agent GIT_COMMITTER_EMAIL=agent@example.com"
+)
+
+
+class Settings(Record):
+    """All that a built-in task depends on. It is kept in the task's metadata."""
+
+    format: int = 1
+    family: str
+    depth: int = Field(ge=0, le=MAX_DEPTH)
+    breadth: int = Field(ge=0, le=MAX_BREADTH)
+    first_follow_up: int = 0
+    split: Split
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}-d{self.depth}b{self.breadth}-{self.seed % 16**8:08x}"
+
+
+def spread_settings(
+    families: Sequence[str], count: int, max_depth: int, max_breadth: int, split: Split, seed: int
+) -> Iterator[Settings]:
+    """Families take turns, and each goes through its depths and then its breadths."""
+    for index in range(count):
+        lap, position = divmod(index, len(families))
+        yield Settings(
+            family=families[position],
+            depth=lap % (max_depth + 1),
+            breadth=lap // (max_depth + 1) % (max_breadth + 1),
+            first_follow_up=derive_seed(seed, index) % len(FOLLOW_UPS),
+            split=split,
+            seed=derive_seed(seed, split, index),
+        )
+
+
+def skills_of(settings: Settings) -> tuple[str, ...]:
+    follow_ups = _compose(settings)[2]
+    return tuple(dict.fromkeys([*FAMILIES[settings.family].skills, *(extra.skill for extra in follow_ups)]))
+
+
+def oracle_steps(settings: Settings) -> list[str]:
+    """The solution, one command a turn. Follow-ups share the last turn."""
+    _, job, follow_ups = _compose(settings)
+    return [*job.solution[:-1], " && ".join([job.solution[-1], *(extra.command for extra in follow_ups)])]
+
+
+def write_task(settings: Settings, folder: Path) -> None:
+    instruction, job, follow_ups = _compose(settings)
+    description = {
+        "schema_version": "1.4",
+        "metadata": {"tags": list(skills_of(settings)), "lorimer": settings.model_dump()},
+        "agent": {"timeout_sec": 60},
+        "verifier": {"timeout_sec": 60},
+        "environment": {"network_mode": "no-network"},
+    }
+    dockerfile = ["FROM python:3.12-bookworm", "WORKDIR /app"]
+    dockerfile += [_GIT_IDENTITY] if "git" in FAMILIES[settings.family].skills else []
+    dockerfile += ["COPY files/ /app/"] if job.files else []
+    checks = " &&\n  ".join([*job.checks, *(extra.check for extra in follow_ups)])
+    verdict = f"if {checks}\nthen echo 1; else echo 0; fi > /logs/verifier/reward.txt"
+    texts = {
+        "instruction.md": instruction,
+        "task.toml": tomlkit.dumps(description).rstrip(),
+        "environment/Dockerfile": lines(dockerfile),
+        "solution/solve.sh": _SCRIPT_START + lines(oracle_steps(settings)),
+        "tests/test.sh": _SCRIPT_START + verdict,
+        **{f"environment/files/{name}": text for name, text in job.files.items()},
+    }
+    for name, text in texts.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n", encoding="utf-8")
+        path.chmod(0o755 if name.startswith(("solution", "tests")) else 0o644)
+
+
+def settings_of(task: Task) -> Settings | None:
+    """None unless the task is exactly what its settings make: a rewrite would lose a user's edits."""
+    try:
+        settings = Settings.model_validate(task.metadata.get("lorimer"))
+    except ValidationError:
+        return None
+    if settings.family not in FAMILIES:
+        return None
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as twin:
+        write_task(settings, Path(twin))
+        return settings if task_digest(Path(twin)) == task_digest(task.folder) else None
+
+
+def _compose(settings: Settings) -> tuple[str, Job, list[FollowUp]]:
+    content = Content(settings.split, rng_for("content", settings.seed))
+    job = FAMILIES[settings.family].make(content, settings.depth)
+    instruction = content.rng.choice(job.phrasings)
+    places = range(settings.first_follow_up, settings.first_follow_up + settings.breadth)
+    follow_ups = [FOLLOW_UPS[place % len(FOLLOW_UPS)](content, job.product) for place in places]
+    if follow_ups:
+        instruction += f" Then {' and '.join(extra.request for extra in follow_ups)}."
+    return instruction, job, follow_ups
