@@ -1,0 +1,147 @@
+"""What a run can be told. docs/configuration.md explains each key."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from lorimer.errors import InputError
+from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Harness
+from lorimer.tasks.families import FAMILIES
+from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
+from lorimer.text import suggest
+
+BUILTIN = "builtin"
+
+
+def _harness_name(name: str) -> str:
+    try:
+        return Harness.parse(name).name
+    except InputError as error:
+        raise ValueError(str(error)) from error
+
+
+def _family_name(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"unknown family {name!r}; {suggest(name, FAMILIES)}")
+    return name
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+_Harnesses = Annotated[list[Annotated[str, AfterValidator(_harness_name)]], AfterValidator(_distinct)]
+_Families = Annotated[list[Annotated[str, AfterValidator(_family_name)]], AfterValidator(_distinct)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("it cannot be true or false")
+        return value
+
+
+class BuiltinConfig(Section):
+    families: _Families = Field(default=list(FAMILIES), min_length=1)
+    count: PositiveInt = 128
+    held_out: PositiveInt = 96
+    max_depth: int = Field(default=MAX_DEPTH, ge=0, le=MAX_DEPTH)
+    max_breadth: int = Field(default=1, ge=0, le=MAX_BREADTH)
+
+
+class HarnessConfig(Section):
+    train: _Harnesses = Field(default=list(TRAIN_HARNESSES), min_length=1)
+    held_out: _Harnesses = list(HELD_OUT_HARNESSES)
+
+    @model_validator(mode="after")
+    def _held_out_is_unseen(self) -> Self:
+        if both := [name for name in self.train if name in self.held_out]:
+            raise ValueError(f"{', '.join(both)} cannot be in both train and held_out")
+        return self
+
+
+class EpisodeConfig(Section):
+    max_turns: PositiveInt = 12
+    reply_tokens: PositiveInt = 256
+    context_tokens: PositiveInt = 4096
+    temperature: float = Field(default=1.0, ge=0.01)
+    concurrency: PositiveInt = 64
+    cache_tokens: PositiveInt = 16384
+
+    @model_validator(mode="after")
+    def _sizes_nest(self) -> Self:
+        if not self.reply_tokens < self.context_tokens <= self.cache_tokens:
+            raise ValueError("reply_tokens must be below context_tokens, and that at most cache_tokens")
+        return self
+
+
+class SandboxConfig(Section):
+    command_seconds: PositiveFloat = 30
+    memory_mb: int = Field(default=1024, ge=32)
+    processes: int = Field(default=128, ge=8)
+    file_mb: PositiveInt = 256
+    output_bytes: int = Field(default=2000, ge=16)
+
+
+class WarmStartConfig(Section):
+    demonstrations: NonNegativeInt = 0
+    batch_size: PositiveInt = 8
+    learning_rate: PositiveFloat = 1e-5
+
+
+class CurriculumConfig(Section):
+    probes: NonNegativeInt = 4
+    select: NonNegativeInt | None = None
+    cover: dict[str, NonNegativeInt] = Field(default_factory=dict)
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 20
+    tasks_per_step: PositiveInt = 16
+    group_size: int = Field(default=8, ge=2)
+    learning_rate: PositiveFloat = 1e-6
+    micro_batch_tokens: PositiveInt = 1024
+    checkpoint_steps: PositiveInt = 10
+    shuffle_advantages: bool = False
+
+
+class EvaluationConfig(Section):
+    episodes: PositiveInt = 96
+    held_out_share: float = Field(default=0.25, gt=0, lt=1)
+
+
+class TrackingConfig(Section):
+    uri: str | None = None
+    experiment: str = Field(default="lorimer", min_length=1)
+    model_name: str = Field(default="lorimer", pattern=r"^[\w. -]+$")
+
+
+class Config(Section):
+    model: str = Field(min_length=1)
+    tasks: str = Field(default=BUILTIN, min_length=1)
+    rounds: PositiveInt = 2
+    seed: int = 0
+    builtin: BuiltinConfig = BuiltinConfig()
+    harness: HarnessConfig = HarnessConfig()
+    episode: EpisodeConfig = EpisodeConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
+    train: TrainConfig = TrainConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    tracking: TrackingConfig = TrackingConfig()

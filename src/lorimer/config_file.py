@@ -1,0 +1,109 @@
+"""Reading a config file and its --set overrides, and saying where a mistake is."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from lorimer.config import BUILTIN, Config
+from lorimer.errors import InputError
+from lorimer.text import parse_toml, read_text, suggest
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: Config
+    source: str
+    overridden: frozenset[str]
+
+    def mistake(self, key: str, problem: object) -> InputError:
+        return InputError(f"{_place(self.source, self.overridden, key)}: {problem}")
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
+    """A relative path in the file is taken from the file's folder, if something is there."""
+    values = parse_toml(read_text(path), str(path))
+    for key in ("model", "tasks"):
+        value = values.get(key)
+        if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).is_dir():
+            values[key] = str(path.parent / value)
+    return build_config(values, str(path), overrides)
+
+
+def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] = ()) -> LoadedConfig:
+    overridden = frozenset(_override(values, override) for override in overrides)
+    try:
+        return LoadedConfig(Config.model_validate(values), source, overridden)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the better clue.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        raise InputError(f"{_place(source, overridden, key)}: {_explain(key, first)}") from error
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def _field_types(model: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    types: dict[str, Any] = {}
+    for name, field in model.model_fields.items():
+        types[prefix + name] = field.annotation
+        if isinstance(field.default, BaseModel):
+            types |= _field_types(type(field.default), f"{prefix}{name}.")
+    return types
+
+
+def _override(values: dict[str, Any], override: str) -> str:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not key or not equals:
+        raise InputError(f"--set {override}: write it as key=value, like rounds=3 or train.steps=10")
+    *sections, name = key.split(".")
+    table = values
+    for section in sections:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise InputError(f"--set {key}: {section} is not a section")
+    table[name] = _read_value(text, _field_types().get(key))
+    return key
+
+
+def _read_value(text: str, wanted: Any) -> Any:
+    """TOML, but a shell has often eaten the quotes."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text
+    if get_origin(wanted) is list and isinstance(value, str):
+        return [word.strip() for word in value.strip("[]").split(",") if word.strip()]
+    return text if wanted is str and not isinstance(value, str) else value
+
+
+def _place(source: str, overridden: frozenset[str], key: str) -> str:
+    was_set = any(f"{name}.".startswith(f"{key}.") for name in overridden)
+    return f"{source}: {key}" + (" (from --set)" if was_set else "")
+
+
+def _explain(key: str, problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "extra_forbidden":
+        known = list(_field_types())
+        section, _, name = key.rpartition(".")
+        elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+        if elsewhere:
+            return f"unknown key; did you mean {' or '.join(elsewhere)}?"
+        siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+        return f"unknown key; {suggest(name, siblings)}"
+    if problem["type"] == "missing":
+        return "this key is required"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "model_type":
+        return f"this is a section: write [{key}] with its keys below"
+    return f"{problem['msg'].replace('Input', 'it')}, not {problem['input']!r}"
