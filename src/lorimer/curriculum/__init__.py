@@ -1,0 +1,1 @@
+"""Choosing how each task should change, from its pass rate."""

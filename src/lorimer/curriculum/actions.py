@@ -1,0 +1,31 @@
+"""The six ways to rewrite a task, and how Envs-FORGE (arXiv 2608.14312) scores them."""
+
+import math
+from typing import Literal, NamedTuple
+
+Change = Literal["increase", "reduce", "diversify"]
+Direction = Literal["in_depth", "in_breadth"]
+
+_DELTA: dict[Change, float] = {"increase": -0.25, "reduce": 0.25, "diversify": 0.0}
+_GAMMA: dict[Direction, float] = {"in_depth": 1.0, "in_breadth": 0.65}
+_FRONTIER = 0.5
+_FRONTIER_WIDTH = 0.2
+_UNMEASURED = 0.5
+
+
+class Action(NamedTuple):
+    change: Change
+    direction: Direction
+
+
+ACTIONS = tuple(Action(change, direction) for change in _DELTA for direction in _GAMMA)
+
+
+def predicted_pass_rate(pass_rate: float | None, action: Action) -> float:
+    before = _UNMEASURED if pass_rate is None else pass_rate
+    return min(max(before + _DELTA[action.change] * _GAMMA[action.direction], 0.0), 1.0)
+
+
+def frontier_score(pass_rate: float) -> float:
+    """1 for a task passed half the time, where a group of rollouts says most."""
+    return math.exp(-((pass_rate - _FRONTIER) ** 2) / (2 * _FRONTIER_WIDTH**2))

@@ -1,0 +1,123 @@
+"""Reading pass counts from CSV or JSON Lines."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorimer.errors import InputError
+from lorimer.text import read_text
+
+_REQUIRED = ("task", "attempts", "passes")
+_DELIMITERS = ",;\t|"
+# Whole numbers as spreadsheets write them: 1,234 and 1 234 are grouped, 8.0 and 8,00 are 8.
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\u00a0\u202f]\d{3})+(?:\.0+)?")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_PLAIN = re.compile(r"\+?(\d+)(?:[.,]0*)?")
+
+_Row = tuple[int, Mapping[str, object]]  # with its line number
+
+
+@dataclass(frozen=True)
+class Seed:
+    task: str
+    pass_rate: float | None
+    skills: tuple[str, ...]
+
+
+def read_seeds(path: Path) -> list[Seed]:
+    text = read_text(path)
+    seeds: dict[str, Seed] = {}
+    try:
+        for line, row in _json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text):
+            try:
+                seed = _seed({_plain(name): value for name, value in row.items()})
+            except ValueError as error:
+                raise ValueError(f"line {line}: {error}") from error
+            if seed.task in seeds:
+                raise ValueError(f"line {line}: task {seed.task!r} is listed twice")
+            seeds[seed.task] = seed
+    except (ValueError, csv.Error) as error:
+        raise InputError(f"{path}: {error}") from error
+    if not seeds:
+        raise InputError(f"{path} lists no task")
+    return list(seeds.values())
+
+
+def _json_rows(text: str) -> Iterator[_Row]:
+    """Objects one after another, or one array of them."""
+    decoder, at, line = json.JSONDecoder(), 0, 1
+    while start := re.compile(r"\S").search(text, at):
+        line += text.count("\n", at, start.start())
+        try:
+            value, at = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}") from error
+        for row in value if isinstance(value, list) else [value]:
+            if not isinstance(row, dict):
+                raise ValueError(f"line {line}: expected an object with {', '.join(_REQUIRED)}")
+            yield line, row
+        line += text.count("\n", start.start(), at)
+
+
+def _csv_rows(text: str) -> Iterator[_Row]:
+    skipped, delimiter, header = _find_header(text)
+    body = io.StringIO("\n".join(text.split("\n")[skipped:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        line, filled = skipped + reader.line_num, [cell for cell in cells if cell.strip()]
+        is_comment = len(filled) == 1 and filled[0].startswith("#")
+        if not filled or is_comment or list(map(_plain, cells)) == header:
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise ValueError(
+                f"line {line}: more cells than the header has; quote text that holds {delimiter!r}"
+            )
+        yield line, dict(zip(header, cells, strict=False))
+
+
+def _find_header(text: str) -> tuple[int, str, list[str]]:
+    """Its line number, delimiter and names. A spreadsheet may have put a title above it."""
+    missing = set(_REQUIRED)
+    for number, line in enumerate(text.split("\n", 50)[:50], 1):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header = list(map(_plain, cells))
+            missing = min(missing, set(_REQUIRED) - set(header), key=len)
+            if not missing:
+                if twice := [name for name in (*_REQUIRED, "skills") if header.count(name) > 1]:
+                    raise ValueError(f"line {number}: there are two columns called {twice[0]}")
+                return number, delimiter, header
+    raise ValueError(
+        f"the header needs the columns {', '.join(_REQUIRED)}; it lacks {', '.join(sorted(missing))}"
+    )
+
+
+def _plain(name: str) -> str:
+    return name.strip().strip("\ufeff").lower()
+
+
+def _seed(row: Mapping[str, object]) -> Seed:
+    task = "" if row.get("task") is None else str(row["task"]).strip()
+    if not task:
+        raise ValueError("task is empty")
+    attempts, passes = _count(row, "attempts"), _count(row, "passes")
+    if passes > attempts:
+        raise ValueError(f"passes ({passes}) is more than attempts ({attempts})")
+    skills = row.get("skills") or ""
+    names = map(str, skills) if isinstance(skills, list) else str(skills).split()
+    return Seed(task, passes / attempts if attempts else None, tuple(names))
+
+
+def _count(row: Mapping[str, object], name: str) -> int:
+    text = "" if row.get(name) is None else str(row[name]).strip()
+    if not text:
+        raise ValueError(f"{name} is empty; write 0 for a task that has not been measured")
+    if _GROUPED.fullmatch(text):
+        return int(re.sub(r"\D", "", text.partition(".")[0]))
+    if (plain := _PLAIN.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text):
+        return int(plain[1])
+    raise ValueError(f"{name} is {text!r}; write a whole number of 0 or more, in plain digits")

@@ -1,0 +1,1 @@
+"""Rewriting tasks, and the gate that every task must pass."""

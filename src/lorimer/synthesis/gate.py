@@ -1,0 +1,66 @@
+"""The gate that every task passes before it is used: the oracle scores 1, doing nothing scores 0."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from lorimer.errors import TaskError
+from lorimer.records import Record
+from lorimer.sandbox.base import Sandboxes, Verdict
+from lorimer.tasks.harbor import Task, load_task
+
+
+class GateResult(Record):
+    task: str
+    ok: bool
+    oracle_reward: float | None = None
+    noop_reward: float | None = None
+    problems: list[str]
+
+
+async def check_tasks(
+    folders: Mapping[str, Path], sandboxes: Sandboxes, on_each: Callable[[], None] = lambda: None
+) -> list[GateResult]:
+    slots = asyncio.Semaphore(os.cpu_count() or 1)
+
+    async def check(name: str, folder: Path) -> GateResult:
+        async with slots:
+            try:
+                result = await _check(name, load_task(folder), sandboxes)
+            except TaskError as error:
+                result = GateResult(task=name, ok=False, problems=[str(error)])
+        on_each()
+        return result
+
+    return await asyncio.gather(*(check(name, folder) for name, folder in folders.items()))
+
+
+async def _check(name: str, task: Task, sandboxes: Sandboxes) -> GateResult:
+    async with sandboxes.open(task) as sandbox:
+        noop = await sandbox.verify()
+    problems = []
+    if noop.reward != 0:
+        problems.append(_fault("doing nothing", noop, 0) + _last_words("the tests", noop.output))
+    oracle = Verdict(None)
+    if task.oracle.is_file():
+        async with sandboxes.open(task) as sandbox:
+            solving = await sandbox.run_oracle()
+            oracle = await sandbox.verify()
+        if oracle.reward != 1 and (not oracle.problem or oracle.problem != noop.problem):
+            said = _last_words("solve.sh", solving.output) + _last_words("the tests", oracle.output)
+            problems.append(_fault("the oracle", oracle, 1) + said)
+    else:
+        problems.append("solution/solve.sh is missing, so nothing shows that the task can be solved")
+    return GateResult(
+        task=name, ok=not problems, oracle_reward=oracle.reward, noop_reward=noop.reward, problems=problems
+    )
+
+
+def _fault(who: str, verdict: Verdict, wanted: int) -> str:
+    return verdict.problem if verdict.reward is None else f"{who} scores {verdict.reward:g}, not {wanted}"
+
+
+def _last_words(speaker: str, output: str) -> str:
+    last_line = output.strip().rpartition("\n")[2]
+    return f"; {speaker} said {last_line[-200:]!r}" if last_line else ""
