@@ -1,0 +1,1 @@
+"""Scores on held-out tasks, with intervals."""

@@ -1,0 +1,1 @@
+"""Playing tasks under harnesses to get scored episodes."""

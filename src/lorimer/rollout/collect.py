@@ -1,0 +1,45 @@
+"""Many episodes at once, so that the engine can batch their calls."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from lorimer.errors import InfrastructureError, LorimerError
+from lorimer.records import Batch, Episode
+from lorimer.rollout.episode import Assignment, Player
+
+_ATTEMPTS = 3
+
+
+async def collect(
+    player: Player,
+    groups: Sequence[Sequence[Assignment]],
+    concurrency: int,
+    on_each: Callable[[], None] = lambda: None,
+) -> Batch:
+    """An episode that the infrastructure keeps failing is dropped and counted. It never becomes a zero."""
+    started = time.monotonic()
+    slots = asyncio.Semaphore(concurrency)
+    failures: list[InfrastructureError] = []
+
+    async def play(assignment: Assignment) -> Episode | None:
+        async with slots:
+            episode = None
+            for _ in range(_ATTEMPTS):
+                try:
+                    episode = await player.play(assignment)
+                    break
+                except InfrastructureError as error:
+                    failures.append(error)
+        on_each()
+        return episode
+
+    outcomes = await asyncio.gather(*(asyncio.gather(*map(play, group)) for group in groups))
+    scored = [[episode for episode in group if episode is not None] for group in outcomes]
+    if failures and not any(scored):
+        raise LorimerError(f"every episode failed; the last one because {failures[-1]}")
+    return Batch(
+        groups=[group for group in scored if group],
+        dropped=sum(map(len, groups)) - sum(map(len, scored)),
+        seconds=time.monotonic() - started,
+    )

@@ -1,0 +1,32 @@
+"""Which task meets which harness, and when."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import TypeVar
+
+from lorimer.records import PoolTask
+from lorimer.seeds import rng_for
+
+T = TypeVar("T")
+
+
+def laps(items: Sequence[T], *seed: object) -> Iterator[T]:
+    """Every item once, in a random order, again and again: no item is a lap ahead of another."""
+    for lap in count():
+        yield from rng_for(*seed, lap).sample(items, len(items))
+
+
+def task_laps(tasks: Sequence[PoolTask], *seed: object) -> Iterator[PoolTask]:
+    """Like `laps`, with each family spread evenly over the lap, so that every batch is a mix."""
+    for lap in count():
+        rng = rng_for(*seed, lap)
+        families: dict[str | None, list[PoolTask]] = defaultdict(list)
+        for task in rng.sample(tasks, len(tasks)):
+            families[task.family].append(task)
+        placed = [
+            ((rank + rng.random()) / len(members), task)
+            for members in families.values()
+            for rank, task in enumerate(members)
+        ]
+        yield from (task for _, task in sorted(placed, key=lambda pair: pair[0]))
