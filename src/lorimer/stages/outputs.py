@@ -1,0 +1,63 @@
+"""The documents that stages write for each other, and their names."""
+
+from lorimer.config import Config
+from lorimer.curriculum.milp import Choice
+from lorimer.evaluation.scores import Row
+from lorimer.records import Document, PassRate, PoolTask, SkippedTask
+
+RUN_FILE = "run.json"
+SUMMARY = "summary.json"
+REPORT = "report.html"
+MODEL = "model"
+
+SPLIT = "split.json"
+PASS_RATES = "pass-rates.json"
+PLAN = "plan.json"
+POOL = "pool.json"
+EPISODES = "episodes.json"
+DEMONSTRATIONS = "demonstrations.json"
+
+
+def batch_name(step: int) -> str:
+    return f"batch-{step:04}.json"
+
+
+def update_name(step: int) -> str:
+    return f"update-{step:04}.json"
+
+
+class RunFile(Document):
+    """What makes a folder one particular run."""
+
+    id: str
+    config: Config
+    model_fingerprint: str
+    model_revision: str | None
+    tasks_fingerprint: str
+
+
+class Split(Document):
+    train: list[PoolTask]
+    held_out: list[PoolTask]
+    skipped: list[SkippedTask]
+
+
+class PassRates(Document):
+    tasks: dict[str, PassRate]
+
+
+class Plan(Document):
+    objective: float
+    choices: list[Choice]
+    unrewritable: list[str]
+
+
+class Pool(Document):
+    """A round's tasks. A rewrite takes the place of its parent; `rejected` ones failed the gate."""
+
+    tasks: list[PoolTask]
+    rejected: list[SkippedTask]
+
+
+class Summary(Document):
+    evaluations: list[Row]

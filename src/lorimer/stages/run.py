@@ -1,0 +1,80 @@
+"""Reading a run: its settings, and whatever its stages have written so far."""
+
+from collections.abc import Iterator
+from itertools import count, takewhile
+from pathlib import Path
+from typing import TypeVar
+
+from lorimer.errors import InputError
+from lorimer.records import Batch, Document, PassRate, PoolTask, Update
+from lorimer.stages import outputs
+from lorimer.stages.graph import Graph
+from lorimer.store.base import Store
+from lorimer.store.documents import load, save
+from lorimer.store.ledger import Ledger, Step
+from lorimer.tasks.harbor import Task, load_task
+
+D = TypeVar("D", bound=Document)
+
+
+class Run:
+    def __init__(self, store: Store) -> None:
+        if not store.exists(outputs.RUN_FILE):
+            raise InputError(f"{store.locate()} holds no run")
+        self.store = store
+        self.file = load(store, outputs.RUN_FILE, outputs.RunFile)
+        self.config = self.file.config
+        self.graph = Graph(self.config)
+        self.ledger = Ledger(store)
+
+    @property
+    def tracking_uri(self) -> str:
+        database = Path(self.store.locate("mlflow.db")).resolve()
+        return self.config.tracking.uri or f"sqlite:///{database}"
+
+    def load(self, key: str, kind: type[D]) -> D:
+        return load(self.store, key, kind)
+
+    def save(self, key: str, document: Document) -> None:
+        save(self.store, key, document, indent=None if isinstance(document, Batch) else 1)
+
+    def task(self, entry: PoolTask) -> Task:
+        return load_task(self.store.folder(f"tasks/{entry.digest}"))
+
+    def split(self) -> outputs.Split:
+        return self.load(self.graph.tasks / outputs.SPLIT, outputs.Split)
+
+    def pool(self, number: int) -> list[PoolTask]:
+        """The tasks that a round trains on. Round 0 gives the seeds."""
+        if number == 0:
+            return self.split().train
+        return self.load(self.graph.step("synthesis", number) / outputs.POOL, outputs.Pool).tasks
+
+    def pass_rates(self, number: int) -> dict[str, PassRate]:
+        """The newest measurement of each task when a round has ended."""
+        step = self.graph.step("rollout", number) if number else self.graph.probes
+        return self.load(step / outputs.PASS_RATES, outputs.PassRates).tasks
+
+    def batch_key(self, number: int, step: int) -> str:
+        return self.graph.step("rollout", number) / outputs.batch_name(step)
+
+    def batch_count(self, number: int) -> int:
+        if not self.ledger.has_begun(self.graph.step("rollout", number)):
+            return 0
+        return len(list(takewhile(self.store.exists, (self.batch_key(number, step) for step in count(1)))))
+
+    def batches(self, number: int) -> Iterator[Batch]:
+        return (self.load(self.batch_key(number, at + 1), Batch) for at in range(self.batch_count(number)))
+
+    def updates(self, step: Step) -> list[Update]:
+        keys = (step / outputs.update_name(at) for at in count(1))
+        found = takewhile(self.store.exists, keys) if self.ledger.has_begun(step) else ()
+        return [self.load(key, Update) for key in found]
+
+    def scores(self) -> dict[str, Batch]:
+        """Held-out episodes of each checkpoint that has been scored, in order."""
+        return {
+            checkpoint.name: self.load(checkpoint.scored_by / outputs.EPISODES, Batch)
+            for checkpoint in self.graph.checkpoints
+            if self.ledger.is_done(checkpoint.scored_by)
+        }

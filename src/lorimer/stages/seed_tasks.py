@@ -1,0 +1,66 @@
+"""The first step of prepare: gate the seed tasks, and hold some out."""
+
+import tempfile
+from pathlib import Path
+
+from lorimer.config import BUILTIN, Config
+from lorimer.errors import InputError
+from lorimer.records import PoolTask, SkippedTask
+from lorimer.seeds import rng_for
+from lorimer.stages import outputs
+from lorimer.stages.workbench import Workbench
+from lorimer.tasks.builtin import spread_settings, write_task
+from lorimer.tasks.families.content import Split
+from lorimer.tasks.harbor import find_tasks
+from lorimer.text import counted
+
+
+def split_tasks(bench: Workbench) -> None:
+    config = bench.config
+    if config.tasks == BUILTIN:
+        with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+            seeds = _generate(config, "train", config.builtin.count, Path(scratch))
+            others = _generate(config, "held-out", config.builtin.held_out, Path(scratch))
+            usable, skipped = _screen(bench, seeds | others)
+        held_out = [task for task in usable if task.name in others]
+    else:
+        usable, skipped = _screen(bench, find_tasks(Path(config.tasks)))
+        wanted = min(max(round(len(usable) * config.evaluation.held_out_share), 1), len(usable) - 1)
+        held_out = rng_for(config.seed, "split").sample(usable, max(wanted, 0))
+    names = {task.name for task in held_out}
+    train = [task for task in usable if task.name not in names]
+    for task in skipped:
+        bench.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
+    if not train or not held_out:
+        raise InputError(
+            f"tasks: {config.tasks} gives {counted(len(usable), 'usable task')}; "
+            "a run needs at least one to train on and one to hold out"
+        )
+    split = outputs.Split(train=train, held_out=held_out, skipped=skipped)
+    bench.run.save(bench.run.graph.tasks / outputs.SPLIT, split)
+    bench.progress.say(f"tasks: {len(train)} to train on, {len(held_out)} held out, {len(skipped)} skipped")
+
+
+def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[str, Path]:
+    wanted = config.builtin
+    folders = {}
+    for settings in spread_settings(
+        wanted.families, count, wanted.max_depth, wanted.max_breadth, split, config.seed
+    ):
+        folders[settings.name] = folder / settings.name
+        write_task(settings, folders[settings.name])
+    return folders
+
+
+def _screen(bench: Workbench, folders: dict[str, Path]) -> tuple[list[PoolTask], list[SkippedTask]]:
+    admitted, skipped = bench.admit("checking tasks", folders)
+    rollouts = bench.rollouts(bench.policy(bench.weights_key(bench.run.graph.checkpoints[0])))
+    usable: dict[str, PoolTask] = {}
+    for task in admitted:
+        # A copy could land on the other side of the split.
+        twin = f"it is a copy of {usable[task.digest].name}" if task.digest in usable else None
+        if problem := twin or rollouts.why_too_long(bench.run.task(task)):
+            skipped.append(SkippedTask(name=task.name, problems=[problem]))
+        else:
+            usable[task.digest] = task
+    return list(usable.values()), skipped

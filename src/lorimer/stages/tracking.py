@@ -1,0 +1,138 @@
+"""A run's parameters, metrics and checkpoints in MLflow.
+
+The store is the record and MLflow a view of it, so logging may be repeated: a resumed run finds its
+MLflow run by tag and leaves out the points that are there already.
+"""
+
+import logging
+import os
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+# MLflow reads these as it is imported. Its default is to retry a dead server for minutes.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, ViewType
+from mlflow.exceptions import MlflowException
+
+from lorimer.config_file import flatten
+from lorimer.errors import LorimerError
+from lorimer.evaluation.intervals import pass_rate
+from lorimer.evaluation.scores import sides
+from lorimer.records import Batch, Update
+from lorimer.stages import outputs
+from lorimer.stages.claim import fixed_settings
+from lorimer.stages.graph import Checkpoint
+from lorimer.stages.run import Run
+
+_RUN_TAG = "lorimer.run"
+_ALIAS = "candidate"
+_PARAMS_PER_REQUEST = 100
+
+
+class Tracker:
+    def __init__(self, run: Run) -> None:
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        self._run = run
+        self._uri = run.tracking_uri
+        with self._explained():
+            self._client = MlflowClient(self._uri, self._uri)
+            self._id = self._find_or_start(self._experiment())
+            self._log_settings()
+
+    def log_step(self, step: int, batch: Batch, update: Update) -> None:
+        metrics = {
+            "reward": statistics.fmean(episode.reward for episode in batch.episodes),
+            "rollout_seconds": batch.seconds,
+            "dropped": batch.dropped,
+            **update.model_dump(exclude={"format"}),
+        }
+        with self._explained():
+            self._log({f"train/{name}": value for name, value in metrics.items()}, step)
+
+    def log_checkpoint(self, checkpoint: Checkpoint, scores: Batch) -> None:
+        """Its metrics' step is its place among the checkpoints, from 0 for the base model."""
+        metrics = {}
+        for side, episodes in sides(scores.episodes, self._run.config.harness.train).items():
+            rate = pass_rate(episodes)
+            name = f"held_out/{side}"
+            metrics |= {name: rate.value, f"{name}_low": rate.low, f"{name}_high": rate.high}
+        with self._explained():
+            self._log(metrics, self._run.graph.checkpoints.index(checkpoint))
+            self._upload(checkpoint)
+
+    def publish(self, checkpoint: Checkpoint) -> None:
+        client, name = self._client, self._run.config.tracking.model_name
+        with self._explained():
+            if not client.list_artifacts(self._id, f"checkpoints/{checkpoint.name}"):
+                self._upload(checkpoint)
+            for key in (outputs.REPORT, outputs.SUMMARY):
+                client.log_text(self._id, self._run.store.read(key).decode(), key)
+            try:
+                client.create_registered_model(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            source = f"{client.get_run(self._id).info.artifact_uri}/checkpoints/{checkpoint.name}"
+            versions = client.search_model_versions(f"run_id = '{self._id}'")
+            version = next((one for one in versions if (one.name, one.source) == (name, source)), None)
+            version = version or client.create_model_version(name, source, self._id)
+            client.set_registered_model_alias(name, _ALIAS, version.version)
+            client.set_terminated(self._id)
+
+    def _upload(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.made_by:
+            folder = self._run.store.folder(checkpoint.made_by / outputs.MODEL)
+            self._client.log_artifacts(self._id, str(folder), f"checkpoints/{checkpoint.name}")
+
+    def _experiment(self) -> str:
+        tracking = self._run.config.tracking
+        if found := self._client.get_experiment_by_name(tracking.experiment):
+            return str(found.experiment_id)
+        # Without a server, MLflow would put artifacts under the working folder.
+        beside_run = Path(self._run.store.locate("mlflow-artifacts")).resolve().as_uri()
+        is_served = self._uri.startswith(("http", "databricks"))
+        return str(self._client.create_experiment(tracking.experiment, None if is_served else beside_run))
+
+    def _find_or_start(self, experiment: str) -> str:
+        query = f"tags.`{_RUN_TAG}` = '{self._run.file.id}'"
+        if found := self._client.search_runs([experiment], query, ViewType.ACTIVE_ONLY):
+            return str(found[0].info.run_id)
+        name = Path(self._run.store.locate()).resolve().name
+        started = self._client.create_run(experiment, tags={_RUN_TAG: self._run.file.id}, run_name=name)
+        return str(started.info.run_id)
+
+    def _log_settings(self) -> None:
+        """MLflow never lets a parameter change, so the settings that may change are tags."""
+        config = self._run.config
+        known = self._client.get_run(self._id).data.params
+        fixed = {"model": config.model, "tasks": config.tasks, **fixed_settings(config)}
+        params = [Param(key, str(value)) for key, value in fixed.items() if key not in known]
+        for start in range(0, len(params), _PARAMS_PER_REQUEST):
+            self._client.log_batch(self._id, params=params[start : start + _PARAMS_PER_REQUEST])
+        for key, value in flatten(config.model_dump(exclude={"tracking"})).items():
+            if key not in fixed:
+                self._client.set_tag(self._id, key, value)
+
+    def _log(self, metrics: Mapping[str, float], step: int) -> None:
+        history = self._client.get_metric_history(self._id, next(iter(metrics)))
+        if all(point.step != step for point in history):
+            now = int(time.time() * 1000)
+            self._client.log_batch(
+                self._id, [Metric(key, value, now, step) for key, value in metrics.items()]
+            )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # MLflow lets its database's and its storage's errors through
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise LorimerError(f"tracking.uri: MLflow failed: {cause}") from error

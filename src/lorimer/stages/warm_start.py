@@ -1,0 +1,44 @@
+"""The optional step of prepare: supervised learning from oracle solutions."""
+
+from itertools import islice
+
+from lorimer.records import Batch
+from lorimer.rollout.oracle import oracle_speaker
+from lorimer.stages import outputs
+from lorimer.stages.assignments import training_groups
+from lorimer.stages.workbench import Workbench
+from lorimer.store.ledger import Step
+from lorimer.text import counted
+
+
+def warm_start(bench: Workbench, step: Step) -> None:
+    from lorimer.training.trainer import Trainer
+
+    run, config, wanted = bench.run, bench.config, bench.config.warm_start
+    policy = bench.policy(bench.weights_key(run.graph.checkpoints[0]))
+    groups = list(islice(training_groups(run, run.pool(0), 1, "warm start"), wanted.demonstrations))
+    with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
+        played = bench.rollouts(policy).play(groups, speaker=oracle_speaker).episodes
+        passed = [episode for episode in played if episode.passed]
+        trainer = Trainer(policy.model, wanted.learning_rate, config.train.micro_batch_tokens)
+        bench.loaded = None
+        for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
+            examples = passed[start : start + wanted.batch_size]
+            run.save(step / outputs.update_name(number), trainer.imitate(examples))
+            for _ in examples:
+                advance()
+        trainer.close()
+        run.save(step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
+        bench.keep_weights(policy, step / outputs.MODEL)
+    bench.progress.say(f"warm start: learnt from {counted(len(passed), 'demonstration')}")
+    if len(passed) < len(groups):
+        bench.progress.warn(
+            f"{len(groups) - len(passed)} of {len(groups)} demonstrations were left out: typed as commands, "
+            "their solutions do not pass within an episode's limits"
+        )
+    longest = max((len(call.completion_token_ids) for one in passed for call in one.calls), default=0)
+    if longest > config.episode.reply_tokens:
+        bench.progress.warn(
+            f"a demonstration has a reply of {longest} tokens, which the model cannot repeat while "
+            f"episode.reply_tokens is {config.episode.reply_tokens}"
+        )

@@ -1,0 +1,29 @@
+"""Versioned JSON documents in a store."""
+
+import json
+from typing import TypeVar
+
+from lorimer.errors import InputError
+from lorimer.records import Document
+from lorimer.store.base import Store
+
+D = TypeVar("D", bound=Document)
+
+
+def save(store: Store, key: str, document: Document, indent: int | None = 1) -> None:
+    store.write(key, json.dumps(document.model_dump(mode="json"), indent=indent).encode() + b"\n")
+
+
+def load(store: Store, key: str, kind: type[D]) -> D:
+    try:
+        values = json.loads(store.read(key))
+        if values["format"] > kind.FORMAT:
+            raise InputError(
+                f"{store.locate(key)} has format {values['format']}, from a newer Lorimer; upgrade to open it"
+            )
+        return kind.model_validate(values)
+    except FileNotFoundError as error:
+        raise InputError(f"{store.locate(key)} is missing") from error
+    except (ValueError, KeyError, TypeError) as error:
+        cause = " ".join(str(error).split()[:20])
+        raise InputError(f"{store.locate(key)} is damaged or not Lorimer's: {cause}") from error

@@ -1,0 +1,90 @@
+"""A store that is a folder."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lorimer.errors import InputError
+
+
+class FolderStore:
+    """Names that start with a dot are its own: locks, and writes that have not finished."""
+
+    def __init__(self, location: str) -> None:
+        if "://" in location:
+            raise InputError(f"{location}: a run can only be a folder so far")
+        self._root = Path(location).expanduser()
+        if not location or (self._root.exists() and not self._root.is_dir()):
+            raise InputError(f"{location!r} is not a folder")
+
+    def locate(self, key: str = "") -> str:
+        return str(self._root / key)
+
+    def exists(self, key: str) -> bool:
+        return (self._root / key).exists()
+
+    def names(self, key: str = "") -> list[str]:
+        folder = self._root / key
+        names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+        return sorted(name for name in names if not name.startswith("."))
+
+    def read(self, key: str) -> bytes:
+        return (self._root / key).read_bytes()
+
+    def write(self, key: str, data: bytes) -> None:
+        partial = self._partial(key)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self._root / key)
+
+    def remove(self, key: str) -> None:
+        path = self._root / key
+        if path.is_dir():
+            # Renamed first, so that an interruption cannot leave half a folder under its name.
+            shutil.rmtree(path.replace(self._partial(key, "removed")))
+        else:
+            path.unlink(missing_ok=True)
+
+    def folder(self, key: str) -> Path:
+        if not (self._root / key).is_dir():
+            raise InputError(f"{self.locate(key)} is missing")
+        return self._root / key
+
+    @contextmanager
+    def new_folder(self, key: str) -> Iterator[Path]:
+        partial = self._partial(key)
+        partial.mkdir()
+        try:
+            yield partial
+            self.remove(key)
+            partial.replace(self._root / key)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        lock = FileLock(self._root / ".locks" / name)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout as error:
+            raise InputError(f"another process is working in {self._root}") from error
+        except OSError as error:
+            raise InputError(f"cannot write to {self._root}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _partial(self, key: str, suffix: str = "partial") -> Path:
+        path = self._root / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.{suffix}")
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        return partial

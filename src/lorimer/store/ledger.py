@@ -1,0 +1,73 @@
+"""The one rule behind resume and retries.
+
+A step writes its outputs under its key, then a manifest last. It is done when that manifest exists
+and the hashes of its inputs, recorded there, still match.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lorimer.errors import LorimerError
+from lorimer.records import Document
+from lorimer.store.base import Store
+from lorimer.store.documents import load, save
+
+_MANIFEST = "manifest.json"
+_STARTED = "started.json"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    key: str
+    inputs: tuple["Step", ...] = ()
+
+    def __truediv__(self, name: str) -> str:
+        return f"{self.key}/{name}"
+
+
+class Manifest(Document):
+    inputs: dict[str, str]
+    digest: str = ""  # of the inputs and of the step's own documents
+
+
+class Ledger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def is_done(self, step: Step) -> bool:
+        return self._matches(step, _MANIFEST)
+
+    def has_begun(self, step: Step) -> bool:
+        return self._matches(step, _STARTED)
+
+    def once(self, step: Step, work: Callable[[], None]) -> None:
+        if not self.is_done(step):
+            self.begin(step)
+            work()
+            self.finish(step)
+
+    def begin(self, step: Step) -> None:
+        """Keep what an interrupted attempt wrote, unless it was made from other inputs."""
+        for earlier in step.inputs:
+            if not self.is_done(earlier):
+                raise LorimerError(f"{step.key} cannot start, because {earlier.key} has not finished")
+        if not self.has_begun(step):
+            self._store.remove(step.key)
+            save(self._store, step / _STARTED, Manifest(inputs=self._inputs(step)))
+        self._store.remove(step / _MANIFEST)
+
+    def finish(self, step: Step) -> None:
+        digest = hashlib.sha256()
+        for name in self._store.names(step.key):
+            if name.endswith(".json") and name != _MANIFEST:
+                digest.update(self._store.read(step / name))
+        save(self._store, step / _MANIFEST, Manifest(inputs=self._inputs(step), digest=digest.hexdigest()))
+
+    def _matches(self, step: Step, name: str) -> bool:
+        exists = self._store.exists(step / name)
+        return exists and load(self._store, step / name, Manifest).inputs == self._inputs(step)
+
+    def _inputs(self, step: Step) -> dict[str, str]:
+        finished = [earlier for earlier in step.inputs if self._store.exists(earlier / _MANIFEST)]
+        return {earlier.key: load(self._store, earlier / _MANIFEST, Manifest).digest for earlier in finished}
