@@ -1,0 +1,136 @@
+"""Every command and flag."""
+
+import argparse
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lorimer.stages.names import STAGES
+from lorimer.tasks.families import FAMILIES
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lorimer",
+        description="Train open models by reinforcement learning to be good agents in any harness.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=version("lorimer"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_runs(commands)
+    _add_eval(commands)
+    _add_tasks(_group(commands, "tasks", "check or generate tasks"))
+    _add_curriculum(_group(commands, "curriculum", "plan rewrites from pass rates"))
+    _add_harness(_group(commands, "harness", "choose harnesses"))
+    _add_pipeline(commands)
+    return parser
+
+
+def _add_runs(commands: Any) -> None:
+    run = _command(commands, "run", "runs:run", "run the whole pipeline on this machine, or resume it")
+    run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    run.add_argument("--out", required=True, metavar="RUN", help="the run's folder")
+    _overrides(run)
+    status = _command(commands, "status", "inspect:status", "show a run's progress so far")
+    status.add_argument("run", metavar="RUN")
+    _json(status)
+    report = _command(commands, "report", "inspect:report", "write RUN/report.html from what is finished")
+    report.add_argument("run", metavar="RUN")
+
+
+def _add_eval(commands: Any) -> None:
+    command = _command(commands, "eval", "evaluation:evaluate", "score a model on tasks, under harnesses")
+    command.add_argument("--model", required=True, help="a folder or a Hugging Face name")
+    command.add_argument(
+        "--tasks", required=True, type=Path, metavar="PATH", help="a task, or a folder of them"
+    )
+    command.add_argument(
+        "--harness", required=True, nargs="+", action="extend", metavar="H", help="names like S0T1O2C0W1"
+    )
+    command.add_argument("--attempts", type=_positive, default=1, metavar="N", help="per task and harness")
+    _overrides(command, "episode.max_turns=6")
+    _json(command)
+
+
+def _add_tasks(commands: Any) -> None:
+    check = _command(commands, "check", "tasks:check", "check that the oracle scores 1 and doing nothing 0")
+    check.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="tasks, or folders of them")
+    _json(check)
+    generate = _command(commands, "generate", "tasks:generate", "write built-in tasks as Harbor folders")
+    generate.add_argument("--count", required=True, type=_positive, metavar="N")
+    generate.add_argument("--out", required=True, type=Path, metavar="DIR")
+    generate.add_argument(
+        "--family",
+        action="append",
+        choices=list(FAMILIES),
+        metavar="NAME",
+        help="one of %(choices)s; repeatable",
+    )
+    generate.add_argument("--held-out", action="store_true", help="use the content that training never sees")
+    generate.add_argument("--seed", type=int, default=0)
+
+
+def _add_curriculum(commands: Any) -> None:
+    plan = _command(commands, "plan", "curriculum:plan", "choose an action for each seed task")
+    plan.add_argument(
+        "file", type=Path, metavar="FILE", help="CSV or JSON Lines: task, attempts, passes, skills"
+    )
+    plan.add_argument("--method", choices=["paper"], default="paper")
+    plan.add_argument("--select", type=_whole, metavar="N", help="how many seeds (default: all)")
+    plan.add_argument("--cover", action="append", default=[], metavar="SKILL=COUNT", help="repeatable")
+    _json(plan)
+
+
+def _add_harness(commands: Any) -> None:
+    select = _command(commands, "select", "harness:select", "list training and held-out harnesses")
+    select.add_argument("--size", type=_positive, default=18, metavar="N", help="how many to train on")
+    _json(select)
+
+
+def _add_pipeline(commands: Any) -> None:
+    build = _command(commands, "compile", "pipeline:compile_pipeline", "write the pipeline for a cluster")
+    build.add_argument("--target", required=True, choices=["kfp"])
+    build.add_argument("--config", type=Path, help="becomes the default of the pipeline's config parameter")
+    build.add_argument("--out", required=True, type=Path, metavar="FILE")
+    stage = _command(commands, "stage", "runs:stage", "run one stage, as a container does")
+    stage.add_argument("name", choices=STAGES, metavar="NAME", help="one of %(choices)s")
+    stage.add_argument("--run", required=True, metavar="RUN", help="the run's folder")
+    stage.add_argument("--round", type=_positive, metavar="N", help="for the stages of a round")
+    source = stage.add_mutually_exclusive_group()
+    source.add_argument("--config", type=Path, help="for prepare: a TOML file")
+    source.add_argument("--config-text", metavar="TOML", help="for prepare: the config itself")
+    stage.add_argument("--rounds-file", type=Path, metavar="FILE", help="gets the round numbers, as JSON")
+    stage.add_argument("--report-file", type=Path, metavar="FILE", help="gets the report so far")
+
+
+def _group(commands: Any, name: str, summary: str) -> Any:
+    group = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    return group.add_subparsers(required=True, metavar="COMMAND")
+
+
+def _command(commands: Any, name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    command.set_defaults(handler=handler)
+    return command
+
+
+def _overrides(command: argparse.ArgumentParser, example: str = "train.steps=10") -> None:
+    command.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help=f"change a setting, like {example}"
+    )
+
+
+def _json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def _whole(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    return _whole(text, least=1)

@@ -1,0 +1,34 @@
+"""The `lorimer` command. A command's code is imported only when it runs, so --help is instant."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from lorimer.cli.arguments import build_parser
+from lorimer.errors import LorimerError
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    module, _, function = arguments.handler.partition(":")
+    # Kubernetes and process managers stop a program with SIGTERM; sandboxes get cleaned up either way.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        return int(getattr(importlib.import_module(f"lorimer.cli.{module}"), function)(arguments) or 0)
+    except LorimerError as error:
+        print(f"lorimer: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        resumes = " The same command resumes." if module == "runs" else ""
+        print(f"\nlorimer: stopped.{resumes}", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        print(f"lorimer: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,68 @@
+"""`lorimer tasks check` and `lorimer tasks generate`."""
+
+import asyncio
+import shutil
+import tempfile
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.output import print_json, printable
+from lorimer.config import SandboxConfig
+from lorimer.errors import InputError
+from lorimer.progress import Progress
+from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.synthesis.gate import GateResult, check_tasks
+from lorimer.tasks.builtin import spread_settings, write_task
+from lorimer.tasks.families import FAMILIES
+from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
+from lorimer.tasks.families.content import Split
+from lorimer.tasks.harbor import find_tasks, task_digest
+from lorimer.text import counted
+
+
+def check(arguments: Namespace) -> int:
+    folders: dict[str, Path] = {}
+    for path in arguments.paths:
+        for name, folder in find_tasks(path).items():
+            clashes = name in folders and not folders[name].samefile(folder)
+            folders[str(folder) if clashes else name] = folder
+    results = gate(folders, SandboxConfig(), LiveProgress())
+    failed = [result for result in results if not result.ok]
+    if arguments.json:
+        print_json({"tasks": [result.model_dump() for result in results]})
+    else:
+        for result in failed:
+            print(printable(f"{result.task}: {'; '.join(result.problems)}"))
+        print(f"{len(results) - len(failed)} of {counted(len(results), 'task')} ok")
+    return 1 if failed else 0
+
+
+def gate(folders: Mapping[str, Path], limits: SandboxConfig, progress: Progress) -> list[GateResult]:
+    sandboxes = Bubblewrap(limits)
+    asyncio.run(sandboxes.check())
+    with progress.phase("checking tasks", "gate", len(folders)) as advance:
+        return asyncio.run(check_tasks(folders, sandboxes, advance))
+
+
+def generate(arguments: Namespace) -> None:
+    out: Path = arguments.out
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is not a folder")
+    split: Split = "held-out" if arguments.held_out else "train"
+    families = arguments.family or list(FAMILIES)
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        new = []
+        for settings in spread_settings(
+            families, arguments.count, MAX_DEPTH, MAX_BREADTH, split, arguments.seed
+        ):
+            folder, target = Path(scratch, settings.name), out / settings.name
+            write_task(settings, folder)
+            if not target.exists():
+                new.append(folder)
+            elif task_digest(target) != task_digest(folder):
+                raise InputError(f"{target} exists and has been changed; choose another folder")
+        for folder in new:
+            shutil.copytree(folder, out / folder.name)
+    print(f"{counted(arguments.count, 'task')} in {out}")

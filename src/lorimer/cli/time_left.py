@@ -1,0 +1,46 @@
+"""An estimate of the time left, from the speeds measured so far."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from lorimer.progress import Work
+
+# What a unit costs beside a held-out episode. It stands in until that kind of work has been timed.
+_RELATIVE_COST: dict[Work, float] = {
+    "gate": 0.1,
+    "evaluation": 1.0,
+    "imitation": 2.5,
+    "probe": 0.8,
+    "rollout": 0.7,
+    "update": 0.6,
+}
+
+
+class TimeLeft:
+    def __init__(self) -> None:
+        self._left: Counter[Work] = Counter()
+        self._units: Counter[Work] = Counter()
+        self._seconds: dict[Work, float] = dict.fromkeys(_RELATIVE_COST, 0.0)
+
+    def expect(self, work: Mapping[Work, int]) -> None:
+        self._left = Counter(work)
+
+    def record(self, work: Work, units: int, seconds: float) -> None:
+        self._left[work] = max(self._left[work] - units, 0)
+        self._units[work] += units
+        self._seconds[work] += seconds
+
+    def estimate(self, work: Work | None = None, done: int = 0, seconds: float = 0.0) -> float | None:
+        """The arguments describe the phase under way. None until some of the model's work has been timed."""
+        rates = {kind: self._seconds[kind] / units for kind, units in self._units.items() if units}
+        if work and done and work not in rates:
+            rates[work] = seconds / done
+        # The gate runs no model, so it says nothing about the rest.
+        paces = [rate / _RELATIVE_COST[kind] for kind, rate in rates.items() if kind != "gate"]
+        if not paces or not self._left:
+            return None
+        total = 0.0
+        for kind, units in self._left.items():
+            cost = units * rates.get(kind, paces[-1] * _RELATIVE_COST[kind])
+            total += max(cost - seconds, 0) if kind == work else cost
+        return total
