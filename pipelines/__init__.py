@@ -1,0 +1,1 @@
+"""The stages, wired together for a cluster's workflow engine."""
