@@ -1,0 +1,1 @@
+"""Speed against peers. `make bench NAME=...` runs one."""

@@ -1,0 +1,1 @@
+"""One whole GRPO step, sampling included, against TRL."""

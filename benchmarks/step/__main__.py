@@ -1,0 +1,55 @@
+"""Runs each side in a process of its own, in turn, and ends with one line of JSON."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peer import ROOT, WORK, peer_python
+from benchmarks.step import work
+
+_TRL = "1.20.0"
+
+
+def _run(python: str | Path, side: str, argument: str, out: Path) -> None:
+    print(f"running {side}: {out.stem}", file=sys.stderr)
+    command = [python, "-m", f"benchmarks.step.{side}", argument, out]
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    subprocess.run(command, check=True, cwd=ROOT, env=environment, stdout=sys.stderr)
+
+
+def _report(title: str, file: Path) -> tuple[float, list[dict[str, Any]]]:
+    steps = json.loads(file.read_text())[work.UNTIMED_STEPS :]
+    mean = statistics.fmean(step["seconds"] for step in steps)
+    each = ", ".join(f"{step['seconds']:.1f}" for step in steps)
+    passed = sum(step["passed"] for step in steps)
+    episodes = len(steps) * work.TASKS * work.GROUP_SIZE
+    print(f"{title}: {mean:.1f} s a step ({each}); {passed:g} of {episodes} passed")
+    return mean, steps
+
+
+def main() -> None:
+    peer = peer_python("trl", f"trl=={_TRL}")
+    skipping, whole, theirs = (WORK / "step" / f"{name}.json" for name in ("skip-flat", "keep-flat", "trl"))
+    if not work.MODEL.exists():
+        _run(sys.executable, "ours", "warm-start", work.MODEL)
+    _run(sys.executable, "ours", "skip-flat", skipping)
+    _run(peer, "theirs", str(skipping), theirs)
+    _run(sys.executable, "ours", "keep-flat", whole)
+
+    peer_s, _ = _report("TRL", theirs)
+    ours_s, steps = _report("Lorimer", skipping)
+    whole_s, _ = _report("Lorimer with no group skipped", whole)
+    flat, groups = sum(step["flat_groups"] for step in steps), len(steps) * work.TASKS
+    print(f"{flat} of {groups} groups ({flat / groups:.0%}) were flat and skipped")
+    print(f"with none skipped, the speedup is {peer_s / whole_s:.2f}")
+    figures = {"ours_s": ours_s, "peer_s": peer_s, "speedup": peer_s / ours_s}
+    rounded = {name: round(value, 2) for name, value in figures.items()}
+    print(json.dumps({"name": "step", "peer": f"trl {_TRL} GRPOTrainer", **rounded}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Lorimer's side. `python -m benchmarks.step.ours MODE OUT` writes its timings to OUT."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.step import work
+from lorimer.config import TrainConfig
+from lorimer.model.policy import Policy
+from lorimer.model.source import locate_model
+from lorimer.rollout.local import LocalRollouts
+from lorimer.rollout.oracle import oracle_speaker
+from lorimer.training.trainer import Trainer
+
+_DEMONSTRATIONS, _DEMONSTRATION_BATCH, _WARM_START_RATE = 36, 6, 1e-4
+
+
+def warm_start() -> None:
+    """The base model fails every task. All its groups would be flat, and Lorimer would skip the update."""
+    policy = Policy(locate_model(work.BASE_MODEL))
+    rollouts = LocalRollouts(policy, work.EPISODE, work.SANDBOX)
+    episodes = rollouts.play(work.groups("warm start", _DEMONSTRATIONS, 1), speaker=oracle_speaker).episodes
+    trainer = Trainer(policy.model, _WARM_START_RATE, TrainConfig().micro_batch_tokens)
+    for start in range(0, len(episodes), _DEMONSTRATION_BATCH):
+        trainer.imitate(episodes[start : start + _DEMONSTRATION_BATCH])
+    partial = work.MODEL.with_suffix(".partial")
+    policy.save(partial)
+    partial.rename(work.MODEL)
+
+
+def time_steps(skip_flat: bool) -> list[dict[str, object]]:
+    policy = Policy(work.MODEL)
+    rollouts = LocalRollouts(policy, work.EPISODE, work.SANDBOX)
+    trainer = Trainer(policy.model, work.LEARNING_RATE, TrainConfig().micro_batch_tokens)
+    steps: list[dict[str, object]] = []
+    for groups in work.steps():
+        started = time.perf_counter()
+        batch = rollouts.play(groups)
+        update = trainer.reinforce(batch, work.EPISODE.temperature, skip_flat=skip_flat)
+        steps.append(
+            {
+                "seconds": time.perf_counter() - started,
+                "sampling_seconds": batch.seconds,
+                "flat_groups": update.flat_groups,
+                "passed": sum(episode.passed for episode in batch.episodes),
+                "prompts": [group[0].calls[0].added_token_ids for group in batch.groups],
+            }
+        )
+    return steps
+
+
+if __name__ == "__main__":
+    mode, out = sys.argv[1:]
+    if mode == "warm-start":
+        warm_start()
+    else:
+        Path(out).write_text(json.dumps(time_steps(skip_flat=mode == "skip-flat")))

@@ -1,0 +1,42 @@
+"""The work that both sides do: 6 one-command tasks, 8 replies each, scored in the sandbox, one update."""
+
+from itertools import cycle
+
+from benchmarks.peer import WORK
+from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.harness.space import TRAIN_HARNESSES, Harness
+from lorimer.rollout.episode import Assignment
+from lorimer.seeds import derive_seed
+from lorimer.tasks.builtin import spread_settings, write_task
+from lorimer.tasks.harbor import load_task
+
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = WORK / "step" / "model"
+TASKS, GROUP_SIZE = 6, 8
+UNTIMED_STEPS, TIMED_STEPS = 1, 3
+LEARNING_RATE = 1e-6
+EPISODE = EpisodeConfig(max_turns=1, reply_tokens=28)
+SANDBOX = SandboxConfig(command_seconds=3)
+
+_FAMILIES = ("create-file", "copy-file", "move-file", "delete-file", "sort-lines", "filter-lines")
+# TRL's trainer makes one call an episode, so these are the harnesses that do not ask for a plan first.
+_HARNESSES = [name for name in TRAIN_HARNESSES if Harness.parse(name).workflow == 0]
+
+
+def groups(purpose: str, count: int, size: int) -> list[list[Assignment]]:
+    made = []
+    every = spread_settings(_FAMILIES, count, 1, 0, "train", derive_seed(purpose))
+    harnesses = cycle(_HARNESSES)
+    for index, settings in enumerate(every):
+        if index % len(_FAMILIES) == 0:
+            next(harnesses)  # so that a family meets another harness each time
+        folder, harness = WORK / "step" / "tasks" / settings.name, next(harnesses)
+        write_task(settings, folder)
+        task, seed = load_task(folder), settings.seed
+        made.append([Assignment(settings.name, task, harness, seed, seed + at) for at in range(size)])
+    return made
+
+
+def steps() -> list[list[list[Assignment]]]:
+    every = groups("steps", TASKS * (UNTIMED_STEPS + TIMED_STEPS), GROUP_SIZE)
+    return [every[start : start + TASKS] for start in range(0, len(every), TASKS)]
