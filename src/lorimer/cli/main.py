@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import FrameType
 
 from lorimer.cli.arguments import build_parser
 from lorimer.errors import LorimerError
@@ -15,8 +16,7 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     module, _, function = arguments.handler.partition(":")
-    # Kubernetes and process managers stop a program with SIGTERM; sandboxes get cleaned up either way.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, _stop_as_for_ctrl_c)
     try:
         return int(getattr(importlib.import_module(f"lorimer.cli.{module}"), function)(arguments) or 0)
     except LorimerError as error:
@@ -32,3 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"lorimer: {error}", file=sys.stderr)
         return 1
+
+
+def _stop_as_for_ctrl_c(number: int, frame: FrameType | None) -> None:
+    """asyncio's handler lets sandboxes clean up. A shell's background job has none: it ignores SIGINT."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)

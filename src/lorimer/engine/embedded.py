@@ -37,7 +37,7 @@ class EmbeddedEngine:
     async def _serve(self) -> None:
         while self._replies:
             try:
-                finished = await asyncio.wrap_future(on_model_thread(self._scheduler.step))
+                finished = await on_model_thread(self._scheduler.step)
             except Exception as error:
                 for reply in self._replies.values():
                     if not reply.done():

@@ -1,6 +1,5 @@
 """Episodes on this machine, with the embedded engine."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from lorimer.gateway.template import ChatTemplate
 from lorimer.harness import factors
 from lorimer.harness.tools import Toolbox
 from lorimer.model.policy import Policy
+from lorimer.model.thread import run_beside_model
 from lorimer.records import Batch
 from lorimer.rollout.collect import collect
 from lorimer.rollout.episode import Assignment, Player, SpeakerFactory, policy_speaker
@@ -48,7 +48,7 @@ class LocalRollouts:
         )
         sandboxes = Bubblewrap(self.sandbox)
         player = Player(gateway, sandboxes, limits.max_turns, self.sandbox.command_seconds, speaker)
-        return asyncio.run(collect(player, groups, limits.concurrency, on_each))
+        return run_beside_model(collect(player, groups, limits.concurrency, on_each))
 
     def why_too_long(self, task: Task) -> str | None:
         """Judged under the wordiest harness."""

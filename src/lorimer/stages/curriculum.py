@@ -6,7 +6,6 @@ from lorimer.curriculum.milp import Candidate, Infeasible, solve
 from lorimer.records import PassRate
 from lorimer.stages import outputs
 from lorimer.stages.workbench import Workbench
-from lorimer.synthesis.settings_writer import SettingsWriter
 from lorimer.text import counted
 
 
@@ -17,7 +16,7 @@ def curriculum(bench: Workbench, number: int) -> None:
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:
     run, wanted = bench.run, bench.config.curriculum
-    pool, pass_rates, writer = run.pool(number - 1), run.pass_rates(number - 1), SettingsWriter()
+    pool, pass_rates, writer = run.pool(number - 1), run.pass_rates(number - 1), bench.writer
     candidates = [
         Candidate(entry.name, pass_rates.get(entry.name, PassRate()).mean, action, required=skills)
         for entry in pool

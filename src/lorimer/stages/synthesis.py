@@ -7,7 +7,6 @@ from lorimer.curriculum.actions import Action
 from lorimer.seeds import derive_seed
 from lorimer.stages import outputs
 from lorimer.stages.workbench import Workbench
-from lorimer.synthesis.settings_writer import SettingsWriter
 from lorimer.text import counted
 
 
@@ -17,7 +16,7 @@ def synthesis(bench: Workbench, number: int) -> None:
 
 
 def _rewrite(bench: Workbench, number: int) -> outputs.Pool:
-    run, writer = bench.run, SettingsWriter()
+    run, writer = bench.run, bench.writer
     plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
     pool = {entry.name: entry for entry in run.pool(number - 1)}
     folders, parents = {}, {}

@@ -16,6 +16,8 @@ from lorimer.stages import outputs
 from lorimer.stages.graph import Checkpoint
 from lorimer.stages.run import Run
 from lorimer.synthesis.gate import check_tasks
+from lorimer.synthesis.settings_writer import SettingsWriter
+from lorimer.synthesis.writer import Writer
 from lorimer.tasks.builtin import settings_of
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.harbor import load_task, task_digest
@@ -35,6 +37,7 @@ class Workbench:
         self.run = run
         self.config = run.config
         self.progress = progress
+        self.writer: Writer = SettingsWriter(self.config.builtin.max_depth, self.config.builtin.max_breadth)
         self._policy = base
         # The store key of the weights in memory; None once training has moved them on.
         self.loaded: str | None = _BASE if base else None

@@ -1,6 +1,7 @@
 """The writer that needs no model: it makes a built-in task again with other settings and new content."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from lorimer.curriculum.actions import ACTIONS, Action
@@ -9,29 +10,34 @@ from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.harbor import Task
 
 
+@dataclass(frozen=True)
 class SettingsWriter:
+    max_depth: int = MAX_DEPTH
+    max_breadth: int = MAX_BREADTH
+
     def offers(self, task: Task) -> Mapping[Action, tuple[str, ...]]:
         settings = settings_of(task)
-        outcomes = {action: _apply(settings, action) for action in ACTIONS} if settings else {}
+        outcomes = {action: self._apply(settings, action) for action in ACTIONS} if settings else {}
         return {action: skills_of(outcome) for action, outcome in outcomes.items() if outcome}
 
     def rewrite(self, task: Task, action: Action, seed: int, folder: Path) -> str:
         settings = settings_of(task)
-        outcome = _apply(settings, action) if settings else None
+        outcome = self._apply(settings, action) if settings else None
         if outcome is None:
             raise ValueError(f"{action} was not offered for this task")
         outcome = outcome.model_copy(update={"seed": seed})
         write_task(outcome, folder)
         return outcome.name
 
-
-def _apply(settings: Settings, action: Action) -> Settings | None:
-    step = {"increase": 1, "reduce": -1, "diversify": 0}[action.change]
-    if action.direction == "in_depth":
-        depth = settings.depth + step
-        return settings.model_copy(update={"depth": depth}) if 0 <= depth <= MAX_DEPTH else None
-    if action.change == "diversify":
-        moved = {"first_follow_up": settings.first_follow_up + 1}
-        return settings.model_copy(update=moved) if settings.breadth else None
-    breadth = settings.breadth + step
-    return settings.model_copy(update={"breadth": breadth}) if 0 <= breadth <= MAX_BREADTH else None
+    def _apply(self, settings: Settings, action: Action) -> Settings | None:
+        in_depth = action.direction == "in_depth"
+        name, level = ("depth", settings.depth) if in_depth else ("breadth", settings.breadth)
+        if action.change == "increase":
+            most = self.max_depth if in_depth else self.max_breadth
+            return settings.model_copy(update={name: level + 1}) if level < most else None
+        if action.change == "reduce":
+            return settings.model_copy(update={name: level - 1}) if level else None
+        if in_depth:
+            return settings
+        neighbour = {"first_follow_up": settings.first_follow_up + 1}
+        return settings.model_copy(update=neighbour) if level else None

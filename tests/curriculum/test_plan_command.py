@@ -1,0 +1,65 @@
+import pytest
+
+CLEAN = "task,attempts,passes,skills\ncafé,1000,747,git text\nb,8,0,csv\nc,0,0,\n"
+
+
+@pytest.fixture
+def plan(lorimer, tmp_path):
+    def call(content, *flags):
+        file = tmp_path / "seeds"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return lorimer("curriculum", "plan", file, "--json", *flags)
+
+    return call
+
+
+def test_every_seed_is_selected_by_default(plan):
+    result = plan(CLEAN, "--method", "paper").json()
+    chosen = [(choice["task"], choice["action"], round(choice["score"], 4)) for choice in result["choices"]]
+    assert chosen == [("café", "increase", 0.9999), ("b", "reduce", 0.4578), ("c", "diversify", 1)]
+    assert result["objective"] == pytest.approx(2.4577, abs=1e-4)
+
+
+def test_a_coverage_target_changes_the_selection(plan):
+    assert [one["task"] for one in plan(CLEAN, "--select", 2).json()["choices"]] == ["café", "c"]
+    assert [one["task"] for one in plan(CLEAN, "--select", 2, "--cover", "csv=1").json()["choices"]] == [
+        "b",
+        "c",
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", ";").encode("cp1252"),
+        'My seeds\n\n Task , Attempts,PASSES,skills\ncafé,"1,000",747.0,git text\n,,,\nb, 8 ,0,csv,\nc,0,0\n',
+        '{"task": "café", "attempts": 1000, "passes": 747, "skills": ["git", "text"]}\n\n'
+        '{"task": "b", "attempts": "8", "passes": 0, "skills": "csv"}\n{"task": "c", "attempts": 0, "passes": 0}',
+    ],
+)
+def test_files_as_people_save_them_give_the_same_plan(plan, content):
+    assert plan(content, "--cover", "git=1").json() == plan(CLEAN, "--cover", "git=1").json()
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "cause"),
+    [
+        (CLEAN + "d,2,3,\n", [], "line 5: passes (3) is more than attempts (2)"),
+        (CLEAN + "d,many,3,\n", [], "line 5: attempts is 'many'"),
+        (CLEAN + "d,1.000,1,\n", [], "line 5: attempts is '1.000'"),
+        (CLEAN + "b,2,1,\n", [], "line 5: task 'b' is listed twice"),
+        ("task,attempts\na,1\n", [], "it lacks passes"),
+        ('{"task": "a", "attempts": 1, "passes": 0}\n{oops}', [], "line 2: not valid JSON"),
+        ("task,attempts,passes\n", [], "lists no task"),
+        (CLEAN, ["--select", 4], "cannot select 4 of 3 seeds"),
+        (CLEAN, ["--cover", "git=2"], "that skill is in 1 seed"),
+        (CLEAN, ["--cover", "git"], "SKILL=COUNT"),
+        (CLEAN, ["--select", 1, "--cover", "git=1", "--cover", "csv=1"], "no choice of 1 seed covers"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(plan, content, flags, cause):
+    result = plan(content, *flags)
+    assert (result.code, result.out) == (2, "")
+    assert cause in result.err

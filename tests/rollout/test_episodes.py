@@ -1,0 +1,92 @@
+import asyncio
+from collections import Counter
+from itertools import islice
+
+import pytest
+
+from lorimer.config import SandboxConfig
+from lorimer.errors import InfrastructureError, LorimerError
+from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
+from lorimer.records import PoolTask
+from lorimer.rollout.collect import collect
+from lorimer.rollout.episode import Assignment, Player, policy_speaker
+from lorimer.rollout.oracle import oracle_speaker
+from lorimer.rollout.schedule import laps, task_laps
+from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.tasks.builtin import Settings, write_task
+from lorimer.tasks.harbor import load_task
+from support.models import scripted_gateway
+from support.tasks import make_task
+
+TOUCH = "```bash\ntouch done\n```"
+
+
+def play(folder, gateway, harnesses=("S0T0O0C0W0",), speaker=policy_speaker, max_turns=3):
+    player = Player(gateway, Bubblewrap(SandboxConfig()), max_turns, 2, speaker)
+    group = [Assignment(str(at), load_task(folder), name, at, at) for at, name in enumerate(harnesses)]
+    return asyncio.run(collect(player, [group], 4))
+
+
+@pytest.mark.parametrize(
+    ("replies", "files", "reward", "ending"),
+    [
+        ([TOUCH, "Done"], {}, 1, "finished"),
+        (["I would rather not."], {}, 0, "finished"),
+        (["```python\npass\n```", TOUCH], {}, 1, "out of turns"),
+        (["```bash\nsleep 60\n```", TOUCH, "Done"], {}, 1, "finished"),
+        (["```bash\nsleep 60\n```", TOUCH], {"task.toml": "[agent]\ntimeout_sec = 0.3"}, 0, "out of time"),
+        ([TOUCH], {"instruction.md": "x " * 5000}, 0, "context full"),
+        (
+            ["```bash\ntouch jam\n```", "Done"],
+            {"tests/test.sh": "#!/bin/bash\n[ -e jam ] || echo 0 > /logs/verifier/reward.txt"},
+            0,
+            "broke the tests",
+        ),
+    ],
+)
+def test_whatever_the_policy_does_is_scored(tmp_path, replies, files, reward, ending):
+    (episode,) = play(make_task(tmp_path, files), scripted_gateway(replies)).episodes
+    assert (episode.reward, episode.ending) == (reward, ending)
+
+
+def test_an_infrastructure_failure_is_retried_then_dropped_and_never_a_zero(tmp_path):
+    attempts = Counter()
+
+    def unreliable(assignment, recording, toolbox):
+        attempts[assignment.name] += 1
+        if assignment.name == "0" or attempts[assignment.name] == 1:
+            raise InfrastructureError("the engine is down")
+        return policy_speaker(assignment, recording, toolbox)
+
+    batch = play(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C0W0"] * 2, unreliable)
+    assert (batch.dropped, [episode.reward for episode in batch.episodes]) == (1, [1])
+    assert attempts == {"0": 3, "1": 2}
+
+
+def test_when_every_episode_fails_the_run_stops_and_says_why(tmp_path):
+    with pytest.raises(LorimerError, match=r"every episode failed.*logprob"):
+        play(make_task(tmp_path), scripted_gateway([TOUCH], logprob=float("nan")))
+
+
+def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
+    write_task(Settings(family="follow-note", depth=1, breadth=1, split="train", seed=0), tmp_path)
+    episodes = play(
+        tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, oracle_speaker
+    ).episodes
+    assert [episode.reward for episode in episodes] == [1] * 36
+    for episode in episodes:
+        assert "Delete" in next(said.text for said in episode.transcript if said.role == "tool")
+
+
+def test_compaction_branches_the_recording(tmp_path):
+    (episode,) = play(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C2W0"], max_turns=6).episodes
+    assert episode.compactions == 1
+    assert [call.parent for call in episode.calls] == [None, 0, 1, 2, 3, 4, None]
+
+
+def test_laps_use_everything_equally_and_mix_families():
+    assert Counter(islice(laps("abc", 0), 30)) == {"a": 10, "b": 10, "c": 10}
+    tasks = [PoolTask(name=f"{family}{at}", digest="", family=family) for family in "xyz" for at in range(4)]
+    lap = list(islice(task_laps(tasks, 0), 12))
+    assert set(lap) == set(tasks)
+    assert all({task.family for task in lap[start : start + 3]} == set("xyz") for start in range(0, 12, 3))

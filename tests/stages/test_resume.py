@@ -1,0 +1,92 @@
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from lorimer.errors import LorimerError
+from lorimer.stages.peers import Peers
+from lorimer.stages.run import Run
+from lorimer.store.folder import FolderStore
+from support.runs import outcome, snapshot
+
+
+def test_ctrl_c_then_the_same_command_ends_as_if_never_stopped(finished, lorimer, tiny_config, tmp_path):
+    command = ["run", tiny_config, "--out", tmp_path / "run"]
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    program = [sys.executable, "-m", "lorimer", *command]
+    with subprocess.Popen(program, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as first:
+        next(line for line in first.stderr if "round 1, step 1/3" in line)
+        first.send_signal(signal.SIGINT)
+        last_words = first.stderr.read()
+    assert first.returncode == 130
+    assert "The same command resumes" in last_words and "Traceback" not in last_words
+    second = lorimer(*command)
+    assert second.code == 0 and "warm start" not in second.err
+    assert outcome(tmp_path / "run") == outcome(finished[0])
+
+
+@pytest.mark.parametrize(
+    "stop_at",
+    [
+        "prepare/warm-start/manifest.json",
+        "round-1/train/update-0003.json",  # after a checkpoint
+        "round-2/rollout/batch-0002.json",  # before one: it learns from the first batch again
+        "round-2/train/manifest.json",
+        "publish/manifest.json",
+    ],
+)
+def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_path, monkeypatch, stop_at):
+    run, write = tmp_path / "run", FolderStore.write
+
+    def interrupted(store, key, data):
+        if key == stop_at:
+            raise KeyboardInterrupt
+        write(store, key, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FolderStore, "write", interrupted)
+        assert lorimer("run", tiny_config, "--out", run).code == 130
+    played = {path: path.read_bytes() for path in run.glob("round-*/rollout/batch-*.json")}
+    assert lorimer("run", tiny_config, "--out", run).code == 0
+    assert outcome(run) == outcome(finished[0])
+    assert all(path.read_bytes() == content for path, content in played.items())
+    client = MlflowClient(*[f"sqlite:///{run / 'mlflow.db'}"] * 2)
+    (version,) = client.search_model_versions()
+    assert len(client.get_metric_history(version.run_id, "train/reward")) == 6
+
+
+def test_a_run_can_be_given_more_rounds_after_moving(finished, lorimer, tiny_config, tmp_path):
+    assert lorimer("run", tiny_config, "--out", tmp_path / "run", "--set", "rounds=1").code == 0
+    moved = (tmp_path / "run").rename(tmp_path / "moved 100%?")
+    assert lorimer("run", tiny_config, "--out", moved).code == 0
+    assert outcome(moved) == outcome(finished[0])
+    assert [path.name for path in tmp_path.iterdir()] == [moved.name]
+    assert [path.relative_to(moved) for path in moved.rglob("optimizer")] == [Path("round-2/train/optimizer")]
+
+
+def test_running_a_finished_run_again_changes_nothing(finished, lorimer, tiny_config):
+    before = snapshot(finished[0])
+    assert lorimer("run", tiny_config, "--out", finished[0]).out == finished[1].out
+    assert snapshot(finished[0]) == before
+
+
+def test_a_round_fails_at_once_unless_the_one_before_is_complete(finished, lorimer, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    shutil.rmtree(run / "round-1" / "evaluate")
+    result = lorimer("stage", "curriculum", "--run", run, "--round", 2)
+    assert result.code == 1 and "round-1/evaluate has not finished" in result.err
+
+
+def test_a_stage_notices_that_its_peer_has_died(finished, tmp_path):
+    run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
+    rollout, train = (run.graph.step(name, 1) for name in ("rollout", "train"))
+    with Peers(run, rollout, train, beat_seconds=0.01, patience_seconds=0.3) as waiting:
+        with Peers(run, train, rollout, beat_seconds=0.01):
+            pass
+        with pytest.raises(LorimerError, match=r"round-1/train was silent for 0\.3 s"):
+            waiting.wait_for(train / "weights-9")

@@ -1,0 +1,84 @@
+"""A tiny random Llama, and an engine that says what it is told to."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from lorimer.engine.base import Generation
+from lorimer.gateway.core import Gateway
+from lorimer.gateway.fenced import describe_tools
+from lorimer.gateway.template import ChatTemplate
+from lorimer.harness import factors
+from lorimer.harness.tools import Toolbox
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tiny_tokenizer(template=CHATML):
+    corpus = [
+        *factors.SYSTEM_PROMPTS,
+        describe_tools(Toolbox(0, 0).tools),
+        "system user assistant touch done",
+    ]
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=480,
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(corpus, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=template)
+
+
+def save_tiny_model(folder, seed=0):
+    tokenizer = tiny_tokenizer()
+    torch.manual_seed(seed)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=48,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.1,  # large enough that a wrong context changes the logits
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def plain_logprobs(model, prompt, completion, temperature=1.0):
+    """What an untouched transformers model says, one sequence at a time."""
+    logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
+
+
+class ScriptedEngine:
+    """Repeats its last reply. It spells letter by letter, as no tokenizer would, to expose re-encoding."""
+
+    def __init__(self, tokenizer, replies, logprob=-0.5):
+        self.prompts = []
+        self._tokenizer, self._replies, self._logprob = tokenizer, replies, logprob
+
+    async def generate(self, prompt, sampling):
+        reply = self._replies[min(len(self.prompts), len(self._replies) - 1)]
+        self.prompts.append(list(prompt))
+        letters = [token for letter in reply for token in self._tokenizer.encode(letter)]
+        tokens = [*letters, self._tokenizer.eos_token_id][: sampling.max_tokens]
+        return Generation(tokens, [self._logprob] * len(tokens))
+
+
+def scripted_gateway(replies, template=CHATML, logprob=-0.5, reply_tokens=200, context_tokens=4000):
+    tokenizer = tiny_tokenizer(template)
+    chat = ChatTemplate(tokenizer, frozenset([tokenizer.eos_token_id]))
+    return Gateway(ScriptedEngine(tokenizer, replies, logprob), chat, 1.0, reply_tokens, context_tokens)

@@ -1,0 +1,59 @@
+"""A run small enough for tests: the tiny model half-learns one command, so groups differ in reward."""
+
+import json
+
+from support.tasks import make_task
+
+CONFIG = """
+model = "{model}"
+tasks = "{tasks}"
+rounds = 2
+
+[harness]
+train = ["S0T0O0C0W0", "S1T0O1C1W0"]
+held_out = ["S2T0O2C0W0"]
+
+[episode]
+max_turns = 1
+reply_tokens = 16
+
+[warm_start]
+demonstrations = 60
+batch_size = 2
+learning_rate = 1e-2
+
+[curriculum]
+probes = 2
+
+[train]
+steps = 3
+tasks_per_step = 2
+group_size = 6
+learning_rate = 1e-3
+checkpoint_steps = 2
+
+[evaluation]
+episodes = 6
+"""
+
+
+def write_inputs(folder, model):
+    for name in "abcd":
+        make_task(folder / "tasks" / name, {"instruction.md": f"Create the file done, <b>{name}</b>.\n"})
+    make_task(folder / "tasks" / "broken", {"solution/solve.sh": "#!/bin/bash\necho '<script>'\n"})
+    (folder / "config.toml").write_text(CONFIG.format(model=model, tasks=folder / "tasks"))
+    return folder / "config.toml"
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def outcome(run):
+    """What a run learnt and scored, to compare two ways of getting there."""
+    return read_json(run / "summary.json"), (run / "model" / "model.safetensors").read_bytes()
+
+
+def snapshot(folder):
+    files = [path for path in folder.rglob("*") if path.is_file() and ".locks" not in path.parts]
+    return {path: path.read_bytes() for path in files}

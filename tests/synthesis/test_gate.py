@@ -1,0 +1,45 @@
+import pytest
+
+from support.tasks import PASS_IF, make_task
+
+
+@pytest.mark.parametrize(
+    ("files", "rewards", "cause"),
+    [
+        ({"solution/solve.sh": "#!/bin/bash\ntuoch done"}, (0, 0), "tuoch: command not found"),
+        ({"tests/test.sh": PASS_IF.format("true")}, (1, 1), "doing nothing scores 1, not 0"),
+        ({"tests/test.sh": "#!/bin/bash\necho oops"}, (None, None), "the tests wrote neither"),
+        ({"solution/solve.sh": None}, (None, 0), "solve.sh is missing"),
+        ({"environment/Dockerfile": "FROM a\nRUN true"}, (None, None), "uses RUN"),
+        (
+            {"tests/test.sh": "#!/bin/bash\nsleep 60", "task.toml": "[verifier]\ntimeout_sec = 0.3"},
+            (None, None),
+            "ran over 0.3 s",
+        ),
+    ],
+)
+def test_a_bad_task_fails_with_its_cause_beside_a_good_one(lorimer, tmp_path, files, rewards, cause):
+    make_task(tmp_path / "bad", files)
+    make_task(tmp_path / "good")
+    result = lorimer("tasks", "check", tmp_path, "--json")
+    bad, good = result.json()["tasks"]
+    assert result.code == 1
+    assert good == {"task": "good", "ok": True, "oracle_reward": 1, "noop_reward": 0, "problems": []}
+    assert (bad["ok"], bad["oracle_reward"], bad["noop_reward"]) == (False, *rewards)
+    assert len(bad["problems"]) == 1 and cause in bad["problems"][0]
+
+
+def test_a_task_saved_on_windows_passes(lorimer, tmp_path):
+    for path in make_task(tmp_path).rglob("*"):
+        if path.is_file():
+            path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert lorimer("tasks", "check", tmp_path).out == "1 of 1 task ok\n"
+
+
+def test_generated_tasks_pass_and_edits_are_never_overwritten(lorimer, tmp_path):
+    generate = ("tasks", "generate", "--count", 20, "--out", tmp_path)
+    assert lorimer(*generate).code == lorimer(*generate).code == 0
+    assert lorimer("tasks", "check", tmp_path).out == "20 of 20 tasks ok\n"
+    edited = next(tmp_path.glob("*/instruction.md"))
+    edited.write_text("mine")
+    assert (lorimer(*generate).code, edited.read_text()) == (2, "mine")

@@ -1,0 +1,77 @@
+import asyncio
+import re
+from itertools import product
+
+import pytest
+
+from lorimer.config import SandboxConfig
+from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.synthesis.gate import check_tasks
+from lorimer.tasks.builtin import Settings, oracle_steps, settings_of, spread_settings, write_task
+from lorimer.tasks.families import FAMILIES
+from lorimer.tasks.families.content import numbers, vocabulary
+from lorimer.tasks.harbor import load_task, task_digest
+
+
+def written(tmp_path, family, depth=0, breadth=0, seed=0, split="train"):
+    settings = Settings(
+        family=family, depth=depth, breadth=breadth, first_follow_up=seed, split=split, seed=seed
+    )
+    write_task(settings, tmp_path / settings.name)
+    return settings, tmp_path / settings.name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_setting_passes_the_gate(tmp_path, family):
+    grid = enumerate(product(range(3), range(3), ("train", "held-out")))
+    folders = [written(tmp_path, family, depth, wide, seed, split)[1] for seed, (depth, wide, split) in grid]
+    results = asyncio.run(check_tasks({one.name: one for one in folders}, Bubblewrap(SandboxConfig())))
+    assert [(result.oracle_reward, result.noop_reward) for result in results] == [(1, 0)] * 18
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_solution_of_an_easier_setting_fails_a_harder_one(tmp_path, family):
+    async def reward(task, steps):
+        async with Bubblewrap(SandboxConfig()).open(task) as sandbox:
+            await sandbox.run("\n".join(steps), 10)
+            return (await sandbox.verify()).reward
+
+    easy = oracle_steps(written(tmp_path, family)[0])
+    for harder in ({"depth": 2}, {"breadth": 1}):
+        assert asyncio.run(reward(load_task(written(tmp_path, family, **harder)[1]), easy)) == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_has_several_phrasings(tmp_path, family):
+    content = re.compile(rf"\b({'|'.join(vocabulary('train'))}|\d+)\b")
+    instructions = [load_task(written(tmp_path, family, seed=seed)[1]).instruction for seed in range(20)]
+    assert len({content.sub("_", instruction) for instruction in instructions}) >= 3
+
+
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.look_first])
+def test_look_first_tasks_need_something_that_the_instruction_does_not_say(tmp_path, family):
+    settings, folder = written(tmp_path, family, depth=2)
+    look, act = oracle_steps(settings)
+    needed = set(re.findall(r"\$\d|\w+", act)) - {"sed", "i", "s", "mv", "awk", "F", "END", "print"}
+    assert look.startswith(("cat", "head"))
+    assert needed - set(re.findall(r"\w+", load_task(folder).instruction))
+
+
+@pytest.mark.parametrize(("split", "other"), [("train", "held-out"), ("held-out", "train")])
+def test_no_task_holds_content_of_the_other_split(tmp_path, split, other):
+    foreign = {*vocabulary(other), *map(str, numbers(other))}
+    assert len(foreign) > 70
+    for settings in spread_settings(list(FAMILIES), 9 * len(FAMILIES), 2, 2, split, 0):
+        folder = tmp_path / settings.name
+        write_task(settings, folder)
+        files = [path for path in (folder / "environment/files").rglob("*") if path.is_file()]
+        shown = [load_task(folder).instruction, *(f"{path.name} {path.read_text()}" for path in files)]
+        assert not foreign & set(re.findall(r"[a-z]+|\d+", " ".join(shown).lower())), settings.name
+
+
+def test_settings_make_the_same_task_again_until_someone_edits_it(tmp_path):
+    settings, folder = written(tmp_path / "a", "csv-total", 1, 1)
+    assert task_digest(folder) == task_digest(written(tmp_path / "b", "csv-total", 1, 1)[1])
+    assert settings_of(load_task(folder)) == settings
+    (folder / "instruction.md").write_text("In my own words.")
+    assert settings_of(load_task(folder)) is None
