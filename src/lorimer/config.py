@@ -58,8 +58,8 @@ class Section(BaseModel):
 
 class BuiltinConfig(Section):
     families: _Families = Field(default=list(FAMILIES), min_length=1)
-    count: PositiveInt = 135
-    held_out: PositiveInt = 135
+    count: PositiveInt = 144
+    held_out: PositiveInt = 144
     max_depth: int = Field(default=MAX_DEPTH, ge=0, le=MAX_DEPTH)
     max_breadth: int = Field(default=MAX_BREADTH, ge=0, le=MAX_BREADTH)
 
@@ -121,7 +121,7 @@ class TrainConfig(Section):
 
 
 class EvaluationConfig(Section):
-    episodes: PositiveInt = 135
+    episodes: PositiveInt = 144
     held_out_share: float = Field(default=0.25, gt=0, lt=1)
 
 

@@ -36,7 +36,8 @@ def test_a_coverage_target_changes_the_selection(plan):
         CLEAN.replace(",", ";").encode("cp1252"),
         'My seeds\n\n Task , Attempts,PASSES,skills\ncafé,"1,000",747.0,git text\n,,,\nb, 8 ,0,csv,\nc,0,0\n',
         '{"task": "café", "attempts": 1000, "passes": 747, "skills": ["git", "text"]}\n\n'
-        '{"task": "b", "attempts": "8", "passes": 0, "skills": "csv"}\n{"task": "c", "attempts": 0, "passes": 0}',
+        '{"task": "b", "attempts": "8", "passes": 0, "skills": "csv"}\n'
+        '{"task": "c", "attempts": 0, "passes": 0}',
     ],
 )
 def test_files_as_people_save_them_give_the_same_plan(plan, content):

@@ -84,7 +84,8 @@ def test_a_hanging_command_is_stopped_with_its_children(episode):
     [
         ("python3 -c 'bytearray(300 << 20)'", {"memory_mb": 100}, "MemoryError"),
         (
-            "for i in 1 2 3 4; do python3 -c 'import time; x = b\"1\" * (60 << 20); time.sleep(60)' & done; wait",
+            "for i in 1 2 3 4; do python3 -c 'import time; x = b\"1\" * (60 << 20); time.sleep(60)' & done\n"
+            "wait",
             {"memory_mb": 100},
             "out of memory",
         ),

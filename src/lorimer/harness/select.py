@@ -9,14 +9,13 @@ from lorimer.harness.space import FACTORS, HELD_OUT_HARNESSES, TRAIN_HARNESSES, 
 
 
 def select_harnesses(size: int) -> list[str]:
-    """The paper's 18, a part of them, or those and more. Each pick adds the levels and pairs least used."""
+    """From 18 up, the paper's set comes first. Each other pick adds the levels and pairs least used."""
     everything = [Harness(*levels).name for levels in product(range(3), repeat=len(FACTORS))]
     others = [name for name in everything if name not in TRAIN_HARNESSES + HELD_OUT_HARNESSES]
     if size > len(TRAIN_HARNESSES) + len(others):
         raise InputError(f"only {len(TRAIN_HARNESSES) + len(others)} harnesses are not held out")
-    chosen, candidates = (
-        (list(TRAIN_HARNESSES), others) if size >= len(TRAIN_HARNESSES) else ([], list(TRAIN_HARNESSES))
-    )
+    chosen = list(TRAIN_HARNESSES) if size >= len(TRAIN_HARNESSES) else []
+    candidates = [name for name in (*TRAIN_HARNESSES, *others) if name not in chosen]
     uses = Counter(trait for name in chosen for order in (1, 2) for trait in _traits(name, order))
     while len(chosen) < size:
         best = min(candidates, key=lambda name: [sum(uses[one] for one in _traits(name, n)) for n in (1, 2)])

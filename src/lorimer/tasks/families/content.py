@@ -8,7 +8,7 @@ Split = Literal["train", "held-out"]
 _WORDS = """
     acid actor album anchor angel ant apple apron arch arrow atom badge bag ball banana band bank barn
     basket beach bean bear bed bee bell belt bench berry bike bird blade blanket boat bone book boot
-    bottle bowl box brain branch bread brick bridge brush bucket butter cabin cable cake camel camp
+    bottle bowl box brain brass bread brick bridge brush bucket butter cabin cable cake camel camp
     canal candle canvas cap carpet carrot castle cave chain chair chalk cheese cherry chest city clay
     cliff clock cloud coal coast coat coffee coin copper coral corn cotton cow crab crane cream crown
     cup deer desert desk diamond doctor dog door dragon dream drum duck eagle earth egg engine farm
