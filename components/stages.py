@@ -33,7 +33,7 @@ def _stage(name: str, run: str, *arguments: Any) -> Any:
 
 
 @dsl.container_component
-def prepare(run: str, config: str, rounds: dsl.OutputPath(list[int])) -> dsl.ContainerSpec:
+def prepare(run: str, config: str, rounds: dsl.OutputPath(list[int])) -> dsl.ContainerSpec:  # type: ignore[valid-type]
     """Check the config and tasks, score the base model, warm-start it and measure first pass rates."""
     return _stage("prepare", run, "--config-text", config, "--rounds-file", rounds)
 

@@ -1,5 +1,6 @@
 """What a run can be told. docs/configuration.md explains each key."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -19,6 +20,7 @@ from lorimer.errors import InputError
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Harness
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
+from lorimer.tasks.families.follow_ups import FOLLOW_UPS
 from lorimer.text import suggest
 
 BUILTIN = "builtin"
@@ -35,6 +37,20 @@ def _family_name(name: str) -> str:
     if name not in FAMILIES:
         raise ValueError(f"unknown family {name!r}; {suggest(name, FAMILIES)}")
     return name
+
+
+def _skill_name(name: str) -> str:
+    """Only built-in tasks can be rewritten, so only their skills can be covered."""
+    known = sorted({skill for family in FAMILIES.values() for skill in family.skills} | set(FOLLOW_UPS))
+    if name not in known:
+        raise ValueError(f"unknown skill {name!r}; {suggest(name, known)}")
+    return name
+
+
+def _tracking_uri(uri: str) -> str:
+    if not re.match(r"https?://.|databricks|(sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
+        raise ValueError("it should be a server like http://host:5000 or a database like sqlite:///mlflow.db")
+    return uri
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -107,7 +123,7 @@ class WarmStartConfig(Section):
 class CurriculumConfig(Section):
     probes: NonNegativeInt = 4
     select: NonNegativeInt | None = None
-    cover: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    cover: dict[Annotated[str, AfterValidator(_skill_name)], NonNegativeInt] = Field(default_factory=dict)
 
 
 class TrainConfig(Section):
@@ -126,7 +142,7 @@ class EvaluationConfig(Section):
 
 
 class TrackingConfig(Section):
-    uri: str | None = None
+    uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
     experiment: str = Field(default="lorimer", min_length=1)
     model_name: str = Field(default="lorimer", pattern=r"^[\w. -]+$")
 

@@ -40,7 +40,7 @@ def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] =
     except ValidationError as error:
         # A misspelt key also makes the right one missing; the misspelling is the better clue.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        key = ".".join(part for part in first["loc"] if isinstance(part, str) and part != "[key]")
         raise InputError(f"{_place(source, overridden, key)}: {_explain(key, first)}") from error
 
 

@@ -51,6 +51,7 @@ def test_files_as_people_save_them_give_the_same_plan(plan, content):
         (CLEAN + "d,many,3,\n", [], "line 5: attempts is 'many'"),
         (CLEAN + "d,1.000,1,\n", [], "line 5: attempts is '1.000'"),
         (CLEAN + "b,2,1,\n", [], "line 5: task 'b' is listed twice"),
+        (CLEAN + 'd,2,1,"git\ne,2,1,\n', [], "line 5: a quote is not closed"),
         ("task,attempts\na,1\n", [], "it lacks passes"),
         ('{"task": "a", "attempts": 1, "passes": 0}\n{oops}', [], "line 2: not valid JSON"),
         ("task,attempts,passes\n", [], "lists no task"),

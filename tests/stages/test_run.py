@@ -116,6 +116,12 @@ def test_a_folder_of_other_files_is_refused(lorimer, tiny_config, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 
+@pytest.mark.parametrize("out", ["s3://bucket/run", "{}/why?"])
+def test_a_place_that_cannot_hold_a_run_is_refused(lorimer, tiny_config, tmp_path, out):
+    assert lorimer("run", tiny_config, "--out", out.format(tmp_path)).code == 2
+    assert not any(tmp_path.iterdir())
+
+
 def test_too_few_usable_tasks_are_refused_and_the_folder_stays_free(lorimer, tiny_config, tmp_path):
     for name, files in {"a": {}, "copy": {}, "long": {"instruction.md": "x " * 3000}}.items():
         make_task(tmp_path / "tasks" / name, files)

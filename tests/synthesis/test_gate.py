@@ -11,6 +11,7 @@ from support.tasks import PASS_IF, make_task
         ({"tests/test.sh": "#!/bin/bash\necho oops"}, (None, None), "the tests wrote neither"),
         ({"solution/solve.sh": None}, (None, 0), "solve.sh is missing"),
         ({"environment/Dockerfile": "FROM a\nRUN true"}, (None, None), "uses RUN"),
+        ({"environment/Dockerfile": "FROM a\nENV =x"}, (None, None), "setenv failed"),
         (
             {"tests/test.sh": "#!/bin/bash\nsleep 60", "task.toml": "[verifier]\ntimeout_sec = 0.3"},
             (None, None),
@@ -27,6 +28,25 @@ def test_a_bad_task_fails_with_its_cause_beside_a_good_one(lorimer, tmp_path, fi
     assert good == {"task": "good", "ok": True, "oracle_reward": 1, "noop_reward": 0, "problems": []}
     assert (bad["ok"], bad["oracle_reward"], bad["noop_reward"]) == (False, *rewards)
     assert len(bad["problems"]) == 1 and cause in bad["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("dockerfile", "solution"),
+    [
+        ("COPY --chmod=+x tool /usr/local/bin", "tool"),
+        ('COPY [ "tool", "/opt" ]\nUSER root:root', "sh /opt/tool"),
+        ("ARG D=/srv\nARG D\nCOPY tool $D", "sh /srv/tool"),
+        ("", "echo working > /dev/stderr && touch /var/tmp/x /home/x done"),
+        ("", "touch x; tar cf x.tar --owner 1000 x; tar xf x.tar && touch done"),
+    ],
+)
+def test_what_works_in_a_container_works_here(lorimer, tmp_path, dockerfile, solution):
+    files = {
+        "environment/Dockerfile": f"FROM a\nWORKDIR /app\n{dockerfile}",
+        "environment/tool": "#!/bin/sh\ntouch /app/done\n",
+        "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
+    }
+    assert lorimer("tasks", "check", make_task(tmp_path, files)).out == "1 of 1 task ok\n"
 
 
 def test_a_task_saved_on_windows_passes(lorimer, tmp_path):

@@ -52,7 +52,8 @@ def test_a_family_has_several_phrasings(tmp_path, family):
 def test_look_first_tasks_need_something_that_the_instruction_does_not_say(tmp_path, family):
     settings, folder = written(tmp_path, family, depth=2)
     look, act = oracle_steps(settings)
-    needed = set(re.findall(r"\$\d|\w+", act)) - {"sed", "i", "s", "mv", "awk", "F", "END", "print"}
+    content = {*vocabulary("train"), *map(str, numbers("train"))}
+    needed = set(re.findall(r"\w+", act)) & content | set(re.findall(r"s\+=(\$\d)", act))
     assert look.startswith(("cat", "head"))
     assert needed - set(re.findall(r"\w+", load_task(folder).instruction))
 

@@ -44,12 +44,13 @@ def test_old_keys_and_canaries_are_understood(tmp_path):
         "instruction.md": "<!-- harbor-canary GUID 1234 -->\n\nDo it.\n",
     }
     task = load_task(make_task(tmp_path, files))
-    assert (task.instruction, task.memory_mb) == ("Do it.", 2048)
+    assert (task.instruction, task.has_canary, task.memory_mb) == ("Do it.", True, 2048)
 
 
 def test_tasks_are_found_at_any_depth_and_litter_is_ignored(tmp_path):
     first, second = make_task(tmp_path / "a"), make_task(tmp_path / "set" / "b", {".DS_Store": "x"})
     make_task(tmp_path / "__MACOSX" / "a")
+    make_task(tmp_path / "run" / "tasks" / "stored", {"../../run.json": "", "../../prepare/x": ""})
     assert find_tasks(tmp_path) == {"a": first, "set/b": second}
     assert task_digest(first) == task_digest(second)
     with pytest.raises(InputError, match="holds no Harbor task"):

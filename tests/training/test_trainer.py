@@ -3,6 +3,7 @@ import statistics
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
 
 from lorimer.config import EpisodeConfig, SandboxConfig
@@ -45,7 +46,7 @@ def calls(episode):
 def gradient_of_a_step(policy, batch, micro_batch_tokens, **options):
     """The gradient that DeepSpeed hands to the optimizer."""
     seen = []
-    hook = torch.optim.optimizer.register_optimizer_step_pre_hook(
+    hook = register_optimizer_step_pre_hook(
         lambda *_: seen.append([parameter.grad.clone() for parameter in policy.model.parameters()])
     )
     update = Trainer(policy.model, 1e-3, micro_batch_tokens).reinforce(batch, 1.0, **options)

@@ -26,6 +26,11 @@ def predicted_pass_rate(pass_rate: float | None, action: Action) -> float:
     return min(max(before + _DELTA[action.change] * _GAMMA[action.direction], 0.0), 1.0)
 
 
+def is_futile(pass_rate: float | None, action: Action) -> bool:
+    """Harder for a task never passed, or easier for one always passed. Clipping ties these with diversify."""
+    return action.change != "diversify" and predicted_pass_rate(pass_rate, action) == pass_rate
+
+
 def frontier_score(pass_rate: float) -> float:
     """1 for a task passed half the time, where a group of rollouts says most."""
     return math.exp(-((pass_rate - _FRONTIER) ** 2) / (2 * _FRONTIER_WIDTH**2))

@@ -67,7 +67,10 @@ def _csv_rows(text: str) -> Iterator[_Row]:
     skipped, delimiter, header = _find_header(text)
     body = io.StringIO("\n".join(text.split("\n")[skipped:]))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    line = skipped
     for cells in reader:
+        if any("\n" in cell and delimiter in cell for cell in cells):
+            raise ValueError(f"line {line + 1}: a quote is not closed")
         line, filled = skipped + reader.line_num, [cell for cell in cells if cell.strip()]
         is_comment = len(filled) == 1 and filled[0].startswith("#")
         if not filled or is_comment or list(map(_plain, cells)) == header:

@@ -28,7 +28,8 @@ class EmbeddedEngine:
         if not prompt or sampling.max_tokens < 1 or len(prompt) + sampling.max_tokens > self._cache_tokens:
             raise ValueError(f"prompt and reply must be non-empty and fit in {self._cache_tokens} tokens")
         request = Request(list(prompt), sampling)
-        reply = self._replies[request] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._replies[request] = reply
         self._scheduler.waiting.append(request)
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._serve())

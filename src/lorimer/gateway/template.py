@@ -57,7 +57,9 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         system = [message.content for message in messages if message.role == "system"]
         preamble = "\n".join([*system, describe_tools(tools)] if tools else system)
-        said = [(message.role, message.content) for message in messages if message.role != "system"]
+        said: list[tuple[str, str]] = [
+            (message.role, message.content) for message in messages if message.role != "system"
+        ]
         if preamble:
             said.insert(0, ("system" if self._has_system_role else "user", preamble))
         turns: list[dict[str, str]] = []

@@ -49,7 +49,7 @@ class WeightsFirstLinear(nn.Linear):
         rows = input.flatten(0, -2)
         if torch.is_grad_enabled() or len(rows) not in _FEW_ROWS:
             return super().forward(input)
-        output = (self.weight @ rows.t()).t().contiguous().unflatten(0, input.shape[:-1])
+        output: Tensor = (self.weight @ rows.t()).t().contiguous().unflatten(0, input.shape[:-1])
         return output if self.bias is None else output.add_(self.bias)
 
 

@@ -22,7 +22,9 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder)
     if tokenizer.eos_token is None or not tokenizer.encode("ls", add_special_tokens=False):
         raise ValueError("its tokenizer is missing or has no end-of-sequence token")
-    tokenizer.chat_template = tokenizer.chat_template or _PLAIN_TEMPLATE
+    if not tokenizer.chat_template:
+        starts_with_bos = tokenizer.encode("ls")[0] == tokenizer.bos_token_id
+        tokenizer.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN_TEMPLATE
     return tokenizer
 
 

@@ -115,7 +115,7 @@ def _facts(batch: Batch) -> StepFacts:
 
 def examples(scores: Mapping[str, Batch], start: str, held_out: Sequence[PoolTask]) -> list[Example]:
     """Episodes that RL turned from failing to passing, look-first ones first, then one that still fails."""
-    last = next(reversed(scores), start)
+    last = [start, *scores][-1]
     if last == start:
         return []
     tasks = {task.name: task for task in held_out}

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import time
+from asyncio.subprocess import DEVNULL, Process
 from collections.abc import Sequence
 
 import psutil
@@ -39,21 +41,18 @@ class _Output:
 
 
 async def run_limited(
-    arguments: Sequence[str], *, timeout: float, memory_bytes: int, output_bytes: int, pass_fds: Sequence[int]
+    arguments: Sequence[str],
+    *,
+    timeout: float,
+    memory_bytes: int,
+    output_bytes: int,
+    pass_fds: Sequence[int],
 ) -> CommandResult:
     """The process must take its descendants with it when killed, as bubblewrap does."""
     started = time.monotonic()
-    process = await asyncio.create_subprocess_exec(
-        *arguments,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        env={},
-        pass_fds=pass_fds,
-        start_new_session=True,
-    )
+    process, stream = await _start(arguments, pass_fds)
     output = _Output(output_bytes)
-    ended = asyncio.create_task(_drain(process, output))
+    ended = asyncio.create_task(_drain(process, stream, output))
     notice, exit_code = "", _KILLED
     try:
         while not notice and not (await asyncio.wait([ended], timeout=min(_WATCH_SECONDS, timeout)))[0]:
@@ -73,9 +72,28 @@ async def run_limited(
     return CommandResult(output.text(), returned, seconds)
 
 
-async def _drain(process: asyncio.subprocess.Process, output: _Output) -> int:
-    assert process.stdout is not None
-    while chunk := await process.stdout.read(_READ_BYTES):
+async def _start(arguments: Sequence[str], pass_fds: Sequence[int]) -> tuple[Process, asyncio.StreamReader]:
+    reading, writing = os.pipe()
+    # `> /dev/stderr` opens the pipe anew, which a process under another user could not otherwise do.
+    os.fchmod(writing, 0o622)
+    stream = asyncio.StreamReader()
+    with os.fdopen(writing, "wb") as end:
+        protocol = asyncio.StreamReaderProtocol(stream)
+        await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, os.fdopen(reading, "rb"))
+        process = await asyncio.create_subprocess_exec(
+            *arguments,
+            stdin=DEVNULL,
+            stdout=end,
+            stderr=end,
+            env={},
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
+    return process, stream
+
+
+async def _drain(process: Process, stream: asyncio.StreamReader, output: _Output) -> int:
+    while chunk := await stream.read(_READ_BYTES):
         output.add(chunk)
     return await process.wait()
 

@@ -17,6 +17,7 @@ from lorimer.text import decode
 # The host's programs, and the few files under /etc that they need to start.
 _PROGRAM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 _PROGRAM_SETTINGS = ("etc/alternatives", "etc/ld.so.cache", "etc/ssl/openssl.cnf")
+_STANDARD_FOLDERS = ("etc/ssl", "home", "mnt", "opt", "root", "srv", "tmp", "var/log", "var/tmp")
 _HOST = ".host"
 _FILES = {
     "etc/passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
@@ -32,7 +33,7 @@ class RootFolder:
         self._owner = owner
 
     def build(self, image: Image) -> None:
-        for folder in ("etc/ssl", "root", "tmp", "logs/verifier", *image.folders):
+        for folder in (*_STANDARD_FOLDERS, "logs/verifier", *image.folders):
             self._place(folder).mkdir(parents=True, exist_ok=True)
         for name, text in _FILES.items():
             (self.path / name).write_text(text)
@@ -41,7 +42,8 @@ class RootFolder:
             if copy.source.is_dir() and not copy.source.is_symlink():
                 target.mkdir(parents=True, exist_ok=True)
                 continue
-            target = target / copy.source.name if target.is_dir() else target
+            if target.is_dir() or _is_program_folder(copy.target):
+                target /= copy.source.name
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
             shutil.copy(copy.source, target, follow_symlinks=False)
@@ -107,6 +109,10 @@ class RootFolder:
             for parent, folders, files in os.walk(folder):
                 for name in folders + files:
                     os.lchown(Path(parent, name), self._owner, self._owner)
+
+
+def _is_program_folder(target: str) -> bool:
+    return target.lstrip("/").partition("/")[0] in _PROGRAM_FOLDERS and Path(target).is_dir()
 
 
 def _link_host_entries(ours: Path, host: Path) -> None:

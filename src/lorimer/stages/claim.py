@@ -4,6 +4,7 @@ import hashlib
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from lorimer.config import BUILTIN, Config
 from lorimer.config_file import LoadedConfig, flatten
@@ -41,6 +42,9 @@ def check_claim(loaded: LoadedConfig, store: Store, model_folder: Path | None = 
     earlier = Run(store) if store.exists(RUN_FILE) else None
     if earlier is None and set(store.names()) - {"lost+found"}:
         raise InputError(f"{store.locate()} holds files but no run; choose an empty or new folder")
+    place = str(Path(store.locate()).resolve())
+    if config.tracking.uri is None and ("?" in place or unquote(place) != place):
+        raise InputError(f"{place}: MLflow cannot keep its database under a path with ? or %; rename it")
     try:
         tasks = None if config.tasks == BUILTIN else Path(config.tasks).expanduser()
         tasks_fingerprint = _tasks_fingerprint(tasks) if tasks else BUILTIN

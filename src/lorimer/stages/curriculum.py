@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from lorimer.curriculum.actions import is_futile
 from lorimer.curriculum.milp import Candidate, Infeasible, solve
 from lorimer.records import PassRate
 from lorimer.stages import outputs
@@ -22,6 +23,7 @@ def _plan(bench: Workbench, number: int) -> outputs.Plan:
         for entry in pool
         for action, skills in writer.offers(run.task(entry)).items()
     ]
+    candidates = [one for one in candidates if not is_futile(one.pass_rate, one.action)]
     rewritable = {candidate.task for candidate in candidates}
     select = len(rewritable) if wanted.select is None else min(wanted.select, len(rewritable))
     try:

@@ -36,6 +36,11 @@ def split_tasks(bench: Workbench) -> None:
             f"tasks: {config.tasks} gives {counted(len(usable), 'usable task')}; "
             "a run needs at least one to train on and one to hold out"
         )
+    if marked := [task.name for task in train if bench.run.task(task).has_canary]:
+        bench.progress.warn(
+            f"{counted(len(marked), 'training task')}, such as {marked[0]}, with a canary: benchmark authors "
+            "add one to ask that a task stay out of training data"
+        )
     split = outputs.Split(train=train, held_out=held_out, skipped=skipped)
     bench.run.save(bench.run.graph.tasks / outputs.SPLIT, split)
     bench.progress.say(f"tasks: {len(train)} to train on, {len(held_out)} held out, {len(skipped)} skipped")

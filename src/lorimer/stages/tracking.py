@@ -59,7 +59,7 @@ class Tracker:
 
     def log_checkpoint(self, checkpoint: Checkpoint, scores: Batch) -> None:
         """Its metrics' step is its place among the checkpoints, from 0 for the base model."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for side, episodes in sides(scores.episodes, self._run.config.harness.train).items():
             rate = pass_rate(episodes)
             name = f"held_out/{side}"

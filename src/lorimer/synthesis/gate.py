@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer.errors import InfrastructureError, TaskError
 from lorimer.records import Record
 from lorimer.sandbox.base import Sandboxes, Verdict
 from lorimer.tasks.harbor import Task, load_task
@@ -26,14 +26,21 @@ async def check_tasks(
 
     async def check(name: str, folder: Path) -> GateResult:
         async with slots:
-            try:
-                result = await _check(name, load_task(folder), sandboxes)
-            except TaskError as error:
-                result = GateResult(task=name, ok=False, problems=[str(error)])
+            result = await _check_with_retries(name, folder, sandboxes)
         on_each()
         return result
 
     return await asyncio.gather(*(check(name, folder) for name, folder in folders.items()))
+
+
+async def _check_with_retries(name: str, folder: Path, sandboxes: Sandboxes, retries: int = 2) -> GateResult:
+    """A sandbox that keeps failing to start for one task is that task's problem."""
+    try:
+        return await _check(name, load_task(folder), sandboxes)
+    except (TaskError, InfrastructureError, OSError) as error:
+        if retries and not isinstance(error, TaskError):
+            return await _check_with_retries(name, folder, sandboxes, retries - 1)
+        return GateResult(task=name, ok=False, problems=[str(error)])
 
 
 async def _check(name: str, task: Task, sandboxes: Sandboxes) -> GateResult:

@@ -37,6 +37,11 @@ class Settings(Record):
     def name(self) -> str:
         return f"{self.family}-d{self.depth}b{self.breadth}-{self.seed % 16**8:08x}"
 
+    @property
+    def follow_up_skills(self) -> list[str]:
+        skills = list(FOLLOW_UPS)
+        return [skills[(self.first_follow_up + at) % len(skills)] for at in range(self.breadth)]
+
 
 def spread_settings(
     families: Sequence[str], count: int, max_depth: int, max_breadth: int, split: Split, seed: int
@@ -55,8 +60,7 @@ def spread_settings(
 
 
 def skills_of(settings: Settings) -> tuple[str, ...]:
-    follow_ups = _compose(settings)[2]
-    return tuple(dict.fromkeys([*FAMILIES[settings.family].skills, *(extra.skill for extra in follow_ups)]))
+    return tuple(dict.fromkeys([*FAMILIES[settings.family].skills, *settings.follow_up_skills]))
 
 
 def oracle_steps(settings: Settings) -> list[str]:
@@ -111,8 +115,7 @@ def _compose(settings: Settings) -> tuple[str, Job, list[FollowUp]]:
     content = Content(settings.split, rng_for("content", settings.seed))
     job = FAMILIES[settings.family].make(content, settings.depth)
     instruction = content.rng.choice(job.phrasings)
-    places = range(settings.first_follow_up, settings.first_follow_up + settings.breadth)
-    follow_ups = [FOLLOW_UPS[place % len(FOLLOW_UPS)](content, job.product) for place in places]
+    follow_ups = [FOLLOW_UPS[skill](content, job.product) for skill in settings.follow_up_skills]
     if follow_ups:
         instruction += f" Then {' and '.join(extra.request for extra in follow_ups)}."
     return instruction, job, follow_ups

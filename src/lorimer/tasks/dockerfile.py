@@ -19,10 +19,12 @@ _WITHOUT_EFFECT = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPS
 _VARIABLE = re.compile(r"\\\$|\$(?:(?P<bare>\w+)|\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\})")
 _WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+""")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""")
+_ROOT_USER = re.compile(r"(root|0)(:(root|0))?")
 _BASE_ENV = {
     "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
     "HOME": "/root",
     "LANG": "C.UTF-8",
+    "TAR_OPTIONS": "--no-same-owner",  # as root, tar would restore owners; the sandbox has only one
 }
 
 
@@ -65,6 +67,14 @@ def _needs_container(reason: str) -> TaskError:
     return TaskError(f"{reason}, which needs a container; this sandbox only copies files and sets variables")
 
 
+def _mode(text: str) -> int:
+    if text in ("+x", "a+x", "u+x"):
+        return 0o755
+    if not re.fullmatch("[0-7]{3,4}", text):
+        raise _needs_container(f"the Dockerfile uses --chmod={text} rather than a number")
+    return int(text, 8)
+
+
 def _instructions(text: str) -> Iterator[tuple[str, str]]:
     lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
     for line in re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).splitlines():
@@ -89,27 +99,28 @@ class _Reader:
             self.image.workdir = self._absolute(" ".join(self._words(rest)))
             self.image.folders.append(self.image.workdir)
         elif keyword == "ARG":
-            self._arguments.update(word.partition("=")[::2] for word in self._words(rest))
+            self._arguments.update(word.partition("=")[::2] for word in self._words(rest) if "=" in word)
         elif keyword == "ENV":
             first, *others = words = self._words(rest)
             pairs = [word.split("=", 1) for word in words] if "=" in first else [[first, " ".join(others)]]
             self.image.env.update({name: value for name, value in pairs})  # noqa: C416
         elif keyword in ("COPY", "ADD"):
             self._copy(keyword, rest)
-        elif keyword not in _WITHOUT_EFFECT and (keyword, rest) not in (("USER", "root"), ("USER", "0")):
+        elif keyword not in _WITHOUT_EFFECT and not (keyword == "USER" and _ROOT_USER.fullmatch(rest)):
             raise _needs_container(f"the Dockerfile uses {keyword}")
 
     def _copy(self, keyword: str, rest: str) -> None:
         mode = None
         while flag := re.match(r"--([\w-]+)(?:=(\S+))?\s+", rest):
             if flag[1] == "chmod":
-                mode = int(flag[2] or "", 8)
+                mode = _mode(flag[2] or "")
             elif flag[1] not in ("chown", "link"):
                 raise _needs_container(f"the Dockerfile uses {keyword} --{flag[1]}")
             rest = rest[flag.end() :]
         if rest.startswith("<<"):
             raise _needs_container(f"the Dockerfile uses {keyword} with a here-document")
-        words = [self._expand(str(word)) for word in json.loads(rest)] if rest[:2] == '["' else None
+        is_json = re.match(r'\[\s*"', rest)
+        words = [self._expand(str(word)) for word in json.loads(rest)] if is_json else None
         *patterns, destination = words or self._words(rest)
         if not patterns:
             raise ValueError("it needs a source and a destination")

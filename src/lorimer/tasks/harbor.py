@@ -51,6 +51,7 @@ class _TaskFile(BaseModel):
 class Task:
     folder: Path
     instruction: str
+    has_canary: bool  # its authors ask that it stay out of training data
     metadata: dict[str, Any]
     workdir: str | None
     memory_mb: int | None
@@ -91,6 +92,8 @@ def _task_folders(folder: Path, visited: set[Path]) -> Iterator[Path]:
     if any((folder / mark).exists() for mark in _TASK_MARKS):
         yield folder
         return
+    if (folder / "run.json").is_file() and (folder / "prepare").is_dir():
+        return  # a run's own copies of its tasks
     for child in sorted(folder.iterdir()):
         if child.is_dir() and not child.name.startswith(".") and child.name not in _LITTER:
             yield from _task_folders(child, visited)
@@ -120,13 +123,15 @@ def _load(folder: Path) -> Task:
             raise TaskError(f"{path.relative_to(folder)} is a link that leads out of the task")
         if not (path.is_symlink() or path.is_file() or path.is_dir()):
             raise TaskError(f"{path.relative_to(folder)} is neither a file nor a folder")
-    instruction = _CANARY.sub("", read_text(folder / "instruction.md")).strip()
+    instruction, canaries = _CANARY.subn("", read_text(folder / "instruction.md"))
+    instruction = instruction.strip()
     if not instruction:
         raise TaskError("instruction.md is empty")
     shared = file.environment.env
     return Task(
         folder=folder,
         instruction=instruction,
+        has_canary=bool(canaries),
         metadata=file.metadata,
         workdir=file.environment.workdir,
         memory_mb=file.environment.memory_mb or _megabytes(file.environment.memory),

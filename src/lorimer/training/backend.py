@@ -22,10 +22,9 @@ def start_deepspeed(model: PreTrainedModel, optimizer: torch.optim.Optimizer) ->
     # One rank has no use for this op, which would take minutes to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if not torch.distributed.is_initialized():
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
         backend = "nccl" if on_gpu else "gloo"
-        torch.distributed.init_process_group(
-            backend, store=torch.distributed.HashStore(), rank=0, world_size=1
-        )
+        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,

@@ -28,7 +28,7 @@ def _git_commit(content: Content, depth: int) -> Job:
 
 def _repair_script(content: Content, depth: int) -> Job:
     path, variable, stray = content.file("sh"), content.word(), content.word()
-    offset = content.number()
+    offset = content.number()  # only the script says what it is
     script = lines([f"{variable}=$(($1 + {offset}))", f"echo ${variable}"])
     faults = [("echo", "ecko"), (" + ", " - "), (f"${variable}", f"${stray}")]
     faults = content.rng.sample(faults, depth + 1)
@@ -37,9 +37,9 @@ def _repair_script(content: Content, depth: int) -> Job:
     mends = "; ".join(f"s/{wrong}/{right}/".replace("s/$", "s/[$]") for right, wrong in faults)
     trials = [content.number() for _ in range(2)]
     phrasings = (
-        f"{path} should print its argument plus {offset}. Fix it.",
-        f"Repair {path}: given a number, it must print that number plus {offset}.",
-        f"`bash {path} N` is meant to print N + {offset}, but does not. Mend the script.",
+        f"{path} should print its argument plus the constant in it. Fix it.",
+        f"Repair {path}: given a number, it must add its constant and print the sum.",
+        f"`bash {path} N` is meant to print N plus a constant, but does not. Mend it; keep the constant.",
     )
     checks = [prints(f"timeout 5 bash {path} {trial}", trial + offset) for trial in trials]
     return Job(phrasings, [f"cat {path}", f"sed -i '{mends}' {path}"], checks, path, {path: script})

@@ -9,7 +9,6 @@ from lorimer.tasks.families.content import Content
 
 @dataclass(frozen=True)
 class FollowUp:
-    skill: str
     request: str
     command: str
     check: str
@@ -17,26 +16,27 @@ class FollowUp:
 
 def _back_up(content: Content, product: str) -> FollowUp:
     copy = content.file("bak")
-    return FollowUp("copy", f"copy {product} to {copy}", f"cp {product} {copy}", f"cmp -s {product} {copy}")
+    return FollowUp(f"copy {product} to {copy}", f"cp {product} {copy}", f"cmp -s {product} {copy}")
 
 
 def _make_folder(content: Content, product: str) -> FollowUp:
     folder = content.word()
-    return FollowUp("folders", f"make a folder {folder}", f"mkdir {folder}", f"[ -d {folder} ]")
+    return FollowUp(f"make a folder {folder}", f"mkdir {folder}", f"[ -d {folder} ]")
 
 
 def _make_executable(content: Content, product: str) -> FollowUp:
-    return FollowUp("permissions", f"make {product} executable", f"chmod +x {product}", f"[ -x {product} ]")
+    return FollowUp(f"make {product} executable", f"chmod +x {product}", f"[ -x {product} ]")
 
 
 def _leave_word(content: Content, product: str) -> FollowUp:
     path, word = content.file("md"), content.word()
-    return FollowUp("write", f"write the word {word} to {path}", f"echo {word} > {path}", holds(path, word))
+    return FollowUp(f"write the word {word} to {path}", f"echo {word} > {path}", holds(path, word))
 
 
-FOLLOW_UPS: tuple[Callable[[Content, str], FollowUp], ...] = (
-    _back_up,
-    _make_folder,
-    _make_executable,
-    _leave_word,
-)
+# By the skill that each adds.
+FOLLOW_UPS: dict[str, Callable[[Content, str], FollowUp]] = {
+    "copy": _back_up,
+    "folders": _make_folder,
+    "permissions": _make_executable,
+    "write": _leave_word,
+}
