@@ -33,6 +33,7 @@ def test_a_coverage_target_changes_the_selection(plan):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace("1000", "1.000E+03") + "Total,1008,747,\n",
         CLEAN.replace(",", ";").encode("cp1252"),
         'My seeds\n\n Task , Attempts,PASSES,skills\ncafé,"1,000",747.0,git text\n,,,\nb, 8 ,0,csv,\nc,0,0\n',
         '{"task": "café", "attempts": 1000, "passes": 747, "skills": ["git", "text"]}\n\n'

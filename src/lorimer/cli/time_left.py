@@ -19,20 +19,20 @@ _RELATIVE_COST: dict[Work, float] = {
 class TimeLeft:
     def __init__(self) -> None:
         self._left: Counter[Work] = Counter()
-        self._units: Counter[Work] = Counter()
-        self._seconds: dict[Work, float] = dict.fromkeys(_RELATIVE_COST, 0.0)
+        self._rates: dict[Work, float] = {}
 
     def expect(self, work: Mapping[Work, int]) -> None:
         self._left = Counter(work)
 
     def record(self, work: Work, units: int, seconds: float) -> None:
         self._left[work] = max(self._left[work] - units, 0)
-        self._units[work] += units
-        self._seconds[work] += seconds
+        if units:
+            # Recent phases count most, because a model says less as it learns.
+            self._rates[work] = (self._rates.get(work, seconds / units) + seconds / units) / 2
 
     def estimate(self, work: Work | None = None, done: int = 0, seconds: float = 0.0) -> float | None:
         """The arguments describe the phase under way. None until some of the model's work has been timed."""
-        rates = {kind: self._seconds[kind] / units for kind, units in self._units.items() if units}
+        rates = dict(self._rates)
         if work and done and work not in rates:
             rates[work] = seconds / done
         # The gate runs no model, so it says nothing about the rest.
@@ -41,6 +41,6 @@ class TimeLeft:
             return None
         total = 0.0
         for kind, units in self._left.items():
-            cost = units * rates.get(kind, paces[-1] * _RELATIVE_COST[kind])
+            cost = units * rates.get(kind, min(paces) * _RELATIVE_COST[kind])
             total += max(cost - seconds, 0) if kind == work else cost
         return total

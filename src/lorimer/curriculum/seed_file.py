@@ -16,6 +16,7 @@ _DELIMITERS = ",;\t|"
 # Whole numbers as spreadsheets write them: 1,234 and 1 234 are grouped, 8.0 and 8,00 are 8.
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\u00a0\u202f]\d{3})+(?:\.0+)?")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?\d{1,2}")
 _PLAIN = re.compile(r"\+?(\d+)(?:[.,]0*)?")
 
 _Row = tuple[int, Mapping[str, object]]  # with its line number
@@ -24,8 +25,13 @@ _Row = tuple[int, Mapping[str, object]]  # with its line number
 @dataclass(frozen=True)
 class Seed:
     task: str
-    pass_rate: float | None
+    attempts: int
+    passes: int
     skills: tuple[str, ...]
+
+    @property
+    def pass_rate(self) -> float | None:
+        return self.passes / self.attempts if self.attempts else None
 
 
 def read_seeds(path: Path) -> list[Seed]:
@@ -44,7 +50,14 @@ def read_seeds(path: Path) -> list[Seed]:
         raise InputError(f"{path}: {error}") from error
     if not seeds:
         raise InputError(f"{path} lists no task")
-    return list(seeds.values())
+    *others, last = seeds.values()
+    return others if _is_total(last, others) else [*others, last]
+
+
+def _is_total(row: Seed, above: list[Seed]) -> bool:
+    """The row of sums that a spreadsheet may end with."""
+    is_named_so = _plain(row.task).rstrip(":") in ("total", "totals", "grand total", "sum")
+    return is_named_so and bool(above) and row.attempts == sum(seed.attempts for seed in above)
 
 
 def _json_rows(text: str) -> Iterator[_Row]:
@@ -112,7 +125,7 @@ def _seed(row: Mapping[str, object]) -> Seed:
         raise ValueError(f"passes ({passes}) is more than attempts ({attempts})")
     skills = row.get("skills") or ""
     names = map(str, skills) if isinstance(skills, list) else str(skills).split()
-    return Seed(task, passes / attempts if attempts else None, tuple(names))
+    return Seed(task, attempts, passes, tuple(names))
 
 
 def _count(row: Mapping[str, object], name: str) -> int:
@@ -121,6 +134,8 @@ def _count(row: Mapping[str, object], name: str) -> int:
         raise ValueError(f"{name} is empty; write 0 for a task that has not been measured")
     if _GROUPED.fullmatch(text):
         return int(re.sub(r"\D", "", text.partition(".")[0]))
+    if _SCIENTIFIC.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
     if (plain := _PLAIN.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text):
         return int(plain[1])
     raise ValueError(f"{name} is {text!r}; write a whole number of 0 or more, in plain digits")
