@@ -1,5 +1,6 @@
 """Optimizer steps on DeepSpeed."""
 
+import ctypes
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -66,6 +67,9 @@ class Trainer:
         """Free the optimizer's memory, and take DeepSpeed's hooks off the model."""
         self._optimizer.state.clear()
         self._deepspeed.destroy()
+        # glibc keeps what was freed, and the next round's optimizer state would come on top of it.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def _step(
         self,
