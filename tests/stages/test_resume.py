@@ -66,6 +66,8 @@ def test_a_run_can_be_given_more_rounds_after_moving(finished, lorimer, tiny_con
     assert lorimer("run", tiny_config, "--out", moved).code == 0
     assert outcome(moved) == outcome(finished[0])
     assert [path.name for path in tmp_path.iterdir()] == [moved.name]
+    client = MlflowClient(*[f"sqlite:///{moved / 'mlflow.db'}"] * 2)
+    assert [one.source.startswith(moved.as_uri()) for one in client.search_model_versions()] == [True, True]
     assert [path.relative_to(moved) for path in moved.rglob("optimizer")] == [Path("round-2/train/optimizer")]
 
 

@@ -6,10 +6,11 @@ MLflow run by tag and leaves out the points that are there already.
 
 import logging
 import os
+import sqlite3
 import statistics
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 # MLflow reads these as it is imported. Its default is to retry a dead server for minutes.
@@ -35,6 +36,12 @@ from lorimer.stages.run import Run
 _RUN_TAG = "lorimer.run"
 _ALIAS = "candidate"
 _PARAMS_PER_REQUEST = 100
+_PATH_COLUMNS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
 
 
 class Tracker:
@@ -94,12 +101,20 @@ class Tracker:
 
     def _experiment(self) -> str:
         tracking = self._run.config.tracking
-        if found := self._client.get_experiment_by_name(tracking.experiment):
-            return str(found.experiment_id)
         # Without a server, MLflow would put artifacts under the working folder.
         beside_run = Path(self._run.store.locate("mlflow-artifacts")).resolve().as_uri()
+        if found := self._client.get_experiment_by_name(tracking.experiment):
+            if tracking.uri is None and found.artifact_location != beside_run:
+                self._follow_move(found.artifact_location, beside_run)
+            return str(found.experiment_id)
         is_served = self._uri.startswith(("http", "databricks"))
         return str(self._client.create_experiment(tracking.experiment, None if is_served else beside_run))
+
+    def _follow_move(self, old: str, new: str) -> None:
+        """The run's own database holds absolute paths, and MLflow has no call that changes them."""
+        with closing(sqlite3.connect(self._uri.removeprefix("sqlite:///"))) as database, database:
+            for table, column in _PATH_COLUMNS:
+                database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))
 
     def _find_or_start(self, experiment: str) -> str:
         query = f"tags.`{_RUN_TAG}` = '{self._run.file.id}'"
