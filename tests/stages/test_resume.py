@@ -63,7 +63,8 @@ def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_p
 def test_a_run_can_be_given_more_rounds_after_moving(finished, lorimer, tiny_config, tmp_path):
     assert lorimer("run", tiny_config, "--out", tmp_path / "run", "--set", "rounds=1").code == 0
     moved = (tmp_path / "run").rename(tmp_path / "Zoë's run #2")
-    assert lorimer("run", tiny_config, "--out", moved).code == 0
+    # In a new process, as for a user: MLflow caches each run's artifact folder in memory.
+    subprocess.run([sys.executable, "-m", "lorimer", "run", tiny_config, "--out", moved], check=True)
     assert outcome(moved) == outcome(finished[0])
     assert [path.name for path in tmp_path.iterdir()] == [moved.name]
     client = MlflowClient(*[f"sqlite:///{moved / 'mlflow.db'}"] * 2)
