@@ -9,8 +9,9 @@ install: sandbox .venv/.installed
 demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
 
+# Most tests use tiny models, which a second thread only slows down.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest
 
 lint: .venv/.installed
 	$(BIN)/ruff check
