@@ -19,3 +19,8 @@ class TaskError(InputError):
 
 class InfrastructureError(LorimerError):
     """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
+
+
+def first_line(error: Exception) -> str:
+    """A library's error, cut to fit inside one of our messages."""
+    return str(error).strip().partition("\n")[0]

@@ -4,7 +4,6 @@ import shlex
 from argparse import Namespace
 
 from lorimer.cli.output import print_json, print_table
-from lorimer.evaluation.scores import rows
 from lorimer.report.page import write_report
 from lorimer.report.results import compare, percent, points
 from lorimer.stages import outputs
@@ -20,8 +19,7 @@ def status(arguments: Namespace) -> None:
     trained = sum(len(run.updates(run.graph.step("train", at + 1))) for at in range(run.config.rounds))
     planned = run.config.rounds * run.config.train.steps
     if arguments.json:
-        scores, seen = run.scores(), run.config.harness.train
-        evaluations = [row.model_dump() for name in scores for row in rows(name, scores[name].episodes, seen)]
+        evaluations = [row.model_dump() for row in run.evaluations()]
         progress = {"finished": not waiting, "done": done, "steps": trained, "planned_steps": planned}
         print_json(progress | {"evaluations": evaluations})
         return

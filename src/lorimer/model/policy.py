@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from lorimer.errors import InputError
+from lorimer.errors import InputError, first_line
 from lorimer.model.attention import TREE_ATTENTION, tree_logits
 from lorimer.model.cpu import speed_up_linear_layers
 from lorimer.model.tree import Span, TokenTree
@@ -37,7 +37,7 @@ class Policy:
             self.tokenizer = load_tokenizer(folder)
             self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         except Exception as error:  # each file format raises errors of its own
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise InputError(f"{folder} does not load as a causal language model: {cause}") from error
         if torch.cuda.is_available():
             self.model.cuda()

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from lorimer.errors import InputError
+from lorimer.errors import InputError, first_line
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -24,7 +24,7 @@ def locate_model(model: str, revision: str | None = None) -> Path:
                 model, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
             )
         except Exception as error:  # the client raises its own, its HTTP library's and the system's
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise InputError(
                 f"{model} is not a folder, and Hugging Face did not provide it ({cause})"
             ) from error

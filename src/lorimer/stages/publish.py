@@ -4,7 +4,6 @@ import os
 import shutil
 from pathlib import Path
 
-from lorimer.evaluation.scores import rows
 from lorimer.report.page import write_report
 from lorimer.stages import outputs
 from lorimer.stages.assignments import trained_harnesses
@@ -26,9 +25,7 @@ def _publish(bench: Workbench) -> None:
         for file in run.store.folder(bench.weights_key(last)).iterdir():
             _link_or_copy(file, folder / file.name)
         write_card(folder, _card(run))
-    seen = run.config.harness.train
-    evaluations = [row for name, batch in run.scores().items() for row in rows(name, batch.episodes, seen)]
-    run.save(outputs.SUMMARY, outputs.Summary(evaluations=evaluations))
+    run.save(outputs.SUMMARY, outputs.Summary(evaluations=run.evaluations()))
     write_report(run)
     bench.tracker.publish(last)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lorimer.errors import InputError
+from lorimer.evaluation.scores import Row, rows
 from lorimer.records import Batch, Document, PassRate, PoolTask, Update
 from lorimer.stages import outputs
 from lorimer.stages.graph import Graph
@@ -78,3 +79,7 @@ class Run:
             for checkpoint in self.graph.checkpoints
             if self.ledger.is_done(checkpoint.scored_by)
         }
+
+    def evaluations(self) -> list[Row]:
+        seen = self.config.harness.train
+        return [row for name, batch in self.scores().items() for row in rows(name, batch.episodes, seen)]

@@ -24,7 +24,7 @@ from mlflow.entities import Metric, Param, ViewType
 from mlflow.exceptions import MlflowException
 
 from lorimer.config_file import flatten
-from lorimer.errors import LorimerError
+from lorimer.errors import LorimerError, first_line
 from lorimer.evaluation.intervals import pass_rate
 from lorimer.evaluation.scores import sides
 from lorimer.records import Batch, Update
@@ -149,5 +149,5 @@ class Tracker:
         try:
             yield
         except Exception as error:  # MLflow lets its database's and its storage's errors through
-            cause = str(error).strip().partition("\n")[0][:300]
+            cause = first_line(error)[:300]
             raise LorimerError(f"tracking.uri: MLflow failed: {cause}") from error
