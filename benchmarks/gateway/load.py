@@ -1,0 +1,112 @@
+"""Many episodes at once through our gateway: no call may be lost, and memory is watched."""
+
+import asyncio
+import resource
+import time
+from collections.abc import Coroutine, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import psutil
+
+from benchmarks.gateway import work
+from benchmarks.gateway.client import Player
+from benchmarks.gateway.ours import Lorimer
+from benchmarks.gateway.server import Failure
+
+_EPISODES = 1000
+_WAVES = 4
+_STOPS = (4, 8, 12, 16)  # the turns after which memory is read
+# The gateway may hold two sockets an episode: one to the client and one to the engine.
+_OPEN_FILES = 2 * _EPISODES + 256
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Reading:
+    turns: int
+    unique_tokens: int
+    sent_tokens: int  # what keeping every call's prompt would hold
+    rss: int
+
+
+def allow_open_files() -> None:
+    """Call it before starting servers, which inherit the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and hard < _OPEN_FILES:
+        raise Failure(f"{_OPEN_FILES} open files are needed, and `ulimit -Hn` allows {hard}")
+    if soft != resource.RLIM_INFINITY and soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, hard))
+
+
+async def _all(jobs: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job) for job in jobs]
+    return [task.result() for task in tasks]
+
+
+def _rss(ours: Lorimer) -> int:
+    return psutil.Process(ours.server.pid).memory_info().rss
+
+
+def _read(ours: Lorimer, players: list[Player], turns: int) -> _Reading:
+    last_reply = len(work.script()[turns - 1].reply_ids)
+    unique = sum(player.prompt_tokens[-1] + last_reply for player in players)
+    return _Reading(turns, unique, sum(sum(player.prompt_tokens) for player in players), _rss(ours))
+
+
+async def _check_record(ours: Lorimer, player: Player) -> None:
+    name = player.episode.id
+    calls = (await ours.server.ask("GET", f"/episodes/{name}"))["calls"]
+    if len(calls) != len(player.seconds):
+        raise Failure(f"episode {name} made {len(player.seconds)} calls, and {len(calls)} were recorded")
+    chain: list[int] = []
+    for index, (call, turn) in enumerate(zip(calls, work.script(), strict=False)):
+        prompt = call["prompt_token_ids"]
+        recorded = (len(prompt), call["completion_token_ids"], call["logprobs"])
+        if recorded != (player.prompt_tokens[index], turn.reply_ids, turn.logprobs):
+            raise Failure(f"call {index} of episode {name} was recorded wrongly")
+        if prompt[: len(chain)] != chain:
+            raise Failure(f"call {index} of episode {name} does not extend the call before it")
+        chain = prompt + turn.reply_ids
+
+
+async def _wave(ours: Lorimer, wave: int) -> list[_Reading]:
+    episodes = await _all(ours.open() for _ in range(_EPISODES))
+    players = [Player(ours.server, each, wave * _EPISODES + index) for index, each in enumerate(episodes)]
+    readings = []
+    start = time.perf_counter()
+    for turns in _STOPS:
+        await _all(player.play_until(turns) for player in players)
+        readings.append(_read(ours, players, turns))
+    seconds = time.perf_counter() - start
+    # One at a time: a record spells out every prompt, and a thousand at once would hide what is kept.
+    for player in players:
+        await _check_record(ours, player)
+        await ours.close(player.episode)
+    calls = sum(len(player.seconds) for player in players)
+    print(
+        f"  wave {wave + 1}: {calls:,} calls in {seconds:.1f} s, none lost, each episode one chain; "
+        f"RSS {readings[-1].rss / 1e6:.0f} MB with all open, {_rss(ours) / 1e6:.0f} MB with all finished"
+    )
+    return readings
+
+
+def _report_growth(readings: list[_Reading]) -> None:
+    print("Growth in the first wave (bytes per unique token stay level if it is linear)")
+    for before, after in pairwise(readings):
+        grown, unique = after.rss - before.rss, after.unique_tokens - before.unique_tokens
+        sent = after.sent_tokens - before.sent_tokens
+        print(
+            f"  turns {before.turns + 1}-{after.turns}: {sent / 1e6:.1f}M prompt tokens, "
+            f"{unique / 1e6:.2f}M unique, {grown / 1e6:+.1f} MB, {grown / unique:.1f} bytes per unique token"
+        )
+
+
+async def run(ours: Lorimer) -> None:
+    print(f"{_EPISODES:,} concurrent episodes of {_STOPS[-1]} turns; RSS {_rss(ours) / 1e6:.0f} MB at first")
+    waves = [await _wave(ours, wave) for wave in range(_WAVES)]
+    # Later waves reuse freed memory, so only the first shows what a token costs.
+    _report_growth(waves[0])
