@@ -10,7 +10,7 @@ from lorimer.config import TrainConfig
 from lorimer.model.policy import Policy
 from lorimer.model.source import locate_model
 from lorimer.rollout.local import LocalRollouts
-from lorimer.rollout.oracle import oracle_speaker
+from lorimer.rollout.oracle import oracle
 from lorimer.training.trainer import Trainer
 
 _DEMONSTRATIONS, _DEMONSTRATION_BATCH, _WARM_START_RATE = 36, 6, 1e-4
@@ -20,7 +20,7 @@ def warm_start() -> None:
     """The base model fails every task. All its groups would be flat, and Lorimer would skip the update."""
     policy = Policy(locate_model(work.BASE_MODEL))
     rollouts = LocalRollouts(policy, work.EPISODE, work.SANDBOX)
-    episodes = rollouts.play(work.groups("warm start", _DEMONSTRATIONS, 1), speaker=oracle_speaker).episodes
+    episodes = rollouts.play(work.groups("warm start", _DEMONSTRATIONS, 1), demonstrator=oracle).episodes
     trainer = Trainer(policy.model, _WARM_START_RATE, TrainConfig().micro_batch_tokens)
     for start in range(0, len(episodes), _DEMONSTRATION_BATCH):
         trainer.imitate(episodes[start : start + _DEMONSTRATION_BATCH])

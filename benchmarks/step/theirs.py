@@ -5,6 +5,7 @@ import json
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.step import work
-from lorimer.gateway.fenced import read_call
+from lorimer.gateway.formats.fenced import Fenced
 from lorimer.harness.space import Harness
 from lorimer.harness.tools import Toolbox
 from lorimer.rollout.episode import Assignment
@@ -40,7 +41,7 @@ async def _rewards(assignments: list[Assignment], replies: list[str]) -> list[fl
     async def reward(assignment: Assignment, reply: str) -> float:
         toolbox = Toolbox(Harness.parse(assignment.harness).tools, assignment.tool_variant)
         async with slots, sandboxes.open(assignment.task) as sandbox:
-            if call := read_call(reply, toolbox.tools):
+            for _, call in islice(Fenced().find(reply, toolbox.tools), 1):
                 await toolbox.execute(
                     call, lambda command: sandbox.run(command, work.SANDBOX.command_seconds)
                 )

@@ -1,7 +1,7 @@
 """What a run can be told. docs/configuration.md explains each key."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +17,8 @@ from pydantic import (
 )
 
 from lorimer.errors import InputError
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Harness
+from lorimer.harness.names import HarnessSpec, name_of
+from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS
@@ -28,7 +29,7 @@ BUILTIN = "builtin"
 
 def _harness_name(name: str) -> str:
     try:
-        return Harness.parse(name).name
+        return str(HarnessSpec.parse(name))
     except InputError as error:
         raise ValueError(str(error)) from error
 
@@ -86,13 +87,16 @@ class HarnessConfig(Section):
 
     @model_validator(mode="after")
     def _held_out_is_unseen(self) -> Self:
-        if both := [name for name in self.train if name in self.held_out]:
+        if both := [name for name in self.train if name_of(name) in map(name_of, self.held_out)]:
             raise ValueError(f"{', '.join(both)} cannot be in both train and held_out")
         return self
 
 
 class EpisodeConfig(Section):
     max_turns: PositiveInt = 12
+    max_calls: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+    max_seconds: PositiveFloat | None = None
     reply_tokens: PositiveInt = 256
     context_tokens: PositiveInt = 4096
     temperature: float = Field(default=1.0, ge=0.01)
@@ -114,10 +118,35 @@ class SandboxConfig(Section):
     output_bytes: int = Field(default=2000, ge=16)
 
 
+class TeacherConfig(Section):
+    url: str = ""
+    model: str = ""
+    api: Literal["openai", "anthropic"] = "openai"
+    api_key_env: str | None = None
+    max_tokens: PositiveInt = 4096
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if bool(self.url) != bool(self.model):
+            raise ValueError("a teacher needs both url and model")
+        if self.url and not re.match(r"https?://\w|https?://\[", self.url):
+            raise ValueError("url should be like http://host:8000/v1")
+        if self.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
+            raise ValueError("api_key_env is the name of an environment variable, never the key itself")
+        return self
+
+
 class WarmStartConfig(Section):
     demonstrations: NonNegativeInt = 0
     batch_size: PositiveInt = 8
     learning_rate: PositiveFloat = 1e-5
+    teacher: TeacherConfig = TeacherConfig()
+
+    @model_validator(mode="after")
+    def _teacher_has_work(self) -> Self:
+        if self.teacher.url and not self.demonstrations:
+            raise ValueError("a teacher is named, so demonstrations must say how many episodes it plays")
+        return self
 
 
 class CurriculumConfig(Section):

@@ -1,5 +1,6 @@
 """Reading a config file and its --set overrides, and saying where a mistake is."""
 
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,16 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
         value = values.get(key)
         if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).is_dir():
             values[key] = str(path.parent / value)
+    if isinstance(harness := values.get("harness"), dict):
+        for side, names in harness.items():
+            if isinstance(names, list):
+                harness[side] = [_recipe_beside(path, name) for name in names]
     return build_config(values, str(path), overrides)
+
+
+def _recipe_beside(config: Path, name: object) -> object:
+    found = re.match(r".+\.toml", name, re.I) if isinstance(name, str) else None
+    return str(config.parent / str(name)) if found and (config.parent / found[0]).is_file() else name
 
 
 def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] = ()) -> LoadedConfig:

@@ -21,6 +21,14 @@ class InfrastructureError(LorimerError):
     """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
 
 
+class HarnessError(InfrastructureError):
+    """A harness never got as far as a reply from the model."""
+
+    def __init__(self, harness: str, problem: str, output: str) -> None:
+        shown = f"Its last output:\n{output.strip()}" if output.strip() else "It printed nothing."
+        super().__init__(f"the harness {harness} {problem}. {shown}")
+
+
 def first_line(error: Exception) -> str:
     """A library's error, cut to fit inside one of our messages."""
     return str(error).strip().partition("\n")[0]

@@ -1,8 +1,9 @@
 """What flows between stages: tasks in a pool, episodes, batches."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Record(BaseModel):
@@ -49,9 +50,41 @@ class Call(Record):
     logprobs: list[float]
 
 
+def prompts_of(calls: Sequence[Call]) -> list[list[int]]:
+    """The full prompt of each call."""
+    prompts: list[list[int]] = []
+    for call in calls:
+        at = call.parent
+        inherited = [] if at is None else prompts[at] + calls[at].completion_token_ids
+        prompts.append(inherited + call.added_token_ids)
+    return prompts
+
+
+def branches_opened(calls: Sequence[Call]) -> int:
+    """A call extends a branch if it is the first to follow its parent. Every other call opens one."""
+    return len(calls) - len({call.parent for call in calls} - {None})
+
+
+class ToolUse(Record):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
 class Utterance(Record):
+    """A recorded reply names its `call`, and keeps as `written` the text that its parts were read from."""
+
     role: str
     text: str
+    reasoning: str = ""
+    tool_calls: list[ToolUse] = Field(default_factory=list)
+    answers: str = ""
+    written: str | None = None
+    call: int | None = None
+
+    @property
+    def whole_text(self) -> str:
+        return self.text if self.written is None else self.written
 
 
 class Episode(Record):
@@ -68,13 +101,7 @@ class Episode(Record):
         return self.reward >= 1
 
     def prompts(self) -> list[list[int]]:
-        """The full prompt of each call."""
-        prompts: list[list[int]] = []
-        for call in self.calls:
-            at = call.parent
-            inherited = [] if at is None else prompts[at] + self.calls[at].completion_token_ids
-            prompts.append(inherited + call.added_token_ids)
-        return prompts
+        return prompts_of(self.calls)
 
 
 class Batch(Document):
@@ -82,11 +109,17 @@ class Batch(Document):
 
     groups: list[list[Episode]]
     dropped: int = 0
+    last_failure: str | None = None
     seconds: float = 0.0
 
     @property
     def episodes(self) -> list[Episode]:
         return [episode for group in self.groups for episode in group]
+
+    @property
+    def loss_notice(self) -> str:
+        lost = f"the infrastructure lost {self.dropped} episodes, which are not scored"
+        return f"{lost}; the last one because {self.last_failure}"
 
 
 class Update(Document):

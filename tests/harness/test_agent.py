@@ -21,7 +21,7 @@ def trace(name, turns, output="a<b"):
     async def speaker(messages, tools, purpose):
         requests.append((purpose, [message.content for message in messages], tools))
         number = sum(request[0] == purpose for request in requests)
-        return Message("assistant", f"{purpose} {number}", ToolCall(toolbox.shell_name, ("ls",)))
+        return Message("assistant", f"{purpose} {number}", (ToolCall(toolbox.shell_name, {"command": "ls"}),))
 
     async def shell(command):
         commands.append(command)
@@ -79,12 +79,12 @@ def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
         (edit,),
     ]
 
+    parameters = {tool.name: tool.required for tool in toolbox.tools}
+    calls = [ToolCall(name, dict(zip(parameters.get(name, ()), rest, strict=False))) for name, *rest in calls]
+
     async def go():
         async with Bubblewrap(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
-            return [
-                await toolbox.execute(ToolCall(name, tuple(rest)), lambda command: sandbox.run(command, 10))
-                for name, *rest in calls
-            ]
+            return [await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
 
     _, _, content, listing, unknown, incomplete = asyncio.run(go())
     assert (content.output, listing.output) == ("$(touch x) & \\1\nold\n", "new folder\n")

@@ -9,8 +9,8 @@ from lorimer.errors import InfrastructureError, LorimerError
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.records import PoolTask
 from lorimer.rollout.collect import collect
-from lorimer.rollout.episode import Assignment, Player, policy_speaker
-from lorimer.rollout.oracle import oracle_speaker
+from lorimer.rollout.episode import Assignment, Player
+from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.tasks.builtin import Settings, write_task
@@ -21,8 +21,8 @@ from support.tasks import make_task
 TOUCH = "```bash\ntouch done\n```"
 
 
-def play(folder, gateway, harnesses=("S0T0O0C0W0",), speaker=policy_speaker, max_turns=3):
-    player = Player(gateway, Bubblewrap(SandboxConfig()), max_turns, 2, speaker)
+def play(folder, gateway, harnesses=("S0T0O0C0W0",), demonstrator=None, max_turns=3):
+    player = Player(gateway, Bubblewrap(SandboxConfig()), max_turns, 2, demonstrator=demonstrator)
     group = [Assignment(str(at), load_task(folder), name, at, at) for at, name in enumerate(harnesses)]
     return asyncio.run(collect(player, [group], 4))
 
@@ -52,14 +52,14 @@ def test_whatever_the_policy_does_is_scored(tmp_path, replies, files, reward, en
 def test_an_infrastructure_failure_is_retried_then_dropped_and_never_a_zero(tmp_path):
     attempts = Counter()
 
-    def unreliable(assignment, recording, toolbox):
+    def unreliable(assignment, manners):
         attempts[assignment.name] += 1
         if assignment.name == "0" or attempts[assignment.name] == 1:
             raise InfrastructureError("the engine is down")
-        return policy_speaker(assignment, recording, toolbox)
 
     batch = play(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C0W0"] * 2, unreliable)
     assert (batch.dropped, [episode.reward for episode in batch.episodes]) == (1, [1])
+    assert "the engine is down" in batch.loss_notice
     assert attempts == {"0": 3, "1": 2}
 
 
@@ -70,9 +70,7 @@ def test_when_every_episode_fails_the_run_stops_and_says_why(tmp_path):
 
 def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
     write_task(Settings(family="follow-note", depth=1, breadth=1, split="train", seed=0), tmp_path)
-    episodes = play(
-        tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, oracle_speaker
-    ).episodes
+    episodes = play(tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, oracle).episodes
     assert [episode.reward for episode in episodes] == [1] * 36
     for episode in episodes:
         assert "Delete" in next(said.text for said in episode.transcript if said.role == "tool")

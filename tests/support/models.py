@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from lorimer.engine.base import Generation
 from lorimer.gateway.core import Gateway
-from lorimer.gateway.fenced import describe_tools
+from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.template import ChatTemplate
 from lorimer.harness import factors
 from lorimer.harness.tools import Toolbox
@@ -21,7 +21,7 @@ CHATML = (
 def tiny_tokenizer(template=CHATML):
     corpus = [
         *factors.SYSTEM_PROMPTS,
-        describe_tools(Toolbox(0, 0).tools),
+        Fenced().describe(Toolbox(0, 0).tools),
         "system user assistant touch done",
     ]
     core = Tokenizer(models.BPE())

@@ -19,6 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_runs(commands)
     _add_eval(commands)
+    _add_serve(commands)
     _add_tasks(_group(commands, "tasks", "check or generate tasks"))
     _add_curriculum(_group(commands, "curriculum", "plan rewrites from pass rates"))
     _add_harness(_group(commands, "harness", "choose harnesses"))
@@ -45,11 +46,32 @@ def _add_eval(commands: Any) -> None:
         "--tasks", required=True, type=Path, metavar="PATH", help="a task, or a folder of them"
     )
     command.add_argument(
-        "--harness", required=True, nargs="+", action="extend", metavar="H", help="names like S0T1O2C0W1"
+        "--harness",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="H",
+        help="a name like S0T1O2C0W1, claude-code, codex:compact or openclaw, or a recipe file",
     )
     command.add_argument("--attempts", type=_positive, default=1, metavar="N", help="per task and harness")
     _overrides(command, "episode.max_turns=6")
     _json(command)
+
+
+def _add_serve(commands: Any) -> None:
+    command = _command(commands, "serve", "serve:serve", "run the gateway alone, for a trainer of your own")
+    command.add_argument("--model", required=True, help="a folder or a Hugging Face name")
+    command.add_argument("--engine-url", metavar="URL", help="a vLLM server (default: load the model here)")
+    command.add_argument("--port", required=True, type=_port, metavar="P", help="0 takes any free one")
+    command.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
+    command.add_argument(
+        "--keep-finished",
+        type=_whole,
+        default=64,
+        metavar="N",
+        help="how many finished episodes stay readable (default: 64)",
+    )
+    _overrides(command, "episode.max_calls=50")
 
 
 def _add_tasks(commands: Any) -> None:
@@ -129,6 +151,12 @@ def _json(command: argparse.ArgumentParser) -> None:
 def _whole(text: str, least: int = 0) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _whole(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is not a port")
     return int(text)
 
 

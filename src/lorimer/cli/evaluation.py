@@ -1,17 +1,16 @@
 """`lorimer eval`."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.model_settings import located, settings_for
 from lorimer.cli.output import print_json, print_table
 from lorimer.cli.tasks import gate
-from lorimer.config_file import build_config
 from lorimer.errors import InputError
 from lorimer.evaluation.scores import rows
-from lorimer.harness.space import Harness
-from lorimer.model.source import locate_model
+from lorimer.harness.names import load_recipes, name_of
 from lorimer.report.results import Score, percent
+from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.episode import Assignment
 from lorimer.seeds import derive_seed
 from lorimer.stages.model_card import read_card
@@ -21,15 +20,13 @@ _SETTINGS = ("seed", "episode", "sandbox")
 
 
 def evaluate(arguments: Namespace) -> None:
-    harnesses = list(dict.fromkeys(Harness.parse(name).name for name in arguments.harness))
-    for override in arguments.set:
-        if override.partition("=")[0].partition(".")[0].strip() not in _SETTINGS:
-            raise InputError(f"--set {override}: eval takes only seed, episode.* and sandbox.*")
+    harnesses = list(dict.fromkeys(map(name_of, arguments.harness)))
+    recipes = load_recipes(arguments.harness)
     folders = find_tasks(arguments.tasks)
-    model = _located(arguments.model)
+    model = located(arguments.model)
     card = read_card(model)
     trained_with = card.model_dump(include={"episode", "sandbox"}) if card else {}
-    config = build_config({"model": arguments.model, **trained_with}, "eval", arguments.set).config
+    config = settings_for("eval", arguments, _SETTINGS, trained_with)
     progress = LiveProgress()
     if card:
         progress.say("using the episode limits that this model was trained with; --set changes them")
@@ -41,7 +38,9 @@ def evaluate(arguments: Namespace) -> None:
     tasks: dict[str, Task] = {}
     problems = {result.task: "; ".join(result.problems) for result in results if not result.ok}
     if len(problems) < len(results):
-        rollouts = LocalRollouts(Policy(model), config.episode, config.sandbox)
+        rollouts = LocalRollouts(
+            Policy(model), config.episode, config.sandbox, install_black_boxes(recipes, progress.say)
+        )
         tasks = {name: load_task(folder) for name, folder in folders.items() if name not in problems}
         problems |= {name: why for name, task in tasks.items() if (why := rollouts.why_too_long(task))}
     for name, problem in problems.items():
@@ -57,12 +56,13 @@ def evaluate(arguments: Namespace) -> None:
     ]
     if not groups:
         raise InputError(f"{arguments.tasks} holds no usable task")
+    rollouts.try_harnesses(groups[0][0].task)
     total = len(groups) * arguments.attempts
     progress.expect({"evaluation": total})
     with progress.phase("evaluating", "evaluation", total) as advance:
         batch = rollouts.play(groups, advance)
     if batch.dropped:
-        progress.warn(f"the infrastructure lost {batch.dropped} episodes, which are not scored")
+        progress.warn(batch.loss_notice)
     table = rows(card.checkpoint if card else "base", batch.episodes, card.seen_harnesses if card else ())
     table.sort(key=lambda row: harnesses.index(row.harness))
     if arguments.json:
@@ -76,10 +76,3 @@ def evaluate(arguments: Namespace) -> None:
             for row, score in zip(table, scores, strict=True)
         ],
     )
-
-
-def _located(model: str) -> Path:
-    try:
-        return locate_model(model)
-    except InputError as error:
-        raise InputError(f"--model: {error}") from error

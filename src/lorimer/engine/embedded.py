@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from transformers import PreTrainedModel
 
@@ -15,7 +16,8 @@ class EmbeddedEngine:
     """Make a new one whenever the weights change: its cached prefixes belong to the old weights."""
 
     def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int], cache_tokens: int) -> None:
-        self._scheduler = Scheduler(model, stop_tokens, cache_tokens)
+        self._new_scheduler = partial(Scheduler, model, stop_tokens, cache_tokens)
+        self._scheduler = self._new_scheduler()
         self._cache_tokens = cache_tokens
         self._replies: dict[Request, asyncio.Future[Generation]] = {}
         self._pump: asyncio.Task[None] | None = None
@@ -44,6 +46,7 @@ class EmbeddedEngine:
                     if not reply.done():
                         reply.set_exception(LorimerError(f"the engine failed: {error!r}"))
                 self._replies.clear()
+                self._scheduler = self._new_scheduler()  # the failed pass left its cache half written
                 return
             for request in finished:
                 reply = self._replies.pop(request)

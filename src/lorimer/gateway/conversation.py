@@ -1,29 +1,80 @@
-"""The one conversation type that every harness speaks to the gateway."""
+"""The one conversation type that every harness and every API speaks to the gateway."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "user", "assistant", "tool"]
+Purpose = Literal["act", "plan", "check", "summary"]
 
 
 @dataclass(frozen=True)
 class Tool:
+    """`schema` is a JSON Schema of the arguments."""
+
     name: str
     description: str
-    parameters: tuple[str, ...] = ()
-    example: tuple[str, ...] = ()
+    schema: Mapping[str, Any] = field(default_factory=dict)
+    example: Mapping[str, Any] | None = None
+
+    @property
+    def properties(self) -> Mapping[str, Any]:
+        properties = self.schema.get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+    @property
+    def required(self) -> list[str]:
+        """A schema that does not say which arguments are required is taken to need them all."""
+        names = self.schema.get("required")
+        return [str(name) for name in (names if isinstance(names, list) else self.properties)]
 
 
-@dataclass(frozen=True)
+def text_schema(*parameters: str) -> dict[str, Any]:
+    properties = {name: {"type": "string"} for name in parameters}
+    return {"type": "object", "properties": properties, "required": list(parameters)}
+
+
+@dataclass(slots=True)
 class ToolCall:
-    """Arguments are in the order of the tool's parameters. A model may give too few, or any name."""
+    """A model may give any name and any arguments."""
 
     name: str
-    arguments: tuple[str, ...]
+    arguments: Mapping[str, Any]
+    id: str = ""
+
+
+@dataclass(slots=True)
+class Message:
+    role: Role
+    content: str
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    answers: str = ""  # on a tool's result: the id of the call
+    # On a recorded reply: its whole text, calls and reasoning included, and its place among the calls.
+    written: str | None = None
+    call_index: int | None = None
 
 
 @dataclass(frozen=True)
-class Message:
-    """An assistant's `content` is its whole reply, including the text that its `call` was read from."""
+class Request:
+    """A harness may shorten a reply. It has no say in how the reply is sampled."""
 
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str
-    call: ToolCall | None = None
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    max_tool_calls: int | None = None
+    purpose: Purpose = "act"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`cached_tokens` of the `prompt_tokens` were taken over from an earlier call."""
+
+    message: Message
+    finish: Literal["end", "tool_calls", "length", "stop_sequence"]
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int = 0
+    stop_sequence: str | None = None

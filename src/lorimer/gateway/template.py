@@ -2,14 +2,17 @@
 
 import re
 import uuid
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from jinja2 import TemplateError
+import orjson
 
-from lorimer.errors import InputError
-from lorimer.gateway.conversation import Message, Tool
-from lorimer.gateway.fenced import describe_tools
+from lorimer.errors import InputError, first_line
+from lorimer.gateway.conversation import Message, Tool, ToolCall, text_schema
+from lorimer.gateway.formats.base import ToolFormat
+from lorimer.gateway.formats.fenced import Fenced
+from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS
+from lorimer.gateway.replies import END_THINK, THINK, ReplyFormat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,82 +20,140 @@ if TYPE_CHECKING:
 # Markers that pass through a template unchanged and that no text can contain by chance or design.
 _REPLY = f"reply{uuid.uuid4().hex}"
 _CUT = f"cut{uuid.uuid4().hex}"
+_QUESTION = {"role": "user", "content": "a"}
+_STAND_INS = (Message("user", "a"), Message("assistant", _REPLY))
+
+_Turns = list[dict[str, Any]]
+
+
+class TemplateRefusal(InputError):
+    """The chat template cannot render this conversation."""
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: frozenset[int]) -> None:
+        self.stop_tokens = stop_tokens
         self._tokenizer = tokenizer
-        self._stop_tokens = stop_tokens
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        self._has_system_role = self._shows_system_messages()
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        self._not_for_text = _any_of(special | {token.content for token in added if token.content in MARKERS})
+        self._not_for_replies = _any_of(special - set(MARKERS))
+        self._has_system_role = _REPLY in self._probe([{"role": "system", "content": _REPLY}, _QUESTION])
+        prompt = self._probe([_QUESTION]).rstrip()
+        thought = {"role": "assistant", "content": "b", "reasoning_content": _REPLY}
+        reasons = re.search(rf"{THINK}\s*{_REPLY}", self._probe([_QUESTION, thought])) is not None
+        self.replies = ReplyFormat(
+            self._native_format() or Fenced(),
+            reasons=reasons and not prompt.endswith(END_THINK),
+            starts_thinking=prompt.endswith(THINK),
+        )
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """The prompt for a conversation that extends no earlier call."""
-        return self._encode(self._render(messages, tools))
+        leading = next((at for at, one in enumerate(messages) if one.role != "system"), len(messages))
+        system = [message.content for message in messages[:leading]]
+        tool_format = self.replies.tool_format
+        if tools and isinstance(tool_format, Fenced):
+            system.append(tool_format.describe(tools))
+        preamble = [Message("system", "\n".join(system))] if any(system) else []
+        schemas = None if isinstance(tool_format, Fenced) else self._schemas(tools)
+        return self._encode(self._apply(self._turns([*preamble, *messages[leading:]], tools), schemas))
 
     def continuation(
-        self, messages: Sequence[Message], tools: Sequence[Tool], reply_at: int, last_sampled: int
+        self, messages: Sequence[Message], tools: Sequence[Tool], last_sampled: int
     ) -> list[int]:
-        """The tokens that follow the sampled reply `messages[reply_at]`, up to the next reply."""
-        marked = [*messages[:reply_at], Message("assistant", _REPLY), *messages[reply_at + 1 :]]
-        _, found, rest = self._render(marked, tools).partition(_REPLY)
+        """The tokens from the end of a sampled reply, over the `messages` after it, to the next reply.
+
+        Stand-ins take the place of the history, so the work does not grow with the episode.
+        """
+        _, found, rest = self._apply(self._turns([*_STAND_INS, *messages], tools)).partition(_REPLY)
         if not found:
-            raise InputError("the model's chat template leaves out earlier replies")
+            raise TemplateRefusal("the model's chat template leaves out earlier replies")
         tokens = self._encode(rest)
-        closes_twice = last_sampled in self._stop_tokens and tokens and tokens[0] in self._stop_tokens
+        closes_twice = last_sampled in self.stop_tokens and tokens and tokens[0] in self.stop_tokens
         return tokens[1:] if closes_twice else tokens
 
-    def reply_tokens(self, text: str) -> list[int]:
-        """What a model would have sampled to say `text` and stop."""
-        probe = [Message("user", "a"), Message("assistant", _REPLY), Message("user", "b")]
-        after_reply = self._encode(self._render(probe, ()).partition(_REPLY)[2])
-        stop = next((token for token in after_reply if token in self._stop_tokens), min(self._stop_tokens))
-        return [*self._encode(self._defuse(text)), stop]
+    def reply_tokens(self, message: Message, tools: Sequence[Tool]) -> list[int]:
+        """What a model would have sampled to say this and stop. Some stop otherwise before a tool's turn."""
+        after_reply = self.continuation([Message("tool" if message.calls else "user", "b")], (), -1)
+        stop = next((token for token in after_reply if token in self.stop_tokens), min(self.stop_tokens))
+        return [*self._encode(_defuse(self.replies.write(message, tools), self._not_for_replies)), stop]
 
     def reply_text(self, tokens: Sequence[int]) -> str:
-        spoken = tokens[:-1] if tokens[-1] in self._stop_tokens else tokens
+        spoken = tokens[:-1] if tokens[-1] in self.stop_tokens else tokens
         return str(self._tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
-        system = [message.content for message in messages if message.role == "system"]
-        preamble = "\n".join([*system, describe_tools(tools)] if tools else system)
-        said: list[tuple[str, str]] = [
-            (message.role, message.content) for message in messages if message.role != "system"
-        ]
-        if preamble:
-            said.insert(0, ("system" if self._has_system_role else "user", preamble))
-        turns: list[dict[str, str]] = []
-        for role, content in said:
-            speaker = "user" if role == "tool" else role
-            if turns and turns[-1]["role"] == speaker == "user":  # many templates insist on alternation
-                turns[-1]["content"] += "\n" + self._defuse(content)
+    def _turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> _Turns:
+        """Many templates refuse a late system message, and insist that the speakers alternate."""
+        has_tool_role = not isinstance(self.replies.tool_format, Fenced)
+        turns: _Turns = []
+        for message in messages:
+            role = message.role
+            if role == "assistant":
+                text = _defuse(self.replies.write_without_reasoning(message, tools), self._not_for_replies)
             else:
-                turns.append({"role": speaker, "content": self._defuse(content)})
-        try:
-            return self._apply(turns)
-        except TemplateError as error:
-            raise InputError(f"the model's chat template rejects a plain conversation: {error}") from error
+                text = _defuse(message.content, self._not_for_text)
+                keeps_role = has_tool_role if role == "tool" else self._has_system_role and not turns
+                role = role if keeps_role else "user"
+            if turns and turns[-1]["role"] == role != "tool":
+                turns[-1]["content"] += "\n" + text
+            else:
+                turns.append({"role": role, "content": text})
+        return turns
 
-    def _apply(self, turns: list[dict[str, str]]) -> str:
-        return str(self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+    def _schemas(self, tools: Sequence[Tool]) -> list[Any] | None:
+        text = orjson.dumps([_schema(tool) for tool in tools]).decode()
+        return orjson.loads(_defuse(text, self._not_for_text)) or None
 
-    def _shows_system_messages(self) -> bool:
+    def _apply(self, turns: _Turns, tools: list[Any] | None = None) -> str:
         try:
-            return _REPLY in self._apply(
-                [{"role": "system", "content": _REPLY}, {"role": "user", "content": "a"}]
+            return str(
+                self._tokenizer.apply_chat_template(turns, tools, tokenize=False, add_generation_prompt=True)
             )
-        except TemplateError:
-            return False
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = first_line(error)
+            raise TemplateRefusal(f"the model's chat template rejects this conversation: {cause}") from error
 
-    def _defuse(self, text: str) -> str:
-        """Mark a cut inside each special token, so that a file which holds one cannot forge a turn."""
-        return self._special.sub(lambda token: token[0][0] + _CUT + token[0][1:], text)
+    def _probe(self, turns: _Turns, tools: list[Any] | None = None) -> str:
+        try:
+            return self._apply(turns, tools)
+        except TemplateRefusal:
+            return ""
+
+    def _native_format(self) -> ToolFormat | None:
+        """The format in which the template writes a call, provided that it also shows tools and results."""
+        tool = Tool("look", f"tool{_CUT}", text_schema("place"))
+        call = ToolCall("look", {"place": "here"})
+        function = {"name": call.name, "arguments": call.arguments}
+        calling = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": function}],
+        }
+        shown = self._probe([_QUESTION, calling], [_schema(tool)])
+        result = [_QUESTION, {"role": "assistant", "content": "b"}, {"role": "tool", "content": _REPLY}]
+        if tool.description not in shown or _REPLY not in self._probe(result):
+            return None
+        return next((one for one in NATIVE_FORMATS if one.write(call, [tool]) in shown), None)
 
     def _encode(self, text: str) -> list[int]:
-        pieces = text.split(_CUT)
         return [
             token
-            for piece in pieces
+            for piece in text.split(_CUT)
             for token in self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
         ]
+
+
+def _schema(tool: Tool) -> dict[str, Any]:
+    parameters = tool.schema or text_schema()
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens))) or "(?!)")
+
+
+def _defuse(text: str, tokens: re.Pattern[str]) -> str:
+    """Mark a cut inside each control token, so that a file which holds one cannot forge a turn."""
+    return tokens.sub(lambda token: token[0][0] + _CUT + token[0][1:], text)

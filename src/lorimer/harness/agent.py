@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, Protocol
+from typing import Protocol
 
-from lorimer.gateway.conversation import Message, Tool
+from lorimer.gateway.conversation import Message, Purpose, Tool
 from lorimer.harness import factors
 from lorimer.harness.space import Harness
 from lorimer.harness.tools import Shell, Toolbox, write_command
 
-Purpose = Literal["act", "plan", "check", "summary"]
-
 
 class Speaker(Protocol):
-    """Whoever writes the assistant's turns: the policy, or an oracle giving a demonstration."""
+    """Gives the assistant's next turn."""
 
     async def __call__(
         self, messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose
@@ -46,11 +44,12 @@ class Agent:
             turn: list[Message] = []
             self._turns.append(turn)
             reply = await self._speak(turn, "act")
-            if reply.call is None:
+            if not reply.calls:
                 return "finished"
-            result = await self._toolbox.execute(reply.call, self._shell)
-            observation = self._observe(reply.call.name, replace(result, output=result.output.rstrip()), step)
-            self._add(turn, Message("tool", observation))
+            call = reply.calls[0]
+            result = await self._toolbox.execute(call, self._shell)
+            observation = self._observe(call.name, replace(result, output=result.output.rstrip()), step)
+            self._add(turn, Message("tool", observation, answers=call.id))
             if step < max_turns:
                 if self._workflow.check_every and step % self._workflow.check_every == 0:
                     await self._ask(turn, factors.CHECK_REQUEST, "check")

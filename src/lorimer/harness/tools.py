@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from shlex import quote
 
-from lorimer.gateway.conversation import Tool, ToolCall
+from lorimer.gateway.conversation import Tool, ToolCall, text_schema
 from lorimer.sandbox.base import CommandResult
 from lorimer.seeds import rng_for
 
@@ -35,11 +35,13 @@ class _Ability:
     description: str
     parameters: tuple[str, ...] = ()
     command: Callable[..., str] | None = None
-    example: tuple[str, ...] = ()
+    example: dict[str, str] | None = None
 
 
 _ABILITIES = (
-    _Ability(("bash", "shell", "run", "exec", "terminal"), "run it", ("command",), str, example=("ls",)),
+    _Ability(
+        ("bash", "shell", "run", "exec", "terminal"), "run it", ("command",), str, example={"command": "ls"}
+    ),
     _Ability(("read", "view", "show", "open"), "show file", ("path",), lambda path: f"cat -- {quote(path)}"),
     _Ability(("write", "save", "put", "store"), "save file", ("path", "text"), write_command),
     _Ability(("edit", "replace", "patch", "swap"), "change file", ("path", "old", "new"), _edit_command),
@@ -66,7 +68,7 @@ class Toolbox:
         self._abilities = dict(zip(names, abilities, strict=True))
         self.shell_name = names[0]
         self.tools = tuple(
-            Tool(name, ability.description, ability.parameters, ability.example)
+            Tool(name, ability.description, text_schema(*ability.parameters), ability.example)
             for name, ability in self._abilities.items()
         )
 
@@ -75,8 +77,9 @@ class Toolbox:
         ability = self._abilities.get(call.name)
         if ability is None:
             return CommandResult(f"unknown tool; use {', '.join(self._abilities)}", exit_code=127)
-        if len(call.arguments) != len(ability.parameters):
+        arguments = [call.arguments.get(name) for name in ability.parameters]
+        if not all(isinstance(argument, str) for argument in arguments):
             return CommandResult(f"give {', '.join(ability.parameters)}, one per line", exit_code=2)
         if ability.command is None:
             return CommandResult("ok", exit_code=0)
-        return await shell(ability.command(*call.arguments))
+        return await shell(ability.command(*arguments))

@@ -4,28 +4,13 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from lorimer.errors import InputError, first_line
 from lorimer.model.attention import TREE_ATTENTION, tree_logits
 from lorimer.model.cpu import speed_up_linear_layers
+from lorimer.model.tokenizer import load_tokenizer, stop_tokens_of
 from lorimer.model.tree import Span, TokenTree
-
-# For base models, which come without a template. It is saved with the trained model.
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}:\n{{ message.content }}{{ eos_token }}\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:\n{% endif %}"
-)
-
-
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder)
-    if tokenizer.eos_token is None or not tokenizer.encode("ls", add_special_tokens=False):
-        raise ValueError("its tokenizer is missing or has no end-of-sequence token")
-    if not tokenizer.chat_template:
-        starts_with_bos = tokenizer.encode("ls")[0] == tokenizer.bos_token_id
-        tokenizer.chat_template = ("{{ bos_token }}" if starts_with_bos else "") + _PLAIN_TEMPLATE
-    return tokenizer
 
 
 class Policy:
@@ -47,9 +32,7 @@ class Policy:
 
     @property
     def stop_tokens(self) -> frozenset[int]:
-        declared = self.model.generation_config.eos_token_id
-        tokens = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in tokens if isinstance(token, int))
+        return stop_tokens_of(self.tokenizer, self.model.generation_config)
 
     @property
     def longest_context(self) -> int | None:

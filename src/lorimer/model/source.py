@@ -8,10 +8,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from lorimer.errors import InputError, first_line
 
-_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
-def locate_model(model: str, revision: str | None = None) -> Path:
+def locate_model(model: str, revision: str | None = None, weights: bool = True) -> Path:
     """The folder of a local model, or of a Hugging Face model after downloading what is missing."""
     folder = Path(model).expanduser()
     if not folder.exists():
@@ -20,8 +20,9 @@ def locate_model(model: str, revision: str | None = None) -> Path:
         try:
             if isinstance(try_to_load_from_cache(model, "model.safetensors", revision=revision), str):
                 disable_progress_bars()
+            wanted = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
             download = snapshot_download(
-                model, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*"]
+                model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]
             )
         except Exception as error:  # the client raises its own, its HTTP library's and the system's
             cause = first_line(error)
@@ -31,7 +32,7 @@ def locate_model(model: str, revision: str | None = None) -> Path:
         folder = Path(download)
     if not (folder / "config.json").is_file():
         raise InputError(f"{model} holds no config.json, so it is not a transformers model")
-    if not any(folder.glob("*.safetensors")):
+    if weights and not any(folder.glob("*.safetensors")):
         raise InputError(f"{model} holds no .safetensors weights")
     return folder
 

@@ -1,5 +1,7 @@
 """report.html: one file, with no scripts and nothing to fetch."""
 
+from typing import Any
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lorimer.config import BUILTIN
@@ -11,6 +13,8 @@ from lorimer.stages.assignments import trained_harnesses
 from lorimer.stages.run import Run
 from lorimer.tasks.families.content import numbers, vocabulary
 from lorimer.text import counted
+
+_MAY_HOLD_A_PASSWORD: dict[str, Any] = {"tracking": {"uri"}, "warm_start": {"teacher": {"url"}}}
 
 
 def render_report(run: Run) -> str:
@@ -26,7 +30,7 @@ def render_report(run: Run) -> str:
     steps = [step for one in rounds for step in one.steps]
     return environment.get_template("report.html.jinja").render(
         config=config,
-        settings=flatten(config.model_dump(exclude={"tracking": {"uri"}})),  # a URI may hold a password
+        settings=flatten(config.model_dump(exclude=_MAY_HOLD_A_PASSWORD)),
         is_builtin=config.tasks == BUILTIN,
         is_finished=run.ledger.is_done(run.graph.checkpoints[-1].scored_by),
         split=split,
@@ -36,6 +40,8 @@ def render_report(run: Run) -> str:
         families=sections.by_family(scores, split.held_out if split else []),
         harnesses=sections.by_harness(scores, config.harness.train),
         trained_harnesses=trained_harnesses(run, config.rounds),
+        recipes=list(run.file.recipes),
+        has_white_box=len(run.file.recipes) < len(config.harness.train + config.harness.held_out),
         rounds=rounds,
         compactions=sum(step.compactions for step in steps),
         dropped=sum(batch.dropped for batch in scores.values()),

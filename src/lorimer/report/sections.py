@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lorimer.curriculum.milp import Choice
 from lorimer.curriculum.pass_rates import measure
-from lorimer.records import Batch, Episode, PoolTask, SkippedTask
+from lorimer.records import Batch, Episode, PoolTask, SkippedTask, branches_opened
 from lorimer.report.results import Score
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
@@ -31,6 +31,8 @@ class StepFacts:
     flat_groups: int
     dropped: int
     compactions: int
+    calls: int
+    branches: int
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ def _facts(batch: Batch) -> StepFacts:
         flat_groups=sum(is_flat([episode.reward for episode in group]) for group in batch.groups),
         dropped=batch.dropped,
         compactions=sum(episode.compactions for episode in batch.episodes),
+        calls=sum(len(episode.calls) for episode in batch.episodes),
+        branches=sum(branches_opened(episode.calls) for episode in batch.episodes),
     )
 
 

@@ -40,6 +40,7 @@ async def collect(
         raise LorimerError(f"every episode failed; the last one because {failures[-1]}")
     return Batch(
         groups=[group for group in scored if group],
+        last_failure=str(failures[-1]) if sum(map(len, scored)) < sum(map(len, groups)) else None,
         dropped=sum(map(len, groups)) - sum(map(len, scored)),
         seconds=time.monotonic() - started,
     )

@@ -1,17 +1,17 @@
 """One episode: a task, under a harness, in a sandbox, recorded by the gateway and scored by the tests."""
 
-import asyncio
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
-from lorimer.gateway.conversation import Message, Tool
-from lorimer.gateway.core import ContextFull, Gateway, Recording
-from lorimer.harness.agent import Agent, Purpose, Speaker
+from lorimer.gateway.core import Author, Gateway
 from lorimer.harness.space import Harness
 from lorimer.harness.tools import Toolbox
-from lorimer.records import Episode, Utterance
-from lorimer.sandbox.base import CommandResult, Sandbox, Sandboxes
+from lorimer.records import Call, Episode
+from lorimer.rollout.black_box import BlackBox
+from lorimer.rollout.outcome import Outcome
+from lorimer.rollout.room import Room
+from lorimer.rollout.white_box import TimedShell, play_white_box
+from lorimer.sandbox.base import Sandbox, Sandboxes
 from lorimer.tasks.harbor import Task
 
 
@@ -24,14 +24,16 @@ class Assignment:
     seed: int
 
 
-SpeakerFactory = Callable[[Assignment, Recording, Toolbox], Speaker]
+@dataclass(frozen=True)
+class Manners:
+    """How a harness wants a command run, and whether it takes one to finish."""
+
+    shell_tool: str | None
+    finish_command: str | None = None
 
 
-def policy_speaker(assignment: Assignment, recording: Recording, toolbox: Toolbox) -> Speaker:
-    async def speak(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
-        return await recording.complete(messages, tools)
-
-    return speak
+# Gives whoever demonstrates an episode in the policy's place.
+Demonstrator = Callable[[Assignment, Manners], Author]
 
 
 @dataclass(frozen=True)
@@ -40,57 +42,62 @@ class Player:
     sandboxes: Sandboxes
     max_turns: int
     command_seconds: float
-    speaker: SpeakerFactory = policy_speaker
-    # A batch's replies end together; run all at once, their commands would time out on each other.
-    _slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(4 * (os.cpu_count() or 1)))
+    black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
+    demonstrator: Demonstrator | None = None
+    room: Room = field(default_factory=Room)
 
     async def play(self, assignment: Assignment) -> Episode:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
-        task, harness = assignment.task, Harness.parse(assignment.harness)
-        toolbox = Toolbox(harness.tools, assignment.tool_variant)
-        recording = self.gateway.open_episode(assignment.seed)
-        async with self.sandboxes.open(task) as sandbox:
-            shell = _TimedShell(sandbox, self._slots, self.command_seconds, task.agent_seconds)
-            agent = Agent(harness, toolbox, self.speaker(assignment, recording, toolbox), shell)
-            try:
-                ending = await agent.run(task.instruction, self.max_turns)
-            except ContextFull:
-                ending = "context full"
-            except _OutOfTime:
-                ending = "out of time"
-            async with self._slots:
+        play = self._black_box if assignment.harness in self.black_boxes else self._white_box
+        async with self.sandboxes.open(assignment.task) as sandbox:
+            outcome, calls = await play(assignment, sandbox)
+            async with self.room.commands:
                 verdict = await sandbox.verify()
         return Episode(
             task=assignment.name,
-            harness=harness.name,
+            harness=assignment.harness,
             # The gate saw these tests work on the untouched task, so the agent is what broke them.
             reward=0.0 if verdict.reward is None else verdict.reward,
-            ending="broke the tests" if verdict.reward is None else ending,
-            compactions=agent.compactions,
-            calls=recording.calls,
-            transcript=[Utterance(role=message.role, text=message.content) for message in agent.transcript],
+            ending="broke the tests" if verdict.reward is None else outcome.ending,
+            compactions=outcome.compactions,
+            calls=calls,
+            transcript=outcome.utterances(),
         )
 
+    async def _white_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, list[Call]]:
+        task, harness, budget = assignment.task, Harness.parse(assignment.harness), self.gateway.budget
+        toolbox = Toolbox(harness.tools, assignment.tool_variant)
+        author = self._author(assignment, Manners(toolbox.shell_name))
+        recording = self.gateway.open_episode(assignment.seed, replace(budget, seconds=None), author)
+        shell = TimedShell(
+            sandbox, self.room.commands, self.command_seconds, budget.seconds or task.agent_seconds
+        )
+        try:
+            outcome = await play_white_box(
+                harness, toolbox, recording, shell, task.instruction, self.max_turns
+            )
+        finally:
+            recording.end()
+        return outcome, recording.calls
 
-class _OutOfTime(Exception):
-    pass
+    async def _black_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, list[Call]]:
+        """Its turns cannot be told from its other calls, so `max_turns` counts them all."""
+        task, box, gateway = assignment.task, self.black_boxes[assignment.harness], self.gateway
+        budget = replace(
+            gateway.budget,
+            calls=gateway.budget.calls or self.max_turns,
+            seconds=gateway.budget.seconds or task.agent_seconds,
+        )
+        author = self._author(assignment, Manners(box.recipe.shell_tool, box.recipe.finish_command))
+        recording = gateway.open_episode(assignment.seed, budget, author)
+        limits = {
+            "CONTEXT_TOKENS": gateway.context_tokens,
+            "REPLY_TOKENS": gateway.reply_tokens,
+            "COMMAND_MS": round(self.command_seconds * 1000),
+        }
+        async with self.room.for_harness(box.recipe.memory_mb) as has_started:
+            outcome = await box.play(sandbox, recording, task.instruction, limits, has_started)
+        return outcome, recording.calls
 
-
-class _TimedShell:
-    """Only commands spend the task's time. Waiting for the engine depends on its load, not on the policy."""
-
-    def __init__(
-        self, sandbox: Sandbox, slots: asyncio.Semaphore, command_seconds: float, total_seconds: float
-    ) -> None:
-        self._sandbox = sandbox
-        self._slots = slots
-        self._command_seconds = command_seconds
-        self._seconds_left = total_seconds
-
-    async def __call__(self, command: str) -> CommandResult:
-        async with self._slots:
-            result = await self._sandbox.run(command, min(self._command_seconds, self._seconds_left))
-        self._seconds_left -= result.seconds
-        if self._seconds_left <= 0:
-            raise _OutOfTime
-        return result
+    def _author(self, assignment: Assignment, manners: Manners) -> Author | None:
+        return self.demonstrator(assignment, manners) if self.demonstrator else None

@@ -1,30 +1,34 @@
 """Demonstrations: a task's solution, spoken through a harness as the policy would have to speak it."""
 
 from collections import deque
-from collections.abc import Sequence
 
-from lorimer.gateway.conversation import Message, Tool, ToolCall
-from lorimer.gateway.core import Recording
-from lorimer.gateway.fenced import write_call
-from lorimer.harness.agent import Purpose, Speaker
-from lorimer.harness.tools import Toolbox
-from lorimer.rollout.episode import Assignment
+from lorimer.errors import InputError
+from lorimer.gateway.conversation import Message, Request, ToolCall
+from lorimer.gateway.core import Author
+from lorimer.gateway.formats.base import named
+from lorimer.rollout.episode import Assignment, Manners
 from lorimer.tasks.builtin import oracle_steps, settings_of
 from lorimer.tasks.harbor import Task
 from lorimer.text import read_text
 
 
-def oracle_speaker(assignment: Assignment, recording: Recording, toolbox: Toolbox) -> Speaker:
-    steps = deque(_steps(assignment.task))
+def oracle(assignment: Assignment, manners: Manners) -> Author:
+    steps = deque([*_steps(assignment.task), *filter(None, [manners.finish_command])])
 
-    async def speak(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
-        if purpose == "act":
-            reply = write_call(ToolCall(toolbox.shell_name, (steps.popleft(),))) if steps else "Done"
-        elif purpose == "plan":
-            reply = "Look, then act." if len(steps) > 1 else "One command."
-        else:
-            reply = "Work remains." if steps else "Nothing is left."
-        return recording.demonstrate(messages, tools, reply)
+    async def speak(request: Request) -> Message:
+        if request.purpose == "plan":
+            return Message("assistant", "Look, then act." if len(steps) > 1 else "One command.")
+        if request.purpose != "act" or not request.tools:
+            return Message("assistant", "Work remains." if steps else "Nothing is left.")
+        if not steps:
+            return Message("assistant", "Done")
+        shell = named(manners.shell_tool or "", request.tools)
+        if shell is None or not shell.required:
+            raise InputError(
+                f"{assignment.harness}: to demonstrate solutions, the recipe's shell_tool must name the tool "
+                f"that runs a command; the harness offers {', '.join(tool.name for tool in request.tools)}"
+            )
+        return Message("assistant", "", (ToolCall(shell.name, {shell.required[0]: steps.popleft()}),))
 
     return speak
 

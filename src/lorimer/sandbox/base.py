@@ -1,10 +1,19 @@
 """The sandbox seam."""
 
+import asyncio
+import socket
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from lorimer.tasks.harbor import Task
+
+# Where a guest finds its programs, its own files and the gateway.
+PROGRAMS_MOUNT = "/.harness/programs"
+GUEST_HOME = "/.harness/home"
+GATEWAY_PORT = 24680
 
 
 @dataclass(frozen=True)
@@ -23,10 +32,29 @@ class Verdict:
     output: str = ""
 
 
+@dataclass(frozen=True)
+class Guest:
+    """A harness that runs inside the sandbox, until it ends or `stop` is set.
+
+    `serve` answers on the one port that it can reach. `memory_mb` comes on top of the task's limit.
+    """
+
+    command: str
+    env: Mapping[str, str]
+    files: Mapping[str, str]
+    programs: Path | None
+    memory_mb: int
+    serve: Callable[[socket.socket], AbstractAsyncContextManager[None]]
+    stop: asyncio.Event
+
+
 class Sandbox(Protocol):
     """One task's environment, used for one episode."""
 
     async def run(self, command: str, timeout: float) -> CommandResult: ...
+
+    async def host(self, guest: Guest) -> CommandResult:
+        """Call it before any command. Every process that the guest started has ended when it returns."""
 
     async def run_oracle(self) -> CommandResult: ...
 

@@ -7,29 +7,21 @@ command to the next; processes do not, so nothing of the agent's is alive when t
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from shlex import quote
 
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError
-from lorimer.sandbox.base import CommandResult, Verdict
-from lorimer.sandbox.process import run_limited
+from lorimer.sandbox.base import GUEST_HOME, CommandResult, Guest, Verdict
+from lorimer.sandbox.namespaces import Namespaces
 from lorimer.sandbox.reward import read_reward
 from lorimer.sandbox.rootfs import RootFolder, remove
 from lorimer.tasks.dockerfile import Image, read_image
 from lorimer.tasks.harbor import Task
 
 _NOBODY = 65534
-_MEGABYTE = 1 << 20
 _SCRIPT_OUTPUT_BYTES = 4000
-_LONGEST_COMMAND_BYTES = 100_000  # Linux refuses one argument over 128 KiB
-_ISOLATION = (
-    *("--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL"),
-    *("--hostname", "sandbox", "--die-with-parent", "--new-session"),
-)
-_DEVICES = ("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev")
 _HOW_TO_INSTALL = "install it with: sudo apt-get install bubblewrap (or dnf, pacman, zypper)"
 _HOW_TO_ALLOW = (
     "It needs user namespaces. On Ubuntu 24.04 and later, type: "
@@ -59,7 +51,7 @@ class Bubblewrap:
             root = RootFolder(Path(folder).resolve(), self._owner)
             root.build(Image())
             try:
-                await _Shell(self._launcher, root, Image(), self._limits).run("true", 30, {}, 1000)
+                await Namespaces(self._launcher, root, Image(), self._limits).run("true", 30, {}, 1000)
             except InfrastructureError as error:
                 raise InputError(f"{error}. {_HOW_TO_ALLOW}") from error
 
@@ -79,70 +71,22 @@ class Bubblewrap:
             except OSError as error:
                 raise InfrastructureError(f"could not make a sandbox: {error}") from error
             limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
-            yield BubblewrapSandbox(task, _Shell(self._launcher, root, image, limits))
+            yield BubblewrapSandbox(task, Namespaces(self._launcher, root, image, limits))
         finally:
             remove(holder)
 
 
-class _Shell:
-    def __init__(self, launcher: list[str], root: RootFolder, image: Image, limits: SandboxConfig) -> None:
-        self.root = root
-        self.limits = limits
-        self._launcher = launcher
-        self._image = image
-        self._has_started = False
-
-    async def run(
-        self, command: str, timeout: float, env: Mapping[str, str], output_bytes: int
-    ) -> CommandResult:
-        command = command.replace("\0", "")
-        if len(command.encode(errors="replace")) > _LONGEST_COMMAND_BYTES:
-            return CommandResult("the command is too long", exit_code=126)
-        limits = self.limits
-        setup = (
-            f"ulimit -c 0 -u {limits.processes} -d {limits.memory_mb * 1024} -f {limits.file_mb * 1024}; "
-            f"cd {quote(self._image.workdir)}; "
-        )
-        variables = [word for pair in {**self._image.env, **env}.items() for word in ("--setenv", *pair)]
-        self.root.path.chmod(0o755)
-        with os.fdopen(os.memfd_create("status"), "rb") as status:
-            arguments = [
-                *self._launcher,
-                *_ISOLATION,
-                *self.root.mounts,
-                *_DEVICES,
-                *("--size", str(64 * _MEGABYTE), "--tmpfs", "/dev/shm"),
-                *variables,
-                *("--json-status-fd", str(status.fileno())),
-                *("/bin/bash", "-c", setup + 'eval "set --; $1"', "bash", command),
-            ]
-            try:
-                result = await run_limited(
-                    arguments,
-                    timeout=timeout,
-                    memory_bytes=limits.memory_mb * _MEGABYTE,
-                    output_bytes=output_bytes,
-                    pass_fds=[status.fileno()],
-                )
-            except OSError as error:
-                raise InfrastructureError(f"the sandbox did not start: {error}") from error
-            status.seek(0)
-            # bubblewrap reports an exit code only for a command that it started; its own failure is 1.
-            failed_to_start = result.exit_code == 1 and b"exit-code" not in status.read()
-        # Once a sandbox has worked, a failure to start bash in it can be the agent's doing.
-        if failed_to_start and not (self._has_started and "execvp" in result.output):
-            raise InfrastructureError(f"the sandbox did not start: {result.output.strip()}")
-        self._has_started = True
-        return result
-
-
 class BubblewrapSandbox:
-    def __init__(self, task: Task, shell: _Shell) -> None:
+    def __init__(self, task: Task, shell: Namespaces) -> None:
         self._task = task
         self._shell = shell
 
     async def run(self, command: str, timeout: float) -> CommandResult:
         return await self._shell.run(command, timeout, self._task.agent_env, self._shell.limits.output_bytes)
+
+    async def host(self, guest: Guest) -> CommandResult:
+        self._shell.root.write_files(GUEST_HOME.lstrip("/"), guest.files)
+        return await self._shell.host(guest, self._task.agent_env)
 
     async def run_oracle(self) -> CommandResult:
         task = self._task

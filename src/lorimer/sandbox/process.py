@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 from asyncio.subprocess import DEVNULL, Process
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
 from lorimer.sandbox.base import CommandResult
 
-_WATCH_SECONDS = 0.1
 _READ_BYTES = 1 << 16
 # A command that prints this much is not going to stop.
 _FLOOD_BYTES = 64 << 20
 _TIMED_OUT = 124
 _KILLED = 137
+_KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 class _Output:
@@ -40,29 +43,39 @@ class _Output:
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
-async def run_limited(
-    arguments: Sequence[str],
-    *,
-    timeout: float,
-    memory_bytes: int,
-    output_bytes: int,
-    pass_fds: Sequence[int],
-) -> CommandResult:
+@dataclass(frozen=True)
+class Limits:
+    seconds: float | None
+    memory_bytes: int
+    output_bytes: int
+    watch_seconds: float = 0.1
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+async def run_limited(arguments: Sequence[str], limits: Limits, pass_fds: Sequence[int]) -> CommandResult:
     """The process must take its descendants with it when killed, as bubblewrap does."""
-    started = time.monotonic()
+    started, timeout = time.monotonic(), math.inf if limits.seconds is None else limits.seconds
     process, stream = await _start(arguments, pass_fds)
-    output = _Output(output_bytes)
+    output = _Output(limits.output_bytes)
     ended = asyncio.create_task(_drain(process, stream, output))
+    stopped = asyncio.create_task(limits.stop.wait())
     notice, exit_code = "", _KILLED
     try:
-        while not notice and not (await asyncio.wait([ended], timeout=min(_WATCH_SECONDS, timeout)))[0]:
-            if time.monotonic() - started >= timeout:
+        while not notice:
+            pause = min(limits.watch_seconds, timeout)
+            await asyncio.wait([ended, stopped], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+            if ended.done():
+                break
+            if stopped.done():
+                notice = "stopped"
+            elif time.monotonic() - started >= timeout:
                 notice, exit_code = f"stopped after {timeout:g} s", _TIMED_OUT
             elif output.total > _FLOOD_BYTES:
                 notice = "stopped: too much output"
-            elif _memory_used(process.pid, memory_bytes) > memory_bytes:
+            elif _memory_used(process.pid, limits.memory_bytes) > limits.memory_bytes:
                 notice = "stopped: out of memory"
     finally:
+        stopped.cancel()
         if not ended.done():
             _kill_tree(process.pid)
         returned = await asyncio.shield(ended)
@@ -99,11 +112,28 @@ async def _drain(process: Process, stream: asyncio.StreamReader, output: _Output
 
 
 def _family(pid: int) -> list[psutil.Process]:
+    """Where the kernel lists each thread's children, the machine's other processes need not be read."""
     try:
         parent = psutil.Process(pid)
-        return [parent, *parent.children(recursive=True)]
+        if not _KERNEL_LISTS_CHILDREN:
+            return [parent, *parent.children(recursive=True)]
     except psutil.Error:
         return []
+    family = [parent]
+    for member in family:
+        for child in _children(member.pid):
+            with contextlib.suppress(psutil.Error):
+                family.append(psutil.Process(child))
+    return family
+
+
+def _children(pid: int) -> list[int]:
+    children: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(OSError):
+                children += map(int, (thread / "children").read_bytes().split())
+    return children
 
 
 def _kill_tree(pid: int) -> None:

@@ -7,7 +7,7 @@ agent could have made.
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from lorimer.errors import TaskError
@@ -64,6 +64,15 @@ class RootFolder:
                 if b"\r" in data.partition(b"\n")[0] or data.startswith((b"\xef\xbb\xbf", b"\xff\xfe")):
                     script.write_text(decode(data), encoding="utf-8")
         self._hand_over(target)
+
+    def write_files(self, name: str, texts: Mapping[str, str]) -> None:
+        """Fill /`name`, in a parent folder that holds nothing of the task's."""
+        self.renew(str(PurePosixPath(name).parent))
+        folder = self.renew(name)
+        for path, text in texts.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8")
+        self._hand_over(folder)
 
     def renew(self, name: str) -> Path:
         """An empty folder at /`name`, whatever the agent left on the way there."""

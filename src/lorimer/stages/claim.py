@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from lorimer.config import BUILTIN, Config
+from lorimer.config import BUILTIN, Config, HarnessConfig
 from lorimer.config_file import LoadedConfig, flatten
 from lorimer.errors import InputError
+from lorimer.harness.names import HarnessSpec, load_recipes, name_of
+from lorimer.harness.recipe import Recipe
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.stages.outputs import RUN_FILE, RunFile
 from lorimer.stages.run import Run
@@ -19,6 +21,7 @@ from lorimer.tasks.harbor import find_tasks, task_digest
 # These decide how much is done, how fast and where it is logged, but not what is learnt.
 _MAY_CHANGE = (
     *("rounds", "tracking.", "episode.concurrency", "episode.cache_tokens"),
+    *("warm_start.teacher.url", "warm_start.teacher.api_key_env"),
     *("train.micro_batch_tokens", "train.checkpoint_steps"),
 )
 # Compared by content, so that moving a folder does not make another run.
@@ -50,6 +53,7 @@ def check_claim(loaded: LoadedConfig, store: Store, model_folder: Path | None = 
         tasks_fingerprint = _tasks_fingerprint(tasks) if tasks else BUILTIN
     except InputError as error:
         raise loaded.mistake("tasks", error) from error
+    recipes = _recipes(loaded)
     revision = earlier.file.model_revision if earlier and earlier.config.model == config.model else None
     try:
         folder = model_folder or locate_model(config.model, revision)
@@ -59,6 +63,10 @@ def check_claim(loaded: LoadedConfig, store: Store, model_folder: Path | None = 
     places = {
         "model": str(folder.resolve()) if is_local else config.model,
         "tasks": str(tasks.resolve()) if tasks else BUILTIN,
+        "harness": HarnessConfig(
+            train=list(map(name_of, config.harness.train)),
+            held_out=list(map(name_of, config.harness.held_out)),
+        ),
     }
     file = RunFile(
         id=uuid.uuid4().hex,
@@ -66,6 +74,7 @@ def check_claim(loaded: LoadedConfig, store: Store, model_folder: Path | None = 
         model_fingerprint=fingerprint(folder),
         model_revision=None if is_local else folder.name,
         tasks_fingerprint=tasks_fingerprint,
+        recipes=recipes,
     )
     # A run that never got past its first step has nothing to lose.
     if earlier is None or not any(map(earlier.ledger.is_done, earlier.graph.steps)):
@@ -74,7 +83,17 @@ def check_claim(loaded: LoadedConfig, store: Store, model_folder: Path | None = 
         raise InputError(
             f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
         )
-    return Claim(file.model_copy(update={"id": earlier.file.id}), folder, resumes=True)
+    return Claim(
+        file.model_copy(update={"id": earlier.file.id, "recipes": earlier.file.recipes}), folder, resumes=True
+    )
+
+
+def _recipes(loaded: LoadedConfig) -> dict[str, Recipe]:
+    harness = loaded.config.harness
+    try:
+        return load_recipes([*harness.train, *harness.held_out])
+    except InputError as error:
+        raise loaded.mistake("harness", error) from error
 
 
 def _tasks_fingerprint(path: Path) -> str:
@@ -93,6 +112,12 @@ def _differences(earlier: Run, new: RunFile) -> list[str]:
         differences.append(f"it started from other weights, those of {earlier.config.model}")
     if earlier.file.tasks_fingerprint != new.tasks_fingerprint:
         differences.append(f"it has other tasks, taken from {earlier.config.tasks}")
+    # Built-in recipes move on with Lorimer, and a run goes on with those that it began with.
+    differences += [
+        f"its recipe {name} was different"
+        for name, recipe in new.recipes.items()
+        if HarnessSpec.parse(name).is_file and earlier.file.recipes.get(name, recipe) != recipe
+    ]
     if earlier.store.exists(f"round-{new.config.rounds + 1}"):
         differences.append(f"it has gone beyond round {new.config.rounds}")
     return differences

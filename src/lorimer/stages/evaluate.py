@@ -28,4 +28,4 @@ def _score(bench: Workbench, checkpoint: Checkpoint) -> None:
     ]
     bench.progress.say(f"{checkpoint.name}: passed {', '.join(results)}")
     if batch.dropped:
-        bench.progress.warn(f"{checkpoint.name}: the infrastructure lost {batch.dropped} episodes")
+        bench.progress.warn(f"{checkpoint.name}: {batch.loss_notice}")

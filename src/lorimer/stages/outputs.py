@@ -1,8 +1,11 @@
 """The documents that stages write for each other, and their names."""
 
+from pydantic import Field
+
 from lorimer.config import Config
 from lorimer.curriculum.milp import Choice
 from lorimer.evaluation.scores import Row
+from lorimer.harness.recipe import Recipe
 from lorimer.records import Document, PassRate, PoolTask, SkippedTask
 
 RUN_FILE = "run.json"
@@ -27,13 +30,14 @@ def update_name(step: int) -> str:
 
 
 class RunFile(Document):
-    """What makes a folder one particular run."""
+    """What makes a folder one particular run. Its recipes are kept here, so they cannot change under it."""
 
     id: str
     config: Config
     model_fingerprint: str
     model_revision: str | None
     tasks_fingerprint: str
+    recipes: dict[str, Recipe] = Field(default_factory=dict)
 
 
 class Split(Document):

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from lorimer.curriculum.pass_rates import measure
+from lorimer.rollout.teacher import Teacher
 from lorimer.stages import outputs
 from lorimer.stages.assignments import training_groups
 from lorimer.stages.evaluate import score
@@ -15,6 +16,8 @@ def prepare(bench: Workbench) -> None:
     graph, ledger = bench.run.graph, bench.run.ledger
     if bench.config.tracking.uri:
         _ = bench.tracker  # a server that does not answer should stop the run now
+    if graph.warm_start and not ledger.is_done(graph.warm_start):
+        Teacher(bench.config.warm_start.teacher).key()  # so should a missing key
     ledger.once(graph.tasks, lambda: split_tasks(bench))
     score(bench, graph.checkpoints[0])
     if step := graph.warm_start:

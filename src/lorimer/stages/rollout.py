@@ -34,9 +34,7 @@ def play_batch(bench: Workbench, number: int, at: int, policy: "Policy") -> None
     with bench.progress.phase(label, "rollout", sum(map(len, groups))) as advance:
         batch = bench.rollouts(policy).play(groups, advance)
     if batch.dropped:
-        bench.progress.warn(
-            f"{label}: the infrastructure lost {batch.dropped} episodes, which are not scored"
-        )
+        bench.progress.warn(f"{label}: {batch.loss_notice}")
     bench.run.save(bench.run.batch_key(number, at), batch)
 
 

@@ -68,4 +68,6 @@ def _screen(bench: Workbench, folders: dict[str, Path]) -> tuple[list[PoolTask],
             skipped.append(SkippedTask(name=task.name, problems=[problem]))
         else:
             usable[task.digest] = task
+    if usable:
+        rollouts.try_harnesses(bench.run.task(next(iter(usable.values()))))
     return list(usable.values()), skipped

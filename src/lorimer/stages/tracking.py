@@ -27,7 +27,7 @@ from lorimer.config_file import flatten
 from lorimer.errors import LorimerError, first_line
 from lorimer.evaluation.intervals import pass_rate
 from lorimer.evaluation.scores import sides
-from lorimer.records import Batch, Update
+from lorimer.records import Batch, Update, branches_opened
 from lorimer.stages import outputs
 from lorimer.stages.claim import fixed_settings
 from lorimer.stages.graph import Checkpoint
@@ -55,10 +55,13 @@ class Tracker:
             self._log_settings()
 
     def log_step(self, step: int, batch: Batch, update: Update) -> None:
+        opened = sum(branches_opened(episode.calls) for episode in batch.episodes)
         metrics = {
             "reward": statistics.fmean(episode.reward for episode in batch.episodes),
             "rollout_seconds": batch.seconds,
             "dropped": batch.dropped,
+            "calls_extending": sum(len(episode.calls) for episode in batch.episodes) - opened,
+            "calls_opening": opened,
             **update.model_dump(exclude={"format"}),
         }
         with self._explained():

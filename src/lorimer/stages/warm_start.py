@@ -1,9 +1,11 @@
-"""The optional step of prepare: supervised learning from oracle solutions."""
+"""The optional step of prepare: supervised learning from oracle solutions, or from a teacher model."""
 
 from itertools import islice
 
+from lorimer.errors import LorimerError
 from lorimer.records import Batch
-from lorimer.rollout.oracle import oracle_speaker
+from lorimer.rollout.oracle import oracle
+from lorimer.rollout.teacher import Teacher
 from lorimer.stages import outputs
 from lorimer.stages.assignments import training_groups
 from lorimer.stages.workbench import Workbench
@@ -17,9 +19,12 @@ def warm_start(bench: Workbench, step: Step) -> None:
     run, config, wanted = bench.run, bench.config, bench.config.warm_start
     policy = bench.policy(bench.weights_key(run.graph.checkpoints[0]))
     groups = list(islice(training_groups(run, run.pool(0), 1, "warm start"), wanted.demonstrations))
+    teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
     with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
-        played = bench.rollouts(policy).play(groups, speaker=oracle_speaker).episodes
-        passed = [episode for episode in played if episode.passed]
+        played = bench.rollouts(policy).play(groups, demonstrator=teacher or oracle)
+        passed = [episode for episode in played.episodes if episode.passed]
+        if teacher and not passed:
+            raise LorimerError(f"the teacher passed none of its {len(groups)} episodes")
         trainer = Trainer(policy.model, wanted.learning_rate, config.train.micro_batch_tokens)
         bench.loaded = None
         for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
@@ -31,10 +36,13 @@ def warm_start(bench: Workbench, step: Step) -> None:
         run.save(step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
         bench.keep_weights(policy, step / outputs.MODEL)
     bench.progress.say(f"warm start: learnt from {counted(len(passed), 'demonstration')}")
-    if len(passed) < len(groups):
+    if played.dropped:
+        bench.progress.warn(f"warm start: {played.loss_notice}")
+    if failed := len(played.episodes) - len(passed):
+        cause = "the teacher did" if teacher else "typed as commands, their solutions do"
         bench.progress.warn(
-            f"{len(groups) - len(passed)} of {len(groups)} demonstrations were left out: typed as commands, "
-            "their solutions do not pass within an episode's limits"
+            f"{failed} of {len(groups)} demonstrations were left out: "
+            f"{cause} not pass within an episode's limits"
         )
     longest = max((len(call.completion_token_ids) for one in passed for call in one.calls), default=0)
     if longest > config.episode.reply_tokens:

@@ -62,9 +62,11 @@ class Workbench:
         return self._policy
 
     def rollouts(self, policy: "Policy") -> "LocalRollouts":
+        from lorimer.rollout.black_box import install_black_boxes
         from lorimer.rollout.local import LocalRollouts
 
-        return LocalRollouts(policy, self.config.episode, self.config.sandbox)
+        black_boxes = install_black_boxes(self.run.file.recipes, self.progress.say)
+        return LocalRollouts(policy, self.config.episode, self.config.sandbox, black_boxes)
 
     def keep_weights(self, policy: "Policy", key: str) -> None:
         with self.run.store.new_folder(key) as folder:

@@ -1,0 +1,125 @@
+"""`lorimer serve`."""
+
+import asyncio
+import os
+import resource
+import secrets
+import socket
+import sys
+from argparse import Namespace
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from lorimer.cli.model_settings import located, settings_for
+from lorimer.config import EpisodeConfig
+from lorimer.engine.base import Engine
+from lorimer.errors import InputError
+from lorimer.gateway.admin import gateway_application
+from lorimer.gateway.core import Gateway
+from lorimer.gateway.template import ChatTemplate
+from lorimer.model.thread import run_beside_model
+
+_BACKLOG = 4096
+# A run's defaults suit training on a laptop. Here the limits should rarely be met unless someone sets them.
+_EMBEDDED_CONTEXT, _REMOTE_CONTEXT, _REPLY_TOKENS = 32768, 1 << 20, 4096
+
+
+def serve(arguments: Namespace) -> None:
+    url = arguments.engine_url
+    if url is not None and not url.startswith(("http://", "https://")):
+        raise InputError(f"--engine-url {url}: it should be like http://host:8000")
+    limits = _limits(arguments)
+    with _listen(arguments.host, arguments.port) as listener:
+        folder = located(arguments.model, weights=url is None)
+        # Each open connection takes a file, and many systems start a process with only 1,024.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        with suppress(KeyboardInterrupt):
+            if url is None:
+                run_beside_model(_serve(arguments, listener, limits, *_embedded(folder, limits)))
+            else:
+                asyncio.run(_serve(arguments, listener, limits, _template(folder), None, None))
+
+
+def _limits(arguments: Namespace) -> EpisodeConfig:
+    widest = _REMOTE_CONTEXT if arguments.engine_url else _EMBEDDED_CONTEXT
+    roomy = {"context_tokens": _REMOTE_CONTEXT, "cache_tokens": _REMOTE_CONTEXT, "reply_tokens": 1}
+    given = settings_for("serve", arguments, ["episode"], {"episode": roomy}).episode
+    chosen = {override.partition("=")[0].strip().removeprefix("episode.") for override in arguments.set}
+    context = given.context_tokens if "context_tokens" in chosen else min(widest, given.cache_tokens)
+    defaults = {
+        "context_tokens": context,
+        "cache_tokens": max(context, widest),
+        "reply_tokens": _REPLY_TOKENS,
+    }
+    return given.model_copy(update={name: value for name, value in defaults.items() if name not in chosen})
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Bound before the model loads, so that a port in use is refused at once."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    return listener
+
+
+def _embedded(folder: Path, limits: EpisodeConfig) -> tuple[ChatTemplate, Engine, int | None]:
+    from lorimer.engine.embedded import EmbeddedEngine
+    from lorimer.model.policy import Policy
+
+    policy = Policy(folder)
+    engine = EmbeddedEngine(policy.model, policy.stop_tokens, limits.cache_tokens)
+    return ChatTemplate(policy.tokenizer, policy.stop_tokens), engine, policy.longest_context
+
+
+def _template(folder: Path) -> ChatTemplate:
+    from lorimer.model.tokenizer import load_template
+
+    return load_template(folder)
+
+
+async def _serve(
+    arguments: Namespace,
+    listener: socket.socket,
+    limits: EpisodeConfig,
+    template: ChatTemplate,
+    engine: Engine | None,
+    longest_context: int | None,
+) -> None:
+    async with AsyncExitStack() as stack:
+        if engine is None:
+            from lorimer.engine.remote import connect
+
+            engine_key = os.environ.get("LORIMER_ENGINE_KEY")
+            remote = connect(arguments.engine_url, engine_key, arguments.model, template.stop_tokens)
+            engine = await stack.enter_async_context(remote)
+            longest_context = engine.longest_context
+        gateway = Gateway.within(limits, engine, template, longest_context)
+        runner = web.AppRunner(
+            gateway_application(gateway, _admin_key(), arguments.keep_finished),
+            access_log=None,
+            shutdown_timeout=1,
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        site = web.SockSite(runner, listener, backlog=_BACKLOG)
+        await site.start()
+        print(
+            f"serving {arguments.model} at {site.name}, {gateway.context_tokens:,} tokens of context",
+            file=sys.stderr,
+        )
+        await asyncio.Event().wait()
+
+
+def _admin_key() -> str:
+    if key := os.environ.get("LORIMER_ADMIN_KEY", "").strip():
+        return key
+    key = secrets.token_urlsafe(24)
+    print(f"LORIMER_ADMIN_KEY is not set, so the admin key is {key}", file=sys.stderr)
+    return key

@@ -1,0 +1,87 @@
+"""The engine behind a vLLM server's completions route."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import orjson
+
+from lorimer.engine.base import Generation, Sampling
+from lorimer.errors import InfrastructureError, InputError
+
+# A harness that sees an error changes its history, so a call waits out an engine's restart.
+_RETRY_SECONDS = (0.1, 1, 5, 15, 30)
+_CONNECT_SECONDS = 10
+_REPLY_SECONDS = 1800
+# Left out, these would come from the model's generation config, and change the distribution sampled.
+_PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class RemoteEngine:
+    def __init__(
+        self, session: aiohttp.ClientSession, base: str, card: Any, stop_tokens: frozenset[int]
+    ) -> None:
+        self.longest_context: int | None = card.get("max_model_len")
+        self._session = session
+        self._url = f"{base}/v1/completions"
+        self._fixed = {
+            "model": card["id"],
+            "stop_token_ids": sorted(stop_tokens),
+            "logprobs": 0,
+            "return_token_ids": True,
+            **_PLAIN_SAMPLING,
+        }
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
+        asked = {
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "seed": sampling.seed,
+        }
+        answer = await self._post(orjson.dumps({**self._fixed, **asked, "prompt": prompt}))
+        try:
+            choice = orjson.loads(answer)["choices"][0]
+            return Generation(list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"]))
+        except (ValueError, LookupError, TypeError) as error:
+            raise InfrastructureError("the engine's answer lacks token ids or logprobs") from error
+
+    async def _post(self, body: bytes) -> bytes:
+        for pause in (0, *_RETRY_SECONDS):
+            if pause:
+                await asyncio.sleep(pause)
+            try:
+                async with self._session.post(self._url, data=body) as response:
+                    answer = await response.read()
+            except (aiohttp.ClientError, TimeoutError) as error:
+                problem = f"did not answer: {str(error) or 'it timed out'}"
+                continue
+            if response.ok:
+                return answer
+            problem = f"answered {response.status}: {answer[:300].decode(errors='replace')}"
+            if response.status < 500 and response.status != 429:
+                break
+        raise InfrastructureError(f"the engine {problem}")
+
+
+@asynccontextmanager
+async def connect(
+    url: str, key: str | None, model: str, stop_tokens: frozenset[int]
+) -> AsyncIterator[RemoteEngine]:
+    """Samples from the server's model of that name, or else from its first."""
+    base = url.rstrip("/").removesuffix("/v1")
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
+        timeout=aiohttp.ClientTimeout(total=_REPLY_SECONDS, sock_connect=_CONNECT_SECONDS),
+    ) as session:
+        try:
+            quickly = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
+            async with session.get(f"{base}/v1/models", timeout=quickly, raise_for_status=True) as response:
+                cards = orjson.loads(await response.read())["data"]
+            card = next((card for card in cards if card["id"] == model), cards[0])
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            cause = str(error) or "it timed out"
+            raise InputError(f"no engine lists a model at {base}/v1/models: {cause}") from error
+        yield RemoteEngine(session, base, card, stop_tokens)

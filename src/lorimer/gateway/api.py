@@ -1,0 +1,157 @@
+"""The model routes, over HTTP. An episode's key opens that episode and no other."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import orjson
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from lorimer.errors import LorimerError
+from lorimer.gateway.budget import BudgetSpent
+from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
+from lorimer.gateway.dialects.base import Exchange, Fault, Json
+from lorimer.gateway.dialects.chat import Chat
+from lorimer.gateway.dialects.fields import BadRequest, Fields
+from lorimer.gateway.dialects.messages import Messages
+from lorimer.gateway.dialects.responses import Responses
+from lorimer.gateway.template import TemplateRefusal
+
+_LARGEST_BODY = 32 << 20
+_NO_KEY = Fault(401, "invalid_api_key", "this key opens no episode; a key dies when its episode ends")
+_ROUTES: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": Messages,
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """An open episode. `on_call` hears of each model call as it arrives, and `on_refusal` of each refused."""
+
+    recording: Recording
+    on_call: Callable[[], None] = lambda: None
+    on_refusal: Callable[[Exception], None] = lambda error: None
+
+
+class Switchboard:
+    """Keys are looked up by their hash, so the time that takes says nothing about them."""
+
+    def __init__(self) -> None:
+        self._lines: dict[bytes, Line] = {}
+
+    def connect(self, line: Line) -> str:
+        key = f"lorimer-{secrets.token_hex(24)}"
+        self._lines[digest(key)] = line
+        return key
+
+    def disconnect(self, key: str) -> None:
+        self._lines.pop(digest(key)).recording.end()
+
+    def application(self) -> web.Application:
+        application = web.Application(client_max_size=_LARGEST_BODY, middlewares=[_errors_in_dialect])
+        for path in _ROUTES:
+            application.router.add_post(path, self._handle)
+        return application
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        keys = (request.headers.get("x-api-key", ""), bearer_token(request))
+        line = self._lines.get(digest(keys[0])) or self._lines.get(digest(keys[1]))
+        if line is None:
+            return refuse(request, _NO_KEY)
+        try:
+            exchange = _ROUTES[request.path](await read_body(request))
+            if request.path.endswith("/count_tokens"):
+                return json_response({"input_tokens": await line.recording.count_tokens(exchange.request)})
+            line.on_call()
+            return await _converse(request, exchange, line)
+        except Exception as error:
+            line.on_refusal(error)
+            raise
+
+
+async def _converse(request: web.Request, exchange: Exchange, line: Line) -> web.Response:
+    if exchange.request.messages[-1].role == "assistant":
+        raise BadRequest(None, "the conversation ends with an assistant's message, which cannot be continued")
+    try:
+        reply = await line.recording.complete(exchange.request)
+    except ContextFull as full:
+        line.on_refusal(full)
+        overflow = exchange.overflow(full)
+        return refuse(request, overflow) if isinstance(overflow, Fault) else _event_stream(overflow)
+    response = (
+        _event_stream(exchange.stream(reply)) if exchange.streams else json_response(exchange.answer(reply))
+    )
+    if exchange.ignored:
+        response.headers["x-lorimer-ignored"] = ", ".join(sorted(set(exchange.ignored)))
+    return response
+
+
+@web.middleware
+async def _errors_in_dialect(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Exception as error:
+        return refuse(request, _fault(request, error))
+
+
+def _fault(request: web.Request, error: Exception) -> Fault:
+    match error:
+        case BadRequest():
+            return Fault(400, "invalid_request", str(error), error.param)
+        case TemplateRefusal():
+            return Fault(400, "invalid_request", str(error))
+        case BudgetSpent():
+            return Fault(400, "budget_exceeded", f"this episode is {error}")
+        case EpisodeEnded():
+            return _NO_KEY
+        case web.HTTPRequestEntityTooLarge():
+            return Fault(413, "request_too_large", f"a request may take {_LARGEST_BODY >> 20} MiB at most")
+        case web.HTTPException():
+            return Fault(error.status, "not_found", f"there is no {request.method} {request.path[:200]}")
+        case LorimerError():
+            return Fault(500, "server_error", str(error))
+    logging.getLogger(__name__).error("a request failed", exc_info=error)
+    return Fault(500, "server_error", f"the gateway failed: {error!r}")
+
+
+async def read_body(request: web.Request) -> Fields:
+    if (request.content_length or 0) > _LARGEST_BODY:
+        raise web.HTTPRequestEntityTooLarge(_LARGEST_BODY, request.content_length or 0)
+    try:
+        return Fields.parse(await request.read())
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
+        raise BadRequest(None, "the body was cut short or wrongly encoded") from error
+
+
+def refuse(request: web.Request, fault: Fault) -> web.Response:
+    anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    dialect = _ROUTES.get(request.path, Messages if anthropic else Chat)
+    response = json_response(dialect.error(fault), fault.status)
+    response.headers["x-should-retry"] = "true" if fault.status >= 500 else "false"
+    return response
+
+
+def json_response(document: Json, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
+
+
+def bearer_token(request: web.Request) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _event_stream(events: bytes) -> web.Response:
+    """In one piece: a harness puts the fragments of a cut stream into its history."""
+    return web.Response(body=events, content_type="text/event-stream", headers={"cache-control": "no-cache"})

@@ -1,0 +1,1 @@
+"""How a model writes tool calls. Nothing that a model writes is an error here."""

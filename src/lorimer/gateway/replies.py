@@ -1,0 +1,45 @@
+"""A reply's text, to and from its reasoning, words and tool calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lorimer.gateway.conversation import Message, Tool
+from lorimer.gateway.formats.base import ToolFormat
+from lorimer.gateway.formats.native import Llama
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """With `starts_thinking`, the prompt itself ends in the tag that opens the reasoning."""
+
+    tool_format: ToolFormat
+    reasons: bool = False
+    starts_thinking: bool = False
+
+    def read(self, text: str, tools: Sequence[Tool], max_calls: int | None = None) -> Message:
+        reasoning, said = "", text
+        if self.starts_thinking or text.lstrip().startswith(THINK):
+            reasoning, _, said = text.lstrip().removeprefix(THINK).partition(END_THINK)
+            said = said.lstrip()
+        words, calls, position = [], [], 0
+        for (start, end), call in self.tool_format.find(said, tools) if tools else ():
+            if start >= position and len(calls) != max_calls:
+                words.append(said[position:start].strip())
+                calls.append(call)
+                position = end
+        content = "\n".join(filter(None, [*words, said[position:].strip()])) if calls else said
+        return Message("assistant", content, tuple(calls), reasoning.strip(), written=text)
+
+    def write(self, message: Message, tools: Sequence[Tool]) -> str:
+        """What the model would have sampled to say this."""
+        said = self.write_without_reasoning(message, tools)
+        if self.starts_thinking:
+            return f"{message.reasoning}\n{END_THINK}\n\n{said}"
+        return f"{THINK}\n{message.reasoning}\n{END_THINK}\n\n{said}" if self.reasons else said
+
+    def write_without_reasoning(self, message: Message, tools: Sequence[Tool]) -> str:
+        calls = [self.tool_format.write(call, tools) for call in message.calls]
+        calls_stand_alone = calls and isinstance(self.tool_format, Llama)
+        return "\n".join(calls if calls_stand_alone else filter(None, [message.content, *calls]))

@@ -1,0 +1,68 @@
+"""What users may write for a harness: S0T1O2C0W1, claude-code, codex:compact, or a recipe file."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+from lorimer.errors import InputError
+from lorimer.harness.recipe import STOCK, Recipe, read_recipe
+from lorimer.harness.space import Harness
+
+_BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+
+
+@dataclass(frozen=True)
+class HarnessSpec:
+    """`source` is a white-box name, a built-in recipe's name, or the path of a recipe file."""
+
+    source: str
+    profile: str = STOCK
+
+    @classmethod
+    def parse(cls, text: str) -> "HarnessSpec":
+        if file := re.fullmatch(r"(.+\.toml)(?::([\w-]+))?", text.strip(), re.I):
+            return cls(file[1], file[2] or STOCK)
+        source, _, profile = text.strip().lower().partition(":")
+        if source in _BUILT_IN:
+            return cls(source, profile or STOCK)
+        try:
+            return cls(Harness.parse(text).name)
+        except InputError as error:
+            nearest = get_close_matches(source, _BUILT_IN, n=1)
+            others = (
+                f"did you mean {nearest[0]}?"
+                if nearest
+                else f"others are {', '.join(_BUILT_IN)} and .toml recipe files"
+            )
+            raise InputError(f"{error}; {others}") from error
+
+    def __str__(self) -> str:
+        return self.source if self.profile == STOCK else f"{self.source}:{self.profile}"
+
+    @property
+    def is_file(self) -> bool:
+        return self.source.lower().endswith(".toml")
+
+    @property
+    def name(self) -> str:
+        """As results show it. A file's folder is left out, so that a run can move."""
+        return str(HarnessSpec(Path(self.source).name, self.profile))
+
+    def recipe(self) -> Recipe | None:
+        path = Path(self.source).expanduser() if self.is_file else _BUILT_IN.get(self.source)
+        return read_recipe(path, self.profile) if path else None
+
+
+def name_of(text: str) -> str:
+    return HarnessSpec.parse(text).name
+
+
+def load_recipes(texts: Iterable[str]) -> dict[str, Recipe]:
+    """By name. White-box harnesses have none."""
+    recipes: dict[str, Recipe] = {}
+    for spec in map(HarnessSpec.parse, texts):
+        if (recipe := spec.recipe()) and recipes.setdefault(spec.name, recipe) != recipe:
+            raise InputError(f"two different recipe files are called {spec.name}; rename one")
+    return recipes

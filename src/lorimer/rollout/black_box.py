@@ -1,0 +1,140 @@
+"""Playing under someone else's harness, unchanged, inside the sandbox. Its exit code says little."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+
+from lorimer.errors import HarnessError, LorimerError
+from lorimer.gateway.api import Line, Switchboard
+from lorimer.gateway.budget import BudgetSpent
+from lorimer.gateway.core import ContextFull, Recording
+from lorimer.gateway.template import TemplateRefusal
+from lorimer.harness.install import installed
+from lorimer.harness.recipe import Recipe, fill_in
+from lorimer.rollout.outcome import Outcome
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, PROGRAMS_MOUNT, Guest, Sandbox
+
+_TASK_FILE = "task.md"
+_CLOCK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class BlackBox:
+    name: str
+    recipe: Recipe
+    programs: Path | None
+
+    async def play(
+        self,
+        sandbox: Sandbox,
+        recording: Recording,
+        instruction: str,
+        limits: Mapping[str, int],
+        on_call: Callable[[], None],
+    ) -> Outcome:
+        """`limits` are recipe variables. Raises HarnessError if the model was never heard."""
+        recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), Switchboard()
+        key = switchboard.connect(Line(recording, watch.hear_call, watch.hear_refusal))
+        variables = {
+            "GATEWAY_URL": f"http://127.0.0.1:{GATEWAY_PORT}",
+            "EPISODE_KEY": key,
+            "TASK_FILE": f"{GUEST_HOME}/{_TASK_FILE}",
+            "HARNESS_DIR": PROGRAMS_MOUNT,
+            "HARNESS_HOME": GUEST_HOME,
+            **{name: str(value) for name, value in limits.items()},
+        }
+        guest = Guest(
+            command=recipe.command,
+            env=variables | {name: fill_in(value, variables) for name, value in recipe.env.items()},
+            files={name: fill_in(text, variables) for name, text in recipe.files.items()}
+            | {_TASK_FILE: instruction},
+            programs=self.programs,
+            memory_mb=recipe.memory_mb,
+            serve=lambda listener: _serving(switchboard, key, listener),
+            stop=watch.stop,
+        )
+        clock = asyncio.create_task(watch.keep_time(recipe.start_seconds))
+        try:
+            result = await sandbox.host(guest)
+        finally:
+            clock.cancel()
+        if watch.failure:
+            raise watch.failure
+        if not recording.transcript:
+            raise HarnessError(
+                self.name, watch.why_unheard(result.exit_code, recipe.start_seconds), result.output
+            )
+        return Outcome(watch.ending(result.exit_code), recording.transcript)
+
+
+def install_black_boxes(recipes: Mapping[str, Recipe], say: Callable[[str], None]) -> dict[str, BlackBox]:
+    return {name: BlackBox(name, recipe, installed(recipe.install, say)) for name, recipe in recipes.items()}
+
+
+class _Watch:
+    """Stops the harness as soon as the outcome is settled: some would retry a refusal for minutes."""
+
+    def __init__(self, recording: Recording, on_call: Callable[[], None]) -> None:
+        self.stop = asyncio.Event()
+        self.failure: Exception | None = None
+        self._recording = recording
+        self._on_call = on_call
+        self._spent: str | None = None
+        self._last_refusal: Exception | None = None
+
+    def hear_call(self) -> None:
+        self._last_refusal = None
+        self._on_call()
+
+    def hear_refusal(self, error: Exception) -> None:
+        self._last_refusal = error
+        if isinstance(error, BudgetSpent):
+            self._spent = str(error)
+            self.stop.set()
+        elif isinstance(error, LorimerError) and not isinstance(error, TemplateRefusal):
+            self.failure = error
+            self.stop.set()
+
+    async def keep_time(self, start_seconds: float) -> None:
+        """Starting up has a limit of its own, and is not charged to the policy."""
+        deadline = asyncio.get_running_loop().time() + start_seconds
+        meter = self._recording.meter
+        while not meter.is_out_of_time and (meter.calls or asyncio.get_running_loop().time() < deadline):
+            await asyncio.sleep(_CLOCK_SECONDS)
+        self._spent = self._spent or "out of time"
+        self.stop.set()
+
+    def ending(self, exit_code: int) -> str:
+        if self._spent:
+            return self._spent
+        if isinstance(self._last_refusal, ContextFull):
+            return "context full"
+        return f"harness exited with {exit_code}" if exit_code else "finished"
+
+    def why_unheard(self, exit_code: int, start_seconds: float) -> str:
+        if isinstance(self._last_refusal, ContextFull):
+            return (
+                f"does not fit: {self._last_refusal}; raise episode.context_tokens or use a smaller profile"
+            )
+        if self._last_refusal:
+            return f"was refused by the gateway: {self._last_refusal}"
+        if self._spent:
+            return f"did not call the model within {start_seconds:g} s"
+        return f"exited with {exit_code} and never called the model"
+
+
+@asynccontextmanager
+async def _serving(switchboard: Switchboard, key: str, listener: socket.socket) -> AsyncIterator[None]:
+    runner = web.AppRunner(switchboard.application(), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield
+    finally:
+        switchboard.disconnect(key)
+        await runner.cleanup()

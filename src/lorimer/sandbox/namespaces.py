@@ -1,0 +1,129 @@
+"""One bubblewrap command: fresh namespaces over an episode's root folder."""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from shlex import quote
+from typing import BinaryIO
+
+from lorimer.config import SandboxConfig
+from lorimer.errors import InfrastructureError
+from lorimer.sandbox.base import GATEWAY_PORT, PROGRAMS_MOUNT, CommandResult, Guest
+from lorimer.sandbox.network import listen_inside
+from lorimer.sandbox.process import Limits, run_limited
+from lorimer.sandbox.rootfs import RootFolder
+from lorimer.tasks.dockerfile import Image
+
+_MEGABYTE = 1 << 20
+_LONGEST_COMMAND_BYTES = 100_000  # Linux refuses one argument over 128 KiB
+# The limit on processes counts threads, and a harness starts several for each core.
+_GUEST_THREADS = 64 + 8 * (os.cpu_count() or 1)
+_GUEST_OUTPUT_BYTES = 4000
+_GUEST_WATCH_SECONDS = 1.0
+_ISOLATION = (
+    *("--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL"),
+    *("--hostname", "sandbox", "--die-with-parent", "--new-session"),
+)
+_DEVICES = (
+    *("--proc", "/proc", "--dev", "/dev", "--remount-ro", "/dev"),
+    *("--size", str(64 * _MEGABYTE), "--tmpfs", "/dev/shm"),
+)
+
+
+class Namespaces:
+    def __init__(self, launcher: list[str], root: RootFolder, image: Image, limits: SandboxConfig) -> None:
+        self.root = root
+        self.limits = limits
+        self._launcher = launcher
+        self._image = image
+        self._has_started = False
+
+    async def run(
+        self, command: str, timeout: float, env: Mapping[str, str], output_bytes: int
+    ) -> CommandResult:
+        memory = self.limits.memory_mb
+        ulimits = f"-u {self.limits.processes} -d {memory * 1024}"
+        with os.fdopen(os.memfd_create("status"), "rb") as status:
+            return await self._run(
+                command, env, ulimits, Limits(timeout, memory * _MEGABYTE, output_bytes), status
+            )
+
+    async def host(self, guest: Guest, env: Mapping[str, str]) -> CommandResult:
+        """Its memory is only watched: JavaScript runtimes reserve far more than they use."""
+        memory = (self.limits.memory_mb + guest.memory_mb) * _MEGABYTE
+        limits = Limits(None, memory, _GUEST_OUTPUT_BYTES, _GUEST_WATCH_SECONDS, guest.stop)
+        ulimits = f"-u {self.limits.processes + _GUEST_THREADS}"
+        mounts = ["--ro-bind", str(guest.programs), PROGRAMS_MOUNT] if guest.programs else []
+        async with AsyncExitStack() as stack:
+            status = stack.enter_context(os.fdopen(os.memfd_create("status"), "rb"))
+            held, release = os.pipe()
+            stack.callback(os.close, held)
+            stack.callback(os.close, release)
+            options = [*mounts, "--block-fd", str(held)]
+            running = asyncio.create_task(
+                self._run(guest.command, {**env, **guest.env}, ulimits, limits, status, options, [held])
+            )
+            try:
+                if pid := await _first_process(status, running):
+                    try:
+                        listener = stack.enter_context(await listen_inside(pid, GATEWAY_PORT))
+                    except InfrastructureError:
+                        await asyncio.wait([running], timeout=1)  # if bubblewrap gave up, it knows why
+                        if not running.done():
+                            raise
+                    else:
+                        await stack.enter_async_context(guest.serve(listener))
+                        os.write(release, b".")
+                return await running
+            finally:
+                if running.cancel():
+                    with suppress(asyncio.CancelledError):
+                        await running
+
+    async def _run(
+        self,
+        command: str,
+        env: Mapping[str, str],
+        ulimits: str,
+        limits: Limits,
+        status: BinaryIO,
+        options: Sequence[str] = (),
+        pass_fds: Sequence[int] = (),
+    ) -> CommandResult:
+        command = command.replace("\0", "")
+        if len(command.encode(errors="replace")) > _LONGEST_COMMAND_BYTES:
+            return CommandResult("the command is too long", exit_code=126)
+        setup = f"ulimit -c 0 {ulimits} -f {self.limits.file_mb * 1024}; cd {quote(self._image.workdir)}; "
+        variables = [word for pair in {**self._image.env, **env}.items() for word in ("--setenv", *pair)]
+        self.root.path.chmod(0o755)
+        arguments = [
+            *(*self._launcher, *_ISOLATION, *self.root.mounts, *_DEVICES, *options, *variables),
+            *("--json-status-fd", str(status.fileno())),
+            *("/bin/bash", "-c", setup + 'eval "set --; $1"', "bash", command),
+        ]
+        try:
+            result = await run_limited(arguments, limits, [status.fileno(), *pass_fds])
+        except OSError as error:
+            raise InfrastructureError(f"the sandbox did not start: {error}") from error
+        # bubblewrap reports an exit code only for a command that it started; its own failure is 1.
+        failed_to_start = result.exit_code == 1 and b"exit-code" not in _written(status)
+        # Once a sandbox has worked, a failure to start bash in it can be the agent's doing.
+        if failed_to_start and not (self._has_started and "execvp" in result.output):
+            raise InfrastructureError(f"the sandbox did not start: {result.output.strip()}")
+        self._has_started = True
+        return result
+
+
+async def _first_process(status: BinaryIO, running: "asyncio.Task[CommandResult]") -> int | None:
+    while not running.done():
+        line, is_whole, _ = _written(status).partition(b"\n")
+        if is_whole:
+            return int(json.loads(line)["child-pid"])
+        await asyncio.wait([running], timeout=0.005)
+    return None
+
+
+def _written(status: BinaryIO) -> bytes:
+    return os.pread(status.fileno(), 4096, 0)
