@@ -131,6 +131,8 @@ class TeacherConfig(Section):
             raise ValueError("a teacher needs both url and model")
         if self.url and not re.match(r"https?://\w|https?://\[", self.url):
             raise ValueError("url should be like http://host:8000/v1")
+        if re.match(r"https?://[^/]*@", self.url):
+            raise ValueError("url is stored with the run, so it cannot hold a password; use api_key_env")
         if self.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise ValueError("api_key_env is the name of an environment variable, never the key itself")
         return self

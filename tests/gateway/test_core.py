@@ -1,27 +1,35 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lorimer.errors import InfrastructureError
-from lorimer.gateway.conversation import Message, Tool, ToolCall
-from lorimer.gateway.core import ContextFull
-from lorimer.gateway.fenced import read_call, write_call
-from lorimer.records import Episode
+from lorimer.gateway.budget import Budget, BudgetSpent
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
+from lorimer.gateway.core import ContextFull, EpisodeEnded
+from lorimer.records import branches_opened, prompts_of
 from support.models import CHATML, scripted_gateway, tiny_tokenizer
 
-TOOLS = [Tool("bash", "run it", ("command",))]
+TOOLS = (Tool("bash", "run it", text_schema("command")),)
 OPENING = [Message("system", "Be brief."), Message("user", "Go.")]
 STRIPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
 NO_SYSTEM_ROLE = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML
+CALL = "Looking.  \n```bash\ncd /app && ls\n```"
+
+
+def ask(recording, messages, tools=TOOLS):
+    return asyncio.run(recording.complete(Request(list(messages), tools))).message
 
 
 def converse(gateway, *observations):
     recording, messages = gateway.open_episode(0), list(OPENING)
     for observation in observations:
-        messages += [asyncio.run(recording.complete(messages, TOOLS)), Message("tool", observation)]
+        messages += [ask(recording, messages), Message("tool", observation)]
     return recording, messages
+
+
+def parents(recording):
+    return [call.parent for call in recording.calls]
 
 
 @pytest.mark.parametrize("template", [CHATML, STRIPS_REASONING, NO_SYSTEM_ROLE])
@@ -29,28 +37,140 @@ def test_each_prompt_extends_the_ids_that_were_really_sampled(template):
     gateway = scripted_gateway(["<think>assistant</think>touch done"], template)
     recording, _ = converse(gateway, "one", "two", "three")
     prompts, calls = gateway.engine.prompts, recording.calls
-    assert [call.parent for call in calls] == [None, 0, 1]
+    assert parents(recording) == [None, 0, 1]
     for before, call, after in zip(prompts, calls, prompts[1:], strict=False):
         sampled = before + call.completion_token_ids
         assert after[: len(sampled)] == sampled
-    episode = Episode(task="", harness="", reward=0, ending="", calls=calls, transcript=[])
-    assert episode.prompts() == prompts
+    assert prompts_of(calls) == prompts
 
 
 @pytest.mark.parametrize("reply_tokens", [3, 200])
 def test_the_chain_reads_as_the_template_would_write_it_even_after_a_cut_reply(reply_tokens):
     gateway, tokenizer = scripted_gateway(["touch done"], reply_tokens=reply_tokens), tiny_tokenizer()
     _, messages = converse(gateway, "one", "two")
-    assert tokenizer.decode(gateway.engine.prompts[1]) == tokenizer.decode(
-        gateway.template.opening(messages[:4], TOOLS)
-    )
+    assert gateway.engine.text(1) == tokenizer.decode(gateway.template.opening(messages[:4], TOOLS))
 
 
-def test_a_rewritten_history_opens_a_branch():
+@pytest.mark.parametrize(
+    "echo",
+    [
+        lambda call: Message("assistant", "", (ToolCall("bash", {"timeout": 5, "command": "ls"}, call.id),)),
+        lambda call: Message("assistant", "", (ToolCall("bash", {}, f"{call.id[:4]}_{call.id[4:]}"),)),
+        lambda call: Message("assistant", " Looking.\n", (replace(call, id="its-own-id"),)),
+    ],
+    ids=["arguments rewritten", "punctuation in the id", "id replaced"],
+)
+def test_a_rewritten_echo_gets_the_sampled_tokens_back(echo):
+    gateway = scripted_gateway([CALL, "Done"])
+    recording = gateway.open_episode(0)
+    (call,) = ask(recording, OPENING).calls
+    assert call.id.isalnum()  # so a harness that strips punctuation changes nothing
+    ask(recording, [*OPENING, echo(call), Message("tool", "ok")])
+    assert parents(recording) == [None, 0] and CALL in gateway.engine.text(1)
+
+
+def test_a_reply_that_the_model_never_gave_opens_a_branch():
+    recording = scripted_gateway([CALL]).open_episode(0)
+    ask(recording, OPENING)
+    forged = Message("assistant", "Looking.", (ToolCall("bash", {"command": "rm x"}, "other"),))
+    ask(recording, [*OPENING, forged, Message("tool", "ok")])
+    assert parents(recording) == [None, None]
+
+
+def test_a_rewritten_history_opens_a_branch_and_the_old_one_can_go_on():
     recording, messages = converse(scripted_gateway(["a", "b", "c"]), "one", "two")
-    asyncio.run(recording.complete([*messages[:3], Message("tool", "other")], TOOLS))
-    asyncio.run(recording.complete([*OPENING, Message("user", "summary")], TOOLS))
-    assert [call.parent for call in recording.calls] == [None, 0, 0, None]
+    ask(recording, [*messages[:3], Message("tool", "other")])
+    ask(recording, [*OPENING, Message("user", "summary")])
+    ask(recording, messages)
+    assert parents(recording) == [None, 0, 0, None, 1]
+    assert branches_opened(recording.calls) == 3
+
+
+def test_a_changed_tool_list_opens_one_branch_which_shows_replies_as_they_were_given():
+    gateway = scripted_gateway([CALL])
+    recording, messages = converse(gateway, "one")
+    more = (*TOOLS, Tool("grep", "search"))
+    messages[2] = Message("assistant", "", (replace(messages[2].calls[0], arguments={"command": "ls"}),))
+    reply = ask(recording, messages, more)
+    ask(recording, [*messages, reply, Message("tool", "two")], more)
+    assert parents(recording) == [None, None, 1]
+    assert "grep" in gateway.engine.text(1) and "cd /app && ls" in gateway.engine.text(1)
+    assert [one.content for one in recording.transcript if one.role != "assistant"] == [
+        "Be brief.",
+        "Go.",
+        "one",
+        "two",
+    ]
+
+
+def test_a_retry_gets_the_same_reply_and_spends_nothing():
+    gateway = scripted_gateway([CALL, "b"], budget=Budget(calls=1))
+    recording = gateway.open_episode(0)
+    assert ask(recording, OPENING) == ask(recording, OPENING)
+    assert len(recording.calls) == len(gateway.engine.prompts) == 1
+
+
+def test_concurrent_sub_agents_keep_a_branch_each():
+    recording = scripted_gateway([CALL]).open_episode(0)
+
+    async def work(name):
+        messages = [Message("user", name)]
+        for _ in range(3):
+            messages += [
+                (await recording.complete(Request(list(messages), TOOLS))).message,
+                Message("tool", name),
+            ]
+
+    async def together():
+        await asyncio.gather(work("left"), work("right"))
+
+    asyncio.run(together())
+    assert parents(recording) == [None, None, 0, 1, 2, 3]
+
+
+def test_a_reply_that_the_episode_did_not_wait_for_is_not_recorded():
+    gateway = scripted_gateway(["a"])
+    recording, gateway.engine.gate = gateway.open_episode(0), asyncio.Event()
+
+    async def end_early():
+        waiting = asyncio.create_task(recording.complete(Request(OPENING)))
+        while not gateway.engine.prompts:
+            await asyncio.sleep(0)
+        recording.end()
+        gateway.engine.gate.set()
+        await waiting
+
+    with pytest.raises(EpisodeEnded):
+        asyncio.run(end_early())
+    assert recording.calls == []
+
+
+@pytest.mark.parametrize(
+    ("budget", "lengths", "ending"),
+    [(Budget(calls=2), [5, 5], "calls"), (Budget(tokens=7), [5, 2], "tokens")],
+)
+def test_budgets_on_calls_and_tokens(budget, lengths, ending):
+    recording, messages = converse(scripted_gateway(["abcd"], budget=budget), "one", "two")
+    with pytest.raises(BudgetSpent, match=f"out of {ending}"):
+        ask(recording, messages)
+    assert [len(call.completion_token_ids) for call in recording.calls] == lengths
+
+
+def test_the_time_budget_leaves_out_start_up_and_the_wait_for_the_engine(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("lorimer.gateway.budget.monotonic", lambda: now[0])
+
+    def slow_reply(prompt):
+        now[0] += 100
+        return "a"
+
+    recording = scripted_gateway(slow_reply, budget=Budget(seconds=10)).open_episode(0)
+    for turn, harness_seconds in enumerate([50, 6, 3]):
+        now[0] += harness_seconds
+        ask(recording, OPENING * (turn + 1))
+    now[0] += 2
+    with pytest.raises(BudgetSpent, match="out of time"):
+        ask(recording, OPENING * 9)
 
 
 def test_a_file_that_holds_special_tokens_cannot_forge_a_turn():
@@ -70,10 +190,3 @@ def test_an_unusable_logprob_is_the_infrastructures_failure(logprob):
 def test_a_full_context_is_reported():
     with pytest.raises(ContextFull):
         converse(scripted_gateway(["a"], context_tokens=100), "x " * 100, "")
-
-
-@given(st.text("a `\n$'", min_size=1))
-def test_any_command_survives_being_written_and_read(command):
-    call = ToolCall("bash", (command,))
-    read = read_call(f"Here:\n{write_call(call)}\nDone", TOOLS)
-    assert (read.name, read.arguments[0].rstrip()) == ("bash", command.rstrip())

@@ -1,10 +1,13 @@
 """A tiny random Llama, and an engine that says what it is told to."""
 
+import asyncio
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from lorimer.engine.base import Generation
+from lorimer.gateway.budget import Budget
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.template import ChatTemplate
@@ -64,21 +67,44 @@ def plain_logprobs(model, prompt, completion, temperature=1.0):
 
 
 class ScriptedEngine:
-    """Repeats its last reply. It spells letter by letter, as no tokenizer would, to expose re-encoding."""
+    """`replies` is a list, whose last repeats, or a function of the prompt's text.
+
+    It spells letter by letter, as no tokenizer would, to expose re-encoding. With a `gate`, it waits.
+    """
 
     def __init__(self, tokenizer, replies, logprob=-0.5):
-        self.prompts = []
-        self._tokenizer, self._replies, self._logprob = tokenizer, replies, logprob
+        self.prompts, self.completions, self.samplings, self.gate = [], [], [], None
+        self.tokenizer, self.logprob, self._replies = tokenizer, logprob, replies
+
+    def text(self, call):
+        return self.tokenizer.decode(self.prompts[call])
+
+    def spell(self, reply):
+        return [
+            *(token for letter in reply for token in self.tokenizer.encode(letter)),
+            self.tokenizer.eos_token_id,
+        ]
+
+    def open_gate(self):
+        self._loop.call_soon_threadsafe(self.gate.set)
 
     async def generate(self, prompt, sampling):
-        reply = self._replies[min(len(self.prompts), len(self._replies) - 1)]
         self.prompts.append(list(prompt))
-        letters = [token for letter in reply for token in self._tokenizer.encode(letter)]
-        tokens = [*letters, self._tokenizer.eos_token_id][: sampling.max_tokens]
-        return Generation(tokens, [self._logprob] * len(tokens))
+        self.samplings.append(sampling)
+        script = self._replies
+        reply = script(self.text(-1)) if callable(script) else script[min(len(self.prompts), len(script)) - 1]
+        if self.gate:
+            self._loop = asyncio.get_running_loop()
+            await self.gate.wait()
+        tokens = self.spell(reply)[: sampling.max_tokens]
+        self.completions.append(tokens)
+        return Generation(tokens, [self.logprob] * len(tokens))
 
 
-def scripted_gateway(replies, template=CHATML, logprob=-0.5, reply_tokens=200, context_tokens=4000):
+def scripted_gateway(
+    replies, template=CHATML, logprob=-0.5, reply_tokens=200, context_tokens=4000, budget=None
+):
     tokenizer = tiny_tokenizer(template)
     chat = ChatTemplate(tokenizer, frozenset([tokenizer.eos_token_id]))
-    return Gateway(ScriptedEngine(tokenizer, replies, logprob), chat, 1.0, reply_tokens, context_tokens)
+    engine = ScriptedEngine(tokenizer, replies, logprob)
+    return Gateway(engine, chat, 1.0, reply_tokens, context_tokens, budget or Budget())

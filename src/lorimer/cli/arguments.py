@@ -8,6 +8,8 @@ from typing import Any
 from lorimer.stages.names import STAGES
 from lorimer.tasks.families import FAMILIES
 
+EPISODE_KINDS = ("demonstration", "training", "evaluation")
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -37,6 +39,14 @@ def _add_runs(commands: Any) -> None:
     _json(status)
     report = _command(commands, "report", "inspect:report", "write RUN/report.html from what is finished")
     report.add_argument("run", metavar="RUN")
+    export = _command(commands, "export", "export:export", "write a run's episodes as ATIF or Parquet")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument("--format", required=True, choices=["atif", "parquet"])
+    export.add_argument(
+        "--out", required=True, metavar="PATH", help="a new folder for atif, a new file for parquet"
+    )
+    export.add_argument("--kind", action="append", choices=EPISODE_KINDS, help="repeatable (default: all)")
+    export.add_argument("--passed", action="store_true", help="only episodes that passed")
 
 
 def _add_eval(commands: Any) -> None:

@@ -1,9 +1,9 @@
 """What an episode may spend. Harnesses do not honour step limits alike, so the gateway counts."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Meter:
         finally:
             self._waiting -= 1
             if not self._waiting:
-                self._running_since = time.monotonic()
+                self._running_since = monotonic()
 
     def _elapsed(self) -> float:
-        return self._seconds + (0 if self._running_since is None else time.monotonic() - self._running_since)
+        return self._seconds + (0 if self._running_since is None else monotonic() - self._running_since)

@@ -121,7 +121,8 @@ class Recording:
             self._replies[key] = asyncio.create_task(self._answer(request, place))
             self._replies[key].add_done_callback(lambda task: self._forget_failure(key, task))
         reply = self._replies[key]
-        await asyncio.wait([reply])  # unlike awaiting the task, this does not cancel it with the caller
+        if not reply.done():
+            await asyncio.wait([reply])  # unlike awaiting the task, this does not cancel it with the caller
         if reply.cancelled():
             raise EpisodeEnded
         return reply.result()

@@ -12,10 +12,13 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """With `starts_thinking`, the prompt itself ends in the tag that opens the reasoning."""
+    """`thinking` is what goes before and after the reasoning, for a model that reasons.
+
+    With `starts_thinking`, the prompt itself ends in the tag that opens it.
+    """
 
     tool_format: ToolFormat
-    reasons: bool = False
+    thinking: tuple[str, str] | None = None
     starts_thinking: bool = False
 
     def read(self, text: str, tools: Sequence[Tool], max_calls: int | None = None) -> Message:
@@ -35,9 +38,7 @@ class ReplyFormat:
     def write(self, message: Message, tools: Sequence[Tool]) -> str:
         """What the model would have sampled to say this."""
         said = self.write_without_reasoning(message, tools)
-        if self.starts_thinking:
-            return f"{message.reasoning}\n{END_THINK}\n\n{said}"
-        return f"{THINK}\n{message.reasoning}\n{END_THINK}\n\n{said}" if self.reasons else said
+        return said if self.thinking is None else message.reasoning.join(self.thinking) + said
 
     def write_without_reasoning(self, message: Message, tools: Sequence[Tool]) -> str:
         calls = [self.tool_format.write(call, tools) for call in message.calls]

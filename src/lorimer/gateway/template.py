@@ -39,13 +39,9 @@ class ChatTemplate:
         self._not_for_text = _any_of(special | {token.content for token in added if token.content in MARKERS})
         self._not_for_replies = _any_of(special - set(MARKERS))
         self._has_system_role = _REPLY in self._probe([{"role": "system", "content": _REPLY}, _QUESTION])
-        prompt = self._probe([_QUESTION]).rstrip()
-        thought = {"role": "assistant", "content": "b", "reasoning_content": _REPLY}
-        reasons = re.search(rf"{THINK}\s*{_REPLY}", self._probe([_QUESTION, thought])) is not None
+        prompt = self._probe([_QUESTION])
         self.replies = ReplyFormat(
-            self._native_format() or Fenced(),
-            reasons=reasons and not prompt.endswith(END_THINK),
-            starts_thinking=prompt.endswith(THINK),
+            self._native_format() or Fenced(), self._thinking(prompt), prompt.rstrip().endswith(THINK)
         )
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
@@ -119,6 +115,14 @@ class ChatTemplate:
             return self._apply(turns, tools)
         except TemplateRefusal:
             return ""
+
+    def _thinking(self, prompt: str) -> tuple[str, str] | None:
+        """How the template wraps reasoning, to the very whitespace, from where the prompt leaves off."""
+        shown = self._probe([_QUESTION, {"role": "assistant", "content": _CUT, "reasoning_content": _REPLY}])
+        wrapped = re.match(rf"{re.escape(prompt)}(.*){_REPLY}(\s*{END_THINK}\s*){_CUT}", shown, re.S)
+        if wrapped:
+            return wrapped[1], wrapped[2]
+        return ("", f"\n{END_THINK}\n\n") if prompt.rstrip().endswith(THINK) else None
 
     def _native_format(self) -> ToolFormat | None:
         """The format in which the template writes a call, provided that it also shows tools and results."""

@@ -1,7 +1,5 @@
 """report.html: one file, with no scripts and nothing to fetch."""
 
-from typing import Any
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lorimer.config import BUILTIN
@@ -13,8 +11,6 @@ from lorimer.stages.assignments import trained_harnesses
 from lorimer.stages.run import Run
 from lorimer.tasks.families.content import numbers, vocabulary
 from lorimer.text import counted
-
-_MAY_HOLD_A_PASSWORD: dict[str, Any] = {"tracking": {"uri"}, "warm_start": {"teacher": {"url"}}}
 
 
 def render_report(run: Run) -> str:
@@ -30,7 +26,7 @@ def render_report(run: Run) -> str:
     steps = [step for one in rounds for step in one.steps]
     return environment.get_template("report.html.jinja").render(
         config=config,
-        settings=flatten(config.model_dump(exclude=_MAY_HOLD_A_PASSWORD)),
+        settings=flatten(config.model_dump(exclude={"tracking": {"uri"}})),  # a URI may hold a password
         is_builtin=config.tasks == BUILTIN,
         is_finished=run.ledger.is_done(run.graph.checkpoints[-1].scored_by),
         split=split,

@@ -1,0 +1,1 @@
+"""A run's episodes, in formats that other tools read."""

@@ -1,0 +1,80 @@
+"""ATIF, the trajectory format that Harbor's viewers read: one file for each episode."""
+
+import json
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lorimer.export.episodes import Entry
+from lorimer.records import Episode, Utterance, branches_opened
+
+_Json = dict[str, Any]
+_SOURCES = {"system": "system", "user": "user", "tool": "user", "assistant": "agent"}
+
+
+def write_atif(entries: Iterable[Entry], model: str, folder: Path) -> None:
+    folder.mkdir()
+    for entry in entries:
+        text = json.dumps(trajectory(entry.id, entry.episode, model), ensure_ascii=False)
+        (folder / f"{entry.id}.json").write_text(text, encoding="utf-8")
+
+
+def trajectory(name: str, episode: Episode, model: str) -> _Json:
+    """ATIF's steps are a list, so each model call's step names the call whose branch it continues."""
+    steps, prompts = _steps(episode), episode.prompts()
+    return {
+        "schema_version": "ATIF-v1.8",
+        "session_id": name,
+        "agent": {"name": episode.harness, "version": f"lorimer {version('lorimer')}", "model_name": model},
+        "steps": steps,
+        "final_metrics": {
+            "total_prompt_tokens": sum(map(len, prompts)),
+            "total_completion_tokens": sum(len(call.completion_token_ids) for call in episode.calls),
+            "total_steps": len(steps),
+        },
+        "extra": {
+            "task": episode.task,
+            "reward": episode.reward,
+            "ending": episode.ending,
+            "branches": branches_opened(episode.calls),
+        },
+    }
+
+
+def _steps(episode: Episode) -> list[_Json]:
+    steps: list[_Json] = []
+    step_of_tool_call: dict[str, _Json] = {}
+    prompts = episode.prompts()
+    for said in episode.transcript:
+        if said.role == "tool" and (caller := step_of_tool_call.get(said.answers)):
+            result = {"source_call_id": said.answers, "content": said.text}
+            caller.setdefault("observation", {"results": []})["results"].append(result)
+            continue
+        step = {"step_id": len(steps) + 1, "source": _SOURCES[said.role], "message": said.text}
+        if said.role == "assistant":
+            step |= _agent_fields(said, episode, prompts)
+            step_of_tool_call |= {call.id: step for call in said.tool_calls}
+        steps.append(step)
+    # ATIF needs a step, even for an episode that ended before any message.
+    return steps or [{"step_id": 1, "source": "system", "message": episode.ending}]
+
+
+def _agent_fields(said: Utterance, episode: Episode, prompts: list[list[int]]) -> _Json:
+    fields: _Json = {"reasoning_content": said.reasoning} if said.reasoning else {}
+    if said.tool_calls:
+        fields["tool_calls"] = [
+            {"tool_call_id": call.id, "function_name": call.name, "arguments": call.arguments}
+            for call in said.tool_calls
+        ]
+    if said.call is None:
+        return fields | {"is_copied_context": True}
+    call, prompt = episode.calls[said.call], prompts[said.call]
+    metrics = {
+        "prompt_tokens": len(prompt),
+        "completion_tokens": len(call.completion_token_ids),
+        "prompt_token_ids": prompt,
+        "completion_token_ids": call.completion_token_ids,
+        **({"logprobs": call.logprobs} if call.logprobs else {}),
+    }
+    return fields | {"metrics": metrics, "extra": {"call": said.call, "parent": call.parent}}

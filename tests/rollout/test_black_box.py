@@ -1,0 +1,120 @@
+import asyncio
+import socket
+
+import psutil
+import pytest
+
+from lorimer.errors import HarnessError, InfrastructureError, InputError
+from lorimer.gateway.budget import Budget
+from lorimer.rollout.oracle import oracle
+from lorimer.rollout.room import Room
+from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced, parents, play, results
+from support.models import scripted_gateway
+
+SOLVE = fenced("sh", "echo plum > out.txt")
+
+
+def recipe(folder, text=LOOP_RECIPE):
+    (folder / "mine.toml").write_text(text)
+    return folder / "mine.toml"
+
+
+def test_a_recipe_file_alone_adds_a_harness_and_the_task_stays_text(tmp_path):
+    gateway = scripted_gateway([fenced("sh", "cat note.txt"), SOLVE, "Done"])
+    episode = play(tmp_path, recipe(tmp_path), gateway)
+    assert (episode.harness, episode.reward, episode.ending) == ("mine.toml", 1, "finished")
+    assert parents(episode) == [None, 0, 1] and results(episode)[0] == "Write plum to out.txt"
+    assert NOTE_TASK["instruction.md"].strip() in gateway.engine.text(0)
+
+
+def test_the_sandbox_reaches_its_own_episode_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOST_SECRET", "hunter2")
+    with socket.create_server(("127.0.0.1", 0)) as outside:
+        probes = [
+            f"python3 -c 'import socket; socket.create_connection((\"127.0.0.1\", {outside.getsockname()[1]}))'",
+            'python3 -c \'import os, urllib.request as r; r.urlopen(os.environ["GATEWAY_URL"] + "/episodes", b"")\'',
+            "tail -n +3 /proc/net/dev | cut -d: -f1",
+            "env; ls /tests",
+        ]
+        gateway = scripted_gateway([*(fenced("sh", probe) for probe in probes), "Done"])
+        server, admin, interfaces, surroundings = results(play(tmp_path, recipe(tmp_path), gateway))
+    assert "Connection refused" in server and "404" in admin and interfaces.split() == ["lo"]
+    assert "hunter2" not in surroundings and "No such file" in surroundings
+
+
+@pytest.mark.parametrize(
+    ("replies", "settings", "ending"),
+    [
+        ([SOLVE], {"budget": Budget(calls=2)}, "out of calls"),
+        ([SOLVE], {"budget": Budget(tokens=40)}, "out of tokens"),
+        ([fenced("sh", "echo plum > out.txt; sleep 7654")], {"budget": Budget(seconds=3)}, "out of time"),
+        ([SOLVE, fenced("sh", "seq 5000")], {}, "context full"),
+        ([SOLVE, fenced("sh", "kill -9 $PPID")], {}, "harness exited with 137"),
+    ],
+)
+def test_whatever_the_policy_does_is_scored_by_the_tests_alone(tmp_path, replies, settings, ending):
+    episode = play(tmp_path, recipe(tmp_path), scripted_gateway(replies, **settings))
+    assert (episode.reward, episode.ending) == (1, ending)
+    assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "7654"]]
+
+
+def test_max_turns_bounds_a_harness_that_has_no_other_budget(tmp_path):
+    assert len(play(tmp_path, recipe(tmp_path), scripted_gateway([SOLVE]), max_turns=2).calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            'command = "no-such-agent"',
+            r"exited with 127 and never called the model(?s:.*)no-such-agent: command not found",
+        ),
+        ('command = "echo Please log in; echo plum > out.txt"', r"exited with 0 (?s:.*)Please log in"),
+        ('command = "echo Waiting; sleep 600"\nstart_seconds = 2', r"within 2 s(?s:.*)Waiting"),
+        (LOOP_RECIPE.replace('"user"', '"wizard"'), r"refused by the gateway: messages.0.role(?s:.*)400"),
+        (LOOP_RECIPE.replace(".read()", ".read() * 500"), r"does not fit.*context holds 4000"),
+    ],
+    ids=["will not start", "never calls", "hangs", "is refused", "does not fit"],
+)
+def test_a_harness_that_never_gets_a_reply_fails_with_its_last_output_and_no_score(tmp_path, text, words):
+    with pytest.raises(HarnessError, match=words):
+        play(tmp_path, recipe(tmp_path, text), scripted_gateway(["Done"]))
+
+
+def test_an_engine_that_fails_midway_leaves_the_episode_without_a_score(tmp_path):
+    def fail_second(prompt):
+        if prompt.count("assistant") > 1:
+            raise InfrastructureError("the engine is down")
+        return SOLVE
+
+    with pytest.raises(InfrastructureError, match="the engine is down"):
+        play(tmp_path, recipe(tmp_path), scripted_gateway(fail_second))
+
+
+def test_the_oracle_demonstrates_through_a_recipes_shell_tool(tmp_path):
+    episode = play(tmp_path, recipe(tmp_path), scripted_gateway([]), demonstrator=oracle)
+    assert episode.reward == 1 and [said.written for said in episode.transcript if said.written] == [
+        SOLVE,
+        "Done",
+    ]
+    unnamed = recipe(tmp_path, LOOP_RECIPE.replace('shell_tool = "sh"', ""))
+    with pytest.raises(InputError, match=r"shell_tool must name.*offers sh"):
+        play(tmp_path, unnamed, scripted_gateway([]), demonstrator=oracle)
+
+
+def test_harnesses_too_large_to_run_together_take_turns():
+    inside = []
+
+    async def stay(room):
+        async with room.for_harness(10**9) as has_started:
+            has_started()
+            inside.append("in")
+            await asyncio.sleep(0.01)
+            inside.append("out")
+
+    async def three():
+        room = Room()
+        await asyncio.gather(stay(room), stay(room), stay(room))
+
+    asyncio.run(three())
+    assert inside == ["in", "out"] * 3

@@ -1,0 +1,98 @@
+"""The real programs, from their makers' packages, against a scripted model."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from lorimer.records import branches_opened
+from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, parents, play, results
+from support.models import scripted_gateway
+
+MINI_SWE_AGENT = Path(__file__).parents[2] / "examples/harnesses/mini-swe-agent.toml"
+ROOMY = {"reply_tokens": 400, "context_tokens": 200_000}
+WRITE = "cd /app && echo plum > out.txt  "
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("harness", "tool", "ending"),
+    [
+        ("claude-code", "Bash", "Done"),
+        ("claude-code:compact", "Bash", "Done"),
+        ("codex", "exec_command", "Done"),
+        ("codex:compact", "exec_command", "Done"),
+        slow("openclaw:compact", "exec", "Done"),
+        slow(MINI_SWE_AGENT, "bash", fenced("bash", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")),
+    ],
+    ids=lambda value: str(value).rpartition("/")[2][:20],
+)
+def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harness, tool, ending):
+    replies = [
+        f"<think>Look first.</think>Two looks. \n{fenced(tool, 'cat note.txt')}\n{fenced(tool, 'ls')}",
+        fenced("no_such_tool", "x"),
+        f"\n\n{fenced(tool, WRITE)}",
+        ending,
+    ]
+    gateway = scripted_gateway(replies, **ROOMY)
+    episode = play(tmp_path, harness, gateway)
+    assert (episode.reward, episode.ending) == (1, "finished")
+    assert "Write plum to out.txt" in results(episode)[0] and "don't run $(this)" in gateway.engine.text(0)
+    assert "no_such_tool" in gateway.engine.text(2).rpartition("<|im_start|>user")[2]
+    assert parents(episode) == [None, 0, 1, 2]
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.slow
+def test_stock_openclaw_moves_a_message_so_each_call_opens_a_branch(tmp_path):
+    gateway = scripted_gateway([fenced("exec", "cat note.txt"), fenced("exec", WRITE), "Done"], **ROOMY)
+    episode = play(tmp_path, "openclaw", gateway)
+    assert (episode.reward, parents(episode)) == (1, [None, None, None])
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.parametrize(
+    ("harness", "tool"), [("claude-code:compact", "Bash"), ("codex:compact", "exec_command")]
+)
+def test_a_full_context_makes_the_harness_compact_and_go_on_in_a_new_branch(tmp_path, harness, tool):
+    def model(prompt):
+        if "summar" in prompt.rpartition("<|im_start|>user")[2].lower() and "HALFWAY" not in prompt:
+            return "<summary>HALFWAY</summary>"
+        if "HALFWAY" not in prompt:
+            return fenced(tool, "seq 1000 1400")
+        return "Done" if "echo plum" in prompt else fenced(tool, WRITE)
+
+    gateway = scripted_gateway(model, reply_tokens=400, context_tokens=16_000)
+    episode = play(tmp_path, harness, gateway, max_turns=30)
+    print(parents(episode), [len(one) for one in gateway.engine.prompts], episode.ending)
+    assert (episode.reward, episode.ending) == (1, "finished")
+    written = [said.written for said in episode.transcript if said.written]
+    summary = written.index("<summary>HALFWAY</summary>")
+    assert summary > 2 and parents(episode)[:summary] == [None, *range(summary - 1)]
+    assert parents(episode)[summary + 1 :] == [None, summary + 1]
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+def test_claude_codes_concurrent_sub_agents_get_a_branch_each(tmp_path):
+    def delegate(job):
+        return fenced(
+            "Agent", json.dumps({"description": job, "prompt": f"JOB {job}", "run_in_background": False})
+        )
+
+    def model(prompt):
+        if "PLEASE-DELEGATE" in prompt:
+            return "Done"
+        for job, command in (("look", "cat note.txt"), ("write", WRITE)):
+            if f"JOB {job}" in prompt:
+                return f"{job} is done" if command in prompt else fenced("Bash", command)
+        return f"PLEASE-DELEGATE\n{delegate('look')}\n{delegate('write')}"
+
+    gateway = scripted_gateway(model, **ROOMY)
+    episode = play(tmp_path, "claude-code", gateway)
+    print(parents(episode), [(s.role, s.whole_text[-150:]) for s in episode.transcript])
+    assert (episode.reward, len(episode.calls), branches_opened(episode.calls)) == (1, 6, 3)
+    assert parents(episode).count(None) == 3 and parents(episode)[-1] == 0
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
