@@ -13,5 +13,5 @@ COPY pipelines /source/pipelines
 COPY src /source/src
 RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && rm -rf /source
 
-# On the shared volume, so that a model is downloaded once for all stages.
-ENV HF_HOME=/lorimer/huggingface
+# On the shared volume, so that a model or a harness is downloaded once for all stages.
+ENV HF_HOME=/lorimer/huggingface LORIMER_CACHE=/lorimer/cache
