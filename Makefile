@@ -2,16 +2,19 @@ PYTHON ?= python3
 NAME ?= step
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench sandbox
+.PHONY: install demo test test-slow lint bench sandbox
 
 install: sandbox .venv/.installed
 
 demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
 
-# Most tests use tiny models, which a second thread only slows down.
+# Most tests use tiny models, so cores are better spent on more processes than on threads.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
+
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow
 
 lint: .venv/.installed
 	$(BIN)/ruff check

@@ -1,6 +1,5 @@
 import asyncio
 from functools import cache
-from importlib.metadata import distribution
 
 import orjson
 import pytest
@@ -13,7 +12,7 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import NATIVE_FORMATS, Glm, Llama, QwenJson, QwenXml
 from lorimer.gateway.replies import ReplyFormat
 from lorimer.gateway.template import ChatTemplate
-from support.models import ScriptedEngine, tiny_tokenizer
+from support.models import ScriptedEngine, chat_template_of, tiny_tokenizer
 
 KINDS = {"path": "string", "lines": "array", "count": "integer", "force": "boolean"}
 EDIT = Tool("edit", "change a file", {"properties": {name: {"type": kind} for name, kind in KINDS.items()}})
@@ -21,7 +20,7 @@ BASH = Tool("bash", "run it", text_schema("command"))
 TOOLS = (EDIT, BASH)
 CALL = ToolCall("edit", {"path": "12", "lines": ["a", "é"], "count": 12, "force": True})
 IM, LLAMA, GLM = ["<|im_end|>"], ["<|eot_id|>"], ["<|user|>", "<|observation|>"]
-# The makers' own templates, as the trl package ships them, with each family's stop tokens.
+# Each family's format and stop tokens.
 NATIVE = {
     "qwen2_5": (QwenJson(), IM),
     "qwen3": (QwenJson(), IM),
@@ -38,9 +37,7 @@ NATIVE = {
 
 @cache
 def family(name, stops=tuple(IM)):
-    tokenizer = tiny_tokenizer(
-        distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
-    )
+    tokenizer = tiny_tokenizer(chat_template_of(name))
     tokenizer.bos_token = "<|im_start|>"
     tokenizer.add_tokens(list(stops), special_tokens=True)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "</tool_response>"])

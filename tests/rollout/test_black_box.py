@@ -30,9 +30,10 @@ def test_a_recipe_file_alone_adds_a_harness_and_the_task_stays_text(tmp_path):
 def test_the_sandbox_reaches_its_own_episode_and_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "hunter2")
     with socket.create_server(("127.0.0.1", 0)) as outside:
+        host_server, admin_route = ("127.0.0.1", outside.getsockname()[1]), "sys.argv[1] + '/episodes', b''"
         probes = [
-            f"python3 -c 'import socket; socket.create_connection((\"127.0.0.1\", {outside.getsockname()[1]}))'",
-            'python3 -c \'import os, urllib.request as r; r.urlopen(os.environ["GATEWAY_URL"] + "/episodes", b"")\'',
+            f'python3 -c "import socket; socket.create_connection({host_server})"',
+            f'python3 -c "import sys, urllib.request as r; r.urlopen({admin_route})" $GATEWAY_URL',
             "tail -n +3 /proc/net/dev | cut -d: -f1",
             "env; ls /tests",
         ]
@@ -46,7 +47,7 @@ def test_the_sandbox_reaches_its_own_episode_and_nothing_else(tmp_path, monkeypa
     ("replies", "settings", "ending"),
     [
         ([SOLVE], {"budget": Budget(calls=2)}, "out of calls"),
-        ([SOLVE], {"budget": Budget(tokens=40)}, "out of tokens"),
+        ([SOLVE], {"budget": Budget(tokens=len(SOLVE) + 1)}, "out of tokens"),
         ([fenced("sh", "echo plum > out.txt; sleep 7654")], {"budget": Budget(seconds=3)}, "out of time"),
         ([SOLVE, fenced("sh", "seq 5000")], {}, "context full"),
         ([SOLVE, fenced("sh", "kill -9 $PPID")], {}, "harness exited with 137"),

@@ -67,7 +67,6 @@ def test_a_full_context_makes_the_harness_compact_and_go_on_in_a_new_branch(tmp_
 
     gateway = scripted_gateway(model, reply_tokens=400, context_tokens=16_000)
     episode = play(tmp_path, harness, gateway, max_turns=30)
-    print(parents(episode), [len(one) for one in gateway.engine.prompts], episode.ending)
     assert (episode.reward, episode.ending) == (1, "finished")
     written = [said.written for said in episode.transcript if said.written]
     summary = written.index("<summary>HALFWAY</summary>")
@@ -92,7 +91,6 @@ def test_claude_codes_concurrent_sub_agents_get_a_branch_each(tmp_path):
 
     gateway = scripted_gateway(model, **ROOMY)
     episode = play(tmp_path, "claude-code", gateway)
-    print(parents(episode), [(s.role, s.whole_text[-150:]) for s in episode.transcript])
     assert (episode.reward, len(episode.calls), branches_opened(episode.calls)) == (1, 6, 3)
     assert parents(episode).count(None) == 3 and parents(episode)[-1] == 0
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)

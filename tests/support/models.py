@@ -1,6 +1,7 @@
 """A tiny random Llama, and an engine that says what it is told to."""
 
 import asyncio
+from importlib.metadata import distribution
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -19,6 +20,11 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def chat_template_of(family):
+    """The makers' own template, as the trl package ships it."""
+    return distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text()
 
 
 def tiny_tokenizer(template=CHATML):

@@ -36,7 +36,7 @@ class Line:
 
     recording: Recording
     on_call: Callable[[], None] = lambda: None
-    on_refusal: Callable[[Exception], None] = lambda error: None
+    on_refusal: Callable[[Exception, Fault], None] = lambda error, fault: None
 
 
 class Switchboard:
@@ -71,8 +71,8 @@ class Switchboard:
             line.on_call()
             return await _converse(request, exchange, line)
         except Exception as error:
-            line.on_refusal(error)
-            raise
+            line.on_refusal(error, fault := _fault(request, error))
+            return refuse(request, fault)
 
 
 async def _converse(request: web.Request, exchange: Exchange, line: Line) -> web.Response:
@@ -81,7 +81,7 @@ async def _converse(request: web.Request, exchange: Exchange, line: Line) -> web
     try:
         reply = await line.recording.complete(exchange.request)
     except ContextFull as full:
-        line.on_refusal(full)
+        line.on_refusal(full, Fault(400, "context_length_exceeded", str(full)))
         overflow = exchange.overflow(full)
         return refuse(request, overflow) if isinstance(overflow, Fault) else _event_stream(overflow)
     response = (

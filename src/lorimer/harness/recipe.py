@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
 
 from lorimer.errors import InputError
 from lorimer.text import parse_toml, read_text, suggest
@@ -67,6 +75,14 @@ class Recipe(_Table):
     finish_command: str | None = None
     memory_mb: PositiveInt = 512
     start_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
+
+    @field_validator("files")
+    @classmethod
+    def _files_fit_together(cls, files: dict[str, str]) -> dict[str, str]:
+        paths = set(map(PurePosixPath, files))
+        if both := paths.intersection(parent for path in paths for parent in path.parents):
+            raise ValueError(f"{min(both)} is both a file and a folder")
+        return files
 
 
 def read_recipe(path: Path, profile: str) -> Recipe:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from aiohttp import web
 
-from lorimer.errors import HarnessError, LorimerError
+from lorimer.errors import HarnessError, InfrastructureError, LorimerError
 from lorimer.gateway.api import Line, Switchboard
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.core import ContextFull, Recording
-from lorimer.gateway.template import TemplateRefusal
+from lorimer.gateway.dialects.base import Fault
 from lorimer.harness.install import installed
 from lorimer.harness.recipe import Recipe, fill_in
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, PROGRAMS_MOUNT, Guest, Sandbox
 
-_TASK_FILE = "task.md"
+_TASK_FILE = ".lorimer-task.md"
 _CLOCK_SECONDS = 0.25
 
 
@@ -91,13 +91,13 @@ class _Watch:
         self._last_refusal = None
         self._on_call()
 
-    def hear_refusal(self, error: Exception) -> None:
+    def hear_refusal(self, error: Exception, fault: Fault) -> None:
         self._last_refusal = error
         if isinstance(error, BudgetSpent):
             self._spent = str(error)
             self.stop.set()
-        elif isinstance(error, LorimerError) and not isinstance(error, TemplateRefusal):
-            self.failure = error
+        elif fault.status >= 500:
+            self.failure = error if isinstance(error, LorimerError) else InfrastructureError(fault.message)
             self.stop.set()
 
     async def keep_time(self, start_seconds: float) -> None:

@@ -4,6 +4,7 @@ The teacher gets the harness's conversation and tools in its own API. Its replie
 in the policy's format, so the policy learns them as it would have had to say them.
 """
 
+import asyncio
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,20 +30,29 @@ class Teacher:
     def __call__(self, assignment: Assignment, manners: Manners) -> Author:
         return self._reply
 
-    def key(self) -> str:
+    def check(self) -> None:
+        """One short call, so that a wrong address, key or name is found before any other work."""
+        try:
+            asyncio.run(self._reply(Request([Message("user", "Say OK.")]), retries=0))
+        except InfrastructureError as error:
+            raise InputError(f"warm_start.teacher: {error}") from error
+
+    def _key(self) -> str:
         """Never None: the clients would fall back on the user's key for their own makers' servers."""
         name = self.config.api_key_env
         if name and not os.environ.get(name):
             raise InputError(f"warm_start.teacher.api_key_env: the environment variable {name} is not set")
         return os.environ[name] if name else "none"
 
-    async def _reply(self, request: Request) -> Message:
+    async def _reply(self, request: Request, retries: int = _RETRIES) -> Message:
         import anthropic
         import openai
 
         ask = self._ask_anthropic if self.config.api == "anthropic" else self._ask_openai
         try:
-            reply = await ask(request)
+            reply = await ask(
+                request, {"api_key": self._key(), "max_retries": retries, "timeout": _REPLY_SECONDS}
+            )
         except (openai.APIError, anthropic.APIError, BadRequest) as error:
             raise InfrastructureError(
                 f"the teacher at {self.config.url} failed: {first_line(error)[:300]}"
@@ -50,10 +60,7 @@ class Teacher:
         reply.calls = reply.calls[: request.max_tool_calls]
         return reply
 
-    def _connection(self, url: str) -> _Json:
-        return {"base_url": url, "api_key": self.key(), "max_retries": _RETRIES, "timeout": _REPLY_SECONDS}
-
-    async def _ask_openai(self, request: Request) -> Message:
+    async def _ask_openai(self, request: Request, connection: _Json) -> Message:
         from openai import AsyncOpenAI
 
         asked: _Json = {"messages": [_for_openai(message) for message in _answered(request.messages)]}
@@ -61,7 +68,7 @@ class Teacher:
             asked["tools"] = [
                 {"type": "function", "function": _described(tool, "parameters")} for tool in request.tools
             ]
-        async with AsyncOpenAI(**self._connection(self.config.url)) as client:
+        async with AsyncOpenAI(base_url=self.config.url, **connection) as client:
             raw = await client.chat.completions.with_raw_response.create(
                 model=self.config.model, max_completion_tokens=self.config.max_tokens, **asked
             )
@@ -74,7 +81,7 @@ class Teacher:
         reasoning = said.get("reasoning_content", str) or said.get("reasoning", str) or ""
         return Message("assistant", said.text("content"), calls, reasoning)
 
-    async def _ask_anthropic(self, request: Request) -> Message:
+    async def _ask_anthropic(self, request: Request, connection: _Json) -> Message:
         from anthropic import AsyncAnthropic
 
         messages = list(_answered(request.messages))
@@ -85,7 +92,7 @@ class Teacher:
         if request.tools:
             asked["tools"] = [_described(tool, "input_schema") for tool in request.tools]
         async with AsyncAnthropic(
-            **self._connection(self.config.url.rstrip("/").removesuffix("/v1"))
+            base_url=self.config.url.rstrip("/").removesuffix("/v1"), **connection
         ) as client:
             raw = await client.messages.with_raw_response.create(
                 model=self.config.model, max_tokens=self.config.max_tokens, **asked

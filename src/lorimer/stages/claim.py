@@ -89,11 +89,16 @@ def check_claim(loaded: LoadedConfig, store: Store, model_folder: Path | None = 
 
 
 def _recipes(loaded: LoadedConfig) -> dict[str, Recipe]:
-    harness = loaded.config.harness
+    harness, warm_start = loaded.config.harness, loaded.config.warm_start
     try:
-        return load_recipes([*harness.train, *harness.held_out])
+        recipes = load_recipes([*harness.train, *harness.held_out])
     except InputError as error:
         raise loaded.mistake("harness", error) from error
+    if warm_start.demonstrations and not warm_start.teacher.url:
+        for name in map(name_of, harness.train):
+            if name in recipes and not recipes[name].shell_tool:
+                raise loaded.mistake("harness", f"{name} needs a shell_tool, to demonstrate solutions with")
+    return recipes
 
 
 def _tasks_fingerprint(path: Path) -> str:

@@ -16,8 +16,9 @@ def prepare(bench: Workbench) -> None:
     graph, ledger = bench.run.graph, bench.run.ledger
     if bench.config.tracking.uri:
         _ = bench.tracker  # a server that does not answer should stop the run now
-    if graph.warm_start and not ledger.is_done(graph.warm_start):
-        Teacher(bench.config.warm_start.teacher).key()  # so should a missing key
+    teacher = bench.config.warm_start.teacher
+    if teacher.url and graph.warm_start and not ledger.is_done(graph.warm_start):
+        Teacher(teacher).check()
     ledger.once(graph.tasks, lambda: split_tasks(bench))
     score(bench, graph.checkpoints[0])
     if step := graph.warm_start:

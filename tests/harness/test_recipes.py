@@ -1,0 +1,136 @@
+import codecs
+from pathlib import Path
+
+import pytest
+
+from lorimer.config_file import load_config
+from lorimer.errors import InputError, LorimerError
+from lorimer.harness import install
+from lorimer.harness.names import load_recipes, name_of
+from lorimer.harness.recipe import Install, fill_in
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+RECIPE = '''
+command = """
+run it
+"""
+[env]
+A = "1"
+B = 2
+[profiles.small]
+memory_mb = 9
+env.B = "${TASK_FILE}"
+'''
+
+
+def read(folder, text, profile=""):
+    (folder / "my harness.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_recipes([f"{folder}/my harness.toml{profile}"])[f"my harness.toml{profile}"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        (" Codex ", "codex"),
+        ("codex:stock", "codex"),
+        ("claude-code:compact",) * 2,
+        ("s0t1o2c0w1", "S0T1O2C0W1"),
+    ],
+)
+def test_each_harness_has_one_name(typed, name):
+    assert name_of(typed) == name
+
+
+@pytest.mark.parametrize("harness", ["claude-code", "codex", "openclaw"])
+def test_built_in_recipes_are_pinned_and_have_two_profiles(harness):
+    stock, compact = load_recipes([harness, f"{harness}:compact"]).values()
+    assert stock != compact and stock.install == compact.install
+    assert stock.install.npm[0].rpartition("@")[2].count(".") == 2
+
+
+def test_a_profile_merges_tables_and_replaces_the_rest(tmp_path):
+    small = read(tmp_path, RECIPE, ":small")
+    assert (small.command, small.memory_mb, small.env) == ("run it\n", 9, {"A": "1", "B": "${TASK_FILE}"})
+
+
+@pytest.mark.parametrize(
+    "saved", [codecs.BOM_UTF8 + RECIPE.replace("\n", "\r\n").encode(), RECIPE.encode("utf-16")]
+)
+def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, saved):
+    assert read(tmp_path, saved) == read(tmp_path, RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('comand = "x"', "comand: unknown key; did you mean command"),
+        ("", "command: this key is required"),
+        ('command = " "', "is not a command"),
+        ('command = "x"\nformat = 2', "format"),
+        ('command = "x"\nenv.A = "${GATEWAY}"', "unknown variable GATEWAY"),
+        ('command = "x"\nfiles."../x" = ""', "inside the harness's home"),
+        ('command = "x"\nfiles."a" = ""\nfiles."a/b" = ""', "both a file and a folder"),
+        ('command = "x"\ninstall.npm = ["--registry=x"]', "is not a package"),
+        ('command = "x"\ninstall.apt = []', "install.apt: unknown key"),
+        ('command = "x"\nprofiles = 1', "write each as a section"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named(tmp_path, text, words):
+    with pytest.raises(InputError, match=words):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("harness", "words"),
+    [
+        ("claude_code", "did you mean claude-code"),
+        ("codex:tiny", "no profile 'tiny'"),
+        ("gone.toml", "No such file"),
+    ],
+)
+def test_a_wrong_harness_is_refused_before_anything_is_written(
+    lorimer, tiny_config, tmp_path, harness, words
+):
+    result = lorimer("run", tiny_config, "--out", tmp_path / "run", "--set", f"harness.train={harness}")
+    assert (result.code, words in result.err, (tmp_path / "run").exists()) == (2, True, False)
+
+
+def test_two_different_recipes_cannot_share_a_name(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "x.toml").write_text(f'command = "{folder}"')
+    with pytest.raises(InputError, match="rename one"):
+        load_recipes([f"{tmp_path}/a/x.toml", f"{tmp_path}/b/x.toml"])
+
+
+def test_a_scripts_own_variables_are_left_alone():
+    assert fill_in("${A} ${B} $A", {"A": "${B}"}) == "${B} ${B} $A"
+
+
+@pytest.mark.parametrize("harness", ["claude-code", "codex"])
+def test_the_example_configs_name_their_harness(harness):
+    assert load_config(EXAMPLES / f"{harness}.toml").config.harness.train == [f"{harness}:compact"]
+
+
+def test_an_install_happens_once_and_a_failed_one_starts_afresh(tmp_path, monkeypatch):
+    monkeypatch.setenv("LORIMER_CACHE", str(tmp_path))
+    leftovers = []
+
+    def fails_first(wanted, home):
+        leftovers.append(home.exists())
+        home.mkdir()
+        if len(leftovers) == 1:
+            raise LorimerError("the network is down")
+
+    monkeypatch.setattr(install, "_install", fails_first)
+    with pytest.raises(LorimerError):
+        install.installed(Install(npm=["a@1"]))
+    assert install.installed(Install(npm=["a@1"])) == install.installed(Install(npm=["a@1"]))
+    assert leftovers == [False, False]
+    assert install.installed(Install(npm=["a@2"])) != install.installed(Install(npm=["a@1"]))
+
+
+def test_a_version_that_does_not_exist_fails_with_npms_own_words(tmp_path, monkeypatch):
+    monkeypatch.setenv("LORIMER_CACHE", str(tmp_path))
+    with pytest.raises(LorimerError, match=r"(?s)npm could not install.*0\.0\.0-none"):
+        install.installed(Install(conda=["nodejs=24.16"], npm=["@openai/codex@0.0.0-none"]))

@@ -1,0 +1,156 @@
+"""One run under a white-box and a black-box harness, and what can be done with it afterwards."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pyarrow.parquet
+import pytest
+
+from lorimer.export.atif import trajectory
+from support.harnesses import LOOP_RECIPE, fenced, play
+from support.models import scripted_gateway
+from support.runs import read_json, write_inputs
+
+WHITE = "S0T0O0C0W0"
+SETTINGS = (
+    "rounds=1",
+    "curriculum.probes=0",
+    "evaluation.episodes=2",
+    "train.steps=2",
+    "episode.reply_tokens=24",
+    "episode.temperature=1.3",
+)
+
+
+def start(lorimer, config, out):
+    return lorimer("run", config, "--out", out, *(word for one in SETTINGS for word in ("--set", one)))
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory, lorimer, tiny_model):
+    folder = tmp_path_factory.mktemp("mixed")
+    config = write_inputs(folder, tiny_model)
+    config.write_text(config.read_text().replace("S1T0O1C1W0", "harnesses/mine.toml"))
+    (folder / "harnesses").mkdir()
+    (folder / "harnesses/mine.toml").write_text(LOOP_RECIPE)
+    result = start(lorimer, config, folder / "run")
+    assert result.code == 0, result.err
+    return folder
+
+
+@pytest.fixture(scope="module")
+def harbor_validator(tmp_path_factory):
+    """Harbor wants Python 3.12 and over a hundred packages. Its validator needs only pydantic."""
+    target = tmp_path_factory.mktemp("harbor")
+    install = [
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-compile",
+        "--ignore-requires-python",
+        "--target",
+        target,
+    ]
+    subprocess.run([sys.executable, "-m", "pip", *install, "harbor==0.26.0"], check=True)
+    script = (
+        "import sys; from harbor.utils.trajectory_validator import TrajectoryValidator as V; v = V()\n"
+        "for file in sys.argv[1:]: v.validate(file) or print(file, v.get_errors())"
+    )
+    return lambda files: subprocess.check_output(
+        [sys.executable, "-c", script, *files], cwd=target, text=True
+    )
+
+
+def training_episodes(run):
+    files = sorted(run.glob("round-1/rollout/batch-*.json"))
+    return [episode for file in files for group in read_json(file)["groups"] for episode in group]
+
+
+def test_both_kinds_of_harness_train_on_policy_in_one_run(mixed):
+    run = mixed / "run"
+    assert {episode["harness"] for episode in training_episodes(run)} == {WHITE, "mine.toml"}
+    updates = [read_json(path) for path in run.glob("round-1/train/update-*.json")]
+    batches = [read_json(path) for path in run.glob("round-1/rollout/batch-*.json")]
+    uneven = [
+        group for batch in batches for group in batch["groups"] if len({one["reward"] for one in group}) > 1
+    ]
+    assert {group[0]["harness"] for group in uneven} == {WHITE, "mine.toml"}  # flat groups are skipped
+    assert max(update["logprob_gap"] for update in updates) < 1e-3
+    rows = {(row["harness"], row["seen"]) for row in read_json(run / "summary.json")["evaluations"]}
+    assert rows == {(WHITE, True), ("mine.toml", True), ("S2T0O2C0W0", False)}
+    assert "calls that extended a branch" in (run / "report.html").read_text()
+
+
+def test_a_run_knows_its_recipe_by_content(lorimer, mixed, tmp_path):
+    moved = shutil.copytree(mixed, tmp_path / "moved")
+    assert start(lorimer, moved / "config.toml", moved / "run").code == 0
+    (moved / "harnesses/mine.toml").write_text(LOOP_RECIPE.replace("python3", "python3 -I"))
+    changed = start(lorimer, moved / "config.toml", moved / "run")
+    assert changed.code == 2 and "its recipe mine.toml was different" in changed.err
+
+
+def test_a_harness_that_will_not_start_stops_a_run_and_an_evaluation(lorimer, mixed, tmp_path):
+    broken = tmp_path / "broken.toml"
+    broken.write_text('command = "echo Please log in first; exit 3"\nshell_tool = "sh"')
+    run = lorimer(
+        "run", mixed / "config.toml", "--out", tmp_path / "run", "--set", f"harness.held_out={broken}"
+    )
+    scored = lorimer(
+        "eval", "--model", mixed / "run/model", "--tasks", mixed / "tasks/a", "--harness", WHITE, broken
+    )
+    for result in (run, scored):
+        assert (result.code, result.out) == (1, "")
+        assert "broken.toml exited with 3" in result.err and "Please log in first" in result.err
+
+
+def test_eval_takes_a_recipe_file_and_knows_that_training_used_it(lorimer, mixed):
+    arguments = ("--tasks", mixed / "tasks/a", "--harness", mixed / "harnesses/mine.toml", "--json")
+    (row,) = lorimer("eval", "--model", mixed / "run/model", *arguments).json()["evaluations"]
+    assert (row["harness"], row["seen"], row["episodes"]) == ("mine.toml", True, 1)
+
+
+def test_parquet_holds_every_training_episode_token_for_token(lorimer, mixed, tmp_path):
+    command = ("export", mixed / "run", "--format", "parquet", "--kind", "training", "--out")
+    assert lorimer(*command, tmp_path / "all.parquet").code == 0
+    rows, stored = (
+        pyarrow.parquet.read_table(tmp_path / "all.parquet").to_pylist(),
+        training_episodes(mixed / "run"),
+    )
+    for field in ("calls", "reward", "task", "harness"):
+        assert [row[field] for row in rows] == [episode[field] for episode in stored]
+    assert len({row["id"] for row in rows}) == 24 and len({(row["step"], row["group"]) for row in rows}) == 4
+
+    assert lorimer(*command, tmp_path / "passed.parquet", "--passed").code == 0
+    passed = pyarrow.parquet.read_table(tmp_path / "passed.parquet").to_pylist()
+    assert passed == [row for row in rows if row["reward"] == 1]
+    (call,) = [call for said in passed[0]["transcript"] for call in said["tool_calls"]]
+    assert "done" in next(iter(json.loads(call["arguments"]).values()))
+    assert "exists" in lorimer(*command, tmp_path / "all.parquet").err
+
+
+def test_harbors_validator_accepts_the_atif_export(lorimer, mixed, tmp_path, harbor_validator):
+    assert lorimer("export", mixed / "run", "--format", "atif", "--out", tmp_path / "atif").code == 0
+    files = list((tmp_path / "atif").iterdir())
+    assert {file.name.partition("-")[0] for file in files} == {"demonstration", "round", "evaluation"}
+    assert harbor_validator(files) == ""
+    files[0].write_text(json.dumps(read_json(files[0]) | {"reward": 1}))
+    assert "reward" in harbor_validator(files[:1])
+
+
+@pytest.mark.parametrize("harness", ["S0T0O0C2W2", "claude-code:compact"])
+def test_atif_pairs_each_result_with_its_call(tmp_path, harbor_validator, harness):
+    reply = f"<think>Hm.</think>{fenced('bash', 'echo one')}\n{fenced('bash', 'echo two')}"
+    episode = play(tmp_path, harness, scripted_gateway([reply]), max_turns=6)
+    written = trajectory("e", episode, "m")
+    (tmp_path / "e.json").write_text(json.dumps(written))
+    assert harbor_validator([tmp_path / "e.json"]) == ""
+    steps = [step for step in written["steps"] if step["source"] == "agent"]
+    assert [step["metrics"]["prompt_token_ids"] for step in steps] == episode.prompts()
+    step = next(step for step in steps if "observation" in step)
+    commands = {call["tool_call_id"]: call["arguments"]["command"] for call in step["tool_calls"]}
+    assert {
+        one["source_call_id"]: f"echo {one['content']}" for one in step["observation"]["results"]
+    } == commands
+    assert step["reasoning_content"] == "Hm."
