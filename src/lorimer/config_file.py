@@ -54,6 +54,13 @@ def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] =
         raise InputError(f"{_place(source, overridden, key)}: {_explain(key, first)}") from error
 
 
+def overrides_alone(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for override in overrides:
+        _override(values, override)
+    return values
+
+
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested tables as dotted keys."""
     flat: dict[str, Any] = {}

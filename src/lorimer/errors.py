@@ -22,7 +22,7 @@ class InfrastructureError(LorimerError):
 
 
 class HarnessError(InfrastructureError):
-    """A harness never got as far as a reply from the model."""
+    """A harness failed by itself: it never reached the model, or could not go on talking to it."""
 
     def __init__(self, harness: str, problem: str, output: str) -> None:
         shown = f"Its last output:\n{output.strip()}" if output.strip() else "It printed nothing."

@@ -57,7 +57,13 @@ def like_vllm(answers, asked):
 
 def test_serve_records_the_models_true_logprobs_across_apis(tiny_model):
     with lorimer_serve(
-        tiny_model, "--set", "episode.temperature=0.7", "--set", "episode.max_calls=2"
+        tiny_model,
+        "--set",
+        "episode.temperature=0.7",
+        "--set",
+        "episode.cache_tokens=512",
+        "--set",
+        "episode.max_calls=2",
     ) as episode:
         first = episode.openai.chat.completions.create(model="m", messages=GO, max_tokens=8, temperature=0)
         history = [*GO, {"role": "assistant", "content": first.choices[0].message.content}, *GO]

@@ -77,6 +77,23 @@ def test_a_reply_that_the_model_never_gave_opens_a_branch():
     assert parents(recording) == [None, None]
 
 
+def test_a_reply_that_the_harness_adds_to_opens_a_branch_with_a_well_formed_prompt():
+    gateway = scripted_gateway(["one"])
+    recording = gateway.open_episode(0)
+    ask(recording, [*OPENING, ask(recording, OPENING), Message("assistant", "two"), Message("user", "On.")])
+    assert parents(recording) == [None, None] and "assistant\none\ntwo<|im_end|>" in gateway.engine.text(1)
+
+
+def test_a_demonstrations_code_sample_is_not_run_in_place_of_its_call():
+    async def teacher(request):
+        return Message(
+            "assistant", "Never:\n```bash\nrm -rf out\n```", (ToolCall("bash", {"command": "ls"}),)
+        )
+
+    reply = ask(scripted_gateway([]).open_episode(0, author=teacher), OPENING)
+    assert [call.arguments for call in reply.calls] == [{"command": "ls"}] and "rm -rf out" in reply.content
+
+
 def test_a_rewritten_history_opens_a_branch_and_the_old_one_can_go_on():
     recording, messages = converse(scripted_gateway(["a", "b", "c"]), "one", "two")
     ask(recording, [*messages[:3], Message("tool", "other")])
@@ -107,6 +124,7 @@ def test_a_retry_gets_the_same_reply_and_spends_nothing():
     gateway = scripted_gateway([CALL, "b"], budget=Budget(calls=1))
     recording = gateway.open_episode(0)
     assert ask(recording, OPENING) == ask(recording, OPENING)
+    asyncio.run(recording.complete(Request(OPENING, TOOLS, max_tokens=64_000)))
     assert len(recording.calls) == len(gateway.engine.prompts) == 1
 
 

@@ -81,6 +81,17 @@ def test_a_bad_request_gets_a_4xx_in_its_dialect_and_disturbs_nothing(served, pa
     assert engine.prompts == [] and episode.post(CHAT, json=HELLO).status_code == 200
 
 
+def test_a_change_deep_in_a_repeated_history_is_noticed(served):
+    episode, engine = served("a")
+    for word in ("first", "second"):
+        earlier = {"role": "user", "content": [{"type": "text", "text": word}, {"type": "image"}]}
+        for last in ("x", "y"):
+            answer = episode.post(
+                MESSAGES, json={"messages": [*GO, earlier, {"role": "user", "content": last}]}
+            )
+            assert word in engine.text(-1) and answer.headers["x-lorimer-ignored"] == "image"
+
+
 def test_half_an_emoji_is_no_reason_to_refuse(served):
     episode, engine = served("a")
     assert episode.post(
@@ -211,7 +222,8 @@ def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatc
         )
 
 
-def test_memory_grows_with_the_turns_and_not_with_their_square():
+@pytest.mark.parametrize("moving", [[], [("user", "always last")]], ids=["a chain", "a branch each call"])
+def test_memory_grows_with_the_turns_and_not_with_their_square(moving):
     async def held_after(turns):
         gateway = scripted_gateway(["a"], context_tokens=100_000)
         recording, texts = gateway.open_episode(0), []
@@ -219,7 +231,9 @@ def test_memory_grows_with_the_turns_and_not_with_their_square():
         for turn in range(turns):
             texts += [("user", f"{turn} " * 60)]
             # Copies, as each request that comes over the wire is.
-            await recording.complete(Request([Message(role, text[:1] + text[1:]) for role, text in texts]))
+            await recording.complete(
+                Request([Message(role, text[:1] + text[1:]) for role, text in texts + moving])
+            )
             texts += [("assistant", "a")]
         gateway.engine.prompts.clear()
         gc.collect()
@@ -227,4 +241,4 @@ def test_memory_grows_with_the_turns_and_not_with_their_square():
         tracemalloc.stop()
         return held
 
-    assert asyncio.run(held_after(80)) < 2.5 * asyncio.run(held_after(40))
+    assert asyncio.run(held_after(60)) < 2.5 * asyncio.run(held_after(30))

@@ -82,6 +82,27 @@ def test_a_harness_that_never_gets_a_reply_fails_with_its_last_output_and_no_sco
         play(tmp_path, recipe(tmp_path, text), scripted_gateway(["Done"]))
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (('"role": "tool"', '"role": "function"'), "refused by the gateway: messages.2.role"),
+        (
+            ("urlopen(call)", "urlopen(call, timeout=2 if len(messages) > 1 else 60)"),
+            "while it waited for the model",
+        ),
+    ],
+    ids=["is refused", "gives up waiting"],
+)
+def test_a_harness_that_fails_on_a_later_call_is_not_scored_either(tmp_path, change, words):
+    def stalls_second(prompt):
+        gateway.engine.gate = asyncio.Event() if gateway.engine.completions else None
+        return fenced("sh", "ls")
+
+    gateway = scripted_gateway(stalls_second)
+    with pytest.raises(HarnessError, match=words):
+        play(tmp_path, recipe(tmp_path, LOOP_RECIPE.replace(*change)), gateway)
+
+
 def test_an_engine_that_fails_midway_leaves_the_episode_without_a_score(tmp_path):
     def fail_second(prompt):
         if prompt.count("assistant") > 1:

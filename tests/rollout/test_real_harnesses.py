@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 from lorimer.records import branches_opened
-from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, parents, play, results
+from support.harnesses import (
+    NOTE_TASK,
+    assert_each_sampled_token_is_trained_once,
+    fenced,
+    parents,
+    play,
+    results,
+)
 from support.models import scripted_gateway
 
 MINI_SWE_AGENT = Path(__file__).parents[2] / "examples/harnesses/mini-swe-agent.toml"
@@ -73,6 +80,29 @@ def test_a_full_context_makes_the_harness_compact_and_go_on_in_a_new_branch(tmp_
     assert summary > 2 and parents(episode)[:summary] == [None, *range(summary - 1)]
     assert parents(episode)[summary + 1 :] == [None, summary + 1]
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.slow
+def test_openclaw_compacts_too(tmp_path):
+    def model(prompt):
+        if "Tools, one argument" not in prompt:
+            return "HALFWAY"
+        if "HALFWAY" not in prompt:
+            return fenced("exec", "seq 1000 1800")
+        return "Done" if "echo plum" in prompt else fenced("exec", WRITE)
+
+    gateway = scripted_gateway(model, reply_tokens=400, context_tokens=40_000)
+    episode = play(tmp_path, "openclaw:compact", gateway, max_turns=40)
+    assert (episode.reward, episode.ending) == (1, "finished")
+    assert parents(episode)[:3] == [None, 0, 1] and parents(episode)[-2:] == [None, len(episode.calls) - 2]
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.parametrize("harness", ["claude-code:compact", "codex:compact"])
+def test_an_instruction_that_starts_with_a_slash_is_not_taken_for_a_command(tmp_path, harness):
+    gateway = scripted_gateway(["Done"], **ROOMY)
+    play(tmp_path, harness, gateway, NOTE_TASK | {"instruction.md": "/app holds a note. Follow it."})
+    assert "/app holds a note." in gateway.engine.text(0)
 
 
 def test_claude_codes_concurrent_sub_agents_get_a_branch_each(tmp_path):

@@ -72,6 +72,7 @@ def _add_serve(commands: Any) -> None:
     command = _command(commands, "serve", "serve:serve", "run the gateway alone, for a trainer of your own")
     command.add_argument("--model", required=True, help="a folder or a Hugging Face name")
     command.add_argument("--engine-url", metavar="URL", help="a vLLM server (default: load the model here)")
+    command.add_argument("--engine-model", metavar="NAME", help="which of its models, if it has several")
     command.add_argument("--port", required=True, type=_port, metavar="P", help="0 takes any free one")
     command.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     command.add_argument(

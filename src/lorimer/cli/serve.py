@@ -14,6 +14,7 @@ from aiohttp import web
 
 from lorimer.cli.model_settings import located, settings_for
 from lorimer.config import EpisodeConfig
+from lorimer.config_file import flatten, overrides_alone
 from lorimer.engine.base import Engine
 from lorimer.errors import InputError
 from lorimer.gateway.admin import gateway_application
@@ -44,17 +45,17 @@ def serve(arguments: Namespace) -> None:
 
 
 def _limits(arguments: Namespace) -> EpisodeConfig:
+    """Each size that is not set follows from those that are."""
+    given = flatten(overrides_alone(arguments.set))
+    sizes = {name: value for name, value in given.items() if type(value) is int and value > 1}
     widest = _REMOTE_CONTEXT if arguments.engine_url else _EMBEDDED_CONTEXT
-    roomy = {"context_tokens": _REMOTE_CONTEXT, "cache_tokens": _REMOTE_CONTEXT, "reply_tokens": 1}
-    given = settings_for("serve", arguments, ["episode"], {"episode": roomy}).episode
-    chosen = {override.partition("=")[0].strip().removeprefix("episode.") for override in arguments.set}
-    context = given.context_tokens if "context_tokens" in chosen else min(widest, given.cache_tokens)
+    context = sizes.get("episode.context_tokens") or sizes.get("episode.cache_tokens") or widest
     defaults = {
         "context_tokens": context,
         "cache_tokens": max(context, widest),
-        "reply_tokens": _REPLY_TOKENS,
+        "reply_tokens": min(_REPLY_TOKENS, context - 1),
     }
-    return given.model_copy(update={name: value for name, value in defaults.items() if name not in chosen})
+    return settings_for("serve", arguments, ["episode"], {"episode": defaults}).episode
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -97,9 +98,15 @@ async def _serve(
             from lorimer.engine.remote import connect
 
             engine_key = os.environ.get("LORIMER_ENGINE_KEY")
-            remote = connect(arguments.engine_url, engine_key, arguments.model, template.stop_tokens)
+            remote = connect(
+                arguments.engine_url,
+                engine_key,
+                arguments.engine_model or arguments.model,
+                template.stop_tokens,
+            )
             engine = await stack.enter_async_context(remote)
             longest_context = engine.longest_context
+            print(f"sampling from the engine's model {engine.model}", file=sys.stderr)
         gateway = Gateway.within(limits, engine, template, longest_context)
         runner = web.AppRunner(
             gateway_application(gateway, _admin_key(), arguments.keep_finished),

@@ -24,6 +24,7 @@ class RemoteEngine:
         self, session: aiohttp.ClientSession, base: str, card: Any, stop_tokens: frozenset[int]
     ) -> None:
         self.longest_context: int | None = card.get("max_model_len")
+        self.model = str(card["id"])
         self._session = session
         self._url = f"{base}/v1/completions"
         self._fixed = {
@@ -69,7 +70,7 @@ class RemoteEngine:
 async def connect(
     url: str, key: str | None, model: str, stop_tokens: frozenset[int]
 ) -> AsyncIterator[RemoteEngine]:
-    """Samples from the server's model of that name, or else from its first."""
+    """Samples from the server's model of that name, or else from its only one."""
     base = url.rstrip("/").removesuffix("/v1")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -84,4 +85,7 @@ async def connect(
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
             cause = str(error) or "it timed out"
             raise InputError(f"no engine lists a model at {base}/v1/models: {cause}") from error
+        if card["id"] != model and len(cards) > 1:
+            names = ", ".join(str(other["id"]) for other in cards)
+            raise InputError(f"the engine serves {names}; choose one with --engine-model")
         yield RemoteEngine(session, base, card, stop_tokens)

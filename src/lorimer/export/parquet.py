@@ -1,4 +1,4 @@
-"""Parquet: one row for each episode, with its calls as a tree, so each token is stored once."""
+"""Parquet: one row for each episode, with its calls as a tree."""
 
 import json
 from collections.abc import Iterable

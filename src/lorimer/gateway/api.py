@@ -4,7 +4,7 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import orjson
 from aiohttp import web
@@ -15,7 +15,7 @@ from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.dialects.base import Exchange, Fault, Json
 from lorimer.gateway.dialects.chat import Chat
-from lorimer.gateway.dialects.fields import BadRequest, Fields
+from lorimer.gateway.dialects.fields import BadRequest, Fields, Memo
 from lorimer.gateway.dialects.messages import Messages
 from lorimer.gateway.dialects.responses import Responses
 from lorimer.gateway.template import TemplateRefusal
@@ -37,6 +37,7 @@ class Line:
     recording: Recording
     on_call: Callable[[], None] = lambda: None
     on_refusal: Callable[[Exception, Fault], None] = lambda error, fault: None
+    memo: Memo = field(default_factory=dict)
 
 
 class Switchboard:
@@ -65,7 +66,7 @@ class Switchboard:
         if line is None:
             return refuse(request, _NO_KEY)
         try:
-            exchange = _ROUTES[request.path](await read_body(request))
+            exchange = _ROUTES[request.path](await read_body(request), line.memo)
             if request.path.endswith("/count_tokens"):
                 return json_response({"input_tokens": await line.recording.count_tokens(exchange.request)})
             line.on_call()

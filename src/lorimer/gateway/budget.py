@@ -31,6 +31,10 @@ class Meter:
         self._running_since: float | None = None
 
     @property
+    def is_waiting(self) -> bool:
+        return self._waiting > 0
+
+    @property
     def is_out_of_time(self) -> bool:
         return self._budget.seconds is not None and self._elapsed() >= self._budget.seconds
 

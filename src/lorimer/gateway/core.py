@@ -8,9 +8,7 @@ before gets the reply that it got then.
 
 import asyncio
 import math
-from array import array
-from bisect import bisect_left
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
 from lorimer.config import EpisodeConfig
@@ -20,7 +18,9 @@ from lorimer.gateway.budget import Budget, Meter
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import History, Place
 from lorimer.gateway.replies import END_THINK
+from lorimer.gateway.stops import cut_at_stop, length_through
 from lorimer.gateway.template import ChatTemplate
+from lorimer.gateway.turns import Turns
 from lorimer.records import Call
 from lorimer.seeds import derive_seed
 
@@ -39,9 +39,10 @@ Author = Callable[[Request], Awaitable[Message]]
 class ContextFull(Exception):
     """The conversation leaves no room for a reply. That is the policy's doing, so it is scored."""
 
-    def __init__(self, tokens: int, limit: int) -> None:
+    def __init__(self, tokens: int, limit: int, request: Request) -> None:
         super().__init__(f"the prompt takes {tokens} tokens, but an episode's context holds {limit}")
         self.tokens, self.limit = tokens, limit
+        self.has_replies = any(message.role == "assistant" for message in request.messages)
 
 
 class EpisodeEnded(Exception):
@@ -71,16 +72,6 @@ class Gateway:
         return Recording(self, seed, budget or self.budget, author)
 
 
-@dataclass(frozen=True, slots=True)
-class _Turn:
-    """A `Call` in four bytes a token."""
-
-    parent: int | None
-    added: "array[int]"
-    completion: "array[int]"
-    logprobs: "array[float]"
-
-
 class Recording:
     """One episode's calls, as a tree."""
 
@@ -90,21 +81,13 @@ class Recording:
         self._seed = seed
         self._author = author
         self._history = History()
-        self._turns: list[_Turn] = []
+        self._turns = Turns()
         self._replies: dict[Hashable, asyncio.Task[Reply]] = {}
         self._has_ended = False
 
     @property
     def calls(self) -> list[Call]:
-        return [
-            Call(
-                parent=turn.parent,
-                added_token_ids=turn.added.tolist(),
-                completion_token_ids=turn.completion.tolist(),
-                logprobs=turn.logprobs.tolist(),
-            )
-            for turn in self._turns
-        ]
+        return self._turns.calls()
 
     @property
     def transcript(self) -> list[Message]:
@@ -116,9 +99,10 @@ class Recording:
         if self._has_ended:
             raise EpisodeEnded
         place = self._history.locate(request.messages, request.tools)
-        key = (place.origin, place.keys, request.max_tokens, request.stop, request.max_tool_calls)
+        cap = min(request.max_tokens or self._gateway.reply_tokens, self._gateway.reply_tokens)
+        key = (hash(place.origin), hash(place.keys), cap, request.stop, request.max_tool_calls)
         if key not in self._replies:
-            self._replies[key] = asyncio.create_task(self._answer(request, place))
+            self._replies[key] = asyncio.create_task(self._answer(request, place, cap))
             self._replies[key].add_done_callback(lambda task: self._forget_failure(key, task))
         reply = self._replies[key]
         if not reply.done():
@@ -130,7 +114,7 @@ class Recording:
     async def count_tokens(self, request: Request) -> int:
         place = self._history.locate(request.messages, request.tools)
         try:
-            return len(self._tokens_through(place.parent)) + len(await self._tokenise(request, place))
+            return len(self._turns.through(place.parent)) + len(await self._tokenise(request, place))
         except ContextFull as full:
             return full.tokens
 
@@ -145,42 +129,41 @@ class Recording:
         if task.cancelled() or task.exception():
             self._replies.pop(key, None)
 
-    async def _answer(self, request: Request, place: Place) -> Reply:
+    async def _answer(self, request: Request, place: Place, cap: int) -> Reply:
         gateway, template = self._gateway, self._gateway.template
-        added = array("i", await self._tokenise(request, place))
-        prompt = self._tokens_through(place.parent) + added
+        added = await self._tokenise(request, place)
+        prompt = self._turns.through(place.parent)
+        prompt += added
         room = gateway.context_tokens - len(prompt)
         if room < 1:
-            raise ContextFull(len(prompt), gateway.context_tokens)
+            raise ContextFull(len(prompt), gateway.context_tokens, request)
         seed = derive_seed(self._seed, self.meter.calls)
-        longest = self.meter.admit(min(room, gateway.reply_tokens, request.max_tokens or room))
+        sampling = Sampling(self.meter.admit(min(room, cap)), gateway.temperature, seed)
         with self.meter.paused():
             if self._author:
                 generation = Generation(template.reply_tokens(await self._author(request), request.tools), [])
             else:
-                generation = await self._sample(prompt.tolist(), Sampling(longest, gateway.temperature, seed))
+                generation = await self._sample(prompt, sampling)
         if len(generation.tokens) > room:
-            raise ContextFull(len(prompt) + len(generation.tokens), gateway.context_tokens)
-        generation, text, stop = _cut_at_stop(generation, request.stop, template)
-        message = template.replies.read(text, request.tools, request.max_tool_calls)
-        message.call_index = len(self._turns)
+            raise ContextFull(len(prompt) + len(generation.tokens), gateway.context_tokens, request)
+        generation, text, stop = cut_at_stop(generation, request.stop, template)
+        tokens, message = (
+            generation.tokens,
+            template.replies.read(text, request.tools, request.max_tool_calls),
+        )
         for rank, call in enumerate(message.calls):
             call.id = f"call{derive_seed(seed, rank):016x}"  # no punctuation, which some harnesses drop
-        self.meter.tokens += len(generation.tokens)
-        self._turns.append(
-            _Turn(place.parent, added, array("i", generation.tokens), array("d", generation.logprobs))
-        )
+        message.call_index = self._turns.add(place.parent, added, generation)
         self._history.add(place, message)
-        ended = generation.tokens[-1] in template.stop_tokens
+        self.meter.tokens += len(tokens)
+        ended = tokens[-1] in template.stop_tokens
         return Reply(
             message,
             "tool_calls" if message.calls else "stop_sequence" if stop else "end" if ended else "length",
             prompt_tokens=len(prompt),
             cached_tokens=len(prompt) - len(added),
-            completion_tokens=len(generation.tokens),
-            reasoning_tokens=_length_through(END_THINK, generation.tokens, template)
-            if message.reasoning
-            else 0,
+            completion_tokens=len(tokens),
+            reasoning_tokens=length_through(END_THINK, tokens, template) if message.reasoning else 0,
             stop_sequence=None if message.calls else stop,
         )
 
@@ -197,44 +180,14 @@ class Recording:
         characters = sum(len(one.content) + len(str(one.calls)) for one in place.rest)
         characters += len(place.origin) if isinstance(place.origin, bytes) else 0
         if characters > max(limit, _QUICK_CHARACTERS) * _MOST_CHARACTERS_A_TOKEN:
-            raise ContextFull(max(characters // _USUAL_CHARACTERS_A_TOKEN, limit + 1), limit)
+            raise ContextFull(max(characters // _USUAL_CHARACTERS_A_TOKEN, limit + 1), limit, request)
 
         def tokenise() -> list[int]:
             if place.parent is None:
                 return template.opening(place.rest, request.tools)
-            return template.continuation(place.rest, request.tools, self._turns[place.parent].completion[-1])
+            return template.continuation(place.rest, request.tools, self._turns.last_token(place.parent))
 
         return tokenise() if characters < _QUICK_CHARACTERS else await asyncio.to_thread(tokenise)
-
-    def _tokens_through(self, call: int | None) -> "array[int]":
-        pieces: list[array[int]] = []
-        while call is not None:
-            turn = self._turns[call]
-            pieces += [turn.completion, turn.added]
-            call = turn.parent
-        return array("i", b"".join(reversed(pieces)))
-
-
-def _cut_at_stop(
-    generation: Generation, stops: Sequence[str], template: ChatTemplate
-) -> tuple[Generation, str, str | None]:
-    """Keeps the tokens up to the one that completes a stop sequence, and the text before that sequence."""
-    tokens = generation.tokens
-    text = template.reply_text(tokens)
-    if not (met := [stop for stop in stops if stop in text]):
-        return generation, text, None
-
-    length = min(_length_through(stop, tokens, template) for stop in met)
-    text = template.reply_text(tokens[:length])
-    at, stop = min((text.index(stop), stop) for stop in met if stop in text)
-    return Generation(tokens[:length], generation.logprobs[:length]), text[:at], stop
-
-
-def _length_through(text: str, tokens: list[int], template: ChatTemplate) -> int:
-    """How many tokens it takes to get past `text`; all of them if it never comes."""
-    return bisect_left(
-        range(len(tokens)), True, lo=1, key=lambda end: text in template.reply_text(tokens[:end])
-    )
 
 
 def _usable(logprob: float | None) -> bool:

@@ -7,6 +7,8 @@ known by the ids of its tool calls, or failing that by a normal form, and never 
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import is_
 
 import orjson
 
@@ -41,19 +43,20 @@ class History:
         self._roots: dict[bytes, Node] = {}
         self._replies: dict[Hashable, Message] = {}
         self._transcribed: set[Hashable] = set()
+        self._last_walk: tuple[Node | None, Sequence[Message], list[Node]] = None, [], []
 
     def locate(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Place:
         listing = [(tool.name, tool.description, tool.schema) for tool in tools]
         tool_list = orjson.dumps(listing, option=orjson.OPT_SORT_KEYS)
-        anchor = node = self._roots.get(tool_list) or Node()
-        start = 0
-        for at, message in enumerate(messages):
-            following = _step(node, message)
-            if following is None:
+        anchor = self._roots.get(tool_list) or Node()
+        nodes, start = self._walk(anchor, messages), 0
+        for end in range(len(nodes), 0, -1):
+            # A reply that the harness has added to is no longer the one that was sampled.
+            if nodes[end - 1].call is not None and (
+                end == len(messages) or messages[end].role != "assistant"
+            ):
+                anchor, start = nodes[end - 1], end
                 break
-            node = following
-            if node.call is not None:
-                anchor, start = node, at + 1
         rest = _results_in_call_order([self._as_sampled(one) for one in messages[max(start - 1, 0) :]])
         rest = rest[1:] if start else rest
         keys = tuple(next(_keys(message)) for message in messages[start:])
@@ -76,6 +79,19 @@ class History:
                 self._transcribed.add(identity)
                 self.transcript.append(message)
         self.transcript.append(reply)
+
+    def _walk(self, root: Node, messages: Sequence[Message]) -> list[Node]:
+        """The node after each known message. It picks up the last walk where it can."""
+        last_root, last_messages, last_nodes = self._last_walk
+        same = sum(takewhile(bool, map(is_, messages, last_messages))) if root is last_root else 0
+        nodes = last_nodes[:same]
+        for message in messages[same:]:
+            following = _step(nodes[-1] if nodes else root, message)
+            if following is None:
+                break
+            nodes.append(following)
+        self._last_walk = root, messages[: len(nodes)], nodes
+        return nodes
 
     def _as_sampled(self, message: Message) -> Message:
         """A reply that comes back on another branch is shown as the model gave it."""

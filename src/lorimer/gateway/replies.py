@@ -1,10 +1,11 @@
 """A reply's text, to and from its reasoning, words and tool calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorimer.gateway.conversation import Message, Tool
 from lorimer.gateway.formats.base import ToolFormat
+from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import Llama
 
 THINK, END_THINK = "<think>", "</think>"
@@ -37,6 +38,8 @@ class ReplyFormat:
 
     def write(self, message: Message, tools: Sequence[Tool]) -> str:
         """What the model would have sampled to say this."""
+        if isinstance(self.tool_format, Fenced) and tools:
+            message = replace(message, content=self.tool_format.as_prose(message.content))
         said = self.write_without_reasoning(message, tools)
         return said if self.thinking is None else message.reasoning.join(self.thinking) + said
 

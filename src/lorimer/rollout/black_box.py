@@ -12,7 +12,7 @@ from aiohttp import web
 from lorimer.errors import HarnessError, InfrastructureError, LorimerError
 from lorimer.gateway.api import Line, Switchboard
 from lorimer.gateway.budget import BudgetSpent
-from lorimer.gateway.core import ContextFull, Recording
+from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.dialects.base import Fault
 from lorimer.harness.install import installed
 from lorimer.harness.recipe import Recipe, fill_in
@@ -37,7 +37,7 @@ class BlackBox:
         limits: Mapping[str, int],
         on_call: Callable[[], None],
     ) -> Outcome:
-        """`limits` are recipe variables. Raises HarnessError if the model was never heard."""
+        """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
         recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), Switchboard()
         key = switchboard.connect(Line(recording, watch.hear_call, watch.hear_refusal))
         variables = {
@@ -55,7 +55,7 @@ class BlackBox:
             | {_TASK_FILE: instruction},
             programs=self.programs,
             memory_mb=recipe.memory_mb,
-            serve=lambda listener: _serving(switchboard, key, listener),
+            serve=lambda listener: _serving(switchboard, key, listener, watch),
             stop=watch.stop,
         )
         clock = asyncio.create_task(watch.keep_time(recipe.start_seconds))
@@ -65,10 +65,8 @@ class BlackBox:
             clock.cancel()
         if watch.failure:
             raise watch.failure
-        if not recording.transcript:
-            raise HarnessError(
-                self.name, watch.why_unheard(result.exit_code, recipe.start_seconds), result.output
-            )
+        if problem := watch.harness_problem(result.exit_code, recipe.start_seconds):
+            raise HarnessError(self.name, problem, result.output)
         return Outcome(watch.ending(result.exit_code), recording.transcript)
 
 
@@ -82,6 +80,7 @@ class _Watch:
     def __init__(self, recording: Recording, on_call: Callable[[], None]) -> None:
         self.stop = asyncio.Event()
         self.failure: Exception | None = None
+        self._left_a_call_waiting = False
         self._recording = recording
         self._on_call = on_call
         self._spent: str | None = None
@@ -92,13 +91,17 @@ class _Watch:
         self._on_call()
 
     def hear_refusal(self, error: Exception, fault: Fault) -> None:
-        self._last_refusal = error
+        if not isinstance(error, EpisodeEnded):
+            self._last_refusal = error
         if isinstance(error, BudgetSpent):
             self._spent = str(error)
             self.stop.set()
         elif fault.status >= 500:
             self.failure = error if isinstance(error, LorimerError) else InfrastructureError(fault.message)
             self.stop.set()
+
+    def hear_exit(self) -> None:
+        self._left_a_call_waiting = self._recording.meter.is_waiting
 
     async def keep_time(self, start_seconds: float) -> None:
         """Starting up has a limit of its own, and is not charged to the policy."""
@@ -116,25 +119,31 @@ class _Watch:
             return "context full"
         return f"harness exited with {exit_code}" if exit_code else "finished"
 
-    def why_unheard(self, exit_code: int, start_seconds: float) -> str:
-        if isinstance(self._last_refusal, ContextFull):
-            return (
-                f"does not fit: {self._last_refusal}; raise episode.context_tokens or use a smaller profile"
-            )
-        if self._last_refusal:
-            return f"was refused by the gateway: {self._last_refusal}"
+    def harness_problem(self, exit_code: int, start_seconds: float) -> str | None:
+        """Why the harness ended, if the policy had no part in that."""
+        refusal, transcript = self._last_refusal, self._recording.transcript
+        has_acted = any(message.calls for message in transcript)
+        if isinstance(refusal, ContextFull) and not (transcript and (has_acted or refusal.has_replies)):
+            return f"does not fit: {refusal}; raise episode.context_tokens or use a smaller profile"
         if self._spent:
-            return f"did not call the model within {start_seconds:g} s"
-        return f"exited with {exit_code} and never called the model"
+            return None if transcript else f"did not call the model within {start_seconds:g} s"
+        if refusal and not isinstance(refusal, ContextFull):
+            return f"was refused by the gateway: {refusal}"
+        if self._left_a_call_waiting and (exit_code or not transcript):
+            return f"exited with {exit_code} while it waited for the model; its time limits may be too short"
+        return None if transcript else f"exited with {exit_code} and never called the model"
 
 
 @asynccontextmanager
-async def _serving(switchboard: Switchboard, key: str, listener: socket.socket) -> AsyncIterator[None]:
+async def _serving(
+    switchboard: Switchboard, key: str, listener: socket.socket, watch: _Watch
+) -> AsyncIterator[None]:
     runner = web.AppRunner(switchboard.application(), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()
         yield
     finally:
+        watch.hear_exit()
         switchboard.disconnect(key)
         await runner.cleanup()

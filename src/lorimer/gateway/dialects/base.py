@@ -9,7 +9,7 @@ import orjson
 
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.core import ContextFull
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.dialects.fields import Fields, Memo
 
 Json = dict[str, Any]
 MODEL_NAME = "policy"
@@ -40,7 +40,7 @@ class Exchange(Protocol):
     streams: bool
     ignored: list[str]
 
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, body: Fields, memo: Memo) -> None:
         """Raises BadRequest."""
 
     def answer(self, reply: Reply) -> Json: ...

@@ -7,7 +7,7 @@ import orjson
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.core import ContextFull
 from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, new_id, openai_error
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.dialects.fields import Fields, Memo
 from lorimer.gateway.dialects.openai_tools import (
     arguments_text,
     freeform_text,
@@ -29,8 +29,8 @@ _FINISHES = {"end": "stop", "stop_sequence": "stop", "tool_calls": "tool_calls",
 class Chat:
     error = staticmethod(openai_error)
 
-    def __init__(self, body: Fields) -> None:
-        messages = [_message(one) for one in body.children("messages")]
+    def __init__(self, body: Fields, memo: Memo) -> None:
+        messages = body.read_each("messages", _message, memo)
         if not messages:
             raise body.mistake("messages", "expected at least one message")
         if body.count("n") not in (None, 1):

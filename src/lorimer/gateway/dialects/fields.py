@@ -1,7 +1,7 @@
 """Reading a request's JSON, so that every mistake in it is named by its path."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import orjson
@@ -9,8 +9,11 @@ import orjson
 from lorimer.gateway.formats.base import read_json
 
 T = TypeVar("T")
+# For each way of reading a list: every item that it read last time, the result, and what was ignored.
+Memo = dict[Callable[..., Any], list[tuple[Any, Any, list[str]]]]
 
 _LONGEST_LIST = 20_000
+_NEVER_EQUAL = object()
 _MOST_STOPS = 64
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
@@ -81,10 +84,23 @@ class Fields:
         return Fields(self.get(name, dict) or {}, f"{self._path}{name}.", self.ignored)
 
     def children(self, name: str) -> Iterator["Fields"]:
-        items = self.get(name, list) or []
-        if len(items) > _LONGEST_LIST:
-            raise self.mistake(name, f"expected at most {_LONGEST_LIST} items")
-        return (Fields(item, f"{self._path}{name}.{at}.", self.ignored) for at, item in enumerate(items))
+        items = enumerate(self._items(name))
+        return (Fields(item, f"{self._path}{name}.{at}.", self.ignored) for at, item in items)
+
+    def read_each(self, name: str, read: Callable[["Fields"], T], memo: Memo) -> list[T]:
+        """Each request repeats the history, so items that are as they were last time are not read again."""
+        known, entries = memo.get(read, []), []
+        for at, item in enumerate(self._items(name)):
+            if at < len(known) and known[at][0] == item:
+                entry = known[at]
+            else:
+                fields = Fields(item, f"{self._path}{name}.{at}.")
+                entry = item, read(fields), fields.ignored
+            entries.append(entry)
+            self.ignored += entry[2]
+        # What was ignored may be a large image.
+        memo[read] = [(_NEVER_EQUAL, None, []) if entry[2] else entry for entry in entries]
+        return [entry[1] for entry in entries]
 
     def tree(self, name: str) -> dict[str, Any]:
         """An object that is passed on whole, such as a schema."""
@@ -142,3 +158,9 @@ class Fields:
 
     def mistake(self, name: str, problem: str) -> BadRequest:
         return BadRequest(self._path + name, problem)
+
+    def _items(self, name: str) -> list[Any]:
+        items = self.get(name, list) or []
+        if len(items) > _LONGEST_LIST:
+            raise self.mistake(name, f"expected at most {_LONGEST_LIST} items")
+        return items

@@ -8,7 +8,7 @@ import orjson
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.core import ContextFull
 from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, named_events, new_id
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.dialects.fields import Fields, Memo
 
 # Claude Code starts its system prompt with a line that differs from request to request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -23,9 +23,9 @@ _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_to
 
 
 class Messages:
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, body: Fields, memo: Memo) -> None:
         system = _BILLING_LINE.sub("", body.text("system"))
-        messages = [message for one in body.children("messages") for message in _messages(one)]
+        messages = [message for read in body.read_each("messages", _messages, memo) for message in read]
         if not messages:
             raise body.mistake("messages", "expected at least one message")
         choice = body.child("tool_choice")
@@ -112,21 +112,21 @@ def _tools(body: Fields) -> Iterator[Tool]:
             body.ignored.append("hosted tools")
 
 
-def _messages(message: Fields) -> Iterator[Message]:
+def _messages(message: Fields) -> list[Message]:
     """Tool results travel inside a user's message here, and are messages of their own for us."""
     role = _ROLES[message.choice("role", _ROLES)]
     if not isinstance(message.values.get("content"), list):
-        yield Message(role, message.need("content", str))
-        return
-    texts, calls, has_results = [], [], False
+        return [Message(role, message.need("content", str))]
+    texts, calls, messages = [], [], []
     for block in message.children("content"):
         kind = block.need("type", str)
         if kind == "tool_use":
             calls.append(ToolCall(block.need("name", str), block.tree("input"), block.need("id", str)))
         elif kind == "tool_result":
-            has_results = True
-            yield Message("tool", block.text("content"), answers=block.need("tool_use_id", str))
+            messages.append(Message("tool", block.text("content"), answers=block.need("tool_use_id", str)))
         elif kind not in ("thinking", "redacted_thinking"):
             texts.append(block.as_text())
-    if any(texts) or not has_results:
-        yield Message(role, "\n".join(filter(None, texts)), tuple(calls) if role == "assistant" else ())
+    if any(texts) or not messages:
+        said = "\n".join(filter(None, texts))
+        messages.append(Message(role, said, tuple(calls) if role == "assistant" else ()))
+    return messages

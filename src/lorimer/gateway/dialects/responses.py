@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.core import ContextFull
 from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, named_events, new_id, openai_error
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.dialects.fields import Fields, Memo
 from lorimer.gateway.dialects.openai_tools import (
     arguments_text,
     freeform_text,
@@ -23,7 +24,7 @@ _NOT_STORED = "this server stores no responses; send the whole history as input"
 class Responses:
     error = staticmethod(openai_error)
 
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, body: Fields, memo: Memo) -> None:
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if body.values.get(name):
                 raise body.mistake(name, _NOT_STORED)
@@ -33,7 +34,7 @@ class Responses:
         self._freeform: set[str] = set()
         self._addresses: dict[str, Json] = {}
         self.request = Request(
-            [*([Message("system", instructions)] if instructions else []), *_input(body)],
+            [*([Message("system", instructions)] if instructions else []), *_input(body, memo)],
             tuple(self._tools(body, None)),
             max_tokens=body.count("max_output_tokens"),
             max_tool_calls=max_tool_calls(body),
@@ -150,17 +151,17 @@ def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _input(body: Fields) -> list[Message]:
+def _input(body: Fields, memo: Memo) -> list[Message]:
     """One reply comes back as several items, which are joined again."""
     if isinstance(body.values["input"], str):
         return [Message("user", body.values["input"])]
     messages: list[Message] = []
-    for message in filter(None, map(_item, body.children("input"))):
-        if messages and messages[-1].role == message.role == "assistant":
-            messages[-1].content = "\n".join(filter(None, [messages[-1].content, message.content]))
-            messages[-1].calls += message.calls
-        else:
-            messages.append(message)
+    for role, run in groupby(filter(None, body.read_each("input", _item, memo)), key=lambda one: one.role):
+        items = list(run)
+        if role == "assistant" and len(items) > 1:
+            said = "\n".join(item.content for item in items if item.content)
+            items = [Message(role, said, tuple(call for item in items for call in item.calls))]
+        messages += items
     if not messages:
         raise body.mistake("input", "expected at least one message")
     return messages

@@ -35,6 +35,10 @@ class Fenced:
         fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
         return f"{fence}{call.name}\n{body}\n{fence}"
 
+    def as_prose(self, text: str) -> str:
+        """Takes the labels off its blocks, so that a code sample is not read as a call."""
+        return _BLOCK.sub(lambda block: f"{block['fence']}\n{block['body']}\n{block['fence']}", text)
+
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:
         for block in _BLOCK.finditer(reply):
             if label := block["name"].strip():
