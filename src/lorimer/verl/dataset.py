@@ -1,0 +1,88 @@
+"""Write veRL's dataset: a row for each task that passes the gate, under each harness."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.tasks import gate
+from lorimer.config import SandboxConfig
+from lorimer.errors import InputError, LorimerError
+from lorimer.harness.names import HarnessSpec, load_recipes
+from lorimer.harness.space import TRAIN_HARNESSES
+from lorimer.progress import Progress
+from lorimer.tasks.harbor import Task, find_tasks, load_task
+from lorimer.text import counted
+
+
+def _main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m lorimer.verl.dataset", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("tasks", type=Path, help="a folder of Harbor tasks")
+    parser.add_argument("--out", type=Path, required=True, help="the .parquet file to write")
+    parser.add_argument(
+        "--harness",
+        action="append",
+        help="like S0T1O2C0W1, codex:compact or my.toml; repeat it for more "
+        f"(default: the {len(TRAIN_HARNESSES)} white-box training harnesses)",
+    )
+    arguments = parser.parse_args(argv)
+    try:
+        _write(arguments.tasks, arguments.harness or TRAIN_HARNESSES, arguments.out)
+    except (LorimerError, OSError) as error:
+        print(f"lorimer: {error}", file=sys.stderr)
+        return error.exit_code if isinstance(error, LorimerError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _write(folder: Path, harness_names: Sequence[str], out: Path) -> None:
+    if out.suffix != ".parquet":
+        raise InputError(f"{out} must end in .parquet, by which veRL knows the format")
+    harnesses = list(dict.fromkeys(map(_from_anywhere, harness_names)))
+    load_recipes(map(str, harnesses))  # a broken recipe is refused here, not on a GPU
+    tasks = _usable_tasks(folder, LiveProgress())
+    rows = [
+        {
+            "data_source": harness.name,  # veRL reports validation by this column
+            "agent_name": "lorimer",
+            "prompt": [{"role": "user", "content": task.instruction}],
+            "extra_info": {"index": index, "task": str(task.folder.resolve()), "harness": str(harness)},
+        }
+        for index, (task, harness) in enumerate(product(tasks, harnesses))
+    ]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), out)
+    print(f"{counted(len(rows), 'row')} in {out}, from {counted(len(tasks), 'task')}")
+
+
+def _from_anywhere(name: str) -> HarnessSpec:
+    """veRL's workers may run in another folder."""
+    spec = HarnessSpec.parse(name)
+    return replace(spec, source=str(Path(spec.source).expanduser().absolute())) if spec.is_file else spec
+
+
+def _usable_tasks(path: Path, progress: Progress) -> list[Task]:
+    folders, tasks = find_tasks(path), []
+    for result in gate(folders, SandboxConfig(), progress):
+        if not result.ok:
+            progress.warn(f"skipped {result.task}: {'; '.join(result.problems)}")
+            continue
+        tasks.append(load_task(folders[result.task]))
+        if tasks[-1].has_canary:
+            progress.warn(f"{result.task} has a canary: its authors ask that it stay out of training data")
+    if not tasks:
+        raise InputError(f"no task in {path} passed the gate")
+    return tasks
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
