@@ -2,7 +2,7 @@ PYTHON ?= python3
 NAME ?= step
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint bench sandbox
+.PHONY: install demo test test-slow test-verl lint bench sandbox
 
 install: sandbox .venv/.installed
 
@@ -15,6 +15,9 @@ test: install
 
 test-slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow
+
+test-verl: sandbox .venv-verl/.installed
+	OMP_NUM_THREADS=1 .venv-verl/bin/pytest tests/verl_loop
 
 lint: .venv/.installed
 	$(BIN)/ruff check
@@ -32,4 +35,10 @@ sandbox:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorimer needs Python 3.11 or later. Name one, like: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# veRL needs an older transformers than constraints.txt pins.
+.venv-verl/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/pip install torch==2.13.0 transformers==5.9.0 --editable '.[dev,verl]'
 	@touch $@

@@ -1,1 +1,1 @@
-"""Lorimer. Its stable interface is the command line, the config and the run folder; modules are internal."""
+"""Lorimer. docs/runs.md names the stable interface; of the modules, only `lorimer.verl` is part of it."""

@@ -11,6 +11,7 @@ import pytest
 from lorimer.export.atif import trajectory
 from support.harnesses import LOOP_RECIPE, fenced, play
 from support.models import scripted_gateway
+from support.packages import unpacked
 from support.runs import read_json, write_inputs
 
 WHITE = "S0T0O0C0W0"
@@ -41,19 +42,9 @@ def mixed(tmp_path_factory, lorimer, tiny_model):
 
 
 @pytest.fixture(scope="module")
-def harbor_validator(tmp_path_factory):
+def harbor_validator():
     """Harbor wants Python 3.12 and over a hundred packages. Its validator needs only pydantic."""
-    target = tmp_path_factory.mktemp("harbor")
-    install = [
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-compile",
-        "--ignore-requires-python",
-        "--target",
-        target,
-    ]
-    subprocess.run([sys.executable, "-m", "pip", *install, "harbor==0.26.0"], check=True)
+    target = unpacked("harbor==0.26.0")
     script = (
         "import sys; from harbor.utils.trajectory_validator import TrajectoryValidator as V; v = V()\n"
         "for file in sys.argv[1:]: v.validate(file) or print(file, v.get_errors())"

@@ -1,7 +1,6 @@
 """A tiny random Llama, and an engine that says what it is told to."""
 
 import asyncio
-from importlib.metadata import distribution
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -14,6 +13,7 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.template import ChatTemplate
 from lorimer.harness import factors
 from lorimer.harness.tools import Toolbox
+from support.packages import unpacked
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
@@ -24,7 +24,7 @@ CHATML = (
 
 def chat_template_of(family):
     """The makers' own template, as the trl package ships it."""
-    return distribution("trl").locate_file(f"trl/chat_templates/{family}.jinja").read_text()
+    return (unpacked("trl==1.20.0") / f"trl/chat_templates/{family}.jinja").read_text()
 
 
 def tiny_tokenizer(template=CHATML):

@@ -1,0 +1,22 @@
+"""Other projects' packages, of which tests need a few files and none of the dependencies."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+_HOME = Path(__file__).parents[2] / ".pytest_cache" / "packages"
+
+
+def unpacked(requirement):
+    target = _HOME / requirement
+    with FileLock(f"{target}.lock"):
+        if not (target / "whole").exists():
+            options = ["--quiet", "--upgrade", "--no-deps", "--no-compile", "--ignore-requires-python"]
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", *options, "--target", target, requirement],
+                check=True,
+            )
+            (target / "whole").touch()
+    return target
