@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 from contextlib import AsyncExitStack
 
@@ -34,6 +35,8 @@ async def _run() -> None:
 
 
 def main() -> None:
+    # Unwind as on Ctrl-C, so that no server is left running.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         asyncio.run(_run())
     except* Failure as failures:

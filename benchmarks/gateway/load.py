@@ -16,7 +16,7 @@ from benchmarks.gateway.ours import Lorimer
 from benchmarks.gateway.server import Failure
 
 _EPISODES = 1000
-_WAVES = 4
+_WAVES = 3
 _STOPS = (4, 8, 12, 16)  # the turns after which memory is read
 # The gateway may hold two sockets an episode: one to the client and one to the engine.
 _OPEN_FILES = 2 * _EPISODES + 256
@@ -74,13 +74,15 @@ async def _check_record(ours: Lorimer, player: Player) -> None:
 
 
 async def _wave(ours: Lorimer, wave: int) -> list[_Reading]:
-    episodes = await _all(ours.open() for _ in range(_EPISODES))
-    players = [Player(ours.server, each, wave * _EPISODES + index) for index, each in enumerate(episodes)]
+    episodes = [await ours.open() for _ in range(_EPISODES)]
     readings = []
     start = time.perf_counter()
-    for turns in _STOPS:
-        await _all(player.play_until(turns) for player in players)
-        readings.append(_read(ours, players, turns))
+    # The harnesses hang up before their episodes are finished, as they do in training.
+    async with ours.server.crowd() as server:
+        players = [Player(server, each, wave * _EPISODES + index) for index, each in enumerate(episodes)]
+        for turns in _STOPS:
+            await _all(player.play_until(turns) for player in players)
+            readings.append(_read(ours, players, turns))
     seconds = time.perf_counter() - start
     # One at a time: a record spells out every prompt, and a thousand at once would hide what is kept.
     for player in players:

@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
@@ -49,6 +49,12 @@ class Server:
         answer = await self.send(method, path, None if body is None else orjson.dumps(body), KEY)
         return orjson.loads(answer) if answer else None
 
+    @asynccontextmanager
+    async def crowd(self) -> AsyncIterator["Server"]:
+        """The same server, over as many new connections as there are callers."""
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+            yield replace(self, http=http)
+
 
 @asynccontextmanager
 async def serving(
@@ -70,7 +76,7 @@ async def serving(
             stderr=log,
         )
     try:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        async with aiohttp.ClientSession() as http:
             server = Server(name, f"http://{HOST}:{port}", process.pid, http)
             await _until_ready(server, health, process)
             yield server
