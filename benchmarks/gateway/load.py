@@ -88,6 +88,7 @@ async def _wave(ours: Lorimer, wave: int) -> list[_Reading]:
     for player in players:
         await _check_record(ours, player)
         await ours.close(player.episode)
+    await asyncio.sleep(2)  # the gateway hands memory back once a second
     calls = sum(len(player.seconds) for player in players)
     print(
         f"  wave {wave + 1}: {calls:,} calls in {seconds:.1f} s, none lost, each episode one chain; "

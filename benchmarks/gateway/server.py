@@ -76,7 +76,8 @@ async def serving(
             stderr=log,
         )
     try:
-        async with aiohttp.ClientSession() as http:
+        # uvicorn hangs up after 5 idle seconds, which must not meet a request on its way.
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=3)) as http:
             server = Server(name, f"http://{HOST}:{port}", process.pid, http)
             await _until_ready(server, health, process)
             yield server

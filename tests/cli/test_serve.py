@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 
 import httpx2
+import orjson
 import pytest
 import torch
 from aiohttp import web
@@ -46,9 +47,9 @@ def like_vllm(answers, asked):
         asked.append(await request.json())
         if isinstance(tokens := answers.pop(0), int):
             return web.Response(status=tokens, text="not now")
-        return web.json_response(
-            {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": [-1.5] * len(tokens)}}]}
-        )
+        logprobs = {"token_logprobs": [-1.5] * len(tokens)}
+        choice = {"prompt_token_ids": asked[-1]["prompt"], "token_ids": tokens, "logprobs": logprobs}
+        return web.Response(body=orjson.dumps({"choices": [choice]}))
 
     application = web.Application()
     application.add_routes([web.get("/v1/models", models), web.post("/v1/completions", completions)])

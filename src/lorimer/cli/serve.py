@@ -1,6 +1,7 @@
 """`lorimer serve`."""
 
 import asyncio
+import gc
 import os
 import resource
 import secrets
@@ -10,6 +11,7 @@ from argparse import Namespace
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+import uvloop
 from aiohttp import web
 
 from lorimer.cli.model_settings import located, settings_for
@@ -41,7 +43,7 @@ def serve(arguments: Namespace) -> None:
             if url is None:
                 run_beside_model(_serve(arguments, listener, limits, *_embedded(folder, limits)))
             else:
-                asyncio.run(_serve(arguments, listener, limits, _template(folder), None, None))
+                uvloop.run(_serve(arguments, listener, limits, _template(folder), None, None))
 
 
 def _limits(arguments: Namespace) -> EpisodeConfig:
@@ -117,6 +119,7 @@ async def _serve(
         stack.push_async_callback(runner.cleanup)
         site = web.SockSite(runner, listener, backlog=_BACKLOG)
         await site.start()
+        gc.freeze()  # or each full collection would pause every episode to walk torch and transformers
         print(
             f"serving {arguments.model} at {site.name}, {gateway.context_tokens:,} tokens of context",
             file=sys.stderr,

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
+import numpy as np
 import orjson
 
 from lorimer.engine.base import Generation, Sampling
@@ -13,6 +14,7 @@ from lorimer.errors import InfrastructureError, InputError
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart.
 _RETRY_SECONDS = (0.1, 1, 5, 15, 30)
+_PROMPT_ECHO = b'"prompt_token_ids":['
 _CONNECT_SECONDS = 10
 _REPLY_SECONDS = 1800
 # Left out, these would come from the model's generation config, and change the distribution sampled.
@@ -41,9 +43,10 @@ class RemoteEngine:
             "temperature": sampling.temperature,
             "seed": sampling.seed,
         }
-        answer = await self._post(orjson.dumps({**self._fixed, **asked, "prompt": prompt}))
+        body = {**self._fixed, **asked, "prompt": np.asarray(prompt)}
+        answer = await self._post(orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
         try:
-            choice = orjson.loads(answer)["choices"][0]
+            choice = orjson.loads(_without_prompt(answer))["choices"][0]
             return Generation(list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"]))
         except (ValueError, LookupError, TypeError) as error:
             raise InfrastructureError("the engine's answer lacks token ids or logprobs") from error
@@ -64,6 +67,12 @@ class RemoteEngine:
             if response.status < 500 and response.status != 429:
                 break
         raise InfrastructureError(f"the engine {problem}")
+
+
+def _without_prompt(answer: bytes) -> bytes:
+    """The echo of the prompt is nearly all of a long call's answer."""
+    start = answer.find(_PROMPT_ECHO)
+    return answer if start < 0 else answer[: start + len(_PROMPT_ECHO)] + answer[answer.index(b"]", start) :]
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """The routes with which an outside trainer opens, reads and finishes episodes."""
 
+import asyncio
 import secrets
 import uuid
 from collections.abc import Awaitable, Callable
@@ -10,8 +11,10 @@ from aiohttp import web
 from lorimer.gateway.api import Line, Switchboard, bearer_token, digest, json_response, read_body, refuse
 from lorimer.gateway.core import Gateway, Recording
 from lorimer.gateway.dialects.base import Fault, Json
+from lorimer.memory import release_freed_memory
 from lorimer.records import Call, branches_opened, prompts_of
 
+_RELEASE_SECONDS = 1
 _Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
@@ -59,6 +62,7 @@ class _Episodes:
         self._keep_finished = keep_finished
         self._open: dict[str, _Open] = {}
         self._finished: dict[str, _Finished] = {}
+        self._next_release = 0.0
 
     async def open(self, request: web.Request) -> web.Response:
         seed = (await read_body(request)).get("seed", int) if request.can_read_body else None
@@ -93,7 +97,14 @@ class _Episodes:
         finished = self._finished[name] = _Finished(episode.recording.calls, float(reward))
         if len(self._finished) > self._keep_finished:
             del self._finished[next(iter(self._finished))]
+        self._release_soon()
         return json_response(_document(name, finished.calls, finished.reward))
+
+    def _release_soon(self) -> None:
+        loop = asyncio.get_running_loop()
+        if loop.time() >= self._next_release:
+            self._next_release = loop.time() + _RELEASE_SECONDS
+            loop.call_at(self._next_release, release_freed_memory)
 
 
 def _document(name: str, calls: list[Call], reward: float | None) -> Json:

@@ -8,7 +8,7 @@ before gets the reply that it got then.
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from lorimer.config import EpisodeConfig
@@ -133,7 +133,7 @@ class Recording:
         gateway, template = self._gateway, self._gateway.template
         added = await self._tokenise(request, place)
         prompt = self._turns.through(place.parent)
-        prompt += added
+        prompt.fromlist(added)
         room = gateway.context_tokens - len(prompt)
         if room < 1:
             raise ContextFull(len(prompt), gateway.context_tokens, request)
@@ -167,7 +167,7 @@ class Recording:
             stop_sequence=None if message.calls else stop,
         )
 
-    async def _sample(self, prompt: list[int], sampling: Sampling) -> Generation:
+    async def _sample(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         generation = await self._gateway.engine.generate(prompt, sampling)
         if not generation.tokens:
             raise InfrastructureError("the engine returned no token")

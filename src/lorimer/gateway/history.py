@@ -115,7 +115,10 @@ def _keys(message: Message) -> Iterator[Hashable]:
     if message.calls and all(call.id for call in message.calls):
         yield "calls", *(_bare_id(call.id) for call in message.calls)
     calls = [(call.name, call.arguments) for call in message.calls]
-    yield "assistant", "".join(message.content.split()), orjson.dumps(calls, option=orjson.OPT_SORT_KEYS)
+    yield (
+        "assistant",
+        hash(("".join(message.content.split()), orjson.dumps(calls, option=orjson.OPT_SORT_KEYS))),
+    )
 
 
 def _bare_id(call_id: str) -> str:

@@ -35,14 +35,14 @@ class Turns:
         self._turns.append(_Turn(parent, shared, completion, array("d", generation.logprobs)))
         return len(self._turns) - 1
 
-    def through(self, call: int | None) -> list[int]:
+    def through(self, call: int | None) -> "array[int]":
         """That call's prompt and completion."""
         pieces: list[bytes] = []
         while call is not None:
             turn = self._turns[call]
             pieces += [turn.completion, *reversed(turn.added)]
             call = turn.parent
-        return _tokens(pieces[::-1])
+        return array(_TOKEN, b"".join(reversed(pieces)))
 
     def last_token(self, call: int) -> int:
         return memoryview(self._turns[call].completion).cast(_TOKEN)[-1]

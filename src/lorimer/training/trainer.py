@@ -1,6 +1,5 @@
 """Optimizer steps on DeepSpeed."""
 
-import ctypes
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lorimer.errors import LorimerError
+from lorimer.memory import release_freed_memory
 from lorimer.records import Batch, Episode, Update
 from lorimer.training.advantages import group_advantages, is_flat, shuffled
 from lorimer.training.backend import start_deepspeed
@@ -67,9 +67,7 @@ class Trainer:
         """Free the optimizer's memory, and take DeepSpeed's hooks off the model."""
         self._optimizer.state.clear()
         self._deepspeed.destroy()
-        # glibc keeps what was freed, and the next round's optimizer state would come on top of it.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        release_freed_memory()  # or the next round's optimizer state would come on top of it
 
     def _step(
         self,
