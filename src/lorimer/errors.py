@@ -29,6 +29,10 @@ class HarnessError(InfrastructureError):
         super().__init__(f"the harness {harness} {problem}. {shown}")
 
 
+class HarnessTooLarge(HarnessError):
+    """A harness's own prompt fills the context."""
+
+
 def first_line(error: Exception) -> str:
     """A library's error, cut to fit inside one of our messages."""
     return str(error).strip().partition("\n")[0]

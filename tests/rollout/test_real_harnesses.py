@@ -21,28 +21,22 @@ ROOMY = {"reply_tokens": 400, "context_tokens": 200_000}
 WRITE = "cd /app && echo plum > out.txt  "
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
-    ("harness", "tool", "ending"),
+    ("harness", "tool"),
     [
-        ("claude-code", "Bash", "Done"),
-        ("claude-code:compact", "Bash", "Done"),
-        ("codex", "exec_command", "Done"),
-        ("codex:compact", "exec_command", "Done"),
-        slow("openclaw:compact", "exec", "Done"),
-        slow(MINI_SWE_AGENT, "bash", fenced("bash", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")),
+        ("claude-code", "Bash"),
+        ("claude-code:compact", "Bash"),
+        ("codex", "exec_command"),
+        ("codex:compact", "exec_command"),
+        pytest.param("openclaw:compact", "exec", marks=pytest.mark.slow),
     ],
-    ids=lambda value: str(value).rpartition("/")[2][:20],
 )
-def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harness, tool, ending):
+def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harness, tool):
     replies = [
         f"<think>Look first.</think>Two looks. \n{fenced(tool, 'cat note.txt')}\n{fenced(tool, 'ls')}",
         fenced("no_such_tool", "x"),
         f"\n\n{fenced(tool, WRITE)}",
-        ending,
+        "Done",
     ]
     gateway = scripted_gateway(replies, **ROOMY)
     episode = play(tmp_path, harness, gateway)
@@ -50,6 +44,22 @@ def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harne
     assert "Write plum to out.txt" in results(episode)[0] and "don't run $(this)" in gateway.engine.text(0)
     assert "no_such_tool" in gateway.engine.text(2).rpartition("<|im_start|>user")[2]
     assert parents(episode) == [None, 0, 1, 2]
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.slow
+def test_mini_swe_agent_needs_only_its_recipe_and_branches_where_it_drops_a_reply(tmp_path):
+    finish = fenced("bash", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    replies = [
+        fenced("bash", "cat note.txt"),
+        fenced("no_such_tool", "DROPPED"),
+        fenced("bash", WRITE),
+        finish,
+    ]
+    gateway = scripted_gateway(replies, **ROOMY)
+    episode = play(tmp_path, MINI_SWE_AGENT, gateway)
+    assert (episode.reward, episode.ending, parents(episode)) == (1, "finished", [None, 0, 0, 2])
+    assert "Write plum to out.txt" in results(episode)[0] and "DROPPED" not in gateway.engine.text(2)
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
 
 

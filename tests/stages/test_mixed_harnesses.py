@@ -102,6 +102,14 @@ def test_eval_takes_a_recipe_file_and_knows_that_training_used_it(lorimer, mixed
     assert (row["harness"], row["seen"], row["episodes"]) == ("mine.toml", True, 1)
 
 
+def test_eval_says_so_when_it_scores_a_compact_profile_in_place_of_one_too_long(lorimer, mixed):
+    command = ("eval", "--model", mixed / "run/model", "--tasks", mixed / "tasks/a", "--json", "--harness")
+    result, insisted = lorimer(*command, "codex"), lorimer(*command, "codex:stock")
+    assert [row["harness"] for row in result.json()["evaluations"]] == ["codex:compact"]
+    assert "codex:compact is scored instead" in " ".join(result.err.split())
+    assert insisted.code == 1 and "does not fit" in insisted.err
+
+
 def test_parquet_holds_every_training_episode_token_for_token(lorimer, mixed, tmp_path):
     command = ("export", mixed / "run", "--format", "parquet", "--kind", "training", "--out")
     assert lorimer(*command, tmp_path / "all.parquet").code == 0

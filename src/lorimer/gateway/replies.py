@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lorimer.gateway.conversation import Message, Tool
+from lorimer.gateway.conversation import Message, Tool, ToolCall
 from lorimer.gateway.formats.base import ToolFormat
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import Llama
@@ -27,7 +27,8 @@ class ReplyFormat:
         if self.starts_thinking or text.lstrip().startswith(THINK):
             reasoning, _, said = text.lstrip().removeprefix(THINK).partition(END_THINK)
             said = said.lstrip()
-        words, calls, position = [], [], 0
+        calls: list[ToolCall] = []
+        words, position = [], 0
         for (start, end), call in self.tool_format.find(said, tools) if tools else ():
             if start >= position and len(calls) != max_calls:
                 words.append(said[position:start].strip())

@@ -55,6 +55,12 @@ class HarnessSpec:
         return read_recipe(path, self.profile) if path else None
 
 
+def compact_form(text: str) -> str | None:
+    """For a built-in harness that was named without a profile."""
+    name = text.strip().lower()
+    return f"{name}:compact" if name in _BUILT_IN else None
+
+
 def name_of(text: str) -> str:
     return HarnessSpec.parse(text).name
 

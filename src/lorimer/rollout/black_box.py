@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from lorimer.errors import HarnessError, InfrastructureError, LorimerError
+from lorimer.errors import HarnessError, HarnessTooLarge, InfrastructureError, LorimerError
 from lorimer.gateway.api import Line, Switchboard
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
@@ -65,6 +65,9 @@ class BlackBox:
             clock.cancel()
         if watch.failure:
             raise watch.failure
+        if full := watch.overflow_at_start():
+            remedy = "raise episode.context_tokens, or use a smaller profile such as :compact"
+            raise HarnessTooLarge(self.name, f"does not fit: {full}; {remedy}", result.output)
         if problem := watch.harness_problem(result.exit_code, recipe.start_seconds):
             raise HarnessError(self.name, problem, result.output)
         return Outcome(watch.ending(result.exit_code), recording.transcript)
@@ -119,12 +122,17 @@ class _Watch:
             return "context full"
         return f"harness exited with {exit_code}" if exit_code else "finished"
 
+    def overflow_at_start(self) -> ContextFull | None:
+        """A harness may make a small call first, such as for a title."""
+        refusal, transcript = self._last_refusal, self._recording.transcript
+        if not isinstance(refusal, ContextFull):
+            return None
+        has_acted = any(message.calls for message in transcript)
+        return None if transcript and (has_acted or refusal.has_replies) else refusal
+
     def harness_problem(self, exit_code: int, start_seconds: float) -> str | None:
         """Why the harness ended, if the policy had no part in that."""
         refusal, transcript = self._last_refusal, self._recording.transcript
-        has_acted = any(message.calls for message in transcript)
-        if isinstance(refusal, ContextFull) and not (transcript and (has_acted or refusal.has_replies)):
-            return f"does not fit: {refusal}; raise episode.context_tokens or use a smaller profile"
         if self._spent:
             return None if transcript else f"did not call the model within {start_seconds:g} s"
         if refusal and not isinstance(refusal, ContextFull):

@@ -29,7 +29,7 @@ async def listen_inside(pid: int, port: int) -> socket.socket:
     with ours, theirs:
         helper = await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", "-c", _MAKE_SOCKET, str(pid)),
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stderr=asyncio.subprocess.PIPE,
         )
         complaint = (await helper.communicate())[1].decode(errors="replace").strip()

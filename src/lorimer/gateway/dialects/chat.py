@@ -27,8 +27,6 @@ _FINISHES = {"end": "stop", "stop_sequence": "stop", "tool_calls": "tool_calls",
 
 
 class Chat:
-    error = staticmethod(openai_error)
-
     def __init__(self, body: Fields, memo: Memo) -> None:
         messages = body.read_each("messages", _message, memo)
         if not messages:
@@ -76,6 +74,10 @@ class Chat:
         return b"".join(
             b"data: %b\n\n" % data for data in [*(orjson.dumps(head | one) for one in chunks), b"[DONE]"]
         )
+
+    @staticmethod
+    def error(fault: Fault) -> Json:
+        return openai_error(fault)
 
     def overflow(self, full: ContextFull) -> Fault:
         message = (

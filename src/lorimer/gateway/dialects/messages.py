@@ -61,7 +61,7 @@ class Messages:
     def stream(self, reply: Reply) -> bytes:
         whole = self.answer(reply)
         ending = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
-        begun = (
+        begun: Json = (
             whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
         )
         return named_events(

@@ -22,8 +22,6 @@ _NOT_STORED = "this server stores no responses; send the whole history as input"
 
 
 class Responses:
-    error = staticmethod(openai_error)
-
     def __init__(self, body: Fields, memo: Memo) -> None:
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if body.values.get(name):
@@ -79,6 +77,10 @@ class Responses:
         response = self.answer(reply)
         events = (event for at, item in enumerate(response["output"]) for event in item_events(at, item))
         return self._events(events, response)
+
+    @staticmethod
+    def error(fault: Fault) -> Json:
+        return openai_error(fault)
 
     def overflow(self, full: ContextFull) -> Fault | bytes:
         """Codex gives up on any 400. It knows an overflow only as a failed response in the stream."""
