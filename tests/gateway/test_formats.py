@@ -99,6 +99,22 @@ def test_a_template_without_tools_gets_the_compact_format(name):
     assert two.parent == 0 and "the result" in tokenizer.decode(two.added_token_ids)
 
 
+@pytest.mark.parametrize("name", [*NATIVE, "smollm2", "gemma3", "llama3"])
+def test_any_result_is_tokenised_as_the_template_and_the_tokenizer_would(name):
+    tokenizer, template = family(name)
+    role = "tool" if name in NATIVE else "user"
+    for result in ("", " \n a\n\n", '{"é": "\\"}', "x" * 3000):
+        turns = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "SAID"},
+            {"role": role, "content": result},
+        ]
+        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True).partition(
+            "SAID"
+        )[2]
+        assert template.continuation([Message("tool", result)], (), -1) == tokenizer.encode(text)
+
+
 def test_qwen3_keeps_old_reasoning_in_the_chain_although_its_template_strips_it():
     tokenizer, template = family("qwen3")
     engine = ScriptedEngine(tokenizer, ["<think>\nSecret.\n</think>\n\nYes"])

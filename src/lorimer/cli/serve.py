@@ -25,6 +25,8 @@ from lorimer.gateway.template import ChatTemplate
 from lorimer.model.thread import run_beside_model
 
 _BACKLOG = 4096
+# A long request makes more short-lived objects than Python's default.
+_OBJECTS_PER_COLLECTION = 20_000
 # A run's defaults suit training on a laptop. Here the limits should rarely be met unless someone sets them.
 _EMBEDDED_CONTEXT, _REMOTE_CONTEXT, _REPLY_TOKENS = 32768, 1 << 20, 4096
 
@@ -120,6 +122,7 @@ async def _serve(
         site = web.SockSite(runner, listener, backlog=_BACKLOG)
         await site.start()
         gc.freeze()  # or each full collection would pause every episode to walk torch and transformers
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         print(
             f"serving {arguments.model} at {site.name}, {gateway.context_tokens:,} tokens of context",
             file=sys.stderr,

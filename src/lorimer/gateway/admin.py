@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from lorimer.gateway.api import Line, Switchboard, bearer_token, digest, json_response, read_body, refuse
+from lorimer.gateway.api import Line, Switchboard, bearer_token, body_of, digest, json_response, refuse
 from lorimer.gateway.core import Gateway, Recording
 from lorimer.gateway.dialects.base import Fault, Json
+from lorimer.gateway.dialects.fields import Fields
 from lorimer.memory import release_freed_memory
 from lorimer.records import Call, branches_opened, prompts_of
 
@@ -65,7 +66,7 @@ class _Episodes:
         self._next_release = 0.0
 
     async def open(self, request: web.Request) -> web.Response:
-        seed = (await read_body(request)).get("seed", int) if request.can_read_body else None
+        seed = Fields.parse(await body_of(request)).get("seed", int) if request.can_read_body else None
         recording = self._gateway.open_episode(secrets.randbits(63) if seed is None else seed)
         name, key = uuid.uuid4().hex, self._switchboard.connect(Line(recording))
         self._open[name] = _Open(recording, key)
@@ -82,7 +83,7 @@ class _Episodes:
 
     async def finish(self, request: web.Request) -> web.Response:
         """Finishing again with the same reward is a retry, and gets the same answer."""
-        name, body = request.match_info["id"], await read_body(request)
+        name, body = request.match_info["id"], Fields.parse(await body_of(request))
         reward = body.values.get("reward")
         if isinstance(reward, bool) or not isinstance(reward, int | float):
             raise body.mistake("reward", "expected a finite number")

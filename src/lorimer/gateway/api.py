@@ -14,8 +14,9 @@ from lorimer.errors import LorimerError
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.dialects.base import Exchange, Fault, Json
+from lorimer.gateway.dialects.bodies import BodyReader
 from lorimer.gateway.dialects.chat import Chat
-from lorimer.gateway.dialects.fields import BadRequest, Fields, Memo
+from lorimer.gateway.dialects.fields import BadRequest, Memo
 from lorimer.gateway.dialects.messages import Messages
 from lorimer.gateway.dialects.responses import Responses
 from lorimer.gateway.template import TemplateRefusal
@@ -37,6 +38,7 @@ class Line:
     recording: Recording
     on_call: Callable[[], None] = lambda: None
     on_refusal: Callable[[Exception, Fault], None] = lambda error, fault: None
+    bodies: BodyReader = field(default_factory=BodyReader)
     memo: Memo = field(default_factory=dict)
 
 
@@ -66,7 +68,7 @@ class Switchboard:
         if line is None:
             return refuse(request, _NO_KEY)
         try:
-            exchange = _ROUTES[request.path](await read_body(request), line.memo)
+            exchange = _ROUTES[request.path](line.bodies.read(await body_of(request)), line.memo)
             if request.path.endswith("/count_tokens"):
                 return json_response({"input_tokens": await line.recording.count_tokens(exchange.request)})
             line.on_call()
@@ -123,11 +125,11 @@ def _fault(request: web.Request, error: Exception) -> Fault:
     return Fault(500, "server_error", f"the gateway failed: {error!r}")
 
 
-async def read_body(request: web.Request) -> Fields:
+async def body_of(request: web.Request) -> bytes:
     if (request.content_length or 0) > _LARGEST_BODY:
         raise web.HTTPRequestEntityTooLarge(_LARGEST_BODY, request.content_length or 0)
     try:
-        return Fields.parse(await request.read())
+        return await request.read()
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
         raise BadRequest(None, "the body was cut short or wrongly encoded") from error
 

@@ -9,6 +9,7 @@ import orjson
 
 from lorimer.errors import InputError, first_line
 from lorimer.gateway.conversation import Message, Tool, ToolCall, text_schema
+from lorimer.gateway.encoding import encoder_of
 from lorimer.gateway.formats.base import ToolFormat
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS
@@ -34,6 +35,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: frozenset[int]) -> None:
         self.stop_tokens = stop_tokens
         self._tokenizer = tokenizer
+        self._encode_piece = encoder_of(tokenizer)
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
         self._not_for_text = _any_of(special | {token.content for token in added if token.content in MARKERS})
@@ -43,6 +45,7 @@ class ChatTemplate:
         self.replies = ReplyFormat(
             self._native_format() or Fenced(), self._thinking(prompt), prompt.rstrip().endswith(THINK)
         )
+        self._result_frame = self._frame_of_a_result()
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """The prompt for a conversation that extends no earlier call."""
@@ -62,10 +65,10 @@ class ChatTemplate:
 
         Stand-ins take the place of the history, so the work does not grow with the episode.
         """
-        _, found, rest = self._apply(self._turns([*_STAND_INS, *messages], tools)).partition(_REPLY)
-        if not found:
-            raise TemplateRefusal("the model's chat template leaves out earlier replies")
-        tokens = self._encode(rest)
+        if self._result_frame and len(messages) == 1 and messages[0].role == "tool" and messages[0].content:
+            tokens = self._encode(_defuse(messages[0].content, self._not_for_text).join(self._result_frame))
+        else:
+            tokens = self._encode(self._after_reply(messages, tools))
         closes_twice = last_sampled in self.stop_tokens and tokens and tokens[0] in self.stop_tokens
         return tokens[1:] if closes_twice else tokens
 
@@ -78,6 +81,22 @@ class ChatTemplate:
     def reply_text(self, tokens: Sequence[int]) -> str:
         spoken = tokens[:-1] if tokens[-1] in self.stop_tokens else tokens
         return str(self._tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
+
+    def _after_reply(self, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        _, found, rest = self._apply(self._turns([*_STAND_INS, *messages], tools)).partition(_REPLY)
+        if not found:
+            raise TemplateRefusal("the model's chat template leaves out earlier replies")
+        return rest
+
+    def _frame_of_a_result(self) -> tuple[str, str] | None:
+        """What surrounds a lone tool result, the usual call. None if the template trims or escapes one."""
+        awkward = ' \n"a" <b> \\ é\n\n c\n '
+        try:
+            before, found, after = self._after_reply([Message("tool", awkward)], ()).partition(awkward)
+            is_constant = self._after_reply([Message("tool", "{}")], ()) == f"{before}{{}}{after}"
+        except TemplateRefusal:
+            return None
+        return (before, after) if found and is_constant else None
 
     def _turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> _Turns:
         """Many templates refuse a late system message, and insist that the speakers alternate."""
@@ -141,11 +160,7 @@ class ChatTemplate:
         return next((one for one in NATIVE_FORMATS if one.write(call, [tool]) in shown), None)
 
     def _encode(self, text: str) -> list[int]:
-        return [
-            token
-            for piece in text.split(_CUT)
-            for token in self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-        ]
+        return [token for piece in text.split(_CUT) for token in self._encode_piece(piece)]
 
 
 def _schema(tool: Tool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import orjson
@@ -9,11 +10,10 @@ import orjson
 from lorimer.gateway.formats.base import read_json
 
 T = TypeVar("T")
-# For each way of reading a list: every item that it read last time, the result, and what was ignored.
-Memo = dict[Callable[..., Any], list[tuple[Any, Any, list[str]]]]
+# For each way of reading a list: the items that it read last time, and the results.
+Memo = dict[Callable[..., Any], tuple[list[Any], list[Any]]]
 
 _LONGEST_LIST = 20_000
-_NEVER_EQUAL = object()
 _MOST_STOPS = 64
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
@@ -88,19 +88,20 @@ class Fields:
         return (Fields(item, f"{self._path}{name}.{at}.", self.ignored) for at, item in items)
 
     def read_each(self, name: str, read: Callable[["Fields"], T], memo: Memo) -> list[T]:
-        """Each request repeats the history, so items that are as they were last time are not read again."""
-        known, entries = memo.get(read, []), []
-        for at, item in enumerate(self._items(name)):
-            if at < len(known) and known[at][0] == item:
-                entry = known[at]
-            else:
-                fields = Fields(item, f"{self._path}{name}.{at}.")
-                entry = item, read(fields), fields.ignored
-            entries.append(entry)
-            self.ignored += entry[2]
-        # What was ignored may be a large image.
-        memo[read] = [(_NEVER_EQUAL, None, []) if entry[2] else entry for entry in entries]
-        return [entry[1] for entry in entries]
+        """Each request repeats the history, so its unchanged start is not read again."""
+        items = self._items(name)
+        last_items, last_results = memo.get(read, ([], []))
+        unchanged = (item is last or item == last for item, last in zip(items, last_items, strict=False))
+        results = last_results[: sum(takewhile(bool, unchanged))]
+        reusable = len(items)
+        for at in range(len(results), len(items)):
+            fields = Fields(items[at], f"{self._path}{name}.{at}.")
+            results.append(read(fields))
+            if fields.ignored:  # it is reported each time, and may be a large image
+                self.ignored += fields.ignored
+                reusable = min(reusable, at)
+        memo[read] = items[:reusable], results[:reusable]
+        return results
 
     def tree(self, name: str) -> dict[str, Any]:
         """An object that is passed on whole, such as a schema."""
