@@ -9,11 +9,10 @@ if TYPE_CHECKING:
 
 def encoder_of(tokenizer: "PreTrainedTokenizerBase") -> Callable[[str], list[int]]:
     def plain(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def without_offsets(text: str) -> list[int]:
-        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     backend: Any = getattr(tokenizer, "backend_tokenizer", None)
     probe = f" Some\n\ntext, é 12 {tokenizer.eos_token} more"
