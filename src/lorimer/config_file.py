@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
 from lorimer.text import parse_toml, read_text, suggest
+from lorimer.validation import explain_value, first_problem
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,7 @@ def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] =
     try:
         return LoadedConfig(Config.model_validate(values), source, overridden)
     except ValidationError as error:
-        # A misspelt key also makes the right one missing; the misspelling is the better clue.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = ".".join(part for part in first["loc"] if isinstance(part, str) and part != "[key]")
+        key, first = first_problem(error)
         raise InputError(f"{_place(source, overridden, key)}: {_explain(key, first)}") from error
 
 
@@ -117,10 +116,6 @@ def _explain(key: str, problem: Mapping[str, Any]) -> str:
             return f"unknown key; did you mean {' or '.join(elsewhere)}?"
         siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
         return f"unknown key; {suggest(name, siblings)}"
-    if problem["type"] == "missing":
-        return "this key is required"
-    if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"])
     if problem["type"] == "model_type":
         return f"this is a section: write [{key}] with its keys below"
-    return f"{problem['msg'].replace('Input', 'it')}, not {problem['input']!r}"
+    return explain_value(problem)

@@ -22,7 +22,8 @@ def write_atif(entries: Iterable[Entry], model: str, folder: Path) -> None:
 
 def trajectory(name: str, episode: Episode, model: str) -> _Json:
     """ATIF's steps are a list, so each model call's step names the call whose branch it continues."""
-    steps, prompts = _steps(episode), episode.prompts()
+    prompts = episode.prompts()
+    steps = _steps(episode, prompts)
     return {
         "schema_version": "ATIF-v1.8",
         "session_id": name,
@@ -42,10 +43,9 @@ def trajectory(name: str, episode: Episode, model: str) -> _Json:
     }
 
 
-def _steps(episode: Episode) -> list[_Json]:
+def _steps(episode: Episode, prompts: list[list[int]]) -> list[_Json]:
     steps: list[_Json] = []
     step_of_tool_call: dict[str, _Json] = {}
-    prompts = episode.prompts()
     for said in episode.transcript:
         if said.role == "tool" and (caller := step_of_tool_call.get(said.answers)):
             result = {"source_call_id": said.answers, "content": said.text}

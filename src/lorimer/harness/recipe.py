@@ -17,6 +17,7 @@ from pydantic import (
 
 from lorimer.errors import InputError
 from lorimer.text import parse_toml, read_text, suggest
+from lorimer.validation import explain_value, first_problem
 
 STOCK = "stock"
 VARIABLES = (
@@ -100,8 +101,7 @@ def read_recipe(path: Path, profile: str) -> Recipe:
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = ".".join(part for part in first["loc"] if isinstance(part, str) and part != "[key]")
+        key, first = first_problem(error)
         raise InputError(f"{path}: {key}: {_explain(first)}") from error
 
 
@@ -114,8 +114,4 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         table = Install if len(problem["loc"]) > 1 else Recipe
         return f"unknown key; {suggest(problem['loc'][-1], table.model_fields)}"
-    if problem["type"] == "missing":
-        return "this key is required"
-    if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"])
-    return f"{problem['msg'].replace('Input', 'it')}, not {problem['input']!r}"
+    return explain_value(problem)

@@ -38,9 +38,10 @@ async def collect(
     scored = [[episode for episode in group if episode is not None] for group in outcomes]
     if failures and not any(scored):
         raise LorimerError(f"every episode failed; the last one because {failures[-1]}")
+    dropped = sum(map(len, groups)) - sum(map(len, scored))
     return Batch(
         groups=[group for group in scored if group],
-        last_failure=str(failures[-1]) if sum(map(len, scored)) < sum(map(len, groups)) else None,
-        dropped=sum(map(len, groups)) - sum(map(len, scored)),
+        last_failure=str(failures[-1]) if dropped else None,
+        dropped=dropped,
         seconds=time.monotonic() - started,
     )

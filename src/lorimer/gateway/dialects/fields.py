@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import orjson
 
-from lorimer.gateway.formats.base import read_json
+from lorimer.gateway.formats.base import fits_in_a_response, read_json
 
 T = TypeVar("T")
 # For each way of reading a list: the items that it read last time, and the results.
@@ -106,10 +106,8 @@ class Fields:
     def tree(self, name: str) -> dict[str, Any]:
         """An object that is passed on whole, such as a schema."""
         value = self.get(name, dict) or {}
-        try:
-            orjson.dumps([[[[[[[[value]]]]]]]])
-        except orjson.JSONEncodeError as error:
-            raise self.mistake(name, "it is nested too deeply") from error
+        if not fits_in_a_response(value):
+            raise self.mistake(name, "it is nested too deeply")
         return value
 
     def arguments(self, name: str) -> Mapping[str, Any]:

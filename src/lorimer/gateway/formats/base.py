@@ -22,10 +22,18 @@ def read_json(text: str) -> Any:
     """NOT_JSON for anything that could not be sent on inside a response."""
     try:
         value = orjson.loads(text)
-        orjson.dumps([[[[[[[[value]]]]]]]])  # orjson reads deeper nesting than it writes
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+    except orjson.JSONDecodeError:
         return NOT_JSON
-    return value
+    return value if fits_in_a_response(value) else NOT_JSON
+
+
+def fits_in_a_response(value: Any) -> bool:
+    """orjson reads deeper nesting than it writes."""
+    try:
+        orjson.dumps([[[[[[[[value]]]]]]]])
+    except orjson.JSONEncodeError:
+        return False
+    return True
 
 
 def read_value(text: str, tool: Tool | None, parameter: str) -> Any:
