@@ -91,7 +91,13 @@ COMPONENTS = {
             "Choose which tasks to rewrite. Fails at once unless the round before is complete.",
             _ROUND,
         ),
-        Component("synthesis", "Rewrite tasks and put them through the gate.", _ROUND),
+        Component(
+            "synthesis",
+            "Rewrite tasks, put them through the gate, and probe them.",
+            _ROUND,
+            cpus="250m",
+            memory="2Gi",
+        ),
         Component(
             "rollout",
             "Play a share of each batch, one pod an episode, beside train. Worker 1 keeps the model server.",

@@ -259,10 +259,10 @@ deploymentSpec:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.1
-          memoryRequest: 1.073741824
-          resourceCpuRequest: 100m
-          resourceMemoryRequest: 1Gi
+          cpuRequest: 0.25
+          memoryRequest: 2.147483648
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 2Gi
 pipelineInfo:
   description: Rewrite tasks to sit at the edge of what a model can do.
   name: lorimer-synthesize

@@ -682,8 +682,8 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 100m
-          memory: 1Gi
+          cpu: 250m
+          memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
         capabilities:
@@ -709,7 +709,7 @@ spec:
         name: image
     metadata:
       annotations:
-        description: Rewrite tasks and put them through the gate.
+        description: Rewrite tasks, put them through the gate, and probe them.
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer

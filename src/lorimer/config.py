@@ -8,6 +8,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -16,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from lorimer.curriculum.actions import Method
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
@@ -41,14 +43,6 @@ def _family_name(name: str) -> str:
     return name
 
 
-def _skill_name(name: str) -> str:
-    """Only built-in tasks can be rewritten, so only their skills can be covered."""
-    known = sorted({skill for family in FAMILIES.values() for skill in family.skills} | set(FOLLOW_UPS))
-    if name not in known:
-        raise ValueError(f"unknown skill {name!r}; {suggest(name, known)}")
-    return name
-
-
 def _tracking_uri(uri: str) -> str:
     if not re.match(r"https?://.|databricks|(sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
         raise ValueError("it should be a server like http://host:5000 or a database like sqlite:///mlflow.db")
@@ -71,6 +65,12 @@ def _mirror_rule(rule: str) -> str:
     if not re.fullmatch(r"[^\s=*]*\*=[^\s=*]+\*?|[^\s=*]+=[^\s=*]+", rule):
         raise ValueError(f"{rule!r} should be like python:*=mirror.example.com/python:*")
     return rule
+
+
+def _registry(place: str) -> str:
+    if not re.fullmatch(r"(https?://)?[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*/?", place):
+        raise ValueError("it should be like registry.example.com/team, or http://host:5000 without TLS")
+    return place.removeprefix("https://").rstrip("/")
 
 
 def _one_device(gpus: int) -> int:
@@ -152,7 +152,7 @@ class SandboxConfig(Section):
     network: bool = False
 
 
-class TeacherConfig(Section):
+class EndpointConfig(Section):
     url: str = ""
     model: str = ""
     api: Literal["openai", "anthropic"] = "openai"
@@ -162,7 +162,7 @@ class TeacherConfig(Section):
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if bool(self.url) != bool(self.model):
-            raise ValueError("a teacher needs both url and model")
+            raise ValueError("an endpoint needs both url and model")
         if self.url and not re.match(r"https?://\w|https?://\[", self.url):
             raise ValueError("url should be like http://host:8000/v1")
         if re.match(r"https?://[^/]*@", self.url):
@@ -176,7 +176,7 @@ class WarmStartConfig(Section):
     demonstrations: NonNegativeInt = 0
     batch_size: PositiveInt = 8
     learning_rate: PositiveFloat = 1e-5
-    teacher: TeacherConfig = TeacherConfig()
+    teacher: EndpointConfig = EndpointConfig()
 
     @model_validator(mode="after")
     def _teacher_has_work(self) -> Self:
@@ -186,9 +186,40 @@ class WarmStartConfig(Section):
 
 
 class CurriculumConfig(Section):
+    method: Method = "posterior"
     probes: NonNegativeInt = 4
+    half_life_steps: PositiveFloat = 10
     select: NonNegativeInt | None = None
-    cover: dict[Annotated[str, AfterValidator(_skill_name)], NonNegativeInt] = Field(default_factory=dict)
+    retire_share: float = Field(default=0.25, ge=0, lt=1)
+    cover: dict[str, NonNegativeInt] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _cover_is_heeded(self) -> Self:
+        if self.cover and self.method not in ("posterior", "paper"):
+            raise ValueError(f"{self.method} takes no notice of skills, so it cannot have a cover")
+        return self
+
+
+class WriterConfig(EndpointConfig):
+    policy: bool = False
+    max_tokens: PositiveInt = 8192
+    attempts: PositiveInt = 3
+    concurrency: PositiveInt = 4
+    requests_per_minute: PositiveFloat | None = None
+    tokens_per_minute: PositiveFloat | None = None
+    token_budget: PositiveInt | None = None
+    input_price: NonNegativeFloat = 0
+    output_price: NonNegativeFloat = 0
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.url or self.policy)
+
+    @model_validator(mode="after")
+    def _is_one_model(self) -> Self:
+        if self.url and self.policy:
+            raise ValueError("it is either the policy or the model at url")
+        return self
 
 
 class TrainConfig(Section):
@@ -220,6 +251,10 @@ class ClusterConfig(Section):
     workers: PositiveInt = 1
     pending_seconds: PositiveFloat = 120
     sandbox_cpus: float = Field(default=0.1, ge=0.001)
+    registry: Annotated[str, AfterValidator(_registry)] | None = None
+    registry_secret: str | None = Field(default=None, pattern=r"^[a-z0-9][a-z0-9.-]*$")
+    builds_for_writer: bool = False
+    builder_image: str = Field(default="quay.io/buildah/stable:v1", min_length=1)
 
 
 class EvaluationConfig(Section):
@@ -245,12 +280,31 @@ class Config(Section):
     episode: EpisodeConfig = EpisodeConfig()
     sandbox: SandboxConfig = SandboxConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
+    writer: WriterConfig = WriterConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     train: TrainConfig = TrainConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     tracking: TrackingConfig = TrackingConfig()
     engine: EngineConfig = EngineConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @field_validator("curriculum")
+    @classmethod
+    def _skills_exist(cls, curriculum: CurriculumConfig, info: ValidationInfo) -> CurriculumConfig:
+        """Only those of built-in tasks are known beforehand."""
+        known = sorted({skill for family in FAMILIES.values() for skill in family.skills} | set(FOLLOW_UPS))
+        for name in curriculum.cover if info.data.get("tasks") == BUILTIN else ():
+            if name not in known:
+                raise ValueError(f"cover: unknown skill {name!r}; {suggest(name, known)}")
+        return curriculum
+
+    @field_validator("curriculum")
+    @classmethod
+    def _has_a_writer(cls, curriculum: CurriculumConfig, info: ValidationInfo) -> CurriculumConfig:
+        is_model_free = "writer" in info.data and not info.data["writer"].is_model
+        if curriculum.method == "self-instruct" and is_model_free and info.data.get("tasks") != BUILTIN:
+            raise ValueError("self-instruct needs a writing model: set writer.url or writer.policy")
+        return curriculum
 
     @field_validator("cluster")
     @classmethod

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lorimer.text import counted
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -18,8 +20,18 @@ class Document(Record):
 
 
 class PassRate(Record):
-    attempts: int = 0
+    """Old episodes count for less than one each."""
+
+    attempts: float = 0
     reward_sum: float = 0.0
+
+    def __add__(self, other: "PassRate") -> "PassRate":
+        return PassRate(
+            attempts=self.attempts + other.attempts, reward_sum=self.reward_sum + other.reward_sum
+        )
+
+    def __mul__(self, weight: float) -> "PassRate":
+        return PassRate(attempts=self.attempts * weight, reward_sum=self.reward_sum * weight)
 
     @property
     def mean(self) -> float | None:
@@ -39,6 +51,25 @@ class PoolTask(Record):
 class SkippedTask(Record):
     name: str
     problems: list[str]
+
+
+class Spending(Record):
+    """A writing model's. `cost` is in the currency of its prices."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+
+    def summary(self, accepted: int) -> str:
+        each = (
+            f", {(self.input_tokens + self.output_tokens) // accepted:,} for each accepted task"
+            if accepted
+            else ""
+        )
+        cost = f"; at its prices, {self.cost:.4g}" if self.cost else ""
+        tokens = f"{self.input_tokens:,} tokens in and {self.output_tokens:,} out"
+        return f"{counted(self.calls, 'call')}, {tokens}{each}{cost}"
 
 
 class Call(Record):

@@ -33,7 +33,7 @@ ROOT = Path(__file__).parents[2]
             ["builtin.families=sort-line"],
             "builtin.families (from --set): unknown family 'sort-line'; did you",
         ),
-        ("", ["curriculum.cover.gti=3"], "curriculum.cover.gti (from --set): unknown skill 'gti'"),
+        ("", ["curriculum.cover.gti=3"], "curriculum (from --set): cover: unknown skill 'gti'"),
         ("[tracking]\nuri = 'htp://x'", [], "tracking.uri: it should be a server"),
         ("rounds = ", [], "not valid TOML"),
         ("tasks = 'nowhere'", [], "tasks: there is no folder nowhere"),

@@ -185,7 +185,7 @@ def test_a_quota_with_no_room_at_all_is_named(site, namespace, tmp_path):
 
 
 def test_a_pod_that_no_node_can_take_is_named(site, namespace, tmp_path):
-    with pytest.raises(InputError, match=r"Insufficient cpu.*lower the task's cpus"):
+    with pytest.raises(LorimerError, match=r"Insufficient cpu.*lower the task's cpus"):
         play(
             site,
             tmp_path,
@@ -210,6 +210,17 @@ def test_a_task_whose_image_is_of_no_use_is_named_and_the_others_pass(site, tmp_
         and "imagePullSecret" in absent.problems[0]
     )
     assert "needs /bin/bash" in no_bash.problems[0] and fine.ok
+
+
+def test_a_pod_has_its_sidecars_and_its_users_without_a_build(site, tmp_path):
+    probe = "{test: [CMD, bash, -c, ': </dev/tcp/localhost/8000']}"
+    serve = "{image: 'debian:bookworm', command: 'python3 -m http.server', healthcheck: " + probe + "}"
+    files = {
+        "task.toml": "[agent]\nuser = 'nobody'",
+        "environment/docker-compose.yaml": f"services: {{api: {serve}}}",
+    }
+    batch = play(site, tmp_path, [fenced("bash", ": </dev/tcp/api/8000 && whoami"), "Done"], files=files)
+    assert [said.text for said in batch.episodes[0].transcript if said.role == "tool"] == ["nobody"]
 
 
 def test_a_harness_whose_image_was_never_built_stops_the_run(site, tmp_path, monkeypatch):

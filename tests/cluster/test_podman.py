@@ -15,7 +15,7 @@ from support.contract import SandboxContract
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced
 from support.kube import cluster_folder
 from support.models import scripted_gateway
-from support.tasks import PASS_IF, make_task
+from support.tasks import PASS_IF, SERVED_TASK, make_task
 
 SETTINGS = """
 [engine]
@@ -25,6 +25,7 @@ events_logger = "file"
 default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
 """
 BUILT = "FROM theirs/base:1\nRUN date +%N > /built\nWORKDIR /app\nCOPY note.txt .\n"
+SICK = "services: {db: {image: theirs/a, command: 'false', healthcheck: {test: 'false'}}}"
 
 
 def podman(*words):
@@ -101,9 +102,16 @@ def test_each_image_that_will_not_do_is_named(lorimer, tmp_path):
         tmp_path / "absent",
         {"environment/Dockerfile": None, "task.toml": '[environment]\ndocker_image = "localhost:1/a"'},
     )
+    make_task(tmp_path / "nobody", {"task.toml": "[agent]\nuser = 'bob'"})
+    make_task(tmp_path / "ill", {"environment/compose.yaml": SICK})
     problems = check(lorimer, tmp_path)
+    assert "user bob, whom" in problems["nobody"][0] and "db did not become healthy" in problems["ill"][0]
     assert "did not build" in problems["fails"][0] and "no such package" in problems["fails"][0]
     assert "ENTRYPOINT" in problems["serves"][0] and "localhost:1/a cannot be pulled" in problems["absent"][0]
+
+
+def test_a_sidecar_an_entrypoint_and_users_work_together(lorimer, tmp_path):
+    assert check(lorimer, make_task(tmp_path / "served", SERVED_TASK)) == {"served": []}
 
 
 def test_a_harness_in_a_container_reaches_the_gateway(tmp_path):

@@ -1,15 +1,25 @@
+import random
+from collections import Counter
 from itertools import product
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lorimer.curriculum.actions import ACTIONS, Action
-from lorimer.curriculum.milp import Candidate, Infeasible, solve
+from lorimer.curriculum.methods import make_plan
+from lorimer.curriculum.milp import Infeasible, Limits, Option, objective, solve
+from lorimer.curriculum.plan import Offer, Seed
+from lorimer.records import PassRate
+
+SKILLS = "xyz"
 
 
-def best(pass_rate):
-    (choice,) = solve([Candidate("seed", pass_rate, action) for action in ACTIONS], 1, {}).choices
+def seed(name, pass_rate, actions=ACTIONS, optional=()):
+    rate = PassRate() if pass_rate is None else PassRate(attempts=1, reward_sum=pass_rate)
+    return Seed(name, rate, frozenset(), dict.fromkeys(actions, Offer(frozenset(), frozenset(optional))))
+
+
+def best(pass_rate, actions=ACTIONS):
+    (choice,) = make_plan("paper", [seed("seed", pass_rate, actions)], Limits()).choices
     return choice
 
 
@@ -25,7 +35,7 @@ def test_the_best_score_at_the_ends(pass_rate, action):
 
 
 def test_the_two_diversify_actions_tie_and_an_unmeasured_seed_takes_one():
-    depth, breadth = (Candidate("seed", 0.3, Action("diversify", way)) for way in ("in_depth", "in_breadth"))
+    depth, breadth = (best(0.3, [Action("diversify", way)]) for way in ("in_depth", "in_breadth"))
     assert depth.score == breadth.score
     assert (best(None).action, best(None).score) == ("diversify", 1)
 
@@ -35,34 +45,84 @@ def test_breadth_moves_the_pass_rate_less():
 
 
 def test_an_optional_skill_is_taken_only_to_meet_a_target():
-    candidates = [Candidate(name, 0.5, Action("diversify", "in_depth"), optional=("git",)) for name in "abc"]
-    solution = solve(candidates, 3, {"git": 2})
+    solution = make_plan(
+        "paper", [seed(name, 0.5, optional=["git"]) for name in "abc"], Limits(cover={"git": 2})
+    )
     assert sorted(choice.added_skills for choice in solution.choices) == [[], ["git"], ["git"]]
     assert solution.objective == pytest.approx(3 - 2e-6, abs=1e-9)
 
 
-@given(
-    seeds=st.lists(st.tuples(st.floats(0, 1), st.sets(st.sampled_from("xy"))), min_size=1, max_size=6),
-    select=st.integers(0, 6),
-    cover=st.dictionaries(st.sampled_from("xy"), st.integers(0, 3)),
-)
-def test_the_objective_equals_that_of_trying_everything(seeds, select, cover):
-    options = [
-        [Candidate(str(at), p, one, tuple(skills)) for one in ACTIONS] for at, (p, skills) in enumerate(seeds)
-    ]
-    tops = [max(own, key=lambda candidate: candidate.score) for own in options]
-    picks = [
-        [top for top, on in zip(tops, mask, strict=True) if on] for mask in product([0, 1], repeat=len(tops))
-    ]
-    totals = [
-        sum(one.score for one in pick)
-        for pick in picks
-        if len(pick) == select
-        and all(sum(name in one.required for one in pick) >= cover[name] for name in cover)
-    ]
-    candidates = [candidate for own in options for candidate in own]
-    if totals:
-        assert solve(candidates, select, cover).objective == pytest.approx(max(totals), abs=1e-6)
+def random_case(number):
+    rng, is_paper = random.Random(number), number % 2
+
+    def skills():
+        return frozenset(rng.sample(SKILLS, rng.randint(0, 2)))
+
+    def options():
+        rewrites = [
+            Option(one, round(rng.random(), 1), skills(), skills(), rng.randint(1, 5))
+            for one in rng.sample(ACTIONS, 3)
+        ]
+        return rewrites + (
+            [Option("leave", 0)]
+            if is_paper
+            else [Option("keep", rng.random() / 2, skills()), Option("retire", 0.3)]
+        )
+
+    seeds = [options() for _ in range(rng.randint(1, 5))]
+    cover = {skill: rng.randint(0, len(seeds)) for skill in rng.sample(SKILLS, rng.randint(0, 3))}
+    select = rng.randint(0, len(seeds))
+    return seeds, Limits(select, True, cover=cover) if is_paper else Limits(
+        select, False, rng.randint(0, 12), 1, cover
+    )
+
+
+def worth(chosen, limits):
+    """None if the choice breaks a limit."""
+    rewrites = [one for one in chosen if isinstance(one.move, Action)]
+    lacking = Counter(limits.cover) - Counter(skill for one in chosen for skill in one.required)
+    on_offer = Counter(skill for one in chosen for skill in one.optional - one.required)
+    if limits.is_exact:
+        fits = len(rewrites) == limits.select
     else:
-        with pytest.raises(Infeasible):
-            solve(candidates, select, cover)
+        retired = sum(one.move == "retire" for one in chosen)
+        fits = (
+            len(rewrites) <= limits.select
+            and sum(one.cost for one in rewrites) <= limits.budget
+            and retired <= limits.retire
+        )
+    return (
+        sum(one.score for one in chosen) - 1e-6 * lacking.total() if fits and not lacking - on_offer else None
+    )
+
+
+@pytest.mark.parametrize("first_core", [1, 300])
+def test_it_equals_trying_everything_and_sometimes_beats_each_seeds_own_best(monkeypatch, first_core):
+    monkeypatch.setattr("lorimer.curriculum.program._FIRST_CORE", first_core)
+    kinds = Counter()
+    for seeds, limits in map(random_case, range(160)):
+        totals = [total for chosen in product(*seeds) if (total := worth(chosen, limits)) is not None]
+        if not totals:
+            with pytest.raises(Infeasible):
+                solve(seeds, limits)
+            kinds["infeasible"] += 1
+            continue
+        picks = solve(seeds, limits)
+        assert objective(picks) == pytest.approx(max(totals), abs=2e-7)
+        assert worth([pick.option for pick in picks], limits) == pytest.approx(max(totals), abs=2e-7)
+        # Each seed may take its own best rewrite, or none, and the best such mix is found.
+        greedy = product(*([max(own[:3], key=lambda one: one.score), *own[3:]] for own in seeds))
+        rivals = [total for chosen in greedy if (total := worth(chosen, limits)) is not None]
+        kinds["better" if rivals and objective(picks) > max(rivals) + 0.01 else "other"] += 1
+    assert min(kinds["infeasible"], kinds["better"]) >= 5
+
+
+def test_a_conflict_names_only_the_limits_that_cause_it():
+    seeds = [
+        [Option("keep", 1, frozenset("k")), Option(ACTIONS[0], 1, frozenset(own), cost=5)] for own in "abcd"
+    ]
+    cover = {"k": 1, "a": 1, "b": 1}
+    with pytest.raises(Infeasible, match=r"^no plan covers a=1, b=1 within the budget of 9$"):
+        solve(seeds, Limits(select=3, budget=9, cover=cover))
+    with pytest.raises(Infeasible, match=r"^no plan with select=1 covers a=1, b=1$"):
+        solve(seeds, Limits(select=1, budget=99, cover=cover))

@@ -21,11 +21,19 @@ def test_every_seed_is_selected_by_default(plan):
 
 
 def test_a_coverage_target_changes_the_selection(plan):
-    assert [one["task"] for one in plan(CLEAN, "--select", 2).json()["choices"]] == ["café", "c"]
-    assert [one["task"] for one in plan(CLEAN, "--select", 2, "--cover", "csv=1").json()["choices"]] == [
-        "b",
-        "c",
-    ]
+    free, bound = (
+        plan(CLEAN, "--method=paper", "--select=2", *more).json() for more in ([], ["--cover=csv=1"])
+    )
+    assert [[one["task"] for one in own["choices"]] for own in (free, bound)] == [["café", "c"], ["b", "c"]]
+
+
+def test_the_default_explains_each_choice_and_keeps_to_a_budget(plan):
+    table = "task,attempts,passes,cost\ndear,8,0,30\ncheap,8,0,10\nedge,8,4,\n"
+    dear, cheap, edge = plan(table, "--budget=35").json()["choices"]
+    assert [one["action"] for one in (dear, cheap, edge)].count("reduce") == 1
+    assert (edge["action"], edge["direction"]) == ("keep", None) and edge["reason"].startswith(
+        "passed 4 of 8; keep"
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,10 +64,15 @@ def test_files_as_people_save_them_give_the_same_plan(plan, content):
         ("task,attempts\na,1\n", [], "it lacks passes"),
         ('{"task": "a", "attempts": 1, "passes": 0}\n{oops}', [], "line 2: not valid JSON"),
         ("task,attempts,passes\n", [], "lists no task"),
-        (CLEAN, ["--select", 4], "cannot select 4 of 3 seeds"),
+        (CLEAN, ["--method=fixed", "--cover=git=1"], "takes no notice of skills"),
+        (CLEAN, ["--method=paper", "--select", 4], "cannot select 4 of 3 seeds"),
         (CLEAN, ["--cover", "git=2"], "that skill is in 1 seed"),
         (CLEAN, ["--cover", "git"], "SKILL=COUNT"),
-        (CLEAN, ["--select", 1, "--cover", "git=1", "--cover", "csv=1"], "no choice of 1 seed covers"),
+        (
+            CLEAN,
+            ["--method=paper", "--select", 1, "--cover", "git=1", "--cover", "csv=1"],
+            "no choice of 1 seed covers",
+        ),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(plan, content, flags, cause):

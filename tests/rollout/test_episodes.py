@@ -6,6 +6,7 @@ import pytest
 
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, LorimerError
+from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.records import PoolTask
 from lorimer.rollout.collect import collect
@@ -16,7 +17,7 @@ from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.tasks.builtin import Settings, write_task
 from lorimer.tasks.harbor import load_task
 from support.models import scripted_gateway
-from support.tasks import make_task
+from support.tasks import make_task, steps_task
 
 TOUCH = "```bash\ntouch done\n```"
 
@@ -88,3 +89,29 @@ def test_laps_use_everything_equally_and_mix_families():
     lap = list(islice(task_laps(tasks, 0), 12))
     assert set(lap) == set(tasks)
     assert all({task.family for task in lap[start : start + 3]} == set("xyz") for start in range(0, 12, 3))
+
+
+@pytest.mark.parametrize(
+    ("files", "commands", "reward", "parents"),
+    [
+        (steps_task(), ["touch a", "cp name b"], 1, [None, 0, None, 2]),
+        (steps_task(), ["true", "cp name b"], 0.5, [None, 0, None, 2]),
+        (steps_task("multi_step_reward_strategy = 'final'"), ["true", "cp name b"], 1, [None, 0, None, 2]),
+        (steps_task(first="min_reward = 1"), ["true", "cp name b"], 0, [None, 0]),
+        (steps_task(), ["touch a; mkdir name", "true"], 0.5, [None, 0]),
+    ],
+)
+def test_each_step_is_a_conversation_of_its_own(tmp_path, files, commands, reward, parents):
+    def demonstrator(assignment, manners):
+        command = commands[assignment.task.instruction != "Create a."]
+        replies = iter(
+            [
+                Message("assistant", "", (ToolCall("bash", {"command": command}),)),
+                Message("assistant", "Done"),
+            ]
+        )
+        return lambda request: asyncio.sleep(0, next(replies))
+
+    (episode,) = play(make_task(tmp_path, files), scripted_gateway([]), demonstrator=demonstrator).episodes
+    assert (episode.reward, [call.parent for call in episode.calls]) == (reward, parents)
+    assert [said.call for said in episode.transcript if said.role == "assistant"] == list(range(len(parents)))

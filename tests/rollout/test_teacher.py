@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from lorimer.config import TeacherConfig
+from lorimer.config import EndpointConfig
 from lorimer.errors import InputError
 from lorimer.rollout.teacher import Teacher
 from support.gateway import episode_of
@@ -19,7 +19,7 @@ def qwen_call(tool, parameter, command):
 def teacher_at(episode, api, monkeypatch):
     monkeypatch.setenv("TEACHER_KEY", episode.api_key)
     url = str(episode.http.base_url.join("/v1"))
-    return Teacher(TeacherConfig(url=url, model="big", api=api, api_key_env="TEACHER_KEY"))
+    return Teacher(EndpointConfig(url=url, model="big", api=api, api_key_env="TEACHER_KEY"))
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
@@ -58,7 +58,7 @@ def test_a_teacher_that_cannot_be_used_is_refused_with_the_cause(monkeypatch, ap
         unused.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(InputError, match="failed: Connection"):
-            Teacher(TeacherConfig(url=url, model="big", api=api)).check()
+            Teacher(EndpointConfig(url=url, model="big", api=api)).check()
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
@@ -67,4 +67,4 @@ def test_a_users_key_for_another_service_is_never_sent_to_the_teacher(monkeypatc
         for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
             monkeypatch.setenv(name, served.api_key)
         with pytest.raises(InputError, match="401"):
-            Teacher(TeacherConfig(url=str(served.http.base_url.join("/v1")), model="big", api=api)).check()
+            Teacher(EndpointConfig(url=str(served.http.base_url.join("/v1")), model="big", api=api)).check()

@@ -41,7 +41,7 @@ def test_a_training_task_that_is_nearly_a_held_out_one_is_left_out(tmp_path):
     assert verdict("copy", {"instruction.md": f"Please:\n{prose('theirs').upper()}."}) == [
         ["it is nearly the same as theirs, which is held out"]
     ]
-    assert verdict("with more", {"instruction.md": prose("theirs"), "environment/data": prose(1)})
+    assert verdict("with more", {"instruction.md": prose("theirs"), "environment/data": prose(1, 3000)})
     assert not verdict("half", {"instruction.md": f"{prose('theirs', 40)} {prose(1, 40)}"})
 
 

@@ -7,6 +7,7 @@ SMALLER = """
     builtin.families=delete-file,follow-note builtin.count=4 builtin.held_out=4 builtin.max_depth=0
     harness.train=S0T0O0C0W0,S0T0O1C1W0 harness.held_out=S0T0O2C0W0 evaluation.episodes=4
     warm_start.demonstrations=12 warm_start.batch_size=4 train.steps=1 train.tasks_per_step=4
+    curriculum.method=paper curriculum.probes=2
 """
 
 

@@ -36,16 +36,21 @@ def test_held_out_tasks_and_harnesses_never_reach_training(finished):
     (held_out,) = read_json(run / "prepare/tasks/split.json")["held_out"]
     files = [*run.glob("round-*/rollout/batch-*.json"), run / "prepare/warm-start/demonstrations.json"]
     episodes = [episode for file in files for group in read_json(file)["groups"] for episode in group]
-    assert {episode["task"] for episode in episodes} == set("abcd") - {held_out["name"]}
+    assert {episode["task"][0] for episode in episodes} == set("abcd") - {held_out["name"]}
     assert {episode["harness"] for episode in episodes} == {"S0T0O0C0W0", "S1T0O1C1W0"}
 
 
-def test_the_run_names_broken_tasks_and_says_that_it_rewrites_none(finished):
+def test_the_run_names_broken_tasks_and_trains_on_rewrites(finished):
     run, result = finished
     report = (run / "report.html").read_text()
     assert "skipped broken: the oracle scores 0" in result.err and "the oracle scores 0" in report
-    assert "no writer can rewrite 3 tasks; they are trained as they are" in result.err
-    assert "3 tasks that no writer can rewrite" in report
+    for folder in (run / "round-1", run / "round-2"):
+        pool = read_json(folder / "synthesis/pool.json")
+        played = {
+            group[0]["task"] for file in folder.glob("rollout/batch-*") for group in read_json(file)["groups"]
+        }
+        assert played == {task["name"] for task in pool["tasks"]}
+    assert played - set("abcd") and played == {path.name for path in (run / "new-tasks").iterdir()}
 
 
 def test_text_from_tasks_stays_text_in_the_report(finished):

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from lorimer.config import SandboxConfig
+from lorimer.sandbox.steps import through_steps
 from lorimer.tasks.harbor import load_task
-from support.tasks import make_task
+from support.tasks import make_task, steps_task
 
 
 class SandboxContract:
@@ -50,6 +51,14 @@ class SandboxContract:
         )
         assert result.output == "hi there 2 /usr/src/app in/x 3\n4\n"
 
+    def test_each_step_has_its_own_files_setup_and_tests(self, sandboxes, tmp_path):
+        async def solve():
+            task, kind = load_task(make_task(tmp_path, steps_task())), sandboxes(SandboxConfig())
+            async with kind.running(), kind.open(task) as sandbox:
+                return await through_steps(task, sandbox, lambda step: sandbox.run_oracle())
+
+        assert asyncio.run(solve()).reward == 1
+
     def test_long_output_keeps_its_start_and_end(self, episode):
         output = episode("seq 100000", output_bytes=40)[0].output
         assert output.startswith("1\n2\n") and output.endswith("100000\n") and len(output) < 70
@@ -69,6 +78,7 @@ class SandboxContract:
         ("script", "reward"),
         [
             ("echo 0 > reward.txt; echo '{\"score\": 0.5}' > reward.json", 0.5),
+            ('echo \'{"right": 1, "fast": 0}\' > reward.json', 0.5),
             ("echo 1 > reward.txt; exit 3", 1),
             ("echo nan > reward.txt", None),
             ("touch reward.txt", None),

@@ -4,9 +4,9 @@ import pytest
 
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap import Bubblewrap, BubblewrapSandbox
 from lorimer.synthesis.gate import check_tasks
-from support.tasks import PASS_IF, make_task
+from support.tasks import PASS_IF, make_task, steps_task
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,32 @@ from support.tasks import PASS_IF, make_task
         ({"solution/solve.sh": "#!/bin/bash\ntuoch done"}, (0, 0), "tuoch: command not found"),
         ({"tests/test.sh": PASS_IF.format("true")}, (1, 1), "doing nothing scores 1, not 0"),
         ({"tests/test.sh": "#!/bin/bash\necho oops"}, (None, None), "the tests wrote neither"),
+        ({"solution/solve.sh": "#!/bin/bash\necho 42 > done"}, (1, 0), "it scores 1 with done spoilt"),
+        (
+            {
+                "instruction.md": "Create done and a.txt.",
+                "solution/solve.sh": "#!/bin/bash\ntouch done a.txt",
+            },
+            (1, 0),
+            "it scores 1 with a.txt spoilt",
+        ),
+        (
+            {
+                "environment/Dockerfile": "FROM a\nWORKDIR /app\nCOPY . .",
+                "environment/go": "# hi\r\ntouch  done\r\n",
+            },
+            (1, 0),
+            "environment/go puts solution/solve.sh into the image",
+        ),
+        ({"environment/Dockerfile": "FROM a\nWORKDIR /app\nCOPY . /tests/"}, (1, 0), "copies into /tests"),
+        ({"tests/a\nb": ""}, (1, 0), "control character"),
+        ({"tests/test.sh": PASS_IF.format("false && pip install pytest")}, (0, 0), "tasks import harbor"),
+        (steps_task(**{"steps/two/workdir/setup.sh": "exit 3"}), (0.5, 0), "setup.sh of step two failed"),
+        (
+            {"task.toml": '[environment.healthcheck]\ncommand = "false"\nretries = 1'},
+            (None, None),
+            "healthcheck",
+        ),
         ({"solution/solve.sh": None}, (None, 0), "solve.sh is missing"),
         ({"environment/Dockerfile": "FROM a\nRUN true"}, (None, None), "uses RUN"),
         ({"environment/Dockerfile": "FROM a\nENV =x"}, (None, None), "setenv failed"),
@@ -31,7 +57,10 @@ def test_a_bad_task_fails_with_its_cause_beside_a_good_one(lorimer, tmp_path, fi
     result = lorimer("tasks", "check", tmp_path, "--json", "--set", "sandbox.containers=none")
     bad, good = result.json()["tasks"]
     assert result.code == 1
-    assert good == {"task": "good", "ok": True, "oracle_reward": 1, "noop_reward": 0, "problems": []}
+    assert good == {
+        **{"task": "good", "ok": True, "oracle_reward": 1, "noop_reward": 0, "problems": []},
+        **{"damaged_rewards": {"done": 0}, "warnings": []},
+    }
     assert (bad["ok"], bad["oracle_reward"], bad["noop_reward"]) == (False, *rewards)
     assert len(bad["problems"]) == 1 and cause in bad["problems"][0]
 
@@ -55,9 +84,56 @@ def test_what_works_in_a_container_works_here(lorimer, tmp_path, dockerfile, sol
     assert lorimer("tasks", "check", make_task(tmp_path, files)).out == "1 of 1 task ok\n"
 
 
-def test_a_task_saved_on_windows_passes(lorimer, tmp_path):
-    for path in make_task(tmp_path).rglob("*"):
-        if path.is_file():
+def test_scratch_files_and_data_that_the_tests_share_are_no_fault(lorimer, tmp_path):
+    script = "#!/bin/bash\ntouch done; date > scratch.txt; cp data.csv /tmp; sed -i s/1/2/ data.csv"
+    files = {
+        "environment/Dockerfile": "FROM a\nWORKDIR /app\nCOPY data.csv .",
+        **dict.fromkeys(("environment/data.csv", "tests/data.csv"), "1,2"),
+        "instruction.md": "Look at data.csv, and create done.",
+        "environment/unused.sh": script,
+        "solution/solve.sh": script,
+    }
+    assert lorimer("tasks", "check", make_task(tmp_path, files)).out == "1 of 1 task ok\n"
+
+
+def test_an_oracle_that_passes_only_once_is_flaky(tmp_path, monkeypatch):
+    solve, runs = BubblewrapSandbox.run_oracle, iter([True, False])
+    monkeypatch.setattr(
+        BubblewrapSandbox, "run_oracle", lambda self: solve(self) if next(runs) else self.run(":", 9)
+    )
+    (result,) = asyncio.run(check_tasks({"a": make_task(tmp_path)}, Bubblewrap(SandboxConfig())))
+    assert "flaky" in result.problems[0]
+
+
+def test_of_near_duplicates_only_the_first_passes_unless_they_are_only_evaluated(tmp_path):
+    text = "Create the file done, in the working folder, with any command that you like, and then stop."
+    texts = {"a": text, "b": text, "c": f"Please: {text}", "d": "Leave a file called done."}
+    folders = {name: make_task(tmp_path / name, {"instruction.md": texts[name]}) for name in texts}
+    results = asyncio.run(check_tasks(folders, Bubblewrap(SandboxConfig())))
+    assert [one.problems for one in results] == [[], ["it is a copy of a"], ["it is nearly a copy of a"], []]
+    assert all(
+        one.ok
+        for one in asyncio.run(check_tasks(folders, Bubblewrap(SandboxConfig()), is_exam=lambda *_: True))
+    )
+
+
+def test_a_task_that_is_too_large_is_refused(lorimer, tmp_path):
+    with (make_task(tmp_path) / "huge").open("wb") as file:
+        file.truncate(2 << 30)
+    assert "2,048 MB" in lorimer("tasks", "check", tmp_path).out
+
+
+def test_a_network_that_is_asked_for_and_not_given_is_named(lorimer, tmp_path):
+    result = lorimer(
+        "tasks", "check", make_task(tmp_path, {"task.toml": "[environment]\nallow_internet = true"})
+    )
+    assert result.code == 0 and "asks for the public network" in result.err
+
+
+@pytest.mark.parametrize("files", [{}, steps_task()])
+def test_a_task_saved_on_windows_passes(lorimer, tmp_path, files):
+    for path in make_task(tmp_path, files).rglob("*"):
+        if path.is_file() and path.name != "name":  # data is left as it is
             path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     assert lorimer("tasks", "check", tmp_path).out == "1 of 1 task ok\n"
 

@@ -1,9 +1,10 @@
 import pytest
 
 from lorimer.curriculum.actions import Action
+from lorimer.curriculum.skills import skills_of
 from lorimer.synthesis.settings_writer import SettingsWriter
 from lorimer.tasks.builtin import Settings, settings_of, write_task
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor import find_tasks, load_task
 from support.tasks import make_task
 
 
@@ -23,29 +24,41 @@ def seed_task(folder, depth, breadth):
         ("diversify", "in_breadth", 1, 1, {"folders"}),
     ],
 )
-def test_each_action_moves_its_own_setting(tmp_path, change, direction, depth, breadth, new_skills):
+def test_each_action_moves_its_own_setting(lorimer, tmp_path, change, direction, depth, breadth, new_skills):
     seed, action, writer = seed_task(tmp_path / "seed", 1, 1), Action(change, direction), SettingsWriter()
-    writer.rewrite(seed, action, 2, tmp_path / "new")
-    new = load_task(tmp_path / "new")
+    lorimer(
+        "tasks",
+        "rewrite",
+        seed.folder,
+        "--action",
+        change,
+        "--direction",
+        direction,
+        "--out",
+        tmp_path / "new",
+    )
+    (new,) = map(load_task, find_tasks(tmp_path / "new").values())
     assert (settings_of(new).depth, settings_of(new).breadth, settings_of(new).split) == (
         depth,
         breadth,
         "train",
     )
     assert new.instruction != seed.instruction
-    assert new.skills == writer.offers(seed)[action]
-    assert set(new.skills) - set(seed.skills) == new_skills
+    assert skills_of(new) == writer.offers("seed", seed)[action].skills
+    assert skills_of(new) - skills_of(seed) == new_skills
 
 
 def test_only_possible_actions_are_offered(tmp_path):
     writer = SettingsWriter()
-    assert {action.change for action in writer.offers(seed_task(tmp_path / "a", 0, 0))} == {
+    assert {action.change for action in writer.offers("a", seed_task(tmp_path / "a", 0, 0))} == {
         "increase",
         "diversify",
     }
-    assert {action.change for action in writer.offers(seed_task(tmp_path / "b", 2, 2))} == {
+    assert {action.change for action in writer.offers("a", seed_task(tmp_path / "b", 2, 2))} == {
         "reduce",
         "diversify",
     }
-    assert writer.offers(load_task(make_task(tmp_path / "own"))) == {}
-    assert list(SettingsWriter(0, 0).offers(seed_task(tmp_path / "c", 0, 0))) == [("diversify", "in_depth")]
+    assert writer.offers("a", load_task(make_task(tmp_path / "own"))) == {}
+    assert list(SettingsWriter(0, 0).offers("a", seed_task(tmp_path / "c", 0, 0))) == [
+        ("diversify", "in_depth")
+    ]

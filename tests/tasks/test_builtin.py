@@ -26,7 +26,7 @@ def test_every_setting_passes_the_gate(tmp_path, family):
     grid = enumerate(product(range(3), range(3), ("train", "held-out")))
     folders = [written(tmp_path, family, depth, wide, seed, split)[1] for seed, (depth, wide, split) in grid]
     results = asyncio.run(check_tasks({one.name: one for one in folders}, Bubblewrap(SandboxConfig())))
-    assert [(result.oracle_reward, result.noop_reward) for result in results] == [(1, 0)] * 18
+    assert [(one.oracle_reward, one.noop_reward, one.problems) for one in results] == [(1, 0, [])] * 18
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,7 +13,17 @@ from support.tasks import make_task
         ({"task.toml": "[agent"}, "task.toml: not valid TOML"),
         ({"task.toml": "[agent]\ntimeout_sec = -1"}, "agent.timeout_sec"),
         ({"task.toml": '[verifier.env]\nKEY = "${HOST_KEY}"'}, "the host's variable HOST_KEY"),
-        ({"task.toml": "[[steps]]\nname = 'a'"}, "steps"),
+        ({"task.toml": "[[steps]]\nname = 'a'"}, "steps/a/instruction.md is missing"),
+        ({"task.toml": "[[steps]]\nname = '../a'"}, "steps.0.name"),
+        ({"task.toml": 'schema_version = "2.0"'}, "2.0 is not known"),
+        (
+            {"task.toml": "[environment]\ngpus = 1\nskills_dir = '/s'"},
+            "environment.gpus, environment.skills_dir",
+        ),
+        ({"task.toml": "[environment]\nos = 'windows'"}, "asks for windows"),
+        ({"task.toml": "[verifier]\nenvironment_mode = 'separate'"}, "a separate container"),
+        ({"task.toml": "[agent]\nnetwork_mode = 'allowlist'\nallowed_hosts = ['a']"}, "a network allowlist"),
+        ({"task.toml": "[agent]\nuser = 'bob'"}, "the user bob, which needs a container"),
         ({"instruction.md": " \n"}, "instruction.md is empty"),
         ({"tests/test.sh": None}, "tests/test.sh is missing"),
         ({"environment/Dockerfile": None}, "Dockerfile is missing"),
@@ -22,7 +32,21 @@ from support.tasks import make_task
         ({"environment/Dockerfile": "FROM a\nFROM b"}, "several stages"),
         ({"environment/Dockerfile": "FROM a\nCOPY gone /app"}, "copies gone"),
         ({"environment/Dockerfile": "FROM a\nCOPY ../tests /app"}, "not in environment/"),
-        ({"environment/docker-compose.yaml": ""}, "a compose file"),
+        (
+            {"environment/docker-compose.yaml": "services: {db: {image: 'a:${TAG}'}}"},
+            "the host's variable TAG",
+        ),
+        ({"environment/docker-compose.yaml": "services: ["}, "cannot be read"),
+        (
+            {"environment/docker-compose.yaml": "services: {db: {image: a}}"},
+            "the service db, which needs a container",
+        ),
+        (
+            {"environment/docker-compose.yaml": "services: {db: {image: a, volumes: [a]}}"},
+            "volumes for the service db",
+        ),
+        ({"environment/docker-compose.yaml": "services: {db: {build: ..}}"}, "built outside"),
+        ({"environment/docker-compose.yaml": "services: {main: {depends_on: [db]}}"}, "depends on 'db'"),
     ],
 )
 def test_a_broken_task_is_refused_with_its_cause(tmp_path, files, cause):
@@ -36,6 +60,13 @@ def test_a_link_out_of_the_task_is_refused(tmp_path):
     (folder / "environment" / "link").symlink_to(tmp_path / "secret")
     with pytest.raises(TaskError, match="leads out of the task"):
         load_task(folder)
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1", "1.2", "1.3", "1.4"])
+def test_every_schema_version_is_read(tmp_path, version):
+    toml = f'schema_version = "{version}"\n[environment]\ngpus = 0\nmcp_servers = []\nstorage = "1G"'
+    task = load_task(make_task(tmp_path, {"task.toml": toml}))
+    assert (task.unmet_needs, task.storage_mb) == ((), 1024)
 
 
 def test_old_keys_and_canaries_are_understood(tmp_path):

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from lorimer.tasks.build_plan import plan_build, split_dockerfile
+from lorimer.tasks.dockerfile import dockerfile_of
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.runner import setup_of
 from lorimer.tasks.mirrors import mirrored_dockerfile
@@ -75,9 +76,9 @@ def test_a_task_imports_with_its_runner_in_the_image_and_its_answers_out_of_it(l
     refused = {one["name"]: one["problems"][0] for one in result["refused"]}
     assert "client, db" in refused["two"] and "ports" in refused["ports"] and "YAML" in refused["broken"]
     task = load_task(tmp_path / "out/plain")
-    assert (task.instruction, task.verifier_seconds, task.is_benchmark) == ("Make it.", 90, True)
+    assert (task.instruction, task.steps[0].verifier.seconds, task.is_benchmark) == ("Make it.", 90, True)
     assert sorted(path.name for path in (task.folder / "environment").iterdir()) == ["Dockerfile", "data"]
-    plan = plan_build(task, [])
+    plan = plan_build(dockerfile_of(task), task.folder / "environment", [])
     assert plan.built.endswith("pytest==8.0 'numpy>=2'\nUSER me\n") and plan.rest == "COPY data /app/"
 
 
@@ -104,12 +105,10 @@ def test_an_images_tag_follows_the_files_that_its_build_reads(tmp_path, source):
             "setup/run": "a",
             "note": "a",
         } | texts
-        return plan_build(
-            load_task(
-                make_task(tmp_path / name, {f"environment/{key}": text for key, text in files.items()})
-            ),
-            [],
-        ).tag
+        task = load_task(
+            make_task(tmp_path / name, {f"environment/{key}": text for key, text in files.items()})
+        )
+        return plan_build(dockerfile_of(task), task.folder / "environment", []).digest
 
     assert tag("first") == tag("same") != tag("other", **{"setup/run": "b"})
     assert (tag("first") == tag("fixture", note="b")) == source.startswith("set")

@@ -3,8 +3,9 @@
 import argparse
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from lorimer.curriculum.actions import METHODS, Change, Direction
 from lorimer.stages.names import GOALS, STAGES
 from lorimer.tasks.families import FAMILIES
 
@@ -23,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_eval(commands)
     _add_serve(commands)
     _add_engine(commands)
-    _add_tasks(_group(commands, "tasks", "check, generate or import tasks"))
+    _add_tasks(_group(commands, "tasks", "check, rewrite, generate or import tasks"))
     _add_curriculum(_group(commands, "curriculum", "plan rewrites from pass rates"))
     _add_harness(_group(commands, "harness", "choose harnesses"))
     _add_pipeline(commands)
@@ -36,6 +37,7 @@ def _add_runs(commands: Any) -> None:
     run = _command(commands, "run", "runs:run", "run the whole pipeline on this machine, or resume it")
     run.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
     run.add_argument("--out", required=True, metavar="RUN", help="a folder, or s3://bucket/folder")
+    run.add_argument("--goal", choices=GOALS, default="train", help="synthesize only rewrites the tasks")
     _overrides(run)
     status = _command(commands, "status", "inspect:status", "show a run's progress so far")
     status.add_argument("run", metavar="RUN")
@@ -89,10 +91,20 @@ def _add_serve(commands: Any) -> None:
 
 
 def _add_tasks(commands: Any) -> None:
-    check = _command(commands, "check", "tasks:check", "check that the oracle scores 1 and doing nothing 0")
+    check = _command(commands, "check", "tasks:check", "put tasks through the gate")
     check.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="tasks, or folders of them")
     _overrides(check, "sandbox.memory_mb=4096")
     _json(check)
+    rewrite = _command(commands, "rewrite", "rewriting:rewrite", "make tasks harder, easier or different")
+    rewrite.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="tasks, or folders of them")
+    rewrite.add_argument("--action", required=True, choices=get_args(Change))
+    rewrite.add_argument("--direction", choices=get_args(Direction), default="in_depth")
+    rewrite.add_argument("--out", required=True, type=Path, metavar="DIR")
+    rewrite.add_argument(
+        "--model", default=argparse.SUPPRESS, help="a folder or a Hugging Face name, to write with"
+    )
+    _overrides(rewrite, "writer.url=http://host:8000/v1")
+    _json(rewrite)
     generate = _command(commands, "generate", "tasks:generate", "write built-in tasks as Harbor folders")
     generate.add_argument("--count", required=True, type=_positive, metavar="N")
     generate.add_argument("--out", required=True, type=Path, metavar="DIR")
@@ -108,7 +120,7 @@ def _add_tasks(commands: Any) -> None:
     bring = _command(commands, "import", "tasks:bring_in", "turn a benchmark's published files into tasks")
     bring.add_argument(
         "kind",
-        choices=["terminal-bench", "humaneval", "apps", "livecodebench"],
+        choices=["terminal-bench", "humaneval", "apps", "livecodebench", "harbor"],
         metavar="KIND",
         help="one of %(choices)s",
     )
@@ -122,8 +134,13 @@ def _add_curriculum(commands: Any) -> None:
     plan.add_argument(
         "file", type=Path, metavar="FILE", help="CSV or JSON Lines: task, attempts, passes, skills"
     )
-    plan.add_argument("--method", choices=["paper"], default="paper")
-    plan.add_argument("--select", type=_whole, metavar="N", help="how many seeds (default: all)")
+    plan.add_argument("--method", choices=METHODS, default="posterior", help="default: posterior")
+    plan.add_argument(
+        "--select", type=_whole, metavar="N", help="how many to rewrite: at most, or for paper exactly"
+    )
+    plan.add_argument(
+        "--budget", type=_whole, metavar="N", help="the most that rewrites may cost, by the column cost"
+    )
     plan.add_argument("--cover", action="append", default=[], metavar="SKILL=COUNT", help="repeatable")
     _json(plan)
 

@@ -1,37 +1,52 @@
 """`lorimer curriculum plan`."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
 from lorimer.cli.output import print_json, print_table
+from lorimer.config import CurriculumConfig
 from lorimer.curriculum.actions import ACTIONS
-from lorimer.curriculum.milp import Candidate, solve
-from lorimer.curriculum.seed_file import read_seeds
+from lorimer.curriculum.methods import is_baseline, make_plan
+from lorimer.curriculum.milp import Limits
+from lorimer.curriculum.plan import Offer, Seed
+from lorimer.curriculum.seed_file import SeedRow, read_seeds
+from lorimer.curriculum.skills import neighbours
 from lorimer.errors import InputError
+from lorimer.records import PassRate
 
 
 def plan(arguments: Namespace) -> None:
-    cover = dict(map(_target, arguments.cover))
-    seeds = read_seeds(arguments.file)
-    candidates = [Candidate(seed.task, seed.pass_rate, one, seed.skills) for seed in seeds for one in ACTIONS]
-    solution = solve(candidates, len(seeds) if arguments.select is None else arguments.select, cover)
+    cover, method = dict(map(_target, arguments.cover)), arguments.method
+    if cover and is_baseline(method):
+        raise InputError(f"--cover: {method} takes no notice of skills")
+    if arguments.budget is not None and method == "paper":
+        raise InputError("--budget: the paper's model has none")
+    rows = read_seeds(arguments.file)
+    retire = int(CurriculumConfig().retire_share * len(rows))
+    limits = Limits(select=arguments.select, budget=arguments.budget, retire=retire, cover=cover)
+    solution = make_plan(method, _seeds(rows, may_add_skills=method == "posterior"), limits)
     if arguments.json:
-        print_json(solution.model_dump(exclude={"choices": {"__all__": {"added_skills"}}}))
+        print_json(solution.model_dump(exclude={"shifts"}))
         return
     print_table(
-        ["task", "pass rate", "action", "direction", "predicted", "score"],
+        ["task", "action", "direction", "score", "why"],
         [
-            [
-                choice.task,
-                "unmeasured" if choice.pass_rate is None else f"{choice.pass_rate:.3f}",
-                choice.action,
-                choice.direction,
-                f"{choice.predicted_pass_rate:.3f}",
-                f"{choice.score:.4f}",
-            ]
-            for choice in solution.choices
+            [one.task, one.action, one.direction or "", f"{one.score:.4f}", one.reason]
+            for one in solution.choices
         ],
     )
     print(f"objective {solution.objective:.4f}")
+
+
+def _seeds(rows: Sequence[SeedRow], may_add_skills: bool) -> list[Seed]:
+    pool = [frozenset(row.skills) for row in rows]
+    nearby = neighbours(pool) if may_add_skills else [frozenset()] * len(pool)
+    seeds = []
+    for row, skills, near in zip(rows, pool, nearby, strict=True):
+        ways = {"in_depth": Offer(skills, cost=row.cost), "in_breadth": Offer(skills, near, row.cost)}
+        rate = PassRate(attempts=row.attempts, reward_sum=row.passes)
+        seeds.append(Seed(row.task, rate, skills, {action: ways[action.direction] for action in ACTIONS}))
+    return seeds
 
 
 def _target(text: str) -> tuple[str, int]:

@@ -34,7 +34,7 @@ def evaluate(arguments: Namespace) -> None:
     progress = LiveProgress()
     if card:
         progress.say("using the episode limits that this model was trained with; --set changes them")
-    results = gate(folders, config.sandbox, progress)
+    results = gate(folders, config.sandbox, progress, are_exams=True)
 
     from lorimer.model.policy import Policy
     from lorimer.rollout.rollouts import Rollouts

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from lorimer.cli.output import print_json, print_table
 from lorimer.report.page import write_report
-from lorimer.report.results import compare, percent, points
+from lorimer.report.results import Results, compare, percent, points
 from lorimer.stages import outputs
 from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.locations import open_store
@@ -36,9 +36,19 @@ def report(arguments: Namespace) -> None:
 
 
 def print_results(run: Run) -> None:
-    results = compare(run.scores(), run.seen_harnesses)
-    if not results.scores:
-        return
+    if (results := compare(run.scores(), run.seen_harnesses)).scores:
+        _print_scores(results)
+    if run.ledger.is_done(run.graph.publish):
+        print(f"\nReport  {run.store.locate(outputs.REPORT)}")
+        if run.file.goal == "train":
+            print(f"Model   {run.store.locate(outputs.MODEL)}")
+        if run.file.goal == "synthesize":
+            print(f"Tasks   {run.store.locate(outputs.NEW_TASKS)}")
+        if run.tracking_uri and not named_tracking_uri(run.config):
+            print(f"MLflow  mlflow ui --backend-store-uri {shlex.quote(run.tracking_uri)}")
+
+
+def _print_scores(results: Results) -> None:
     table = [
         [name, *(f"{score.passed}/{score.episodes}  {percent(score.rate)}" for score in by_side.values())]
         for name, by_side in results.scores.items()
@@ -47,9 +57,3 @@ def print_results(run: Run) -> None:
         table.append([f"RL's gain over {results.start}", *map(points, results.gains.values())])
     print("\nPassed on held-out tasks, with 95% intervals\n")
     print_table(["checkpoint", *(f"{side} harnesses" for side in results.sides)], table)
-    if run.ledger.is_done(run.graph.publish):
-        print(f"\nReport  {run.store.locate(outputs.REPORT)}")
-        if run.file.goal == "train":
-            print(f"Model   {run.store.locate(outputs.MODEL)}")
-        if run.tracking_uri and not named_tracking_uri(run.config):
-            print(f"MLflow  mlflow ui --backend-store-uri {shlex.quote(run.tracking_uri)}")

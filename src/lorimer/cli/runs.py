@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
     """Whatever can be refused is refused before the folder is touched."""
     loaded, progress = load_config(arguments.config, arguments.set), LiveProgress()
     store = open_store(arguments.out)
-    claim = check_claim(loaded, store)
+    claim = check_claim(loaded, store, arguments.goal)
     asyncio.run(LocalSandboxes(loaded.config.sandbox).check())
     base = None
     if not claim.resumes:

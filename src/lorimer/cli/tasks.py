@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import tempfile
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lorimer.cli.live_progress import LiveProgress
@@ -14,7 +14,7 @@ from lorimer.config import SandboxConfig
 from lorimer.errors import InputError
 from lorimer.progress import Progress
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.synthesis.gate import GateResult, check_tasks
+from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
@@ -26,12 +26,7 @@ from lorimer.text import counted
 
 def check(arguments: Namespace) -> int:
     limits = settings_for("tasks check", arguments, ["sandbox"], {}).sandbox
-    folders: dict[str, Path] = {}
-    for path in arguments.paths:
-        for name, folder in find_tasks(path).items():
-            clashes = name in folders and not folders[name].samefile(folder)
-            folders[str(folder) if clashes else name] = folder
-    results = gate(folders, limits, LiveProgress())
+    results = gate(folders_at(arguments.paths), limits, LiveProgress())
     failed = [result for result in results if not result.ok]
     if arguments.json:
         print_json({"tasks": [result.model_dump() for result in results]})
@@ -42,17 +37,36 @@ def check(arguments: Namespace) -> int:
     return 1 if failed else 0
 
 
-def gate(folders: Mapping[str, Path], limits: SandboxConfig, progress: Progress) -> list[GateResult]:
+def gate(
+    folders: Mapping[str, Path], limits: SandboxConfig, progress: Progress, are_exams: bool = False
+) -> list[GateResult]:
     sandboxes = LocalSandboxes(limits)
     asyncio.run(sandboxes.check())
     with progress.phase("checking tasks", "gate", len(folders)) as advance:
-        return asyncio.run(check_tasks(folders, sandboxes, advance))
+        results = asyncio.run(check_tasks(folders, sandboxes, advance, is_exam=lambda *_: are_exams))
+    for warning in warnings_of(results):
+        progress.warn(warning)
+    return results
 
 
-def generate(arguments: Namespace) -> None:
+def folders_at(paths: Sequence[Path]) -> dict[str, Path]:
+    folders: dict[str, Path] = {}
+    for path in paths:
+        for name, folder in find_tasks(path).items():
+            clashes = name in folders and not folders[name].samefile(folder)
+            folders[str(folder) if clashes else name] = folder
+    return folders
+
+
+def output_folder(arguments: Namespace) -> Path:
     out: Path = arguments.out
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is not a folder")
+    return out
+
+
+def generate(arguments: Namespace) -> None:
+    out = output_folder(arguments)
     split: Split = "held-out" if arguments.held_out else "train"
     families = arguments.family or list(FAMILIES)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
@@ -72,9 +86,7 @@ def generate(arguments: Namespace) -> None:
 
 
 def bring_in(arguments: Namespace) -> None:
-    out: Path = arguments.out
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is not a folder")
+    out = output_folder(arguments)
     outcome = import_tasks(arguments.kind, arguments.source, out)
     if arguments.json:
         print_json({"imported": outcome.imported, "refused": [one.model_dump() for one in outcome.refused]})

@@ -32,6 +32,10 @@ class NeverStarted(InputError):
     """A pod's image does not run its command."""
 
 
+class Unschedulable(InputError):
+    """No node has had room for a pod in time."""
+
+
 class Pod:
     def __init__(self, name: str, images: list[str]) -> None:
         self.name, self.images = name, images
@@ -123,7 +127,7 @@ class PodPool:
                 patience = await self._patience(since.setdefault("schedule", now))
                 if patience <= 0:
                     remedy = "lower the task's cpus or memory_mb, sandbox.memory_mb or cluster.sandbox_cpus"
-                    raise InputError(
+                    raise Unschedulable(
                         f"a sandbox's pod cannot be scheduled: {state.unschedulable}; "
                         f"{remedy}, or {_WAIT_LONGER}"
                     )

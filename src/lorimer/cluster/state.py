@@ -48,8 +48,11 @@ def state_of(pod: Json) -> PodState:
             )[0]
         )
     for container in status.get("initContainerStatuses", ()):
-        if (end := container["state"].get("terminated")) and end["exitCode"]:
+        end = container["state"].get("terminated")
+        if container["name"] == "harness" and end and end["exitCode"]:
             return PodState(taken_away=f"its harness was not copied in: {_how_it_ended(end)}")
+        if (end := container.get("lastState", {}).get("terminated")) and status.get("phase") == "Pending":
+            return PodState(is_placed=True, never_started=f"a sidecar stopped: {_how_it_ended(end)}")
     for container in [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]:
         waiting = container["state"].get("waiting", {})
         if (reason := waiting.get("reason")) in _PULL_FAILURES | _BAD_IMAGES:

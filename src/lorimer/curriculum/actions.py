@@ -1,10 +1,13 @@
 """The six ways to rewrite a task, and how Envs-FORGE (arXiv 2608.14312) scores them."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Change = Literal["increase", "reduce", "diversify"]
 Direction = Literal["in_depth", "in_breadth"]
+
+Method = Literal["posterior", "paper", "fixed", "few-shot", "self-instruct", "evol-instruct"]
+METHODS: tuple[Method, ...] = get_args(Method)
 
 _DELTA: dict[Change, float] = {"increase": -0.25, "reduce": 0.25, "diversify": 0.0}
 _GAMMA: dict[Direction, float] = {"in_depth": 1.0, "in_breadth": 0.65}
@@ -17,13 +20,20 @@ class Action(NamedTuple):
     change: Change
     direction: Direction
 
+    def __str__(self) -> str:
+        return f"{self.change} {self.direction}"
+
 
 ACTIONS = tuple(Action(change, direction) for change in _DELTA for direction in _GAMMA)
 
 
+def published_shift(action: Action) -> float:
+    return _DELTA[action.change] * _GAMMA[action.direction]
+
+
 def predicted_pass_rate(pass_rate: float | None, action: Action) -> float:
     before = _UNMEASURED if pass_rate is None else pass_rate
-    return min(max(before + _DELTA[action.change] * _GAMMA[action.direction], 0.0), 1.0)
+    return min(max(before + published_shift(action), 0.0), 1.0)
 
 
 def is_futile(pass_rate: float | None, action: Action) -> bool:

@@ -1,162 +1,176 @@
-"""The paper's MILP: which seeds to rewrite, and how.
+"""The MILP: one option for each seed, for the highest total score within the limits.
+
+The paper's is
 
     maximise   sum F*x  -  1e-6 * sum(optional u)  -  0.25 * sum s
     such that  each seed takes at most one action;  sum x = N
                u = x for required skills;  u <= x for optional ones
                sum u[skill] + s[skill] >= target[skill];  0 <= s <= 0.2
 
-A required u equals its x, so x stands in for it.
+This has the same optima with far fewer variables. A required u is its x. Targets are whole, so a slack of 0.2
+never helps. A skill's optional u matter only through their sum. And an option is left out if another of the
+same seed is as good in every way.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-import highspy
 import numpy as np
+from scipy import sparse
 
-from lorimer.curriculum.actions import Action, Change, Direction, frontier_score, predicted_pass_rate
-from lorimer.errors import InputError, LorimerError
-from lorimer.records import Record
+from lorimer.curriculum.actions import Action
+from lorimer.curriculum.program import Program
+from lorimer.errors import InputError
 from lorimer.text import counted
 
-_OPTIONAL_SKILL_COST = 1e-6
-_SLACK_COST = 0.25
-_SLACK_CAP = 0.2
+OPTIONAL_SKILL_COST = 1e-6
+EXACT = OPTIONAL_SKILL_COST / 10
+_NARROWING_SECONDS = 4
+
+Move = Action | Literal["keep", "retire", "leave"]
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """What it gives has the `required` skills, and may be given `optional` ones."""
+
+    move: Move
+    score: float
+    required: frozenset[str] = frozenset()
+    optional: frozenset[str] = frozenset()
+    cost: float = 0
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """One action on one seed. The rewrite has the `required` skills, and may be given `optional` ones."""
+class Limits:
+    """None is no limit. `select` counts rewrites: it is the most, or with `is_exact` their number."""
 
-    task: str
-    pass_rate: float | None
-    action: Action
-    required: tuple[str, ...] = ()
-    optional: tuple[str, ...] = ()
-
-    @property
-    def score(self) -> float:
-        return frontier_score(predicted_pass_rate(self.pass_rate, self.action))
+    select: int | None = None
+    is_exact: bool = False
+    budget: float | None = None
+    retire: int | None = None
+    cover: Mapping[str, int] = field(default_factory=dict)
 
 
-class Choice(Record):
-    task: str
-    action: Change
-    direction: Direction
-    score: float
-    pass_rate: float | None
-    predicted_pass_rate: float
+@dataclass(frozen=True)
+class Pick:
+    option: Option
     added_skills: list[str]
 
 
-class Solution(Record):
-    objective: float
-    choices: list[Choice]
-
-
 class Infeasible(InputError):
-    """No choice of seeds meets the targets."""
+    """`skills` are the targets that take part in the conflict."""
+
+    def __init__(self, message: str, skills: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.skills = skills
 
 
-def solve(candidates: Sequence[Candidate], select: int, cover: Mapping[str, int]) -> Solution:
-    _refuse_the_impossible(candidates, select, cover)
-    if not candidates:
-        return Solution(objective=0.0, choices=[])
-    program = _Program()
-    picks = [program.variable(candidate.score) for candidate in candidates]
-    by_seed: dict[str, list[int]] = defaultdict(list)
-    by_skill: dict[str, list[int]] = defaultdict(list)
-    extras: dict[int, dict[str, int]] = defaultdict(dict)
-    for pick, candidate in zip(picks, candidates, strict=True):
-        by_seed[candidate.task].append(pick)
-        for skill in set(candidate.required):
-            by_skill[skill].append(pick)
-        for skill in sorted(set(candidate.optional) - set(candidate.required)):
-            extras[pick][skill] = used = program.variable(-_OPTIONAL_SKILL_COST)
-            program.constrain({used: 1, pick: -1}, at_most=0)
-            by_skill[skill].append(used)
-    for own in by_seed.values():
-        program.constrain(dict.fromkeys(own, 1), at_most=1)
-    program.constrain(dict.fromkeys(picks, 1), at_least=select, at_most=select)
-    for skill, target in cover.items():
-        slack = program.variable(-_SLACK_COST, upper=_SLACK_CAP, whole=False)
-        program.constrain(dict.fromkeys([*by_skill[skill], slack], 1), at_least=target)
-    solved = program.maximise()
-    if solved is None:
-        targets = ", ".join(f"{skill}={target}" for skill, target in cover.items())
-        raise Infeasible(f"no choice of {counted(select, 'seed')} covers {targets}")
-    objective, chosen = solved
-    choices = [
-        _choice(candidate, [skill for skill, used in extras[pick].items() if chosen[used]])
-        for pick, candidate in zip(picks, candidates, strict=True)
-        if chosen[pick]
-    ]
-    return Solution(objective=objective, choices=choices)
+def solve(seeds: Sequence[Sequence[Option]], limits: Limits, tolerance: float = EXACT) -> list[Pick]:
+    """One pick for each seed's options."""
+    _refuse_the_impossible(seeds, limits)
+    options = [(at, one) for at, own in enumerate(seeds) for one in _undominated(own, limits)]
+    if not options:
+        return []
+    picked = _program(options, limits).maximise(tolerance)
+    if picked is None:
+        raise _conflict(options, limits)
+    chosen = [options[column][1] for column in picked]
+    lacking = Counter(limits.cover) - Counter(skill for one in chosen for skill in one.required)
+    picks = []
+    for one in chosen:
+        added = sorted(skill for skill in one.optional - one.required if lacking[skill] > 0)
+        lacking.subtract(added)
+        picks.append(Pick(one, added))
+    return picks
 
 
-def _choice(candidate: Candidate, added_skills: list[str]) -> Choice:
-    return Choice(
-        task=candidate.task,
-        action=candidate.action.change,
-        direction=candidate.action.direction,
-        score=candidate.score,
-        pass_rate=candidate.pass_rate,
-        predicted_pass_rate=predicted_pass_rate(candidate.pass_rate, candidate.action),
-        added_skills=added_skills,
+def objective(picks: Sequence[Pick]) -> float:
+    return sum(pick.option.score - OPTIONAL_SKILL_COST * len(pick.added_skills) for pick in picks)
+
+
+def _undominated(options: Sequence[Option], limits: Limits) -> Iterator[Option]:
+    wanted = limits.cover.keys()
+    kept: list[tuple[tuple[bool, bool], float, set[str], set[str]]] = []
+    for one in sorted(options, key=lambda one: -one.score):
+        kind = (isinstance(one.move, Action), one.move == "retire")
+        cost = 0 if limits.budget is None else one.cost
+        sure, able = wanted & one.required, wanted & (one.required | one.optional)
+        if not any(kind == its[0] and its[1] <= cost and its[2] >= sure and its[3] >= able for its in kept):
+            kept.append((kind, cost, sure, able))
+            yield one
+
+
+def _program(options: Sequence[tuple[int, Option]], limits: Limits) -> Program:
+    """A skill has two rows: one for its target, and one that holds its optional uses to those on offer."""
+    row_of = {skill: 3 + 2 * at for at, skill in enumerate(limits.cover)}
+    entries: list[tuple[int, int, float]] = []
+    for column, (_, one) in enumerate(options):
+        if isinstance(one.move, Action):
+            entries += [(0, column, 1), (1, column, one.cost)]
+        elif one.move == "retire":
+            entries.append((2, column, 1))
+        entries += [(row_of[skill], column, 1) for skill in one.required if skill in row_of]
+        entries += [
+            (row_of[skill] + 1, column, 1) for skill in one.optional - one.required if skill in row_of
+        ]
+    for column, row in enumerate(row_of.values(), len(options)):
+        entries += [(row, column, 1), (row + 1, column, -1)]
+    rows, columns, values = np.array(entries).reshape(-1, 3).T
+    shape = (3 + 2 * len(row_of), len(options) + len(row_of))
+    lowest = [(limits.select or 0) if limits.is_exact else -np.inf, -np.inf, -np.inf]
+    highest = [np.inf if most is None else most for most in (limits.select, limits.budget, limits.retire)]
+    return Program(
+        gains=np.array([one.score for _, one in options] + [-OPTIONAL_SKILL_COST] * len(row_of)),
+        groups=np.array([seed for seed, _ in options] + [-1] * len(row_of)),
+        rows=sparse.csc_array((values, (rows.astype(int), columns.astype(int))), shape=shape),
+        lowest=np.array(lowest + [bound for target in limits.cover.values() for bound in (target, 0)]),
+        highest=np.array(highest + [np.inf] * 2 * len(row_of)),
     )
 
 
-def _refuse_the_impossible(candidates: Sequence[Candidate], select: int, cover: Mapping[str, int]) -> None:
-    seeds = len({candidate.task for candidate in candidates})
-    if select > seeds:
-        raise Infeasible(f"cannot select {select} of {counted(seeds, 'seed')}")
-    for skill, target in cover.items():
-        able = len({one.task for one in candidates if skill in one.required or skill in one.optional})
-        if target > able:
-            raise Infeasible(f"cannot cover {skill}={target}: that skill is in {counted(able, 'seed')}")
+def _refuse_the_impossible(seeds: Sequence[Sequence[Option]], limits: Limits) -> None:
+    if limits.is_exact and (limits.select or 0) > len(seeds):
+        raise Infeasible(f"cannot select {limits.select} of {counted(len(seeds), 'seed')}")
+    able = Counter(
+        skill for own in seeds for skill in set().union(*(one.required | one.optional for one in own))
+    )
+    for skill, target in limits.cover.items():
+        if target > able[skill]:
+            raise Infeasible(
+                f"cannot cover {skill}={target}: that skill is in {counted(able[skill], 'seed')}", [skill]
+            )
 
 
-class _Program:
-    """Collects columns and hands them to HiGHS at once, which is much faster than one by one."""
+def _conflict(options: Sequence[tuple[int, Option]], limits: Limits) -> Infeasible:
+    """Drops each limit without which there is still no plan, for as long as that is quick."""
+    deadline = time.monotonic() + _NARROWING_SECONDS
+    whole = _program(options, limits).can_be_met(whole=False)
 
-    def __init__(self) -> None:
-        self._columns: list[tuple[float, float, bool]] = []
-        self._rows: list[tuple[Mapping[int, int], float, float]] = []
+    def without(fewer: Limits) -> Limits:
+        is_needed = time.monotonic() > deadline or _program(options, fewer).can_be_met(whole)
+        return limits if is_needed else fewer
 
-    def variable(self, gain: float, upper: float = 1, whole: bool = True) -> int:
-        self._columns.append((gain, upper, whole))
-        return len(self._columns) - 1
-
-    def constrain(self, terms: Mapping[int, int], at_least: float = -np.inf, at_most: float = np.inf) -> None:
-        self._rows.append((terms, at_least, at_most))
-
-    def maximise(self) -> tuple[float, list[bool]] | None:
-        model = highspy.HighsLp()
-        model.sense_ = highspy.ObjSense.kMaximize
-        model.num_col_, model.num_row_ = len(self._columns), len(self._rows)
-        gains, uppers, whole = zip(*self._columns, strict=True)
-        terms, lowest, highest = zip(*self._rows, strict=True)
-        kinds = highspy.HighsVarType
-        model.col_cost_, model.col_lower_, model.col_upper_ = np.array(gains), [0] * len(gains), list(uppers)
-        model.integrality_ = [kinds.kInteger if is_whole else kinds.kContinuous for is_whole in whole]
-        model.row_lower_, model.row_upper_ = list(lowest), list(highest)
-        model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
-        model.a_matrix_.start_ = np.cumsum([0, *map(len, terms)]).tolist()
-        model.a_matrix_.index_ = [column for row in terms for column in row]
-        model.a_matrix_.value_ = [weight for row in terms for weight in row.values()]
-        solver = highspy.Highs()
-        solver.silent()
-        # The default gaps are wider than the cost of an optional skill.
-        solver.setOptionValue("mip_rel_gap", 0.0)
-        solver.setOptionValue("mip_abs_gap", _OPTIONAL_SKILL_COST / 100)
-        # Presolve takes quadratic time on the row that holds every candidate.
-        solver.setOptionValue("presolve", "off")
-        solver.passModel(model)
-        solver.run()
-        status = solver.getModelStatus()
-        if status == highspy.HighsModelStatus.kInfeasible:
-            return None
-        if status != highspy.HighsModelStatus.kOptimal:
-            raise LorimerError(f"HiGHS found no plan: {solver.modelStatusToString(status)}")
-        return solver.getObjectiveValue(), [value > 0.5 for value in solver.getSolution().col_value]
+    skills, size = list(limits.cover), len(limits.cover)
+    while size:  # by halves, since few of many targets are usually at fault
+        for start in range(0, len(skills), size):
+            dropped = skills[start : start + size]
+            limits = without(
+                replace(limits, cover={name: n for name, n in limits.cover.items() if name not in dropped})
+            )
+        skills, size = list(limits.cover), size // 2
+    limits = without(replace(limits, budget=None))
+    limits = without(replace(limits, select=None, is_exact=False))
+    plan = "plan"
+    if limits.select is not None:
+        plan = (
+            f"choice of {counted(limits.select, 'seed')}"
+            if limits.is_exact
+            else f"plan with select={limits.select}"
+        )
+    targets = ", ".join(f"{skill}={target}" for skill, target in limits.cover.items())
+    within = "" if limits.budget is None else f" within the budget of {limits.budget:,.0f}"
+    return Infeasible(f"no {plan} {f'covers {targets}' if targets else 'is'}{within}", skills)

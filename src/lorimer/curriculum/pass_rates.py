@@ -1,7 +1,7 @@
 """Pass rates, measured from episodes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from lorimer.records import Episode, PassRate
 
@@ -11,3 +11,21 @@ def measure(episodes: Iterable[Episode]) -> dict[str, PassRate]:
     for episode in episodes:
         rewards[episode.task].append(episode.reward)
     return {task: PassRate(attempts=len(own), reward_sum=sum(own)) for task, own in rewards.items()}
+
+
+def added(*tables: Mapping[str, PassRate]) -> dict[str, PassRate]:
+    total: dict[str, PassRate] = {}
+    for table in tables:
+        total |= {task: total.get(task, PassRate()) + rate for task, rate in table.items()}
+    return total
+
+
+def after_training(
+    known: Mapping[str, PassRate], batches: Sequence[Mapping[str, PassRate]], half_life: float
+) -> dict[str, PassRate]:
+    """Each batch is followed by an optimizer step, and an episode counts half after `half_life` of them."""
+    ages = [len(batches), *range(len(batches), 0, -1)]
+    weighted = zip([known, *batches], ages, strict=True)
+    return added(
+        *({task: rate * 0.5 ** (age / half_life) for task, rate in table.items()} for table, age in weighted)
+    )

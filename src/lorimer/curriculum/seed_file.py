@@ -23,20 +23,17 @@ _Row = tuple[int, Mapping[str, object]]  # with its line number
 
 
 @dataclass(frozen=True)
-class Seed:
+class SeedRow:
     task: str
     attempts: int
     passes: int
     skills: tuple[str, ...]
-
-    @property
-    def pass_rate(self) -> float | None:
-        return self.passes / self.attempts if self.attempts else None
+    cost: int  # of rewriting it
 
 
-def read_seeds(path: Path) -> list[Seed]:
+def read_seeds(path: Path) -> list[SeedRow]:
     text = read_text(path)
-    seeds: dict[str, Seed] = {}
+    seeds: dict[str, SeedRow] = {}
     try:
         for line, row in _json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text):
             try:
@@ -54,7 +51,7 @@ def read_seeds(path: Path) -> list[Seed]:
     return others if _is_total(last, others) else [*others, last]
 
 
-def _is_total(row: Seed, above: list[Seed]) -> bool:
+def _is_total(row: SeedRow, above: list[SeedRow]) -> bool:
     """The row of sums that a spreadsheet may end with."""
     is_named_so = _plain(row.task).rstrip(":") in ("total", "totals", "grand total", "sum")
     return is_named_so and bool(above) and row.attempts == sum(seed.attempts for seed in above)
@@ -104,7 +101,7 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
             header = list(map(_plain, cells))
             missing = min(missing, set(_REQUIRED) - set(header), key=len)
             if not missing:
-                if twice := [name for name in (*_REQUIRED, "skills") if header.count(name) > 1]:
+                if twice := [name for name in (*_REQUIRED, "skills", "cost") if header.count(name) > 1]:
                     raise ValueError(f"line {number}: there are two columns called {twice[0]}")
                 return number, delimiter, header
     raise ValueError(
@@ -116,7 +113,7 @@ def _plain(name: str) -> str:
     return name.strip().strip("\ufeff").lower()
 
 
-def _seed(row: Mapping[str, object]) -> Seed:
+def _seed(row: Mapping[str, object]) -> SeedRow:
     task = "" if row.get("task") is None else str(row["task"]).strip()
     if not task:
         raise ValueError("task is empty")
@@ -125,7 +122,8 @@ def _seed(row: Mapping[str, object]) -> Seed:
         raise ValueError(f"passes ({passes}) is more than attempts ({attempts})")
     skills = row.get("skills") or ""
     names = map(str, skills) if isinstance(skills, list) else str(skills).split()
-    return Seed(task, attempts, passes, tuple(names))
+    cost = 1 if row.get("cost") is None or not str(row["cost"]).strip() else _count(row, "cost")
+    return SeedRow(task, attempts, passes, tuple(dict.fromkeys(names)), cost)
 
 
 def _count(row: Mapping[str, object], name: str) -> int:

@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from lorimer.curriculum.milp import Choice
-from lorimer.curriculum.pass_rates import measure
-from lorimer.records import Batch, Episode, PoolTask, SkippedTask, branches_opened
+from lorimer.records import Batch, Episode, PoolTask, Spending, branches_opened
 from lorimer.report.results import Score
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
@@ -36,19 +34,25 @@ class StepFacts:
 
 
 @dataclass(frozen=True)
-class Rewrite:
-    choice: Choice
-    child: str | None
-    measured: float | None
+class Forecast:
+    """Means over one action's probed rewrites. `shift` is the effect that the plan had fitted."""
+
+    action: str
+    count: int
+    shift: float | None
+    before: float
+    predicted: float
+    measured: float
 
 
 @dataclass(frozen=True)
 class Round:
     number: int
     steps: list[StepFacts]
-    rewrites: list[Rewrite]
-    unrewritable: list[str]
-    rejected: list[SkippedTask]
+    plan: outputs.Plan
+    rewrites: dict[str, outputs.Rewrite]  # by parent
+    forecasts: list[Forecast]
+    spending: Spending
     episodes_on_synthesized: int
 
 
@@ -89,19 +93,28 @@ def rounds(run: Run) -> list[Round]:
 
 def _round(run: Run, number: int) -> Round:
     plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
-    pool = run.load(run.graph.step("synthesis", number) / outputs.POOL, outputs.Pool)
-    child_of = {task.parent: task.name for task in pool.tasks if task.parent}
-    steps, played = [], []
+    pool = run.synthesized(number)
+    synthesized, steps, played = {task.name for task in pool.tasks if task.parent}, [], 0
     for batch in run.batches(number):
         steps.append(_facts(batch))
-        played += [episode.model_copy(update={"calls": [], "transcript": []}) for episode in batch.episodes]
-    rates = measure(played)
-    rewrites = []
+        played += sum(episode.task in synthesized for episode in batch.episodes)
+    rewrites = {one.parent: one for one in pool.rewrites}
+    return Round(number, steps, plan, rewrites, _forecasts(plan, rewrites), pool.spending, played)
+
+
+def _forecasts(plan: outputs.Plan, rewrites: Mapping[str, outputs.Rewrite]) -> list[Forecast]:
+    rates: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
     for choice in plan.choices:
-        child = child_of.get(choice.task)
-        rewrites.append(Rewrite(choice, child, rates[child].mean if child in rates else None))
-    on_synthesized = sum(rates[name].attempts for name in child_of.values() if name in rates)
-    return Round(number, steps, rewrites, plan.unrewritable, pool.rejected, on_synthesized)
+        if (
+            (made := rewrites.get(choice.task))
+            and made.before.mean is not None
+            and made.after.mean is not None
+        ):
+            rates[str(made.action)].append((made.before.mean, choice.predicted_pass_rate, made.after.mean))
+    return [
+        Forecast(action, len(own), plan.shifts.get(action), *map(statistics.fmean, zip(*own, strict=True)))
+        for action, own in sorted(rates.items())
+    ]
 
 
 def _facts(batch: Batch) -> StepFacts:

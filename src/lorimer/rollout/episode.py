@@ -8,11 +8,13 @@ from lorimer.harness.space import Harness
 from lorimer.harness.tools import Toolbox
 from lorimer.records import Call, Episode
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.outcome import Outcome
+from lorimer.rollout.outcome import Outcome, joined
 from lorimer.rollout.room import Room
 from lorimer.rollout.white_box import TimedShell, play_white_box
 from lorimer.sandbox.base import Sandbox, Sandboxes
-from lorimer.tasks.harbor import Task
+from lorimer.sandbox.steps import through_steps
+from lorimer.seeds import derive_seed
+from lorimer.tasks.harbor import Step, Task
 
 
 @dataclass(frozen=True)
@@ -50,16 +52,22 @@ class Player:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
         box = self.black_boxes.get(assignment.harness)
         play = self._black_box if box else self._white_box
+        played: list[tuple[Outcome, list[Call]]] = []
+
+        async def act(step: Step) -> None:
+            seed = derive_seed(assignment.seed, step.name) if played else assignment.seed
+            part = replace(assignment, task=replace(assignment.task, steps=(step,)), seed=seed)
+            played.append(await play(part, sandbox))
+
         async with self.sandboxes.open(assignment.task, box.recipe if box else None) as sandbox:
-            outcome, calls = await play(assignment, sandbox)
-            async with self.room.commands:
-                verdict = await sandbox.verify()
+            verdict = await through_steps(assignment.task, sandbox, act, self.room.commands)
+        outcome, calls = joined(played)
         return Episode(
             task=assignment.name,
             harness=assignment.harness,
             # The gate saw these tests work on the untouched task, so the agent is what broke them.
             reward=0.0 if verdict.reward is None else verdict.reward,
-            ending="broke the tests" if verdict.reward is None else outcome.ending,
+            ending="broke the tests" if verdict.problem else outcome.ending,
             compactions=outcome.compactions,
             calls=calls,
             transcript=outcome.utterances(),
@@ -71,7 +79,7 @@ class Player:
         author = self._author(assignment, Manners(toolbox.shell_name))
         recording = self.gateway.open_episode(assignment.seed, replace(budget, seconds=None), author)
         shell = TimedShell(
-            sandbox, self.room.commands, self.command_seconds, budget.seconds or task.agent_seconds
+            sandbox, self.room.commands, self.command_seconds, budget.seconds or task.steps[0].agent.seconds
         )
         try:
             outcome = await play_white_box(
@@ -87,7 +95,7 @@ class Player:
         budget = replace(
             gateway.budget,
             calls=gateway.budget.calls or self.max_turns,
-            seconds=gateway.budget.seconds or task.agent_seconds,
+            seconds=gateway.budget.seconds or task.steps[0].agent.seconds,
         )
         author = self._author(assignment, Manners(box.recipe.shell_tool, box.recipe.finish_command))
         recording = gateway.open_episode(assignment.seed, budget, author)

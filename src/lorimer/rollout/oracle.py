@@ -37,5 +37,5 @@ def _steps(task: Task) -> list[str]:
     """A user's script runs whole, because its lines may share variables and a working folder."""
     if settings := settings_of(task):
         return oracle_steps(settings)
-    script = read_text(task.oracle)
+    script = read_text(task.steps[0].oracle)
     return [(script.partition("\n")[2] if script.startswith("#!") else script).strip()]

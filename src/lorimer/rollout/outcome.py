@@ -1,9 +1,10 @@
 """What a harness leaves behind, before the tests have run."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from lorimer.gateway.conversation import Message
-from lorimer.records import ToolUse, Utterance
+from lorimer.records import Call, ToolUse, Utterance
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,20 @@ class Outcome:
             )
             for message in self.transcript
         ]
+
+
+def joined(steps: Sequence[tuple[Outcome, list[Call]]]) -> tuple[Outcome, list[Call]]:
+    """Each step is a conversation of its own, so its calls are a branch of the episode's."""
+    (first, calls), *later = steps
+    transcript = first.transcript
+    for outcome, own in later:
+        start = len(calls)
+        calls = calls + [
+            one if one.parent is None else one.model_copy(update={"parent": one.parent + start})
+            for one in own
+        ]
+        transcript = transcript + [
+            one if one.call_index is None else replace(one, call_index=one.call_index + start)
+            for one in outcome.transcript
+        ]
+    return Outcome(steps[-1][0].ending, transcript, sum(one.compactions for one, _ in steps)), calls

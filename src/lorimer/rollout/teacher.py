@@ -1,31 +1,23 @@
-"""Demonstrations from another model, at an OpenAI- or Anthropic-compatible endpoint.
+"""Demonstrations from another model.
 
 The teacher gets the harness's conversation and tools in its own API. Its replies are then written
 in the policy's format, so the policy learns them as it would have had to say them.
 """
 
 import asyncio
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from lorimer.config import TeacherConfig
-from lorimer.errors import InfrastructureError, InputError, first_line
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
+from lorimer.config import EndpointConfig
+from lorimer.errors import InfrastructureError, InputError
+from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.core import Author
-from lorimer.gateway.dialects.fields import BadRequest, Fields
-from lorimer.gateway.dialects.openai_tools import arguments_text
+from lorimer.gateway.outside import OutsideModel
 from lorimer.rollout.episode import Assignment, Manners
 
-_RETRIES = 4
-_REPLY_SECONDS = 600
-_Json = dict[str, Any]
 
-
-@dataclass(frozen=True)
 class Teacher:
-    config: TeacherConfig
+    def __init__(self, config: EndpointConfig) -> None:
+        self._model = OutsideModel(config, "warm_start.teacher")
 
     def __call__(self, assignment: Assignment, manners: Manners) -> Author:
         return self._reply
@@ -33,125 +25,11 @@ class Teacher:
     def check(self) -> None:
         """One short call, so that a wrong address, key or name is found before any other work."""
         try:
-            asyncio.run(self._reply(Request([Message("user", "Say OK.")]), retries=0))
+            asyncio.run(self._model.ask(Request([Message("user", "Say OK.")]), retries=0))
         except InfrastructureError as error:
-            raise InputError(f"warm_start.teacher: {error}") from error
+            raise InputError(str(error)) from error
 
-    def _key(self) -> str:
-        """Never None: the clients would fall back on the user's key for their own makers' servers."""
-        name = self.config.api_key_env
-        if name and not os.environ.get(name):
-            raise InputError(f"warm_start.teacher.api_key_env: the environment variable {name} is not set")
-        return os.environ[name] if name else "none"
-
-    async def _reply(self, request: Request, retries: int = _RETRIES) -> Message:
-        import anthropic
-        import openai
-
-        ask = self._ask_anthropic if self.config.api == "anthropic" else self._ask_openai
-        try:
-            reply = await ask(
-                request, {"api_key": self._key(), "max_retries": retries, "timeout": _REPLY_SECONDS}
-            )
-        except (openai.APIError, anthropic.APIError, BadRequest) as error:
-            raise InfrastructureError(
-                f"the teacher at {self.config.url} failed: {first_line(error)[:300]}"
-            ) from error
+    async def _reply(self, request: Request) -> Message:
+        reply = (await self._model.ask(replace(request, max_tokens=None))).message
         reply.calls = reply.calls[: request.max_tool_calls]
         return reply
-
-    async def _ask_openai(self, request: Request, connection: _Json) -> Message:
-        from openai import AsyncOpenAI
-
-        asked: _Json = {"messages": [_for_openai(message) for message in _answered(request.messages)]}
-        if request.tools:
-            asked["tools"] = [
-                {"type": "function", "function": _described(tool, "parameters")} for tool in request.tools
-            ]
-        async with AsyncOpenAI(base_url=self.config.url, **connection) as client:
-            raw = await client.chat.completions.with_raw_response.create(
-                model=self.config.model, max_completion_tokens=self.config.max_tokens, **asked
-            )
-        choice = next(Fields.parse(raw.http_response.content).children("choices"), None)
-        if choice is None:
-            raise BadRequest("choices", "its answer has none")
-        said = choice.child("message")
-        functions = [call.child("function") for call in said.children("tool_calls")]
-        calls = tuple(ToolCall(one.need("name", str), one.arguments("arguments")) for one in functions)
-        reasoning = said.get("reasoning_content", str) or said.get("reasoning", str) or ""
-        return Message("assistant", said.text("content"), calls, reasoning)
-
-    async def _ask_anthropic(self, request: Request, connection: _Json) -> Message:
-        from anthropic import AsyncAnthropic
-
-        messages = list(_answered(request.messages))
-        leading = next((at for at, one in enumerate(messages) if one.role != "system"), 0)
-        asked: _Json = {"messages": [_for_anthropic(message) for message in messages[leading:]]}
-        if leading:
-            asked["system"] = "\n".join(message.content for message in messages[:leading])
-        if request.tools:
-            asked["tools"] = [_described(tool, "input_schema") for tool in request.tools]
-        async with AsyncAnthropic(
-            base_url=self.config.url.rstrip("/").removesuffix("/v1"), **connection
-        ) as client:
-            raw = await client.messages.with_raw_response.create(
-                model=self.config.model, max_tokens=self.config.max_tokens, **asked
-            )
-        answer = Fields.parse(raw.http_response.content)
-        answer.need("content", list)
-        blocks = [(block.need("type", str), block) for block in answer.children("content")]
-        return Message(
-            "assistant",
-            "\n".join(block.need("text", str) for kind, block in blocks if kind == "text"),
-            tuple(
-                ToolCall(one.need("name", str), one.tree("input"))
-                for kind, one in blocks
-                if kind == "tool_use"
-            ),
-            "\n".join(block.need("thinking", str) for kind, block in blocks if kind == "thinking"),
-        )
-
-
-def _answered(messages: list[Message]) -> Iterator[Message]:
-    """Both APIs refuse a call without a result, which a harness leaves when it had asked for a plan."""
-    answered = {message.answers for message in messages}
-    for message in messages:
-        yield message
-        yield from (
-            Message("tool", "not run", answers=call.id) for call in message.calls if call.id not in answered
-        )
-
-
-def _described(tool: Tool, schema_field: str) -> _Json:
-    return {"name": tool.name, "description": tool.description, schema_field: tool.schema or text_schema()}
-
-
-def _for_openai(message: Message) -> _Json:
-    said: _Json = {"role": message.role, "content": message.content}
-    if message.role == "tool":
-        said["tool_call_id"] = message.answers
-    if message.calls:
-        said["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": arguments_text(call)},
-            }
-            for call in message.calls
-        ]
-    return said
-
-
-def _for_anthropic(message: Message) -> _Json:
-    """The API joins neighbouring messages of one role, and refuses empty text."""
-    blocks: list[_Json]
-    if message.role == "tool":
-        blocks = [{"type": "tool_result", "tool_use_id": message.answers, "content": message.content}]
-    else:
-        blocks = [{"type": "text", "text": message.content}] if message.content.strip() else []
-        blocks += [
-            {"type": "tool_use", "id": one.id, "name": one.name, "input": one.arguments}
-            for one in message.calls
-        ]
-    role = "assistant" if message.role == "assistant" else "user"
-    return {"role": role, "content": blocks or "(nothing)"}

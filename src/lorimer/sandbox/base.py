@@ -4,12 +4,12 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from lorimer.harness.recipe import Recipe
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.harbor import Step, Task
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard
@@ -36,6 +36,7 @@ class Verdict:
     reward: float | None
     problem: str = ""
     output: str = ""
+    parts: Mapping[str, float] = field(default_factory=dict)  # of a reward.json
 
 
 @dataclass(frozen=True)
@@ -64,18 +65,26 @@ class Sandbox(Protocol):
     @property
     def gateway_url(self) -> str: ...
 
-    async def run(self, command: str, timeout: float) -> CommandResult: ...
+    async def turn_to(self, step: Step) -> CommandResult:
+        """Take away the last step's tests and bring in this one's files. A sandbox opens at the first."""
+
+    async def run(self, command: str, timeout: float, output_bytes: int | None = None) -> CommandResult: ...
 
     async def host(self, guest: Guest) -> CommandResult:
-        """Call it before any command. Every process that the guest started has ended when it returns."""
+        """Every process that the guest started has ended when it returns."""
 
     async def run_oracle(self) -> CommandResult: ...
 
     async def verify(self) -> Verdict:
-        """Bring in the tests and run them. Call it once, after the agent has ended."""
+        """Bring in the tests and run them. Call it once a step, after the agent has ended."""
 
 
 class Sandboxes(Protocol):
+    is_online: bool  # for the tasks that allow it
+
+    def caveats(self, task: Task) -> list[str]:
+        """What the task asks for and is played without."""
+
     def running(self) -> AbstractAsyncContextManager[None]:
         """Enter it once, around all that is opened. Nothing of theirs is left when it ends."""
 

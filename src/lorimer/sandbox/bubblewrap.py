@@ -16,13 +16,15 @@ from typing import TYPE_CHECKING
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError
 from lorimer.harness.recipe import Recipe
+from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest, Verdict
 from lorimer.sandbox.namespaces import Namespaces
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge
 from lorimer.sandbox.rootfs import RootFolder, remove
 from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES
+from lorimer.sandbox.steps import ill_health
 from lorimer.tasks.dockerfile import Image, read_image
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.harbor import Step, Task
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard
@@ -36,6 +38,8 @@ _HOW_TO_ALLOW = (
 
 
 class Bubblewrap:
+    is_online = False
+
     def __init__(self, limits: SandboxConfig) -> None:
         program = shutil.which("bwrap")
         if program is None:
@@ -61,6 +65,9 @@ class Bubblewrap:
             except InfrastructureError as error:
                 raise InputError(f"{error}. {_HOW_TO_ALLOW}") from error
 
+    def caveats(self, task: Task) -> list[str]:
+        return caveats.on_this_machine(task, self.is_online)
+
     def running(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
@@ -80,7 +87,10 @@ class Bubblewrap:
             except OSError as error:
                 raise InfrastructureError(f"could not make a sandbox: {error}") from error
             limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
-            yield BubblewrapSandbox(task, Namespaces(self._launcher, root, image, limits))
+            sandbox = BubblewrapSandbox(task.steps[0], Namespaces(self._launcher, root, image, limits))
+            if problem := await ill_health(task.healthcheck, sandbox.run):
+                raise TaskError(problem)
+            yield sandbox
         finally:
             remove(holder)
 
@@ -88,9 +98,8 @@ class Bubblewrap:
 class BubblewrapSandbox:
     gateway_url = f"http://127.0.0.1:{GATEWAY_PORT}"
 
-    def __init__(self, task: Task, shell: Namespaces) -> None:
-        self._task = task
-        self._shell = shell
+    def __init__(self, step: Step, shell: Namespaces) -> None:
+        self._step, self._shell = step, shell
 
     @cached_property
     def switchboard(self) -> "Switchboard":
@@ -98,29 +107,43 @@ class BubblewrapSandbox:
 
         return Switchboard()
 
-    async def run(self, command: str, timeout: float) -> CommandResult:
-        return await self._shell.run(command, timeout, self._task.agent_env, self._shell.limits.output_bytes)
+    async def turn_to(self, step: Step) -> CommandResult:
+        root = self._shell.root
+        if step is not self._step:
+            root.renew("logs/verifier")
+            remove(root.path / "tests")
+        self._step = step
+        if not step.files:
+            return CommandResult("", 0)
+        root.bring_in([step.files], "solution")
+        copied = await self.run(
+            "cp -R /solution/. .", step.agent.seconds
+        )  # inside, where links lead nowhere else
+        remove(root.path / "solution")
+        return copied
+
+    async def run(self, command: str, timeout: float, output_bytes: int | None = None) -> CommandResult:
+        output_bytes = output_bytes or self._shell.limits.output_bytes
+        return await self._shell.run(command, timeout, self._step.agent.env, output_bytes)
 
     async def host(self, guest: Guest) -> CommandResult:
         self._shell.root.write_files(GUEST_HOME.lstrip("/"), guest.files)
-        return await self._shell.host(guest, self._task.agent_env, self.switchboard)
+        return await self._shell.host(guest, self._step.agent.env, self.switchboard)
 
     async def run_oracle(self) -> CommandResult:
-        task = self._task
-        self._shell.root.bring_in(task.folder / "solution", "solution")
+        step = self._step
+        self._shell.root.bring_in([step.oracle.parent], "solution")
         result = await self._shell.run(
-            "/solution/solve.sh", task.agent_seconds, task.solution_env, SCRIPT_OUTPUT_BYTES
+            "/solution/solve.sh", step.agent.seconds, step.solution_env, SCRIPT_OUTPUT_BYTES
         )
         remove(self._shell.root.path / "solution")
         return result
 
     async def verify(self) -> Verdict:
-        task, root = self._task, self._shell.root
+        phase, root = self._step.verifier, self._shell.root
         rewards = root.renew("logs/verifier")
-        root.bring_in(task.folder / "tests", "tests")
-        result = await self._shell.run(
-            "/tests/test.sh", task.verifier_seconds, task.verifier_env, SCRIPT_OUTPUT_BYTES
-        )
+        root.bring_in(self._step.tests, "tests")
+        result = await self._shell.run("/tests/test.sh", phase.seconds, phase.env, SCRIPT_OUTPUT_BYTES)
         files = {}
         for path in (rewards / name for name in REWARD_FILES):
             with suppress(OSError):
@@ -128,4 +151,4 @@ class BubblewrapSandbox:
                 if path.is_file() and path.resolve() == path:
                     with path.open("rb") as file:
                         files[path.name] = file.read(LONGEST_REWARD_FILE)
-        return judge(files, result, task.verifier_seconds)
+        return judge(files, result, phase.seconds)

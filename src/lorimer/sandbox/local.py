@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lorimer.config import SandboxConfig
-from lorimer.errors import InputError
+from lorimer.errors import InputError, TaskError
 from lorimer.harness.recipe import Recipe
+from lorimer.sandbox import caveats
 from lorimer.sandbox.base import Sandbox
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.tasks.dockerfile import NeedsContainer
@@ -31,11 +32,15 @@ class LocalSandboxes:
 
     def __init__(self, limits: SandboxConfig) -> None:
         self._limits, self._program = limits, container_program(limits)
+        self.is_online = limits.network
         self._bubblewrap = None if limits.containers == self._program else Bubblewrap(limits)
 
     async def check(self) -> None:
         if self._bubblewrap:
             await self._bubblewrap.check()
+
+    def caveats(self, task: Task) -> list[str]:
+        return caveats.on_this_machine(task, self.is_online)
 
     def running(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
@@ -44,8 +49,11 @@ class LocalSandboxes:
     async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[Sandbox]:
         async with AsyncExitStack() as stack:
             sandbox: Sandbox | None = None
+            is_online = self._limits.network and task.may_use_network
+            if is_online and self._program is None:
+                raise TaskError("sandbox.network needs a container: install Podman or Docker")
             try:
-                if self._bubblewrap and not (task.image and self._program):
+                if self._bubblewrap and not ((task.image or is_online) and self._program):
                     sandbox = await stack.enter_async_context(self._bubblewrap.open(task, recipe))
             except NeedsContainer:
                 if self._program is None:

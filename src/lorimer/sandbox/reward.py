@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Mapping
 
 from lorimer.sandbox.base import CommandResult, Verdict
@@ -22,16 +23,20 @@ def judge(files: Mapping[str, bytes], tests: CommandResult, seconds: float) -> V
         )
     text = decode(files[name]).strip()
     try:
-        reward = _from_json(text) if name == "reward.json" else float(text)
+        parts = _from_json(text) if name == "reward.json" else {"reward": float(text)}
+        reward = parts["reward"] if "reward" in parts else statistics.fmean(parts.values())
     except (ValueError, TypeError, OverflowError, RecursionError):
         reward = math.nan
     if not math.isfinite(reward):
-        return Verdict(None, f"{name} holds {text[:60]!r}, not one finite reward", tests.output)
-    return Verdict(reward, output=tests.output)
+        return Verdict(None, f"{name} holds {text[:60]!r}, not a finite reward", tests.output)
+    return Verdict(reward, output=tests.output, parts=parts)
 
 
-def _from_json(text: str) -> float:
+def _from_json(text: str) -> dict[str, float]:
     rewards = json.loads(text)
-    if isinstance(rewards, dict):
-        rewards = next(iter(rewards.values())) if len(rewards) == 1 else rewards.get("reward")
-    return float(rewards)
+    if not isinstance(rewards, dict):
+        return {"reward": float(rewards)}
+    if "reward" not in rewards:
+        return {name: float(value) for name, value in rewards.items()}
+    numbers = {name: value for name, value in rewards.items() if isinstance(value, int | float)}
+    return numbers | {"reward": float(rewards["reward"])}

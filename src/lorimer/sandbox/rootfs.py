@@ -7,7 +7,7 @@ agent could have made.
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from lorimer.errors import TaskError
@@ -33,7 +33,7 @@ class RootFolder:
         self._owner = owner
 
     def build(self, image: Image) -> None:
-        for folder in (*_STANDARD_FOLDERS, "logs/verifier", *image.folders):
+        for folder in (*_STANDARD_FOLDERS, "logs/verifier", "logs/agent", "logs/artifacts", *image.folders):
             self._place(folder).mkdir(parents=True, exist_ok=True)
         for name, text in _FILES.items():
             (self.path / name).write_text(text)
@@ -53,10 +53,15 @@ class RootFolder:
         self.mounts = list(self._mounts())
         self._hand_over(self.path)
 
-    def bring_in(self, source: Path, name: str) -> None:
+    def bring_in(self, sources: Sequence[Path], name: str) -> None:
         """Replace /`name` with a task's tests or solution, mending scripts that were saved on Windows."""
         target = self.renew(name)
-        shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+        for source in sources:
+            for path in sorted(source.rglob("*")):
+                twin = target / path.relative_to(source)
+                if twin.is_symlink() or path.is_symlink():
+                    remove(twin)
+            shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
         for script in target.rglob("*.sh"):
             if script.is_file() and not script.is_symlink():
                 script.chmod(0o755)

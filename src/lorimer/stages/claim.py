@@ -26,6 +26,8 @@ from lorimer.tasks.harbor import find_tasks, task_digest
 _MAY_CHANGE = (
     *("rounds", "tracking.", "episode.concurrency", "episode.cache_tokens"),
     *("warm_start.teacher.url", "warm_start.teacher.api_key_env"),
+    *("writer.url", "writer.api_key_env", "writer.concurrency", "writer.token_budget"),
+    *("writer.requests_per_minute", "writer.tokens_per_minute", "writer.input_price", "writer.output_price"),
     *(
         "train.micro_batch_tokens",
         "train.checkpoint_steps",

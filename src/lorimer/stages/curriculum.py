@@ -1,12 +1,19 @@
-"""The curriculum stage: from pass rates to a plan of rewrites."""
+"""The curriculum stage: from pass rates to a plan."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 
-from lorimer.curriculum.actions import is_futile
-from lorimer.curriculum.milp import Candidate, Infeasible, solve
+from lorimer.curriculum.actions import Action, is_futile
+from lorimer.curriculum.methods import make_plan
+from lorimer.curriculum.milp import Infeasible, Limits
+from lorimer.curriculum.plan import Seed, Solution
+from lorimer.curriculum.skills import skill_name, skills_of
 from lorimer.records import PassRate
 from lorimer.stages import outputs
+from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
+from lorimer.synthesis.commission import offers_for
+from lorimer.synthesis.model.calls import tokens_spent
 from lorimer.text import counted
 
 
@@ -16,28 +23,57 @@ def curriculum(bench: Workbench, number: int) -> None:
 
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:
-    run, wanted = bench.run, bench.config.curriculum
-    pool, pass_rates, writer = run.pool(number - 1), run.pass_rates(number - 1), bench.writer
-    candidates = [
-        Candidate(entry.name, pass_rates.get(entry.name, PassRate()).mean, action, required=skills)
-        for entry in pool
-        for action, skills in writer.offers(run.task(entry)).items()
-    ]
-    candidates = [one for one in candidates if not is_futile(one.pass_rate, one.action)]
-    rewritable = {candidate.task for candidate in candidates}
-    select = len(rewritable) if wanted.select is None else min(wanted.select, len(rewritable))
-    try:
-        solution = solve(candidates, select, wanted.cover)
-    except Infeasible as error:
-        bench.progress.warn(f"round {number}: planning without curriculum.cover: {error}")
-        solution = solve(candidates, select, {})
-    unrewritable = [entry.name for entry in pool if entry.name not in rewritable]
-    if unrewritable:
-        bench.progress.say(
-            f"round {number}: no writer can rewrite {counted(len(unrewritable), 'task')}; "
-            f"{'it is trained as it is' if len(unrewritable) == 1 else 'they are trained as they are'}"
-        )
+    history = [one for at in range(1, number) for one in bench.run.synthesized(at).rewrites]
+    seeds = _seeds(bench.run, number, history)
+    solution = _solve(bench, number, seeds, history)
+    if unrewritable := [seed.task for seed in seeds if not seed.offers]:
+        bench.progress.say(f"round {number}: no writer can rewrite {counted(len(unrewritable), 'task')}")
     if actions := Counter(choice.action for choice in solution.choices):
         listing = ", ".join(f"{action} {count}" for action, count in sorted(actions.items()))
         bench.progress.say(f"round {number}: the curriculum chose to {listing}")
-    return outputs.Plan(objective=solution.objective, choices=solution.choices, unrewritable=unrewritable)
+    return outputs.Plan(**dict(solution), unrewritable=unrewritable)
+
+
+def _seeds(run: Run, number: int, history: list[outputs.Rewrite]) -> list[Seed]:
+    config, rates = run.config, run.pass_rates(number - 1)
+    tasks = run.easiest_first(number - 1)
+    offers = offers_for(tasks, config)
+    # Without a model, the same try would fail the same way.
+    failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
+    seeds = []
+    for name in (entry.name for entry in run.candidates(number - 1)):
+        rate = rates.get(name, PassRate())
+        own = {
+            action: offer
+            for action, offer in offers[name].items()
+            if (name, action) not in failed
+            and not (config.curriculum.method == "paper" and is_futile(rate.mean, action))
+        }
+        seeds.append(Seed(name, rate, skills_of(tasks[name]), own))
+    return seeds
+
+
+def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outputs.Rewrite]) -> Solution:
+    config, wanted = bench.config, bench.config.curriculum
+    measured: dict[Action, list[tuple[PassRate, PassRate]]] = defaultdict(list)
+    for one in history:
+        if one.after.attempts and one.before.attempts:
+            measured[one.action].append((one.before, one.after))
+    rewritable = sum(bool(seed.offers) for seed in seeds)
+    limits = Limits(
+        select=rewritable if wanted.select is None else min(wanted.select, rewritable),
+        retire=int(wanted.retire_share * len(seeds)),
+        cover={skill_name(skill): target for skill, target in wanted.cover.items()},
+    )
+    if config.writer.token_budget and wanted.method != "paper":
+        left = max(config.writer.token_budget - tokens_spent(bench.run.store), 0)
+        limits = replace(limits, budget=left / (bench.run.graph.rounds - number + 1))
+    while True:
+        try:
+            return make_plan(wanted.method, seeds, limits, measured, (config.seed, number))
+        except Infeasible as error:
+            if not error.skills:
+                raise
+            dropped = error.skills[-1]
+            bench.progress.warn(f"round {number}: planning without curriculum.cover.{dropped}: {error}")
+            limits = replace(limits, cover={name: n for name, n in limits.cover.items() if name != dropped})

@@ -19,14 +19,18 @@ from lorimer.stages.workbench import Workbench
 def run_pipeline(bench: Workbench) -> None:
     bench.progress.expect(_work_left(bench.run))
     prepare(bench)
-    warm_start(bench)
-    probe(bench)
-    for number in range(1, bench.config.rounds + 1):
+    goal = bench.run.file.goal
+    if goal == "train":
+        warm_start(bench)
+    if goal != "evaluate":
+        probe(bench)
+    for number in range(1, bench.run.graph.rounds + 1):
         bench.progress.expect(_work_left(bench.run))
         curriculum(bench, number)
         synthesis(bench, number)
-        _rollout_and_train(bench, number)
-        evaluate(bench, number)
+        if goal == "train":
+            _rollout_and_train(bench, number)
+            evaluate(bench, number)
     publish(bench)
 
 
@@ -62,13 +66,14 @@ def _work_left(run: Run) -> Counter[Work]:
         work["gate"] += seeds + config.builtin.held_out
     if graph.warm_start and not is_done(graph.warm_start):
         work["imitation"] += config.warm_start.demonstrations
-    if not is_done(graph.probes):
+    if graph.rounds and not is_done(graph.probes):
         work["probe"] += seeds * config.curriculum.probes
-    unscored = sum(not is_done(checkpoint.scored_by) for checkpoint in graph.checkpoints)
+    unscored = sum(one.scored_by in graph.steps and not is_done(one.scored_by) for one in graph.checkpoints)
     work["evaluation"] += unscored * config.evaluation.episodes * (2 if config.harness.held_out else 1)
-    for number in range(1, config.rounds + 1):
-        work["gate"] += 0 if is_done(graph.step("synthesis", number)) else seeds
-        if not is_done(graph.step("train", number)):
+    for number in range(1, graph.rounds + 1):
+        if not is_done(graph.step("synthesis", number)):
+            work.update({"gate": seeds // 2, "probe": seeds // 2 * config.curriculum.probes})
+        if run.file.goal == "train" and not is_done(graph.step("train", number)):
             played = run.batch_count(number)
             work["rollout"] += (config.train.steps - played) * per_step
             work["update"] += (

@@ -3,10 +3,11 @@
 from pydantic import Field
 
 from lorimer.config import Config
-from lorimer.curriculum.milp import Choice
+from lorimer.curriculum.actions import Action
+from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.scores import Row
 from lorimer.harness.recipe import Recipe
-from lorimer.records import Document, PassRate, PoolTask, Record, SkippedTask
+from lorimer.records import Document, PassRate, PoolTask, Record, SkippedTask, Spending
 from lorimer.stages.names import Goal
 
 RUN_FILE = "run.json"
@@ -63,17 +64,30 @@ class PassRates(Document):
     tasks: dict[str, PassRate]
 
 
-class Plan(Document):
-    objective: float
-    choices: list[Choice]
+class Plan(Solution, Document):
     unrewritable: list[str]
 
 
+class Rewrite(Record):
+    """`before` and `after` are the episodes of the parent and of the child."""
+
+    parent: str
+    action: Action
+    child: str | None
+    technique: str | None
+    failures: list[str]
+    before: PassRate
+    after: PassRate
+
+
 class Pool(Document):
-    """A round's tasks. A rewrite takes the place of its parent; `rejected` ones failed the gate."""
+    """A round's tasks. A rewrite takes the place of its parent. `retired` ones sit the round out."""
 
     tasks: list[PoolTask]
-    rejected: list[SkippedTask]
+    retired: list[PoolTask] = Field(default_factory=list)
+    rewrites: list[Rewrite] = Field(default_factory=list)
+    pass_rates: dict[str, PassRate] = Field(default_factory=dict)
+    spending: Spending = Spending()
 
 
 class Summary(Document):

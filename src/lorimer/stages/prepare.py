@@ -1,11 +1,8 @@
 """Before the rounds: prepare has the tasks and base scores, and probe the first pass rates."""
 
-from itertools import islice
-
-from lorimer.curriculum.pass_rates import measure
 from lorimer.stages import outputs
-from lorimer.stages.assignments import training_groups
 from lorimer.stages.evaluate import score
+from lorimer.stages.probing import probe_tasks
 from lorimer.stages.run import named_tracking_uri
 from lorimer.stages.seed_tasks import split_tasks
 from lorimer.stages.workbench import Workbench
@@ -20,6 +17,10 @@ def prepare(bench: Workbench) -> None:
         from lorimer.rollout.teacher import Teacher
 
         Teacher(teacher).check()
+    if bench.config.writer.url and graph.rounds and not ledger.is_done(graph.tasks):
+        from lorimer.synthesis.model.sources import check_endpoint
+
+        check_endpoint(bench.config.writer, bench.run.store)
     ledger.once(graph.tasks, lambda: split_tasks(bench))
     if graph.checkpoints[0].scored_by in graph.steps:
         score(bench, graph.checkpoints[0])
@@ -33,12 +34,6 @@ def probe(bench: Workbench) -> None:
 
 
 def _probe(bench: Workbench) -> None:
-    run, attempts = bench.run, bench.config.curriculum.probes
-    pool = run.pool(0) if attempts else []
-    groups = list(islice(training_groups(run, pool, attempts, "probes"), len(pool)))
-    episodes = []
-    if groups:
-        sampler = bench.sampler(bench.weights_key(run.graph.checkpoint_after(0)))
-        with bench.progress.phase("measuring pass rates", "probe", len(groups) * attempts) as advance:
-            episodes = bench.rollouts(sampler).play(groups, advance).episodes
-    run.save(run.graph.probes / outputs.PASS_RATES, outputs.PassRates(tasks=measure(episodes)))
+    run, pool = bench.run, bench.run.pool(0)
+    rates = probe_tasks(bench, 0, pool, {}, len(pool))
+    run.save(run.graph.probes / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

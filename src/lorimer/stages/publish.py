@@ -1,4 +1,4 @@
-"""The publish stage: the model or the new tasks, the summary, the report, and a model version in MLflow."""
+"""The publish stage: the model, its tasks, the summary, the report, and a model version in MLflow."""
 
 import shutil
 
@@ -27,9 +27,9 @@ def _publish(bench: Workbench) -> None:
     if run.file.goal == "train":
         run.store.copy(bench.weights_key(last), outputs.MODEL)
         run.save(f"{outputs.MODEL}/{CARD_FILE}", _card(run))
-    elif run.file.goal == "synthesize":
+    if run.graph.rounds:
         with run.store.new_folder(outputs.NEW_TASKS) as folder:
-            for entry in run.pool(1):
+            for entry in run.pool(run.graph.rounds):
                 shutil.copytree(run.task(entry).folder, folder / entry.name, symlinks=True)
     run.save(outputs.SUMMARY, outputs.Summary(evaluations=run.evaluations()))
     write_report(run)

@@ -9,7 +9,7 @@ import uuid
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lorimer.curriculum.pass_rates import measure
+from lorimer.curriculum.pass_rates import after_training, measure
 from lorimer.errors import InputError, LorimerError
 from lorimer.records import Batch, Document
 from lorimer.redaction import redact
@@ -147,8 +147,7 @@ def play_share(
 def finish_rollout(bench: Workbench, number: int) -> None:
     """Training episodes refresh the pass rates at no cost."""
     run, step = bench.run, bench.run.graph.step("rollout", number)
-    fresh = measure(episode for batch in run.batches(number) for episode in batch.episodes)
-    known = run.pass_rates(number - 1) | fresh
-    rates = {entry.name: known[entry.name] for entry in run.pool(number) if entry.name in known}
+    batches = [measure(batch.episodes) for batch in run.batches(number)]
+    rates = after_training(run.synthesized(number).pass_rates, batches, run.config.curriculum.half_life_steps)
     run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
     run.ledger.finish(step)

@@ -77,10 +77,25 @@ class Run:
         """The tasks that a round trains on. Round 0 gives the seeds."""
         if number == 0:
             return self.split().train
-        return self.load(self.graph.step("synthesis", number) / outputs.POOL, outputs.Pool).tasks
+        return self.synthesized(number).tasks
+
+    def synthesized(self, number: int) -> outputs.Pool:
+        return self.load(self.graph.step("synthesis", number) / outputs.POOL, outputs.Pool)
+
+    def candidates(self, number: int) -> list[PoolTask]:
+        """For the round after it: its tasks, and the retired ones."""
+        return self.pool(number) + (self.synthesized(number).retired if number else [])
+
+    def easiest_first(self, number: int) -> dict[str, Task]:
+        """The same, as writers want them."""
+        rates = self.pass_rates(number)
+        entries = sorted(
+            self.candidates(number), key=lambda entry: -(rates.get(entry.name, PassRate()).mean or 0)
+        )
+        return {entry.name: self.task(entry) for entry in entries}
 
     def pass_rates(self, number: int) -> dict[str, PassRate]:
-        """The newest measurement of each task when a round has ended."""
+        """What is known of each task when a round has ended."""
         step = self.graph.step("rollout", number) if number else self.graph.probes
         return self.load(step / outputs.PASS_RATES, outputs.PassRates).tasks
 

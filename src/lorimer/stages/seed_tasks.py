@@ -7,10 +7,11 @@ from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
 from lorimer.records import PoolTask, SkippedTask
 from lorimer.stages import outputs
-from lorimer.stages.holding_out import evaluation_only, hold_out
+from lorimer.stages.holding_out import hold_out, is_evaluation_only
 from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.store.locations import local_folder, open_store
+from lorimer.synthesis.gate import IsExam
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families.content import Split
 from lorimer.tasks.harbor import find_tasks
@@ -28,10 +29,13 @@ def split_tasks(bench: Workbench) -> None:
                 config, "train", 0 if goal == "evaluate" else config.builtin.count, Path(scratch)
             )
             others = _generate(config, "held-out", config.builtin.held_out, Path(scratch))
-            usable, skipped = _screen(bench, seeds | others)
+            usable, skipped = _screen(bench, seeds | others, lambda name, _: name in others)
         names = set(others)
     else:
-        usable, skipped = _screen(bench, find_tasks(local_folder(config.tasks)))
+        folders = find_tasks(local_folder(config.tasks))
+        usable, skipped = _screen(
+            bench, folders, lambda _, task: goal == "evaluate" or is_evaluation_only(task, config)
+        )
         names = {task.name for task in usable}
         if goal != "evaluate":
             names, twins = _split_own(bench, usable)
@@ -55,7 +59,7 @@ def split_tasks(bench: Workbench) -> None:
 
 def _split_own(bench: Workbench, usable: list[PoolTask]) -> tuple[set[str], list[SkippedTask]]:
     tasks = {entry.name: bench.run.task(entry) for entry in usable}
-    if reserved := evaluation_only(tasks, bench.config):
+    if reserved := [name for name, task in tasks.items() if is_evaluation_only(task, bench.config)]:
         notice = (
             f"{counted(len(reserved), 'task')} from a benchmark, such as {reserved[0]}, kept for evaluation; "
             "train.on_benchmarks=true allows training on those that have a solution"
@@ -75,7 +79,7 @@ def _inherit(bench: Workbench, earlier: Run) -> None:
             f"{run.config.tasks} has changed, but a continued run keeps the tasks that it inherits"
         )
     split = outputs.Split(
-        train=earlier.pool(earlier.graph.rounds), held_out=earlier.split().held_out, skipped=[]
+        train=earlier.candidates(earlier.graph.rounds), held_out=earlier.split().held_out, skipped=[]
     )
     for entry in split.train + split.held_out:
         bench.keep_task(entry.digest, earlier.task(entry).folder)
@@ -97,17 +101,16 @@ def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[st
     return folders
 
 
-def _screen(bench: Workbench, folders: dict[str, Path]) -> tuple[list[PoolTask], list[SkippedTask]]:
-    admitted, skipped = bench.admit("checking tasks", folders)
-    rollouts = bench.rollouts(bench.tokenizer)
-    usable: dict[str, PoolTask] = {}
+def _screen(
+    bench: Workbench, folders: dict[str, Path], is_exam: IsExam
+) -> tuple[list[PoolTask], list[SkippedTask]]:
+    admitted, skipped = bench.admit("checking tasks", folders, is_exam)
+    rollouts, usable = bench.rollouts(bench.tokenizer), []
     for task in admitted:
-        # A copy could land on the other side of the split.
-        twin = f"it is a copy of {usable[task.digest].name}" if task.digest in usable else None
-        if problem := twin or rollouts.why_too_long(bench.run.task(task)):
+        if problem := rollouts.why_too_long(bench.run.task(task)):
             skipped.append(SkippedTask(name=task.name, problems=[problem]))
         else:
-            usable[task.digest] = task
+            usable.append(task)
     if usable:
-        rollouts.try_harnesses(bench.run.task(next(iter(usable.values()))))
-    return list(usable.values()), skipped
+        rollouts.try_harnesses(bench.run.task(usable[0]))
+    return usable, skipped

@@ -1,36 +1,98 @@
-"""The synthesis stage: carry out the plan, and let through what passes the gate."""
+"""The synthesis stage: carry out the plan, let through what passes the gate, and probe that."""
 
 import tempfile
 from pathlib import Path
 
-from lorimer.curriculum.actions import Action
+from lorimer.records import PassRate, PoolTask, Spending
 from lorimer.seeds import derive_seed
 from lorimer.stages import outputs
+from lorimer.stages.probing import probe_tasks
+from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
+from lorimer.synthesis.commission import commission
+from lorimer.synthesis.rewriting import Outcome, Workshop
+from lorimer.synthesis.writer import Order
+from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.lineage import lineage_of
 from lorimer.text import counted
 
 
 def synthesis(bench: Workbench, number: int) -> None:
     step = bench.run.graph.step("synthesis", number)
-    bench.run.ledger.once(step, lambda: bench.run.save(step / outputs.POOL, _rewrite(bench, number)))
+    bench.run.ledger.once(step, lambda: bench.run.save(step / outputs.POOL, _synthesize(bench, number)))
 
 
-def _rewrite(bench: Workbench, number: int) -> outputs.Pool:
-    run, writer = bench.run, bench.writer
+def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
+    run, before = bench.run, bench.run.pass_rates(number - 1)
     plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
-    pool = {entry.name: entry for entry in run.pool(number - 1)}
-    folders, parents = {}, {}
+    pool = {entry.name: entry for entry in run.candidates(number - 1)}
+    children: dict[str, PoolTask] = {}
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        for index, choice in enumerate(plan.choices):
-            folder, seed = Path(scratch, str(index)), derive_seed(bench.config.seed, number, choice.task)
-            action = Action(choice.action, choice.direction)
-            name = writer.rewrite(run.task(pool[choice.task]), action, seed, folder)
-            folders[name], parents[name] = folder, choice.task
-        accepted, rejected = bench.admit(f"round {number}: checking new tasks", folders)
-    for entry in accepted:
-        pool[parents[entry.name]] = entry.model_copy(update={"parent": parents[entry.name]})
-    for task in rejected:
-        bench.progress.warn(f"round {number}: the gate rejected {task.name}: {'; '.join(task.problems)}")
-    if accepted:
-        bench.progress.say(f"round {number}: synthesized {counted(len(accepted), 'task')}")
-    return outputs.Pool(tasks=list(pool.values()), rejected=rejected)
+        outcomes, spending = _rewrite(bench, number, plan, Path(scratch))
+        for outcome in outcomes:
+            parent, draft = outcome.order.name, outcome.accepted
+            if draft:
+                children[parent] = bench.store_task(str(draft.name), draft.folder).model_copy(
+                    update={"parent": parent}
+                )
+            else:
+                bench.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
+    if outcomes:
+        bench.progress.say(
+            f"round {number}: synthesized {counted(len(children), 'task')} of {len(outcomes)} planned"
+        )
+    if spending.calls:
+        bench.progress.say(f"round {number}: the writer took {spending.summary(len(children))}")
+    retired = [pool.pop(choice.task) for choice in plan.choices if choice.action == "retire"]
+    tasks = list((pool | children).values())
+    known = {name: rate for name, rate in before.items() if name not in children}
+    rates = probe_tasks(bench, number, tasks, known, len(children))
+    rewrites = [
+        outputs.Rewrite(
+            parent=(parent := outcome.order.name),
+            action=outcome.order.action,
+            child=children[parent].name if parent in children else None,
+            technique=outcome.accepted.technique if outcome.accepted else None,
+            failures=outcome.failures,
+            before=before.get(parent, PassRate()),
+            after=rates.get(children[parent].name, PassRate()) if parent in children else PassRate(),
+        )
+        for outcome in outcomes
+    ]
+    return outputs.Pool(tasks=tasks, retired=retired, rewrites=rewrites, pass_rates=rates, spending=spending)
+
+
+def _rewrite(
+    bench: Workbench, number: int, plan: outputs.Plan, scratch: Path
+) -> tuple[list[Outcome], Spending]:
+    run, config = bench.run, bench.config
+    if not any(choice.rewrite for choice in plan.choices):
+        return [], Spending()
+    pool = run.easiest_first(number - 1)
+    orders = [
+        Order(
+            choice.task,
+            pool[choice.task],
+            choice.rewrite,
+            derive_seed(config.seed, number, choice.task),
+            choice.added_skills,
+            _earlier(run, pool[choice.task]),
+        )
+        for choice in plan.choices
+        if choice.rewrite
+    ]
+    held_out = {entry.name: run.task(entry) for entry in run.split().held_out}
+    screen = bench.rollouts(bench.tokenizer).why_too_long
+    workshop = Workshop(pool, held_out, bench.sandboxes(), scratch, bench.gates_at_once, screen)
+    policy = (
+        bench.sampler(bench.weights_key(run.graph.checkpoint_after(number - 1)))
+        if config.writer.policy
+        else None
+    )
+    with bench.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
+        return commission(workshop, orders, config, run.store, policy, advance)
+
+
+def _earlier(run: Run, task: Task) -> Task | None:
+    keys = [f"tasks/{descent.parent_digest}" for descent in lineage_of(task.folder)[-1:]]
+    return next((load_task(run.store.folder(key)) for key in keys if run.store.exists(key)), None)

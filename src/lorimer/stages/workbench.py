@@ -19,9 +19,7 @@ from lorimer.stages import outputs
 from lorimer.stages.graph import Checkpoint
 from lorimer.stages.run import Run
 from lorimer.store.locations import absolute
-from lorimer.synthesis.gate import check_tasks
-from lorimer.synthesis.settings_writer import SettingsWriter
-from lorimer.synthesis.writer import Writer
+from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
 from lorimer.tasks.builtin import settings_of
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.harbor import load_task, task_digest
@@ -44,7 +42,6 @@ class Workbench:
         self.run = run
         self.config = run.config
         self.progress = progress
-        self.writer: Writer = SettingsWriter(self.config.builtin.max_depth, self.config.builtin.max_breadth)
         self._name = name
         self._site = own_site()
         self._policy = base
@@ -56,6 +53,10 @@ class Workbench:
     @property
     def is_served(self) -> bool:
         return bool(self.config.engine.url or self._site)
+
+    @property
+    def gates_at_once(self) -> int | None:
+        return self.config.episode.concurrency if self._site else None
 
     @cached_property
     def tracker(self) -> "Tracker | None":
@@ -111,22 +112,25 @@ class Workbench:
                 sampler, config.episode, config.sandbox, install_black_boxes(recipes, self.progress.say)
             )
         boxes = {name: BlackBox(name, recipe, None) for name, recipe in recipes.items()}
-        return Rollouts(sampler, config.episode, config.sandbox, boxes, self._sandboxes)
+        return Rollouts(sampler, config.episode, config.sandbox, boxes, self.sandboxes)
 
     def keep_weights(self, policy: "Policy", key: str) -> None:
         with self.run.store.new_folder(key) as folder:
             policy.save(folder)
         self.loaded = key
 
-    def admit(self, label: str, folders: Mapping[str, Path]) -> tuple[list[PoolTask], list[SkippedTask]]:
+    def admit(
+        self, label: str, folders: Mapping[str, Path], is_exam: IsExam
+    ) -> tuple[list[PoolTask], list[SkippedTask]]:
         """Put tasks through the gate, and store those that pass."""
-        at_once = self.config.episode.concurrency if self._site else None
         with self.progress.phase(label, "gate", len(folders)) as advance:
-            results = (
-                asyncio.run(check_tasks(folders, self._sandboxes(), advance, at_once)) if folders else []
+            results = asyncio.run(
+                check_tasks(folders, self.sandboxes(), advance, self.gates_at_once, is_exam)
             )
+        for warning in warnings_of(results):
+            self.progress.warn(warning)
         return (
-            [self._store_task(result.task, folders[result.task]) for result in results if result.ok],
+            [self.store_task(result.task, folders[result.task]) for result in results if result.ok],
             [SkippedTask(name=result.task, problems=result.problems) for result in results if not result.ok],
         )
 
@@ -135,15 +139,15 @@ class Workbench:
             with self.run.store.new_folder(f"tasks/{digest}") as copy:
                 shutil.copytree(folder, copy, symlinks=True, dirs_exist_ok=True)
 
-    def _sandboxes(self) -> Sandboxes:
+    def sandboxes(self) -> Sandboxes:
         if self._site is None:
             return LocalSandboxes(self.config.sandbox)
         from lorimer.sandbox.pods.sandbox import Pods
 
         labels = self.run.labels | {STAGE_LABEL: self._name}
-        return Pods(self._site, labels, self.config.sandbox, self.config.cluster)
+        return Pods(self._site, labels, self.config.sandbox, self.config.cluster, self.run.store)
 
-    def _store_task(self, name: str, folder: Path) -> PoolTask:
+    def store_task(self, name: str, folder: Path) -> PoolTask:
         self.keep_task(digest := task_digest(folder), folder)
         if settings := settings_of(load_task(folder)):
             family = FAMILIES[settings.family]

@@ -1,25 +1,114 @@
-"""The gate that every task passes before it is used: the oracle scores 1, doing nothing scores 0."""
+"""The gate that every task passes before it is used. docs/tasks.md lists its checks."""
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from pydantic import Field
 
 from lorimer.concurrency import all_of
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.records import Record
-from lorimer.sandbox.base import Sandboxes, Verdict
+from lorimer.sandbox.base import Sandboxes
+from lorimer.synthesis.static_checks import static_problems
+from lorimer.synthesis.trial import Trial
 from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.overlap import Twins
 
 _MOST_LOST = 0.1
+_TRIES = 3
+
+# A task that is only for evaluation needs only working tests, so that a published benchmark stays whole.
+IsExam = Callable[[str, Task], bool]
+
+
+def _never(name: str, task: Task) -> bool:
+    return False
 
 
 class GateResult(Record):
+    """`damaged_rewards` are by what was spoilt. `output` is what a failing oracle and its tests said."""
+
     task: str
     ok: bool
     oracle_reward: float | None = None
     noop_reward: float | None = None
     problems: list[str]
+    damaged_rewards: dict[str, float | None] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
+    output: str = Field(default="", exclude=True)
+
+    def failing(self, problem: str) -> "GateResult":
+        return self.model_copy(update={"ok": False, "problems": [*self.problems, problem]})
+
+
+class Gate:
+    def __init__(self, sandboxes: Sandboxes, expected: int, at_once: int | None = None) -> None:
+        """Use it while the sandboxes are running, for about `expected` tasks."""
+        self.sandboxes, self.slots = sandboxes, asyncio.Semaphore(at_once or os.cpu_count() or 1)
+        self._tolerated = max(expected * _MOST_LOST, 1)
+        self._lost: set[str] = set()
+
+    @property
+    def has_given_up(self) -> bool:
+        return len(self._lost) > self._tolerated
+
+    async def check(
+        self,
+        name: str,
+        folder: Path,
+        is_exam: IsExam = _never,
+        seed: Task | None = None,
+        is_models: bool = False,
+    ) -> GateResult:
+        """A sandbox that keeps failing for a few tasks is their problem; for many, the infrastructure's.
+
+        It is a rewrite's own problem too if its `seed` still starts.
+        """
+        async with self.slots:
+            for _ in range(_TRIES):
+                try:
+                    task = load_task(folder)
+                    return await _result(name, Trial(task, self.sandboxes, is_models), is_exam(name, task))
+                except TaskError as error:
+                    return GateResult(task=name, ok=False, problems=[str(error)])
+                except (InfrastructureError, OSError) as error:
+                    failure = error
+            if not (seed and await self._starts(seed)):
+                self._lost.add(name)
+        if self.has_given_up:
+            raise InfrastructureError(
+                f"the sandboxes of {len(self._lost)} tasks failed: {failure}"
+            ) from failure
+        return GateResult(task=name, ok=False, problems=[str(failure)])
+
+    async def _starts(self, task: Task) -> bool:
+        with suppress(InfrastructureError, TaskError, OSError):
+            async with self.sandboxes.open(task) as sandbox:
+                return not (await sandbox.run("true", 60)).exit_code
+        return False
+
+
+async def _result(name: str, trial: Trial, is_exam: bool) -> GateResult:
+    task = trial.task
+    trial.problems += [] if is_exam else await asyncio.to_thread(static_problems, task)
+    await trial.check_that_tests_work()
+    if task.has_oracle and not (trial.problems or is_exam):
+        await trial.check_that_tests_can_be_trusted()
+    said = f"solve.sh:\n{trial.oracle_said[-1000:]}\ntests:\n{trial.oracle.output[-2000:]}"
+    return GateResult(
+        task=name,
+        ok=not trial.problems,
+        oracle_reward=trial.oracle.reward,
+        noop_reward=trial.noop.reward,
+        problems=trial.problems,
+        damaged_rewards=trial.damaged,
+        warnings=trial.sandboxes.caveats(task),
+        output="" if trial.oracle.reward == 1 else said,
+    )
 
 
 async def check_tasks(
@@ -27,65 +116,33 @@ async def check_tasks(
     sandboxes: Sandboxes,
     on_each: Callable[[], None] = lambda: None,
     at_once: int | None = None,
+    is_exam: IsExam = _never,
 ) -> list[GateResult]:
-    """A sandbox that keeps failing for a few tasks is their problem. For many, it is the infrastructure's."""
-    lost: list[str] = []
-    slots = asyncio.Semaphore(at_once or os.cpu_count() or 1)
+    """Of tasks that are nearly the same, the first good one passes."""
+    gate, twins = Gate(sandboxes, len(folders), at_once), Twins()
 
     async def check(name: str, folder: Path) -> GateResult:
-        async with slots:
-            try:
-                result = await _check_with_retries(name, folder, sandboxes)
-            except (InfrastructureError, OSError) as error:
-                lost.append(name)
-                if len(lost) > max(len(folders) * _MOST_LOST, 1):
-                    raise InfrastructureError(
-                        f"the sandboxes of {len(lost)} tasks failed: {error}"
-                    ) from error
-                result = GateResult(task=name, ok=False, problems=[str(error)])
+        result = await gate.check(name, folder, is_exam)
         on_each()
         return result
 
+    def alone(result: GateResult) -> GateResult:
+        task = load_task(folders[result.task]) if result.ok else None
+        problem = task and not is_exam(result.task, task) and twins.admit(result.task, task)
+        return result.failing(problem) if problem else result
+
     async with sandboxes.running():
-        return await all_of(check(name, folder) for name, folder in folders.items())
+        results = await all_of(check(name, folder) for name, folder in folders.items())
+    return list(map(alone, results))
 
 
-async def _check_with_retries(name: str, folder: Path, sandboxes: Sandboxes, retries: int = 2) -> GateResult:
-    try:
-        return await _check(name, load_task(folder), sandboxes)
-    except TaskError as error:
-        return GateResult(task=name, ok=False, problems=[str(error)])
-    except (InfrastructureError, OSError):
-        if not retries:
-            raise
-    return await _check_with_retries(name, folder, sandboxes, retries - 1)
-
-
-async def _check(name: str, task: Task, sandboxes: Sandboxes) -> GateResult:
-    async with sandboxes.open(task) as sandbox:
-        noop = await sandbox.verify()
-    problems = []
-    if noop.reward != 0:
-        problems.append(_fault("doing nothing", noop, 0) + _last_words("the tests", noop.output))
-    oracle = Verdict(None)
-    if task.oracle.is_file():
-        async with sandboxes.open(task) as sandbox:
-            solving = await sandbox.run_oracle()
-            oracle = await sandbox.verify()
-        if oracle.reward != 1 and (not oracle.problem or oracle.problem != noop.problem):
-            said = _last_words("solve.sh", solving.output) + _last_words("the tests", oracle.output)
-            problems.append(_fault("the oracle", oracle, 1) + said)
-    elif not task.is_benchmark:  # some publish no solutions, and such a task is never trained on
-        problems.append("solution/solve.sh is missing, so nothing shows that the task can be solved")
-    return GateResult(
-        task=name, ok=not problems, oracle_reward=oracle.reward, noop_reward=noop.reward, problems=problems
-    )
-
-
-def _fault(who: str, verdict: Verdict, wanted: int) -> str:
-    return verdict.problem if verdict.reward is None else f"{who} scores {verdict.reward:g}, not {wanted}"
-
-
-def _last_words(speaker: str, output: str) -> str:
-    last_line = output.strip().rpartition("\n")[2]
-    return f"; {speaker} said {last_line[-200:]!r}" if last_line else ""
+def warnings_of(results: Sequence[GateResult]) -> list[str]:
+    """Each once, however many tasks have it."""
+    holders: dict[str, list[str]] = defaultdict(list)
+    for result in results:
+        for warning in result.warnings:
+            holders[warning].append(result.task)
+    return [
+        f"{first}{f' (and {len(others)} more)' if others else ''}: {text}"
+        for text, (first, *others) in holders.items()
+    ]

@@ -1,13 +1,16 @@
-"""The writer that needs no model: it makes a built-in task again with other settings and new content."""
+"""Rewriting a built-in task: it is made again with other settings and new content."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from lorimer.curriculum.actions import ACTIONS, Action
+from lorimer.curriculum.plan import Offer
+from lorimer.synthesis.writer import Desk, Draft, Order
 from lorimer.tasks.builtin import Settings, settings_of, skills_of, write_task
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.harbor import Task
+
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -15,19 +18,24 @@ class SettingsWriter:
     max_depth: int = MAX_DEPTH
     max_breadth: int = MAX_BREADTH
 
-    def offers(self, task: Task) -> Mapping[Action, tuple[str, ...]]:
+    def offers(self, name: str, task: Task) -> Mapping[Action, Offer]:
         settings = settings_of(task)
         outcomes = {action: self._apply(settings, action) for action in ACTIONS} if settings else {}
-        return {action: skills_of(outcome) for action, outcome in outcomes.items() if outcome}
+        return {
+            action: Offer(frozenset(skills_of(outcome))) for action, outcome in outcomes.items() if outcome
+        }
 
-    def rewrite(self, task: Task, action: Action, seed: int, folder: Path) -> str:
-        settings = settings_of(task)
-        outcome = self._apply(settings, action) if settings else None
-        if outcome is None:
-            raise ValueError(f"{action} was not offered for this task")
-        outcome = outcome.model_copy(update={"seed": seed})
-        write_task(outcome, folder)
-        return outcome.name
+    async def write(self, order: Order, desk: Desk) -> None:
+        """New content can come out the same as another task's, so it has a few tries."""
+        settings = settings_of(order.task)
+        outcome = self._apply(settings, order.action) if settings else None
+        for seed in range(order.seed, order.seed + _TRIES):
+            if outcome is None:
+                return
+            outcome = outcome.model_copy(update={"seed": seed})
+            write_task(outcome, folder := desk.new_folder())
+            if await desk.submit(Draft(folder, "settings", outcome.name)) is None:
+                return
 
     def _apply(self, settings: Settings, action: Action) -> Settings | None:
         in_depth = action.direction == "in_depth"

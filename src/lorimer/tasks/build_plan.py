@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer.tasks.dockerfile import dockerfile_of, instructions
-from lorimer.tasks.harbor import Task, task_digest
+from lorimer.tasks.dockerfile import instructions
+from lorimer.tasks.harbor import task_digest
 from lorimer.tasks.mirrors import mirrored_dockerfile
 
 # Without flags, variables or here-documents, whose meaning would depend on the lines before.
@@ -19,7 +19,8 @@ _PLAIN = re.compile(r"\s*(#.*|(COPY|WORKDIR|CMD|EXPOSE|LABEL)\s+(?!--)[^$<\\]*)?
 class BuildPlan:
     built: str
     rest: str
-    tag: str
+    context: Path
+    digest: str  # of all that the built part can read
 
 
 def split_dockerfile(text: str) -> tuple[str, str]:
@@ -35,19 +36,19 @@ def split_dockerfile(text: str) -> tuple[str, str]:
     return "\n".join(lines[:at]) + "\n", "\n".join(lines[at:])
 
 
-def plan_build(task: Task, mirrors: Sequence[str], whole: bool = False) -> BuildPlan:
-    """The tag is a hash of all that the built part can read."""
-    text = mirrored_dockerfile(dockerfile_of(task), mirrors)
+def plan_build(dockerfile: str, context: Path, mirrors: Sequence[str], whole: bool = False) -> BuildPlan:
+    text = mirrored_dockerfile(dockerfile, mirrors)
     built, rest = (text, "") if whole else split_dockerfile(text)
-    context, digest = task.folder / "environment", hashlib.sha256(built.encode())
-    for path in _read_by(built, context):
+    digest = hashlib.sha256(built.encode())
+    for path in read_by(built, context):
         content = task_digest(path) if path.is_dir() else hashlib.sha256(path.read_bytes()).hexdigest()
         modes = [one.lstat().st_mode & 0o7777 for one in (path, *sorted(path.rglob("*")))]
         digest.update(ascii((str(path.relative_to(context)), content, modes)).encode())
-    return BuildPlan(built, rest, f"localhost/lorimer-task:{digest.hexdigest()[:24]}")
+    return BuildPlan(built, rest, context, digest.hexdigest()[:24])
 
 
-def _read_by(built: str, context: Path) -> list[Path]:
+def read_by(built: str, context: Path) -> list[Path]:
+    """The files and folders that these lines may put into an image."""
     patterns = [".dockerignore"]
     for keyword, rest in instructions(built):
         if keyword in ("COPY", "ADD") and "--from" not in rest:

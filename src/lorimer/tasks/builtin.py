@@ -13,7 +13,8 @@ from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH, Job, lines
 from lorimer.tasks.families.content import Content, Split
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS, FollowUp
-from lorimer.tasks.harbor import Task, task_digest
+from lorimer.tasks.harbor import Task, task_digest, write_texts
+from lorimer.tasks.lineage import LINEAGE_FILE
 
 _SCRIPT_START = "#!/bin/bash\ncd /app\n"
 _GIT_IDENTITY = (
@@ -91,11 +92,7 @@ def write_task(settings: Settings, folder: Path) -> None:
         "tests/test.sh": _SCRIPT_START + verdict,
         **{f"environment/files/{name}": text for name, text in job.files.items()},
     }
-    for name, text in texts.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n", encoding="utf-8")
-        path.chmod(0o755 if name.startswith(("solution", "tests")) else 0o644)
+    write_texts(folder, {name: text + "\n" for name, text in texts.items()})
 
 
 def settings_of(task: Task) -> Settings | None:
@@ -108,7 +105,7 @@ def settings_of(task: Task) -> Settings | None:
         return None
     with tempfile.TemporaryDirectory(prefix="lorimer-") as twin:
         write_task(settings, Path(twin))
-        return settings if task_digest(Path(twin)) == task_digest(task.folder) else None
+        return settings if task_digest(Path(twin)) == task_digest(task.folder, without=LINEAGE_FILE) else None
 
 
 def _compose(settings: Settings) -> tuple[str, Job, list[FollowUp]]:

@@ -6,12 +6,13 @@ import re
 import shlex
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lorimer.errors import TaskError
+from lorimer.tasks.compose import COMPOSE_FILES
 from lorimer.tasks.dockerignore import read_ignore_rules
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.harbor import Task, task_entries
 from lorimer.text import read_text
 
 # Harbor replaces CMD; the others change nothing inside an episode.
@@ -48,27 +49,51 @@ class Image:
     env: dict[str, str] = field(default_factory=_BASE_ENV.copy)
     folders: list[str] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
+    user: str | None = None  # None if only its container knows
+    entrypoint: tuple[str, ...] = ()
+
+    def rooted_at(self, folder: str) -> "Image":
+        """With paths that were relative to the base image's working folder made absolute."""
+
+        def absolute(path: str) -> str:
+            return posixpath.normpath(posixpath.join(folder, path))
+
+        copies = [replace(copy, target=absolute(copy.target)) for copy in self.copies]
+        folders = list(map(absolute, self.folders))
+        return replace(self, workdir=absolute(self.workdir), folders=folders, copies=copies)
 
 
 def read_image(task: Task) -> Image:
     """For a sandbox that does not fetch the base image: the host's programs stand in for it."""
     if task.image and not (task.folder / "environment/Dockerfile").exists():
         raise _needs_container(f"task.toml asks for the image {task.image}")
-    return _read(task)
+    image = apply_lines(task, dockerfile_of(task), Image())
+    if task.sidecars:
+        raise _needs_container(f"its compose file adds the service {task.sidecars[0].name}")
+    if users := sorted(user for user in task.users if not _ROOT_USER.fullmatch(user)):
+        raise _needs_container(f"task.toml asks for the user {users[0]}")
+    return image
 
 
-def read_container_image(task: Task) -> Image:
-    """As in Harbor, a named image is taken to be the Dockerfile's result. It keeps its own PATH and HOME."""
-    image = _read(task, is_built=bool(task.image))
+def read_unbuilt_image(task: Task) -> Image:
+    """For a container where nothing can be built. Its base keeps its own PATH, HOME and working folder."""
+    image = apply_lines(
+        task, lines_after_image(task) if task.image else dockerfile_of(task), Image(workdir=".")
+    )
     image.base = task.image or image.base
     if not image.base:
         raise TaskError("the Dockerfile has no FROM")
+    if built := [one.name for one in task.sidecars if not one.image]:
+        raise _needs_container(f"its compose file builds the service {built[0]}")
     image.env = {name: value for name, value in image.env.items() if _HOST_ENV.get(name) != value}
     return image
 
 
-def _read(task: Task, is_built: bool = False) -> Image:
-    return apply_lines(task, "" if is_built else dockerfile_of(task), Image())
+def lines_after_image(task: Task) -> str:
+    """As in Harbor, a named image is its Dockerfile's result. If it has none, environment/ is copied in."""
+    context = task.folder / "environment"
+    is_defined = any((context / name).exists() for name in ("Dockerfile", *COMPOSE_FILES))
+    return "COPY . ./" if task_entries(context) and not is_defined else ""
 
 
 def dockerfile_of(task: Task) -> str:
@@ -80,7 +105,7 @@ def dockerfile_of(task: Task) -> str:
 def apply_lines(task: Task, lines: str, image: Image) -> Image:
     """The image after some lines of the task's Dockerfile, and after its task.toml."""
     if task.unmet_needs:
-        raise TaskError(f"task.toml asks for {', '.join(task.unmet_needs)}, which no sandbox gives")
+        raise TaskError(f"it asks for {', '.join(task.unmet_needs)}, which no sandbox gives")
     reader = _Reader(task.folder / "environment", image)
     for keyword, rest in instructions(lines):
         try:
@@ -94,8 +119,7 @@ def apply_lines(task: Task, lines: str, image: Image) -> Image:
 
 def _needs_container(reason: str) -> TaskError:
     return NeedsContainer(
-        f"{reason}, which needs a container: install Podman or Docker, or on a cluster name a built image "
-        "as docker_image in task.toml"
+        f"{reason}, which needs a container: install Podman or Docker, or on a cluster set cluster.registry"
     )
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from lorimer.errors import TaskError
 from lorimer.text import read_text
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -30,4 +31,7 @@ def read_ignore_rules(context: Path) -> Callable[[Path], bool]:
 def _compile(pattern: str) -> re.Pattern[str]:
     pieces = re.findall(r"\*\*/?|\[\^?[\w.-]+\]|.", posixpath.normpath(pattern).lstrip("/"))
     parts = [_WILDCARDS.get(piece, piece if len(piece) > 1 else re.escape(piece)) for piece in pieces]
-    return re.compile("".join(parts) + "(?:/.*)?")
+    try:
+        return re.compile("".join(parts) + "(?:/.*)?")
+    except re.error as error:
+        raise TaskError(f".dockerignore: {pattern!r} is not a pattern") from error

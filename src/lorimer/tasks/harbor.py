@@ -3,84 +3,89 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from lorimer.errors import InputError, TaskError
+from lorimer.tasks.compose import Compose, Sidecar, read_compose
+from lorimer.tasks.task_file import Healthcheck, PhaseTable, StepTable, TaskFile, megabytes, variables
 from lorimer.text import parse_toml, read_text
 
 _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
 _LITTER = {".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__"}
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)\n)+", re.I)
 _CANARY_GUID = re.compile(r"canary\s+GUID", re.I)
-_HOST_VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>.*))?\}")
-_MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
+_USUAL_SECONDS = 600
 
 
-class _Phase(BaseModel):
-    timeout_sec: PositiveFloat = 600
-    user: str | int | None = None
-    env: dict[str, str | int | float] = Field(default_factory=dict)
+@dataclass(frozen=True)
+class Phase:
+    """How the agent, or the tests, are run. Without a `user`, it is the image's."""
+
+    seconds: float
+    env: dict[str, str]
+    user: str | None
 
 
-class _Environment(BaseModel):
-    docker_image: str | None = None
-    workdir: str | None = None
-    build_timeout_sec: PositiveFloat = 600
-    network_mode: str | None = None
-    allow_internet: bool = True
-    cpus: PositiveFloat | None = None
-    storage_mb: PositiveInt | None = None
-    memory_mb: PositiveInt | None = None
-    memory: str | None = Field(default=None, pattern=r"(?i)^\d+(\.\d+)? ?[KMG]i?B?$")
-    gpus: int | None = 0
-    mcp_servers: list[Any] = Field(default_factory=list)
-    env: dict[str, str | int | float] = Field(default_factory=dict)
+@dataclass(frozen=True)
+class Step:
+    """Most tasks have one, without a name, whose folder is the task's. Later `tests` overlay earlier ones."""
 
+    name: str
+    folder: Path
+    instruction: str
+    oracle: Path
+    tests: tuple[Path, ...]
+    agent: Phase
+    verifier: Phase
+    solution_env: dict[str, str]
+    least_rewards: dict[str, float]  # to go on to the next step
+    healthcheck: Healthcheck | None
 
-class _TaskFile(BaseModel):
-    """The parts of task.toml that affect an episode."""
-
-    metadata: dict[str, Any] = Field(default_factory=dict)
-    agent: _Phase = _Phase()
-    verifier: _Phase = _Phase()
-    solution: _Phase = _Phase()
-    environment: _Environment = _Environment()
-    steps: list[Any] = Field(default_factory=list)
+    @property
+    def files(self) -> Path | None:
+        """They arrive in the working folder as the step begins."""
+        return self.folder / "workdir" if self.name and (self.folder / "workdir").is_dir() else None
 
 
 @dataclass(frozen=True)
 class Task:
     folder: Path
-    instruction: str
+    steps: tuple[Step, ...]
+    only_last_step_counts: bool
     is_benchmark: bool  # by its metadata, or by a canary, with which authors ask that it not be trained on
     metadata: dict[str, Any]
+    keywords: tuple[str, ...]
     image: str | None
     workdir: str | None
+    env: dict[str, str]
+    sidecars: tuple[Sidecar, ...]
+    healthcheck: Healthcheck | None
     cpus: float | None
     memory_mb: int | None
     storage_mb: int | None
     may_use_network: bool
+    asks_for_network: bool  # in so many words, and not by Harbor's default
+    network_varies: bool  # between the agent and the tests, or between steps
+    has_artifacts: bool
     build_seconds: float
-    agent_seconds: float
-    verifier_seconds: float
-    agent_env: dict[str, str]
-    verifier_env: dict[str, str]
-    solution_env: dict[str, str]
     unmet_needs: tuple[str, ...]  # what it asks for that no sandbox gives
 
     @property
-    def oracle(self) -> Path:
-        return self.folder / "solution" / "solve.sh"
+    def instruction(self) -> str:
+        return "\n\n".join(step.instruction for step in self.steps)
 
     @property
-    def skills(self) -> tuple[str, ...]:
-        tags = self.metadata.get("tags")
-        return tuple(map(str, tags)) if isinstance(tags, list) else ()
+    def has_oracle(self) -> bool:
+        return all(step.oracle.is_file() for step in self.steps)
+
+    @property
+    def users(self) -> set[str]:
+        return {phase.user for step in self.steps for phase in (step.agent, step.verifier) if phase.user}
 
 
 def find_tasks(path: Path) -> dict[str, Path]:
@@ -115,7 +120,8 @@ def load_task(folder: Path) -> Task:
         return _load(folder)
     except ValidationError as error:
         first = error.errors()[0]
-        raise TaskError(f"task.toml: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        problem = first["msg"].removeprefix("Value error, ")
+        raise TaskError(f"task.toml: {'.'.join(map(str, first['loc']))}: {problem}") from error
     except (InputError, OSError) as error:
         raise TaskError(str(error)) from error
 
@@ -123,87 +129,87 @@ def load_task(folder: Path) -> Task:
 def _load(folder: Path) -> Task:
     if not (folder / "task.toml").is_file():
         raise TaskError("task.toml is missing")
-    file = _TaskFile.model_validate(parse_toml(read_text(folder / "task.toml"), "task.toml"))
-    if file.steps:
-        raise TaskError("tasks of several [[steps]] are not supported")
-    for required in ("instruction.md", "tests/test.sh"):
-        if not (folder / required).is_file():
-            raise TaskError(f"{required} is missing")
+    file = TaskFile.model_validate(parse_toml(read_text(folder / "task.toml"), "task.toml"))
     for path in task_entries(folder):
         if path.is_symlink() and (path.readlink().is_absolute() or not _inside(path, folder)):
             raise TaskError(f"{path.relative_to(folder)} is a link that leads out of the task")
         if not (path.is_symlink() or path.is_file() or path.is_dir()):
             raise TaskError(f"{path.relative_to(folder)} is neither a file nor a folder")
-    instruction, canaries = _CANARY.subn("", read_text(folder / "instruction.md"))
-    instruction = instruction.strip()
-    if not instruction:
-        raise TaskError("instruction.md is empty")
-    shared = file.environment.env
+        if path.exists() and not os.access(path, os.R_OK):
+            raise TaskError(f"{path.relative_to(folder)} cannot be read")
+    compose, environment = read_compose(folder / "environment"), file.environment
+    steps = tuple(_step(folder, file, table, compose) for table in file.steps)
+    steps = steps or (_step(folder, file, None, compose),)
+    modes = [environment.mode, *(phase.network_mode for phase in file.phases if phase.network_mode)]
+    is_open = {mode in (None, "public") for mode in modes}
     return Task(
         folder=folder,
-        instruction=instruction,
-        is_benchmark=bool(canaries or file.metadata.get("benchmark")) or _has_canary(folder),
+        steps=steps,
+        only_last_step_counts=file.multi_step_reward_strategy == "final",
+        is_benchmark=bool(file.metadata.get("benchmark")) or _has_canary(folder, steps),
         metadata=file.metadata,
-        image=file.environment.docker_image,
-        workdir=file.environment.workdir,
-        cpus=file.environment.cpus,
-        storage_mb=file.environment.storage_mb,
-        memory_mb=file.environment.memory_mb or _megabytes(file.environment.memory),
-        may_use_network=file.environment.allow_internet and file.environment.network_mode in (None, "public"),
-        build_seconds=file.environment.build_timeout_sec,
-        agent_seconds=file.agent.timeout_sec,
-        verifier_seconds=file.verifier.timeout_sec,
-        agent_env=_variables(shared | file.agent.env),
-        verifier_env=_variables(shared | file.verifier.env),
-        solution_env=_variables(shared | file.agent.env | file.solution.env),
-        unmet_needs=tuple(_unmet_needs(file, folder)),
+        keywords=tuple(file.task.keywords),
+        image=environment.docker_image,
+        workdir=environment.workdir or compose.workdir,
+        env=compose.env | variables(environment.env),
+        sidecars=compose.sidecars,
+        healthcheck=environment.healthcheck,
+        cpus=environment.cpus,
+        storage_mb=environment.storage_mb or megabytes(environment.storage),
+        memory_mb=environment.memory_mb or megabytes(environment.memory),
+        may_use_network=True in is_open,
+        asks_for_network="public" in modes,
+        network_varies=len(is_open) > 1,
+        has_artifacts=bool(file.artifacts) or any(step.artifacts for step in file.steps),
+        build_seconds=environment.build_timeout_sec,
+        unmet_needs=(*dict.fromkeys(file.unmet_needs()), *compose.unmet_needs),
     )
 
 
-def _has_canary(folder: Path) -> bool:
+def _step(root: Path, file: TaskFile, table: StepTable | None, compose: Compose) -> Step:
+    folder = root / "steps" / table.name if table else root
+    place = f"steps/{table.name}/" if table else ""
+    tests = tuple(one / "tests" for one in dict.fromkeys([root, folder]) if (one / "tests").is_dir())
+    if not (folder / "instruction.md").is_file():
+        raise TaskError(f"{place}instruction.md is missing")
+    if not any((one / "test.sh").is_file() for one in tests):
+        raise TaskError(f"{place}tests/test.sh is missing")
+    if not (instruction := _CANARY.sub("", read_text(folder / "instruction.md")).strip()):
+        raise TaskError(f"{place}instruction.md is empty")
+    shared = compose.env | variables(file.environment.env)
+    agent = _phase(shared, file.agent, table.agent if table else PhaseTable())
+    least = table.min_reward if table else None
+    return Step(
+        name=table.name if table else "",
+        folder=folder,
+        instruction=instruction,
+        oracle=(folder if (folder / "solution").is_dir() else root) / "solution" / "solve.sh",
+        tests=tests,
+        agent=agent,
+        verifier=_phase(shared, file.verifier, table.verifier if table else PhaseTable()),
+        solution_env=agent.env | variables(file.solution.env),
+        least_rewards={"reward": least} if isinstance(least, float) else least or {},
+        healthcheck=table.healthcheck if table else None,
+    )
+
+
+def _phase(shared: dict[str, str], outer: PhaseTable, inner: PhaseTable) -> Phase:
+    user = outer.user if inner.user is None else inner.user
+    seconds = inner.timeout_sec or outer.timeout_sec or _USUAL_SECONDS
+    return Phase(seconds, shared | variables(outer.env | inner.env), None if user is None else str(user))
+
+
+def _has_canary(folder: Path, steps: tuple[Step, ...]) -> bool:
     """Terminal-Bench puts it at the top of every file."""
-    files = [
-        folder / name
-        for name in ("task.toml", "environment/Dockerfile", "tests/test.sh", "solution/solve.sh")
-    ]
+    if any(_CANARY.match(read_text(step.folder / "instruction.md")) for step in steps):
+        return True
+    files = [folder / "task.toml", folder / "environment/Dockerfile"]
+    files += [file for step in steps for file in (step.oracle, step.tests[-1] / "test.sh")]
     return any(_CANARY_GUID.search(read_text(file)[:2000]) for file in files if file.is_file())
 
 
 def _inside(path: Path, folder: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(folder.resolve())
-
-
-def _unmet_needs(file: _TaskFile, folder: Path) -> Iterator[str]:
-    environment = folder / "environment"
-    if any(environment.glob("*compose.y*ml")):
-        yield "a compose file"
-    if file.environment.network_mode not in (None, "public", "no-network"):
-        yield f"the network mode {file.environment.network_mode}"
-    if file.environment.gpus:
-        yield "gpus"
-    if file.environment.mcp_servers:
-        yield "mcp_servers"
-    for phase in (file.agent, file.verifier):
-        if phase.user not in (None, "root", 0, "0"):
-            yield f"the user {phase.user}"
-
-
-def _megabytes(size: str | None) -> int | None:
-    if size is None:
-        return None
-    amount, unit = re.split(r" ?(?=[KMG])", size.upper())
-    return int(float(amount) * _MEGABYTES[unit[0]])
-
-
-def _variables(declared: dict[str, str | int | float]) -> dict[str, str]:
-    """Harbor fills ${NAME} from the host's environment, which a sandbox never sees."""
-    variables = {}
-    for name, value in declared.items():
-        reference = _HOST_VARIABLE.fullmatch(str(value))
-        if reference and reference["default"] is None:
-            raise TaskError(f"task.toml asks for the host's variable {reference['name']}")
-        variables[name] = reference["default"] if reference else str(value)
-    return variables
 
 
 def task_entries(folder: Path) -> list[Path]:
@@ -212,10 +218,12 @@ def task_entries(folder: Path) -> list[Path]:
     return [path for path in paths if _LITTER.isdisjoint(path.relative_to(folder).parts)]
 
 
-def task_digest(folder: Path) -> str:
+def task_digest(folder: Path, without: str = "") -> str:
     """A task's address: a hash of the names and contents of its files."""
     digest = hashlib.sha256()
     for path in task_entries(folder):
+        if path == folder / without:
+            continue
         if path.is_symlink():
             content = f"link {path.readlink()}"
         elif path.is_file() and os.access(path, os.R_OK):
@@ -225,3 +233,12 @@ def task_digest(folder: Path) -> str:
             content = "no content"
         digest.update(os.fsencode(f"{path.relative_to(folder)}\0{content}\0"))
     return digest.hexdigest()[:20]
+
+
+def write_texts(folder: Path, texts: Mapping[str, str]) -> None:
+    for name, text in texts.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        is_script = name.endswith(".sh") or (path.is_file() and os.access(path, os.X_OK))
+        path.unlink(missing_ok=True)  # it may be a link
+        path.write_text(text, encoding="utf-8", errors="replace")
+        path.chmod(0o755 if is_script else 0o644)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Build the images that the test cluster loads, into DIR/images. Usage: images.sh DIR [--no-stages]
+# Build the images that the test cluster loads, into DIR/images. Usage: images.sh DIR [--no-stages|--builder-only]
 # No registry is needed: one Debian root stands in for every public base image.
 set -euo pipefail
 dir=$(realpath "${1:?usage: images.sh DIR}")
@@ -46,6 +46,14 @@ done
 save localhost/pause:local
 save $debian
 [ "${2:-}" = --no-stages ] && exit
+
+[ -f "$dir/builder.tar" ] || {
+  mmdebstrap --quiet --variant=apt --format=tar --include=buildah,ca-certificates bookworm "$dir/builder.part" &&
+    mv "$dir/builder.part" "$dir/builder.tar"
+}
+with_file scratch "$dir/builder.tar" / localhost/builder:local --env PATH=/usr/sbin:/usr/bin
+save localhost/builder:local
+[ "${2:-}" = --builder-only ] && exit
 
 options="--layers --isolation chroot --pull-never --volume ${PIP_FIND_LINKS:-$dir/wheels}:/wheels:ro"
 if compgen -G "${PIP_FIND_LINKS:-$dir/wheels}/torch-*+cpu-*" >/dev/null; then

@@ -4,7 +4,7 @@ set -euo pipefail
 dir=$(realpath -m "${1:?usage: install.sh DIR}")
 mkdir -p "$dir"
 
-packages=(containerd runc containernetworking-plugins buildah podman mmdebstrap iptables iproute2 openssl procps gcc libc6-dev)
+packages=(containerd runc containernetworking-plugins buildah podman docker-registry mmdebstrap iptables iproute2 openssl procps gcc libc6-dev)
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null

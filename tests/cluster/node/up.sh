@@ -47,6 +47,8 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
   [plugins."io.containerd.grpc.v1.cri".cni]
     bin_dir = "/usr/lib/cni"
     conf_dir = "$S/node/cni"
+  [plugins."io.containerd.grpc.v1.cri".registry.mirrors."10.77.0.1:5000"]
+    endpoint = ["http://10.77.0.1:5000"]
 E
 cat >node/kubelet.yaml <<E
 apiVersion: kubelet.config.k8s.io/v1beta1

@@ -4,7 +4,7 @@ import io
 import os
 import tarfile
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from lorimer.sandbox.scripts import mended
@@ -26,15 +26,20 @@ def folders_of(image: Image) -> list[str]:
     return list(dict.fromkeys([*image.folders, *copied]))
 
 
-def scripts(folder: Path) -> bytes:
-    """A task's tests or solution."""
+def scripts(folders: Sequence[Path]) -> bytes:
+    """A task's tests or solution, or a step's files. Later folders overlay earlier ones."""
+    paths = {path.relative_to(one).as_posix(): path for one in folders for path in sorted(one.rglob("*"))}
     members = []
-    for path in sorted(folder.rglob("*")):
-        member, data = _member(
-            path, path.relative_to(folder).as_posix(), 0o755 if path.suffix == ".sh" else None
-        )
+    for name, path in paths.items():
+        member, data = _member(path, name, 0o755 if path.suffix == ".sh" else None)
         members.append((member, mended(data) if path.suffix == ".sh" else data))
     return _archive(members)
+
+
+def as_it_is(folder: Path) -> bytes:
+    return _archive(
+        _member(path, path.relative_to(folder).as_posix(), None) for path in sorted(folder.rglob("*"))
+    )
 
 
 def texts(files: Mapping[str, str]) -> bytes:

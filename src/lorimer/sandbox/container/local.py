@@ -13,10 +13,13 @@ from lorimer.gateway.api import Switchboard
 from lorimer.harness.install import installed
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT
-from lorimer.sandbox.container.images import LocalImages, ask
+from lorimer.sandbox.container.images import Images
+from lorimer.sandbox.container.program import LocalBuilder, ask
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach
 from lorimer.sandbox.container.shell import LINE_LOST, Shell, loop
+from lorimer.sandbox.container.sidecars import sidecars_beside
 from lorimer.sandbox.network import listen_inside
+from lorimer.tasks.compose import host_names
 from lorimer.tasks.harbor import Task
 
 _READY = b"lorimer-ready\n"
@@ -29,11 +32,13 @@ _SHELL_PROCESSES = 8
 
 class Containers:
     def __init__(self, program: str, limits: SandboxConfig) -> None:
-        self._program, self._limits, self._images = program, limits, LocalImages(program, limits)
+        self._program, self._limits = program, limits
+        self._images = Images(LocalBuilder(program), limits.mirrors)
 
     @asynccontextmanager
     async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[ContainerSandbox]:
         image, name = await self._images.of(task), f"lorimer-{uuid.uuid4().hex}"
+        sidecars = await self._images.of_sidecars(task)
         limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
         process = await asyncio.create_subprocess_exec(
             *(
@@ -59,11 +64,12 @@ class Containers:
                 switchboard, f"http://127.0.0.1:{GATEWAY_PORT}", partial(self._serving, name, switchboard)
             )
             sandbox = ContainerSandbox(task, image, limits, life, shell, gateway)
-            await sandbox.furnish()
-            yield sandbox
+            async with sidecars_beside(self._program, name, sidecars, limits.memory_mb):
+                await sandbox.furnish()
+                yield sandbox
         finally:
             shell.hang_up() if shell else process.stdin.close()
-            await asyncio.shield(self._remove(name, process))
+            await asyncio.shield(self._remove(name, process, bool(sidecars)))
 
     async def _wait_until_ready(self, process: Process) -> None:
         assert process.stdout
@@ -73,6 +79,8 @@ class Containers:
             said = ended.partial.decode(errors="replace").strip()[-300:]
             if await process.wait() in _NO_SUCH_COMMAND and "bash" in said:
                 raise TaskError(f"its image did not start; it needs /bin/bash ({said})") from None
+            if "unable to find user" in said:
+                raise TaskError(f"its image did not start: {said}") from None
             raise InfrastructureError(f"{self._program} did not start a container: {said}") from None
         except (TimeoutError, asyncio.LimitOverrunError):
             raise InfrastructureError(f"{self._program} did not start a container in time") from None
@@ -91,7 +99,7 @@ class Containers:
             async with switchboard.serving(listener):
                 yield
 
-    async def _remove(self, name: str, process: Process) -> None:
+    async def _remove(self, name: str, process: Process, had_sidecars: bool) -> None:
         try:
             await asyncio.wait_for(process.communicate(), _STOP_SECONDS)
         except TimeoutError:
@@ -99,6 +107,8 @@ class Containers:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+        if had_sidecars:  # they kept it from removing itself, if it ended first
+            await ask(self._program, "rm", "--force", name, seconds=_STOP_SECONDS)
 
 
 class _ProcessLife:
@@ -120,8 +130,13 @@ def _options(task: Task, recipe: Recipe | None, limits: SandboxConfig) -> list[s
     options = ["--pull=never", "--log-driver=none", "--hostname=sandbox", "--security-opt=no-new-privileges"]
     options += ["--cap-drop=NET_RAW", f"--memory={memory}m", f"--pids-limit={processes}"]
     options += [f"--tmpfs={folder}:exec,mode=1777" for folder in OWN_FOLDERS.values()]
+    options += [f"--add-host={name}:127.0.0.1" for name in host_names(task.sidecars)]
+    if task.users:
+        options.append("--user=0:0")
     if not (limits.network and task.may_use_network):
         options.append("--network=none")
+    elif task.network_varies:
+        raise TaskError("it asks for a network_mode that changes within an episode, which no sandbox gives")
     if recipe and (programs := installed(recipe.install)):
         options.append(f"--volume={programs}:{PROGRAMS_MOUNT}:ro")
     return options

@@ -1,9 +1,10 @@
 """An episode in a container. As under bubblewrap, files outlast a command and processes do not."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from shlex import join, quote
 from typing import Protocol
 
@@ -11,18 +12,23 @@ from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.sandbox.base import GUEST_HOME, CommandResult, Guest, Verdict
-from lorimer.sandbox.container import archives
+from lorimer.sandbox.container import archives, entrypoint
 from lorimer.sandbox.container.shell import LineLost, Shell
+from lorimer.sandbox.container.users import Account, accounts_of
 from lorimer.sandbox.output import KILLED
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge
 from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, refusal_of
+from lorimer.sandbox.steps import ill_health
 from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.harbor import Phase, Step, Task
 
 # Volumes, so that any user may write there, and no agent can swap one for a link.
 OWN_FOLDERS = {"logs": "/logs", "tests": "/tests", "solution": "/solution", "home": GUEST_HOME}
 SHELL_MB = 32
 _STATUS_SECONDS = 60
+# The first process may be root while the agent is not, so it must run nothing from the agent's folders.
+_OWN_PATH = "lorimer_path=$PATH; PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+_LOG_FOLDERS = "mkdir -p -m 777 /logs/verifier /logs/agent /logs/artifacts"
 
 
 class Life(Protocol):
@@ -52,16 +58,41 @@ class ContainerSandbox:
             gateway.opened,
         )
         self._wreck: CommandResult | None = None
+        self._step = task.steps[0]
+        self._accounts: dict[str | None, Account] = {}
 
     async def furnish(self) -> None:
+        if not self._image.workdir.startswith("/"):
+            self._image = self._image.rooted_at((await self._chore("pwd")).output.strip())
+        await self._copy_fixtures()
+        task = self._task
+        if task.users:
+            await self._chore(_OWN_PATH)
+            self._accounts = await accounts_of(task.users, self._image.user, self._chore)
+        if self._image.entrypoint:
+            script = self._script(entrypoint.command(self._image.entrypoint), task.env, "", None)
+            if (result := await self._chore(entrypoint.start(script, task))).exit_code:
+                raise TaskError(
+                    f"its ENTRYPOINT ended, and would stop its container: {result.output.strip()}"
+                )
+        if problem := await ill_health(task.healthcheck, self._look):
+            raise TaskError(problem)
+        if self._image.entrypoint:
+            await self._chore(entrypoint.SPARE)
+            self._shell.sweep = entrypoint.SWEEP
+
+    async def _look(self, command: str, seconds: float) -> CommandResult:
+        """As the image's user, and killing nothing afterwards: a service may be half-way up."""
+        script = self._script(f"timeout {seconds:g} bash -c {quote(command)}", self._task.env, "", None)
+        return await self._chore(f"({script}\n) </dev/null >/dev/null 2>&1 3>&- 4>&-")
+
+    async def _copy_fixtures(self) -> None:
         image, shell = self._image, self._shell
         targets = [copy.target for copy in image.copies]
         probe = f'for path in {join(targets)}; do [ -d "$path" ] && printf "%s\\n" "$path"; done; true'
-        result = await self._do(
-            shell.chore(f"mkdir -p {join(['/logs/verifier', *archives.folders_of(image)])}")
-        )
+        result = await self._chore(f"{_LOG_FOLDERS} && mkdir -p {join(['/', *archives.folders_of(image)])}")
         if targets and not result.exit_code:
-            there = (await self._do(shell.chore(probe, 2 * len(probe.encode())))).output.splitlines()
+            there = (await self._chore(probe, 2 * len(probe.encode()))).output.splitlines()
             result = await self._do(
                 shell.unpack(await asyncio.to_thread(archives.fixtures, image, there), "/")
             )
@@ -70,68 +101,86 @@ class ContainerSandbox:
         if result.exit_code:
             raise TaskError(f"the task's files could not be put into {image.base}: {result.output.strip()}")
 
-    async def run(self, command: str, timeout: float) -> CommandResult:
-        return await self._run(command, timeout, self._task.agent_env, self._limits.output_bytes)
+    async def turn_to(self, step: Step) -> CommandResult:
+        result = CommandResult("", 0)
+        if step is not self._step:
+            emptying = [f"{{ {_emptying(folder)}; }}" for folder in ("/tests", "/logs/verifier", GUEST_HOME)]
+            result = await self._chore(" && ".join(emptying))
+        self._step = step
+        if step.files and not result.exit_code:
+            archive = await asyncio.to_thread(archives.scripts, [step.files])
+            result = await self._do(self._shell.unpack(archive, self._image.workdir))
+        return result
+
+    async def run(self, command: str, timeout: float, output_bytes: int | None = None) -> CommandResult:
+        phase = replace(self._step.agent, seconds=timeout)
+        return await self._run(command, phase, output_bytes or self._limits.output_bytes)
 
     async def host(self, guest: Guest) -> CommandResult:
         """Only the container limits its memory: JavaScript runtimes reserve far more than they use."""
+        phase = self._step.agent
         unpacked = await self._do(self._shell.unpack(archives.texts(guest.files), GUEST_HOME))
         if unpacked.exit_code:
             raise InfrastructureError(
                 f"a harness's files could not be put into its sandbox: {unpacked.output}"
             )
-        script = self._script(guest.command, {**self._task.agent_env, **guest.env}, "")
+        if self._accounts:
+            await self._chore(f"chmod -R a+rwX {GUEST_HOME}")
+        script = self._script(guest.command, {**phase.env, **guest.env}, "", phase.user)
         async with self._open_gateway():
             return await self._do(self._shell.command(script, None, SCRIPT_OUTPUT_BYTES, guest.stop), guest)
 
     async def run_oracle(self) -> CommandResult:
-        task = self._task
-        await self._bring_in("solution")
-        result = await self._run(
-            "/solution/solve.sh", task.agent_seconds, task.solution_env, SCRIPT_OUTPUT_BYTES
-        )
-        await self._do(self._shell.chore(_emptying("/solution")))
+        step = self._step
+        await self._bring_in([step.oracle.parent], "/solution")
+        result = await self._run("/solution/solve.sh", replace(step.agent, env=step.solution_env))
+        await self._chore(_emptying("/solution"))
         return result
 
     async def verify(self) -> Verdict:
-        task = self._task
-        result = await self._do(
-            self._shell.chore(f"{_emptying('/logs/verifier')} && mkdir -p /logs/verifier")
-        )
-        if result.exit_code or (result := await self._bring_in("tests")).exit_code:
+        step = self._step
+        renew = f"{_emptying('/logs/verifier')} && mkdir -p -m 777 /logs/verifier"
+        if account := self._accounts.get(step.verifier.user):
+            renew += f" && chown {account.uid} /logs/verifier && chmod 755 /logs/verifier"
+        result = await self._chore(renew)
+        if result.exit_code or (result := await self._bring_in(step.tests, "/tests")).exit_code:
             return Verdict(None, "the tests could not be put into the sandbox", result.output)
-        result = await self._run(
-            "/tests/test.sh", task.verifier_seconds, task.verifier_env, SCRIPT_OUTPUT_BYTES
-        )
+        result = await self._run("/tests/test.sh", step.verifier)
         rewards = {}
         for name in REWARD_FILES:
             path = f"/logs/verifier/{name}"
             read = f'read -r -N {LONGEST_REWARD_FILE} text <{path}; printf %s "$text"'
-            found = await self._do(
-                self._shell.chore(f"[[ -f {path} && ! -L {path} ]] && {{ {read}; }}", 4 * LONGEST_REWARD_FILE)
+            found = await self._chore(
+                f"[[ -f {path} && ! -L {path} ]] && {{ {read}; }}", 4 * LONGEST_REWARD_FILE
             )
             if not found.exit_code:
                 rewards[name] = found.output.encode()
-        return judge(rewards, result, task.verifier_seconds)
+        return judge(rewards, result, step.verifier.seconds)
 
-    async def _bring_in(self, name: str) -> CommandResult:
-        archive = await asyncio.to_thread(archives.scripts, self._task.folder / name)
-        emptied = await self._do(self._shell.chore(_emptying(f"/{name}")))
-        return emptied if emptied.exit_code else await self._do(self._shell.unpack(archive, f"/{name}"))
+    async def _bring_in(self, sources: Sequence[Path], folder: str) -> CommandResult:
+        archive = await asyncio.to_thread(archives.scripts, sources)
+        emptied = await self._chore(_emptying(folder))
+        return emptied if emptied.exit_code else await self._do(self._shell.unpack(archive, folder))
 
     async def _run(
-        self, command: str, seconds: float, env: Mapping[str, str], output_bytes: int
+        self, command: str, phase: Phase, output_bytes: int = SCRIPT_OUTPUT_BYTES
     ) -> CommandResult:
-        script = self._script(command, env, f"-d {self._limits.memory_mb * 1024}")
-        return refusal_of(command) or await self._do(self._shell.command(script, seconds, output_bytes))
+        script = self._script(command, phase.env, f"-d {self._limits.memory_mb * 1024}", phase.user)
+        return refusal_of(command) or await self._do(self._shell.command(script, phase.seconds, output_bytes))
 
-    def _script(self, command: str, env: Mapping[str, str], ulimits: str) -> str:
-        variables = join(f"{name}={value}" for name, value in {**self._image.env, **env}.items())
-        setup = f"cd {quote(self._image.workdir)}; " if self._image.folders else ""
-        return (
-            f"ulimit -c 0 {ulimits} -f {self._limits.file_mb * 1024}; {setup}export {variables}; "
-            f"exec /bin/bash -c {quote(EVALUATE)} bash {quote(command)}"
+    def _script(self, command: str, env: Mapping[str, str], ulimits: str, user: str | None) -> str:
+        account = self._accounts.get(user, Account())
+        variables = join(
+            f"{name}={value}" for name, value in {**self._image.env, **account.env, **env}.items()
         )
+        words = [*account.switch, "/bin/bash", "-c", EVALUATE, "bash", command]
+        return (
+            f"PATH=${{lorimer_path:-$PATH}}; ulimit -c 0 {ulimits} -f {self._limits.file_mb * 1024}; "
+            f"cd {quote(self._image.workdir)}; export {variables or '_'}; exec {join(words)}"
+        )
+
+    async def _chore(self, script: str, output_bytes: int = 2000) -> CommandResult:
+        return await self._do(self._shell.chore(script, output_bytes))
 
     async def _do(self, work: Awaitable[CommandResult], guest: Guest | None = None) -> CommandResult:
         """A container that was taken away is retried. One that the agent wrecked fails its tests."""

@@ -7,6 +7,7 @@ when the line does, so no container outlives us.
 import asyncio
 import secrets
 import time
+from shlex import quote
 
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.output import FLOOD_BYTES, KILLED, TIMED_OUT, Output
@@ -36,6 +37,7 @@ class LineLost(Exception):
 class Shell:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self.sweep = "kill -9 -1 2>/dev/null; wait"  # run after each command
         self._unread = b""
         self._is_sending_files = False
         self._beating = asyncio.create_task(self._beat())
@@ -57,7 +59,7 @@ class Shell:
 
     async def unpack(self, archive: bytes, folder: str) -> CommandResult:
         """If the archive is not read to its end, the loop exits: the rest would be taken for scripts."""
-        extract = f'tar -xof - -C {folder}; code=$?; cat >/dev/null; exit "$code"'
+        extract = f'tar -xof - -C {quote(folder)}; code=$?; cat >/dev/null; exit "$code"'
         script = f'head -c {len(archive)} <&3 | ({extract}) >&4 2>&4; codes=("${{PIPESTATUS[@]}}"); '
         self._is_sending_files = True  # some `head` programs read ahead
         try:
@@ -93,7 +95,7 @@ class Shell:
             reading.cancel()
             stopped.cancel()
             await asyncio.wait([reading])
-        await self._chore("kill -9 -1 2>/dev/null; wait", b"", 2)
+        await self._chore(self.sweep, b"", 2)
         return output.result(code, took, notice)
 
     async def _chore(self, script: str, payload: bytes, output_bytes: int) -> CommandResult:

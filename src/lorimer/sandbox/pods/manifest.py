@@ -1,21 +1,30 @@
 """What a rollout pod is: the task's image and resources, and no way to anything else."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from lorimer.cluster.images import harness_image
 from lorimer.cluster.site import Site, labels_of
 from lorimer.config import ClusterConfig, SandboxConfig
+from lorimer.errors import TaskError
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox.base import PROGRAMS_MOUNT
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB
+from lorimer.tasks.compose import Sidecar, host_names
+from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Task
 
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "privileged": False, "capabilities": {"drop": ["ALL"]}}
+# What root needs to act as other users. Pod Security's baseline allows them.
+_OVER_USERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"]
+_WITH_USERS = _UNPRIVILEGED | {"capabilities": {"drop": ["ALL"], "add": _OVER_USERS}}
 
 
 def pod_manifest(
     site: Site,
-    image: str,
+    image: Image,
+    sidecars: Sequence[Sidecar],
     command: list[str],
     task: Task,
     recipe: Recipe | None,
@@ -31,7 +40,10 @@ def pod_manifest(
     }
     shared = {"resources": resources, "securityContext": _UNPRIVILEGED}
     mounts: list[dict[str, Any]] = [{"name": name, "mountPath": path} for name, path in OWN_FOLDERS.items()]
-    before = []
+    before = [_sidecar(at, sidecar, resources) for at, sidecar in enumerate(sidecars)]
+    rights = _WITH_USERS if task.users or image.entrypoint else _UNPRIVILEGED
+    # If the image's user is unknown it stays, since a phase without a user must run as that one.
+    rights = rights | ({"runAsUser": 0, "runAsGroup": 0} if task.users and image.user else {})
     if recipe and recipe.install.packages:
         mounts.append({"name": "programs", "mountPath": PROGRAMS_MOUNT, "readOnly": True})
         before.append(
@@ -55,19 +67,54 @@ def pod_manifest(
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "hostname": "sandbox",
+            "hostAliases": [
+                {"ip": "127.0.0.1", "hostnames": [_host_name(one)]} for one in host_names(sidecars)
+            ],
             "imagePullSecrets": site.pull_secrets,
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
             "initContainers": before,
             "containers": [
                 {
                     "name": "task",
-                    "image": image,
+                    "image": image.base,
                     "imagePullPolicy": "IfNotPresent",  # or every rollout would ask the registry
                     "command": command,
                     "volumeMounts": mounts,
-                    **shared,
+                    "resources": resources,
+                    "securityContext": rights,
                 }
             ],
             "volumes": [{"name": mount["name"], "emptyDir": {}} for mount in mounts],
         },
     }
+
+
+def _sidecar(rank: int, sidecar: Sidecar, resources: dict[str, Any]) -> dict[str, Any]:
+    """An init container that stays: the next one, and the task's, start once its probe has passed."""
+
+    def plain(words: list[str] | None) -> list[str]:
+        return [word.replace("$", "$$") for word in words or ()]
+
+    container = {
+        "name": f"service-{rank}",
+        "image": sidecar.image,
+        "imagePullPolicy": "IfNotPresent",
+        "restartPolicy": "Always",
+        "command": plain(sidecar.entrypoint),
+        "args": plain(sidecar.command),
+        "env": [{"name": name, "value": value.replace("$", "$$")} for name, value in sidecar.env.items()],
+        "workingDir": sidecar.workdir or "",
+        "resources": {**resources, "requests": {"cpu": "10m", "memory": "64Mi"}},
+        "securityContext": _WITH_USERS,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    probe = {"periodSeconds": 1, "timeoutSeconds": 30, "failureThreshold": round(sidecar.start_seconds) + 1}
+    return container | (
+        {"startupProbe": {"exec": {"command": sidecar.probe}, **probe}} if sidecar.probe else {}
+    )
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name.lower()):
+        raise TaskError(f"a pod cannot have a host called {name}; rename that service")
+    return name.lower()

@@ -2,20 +2,26 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from socket import AF_INET, AF_INET6, create_server
 
-from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled
+from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled, Unschedulable
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
 from lorimer.config import ClusterConfig, SandboxConfig
-from lorimer.errors import InfrastructureError, TaskError, Unplayable
+from lorimer.errors import InfrastructureError, InputError, TaskError, Unplayable
 from lorimer.gateway.api import Switchboard
 from lorimer.harness.recipe import Recipe
+from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT
+from lorimer.sandbox.container.images import Images
 from lorimer.sandbox.container.sandbox import ContainerSandbox, Reach
 from lorimer.sandbox.container.shell import LINE_LOST
+from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.door import CALL_SECONDS, Door
 from lorimer.sandbox.pods.manifest import pod_manifest
-from lorimer.tasks.dockerfile import read_container_image
+from lorimer.store.base import Store
+from lorimer.tasks.compose import Sidecar
+from lorimer.tasks.dockerfile import Image, read_unbuilt_image
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.mirrors import mirrored
 
@@ -23,13 +29,27 @@ _PULL_SECRET = "push it, or give the service account an imagePullSecret"
 
 
 class Pods:
+    is_online = False
+
     def __init__(
-        self, site: Site, labels: Mapping[str, str], limits: SandboxConfig, cluster: ClusterConfig
+        self,
+        site: Site,
+        labels: Mapping[str, str],
+        limits: SandboxConfig,
+        cluster: ClusterConfig,
+        store: Store | None = None,
     ) -> None:
+        """The `store` remembers which images have been built."""
         self._site, self._limits, self._cluster = site, limits, cluster
         self._pool = PodPool(site.api, labels, cluster.pending_seconds, _kin_of(labels))
         self._door = Door(site.address)
         self._switchboard = Switchboard()
+        builder = PodBuilder(site, self._pool, self._door, cluster, store)
+        self._images = Images(builder, limits.mirrors) if cluster.registry else None
+
+    def caveats(self, task: Task) -> list[str]:
+        unseen = ["its image's ENTRYPOINT, if any, is run only with cluster.registry set"]
+        return caveats.everywhere(task, is_online=False) + (unseen if task.image and not self._images else [])
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -44,13 +64,14 @@ class Pods:
 
     @asynccontextmanager
     async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[ContainerSandbox]:
-        site, image = self._site, read_container_image(task)
-        image.base = mirrored(image.base, self._limits.mirrors)
+        if self._limits.network and task.may_use_network:
+            raise TaskError("sandbox.network cannot be honoured: a rollout pod reaches its stage alone")
+        site, (image, sidecars) = self._site, await self._images_of(task)
         limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
         async with AsyncExitStack() as stack:
             command, arrival = await stack.enter_async_context(self._door.expect())
             try:
-                manifest = pod_manifest(site, image.base, command, task, recipe, limits, self._cluster)
+                manifest = pod_manifest(site, image, sidecars, command, task, recipe, limits, self._cluster)
                 pod = await stack.enter_async_context(self._pool.pod(manifest))
                 await self._pool.wait_until(pod, arrival, CALL_SECONDS)
             except Unpulled as error:
@@ -58,12 +79,22 @@ class Pods:
                     remedy = "`make images REGISTRY=... HARNESSES=...` builds and pushes a harness's image"
                     raise Unplayable(f"{error}; {remedy}") from error
                 raise TaskError(f"{error}; correct the task's image, {_PULL_SECRET}") from error
+            except Unschedulable as error:
+                raise (TaskError if task.cpus or task.memory_mb else InputError)(str(error)) from error
             except NeverStarted as error:
-                raise TaskError(f"{image.base} did not start; it needs /bin/bash ({error})") from error
+                hint = "" if "sidecar" in str(error) else "; it needs /bin/bash"
+                raise TaskError(f"{image.base} did not start{hint} ({error})") from error
             gateway = Reach(self._switchboard, url_of(site.address, GATEWAY_PORT))
             sandbox = ContainerSandbox(task, image, limits, _PodLife(pod), arrival.result(), gateway)
             await sandbox.furnish()
             yield sandbox
+
+    async def _images_of(self, task: Task) -> tuple[Image, list[Sidecar]]:
+        if self._images:
+            return await self._images.of(task), await self._images.of_sidecars(task)
+        image, mirrors = read_unbuilt_image(task), self._limits.mirrors
+        sidecars = [replace(one, image=mirrored(str(one.image), mirrors)) for one in task.sidecars]
+        return replace(image, base=mirrored(image.base, mirrors)), sidecars
 
 
 class _PodLife:

@@ -8,13 +8,14 @@ from pathlib import Path
 from lorimer.errors import InputError, first_line
 from lorimer.records import SkippedTask
 from lorimer.tasks.harbor import task_digest
-from lorimer.tasks.importers import apps, humaneval, livecodebench, terminal_bench
+from lorimer.tasks.importers import apps, harbor_tasks, humaneval, livecodebench, terminal_bench
 
 _READERS = {
     "terminal-bench": terminal_bench.entries,
     "humaneval": humaneval.entries,
     "apps": apps.entries,
     "livecodebench": livecodebench.entries,
+    "harbor": harbor_tasks.entries,
 }
 _GIVE_UP_AFTER = 200
 
@@ -46,6 +47,7 @@ def import_tasks(kind: str, source: Path, out: Path) -> Outcome:
                 RecursionError,
                 InputError,
                 FileNotFoundError,
+                PermissionError,
             ) as error:
                 cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
                 outcome.refused.append(SkippedTask(name=title, problems=[cause[:300]]))

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import tomlkit
 
+from lorimer.tasks.harbor import write_texts
+
 CASE_SECONDS = 6
 _LONGEST_TEST_SECONDS = 1800
 _GRADER = Path(__file__).with_name("grader.py")
@@ -66,13 +68,6 @@ def _write_problem(problem: Problem, benchmark: str, folder: Path) -> None:
     if problem.reference is not None:
         texts["solution/solve.sh"] = _writing(problem.reference)
     write_texts(folder, texts)
-
-
-def write_texts(folder: Path, texts: dict[str, str]) -> None:
-    for name, text in texts.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8", errors="replace")
-        (folder / name).chmod(0o755 if name.endswith(".sh") else 0o644)
 
 
 def _writing(code: str) -> str:

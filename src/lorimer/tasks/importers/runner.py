@@ -8,6 +8,9 @@ from lorimer.tasks.build_plan import split_dockerfile
 from lorimer.tasks.dockerfile import instructions
 
 RUNNER = "/opt/test-runner"
+USE_RUNNER = f"""export VIRTUAL_ENV={RUNNER} PATH="{RUNNER}/bin:$PATH"
+uv() {{ if [ "$1" = run ]; then shift; fi; "$@"; }}
+export -f uv"""
 _WITHOUT_EFFECT = re.compile(
     r"apt(-get)? (-\S+ )*update[^;|]*|curl .*astral\.sh/uv/.*\| *sh"
     r"|(source|\.) \S*(/\.local/bin/env|/bin/activate)\"?"
@@ -15,6 +18,11 @@ _WITHOUT_EFFECT = re.compile(
 )
 _APT = re.compile(r"(?:DEBIAN_FRONTEND=\w+ )?apt(?:-get)? (?:-\S+ )*install (.+)")
 _PIP = re.compile(r"(?:uv pip install|uv add|pip3? install|python3? -m pip install) (.+)")
+_GAP = r"(?:[ \t]|\\\n)+"
+_UVX = re.compile(
+    rf"(?P<lead>[ \t]*(?:(?:if|!|then|\w+=\S*){_GAP})*)(?:(?P<uvx>uvx)|uv run(?={_GAP}-)){_GAP}"
+    rf"(?P<options>(?:(?:--with|-w|--from|--python|-p)(?:=|{_GAP})\S+{_GAP})*)(?P<tool>\w[\w-]*)\s"
+)
 _HARMLESS_FLAGS = re.compile(
     r"-[yqU]+|--(yes|quiet|upgrade|system|no-cache-dir|no-install-recommends|break-system-packages)"
 )
@@ -34,6 +42,9 @@ def setup_of(script: str) -> Setup:
     """A line is taken only if all of it is understood. Any other stays, and may fail the gate."""
     setup, kept = Setup(), []
     for line in re.findall(r"(?:.*\\\n)*.*\n?", script):
+        if (tool := _UVX.match(line)) and _take_tool(tool, setup):
+            kept.append(f"{tool['lead']}{RUNNER}/bin/{line[tool.start('tool') :]}")
+            continue
         found = Setup()
         commands = [" ".join(part.split()) for part in re.split("&&|;", re.sub(r"\\\n|\s#.*", " ", line))]
         if all(_take(command, found) for command in commands):
@@ -58,6 +69,22 @@ def _take(command: str, setup: Setup) -> bool:
             packages += words
             return all(map(_PACKAGE.fullmatch, words))
     return bool(_WITHOUT_EFFECT.fullmatch(command))
+
+
+def _take_tool(call: re.Match[str], setup: Setup) -> bool:
+    """The image's own Python stands for any that uvx is asked for."""
+    words = [
+        word.strip("\"'")
+        for word in re.sub(r"\\\n|(?<=--with)=|(?<=--from)=|(?<=--python)=", " ", call["options"]).split()
+    ]
+    packages = [
+        value
+        for option, value in zip(words[::2], words[1::2], strict=True)
+        if option not in ("--python", "-p")
+    ]
+    if is_understood := all(map(_PACKAGE.fullmatch, packages)):
+        setup.pip += [*packages, call["tool"]] if call["uvx"] and "--from" not in words else packages
+    return is_understood
 
 
 def with_runner(dockerfile: str, setup: Setup) -> str:

@@ -13,9 +13,9 @@ import yaml
 
 from lorimer.errors import InputError, first_line
 from lorimer.tasks.dockerfile import instructions
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.importers.problem import Entry, write_texts
-from lorimer.tasks.importers.runner import RUNNER, setup_of, with_runner
+from lorimer.tasks.harbor import load_task, write_texts
+from lorimer.tasks.importers.problem import Entry
+from lorimer.tasks.importers.runner import USE_RUNNER, setup_of, with_runner
 from lorimer.text import read_text
 
 _NOT_FOR_THE_IMAGE = {"task.yaml", "docker-compose.yaml", "run-tests.sh", "solution.sh", "solution.yaml"}
@@ -24,9 +24,8 @@ _HONOURED = {"build", "image", "container_name", "environment", "volumes", "comm
 _WITHOUT_EFFECT = {"stdin_open", "tty", "restart", "expose"}
 # As its pytest parser has it: every result passed, from the first summary on.
 _TEST = f"""#!/bin/bash
-export TEST_DIR=/tests VIRTUAL_ENV={RUNNER} PATH="{RUNNER}/bin:$PATH"
-uv() {{ if [ "$1" = run ]; then shift; fi; "$@"; }}
-export -f uv
+export TEST_DIR=/tests
+{USE_RUNNER}
 output=$(bash /tests/run-tests.sh 2>&1)
 printf '%s\\n' "$output"
 summary=${{output#*short test summary info}}
@@ -86,8 +85,6 @@ class _Folder:
         # solution.yaml is keystrokes for a terminal, so such a task has no oracle here.
         if (source / "solution.sh").is_file():
             texts["solution/solve.sh"] = f"#!/bin/bash\n{read_text(source / 'solution.sh')}"
-        for name in texts:
-            (folder / name).unlink(missing_ok=True)  # it may be a link
         write_texts(folder, texts)
         load_task(folder)
 

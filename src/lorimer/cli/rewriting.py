@@ -1,0 +1,89 @@
+"""`lorimer tasks rewrite`."""
+
+import asyncio
+import shutil
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.model_settings import located, settings_for
+from lorimer.cli.output import print_json, printable
+from lorimer.cli.tasks import folders_at, output_folder
+from lorimer.config import Config
+from lorimer.curriculum.actions import Action
+from lorimer.errors import InputError, TaskError
+from lorimer.sandbox.local import LocalSandboxes
+from lorimer.seeds import derive_seed
+from lorimer.store.locations import open_store
+from lorimer.synthesis.commission import commission
+from lorimer.synthesis.rewriting import Outcome, Workshop
+from lorimer.synthesis.writer import Order
+from lorimer.tasks.harbor import load_task
+from lorimer.tasks.lineage import lineage_of
+from lorimer.text import counted
+
+if TYPE_CHECKING:
+    from lorimer.rollout.samplers import Sampler
+
+
+def rewrite(arguments: Namespace) -> int:
+    out, action = output_folder(arguments), Action(arguments.action, arguments.direction)
+    defaults = {"writer": {"policy": True}} if "model" in arguments else {}
+    config = settings_for("tasks rewrite", arguments, ["writer", "sandbox", "episode", "seed"], defaults)
+    sandboxes, pool = LocalSandboxes(config.sandbox), {}
+    rows: list[dict[str, Any]] = []
+    asyncio.run(sandboxes.check())
+    for name, folder in folders_at(arguments.paths).items():
+        try:
+            lineage_of(folder)
+            pool[name] = load_task(folder)
+        except TaskError as error:
+            rows.append({"task": name, "child": None, "technique": None, "failures": [str(error)]})
+    orders = [Order(name, task, action, derive_seed(config.seed, name)) for name, task in pool.items()]
+    policy, calls = _policy(arguments, config), open_store(str(out / ".writer"))
+    with (
+        tempfile.TemporaryDirectory(prefix="lorimer-") as scratch,
+        LiveProgress().phase("rewriting tasks", "gate", len(orders)) as advance,
+    ):
+        workshop = Workshop(pool, {}, sandboxes, Path(scratch))
+        outcomes, spending = commission(workshop, orders, config, calls, policy, advance)
+        rows += [_kept(outcome, out) for outcome in outcomes]
+    accepted = sum(bool(row["child"]) for row in rows)
+    if arguments.json:
+        print_json({"tasks": rows, "spending": spending.model_dump()})
+    else:
+        for row in rows:
+            result = (
+                f"{row['child']} ({row['technique']})" if row["child"] else "; then ".join(row["failures"])
+            )
+            print(printable(f"{row['task']}: {result}"))
+        print(f"{accepted} of {counted(len(rows), 'task')} rewritten into {out}")
+        if spending.calls:
+            print(f"the writer took {spending.summary(accepted)}")
+    return 0 if accepted == len(rows) else 1
+
+
+def _policy(arguments: Namespace, config: Config) -> "Sampler | None":
+    if not config.writer.policy:
+        return None
+    if "model" not in arguments:
+        raise InputError("writer.policy needs --model")
+    folder = located(arguments.model)
+    from lorimer.model.policy import Policy
+    from lorimer.rollout.samplers import InProcess
+
+    return InProcess(Policy(folder))
+
+
+def _kept(outcome: Outcome, out: Path) -> dict[str, Any]:
+    """A name ends with a hash, so a folder that has it already holds this task, or its user's edits of it."""
+    row: dict[str, Any] = {"task": outcome.order.name, "child": None, "technique": None}
+    if draft := outcome.accepted:
+        name = str(draft.name).replace("/", "-").lstrip(".-")
+        if not (out / name).exists():
+            shutil.copytree(draft.folder, partial := out / f".{name}", symlinks=True, dirs_exist_ok=True)
+            partial.rename(out / name)
+        row |= {"child": name, "technique": draft.technique}
+    return row | {"failures": outcome.failures}

@@ -1,0 +1,38 @@
+"""Playing tasks only to learn their pass rates."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from lorimer.curriculum.pass_rates import added, measure
+from lorimer.curriculum.posterior import spread_probes
+from lorimer.records import PassRate, PoolTask
+from lorimer.stages.assignments import training_groups
+from lorimer.stages.workbench import Workbench
+
+
+def probe_tasks(
+    bench: Workbench, number: int, pool: Sequence[PoolTask], known: Mapping[str, PassRate], new: int
+) -> dict[str, PassRate]:
+    """What is known once the probes for `new` tasks are spent, on the weights that the round starts from.
+
+    Each wave spends half of what is left, where the waves before it leave the most doubt.
+    """
+    run, left = bench.run, bench.config.curriculum.probes
+    rates = dict(known)
+    if not (left and new):
+        return rates
+    rollouts = bench.rollouts(
+        bench.sampler(bench.weights_key(run.graph.checkpoint_after(max(number - 1, 0))))
+    )
+    label = f"round {number}: probing new tasks" if number else "measuring pass rates"
+    with bench.progress.phase(label, "probe", left * new) as advance:
+        while left:
+            wave, left = left - left // 2, left // 2
+            counts = spread_probes(
+                {entry.name: rates.get(entry.name, PassRate()) for entry in pool}, wave * new
+            )
+            chosen = [entry for entry in pool if counts[entry.name]]
+            groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
+            played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
+            rates = added(rates, measure(rollouts.play(played, advance).episodes))
+    return rates

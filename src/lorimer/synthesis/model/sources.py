@@ -1,0 +1,64 @@
+"""Who writes: a model at an endpoint, or the policy."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lorimer.config import Config, WriterConfig
+from lorimer.errors import InfrastructureError, InputError, TaskError
+from lorimer.gateway.budget import Budget
+from lorimer.gateway.conversation import Message, Request
+from lorimer.gateway.core import ContextFull, Gateway
+from lorimer.gateway.outside import Answer, OutsideModel, Refused
+from lorimer.seeds import derive_seed
+from lorimer.store.base import Store
+from lorimer.synthesis.model.calls import Ask, Caller
+
+if TYPE_CHECKING:
+    from lorimer.rollout.samplers import Sampler
+
+
+@asynccontextmanager
+async def asking(config: Config, policy: "Sampler | None") -> AsyncIterator[Ask]:
+    """A request that will not do for one task raises TaskError."""
+    if policy is None:
+
+        async def ask_endpoint(request: Request) -> Answer:
+            try:
+                return await OutsideModel(config.writer, "writer").ask(request)
+            except Refused as error:
+                raise TaskError(str(error)) from error
+
+        yield ask_endpoint
+        return
+    async with policy.engine(config.episode) as engine:
+        gateway = Gateway.within(config.episode, engine, policy.template, policy.longest_context)
+        gateway = replace(gateway, reply_tokens=config.writer.max_tokens, budget=Budget())
+
+        async def ask_policy(request: Request) -> Answer:
+            recording = gateway.open_episode(derive_seed(config.seed, request.messages))
+            try:
+                reply = await recording.complete(request)
+            except ContextFull as full:
+                raise TaskError(f"the policy cannot write it: {full} (episode.context_tokens)") from full
+            finally:
+                recording.end()
+            return Answer(
+                reply.message, reply.prompt_tokens, reply.completion_tokens, reply.finish == "length"
+            )
+
+        yield ask_policy
+
+
+def check_endpoint(config: WriterConfig, store: Store) -> None:
+    """One short call, so that a wrong address, key or name is found before any other work."""
+    model, brief = OutsideModel(config, "writer"), config.model_copy(update={"max_tokens": 16})
+    caller = Caller(lambda request: model.ask(request, retries=0), brief, store)
+    try:
+        asyncio.run(
+            caller.call(f"{derive_seed(config.url, config.model):012x}", [Message("user", "Say OK.")])
+        )
+    except InfrastructureError as error:
+        raise InputError(str(error)) from error

@@ -1,0 +1,78 @@
+"""Asking a model for a rewrite, and asking again with what the gate said."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorimer.config import Config, WriterConfig
+from lorimer.curriculum.actions import ACTIONS, Action
+from lorimer.curriculum.plan import Offer
+from lorimer.curriculum.skills import skills_of
+from lorimer.errors import TaskError
+from lorimer.gateway.conversation import Message
+from lorimer.seeds import derive_seed
+from lorimer.synthesis.model import prompts
+from lorimer.synthesis.model.calls import Caller, estimated_tokens
+from lorimer.synthesis.model.replies import apply_reply, read_reply, runs_new_commands
+from lorimer.synthesis.writer import Desk, Draft, Order
+from lorimer.tasks.editing import give_dockerfile, set_skills
+from lorimer.tasks.harbor import Task, load_task, task_digest
+
+_CUT_OFF = "the reply was cut off at its limit of tokens, so write less"
+_NO_BUILDS = "the RUN lines, and the files that they read, must stay as they are (cluster.builds_for_writer)"
+_ECHO_OF_A_CUT_REPLY = 1000
+
+
+def model_offers(task: Task, nearby: frozenset[str], config: WriterConfig) -> Mapping[Action, Offer]:
+    """It expects a reply as long as the task, and one repair."""
+    size, rules = estimated_tokens(prompts.shown(task)), estimated_tokens(prompts.RULES)
+    reply = min(size, config.max_tokens)
+    cost = rules + size + reply + (rules + size + 2 * reply if config.attempts > 1 else 0)
+    skills = skills_of(task)
+    ways = {"in_depth": Offer(skills, cost=cost), "in_breadth": Offer(skills, nearby, cost)}
+    return {action: ways[action.direction] for action in ACTIONS}
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    caller: Caller
+    config: Config
+
+    async def write(self, order: Order, desk: Desk) -> None:
+        seed = order.task
+        if seed.image:
+            give_dockerfile(folder := desk.new_folder(seed))
+            seed = load_task(folder)
+        request = prompts.request_for(seed, order.action, order.added_skills, self.config.curriculum.method)
+        opening = [Message("system", prompts.RULES), Message("user", request)]
+        repair: list[Message] = []
+        settings, cluster = self.config.writer, self.config.cluster
+        model = settings.model or self.config.model
+        key = derive_seed(model, settings.max_tokens, task_digest(seed.folder), request, order.seed)
+        for attempt in range(settings.attempts):
+            call = await self.caller.call(f"{key:012x}-{attempt + 1}", [*opening, *repair])
+            try:
+                if call.is_cut:
+                    raise TaskError(_CUT_OFF)
+                files = read_reply(call.text)
+                apply_reply(files, seed, order.action, folder := desk.new_folder(seed))
+                if (
+                    cluster.registry
+                    and not cluster.builds_for_writer
+                    and runs_new_commands(load_task(folder), seed)
+                ):
+                    raise TaskError(_NO_BUILDS)
+                set_skills(folder, {*skills_of(seed), *order.added_skills})
+            except TaskError as error:
+                complaint: str | None = str(error)
+                desk.note_failure(str(error))
+            else:
+                complaint = await desk.submit(
+                    Draft(folder, f"model {settings.model or 'policy'}", is_models=True)
+                )
+            if complaint is None:
+                return
+            said = call.text[:_ECHO_OF_A_CUT_REPLY] if call.is_cut else call.text
+            repair = [
+                Message("assistant", said.strip() or "(nothing)"),
+                Message("user", prompts.repair_for(complaint)),
+            ]

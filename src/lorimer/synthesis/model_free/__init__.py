@@ -1,0 +1,1 @@
+"""Rewrites of any task that has an oracle, with no model."""

@@ -1,0 +1,118 @@
+"""Two tasks as one, which is passed when both are."""
+
+import filecmp
+import random
+import shutil
+from collections.abc import Hashable
+from pathlib import Path
+
+from lorimer.curriculum.skills import skills_of
+from lorimer.errors import TaskError
+from lorimer.synthesis.model_free.varying import other_names, renamable
+from lorimer.synthesis.writer import Desk, Draft
+from lorimer.tasks.build_plan import split_dockerfile
+from lorimer.tasks.dockerfile import dockerfile_of, instructions
+from lorimer.tasks.editing import give_dockerfile, mark_as_benchmark, rename_files, set_skills, settings
+from lorimer.tasks.harbor import Task, load_task, task_entries, write_texts
+from lorimer.tasks.scripts import body_of
+from lorimer.text import read_text
+
+_INSTRUCTION = "There are two parts. Do both.\n\n# Part 1\n\n{}\n\n# Part 2\n\n{}\n"
+# Each part's tests expect to be alone in /tests. The function is read whole before this file is removed.
+_TEST = r"""#!/bin/bash
+main() {
+  local parts part values verdict=1
+  parts=$(mktemp -d) && cp -R /tests/. "$parts" || exit
+  for part in first second; do
+    rm -rf /tests/* /logs/verifier/reward.*
+    cp -R "$parts/$part/." /tests/ && /tests/test.sh
+    values=$(cd /logs/verifier && { cat reward.json || cat reward.txt; } 2>/dev/null | sed 's/"[^"]*"//g')
+    values=$(grep -Eo '[-+.0-9eE]+' <<<"$values") && ! grep -Eqvx '1(\.0*)?' <<<"$values" || verdict=0
+  done
+  rm -f /logs/verifier/reward.*
+  echo $verdict > /logs/verifier/reward.txt
+}
+main; exit
+"""
+
+
+def kinship(task: Task) -> Hashable | None:
+    """Tasks can be chained if this is the same for both, and not None."""
+    step = task.steps[0]
+    if step.name or task.sidecars or task.healthcheck or not task.has_oracle:
+        return None
+    if not (task.image or (task.folder / "environment/Dockerfile").is_file()):
+        return None
+    text = f"FROM {task.image}" if task.image else dockerfile_of(task)
+    bases = [rest for keyword, rest in instructions(text) if keyword == "FROM"]
+    if len(bases) != 1 or "<<" in text:
+        return None
+    users = [rest for keyword, rest in instructions(text) if keyword == "USER"]
+    return str(
+        (
+            bases,
+            users,
+            task.workdir,
+            task.may_use_network,
+            step.solution_env,
+            step.verifier.env,
+            sorted(task.users),
+        )
+    )
+
+
+def chained(task: Task, partner_name: str, partner: Task, desk: Desk, rng: random.Random) -> Draft:
+    """Raises TaskError if their files clash."""
+    folder, other = desk.new_folder(task), desk.new_folder(partner)
+    if clashing := [name for name in renamable(partner) if name in task.instruction]:
+        rename_files(other, other_names(clashing, rng))
+    give_dockerfile(folder)
+    give_dockerfile(other)
+    first, second = load_task(folder), load_task(other)
+    texts = {
+        "instruction.md": _INSTRUCTION.format(first.instruction, second.instruction),
+        "environment/Dockerfile": _both_dockerfiles(dockerfile_of(first), dockerfile_of(second)),
+        "solution/solve.sh": "#!/bin/bash\n"
+        + "".join(f"(\n{body_of(read_text(one.steps[0].oracle))}\n)\n" for one in (first, second)),
+        "tests/test.sh": _TEST,
+    }
+    _merge(other / "environment", folder / "environment", "Dockerfile")
+    _merge(other / "solution", folder / "solution", "solve.sh")
+    (folder / "tests").rename(folder / "first")
+    (folder / "tests").mkdir()
+    (folder / "first").rename(folder / "tests/first")
+    shutil.move(other / "tests", folder / "tests/second")
+    write_texts(folder, texts)
+    with settings(folder) as values:
+        values.setdefault("agent", {})["timeout_sec"] = sum(
+            one.steps[0].agent.seconds for one in (first, second)
+        )
+        values.setdefault("verifier", {})["timeout_sec"] = sum(
+            one.steps[0].verifier.seconds for one in (first, second)
+        )
+    set_skills(folder, skills_of(task) | skills_of(partner))
+    if partner.is_benchmark:
+        mark_as_benchmark(folder)
+    return Draft(folder, "chain", partner=partner_name)
+
+
+def _both_dockerfiles(first: str, second: str) -> str:
+    """What the second builds and the first does not, and then the plain lines of each."""
+    (built, rest), (other_built, other_rest) = split_dockerfile(first), split_dockerfile(second)
+    own = set(instructions(built))
+    extra = [" ".join(line) for line in instructions(other_built) if line not in own and line[0] != "FROM"]
+    return "\n".join([built.rstrip(), *extra, rest, other_rest, ""])
+
+
+def _merge(source: Path, target: Path, but: str) -> None:
+    for path in task_entries(source):
+        twin = target / path.relative_to(source)
+        if path == source / but or (path.is_dir() and twin.is_dir() and not twin.is_symlink()):
+            continue
+        if twin.exists() or twin.is_symlink():
+            if not (path.is_file() and twin.is_file() and filecmp.cmp(path, twin, shallow=False)):
+                raise TaskError(f"both tasks of the chain have {target.name}/{path.relative_to(source)}")
+        elif path.is_dir() and not path.is_symlink():
+            twin.mkdir()
+        else:
+            shutil.copy(path, twin, follow_symlinks=False)

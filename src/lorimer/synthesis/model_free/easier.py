@@ -1,0 +1,101 @@
+"""Making a task easier: a head start in its fixtures, or a hint in its instruction."""
+
+import base64
+import io
+import re
+import tarfile
+from collections.abc import AsyncIterator
+from shlex import join
+
+from lorimer.synthesis.products import CHORE_SECONDS, watching
+from lorimer.synthesis.writer import Desk, Draft
+from lorimer.tasks.editing import add_fixtures, add_to_instruction
+from lorimer.tasks.harbor import Task, write_texts
+from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.scripts import body_of, programs_in, sets_state, statements
+from lorimer.text import read_text
+
+_MOST_FILES, _MOST_BYTES = 40, 8 << 20
+_HEAD_START = "Some of the work has been done for you:"
+_OPENING, _FENCE = "Hint: one solution begins like this.", "~~~~~"
+_PROGRAMS = "Hint: it can be done with"
+_LONGEST_OPENING, _MOST_OPENINGS = 3000, 3
+_TOO_PLAIN = {"cat", "echo", "printf", "bash", "sh", "ls"}
+
+
+async def head_starts(task: Task, desk: Desk) -> AsyncIterator[Draft]:
+    """The first part of the solution is run, and what it wrote becomes fixtures."""
+    if len(task.steps) > 1:
+        return
+    step = task.steps[0]
+    parts, tried = statements(read_text(step.oracle)), []
+    for cut in dict.fromkeys([len(parts) // 2, 3 * len(parts) // 4, len(parts) - 1]):
+        files = await _written_by("\n".join(parts[:cut]), task, desk) if cut > 0 else {}
+        if not files or files.keys() in tried:
+            continue
+        tried.append(files.keys())
+        rest = "\n".join(["#!/bin/bash", *filter(sets_state, parts[:cut]), *parts[cut:], ""])
+        for solution in ({str(step.oracle.relative_to(task.folder)): rest}, {}):
+            folder = desk.new_folder(task)
+            add_fixtures(folder, "head-start", files)
+            shown = [path for path in files if "/." not in path][:8] or ["look around"]
+            add_to_instruction(folder, f"{_HEAD_START} {', '.join(shown)}.")
+            write_texts(folder, solution)
+            yield Draft(folder, "head start")
+
+
+async def _written_by(script: str, task: Task, desk: Desk) -> dict[str, tuple[bytes, int]]:
+    async with desk.sandbox(task) as sandbox:
+        _, products = await watching(
+            sandbox, sandbox.run(script, task.steps[0].agent.seconds), with_moved=True
+        )
+        paths = [path for path in products.paths if not re.search(r'[$<\\"]', path)]
+        if not 0 < len(paths) <= _MOST_FILES:
+            return {}
+        packed = await sandbox.run(
+            f"tar -cf - --hard-dereference {join(paths)} 2>/dev/null | base64", CHORE_SECONDS, _MOST_BYTES
+        )
+    try:
+        with tarfile.open(
+            fileobj=io.BytesIO(base64.b64decode(packed.output.replace("\n", ""), validate=True)), mode="r:"
+        ) as archive:
+            members = [
+                one for one in archive if one.isfile() and not one.issparse() and f"/{one.name}" in paths
+            ]
+            contents = [(one, archive.extractfile(one)) for one in members]
+            files = {
+                f"/{one.name}": (data.read(), one.mode & 0o777 | 0o400) for one, data in contents if data
+            }
+    except (ValueError, tarfile.TarError):  # it was too large, and so was cut
+        return {}
+    return files if any(data for data, _ in files.values()) else {}
+
+
+def opening_of(task: Task) -> str | None:
+    """Half of the solution, and each time again half of what is left."""
+    given = sum(descent.technique == "opening" for descent in lineage_of(task.folder))
+    body = body_of(read_text(task.steps[0].oracle))
+    pieces = body.splitlines(keepends=True) if body.count("\n") >= 3 else re.findall(r"\S+\s*", body)
+    opening = "".join(pieces[: int(len(pieces) * (1 - 0.5 ** (given + 1)))])[:_LONGEST_OPENING].rstrip()
+    is_new = opening and given < _MOST_OPENINGS and f"\n{opening}\n{_FENCE}" not in task.instruction
+    return opening if is_new else None
+
+
+def with_opening(task: Task, desk: Desk) -> list[Draft]:
+    if not (opening := opening_of(task)):
+        return []
+    earlier = rf"\n*{re.escape(_OPENING)}\n{_FENCE}\n.*?\n{_FENCE}"
+    add_to_instruction(folder := desk.new_folder(task), f"{_OPENING}\n{_FENCE}\n{opening}\n{_FENCE}", earlier)
+    return [Draft(folder, "opening")]
+
+
+def programs_to_name(task: Task) -> list[str]:
+    programs = [] if _PROGRAMS in task.instruction else programs_in(read_text(task.steps[0].oracle))
+    return [name for name in programs if name not in _TOO_PLAIN][:8]
+
+
+def with_programs(task: Task, desk: Desk) -> list[Draft]:
+    if not (programs := programs_to_name(task)):
+        return []
+    add_to_instruction(folder := desk.new_folder(task), f"{_PROGRAMS} {', '.join(programs)}.")
+    return [Draft(folder, "programs")]

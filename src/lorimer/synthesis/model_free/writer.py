@@ -1,0 +1,95 @@
+"""Which technique carries out which action."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
+
+from lorimer.curriculum.actions import Action
+from lorimer.curriculum.plan import Offer
+from lorimer.curriculum.skills import skills_of
+from lorimer.errors import TaskError
+from lorimer.seeds import rng_for
+from lorimer.synthesis.model_free import chaining, easier, varying
+from lorimer.synthesis.settings_writer import SettingsWriter
+from lorimer.synthesis.writer import Desk, Draft, Order
+from lorimer.tasks.harbor import Task
+from lorimer.tasks.lineage import UNDO, lineage_of
+
+_PARTNERS = 2
+_OPPOSITE = {"increase": "reduce", "reduce": "increase"}
+
+
+class ModelFreeWriter:
+    def __init__(self, pool: Mapping[str, Task], built_in: SettingsWriter, seed: int) -> None:
+        """Partners for chains come from the `pool`, and mostly from its start."""
+        self._pool, self._built_in, self._seed = pool, built_in, seed
+        self._kin: dict[Hashable, list[str]] = defaultdict(list)
+        for name, task in pool.items():
+            self._kin[chaining.kinship(task)].append(name)
+
+    def offers(self, name: str, task: Task) -> Mapping[Action, Offer]:
+        if own := self._built_in.offers(name, task):
+            return own
+        if not task.has_oracle:
+            return {}
+        skills, partners = skills_of(task), self._partners(name, task)
+        possible = {
+            Action("increase", "in_depth"): varying.can_distract(task) or _last_change(task) == "reduce",
+            Action("reduce", "in_depth"): easier.opening_of(task) or _last_change(task) == "increase",
+            Action("reduce", "in_breadth"): easier.programs_to_name(task),
+            Action("diversify", "in_depth"): varying.renamable(task),
+        }
+        offers = {action: Offer(skills) for action, is_possible in possible.items() if is_possible}
+        if partners:
+            offers[Action("increase", "in_breadth")] = Offer(skills | skills_of(self._pool[partners[0]]))
+        return offers
+
+    async def write(self, order: Order, desk: Desk) -> None:
+        if self._built_in.offers(order.name, order.task):
+            await self._built_in.write(order, desk)
+        elif order.task.has_oracle:
+            async for draft in self._drafts(order, desk):
+                if await desk.submit(draft) is None:
+                    return
+
+    async def _drafts(self, order: Order, desk: Desk) -> AsyncIterator[Draft]:
+        task, rng, (change, direction) = order.task, rng_for(order.seed), order.action
+        if order.earlier and direction == "in_depth" and _last_change(task) == _OPPOSITE.get(change, ""):
+            yield Draft(desk.new_folder(order.earlier), UNDO)
+        drafts: Iterable[Draft] = ()
+        if order.action == ("reduce", "in_depth"):
+            async for draft in easier.head_starts(task, desk):
+                yield draft
+            drafts = easier.with_opening(task, desk)
+        elif change == "reduce":
+            drafts = easier.with_programs(task, desk)
+        elif order.action == ("increase", "in_depth"):
+            drafts = varying.with_distractors(task, desk, rng)
+        elif order.action == ("diversify", "in_depth"):
+            drafts = varying.with_other_names(task, desk, rng)
+        elif change == "increase":
+            for partner in self._partners(order.name, task):
+                try:
+                    yield chaining.chained(task, partner, self._pool[partner], desk, rng)
+                except TaskError as error:
+                    desk.note_failure(str(error))
+        for draft in drafts:
+            yield draft
+
+    def _partners(self, name: str, task: Task) -> list[str]:
+        if (kinship := chaining.kinship(task)) is None:
+            return []
+        kin, own = self._kin[kinship], _family(name, task)
+        first = kin[: max(len(kin) // 2, _PARTNERS + 1)]
+        drawn = rng_for(self._seed, name).sample(first, min(len(first), 3 * _PARTNERS))
+        return [other for other in drawn if own.isdisjoint(_family(other, self._pool[other]))][:_PARTNERS]
+
+
+def _last_change(task: Task) -> str | None:
+    return history[-1].action if (history := lineage_of(task.folder)) else None
+
+
+def _family(name: str, task: Task) -> set[str]:
+    return {
+        name,
+        *(one for descent in lineage_of(task.folder) for one in (descent.parent, descent.partner) if one),
+    }

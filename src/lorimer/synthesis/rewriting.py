@@ -1,0 +1,148 @@
+"""Carrying out orders: a writer drafts, and the gate judges."""
+
+import asyncio
+import re
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from lorimer.concurrency import all_of
+from lorimer.errors import InfrastructureError, TaskError
+from lorimer.sandbox.base import Sandbox, Sandboxes
+from lorimer.sandbox.steps import start
+from lorimer.synthesis.gate import Gate
+from lorimer.synthesis.writer import Draft, Order, Writer
+from lorimer.tasks.editing import copy_task, mark_as_benchmark
+from lorimer.tasks.harbor import Task, load_task, task_digest
+from lorimer.tasks.lineage import UNDO, Descent, lineage_of, write_lineage
+from lorimer.tasks.overlap import HeldOut, Twins
+
+
+@dataclass
+class Outcome:
+    """`failures` has one entry for each attempt that came to nothing."""
+
+    order: Order
+    accepted: Draft | None = None
+    failures: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """`screen` may name one more reason why a task cannot be used. Drafts are made under `scratch`."""
+
+    pool: Mapping[str, Task]
+    held_out: Mapping[str, Task]
+    sandboxes: Sandboxes
+    scratch: Path
+    at_once: int | None = None
+    screen: Callable[[Task], str | None] = lambda task: None
+
+    async def rewrite(
+        self, orders: Sequence[Order], writer: Writer, on_each: Callable[[], None]
+    ) -> list[Outcome]:
+        gate, known, held_out = (
+            Gate(self.sandboxes, len(orders), self.at_once),
+            Twins(),
+            HeldOut(self.held_out),
+        )
+        for name, task in self.pool.items():
+            known.admit(name, task)
+
+        async def carry_out(order: Order) -> Outcome:
+            def screen(task: Task) -> str | None:
+                return (
+                    known.problem_with(task, [order.name]) or held_out.problem_with(task) or self.screen(task)
+                )
+
+            desk = _Desk(Outcome(order), gate, self.scratch, screen)
+            try:
+                await writer.write(order, desk)
+            except (TaskError, InfrastructureError, OSError) as error:
+                if gate.has_given_up:
+                    raise
+                desk.note_failure(str(error))
+            if not (desk.outcome.accepted or desk.outcome.failures):
+                desk.note_failure(f"no writer can {order.action} this task")
+            on_each()
+            return desk.outcome
+
+        async with self.sandboxes.running():
+            outcomes = await all_of(map(carry_out, orders))
+        # Afterwards and in order, so that which of two twins stays does not depend on timing.
+        new = Twins()
+        for outcome in outcomes:
+            if (draft := outcome.accepted) and (
+                problem := new.admit(str(draft.name), load_task(draft.folder))
+            ):
+                outcome.accepted = None
+                outcome.failures.append(problem)
+        return outcomes
+
+
+@dataclass(frozen=True)
+class _Desk:
+    outcome: Outcome
+    gate: Gate
+    scratch: Path
+    screen: Callable[[Task], str | None]
+
+    def new_folder(self, like: Task | None = None) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch), "task")
+        if like:
+            copy_task(like.folder, folder)
+        return folder
+
+    @asynccontextmanager
+    async def sandbox(self, task: Task) -> AsyncIterator[Sandbox]:
+        async with self.gate.slots, self.gate.sandboxes.open(task) as sandbox:
+            await start(task, sandbox)
+            yield sandbox
+
+    def note_failure(self, problem: str) -> None:
+        self.outcome.failures.append(problem)
+
+    async def submit(self, draft: Draft) -> str | None:
+        order, output = self.outcome.order, ""
+        try:
+            name = await asyncio.to_thread(_stamp, order, draft)
+            problem = self.screen(load_task(draft.folder))
+        except TaskError as error:
+            problem = str(error)
+        if not problem:
+            result = await self.gate.check(
+                order.name, draft.folder, seed=order.task, is_models=draft.is_models
+            )
+            problem, output = "; ".join(result.problems), result.output
+        if not problem:
+            self.outcome.accepted = replace(draft, name=name)
+            return None
+        self.note_failure(problem := problem.replace(f"{draft.folder}/", ""))
+        return f"{problem}\n{output}".strip()
+
+
+def _plain(name: str) -> str:
+    """A lineage may be anyone's, and a name becomes a folder."""
+    return "/".join(part for part in name.split("/") if part.strip(".")) or "task"
+
+
+def _stamp(order: Order, draft: Draft) -> str:
+    """Gives a draft its lineage, and returns its name."""
+    history = lineage_of(order.task.folder)
+    if draft.technique == UNDO:
+        return _plain(history[-1].parent)
+    if order.task.is_benchmark:
+        mark_as_benchmark(draft.folder)
+    descent = Descent(
+        parent=order.name,
+        parent_digest=task_digest(order.task.folder),
+        action=order.action.change,
+        direction=order.action.direction,
+        technique=draft.technique,
+        partner=draft.partner,
+    )
+    write_lineage(draft.folder, [*history, descent])
+    stem = re.sub(r"-[0-9a-f]{8}$", "", order.name) if history else order.name
+    return draft.name or f"{stem}-{task_digest(draft.folder)[:8]}"

@@ -1,0 +1,29 @@
+from lorimer.tasks.harbor import load_task
+from support.tasks import make_task
+
+DOWNLOADING = """#!/bin/bash
+apt-get update && apt-get install -y curl
+curl -LsSf https://astral.sh/uv/0.9.7/install.sh | sh
+source $HOME/.local/bin/env
+if uvx -p 3.13 \\
+  --with pytest==8.4.1 -w numpy \\
+  pytest /tests/test_it.py -rA; then echo 1; else echo 0; fi > /logs/verifier/reward.txt
+"""
+
+
+def test_downloads_move_into_the_image_and_what_no_sandbox_gives_is_refused(lorimer, tmp_path):
+    make_task(tmp_path / "theirs/downloads", {"tests/test.sh": DOWNLOADING})
+    make_task(tmp_path / "theirs/plain")
+    make_task(tmp_path / "theirs/tools", {"task.toml": '[[environment.mcp_servers]]\nname = "a"'})
+    result = lorimer(
+        "tasks", "import", "harbor", tmp_path / "theirs", "--out", out := tmp_path / "out", "--json"
+    ).json()
+    assert (
+        result["imported"] == ["downloads", "plain"] and "mcp_servers" in result["refused"][0]["problems"][0]
+    )
+    script = (out / "downloads/tests/test.sh").read_text()
+    assert "\nif /opt/test-runner/bin/pytest /tests/test_it.py -rA;" in script and "curl" not in script
+    assert "pytest==8.4.1 numpy pytest\n" in (out / "downloads/environment/Dockerfile").read_text()
+    assert (
+        not load_task(out / "downloads").is_benchmark and lorimer("tasks", "check", out / "plain").code == 0
+    )
