@@ -199,7 +199,7 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
     turns = f"{form['settings']} engine.kind=embedded train.max_staleness=1"
     pipeline.run(**form | ON_ONE_GPU | {"settings": turns})
     earlier, run = first[2], run_of(launcher)
-    assert run.file.earlier.location == earlier.store.locate() and run.pool(0) == earlier.pool(1)
+    assert run.file.earlier.location == earlier.store.locate() and run.pool(0) == earlier.candidates(1)
     assert run.file.model_fingerprint == fingerprint(earlier.store.folder("model"))
     assert run.split().held_out == earlier.split().held_out and list(run.scores()) == ["base", "round-1"]
     gpus = {

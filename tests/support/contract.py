@@ -106,5 +106,8 @@ class SandboxContract:
         assert episode("find /tests /solution -type f 2> /dev/null")[0].output == ""
 
     def test_tests_that_were_saved_on_windows_run(self, episode):
-        script = "\ufeff#!/bin/bash\r\necho 1 > /logs/verifier/reward.txt\r\n"
-        assert episode(files={"tests/test.sh": script})[0].reward == 1
+        files = {
+            "tests/test.sh": "\ufeff#!/bin/bash\r\n'/tests/my check.py' > /logs/verifier/reward.txt\r\n",
+            "tests/my check.py": "\ufeff#!/usr/bin/env python3\r\nprint(1)\r\n",
+        }
+        assert episode(files=files)[0].reward == 1

@@ -131,7 +131,7 @@ def _explained(
         rival = max((other for other in own if other is not option), key=lambda other: other.score)
         covers = scarce & {*option.required, *pick.added_skills}
         seen = (
-            f"passed {one.rate.reward_sum:.4g} of {one.rate.attempts:.4g}"
+            f"passed {round(one.rate.reward_sum, 1):.10g} of {round(one.rate.attempts, 1):.10g}"
             if one.rate.attempts
             else "unmeasured"
         )

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from lorimer.errors import TaskError
-from lorimer.sandbox.scripts import mended
+from lorimer.sandbox.scripts import is_script, mended
 from lorimer.tasks.dockerfile import Image
 
 # The host's programs, and the few files under /etc that they need to start.
@@ -62,10 +62,9 @@ class RootFolder:
                 if twin.is_symlink() or path.is_symlink():
                     remove(twin)
             shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-        for script in target.rglob("*.sh"):
-            if script.is_file() and not script.is_symlink():
-                script.chmod(0o755)
-                script.write_bytes(mended(script.read_bytes()))
+        for script in filter(is_script, target.rglob("*")):
+            script.chmod(0o755)
+            script.write_bytes(mended(script.read_bytes()))
         self._hand_over(target)
 
     def write_files(self, name: str, texts: Mapping[str, str]) -> None:

@@ -1,5 +1,7 @@
 """What every sandbox does alike with commands and scripts."""
 
+from pathlib import Path
+
 from lorimer.sandbox.base import CommandResult
 from lorimer.text import decode
 
@@ -12,6 +14,14 @@ EVALUATE = 'eval "set --; $1"'
 def refusal_of(command: str) -> CommandResult | None:
     is_too_long = len(command.encode(errors="replace")) > _LONGEST_COMMAND_BYTES
     return CommandResult("the command is too long", exit_code=126) if is_too_long else None
+
+
+def is_script(path: Path) -> bool:
+    """Of a task's tests or solution. Such a file gets its run bit, and is mended."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".sh" or decode(file.read(8)).startswith("#!")
 
 
 def mended(script: bytes) -> bytes:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from lorimer.sandbox.scripts import mended
+from lorimer.sandbox.scripts import is_script, mended
 from lorimer.tasks.dockerfile import Image
 
 
@@ -31,8 +31,8 @@ def scripts(folders: Sequence[Path]) -> bytes:
     paths = {path.relative_to(one).as_posix(): path for one in folders for path in sorted(one.rglob("*"))}
     members = []
     for name, path in paths.items():
-        member, data = _member(path, name, 0o755 if path.suffix == ".sh" else None)
-        members.append((member, mended(data) if path.suffix == ".sh" else data))
+        member, data = _member(path, name, 0o755 if is_script(path) else None)
+        members.append((member, mended(data) if is_script(path) else data))
     return _archive(members)
 
 
