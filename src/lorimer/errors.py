@@ -25,6 +25,10 @@ class UpstreamFailure(LorimerError):
     """Another stage failed or has not finished, so trying this one again would not help."""
 
 
+class NothingScored(LorimerError):
+    """The infrastructure lost every episode of a batch."""
+
+
 class InfrastructureError(LorimerError):
     """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
 

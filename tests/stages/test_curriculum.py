@@ -1,9 +1,16 @@
 import itertools
 import json
 import shutil
+from collections import Counter
 
 import pytest
 
+from lorimer.errors import InfrastructureError
+from lorimer.records import PassRate
+from lorimer.rollout.episode import Player
+from lorimer.stages import outputs
+from lorimer.stages.run import Run
+from lorimer.store.locations import open_store
 from support.runs import read_json
 from support.writers import endpoint, reply
 
@@ -72,3 +79,40 @@ def test_a_writer_that_does_not_answer_stops_the_run_before_any_work(lorimer, ti
     with endpoint([404]) as server:
         result = lorimer("run", tiny_config, "--out", tmp_path, *server.flags)
     assert result.code == 2 and "writer: the model at" in result.err and not (tmp_path / "prepare").exists()
+
+
+def test_a_task_that_cannot_be_played_takes_no_later_probes(lorimer, tiny_config, tmp_path, monkeypatch):
+    play, tries = Player.play, Counter()
+
+    async def losing_rewrites(self, assignment):
+        if "-" in assignment.name:
+            tries[assignment.seed] += 1
+            raise InfrastructureError("its harness does not start")
+        return await play(self, assignment)
+
+    monkeypatch.setattr(Player, "play", losing_rewrites)
+    result = lorimer("run", tiny_config, "--out", tmp_path, "--goal=synthesize", "--set=curriculum.select=1")
+    assert result.code == 0 and "its harness does not start" in result.err and len(tries) == 1
+
+
+def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path):
+    """Seeds are never passed, and their rewrites always."""
+    fields = [f"--field={one}" for one in ("rounds=4", "warm_start.demonstrations=0", "curriculum.probes=0")]
+    for words in (["start", "--config", tiny_config, *fields], ["prepare"], ["probe"]):
+        assert lorimer("stage", *words, "--run", tmp_path).code == 0
+    run, techniques = Run(open_store(str(tmp_path))), []
+    for number in range(1, 5):
+        rates = {
+            one.name: PassRate(attempts=40, reward_sum=40 * ("-" in one.name)) for one in run.pool(number - 1)
+        }
+        step = run.graph.step("rollout", number - 1) if number > 1 else run.graph.probes
+        for each in [
+            step,
+            *(run.graph.step(name, number - 1) for name in ("train", "evaluate") if number > 1),
+        ]:
+            run.ledger.once(each, lambda: None)
+        run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
+        for stage in ("curriculum", "synthesis"):
+            assert lorimer("stage", stage, "--run", tmp_path, "--round", number).code == 0
+        techniques.append({one.technique for one in run.synthesized(number).rewrites})
+    assert techniques[:3] == [{"opening"}, {"undo"}, {"opening"}] and techniques[3] == {"distractors"}

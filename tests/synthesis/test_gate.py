@@ -117,6 +117,10 @@ def test_of_near_duplicates_only_the_first_passes_unless_they_are_only_evaluated
     )
 
 
+def test_a_file_name_in_another_encoding_is_no_fault(lorimer, tmp_path):
+    assert lorimer("tasks", "check", make_task(tmp_path, {"environment/caf\udce9.csv": ""})).code == 0
+
+
 def test_a_task_that_is_too_large_is_refused(lorimer, tmp_path):
     with (make_task(tmp_path) / "huge").open("wb") as file:
         file.truncate(2 << 30)

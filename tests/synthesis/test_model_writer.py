@@ -67,6 +67,12 @@ def test_a_cut_reply_is_asked_for_again_and_a_good_one_becomes_a_task(rewrite, l
         (reply({"environment/Dockerfile": "FROM mine/own"}), "may not gain the line `FROM"),
         (reply({"environment/Dockerfile": "FROM debian:bookworm\nRUN --network=host true"}), "may not gain"),
         (reply({"environment/Dockerfile": "FROM debian:bookworm\n# a\rFROM mine/own"}), "may not gain"),
+        (
+            reply(
+                {"instruction.md": "# canary\nDo it.", "solution/solve.sh": None, "solution/a.py": "1"}
+            ).replace("=== END", "=== DELETE solution/solve.sh ===\n=== END"),
+            "solve.sh is missing",
+        ),
         (reply({"instruction.md": "Create done, a."}), "the task is as it was"),
         (
             reply(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from lorimer.concurrency import all_of
-from lorimer.errors import InfrastructureError, LorimerError, Unplayable
+from lorimer.errors import InfrastructureError, LorimerError, NothingScored, Unplayable
 from lorimer.records import Batch, Episode
 from lorimer.redaction import redact
 from lorimer.rollout.episode import Assignment, Player
@@ -40,7 +40,7 @@ async def collect(
         outcomes = await all_of(all_of(map(play, group)) for group in groups)
     scored = [[episode for episode in group if episode is not None] for group in outcomes]
     if failures and not any(scored):
-        raise LorimerError(f"every episode failed; the last one because {failures[-1]}")
+        raise NothingScored(f"every episode failed; the last one because {failures[-1]}")
     dropped = sum(map(len, groups)) - sum(map(len, scored))
     return Batch(
         groups=[group for group in scored if group],

@@ -24,7 +24,7 @@ def curriculum(bench: Workbench, number: int) -> None:
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:
     history = [one for at in range(1, number) for one in bench.run.synthesized(at).rewrites]
-    seeds = _seeds(bench.run, number, history)
+    seeds = _seeds(bench.run, number)
     solution = _solve(bench, number, seeds, history)
     if unrewritable := [seed.task for seed in seeds if not seed.offers]:
         bench.progress.say(f"round {number}: no writer can rewrite {counted(len(unrewritable), 'task')}")
@@ -34,11 +34,12 @@ def _plan(bench: Workbench, number: int) -> outputs.Plan:
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 
 
-def _seeds(run: Run, number: int, history: list[outputs.Rewrite]) -> list[Seed]:
+def _seeds(run: Run, number: int) -> list[Seed]:
     config, rates = run.config, run.pass_rates(number - 1)
     tasks = run.easiest_first(number - 1)
     offers = offers_for(tasks, config)
-    # Without a model, the same try would fail the same way.
+    # Without a model, what failed in the last round would most likely fail again.
+    history = run.synthesized(number - 1).rewrites if number > 1 else []
     failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
     seeds = []
     for name in (entry.name for entry in run.candidates(number - 1)):

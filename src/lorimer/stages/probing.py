@@ -5,6 +5,7 @@ from itertools import islice
 
 from lorimer.curriculum.pass_rates import added, measure
 from lorimer.curriculum.posterior import spread_probes
+from lorimer.errors import NothingScored
 from lorimer.records import PassRate, PoolTask
 from lorimer.stages.assignments import training_groups
 from lorimer.stages.workbench import Workbench
@@ -26,7 +27,7 @@ def probe_tasks(
     )
     label = f"round {number}: probing new tasks" if number else "measuring pass rates"
     with bench.progress.phase(label, "probe", left * new) as advance:
-        while left:
+        while left and pool:
             wave, left = left - left // 2, left // 2
             counts = spread_probes(
                 {entry.name: rates.get(entry.name, PassRate()) for entry in pool}, wave * new
@@ -34,5 +35,14 @@ def probe_tasks(
             chosen = [entry for entry in pool if counts[entry.name]]
             groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
             played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
-            rates = added(rates, measure(rollouts.play(played, advance).episodes))
+            try:
+                measured = measure(rollouts.play(played, advance).episodes)
+            except NothingScored as error:
+                if not rates:
+                    raise
+                bench.progress.warn(f"{label}: {error}")
+                measured = {}
+            rates = added(rates, measured)
+            # A task that cannot be played would stay the most doubtful, and take every probe.
+            pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
     return rates

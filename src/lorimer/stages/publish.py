@@ -29,7 +29,7 @@ def _publish(bench: Workbench) -> None:
         run.save(f"{outputs.MODEL}/{CARD_FILE}", _card(run))
     if run.graph.rounds:
         with run.store.new_folder(outputs.NEW_TASKS) as folder:
-            for entry in run.pool(run.graph.rounds):
+            for entry in run.candidates(run.graph.rounds):
                 shutil.copytree(run.task(entry).folder, folder / entry.name, symlinks=True)
     run.save(outputs.SUMMARY, outputs.Summary(evaluations=run.evaluations()))
     write_report(run)

@@ -15,6 +15,7 @@ from lorimer.synthesis.gate import IsExam
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families.content import Split
 from lorimer.tasks.harbor import find_tasks
+from lorimer.tasks.lineage import lineage_of
 from lorimer.text import counted
 
 
@@ -82,7 +83,10 @@ def _inherit(bench: Workbench, earlier: Run) -> None:
         train=earlier.candidates(earlier.graph.rounds), held_out=earlier.split().held_out, skipped=[]
     )
     for entry in split.train + split.held_out:
-        bench.keep_task(entry.digest, earlier.task(entry).folder)
+        bench.keep_task(entry.digest, folder := earlier.task(entry).folder)
+        for digest in (descent.parent_digest for descent in lineage_of(folder)):  # to undo a rewrite with
+            if earlier.store.exists(f"tasks/{digest}"):
+                bench.keep_task(digest, earlier.store.folder(f"tasks/{digest}"))
     bench.rollouts(bench.tokenizer).try_harnesses(run.task(split.held_out[0]))
     run.save(run.graph.tasks / outputs.SPLIT, split)
     bench.progress.say(

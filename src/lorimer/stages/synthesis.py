@@ -13,7 +13,7 @@ from lorimer.synthesis.commission import commission
 from lorimer.synthesis.rewriting import Outcome, Workshop
 from lorimer.synthesis.writer import Order
 from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.lineage import UNDO, lineage_of
 from lorimer.text import counted
 
 
@@ -69,6 +69,8 @@ def _rewrite(
     if not any(choice.rewrite for choice in plan.choices):
         return [], Spending()
     pool = run.easiest_first(number - 1)
+    history = [one for at in range(1, number) for one in run.synthesized(at).rewrites]
+    restored = {one.child for one in history if one.technique == UNDO}
     orders = [
         Order(
             choice.task,
@@ -76,7 +78,7 @@ def _rewrite(
             choice.rewrite,
             derive_seed(config.seed, number, choice.task),
             choice.added_skills,
-            _earlier(run, pool[choice.task]),
+            _earlier(run, pool[choice.task], restored),
         )
         for choice in plan.choices
         if choice.rewrite
@@ -93,6 +95,11 @@ def _rewrite(
         return commission(workshop, orders, config, run.store, policy, advance)
 
 
-def _earlier(run: Run, task: Task) -> Task | None:
-    keys = [f"tasks/{descent.parent_digest}" for descent in lineage_of(task.folder)[-1:]]
+def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:
+    """A parent comes back once, or the two could take turns for ever."""
+    keys = [
+        f"tasks/{descent.parent_digest}"
+        for descent in lineage_of(task.folder)[-1:]
+        if descent.parent not in restored
+    ]
     return next((load_task(run.store.folder(key)) for key in keys if run.store.exists(key)), None)

@@ -108,7 +108,8 @@ class _Desk:
         order, output = self.outcome.order, ""
         try:
             name = await asyncio.to_thread(_stamp, order, draft)
-            problem = self.screen(load_task(draft.folder))
+            task = load_task(draft.folder)
+            problem = self.screen(task) if task.has_oracle else "solution/solve.sh is missing"
         except TaskError as error:
             problem = str(error)
         if not problem:

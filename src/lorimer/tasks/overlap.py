@@ -110,5 +110,7 @@ def _runs(texts: Iterable[str], word: re.Pattern[str]) -> set[int]:
     runs = set()
     for words in (word.findall(text.lower()) for text in texts):
         starts = range(max(len(words) - _RUN_OF_WORDS + 1, 1))
-        runs |= {zlib.crc32(" ".join(words[at : at + _RUN_OF_WORDS]).encode()) for at in starts}
+        runs |= {
+            zlib.crc32(" ".join(words[at : at + _RUN_OF_WORDS]).encode(errors="replace")) for at in starts
+        }
     return runs

@@ -130,6 +130,7 @@ class TaskFile(BaseModel):
         yield from self.environment.unmet_needs("environment.")
         yield from self.agent.unmet_needs("agent.")
         yield from self.verifier.unmet_needs("verifier.")
+        yield from self.solution.unmet_needs("solution.")
         for step in self.steps:
             yield from step.unmet_needs("steps.")
             yield from step.agent.unmet_needs("steps.agent.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lorimer.cluster.site import own_site
 from lorimer.config import Config, WriterConfig
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
@@ -56,7 +57,7 @@ class ModelWriter:
                 files = read_reply(call.text)
                 apply_reply(files, seed, order.action, folder := desk.new_folder(seed))
                 if (
-                    cluster.registry
+                    own_site()
                     and not cluster.builds_for_writer
                     and runs_new_commands(load_task(folder), seed)
                 ):

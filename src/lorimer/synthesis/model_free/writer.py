@@ -40,7 +40,8 @@ class ModelFreeWriter:
         }
         offers = {action: Offer(skills) for action, is_possible in possible.items() if is_possible}
         if partners:
-            offers[Action("increase", "in_breadth")] = Offer(skills | skills_of(self._pool[partners[0]]))
+            sure = frozenset.intersection(*(skills_of(self._pool[partner]) for partner in partners))
+            offers[Action("increase", "in_breadth")] = Offer(skills | sure)
         return offers
 
     async def write(self, order: Order, desk: Desk) -> None:
@@ -63,7 +64,7 @@ class ModelFreeWriter:
         elif change == "reduce":
             drafts = easier.with_programs(task, desk)
         elif order.action == ("increase", "in_depth"):
-            drafts = varying.with_distractors(task, desk, rng)
+            drafts = varying.with_distractors(task, desk, rng) if varying.can_distract(task) else ()
         elif order.action == ("diversify", "in_depth"):
             drafts = varying.with_other_names(task, desk, rng)
         elif change == "increase":
