@@ -12,6 +12,7 @@ from lorimer.cluster.api import Missing
 from lorimer.cluster.pool import PodPool
 from lorimer.config import ClusterConfig, SandboxConfig
 from lorimer.sandbox.pods.manifest import pod_manifest
+from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import load_task
 from support.kube import TASK_IMAGE
 from support.servers import eventually
@@ -23,7 +24,9 @@ def manifest(site, tmp_path):
     task = load_task(make_task(tmp_path / "task"))
 
     def make():
-        made = pod_manifest(site, TASK_IMAGE, ["true"], task, None, SandboxConfig(), ClusterConfig())
+        made = pod_manifest(
+            site, Image(TASK_IMAGE), [], ["true"], task, None, SandboxConfig(), ClusterConfig()
+        )
         made["spec"]["schedulerName"] = "none"
         return made
 
