@@ -16,7 +16,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.step import work
 from lorimer.gateway.formats.fenced import Fenced
-from lorimer.harness.space import Harness
+from lorimer.harness.space import Space
 from lorimer.harness.tools import Toolbox
 from lorimer.rollout.episode import Assignment
 from lorimer.sandbox.bubblewrap import Bubblewrap
@@ -39,7 +39,7 @@ async def _rewards(assignments: list[Assignment], replies: list[str]) -> list[fl
     sandboxes, slots = Bubblewrap(work.SANDBOX), asyncio.Semaphore(8)
 
     async def reward(assignment: Assignment, reply: str) -> float:
-        toolbox = Toolbox(Harness.parse(assignment.harness).tools, assignment.tool_variant)
+        toolbox = Toolbox(Space().traits(assignment.harness), assignment.tool_variant)
         async with slots, sandboxes.open(assignment.task) as sandbox:
             for _, call in islice(Fenced().find(reply, toolbox.tools), 1):
                 await toolbox.execute(

@@ -4,7 +4,7 @@ from itertools import cycle
 
 from benchmarks.peer import WORK
 from lorimer.config import EpisodeConfig, SandboxConfig
-from lorimer.harness.space import TRAIN_HARNESSES, Harness
+from lorimer.harness.space import TRAIN_HARNESSES, levels_of
 from lorimer.rollout.episode import Assignment
 from lorimer.seeds import derive_seed
 from lorimer.tasks.builtin import spread_settings, write_task
@@ -20,7 +20,7 @@ SANDBOX = SandboxConfig(command_seconds=3)
 
 _FAMILIES = ("create-file", "copy-file", "move-file", "delete-file", "sort-lines", "filter-lines")
 # TRL's trainer makes one call an episode, so these are the harnesses that do not ask for a plan first.
-_HARNESSES = [name for name in TRAIN_HARNESSES if Harness.parse(name).workflow == 0]
+_HARNESSES = [name for name in TRAIN_HARNESSES if levels_of(name)["W"] == 0]
 
 
 def groups(purpose: str, count: int, size: int) -> list[list[Assignment]]:

@@ -20,7 +20,7 @@ from pydantic import (
 from lorimer.curriculum.actions import Method
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec, name_of
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
+from lorimer.harness.space import Space
 from lorimer.redaction import has_password
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
@@ -28,6 +28,8 @@ from lorimer.tasks.families.follow_ups import FOLLOW_UPS
 from lorimer.text import suggest
 
 BUILTIN = "builtin"
+Assigning = Literal["nearest", "random", "same"]
+Subset = Literal["balanced", "random", "all"]
 
 
 def _harness_name(name: str) -> str:
@@ -113,13 +115,40 @@ class BuiltinConfig(Section):
 
 
 class HarnessConfig(Section):
-    train: _Harnesses = Field(default=list(TRAIN_HARNESSES), min_length=1)
-    held_out: _Harnesses = list(HELD_OUT_HARNESSES)
+    space: str | None = Field(default=None, min_length=1)
+    train: _Harnesses | None = Field(default=None, min_length=1)
+    held_out: _Harnesses | None = None
+    levels: list[str] = Field(default_factory=list)
+    subset: Subset = "balanced"
+    size: PositiveInt | None = None
+    per_task: PositiveInt = 2
+    assignment: Assigning = "nearest"
+    adaptive_share: float = Field(default=0, ge=0, le=0.9)
+
+    @property
+    def named(self) -> list[str]:
+        return [*(self.train or ()), *(self.held_out or ())]
+
+    @field_validator("train", "held_out", "levels")
+    @classmethod
+    def _levels_exist(cls, names: list[str] | None, info: ValidationInfo) -> list[str] | None:
+        """Those of a user's file are checked when that is read."""
+        check = (lambda name: Space().narrowed([name])) if info.field_name == "levels" else Space().check
+        try:
+            for name in names or () if info.data.get("space") is None else ():
+                check(name)
+        except InputError as error:
+            raise ValueError(f"{error}; harness.space names a file that adds more") from error
+        return names
 
     @model_validator(mode="after")
-    def _held_out_is_unseen(self) -> Self:
-        if both := [name for name in self.train if name_of(name) in map(name_of, self.held_out)]:
+    def _is_one_choice(self) -> Self:
+        if both := [name for name in self.train or () if name_of(name) in map(name_of, self.held_out or ())]:
             raise ValueError(f"{', '.join(both)} cannot be in both train and held_out")
+        if self.train and (self.size or self.subset != "balanced"):
+            raise ValueError("train names the harnesses, so size and subset cannot choose them too")
+        if self.size and self.subset == "all":
+            raise ValueError('the subset "all" takes no size')
         return self
 
 

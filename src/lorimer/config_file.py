@@ -33,9 +33,11 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
         if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).is_dir():
             values[key] = str(path.parent / value)
     if isinstance(harness := values.get("harness"), dict):
-        for side, names in harness.items():
-            if isinstance(names, list):
-                harness[side] = [_recipe_beside(path, name) for name in names]
+        for side in ("train", "held_out"):
+            if isinstance(harness.get(side), list):
+                harness[side] = [_recipe_beside(path, name) for name in harness[side]]
+        if isinstance(space := harness.get("space"), str) and (path.parent / space).is_file():
+            harness["space"] = str(path.parent / space)
     return build_config(values, str(path), overrides)
 
 
@@ -97,9 +99,13 @@ def _read_value(text: str, wanted: Any) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    if get_origin(wanted) is list and isinstance(value, str):
+    if _takes_list(wanted) and isinstance(value, str):
         return [word.strip() for word in value.strip("[]").split(",") if word.strip()]
     return text if _takes_text(wanted) and not isinstance(value, str) else value
+
+
+def _takes_list(wanted: Any) -> bool:
+    return get_origin(wanted) is list or any(map(_takes_list, get_args(wanted)))
 
 
 def _takes_text(wanted: Any) -> bool:

@@ -54,12 +54,15 @@ class SkippedTask(Record):
 
 
 class Spending(Record):
-    """A writing model's. `cost` is in the currency of its prices."""
+    """A model's. `cost` is in the currency of its prices."""
 
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0
+
+    def __add__(self, other: "Spending") -> "Spending":
+        return Spending(**{name: value + getattr(other, name) for name, value in self})
 
     def summary(self, accepted: int) -> str:
         each = (
@@ -126,6 +129,7 @@ class Episode(Record):
     compactions: int = 0
     calls: list[Call]
     transcript: list[Utterance]
+    relayed: Spending | None = None  # what an outside model counted, in place of `calls`
 
     @property
     def passed(self) -> bool:
@@ -135,11 +139,18 @@ class Episode(Record):
         return prompts_of(self.calls)
 
 
+class Lost(Record):
+    """An episode that the infrastructure kept failing."""
+
+    task: str
+    harness: str
+
+
 class Batch(Document):
-    """Scored episodes. A group is one task under one harness; `dropped` were lost to the infrastructure."""
+    """Scored episodes. A group is one task under one harness."""
 
     groups: list[list[Episode]]
-    dropped: int = 0
+    lost: list[Lost] = Field(default_factory=list)
     last_failure: str | None = None
     seconds: float = 0.0
 
@@ -148,7 +159,7 @@ class Batch(Document):
         """Of parts that were played side by side."""
         return cls(
             groups=[group for part in parts for group in part.groups],
-            dropped=sum(part.dropped for part in parts),
+            lost=[lost for part in parts for lost in part.lost],
             last_failure=next((part.last_failure for part in parts if part.last_failure), None),
             seconds=max(part.seconds for part in parts),
         )
@@ -156,6 +167,10 @@ class Batch(Document):
     @property
     def episodes(self) -> list[Episode]:
         return [episode for group in self.groups for episode in group]
+
+    @property
+    def dropped(self) -> int:
+        return len(self.lost)
 
     @property
     def loss_notice(self) -> str:

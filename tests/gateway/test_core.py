@@ -6,7 +6,7 @@ import pytest
 from lorimer.errors import InfrastructureError
 from lorimer.gateway.budget import Budget, BudgetSpent
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.core import ContextFull, EpisodeEnded
+from lorimer.gateway.recording import ContextFull, EpisodeEnded
 from lorimer.records import branches_opened, prompts_of
 from support.models import CHATML, scripted_gateway, tiny_tokenizer
 

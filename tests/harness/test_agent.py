@@ -1,11 +1,12 @@
 import asyncio
+from itertools import combinations
 
 import pytest
 
 from lorimer.config import SandboxConfig
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.agent import Agent
-from lorimer.harness.space import Harness
+from lorimer.harness.space import TRAIN_HARNESSES, Space, levels_of, name_for
 from lorimer.harness.tools import Toolbox
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.bubblewrap import Bubblewrap
@@ -15,11 +16,11 @@ from support.tasks import make_task
 
 def trace(name, turns, output="a<b"):
     """Every request to a model that always runs a command, and every command."""
-    harness, requests, commands = Harness.parse(name), [], []
-    toolbox = Toolbox(harness.tools, 0)
+    traits, requests, commands = Space().traits(name), [], []
+    toolbox = Toolbox(traits, 0)
 
     async def speaker(messages, tools, purpose):
-        requests.append((purpose, [message.content for message in messages], tools))
+        requests.append((purpose, [message.content for message in messages], tools, messages))
         number = sum(request[0] == purpose for request in requests)
         return Message("assistant", f"{purpose} {number}", (ToolCall(toolbox.shell_name, {"command": "ls"}),))
 
@@ -27,14 +28,42 @@ def trace(name, turns, output="a<b"):
         commands.append(command)
         return CommandResult(output, 0)
 
-    assert asyncio.run(Agent(harness, toolbox, speaker, shell).run("task", turns)) == "out of turns"
+    assert asyncio.run(Agent(traits, toolbox, speaker, shell).run("task", turns)) == "out of turns"
     return requests, commands
 
 
+def by_factor(name):
+    """All that a long episode shows the model and does to the sandbox, sorted by whose business it is."""
+    requests, commands = trace(name, 10)
+    shell = requests[0][2][0].name
+    seen = {factor: [] for factor in "STOCW-"}
+    for purpose, texts, tools, messages in requests:
+        seen["T"].append(repr(tools))
+        seen["C" if purpose == "summary" else "-" if purpose == "act" else "W"].append(purpose)
+        if purpose == "act":
+            seen["C"].append(tuple(text for text in texts if text.startswith("act")))
+        for message in messages:
+            if message.role == "system":
+                seen["S"].append(message.content)
+            elif message.role == "tool":
+                seen["O"].append(message.content.replace(f'"{shell}"', "TOOL"))
+            elif any(word in message.content.lower() for word in ("summar", "notes")):
+                seen["C"].append(message.content)
+            elif any(word in message.content.lower() for word in ("plan", "check", "go on")):
+                seen["W"].append(message.content)
+            else:
+                seen["-"].append(message.content)
+    for command in commands:
+        seen["-" if command == "ls" else "C"].append(command)
+    return {factor: set(own) for factor, own in seen.items()}
+
+
 @pytest.mark.parametrize("factor", "STOCW")
-def test_each_level_of_a_factor_changes_what_the_model_sees(factor):
-    names = ["S0T0O0C0W0".replace(f"{factor}0", f"{factor}{level}") for level in range(3)]
-    assert len({repr(trace(name, 9)[0][-1]) + str(len(trace(name, 9)[0])) for name in names}) == 3
+@pytest.mark.parametrize("pair", list(combinations(range(3), 2)), ids=str)
+def test_two_levels_differ_in_their_own_factor_and_in_nothing_else(factor, pair):
+    for background in TRAIN_HARNESSES:
+        one, other = (by_factor(name_for({**levels_of(background), factor: level})) for level in pair)
+        assert [part for part in one if one[part] != other[part]] == [factor]
 
 
 def test_workflows_plan_first_and_check_every_three_steps():
@@ -67,7 +96,7 @@ def test_xml_observations_escape_the_output():
 
 @pytest.mark.parametrize("level", range(3))
 def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
-    toolbox = Toolbox(level, 5)
+    toolbox = Toolbox(Space().traits(f"S0T{level}O0C0W0"), 5)
     shell, read, write, edit, *distractors = (tool.name for tool in toolbox.tools)
     path, text = "new folder/-it's.txt", "$(touch x) * old\nold"
     calls = [

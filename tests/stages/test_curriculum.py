@@ -11,7 +11,7 @@ from lorimer.rollout.episode import Player
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
 from lorimer.store.locations import open_store
-from support.runs import read_json
+from support.runs import packed_in, read_json
 from support.writers import endpoint, reply
 
 CONFIG = """
@@ -53,7 +53,9 @@ def test_a_users_tasks_come_back_rewritten_probed_and_with_their_lineage(lorimer
             == one["parent"]
         )
     assert lorimer("tasks", "check", tmp_path / "new-tasks").out == "3 of 3 tasks ok\n"
-    assert "passed 0 of 2; reduce in_depth expects" in (tmp_path / "report.html").read_text()
+    choices = packed_in(tmp_path / "report.html", "curriculum")
+    assert any("passed 0 of 2; reduce in_depth expects" in choice["reason"] for choice in choices)
+    assert [choice["diff"].startswith("=== ") for choice in choices] == [True] * 3
 
 
 def test_a_model_writes_within_its_budget_and_is_not_paid_again_on_resume(lorimer, tiny_config, tmp_path):
@@ -72,7 +74,7 @@ def test_a_model_writes_within_its_budget_and_is_not_paid_again_on_resume(lorime
         assert result.code == lorimer(*command).code == 0
     assert pool == read_json(tmp_path / "round-1/synthesis/pool.json")
     assert len(server.requests) == 1 + 2 and "the writer took 2 calls, 2,000 tokens in" in result.err
-    assert "the budget buys more elsewhere" in (tmp_path / "report.html").read_text()
+    assert "the budget buys more elsewhere" in str(packed_in(tmp_path / "report.html", "curriculum"))
 
 
 def test_a_writer_that_does_not_answer_stops_the_run_before_any_work(lorimer, tiny_config, tmp_path):

@@ -148,4 +148,5 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
     monkeypatch.setattr("lorimer.stages.workbench.Workbench.sampler", lambda bench, key: None)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda worker: run_stage(run, "rollout", 1, worker, 2 - worker, Progress()), (1, 2)))
-    assert sorted(asked) == [1, 1, 2, 2] and [batch.groups for batch in run.batches(1)] == [groups]
+    assert sorted(asked) == [1, 1, 2, 2] and run.batch_count(1) == 1
+    assert run.load(run.batch_key(1, 1), Batch).groups == groups

@@ -4,8 +4,11 @@ import pytest
 from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lorimer.records import Batch
+from lorimer.stages.run import Run
+from lorimer.store.locations import open_store
 from support.models import save_tiny_model
-from support.runs import read_json, snapshot
+from support.runs import packed_in, read_json, snapshot
 from support.tasks import make_task
 
 
@@ -40,6 +43,25 @@ def test_held_out_tasks_and_harnesses_never_reach_training(finished):
     assert {episode["harness"] for episode in episodes} == {"S0T0O0C0W0", "S1T0O1C1W0"}
 
 
+def test_a_task_meets_the_other_harness_on_the_next_step(finished):
+    for folder in (finished[0] / "round-1", finished[0] / "round-2"):
+        first, second, _ = (read_json(file)["groups"] for file in sorted(folder.glob("rollout/batch-*")))
+        for one, other in zip(first, second, strict=True):
+            (before,), (after,) = (
+                {(each["task"], each["harness"]) for each in group} for group in (one, other)
+            )
+            assert before[0] == after[0] and before[1] != after[1]
+
+
+def test_the_report_holds_the_runs_own_episodes_and_counts_their_tokens(finished):
+    run = finished[0]
+    shown = [one for one in packed_in(run / "report.html", "episodes") if one["shelf"] == "round-2"]
+    stored = Run(open_store(str(run))).load("round-2/evaluate/episodes.json", Batch).episodes
+    assert sorted((one["messages"][2][1], one["input_tokens"]) for one in shown) == sorted(
+        (one.transcript[2].whole_text, sum(map(len, one.prompts()))) for one in stored
+    )
+
+
 def test_the_run_names_broken_tasks_and_trains_on_rewrites(finished):
     run, result = finished
     report = (run / "report.html").read_text()
@@ -55,7 +77,7 @@ def test_the_run_names_broken_tasks_and_trains_on_rewrites(finished):
 
 def test_text_from_tasks_stays_text_in_the_report(finished):
     report = (finished[0] / "report.html").read_text()
-    assert "&lt;script&gt;" in report and "<script" not in report and "<b>" not in report
+    assert "&lt;script&gt;" in report and report.count("<script") == 1 and "<b>" not in report
 
 
 def test_mlflow_holds_parameters_metrics_and_checkpoints(finished):
@@ -95,6 +117,18 @@ def test_eval_scores_a_trained_model(finished, lorimer, tiny_config):
     assert tuple(unseen.values())[:4] == ("round-2", "S2T0O2C0W0", False, 20)
     assert tuple(seen.values())[:4] == ("round-2", "S0T0O0C0W0", True, 20)
     assert seen["passed"] > 0 and "skipped broken" in result.err
+
+
+def test_any_checkpoint_is_scored_on_the_runs_own_tasks_and_compared(finished, lorimer, tmp_path):
+    run, exam = finished[0], ("--tasks", finished[0], "--harness", "S0T0O0C0W0", "--attempts", 6)
+    for name in ("base", "round-1"):
+        result = lorimer("eval", "--model", f"{run}@{name}", *exam, "--json", "--out", tmp_path / name)
+        (row,) = result.json()["evaluations"]
+        assert (row["checkpoint"], row["seen"], row["passed"] > 0) == (name, name != "base", name != "base")
+    stored = lorimer("compare", tmp_path / "base", tmp_path / "round-1", "--json").json()["comparisons"]
+    fresh = lorimer("compare", f"{run}@base", f"{run}@round-1", *exam, "--json").json()["comparisons"]
+    assert stored[0]["after"] == fresh[0]["after"] == row["passed"] / 6
+    assert stored[0]["verdict"] == "noise"  # one task proves nothing
 
 
 @pytest.mark.parametrize(

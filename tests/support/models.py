@@ -11,8 +11,9 @@ from lorimer.gateway.budget import Budget
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.template import ChatTemplate
-from lorimer.harness import factors
+from lorimer.harness.space import Space
 from lorimer.harness.tools import Toolbox
+from lorimer.harness.traits import Traits
 from support.packages import unpacked
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,8 +30,8 @@ def chat_template_of(family):
 
 def tiny_tokenizer(template=CHATML):
     corpus = [
-        *factors.SYSTEM_PROMPTS,
-        Fenced().describe(Toolbox(0, 0).tools),
+        *(Space().traits(f"S{level}T0O0C0W0").system_prompt for level in range(3)),
+        Fenced().describe(Toolbox(Traits(), 0).tools),
         "system user assistant touch done",
     ]
     core = Tokenizer(models.BPE())

@@ -1,7 +1,10 @@
 """A run small enough for tests: the tiny model half-learns one command, so groups differ in reward."""
 
+import base64
 import json
+import re
 import sys
+import zlib
 
 from lorimer.cli.main import main
 from support.tasks import make_task
@@ -53,6 +56,14 @@ def exit_with_lorimer(words):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def packed_in(report, section):
+    """What the page's script draws in that section."""
+    (text,) = re.findall(
+        rf'<section id="{section}"(?:(?!</section>).)*?data-items="([^"]*)"', report.read_text(), re.S
+    )
+    return json.loads(zlib.decompress(base64.b64decode(text)))
 
 
 def outcome(run):

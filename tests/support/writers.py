@@ -35,8 +35,11 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(body)
             server.times.append(time.monotonic())
             said = server.script(body) if callable(server.script) else server.script[len(server.requests) - 1]
+        said = (said, "no") if isinstance(said, int) else said
         status, answer = (
-            (said, {"error": {"message": "no"}}) if isinstance(said, int) else (200, self._answer(said))
+            (said[0], {"error": {"message": said[1]}})
+            if isinstance(said, tuple)
+            else (200, self._answer(said))
         )
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -45,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(answer).encode())
 
     def _answer(self, said):
+        if isinstance(said, dict):
+            return said
         if self.path.endswith("/messages"):
             return {
                 "content": [{"type": "text", "text": said}],
@@ -63,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def endpoint(script):
-    """`script` is a list of replies and error statuses, or a function from a request to one."""
+    """`script` is a list of replies, whole answers and errors, or a function from a request to one."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.script, server.requests, server.times, server.lock = script, [], [], threading.Lock()
         server.flags = [

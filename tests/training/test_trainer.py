@@ -56,6 +56,15 @@ def gradient_of_a_step(policy, batch, micro_batch_tokens, **options):
     return gradient, update
 
 
+def test_advantages_are_never_pooled_across_harnesses(policy, tmp_path):
+    """One task, always passed under one harness and never under another, teaches nothing."""
+    before = [parameter.clone() for parameter in policy.model.parameters()]
+    batch = play(policy, tmp_path, rewards=([1, 1], [0, 0]))
+    gradient, update = gradient_of_a_step(policy, batch, 10_000, skip_flat=False)
+    assert update.tokens_computed and not any(part.any() for part in gradient)
+    assert all(map(torch.equal, before, policy.model.parameters()))
+
+
 def unpacked_gradient(folder, batch):
     """GRPO as in a textbook: one sequence for each call, on an untouched model."""
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -10,6 +10,8 @@ from lorimer.stages.names import GOALS, STAGES
 from lorimer.tasks.families import FAMILIES
 
 EPISODE_KINDS = ("demonstration", "training", "evaluation")
+_MODEL = "a folder, a Hugging Face name, RUN or RUN@CHECKPOINT"
+_HARNESS = "a name like S0T1O2C0W1, claude-code, codex:compact or openclaw, or a recipe file"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -26,7 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_engine(commands)
     _add_tasks(_group(commands, "tasks", "check, rewrite, generate or import tasks"))
     _add_curriculum(_group(commands, "curriculum", "plan rewrites from pass rates"))
-    _add_harness(_group(commands, "harness", "choose harnesses"))
+    _add_harness(_group(commands, "harness", "choose harnesses, or look at one"))
     _add_pipeline(commands)
     _add_stage(commands)
     _add_doctor(commands)
@@ -56,19 +58,54 @@ def _add_runs(commands: Any) -> None:
 
 def _add_eval(commands: Any) -> None:
     command = _command(commands, "eval", "evaluation:evaluate", "score a model on tasks, under harnesses")
-    command.add_argument("--model", required=True, help="a folder or a Hugging Face name")
+    command.add_argument("--model", required=True, help=f"{_MODEL}; with --endpoint, its name there")
+    _exam(command, is_required=True)
     command.add_argument(
-        "--tasks", required=True, type=Path, metavar="PATH", help="a task, or a folder of them"
+        "--k", type=_positive, metavar="K", help="for pass@K and pass^K (default: all attempts)"
+    )
+    command.add_argument(
+        "--seen",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="H",
+        help="harnesses that it was trained under",
+    )
+    server = command.add_mutually_exclusive_group()
+    server.add_argument("--endpoint", metavar="URL", help="a chat API, like http://host:8000/v1")
+    server.add_argument(
+        "--engine-url", type=_url, metavar="URL", help="a vLLM server, sampled as in training"
+    )
+    command.add_argument("--api", choices=["openai", "anthropic"], help="the endpoint's (default: openai)")
+    command.add_argument("--api-key-env", metavar="NAME", help="the variable that holds the endpoint's key")
+    command.add_argument("--out", metavar="DIR", help="a new folder, for a report and for `lorimer compare`")
+    compare = _command(commands, "compare", "compare:compare_models", "set runs or checkpoints side by side")
+    compare.add_argument(
+        "models",
+        nargs="+",
+        metavar="WHAT",
+        help="RUN, RUN@CHECKPOINT or an eval's --out; with --tasks, any model. The first is the baseline",
+    )
+    _exam(compare, is_required=False)
+
+
+def _exam(command: argparse.ArgumentParser, is_required: bool) -> None:
+    command.add_argument(
+        "--tasks",
+        required=is_required,
+        metavar="PATH",
+        help="a task, a folder of them, or a run for its held-out tasks",
     )
     command.add_argument(
         "--harness",
-        required=True,
+        required=is_required,
         nargs="+",
         action="extend",
         metavar="H",
-        help="a name like S0T1O2C0W1, claude-code, codex:compact or openclaw, or a recipe file",
+        help=f"{_HARNESS}; or the sets train, held-out and all",
     )
     command.add_argument("--attempts", type=_positive, default=1, metavar="N", help="per task and harness")
+    _space(command)
     _overrides(command, "episode.max_turns=6")
     _json(command)
 
@@ -76,7 +113,9 @@ def _add_eval(commands: Any) -> None:
 def _add_serve(commands: Any) -> None:
     command = _command(commands, "serve", "serve:serve", "run the gateway alone, for a trainer of your own")
     command.add_argument("--model", required=True, help="a folder or a Hugging Face name")
-    command.add_argument("--engine-url", metavar="URL", help="a vLLM server (default: load the model here)")
+    command.add_argument(
+        "--engine-url", type=_url, metavar="URL", help="a vLLM server (default: load the model here)"
+    )
     command.add_argument("--engine-model", metavar="NAME", help="which of its models, if it has several")
     command.add_argument("--port", required=True, type=_port, metavar="P", help="0 takes any free one")
     command.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
@@ -147,8 +186,27 @@ def _add_curriculum(commands: Any) -> None:
 
 def _add_harness(commands: Any) -> None:
     select = _command(commands, "select", "harness:select", "list training and held-out harnesses")
-    select.add_argument("--size", type=_positive, default=18, metavar="N", help="how many to train on")
-    _json(select)
+    select.add_argument(
+        "--size", type=_positive, metavar="N", help="how many to train on (default: the paper's 18)"
+    )
+    select.add_argument("--subset", choices=["balanced", "random", "all"], default="balanced")
+    select.add_argument("--seed", type=int, default=0, help="for a random subset")
+    select.add_argument(
+        "--levels",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="LEVEL",
+        help="like C0 W0 W1: a factor that is named takes only those",
+    )
+    show = _command(commands, "show", "harness_show:show", "print what a model would see under a harness")
+    show.add_argument("name", metavar="NAME", help=_HARNESS)
+    show.add_argument("--task", type=Path, metavar="PATH", help="default: a built-in one")
+    form = show.add_mutually_exclusive_group()
+    form.add_argument("--model", help=f"to show the very text, in its chat template: {_MODEL}")
+    for command, formats in ((select, select), (show, form)):
+        _space(command)
+        _json(formats)
 
 
 def _add_engine(commands: Any) -> None:
@@ -229,7 +287,11 @@ def _overrides(command: argparse.ArgumentParser, example: str = "train.steps=10"
     )
 
 
-def _json(command: argparse.ArgumentParser) -> None:
+def _space(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--space", metavar="FILE", help="a TOML file with levels and factors of your own")
+
+
+def _json(command: Any) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON document")
 
 
@@ -237,6 +299,12 @@ def _whole(text: str, least: int = 0) -> int:
     if not text.isdecimal() or int(text) < least:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
     return int(text)
+
+
+def _url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{text!r} should be like http://host:8000")
+    return text
 
 
 def _port(text: str) -> int:

@@ -13,7 +13,7 @@ from lorimer.cluster.mounts import STORE_VARIABLE
 from lorimer.config import BUILTIN, Config, SandboxConfig
 from lorimer.config_file import load_config
 from lorimer.errors import InputError, LorimerError
-from lorimer.harness.names import load_recipes
+from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
 from lorimer.redaction import redact
 from lorimer.sandbox.bubblewrap import Bubblewrap
@@ -111,7 +111,7 @@ def _model(config: Config) -> str:
 
 
 def _tasks(config: Config) -> str:
-    recipes = load_recipes(config.harness.train + config.harness.held_out)
+    recipes = roster_for(config).recipes
     tasks = (
         "built-in tasks"
         if config.tasks == BUILTIN

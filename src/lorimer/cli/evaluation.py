@@ -1,107 +1,136 @@
 """`lorimer eval`."""
 
+import asyncio
+import os
 from argparse import Namespace
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
-from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.model_settings import located, settings_for
-from lorimer.cli.output import print_json, print_table
-from lorimer.cli.tasks import gate
-from lorimer.errors import HarnessTooLarge, InputError
+from pydantic import ValidationError
+
+from lorimer.cli.analysis_tables import print_analysis
+from lorimer.cli.exam import Exam
+from lorimer.cli.model_settings import roomy_limits
+from lorimer.cli.output import print_json
+from lorimer.cli.references import Weights, weights_at
+from lorimer.config import EndpointConfig
+from lorimer.errors import InfrastructureError, InputError
+from lorimer.evaluation.analysis import analyse
+from lorimer.evaluation.scored import Evaluation
 from lorimer.evaluation.scores import rows
-from lorimer.harness.names import compact_form, load_recipes, name_of
-from lorimer.report.results import Score, percent
-from lorimer.rollout.black_box import BlackBox, install_black_boxes
-from lorimer.rollout.episode import Assignment
-from lorimer.seeds import derive_seed
-from lorimer.stages.model_card import read_card
-from lorimer.tasks.harbor import Task, find_tasks, load_task
+from lorimer.evaluation.similarity import similarity
+from lorimer.gateway.conversation import Message, Request, Tool, text_schema
+from lorimer.gateway.outside import OutsideModel
+from lorimer.records import Batch
+from lorimer.report.page import write_evaluation_report
+from lorimer.stages import outputs
+from lorimer.stages.model_card import ModelCard
+from lorimer.store.base import Store
+from lorimer.store.documents import save
+from lorimer.store.locations import open_store
+from lorimer.validation import explain_value, first_problem
 
 if TYPE_CHECKING:
-    from lorimer.rollout.rollouts import Rollouts
+    from lorimer.rollout.rollouts import Outsider
+    from lorimer.rollout.samplers import Sampler
 
-_SETTINGS = ("seed", "episode", "sandbox")
+# The exam, what gives the model once the tasks are checked, and what is known of its training.
+_Setup = tuple[Exam, Callable[[], "Sampler | Outsider"], ModelCard | None]
+_ENDPOINT_CONTEXT, _ENDPOINT_CONCURRENCY = 131072, 8
 
 
 def evaluate(arguments: Namespace) -> None:
-    load_recipes(arguments.harness)  # a mistake is refused before the model loads
-    folders = find_tasks(arguments.tasks)
-    model = located(arguments.model)
-    card = read_card(model)
-    trained_with = card.model_dump(include={"episode", "sandbox"}) if card else {}
-    config = settings_for("eval", arguments, _SETTINGS, trained_with)
-    progress = LiveProgress()
-    if card:
-        progress.say("using the episode limits that this model was trained with; --set changes them")
-    results = gate(folders, config.sandbox, progress, are_exams=True)
-
-    from lorimer.model.policy import Policy
-    from lorimer.rollout.rollouts import Rollouts
-    from lorimer.rollout.samplers import InProcess
-
-    tasks: dict[str, Task] = {}
-    problems = {result.task: "; ".join(result.problems) for result in results if not result.ok}
-    if len(problems) < len(results):
-        rollouts = Rollouts(InProcess(Policy(model)), config.episode, config.sandbox)
-        tasks = {name: load_task(folder) for name, folder in folders.items() if name not in problems}
-        problems |= {name: why for name, task in tasks.items() if (why := rollouts.why_too_long(task))}
-    for name, problem in problems.items():
-        progress.warn(f"skipped {name}: {problem}")
-    tasks = {name: task for name, task in tasks.items() if name not in problems}
-    if not tasks:
-        raise InputError(f"{arguments.tasks} holds no usable task")
-    harnesses, rollouts = _tried(arguments.harness, rollouts, next(iter(tasks.values())), progress)
-    groups = [
-        [
-            Assignment(name, task, harness, derive_seed(harness), derive_seed(config.seed, harness, name, at))
-            for at in range(arguments.attempts)
-        ]
-        for harness in harnesses
-        for name, task in tasks.items()
-    ]
-    total = len(groups) * arguments.attempts
-    progress.expect({"evaluation": total})
-    with progress.phase("evaluating", "evaluation", total) as advance:
-        batch = rollouts.play(groups, advance)
-    if batch.dropped:
-        progress.warn(batch.loss_notice)
-    table = rows(card.checkpoint if card else "base", batch.episodes, card.seen_harnesses if card else ())
-    table.sort(key=lambda row: harnesses.index(row.harness))
-    if arguments.json:
-        print_json({"evaluations": [row.model_dump() for row in table]})
-        return
-    scores = [Score.of([one for one in batch.episodes if one.harness == row.harness]) for row in table]
-    print_table(
-        ["harness", "seen in training", "passed", "rate (95% interval)"],
-        [
-            [row.harness, "yes" if row.seen else "no", f"{row.passed}/{row.episodes}", percent(score.rate)]
-            for row, score in zip(table, scores, strict=True)
-        ],
+    k = arguments.k or arguments.attempts
+    if k > arguments.attempts:
+        raise InputError(f"--k {k} needs --attempts {k} or more")
+    out = _empty_store(arguments.out)
+    exam, model, card = (_at_endpoint if arguments.endpoint is not None else _with_weights)(arguments)
+    seen = [*(card.seen_harnesses if card else ()), *exam.seen]
+    exam.check_tasks()
+    scored, batch = exam.sit(model(), card.checkpoint if card else "base", seen)
+    settings = exam.config.model_dump(include={"episode", "sandbox", "seed"})
+    evaluation = Evaluation(**dict(scored), **settings, model=arguments.model, k=k, skipped=exam.skipped)
+    order = list(dict.fromkeys(episode.harness for episode in scored.sheet.episodes))
+    table = sorted(
+        rows(scored.checkpoint, scored.sheet.episodes, seen), key=lambda row: order.index(row.harness)
     )
+    analysis, alike = analyse(scored, k), similarity([scored])
+    if arguments.json:
+        evaluations = [row.model_dump() for row in table]
+        print_json(
+            {"evaluations": evaluations, **analysis.model_dump(), "similarity": alike and alike.model_dump()}
+        )
+    else:
+        print_analysis(analysis, alike)
+    if out:
+        _keep(out, evaluation, batch, outputs.Summary(evaluations=table))
+        exam.progress.say(f"the report is {out.locate(outputs.REPORT)}")
 
 
-def _tried(
-    typed: list[str], rollouts: "Rollouts", task: Task, progress: LiveProgress
-) -> tuple[list[str], "Rollouts"]:
-    """Tries each harness once. A stock profile that was not asked for by name gives way if it is too long."""
-    names: list[str] = []
-    boxes: dict[str, BlackBox] = {}
-    pending = list(dict.fromkeys(typed))
-    while pending:
-        text = pending.pop(0)
-        box = install_black_boxes(load_recipes([text]), progress.say)
-        try:
-            replace(rollouts, black_boxes=box).try_harnesses(task)
-        except HarnessTooLarge:
-            if not (compact := compact_form(text)):
-                raise
-            progress.warn(
-                f"the stock prompt of {name_of(text)} does not fit in {rollouts.context_tokens} tokens "
-                f"(episode.context_tokens, or the model's limit), so {compact} is scored instead"
-            )
-            pending.insert(0, compact)
-        else:
-            names.append(name_of(text))
-            boxes |= box
-    return list(dict.fromkeys(names)), replace(rollouts, black_boxes=boxes)
+def sampler_of(weights: Weights, name: str, engine_url: str | None = None) -> "Sampler":
+    from lorimer.engine.remote import KEY_VARIABLE
+    from lorimer.rollout.samplers import Endpoint, InProcess, Served, TokenizerOnly
+
+    if engine_url:
+        return Served(Endpoint(engine_url, os.environ.get(KEY_VARIABLE), name), TokenizerOnly(weights.folder))
+    from lorimer.model.policy import Policy
+
+    return InProcess(Policy(weights.folder))
+
+
+def _with_weights(arguments: Namespace) -> _Setup:
+    if arguments.api or arguments.api_key_env:
+        raise InputError("--api and --api-key-env go with --endpoint")
+    weights = weights_at(arguments.model, are_loaded=not arguments.engine_url)
+    model = partial(sampler_of, weights, arguments.model, arguments.engine_url)
+    return Exam("eval", arguments, weights.card, {}), model, weights.card
+
+
+def _at_endpoint(arguments: Namespace) -> _Setup:
+    endpoint = _endpoint(arguments)
+    limits = roomy_limits(arguments, _ENDPOINT_CONTEXT) | {"concurrency": _ENDPOINT_CONCURRENCY}
+    exam = Exam("eval", arguments, None, {"episode": limits})
+    outsider = _outsider(endpoint, exam.config.episode.temperature)
+    return exam, lambda: outsider, None
+
+
+def _endpoint(arguments: Namespace) -> EndpointConfig:
+    try:
+        return EndpointConfig(
+            url=arguments.endpoint,
+            model=arguments.model,
+            api=arguments.api or "openai",
+            api_key_env=arguments.api_key_env,
+        )
+    except ValidationError as error:
+        raise InputError(f"--endpoint: {explain_value(first_problem(error)[1])}") from error
+
+
+def _outsider(endpoint: EndpointConfig, temperature: float) -> "Outsider":
+    """One call with a tool, so that a wrong address or key, or a server without tool calls, is found now."""
+    from lorimer.rollout.rollouts import Outsider
+
+    model, tool = (
+        OutsideModel(endpoint, "--endpoint", temperature),
+        Tool("bash", "run it", text_schema("command")),
+    )
+    try:
+        asyncio.run(model.ask(Request([Message("user", "Say OK.")], (tool,), max_tokens=64), retries=1))
+    except InfrastructureError as error:
+        raise InputError(str(error)) from error
+    return Outsider(model.ask)
+
+
+def _empty_store(location: str | None) -> Store | None:
+    store = None if location is None else open_store(location)
+    if store and store.names():
+        raise InputError(f"--out {location} holds files; choose an empty or new folder")
+    return store
+
+
+def _keep(store: Store, evaluation: Evaluation, batch: Batch, summary: outputs.Summary) -> None:
+    save(store, outputs.EPISODES, batch, indent=None)
+    save(store, outputs.SUMMARY, summary)
+    save(store, outputs.EVALUATION, evaluation, indent=None)
+    write_evaluation_report(store)

@@ -1,15 +1,46 @@
 """`lorimer harness select`."""
 
 from argparse import Namespace
+from dataclasses import asdict
 
 from lorimer.cli.output import print_json
-from lorimer.harness.select import select_harnesses
-from lorimer.harness.space import HELD_OUT_HARNESSES
+from lorimer.errors import InputError
+from lorimer.harness.select import Coverage, Selector, coverage
+from lorimer.harness.space_file import read_space
 
 
 def select(arguments: Namespace) -> None:
-    selection = {"train": select_harnesses(arguments.size), "held_out": list(HELD_OUT_HARNESSES)}
+    if arguments.subset == "all" and arguments.size:
+        raise InputError("--subset all takes no --size")
+    factors = read_space(arguments.space).narrowed(arguments.levels)
+    selector = Selector(factors)
+    sets = dict(
+        zip(
+            ("train", "held_out"),
+            selector.select(arguments.size, arguments.subset, arguments.seed),
+            strict=True,
+        )
+    )
+    covered = {role: coverage(names, factors) for role, names in sets.items()}
     if arguments.json:
-        print_json(selection)
-    else:
-        print("\n".join(f"{role}: {' '.join(names)}" for role, names in selection.items()))
+        print_json(sets | {"coverage": {role: asdict(own) for role, own in covered.items()}})
+        return
+    for role, names in sets.items():
+        print(
+            f"{role}: {' '.join(names)}\n  {len(names)}, {_in_words(covered[role])}"
+            if names
+            else f"{role}: none"
+        )
+    if arguments.subset == "balanced" and not covered["train"].orthogonal:
+        sizes = ", ".join(map(str, selector.orthogonal_sizes(3)))
+        print(f"No orthogonal array was found. The smallest sizes that could make one are {sizes}.")
+
+
+def _in_words(covered: Coverage) -> str:
+    def times(uses: tuple[int, int]) -> str:
+        return " to ".join(map(str, sorted(set(uses)))) + (" time" if uses == (1, 1) else " times")
+
+    kind = "an orthogonal array: " if covered.orthogonal else "with "
+    pairs = f", and each pair of levels {times(covered.pair_uses)}" if covered.pairs else ""
+    reach = f" ({covered.pairs_covered} of the {covered.pairs} pairs occur)" if covered.pairs else ""
+    return f"{kind}each level {times(covered.level_uses)}{pairs}{reach}"

@@ -4,8 +4,9 @@ import shlex
 from argparse import Namespace
 
 from lorimer.cli.output import print_json, print_table
-from lorimer.report.page import write_report
-from lorimer.report.results import Results, compare, percent, points
+from lorimer.report.answer import Answer, Score, answer_from
+from lorimer.report.page import write_evaluation_report, write_report
+from lorimer.report.wording import percent, points
 from lorimer.stages import outputs
 from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.locations import open_store
@@ -30,14 +31,17 @@ def status(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    run = Run(open_store(arguments.run))
-    write_report(run)
-    print(run.store.locate(outputs.REPORT))
+    store = open_store(arguments.run)
+    if store.exists(outputs.EVALUATION):
+        write_evaluation_report(store)
+    else:
+        write_report(Run(store))
+    print(store.locate(outputs.REPORT))
 
 
 def print_results(run: Run) -> None:
-    if (results := compare(run.scores(), run.seen_harnesses)).scores:
-        _print_scores(results)
+    if answer := answer_from(run.scored()):
+        _print_scores(answer)
     if run.ledger.is_done(run.graph.publish):
         print(f"\nReport  {run.store.locate(outputs.REPORT)}")
         if run.file.goal == "train":
@@ -48,12 +52,14 @@ def print_results(run: Run) -> None:
             print(f"MLflow  mlflow ui --backend-store-uri {shlex.quote(run.tracking_uri)}")
 
 
-def _print_scores(results: Results) -> None:
-    table = [
-        [name, *(f"{score.passed}/{score.episodes}  {percent(score.rate)}" for score in by_side.values())]
-        for name, by_side in results.scores.items()
-    ]
-    if results.gains:
-        table.append([f"RL's gain over {results.start}", *map(points, results.gains.values())])
+def _print_scores(answer: Answer) -> None:
+    def cell(score: Score) -> str:
+        dropped = f", {score.dropped} dropped" if score.dropped else ""
+        return f"{score.passed}/{score.episodes}  {percent(score.rate)}{dropped}"
+
+    table = [[name, *(cell(panel.scores[name]) for panel in answer.panels)] for name in answer.checkpoints]
+    if answer.last.startswith("round"):
+        gains = (points(panel.test.change if panel.test else None) for panel in answer.panels)
+        table.append([f"RL's gain over {answer.start}", *gains])
     print("\nPassed on held-out tasks, with 95% intervals\n")
-    print_table(["checkpoint", *(f"{side} harnesses" for side in results.sides)], table)
+    print_table(["checkpoint", *(panel.title for panel in answer.panels)], table)

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.config import Config
-from lorimer.config_file import build_config
+from lorimer.config_file import build_config, flatten, overrides_alone
 from lorimer.errors import InputError
 from lorimer.model.source import locate_model
+
+_REPLY_TOKENS = 4096
 
 
 def settings_for(
@@ -20,6 +22,18 @@ def settings_for(
     return build_config(
         {"model": getattr(arguments, "model", "none"), **defaults}, command, arguments.set
     ).config
+
+
+def roomy_limits(arguments: Namespace, widest: int) -> dict[str, int]:
+    """A run's defaults suit training on a laptop. These are rarely met, and follow from any that are set."""
+    given = flatten(overrides_alone(arguments.set))
+    sizes = {name: value for name, value in given.items() if type(value) is int and value > 1}
+    context = sizes.get("episode.context_tokens") or sizes.get("episode.cache_tokens") or widest
+    return {
+        "context_tokens": context,
+        "cache_tokens": max(context, widest),
+        "reply_tokens": min(_REPLY_TOKENS, context - 1),
+    }
 
 
 def located(model: str, weights: bool = True) -> Path:

@@ -14,7 +14,7 @@ from lorimer.components.form import filled_in
 from lorimer.config import Config
 from lorimer.config_file import load_config
 from lorimer.errors import InputError
-from lorimer.harness.names import load_recipes
+from lorimer.harness.roster import roster_for
 from lorimer.pipelines.cron import checked_cron
 from lorimer.redaction import has_password
 from lorimer.submit.inputs import local_inputs, uploaded
@@ -60,7 +60,7 @@ def submit(arguments: Namespace) -> None:
     config, host = load_config(arguments.config, arguments.set).config, _host(arguments)
     if not (arguments.image or os.environ.get("LORIMER_IMAGE")):
         raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
-    load_recipes(config.harness.train + config.harness.held_out)
+    roster_for(config)
     config = uploaded(config, os.environ.get(STORE_VARIABLE), LiveProgress().say)
     name = _name(config, arguments.config)
     form = _form(config, arguments, name) | {"run": arguments.out or ""}

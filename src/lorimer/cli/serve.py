@@ -13,9 +13,8 @@ import uvloop
 from aiohttp import web
 
 from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
-from lorimer.cli.model_settings import located, settings_for
+from lorimer.cli.model_settings import located, roomy_limits, settings_for
 from lorimer.config import EpisodeConfig
-from lorimer.config_file import flatten, overrides_alone
 from lorimer.engine.base import Engine
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.admin import gateway_application
@@ -25,14 +24,11 @@ from lorimer.model.thread import run_beside_model
 
 # A long request makes more short-lived objects than Python's default.
 _OBJECTS_PER_COLLECTION = 20_000
-# A run's defaults suit training on a laptop. Here the limits should rarely be met unless someone sets them.
-_EMBEDDED_CONTEXT, _REMOTE_CONTEXT, _REPLY_TOKENS = 32768, 1 << 20, 4096
+_EMBEDDED_CONTEXT, _REMOTE_CONTEXT = 32768, 1 << 20
 
 
 def serve(arguments: Namespace) -> None:
     url = arguments.engine_url
-    if url is not None and not url.startswith(("http://", "https://")):
-        raise InputError(f"--engine-url {url}: it should be like http://host:8000")
     limits = _limits(arguments)
     with listen(arguments.host, arguments.port) as listener:
         folder = located(arguments.model, weights=url is None)
@@ -45,16 +41,7 @@ def serve(arguments: Namespace) -> None:
 
 
 def _limits(arguments: Namespace) -> EpisodeConfig:
-    """Each size that is not set follows from those that are."""
-    given = flatten(overrides_alone(arguments.set))
-    sizes = {name: value for name, value in given.items() if type(value) is int and value > 1}
-    widest = _REMOTE_CONTEXT if arguments.engine_url else _EMBEDDED_CONTEXT
-    context = sizes.get("episode.context_tokens") or sizes.get("episode.cache_tokens") or widest
-    defaults = {
-        "context_tokens": context,
-        "cache_tokens": max(context, widest),
-        "reply_tokens": min(_REPLY_TOKENS, context - 1),
-    }
+    defaults = roomy_limits(arguments, _REMOTE_CONTEXT if arguments.engine_url else _EMBEDDED_CONTEXT)
     return settings_for("serve", arguments, ["episode"], {"episode": defaults}).episode
 
 

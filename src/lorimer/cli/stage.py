@@ -84,7 +84,7 @@ def _metrics(run: Run) -> dict[str, float]:
         return {"tasks": len(run.pool(1)), "rewritten": sum(bool(task.parent) for task in run.pool(1))}
     base = headline(scores[0].episodes, run.seen_harnesses)["pass@1"]
     rates = headline(scores[-1].episodes, run.seen_harnesses) | {"base_pass@1": base}
-    return {name: round(rate, 4) for name, rate in rates.items()} | {"dropped": scores[-1].dropped}
+    return {name: round(rate, 4) for name, rate in rates.items()} | {"dropped": len(scores[-1].lost)}
 
 
 def _image(gpus: int) -> str:

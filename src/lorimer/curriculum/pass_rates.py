@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from lorimer.records import Episode, PassRate
+from lorimer.evaluation.sheet import Played
+from lorimer.records import PassRate
 
 
-def measure(episodes: Iterable[Episode]) -> dict[str, PassRate]:
+def measure(episodes: Iterable[Played]) -> dict[str, PassRate]:
     rewards: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         rewards[episode.task].append(episode.reward)

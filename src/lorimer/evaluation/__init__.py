@@ -1,1 +1,1 @@
-"""Scores on held-out tasks, with intervals."""
+"""What scored episodes say: rates, effects, similarity and paired tests, with tasks as the unit."""

@@ -1,59 +1,105 @@
-"""Pass rates and gains with 95% intervals. Episodes of one task are alike, so tasks are the unit."""
+"""Rates, means and changes with 95% intervals. Episodes of one task are alike, so tasks are the unit."""
 
 import math
-import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from scipy.special import stdtrit
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri, stdtrit
 
-from lorimer.records import Episode
+from lorimer.evaluation.sheet import Played
+from lorimer.records import Record
 
-_Z = statistics.NormalDist().inv_cdf(0.975)
+TAIL = 0.025
+_NO_SPREAD = 1e-9
+# A task, and one value measured on it.
+Measurement = tuple[str, float]
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(Record):
     value: float
     low: float
     high: float
 
 
-def wilson(rate: float, trials: float) -> Estimate:
-    centre = (rate + _Z**2 / (2 * trials)) / (1 + _Z**2 / trials)
-    reach = _Z * math.sqrt(rate * (1 - rate) / trials + _Z**2 / (4 * trials**2)) / (1 + _Z**2 / trials)
-    return Estimate(rate, max(min(centre - reach, rate), 0.0), min(max(centre + reach, rate), 1.0))
+class Amount(Record):
+    """A mean of counts, such as tokens. Nothing bounds it, so one task gives no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
 
 
-def pass_rate(episodes: Sequence[Episode]) -> Estimate:
-    """Wilson's interval, at the number of independent episodes that the spread between tasks suggests."""
-    tasks = _outcomes(episodes).values()
-    rate = statistics.fmean(episode.passed for episode in episodes)
-    trials: float = len(tasks)
-    if len(tasks) > 1 and 0 < rate < 1:
-        spread = sum((sum(own) - rate * len(own)) ** 2 for own in tasks) / len(episodes) ** 2
-        spread *= len(tasks) / (len(tasks) - 1)
-        independent = rate * (1 - rate) / spread if spread else math.inf
-        trials = min(max(independent, len(tasks)), len(episodes))
-    return wilson(rate, trials)
+def wilson(rate: float, trials: float, tail: float = TAIL) -> Estimate:
+    z = -float(ndtri(tail))
+    centre = (rate + z**2 / (2 * trials)) / (1 + z**2 / trials)
+    reach = z * math.sqrt(rate * (1 - rate) / trials + z**2 / (4 * trials**2)) / (1 + z**2 / trials)
+    return Estimate(value=rate, low=max(min(centre - reach, rate), 0), high=min(max(centre + reach, rate), 1))
 
 
-def gain(before: Sequence[Episode], after: Sequence[Episode]) -> Estimate:
-    """The change in pass rate, with Student's interval over each task's own change."""
-    old, new = _outcomes(before), _outcomes(after)
-    value = pass_rate(after).value - pass_rate(before).value
-    changes = [statistics.fmean(new[task]) - statistics.fmean(old[task]) for task in old if task in new]
-    if len(changes) < 2:
-        return Estimate(value, -1.0, 1.0)
-    error = statistics.stdev(changes) / math.sqrt(len(changes))
-    # When all tasks moved alike there is no spread to go by; the rule of three bounds what was missed.
-    reach = float(stdtrit(len(changes) - 1, 0.975)) * error if error else 3 / len(changes)
-    return Estimate(value, max(value - reach, -1.0), min(value + reach, 1.0))
+def student(tasks: int, tail: float = TAIL) -> float:
+    return -float(stdtrit(tasks - 1, tail))
 
 
-def _outcomes(episodes: Sequence[Episode]) -> dict[str, list[bool]]:
-    outcomes = defaultdict(list)
-    for episode in episodes:
-        outcomes[episode.task].append(episode.passed)
-    return outcomes
+def share(values: Iterable[Measurement], episodes: int, tail: float = TAIL) -> Estimate:
+    """The mean of values from 0 to 1.
+
+    Wilson's interval, at the number of independent episodes that the spread between tasks suggests,
+    shrunk where few tasks leave that spread in doubt (Korn and Graubard, 1998).
+    """
+    rate, error, tasks = _mean_and_error(values)
+    trials: float = tasks
+    if tasks > 1 and 0 < rate < 1:
+        independent = min(rate * (1 - rate) / error**2 if error else math.inf, episodes)
+        trials = max(independent * (float(ndtri(tail)) / student(tasks, tail)) ** 2, tasks)
+    return wilson(min(max(rate, 0), 1), trials, tail)
+
+
+def pass_rate(episodes: Sequence[Played], tail: float = TAIL) -> Estimate:
+    return share(((one.task, one.passed) for one in episodes), len(episodes), tail)
+
+
+def amount(values: Iterable[Measurement]) -> Amount:
+    mean, error, tasks = _mean_and_error(values)
+    if tasks < 2:
+        return Amount(value=mean)
+    reach = student(tasks) * error
+    return Amount(value=mean, low=max(mean - reach, 0), high=mean + reach)
+
+
+def change(value: float, error: float, tasks: int, episodes: int) -> Estimate:
+    """A difference of two pass rates, with Student's interval. `episodes` are those of the smaller side.
+
+    Where outcomes seldom differ, their spread says too little. What did not turn up once in n may
+    still be as common as 3 in n, so the interval reaches at least that far.
+    """
+    least = 3 / (episodes if error > _NO_SPREAD else tasks)
+    reach = max(student(tasks) * error, least) if tasks > 1 else math.inf
+    return Estimate(value=value, low=max(value - reach, -1), high=min(value + reach, 1))
+
+
+def mean_change(changes: Sequence[float], episodes: int) -> Estimate:
+    """From each task's own change."""
+    mean, error, tasks = _mean_and_error((str(at), one) for at, one in enumerate(changes))
+    return change(mean, error, tasks, episodes)
+
+
+def by_task(values: Iterable[Measurement]) -> dict[str, float]:
+    return {task: sum(own) / len(own) for task, own in _gathered(values).items()}
+
+
+def _gathered(values: Iterable[Measurement]) -> dict[str, list[float]]:
+    gathered = defaultdict(list)
+    for task, value in values:
+        gathered[task].append(value)
+    return gathered
+
+
+def _mean_and_error(values: Iterable[Measurement]) -> tuple[float, float, int]:
+    tasks = _gathered(values).values()
+    sums: NDArray[np.float64] = np.array([sum(own) for own in tasks], float)
+    counts = np.array([len(own) for own in tasks])
+    mean = float(sums.sum() / counts.sum())
+    spread = float(((sums - mean * counts) ** 2).sum()) * len(tasks) / max(len(tasks) - 1, 1)
+    return mean, math.sqrt(spread) / int(counts.sum()), len(tasks)

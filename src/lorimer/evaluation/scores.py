@@ -1,10 +1,12 @@
 """Held-out episodes, summed up."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from lorimer.evaluation.intervals import pass_rate
-from lorimer.records import Episode, Record
+from lorimer.evaluation.sheet import Played
+from lorimer.harness.space import levels_of
+from lorimer.records import Record
 
 SEEN, UNSEEN = "seen", "unseen"
 
@@ -17,7 +19,7 @@ class Row(Record):
     passed: int
 
 
-def rows(checkpoint: str, episodes: Sequence[Episode], seen: Collection[str]) -> list[Row]:
+def rows(checkpoint: str, episodes: Sequence[Played], seen: Collection[str]) -> list[Row]:
     played = Counter(episode.harness for episode in episodes)
     passed = Counter(episode.harness for episode in episodes if episode.passed)
     return [
@@ -28,7 +30,7 @@ def rows(checkpoint: str, episodes: Sequence[Episode], seen: Collection[str]) ->
     ]
 
 
-def sides(episodes: Sequence[Episode], seen: Collection[str]) -> dict[str, list[Episode]]:
+def sides(episodes: Sequence[Played], seen: Collection[str]) -> dict[str, list[Played]]:
     """Episodes under seen and under unseen harnesses. A side without any is left out."""
     both = {
         side: [episode for episode in episodes if (episode.harness in seen) == (side == SEEN)]
@@ -37,7 +39,16 @@ def sides(episodes: Sequence[Episode], seen: Collection[str]) -> dict[str, list[
     return {side: own for side, own in both.items() if own}
 
 
-def headline(episodes: Sequence[Episode], seen: Collection[str]) -> dict[str, float]:
+def panels(harnesses: Iterable[str], seen: Collection[str]) -> dict[str, list[str]]:
+    """How results are shown: our seen harnesses, our unseen ones, then each black box by itself."""
+    named: dict[str, list[str]] = {f"{SEEN} harnesses": [], f"{UNSEEN} harnesses": []}
+    for name in sorted(harnesses):
+        side = SEEN if name in seen else UNSEEN
+        named.setdefault(f"{side} harnesses" if levels_of(name) else f"{name} ({side})", []).append(name)
+    return {title: own for title, own in named.items() if own}
+
+
+def headline(episodes: Sequence[Played], seen: Collection[str]) -> dict[str, float]:
     """Pass rates over all and by side, for a tracker or a pipeline's UI."""
     rates = {"pass@1": pass_rate(episodes).value}
     for side, own in sides(episodes, seen).items():

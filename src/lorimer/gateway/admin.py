@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from lorimer.gateway.api import Line, Switchboard, bearer_token, body_of, digest, json_response, refuse
-from lorimer.gateway.core import Gateway, Recording
+from lorimer.gateway.core import Gateway
 from lorimer.gateway.dialects.base import Fault, Json
 from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.recording import Recording
 from lorimer.memory import release_freed_memory
 from lorimer.records import Call, branches_opened, prompts_of
 

@@ -14,13 +14,13 @@ from aiohttp.http import HttpProcessingError
 
 from lorimer.errors import LorimerError
 from lorimer.gateway.budget import BudgetSpent
-from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.dialects.base import Exchange, Fault, Json
 from lorimer.gateway.dialects.bodies import BodyReader
 from lorimer.gateway.dialects.chat import Chat
 from lorimer.gateway.dialects.fields import BadRequest, Memo
 from lorimer.gateway.dialects.messages import Messages
 from lorimer.gateway.dialects.responses import Responses
+from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.template import TemplateRefusal
 
 _LARGEST_BODY = 32 << 20

@@ -1,22 +1,22 @@
-"""Recording an episode's model calls.
+"""Recording an episode's model calls, token for token.
 
 The invariant: a token is trained in exactly the context in which it was sampled, once. So sampled
 ids are never decoded and encoded again. A call whose messages extend an earlier call reuses that
-call's ids and tokenises only what is new; any other call opens a branch. A request that was made
-before gets the reply that it got then.
+call's ids and tokenises only what is new; any other call opens a branch.
 """
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Engine, Generation, Sampling
 from lorimer.errors import InfrastructureError
-from lorimer.gateway.budget import Budget, Meter
-from lorimer.gateway.conversation import Message, Reply, Request
-from lorimer.gateway.history import History, Place
+from lorimer.gateway.budget import Budget
+from lorimer.gateway.conversation import Reply, Request
+from lorimer.gateway.history import Place
+from lorimer.gateway.recording import USUAL_CHARACTERS_A_TOKEN, Author, ContextFull, Recording, name_calls
 from lorimer.gateway.replies import END_THINK
 from lorimer.gateway.stops import cut_at_stop, length_through
 from lorimer.gateway.template import ChatTemplate
@@ -28,25 +28,8 @@ from lorimer.seeds import derive_seed
 _PLACEHOLDER_LOGPROB = -9999.0
 # Text this much longer than the context is refused without being tokenised.
 _MOST_CHARACTERS_A_TOKEN = 32
-_USUAL_CHARACTERS_A_TOKEN = 4
 # Longer text is tokenised on another thread, so that other episodes go on meanwhile.
 _QUICK_CHARACTERS = 8000
-
-# Writes replies in the policy's place, for a demonstration.
-Author = Callable[[Request], Awaitable[Message]]
-
-
-class ContextFull(Exception):
-    """The conversation leaves no room for a reply. That is the policy's doing, so it is scored."""
-
-    def __init__(self, tokens: int, limit: int, request: Request) -> None:
-        super().__init__(f"the prompt takes {tokens} tokens, but an episode's context holds {limit}")
-        self.tokens, self.limit = tokens, limit
-        self.has_replies = any(message.role == "assistant" for message in request.messages)
-
-
-class EpisodeEnded(Exception):
-    """The episode ended before the reply was ready."""
 
 
 @dataclass(frozen=True)
@@ -68,48 +51,23 @@ class Gateway:
 
     def open_episode(
         self, seed: int, budget: Budget | None = None, author: Author | None = None
-    ) -> "Recording":
-        return Recording(self, seed, budget or self.budget, author)
+    ) -> Recording:
+        return _TokenRecording(self, seed, budget or self.budget, author)
 
 
-class Recording:
+class _TokenRecording(Recording):
     """One episode's calls, as a tree."""
 
     def __init__(self, gateway: Gateway, seed: int, budget: Budget, author: Author | None) -> None:
-        self.meter = Meter(budget)
+        super().__init__(budget, gateway.reply_tokens)
         self._gateway = gateway
         self._seed = seed
         self._author = author
-        self._history = History()
         self._turns = Turns()
-        self._replies: dict[Hashable, asyncio.Task[Reply]] = {}
-        self._has_ended = False
 
     @property
     def calls(self) -> list[Call]:
         return self._turns.calls()
-
-    @property
-    def transcript(self) -> list[Message]:
-        """Each message once, in the order of the calls that first carried it."""
-        return self._history.transcript
-
-    async def complete(self, request: Request) -> Reply:
-        """The policy's next message. A caller that gives up and asks again waits for the same one."""
-        if self._has_ended:
-            raise EpisodeEnded
-        place = self._history.locate(request.messages, request.tools)
-        cap = min(request.max_tokens or self._gateway.reply_tokens, self._gateway.reply_tokens)
-        key = (hash(place.origin), hash(place.keys), cap, request.stop, request.max_tool_calls)
-        if key not in self._replies:
-            self._replies[key] = asyncio.create_task(self._answer(request, place, cap))
-            self._replies[key].add_done_callback(lambda task: self._forget_failure(key, task))
-        reply = self._replies[key]
-        if not reply.done():
-            await asyncio.wait([reply])  # unlike awaiting the task, this does not cancel it with the caller
-        if reply.cancelled():
-            raise EpisodeEnded
-        return reply.result()
 
     async def count_tokens(self, request: Request) -> int:
         place = self._history.locate(request.messages, request.tools)
@@ -117,17 +75,6 @@ class Recording:
             return len(self._turns.through(place.parent)) + len(await self._tokenise(request, place))
         except ContextFull as full:
             return full.tokens
-
-    def end(self) -> None:
-        """Replies that are still being sampled had no part in the outcome, so they are not recorded."""
-        self._has_ended = True
-        for reply in self._replies.values():
-            reply.cancel()
-        self._replies.clear()
-
-    def _forget_failure(self, key: Hashable, task: "asyncio.Task[Reply]") -> None:
-        if task.cancelled() or task.exception():
-            self._replies.pop(key, None)
 
     async def _answer(self, request: Request, place: Place, cap: int) -> Reply:
         gateway, template = self._gateway, self._gateway.template
@@ -151,8 +98,7 @@ class Recording:
             generation.tokens,
             template.replies.read(text, request.tools, request.max_tool_calls),
         )
-        for rank, call in enumerate(message.calls):
-            call.id = f"call{derive_seed(seed, rank):016x}"  # no punctuation, which some harnesses drop
+        name_calls(message, seed)
         message.call_index = self._turns.add(place.parent, added, generation)
         self._history.add(place, message)
         self.meter.tokens += len(tokens)
@@ -180,7 +126,7 @@ class Recording:
         characters = sum(len(one.content) + len(str(one.calls)) for one in place.rest)
         characters += len(place.origin) if isinstance(place.origin, bytes) else 0
         if characters > max(limit, _QUICK_CHARACTERS) * _MOST_CHARACTERS_A_TOKEN:
-            raise ContextFull(max(characters // _USUAL_CHARACTERS_A_TOKEN, limit + 1), limit, request)
+            raise ContextFull(max(characters // USUAL_CHARACTERS_A_TOKEN, limit + 1), limit, request)
 
         def tokenise() -> list[int]:
             if place.parent is None:

@@ -38,6 +38,7 @@ class OutsideModel:
 
     config: EndpointConfig
     section: str
+    temperature: float = 1.0
 
     async def ask(self, request: Request, retries: int = _RETRIES) -> Answer:
         import anthropic
@@ -62,13 +63,19 @@ class OutsideModel:
         """Never None: the clients would fall back on the user's key for their own makers' servers."""
         name = self.config.api_key_env
         if name and not os.environ.get(name):
-            raise InputError(f"{self.section}.api_key_env: the environment variable {name} is not set")
+            raise InputError(f"{self.section}: the key's environment variable {name} is not set")
         return os.environ[name] if name else "none"
+
+    def _sampling(self, request: Request, stop_field: str) -> _Json:
+        """Defaults are left unsaid, because some models refuse these fields."""
+        fields: _Json = {} if self.temperature == 1 else {"temperature": self.temperature}
+        return {"extra_body": fields | ({stop_field: list(request.stop)} if request.stop else {})}
 
     async def _ask_openai(self, request: Request, connection: _Json) -> Answer:
         from openai import AsyncOpenAI
 
-        asked: _Json = {"messages": [_for_openai(message) for message in _answered(request.messages)]}
+        asked = self._sampling(request, "stop")
+        asked["messages"] = [_for_openai(message) for message in _answered(request.messages)]
         if request.tools:
             asked["tools"] = [
                 {"type": "function", "function": _described(tool, "parameters")} for tool in request.tools
@@ -98,7 +105,8 @@ class OutsideModel:
 
         messages = list(_answered(request.messages))
         leading = next((at for at, one in enumerate(messages) if one.role != "system"), 0)
-        asked: _Json = {"messages": [_for_anthropic(message) for message in messages[leading:]]}
+        asked = self._sampling(request, "stop_sequences")
+        asked["messages"] = [_for_anthropic(message) for message in messages[leading:]]
         if leading:
             asked["system"] = "\n".join(message.content for message in messages[:leading])
         if request.tools:

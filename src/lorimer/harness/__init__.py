@@ -1,1 +1,1 @@
-"""The white-box harness: one agent loop varied along five factors."""
+"""Harnesses: our own agent loop, varied along factors, and recipes for other people's."""

@@ -1,13 +1,15 @@
 """The agent loop. It runs beside the gateway and sends only commands into the sandbox."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from lorimer.gateway.conversation import Message, Purpose, Tool
-from lorimer.harness import factors
-from lorimer.harness.space import Harness
+from lorimer.harness.fields import fill_in
+from lorimer.harness.observations import observe
 from lorimer.harness.tools import Shell, Toolbox, write_command
+from lorimer.harness.traits import Traits
+
+_GO_ON = "Go on."
 
 
 class Speaker(Protocol):
@@ -18,28 +20,31 @@ class Speaker(Protocol):
     ) -> Message: ...
 
 
+def opening(traits: Traits, instruction: str) -> list[Message]:
+    system = "\n".join(filter(None, [traits.system_prompt, traits.system_note]))
+    return [Message("system", system), Message("user", fill_in(traits.task, {"task": instruction}))]
+
+
 class Agent:
     """One episode. Plans, checks and summaries are model calls too, but do not count as turns."""
 
-    def __init__(self, harness: Harness, toolbox: Toolbox, speaker: Speaker, shell: Shell) -> None:
+    def __init__(self, traits: Traits, toolbox: Toolbox, speaker: Speaker, shell: Shell) -> None:
         self.transcript: list[Message] = []
         self.compactions = 0
         self._toolbox = toolbox
         self._speaker = speaker
         self._shell = shell
-        self._observe = factors.OBSERVATIONS[harness.observation]
-        self._context = factors.CONTEXT_RULES[harness.context]
-        self._workflow = factors.WORKFLOWS[harness.workflow]
-        self._system = f"{factors.SYSTEM_PROMPTS[harness.system_prompt]} {self._context.notice}".strip()
+        self._traits = traits
         self._opening: list[Message] = []
         self._summary: list[Message] = []
         self._turns: list[list[Message]] = []
 
     async def run(self, instruction: str, max_turns: int) -> str:
         """Work on the task, and say how that ended."""
-        self._add(self._opening, Message("system", self._system), Message("user", instruction))
-        if self._workflow.plans:
-            await self._ask(self._opening, factors.PLAN_REQUEST, "plan")
+        traits = self._traits
+        self._add(self._opening, *opening(traits, instruction))
+        if traits.plan_request:
+            await self._ask(self._opening, traits.plan_request, "plan")
         for step in range(1, max_turns + 1):
             turn: list[Message] = []
             self._turns.append(turn)
@@ -48,23 +53,23 @@ class Agent:
                 return "finished"
             call = reply.calls[0]
             result = await self._toolbox.execute(call, self._shell)
-            observation = self._observe(call.name, replace(result, output=result.output.rstrip()), step)
-            self._add(turn, Message("tool", observation, answers=call.id))
+            self._add(turn, Message("tool", observe(traits, call.name, result, step), answers=call.id))
             if step < max_turns:
-                if self._workflow.check_every and step % self._workflow.check_every == 0:
-                    await self._ask(turn, factors.CHECK_REQUEST, "check")
+                if traits.check_every and step % traits.check_every == 0:
+                    await self._ask(turn, traits.check_request, "check")
                 await self._compact()
         return "out of turns"
 
     async def _compact(self) -> None:
-        kept = self._context.kept_turns
-        if kept is None or len(self._turns) < kept + factors.COMPACT_EVERY:
+        kept = self._traits.kept_turns
+        if kept is None or len(self._turns) < kept + self._traits.compact_every:
             return
         self._turns.append([])
-        self._add(self._turns[-1], Message("user", factors.SUMMARY_REQUEST))
+        self._add(self._turns[-1], Message("user", self._traits.summary_request))
         summary = (await self._speak(self._turns[-1], "summary")).content
-        if path := self._context.summary_file:
-            await self._shell(write_command(path, summary))
+        if path := self._traits.summary_file:
+            # Appended, because the model no longer sees its earlier summaries when it writes this one.
+            await self._shell(write_command(path, summary, ">>" if self.compactions else ">"))
             note = f"Your notes on earlier turns are in {path}."
         else:
             note = f"Earlier turns: {summary}"
@@ -76,7 +81,7 @@ class Agent:
     async def _ask(self, place: list[Message], request: str, purpose: Purpose) -> None:
         self._add(place, Message("user", request))
         await self._speak(place, purpose)
-        self._add(place, Message("user", factors.GO_ON))
+        self._add(place, Message("user", _GO_ON))
 
     async def _speak(self, place: list[Message], purpose: Purpose) -> Message:
         history = [*self._opening, *self._summary, *(message for turn in self._turns for message in turn)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorimer.errors import InputError
 from lorimer.harness.recipe import STOCK, Recipe, read_recipe
-from lorimer.harness.space import Harness
+from lorimer.harness.space import Space, levels_of, name_for
 
 _BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
 
@@ -27,16 +27,13 @@ class HarnessSpec:
         source, _, profile = text.strip().lower().partition(":")
         if source in _BUILT_IN:
             return cls(source, profile or STOCK)
-        try:
-            return cls(Harness.parse(text).name)
-        except InputError as error:
-            nearest = get_close_matches(source, _BUILT_IN, n=1)
-            others = (
-                f"did you mean {nearest[0]}?"
-                if nearest
-                else f"others are {', '.join(_BUILT_IN)} and .toml recipe files"
-            )
-            raise InputError(f"{error}; {others}") from error
+        if levels := levels_of(text):
+            return cls(name_for(levels))
+        guess = "".join(f"did you mean {name}? " for name in get_close_matches(source, _BUILT_IN, n=1))
+        raise InputError(
+            f"unknown harness {text!r}: {guess}There are {', '.join(_BUILT_IN)}, .toml recipe files, "
+            f"and names like S0T1O2C0W1, with one level of each factor ({Space().listing()})"
+        )
 
     def __str__(self) -> str:
         return self.source if self.profile == STOCK else f"{self.source}:{self.profile}"

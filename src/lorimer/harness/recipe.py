@@ -1,21 +1,13 @@
 """A recipe says how to install and start a black-box harness. docs/harnesses.md has the format."""
 
-import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-)
+from pydantic import AfterValidator, Field, PositiveInt, ValidationError, field_validator
 
 from lorimer.errors import InputError
+from lorimer.harness.fields import Table, checked, with_variables
 from lorimer.store.locations import read_file
 from lorimer.text import decode, parse_toml, suggest
 from lorimer.validation import explain_value, first_problem
@@ -25,16 +17,6 @@ VARIABLES = (
     *("GATEWAY_URL", "EPISODE_KEY", "TASK_FILE", "HARNESS_DIR", "HARNESS_HOME"),
     *("CONTEXT_TOKENS", "REPLY_TOKENS", "COMMAND_MS"),
 )
-_PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
-
-
-def _checked(pattern: str, problem: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.S):
-            raise ValueError(f"{text[:60]!r} {problem}")
-        return text
-
-    return AfterValidator(check)
 
 
 def _inside_home(name: str) -> str:
@@ -44,22 +26,12 @@ def _inside_home(name: str) -> str:
     return name
 
 
-def _known_variables(text: str) -> str:
-    if unknown := [name for name in _PLACEHOLDER.findall(text) if name not in VARIABLES]:
-        raise ValueError(f"unknown variable {unknown[0]}; choose from {', '.join(VARIABLES)}")
-    return text
+_Package = Annotated[str, checked(r"[^-\s\x00][^\x00]*", "is not a package")]
+_Name = Annotated[str, checked(r"[A-Za-z_]\w*", "is not a variable's name")]
+_Value = Annotated[str, checked(r"[^\x00]*", "holds a NUL"), with_variables(VARIABLES)]
 
 
-_Package = Annotated[str, _checked(r"[^-\s\x00][^\x00]*", "is not a package")]
-_Name = Annotated[str, _checked(r"[A-Za-z_]\w*", "is not a variable's name")]
-_Value = Annotated[str, _checked(r"[^\x00]*", "holds a NUL"), AfterValidator(_known_variables)]
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-class Install(_Table):
+class Install(Table):
     conda: list[_Package] = Field(default_factory=list)
     npm: list[_Package] = Field(default_factory=list)
     pip: list[_Package] = Field(default_factory=list)
@@ -69,11 +41,11 @@ class Install(_Table):
         return [*self.conda, *self.npm, *self.pip]
 
 
-class Recipe(_Table):
+class Recipe(Table):
     """One profile of a recipe file."""
 
     format: Literal[1] = 1
-    command: Annotated[str, _checked(r"\s*[^\s\x00][^\x00]*", "is not a command")]
+    command: Annotated[str, checked(r"\s*[^\s\x00][^\x00]*", "is not a command")]
     install: Install = Install()
     env: dict[_Name, _Value] = Field(default_factory=dict)
     files: dict[Annotated[str, AfterValidator(_inside_home)], str] = Field(default_factory=dict)
@@ -110,11 +82,6 @@ def read_recipe(path: str, profile: str) -> Recipe:
     except ValidationError as error:
         key, first = first_problem(error)
         raise InputError(f"{path}: {key}: {_explain(first)}") from error
-
-
-def fill_in(text: str, variables: Mapping[str, str]) -> str:
-    """Any other `${...}` stays, because a file may be a script."""
-    return _PLACEHOLDER.sub(lambda found: variables.get(found[1], found[0]), text)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

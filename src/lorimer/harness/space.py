@@ -1,40 +1,106 @@
-"""The 243 white-box harnesses, and the paper's choice among them."""
+"""The white-box harnesses: each is one level of every factor, named like S0T1O2C0W1.
+
+A user's factor is off at level 0, and a name leaves it out there. So a name means the same harness
+in every space.
+"""
 
 import re
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from pydantic import Field
 
 from lorimer.errors import InputError
+from lorimer.harness.factors import ADDITIVE, LEVELS, TITLES, Level
+from lorimer.harness.traits import Traits
+from lorimer.records import Record
 
-FACTORS = "STOCW"
+# The levels that each factor takes.
+Factors = Mapping[str, Sequence[int]]
+_LEVEL = re.compile(r"([A-Z])([0-9]{1,3})")
 
 
-@dataclass(frozen=True, order=True)
-class Harness:
-    """A level from 0 to 2 for each factor, named like S0T1O2C0W1."""
+@cache
+def levels_of(name: str) -> Mapping[str, int]:
+    """Empty for what is not the name of a white-box harness."""
+    text = name.strip().upper()
+    found = _LEVEL.findall(text)
+    levels = {factor: int(level) for factor, level in found}
+    is_whole = "".join(map("".join, found)) == text and len(levels) == len(found)
+    return levels if is_whole and levels.keys() >= TITLES.keys() else {}
 
-    system_prompt: int
-    tools: int
-    observation: int
-    context: int
-    workflow: int
+
+def name_for(levels: Mapping[str, int]) -> str:
+    added = sorted(factor for factor, level in levels.items() if level and factor not in TITLES)
+    return "".join(f"{factor}{levels.get(factor, 0)}" for factor in (*TITLES, *added))
+
+
+def split_level(text: str) -> tuple[str, int] | None:
+    found = _LEVEL.fullmatch(text.strip().upper())
+    return (found[1], int(found[2])) if found else None
+
+
+def distance(first: str, second: str) -> float:
+    """How many factors differ. A black box is further from everything than any two of ours are."""
+    one, other = levels_of(first), levels_of(second)
+    if not (one and other):
+        return 0 if first == second else float("inf")
+    return sum(one.get(factor, 0) != other.get(factor, 0) for factor in {*one, *other})
+
+
+class Space(Record):
+    """The paper's 243 harnesses, widened by a user's levels and factors."""
+
+    added: dict[str, Level] = Field(default_factory=dict)
+    added_titles: dict[str, str] = Field(default_factory=dict)
 
     @property
-    def name(self) -> str:
-        return "".join(f"{factor}{level}" for factor, level in zip(FACTORS, astuple(self), strict=True))
+    def levels(self) -> dict[str, Level]:
+        off = {f"{name[0]}0": Level(about="off") for name in self.added}
+        return off | LEVELS | self.added
 
-    @classmethod
-    def parse(cls, name: str) -> "Harness":
-        levels = re.fullmatch("".join(f"{factor}([0-2])" for factor in FACTORS), name.strip().upper())
-        if levels is None:
-            raise InputError(
-                f"unknown harness {name!r}: a name gives each of S, T, O, C and W a level "
-                "of 0, 1 or 2, like S0T1O2C0W1"
-            )
-        return cls(*map(int, levels.groups()))
+    @property
+    def factors(self) -> dict[str, list[int]]:
+        letters = [*TITLES, *sorted({name[0] for name in self.added} - TITLES.keys())]
+        return {one: sorted(int(name[1:]) for name in self.levels if name[0] == one) for one in letters}
+
+    def title(self, factor: str) -> str:
+        return (self.added_titles | TITLES).get(factor, factor)
+
+    def listing(self) -> str:
+        return ", ".join(" ".join(f"{one}{at}" for at in own) for one, own in self.factors.items())
+
+    def check(self, name: str) -> None:
+        known = self.levels
+        if unknown := [
+            one for factor, at in levels_of(name).items() if (one := f"{factor}{at}") not in known
+        ]:
+            raise InputError(f"unknown level {unknown[0]} in {name}; the levels are {self.listing()}")
+
+    def narrowed(self, wanted: Sequence[str]) -> dict[str, list[int]]:
+        """A factor that `wanted` mentions takes those levels only."""
+        chosen: dict[str, set[int]] = {}
+        for text in wanted:
+            level = split_level(text)
+            if level is None or level[1] not in self.factors.get(level[0], ()):
+                raise InputError(f"unknown level {text!r}; the levels are {self.listing()}")
+            chosen.setdefault(level[0], set()).add(level[1])
+        return self.factors | {factor: sorted(own) for factor, own in chosen.items()}
+
+    def traits(self, name: str) -> Traits:
+        self.check(name)
+        merged: dict[str, Any] = {}
+        for factor, at in levels_of(name).items():
+            for key, value in self.levels[f"{factor}{at}"].traits.items():
+                if key in ADDITIVE and key in merged:
+                    value = merged[key] + value if isinstance(value, list) else f"{merged[key]}\n{value}"
+                merged[key] = value
+        return Traits.model_validate(merged)
 
 
 def _names(rows: str) -> tuple[str, ...]:
-    return tuple(Harness(*map(int, row)).name for row in rows.split())
+    return tuple(name_for(dict(zip(TITLES, map(int, row), strict=True))) for row in rows.split())
 
 
 # From Harness Scaling (arXiv 2610.29458). The first is an orthogonal array of strength 2.

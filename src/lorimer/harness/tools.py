@@ -1,10 +1,11 @@
-"""The T factor: the same four tools under original, aliased or opaque names."""
+"""A white-box harness's tools, under original, aliased or opaque names."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from shlex import quote
 
 from lorimer.gateway.conversation import Tool, ToolCall, text_schema
+from lorimer.harness.traits import ExtraTool, Traits
 from lorimer.sandbox.base import CommandResult
 from lorimer.seeds import rng_for
 
@@ -17,10 +18,9 @@ printf %s "${text/"$old"/"$new"}" > "$path"
 """
 
 
-def write_command(path: str, text: str) -> str:
-    return (
-        f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")" && printf "%s\\n" {quote(text)} > "$path"'
-    )
+def write_command(path: str, text: str, redirect: str = ">") -> str:
+    folder = f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")"'
+    return f'{folder} && printf "%s\\n" {quote(text)} {redirect} "$path"'
 
 
 def _edit_command(path: str, old: str, new: str) -> str:
@@ -45,28 +45,40 @@ _ABILITIES = (
     _Ability(("read", "view", "show", "open"), "show file", ("path",), lambda path: f"cat -- {quote(path)}"),
     _Ability(("write", "save", "put", "store"), "save file", ("path", "text"), write_command),
     _Ability(("edit", "replace", "patch", "swap"), "change file", ("path", "old", "new"), _edit_command),
-)
-_DISTRACTORS = (
     _Ability(("wait", "pause", "idle"), "do nothing"),
     _Ability(("ping", "status", "health"), "check link"),
 )
+_BY_KIND = {ability.names[0]: ability for ability in _ABILITIES}
+RESERVED_NAMES = {name for ability in _ABILITIES for name in ability.names}
+
+
+def _ability_of(tool: ExtraTool) -> _Ability:
+    def command(*arguments: str) -> str:
+        variables = (f"{name}={quote(value)}" for name, value in zip(tool.parameters, arguments, strict=True))
+        return "\n".join([*variables, tool.command or ""])
+
+    return _Ability((tool.name,), tool.description, tuple(tool.parameters), command if tool.command else None)
 
 
 class Toolbox:
     """`variant` picks among the aliases and opaque ids, so that a model cannot learn one set by heart."""
 
-    def __init__(self, level: int, variant: int) -> None:
-        rng = rng_for("tools", level, variant)
-        abilities = _ABILITIES if level == 0 else _ABILITIES + _DISTRACTORS
-        if level == 0:
-            names = [ability.names[0] for ability in abilities]
-        elif level == 1:
-            names = [rng.choice(ability.names[1:]) for ability in abilities]
-        else:
-            letter = rng.choice("fkqtx")
-            names = [f"{letter}{number}" for number in rng.sample(range(10), len(abilities))]
+    def __init__(self, traits: Traits, variant: int) -> None:
+        rng = rng_for("tools", traits.tool_style, variant)
+        abilities = [*(_BY_KIND[kind] for kind in traits.tools), *map(_ability_of, traits.extra_tools)]
+        taken = {*traits.tool_names.values(), *(tool.name for tool in traits.extra_tools)}
+        names = [ability.names[0] for ability in abilities]
+        if traits.tool_style == "aliases":
+            aliases = ([name for name in one.names[1:] if name not in taken] for one in abilities)
+            names = [rng.choice(own or [name]) for name, own in zip(names, aliases, strict=True)]
+        elif traits.tool_style == "opaque":
+            letter, numbers = rng.choice("fkqtx"), range(max(len(abilities) + len(taken), 10))
+            ids = [name for number in numbers if (name := f"{letter}{number}") not in taken]
+            names = rng.sample(ids, len(abilities))
+        for kind, name in traits.tool_names.items():
+            names[traits.tools.index(kind)] = name
         self._abilities = dict(zip(names, abilities, strict=True))
-        self.shell_name = names[0]
+        self.shell_name = names[traits.tools.index("bash")]
         self.tools = tuple(
             Tool(name, ability.description, text_schema(*ability.parameters), ability.example)
             for name, ability in self._abilities.items()

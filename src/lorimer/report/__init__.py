@@ -1,1 +1,1 @@
-"""What a run shows its user: summary.json, report.html and the closing table."""
+"""report.html: one module works out each section, and one template draws it."""

@@ -1,53 +1,169 @@
-"""report.html: one file, with no scripts and nothing to fetch."""
+"""report.html: one file with nothing to fetch. The answer and the charts need no script."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lorimer.config import BUILTIN
 from lorimer.config_file import flatten
-from lorimer.report import charts, sections
-from lorimer.report.results import compare, percent, points
+from lorimer.evaluation.analysis import analyse
+from lorimer.evaluation.effects import factor_effects
+from lorimer.evaluation.scored import Evaluation, Scored
+from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.similarity import similarity
+from lorimer.harness.space import levels_of
+from lorimer.report import charts, wording
+from lorimer.report.answer import Answer, answer_from
+from lorimer.report.costs import cost_of, costs_of
+from lorimer.report.episodes import Shelf, sampled_episodes
+from lorimer.report.heat import heat_rows
+from lorimer.report.packing import pack
+from lorimer.report.rounds import Round, choice_rows, rejections, rounds_of
 from lorimer.stages import outputs
-from lorimer.stages.assignments import trained_harnesses
 from lorimer.stages.run import Run
+from lorimer.store.base import Store
+from lorimer.store.documents import load
 from lorimer.tasks.families.content import numbers, vocabulary
-from lorimer.text import counted
+from lorimer.text import counted, listed
+
+# With the page around them, these stay under 10 MB.
+_HEAT_BYTES, _CHOICES_BYTES, _EPISODES_BYTES = 1_500_000, 3_500_000, 3_500_000
+_MOST_CHECKPOINTS_SHOWN, _MOST_BATCHES_SHOWN = 4, 16
+_SCRIPTS = ("common", "episodes", "heat", "map", "choices", "start")
 
 
 def render_report(run: Run) -> str:
     """From whatever has finished, so it works on a run that is still going."""
-    environment = Environment(
-        loader=PackageLoader("lorimer.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters.update(percent=percent, points=points, counted=counted)
-    config, scores = run.config, run.scores()
-    split = run.split() if run.ledger.is_done(run.graph.tasks) else None
-    results = compare(scores, run.seen_harnesses)
-    rounds = sections.rounds(run)
-    steps = [step for one in rounds for step in one.steps]
-    return environment.get_template("report.html.jinja").render(
-        config=config,
+    config, models, rounds = run.config, run.scored(), rounds_of(run)
+    answer, choices = answer_from(models), choice_rows(run, rounds)
+    waiting = [step.key for step in run.graph.steps[:-1] if not run.ledger.is_done(step)]
+    training = [sheet for one in rounds for sheet in one.sheets]
+    return _render(
+        "run.html.jinja",
+        **_scores(models, answer, k=1),
+        **_episodes(
+            run.store,
+            _shelves(run, models, answer, rounds),
+            [*training, *(one.sheet for one in models.values())],
+        ),
+        model=config.model,
+        limits=config.episode,
         settings=flatten(config.model_dump()),
-        is_builtin=config.tasks == BUILTIN,
-        is_finished=run.ledger.is_done(run.graph.steps[-2]),
-        goal=run.file.goal,
-        earlier=run.file.earlier,
-        split=split,
-        results=results,
-        score_chart=charts.score_chart(results),
-        reward_chart=charts.reward_chart([[step.reward for step in one.steps] for one in rounds]),
-        families=sections.by_family(scores, split.held_out if split else []),
-        harnesses=sections.by_harness(scores, run.seen_harnesses),
-        trained_harnesses=trained_harnesses(run, config.rounds),
-        recipes=list(run.file.recipes),
-        has_white_box=len(run.file.recipes) < len(config.harness.train + config.harness.held_out),
+        config=config,
+        file=run.file,
+        next_step=waiting[0] if waiting else None,
+        split=run.split() if run.ledger.is_done(run.graph.tasks) else None,
+        held_out_content=vocabulary("held-out") + numbers("held-out") if config.tasks == BUILTIN else None,
         rounds=rounds,
-        compactions=sum(step.compactions for step in steps),
-        dropped=sum(batch.dropped for batch in scores.values()),
-        examples=sections.examples(scores, results.start, split.held_out if split else []),
-        held_out_words=vocabulary("held-out"),
-        held_out_numbers=numbers("held-out"),
+        reward_chart=charts.reward_chart([one.rewards for one in rounds]),
+        rejections=rejections(rounds),
+        choices=pack(choices, _CHOICES_BYTES),
+        choice_count=len(choices),
+        costs=costs_of(run, rounds, (one.sheet for one in models.values())),
     )
 
 
 def write_report(run: Run) -> None:
-    run.store.write(outputs.REPORT, render_report(run).encode(errors="replace"))
+    _write(run.store, render_report(run))
+
+
+def write_evaluation_report(store: Store) -> None:
+    """In a folder that `lorimer eval --out` has filled."""
+    evaluation = load(store, outputs.EVALUATION, Evaluation)
+    models, sheet = {evaluation.checkpoint: evaluation}, evaluation.sheet
+    page = _render(
+        "evaluation.html.jinja",
+        **_scores(models, answer_from(models), evaluation.k),
+        **_episodes(store, [Shelf(evaluation.checkpoint, outputs.EPISODES, sheet, True)], [sheet]),
+        model=evaluation.model,
+        limits=evaluation.episode,
+        settings=flatten(evaluation.model_dump(include={"model", "seed", "episode", "sandbox"})),
+        skipped=evaluation.skipped,
+        costs=[cost_of("evaluation", [sheet])],
+    )
+    _write(store, page)
+
+
+def _scores(models: Mapping[str, Scored], answer: Answer | None, k: int) -> dict[str, Any]:
+    if answer is None:
+        return {"answer": None}
+    last, alike = models[answer.last], similarity(list(models.values()))
+    rows = heat_rows(models, [name for panel in answer.panels for name in panel.harnesses])
+    white = [one for model in models.values() for one in model.sheet.episodes if levels_of(one.harness)]
+    return {
+        "answer": answer,
+        "space": last.space,
+        "analysis": analyse(last, k),
+        "effects_before": factor_effects(models[answer.start].sheet.episodes, last.space)
+        if answer.start != answer.last
+        else [],
+        "never_compacted": bool(white) and not any(one.compactions for one in white),
+        "score_chart": charts.score_chart(answer),
+        "alike": alike,
+        "map": alike and charts.similarity_map(alike, answer),
+        "heat": pack(rows, _HEAT_BYTES),
+        "heat_tasks": len(rows),
+    }
+
+
+def _episodes(store: Store, shelves: Sequence[Shelf], sheets: Sequence[Sheet]) -> dict[str, Any]:
+    return {
+        "episodes": pack(sampled_episodes(store, shelves), _EPISODES_BYTES),
+        "episode_count": sum(len(sheet.episodes) for sheet in sheets),
+        "shelves": [shelf.title for shelf in shelves],
+    }
+
+
+def _shelves(
+    run: Run, models: Mapping[str, Scored], answer: Answer | None, rounds: Sequence[Round]
+) -> list[Shelf]:
+    wanted = (
+        list(dict.fromkeys([answer.last, answer.start, *models]))[:_MOST_CHECKPOINTS_SHOWN] if answer else []
+    )
+    keys = {one.name: one.scored_by / outputs.EPISODES for one in run.graph.checkpoints}
+    steps = [(one.number, at, sheet) for one in rounds for at, sheet in enumerate(one.sheets, 1)]
+    return [
+        *(
+            Shelf(name, keys[name], models[name].sheet, True)
+            for name in reversed(list(models))
+            if name in wanted
+        ),
+        *(
+            Shelf(f"training, round {number}, step {at}", run.batch_key(number, at), sheet, False)
+            for number, at, sheet in steps[:: -(math.ceil(len(steps) / _MOST_BATCHES_SHOWN) or 1)]
+        ),
+    ]
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("lorimer.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    words = (
+        wording.percent,
+        wording.points,
+        wording.mean,
+        wording.duration,
+        wording.verdict,
+        wording.reliability,
+    )
+    environment.filters |= {function.__name__: function for function in (*words, counted, listed)}
+    environment.filters["number"] = "{:,}".format
+    environment.tests["reliable"] = wording.is_reliable
+    folder = files("lorimer.report") / "scripts"
+    script = "\n".join((folder / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template(template).render(script=script, script_digest=digest, **values)
+
+
+def _write(store: Store, page: str) -> None:
+    store.write(outputs.REPORT, page.encode(errors="replace"))

@@ -8,10 +8,11 @@ from pathlib import Path
 from lorimer.errors import HarnessError, HarnessTooLarge, InfrastructureError, LorimerError
 from lorimer.gateway.api import Line
 from lorimer.gateway.budget import BudgetSpent
-from lorimer.gateway.core import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.dialects.base import Fault
+from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
+from lorimer.harness.fields import fill_in
 from lorimer.harness.install import installed
-from lorimer.harness.recipe import Recipe, fill_in
+from lorimer.harness.recipe import Recipe
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import GUEST_HOME, PROGRAMS_MOUNT, Guest, Sandbox
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from lorimer.concurrency import all_of
 from lorimer.errors import InfrastructureError, LorimerError, NothingScored, Unplayable
-from lorimer.records import Batch, Episode
+from lorimer.records import Batch, Episode, Lost
 from lorimer.redaction import redact
 from lorimer.rollout.episode import Assignment, Player
 
@@ -23,6 +23,7 @@ async def collect(
     started = time.monotonic()
     slots = asyncio.Semaphore(concurrency)
     failures: list[LorimerError] = []
+    lost: list[Lost] = []
 
     async def play(assignment: Assignment) -> Episode | None:
         async with slots:
@@ -33,6 +34,8 @@ async def collect(
                     break
                 except (InfrastructureError, Unplayable) as error:
                     failures.append(error)
+            else:
+                lost.append(Lost(task=assignment.name, harness=assignment.harness))
         on_each()
         return episode
 
@@ -41,10 +44,9 @@ async def collect(
     scored = [[episode for episode in group if episode is not None] for group in outcomes]
     if failures and not any(scored):
         raise NothingScored(f"every episode failed; the last one because {failures[-1]}")
-    dropped = sum(map(len, groups)) - sum(map(len, scored))
     return Batch(
         groups=[group for group in scored if group],
-        last_failure=redact(str(failures[-1])) if dropped else None,
-        dropped=dropped,
+        last_failure=redact(str(failures[-1])) if lost else None,
+        lost=lost,
         seconds=time.monotonic() - started,
     )

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from lorimer.gateway.core import Author, Gateway
-from lorimer.harness.space import Harness
+from lorimer.gateway.core import Gateway
+from lorimer.gateway.recording import Author, Recording
+from lorimer.gateway.relay import Relay
+from lorimer.harness.space import Space
 from lorimer.harness.tools import Toolbox
-from lorimer.records import Call, Episode
+from lorimer.records import Episode, Spending
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.outcome import Outcome, joined
 from lorimer.rollout.room import Room
@@ -40,19 +42,20 @@ Demonstrator = Callable[[Assignment, Manners], Author]
 
 @dataclass(frozen=True)
 class Player:
-    gateway: Gateway
+    gateway: Gateway | Relay
     sandboxes: Sandboxes
     max_turns: int
     command_seconds: float
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
     demonstrator: Demonstrator | None = None
     room: Room = field(default_factory=Room)
+    space: Space = field(default_factory=Space)
 
     async def play(self, assignment: Assignment) -> Episode:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
         box = self.black_boxes.get(assignment.harness)
         play = self._black_box if box else self._white_box
-        played: list[tuple[Outcome, list[Call]]] = []
+        played: list[tuple[Outcome, Recording]] = []
 
         async def act(step: Step) -> None:
             seed = derive_seed(assignment.seed, step.name) if played else assignment.seed
@@ -61,7 +64,8 @@ class Player:
 
         async with self.sandboxes.open(assignment.task, box.recipe if box else None) as sandbox:
             verdict = await through_steps(assignment.task, sandbox, act, self.room.commands)
-        outcome, calls = joined(played)
+        outcome, calls = joined([(outcome, recording.calls) for outcome, recording in played])
+        counts = [recording.relayed for _, recording in played if recording.relayed]
         return Episode(
             task=assignment.name,
             harness=assignment.harness,
@@ -71,11 +75,12 @@ class Player:
             compactions=outcome.compactions,
             calls=calls,
             transcript=outcome.utterances(),
+            relayed=sum(counts, Spending()) if counts else None,
         )
 
-    async def _white_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, list[Call]]:
-        task, harness, budget = assignment.task, Harness.parse(assignment.harness), self.gateway.budget
-        toolbox = Toolbox(harness.tools, assignment.tool_variant)
+    async def _white_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, Recording]:
+        task, traits, budget = assignment.task, self.space.traits(assignment.harness), self.gateway.budget
+        toolbox = Toolbox(traits, assignment.tool_variant)
         author = self._author(assignment, Manners(toolbox.shell_name))
         recording = self.gateway.open_episode(assignment.seed, replace(budget, seconds=None), author)
         shell = TimedShell(
@@ -83,13 +88,13 @@ class Player:
         )
         try:
             outcome = await play_white_box(
-                harness, toolbox, recording, shell, task.instruction, self.max_turns
+                traits, toolbox, recording, shell, task.instruction, self.max_turns
             )
         finally:
             recording.end()
-        return outcome, recording.calls
+        return outcome, recording
 
-    async def _black_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, list[Call]]:
+    async def _black_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, Recording]:
         """Its turns cannot be told from its other calls, so `max_turns` counts them all."""
         task, box, gateway = assignment.task, self.black_boxes[assignment.harness], self.gateway
         budget = replace(
@@ -106,7 +111,7 @@ class Player:
         }
         async with self.room.for_harness(box.recipe.memory_mb) as has_started:
             outcome = await box.play(sandbox, recording, task.instruction, limits, has_started)
-        return outcome, recording.calls
+        return outcome, recording
 
     def _author(self, assignment: Assignment, manners: Manners) -> Author | None:
         return self.demonstrator(assignment, manners) if self.demonstrator else None

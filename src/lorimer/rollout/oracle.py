@@ -4,8 +4,8 @@ from collections import deque
 
 from lorimer.errors import InputError
 from lorimer.gateway.conversation import Message, Request, ToolCall
-from lorimer.gateway.core import Author
 from lorimer.gateway.formats.base import named
+from lorimer.gateway.recording import Author
 from lorimer.rollout.episode import Assignment, Manners
 from lorimer.tasks.builtin import oracle_steps, settings_of
 from lorimer.tasks.harbor import Task

@@ -35,7 +35,7 @@ def joined(steps: Sequence[tuple[Outcome, list[Call]]]) -> tuple[Outcome, list[C
     (first, calls), *later = steps
     transcript = first.transcript
     for outcome, own in later:
-        start = len(calls)
+        start = len(calls) or sum(one.call_index is not None for one in transcript)
         calls = calls + [
             one if one.parent is None else one.model_copy(update={"parent": one.parent + start})
             for one in own

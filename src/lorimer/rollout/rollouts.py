@@ -3,13 +3,17 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from lorimer.config import EpisodeConfig, SandboxConfig
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.core import Gateway
-from lorimer.harness import factors
+from lorimer.gateway.relay import Ask, Relay
+from lorimer.harness.agent import opening
+from lorimer.harness.space import Space, name_for
 from lorimer.harness.tools import Toolbox
+from lorimer.harness.traits import Traits
 from lorimer.model.thread import run_beside_model
 from lorimer.records import Batch
 from lorimer.rollout.black_box import BlackBox
@@ -23,14 +27,23 @@ from lorimer.tasks.harbor import Task
 
 
 @dataclass(frozen=True)
+class Outsider:
+    """A model behind a chat API, whose tokenizer we do not have."""
+
+    ask: Ask
+    longest_context: None = None
+
+
+@dataclass(frozen=True)
 class Rollouts:
     """`elsewhere` makes sandboxes that are not on this machine."""
 
-    sampler: Sampler
+    sampler: Sampler | Outsider
     episode: EpisodeConfig
     sandbox: SandboxConfig
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
     elsewhere: Callable[[], Sandboxes] | None = None
+    space: Space = field(default_factory=Space)
 
     @property
     def context_tokens(self) -> int:
@@ -67,25 +80,45 @@ class Rollouts:
             run_beside_model(try_each())
 
     def why_too_long(self, task: Task) -> str | None:
-        """Judged under the wordiest white-box harness."""
-        system = Message("system", max(factors.SYSTEM_PROMPTS, key=len))
+        if isinstance(self.sampler, Outsider):
+            return None
+        traits = self._wordiest
         length = len(
-            self.sampler.template.opening([system, Message("user", task.instruction)], Toolbox(2, 0).tools)
+            self.sampler.template.opening(opening(traits, task.instruction), Toolbox(traits, 0).tools)
         )
         if length < self.context_tokens:
             return None
         return f"its prompt takes {length} tokens, but an episode's context holds {self.context_tokens}"
 
+    @cached_property
+    def _wordiest(self) -> Traits:
+        def length(factor: str, level: int) -> int:
+            traits = self.space.traits(name_for({factor: level}))
+            return len(str((opening(traits, ""), Toolbox(traits, 0).tools)))
+
+        longest = {one: max(own, key=partial(length, one)) for one, own in self.space.factors.items()}
+        return self.space.traits(name_for(longest))
+
     @asynccontextmanager
     async def _player(self, demonstrator: Demonstrator | None) -> AsyncIterator[Player]:
-        limits, sampler = self.episode, self.sampler
-        async with sampler.engine(limits) as engine:
+        async with self._gateway() as gateway:
             yield Player(
-                Gateway.within(limits, engine, sampler.template, sampler.longest_context),
+                gateway,
                 self.elsewhere() if self.elsewhere else LocalSandboxes(self.sandbox),
-                limits.max_turns,
+                self.episode.max_turns,
                 self.sandbox.command_seconds,
                 self.black_boxes,
                 demonstrator,
                 Room(is_elsewhere=bool(self.elsewhere)),
+                self.space,
             )
+
+    @asynccontextmanager
+    async def _gateway(self) -> AsyncIterator[Gateway | Relay]:
+        limits, sampler = self.episode, self.sampler
+        if isinstance(sampler, Outsider):
+            budget = Budget(limits.max_calls, limits.max_tokens, limits.max_seconds)
+            yield Relay(sampler.ask, limits.reply_tokens, limits.context_tokens, budget)
+        else:
+            async with sampler.engine(limits) as engine:
+                yield Gateway.within(limits, engine, sampler.template, sampler.longest_context)

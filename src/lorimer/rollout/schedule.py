@@ -1,5 +1,6 @@
-"""Which task meets which harness, and when."""
+"""Orders in which tasks and harnesses come round."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -9,12 +10,19 @@ from lorimer.records import PoolTask
 from lorimer.seeds import rng_for
 
 T = TypeVar("T")
+H = TypeVar("H")
 
 
 def laps(items: Sequence[T], *seed: object) -> Iterator[T]:
     """Every item once, in a random order, again and again: no item is a lap ahead of another."""
     for lap in count():
         yield from rng_for(*seed, lap).sample(items, len(items))
+
+
+def crossed(tasks: Sequence[T], harnesses: Sequence[H]) -> Iterator[tuple[T, H]]:
+    """Both go round in turn, and a task meets every harness before it meets one again."""
+    period = math.lcm(len(tasks), len(harnesses))
+    return ((tasks[at % len(tasks)], harnesses[(at + at // period) % len(harnesses)]) for at in count())
 
 
 def task_laps(tasks: Sequence[PoolTask], *seed: object) -> Iterator[PoolTask]:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from lorimer.config import EndpointConfig
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.core import Author
 from lorimer.gateway.outside import OutsideModel
+from lorimer.gateway.recording import Author
 from lorimer.rollout.episode import Assignment, Manners
 
 

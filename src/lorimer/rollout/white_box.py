@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool
-from lorimer.gateway.core import ContextFull, Recording
+from lorimer.gateway.recording import ContextFull, Recording
 from lorimer.harness.agent import Agent
-from lorimer.harness.space import Harness
 from lorimer.harness.tools import Toolbox
+from lorimer.harness.traits import Traits
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import CommandResult, Sandbox
 
 
 async def play_white_box(
-    harness: Harness,
+    traits: Traits,
     toolbox: Toolbox,
     recording: Recording,
     shell: "TimedShell",
@@ -25,7 +25,7 @@ async def play_white_box(
         request = Request(list(messages), tuple(tools), max_tool_calls=1, purpose=purpose)
         return (await recording.complete(request)).message
 
-    agent = Agent(harness, toolbox, speak, shell)
+    agent = Agent(traits, toolbox, speak, shell)
     try:
         ending = await agent.run(instruction, max_turns)
     except ContextFull:

@@ -1,71 +1,113 @@
 """A run's episodes, laid out from its seed so that a resumed run plays the same ones."""
 
+import math
+import statistics
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, product
 
+from lorimer.harness.space import levels_of
 from lorimer.records import PoolTask
 from lorimer.rollout.episode import Assignment
-from lorimer.rollout.schedule import laps, task_laps
+from lorimer.rollout.locality import Rota, needs_of
+from lorimer.rollout.schedule import crossed, laps, task_laps
 from lorimer.seeds import derive_seed
 from lorimer.stages.run import Run
 
+# Batches older than this many half-lives are not read.
+_HALF_LIVES = 5
+
 
 def training_groups(
-    run: Run, pool: Sequence[PoolTask], size: int, purpose: str, skip: int = 0, skip_harnesses: int = 0
+    run: Run, pool: Sequence[PoolTask], size: int, purpose: str
 ) -> Iterator[list[Assignment]]:
-    """Endless groups. Each has one task, one harness, and tool names of its own."""
+    """Endless groups for demonstrations and probes, under one training harness after another."""
     seed = run.config.seed
-    harnesses = islice(laps(run.config.harness.train, seed, "harnesses"), skip_harnesses, None)
-    pairs = enumerate(zip(task_laps(pool, seed, purpose), harnesses, strict=False))
-    for index, (entry, harness) in islice(pairs, skip, None):
-        task, variant = run.task(entry), derive_seed(seed, purpose, index)
-        yield [Assignment(entry.name, task, harness, variant, derive_seed(variant, k)) for k in range(size)]
+    pairs = zip(task_laps(pool, seed, purpose), laps(run.harnesses.train, seed, "harnesses"), strict=False)
+    for index, (entry, harness) in enumerate(pairs):
+        yield _group(run, entry, harness, size, derive_seed(seed, purpose, index))
 
 
 def step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
-    """Harnesses go on in turn from round to round, so that a short round does not starve any."""
-    train = run.config.train
-    groups = training_groups(
-        run,
-        run.pool(number),
-        train.group_size,
-        f"round {number}" + (f" of generation {run.generation}" if run.generation else ""),
-        skip=(step - 1) * train.tasks_per_step,
-        skip_harnesses=(number - 1) * train.steps * train.tasks_per_step,
-    )
-    return list(islice(groups, train.tasks_per_step))
-
-
-def trained_harnesses(run: Run, rounds: int) -> list[str]:
-    """Those used by the end of that many rounds: all of `harness.train`, unless the run is very short."""
-    config = run.config
-    groups = max(rounds * config.train.steps * config.train.tasks_per_step, config.warm_start.demonstrations)
-    used = set(islice(laps(config.harness.train, config.seed, "harnesses"), groups))
-    return [name for name in config.harness.train if name in used]
+    """Tasks stay for a block of successive steps, with another harness at each."""
+    seed, train, rota = run.config.seed, run.config.train, _rota(run)
+    purpose = f"round {number}" + (f" of generation {run.generation}" if run.generation else "")
+    block, place = divmod(step - 1, rota.length)
+    tasks = islice(task_laps(run.pool(number), seed, purpose), block * train.tasks_per_step, None)
+    needs = _needs(run, number, block * rota.length) if rota.adaptive_share else None
+    return [
+        _group(
+            run,
+            entry,
+            rota.harnesses_of(draw, needs)[place],
+            train.group_size,
+            derive_seed(seed, purpose, draw, place),
+        )
+        for draw, entry in zip(_draws(run, number, block), tasks, strict=False)
+    ]
 
 
 def evaluation_groups(run: Run) -> list[list[Assignment]]:
     """The same for every checkpoint, down to the random numbers, so that differences are the model's."""
-    config = run.config
-    held_out = run.split().held_out
-    tasks = {entry.name: run.task(entry) for entry in held_out}
+    config, held_out = run.config, run.split().held_out
+    episodes = max(config.evaluation.episodes, len(held_out) if run.file.goal == "evaluate" else 0)
+    entries = list(islice(task_laps(held_out, config.seed), min(episodes, len(held_out))))
+    tasks = {entry.name: run.task(entry) for entry in entries}
     groups = []
-    first = trained_harnesses(run, 1) if run.file.goal == "train" else config.harness.train
-    for side in filter(None, (first, config.harness.held_out)):
-        if run.file.goal == "evaluate":
-            wanted = _crossed(held_out, side, config.evaluation.episodes)
-        else:
-            pairs = zip(task_laps(held_out, config.seed), laps(side, config.seed, "evaluation"), strict=False)
-            wanted = list(islice(pairs, config.evaluation.episodes))
-        for index, (entry, harness) in enumerate(wanted):
+    for side in evaluated_sides(run):
+        # An order for each side, or a seen harness would always share its tasks with the same unseen one.
+        order = list(islice(task_laps(entries, config.seed, *side), len(entries)))
+        harnesses = list(islice(laps(side, config.seed, "evaluation"), len(side)))
+        for index, (entry, harness) in enumerate(islice(crossed(order, harnesses), episodes)):
             seed = derive_seed(config.seed, harness, index)
             groups.append([Assignment(entry.name, tasks[entry.name], harness, derive_seed(harness), seed)])
     return sorted(groups, key=lambda group: group[0].harness)  # neighbours share a prompt in the cache
 
 
-def _crossed(
-    tasks: Sequence[PoolTask], harnesses: Sequence[str], episodes: int
-) -> list[tuple[PoolTask, str]]:
-    """Every task is played, and meets every harness before it meets one again."""
-    places = (divmod(index, len(tasks)) for index in range(max(episodes, len(tasks))))
-    return [(tasks[at], harnesses[(at + lap) % len(harnesses)]) for lap, at in places]
+def evaluated_sides(run: Run) -> list[list[str]]:
+    """Sets of harnesses that each get `evaluation.episodes`. A black box is a set of its own."""
+    seen = _surely_trained(run) if run.file.goal == "train" else run.harnesses.train
+    both = (seen, run.harnesses.held_out)
+    white = [[name for name in side if levels_of(name)] for side in both]
+    return [*filter(None, white), *([name] for side in both for name in side if not levels_of(name))]
+
+
+def _surely_trained(run: Run) -> list[str]:
+    """By the end of the first round: all training harnesses, unless it is short or they are many."""
+    config, rota = run.config, _rota(run)
+    demonstrations = config.warm_start.demonstrations if run.graph.warm_start else 0
+    used = set(islice(laps(rota.harnesses, config.seed, "harnesses"), demonstrations))
+    for start in range(0, config.train.steps, rota.length):
+        for draw in _draws(run, 1, start // rota.length):
+            if not rota.is_adaptive(draw):
+                used.update(rota.harnesses_of(draw)[: config.train.steps - start])
+    return [name for name in rota.harnesses if name in used]
+
+
+def _group(run: Run, entry: PoolTask, harness: str, size: int, variant: int) -> list[Assignment]:
+    """One task under one harness, with tool names of its own."""
+    task = run.task(entry)
+    return [Assignment(entry.name, task, harness, variant, derive_seed(variant, at)) for at in range(size)]
+
+
+def _rota(run: Run) -> Rota:
+    wanted, seed = run.config.harness, derive_seed(run.config.seed, run.generation)
+    return Rota(run.harnesses.train, wanted.per_task, wanted.assignment, wanted.adaptive_share, seed)
+
+
+def _draws(run: Run, number: int, block: int) -> range:
+    """Their numbers go on from round to round, so that a short round does not starve any harness."""
+    train = run.config.train
+    first = ((number - 1) * math.ceil(train.steps / _rota(run).length) + block) * train.tasks_per_step
+    return range(first, first + train.tasks_per_step)
+
+
+def _needs(run: Run, number: int, steps_done: int) -> dict[str, float]:
+    """From the batches before a block, so that all its steps agree on the anchors."""
+    steps, half_life = run.config.train.steps, run.config.curriculum.half_life_steps
+    earlier = list(product(range(1, number + 1), range(1, steps + 1)))[: (number - 1) * steps + steps_done]
+    sheets = (run.sheet(run.batch_key(*at)) for at in earlier[-math.ceil(_HALF_LIVES * half_life) :])
+    signals = [
+        [(group[0].harness, statistics.pstdev(one.reward for one in group)) for group in sheet.groups]
+        for sheet in sheets
+    ]
+    return needs_of(run.harnesses.train, signals, half_life)

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from lorimer.config import BUILTIN, Config, HarnessConfig
 from lorimer.config_file import LoadedConfig, flatten
 from lorimer.errors import InputError
-from lorimer.harness.names import HarnessSpec, load_recipes, name_of
-from lorimer.harness.recipe import Recipe
+from lorimer.harness.names import HarnessSpec, name_of
+from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.stages.model_card import read_card
 from lorimer.stages.names import Goal
@@ -39,7 +39,7 @@ _MAY_CHANGE = (
     ),
 )
 # Compared by content, so that moving a folder does not make another run.
-_BY_FINGERPRINT = ("model", "tasks")
+_BY_FINGERPRINT = ("model", "tasks", "harness.space")
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,9 @@ def check_claim(loaded: LoadedConfig, store: Store, goal: Goal = "train") -> Cla
     places = {
         "model": config.model if is_on_hub else absolute(config.model),
         "tasks": BUILTIN if config.tasks == BUILTIN else absolute(config.tasks),
-        "harness": HarnessConfig(
-            train=list(map(name_of, config.harness.train)),
-            held_out=list(map(name_of, config.harness.held_out)),
-        ),
+        "harness": _without_folders(config.harness),
     }
-    recipes, settled = _recipes(loaded), config.model_copy(update=places)
+    roster, settled = _roster(loaded), config.model_copy(update=places)
     try:
         # A series may have moved on since this run began.
         earlier = before.file.earlier if before and _has_work(before) else earlier_run(settled, store)
@@ -93,7 +90,7 @@ def check_claim(loaded: LoadedConfig, store: Store, goal: Goal = "train") -> Cla
         model_fingerprint=fingerprint(folder),
         model_revision=folder.name if is_on_hub and model == config.model else None,
         tasks_fingerprint=tasks_fingerprint,
-        recipes=recipes,
+        harnesses=roster,
         goal=goal,
         earlier=earlier,
         seen_before=card.seen_harnesses if (card := read_card(folder)) else [],
@@ -109,7 +106,7 @@ def _compared(file: RunFile, model_folder: Path, store: Store) -> Claim:
         raise InputError(
             f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
         )
-    kept = {"id": before.file.id, "recipes": before.file.recipes}
+    kept = {"id": before.file.id, "harnesses": before.harnesses}
     return Claim(file.model_copy(update=kept), model_folder, resumes=True)
 
 
@@ -126,17 +123,22 @@ def _has_work(run: Run) -> bool:
     return any(map(run.ledger.is_done, run.graph.steps))
 
 
-def _recipes(loaded: LoadedConfig) -> dict[str, Recipe]:
-    harness, warm_start = loaded.config.harness, loaded.config.warm_start
+def _without_folders(harness: HarnessConfig) -> HarnessConfig:
+    sides = harness.model_dump(include={"train", "held_out"}, exclude_none=True)
+    return harness.model_copy(update={side: list(map(name_of, names)) for side, names in sides.items()})
+
+
+def _roster(loaded: LoadedConfig) -> Roster:
+    warm_start = loaded.config.warm_start
     try:
-        recipes = load_recipes([*harness.train, *harness.held_out])
+        roster = roster_for(loaded.config)
     except InputError as error:
         raise loaded.mistake("harness", error) from error
     if warm_start.demonstrations and not warm_start.teacher.url:
-        for name in map(name_of, harness.train):
-            if name in recipes and not recipes[name].shell_tool:
+        for name in roster.train:
+            if name in roster.recipes and not roster.recipes[name].shell_tool:
                 raise loaded.mistake("harness", f"{name} needs a shell_tool, to demonstrate solutions with")
-    return recipes
+    return roster
 
 
 def fingerprint_tasks(path: Path) -> str:
@@ -157,11 +159,13 @@ def _differences(earlier: Run, new: RunFile) -> list[str]:
         differences.append(f"it started from other weights, those of {earlier.config.model}")
     if earlier.file.tasks_fingerprint != new.tasks_fingerprint:
         differences.append(f"it has other tasks, taken from {earlier.config.tasks}")
+    if earlier.harnesses.space != new.harnesses.space:
+        differences.append("it has other levels in harness.space")
     # Built-in recipes move on with Lorimer, and a run goes on with those that it began with.
     differences += [
         f"its recipe {name} was different"
-        for name, recipe in new.recipes.items()
-        if HarnessSpec.parse(name).is_file and earlier.file.recipes.get(name, recipe) != recipe
+        for name, recipe in new.harnesses.recipes.items()
+        if HarnessSpec.parse(name).is_file and earlier.harnesses.recipes.get(name, recipe) != recipe
     ]
     if earlier.store.names(f"round-{new.config.rounds + 1}"):
         differences.append(f"it has gone beyond round {new.config.rounds}")

@@ -1,6 +1,7 @@
 """The evaluate stage: a checkpoint on held-out tasks, under seen and unseen harnesses."""
 
 from lorimer.evaluation.scores import sides
+from lorimer.evaluation.sheet import Sheet
 from lorimer.stages import outputs
 from lorimer.stages.assignments import evaluation_groups
 from lorimer.stages.graph import Checkpoint
@@ -20,12 +21,13 @@ def _score(bench: Workbench, checkpoint: Checkpoint) -> None:
     sampler = bench.sampler(bench.weights_key(checkpoint))
     with bench.progress.phase(f"evaluating {checkpoint.name}", "evaluation", len(groups)) as advance:
         batch = bench.rollouts(sampler).play(groups, advance)
-        bench.run.save(checkpoint.scored_by / outputs.EPISODES, batch)
+        bench.run.save_batch(checkpoint.scored_by / outputs.EPISODES, batch)
+        sheet = Sheet.of(batch)
         if bench.tracker:
-            bench.tracker.log_checkpoint(checkpoint, batch)
+            bench.tracker.log_checkpoint(checkpoint, sheet)
     results = [
         f"{sum(episode.passed for episode in own)} of {len(own)} under {side} harnesses"
-        for side, own in sides(batch.episodes, bench.run.seen_harnesses).items()
+        for side, own in sides(sheet.episodes, bench.run.seen_harnesses).items()
     ]
     bench.progress.say(f"{checkpoint.name}: passed {', '.join(results)}")
     if batch.dropped:

@@ -4,6 +4,8 @@ from collections import Counter
 
 from lorimer.config import BUILTIN
 from lorimer.progress import Work
+from lorimer.report.page import write_report
+from lorimer.stages.assignments import evaluated_sides
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
 from lorimer.stages.prepare import prepare, probe
@@ -31,6 +33,8 @@ def run_pipeline(bench: Workbench) -> None:
         if goal == "train":
             _rollout_and_train(bench, number)
             evaluate(bench, number)
+            if number < bench.run.graph.rounds:
+                write_report(bench.run)
     publish(bench)
 
 
@@ -51,7 +55,7 @@ def _rollout_and_train(bench: Workbench, number: int) -> None:
                 sampler = bench.sampler(learner.share_weights(is_wanted=True))
             else:
                 sampler = InProcess(learner.policy)
-            run.save(run.batch_key(number, ahead), play_share(bench, number, ahead, sampler))
+            run.save_batch(run.batch_key(number, ahead), play_share(bench, number, ahead, sampler))
         learner.learn()
     finish_rollout(bench, number)
     learner.finish()
@@ -69,7 +73,7 @@ def _work_left(run: Run) -> Counter[Work]:
     if graph.rounds and not is_done(graph.probes):
         work["probe"] += seeds * config.curriculum.probes
     unscored = sum(one.scored_by in graph.steps and not is_done(one.scored_by) for one in graph.checkpoints)
-    work["evaluation"] += unscored * config.evaluation.episodes * (2 if config.harness.held_out else 1)
+    work["evaluation"] += unscored * config.evaluation.episodes * len(evaluated_sides(run))
     for number in range(1, graph.rounds + 1):
         if not is_done(graph.step("synthesis", number)):
             work.update({"gate": seeds // 2, "probe": seeds // 2 * config.curriculum.probes})

@@ -3,7 +3,10 @@
 from pathlib import Path
 
 from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.harness.space import Space
 from lorimer.records import Document
+from lorimer.stages.graph import Checkpoint
+from lorimer.stages.run import Run
 from lorimer.store.documents import find
 from lorimer.store.folder import FolderStore
 
@@ -15,6 +18,21 @@ class ModelCard(Document):
     seen_harnesses: list[str]
     episode: EpisodeConfig
     sandbox: SandboxConfig
+    space: Space
+
+
+def card_of(run: Run, checkpoint: Checkpoint) -> ModelCard:
+    rounds = run.graph.checkpoints.index(checkpoint) - run.graph.checkpoints.index(
+        run.graph.checkpoint_after(0)
+    )
+    trained = run.trained_harnesses(rounds) if checkpoint.made_by else []
+    return ModelCard(
+        checkpoint=checkpoint.name,
+        seen_harnesses=list(dict.fromkeys([*trained, *run.file.seen_before])),
+        episode=run.config.episode,
+        sandbox=run.config.sandbox,
+        space=run.harnesses.space,
+    )
 
 
 def read_card(folder: Path) -> ModelCard | None:

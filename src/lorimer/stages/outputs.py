@@ -1,16 +1,19 @@
 """The documents that stages write for each other, and their names."""
 
+import re
+
 from pydantic import Field
 
 from lorimer.config import Config
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.scores import Row
-from lorimer.harness.recipe import Recipe
+from lorimer.harness.roster import Roster
 from lorimer.records import Document, PassRate, PoolTask, Record, SkippedTask, Spending
 from lorimer.stages.names import Goal
 
 RUN_FILE = "run.json"
+EVALUATION = "evaluation.json"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 MODEL = "model"
@@ -22,10 +25,17 @@ PLAN = "plan.json"
 POOL = "pool.json"
 EPISODES = "episodes.json"
 DEMONSTRATIONS = "demonstrations.json"
+SCORES = "scores.json"
+DIFFS = "diffs.json"
 
 
 def batch_name(step: int) -> str:
     return f"batch-{step:04}.json"
+
+
+def sheet_key(batch_key: str) -> str:
+    """Each file of episodes has its scores beside it."""
+    return re.sub(r"[a-z]+(-\d+)?\.json$", r"scores\1.json", batch_key)
 
 
 def update_name(step: int) -> str:
@@ -41,14 +51,14 @@ class Earlier(Record):
 
 
 class RunFile(Document):
-    """What makes a folder one particular run. Its recipes are kept here, so they cannot change under it."""
+    """What makes a folder one particular run."""
 
     id: str
     config: Config
     model_fingerprint: str
     model_revision: str | None
     tasks_fingerprint: str
-    recipes: dict[str, Recipe] = Field(default_factory=dict)
+    harnesses: Roster
     goal: Goal = "train"
     earlier: Earlier | None = None
     seen_before: list[str] = Field(default_factory=list)  # harnesses that the base model was trained under
@@ -88,6 +98,12 @@ class Pool(Document):
     rewrites: list[Rewrite] = Field(default_factory=list)
     pass_rates: dict[str, PassRate] = Field(default_factory=dict)
     spending: Spending = Spending()
+
+
+class Diffs(Document):
+    """Of each rewrite against its parent, by the parent's name."""
+
+    texts: dict[str, str]
 
 
 class Summary(Document):

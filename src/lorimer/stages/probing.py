@@ -6,7 +6,9 @@ from itertools import islice
 from lorimer.curriculum.pass_rates import added, measure
 from lorimer.curriculum.posterior import spread_probes
 from lorimer.errors import NothingScored
+from lorimer.evaluation.sheet import Sheet
 from lorimer.records import PassRate, PoolTask
+from lorimer.stages import outputs
 from lorimer.stages.assignments import training_groups
 from lorimer.stages.workbench import Workbench
 
@@ -19,7 +21,7 @@ def probe_tasks(
     Each wave spends half of what is left, where the waves before it leave the most doubt.
     """
     run, left = bench.run, bench.config.curriculum.probes
-    rates = dict(known)
+    rates, sheets = dict(known), []
     if not (left and new):
         return rates
     rollouts = bench.rollouts(
@@ -36,7 +38,8 @@ def probe_tasks(
             groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
             played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
             try:
-                measured = measure(rollouts.play(played, advance).episodes)
+                sheets.append(Sheet.of(rollouts.play(played, advance)))
+                measured = measure(sheets[-1].episodes)
             except NothingScored as error:
                 if not rates:
                     raise
@@ -45,4 +48,6 @@ def probe_tasks(
             rates = added(rates, measured)
             # A task that cannot be played would stay the most doubtful, and take every probe.
             pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
+    step = run.graph.step("synthesis", number) if number else run.graph.probes
+    run.save(step / outputs.SCORES, Sheet.joined(sheets))
     return rates

@@ -4,9 +4,7 @@ import shutil
 
 from lorimer.report.page import write_report
 from lorimer.stages import outputs
-from lorimer.stages.assignments import trained_harnesses
-from lorimer.stages.model_card import CARD_FILE, ModelCard
-from lorimer.stages.run import Run
+from lorimer.stages.model_card import CARD_FILE, card_of
 from lorimer.stages.series import make_latest
 from lorimer.stages.workbench import Workbench
 
@@ -26,7 +24,7 @@ def _publish(bench: Workbench) -> None:
     run, last = bench.run, bench.run.graph.checkpoints[-1]
     if run.file.goal == "train":
         run.store.copy(bench.weights_key(last), outputs.MODEL)
-        run.save(f"{outputs.MODEL}/{CARD_FILE}", _card(run))
+        run.save(f"{outputs.MODEL}/{CARD_FILE}", card_of(run, last))
     if run.graph.rounds:
         with run.store.new_folder(outputs.NEW_TASKS) as folder:
             for entry in run.candidates(run.graph.rounds):
@@ -35,13 +33,3 @@ def _publish(bench: Workbench) -> None:
     write_report(run)
     if bench.tracker:
         bench.tracker.publish(last)
-
-
-def _card(run: Run) -> ModelCard:
-    inherited = run.file.seen_before
-    return ModelCard(
-        checkpoint=run.graph.checkpoints[-1].name,
-        seen_harnesses=list(dict.fromkeys([*trained_harnesses(run, run.config.rounds), *inherited])),
-        episode=run.config.episode,
-        sandbox=run.config.sandbox,
-    )

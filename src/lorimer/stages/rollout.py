@@ -72,7 +72,7 @@ def _lead(bench: Workbench, number: int) -> None:
             for worker, part in keys.items():
                 peers.wait(process_name("rollout", worker), partial(_has_part, run, number, cue, part))
                 parts.append(run.load(part, Batch))
-            run.save(run.batch_key(number, at), Batch.joined(parts))
+            run.save_batch(run.batch_key(number, at), Batch.joined(parts))
             for part in keys.values():
                 run.store.remove(part)
     finally:
@@ -147,7 +147,7 @@ def play_share(
 def finish_rollout(bench: Workbench, number: int) -> None:
     """Training episodes refresh the pass rates at no cost."""
     run, step = bench.run, bench.run.graph.step("rollout", number)
-    batches = [measure(batch.episodes) for batch in run.batches(number)]
+    batches = [measure(sheet.episodes) for sheet in run.sheets(number)]
     rates = after_training(run.synthesized(number).pass_rates, batches, run.config.curriculum.half_life_steps)
     run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
     run.ledger.finish(step)

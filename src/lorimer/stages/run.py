@@ -7,7 +7,9 @@ from typing import TypeVar
 
 from lorimer.config import Config
 from lorimer.errors import InputError
+from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import Row, rows
+from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Document, PassRate, PoolTask, Update
 from lorimer.stages import outputs
 from lorimer.stages.graph import Graph
@@ -31,6 +33,7 @@ class Run:
         self.store = store
         self.file = load(store, outputs.RUN_FILE, outputs.RunFile)
         self.config = self.file.config
+        self.harnesses = self.file.harnesses
         self.graph = Graph(self.file)
         self.ledger = Ledger(store)
 
@@ -54,7 +57,7 @@ class Run:
 
     @property
     def seen_harnesses(self) -> list[str]:
-        return [*(self.config.harness.train if self.file.goal == "train" else ()), *self.file.seen_before]
+        return [*(self.harnesses.train if self.file.goal == "train" else ()), *self.file.seen_before]
 
     @property
     def labels(self) -> dict[str, str]:
@@ -65,7 +68,14 @@ class Run:
         return load(self.store, key, kind)
 
     def save(self, key: str, document: Document) -> None:
-        save(self.store, key, document, indent=None if isinstance(document, Batch) else 1)
+        save(self.store, key, document, indent=None if isinstance(document, Batch | Sheet) else 1)
+
+    def save_batch(self, key: str, batch: Batch) -> None:
+        self.save(outputs.sheet_key(key), Sheet.of(batch))
+        self.save(key, batch)
+
+    def sheet(self, batch_key: str) -> Sheet:
+        return self.load(outputs.sheet_key(batch_key), Sheet)
 
     def task(self, entry: PoolTask) -> Task:
         return load_task(self.store.folder(f"tasks/{entry.digest}"))
@@ -107,22 +117,42 @@ class Run:
             return 0
         return len(list(takewhile(self.store.exists, (self.batch_key(number, step) for step in count(1)))))
 
-    def batches(self, number: int) -> Iterator[Batch]:
-        return (self.load(self.batch_key(number, at + 1), Batch) for at in range(self.batch_count(number)))
+    def sheets(self, number: int) -> Iterator[Sheet]:
+        return (self.sheet(self.batch_key(number, at + 1)) for at in range(self.batch_count(number)))
+
+    def trained_harnesses(self, rounds: int) -> list[str]:
+        """Those that it has learnt under, in the warm start and that many rounds."""
+        sheets = [sheet for at in range(rounds) for sheet in self.sheets(at + 1)]
+        if (step := self.graph.warm_start) and self.ledger.is_done(step):
+            sheets.append(self.sheet(step / outputs.DEMONSTRATIONS))
+        used = {episode.harness for sheet in sheets for episode in sheet.episodes}
+        return [name for name in self.harnesses.train if name in used]
 
     def updates(self, step: Step) -> list[Update]:
         keys = (step / outputs.update_name(at) for at in count(1))
         found = takewhile(self.store.exists, keys) if self.ledger.has_begun(step) else ()
         return [self.load(key, Update) for key in found]
 
-    def scores(self) -> dict[str, Batch]:
+    def scores(self) -> dict[str, Sheet]:
         """Held-out episodes of each checkpoint that has been scored, in order."""
         return {
-            checkpoint.name: self.load(checkpoint.scored_by / outputs.EPISODES, Batch)
+            checkpoint.name: self.sheet(checkpoint.scored_by / outputs.EPISODES)
             for checkpoint in self.graph.checkpoints
             if self.ledger.is_done(checkpoint.scored_by)
         }
 
+    def scored(self) -> dict[str, Scored]:
+        sheets = self.scores()
+        tasks, seen, space = (
+            self.split().held_out if sheets else [],
+            self.seen_harnesses,
+            self.harnesses.space,
+        )
+        return {
+            name: Scored(checkpoint=name, sheet=sheet, tasks=tasks, seen=seen, space=space)
+            for name, sheet in sheets.items()
+        }
+
     def evaluations(self) -> list[Row]:
         seen = self.seen_harnesses
-        return [row for name, batch in self.scores().items() for row in rows(name, batch.episodes, seen)]
+        return [row for name, sheet in self.scores().items() for row in rows(name, sheet.episodes, seen)]

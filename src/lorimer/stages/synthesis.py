@@ -12,6 +12,7 @@ from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import commission
 from lorimer.synthesis.rewriting import Outcome, Workshop
 from lorimer.synthesis.writer import Order
+from lorimer.tasks.diff import diff_of
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.lineage import UNDO, lineage_of
 from lorimer.text import counted
@@ -27,16 +28,19 @@ def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
     plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
     pool = {entry.name: entry for entry in run.candidates(number - 1)}
     children: dict[str, PoolTask] = {}
+    diffs: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         outcomes, spending = _rewrite(bench, number, plan, Path(scratch))
         for outcome in outcomes:
             parent, draft = outcome.order.name, outcome.accepted
             if draft:
+                diffs[parent] = diff_of(outcome.order.task.folder, draft.folder)
                 children[parent] = bench.store_task(str(draft.name), draft.folder).model_copy(
                     update={"parent": parent}
                 )
             else:
                 bench.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
+    run.save(run.graph.step("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
     if outcomes:
         bench.progress.say(
             f"round {number}: synthesized {counted(len(children), 'task')} of {len(outcomes)} planned"

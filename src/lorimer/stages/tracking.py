@@ -28,6 +28,7 @@ from mlflow.exceptions import MlflowException
 from lorimer.config_file import flatten
 from lorimer.errors import LorimerError, first_line
 from lorimer.evaluation.scores import headline
+from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Update, branches_opened
 from lorimer.stages import outputs
 from lorimer.stages.claim import fixed_settings
@@ -72,7 +73,7 @@ class Tracker:
         with _explained(self._uri):
             self._log({f"train/{name}": value for name, value in metrics.items()}, step)
 
-    def log_checkpoint(self, checkpoint: Checkpoint, scores: Batch) -> None:
+    def log_checkpoint(self, checkpoint: Checkpoint, scores: Sheet) -> None:
         """Its metrics' step is its place among the checkpoints, from 0 for the base model."""
         run = self._run
         metrics = headline(scores.episodes, run.seen_harnesses)

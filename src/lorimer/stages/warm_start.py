@@ -38,7 +38,7 @@ def _imitate(bench: Workbench, step: Step) -> None:
             for _ in examples:
                 advance()
         trainer.close()
-        run.save(step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
+        run.save_batch(step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
         bench.keep_weights(policy, step / outputs.MODEL)
     bench.progress.say(f"warm start: learnt from {counted(len(passed), 'demonstration')}")
     if played.dropped:

@@ -20,9 +20,7 @@ from lorimer.stages.graph import Checkpoint
 from lorimer.stages.run import Run
 from lorimer.store.locations import absolute
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
-from lorimer.tasks.builtin import settings_of
-from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.harbor import load_task, task_digest
+from lorimer.tasks.entries import entry_for
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
@@ -106,13 +104,12 @@ class Workbench:
         from lorimer.rollout.black_box import BlackBox, install_black_boxes
         from lorimer.rollout.rollouts import Rollouts
 
-        recipes, config = self.run.file.recipes, self.config
+        roster, config = self.run.harnesses, self.config
         if self._site is None:
-            return Rollouts(
-                sampler, config.episode, config.sandbox, install_black_boxes(recipes, self.progress.say)
-            )
-        boxes = {name: BlackBox(name, recipe, None) for name, recipe in recipes.items()}
-        return Rollouts(sampler, config.episode, config.sandbox, boxes, self.sandboxes)
+            boxes = install_black_boxes(roster.recipes, self.progress.say)
+            return Rollouts(sampler, config.episode, config.sandbox, boxes, space=roster.space)
+        boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
+        return Rollouts(sampler, config.episode, config.sandbox, boxes, self.sandboxes, roster.space)
 
     def keep_weights(self, policy: "Policy", key: str) -> None:
         with self.run.store.new_folder(key) as folder:
@@ -148,11 +145,9 @@ class Workbench:
         return Pods(self._site, labels, self.config.sandbox, self.config.cluster, self.run.store)
 
     def store_task(self, name: str, folder: Path) -> PoolTask:
-        self.keep_task(digest := task_digest(folder), folder)
-        if settings := settings_of(load_task(folder)):
-            family = FAMILIES[settings.family]
-            return PoolTask(name=name, digest=digest, family=family.name, look_first=family.look_first)
-        return PoolTask(name=name, digest=digest)
+        entry = entry_for(name, folder)
+        self.keep_task(entry.digest, folder)
+        return entry
 
     def _folder(self, key: str) -> Path:
         if key != _BASE:

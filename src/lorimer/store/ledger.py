@@ -5,6 +5,7 @@ and the hashes of its inputs, recorded there, still match.
 """
 
 import hashlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ class Step:
 class Manifest(Document):
     inputs: dict[str, str]
     digest: str = ""  # of the inputs and of the step's own documents
+    seconds: float = 0.0  # of a step that was done in one go
 
 
 class Ledger:
@@ -41,11 +43,16 @@ class Ledger:
     def has_begun(self, step: Step) -> bool:
         return self._matches(step, _STARTED)
 
+    def seconds(self, step: Step) -> float:
+        manifest = find(self._store, step / _MANIFEST, Manifest)
+        return manifest.seconds if manifest else 0.0
+
     def once(self, step: Step, work: Callable[[], None]) -> None:
         if not self.is_done(step):
             self.begin(step)
+            started = time.monotonic()
             work()
-            self.finish(step)
+            self.finish(step, time.monotonic() - started)
 
     def check_inputs(self, step: Step) -> None:
         for earlier in step.inputs:
@@ -60,12 +67,13 @@ class Ledger:
             save(self._store, step / _STARTED, Manifest(inputs=self._inputs(step)))
         self._store.remove(step / _MANIFEST)
 
-    def finish(self, step: Step) -> None:
+    def finish(self, step: Step, seconds: float = 0.0) -> None:
         digest = hashlib.sha256()
         for name in self._store.names(step.key):
             if name.endswith(".json") and name != _MANIFEST:
                 digest.update(self._store.read(step / name))
-        save(self._store, step / _MANIFEST, Manifest(inputs=self._inputs(step), digest=digest.hexdigest()))
+        manifest = Manifest(inputs=self._inputs(step), digest=digest.hexdigest(), seconds=seconds)
+        save(self._store, step / _MANIFEST, manifest)
 
     def _matches(self, step: Step, name: str) -> bool:
         manifest = find(self._store, step / name, Manifest)

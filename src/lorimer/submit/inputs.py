@@ -17,14 +17,14 @@ _FOLDER = "inputs"
 
 
 def local_inputs(config: Config) -> list[str]:
-    recipes = [
-        spec.source
-        for spec in map(HarnessSpec.parse, config.harness.train + config.harness.held_out)
-        if spec.is_file
-    ]
+    recipes = [spec.source for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
     model = [config.model] if config.model.startswith(("/", ".", "~")) or Path(config.model).exists() else []
     tasks = [] if config.tasks == BUILTIN else [config.tasks]
-    return [location for location in (*model, *tasks, *recipes) if not is_remote(location)]
+    return [
+        location
+        for location in (*model, *tasks, *recipes, config.harness.space)
+        if location and not is_remote(location)
+    ]
 
 
 def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Config:
@@ -52,23 +52,24 @@ def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Co
                     shutil.copytree(folder, copy / name, symlinks=bool(name), dirs_exist_ok=True)
         return store.locate(key)
 
-    def send_recipe(spec: HarnessSpec) -> str:
-        if spec.source not in local:
-            return str(spec)
-        spec.recipe()
-        data = read_file(spec.source)
-        key = f"{_FOLDER}/recipe-{hashlib.sha256(data).hexdigest()[:20]}/{Path(spec.source).name}"
+    def send_file(path: str) -> str:
+        data = read_file(path)
+        key = f"{_FOLDER}/harness-{hashlib.sha256(data).hexdigest()[:20]}/{Path(path).name}"
         store.write(key, data)
-        return str(HarnessSpec(store.locate(key), spec.profile))
+        return store.locate(key)
+
+    def send_recipe(spec: HarnessSpec) -> str:
+        return str(HarnessSpec(send_file(spec.source), spec.profile) if spec.source in local else spec)
 
     if model:
         changes["model"] = send(f"{_FOLDER}/model-{fingerprint(model)[:20]}", {"": model})
     if tasks:
         changes["tasks"] = send(tasks_key, find_tasks(tasks))
-    sides = config.harness.model_dump(exclude_unset=True)
-    changes["harness"] = config.harness.model_copy(
-        update={
-            side: [send_recipe(HarnessSpec.parse(name)) for name in names] for side, names in sides.items()
-        }
-    )
+    sides = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
+    sent: dict[str, object] = {
+        side: [send_recipe(HarnessSpec.parse(name)) for name in names] for side, names in sides.items()
+    }
+    if (space := config.harness.space) and space in local:
+        sent["space"] = send_file(space)
+    changes["harness"] = config.harness.model_copy(update=sent)
     return config.model_copy(update=changes)

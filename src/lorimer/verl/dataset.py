@@ -15,7 +15,7 @@ from lorimer.cli.tasks import gate
 from lorimer.config import SandboxConfig
 from lorimer.errors import InputError, LorimerError
 from lorimer.harness.names import HarnessSpec, load_recipes
-from lorimer.harness.space import TRAIN_HARNESSES
+from lorimer.harness.space import TRAIN_HARNESSES, Space
 from lorimer.progress import Progress
 from lorimer.tasks.harbor import Task, find_tasks, load_task
 from lorimer.text import counted
@@ -48,6 +48,8 @@ def _write(folder: Path, harness_names: Sequence[str], out: Path) -> None:
     if out.suffix != ".parquet":
         raise InputError(f"{out} must end in .parquet, by which veRL knows the format")
     harnesses = list(dict.fromkeys(map(_from_anywhere, harness_names)))
+    for harness in harnesses:
+        Space().check(harness.source)
     load_recipes(map(str, harnesses))  # a broken recipe is refused here, not on a GPU
     tasks = _usable_tasks(folder, LiveProgress())
     rows = [

@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 import orjson
 
 from lorimer.gateway.conversation import Reply, Request
-from lorimer.gateway.core import ContextFull
 from lorimer.gateway.dialects.fields import Fields, Memo
+from lorimer.gateway.recording import ContextFull
 
 Json = dict[str, Any]
 MODEL_NAME = "policy"

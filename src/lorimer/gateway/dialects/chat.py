@@ -5,7 +5,6 @@ import time
 import orjson
 
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
-from lorimer.gateway.core import ContextFull
 from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, new_id, openai_error
 from lorimer.gateway.dialects.fields import Fields, Memo
 from lorimer.gateway.dialects.openai_tools import (
@@ -15,6 +14,7 @@ from lorimer.gateway.dialects.openai_tools import (
     function_tool,
     max_tool_calls,
 )
+from lorimer.gateway.recording import ContextFull
 
 _ROLES: dict[str, Role] = {
     "system": "system",

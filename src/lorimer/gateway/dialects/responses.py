@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import groupby
 
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
-from lorimer.gateway.core import ContextFull
 from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, named_events, new_id, openai_error
 from lorimer.gateway.dialects.fields import Fields, Memo
 from lorimer.gateway.dialects.openai_tools import (
@@ -17,6 +16,7 @@ from lorimer.gateway.dialects.openai_tools import (
     max_tool_calls,
 )
 from lorimer.gateway.dialects.responses_events import item_events
+from lorimer.gateway.recording import ContextFull
 
 _NOT_STORED = "this server stores no responses; send the whole history as input"
 

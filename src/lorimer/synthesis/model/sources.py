@@ -10,8 +10,9 @@ from lorimer.config import Config, WriterConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.core import ContextFull, Gateway
+from lorimer.gateway.core import Gateway
 from lorimer.gateway.outside import Answer, OutsideModel, Refused
+from lorimer.gateway.recording import ContextFull
 from lorimer.seeds import derive_seed
 from lorimer.store.base import Store
 from lorimer.synthesis.model.calls import Ask, Caller

@@ -1,0 +1,167 @@
+"""A finished run of any size, written without a model. The report's tests use it too."""
+
+import random
+import string
+from pathlib import Path
+
+from lorimer.config import Config
+from lorimer.curriculum.actions import Action
+from lorimer.curriculum.plan import Choice
+from lorimer.harness.roster import roster_for
+from lorimer.harness.space import levels_of
+from lorimer.records import Batch, Call, Episode, Lost, PassRate, PoolTask, SkippedTask, Update, Utterance
+from lorimer.rollout.schedule import crossed
+from lorimer.stages import outputs
+from lorimer.stages.assignments import evaluated_sides
+from lorimer.stages.run import Run
+from lorimer.store.documents import save
+from lorimer.store.folder import FolderStore
+
+_TURNS = 4
+_TOKENS = range(50_000)
+
+
+def begin(folder: Path, config: Config) -> Run:
+    file = outputs.RunFile(
+        id="made-up",
+        config=config,
+        model_fingerprint="",
+        model_revision=None,
+        tasks_fingerprint="",
+        harnesses=roster_for(config),
+    )
+    save(store := FolderStore(str(folder)), outputs.RUN_FILE, file)
+    return Run(store)
+
+
+class MadeUp:
+    """The model gets better with each round, and opaque tool names hurt it. `mark` is in every text."""
+
+    def __init__(self, folder: Path, config: Config, mark: str = "") -> None:
+        self.run, self._mark, self._rng = begin(folder, config), mark, random.Random(config.seed)
+        self._words = ["".join(self._rng.choices(string.ascii_lowercase, k=7)) for _ in range(20_000)]
+        self._train = self._tasks("train", config.builtin.count)
+        self._held_out = self._tasks("held", config.builtin.held_out)
+        self._ease = {task.name: self._rng.uniform(-0.3, 0.3) for task in self._train + self._held_out}
+
+    def fill(self) -> Run:
+        run, graph = self.run, self.run.graph
+        skipped = [SkippedTask(name=f"broken{self._mark}", problems=[self._text(8)])]
+        split = outputs.Split(train=self._train, held_out=self._held_out, skipped=skipped)
+        run.ledger.once(graph.tasks, lambda: run.save(graph.tasks / outputs.SPLIT, split))
+        self._evaluate(0)
+        run.ledger.once(graph.probes, lambda: run.save(graph.probes / outputs.PASS_RATES, self._rates(0)))
+        for number in range(1, graph.rounds + 1):
+            for stage in (self._rewrite, self._train_round, self._evaluate):
+                stage(number)
+        return run
+
+    def _rewrite(self, number: int) -> None:
+        run, rates, action = self.run, self._rates(number - 1).tasks, Action("increase", "in_depth")
+        choices = [
+            Choice(
+                task=name,
+                action="keep" if at % 2 else "increase",
+                direction=None if at % 2 else "in_depth",
+                score=1,
+                pass_rate=rate.mean,
+                predicted_pass_rate=0.5,
+                added_skills=[],
+                reason=self._text(6),
+            )
+            for at, (name, rate) in enumerate(rates.items())
+        ]
+        rewrites = [
+            outputs.Rewrite(
+                parent=name,
+                action=action,
+                child=f"{name}-{number}" if at % 5 else None,
+                technique="model" if at % 5 else None,
+                failures=[] if at % 5 else [f"the oracle scores 0: {self._text(20)}"],
+                before=rates[name],
+                after=PassRate(attempts=4, reward_sum=2),
+            )
+            for at, name in enumerate(list(rates)[::2])
+        ]
+        diffs = {
+            one.parent: f"=== instruction.md\n-{self._text(30)}\n+{self._text(40)}"
+            for one in rewrites
+            if one.child
+        }
+        planning, writing = (run.graph.step(stage, number) for stage in ("curriculum", "synthesis"))
+        plan = outputs.Plan(objective=0, choices=choices, unrewritable=[])
+        run.ledger.once(planning, lambda: run.save(planning / outputs.PLAN, plan))
+        run.ledger.begin(writing)
+        run.save(writing / outputs.DIFFS, outputs.Diffs(texts=diffs))
+        run.save(writing / outputs.POOL, outputs.Pool(tasks=self._train, rewrites=rewrites, pass_rates=rates))
+        run.ledger.finish(writing, seconds=60)
+
+    def _train_round(self, number: int) -> None:
+        run, train, rng = self.run, self.run.config.train, self._rng
+        playing, learning = (run.graph.step(stage, number) for stage in ("rollout", "train"))
+        run.ledger.begin(playing)
+        run.ledger.begin(learning)
+        for step in range(1, train.steps + 1):
+            pairs = [
+                (rng.choice(self._train), rng.choice(run.harnesses.train))
+                for _ in range(train.tasks_per_step)
+            ]
+            skill = number - 1 + step / train.steps
+            groups = [[self._episode(*pair, skill) for _ in range(train.group_size)] for pair in pairs]
+            run.save_batch(run.batch_key(number, step), Batch(groups=groups, seconds=40))
+            update = Update(loss=0, logprob_gap=0, tokens_computed=9000, tokens_unpacked=90_000, seconds=15)
+            run.save(learning / outputs.update_name(step), update)
+        run.save(playing / outputs.PASS_RATES, self._rates(number))
+        run.ledger.finish(playing)
+        run.ledger.finish(learning)
+
+    def _evaluate(self, number: int) -> None:
+        run, step = self.run, self.run.graph.checkpoint_after(number).scored_by
+        groups = [
+            [self._episode(*pair, number)]
+            for side in evaluated_sides(run)
+            for _, pair in zip(
+                range(run.config.evaluation.episodes), crossed(self._held_out, side), strict=False
+            )
+        ]
+        (lost,) = groups.pop()
+        batch = Batch(groups=groups, lost=[Lost(task=lost.task, harness=lost.harness)], seconds=200)
+        run.ledger.once(step, lambda: run.save_batch(step / outputs.EPISODES, batch))
+
+    def _episode(self, task: PoolTask, harness: str, skill: float) -> Episode:
+        rng = self._rng
+        chance = self._chance(task, skill) - 0.25 * (levels_of(harness).get("T", 2) == 2)
+        roles = ["system", "user", *["assistant", "tool"] * _TURNS]
+        return Episode(
+            task=task.name,
+            harness=harness,
+            reward=float(rng.random() < chance),
+            ending="finished",
+            calls=[
+                Call(
+                    parent=at - 1 if at else None,
+                    added_token_ids=rng.choices(_TOKENS, k=60),
+                    completion_token_ids=rng.choices(_TOKENS, k=20),
+                    logprobs=[-0.123456] * 20,
+                )
+                for at in range(_TURNS)
+            ],
+            transcript=[Utterance(role=role, text=self._text(25)) for role in roles],
+        )
+
+    def _chance(self, task: PoolTask, skill: float) -> float:
+        return min(0.35 + 0.45 * skill / self.run.graph.rounds + self._ease[task.name], 1)
+
+    def _rates(self, skill: int) -> outputs.PassRates:
+        return outputs.PassRates(
+            tasks={
+                task.name: PassRate(attempts=4, reward_sum=4 * self._chance(task, skill))
+                for task in self._train
+            }
+        )
+
+    def _tasks(self, prefix: str, count: int) -> list[PoolTask]:
+        return [PoolTask(name=f"{prefix}-{at}{self._mark}", digest=f"{prefix}{at}") for at in range(count)]
+
+    def _text(self, words: int) -> str:
+        return " ".join([self._mark, *self._rng.choices(self._words, k=words)]).strip()

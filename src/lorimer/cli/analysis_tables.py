@@ -1,0 +1,56 @@
+"""What `lorimer eval` prints."""
+
+from lorimer.cli.output import print_table, printable
+from lorimer.evaluation.analysis import Analysis, Figures
+from lorimer.evaluation.similarity import Similarity
+from lorimer.harness.space import levels_of
+from lorimer.report.wording import mean, percent, points, reliability
+from lorimer.text import counted
+
+
+def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
+    k = analysis.k
+    print(f"\n{counted(analysis.tasks, 'task')}. Brackets are 95% intervals, with tasks as the unit.\n")
+    header = [
+        "harness",
+        "seen",
+        "passed",
+        "dropped",
+        "pass@1",
+        *([f"pass@{k}", f"pass^{k}"] if k > 1 else []),
+    ]
+    table = [[one.harness, "yes" if one.seen else "no", *_cells(one, k)] for one in analysis.harnesses]
+    table += [["mean", "", *_cells(analysis.mean, k)]] if len(table) > 1 else []
+    print_table([*header, "turns", "tokens in", "out"], table)
+    lines = []
+    if worst := analysis.worst:
+        lines.append(f"Worst harness: {worst.harness}, {percent(worst.pass_at_1)}")
+    if analysis.gap:
+        lines.append(f"Seen less unseen: {points(analysis.gap)}")
+    for place in alike.places if alike else ():
+        if place.nearest and not levels_of(place.harness):
+            nearest = ", ".join(f"{one.harness} ({one.distance * 100:.0f})" for one in place.nearest)
+            lines.append(f"Nearest to {place.harness}, in points: {nearest}")
+    if alike and any(line.startswith("Nearest") for line in lines):
+        lines.append(reliability(alike))
+    if lines:
+        print("\n".join(["", *map(printable, lines)]))
+    if effects := [one for one in analysis.effects if one.change]:
+        print()
+        print_table(
+            ["factor", "level", "in place of", "effect on pass@1"],
+            [[one.factor, f"{one.level} {one.about}", one.against, points(one.change)] for one in effects],
+        )
+    if unknown := [one.level for one in analysis.effects if not one.change]:
+        print(f"\nThese tasks and harnesses cannot separate the effect of {', '.join(unknown)}.")
+
+
+def _cells(figures: Figures, k: int) -> list[object]:
+    rates = [figures.pass_at_1, *([figures.pass_at_k, figures.pass_all_k] if k > 1 else [])]
+    amounts = (figures.turns, figures.input_tokens, figures.output_tokens)
+    return [
+        f"{figures.passed}/{figures.episodes}",
+        figures.dropped,
+        *map(percent, rates),
+        *map(mean, amounts),
+    ]

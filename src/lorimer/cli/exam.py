@@ -1,0 +1,143 @@
+"""Playing the same tasks under the same harnesses with any model, for `lorimer eval` and `compare`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.model_settings import settings_for
+from lorimer.cli.references import tasks_at
+from lorimer.cli.tasks import gate
+from lorimer.errors import HarnessTooLarge, InputError
+from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.sheet import Sheet
+from lorimer.harness.names import compact_form, load_recipes, name_of
+from lorimer.harness.select import Selector
+from lorimer.harness.space import Space
+from lorimer.harness.space_file import read_space
+from lorimer.records import Batch, SkippedTask
+from lorimer.rollout.black_box import BlackBox, install_black_boxes
+from lorimer.rollout.episode import Assignment
+from lorimer.seeds import derive_seed
+from lorimer.stages.model_card import ModelCard
+from lorimer.tasks.entries import entry_for
+from lorimer.tasks.harbor import Task, load_task
+
+if TYPE_CHECKING:
+    from lorimer.rollout.rollouts import Outsider, Rollouts
+    from lorimer.rollout.samplers import Sampler
+
+_SETTINGS = ("seed", "episode", "sandbox")
+
+
+class Exam:
+    """Limits and levels come from `card`, else from `defaults`. A mistake is refused before a model loads."""
+
+    def __init__(
+        self, command: str, arguments: Namespace, card: ModelCard | None, defaults: dict[str, Any]
+    ) -> None:
+        self.space = card.space if card and not arguments.space else read_space(arguments.space)
+        self._harnesses = self._expanded(arguments.harness)
+        self.seen = list(map(name_of, self._expanded(getattr(arguments, "seen", []))))
+        load_recipes(self._harnesses)
+        trained_with = card.model_dump(include={"episode", "sandbox"}) if card else defaults
+        self.config = settings_for(command, arguments, _SETTINGS, trained_with)
+        self._source, self._attempts = arguments.tasks, arguments.attempts
+        self._folders = tasks_at(arguments.tasks)
+        self.progress = LiveProgress()
+        if card:
+            self.progress.say("using the episode limits that the model was trained with; --set changes them")
+        self.skipped: list[SkippedTask] = []
+        self._usable: dict[str, Task] = {}
+
+    def _expanded(self, typed: Sequence[str]) -> list[str]:
+        """`train`, `held-out` and `all` stand for sets of white-box harnesses."""
+        words = [word for text in typed for word in ([text] if ".toml" in text.lower() else text.split(","))]
+        names = [name for word in words if word.strip() for name in _named_set(word, self.space) or [word]]
+        for name in names:
+            self.space.check(name_of(name))
+        if typed and not names:
+            raise InputError("name at least one harness")
+        return list(dict.fromkeys(names))
+
+    def check_tasks(self) -> None:
+        for result in gate(self._folders, self.config.sandbox, self.progress, are_exams=True):
+            if result.ok:
+                self._usable[result.task] = load_task(self._folders[result.task])
+            else:
+                self._skip(result.task, result.problems)
+        self._check_any(self._usable)
+
+    def sit(self, model: "Sampler | Outsider", checkpoint: str, seen: Sequence[str]) -> tuple[Scored, Batch]:
+        from lorimer.rollout.rollouts import Rollouts
+
+        config = self.config
+        rollouts = Rollouts(model, config.episode, config.sandbox, space=self.space)
+        tasks = dict(self._usable)
+        for name, task in self._usable.items():
+            if why := rollouts.why_too_long(task):
+                self._skip(name, [why])
+                del tasks[name]
+        self._check_any(tasks)
+        harnesses, rollouts = self._tried(rollouts, next(iter(tasks.values())))
+        groups = [
+            [
+                Assignment(
+                    name, task, harness, derive_seed(harness), derive_seed(config.seed, harness, name, at)
+                )
+                for at in range(self._attempts)
+            ]
+            for harness, (name, task) in product(harnesses, tasks.items())
+        ]
+        total = len(groups) * self._attempts
+        self.progress.expect({"evaluation": total})
+        with self.progress.phase("evaluating", "evaluation", total) as advance:
+            batch = rollouts.play(groups, advance)
+        if batch.dropped:
+            self.progress.warn(batch.loss_notice)
+        entries = [entry_for(name, task.folder) for name, task in tasks.items()]
+        sheet = Sheet.of(batch)
+        return Scored(
+            checkpoint=checkpoint, sheet=sheet, tasks=entries, seen=list(seen), space=self.space
+        ), batch
+
+    def _skip(self, name: str, problems: list[str]) -> None:
+        self.skipped.append(SkippedTask(name=name, problems=problems))
+        self.progress.warn(f"skipped {name}: {'; '.join(problems)}")
+
+    def _check_any(self, tasks: dict[str, Task]) -> None:
+        if not tasks:
+            raise InputError(f"{self._source} holds no usable task")
+
+    def _tried(self, rollouts: "Rollouts", task: Task) -> tuple[list[str], "Rollouts"]:
+        """Tries each harness once. A stock profile that was not asked for by name gives way if too long."""
+        names: list[str] = []
+        boxes: dict[str, BlackBox] = {}
+        pending = list(self._harnesses)
+        while pending:
+            text = pending.pop(0)
+            box = install_black_boxes(load_recipes([text]), self.progress.say)
+            try:
+                replace(rollouts, black_boxes=box).try_harnesses(task)
+            except HarnessTooLarge:
+                if not (compact := compact_form(text)):
+                    raise
+                self.progress.warn(
+                    f"the stock prompt of {name_of(text)} does not fit in {rollouts.context_tokens} tokens "
+                    f"(episode.context_tokens, or the model's limit), so {compact} is scored instead"
+                )
+                pending.insert(0, compact)
+            else:
+                names.append(name_of(text))
+                boxes |= box
+        return list(dict.fromkeys(names)), replace(rollouts, black_boxes=boxes)
+
+
+def _named_set(word: str, space: Space) -> list[str] | None:
+    name = word.strip().lower().replace("_", "-")
+    if name not in ("train", "held-out", "all"):
+        return None
+    train, held_out = Selector(space.factors).select(subset="all" if name == "all" else "balanced")
+    return held_out if name == "held-out" else train

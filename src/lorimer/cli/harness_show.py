@@ -1,0 +1,130 @@
+"""`lorimer harness show`."""
+
+import asyncio
+import json
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.output import print_json, printable
+from lorimer.cli.references import weights_at
+from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.gateway.conversation import Message, Request
+from lorimer.gateway.outside import Answer
+from lorimer.harness.names import HarnessSpec
+from lorimer.harness.preview import white_box_calls
+from lorimer.harness.recipe import Recipe
+from lorimer.harness.space import Space, levels_of
+from lorimer.harness.space_file import read_space
+from lorimer.sandbox.local import LocalSandboxes
+from lorimer.tasks.builtin import Settings, write_task
+from lorimer.tasks.harbor import Task, load_task
+
+_Calls = Sequence[tuple[Request, Message]]
+_EXAMPLE = Settings(family="copy-file", depth=0, breadth=0, split="train", seed=0)
+_ROOMY = EpisodeConfig(max_turns=3, reply_tokens=4096, context_tokens=131072, cache_tokens=131072)
+
+
+def show(arguments: Namespace) -> None:
+    spec, space = HarnessSpec.parse(arguments.name), read_space(arguments.space)
+    recipe = spec.recipe()
+    space.check(spec.source)
+    model = weights_at(arguments.model, are_loaded=False).folder if arguments.model else None
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        if not arguments.task:
+            write_task(_EXAMPLE, Path(scratch))
+        task = load_task(arguments.task or Path(scratch))
+        if recipe:
+            calls = _black_box_calls(spec.name, recipe, task)
+        else:
+            calls = white_box_calls(space.traits(spec.name), task.instruction)
+    if arguments.json:
+        print_json({"harness": spec.name, "calls": [_as_json(*call) for call in calls]})
+        return
+    lines = [*_heading(spec.name, space), *(_as_tokenised(calls, model) if model else _as_messages(calls))]
+    print("\n".join(printable(line.expandtabs()) for text in lines for line in text.split("\n")))
+
+
+def _black_box_calls(name: str, recipe: Recipe, task: Task) -> _Calls:
+    """From the real harness, with a model that says Done at once."""
+    from lorimer.rollout.black_box import install_black_boxes
+    from lorimer.rollout.episode import Assignment
+    from lorimer.rollout.rollouts import Outsider, Rollouts
+
+    calls = []
+
+    async def say_done(request: Request) -> Answer:
+        calls.append((request, Message("assistant", "Done")))
+        return Answer(Message("assistant", "Done"), 0, 0, False)
+
+    asyncio.run(LocalSandboxes(SandboxConfig()).check())
+    boxes = install_black_boxes({name: recipe}, LiveProgress().say)
+    Rollouts(Outsider(say_done), _ROOMY, SandboxConfig(), boxes).play(
+        [[Assignment("show", task, name, 0, 0)]]
+    )
+    return calls
+
+
+def _heading(name: str, space: Space) -> Iterator[str]:
+    yield name
+    for factor, level in levels_of(name).items():
+        yield f"  {factor}{level}  {space.title(factor)}: {space.levels[f'{factor}{level}'].about}"
+    yield f"The model's replies{', and the output of its commands,' if levels_of(name) else ''} are made up."
+
+
+def _news(calls: _Calls) -> Iterator[tuple[Request, list[Message], Message, bool]]:
+    """Each call with the messages that it adds, and whether it starts afresh."""
+    history: list[Message] = []
+    for at, (request, reply) in enumerate(calls):
+        extends = (
+            at > 0 and request.messages[: len(history)] == history and request.tools == calls[at - 1][0].tools
+        )
+        yield request, request.messages[len(history) if extends else 0 :], reply, not extends
+        history = [*request.messages, reply]
+
+
+def _as_messages(calls: _Calls) -> Iterator[str]:
+    tools = None
+    for at, (request, added, reply, is_fresh) in enumerate(_news(calls), 1):
+        if is_fresh and at > 1:
+            yield f"\n=== From call {at} on, the history is this instead ==="
+        if request.tools and request.tools != tools:
+            tools = request.tools
+            yield "\n[tools]"
+            yield from (f"{tool.name}({', '.join(tool.properties)}): {tool.description}" for tool in tools)
+        for message in (*added, reply):
+            uses = [f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in message.calls]
+            yield "\n".join(filter(None, [f"\n[{message.role}]", message.content, *uses]))
+
+
+def _as_tokenised(calls: _Calls, model: Path) -> Iterator[str]:
+    """Through the model's chat template, as the gateway puts the tokens together."""
+    from lorimer.model.tokenizer import load_template
+
+    template, branches = load_template(model), list[list[int]]()
+    for request, added, reply, is_fresh in _news(calls):
+        if is_fresh:
+            branches.append(template.opening(added, request.tools))
+        else:
+            branches[-1] += template.continuation(added, request.tools, branches[-1][-1])
+        branches[-1] += template.reply_tokens(reply, request.tools)
+    for at, tokens in enumerate(branches):
+        yield f"\n=== {'The history then becomes this' if at else 'The text'}: {len(tokens):,} tokens ==="
+        yield template.reply_text(tokens)
+
+
+def _as_json(request: Request, reply: Message) -> dict[str, Any]:
+    def said(message: Message) -> dict[str, Any]:
+        uses = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+        return {"role": message.role, "content": message.content, "tool_calls": uses}
+
+    return {
+        "tools": [
+            {"name": one.name, "description": one.description, "schema": one.schema} for one in request.tools
+        ],
+        "messages": list(map(said, request.messages)),
+        "reply": said(reply),
+    }

@@ -1,0 +1,92 @@
+"""What users may write for a model, for tasks, or for stored scores. A run can stand for any of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorimer.cli.model_settings import located
+from lorimer.errors import InputError
+from lorimer.evaluation.scored import Evaluation, Scored
+from lorimer.model.source import locate_model
+from lorimer.stages import outputs
+from lorimer.stages.model_card import ModelCard, card_of, read_card
+from lorimer.stages.run import Run
+from lorimer.store.documents import find
+from lorimer.store.locations import is_remote, local_folder, open_store
+from lorimer.tasks.harbor import find_tasks
+
+
+@dataclass(frozen=True)
+class Weights:
+    folder: Path
+    card: ModelCard | None
+
+
+def weights_at(text: str, are_loaded: bool = True) -> Weights:
+    """A model, RUN for its newest checkpoint, or RUN@CHECKPOINT."""
+    if text.startswith(("http://", "https://")):
+        raise InputError(f"{text} is an address: give it as --endpoint, and the model's name as --model")
+    location, name = _split(text)
+    if (run := _run_at(location)) is None:
+        folder = located(text, are_loaded)
+        return Weights(folder, read_card(folder))
+    made = {
+        one.name: one for one in run.graph.checkpoints if not one.made_by or run.ledger.is_done(one.made_by)
+    }
+    checkpoint = made[_chosen(location, name, list(made))]
+    if checkpoint.made_by:
+        folder = locate_model(run.store.locate(checkpoint.made_by / outputs.MODEL), weights=are_loaded)
+    else:
+        folder = locate_model(run.base_model, run.file.model_revision, are_loaded)
+    return Weights(folder, card_of(run, checkpoint))
+
+
+def tasks_at(location: str) -> dict[str, Path]:
+    """Of a run, those that it holds out."""
+    if (run := _run_at(location)) is None:
+        return find_tasks(local_folder(location))
+    return {entry.name: run.task(entry).folder for entry in run.split().held_out}
+
+
+def scores_at(text: str, is_alone: bool) -> dict[str, Scored]:
+    """By label. A run that stands alone gives every checkpoint from the start of RL, else its newest."""
+    location, name = _split(text)
+    if (run := _run_at(location)) is None:
+        found = _holds(text, outputs.EVALUATION) and find(open_store(text), outputs.EVALUATION, Evaluation)
+        if not found:
+            raise InputError(
+                f"{text} is neither a run nor the --out of `lorimer eval`; "
+                "to compare models, give --tasks and --harness"
+            )
+        return {text: found}
+    if not (scored := run.scored()):
+        raise InputError(f"{location} has not scored a checkpoint yet")
+    if is_alone and not name:
+        return {
+            f"{location}@{one}": scored[one] for one in scored if one != "base" or "warm-start" not in scored
+        }
+    name = _chosen(location, name, list(scored))
+    return {f"{location}@{name}": scored[name]}
+
+
+def _split(text: str) -> tuple[str, str]:
+    location, _, name = text.rpartition("@")
+    is_checkpoint = location and "/" not in name and not _run_at(text) and _run_at(location)
+    return (location.rstrip("/"), name) if is_checkpoint else (text.rstrip("/") or text, "")
+
+
+def _chosen(location: str, name: str, names: list[str]) -> str:
+    if name and name not in names:
+        raise InputError(f"{location} has no checkpoint {name!r} yet; choose from {', '.join(names)}")
+    return name or names[-1]
+
+
+def _run_at(location: str) -> Run | None:
+    return Run(open_store(location)) if _holds(location, outputs.RUN_FILE) else None
+
+
+def _holds(location: str, name: str) -> bool:
+    return (
+        open_store(location).exists(name)
+        if is_remote(location)
+        else (Path(location).expanduser() / name).is_file()
+    )

@@ -1,0 +1,59 @@
+"""Several models side by side, each against the first."""
+
+from collections.abc import Mapping
+
+from lorimer.errors import InputError
+from lorimer.evaluation.paired import Cells, Paired, adjusted, cells_of, paired
+from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.scores import panels
+from lorimer.harness.space import levels_of
+
+ALL = "all harnesses"
+
+
+class Comparison(Paired):
+    baseline: str
+    candidate: str
+    harnesses: str
+    dropped: int
+
+
+def compare(models: Mapping[str, Scored]) -> list[Comparison]:
+    """Among many candidates one would stand out by chance, so their tests are corrected together."""
+    (baseline, first), *others = models.items()
+    before = cells_of(first)
+    rows: list[Comparison] = []
+    for candidate, scored in others:
+        after = cells_of(scored)
+        _check_overlap(baseline, before, candidate, after)
+        for title, names in _scopes(
+            {harness for _, harness in before.keys() & after.keys()}, first, scored
+        ).items():
+            if test := paired(before, after, names):
+                dropped = sum(len(one.sheet.under(names).lost) for one in (first, scored))
+                about = {"baseline": baseline, "candidate": candidate, "harnesses": title, "dropped": dropped}
+                rows.append(Comparison(**dict(test), **about))
+    for title in {row.harnesses for row in rows}:
+        places = [at for at, row in enumerate(rows) if row.harnesses == title]
+        for at, row in zip(places, adjusted([rows[at] for at in places]), strict=True):
+            rows[at] = row
+    return rows
+
+
+def _scopes(shared: set[str], first: Scored, second: Scored) -> dict[str, list[str]]:
+    """A harness that only one of the two trained under is neither seen nor unseen."""
+    uneven = shared & (set(first.seen) ^ set(second.seen))
+    parts = panels(shared - uneven, first.seen)
+    for name in sorted(uneven):
+        parts.setdefault("harnesses seen by one" if levels_of(name) else f"{name} (seen by one)", []).append(
+            name
+        )
+    return {ALL: sorted(shared)} | (parts if len(parts) > 1 else {})
+
+
+def _check_overlap(baseline: str, before: Cells, candidate: str, after: Cells) -> None:
+    remedy = "give --tasks and --harness to score both afresh on the same ones"
+    if {task for task, _ in before}.isdisjoint(task for task, _ in after):
+        raise InputError(f"{baseline} and {candidate} have no task in common; {remedy}")
+    if before.keys().isdisjoint(after):
+        raise InputError(f"{baseline} and {candidate} never played a task under the same harness; {remedy}")

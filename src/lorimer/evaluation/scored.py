@@ -1,0 +1,29 @@
+"""One model's episodes on held-out tasks, with all that is needed to read them."""
+
+from pydantic import Field
+
+from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.evaluation.sheet import Sheet
+from lorimer.harness.space import Space
+from lorimer.records import Document, PoolTask, Record, SkippedTask
+
+
+class Scored(Record):
+    """`seen` are the harnesses that count as trained under."""
+
+    checkpoint: str
+    sheet: Sheet
+    tasks: list[PoolTask]
+    seen: list[str] = Field(default_factory=list)
+    space: Space = Space()
+
+
+class Evaluation(Scored, Document):
+    """What `lorimer eval --out` keeps."""
+
+    model: str
+    k: int
+    episode: EpisodeConfig
+    sandbox: SandboxConfig
+    seed: int
+    skipped: list[SkippedTask]

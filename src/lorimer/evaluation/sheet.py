@@ -1,0 +1,85 @@
+"""A batch without its tokens and transcripts: all that statistics need, at a small part of the size."""
+
+from collections.abc import Collection, Sequence
+
+from pydantic import Field
+
+from lorimer.records import Batch, Document, Episode, Lost, Record, branches_opened
+
+
+class Played(Record):
+    """`turns` are model calls. `input_tokens` counts each call's whole prompt, as an API would."""
+
+    task: str
+    harness: str
+    reward: float
+    ending: str = ""
+    group: int = 0
+    turns: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    branches: int = 0
+    compactions: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return self.reward >= 1
+
+
+class Sheet(Document):
+    episodes: list[Played]
+    lost: list[Lost] = Field(default_factory=list)
+    seconds: float = 0.0
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Sheet":
+        played = [_played(episode, at) for at, group in enumerate(batch.groups) for episode in group]
+        return cls(episodes=played, lost=batch.lost, seconds=batch.seconds)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Sheet"]) -> "Sheet":
+        """Of parts that were played one after another."""
+        return cls(
+            episodes=[episode for part in parts for episode in part.episodes],
+            lost=[lost for part in parts for lost in part.lost],
+            seconds=sum(part.seconds for part in parts),
+        )
+
+    @property
+    def harnesses(self) -> list[str]:
+        return sorted({one.harness for one in self.episodes} | {one.harness for one in self.lost})
+
+    @property
+    def groups(self) -> list[list[Played]]:
+        groups: dict[int, list[Played]] = {}
+        for episode in self.episodes:
+            groups.setdefault(episode.group, []).append(episode)
+        return list(groups.values())
+
+    def under(self, harnesses: Collection[str]) -> "Sheet":
+        wanted = set(harnesses)
+        return Sheet(
+            episodes=[one for one in self.episodes if one.harness in wanted],
+            lost=[one for one in self.lost if one.harness in wanted],
+        )
+
+
+def _played(episode: Episode, group: int) -> Played:
+    prompts: list[int] = []
+    for call in episode.calls:
+        at = call.parent
+        inherited = 0 if at is None else prompts[at] + len(episode.calls[at].completion_token_ids)
+        prompts.append(inherited + len(call.added_token_ids))
+    sampled, relayed = sum(len(call.completion_token_ids) for call in episode.calls), episode.relayed
+    return Played(
+        task=episode.task,
+        harness=episode.harness,
+        reward=episode.reward,
+        ending=episode.ending,
+        group=group,
+        turns=relayed.calls if relayed else len(prompts),
+        input_tokens=relayed.input_tokens if relayed else sum(prompts),
+        output_tokens=relayed.output_tokens if relayed else sampled,
+        branches=branches_opened(episode.calls),
+        compactions=episode.compactions,
+    )

@@ -1,0 +1,73 @@
+"""The before-and-after comparison that the terminal and the report both open with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorimer.evaluation.intervals import Estimate, pass_rate
+from lorimer.evaluation.paired import Paired, cells_of, paired
+from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.scores import panels
+from lorimer.evaluation.sheet import Sheet
+from lorimer.harness.space import levels_of
+
+_BLACK_BOX_HUES = 4
+
+
+@dataclass(frozen=True)
+class Score:
+    passed: int
+    episodes: int
+    dropped: int
+    rate: Estimate | None
+
+    @classmethod
+    def of(cls, sheet: Sheet) -> "Score":
+        own = sheet.episodes
+        return cls(sum(one.passed for one in own), len(own), len(sheet.lost), pass_rate(own) if own else None)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """`hue` is its class in the style sheet."""
+
+    title: str
+    hue: str
+    harnesses: list[str]
+    is_seen: bool
+    is_black_box: bool
+    scores: dict[str, Score]  # by checkpoint
+    test: Paired | None
+
+    @property
+    def name(self) -> str:
+        return self.harnesses[0] if self.is_black_box else self.title
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Tests run from `start` to `last`. Once there has been RL, `start` is the last checkpoint before it."""
+
+    checkpoints: list[str]
+    start: str
+    last: str
+    panels: list[Panel]
+
+
+def answer_from(models: Mapping[str, Scored]) -> Answer | None:
+    if not models:
+        return None
+    names = list(models)
+    start, last = "warm-start" if "warm-start" in names[:-1] else names[0], names[-1]
+    seen = models[last].seen
+    parts = panels({name for model in models.values() for name in model.sheet.harnesses}, seen)
+    before, after = cells_of(models[start]), cells_of(models[last])
+    tests = {
+        title: test for title, own in parts.items() if start != last and (test := paired(before, after, own))
+    }
+    made: list[Panel] = []
+    for title, own in parts.items():
+        is_box, boxes = not levels_of(own[0]), sum(panel.is_black_box for panel in made)
+        hue = f"box{boxes % _BLACK_BOX_HUES}" if is_box else "seen" if own[0] in seen else "unseen"
+        scores = {name: Score.of(model.sheet.under(own)) for name, model in models.items()}
+        made.append(Panel(title, hue, own, own[0] in seen, is_box, scores, tests.get(title)))
+    return Answer(names, start, last, made)

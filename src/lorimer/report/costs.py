@@ -1,0 +1,58 @@
+"""Where a run's time and tokens went."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from lorimer.evaluation.sheet import Sheet
+from lorimer.records import Spending
+from lorimer.report.rounds import Round
+from lorimer.stages import outputs
+from lorimer.stages.run import Run
+from lorimer.store.documents import find
+
+
+@dataclass(frozen=True)
+class Cost:
+    work: str
+    seconds: float
+    episodes: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    trained_tokens: int = 0
+
+
+def cost_of(work: str, sheets: Iterable[Sheet]) -> Cost:
+    whole = Sheet.joined(list(sheets))
+    played = whole.episodes
+    tokens = sum(one.input_tokens for one in played), sum(one.output_tokens for one in played)
+    return Cost(work, whole.seconds, len(played), *tokens)
+
+
+def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[Sheet]) -> list[Cost]:
+    graph, seconds = run.graph, run.ledger.seconds
+    costs = [Cost("checking tasks", seconds(graph.tasks))]
+    if (step := graph.warm_start) and run.ledger.is_done(step):
+        trained = sum(update.tokens_computed for update in run.updates(step))
+        shown = len(run.sheet(step / outputs.DEMONSTRATIONS).episodes)
+        costs.append(Cost("warm start", seconds(step), shown, trained_tokens=trained))
+    writing = [graph.step("synthesis", one.number) for one in rounds]
+    first, *later = (
+        find(run.store, step / outputs.SCORES, Sheet) or Sheet(episodes=[])
+        for step in (graph.probes, *writing)
+    )
+    written = sum((one.pool.spending for one in rounds), Spending())
+    rewriting = sum(map(seconds, writing)) - sum(sheet.seconds for sheet in later)
+    updates = [update for one in rounds for update in run.updates(graph.step("train", one.number))]
+    costs += [
+        cost_of("probing pass rates", [first, *later]),
+        Cost("planning", sum(seconds(graph.step("curriculum", one.number)) for one in rounds)),
+        Cost("rewriting and the gate", max(rewriting, 0), 0, written.input_tokens, written.output_tokens),
+        cost_of("rollouts", (sheet for one in rounds for sheet in one.sheets)),
+        Cost(
+            "updates",
+            sum(one.seconds for one in updates),
+            trained_tokens=sum(one.tokens_computed for one in updates),
+        ),
+        cost_of("evaluation", held_out),
+    ]
+    return [cost for cost in costs if cost.seconds]

@@ -1,0 +1,90 @@
+"""Which harnesses a task is played under, one on each of several successive steps.
+
+Each draw is a function of its number, so a resumed run, and every worker, makes the same ones.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from lorimer.config import Assigning
+from lorimer.harness.space import distance, levels_of
+from lorimer.seeds import rng_for
+
+# One group: its harness, and the standard deviation of its rewards.
+Signal = tuple[str, float]
+
+# How many groups' worth of belief a harness takes from those that share its levels.
+_PRIOR_GROUPS = 2
+# No harness's weight falls to nothing.
+_LEAST_NEED = 0.01
+
+
+@dataclass(frozen=True)
+class Rota:
+    """`adaptive_share` of the anchors are drawn by need. The rest go round all harnesses in turn."""
+
+    harnesses: Sequence[str]
+    per_task: int
+    assignment: Assigning
+    adaptive_share: float
+    seed: int
+
+    @property
+    def length(self) -> int:
+        """The steps for which a task stays."""
+        return (
+            self.per_task
+            if self.assignment == "same" and len(self.harnesses) > 1
+            else min(self.per_task, len(self.harnesses))
+        )
+
+    def is_adaptive(self, draw: int) -> bool:
+        return self._adaptive_before(draw + 1) > self._adaptive_before(draw)
+
+    def harnesses_of(self, draw: int, needs: Mapping[str, float] | None = None) -> list[str]:
+        """The anchor, then its nearest others. Ties are drawn anew each time, so none is favoured."""
+        rng, everyone = rng_for(self.seed, "locality", draw), self.harnesses
+        if self.is_adaptive(draw):
+            (anchor,) = rng.choices(everyone, [needs[name] for name in everyone] if needs else None)
+        else:
+            lap, place = divmod(draw - self._adaptive_before(draw), len(everyone))
+            anchor = rng_for(self.seed, "anchors", lap).sample(everyone, len(everyone))[place]
+        if self.assignment == "same":
+            return [anchor] * self.length
+        others = [name for name in rng.sample(everyone, len(everyone)) if name != anchor]
+        if self.assignment == "nearest":
+            others.sort(key=lambda name: distance(anchor, name))
+        return [anchor, *others[: self.length - 1]]
+
+    def _adaptive_before(self, draw: int) -> int:
+        return int(draw * Fraction(str(self.adaptive_share)))
+
+
+def needs_of(
+    harnesses: Sequence[str], steps: Sequence[Sequence[Signal]], half_life: float
+) -> dict[str, float]:
+    """How much each harness still teaches: the recent spread of rewards within its groups.
+
+    Where every episode passes, or none does, there is no gradient. A harness is seldom played, so
+    its own few groups are blended with those of all harnesses that share a level with it.
+    """
+    sums: dict[object, float] = defaultdict(float)
+    weights: dict[object, float] = defaultdict(float)
+    for age, signals in enumerate(reversed(steps)):
+        for name, spread in signals:
+            for key in (None, name, *levels_of(name).items()):
+                sums[key] += spread * 0.5 ** (age / half_life)
+                weights[key] += 0.5 ** (age / half_life)
+
+    def blended(key: object, prior: float) -> float:
+        return (sums[key] + _PRIOR_GROUPS * prior) / (weights[key] + _PRIOR_GROUPS)
+
+    overall = sums[None] / weights[None] if weights[None] else 0.0
+    needs = {}
+    for name in harnesses:
+        by_level = [blended(level, overall) for level in levels_of(name).items()]
+        needs[name] = blended(name, statistics.fmean(by_level or [overall])) + _LEAST_NEED
+    return needs

@@ -1,0 +1,66 @@
+import json
+
+from benchmarks.report.made_up import MadeUp
+from lorimer.config import Config
+from lorimer.records import Batch, Utterance
+from lorimer.report import page
+from lorimer.tasks.diff import diff_of
+from support.runs import packed_in
+from support.tasks import make_task
+
+CONFIG = Config(
+    model="m",
+    rounds=1,
+    builtin={"count": 300, "held_out": 300},
+    train={"steps": 2},
+    evaluation={"episodes": 300},
+)
+
+
+def test_what_does_not_fit_is_left_out_and_said_to_be(tmp_path, monkeypatch):
+    run = MadeUp(tmp_path, CONFIG).fill()
+    for name, most in {"_HEAT_BYTES": 2000, "_CHOICES_BYTES": 20_000, "_EPISODES_BYTES": 50_000}.items():
+        monkeypatch.setattr(page, name, most)
+    page.write_report(run)
+    report = tmp_path / "report.html"
+    tasks, choices, episodes = (packed_in(report, section) for section in ("heat", "curriculum", "episodes"))
+    for notice in (
+        f"Only {len(tasks)} of the 300 tasks",
+        f"Only {len(choices)} of the 300 fit",
+        f"holds {len(episodes)} of the 1,454",
+    ):
+        assert notice in report.read_text()
+    assert len({episode["shelf"] for episode in episodes}) == 4 and report.stat().st_size < 200_000
+
+
+def test_a_huge_or_malformed_episode_is_shown_shortened(tmp_path):
+    run = MadeUp(
+        tmp_path,
+        CONFIG.model_copy(update={"evaluation": CONFIG.evaluation.model_copy(update={"episodes": 1})}),
+    ).fill()
+    file = tmp_path / "round-1/evaluate/episodes.json"
+    batch = Batch.model_validate_json(file.read_text()).model_dump()
+    said = Utterance(role="tool", text="").model_dump()
+    batch["groups"][0][0]["transcript"] = [
+        said | {"text": f"{at} \ud800 {'x' * 10_000} end"} for at in range(1000)
+    ]
+    file.write_text(json.dumps(batch))
+    page.write_report(run)
+    messages = packed_in(tmp_path / "report.html", "episodes")[0]["messages"]
+    assert messages[-1][1].startswith("999 \ud800") and messages[-1][1].endswith("end")
+    assert ["gap", "700 messages are left out"] in messages and len(str(messages)) < 100_000
+
+
+def test_a_diff_puts_the_instruction_first_and_follows_no_link(tmp_path):
+    (tmp_path / "secret").write_text("plum")
+    before = make_task(tmp_path / "before", {"environment/old": "a\n"})
+    after = make_task(tmp_path / "after", {"instruction.md": "Harder.\n", "environment/blob": b"\0\1"})
+    (after / "environment/link").symlink_to(tmp_path / "secret")
+    lines = diff_of(before, after).splitlines()
+    assert [line for line in lines if line.startswith("===")] == [
+        "=== instruction.md",
+        "=== environment/blob (new)",
+        "=== environment/link (new)",
+        "=== environment/old (removed)",
+    ]
+    assert lines[2:4] == ["-Create the file done.", "+Harder."] and "plum" not in str(lines)

@@ -1,0 +1,26 @@
+"""Results with a known truth."""
+
+import numpy as np
+from scipy.special import expit
+
+from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.sheet import Played, Sheet
+from lorimer.records import PoolTask
+
+
+def chances(rng, tasks, offsets, spread=1.5):
+    """By task and harness. Tasks differ widely, and each suits some harnesses better than others."""
+    return expit(
+        spread * rng.normal(size=(tasks, 1)) + 0.5 * rng.normal(size=(tasks, len(offsets))) + offsets
+    )
+
+
+def scored(rng, chance, harnesses, attempts=1, seen=(), is_played=True):
+    passes = rng.random((*chance.shape, attempts)) < chance[:, :, None]
+    episodes = [
+        Played(task=str(task), harness=harnesses[at], reward=passed)
+        for task, at in np.argwhere(np.broadcast_to(is_played, chance.shape)).tolist()
+        for passed in passes[task, at].tolist()
+    ]
+    tasks = [PoolTask(name=str(task), digest=str(task)) for task in range(len(chance))]
+    return Scored(checkpoint="base", sheet=Sheet(episodes=episodes), tasks=tasks, seen=list(seen))
