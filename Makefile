@@ -3,7 +3,7 @@ NAME ?= step
 HARNESSES ?= claude-code codex openclaw
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-cluster pipelines images lint bench sandbox
+.PHONY: install demo test test-slow test-verl test-cluster pipelines images lint bench sandbox browser
 
 install: sandbox .venv/.installed
 
@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
 
 # Most tests use tiny models, so cores are better spent on more processes than on threads.
-test: install
+test: install browser
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 test-slow: install
@@ -41,7 +41,11 @@ bench: install
 	@$(BIN)/python -m benchmarks.$(NAME)
 
 sandbox:
-	@sh scripts/install-bubblewrap.sh
+	@sh scripts/install-program.sh bwrap bubblewrap "Lorimer's sandbox"
+
+# Without it, those tests are skipped.
+browser:
+	@sh scripts/install-program.sh chromium chromium "Testing the report" || true
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorimer needs Python 3.11 or later. Name one, like: make PYTHON=python3.12")'
