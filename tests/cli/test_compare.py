@@ -21,6 +21,8 @@ def runs(tmp_path_factory):
         "apart": {"train": ["S2T0O0C0W0"], "held_out": []},
     }.items():
         MadeUp(folder / name, Config.model_validate(small | {"harness": harness})).fill()
+    longer = {"harness": white | {"held_out": ["S1T0O0C0W0"]}, "episode": {"max_turns": 50}}
+    MadeUp(folder / "longer", Config.model_validate(small | longer)).fill()
     run = MadeUp(folder / "other", Config.model_validate(small | {"harness": white})).fill()
     renewed = [task.model_copy(update={"digest": f"new{task.digest}"}) for task in run.split().held_out]
     run.save(run.graph.tasks / outputs.SPLIT, run.split().model_copy(update={"held_out": renewed}))
@@ -44,6 +46,11 @@ def test_a_run_alone_sets_its_checkpoints_against_the_first(lorimer, runs):
 def test_two_runs_that_differ_by_chance_are_said_to(lorimer, runs):
     printed = lorimer("compare", runs / "a", runs / "b").out
     assert "On 60 tasks, the difference is within noise" in printed and "codex (seen by one)" in printed
+
+
+def test_other_limits_and_harnesses_are_pointed_out(lorimer, runs):
+    warnings = lorimer("compare", runs / "a", runs / "longer").err
+    assert "episode.max_turns was 12 for" in warnings and "not both scored under codex" in warnings
 
 
 @pytest.mark.parametrize(

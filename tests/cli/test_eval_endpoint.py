@@ -74,6 +74,12 @@ def test_what_the_endpoint_refuses_is_dropped_in_view(lorimer, tasks):
     assert rows == {"S0T0O0C0W0": ["no", "1/3", "0", "33%"], "S2T0O0C0W0": ["no", "0/0", "3", "n/a"]}
 
 
+def test_an_endpoint_with_no_room_for_a_reply_is_refused_rather_than_scored(lorimer, tasks):
+    with endpoint(lambda request: (400, "This model's maximum context length is 4096 tokens.")) as server:
+        result = lorimer(*at(server), "--tasks", tasks, "--harness", "S0T0O0C0W0")
+    assert result.code == 2 and "episode.reply_tokens below 4096" in result.err
+
+
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
 def test_the_real_claude_code_is_scored_through_either_api(lorimer, tasks, monkeypatch, api):
     big = scripted_gateway(lambda prompt: "Done" if "touch done" in prompt else fenced("bash", "touch done"))

@@ -77,6 +77,12 @@ def test_harnesses_that_are_alike_lie_together_and_their_order_is_called_noise()
     assert np.median(alike.distances) < 0.05 and abs(alike.agreement) < 0.3
 
 
+def test_a_few_twins_played_once_are_close_and_their_order_is_not_vouched_for():
+    rng = np.random.default_rng(0)
+    alike = similarity([scored(rng, rng.uniform(0.2, 0.8, (2000, 1)) + np.zeros(3), TRAIN_HARNESSES[:3])])
+    assert np.max(alike.distances) < 0.15 and alike.agreement is None
+
+
 def test_harnesses_that_share_no_tasks_get_no_map():
     rng = np.random.default_rng(0)
     assert similarity([scored(rng, np.full((18, 18), 0.5), TRAIN_HARNESSES, 2, is_played=np.eye(18))]) is None

@@ -87,6 +87,46 @@ def test_c2_keeps_three_turns_and_moves_the_summary_to_a_file():
     assert any("summary 1" in command and "/tmp/notes" in command for command in commands)
 
 
+def test_an_empty_summary_loses_nothing():
+    seen = []
+
+    async def speaker(messages, tools, purpose):
+        seen.append((purpose, [message.role for message in messages].count("tool")))
+        return Message("assistant", "", (ToolCall("bash", {"command": "ls"}),))
+
+    async def shell(command):
+        return CommandResult("", 0)
+
+    traits = Space().traits("S0T0O0C2W0")
+    asyncio.run(Agent(traits, Toolbox(traits, 0), speaker, shell).run("task", 7))
+    assert seen[-4:] == [("summary", 5), ("act", 5), ("summary", 6), ("act", 6)]
+
+
+@pytest.mark.parametrize(("level", "plainer"), [("C1W0", "C0W0"), ("C2W0", "C0W0"), ("C0W2", "C0W1")])
+def test_a_level_is_called_dormant_just_when_it_changes_nothing(level, plainer):
+    for turns in range(1, 10):
+        one, other = ([seen[:2] for seen in trace(f"S0T0O0{end}", turns)[0]] for end in (level, plainer))
+        assert bool(Space().dormancy_notice([f"S0T0O0{level}"], turns)) == (one == other)
+
+
+def test_write_keeps_a_texts_end_and_edit_spares_a_binary_file(tmp_path):
+    toolbox = Toolbox(Space().traits("S0T0O0C0W0"), 0)
+    calls = [
+        ToolCall("write", {"path": "ended", "text": "a\n"}),
+        ToolCall("write", {"path": "empty", "text": ""}),
+        ToolCall("bash", {"command": "printf 'a\\0b' > binary"}),
+        ToolCall("edit", {"path": "binary", "old": "a", "new": "xx"}),
+        ToolCall("bash", {"command": "stat -c %s ended empty binary"}),
+    ]
+
+    async def go():
+        async with Bubblewrap(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
+            return [await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
+
+    *_, edited, sizes = asyncio.run(go())
+    assert (edited.exit_code, sizes.output.split()) == (1, ["2", "0", "3"])
+
+
 def test_xml_observations_escape_the_output():
     assert (
         trace("S0T0O2C0W0", 2)[0][-1][1][-1]

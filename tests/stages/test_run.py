@@ -109,7 +109,7 @@ def test_status_and_report_read_a_run(finished, lorimer, tmp_path):
 
 
 def test_eval_scores_a_trained_model(finished, lorimer, tiny_config):
-    flags = ["--harness", "S2T0O2C0W0", "s0t0o0c0w0", "--attempts", 5, "--json"]
+    flags = ["--harness", "held-out", "s0t0o0c0w0", "--attempts", 5, "--json"]
     result = lorimer(
         "eval", "--model", finished[0] / "model", "--tasks", tiny_config.parent / "tasks", *flags
     )

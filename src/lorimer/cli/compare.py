@@ -1,5 +1,6 @@
 """`lorimer compare`."""
 
+import sys
 from argparse import Namespace
 
 from lorimer.cli.evaluation import sampler_of
@@ -7,7 +8,7 @@ from lorimer.cli.exam import Exam
 from lorimer.cli.output import print_json, print_table, printable
 from lorimer.cli.references import scores_at, weights_at
 from lorimer.errors import InputError
-from lorimer.evaluation.comparison import ALL, compare
+from lorimer.evaluation.comparison import ALL, caveats, compare
 from lorimer.evaluation.scored import Scored
 from lorimer.report.wording import points, verdict
 
@@ -45,6 +46,8 @@ def _played(arguments: Namespace) -> dict[str, Scored]:
 
 def _print(models: dict[str, Scored], as_json: bool) -> None:
     rows = compare(models)
+    for caveat in caveats(models):
+        print(f"warning: {printable(caveat)}", file=sys.stderr)
     if as_json:
         print_json({"comparisons": [row.model_dump() for row in rows]})
         return
@@ -52,7 +55,7 @@ def _print(models: dict[str, Scored], as_json: bool) -> None:
         own = [row for row in rows if row.candidate == candidate]
         print(printable(f"A is {own[0].baseline}") + "\n" + printable(f"B is {candidate}") + "\n")
         print_table(
-            ["under", "tasks", "dropped", "A", "B", "B less A", "p", "B is"],
+            ["under", "tasks", "dropped", "A", "B", "B less A", "adjusted p", "B is"],
             [
                 [
                     *(row.harnesses, row.tasks, row.dropped, f"{row.before:.0%}", f"{row.after:.0%}"),

@@ -14,7 +14,7 @@ from lorimer.cli.exam import Exam
 from lorimer.cli.model_settings import roomy_limits
 from lorimer.cli.output import print_json
 from lorimer.cli.references import Weights, weights_at
-from lorimer.config import EndpointConfig
+from lorimer.config import EndpointConfig, EpisodeConfig
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.scored import Evaluation
@@ -22,6 +22,7 @@ from lorimer.evaluation.scores import rows
 from lorimer.evaluation.similarity import similarity
 from lorimer.gateway.conversation import Message, Request, Tool, text_schema
 from lorimer.gateway.outside import OutsideModel
+from lorimer.gateway.relay import is_too_long
 from lorimer.records import Batch
 from lorimer.report.page import write_evaluation_report
 from lorimer.stages import outputs
@@ -49,7 +50,7 @@ def evaluate(arguments: Namespace) -> None:
     seen = [*(card.seen_harnesses if card else ()), *exam.seen]
     exam.check_tasks()
     scored, batch = exam.sit(model(), card.checkpoint if card else "base", seen)
-    settings = exam.config.model_dump(include={"episode", "sandbox", "seed"})
+    settings = exam.config.model_dump(include={"sandbox", "seed"})
     evaluation = Evaluation(**dict(scored), **settings, model=arguments.model, k=k, skipped=exam.skipped)
     order = list(dict.fromkeys(episode.harness for episode in scored.sheet.episodes))
     table = sorted(
@@ -91,7 +92,7 @@ def _at_endpoint(arguments: Namespace) -> _Setup:
     endpoint = _endpoint(arguments)
     limits = roomy_limits(arguments, _ENDPOINT_CONTEXT) | {"concurrency": _ENDPOINT_CONCURRENCY}
     exam = Exam("eval", arguments, None, {"episode": limits})
-    outsider = _outsider(endpoint, exam.config.episode.temperature)
+    outsider = _outsider(endpoint, exam.config.episode)
     return exam, lambda: outsider, None
 
 
@@ -107,18 +108,20 @@ def _endpoint(arguments: Namespace) -> EndpointConfig:
         raise InputError(f"--endpoint: {explain_value(first_problem(error)[1])}") from error
 
 
-def _outsider(endpoint: EndpointConfig, temperature: float) -> "Outsider":
+def _outsider(endpoint: EndpointConfig, limits: EpisodeConfig) -> "Outsider":
     """One call with a tool, so that a wrong address or key, or a server without tool calls, is found now."""
     from lorimer.rollout.rollouts import Outsider
 
     model, tool = (
-        OutsideModel(endpoint, "--endpoint", temperature),
+        OutsideModel(endpoint, "--endpoint", limits.temperature),
         Tool("bash", "run it", text_schema("command")),
     )
+    request = Request([Message("user", "Say OK.")], (tool,), max_tokens=limits.reply_tokens)
     try:
-        asyncio.run(model.ask(Request([Message("user", "Say OK.")], (tool,), max_tokens=64), retries=1))
+        asyncio.run(model.ask(request, retries=1))
     except InfrastructureError as error:
-        raise InputError(str(error)) from error
+        remedy = f"; --set episode.reply_tokens below {limits.reply_tokens}" if is_too_long(error) else ""
+        raise InputError(f"{error}{remedy}") from error
     return Outsider(model.ask)
 
 

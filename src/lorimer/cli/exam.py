@@ -10,12 +10,13 @@ from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import tasks_at
 from lorimer.cli.tasks import gate
+from lorimer.config import Subset
 from lorimer.errors import HarnessTooLarge, InputError
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.names import compact_form, load_recipes, name_of
 from lorimer.harness.select import Selector
-from lorimer.harness.space import Space
+from lorimer.harness.space import levels_of
 from lorimer.harness.space_file import read_space
 from lorimer.records import Batch, SkippedTask
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
@@ -39,6 +40,7 @@ class Exam:
         self, command: str, arguments: Namespace, card: ModelCard | None, defaults: dict[str, Any]
     ) -> None:
         self.space = card.space if card and not arguments.space else read_space(arguments.space)
+        self._card = card
         self._harnesses = self._expanded(arguments.harness)
         self.seen = list(map(name_of, self._expanded(getattr(arguments, "seen", []))))
         load_recipes(self._harnesses)
@@ -49,18 +51,32 @@ class Exam:
         self.progress = LiveProgress()
         if card:
             self.progress.say("using the episode limits that the model was trained with; --set changes them")
+        if notice := self.space.dormancy_notice(self._harnesses, self.config.episode.max_turns):
+            self.progress.warn(notice)
         self.skipped: list[SkippedTask] = []
         self._usable: dict[str, Task] = {}
 
     def _expanded(self, typed: Sequence[str]) -> list[str]:
         """`train`, `held-out` and `all` stand for sets of white-box harnesses."""
         words = [word for text in typed for word in ([text] if ".toml" in text.lower() else text.split(","))]
-        names = [name for word in words if word.strip() for name in _named_set(word, self.space) or [word]]
+        names = [name for word in words if word.strip() for name in self._named_set(word) or [word]]
         for name in names:
             self.space.check(name_of(name))
         if typed and not names:
             raise InputError("name at least one harness")
         return list(dict.fromkeys(names))
+
+    def _named_set(self, word: str) -> list[str] | None:
+        name = word.strip().lower().replace("-", "_")
+        if name not in ("train", "held_out", "all"):
+            return None
+        if self._card and name != "all":
+            if own := [one for one in getattr(self._card, name) if levels_of(one)]:
+                return own
+            raise InputError(f"--harness {word}: the model's run has no white-box harness in that set")
+        subset: Subset = "all" if name == "all" else "balanced"
+        train, held_out = Selector(self.space.factors).select(subset=subset)
+        return held_out if name == "held_out" else train
 
     def check_tasks(self) -> None:
         for result in gate(self._folders, self.config.sandbox, self.progress, are_exams=True):
@@ -99,9 +115,10 @@ class Exam:
             self.progress.warn(batch.loss_notice)
         entries = [entry_for(name, task.folder) for name, task in tasks.items()]
         sheet = Sheet.of(batch)
-        return Scored(
-            checkpoint=checkpoint, sheet=sheet, tasks=entries, seen=list(seen), space=self.space
-        ), batch
+        if mute := sum(not episode.turns for episode in sheet.episodes):
+            self.progress.warn(f"{mute} of {total} episodes scored 0 with no room for a first reply")
+        about = {"seen": list(seen), "space": self.space, "episode": config.episode}
+        return Scored(checkpoint=checkpoint, sheet=sheet, tasks=entries, **about), batch
 
     def _skip(self, name: str, problems: list[str]) -> None:
         self.skipped.append(SkippedTask(name=name, problems=problems))
@@ -133,11 +150,3 @@ class Exam:
                 names.append(name_of(text))
                 boxes |= box
         return list(dict.fromkeys(names)), replace(rollouts, black_boxes=boxes)
-
-
-def _named_set(word: str, space: Space) -> list[str] | None:
-    name = word.strip().lower().replace("_", "-")
-    if name not in ("train", "held-out", "all"):
-        return None
-    train, held_out = Selector(space.factors).select(subset="all" if name == "all" else "balanced")
-    return held_out if name == "held-out" else train

@@ -33,13 +33,15 @@ def select(arguments: Namespace) -> None:
         )
     if arguments.subset == "balanced" and not covered["train"].orthogonal:
         sizes = ", ".join(map(str, selector.orthogonal_sizes(3)))
-        print(f"No orthogonal array was found. The smallest sizes that could make one are {sizes}.")
+        print(f"That is not an orthogonal array. The smallest sizes that could make one are {sizes}.")
 
 
 def _in_words(covered: Coverage) -> str:
     def times(uses: tuple[int, int]) -> str:
         return " to ".join(map(str, sorted(set(uses)))) + (" time" if uses == (1, 1) else " times")
 
+    if covered.level_uses == (0, 0):
+        return "since no factor varies"
     kind = "an orthogonal array: " if covered.orthogonal else "with "
     pairs = f", and each pair of levels {times(covered.pair_uses)}" if covered.pairs else ""
     reach = f" ({covered.pairs_covered} of the {covered.pairs} pairs occur)" if covered.pairs else ""

@@ -57,7 +57,8 @@ def _config(arguments: Namespace) -> LoadedConfig:
     except ValueError as error:
         raise InputError(f"settings: {error}") from error
     overrides = [one for one in arguments.field if one.partition("=")[2].strip()] + settings
-    if arguments.goal != "train" and set(overrides_alone(overrides).get("harness", ())) == {"train"}:
+    named = overrides_alone(overrides).get("harness", ())
+    if arguments.goal != "train" and "train" in named and "held_out" not in named:
         overrides.append("harness.held_out=[]")
     if arguments.config:
         return load_config(arguments.config, overrides)

@@ -9,6 +9,7 @@ from lorimer.evaluation.scores import panels
 from lorimer.harness.space import levels_of
 
 ALL = "all harnesses"
+_SPEED_ONLY = {"concurrency", "cache_tokens"}
 
 
 class Comparison(Paired):
@@ -19,7 +20,9 @@ class Comparison(Paired):
 
 
 def compare(models: Mapping[str, Scored]) -> list[Comparison]:
-    """Among many candidates one would stand out by chance, so their tests are corrected together."""
+    """Among many tests one would stand out by chance: those over all harnesses are corrected together,
+    and so are the rest.
+    """
     (baseline, first), *others = models.items()
     before = cells_of(first)
     rows: list[Comparison] = []
@@ -30,14 +33,32 @@ def compare(models: Mapping[str, Scored]) -> list[Comparison]:
             {harness for _, harness in before.keys() & after.keys()}, first, scored
         ).items():
             if test := paired(before, after, names):
-                dropped = sum(len(one.sheet.under(names).lost) for one in (first, scored))
+                sheets = (one.sheet if title == ALL else one.sheet.under(names) for one in (first, scored))
+                dropped = sum(len(sheet.lost) for sheet in sheets)
                 about = {"baseline": baseline, "candidate": candidate, "harnesses": title, "dropped": dropped}
                 rows.append(Comparison(**dict(test), **about))
-    for title in {row.harnesses for row in rows}:
-        places = [at for at, row in enumerate(rows) if row.harnesses == title]
+    for is_overall in (True, False):
+        places = [at for at, row in enumerate(rows) if (row.harnesses == ALL) == is_overall]
         for at, row in zip(places, adjusted([rows[at] for at in places]), strict=True):
             rows[at] = row
     return rows
+
+
+def caveats(models: Mapping[str, Scored]) -> list[str]:
+    """What keeps a comparison from being of like with like."""
+    (baseline, first), *others = models.items()
+    found = []
+    for candidate, scored in others:
+        played = [{harness for _, harness in cells_of(one)} for one in (first, scored)]
+        if left_out := sorted({*first.sheet.harnesses, *scored.sheet.harnesses} - (played[0] & played[1])):
+            found.append(f"{baseline} and {candidate} were not both scored under {', '.join(left_out)}")
+        limits = [one.episode.model_dump(exclude=_SPEED_ONLY) for one in (first, scored)]
+        found += [
+            f"episode.{key} was {value} for {baseline}, but {limits[1][key]} for {candidate}"
+            for key, value in limits[0].items()
+            if value != limits[1][key]
+        ]
+    return found
 
 
 def _scopes(shared: set[str], first: Scored, second: Scored) -> dict[str, list[str]]:

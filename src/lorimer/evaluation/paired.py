@@ -19,6 +19,8 @@ _LEVEL = 0.05
 _FLIPS = 9999
 # A difference of this many standard errors is found four times in five.
 _DETECTABLE = 2.8
+# Fewer cannot reach that level, even if all change the same way.
+_FEWEST_TASKS = 6
 
 
 class Paired(Record):
@@ -57,7 +59,8 @@ def paired(before: Cells, after: Cells, harnesses: Collection[str]) -> Paired | 
     episodes = sum(min(len(before[cell]), len(after[cell])) for cell in shared)
     change, p = mean_change(changes, episodes), _sign_flip(changes)
     spread = statistics.stdev(changes) if len(changes) > 1 else 0
-    needed = int((_DETECTABLE * spread / change.value) ** 2) + 1 if abs(change.value) > 1e-9 else 0
+    has_moved = abs(change.value) > 1e-9
+    needed = max(int((_DETECTABLE * spread / change.value) ** 2) + 1, _FEWEST_TASKS) if has_moved else 0
     return Paired(
         tasks=len(changes),
         before=statistics.fmean(old.values()),

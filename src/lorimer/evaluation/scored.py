@@ -16,6 +16,7 @@ class Scored(Record):
     tasks: list[PoolTask]
     seen: list[str] = Field(default_factory=list)
     space: Space = Space()
+    episode: EpisodeConfig = EpisodeConfig()
 
 
 class Evaluation(Scored, Document):
@@ -23,7 +24,6 @@ class Evaluation(Scored, Document):
 
     model: str
     k: int
-    episode: EpisodeConfig
     sandbox: SandboxConfig
     seed: int
     skipped: list[SkippedTask]

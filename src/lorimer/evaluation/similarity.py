@@ -20,6 +20,8 @@ _LEAST_SHARED = 4
 _LEAST_KNOWN = 0.4
 _NEIGHBOURS = 3
 _SPLITS = 5
+# Fewer distances often correlate by chance. Five harnesses have this many.
+_LEAST_PAIRS = 10
 # Tasks stand for themselves if at least this share of their pairs with a harness was played.
 _DENSE = 0.5
 
@@ -104,7 +106,8 @@ def _squared_distances(counts: _Array, passes: _Array) -> _Array:
     units = passes.sum(0) / np.maximum(counts.sum(0), 1)
     offsets = (passes - counts * units).sum(1) / np.maximum(counts.sum(1), 1)
     expected = np.clip(units + offsets[:, None], 0, 1)
-    chance = np.where(counts > 1, rates * (1 - rates) / np.maximum(counts - 1, 1), expected * (1 - expected))
+    spread = expected * (1 - expected) * counts.sum(0) / np.maximum(counts.sum(0) - 1, 1)
+    chance = np.where(counts > 1, rates * (1 - rates) / np.maximum(counts - 1, 1), spread)
     own = ((rates**2 - chance) * is_played) @ is_played.T
     shared = is_played @ is_played.T
     squares = (own + own.T - 2 * rates @ rates.T) / np.maximum(shared, 1)
@@ -138,6 +141,6 @@ def _agreement(counts: _Array, passes: _Array, subjects: NDArray[np.intp]) -> fl
         halves = [_squared_distances(counts[:, half], passes[:, half]) for half in (is_first, ~is_first)]
         pairs = np.array([half[np.triu_indices(len(half), 1)] for half in halves])
         pairs = pairs[:, ~np.isnan(pairs).any(0)]
-        if pairs.shape[1] >= 3 and (pairs.std(1) > 1e-9).all():
+        if pairs.shape[1] >= _LEAST_PAIRS and (pairs.std(1) > 1e-9).all():
             correlations.append(np.corrcoef(pairs)[0, 1])
     return round(float(np.mean(correlations)), 2) if correlations else None

@@ -18,6 +18,10 @@ Ask = Callable[[Request], Awaitable[Answer]]
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|prompt is too long|maximum model length", re.I)
 
 
+def is_too_long(refusal: Exception) -> bool:
+    return bool(_TOO_LONG.search(str(refusal)))
+
+
 @dataclass(frozen=True)
 class Relay:
     ask: Ask
@@ -51,10 +55,12 @@ class _Relayed(Recording):
         asked = replace(request, max_tokens=self.meter.admit(cap))
         try:
             with self.meter.paused():
-                author = self._author
-                answer = Answer(await author(asked), 0, 0, False) if author else await self._relay.ask(asked)
+                if self._author:
+                    answer = Answer(await self._author(asked), await self.count_tokens(asked), 0, False)
+                else:
+                    answer = await self._relay.ask(asked)
         except Refused as error:
-            if _TOO_LONG.search(str(error)):
+            if is_too_long(error):
                 raise ContextFull(max(await self.count_tokens(request), limit + 1), limit, request) from error
             raise
         if answer.input_tokens > limit:

@@ -10,6 +10,7 @@ from lorimer.harness.tools import Shell, Toolbox, write_command
 from lorimer.harness.traits import Traits
 
 _GO_ON = "Go on."
+_NOT_RUN = "That was not run. Go on."
 
 
 class Speaker(Protocol):
@@ -66,7 +67,10 @@ class Agent:
             return
         self._turns.append([])
         self._add(self._turns[-1], Message("user", self._traits.summary_request))
-        summary = (await self._speak(self._turns[-1], "summary")).content
+        summary = (await self._speak(self._turns[-1], "summary")).content.strip()
+        if not summary:
+            self._turns.pop()  # it is asked again after the next turn
+            return
         if path := self._traits.summary_file:
             # Appended, because the model no longer sees its earlier summaries when it writes this one.
             await self._shell(write_command(path, summary, ">>" if self.compactions else ">"))
@@ -80,8 +84,8 @@ class Agent:
 
     async def _ask(self, place: list[Message], request: str, purpose: Purpose) -> None:
         self._add(place, Message("user", request))
-        await self._speak(place, purpose)
-        self._add(place, Message("user", _GO_ON))
+        reply = await self._speak(place, purpose)
+        self._add(place, Message("user", _NOT_RUN if reply.calls else _GO_ON))
 
     async def _speak(self, place: list[Message], purpose: Purpose) -> Message:
         history = [*self._opening, *self._summary, *(message for turn in self._turns for message in turn)]

@@ -5,7 +5,7 @@ in every space.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -77,6 +77,17 @@ class Space(Record):
             one for factor, at in levels_of(name).items() if (one := f"{factor}{at}") not in known
         ]:
             raise InputError(f"unknown level {unknown[0]} in {name}; the levels are {self.listing()}")
+
+    def dormancy_notice(self, names: Iterable[str], max_turns: int) -> str | None:
+        used = sorted({f"{factor}{at}" for name in names for factor, at in levels_of(name).items()})
+        needs = {level: Traits.model_validate(self.levels[level].traits).turns_needed for level in used}
+        if not (dormant := [level for level in used if needs[level] > max_turns]):
+            return None
+        return (
+            f"episode.max_turns is {max_turns}, too few for the compaction or checks of "
+            f"{', '.join(dormant)}, so harnesses that differ only in those are alike; "
+            f"with {max(needs.values())} turns, all act"
+        )
 
     def narrowed(self, wanted: Sequence[str]) -> dict[str, list[int]]:
         """A factor that `wanted` mentions takes those levels only."""

@@ -12,7 +12,8 @@ from lorimer.seeds import rng_for
 Shell = Callable[[str], Awaitable[CommandResult]]
 
 # Replaces the first match. `read -d ''` keeps the trailing newlines that $(cat) would drop.
-_EDIT = """IFS= read -r -d '' text < "$path"; [[ -f $path ]] || exit 1
+_EDIT = """IFS= read -r -d '' text < "$path" && { echo 'not a text file'; exit 1; }
+[[ -f $path ]] || exit 1
 [[ $text == *"$old"* ]] || { echo 'old text not found'; exit 1; }
 printf %s "${text/"$old"/"$new"}" > "$path"
 """
@@ -20,7 +21,8 @@ printf %s "${text/"$old"/"$new"}" > "$path"
 
 def write_command(path: str, text: str, redirect: str = ">") -> str:
     folder = f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")"'
-    return f'{folder} && printf "%s\\n" {quote(text)} {redirect} "$path"'
+    lines = text if text.endswith("\n") or not text else f"{text}\n"
+    return f'{folder} && printf %s {quote(lines)} {redirect} "$path"'
 
 
 def _edit_command(path: str, old: str, new: str) -> str:

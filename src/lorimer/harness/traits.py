@@ -48,6 +48,12 @@ class Traits(Table):
     check_every: PositiveInt | None = None
     check_request: _Text = "Progress check: what is left to do?"
 
+    @property
+    def turns_needed(self) -> int:
+        """The shortest episode in which all of it acts."""
+        compacts_after = self.kept_turns + self.compact_every if self.kept_turns else 0
+        return max(compacts_after, self.check_every or 0) + 1
+
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_not_a_number(cls, value: Any) -> Any:

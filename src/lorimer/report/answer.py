@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorimer.evaluation.intervals import Estimate, pass_rate
-from lorimer.evaluation.paired import Paired, cells_of, paired
+from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import panels
 from lorimer.evaluation.sheet import Sheet
@@ -64,6 +64,7 @@ def answer_from(models: Mapping[str, Scored]) -> Answer | None:
     tests = {
         title: test for title, own in parts.items() if start != last and (test := paired(before, after, own))
     }
+    tests = dict(zip(tests, adjusted(list(tests.values())), strict=True))
     made: list[Panel] = []
     for title, own in parts.items():
         is_box, boxes = not levels_of(own[0]), sum(panel.is_black_box for panel in made)

@@ -13,6 +13,7 @@ from lorimer.rollout.schedule import crossed, laps, task_laps
 from lorimer.seeds import derive_seed
 from lorimer.stages.run import Run
 
+WARM_START = "warm start"
 # Batches older than this many half-lives are not read.
 _HALF_LIVES = 5
 
@@ -22,7 +23,7 @@ def training_groups(
 ) -> Iterator[list[Assignment]]:
     """Endless groups for demonstrations and probes, under one training harness after another."""
     seed = run.config.seed
-    pairs = zip(task_laps(pool, seed, purpose), laps(run.harnesses.train, seed, "harnesses"), strict=False)
+    pairs = zip(task_laps(pool, seed, purpose), laps(run.harnesses.train, seed, purpose), strict=False)
     for index, (entry, harness) in enumerate(pairs):
         yield _group(run, entry, harness, size, derive_seed(seed, purpose, index))
 
@@ -75,7 +76,7 @@ def _surely_trained(run: Run) -> list[str]:
     """By the end of the first round: all training harnesses, unless it is short or they are many."""
     config, rota = run.config, _rota(run)
     demonstrations = config.warm_start.demonstrations if run.graph.warm_start else 0
-    used = set(islice(laps(rota.harnesses, config.seed, "harnesses"), demonstrations))
+    used = set(islice(laps(rota.harnesses, config.seed, WARM_START), demonstrations))
     for start in range(0, config.train.steps, rota.length):
         for draw in _draws(run, 1, start // rota.length):
             if not rota.is_adaptive(draw):

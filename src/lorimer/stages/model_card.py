@@ -14,8 +14,12 @@ CARD_FILE = "lorimer.json"
 
 
 class ModelCard(Document):
+    """`train` and `held_out` are the run's sets. A short run may not have seen all of the first."""
+
     checkpoint: str
     seen_harnesses: list[str]
+    train: list[str]
+    held_out: list[str]
     episode: EpisodeConfig
     sandbox: SandboxConfig
     space: Space
@@ -29,6 +33,8 @@ def card_of(run: Run, checkpoint: Checkpoint) -> ModelCard:
     return ModelCard(
         checkpoint=checkpoint.name,
         seen_harnesses=list(dict.fromkeys([*trained, *run.file.seen_before])),
+        train=run.harnesses.train,
+        held_out=run.harnesses.held_out,
         episode=run.config.episode,
         sandbox=run.config.sandbox,
         space=run.harnesses.space,

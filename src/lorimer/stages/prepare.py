@@ -21,6 +21,10 @@ def prepare(bench: Workbench) -> None:
         from lorimer.synthesis.model.sources import check_endpoint
 
         check_endpoint(bench.config.writer, bench.run.store)
+    roster, turns = bench.run.harnesses, bench.config.episode.max_turns
+    notice = roster.space.dormancy_notice([*roster.train, *roster.held_out], turns)
+    if notice and not ledger.is_done(graph.tasks):
+        bench.progress.say(notice)
     ledger.once(graph.tasks, lambda: split_tasks(bench))
     if graph.checkpoints[0].scored_by in graph.steps:
         score(bench, graph.checkpoints[0])

@@ -143,14 +143,10 @@ class Run:
 
     def scored(self) -> dict[str, Scored]:
         sheets = self.scores()
-        tasks, seen, space = (
-            self.split().held_out if sheets else [],
-            self.seen_harnesses,
-            self.harnesses.space,
-        )
+        tasks = self.split().held_out if sheets else []
+        about = {"seen": self.seen_harnesses, "space": self.harnesses.space, "episode": self.config.episode}
         return {
-            name: Scored(checkpoint=name, sheet=sheet, tasks=tasks, seen=seen, space=space)
-            for name, sheet in sheets.items()
+            name: Scored(checkpoint=name, sheet=sheet, tasks=tasks, **about) for name, sheet in sheets.items()
         }
 
     def evaluations(self) -> list[Row]:

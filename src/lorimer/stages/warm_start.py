@@ -6,7 +6,7 @@ from lorimer.errors import LorimerError
 from lorimer.records import Batch
 from lorimer.rollout.oracle import oracle
 from lorimer.stages import outputs
-from lorimer.stages.assignments import training_groups
+from lorimer.stages.assignments import WARM_START, training_groups
 from lorimer.stages.workbench import Workbench
 from lorimer.store.ledger import Step
 from lorimer.text import counted
@@ -23,7 +23,7 @@ def _imitate(bench: Workbench, step: Step) -> None:
 
     run, config, wanted = bench.run, bench.config, bench.config.warm_start
     policy = bench.policy(bench.weights_key(run.graph.checkpoints[0]))
-    groups = list(islice(training_groups(run, run.pool(0), 1, "warm start"), wanted.demonstrations))
+    groups = list(islice(training_groups(run, run.pool(0), 1, WARM_START), wanted.demonstrations))
     teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
     with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
         played = bench.rollouts(bench.tokenizer).play(groups, demonstrator=teacher or oracle)
