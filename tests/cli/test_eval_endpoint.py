@@ -57,7 +57,7 @@ def test_an_endpoint_is_scored_under_white_and_black_boxes(lorimer, tasks, tmp_p
             "pass_all_k": 0.4,
             "turns": 1.2,
             "input_tokens": 1200,
-            "output_tokens": 600,
+            "output_tokens": 360,
         }
     )
     assert found["gap"]["value"] == 0 and {request["temperature"] for request in server.requests} == {0.5}

@@ -180,7 +180,7 @@ def test_a_scheduled_run_goes_to_the_end(first, trial, mlflow):
     assert len({name for name in started.split() if name.startswith("lorimer-sandbox")}) >= 12 + 10 + 4
     AutoModelForCausalLM.from_pretrained(run.store.folder("model"))
     assert (
-        "Held-out results" in pipeline.shown["publish"]["report"]
+        "From warm-start to round-1" in pipeline.shown["publish"]["report"]
         and "pass@1" in pipeline.shown["evaluate"]["metrics"]
     )
     version = mlflow.get_model_version_by_alias("lorimer", "candidate")

@@ -124,7 +124,7 @@ def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(fini
     assert all(torch.allclose(ours[name], theirs[name], atol=1e-4) for name in ours)
     last = [row for row in summary["evaluations"] if row["checkpoint"] == "round-2"]
     for shown in (pipeline.shown["evaluate"], pipeline.shown["publish"]):
-        assert "Held-out results" in shown["report"]
+        assert "From warm-start to round-2" in shown["report"]
         assert shown["metrics"]["pass@1"] == pytest.approx(sum(row["passed"] for row in last) / 12, abs=1e-4)
 
 

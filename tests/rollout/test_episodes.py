@@ -79,7 +79,8 @@ def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
 
 
 def test_compaction_branches_the_recording(tmp_path):
-    (episode,) = play(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C2W0"], max_turns=6).episodes
+    gateway = scripted_gateway([f"So far, so good.\n{TOUCH}"])
+    (episode,) = play(make_task(tmp_path), gateway, ["S0T0O0C2W0"], max_turns=6).episodes
     assert episode.compactions == 1
     assert [call.parent for call in episode.calls] == [None, 0, 1, 2, 3, 4, None]
 

@@ -117,7 +117,7 @@ def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_confi
 def test_with_staleness_a_batch_comes_from_older_weights(lorimer, finished, tiny_config, tmp_path):
     more = ("rounds=1", "train.max_staleness=1", f"continue_from={finished[0]}", "train.learning_rate=3e-3")
     # Every task is in every batch, so that no step is without a gradient.
-    more += ("episode.temperature=1.5", "curriculum.select=0", "train.tasks_per_step=3")
+    more += ("curriculum.select=0", "train.tasks_per_step=3")
     assert lorimer("run", tiny_config, "--out", tmp_path / "run", *settings(*more)).code == 0
     gaps = [read_json(file)["logprob_gap"] for file in sorted(tmp_path.glob("run/round-1/train/update-*"))]
     assert gaps[0] < 1e-3 < min(gaps[1:])

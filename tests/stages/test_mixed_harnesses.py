@@ -18,10 +18,10 @@ WHITE = "S0T0O0C0W0"
 SETTINGS = (
     "rounds=1",
     "curriculum.probes=0",
+    "curriculum.select=0",  # the tiny model passes only the very prompts that it was shown
     "evaluation.episodes=2",
     "train.steps=2",
     "episode.reply_tokens=24",
-    "episode.temperature=1.3",
 )
 
 

@@ -1,4 +1,4 @@
-"""A run small enough for tests: the tiny model half-learns one command, so groups differ in reward."""
+"""A run small enough for tests: the tiny model learns one command, and at this temperature often slips."""
 
 import base64
 import json
@@ -21,6 +21,7 @@ held_out = ["S2T0O2C0W0"]
 [episode]
 max_turns = 1
 reply_tokens = 16
+temperature = 1.5
 
 [warm_start]
 demonstrations = 60
