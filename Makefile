@@ -3,7 +3,7 @@ NAME ?= step
 HARNESSES ?= claude-code codex openclaw
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-cluster pipelines images lint bench sandbox browser
+.PHONY: install demo test test-slow test-verl test-gpu test-cluster pipelines images lint bench sandbox browser
 
 install: sandbox .venv/.installed
 
@@ -19,6 +19,9 @@ test-slow: install
 
 test-verl: sandbox .venv-verl/.installed
 	OMP_NUM_THREADS=1 .venv-verl/bin/pytest tests/verl_loop
+
+test-gpu: sandbox .venv-gpu/.installed
+	.venv-gpu/bin/pytest -o addopts=--import-mode=importlib tests/gpu
 
 # Needs root. ONLY=--no-stages leaves out the stage image, and the tests that run whole pipelines.
 test-cluster: install
@@ -57,4 +60,11 @@ browser:
 .venv-verl/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-verl
 	.venv-verl/bin/pip install torch==2.13.0 transformers==5.9.0 --editable '.[dev,verl]'
+	@touch $@
+
+# The CUDA image's versions, with vLLM.
+.venv-gpu/.installed: pyproject.toml images/cuda-requirements.txt
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --no-deps --requirement images/cuda-requirements.txt --editable .
+	.venv-gpu/bin/pip install hypothesis pytest
 	@touch $@

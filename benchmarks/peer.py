@@ -1,12 +1,16 @@
-"""Installing a peer apart from the product."""
+"""Installing a peer apart from the product, and running each side."""
 
+import json
+import os
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / ".bench"
+TRL = "1.20.0"
 
 
 def peer_python(name: str, *requirements: str, shared: bool = True) -> Path:
@@ -24,3 +28,16 @@ def peer_python(name: str, *requirements: str, shared: bool = True) -> Path:
         )
         stamp.write_text(" ".join(requirements))
     return python
+
+
+def run_side(python: str | Path, module: str, *arguments: object) -> Any:
+    """Each side has a process of its own, and ends with a line of JSON."""
+    print(f"running {module} {' '.join(map(str, arguments))}", file=sys.stderr)
+    command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()[-1])
+
+
+def print_result(name: str, peer: str, ours_s: float, peer_s: float) -> None:
+    figures = {"ours_s": round(ours_s, 3), "peer_s": round(peer_s, 3), "speedup": round(peer_s / ours_s, 2)}
+    print(json.dumps({"name": name, "peer": peer, **figures}))

@@ -17,6 +17,7 @@ def stage_template(component: Component) -> models.Template:
         }
         for name, one in component.inputs.items()
     ]
+    trains = "gpus" in component.inputs
     pages = [name for name, kind in component.outputs.items() if kind == "html"]
     paths = {name: f"/tmp/outputs/{name}{'.html' if name in pages else ''}" for name in component.outputs}
     template = {
@@ -38,9 +39,9 @@ def stage_template(component: Component) -> models.Template:
                 "capabilities": {"drop": ["ALL"]},
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            "volumeMounts": mounts.VOLUME_MOUNTS,
+            "volumeMounts": [*mounts.VOLUME_MOUNTS, *[mounts.SHARED_MEMORY_MOUNT] * trains],
         },
-        "volumes": mounts.VOLUMES,
+        "volumes": [*mounts.VOLUMES, *[mounts.SHARED_MEMORY] * trains],
     }
     if paths:
         template["outputs"] = {
@@ -58,7 +59,7 @@ def stage_template(component: Component) -> models.Template:
             "retryPolicy": "Always",
             "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
         }
-    if "gpus" in component.inputs:
+    if trains:
         limits = f'{{"{GPU}": "{_value("gpus")}"}}'
         template["podSpecPatch"] = (
             f'{{"containers": [{{"name": "main", "resources": {{"limits": {limits} }} }}]}}'

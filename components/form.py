@@ -38,8 +38,8 @@ FORM = {
     "held_out_harnesses": FormField(
         "harness.held_out", "", "For evaluation alone. Empty: 18 others. [] for none.", _TRAINING
     ),
-    "train_gpus": FormField("train.gpus", 0, "GPUs for the trainer: 0 or 1.", _TRAINING),
-    "engine_gpus": FormField("engine.gpus", 0, "GPUs for the model server. With any, it is vLLM."),
+    "train_gpus": FormField("train.gpus", 0, "GPUs for each of the trainer's pods.", _TRAINING),
+    "engine_gpus": FormField("engine.gpus", 0, "GPUs for each model server. With any, it is vLLM."),
     "workers": FormField("cluster.workers", 1, "Pods that share the playing of each batch.", _TRAINING),
     "series": FormField(
         "series", "", "Runs with the same name here go on from one another. Set it for a schedule.", _TRAINING

@@ -34,6 +34,7 @@ def stage_task(name: str, image: Any = DEFAULT_IMAGE, **inputs: Any) -> Any:
     if "gpus" in inputs:
         task.set_accelerator_type(GPU).set_accelerator_limit(inputs["gpus"])
         kubernetes.add_toleration(task, GPU, "Exists")
+        kubernetes.empty_dir_mount(task, *mounts.SHARED_MEMORY_MOUNT.values(), medium="Memory")
     kubernetes.use_secret_as_volume(task, mounts.SECRET, mounts.SECRET_MOUNT, optional=True)
     kubernetes.use_config_map_as_volume(task, mounts.SETTINGS, mounts.SETTINGS_MOUNT, optional=True)
     for variable, path in POD_FIELDS.items():

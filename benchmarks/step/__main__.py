@@ -8,10 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peer import ROOT, WORK, peer_python
+from benchmarks.peer import ROOT, TRL, WORK, peer_python, print_result
 from benchmarks.step import work
-
-_TRL = "1.20.0"
 
 
 def _run(python: str | Path, side: str, argument: str, out: Path) -> None:
@@ -32,7 +30,7 @@ def _report(title: str, file: Path) -> tuple[float, list[dict[str, Any]]]:
 
 
 def main() -> None:
-    peer = peer_python("trl", f"trl=={_TRL}")
+    peer = peer_python("trl", f"trl=={TRL}")
     skipping, whole, theirs = (WORK / "step" / f"{name}.json" for name in ("skip-flat", "keep-flat", "trl"))
     if not work.MODEL.exists():
         _run(sys.executable, "ours", "warm-start", work.MODEL)
@@ -46,9 +44,7 @@ def main() -> None:
     flat, groups = sum(step["flat_groups"] for step in steps), len(steps) * work.TASKS
     print(f"{flat} of {groups} groups ({flat / groups:.0%}) were flat and skipped")
     print(f"with none skipped, the speedup is {peer_s / whole_s:.2f}")
-    figures = {"ours_s": ours_s, "peer_s": peer_s, "speedup": peer_s / ours_s}
-    rounded = {name: round(value, 2) for name, value in figures.items()}
-    print(json.dumps({"name": "step", "peer": f"trl {_TRL} GRPOTrainer", **rounded}))
+    print_result("step", f"trl {TRL} GRPOTrainer", ours_s, peer_s)
 
 
 if __name__ == "__main__":

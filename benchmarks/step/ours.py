@@ -6,13 +6,14 @@ import time
 from pathlib import Path
 
 from benchmarks.step import work
-from lorimer.config import TrainConfig
 from lorimer.model.policy import Policy
 from lorimer.model.source import locate_model
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import InProcess
+from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
+from lorimer.training.weights import write_model
 
 _DEMONSTRATIONS, _DEMONSTRATION_BATCH, _WARM_START_RATE = 36, 6, 1e-4
 
@@ -22,23 +23,27 @@ def warm_start() -> None:
     policy = Policy(locate_model(work.BASE_MODEL))
     rollouts = Rollouts(InProcess(policy), work.EPISODE, work.SANDBOX)
     episodes = rollouts.play(work.groups("warm start", _DEMONSTRATIONS, 1), demonstrator=oracle).episodes
-    trainer = Trainer(policy.model, _WARM_START_RATE, TrainConfig().micro_batch_tokens)
+    trainer = Trainer(policy, TrainConfig(learning_rate=_WARM_START_RATE))
     for start in range(0, len(episodes), _DEMONSTRATION_BATCH):
         trainer.imitate(episodes[start : start + _DEMONSTRATION_BATCH])
     partial = work.MODEL.with_suffix(".partial")
-    policy.save(partial)
+    partial.mkdir(parents=True, exist_ok=True)
+    list(write_model(policy, partial))
     partial.rename(work.MODEL)
 
 
 def time_steps(skip_flat: bool) -> list[dict[str, object]]:
-    policy = Policy(work.MODEL)
+    policy = Policy(work.MODEL, precision="float32")
     rollouts = Rollouts(InProcess(policy), work.EPISODE, work.SANDBOX)
-    trainer = Trainer(policy.model, work.LEARNING_RATE, TrainConfig().micro_batch_tokens)
+    trainer = Trainer(
+        policy,
+        TrainConfig(learning_rate=work.LEARNING_RATE, skip_flat=skip_flat, activation_checkpointing=False),
+    )
     steps: list[dict[str, object]] = []
     for groups in work.steps():
         started = time.perf_counter()
         batch = rollouts.play(groups)
-        update = trainer.reinforce(batch, work.EPISODE.temperature, skip_flat=skip_flat)
+        update = trainer.reinforce(batch, work.EPISODE.temperature)
         steps.append(
             {
                 "seconds": time.perf_counter() - started,

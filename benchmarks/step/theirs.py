@@ -67,7 +67,7 @@ def time_steps(prompt_tokens: list[list[int]]) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         settings = GRPOConfig(
             output_dir=scratch,
-            use_cpu=True,
+            use_cpu=not torch.cuda.is_available(),
             bf16=False,
             gradient_checkpointing=False,
             num_generations=work.GROUP_SIZE,

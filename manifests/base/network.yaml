@@ -34,6 +34,23 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: lorimer
-              app.kubernetes.io/component: stage
-      ports:
-        - port: 8000
+            matchExpressions: # on any port, since NCCL picks its own
+              - {key: app.kubernetes.io/component, operator: In, values: [stage, engine]}
+---
+# A trainer's ranks trust whoever reaches them. The first is in its stage's pod.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: lorimer-trainer
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: lorimer
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [stage, trainer]}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: lorimer

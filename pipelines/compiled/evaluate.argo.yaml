@@ -16,7 +16,7 @@ spec:
     - description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied ones of Lorimer''s.'
       name: harnesses
       value: ''
-    - description: GPUs for the model server. With any, it is vLLM.
+    - description: GPUs for each model server. With any, it is vLLM.
       name: engine_gpus
       value: '0'
     - description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
@@ -153,10 +153,10 @@ spec:
         description: 'For evaluation alone. Empty: 18 others. [] for none.'
         name: held_out_harnesses
       - default: '0'
-        description: 'GPUs for the trainer: 0 or 1.'
+        description: GPUs for each of the trainer's pods.
         name: train_gpus
       - default: '0'
-        description: GPUs for the model server. With any, it is vLLM.
+        description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
       - default: '1'
         description: Pods that share the playing of each batch.

@@ -60,7 +60,7 @@ components:
       parameters:
         engine_gpus:
           defaultValue: 0.0
-          description: GPUs for the model server. With any, it is vLLM.
+          description: GPUs for each model server. With any, it is vLLM.
           isOptional: true
           parameterType: NUMBER_INTEGER
         goal:
@@ -113,7 +113,7 @@ components:
           parameterType: STRING
         train_gpus:
           defaultValue: 0.0
-          description: 'GPUs for the trainer: 0 or 1.'
+          description: GPUs for each of the trainer's pods.
           isOptional: true
           parameterType: NUMBER_INTEGER
         workers:
@@ -446,7 +446,7 @@ root:
     parameters:
       engine_gpus:
         defaultValue: 0.0
-        description: GPUs for the model server. With any, it is vLLM.
+        description: GPUs for each model server. With any, it is vLLM.
         isOptional: true
         parameterType: NUMBER_INTEGER
       harnesses:

@@ -27,10 +27,10 @@ spec:
       - description: 'For evaluation alone. Empty: 18 others. [] for none.'
         name: held_out_harnesses
         value: ''
-      - description: 'GPUs for the trainer: 0 or 1.'
+      - description: GPUs for each of the trainer's pods.
         name: train_gpus
         value: '0'
-      - description: GPUs for the model server. With any, it is vLLM.
+      - description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
         value: '0'
       - description: Pods that share the playing of each batch.
@@ -223,10 +223,10 @@ spec:
           description: 'For evaluation alone. Empty: 18 others. [] for none.'
           name: held_out_harnesses
         - default: '0'
-          description: 'GPUs for the trainer: 0 or 1.'
+          description: GPUs for each of the trainer's pods.
           name: train_gpus
         - default: '0'
-          description: GPUs for the model server. With any, it is vLLM.
+          description: GPUs for each model server. With any, it is vLLM.
           name: engine_gpus
         - default: '1'
           description: Pods that share the playing of each batch.
@@ -383,6 +383,8 @@ spec:
         - mountPath: /etc/lorimer/settings
           name: lorimer-settings
           readOnly: true
+        - mountPath: /dev/shm
+          name: shared-memory
       inputs:
         parameters:
         - description: Where the run is stored, as `start` gave it.
@@ -418,6 +420,9 @@ spec:
           name: lorimer-settings
           optional: true
         name: lorimer-settings
+      - emptyDir:
+          medium: Memory
+        name: shared-memory
     - container:
         args:
         - stage
@@ -909,6 +914,8 @@ spec:
         - mountPath: /etc/lorimer/settings
           name: lorimer-settings
           readOnly: true
+        - mountPath: /dev/shm
+          name: shared-memory
       inputs:
         parameters:
         - description: Where the run is stored, as `start` gave it.
@@ -946,6 +953,9 @@ spec:
           name: lorimer-settings
           optional: true
         name: lorimer-settings
+      - emptyDir:
+          medium: Memory
+        name: shared-memory
     - container:
         args:
         - stage

@@ -22,10 +22,10 @@ spec:
     - description: 'For evaluation alone. Empty: 18 others. [] for none.'
       name: held_out_harnesses
       value: ''
-    - description: 'GPUs for the trainer: 0 or 1.'
+    - description: GPUs for each of the trainer's pods.
       name: train_gpus
       value: '0'
-    - description: GPUs for the model server. With any, it is vLLM.
+    - description: GPUs for each model server. With any, it is vLLM.
       name: engine_gpus
       value: '0'
     - description: Pods that share the playing of each batch.
@@ -218,10 +218,10 @@ spec:
         description: 'For evaluation alone. Empty: 18 others. [] for none.'
         name: held_out_harnesses
       - default: '0'
-        description: 'GPUs for the trainer: 0 or 1.'
+        description: GPUs for each of the trainer's pods.
         name: train_gpus
       - default: '0'
-        description: GPUs for the model server. With any, it is vLLM.
+        description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
       - default: '1'
         description: Pods that share the playing of each batch.
@@ -378,6 +378,8 @@ spec:
       - mountPath: /etc/lorimer/settings
         name: lorimer-settings
         readOnly: true
+      - mountPath: /dev/shm
+        name: shared-memory
     inputs:
       parameters:
       - description: Where the run is stored, as `start` gave it.
@@ -413,6 +415,9 @@ spec:
         name: lorimer-settings
         optional: true
       name: lorimer-settings
+    - emptyDir:
+        medium: Memory
+      name: shared-memory
   - container:
       args:
       - stage
@@ -904,6 +909,8 @@ spec:
       - mountPath: /etc/lorimer/settings
         name: lorimer-settings
         readOnly: true
+      - mountPath: /dev/shm
+        name: shared-memory
     inputs:
       parameters:
       - description: Where the run is stored, as `start` gave it.
@@ -941,6 +948,9 @@ spec:
         name: lorimer-settings
         optional: true
       name: lorimer-settings
+    - emptyDir:
+        medium: Memory
+      name: shared-memory
   - container:
       args:
       - stage

@@ -352,7 +352,7 @@ components:
       parameters:
         engine_gpus:
           defaultValue: 0.0
-          description: GPUs for the model server. With any, it is vLLM.
+          description: GPUs for each model server. With any, it is vLLM.
           isOptional: true
           parameterType: NUMBER_INTEGER
         goal:
@@ -405,7 +405,7 @@ components:
           parameterType: STRING
         train_gpus:
           defaultValue: 0.0
-          description: 'GPUs for the trainer: 0 or 1.'
+          description: GPUs for each of the trainer's pods.
           isOptional: true
           parameterType: NUMBER_INTEGER
         workers:
@@ -871,7 +871,7 @@ root:
     parameters:
       engine_gpus:
         defaultValue: 0.0
-        description: GPUs for the model server. With any, it is vLLM.
+        description: GPUs for each model server. With any, it is vLLM.
         isOptional: true
         parameterType: NUMBER_INTEGER
       harnesses:
@@ -925,7 +925,7 @@ root:
         parameterType: STRING
       train_gpus:
         defaultValue: 0.0
-        description: 'GPUs for the trainer: 0 or 1.'
+        description: GPUs for each of the trainer's pods.
         isOptional: true
         parameterType: NUMBER_INTEGER
       workers:
@@ -1173,6 +1173,10 @@ platforms:
                 constant: lorimer-settings
             mountPath: /etc/lorimer/settings
             optional: true
+          emptyDirMounts:
+          - medium: Memory
+            mountPath: /dev/shm
+            volumeName: shared-memory
           fieldPathAsEnv:
           - fieldPath: metadata.name
             name: LORIMER_POD
@@ -1201,6 +1205,10 @@ platforms:
                 constant: lorimer-settings
             mountPath: /etc/lorimer/settings
             optional: true
+          emptyDirMounts:
+          - medium: Memory
+            mountPath: /dev/shm
+            volumeName: shared-memory
           fieldPathAsEnv:
           - fieldPath: metadata.name
             name: LORIMER_POD

@@ -5,8 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -22,12 +20,15 @@ from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.space import Space
 from lorimer.redaction import has_password
+from lorimer.section import Section
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS
 from lorimer.text import suggest
+from lorimer.training.settings import TrainConfig
 
 BUILTIN = "builtin"
+_CACHE_TOKENS = 16384
 Assigning = Literal["nearest", "random", "same"]
 Subset = Literal["balanced", "random", "all"]
 
@@ -52,8 +53,8 @@ def _tracking_uri(uri: str) -> str:
 
 
 def _engine_url(url: str) -> str:
-    if not re.match(r"https?://[\w\[]", url):
-        raise ValueError("it should be like http://host:8000")
+    if not all(re.match(r"https?://[\w\[]", one.strip()) for one in url.split(",")):
+        raise ValueError("it should be like http://host:8000, with commas between replicas")
     return _without_password(url, "LORIMER_ENGINE_KEY")
 
 
@@ -75,12 +76,6 @@ def _registry(place: str) -> str:
     return place.removeprefix("https://").rstrip("/")
 
 
-def _one_device(gpus: int) -> int:
-    if gpus > 1:
-        raise ValueError("the trainer uses one GPU at most")
-    return gpus
-
-
 def _series_name(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?", name):
         raise ValueError("it takes up to 40 lower-case letters, digits and inner hyphens")
@@ -93,17 +88,6 @@ def _distinct(names: list[str]) -> list[str]:
 
 _Harnesses = Annotated[list[Annotated[str, AfterValidator(_harness_name)]], AfterValidator(_distinct)]
 _Families = Annotated[list[Annotated[str, AfterValidator(_family_name)]], AfterValidator(_distinct)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _true_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("it cannot be true or false")
-        return value
 
 
 class BuiltinConfig(Section):
@@ -160,8 +144,19 @@ class EpisodeConfig(Section):
     reply_tokens: PositiveInt = 256
     context_tokens: PositiveInt = 4096
     temperature: float = Field(default=1.0, ge=0.01)
+    thinking: bool | None = None
     concurrency: PositiveInt = 64
-    cache_tokens: PositiveInt = 16384
+    cache_tokens: PositiveInt = _CACHE_TOKENS
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cache_holds_a_context(cls, values: Any) -> Any:
+        context = values.get("context_tokens") if isinstance(values, dict) else None
+        return (
+            {"cache_tokens": context, **values}
+            if isinstance(context, int) and context > _CACHE_TOKENS
+            else values
+        )
 
     @model_validator(mode="after")
     def _sizes_nest(self) -> Self:
@@ -251,23 +246,12 @@ class WriterConfig(EndpointConfig):
         return self
 
 
-class TrainConfig(Section):
-    steps: PositiveInt = 20
-    tasks_per_step: PositiveInt = 16
-    group_size: int = Field(default=8, ge=2)
-    learning_rate: PositiveFloat = 1e-6
-    micro_batch_tokens: PositiveInt = 1024
-    checkpoint_steps: PositiveInt = 10
-    shuffle_advantages: bool = False
-    on_benchmarks: bool = False
-    max_staleness: NonNegativeInt = 0
-    gpus: Annotated[NonNegativeInt, AfterValidator(_one_device)] = 0
-
-
 class EngineConfig(Section):
     url: Annotated[str, AfterValidator(_engine_url)] | None = None
     kind: Literal["embedded", "vllm"] | None = None
     gpus: NonNegativeInt = 0
+    replicas: PositiveInt = 1
+    gpu_share: float = Field(default=0.9, gt=0, le=1)
     memory_mb: PositiveInt = 4096
     arguments: list[str] = Field(default_factory=list)
 
@@ -316,6 +300,13 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     engine: EngineConfig = EngineConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def needs_server(self) -> bool:
+        """Otherwise one process can sample and train in turn, on one copy of the model."""
+        engine, train = self.engine, self.train
+        is_asked_for = engine.url or engine.kind or engine.gpus or engine.replicas > 1
+        return bool(is_asked_for or train.max_staleness or train.is_spread)
 
     @field_validator("curriculum")
     @classmethod

@@ -21,8 +21,12 @@ class TaskError(Unplayable):
     """One task is broken or needs more than the sandbox offers. Runs skip it."""
 
 
-class UpstreamFailure(LorimerError):
-    """Another stage failed or has not finished, so trying this one again would not help."""
+class Hopeless(LorimerError):
+    """Trying the stage again would not help."""
+
+
+class UpstreamFailure(Hopeless):
+    """Another stage failed or has not finished."""
 
 
 class NothingScored(LorimerError):

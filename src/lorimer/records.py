@@ -76,12 +76,17 @@ class Spending(Record):
 
 
 class Call(Record):
-    """One model call. Its prompt is its parent's prompt and completion, then `added_token_ids`."""
+    """One model call. Its prompt is its parent's prompt and completion, then `added_token_ids`.
+
+    `versions` has, for each sampled token, how many of the run's steps the weights had taken. It is
+    empty outside training.
+    """
 
     parent: int | None
     added_token_ids: list[int]
     completion_token_ids: list[int]
     logprobs: list[float]
+    versions: list[int] = Field(default_factory=list)
 
 
 def prompts_of(calls: Sequence[Call]) -> list[list[int]]:
@@ -92,6 +97,15 @@ def prompts_of(calls: Sequence[Call]) -> list[list[int]]:
         inherited = [] if at is None else prompts[at] + calls[at].completion_token_ids
         prompts.append(inherited + call.added_token_ids)
     return prompts
+
+
+def prompt_lengths(calls: Sequence[Call]) -> list[int]:
+    lengths: list[int] = []
+    for call in calls:
+        at = call.parent
+        inherited = 0 if at is None else lengths[at] + len(calls[at].completion_token_ids)
+        lengths.append(inherited + len(call.added_token_ids))
+    return lengths
 
 
 def branches_opened(calls: Sequence[Call]) -> int:
@@ -130,6 +144,8 @@ class Episode(Record):
     calls: list[Call]
     transcript: list[Utterance]
     relayed: Spending | None = None  # what an outside model counted, in place of `calls`
+    seconds: float = 0.0
+    sampling_seconds: float = 0.0  # the part of those in which it waited for the model
 
     @property
     def passed(self) -> bool:
@@ -137,6 +153,11 @@ class Episode(Record):
 
     def prompts(self) -> list[list[int]]:
         return prompts_of(self.calls)
+
+
+def is_flat(rewards: Sequence[float]) -> bool:
+    """Equal rewards give no gradient, so a flat group need not be computed at all."""
+    return min(rewards) == max(rewards)
 
 
 class Lost(Record):
@@ -147,12 +168,18 @@ class Lost(Record):
 
 
 class Batch(Document):
-    """Scored episodes. A group is one task under one harness."""
+    """Scored episodes. A group is one task under one harness.
+
+    `slots` are the places of a training batch's groups in their round's plan. In `waiting_seconds`
+    nothing was played, for want of newer weights.
+    """
 
     groups: list[list[Episode]]
     lost: list[Lost] = Field(default_factory=list)
     last_failure: str | None = None
     seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    slots: list[int] = Field(default_factory=list)
 
     @classmethod
     def joined(cls, parts: Sequence["Batch"]) -> "Batch":
@@ -162,11 +189,21 @@ class Batch(Document):
             lost=[lost for part in parts for lost in part.lost],
             last_failure=next((part.last_failure for part in parts if part.last_failure), None),
             seconds=max(part.seconds for part in parts),
+            slots=[slot for part in parts for slot in part.slots],
         )
 
     @property
     def episodes(self) -> list[Episode]:
         return [episode for group in self.groups for episode in group]
+
+    @property
+    def sampling_seconds(self) -> float:
+        """Summed over episodes, which run side by side."""
+        return sum(episode.sampling_seconds for episode in self.episodes)
+
+    @property
+    def sandbox_seconds(self) -> float:
+        return sum(episode.seconds for episode in self.episodes) - self.sampling_seconds
 
     @property
     def dropped(self) -> int:
@@ -179,11 +216,23 @@ class Batch(Document):
 
 
 class Update(Document):
-    """One optimizer step. `logprob_gap` is the trainer's largest difference from a sampled logprob."""
+    """What was learnt from one batch. docs/training.md explains each figure."""
 
-    loss: float
-    logprob_gap: float
-    tokens_computed: int
-    tokens_unpacked: int
-    seconds: float
+    loss: float = 0.0
+    logprob_gap: float = 0.0
+    mismatch: float = 0.0
+    entropy: float = 0.0
+    clip_rate: float = 0.0
+    capped_rate: float = 0.0
+    kl: float = 0.0
+    value_loss: float = 0.0
+    gradient_norm: float = 0.0
+    staleness: float = 0.0
+    stale_tokens: int = 0
+    tokens_computed: int = 0
+    tokens_unpacked: int = 0
     flat_groups: int = 0
+    skipped: bool = False
+    seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    sending_seconds: float = 0.0

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
         ("rounds = true", [], "rounds: it cannot be true or false"),
         ("", ["rounds=two"], "rounds (from --set): it should be a valid integer"),
         ("[train]\nlearning_rate = inf", [], "train.learning_rate: it should be a finite number"),
-        ("[train]\ngroup_size = 1", [], "train.group_size"),
+        ("[train]\ngroup_size = 1", [], "train: group_size must be 2"),
         ("train = 3", [], "train: this is a section"),
         ("[harness]\ntrain = ['S3']", [], "harness.train: unknown harness 'S3'"),
         (

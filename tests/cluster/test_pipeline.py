@@ -1,6 +1,7 @@
 """Whole pipelines from compiled YAML: each stage a pod under our RBAC, with the trial's MinIO and MLflow."""
 
 import json
+import shutil
 import threading
 import uuid
 from contextlib import suppress
@@ -13,6 +14,8 @@ from lorimer.model.source import fingerprint
 from lorimer.records import Batch
 from lorimer.stages.run import Run
 from lorimer.store.locations import open_store
+from lorimer.training.brief import Brief
+from lorimer.training.worker import Worker
 from support.engines import ENGINES, Failed
 from support.kube import (
     ROOT,
@@ -211,6 +214,41 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
         mlflow.get_model_version_by_alias("lorimer", "candidate").tags["lorimer.base_model"]
         == earlier.last_model
     )
+    assert_nothing_is_left(namespace)
+
+
+def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas(finished, trial, form):
+    launcher, pipeline = kubeflow(namespace := kubeflow_namespace(trial))
+    warm, model = finished[0] / "prepare/warm-start/model", f"{STORE}/warm"
+    with open_store(STORE).new_folder("warm") as folder:
+        shutil.copytree(warm, folder, dirs_exist_ok=True)
+    settings = (
+        f"{form['settings']} train.pods=2 engine.replicas=2 warm_start.demonstrations=0 evaluation.episodes=1"
+    )
+    settings += " curriculum.probes=0 curriculum.select=0 episode.temperature=1.6"
+    pipeline.run(
+        **form
+        | ON_ONE_GPU
+        | {"settings": settings, "series": "", "model": model, "train_gpus": 0, "engine_gpus": 0}
+    )
+    run = run_of(launcher)
+    assert "ZeRO-3 over 2 ranks" in launcher.logs["train"] and "other pods" in launcher.logs["train"]
+    limits = run.config.episode.model_dump(include={"temperature", "context_tokens"})
+    alone = run.config.train.model_copy(update={"pods": 1})
+    worker = Worker(Brief(store=run.store.locate(), model=model, settings=alone, **limits).fetched())
+    for at, update in enumerate(run.updates(run.graph.step("train", 1))):
+        own = worker.reinforce(run.batch_key(1, at + 1), at, None)
+        assert (
+            update.gradient_norm == pytest.approx(own.gradient_norm, rel=1e-3) and update.logprob_gap < 1e-3
+        )
+    trained = AutoModelForCausalLM.from_pretrained(run.store.folder("model")).state_dict()
+    start = AutoModelForCausalLM.from_pretrained(warm).state_dict()
+    apart, moved = (
+        sum((trained[name] - other[name]).abs().sum() for name in start)
+        for other in (worker.policy.model.state_dict(), start)
+    )
+    assert apart < moved / 100
+    eventually(lambda: not namespace.ours("trainer") + namespace.ours("trainer", "jobs"), 30)
     assert_nothing_is_left(namespace)
 
 

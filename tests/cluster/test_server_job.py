@@ -16,7 +16,7 @@ from support.servers import eventually
     [
         (TASK_IMAGE, {"gpus": 8}, None, r"Insufficient nvidia.com/gpu.*lower engine.gpus"),
         (TASK_IMAGE, {"gpus": 1}, "requests.nvidia.com/gpu=0", r"exceeded quota.*raise the quota"),
-        ("localhost/absent:1", {"kind": "vllm"}, None, r"absent:1-cuda cannot be pulled.*make images"),
+        ("localhost/absent:1", {"kind": "vllm"}, None, r"absent:1-cuda, cannot be pulled.*make images"),
         (TASK_IMAGE, {}, None, r"runAsNonRoot"),
     ],
 )

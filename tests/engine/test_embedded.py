@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from lorimer.engine.base import Sampling
 from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.errors import LorimerError
-from lorimer.model.cpu import OneDnnLinear, WeightsFirstLinear, replace_linear_layers
+from lorimer.model.cpu import OneDnnLinear, keeping_layouts
 from lorimer.model.thread import run_beside_model
 from support.models import plain_logprobs
 
@@ -32,14 +32,14 @@ def branching_prompts():
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
 def test_logprobs_equal_those_of_the_untouched_model(policy, tiny_model, cache_tokens, temperature):
     plain, prompts = AutoModelForCausalLM.from_pretrained(tiny_model), branching_prompts()
-    engine = EmbeddedEngine(policy.model, policy.stop_tokens, cache_tokens)
+    engine = EmbeddedEngine(policy, cache_tokens)
     for prompt, reply in zip(prompts, generate(engine, prompts, temperature=temperature), strict=True):
         expected = plain_logprobs(plain, prompt, reply.tokens, temperature)
         assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_shared_prefix_is_computed_once_within_a_batch_and_across_turns(policy):
-    engine, shared = EmbeddedEngine(policy.model, frozenset(), 4000), list(range(2, 202))
+    engine, shared = EmbeddedEngine(policy, 4000, stop_tokens=frozenset()), list(range(2, 202))
     generate(engine, [[*shared, 300 + at // 4] for at in range(8)], max_tokens=1)
     assert engine.tokens_computed == 200 + 2
     generate(engine, [[*shared, 300, 7, 8, 9]], max_tokens=1)
@@ -48,42 +48,47 @@ def test_a_shared_prefix_is_computed_once_within_a_batch_and_across_turns(policy
 
 def test_a_reply_does_not_depend_on_its_neighbours(policy):
     prompts = branching_prompts()
-    together, alone = (
-        generate(EmbeddedEngine(policy.model, policy.stop_tokens, 8000), batch)[0]
-        for batch in (prompts, prompts[:1])
-    )
+    together, alone = (generate(EmbeddedEngine(policy, 8000), batch)[0] for batch in (prompts, prompts[:1]))
     assert together.tokens == alone.tokens
 
 
 def test_tokens_are_drawn_with_the_probabilities_recorded(policy):
-    replies = generate(EmbeddedEngine(policy.model, frozenset(), 4000), [[5, 6]] * 1500, 1, temperature=0.2)
+    replies = generate(
+        EmbeddedEngine(policy, 4000, stop_tokens=frozenset()), [[5, 6]] * 1500, 1, temperature=0.2
+    )
     probability = {reply.tokens[0]: torch.e ** reply.logprobs[0] for reply in replies}
     for token, count in Counter(reply.tokens[0] for reply in replies).most_common(3):
         assert count / 1500 == pytest.approx(probability[token], abs=0.035)
 
 
 def test_a_reply_ends_at_a_stop_token(policy):
-    free = generate(EmbeddedEngine(policy.model, frozenset(), 100), [[5, 6]])[0].tokens
-    assert generate(EmbeddedEngine(policy.model, frozenset(free[2:3]), 100), [[5, 6]])[0].tokens == free[:3]
+    free = generate(EmbeddedEngine(policy, 100, stop_tokens=frozenset()), [[5, 6]])[0].tokens
+    assert (
+        generate(EmbeddedEngine(policy, 100, stop_tokens=frozenset(free[2:3])), [[5, 6]])[0].tokens
+        == free[:3]
+    )
 
 
 def test_a_failing_model_fails_its_callers_instead_of_hanging(policy):
     with pytest.raises(LorimerError, match="the engine failed"):
-        generate(EmbeddedEngine(policy.model, frozenset(), 100), [[10**6], [5]])
+        generate(EmbeddedEngine(policy, 100, stop_tokens=frozenset()), [[10**6], [5]])
 
 
-@pytest.mark.parametrize("kind", [WeightsFirstLinear, OneDnnLinear])
-def test_faster_linear_layers_compute_the_same(kind):
-    if kind is OneDnnLinear and not torch.backends.mkldnn.is_available():
+def test_faster_linear_layers_compute_the_same():
+    if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     layer, inputs = torch.nn.Linear(16, 24), torch.randn(1, 9, 16, requires_grad=True)
 
     def results():
-        with torch.no_grad():
+        with torch.no_grad(), keeping_layouts({}):
             sampled = layer(inputs)
         return sampled, *torch.autograd.grad(layer(inputs).square().sum(), [inputs, *layer.parameters()])
 
     expected = results()
-    replace_linear_layers(layer, kind)
-    assert type(layer) is kind
+    layer.__class__ = OneDnnLinear
     torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cache_that_does_not_fit_names_its_setting(policy):
+    with pytest.raises(LorimerError, match=r"out of memory; lower episode\.cache_tokens"):
+        generate(EmbeddedEngine(policy, 1 << 50), [[5]])

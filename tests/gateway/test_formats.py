@@ -151,3 +151,12 @@ def test_a_mangled_call_is_data_and_never_an_exception(tool_format, data):
     reply = ReplyFormat(tool_format).read(text, TOOLS)
     assert reply.calls or reply.content == text
     assert all(isinstance(orjson.loads(orjson.dumps(call.arguments)), dict) for call in reply.calls)
+
+
+def test_thinking_is_switched_through_the_template():
+    tokenizer = tiny_tokenizer(chat_template_of("qwen3"))
+    template = ChatTemplate(tokenizer, frozenset([tokenizer.eos_token_id]))
+    for thinking in (True, False):
+        own, asked = template.with_thinking(thinking), [Message("user", "Go.")]
+        for tokens in (own.opening(asked, []), own.continuation(asked, [], tokenizer.eos_token_id)):
+            assert tokenizer.decode(tokens).endswith("</think>\n\n") != thinking

@@ -49,9 +49,7 @@ def test_a_run_in_s3_with_a_model_server_learns_the_same_and_is_linked_in_mlflow
     run = Run(open_store(s3))
     assert json.loads(run.store.read("summary.json")) == outcome(finished[0])[0]
     assert max(update.logprob_gap for update in run.updates(run.graph.step("train", 2))) < 1e-3
-    assert not [
-        name for name in run.store.names("round-2/train") if name.startswith(("weights", "checkpoint"))
-    ]
+    assert not [name for name in run.store.names("round-2/train") if name.startswith("checkpoint")]
     assert (
         lorimer("status", s3, "--json").json()["finished"]
         and lorimer("report", s3).out == f"{s3}/report.html\n"
@@ -112,12 +110,3 @@ def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_confi
         "run", tiny_config, "--out", tmp_path / "four", *settings(*builtin, f"model={tmp_path}/one/model")
     )
     assert other.code == 2 and "began with the model" in other.err
-
-
-def test_with_staleness_a_batch_comes_from_older_weights(lorimer, finished, tiny_config, tmp_path):
-    more = ("rounds=1", "train.max_staleness=1", f"continue_from={finished[0]}", "train.learning_rate=3e-3")
-    # Every task is in every batch, so that no step is without a gradient.
-    more += ("curriculum.select=0", "train.tasks_per_step=3")
-    assert lorimer("run", tiny_config, "--out", tmp_path / "run", *settings(*more)).code == 0
-    gaps = [read_json(file)["logprob_gap"] for file in sorted(tmp_path.glob("run/round-1/train/update-*"))]
-    assert gaps[0] < 1e-3 < min(gaps[1:])

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +14,13 @@ from mlflow import MlflowClient
 from lorimer.errors import InfrastructureError, InputError, LorimerError
 from lorimer.progress import Progress
 from lorimer.records import Batch
+from lorimer.rollout.collect import Collector
+from lorimer.rollout.samplers import Endpoint, Served
+from lorimer.stages.assignments import step_groups
 from lorimer.stages.peers import Peers
 from lorimer.stages.run import Run
 from lorimer.stages.runner import run_stage
+from lorimer.stages.serving import Serving
 from lorimer.store.folder import FolderStore
 from support.runs import outcome, read_json, snapshot
 
@@ -74,7 +79,7 @@ def test_a_run_can_be_given_more_rounds_after_moving(finished, lorimer, tiny_con
     assert [path.name for path in tmp_path.iterdir()] == [moved.name]
     client = MlflowClient(*[f"sqlite:///{moved / 'mlflow.db'}"] * 2)
     assert [one.source.startswith(moved.as_uri()) for one in client.search_model_versions()] == [True, True]
-    assert [path.relative_to(moved) for path in moved.rglob("optimizer")] == [Path("round-2/train/optimizer")]
+    assert [path.relative_to(moved) for path in moved.rglob("state")] == [Path("round-2/train/state")]
 
 
 def test_running_a_finished_run_again_changes_nothing(finished, lorimer, tiny_config):
@@ -137,16 +142,19 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
     run, asked = Run(FolderStore(str(folder))), []
     groups = Run(FolderStore(str(finished[0]))).load("round-1/rollout/batch-0001.json", Batch).groups
 
-    def play_share(bench, number, at, sampler, worker, workers):
-        asked.append(worker)
-        if worker == 2 and asked.count(2) == 1:
+    async def play(collector, asked_for):
+        is_second = asked_for[0][0].seed == second_seed
+        asked.append(is_second)
+        if is_second and asked.count(True) == 1:
             raise InfrastructureError("the engine did not answer")
-        return Batch(groups=[groups[worker - 1]])
+        return Batch(groups=[groups[is_second]])
 
-    monkeypatch.setattr("lorimer.stages.rollout.play_share", play_share)
+    second_seed = step_groups(run, 1, 1)[1][0].seed
+    monkeypatch.setattr(Collector, "play", play)
     monkeypatch.setattr("lorimer.stages.runner._RETRY_SECONDS", 0)
-    monkeypatch.setattr("lorimer.stages.workbench.Workbench.sampler", lambda bench, key: None)
+    monkeypatch.setattr(Serving, "endpoint", lambda serving, weights: Endpoint("http://127.0.0.1", None, "m"))
+    monkeypatch.setattr(Served, "engine", lambda served, limits: nullcontext())
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda worker: run_stage(run, "rollout", 1, worker, 2 - worker, Progress()), (1, 2)))
-    assert sorted(asked) == [1, 1, 2, 2] and run.batch_count(1) == 1
+    assert asked.count(True) == 2 and run.batch_count(1) == 1
     assert run.load(run.batch_key(1, 1), Batch).groups == groups

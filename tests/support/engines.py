@@ -129,7 +129,13 @@ class Kubeflow:
             self.settings[label],
         )
         _covers(
-            settings, "configMapAsVolume", "secretAsVolume", "fieldPathAsEnv", "podMetadata", "tolerations"
+            settings,
+            "configMapAsVolume",
+            "secretAsVolume",
+            "fieldPathAsEnv",
+            "podMetadata",
+            "tolerations",
+            "emptyDirMounts",
         )
         paths = {name: f"/tmp/outputs/{name}" for kind in outputs.values() for name in kind}
         result_file = "/tmp/outputs/output_metadata.json"
@@ -181,6 +187,9 @@ class Kubeflow:
                 for volume, one in zip(volumes, (secret, config), strict=True)
             ],
         }
+        for one in settings.get("emptyDirMounts", []):
+            volumes.append({"name": one["volumeName"], "emptyDir": {"medium": one["medium"]}})
+            spec["volumeMounts"].append({"name": one["volumeName"], "mountPath": one["mountPath"]})
         pod = {
             "volumes": volumes,
             "tolerations": settings.get("tolerations", []),

@@ -8,7 +8,7 @@ from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.tasks.harbor import load_task
-from lorimer.training.packing import pack, samples_of
+from lorimer.training.packing import chains_of, deal, packed
 from support.tasks import PASS_IF, make_task
 
 NOTE_TASK = {
@@ -63,11 +63,10 @@ def results(episode):
 def assert_each_sampled_token_is_trained_once(episode, engine):
     """What the trainer gets is, token for token, what the engine was given and what it said."""
     trained = []
-    for packed in pack(samples_of(episode, 1.0), 10**7):
-        path_to = {node: span.path for span in packed.spans for node in span.fresh_nodes}
-        for node, target in zip(packed.context_nodes, packed.targets, strict=True):
-            context = path_to[node][: path_to[node].index(node) + 1]
-            trained.append(hash((*(packed.tree.tokens[one] for one in context), target)))
+    for tree in map(packed, deal(chains_of([episode]), 10**7, 1)[0]):
+        for row, target in zip(tree.rows, tree.targets.tolist(), strict=True):
+            context = tree.tokens[: row + 1][tree.ends[: row + 1] > row]
+            trained.append(hash((*context.tolist(), target)))
     sampled = [
         hash((*prompt, *tokens[: end + 1]))
         for prompt, tokens in zip(engine.prompts, engine.completions, strict=True)

@@ -1,26 +1,30 @@
+import math
 import random
-import statistics
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
 
 from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.errors import Hopeless, InputError
 from lorimer.model.policy import Policy
 from lorimer.records import Batch
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import InProcess
 from lorimer.tasks.harbor import load_task
-from lorimer.training.advantages import group_advantages
-from lorimer.training.losses import clipped_loss
-from lorimer.training.packing import Pack, pack, samples_of
+from lorimer.training.head import LOGITS_AT_ONCE
+from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
-from support.models import plain_logprobs
 from support.tasks import make_task
-
-REWARDS = ([1, 0, 0, 1], [1, 1, 1], [0, 0.5, 0, 0])
+from support.training import (
+    REWARDS,
+    gradients_seen,
+    made_up_batch,
+    replies,
+    save_model,
+    textbook_gradient,
+)
 
 
 def play(policy, folder, temperature=1.0, rewards=REWARDS):
@@ -40,44 +44,23 @@ def play(policy, folder, temperature=1.0, rewards=REWARDS):
     )
 
 
-def calls(episode):
-    return zip(episode.prompts(), episode.calls, strict=True)
-
-
-def gradient_of_a_step(policy, batch, micro_batch_tokens, **options):
-    """The gradient that DeepSpeed hands to the optimizer."""
-    seen = []
-    hook = register_optimizer_step_pre_hook(
-        lambda *_: seen.append([parameter.grad.clone() for parameter in policy.model.parameters()])
-    )
-    update = Trainer(policy.model, 1e-3, micro_batch_tokens).reinforce(batch, 1.0, **options)
-    hook.remove()
+def gradient_of_a_step(policy, batch, shuffle=None, **settings):
+    trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, **settings))
+    seen, update = gradients_seen(trainer), trainer.reinforce(batch, 1.0, shuffle=shuffle)
     (gradient,) = seen
     return gradient, update
 
 
+def weights_of(policy):
+    return [parameter.clone() for parameter in policy.model.parameters()]
+
+
 def test_advantages_are_never_pooled_across_harnesses(policy, tmp_path):
     """One task, always passed under one harness and never under another, teaches nothing."""
-    before = [parameter.clone() for parameter in policy.model.parameters()]
-    batch = play(policy, tmp_path, rewards=([1, 1], [0, 0]))
-    gradient, update = gradient_of_a_step(policy, batch, 10_000, skip_flat=False)
+    before, batch = weights_of(policy), play(policy, tmp_path, rewards=([1, 1], [0, 0]))
+    gradient, update = gradient_of_a_step(policy, batch, skip_flat=False)
     assert update.tokens_computed and not any(part.any() for part in gradient)
     assert all(map(torch.equal, before, policy.model.parameters()))
-
-
-def unpacked_gradient(folder, batch):
-    """GRPO as in a textbook: one sequence for each call, on an untouched model."""
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    total = sum(len(call.completion_token_ids) for episode in batch.episodes for call in episode.calls)
-    for group in batch.groups:
-        rewards = [episode.reward for episode in group]
-        for episode in group:
-            advantage = (episode.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-            for prompt, call in calls(episode):
-                logprobs = plain_logprobs.__wrapped__(model, prompt, call.completion_token_ids)
-                (-advantage * logprobs.sum() / total).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    return [parameter.grad for parameter in model.parameters()]
 
 
 @pytest.mark.parametrize(
@@ -87,67 +70,128 @@ def test_packed_and_unpacked_batches_give_the_same_gradient(
     policy, tiny_model, tmp_path, micro_batch_tokens, skip_flat
 ):
     batch = play(policy, tmp_path)
-    gradient, update = gradient_of_a_step(policy, batch, micro_batch_tokens, skip_flat=skip_flat)
-    expected = unpacked_gradient(tiny_model, batch)
+    gradient, update = gradient_of_a_step(
+        policy, batch, micro_batch_tokens=micro_batch_tokens, skip_flat=skip_flat
+    )
+    expected = textbook_gradient(tiny_model, batch)
     assert all(part.abs().max() > 1e-4 for part in expected)
     torch.testing.assert_close(gradient, expected, atol=2e-6, rtol=1e-3)
     assert update.flat_groups == 1
     assert update.tokens_computed < update.tokens_unpacked / (3 if micro_batch_tokens > 1000 else 1)
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.6])
-@pytest.mark.parametrize("model", ["tiny_model", "real_model"])
+@pytest.mark.parametrize("is_thrifty", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "why_chains"),
+    [
+        *((kind, "") for kind in ("llama", "qwen3", "qwen3_moe", "granite", "cohere")),
+        ("qwen3_next", "linear-attention"),
+        ("mistral", "a window of 16"),
+        ("gemma2", "of its own"),
+    ],
+)
+def test_each_architecture_gives_the_same_gradient_packed_and_unpacked(
+    tmp_path, monkeypatch, kind, why_chains, is_thrifty
+):
+    if is_thrifty:
+        monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 2000)
+    policy, batch = Policy(save_model(tmp_path, kind)), made_up_batch(tmp_path)
+    assert why_chains in (policy.why_chains or "") and bool(why_chains) == bool(policy.why_chains)
+    gradient, update = gradient_of_a_step(
+        policy, batch, algorithm="grpo", activation_checkpointing=is_thrifty
+    )
+    torch.testing.assert_close(gradient, textbook_gradient(tmp_path, batch), atol=3e-6, rtol=1e-3)
+    assert update.logprob_gap < 1e-4 and update.gradient_norm > 0.05
+
+
+def test_a_window_that_holds_the_whole_context_is_no_hindrance(tmp_path):
+    assert Policy(save_model(tmp_path, "mistral"), context_tokens=16).why_chains is None
+
+
+def test_checkpointing_keeps_few_activations_and_no_dropout(tmp_path):
+    batch, kept = made_up_batch(save_model(tmp_path, "llama", num_hidden_layers=8, attention_dropout=0.5)), []
+    for checkpoints in (False, True):
+        sizes, trainer = [], Trainer(Policy(tmp_path), TrainConfig(activation_checkpointing=checkpoints))
+        trainer.scorer.register_forward_hook(lambda *_, sizes=sizes: kept.append(sum(sizes)))
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one, sizes=sizes: sizes.append(one.numel()) or one, lambda one: one
+        ):
+            assert trainer.reinforce(batch, 1.0).logprob_gap < 1e-4
+    assert kept[1] < kept[0] / 4
+
+
+def test_a_winner_with_three_branches_and_a_loser_with_one_have_the_baseline_one_half(policy, tiny_model):
+    ((winner, loser),) = made_up_batch(tiny_model, [[1, 0]]).groups
+    first = winner.calls[0]
+    batch = Batch(
+        groups=[
+            [one.model_copy(update={"calls": [first] * count}) for one, count in ((winner, 3), (loser, 1))]
+        ]
+    )
+    _, update = gradient_of_a_step(policy, batch, advantage_scale="none")
+    assert update.loss == pytest.approx(-(3 * 0.5 - 0.5) / 4, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "temperature"), [("tiny_model", 1.0), ("tiny_model", 0.6), ("real_model", 0.6)]
+)
 def test_logprobs_recorded_at_sampling_equal_the_trainers(request, tmp_path, model, temperature):
     policy = Policy(request.getfixturevalue(model))
     batch = play(policy, tmp_path, temperature, rewards=[[1, 0, 0]])
-    trainer = Trainer(policy.model, 1e-3, 1024)
+    trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, max_mismatch=99))
     assert all(len(episode.calls) > 1 for episode in batch.episodes)
     assert trainer.reinforce(batch, temperature).logprob_gap < 1e-3
     assert trainer.reinforce(batch, temperature).logprob_gap > 1e-2  # the weights have moved
 
 
-def test_a_step_favours_the_episodes_that_did_better(policy, tmp_path):
-    batch = play(policy, tmp_path, rewards=[[1, 0]])
-    Trainer(policy.model, 1e-4, 1024).reinforce(batch, 1.0)
-    policy.save(tmp_path / "after")
-    after = AutoModelForCausalLM.from_pretrained(tmp_path / "after")
+def test_a_step_favours_the_episodes_that_did_better(policy, tiny_model, tmp_path):
+    batch, after = play(policy, tmp_path, rewards=[[1, 0]]), AutoModelForCausalLM.from_pretrained(tiny_model)
+    Trainer(policy, TrainConfig(learning_rate=1e-4)).reinforce(batch, 1.0)
+    after.load_state_dict(policy.model.state_dict())
     winner, loser = (
-        sum(
-            plain_logprobs(after, at, call.completion_token_ids).sum() - sum(call.logprobs)
-            for at, call in calls(one)
-        )
+        torch.cat(replies(after, one)).sum() - sum(sum(call.logprobs) for call in one.calls)
         for one in batch.episodes
     )
     assert winner > 0 > loser
 
 
-def test_shuffled_advantages_give_another_gradient(tiny_model, tmp_path):
-    batch = play(Policy(tiny_model), tmp_path)
-    true, _ = gradient_of_a_step(Policy(tiny_model), batch, 1024)
-    control, _ = gradient_of_a_step(Policy(tiny_model), batch, 1024, shuffle=random.Random(0))
+def test_shuffled_advantages_give_another_gradient(tiny_model):
+    batch = made_up_batch(tiny_model)
+    true, control = (
+        gradient_of_a_step(Policy(tiny_model), batch, one)[0] for one in (None, random.Random(0))
+    )
     assert not torch.allclose(true[0], control[0], atol=1e-4)
 
 
-def test_a_batch_of_flat_groups_leaves_the_weights_alone(policy, tmp_path):
-    before = [parameter.clone() for parameter in policy.model.parameters()]
-    update = Trainer(policy.model, 1e-2, 1024).reinforce(play(policy, tmp_path, rewards=[[1, 1], [0]]), 1.0)
+def test_a_batch_of_flat_groups_leaves_the_weights_alone(policy, tiny_model):
+    before = weights_of(policy)
+    update = Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model, [[1, 1], [0]]), 1.0)
     assert (update.flat_groups, update.tokens_computed) == (2, 0)
     assert all(map(torch.equal, before, policy.model.parameters()))
 
 
-def test_every_sampled_token_is_a_target_once(policy, tmp_path):
-    episodes = play(policy, tmp_path).episodes
-    packs = pack([sample for episode in episodes for sample in samples_of(episode, 1)], 200)
-    sampled = [token for episode in episodes for call in episode.calls for token in call.completion_token_ids]
-    assert sorted(token for one in packs for token in one.targets) == sorted(sampled)
+def test_an_engine_that_ignores_the_temperature_is_caught_before_the_step(policy, tiny_model):
+    before = weights_of(policy)
+    with pytest.raises(InputError, match="logprobs after temperature"):
+        Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model), 0.6)
+    assert all(map(torch.equal, before, policy.model.parameters()))
 
 
-def test_advantages_are_standardised_within_a_group():
-    assert group_advantages([1, 0]) == pytest.approx([0.7071, -0.7071], abs=1e-4)
-    assert group_advantages([0.1, 0.1, 0.1]) == [0, 0, 0]
+@pytest.mark.parametrize("settings", [{}, {"zero_stage": 1}, {"precision": "bfloat16"}], ids=str)
+def test_a_step_that_is_not_finite_is_skipped_and_leaves_no_trace(tiny_model, settings):
+    settings = TrainConfig(learning_rate=1e-3, micro_batch_tokens=80, **settings)
+    batch, (hit, spared) = (
+        made_up_batch(tiny_model),
+        (Policy(tiny_model, None, settings.precision) for _ in "ab"),
+    )
+    trainer, factors = Trainer(hit, settings), iter([1, math.inf])
+    hit.model.model.norm.register_forward_hook(lambda module, inputs, output: output * next(factors, 1))
+    assert trainer.reinforce(batch, 1.0).skipped and not trainer.reinforce(batch, 1.0).skipped
+    Trainer(spared, settings).reinforce(batch, 1.0)
+    assert all(map(torch.equal, hit.model.parameters(), spared.model.parameters()))
 
 
-def test_ratios_are_clipped_at_minus_20_and_plus_28_percent():
-    logprobs = torch.tensor([1.27, 1.29, 0.81, 0.79]).log().requires_grad_()
-    clipped_loss(logprobs, Pack(sampled_logprobs=[0.0] * 4, advantages=[1, 1, -1, -1])).backward()
-    assert logprobs.grad.tolist() == pytest.approx([-1.27, 0, 0.81, 0])
+def test_running_out_of_memory_names_the_setting_to_lower(policy, tiny_model):
+    policy.model.model.norm.register_forward_hook(lambda *_: torch.empty(1 << 55))
+    with pytest.raises(Hopeless, match=r"out of memory; lower train\.micro_batch_tokens"):
+        Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model), 1.0)

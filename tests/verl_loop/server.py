@@ -21,7 +21,7 @@ class Server:
     def prepare(self, replies, faults):
         """Without replies, the model speaks. The first requests meet the faults."""
         policy = self._policy
-        embedded = EmbeddedEngine(policy.model, policy.stop_tokens, 16384)
+        embedded = EmbeddedEngine(policy, 16384)
         self._engine = ScriptedEngine(policy.tokenizer, replies) if replies else embedded
         self._faults, self._served = list(faults), []
 

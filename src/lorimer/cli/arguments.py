@@ -265,6 +265,9 @@ def _add_doctor(commands: Any) -> None:
     doctor.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help="a TOML file")
     doctor.add_argument("--out", metavar="RUN", help="the store to try (default: LORIMER_STORE)")
     doctor.add_argument("--namespace", help="on the cluster of your kubeconfig (default: its own)")
+    doctor.add_argument(
+        "--gpu-memory", type=_positive, metavar="GB", help="of one GPU (default: this machine's, else 80)"
+    )
     _json(doctor)
 
 

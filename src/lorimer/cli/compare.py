@@ -40,7 +40,7 @@ def _played(arguments: Namespace) -> dict[str, Scored]:
     for text, one in weights.items():
         exam.progress.say(f"scoring {text}")
         checkpoint, seen = (one.card.checkpoint, one.card.seen_harnesses) if one.card else ("base", [])
-        models[text], _ = exam.sit(sampler_of(one, text), checkpoint, seen)
+        models[text], _ = exam.sit(sampler_of(one, text, exam.config.episode), checkpoint, seen)
     return models
 
 

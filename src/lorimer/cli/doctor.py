@@ -12,6 +12,7 @@ from lorimer.cli.output import print_json, printable
 from lorimer.cluster.mounts import STORE_VARIABLE
 from lorimer.config import BUILTIN, Config, SandboxConfig
 from lorimer.config_file import load_config
+from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InputError, LorimerError
 from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
@@ -35,6 +36,7 @@ def doctor(arguments: Namespace) -> int:
         "store": lambda: _store(arguments.out or os.environ.get(STORE_VARIABLE)),
         "tracking": lambda: _tracking(config),
         "model": lambda: _model(_needed(config)),
+        "memory": lambda: _memory(_needed(config), arguments.gpu_memory),
         "tasks": lambda: _tasks(_needed(config)),
         "cluster": lambda: _cluster(arguments.namespace),
     }
@@ -93,7 +95,6 @@ def _tracking(config: Config | None) -> str:
 
 
 def _model(config: Config) -> str:
-    from lorimer.engine.remote import KEY_VARIABLE
     from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly
 
     tokenizer = TokenizerOnly(locate_model(config.model, weights=False))
@@ -108,6 +109,12 @@ def _model(config: Config) -> str:
 
     asyncio.run(connect())
     return f"{found}; {config.engine.url} answers"
+
+
+def _memory(config: Config, gpu_gb: int | None) -> str:
+    from lorimer.cli.memory_check import check_memory
+
+    return check_memory(config, gpu_gb)
 
 
 def _tasks(config: Config) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 from argparse import Namespace
@@ -17,12 +18,13 @@ from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import settings_for
 from lorimer.cluster.mounts import load_mounted_variables
 from lorimer.config import Config
-from lorimer.engine.backends import EmbeddedBackend, vllm_backend
 from lorimer.engine.lease import current_lease, wait_until_lapsed
-from lorimer.engine.remote import KEY_VARIABLE
 from lorimer.engine.server import Backend, Server
+from lorimer.engine.vllm import vllm_backend
+from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.model.source import locate_model
 from lorimer.model.thread import run_beside_model
+from lorimer.model.tokenizer import load_template
 from lorimer.stages.run import Run
 from lorimer.store.base import Store
 from lorimer.store.locations import open_store
@@ -38,30 +40,35 @@ def engine(arguments: Namespace) -> None:
         if (lease := current_lease(run.store)) is None or lease.server != arguments.lease:
             print("no stage wants this server any more", file=sys.stderr)
             return
-        config, key, revision = run.config, lease.key, run.file.model_revision
+        config, key = run.config, lease.key
+        revision = run.file.model_revision if arguments.model == run.base_model else None
         threading.Thread(target=_stop_with_lease, args=[run.store, lease.server], daemon=True).start()
     else:
         config, key = (
-            settings_for("engine", arguments, ["engine", "episode"], {}),
+            settings_for("engine", arguments, ["engine", "episode", "train"], {}),
             key_from(KEY_VARIABLE, "key"),
         )
     allow_many_files()
     with listen(arguments.host, arguments.port) as listener, suppress(KeyboardInterrupt):
         folder = locate_model(arguments.model, revision)
-        embedded = None if config.engine.is_vllm else EmbeddedBackend(folder, config.episode)
+        embedded = None if config.engine.is_vllm else _embedded(folder, config)
         run_beside_model(_serve(listener, embedded, folder, config, arguments.model, key))
+
+
+def _embedded(folder: Path, config: Config) -> Backend:
+    from lorimer.engine.embedded_backend import EmbeddedBackend
+
+    return EmbeddedBackend(folder, config)
 
 
 async def _serve(
     listener: socket.socket, backend: Backend | None, folder: Path, config: Config, location: str, key: str
 ) -> None:
     async with AsyncExitStack() as stack:
-        backend = backend or await stack.enter_async_context(
-            vllm_backend(folder, config.engine, config.episode)
-        )
-        runner = web.AppRunner(
-            Server(backend, location, key).application(), access_log=None, shutdown_timeout=1
-        )
+        backend = backend or await stack.enter_async_context(vllm_backend(folder, config))
+        inbox = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lorimer-")), "sent")
+        server = Server(backend, load_template(folder), location, key, inbox)
+        runner = web.AppRunner(server.application(), access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         site = web.SockSite(runner, listener, backlog=BACKLOG)

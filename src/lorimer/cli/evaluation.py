@@ -15,6 +15,7 @@ from lorimer.cli.model_settings import roomy_limits
 from lorimer.cli.output import print_json
 from lorimer.cli.references import Weights, weights_at
 from lorimer.config import EndpointConfig, EpisodeConfig
+from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.scored import Evaluation
@@ -69,23 +70,28 @@ def evaluate(arguments: Namespace) -> None:
         exam.progress.say(f"the report is {out.locate(outputs.REPORT)}")
 
 
-def sampler_of(weights: Weights, name: str, engine_url: str | None = None) -> "Sampler":
-    from lorimer.engine.remote import KEY_VARIABLE
+def sampler_of(
+    weights: Weights, name: str, limits: EpisodeConfig, engine_url: str | None = None
+) -> "Sampler":
     from lorimer.rollout.samplers import Endpoint, InProcess, Served, TokenizerOnly
 
     if engine_url:
         return Served(Endpoint(engine_url, os.environ.get(KEY_VARIABLE), name), TokenizerOnly(weights.folder))
     from lorimer.model.policy import Policy
 
-    return InProcess(Policy(weights.folder))
+    return InProcess(Policy(weights.folder, limits.context_tokens))
 
 
 def _with_weights(arguments: Namespace) -> _Setup:
     if arguments.api or arguments.api_key_env:
         raise InputError("--api and --api-key-env go with --endpoint")
     weights = weights_at(arguments.model, are_loaded=not arguments.engine_url)
-    model = partial(sampler_of, weights, arguments.model, arguments.engine_url)
-    return Exam("eval", arguments, weights.card, {}), model, weights.card
+    exam = Exam("eval", arguments, weights.card, {})
+    return (
+        exam,
+        partial(sampler_of, weights, arguments.model, exam.config.episode, arguments.engine_url),
+        weights.card,
+    )
 
 
 def _at_endpoint(arguments: Namespace) -> _Setup:

@@ -74,7 +74,7 @@ def _policy(arguments: Namespace, config: Config) -> "Sampler | None":
     from lorimer.model.policy import Policy
     from lorimer.rollout.samplers import InProcess
 
-    return InProcess(Policy(folder))
+    return InProcess(Policy(folder, config.episode.context_tokens))
 
 
 def _kept(outcome: Outcome, out: Path) -> dict[str, Any]:

@@ -3,17 +3,24 @@
 import asyncio
 from argparse import Namespace
 from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lorimer.cli.inspect import print_results
 from lorimer.cli.live_progress import LiveProgress
+from lorimer.config import Config
 from lorimer.config_file import load_config
 from lorimer.errors import InputError
+from lorimer.model.gpus import check_gpus
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.stages.claim import check_claim
 from lorimer.stages.local import run_pipeline
 from lorimer.stages.names import STAGES
 from lorimer.stages.workbench import Workbench
 from lorimer.store.locations import open_store
+
+if TYPE_CHECKING:
+    from lorimer.model.policy import Policy
 
 
 def run(arguments: Namespace) -> None:
@@ -22,21 +29,34 @@ def run(arguments: Namespace) -> None:
     store = open_store(arguments.out)
     claim = check_claim(loaded, store, arguments.goal)
     asyncio.run(LocalSandboxes(loaded.config.sandbox).check())
+    check_gpus(loaded.config)
     base = None
     if not claim.resumes:
         earlier = claim.file.earlier
         progress.say(f"going on from {earlier.location}" if earlier else f"loading {loaded.config.model}")
-        from lorimer.model.policy import Policy
-
         try:
-            base = Policy(claim.model_folder)
+            base = _base_model(claim.model_folder, loaded.config)
         except InputError as error:
             raise loaded.mistake("model", error) from error
     with ExitStack() as stack:
         for name in STAGES:
             stack.enter_context(store.lock(name))
         bench = Workbench(claim.stake(store), progress, base)
+        del base  # or it would stay in memory beside each model that replaces it
+        stack.callback(bench.release_server)
         if claim.resumes:
             progress.say(f"resuming {store.locate()}")
         run_pipeline(bench)
     print_results(bench.run)
+
+
+def _base_model(folder: Path, config: Config) -> "Policy | None":
+    """None if other processes will hold it."""
+    from lorimer.model.tokenizer import load_template
+
+    load_template(folder).with_thinking(config.episode.thinking)
+    if config.needs_server:
+        return None
+    from lorimer.model.policy import Policy
+
+    return Policy(folder, config.episode.context_tokens, config.train.precision)

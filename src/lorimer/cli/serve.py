@@ -16,6 +16,7 @@ from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import located, roomy_limits, settings_for
 from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Engine
+from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.admin import gateway_application
 from lorimer.gateway.core import Gateway
@@ -49,8 +50,8 @@ def _embedded(folder: Path, limits: EpisodeConfig) -> tuple[ChatTemplate, Engine
     from lorimer.engine.embedded import EmbeddedEngine
     from lorimer.model.policy import Policy
 
-    policy = Policy(folder)
-    engine = EmbeddedEngine(policy.model, policy.stop_tokens, limits.cache_tokens)
+    policy = Policy(folder, limits.context_tokens)
+    engine = EmbeddedEngine(policy, limits.cache_tokens)
     return ChatTemplate(policy.tokenizer, policy.stop_tokens), engine, policy.longest_context
 
 
@@ -70,7 +71,7 @@ async def _serve(
 ) -> None:
     async with AsyncExitStack() as stack:
         if engine is None:
-            from lorimer.engine.remote import KEY_VARIABLE, connect
+            from lorimer.engine.remote import connect
 
             engine_key = os.environ.get(KEY_VARIABLE)
             remote = connect(

@@ -19,6 +19,9 @@ VOLUME_MOUNTS = (
     {"name": SECRET, "mountPath": SECRET_MOUNT, "readOnly": True},
     {"name": SETTINGS, "mountPath": SETTINGS_MOUNT, "readOnly": True},
 )
+# NCCL passes data between a pod's GPUs here, and a container's own 64 MB are too few.
+SHARED_MEMORY = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
+SHARED_MEMORY_MOUNT = {"name": "shared-memory", "mountPath": "/dev/shm"}
 
 
 def load_mounted_variables() -> None:

@@ -36,6 +36,7 @@ class Site:
     owners: list[dict[str, Any]] = field(default_factory=list)
     account: str = "default"
     pull_secrets: list[dict[str, str]] = field(default_factory=list)
+    memory: str = "0"  # what it requests
 
     @property
     def as_owner(self) -> dict[str, Any]:
@@ -58,12 +59,13 @@ def own_site() -> Site | None:
     api = Api.from_inside()
     pod = api.get("pods", name)
     containers = pod["spec"]["containers"]
+    main = next((one for one in containers if one["name"] == "main"), containers[0])
     return Site(
         api,
         name,
         uid=pod["metadata"]["uid"],
         address=os.environ["LORIMER_POD_IP"],
-        image=next((one for one in containers if one["name"] == "main"), containers[0])["image"],
+        image=main["image"],
         labels=pod["metadata"].get("labels", {}),
         # Blocking an owner's deletion takes rights over the owner.
         owners=[
@@ -72,6 +74,7 @@ def own_site() -> Site | None:
         ],
         account=pod["spec"].get("serviceAccountName", "default"),
         pull_secrets=pod["spec"].get("imagePullSecrets", []),
+        memory=main["resources"].get("requests", {}).get("memory", "0"),
     )
 
 

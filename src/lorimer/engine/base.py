@@ -1,7 +1,7 @@
 """The engine seam."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 
@@ -12,14 +12,19 @@ class Sampling:
     max_tokens: int
     temperature: float
     seed: int
+    episode: int = 0  # calls with the same one go to the same replica, which has their prefix
 
 
 @dataclass(frozen=True)
 class Generation:
-    """`tokens` includes the stop token, if one was sampled. `logprobs` are after temperature."""
+    """`tokens` includes the stop token, if one was sampled. `logprobs` are after temperature.
+
+    `versions` are those of the weights that sampled each token, if the engine knows them.
+    """
 
     tokens: list[int]
     logprobs: list[float]
+    versions: list[int] = field(default_factory=list)
 
 
 class Engine(Protocol):

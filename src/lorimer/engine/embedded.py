@@ -1,22 +1,37 @@
 """The engine that runs a transformers model in this process."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from transformers import PreTrainedModel
-
 from lorimer.engine.base import Generation, Sampling
-from lorimer.engine.scheduler import Request, Scheduler
+from lorimer.engine.chain_scheduler import ChainScheduler
+from lorimer.engine.requests import Request
+from lorimer.engine.scheduler import Scheduler
 from lorimer.errors import LorimerError
+from lorimer.memory import explaining_memory
+from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
+
+_TOO_MUCH = "lower episode.cache_tokens"
 
 
 class EmbeddedEngine:
     """Make a new one whenever the weights change: its cached prefixes belong to the old weights."""
 
-    def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int], cache_tokens: int) -> None:
-        self._new_scheduler = partial(Scheduler, model, stop_tokens, cache_tokens)
+    def __init__(
+        self,
+        policy: Policy,
+        cache_tokens: int,
+        version: int | None = None,
+        stop_tokens: frozenset[int] | None = None,
+    ) -> None:
+        kind = ChainScheduler if policy.why_chains else Scheduler
+        stop_tokens = policy.stop_tokens if stop_tokens is None else stop_tokens
+        self._new_scheduler: Callable[[], Scheduler | ChainScheduler] = partial(
+            kind, policy.model, stop_tokens, cache_tokens
+        )
+        self._version, self._is_interrupted = version, False
         self._scheduler = self._new_scheduler()
         self._cache_tokens = cache_tokens
         self._replies: dict[Request, asyncio.Future[Generation]] = {}
@@ -37,18 +52,35 @@ class EmbeddedEngine:
             self._pump = asyncio.create_task(self._serve())
         return await reply
 
+    def interrupt(self) -> None:
+        """Replies in flight end after this pass, with what they have."""
+        self._is_interrupted = bool(self._replies)
+
     async def _serve(self) -> None:
         while self._replies:
             try:
-                finished = await on_model_thread(self._scheduler.step)
+                with explaining_memory(_TOO_MUCH):
+                    finished = await on_model_thread(self._scheduler.step)
             except Exception as error:
+                failure = (
+                    error
+                    if isinstance(error, LorimerError)
+                    else LorimerError(f"the engine failed: {error!r}")
+                )
                 for reply in self._replies.values():
                     if not reply.done():
-                        reply.set_exception(LorimerError(f"the engine failed: {error!r}"))
+                        reply.set_exception(failure)
                 self._replies.clear()
                 self._scheduler = self._new_scheduler()  # the failed pass left its cache half written
                 return
+            if self._is_interrupted:
+                finished, self._scheduler, self._is_interrupted = (
+                    list(self._replies),
+                    self._new_scheduler(),
+                    False,
+                )
             for request in finished:
-                reply = self._replies.pop(request)
+                said, reply = request.generation, self._replies.pop(request)
+                said.versions.extend([] if self._version is None else [self._version] * len(said.tokens))
                 if not reply.done():
-                    reply.set_result(request.generation)
+                    reply.set_result(said)

@@ -10,7 +10,10 @@ import numpy as np
 import orjson
 
 from lorimer.engine.base import Generation, Sampling
+from lorimer.engine.control import replicas_in
+from lorimer.engine.weights import VERSION_HEADER
 from lorimer.errors import InfrastructureError, InputError
+from lorimer.seeds import derive_seed
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart.
 _RETRY_SECONDS = (0.1, 1, 5, 15, 30)
@@ -19,7 +22,6 @@ _CONNECT_SECONDS = 10
 _REPLY_SECONDS = 1800
 # Left out, these would come from the model's generation config, and change the distribution sampled.
 _PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
-KEY_VARIABLE = "LORIMER_ENGINE_KEY"
 
 
 class Refused(InfrastructureError):
@@ -28,11 +30,7 @@ class Refused(InfrastructureError):
         self.status = status
 
 
-class CannotReload(InputError):
-    """The server has no route for changing its weights."""
-
-
-class RemoteEngine:
+class _Replica:
     def __init__(
         self, session: aiohttp.ClientSession, base: str, card: Any, stop_tokens: frozenset[int]
     ) -> None:
@@ -50,41 +48,43 @@ class RemoteEngine:
         }
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
-        asked = {
-            "max_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
-            "seed": sampling.seed,
-        }
-        body = {**self._fixed, **asked, "prompt": np.asarray(prompt)}
-        answer = await self._post("/v1/completions", orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY))
-        try:
-            choice = orjson.loads(_without_prompt(answer))["choices"][0]
-            return Generation(list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"]))
-        except (ValueError, LookupError, TypeError) as error:
-            raise InfrastructureError("the engine's answer lacks token ids or logprobs") from error
+        """A reply that a change of weights cuts short goes on with the new ones."""
+        said = Generation([], [], [])
+        while True:
+            asked = {
+                "prompt": np.asarray([*prompt, *said.tokens] if said.tokens else prompt),
+                "max_tokens": sampling.max_tokens - len(said.tokens),
+                "temperature": sampling.temperature,
+                "seed": derive_seed(sampling.seed, len(said.tokens)) if said.tokens else sampling.seed,
+            }
+            body = orjson.dumps(self._fixed | asked, option=orjson.OPT_SERIALIZE_NUMPY)
+            answer, version = await self._post("/v1/completions", body)
+            try:
+                choice = orjson.loads(_without_prompt(answer))["choices"][0]
+                was_cut, tokens = choice.get("finish_reason") == "abort", list(choice["token_ids"])
+                said.logprobs.extend(choice["logprobs"]["token_logprobs"] if tokens else ())
+            except (ValueError, LookupError, TypeError) as error:
+                raise InfrastructureError("the engine's answer lacks token ids or logprobs") from error
+            said.tokens.extend(tokens)
+            said.versions.extend([] if version is None else [int(version)] * len(tokens))
+            if not was_cut or len(said.tokens) == sampling.max_tokens:
+                return said
+            if version is None and not tokens:
+                raise InfrastructureError("the engine gave up a reply")
 
-    async def load_weights(self, location: str) -> None:
-        """Call it while nothing is being sampled."""
-        call = {"method": "reload_weights", "kwargs": {"weights_path": location}}
+    async def tokens_of(self, text: str) -> list[int] | None:
+        """None if the server does not say."""
+        body = orjson.dumps({"model": self.model, "prompt": text, "add_special_tokens": False})
         try:
-            await self._post("/collective_rpc", orjson.dumps(call))
-        except Refused as error:
-            if error.status == 404:
-                remedy = "start vLLM with VLLM_SERVER_DEV_MODE=1, or use `lorimer engine`"
-                raise CannotReload(f"{self._base} cannot load other weights; {remedy}") from error
-            raise InfrastructureError(f"{self._base} did not load {location}: {error}") from error
-        for pause in _RETRY_SECONDS:
-            # It fails while a reply that nobody waits for is still being sampled.
-            if orjson.loads(await self._post("/reset_prefix_cache", b"") or b"{}").get("success", True):
-                return
-            await asyncio.sleep(pause)
-        raise InfrastructureError("the engine would not forget the prefixes of its old weights")
+            return list(orjson.loads((await self._post("/tokenize", body))[0])["tokens"])
+        except (Refused, ValueError, LookupError, TypeError):
+            return None
 
     def raise_if_lost(self) -> None:
         if self._loss:
             raise self._loss
 
-    async def _post(self, route: str, body: bytes) -> bytes:
+    async def _post(self, route: str, body: bytes) -> tuple[bytes, str | None]:
         """Once one call has waited in vain, the others try only once, until the engine is back."""
         for pause in (0,) if self._loss else (0, *_RETRY_SECONDS):
             if pause:
@@ -97,7 +97,7 @@ class RemoteEngine:
                 continue
             if response.ok:
                 self._loss = None
-                return answer
+                return answer, response.headers.get(VERSION_HEADER)
             failure = Refused(response.status, answer)
             if response.status < 500 and response.status != 429:
                 raise failure
@@ -111,28 +111,47 @@ def _without_prompt(answer: bytes) -> bytes:
     return answer if start < 0 else answer[: start + len(_PROMPT_ECHO)] + answer[answer.index(b"]", start) :]
 
 
+class RemoteEngine:
+    """An episode stays on one replica, which has its prefix cached."""
+
+    def __init__(self, replicas: Sequence[_Replica]) -> None:
+        self.replicas, self.model = replicas, replicas[0].model
+        self.longest_context = min(filter(None, (one.longest_context for one in replicas)), default=None)
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
+        return await self.replicas[sampling.episode % len(self.replicas)].generate(prompt, sampling)
+
+    def raise_if_lost(self) -> None:
+        for replica in self.replicas:
+            replica.raise_if_lost()
+
+
 @asynccontextmanager
 async def connect(
     url: str, key: str | None, model: str, stop_tokens: frozenset[int]
 ) -> AsyncIterator[RemoteEngine]:
-    """Samples from the server's model of that name, or else from its only one."""
-    base = url.rstrip("/").removesuffix("/v1")
+    """Samples from each replica's model of that name, or else from its only one."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
         timeout=aiohttp.ClientTimeout(total=_REPLY_SECONDS, sock_connect=_CONNECT_SECONDS),
     ) as session:
-        try:
-            quickly = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
-            async with session.get(f"{base}/v1/models", timeout=quickly, raise_for_status=True) as response:
-                cards = orjson.loads(await response.read())["data"]
-            card = next((card for card in cards if card["id"] == model), cards[0])
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-            cause = str(error) or "it timed out"
-            raise InfrastructureError(f"no engine lists a model at {base}/v1/models: {cause}") from error
-        if card["id"] != model and len(cards) > 1:
-            names = ", ".join(str(other["id"]) for other in cards)
-            raise InputError(
-                f"the engine serves {names}; none is called {model} (`lorimer serve` takes --engine-model)"
-            )
-        yield RemoteEngine(session, base, card, stop_tokens)
+        cards = {base: await _card(session, base, model) for base in replicas_in(url)}
+        yield RemoteEngine([_Replica(session, base, card, stop_tokens) for base, card in cards.items()])
+
+
+async def _card(session: aiohttp.ClientSession, base: str, model: str) -> Any:
+    try:
+        quickly = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
+        async with session.get(f"{base}/v1/models", timeout=quickly, raise_for_status=True) as response:
+            cards = orjson.loads(await response.read())["data"]
+        card = next((card for card in cards if card["id"] == model), cards[0])
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+        cause = str(error) or "it timed out"
+        raise InfrastructureError(f"no engine lists a model at {base}/v1/models: {cause}") from error
+    if card["id"] != model and len(cards) > 1:
+        names = ", ".join(str(other["id"]) for other in cards)
+        raise InputError(
+            f"the engine serves {names}; none is called {model} (`lorimer serve` takes --engine-model)"
+        )
+    return card

@@ -1,37 +1,17 @@
 """Continuous batching over a prefix tree: a node is computed once, whoever asks for it."""
 
-import random
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from lorimer.engine.base import Generation, Sampling
-from lorimer.model.attention import KeyValuePool, tree_logits
+from lorimer.engine.requests import Request, sample
+from lorimer.model.cached_attention import KeyValuePool, tree_logits
+from lorimer.model.cpu import keeping_layouts
 from lorimer.model.tree import Span, TokenTree
 
 # Bounds the activations of one pass; longer prompts are read over several.
 _TOKENS_PER_PASS = 768
-
-
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]
-    sampling: Sampling
-    path: list[int] = field(default_factory=list)
-    generation: Generation = field(default_factory=lambda: Generation([], []))
-
-    def __post_init__(self) -> None:
-        # A generator of its own makes a reply independent of what else is in the batch.
-        self.rng = random.Random(self.sampling.seed)
-        self.longest = len(self.tokens) + self.sampling.max_tokens
-
-    @property
-    def nodes_to_come(self) -> int:
-        return self.longest - len(self.path)
 
 
 class Scheduler:
@@ -46,6 +26,7 @@ class Scheduler:
         self._capacity = cache_tokens
         self._tree = TokenTree()
         self._pool = KeyValuePool(cache_tokens)
+        self._layouts: dict[torch.nn.Module, torch.Tensor] = {}
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
@@ -53,16 +34,13 @@ class Scheduler:
         self._admit()
         spans, ready = self._next_work()
         wanted = list(dict.fromkeys(request.path[-1] for request in ready))
-        logits = tree_logits(self._model, self._tree, spans, wanted, self._pool)
+        with keeping_layouts(self._layouts):
+            logits = tree_logits(self._model, self._tree, spans, wanted, self._pool)
         self.tokens_computed += sum(span.fresh for span in spans)
         if ready:
             row_of = {node: row for row, node in enumerate(wanted)}
-            _sample(ready, [logits[row_of[request.path[-1]]] for request in ready])
-        finished = [
-            request
-            for request in ready
-            if request.tokens[-1] in self._stop_tokens or len(request.tokens) == request.longest
-        ]
+            sample(ready, logits, [row_of[request.path[-1]] for request in ready])
+        finished = [request for request in ready if request.is_finished(self._stop_tokens)]
         self._running = [request for request in self._running if request not in finished]
         return finished
 
@@ -98,19 +76,3 @@ class Scheduler:
                 spans.append(Span(request.path, fresh))
                 scheduled.update(spans[-1].fresh_nodes)
         return spans, ready
-
-
-def _sample(requests: Sequence[Request], logits: Sequence[Tensor]) -> None:
-    """Append one token to each request, by inverting its distribution at one uniform draw."""
-    distributions: dict[tuple[int, float], tuple[Tensor, Tensor]] = {}
-    for request, row in zip(requests, logits, strict=True):
-        key = (request.path[-1], request.sampling.temperature)
-        if key not in distributions:
-            logprobs = (row / request.sampling.temperature).log_softmax(-1)
-            distributions[key] = logprobs, logprobs.exp().cumsum(-1, dtype=torch.float64)
-        logprobs, cumulative = distributions[key]
-        draw = request.rng.random() * cumulative[-1]
-        token = min(int(torch.searchsorted(cumulative, draw, right=True)), len(row) - 1)
-        request.tokens.append(token)
-        request.generation.tokens.append(token)
-        request.generation.logprobs.append(float(logprobs[token]))

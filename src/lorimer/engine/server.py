@@ -1,24 +1,31 @@
-"""A model server: the few of vLLM's routes that a run uses, over vLLM itself or the embedded engine.
+"""A model server: completions as vLLM gives them, and routes for changing its weights.
 
-vLLM's own routes for changing weights take no key and can call any method, so they stay on loopback.
+A change first cuts short the replies in flight, which their callers then go on with. So every answer
+is of one version, and no cached prefix outlives its weights. vLLM's own routes for that take no key,
+so they stay on loopback.
 """
 
 import asyncio
 import hmac
+import re
+import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import orjson
 from aiohttp import web
 
+from lorimer.engine.weights import VERSION_HEADER, Weights
 from lorimer.errors import InputError, LorimerError
 from lorimer.gateway.api import bearer_token, digest, json_response
+from lorimer.gateway.template import ChatTemplate
 from lorimer.model.source import locate_model
-from lorimer.store.locations import forget
+from lorimer.store.locations import forget, local_folder
 
 MODEL_NAME = "policy"
 _LARGEST_BODY = 32 << 20
+_INTERRUPT_SECONDS = 0.05
 
 
 class Backend(Protocol):
@@ -26,22 +33,40 @@ class Backend(Protocol):
 
     async def complete(self, body: bytes) -> web.Response: ...
 
-    async def load(self, folder: Path) -> None:
-        """Nothing that was computed with the old weights is used again."""
+    async def interrupt(self) -> None:
+        """Replies in flight end with what they have, and the reason "abort"."""
+
+    async def load(self, model: Path | None, adapter: Path | None) -> None:
+        """None keeps the model, and takes any adapter off. Nothing computed before is used again."""
+
+    async def receive(self, stage: str, body: bytes) -> Any:
+        """One stage of taking weights from the trainer's GPUs."""
 
 
 class Server:
-    def __init__(self, backend: Backend, location: str, key: str) -> None:
-        self._backend, self._location, self._key = backend, location, digest(key)
-        self._loading = asyncio.Lock()
+    """Files that it is sent wait in `inbox`."""
+
+    def __init__(
+        self, backend: Backend, template: ChatTemplate, location: str, key: str, inbox: Path
+    ) -> None:
+        self._backend, self._template, self._key, self._inbox = backend, template, digest(key), inbox
+        self._weights: Weights | None = Weights(model=location)  # None after a change that failed
+        self._changing = asyncio.Lock()
+        self._is_open = asyncio.Event()
+        self._is_open.set()
+        self._in_flight = 0
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=_LARGEST_BODY, middlewares=[self._guard])
-        application.router.add_get("/health", self._succeed)
+        application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         application.router.add_post("/v1/completions", self._complete)
-        application.router.add_post("/collective_rpc", self._reload)
-        application.router.add_post("/reset_prefix_cache", self._succeed)  # reloading has done that
+        application.router.add_post("/tokenize", self._tokenize)
+        application.router.add_post("/weights", self._load)
+        application.router.add_put("/weights/{name}", self._take_file)
+        application.router.add_post(
+            "/transfer/{stage:size|init|start|update|finish|shutdown}", self._transfer
+        )
         return application
 
     @web.middleware
@@ -54,31 +79,88 @@ class Server:
             return await handler(request)
         except (InputError, ValueError, LookupError, TypeError) as error:
             return _error(400, str(error))
-        except LorimerError as error:
+        except (LorimerError, OSError) as error:
             return _error(500, str(error))
 
-    async def _succeed(self, request: web.Request) -> web.Response:
-        return json_response({"success": True})
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_response({})
 
     async def _models(self, request: web.Request) -> web.Response:
-        card = {"id": MODEL_NAME, "root": self._location, "max_model_len": self._backend.longest_context}
+        root = self._weights and self._weights.model
+        card = {"id": MODEL_NAME, "root": root, "max_model_len": self._backend.longest_context}
         return json_response({"object": "list", "data": [card]})
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        return await self._backend.complete(await request.read())
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        return json_response(
+            {"tokens": self._template.plain_tokens(orjson.loads(await request.read())["prompt"])}
+        )
 
-    async def _reload(self, request: web.Request) -> web.Response:
-        call = orjson.loads(await request.read())
-        if call["method"] != "reload_weights":
-            raise ValueError("the one method is reload_weights")
-        location = str(call["kwargs"]["weights_path"])
-        async with self._loading:
+    async def _complete(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        while not self._is_open.is_set():
+            await self._is_open.wait()
+        if (weights := self._weights) is None:
+            raise LorimerError("its weights did not load")
+        self._in_flight += 1
+        try:
+            response = await self._backend.complete(body)
+        finally:
+            self._in_flight -= 1
+        if weights.version is not None:
+            response.headers[VERSION_HEADER] = str(weights.version)
+        return response
+
+    async def _take_file(self, request: web.Request) -> web.Response:
+        if not re.fullmatch(r"\w[\w.-]*", name := request.match_info["name"]):
+            raise ValueError(f"{name!r} is not a plain file name")
+        self._inbox.mkdir(exist_ok=True)
+        with (self._inbox / name).open("wb") as file:
+            async for chunk in request.content.iter_any():
+                file.write(chunk)
+        return json_response({})
+
+    async def _load(self, request: web.Request) -> web.Response:
+        wanted = Weights.model_validate_json(await request.read())
+        async with self._changing:
             try:
-                await self._backend.load(await asyncio.to_thread(locate_model, location))
+                model, adapter = await asyncio.to_thread(self._fetch, wanted)
+                await self._close()
+                await self._backend.load(model, adapter)
+                self._weights = wanted
             finally:
-                forget(location)
-            self._location = location
-        return json_response({"results": [None]})
+                self._is_open.set()
+                for location in filter(None, (wanted.model, wanted.adapter)):
+                    forget(location)
+                shutil.rmtree(self._inbox, ignore_errors=True)
+        return json_response({})
+
+    def _fetch(self, wanted: Weights) -> tuple[Path | None, Path | None]:
+        adapter = local_folder(wanted.adapter) if wanted.adapter else None
+        if wanted.keeps_model and self._weights and wanted.model == self._weights.model:
+            return None, adapter
+        return locate_model(wanted.model or str(self._inbox), wanted.revision), adapter
+
+    async def _transfer(self, request: web.Request) -> web.Response:
+        stage, body = request.match_info["stage"], await request.read()
+        if stage == "start":
+            await self._close()
+        try:
+            answer = await self._backend.receive(stage, body)
+        except BaseException:
+            self._is_open.set()
+            raise
+        if stage == "finish":
+            self._weights = Weights(model=None, version=int(orjson.loads(body)["weight_version"]))
+            self._is_open.set()
+        return json_response(answer)
+
+    async def _close(self) -> None:
+        """It interrupts again and again, since a request may be on its way to the backend."""
+        self._is_open.clear()
+        while self._in_flight:
+            await self._backend.interrupt()
+            await asyncio.sleep(_INTERRUPT_SECONDS)
+        self._weights = None
 
 
 def _error(status: int, message: str) -> web.Response:

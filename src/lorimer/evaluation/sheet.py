@@ -4,7 +4,9 @@ from collections.abc import Collection, Sequence
 
 from pydantic import Field
 
-from lorimer.records import Batch, Document, Episode, Lost, Record, branches_opened
+from lorimer.records import Batch, Document, Episode, Lost, Record, branches_opened, prompt_lengths
+
+_COPIED = ("lost", "seconds", "waiting_seconds", "slots")
 
 
 class Played(Record):
@@ -30,11 +32,13 @@ class Sheet(Document):
     episodes: list[Played]
     lost: list[Lost] = Field(default_factory=list)
     seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    slots: list[int] = Field(default_factory=list)
 
     @classmethod
     def of(cls, batch: Batch) -> "Sheet":
         played = [_played(episode, at) for at, group in enumerate(batch.groups) for episode in group]
-        return cls(episodes=played, lost=batch.lost, seconds=batch.seconds)
+        return cls(episodes=played, **{name: getattr(batch, name) for name in _COPIED})
 
     @classmethod
     def joined(cls, parts: Sequence["Sheet"]) -> "Sheet":
@@ -43,6 +47,7 @@ class Sheet(Document):
             episodes=[episode for part in parts for episode in part.episodes],
             lost=[lost for part in parts for lost in part.lost],
             seconds=sum(part.seconds for part in parts),
+            waiting_seconds=sum(part.waiting_seconds for part in parts),
         )
 
     @property
@@ -65,11 +70,7 @@ class Sheet(Document):
 
 
 def _played(episode: Episode, group: int) -> Played:
-    prompts: list[int] = []
-    for call in episode.calls:
-        at = call.parent
-        inherited = 0 if at is None else prompts[at] + len(episode.calls[at].completion_token_ids)
-        prompts.append(inherited + len(call.added_token_ids))
+    prompts = prompt_lengths(episode.calls)
     sampled, relayed = sum(len(call.completion_token_ids) for call in episode.calls), episode.relayed
     return Played(
         task=episode.task,

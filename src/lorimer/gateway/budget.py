@@ -25,9 +25,10 @@ class Meter:
     def __init__(self, budget: Budget) -> None:
         self.calls = 0
         self.tokens = 0
+        self.waited_seconds = 0.0
         self._budget = budget
         self._waiting = 0
-        self._seconds = 0.0
+        self._seconds = self._waiting_since = 0.0
         self._running_since: float | None = None
 
     @property
@@ -53,6 +54,8 @@ class Meter:
     @contextmanager
     def paused(self) -> Iterator[None]:
         self._seconds, self._running_since = self._elapsed(), None
+        if not self._waiting:
+            self._waiting_since = monotonic()
         self._waiting += 1
         try:
             yield
@@ -60,6 +63,7 @@ class Meter:
             self._waiting -= 1
             if not self._waiting:
                 self._running_since = monotonic()
+                self.waited_seconds += self._running_since - self._waiting_since
 
     def _elapsed(self) -> float:
         return self._seconds + (0 if self._running_since is None else monotonic() - self._running_since)

@@ -47,6 +47,7 @@ class Gateway:
     ) -> "Gateway":
         budget = Budget(limits.max_calls, limits.max_tokens, limits.max_seconds)
         context = min(limits.context_tokens, longest_context or limits.context_tokens)
+        template = template.with_thinking(limits.thinking)
         return cls(engine, template, limits.temperature, limits.reply_tokens, context, budget)
 
     def open_episode(
@@ -85,7 +86,7 @@ class _TokenRecording(Recording):
         if room < 1:
             raise ContextFull(len(prompt), gateway.context_tokens, request)
         seed = derive_seed(self._seed, self.meter.calls)
-        sampling = Sampling(self.meter.admit(min(room, cap)), gateway.temperature, seed)
+        sampling = Sampling(self.meter.admit(min(room, cap)), gateway.temperature, seed, self._seed)
         with self.meter.paused():
             if self._author:
                 generation = Generation(template.reply_tokens(await self._author(request), request.tools), [])

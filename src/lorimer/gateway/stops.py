@@ -19,7 +19,8 @@ def cut_at_stop(
     length = min(length_through(stop, tokens, template) for stop in met)
     text = template.reply_text(tokens[:length])
     at, stop = min((text.index(stop), stop) for stop in met if stop in text)
-    return Generation(tokens[:length], generation.logprobs[:length]), text[:at], stop
+    kept = Generation(tokens[:length], generation.logprobs[:length], generation.versions[:length])
+    return kept, text[:at], stop
 
 
 def length_through(text: str, tokens: list[int], template: ChatTemplate) -> int:

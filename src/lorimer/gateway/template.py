@@ -32,8 +32,11 @@ class TemplateRefusal(InputError):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: frozenset[int], thinking: bool | None = None
+    ) -> None:
         self.stop_tokens = stop_tokens
+        self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
         self._tokenizer = tokenizer
         self._encode_piece = encoder_of(tokenizer)
         added = tokenizer.added_tokens_decoder.values()
@@ -46,6 +49,22 @@ class ChatTemplate:
             self._native_format() or Fenced(), self._thinking(prompt), prompt.rstrip().endswith(THINK)
         )
         self._result_frame = self._frame_of_a_result()
+
+    def with_thinking(self, thinking: bool | None) -> "ChatTemplate":
+        """None leaves it to the template."""
+        if thinking is None:
+            return self
+        wanted, other = (
+            ChatTemplate(self._tokenizer, self.stop_tokens, one) for one in (thinking, not thinking)
+        )
+        if wanted._probe([_QUESTION]) == other._probe([_QUESTION]):
+            raise InputError(
+                "episode.thinking: this model's chat template has no switch for it; leave it out"
+            )
+        return wanted
+
+    def plain_tokens(self, text: str) -> list[int]:
+        return self._encode(text)
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """The prompt for a conversation that extends no earlier call."""
@@ -122,9 +141,8 @@ class ChatTemplate:
 
     def _apply(self, turns: _Turns, tools: list[Any] | None = None) -> str:
         try:
-            return str(
-                self._tokenizer.apply_chat_template(turns, tools, tokenize=False, add_generation_prompt=True)
-            )
+            apply = self._tokenizer.apply_chat_template
+            return str(apply(turns, tools, tokenize=False, add_generation_prompt=True, **self._options))
         except Exception as error:  # a template is a program, and can fail in any way
             cause = first_line(error)
             raise TemplateRefusal(f"the model's chat template rejects this conversation: {cause}") from error

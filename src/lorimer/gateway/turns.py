@@ -18,6 +18,7 @@ class _Turn:
     added: tuple[bytes, ...]
     completion: bytes
     logprobs: "array[float]"
+    versions: bytes
 
 
 class Turns:
@@ -32,7 +33,8 @@ class Turns:
         chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
         shared = tuple(self._chunks.setdefault(chunk, chunk) for chunk in chunks)
         completion = array(_TOKEN, generation.tokens).tobytes()
-        self._turns.append(_Turn(parent, shared, completion, array("d", generation.logprobs)))
+        logprobs, versions = array("d", generation.logprobs), array(_TOKEN, generation.versions).tobytes()
+        self._turns.append(_Turn(parent, shared, completion, logprobs, versions))
         return len(self._turns) - 1
 
     def through(self, call: int | None) -> "array[int]":
@@ -54,6 +56,7 @@ class Turns:
                 added_token_ids=_tokens(turn.added),
                 completion_token_ids=_tokens([turn.completion]),
                 logprobs=turn.logprobs.tolist(),
+                versions=_tokens([turn.versions]),
             )
             for turn in self._turns
         ]

@@ -1,17 +1,21 @@
 """Faster float32 linear layers on CPUs: the same products, in the same precision.
 
-PyTorch sends float32 products to MKL. That leaves AMD's vector units half idle, which the oneDNN
-that PyTorch also ships does not. On Intel, MKL is slow for the few rows of a decoding step unless
-the weights come first in the product.
+PyTorch sends float32 products to MKL, which leaves AMD's vector units half idle; the oneDNN that it
+also ships does not. And both lay the weights out anew for each product, which takes as long as the
+product itself for the few rows of a decoding step.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_FEW_ROWS = range(5, 56)
+_USUAL_ROWS = 32
+_layouts: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("layouts", default=None)
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,34 +39,34 @@ class _Linear(torch.autograd.Function):
 
 
 class OneDnnLinear(nn.Linear):
+    trains_by_onednn = True
+
     def forward(self, input: Tensor) -> Tensor:
-        if input.numel() == 0:
+        if input.numel() and (layouts := _layouts.get()) is not None:
+            if self not in layouts:
+                layouts[self] = torch.ops.mkldnn._reorder_linear_weight(self.weight, _USUAL_ROWS)
+            return _product(input, layouts[self], self.bias)
+        if not (input.numel() and self.trains_by_onednn):
             return super().forward(input)
-        if not torch.is_grad_enabled():
-            return _product(input, self.weight, self.bias)
         result: Tensor = _Linear.apply(input, self.weight, self.bias)
         return result
 
 
-class WeightsFirstLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.flatten(0, -2)
-        if torch.is_grad_enabled() or len(rows) not in _FEW_ROWS:
-            return super().forward(input)
-        output: Tensor = (self.weight @ rows.t()).t().contiguous().unflatten(0, input.shape[:-1])
-        return output if self.bias is None else output.add_(self.bias)
+@contextmanager
+def keeping_layouts(layouts: dict[nn.Module, Tensor]) -> Iterator[None]:
+    """For sampling. `layouts` gets a second copy of the weights, which is good until they change."""
+    token = _layouts.set(layouts)
+    try:
+        yield
+    finally:
+        _layouts.reset(token)
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:
     cpu = Path("/proc/cpuinfo")
     description = cpu.read_text() if cpu.exists() else ""
-    if "AuthenticAMD" in description and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        replace_linear_layers(model, OneDnnLinear)
-    elif "GenuineIntel" in description:
-        replace_linear_layers(model, WeightsFirstLinear)
-
-
-def replace_linear_layers(model: nn.Module, kind: type[nn.Linear]) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = kind
+    if " avx2 " in description and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = OneDnnLinear
+                module.trains_by_onednn = "AuthenticAMD" in description  # type: ignore[assignment]

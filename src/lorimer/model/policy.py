@@ -2,33 +2,58 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from lorimer.errors import InputError, first_line
-from lorimer.model.attention import TREE_ATTENTION, tree_logits
+from lorimer.memory import explaining_memory, keep_freed_memory
+from lorimer.model.architecture import why_no_tree
+from lorimer.model.attention import TREE_ATTENTION, Plan
 from lorimer.model.cpu import speed_up_linear_layers
+from lorimer.model.segment_attention import SegmentPlan
 from lorimer.model.tokenizer import load_tokenizer, longest_context_of, stop_tokens_of
-from lorimer.model.tree import Span, TokenTree
+from lorimer.training.settings import Precision
+
+TOO_LARGE = 'the model does not fit: set train.precision="bfloat16", or more train.gpus and engine.gpus'
+# Tokens, positions and ends: two branches after the second node.
+_TRIAL_TREE = ([5, 6, 7, 8, 9, 11, 12], [0, 1, 2, 3, 4, 2, 3], [7, 7, 5, 5, 5, 7, 7])
 
 
 class Policy:
-    """Always float32 and in eval mode: dropout would make training disagree with sampling."""
+    """Always in eval mode: dropout would make training disagree with sampling.
 
-    def __init__(self, folder: Path) -> None:
+    `why_chains` says why it gets plain sequences, if it cannot share prefixes in a tree.
+    """
+
+    def __init__(
+        self, folder: Path, context_tokens: int | None = None, precision: Precision | None = None
+    ) -> None:
         transformers.logging.disable_progress_bar()
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.dtype: torch.dtype = getattr(torch, precision or usual_precision())
         try:
-            self.tokenizer = load_tokenizer(folder)
-            self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            with explaining_memory(TOO_LARGE):
+                self.tokenizer = load_tokenizer(folder)
+                self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=self.dtype)
+                if not self.is_sharded:
+                    self.model.to(self.device)
         except Exception as error:  # each file format raises errors of its own
             cause = first_line(error)
             raise InputError(f"{folder} does not load as a causal language model: {cause}") from error
-        if torch.cuda.is_available():
-            self.model.cuda()
-        else:
+        self.model.eval()
+        if self.device.type == "cpu" and self.dtype == torch.float32 and not self.is_sharded:
             speed_up_linear_layers(self.model)
-        _switch_to_tree_attention(self.model.eval())
+            keep_freed_memory()
+        self.why_chains = why_no_tree(self.model, context_tokens or self.longest_context) or self._try_tree()
+
+    @property
+    def is_sharded(self) -> bool:
+        """By ZeRO-3, under which it runs only inside a trainer."""
+        return hasattr(next(self.model.parameters()), "ds_id")
 
     @property
     def stop_tokens(self) -> frozenset[int]:
@@ -38,35 +63,47 @@ class Policy:
     def longest_context(self) -> int | None:
         return longest_context_of(self.model.config)
 
-    def save(self, folder: Path) -> None:
-        """Write a folder that `from_pretrained` opens."""
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+    def plan_for(self, ends: np.typing.NDArray[np.int64]) -> Plan:
+        if self.device.type == "cpu":
+            return SegmentPlan(ends, self.dtype)
+        from lorimer.model.flex_attention import FlexPlan
 
-    def restore(self, folder: Path) -> None:
-        """Take the weights of a folder that `save` wrote, in place."""
-        saved = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.model.load_state_dict(saved.state_dict())
+        return FlexPlan(ends, self.device)
+
+    def _try_tree(self) -> str | None:
+        """Switch to tree attention, unless a small tree shows that the model then computes something else."""
+        usual = self.model.config._attn_implementation
+        if self.is_sharded:
+            self.model.set_attn_implementation(TREE_ATTENTION)
+            return None
+        tokens, positions, ends = torch.tensor(_TRIAL_TREE, device=self.device)[:, None]
+        plan = _SmallPlan(ends)
+        with torch.no_grad():
+            expected = self.model(input_ids=tokens[:, [0, 1, 5, 6]], use_cache=False).logits[0, -1]
+            try:
+                self.model.set_attn_implementation(TREE_ATTENTION)
+                actual = self.model(tokens, position_ids=positions, use_cache=False, tree_plan=plan).logits
+                gaps = actual[0, -1].float().log_softmax(-1) - expected.float().log_softmax(-1)
+                if gaps.abs().mean() < (1e-3 if self.dtype == torch.float32 else 0.3):
+                    return None
+            except (TypeError, ValueError, RuntimeError, AttributeError):
+                pass
+        self.model.set_attn_implementation(usual)
+        return "it gives other results over a prefix tree"
 
 
-@torch.no_grad()
-def _switch_to_tree_attention(model: PreTrainedModel) -> None:
-    """Switch, and prove on a small tree that the model still computes what it did."""
-    trunk, branch = [5, 6, 7, 8, 9, 10], [5, 6, 11, 12]
-    expected = model(input_ids=torch.tensor([branch], device=model.device), use_cache=False).logits[0, -1]
-    tree = TokenTree()
-    spans = []
-    for sequence in (trunk, branch):
-        path: list[int] = []
-        spans.append(Span(path, tree.grow(path, sequence)))
-    refusal = InputError(
-        f"{type(model).__name__} is not supported: it gives other results over a prefix tree, "
-        "as models with recurrent, linear-attention or custom attention layers do"
-    )
-    try:
-        model.set_attn_implementation(TREE_ATTENTION)
-        actual = tree_logits(model, tree, spans, [spans[1].path[-1]])[0]
-    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
-        raise refusal from error
-    if not torch.allclose(actual.log_softmax(-1), expected.log_softmax(-1), atol=1e-3):
-        raise refusal
+class _SmallPlan:
+    """Under a whole mask, which needs no kernel to be compiled."""
+
+    def __init__(self, ends: Tensor) -> None:
+        nodes = torch.arange(ends.shape[-1], device=ends.device)
+        self._mask = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return scaled_dot_product_attention(
+            query, key, value, self._mask, scale=scale, enable_gqa=True
+        ).transpose(1, 2)
+
+
+def usual_precision() -> Precision:
+    return "bfloat16" if torch.cuda.is_available() else "float32"

@@ -37,9 +37,8 @@ def stop_tokens_of(tokenizer: PreTrainedTokenizerBase, generation: GenerationCon
 
 
 def longest_context_of(config: PreTrainedConfig) -> int | None:
-    """Tree attention has no sliding window, so contexts must fit inside one."""
-    names = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
-    return min(filter(None, (getattr(config.get_text_config(), name, None) for name in names)), default=None)
+    longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return longest
 
 
 def longest_context_in(folder: Path) -> int | None:

@@ -53,6 +53,7 @@ def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[Sheet]) -> li
             sum(one.seconds for one in updates),
             trained_tokens=sum(one.tokens_computed for one in updates),
         ),
+        Cost("sending weights", sum(one.sending_seconds for one in updates)),
         cost_of("evaluation", held_out),
     ]
     return [cost for cost in costs if cost.seconds]

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import PassRate, PoolTask
+from lorimer.records import PassRate, PoolTask, is_flat
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
-from lorimer.training.advantages import is_flat
 
 _BINS = 5
 _MOST_REASONS = 8

@@ -13,40 +13,53 @@ from lorimer.rollout.episode import Assignment, Player
 _ATTEMPTS = 3
 
 
+class Collector:
+    """An episode that the infrastructure keeps failing is dropped and counted. It never becomes a zero."""
+
+    def __init__(self, player: Player, concurrency: int, on_each: Callable[[], None] = lambda: None) -> None:
+        self.player, self._slots, self._on_each = player, asyncio.Semaphore(concurrency), on_each
+
+    async def play(self, groups: Sequence[Sequence[Assignment]]) -> Batch:
+        """While the player's sandboxes are running. Episodes start in the order asked for."""
+        started = time.monotonic()
+        failures: list[LorimerError] = []
+        lost: list[Lost] = []
+
+        async def play(assignment: Assignment) -> Episode | None:
+            async with self._slots:
+                episode = None
+                for _ in range(_ATTEMPTS):
+                    try:
+                        episode = await self.player.play(assignment)
+                        break
+                    except (InfrastructureError, Unplayable) as error:
+                        failures.append(error)
+                else:
+                    lost.append(Lost(task=assignment.name, harness=assignment.harness))
+            self._on_each()
+            return episode
+
+        outcomes = await all_of(all_of(map(play, group)) for group in groups)
+        kept = [[episode for episode in group if episode is not None] for group in outcomes]
+        return Batch(
+            groups=[group for group in kept if group],
+            last_failure=redact(str(failures[-1])) if lost else None,
+            lost=lost,
+            seconds=time.monotonic() - started,
+        )
+
+
 async def collect(
     player: Player,
     groups: Sequence[Sequence[Assignment]],
     concurrency: int,
     on_each: Callable[[], None] = lambda: None,
 ) -> Batch:
-    """An episode that the infrastructure keeps failing is dropped and counted. It never becomes a zero."""
-    started = time.monotonic()
-    slots = asyncio.Semaphore(concurrency)
-    failures: list[LorimerError] = []
-    lost: list[Lost] = []
-
-    async def play(assignment: Assignment) -> Episode | None:
-        async with slots:
-            episode = None
-            for _ in range(_ATTEMPTS):
-                try:
-                    episode = await player.play(assignment)
-                    break
-                except (InfrastructureError, Unplayable) as error:
-                    failures.append(error)
-            else:
-                lost.append(Lost(task=assignment.name, harness=assignment.harness))
-        on_each()
-        return episode
-
     async with player.sandboxes.running():
-        outcomes = await all_of(all_of(map(play, group)) for group in groups)
-    scored = [[episode for episode in group if episode is not None] for group in outcomes]
-    if failures and not any(scored):
-        raise NothingScored(f"every episode failed; the last one because {failures[-1]}")
-    return Batch(
-        groups=[group for group in scored if group],
-        last_failure=redact(str(failures[-1])) if lost else None,
-        lost=lost,
-        seconds=time.monotonic() - started,
-    )
+        return scored(await Collector(player, concurrency, on_each).play(groups))
+
+
+def scored(batch: Batch) -> Batch:
+    if batch.lost and not batch.groups:
+        raise NothingScored(f"every episode failed; the last one because {batch.last_failure}")
+    return batch

@@ -1,5 +1,6 @@
 """One episode: a task, under a harness, in a sandbox, recorded by the gateway and scored by the tests."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -53,7 +54,7 @@ class Player:
 
     async def play(self, assignment: Assignment) -> Episode:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
-        box = self.black_boxes.get(assignment.harness)
+        started, box = time.monotonic(), self.black_boxes.get(assignment.harness)
         play = self._black_box if box else self._white_box
         played: list[tuple[Outcome, Recording]] = []
 
@@ -76,6 +77,8 @@ class Player:
             calls=calls,
             transcript=outcome.utterances(),
             relayed=sum(counts, Spending()) if counts else None,
+            seconds=time.monotonic() - started,
+            sampling_seconds=sum(recording.meter.waited_seconds for _, recording in played),
         )
 
     async def _white_box(self, assignment: Assignment, sandbox: Sandbox) -> tuple[Outcome, Recording]:

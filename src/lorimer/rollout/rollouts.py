@@ -1,6 +1,6 @@
 """Episodes with one model: its sampler, the gateway and the sandboxes, put together."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from lorimer.harness.traits import Traits
 from lorimer.model.thread import run_beside_model
 from lorimer.records import Batch
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.collect import collect
+from lorimer.rollout.collect import Collector, collect
 from lorimer.rollout.episode import Assignment, Demonstrator, Player
 from lorimer.rollout.room import Room
 from lorimer.rollout.samplers import Sampler
@@ -60,6 +60,15 @@ class Rollouts:
                 return await collect(player, groups, self.episode.concurrency, on_each)
 
         return run_beside_model(play_all())
+
+    def stream(self, work: Callable[[Collector], Awaitable[None]], on_each: Callable[[], None]) -> None:
+        """For groups that are not all known at the start."""
+
+        async def play_all() -> None:
+            async with self._player(None) as player, player.sandboxes.running():
+                await work(Collector(player, self.episode.concurrency, on_each))
+
+        run_beside_model(play_all())
 
     def try_harnesses(self, task: Task) -> None:
         """Start each black-box harness once, so that one which cannot work says so before any training."""

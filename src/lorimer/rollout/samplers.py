@@ -16,6 +16,8 @@ from lorimer.model.tokenizer import load_template, longest_context_in
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
 
+_SAMPLE = "Run `ls -la /tmp`, then say:\n\tDone, 1234 naïve 数据 files!"
+
 
 class Sampler(Protocol):
     template: ChatTemplate
@@ -26,15 +28,15 @@ class Sampler(Protocol):
 
 
 class InProcess:
-    def __init__(self, policy: "Policy") -> None:
-        self._policy = policy
+    def __init__(self, policy: "Policy", version: int | None = None) -> None:
+        self._policy, self._version = policy, version
         self.template = ChatTemplate(policy.tokenizer, policy.stop_tokens)
         self.longest_context = policy.longest_context
 
     def engine(self, limits: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
         from lorimer.engine.embedded import EmbeddedEngine
 
-        return nullcontext(EmbeddedEngine(self._policy.model, self._policy.stop_tokens, limits.cache_tokens))
+        return nullcontext(EmbeddedEngine(self._policy, limits.cache_tokens, self._version))
 
 
 class TokenizerOnly:
@@ -53,6 +55,8 @@ class TokenizerOnly:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """`url` names each replica, with commas between."""
+
     url: str
     key: str | None
     model: str
@@ -70,6 +74,9 @@ class Served:
         async with connect(url, key, model, self.template.stop_tokens) as engine:
             if (engine.longest_context or wanted) < wanted:
                 raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")
+            for replica in engine.replicas:
+                if await replica.tokens_of(_SAMPLE) not in (None, self.template.plain_tokens(_SAMPLE)):
+                    raise InputError(f"the engine at {url} has another tokenizer than {model}")
             yield engine
             # A batch that lost its engine part-way holds only the episodes that were quick.
             engine.raise_if_lost()

@@ -34,7 +34,8 @@ def step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
     purpose = f"round {number}" + (f" of generation {run.generation}" if run.generation else "")
     block, place = divmod(step - 1, rota.length)
     tasks = islice(task_laps(run.pool(number), seed, purpose), block * train.tasks_per_step, None)
-    needs = _needs(run, number, block * rota.length) if rota.adaptive_share else None
+    known = max(block * rota.length - train.max_staleness, 0)
+    needs = _needs(run, number, known) if rota.adaptive_share else None
     return [
         _group(
             run,
@@ -103,7 +104,7 @@ def _draws(run: Run, number: int, block: int) -> range:
 
 
 def _needs(run: Run, number: int, steps_done: int) -> dict[str, float]:
-    """From the batches before a block, so that all its steps agree on the anchors."""
+    """From the batches that are surely there before a block, so that all its steps agree on the anchors."""
     steps, half_life = run.config.train.steps, run.config.curriculum.half_life_steps
     earlier = list(product(range(1, number + 1), range(1, steps + 1)))[: (number - 1) * steps + steps_done]
     sheets = (run.sheet(run.batch_key(*at)) for at in earlier[-math.ceil(_HALF_LIVES * half_life) :])

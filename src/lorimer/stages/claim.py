@@ -31,7 +31,8 @@ _MAY_CHANGE = (
     *(
         "train.micro_batch_tokens",
         "train.checkpoint_steps",
-        "train.gpus",
+        *("train.gpus", "train.pods", "train.cpu_ranks", "train.zero_stage", "train.offload"),
+        *("train.activation_checkpointing", "train.max_mismatch"),
         "sandbox.containers",
         "sandbox.mirrors",
         "engine.",

@@ -8,12 +8,11 @@ from lorimer.report.page import write_report
 from lorimer.stages.assignments import evaluated_sides
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
+from lorimer.stages.local_round import rollout_and_train
 from lorimer.stages.prepare import prepare, probe
 from lorimer.stages.publish import publish
-from lorimer.stages.rollout import finish_rollout, play_share
 from lorimer.stages.run import Run
 from lorimer.stages.synthesis import synthesis
-from lorimer.stages.train import Learner
 from lorimer.stages.warm_start import warm_start
 from lorimer.stages.workbench import Workbench
 
@@ -31,34 +30,11 @@ def run_pipeline(bench: Workbench) -> None:
         curriculum(bench, number)
         synthesis(bench, number)
         if goal == "train":
-            _rollout_and_train(bench, number)
+            rollout_and_train(bench, number)
             evaluate(bench, number)
             if number < bench.run.graph.rounds:
                 write_report(bench.run)
     publish(bench)
-
-
-def _rollout_and_train(bench: Workbench, number: int) -> None:
-    """They take turns on one copy of the model, so weights pass through the store only for a server."""
-    from lorimer.rollout.samplers import InProcess
-
-    run, settings = bench.run, bench.config.train
-    steps = [run.graph.step("rollout", number), run.graph.step("train", number)]
-    if all(map(run.ledger.is_done, steps)):
-        return
-    for step in steps:
-        run.ledger.begin(step)
-    learner = Learner(bench, number)
-    for at in range(learner.steps_done + 1, bench.config.train.steps + 1):
-        for ahead in range(run.batch_count(number) + 1, min(at + settings.max_staleness, settings.steps) + 1):
-            if bench.is_served:
-                sampler = bench.sampler(learner.share_weights(is_wanted=True))
-            else:
-                sampler = InProcess(learner.policy)
-            run.save_batch(run.batch_key(number, ahead), play_share(bench, number, ahead, sampler))
-        learner.learn()
-    finish_rollout(bench, number)
-    learner.finish()
 
 
 def _work_left(run: Run) -> Counter[Work]:
@@ -80,7 +56,9 @@ def _work_left(run: Run) -> Counter[Work]:
         if run.file.goal == "train" and not is_done(graph.step("train", number)):
             played = run.batch_count(number)
             work["rollout"] += (config.train.steps - played) * per_step
+            relearnt = played % config.train.checkpoint_steps
+            # Beside a server, updates are counted in the time that rollouts take.
             work["update"] += (
-                config.train.steps - played + played % config.train.checkpoint_steps
-            ) * per_step
+                0 if config.needs_server else (config.train.steps - played + relearnt) * per_step
+            )
     return work

@@ -17,6 +17,7 @@ EVALUATION = "evaluation.json"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 MODEL = "model"
+ADAPTER = "adapter"
 NEW_TASKS = "new-tasks"
 
 SPLIT = "split.json"

@@ -58,11 +58,24 @@ class Peers:
         save(self.run.store, live_key(self.number, name), Pulse(beat=uuid.uuid4().hex, failure=failure))
 
     def wait(self, other: str, is_there: Callable[[], bool]) -> None:
-        """Beats are compared with each other, never with a clock, which may differ between machines."""
-        store, who = self.run.store, f"round-{self.number}/{other}"
-        first = last = find(store, live_key(self.number, other), Pulse)
-        changed = looked = unstuck = time.monotonic()
+        watch = self.watch(other)
         while not is_there():
+            next(watch)
+            time.sleep(self.poll_seconds)
+
+    @property
+    def poll_seconds(self) -> float:
+        return min(self.beat_seconds, 0.5 if is_remote(self.run.store.locate()) else 0.1)
+
+    def watch(self, other: str) -> Iterator[None]:
+        """Each step raises if the other has failed, or has gone silent since this was called."""
+        return self._watch(other, find(self.run.store, live_key(self.number, other), Pulse))
+
+    def _watch(self, other: str, first: Pulse | None) -> Iterator[None]:
+        """Beats are compared with each other, never with a clock, which may differ between machines."""
+        store, who, last = self.run.store, f"round-{self.number}/{other}", first
+        changed = looked = unstuck = time.monotonic()
+        while True:
             now, pulse = time.monotonic(), find(store, live_key(self.number, other), Pulse)
             if pulse != last:
                 last, changed = pulse, now
@@ -73,7 +86,7 @@ class Peers:
                 raise LorimerError(f"{who} was silent for {limit:g} s")
             if pulse is None and now - looked > self.beat_seconds:
                 looked, unstuck = now, self._check_it_can_start(other, unstuck)
-            time.sleep(min(self.beat_seconds, 0.5 if is_remote(store.locate()) else 0.2))
+            yield
 
     @property
     def _pending_seconds(self) -> float:

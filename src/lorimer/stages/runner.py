@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from lorimer.errors import InputError, LorimerError, UpstreamFailure
+from lorimer.errors import Hopeless, InputError, LorimerError
 from lorimer.progress import Progress
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
@@ -61,7 +61,7 @@ def run_stage(
                 work(bench)
                 return
             except (LorimerError, OSError) as error:
-                if attempt == retries or isinstance(error, InputError | UpstreamFailure):
+                if attempt == retries or isinstance(error, InputError | Hopeless):
                     raise
                 progress.warn(f"{name} failed, and will try again: {error}")
             finally:

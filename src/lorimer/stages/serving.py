@@ -1,14 +1,15 @@
-"""Sampling from a model server: the one at `engine.url`, or on a cluster one that the stage starts."""
+"""Sampling from model servers: those at `engine.url`, or else ones that the stage starts."""
 
-import asyncio
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from lorimer.cluster.site import own_site
+from lorimer.engine.control import CannotReload, Control
 from lorimer.engine.lease import current_lease, granted
-from lorimer.engine.remote import KEY_VARIABLE, CannotReload, connect
+from lorimer.engine.local import local_servers
+from lorimer.engine.weights import KEY_VARIABLE, Weights
 from lorimer.errors import InputError
 from lorimer.progress import Progress
 from lorimer.rollout.samplers import Endpoint
@@ -17,46 +18,43 @@ from lorimer.stages.run import Run
 
 class Serving:
     def __init__(self, run: Run, progress: Progress, stack: ExitStack) -> None:
-        """A server that it starts is removed when `stack` closes."""
+        """Servers that it starts are removed when `stack` closes."""
         self._run, self._progress, self._stack = run, progress, stack
         self._endpoint: Endpoint | None = None
-        self._loaded = ""
+        self._loaded: Weights | None = None
 
-    def endpoint(self, weights: str) -> Endpoint:
-        """Has the weights at that location loaded when it returns."""
+    def endpoint(self, weights: Weights) -> Endpoint:
+        """Has those weights loaded when it returns. If they have a version, a trainer will change them."""
         if self._endpoint is None and (url := self._run.config.engine.url):
             self._endpoint = endpoint_at(self._run, url)
         elif self._endpoint is None:
-            self._endpoint, self._loaded = self._stack.enter_context(self._own_server(weights)), weights
-        if self._loaded != weights:
-            asyncio.run(self._load(self._endpoint, weights))
+            self._endpoint = self._stack.enter_context(self._own_servers(str(weights.model)))
+            self._loaded = Weights(model=weights.model, revision=weights.revision)
+        if self._loaded != weights or weights.version is not None:
+            self._load(self._endpoint, weights.model_copy(update={"keeps_model": self._loaded is not None}))
             self._loaded = weights
         return self._endpoint
 
-    async def _load(self, endpoint: Endpoint, weights: str) -> None:
-        run = self._run
-        async with connect(endpoint.url, endpoint.key, endpoint.model, frozenset()) as engine:
-            try:
-                await engine.load_weights(weights)
-            except CannotReload as error:
-                if run.file.goal == "train" or run.file.earlier:
-                    raise InputError(f"engine.url: {error}") from error
-                self._progress.warn(
-                    f"engine.url cannot load weights, so its {engine.model} stands for {weights}"
-                )
+    def _load(self, endpoint: Endpoint, weights: Weights) -> None:
+        try:
+            Control(endpoint.url, endpoint.key).load(weights)
+        except CannotReload as error:
+            if self._run.file.goal == "train" or self._run.file.earlier:
+                raise InputError(f"engine.url: {error}") from error
+            self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
 
     @contextmanager
-    def _own_server(self, weights: str) -> Iterator[Endpoint]:
-        from lorimer.cluster.server import model_server
+    def _own_servers(self, model: str) -> Iterator[Endpoint]:
+        run, name, say = self._run, f"lorimer-engine-{uuid.uuid4().hex[:12]}", self._progress.say
+        arguments = [f"--model={model}", f"--run={run.store.locate()}", f"--lease={name}"]
+        if site := own_site():
+            from lorimer.cluster.server import model_server
 
-        run, name, site = self._run, f"lorimer-engine-{uuid.uuid4().hex[:12]}", own_site()
-        assert site
-        arguments = [f"--model={weights}", f"--run={run.store.locate()}", f"--lease={name}"]
-        self._progress.say(f"starting the model server {name}")
-        with (
-            granted(run.store, name) as key,
-            model_server(site, name, arguments, run.labels, run.config, self._progress.say) as url,
-        ):
+            servers = model_server(site, name, arguments, run.labels, run.config, say)
+        else:
+            servers = local_servers(arguments, run.config)
+        say(f"starting the model server {name}")
+        with granted(run.store, name) as key, servers as url:
             yield Endpoint(url, key, run.config.model)
 
 

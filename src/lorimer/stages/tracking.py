@@ -65,13 +65,16 @@ class Tracker:
         metrics = {
             "reward": statistics.fmean(episode.reward for episode in batch.episodes),
             "rollout_seconds": batch.seconds,
+            "rollout_waiting_seconds": batch.waiting_seconds,
+            "episode_sampling_seconds": batch.sampling_seconds,
+            "episode_sandbox_seconds": batch.sandbox_seconds,
             "dropped": batch.dropped,
             "calls_extending": sum(len(episode.calls) for episode in batch.episodes) - opened,
             "calls_opening": opened,
             **update.model_dump(exclude={"format"}),
         }
         with _explained(self._uri):
-            self._log({f"train/{name}": value for name, value in metrics.items()}, step)
+            self._log({f"train/{name}": float(value) for name, value in metrics.items()}, step)
 
     def log_checkpoint(self, checkpoint: Checkpoint, scores: Sheet) -> None:
         """Its metrics' step is its place among the checkpoints, from 0 for the base model."""

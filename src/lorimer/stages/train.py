@@ -1,133 +1,206 @@
-"""The train stage: one optimizer step for each batch.
+"""The train stage: learning from each batch, and handing the new weights to the model servers.
 
 Every batch is stored, so a resumed run loads the newest checkpoint and learns again from the
 batches after it. No episode is played twice.
 """
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
-from lorimer.records import Batch
-from lorimer.seeds import rng_for
-from lorimer.stages import outputs
-from lorimer.stages.peers import Peers
+from lorimer.engine.control import Control
+from lorimer.errors import Hopeless, InfrastructureError
+from lorimer.records import Batch, Update
+from lorimer.seeds import derive_seed
+from lorimer.stages import handover, outputs
+from lorimer.stages.peers import Peers, live_key
+from lorimer.stages.serving import endpoint_at
+from lorimer.stages.trainers import keep_model, trainer_of
 from lorimer.stages.workbench import Workbench
+from lorimer.training.brief import STATE_INDEX
 
-_OPTIMIZER = "optimizer"
-_OPTIMIZER_FILE = "state.safetensors"
+if TYPE_CHECKING:
+    from lorimer.training.worker import Worker
+
+_STATE = "state"
 _CHECKPOINT = "checkpoint-"
-_WEIGHTS = "weights-"
+_MOST_SKIPPED = 3
 
 
-def train(bench: Workbench, number: int) -> None:
-    """On its own, beside a rollout stage that hands it batches through the store."""
-    run, step, steps = bench.run, bench.run.graph.step("train", number), bench.config.train.steps
+def train(bench: Workbench, number: int, check: Callable[[], None] = lambda: None) -> None:
+    """Beside a rollout stage, which hands it batches through the store. `check` may raise, to stop it."""
+    run, step, peers = bench.run, bench.run.graph.step("train", number), Peers(bench.run, number)
     if run.ledger.is_done(step):
         return
     run.ledger.begin(step)
-    learner, peers = Learner(bench, number), Peers(run, number)
-    for at in range(learner.steps_done + 1, steps + 1):
-        learner.share_weights()
-        peers.wait("rollout", partial(_has_batch, bench, number, at))
-        learner.learn()
-    learner.finish()
+    run.store.remove(live_key(number, handover.SENDING))  # that of a trainer which was killed
+
+    def has_batch(at: int) -> bool:
+        check()
+        learner.deliver()
+        return run.store.exists(run.batch_key(number, at)) and run.ledger.has_begun(
+            run.graph.step("rollout", number)
+        )
+
+    with learning(bench, number, check) as learner:
+        for at in range(learner.steps_done + 1, bench.config.train.steps + 1):
+            started = time.monotonic()
+            peers.wait("rollout", partial(has_batch, at))
+            learner.learn(time.monotonic() - started)
+        learner.finish()
 
 
-def _has_batch(bench: Workbench, number: int, at: int) -> bool:
-    run = bench.run
-    return run.store.exists(run.batch_key(number, at)) and run.ledger.has_begun(
-        run.graph.step("rollout", number)
-    )
-
-
-def weights_after(bench: Workbench, number: int, steps: int) -> str:
-    """Where a rollout stage finds the weights after that many steps of a round."""
-    if steps == 0:
-        return bench.weights_key(bench.run.graph.checkpoint_after(number - 1))
-    return bench.run.graph.step("train", number) / f"{_WEIGHTS}{steps}"
+@contextmanager
+def learning(bench: Workbench, number: int, check: Callable[[], None] = lambda: None) -> Iterator["Learner"]:
+    settings, start = bench.config.train, bench.weights_key(bench.run.graph.checkpoint_after(0))
+    reference = start if settings.kl and not settings.lora_rank else None
+    with trainer_of(bench, handover.model_to_train(bench, number), settings, reference, check) as worker:
+        yield Learner(bench, number, worker)
 
 
 class Learner:
-    def __init__(self, bench: Workbench, number: int) -> None:
-        from lorimer.training.trainer import Trainer
-
-        run, settings = bench.run, bench.config.train
-        self._bench, self._number, self._step = bench, number, run.graph.step("train", number)
-        self._earlier_optimizer = run.graph.step("train", number - 1) / _OPTIMIZER if number > 1 else None
-        saved = [
-            int(name.removeprefix(_CHECKPOINT))
-            for name in self._names(_CHECKPOINT)
-            if run.store.exists(self._step / name)
-        ]
+    def __init__(self, bench: Workbench, number: int, worker: "Worker") -> None:
+        run = bench.run
+        self.worker, self._bench, self._number, self._step = (
+            worker,
+            bench,
+            number,
+            run.graph.step("train", number),
+        )
+        self._earlier_state = run.graph.step("train", number - 1) / _STATE if number > 1 else None
+        saved = [int(key.rpartition("-")[2]) for key in self._keys(_CHECKPOINT) if self._is_whole(key)]
         self.steps_done = max((at for at in saved if at <= run.batch_count(number)), default=0)
-        checkpoint = self._step / f"{_CHECKPOINT}{self.steps_done}"
-        self.policy = bench.policy(checkpoint if self.steps_done else weights_after(bench, number, 0))
-        self._trainer = Trainer(self.policy.model, settings.learning_rate, settings.micro_batch_tokens)
-        state = f"{checkpoint}/{_OPTIMIZER}" if self.steps_done else self._earlier_optimizer
-        if state and run.store.names(state):
-            self._trainer.load_optimizer(run.store.folder(state) / _OPTIMIZER_FILE)
-            run.store.release(state)
+        self._sending_seconds, self._skipped = 0.0, 0
+        state = self._step / f"{_CHECKPOINT}{self.steps_done}" if self.steps_done else self._earlier_state
+        if state and self._is_whole(state):
+            worker.load_state(state)
+        elif state and bench.config.train.lora_rank:
+            raise Hopeless(
+                f"{run.store.locate(state)} is gone; to go on from this run's model, set continue_from"
+            )
         elif state:
             bench.progress.warn(f"{run.store.locate(state)} is gone, so the optimizer starts afresh")
+        if number == 1:
+            bench.progress.say(f"training by {worker.describe()}")
 
-    def share_weights(self, is_wanted: bool = False) -> str:
-        """Store them if a batch is still to be sampled from them, and drop those that are used up."""
-        bench, store, settings = self._bench, self._bench.run.store, self._bench.config.train
-        key = weights_after(bench, self._number, self.steps_done)
-        oldest = max(bench.run.batch_count(self._number) - settings.max_staleness, 1)
-        is_wanted = is_wanted or oldest <= self.steps_done < settings.steps - settings.max_staleness
-        if is_wanted and self.steps_done and not store.exists(key):
-            bench.keep_weights(self.policy, key)
-        for name in self._names(_WEIGHTS):
-            if int(name.removeprefix(_WEIGHTS)) < oldest:
-                store.remove(self._step / name)
-        return key
+    @property
+    def version(self) -> int:
+        return handover.version_after(self._bench.run, self._number, self.steps_done)
 
-    def learn(self) -> None:
+    def deliver(self) -> None:
+        """Unless the servers have these weights or newer ones, or they are too old for the next batch."""
+        run, number, settings = self._bench.run, self._number, self._bench.config.train
+        cue = handover.current_cue(run, number)
+        if cue is None or self.steps_done <= handover.steps_delivered(run, number, cue):
+            return
+        if not self.steps_done + settings.max_staleness >= run.batch_count(number) < settings.steps:
+            return
+        started = time.monotonic()
+        with handover.sending(run, number):
+            if handover.current_cue(run, number) != cue:
+                return
+            problem: str | None = "the trainer failed while sending them"
+            try:
+                problem = self._send(Control(cue.url, endpoint_at(run, cue.url).key))
+            finally:
+                if problem:
+                    handover.complain(run, number, cue, f"the new weights did not arrive: {problem}")
+            if not problem:
+                run.save(live_key(number, "delivery"), handover.Delivery(cue=cue.id, steps=self.steps_done))
+        self._sending_seconds += time.monotonic() - started
+
+    def learn(self, seconds_since_last: float = 0) -> None:
         bench, config, at = self._bench, self._bench.config, self.steps_done + 1
-        batch = bench.run.load(bench.run.batch_key(self._number, at), Batch)
+        batch = bench.run.load(key := bench.run.batch_key(self._number, at), Batch)
         label = f"round {self._number}, step {at}/{config.train.steps}"
-        shuffle = rng_for(config.seed, "control", label) if config.train.shuffle_advantages else None
-        bench.loaded = None
+        shuffle = derive_seed(config.seed, "control", label) if config.train.shuffle_advantages else None
+        times = {
+            "sending_seconds": self._sending_seconds,
+            "waiting_seconds": seconds_since_last - self._sending_seconds,
+        }
         with bench.progress.phase(f"{label}: update", "update", len(batch.episodes) + batch.dropped):
-            update = self._trainer.reinforce(batch, config.episode.temperature, shuffle)
+            update = self.worker.reinforce(key, self.version, shuffle).model_copy(update=times)
             bench.run.save(self._step / outputs.update_name(at), update)
-            self.steps_done = at
+            self.steps_done, self._sending_seconds = at, 0.0
+            self._check_finite(update, label)
             if at % config.train.checkpoint_steps == 0 and at < config.train.steps:
-                self._checkpoint()
+                self.deliver()
+                self.worker.wait()
+                checkpoint = self._step / f"{_CHECKPOINT}{at}"
+                self.worker.save_state(
+                    checkpoint, [one for one in self._keys(_CHECKPOINT) if one != checkpoint]
+                )
         if bench.tracker:
-            bench.tracker.log_step((self._number - 1) * config.train.steps + at, batch, update)
-        passed = sum(episode.passed for episode in batch.episodes)
-        bench.progress.say(
-            f"{label}: {passed} of {len(batch.episodes)} passed, "
-            f"{update.flat_groups} of {len(batch.groups)} groups flat"
-        )
+            bench.tracker.log_step(self.version, batch, update)
+        bench.progress.say(f"{label}: {_in_words(batch, update)}")
 
     def finish(self) -> None:
         bench, store = self._bench, self._bench.run.store
-        bench.keep_weights(self.policy, self._step / outputs.MODEL)
-        with store.new_folder(self._step / _OPTIMIZER) as folder:
-            self._trainer.save_optimizer(folder / _OPTIMIZER_FILE)
-        self._trainer.close()
+        self.worker.save_state(self._step / _STATE, [])
+        keep_model(bench, self.worker, self._step / outputs.MODEL)
+        if bench.config.train.lora_rank:
+            self.worker.save_adapter(self._step / outputs.ADAPTER)
+        self.worker.wait()
         if not any(update.tokens_computed for update in bench.run.updates(self._step)):
             bench.progress.warn(
                 f"round {self._number} taught nothing: within each group, every episode got the same reward. "
                 "If none passed, try a warm start, easier tasks, or higher limits under [episode]"
             )
         bench.run.ledger.finish(self._step)
-        # The optimizer's state is twice the size of the model, and only the newest is of use.
-        for name in self._names(_CHECKPOINT) + self._names(_WEIGHTS):
-            store.remove(self._step / name)
-        if self._earlier_optimizer:
-            store.remove(self._earlier_optimizer)
+        # A state is three times the size of the model, and only the newest is of use.
+        for key in [
+            *self._keys(_CHECKPOINT),
+            *self._keys(f"{outputs.ADAPTER}-"),
+            *filter(None, [self._earlier_state]),
+        ]:
+            store.remove(key)
 
-    def _checkpoint(self) -> None:
-        store, name = self._bench.run.store, f"{_CHECKPOINT}{self.steps_done}"
-        with store.new_folder(self._step / name) as folder:
-            self.policy.save(folder)
-            (folder / _OPTIMIZER).mkdir()
-            self._trainer.save_optimizer(folder / _OPTIMIZER / _OPTIMIZER_FILE)
-        for older in set(self._names(_CHECKPOINT)) - {name}:
-            store.remove(self._step / older)
+    def _send(self, control: Control) -> str | None:
+        """Gives why the servers did not take them."""
+        bench = self._bench
+        if not bench.config.train.lora_rank:
+            return self.worker.send_model(control.url, control.key, self.version, bench.config.engine.is_vllm)
+        older, key = self._keys(f"{outputs.ADAPTER}-"), self._step / f"{outputs.ADAPTER}-{self.steps_done}"
+        self.worker.save_adapter(key)
+        changes = {"adapter": bench.location(key), "version": self.version, "keeps_model": True}
+        try:
+            control.load(handover.first_weights(bench, self._number).model_copy(update=changes))
+        except InfrastructureError as error:
+            return str(error)
+        for one in set(older) - {key}:
+            bench.run.store.remove(one)
+        return None
 
-    def _names(self, prefix: str) -> list[str]:
-        return [name for name in self._bench.run.store.names(self._step.key) if name.startswith(prefix)]
+    def _check_finite(self, update: Update, label: str) -> None:
+        self._skipped = (
+            self._skipped + 1 if update.skipped else 0 if update.tokens_computed else self._skipped
+        )
+        if self._skipped == _MOST_SKIPPED:
+            raise Hopeless(
+                f"{label}: the loss or its gradient was not finite {_MOST_SKIPPED} times in a row. "
+                "None of those steps was taken; try a lower train.learning_rate, or float32"
+            )
+        if update.skipped:
+            self._bench.progress.warn(f"{label} was skipped: its loss or gradient was not finite")
+
+    def _is_whole(self, key: str) -> bool:
+        return self._bench.run.store.exists(f"{key}/{STATE_INDEX}")
+
+    def _keys(self, prefix: str) -> list[str]:
+        return [
+            self._step / name
+            for name in self._bench.run.store.names(self._step.key)
+            if name.startswith(prefix)
+        ]
+
+
+def _in_words(batch: Batch, update: Update) -> str:
+    passed = sum(episode.passed for episode in batch.episodes)
+    sampling = batch.sampling_seconds / (batch.sampling_seconds + batch.sandbox_seconds or 1)
+    times = f"rollout {batch.seconds:.0f} s ({sampling:.0%} sampling), update {update.seconds:.0f} s"
+    waits = {"sending": update.sending_seconds, "waiting": update.waiting_seconds}
+    times += "".join(f", {name} {seconds:.0f} s" for name, seconds in waits.items() if seconds >= 0.5)
+    flat = f"{update.flat_groups} of {len(batch.groups)} groups flat"
+    return f"{passed} of {len(batch.episodes)} passed, {flat}; {times}"

@@ -2,11 +2,12 @@
 
 from itertools import islice
 
-from lorimer.errors import LorimerError
+from lorimer.errors import Hopeless, LorimerError
 from lorimer.records import Batch
 from lorimer.rollout.oracle import oracle
 from lorimer.stages import outputs
 from lorimer.stages.assignments import WARM_START, training_groups
+from lorimer.stages.trainers import keep_model, trainer_of
 from lorimer.stages.workbench import Workbench
 from lorimer.store.ledger import Step
 from lorimer.text import counted
@@ -19,10 +20,8 @@ def warm_start(bench: Workbench) -> None:
 
 def _imitate(bench: Workbench, step: Step) -> None:
     from lorimer.rollout.teacher import Teacher
-    from lorimer.training.trainer import Trainer
 
     run, config, wanted = bench.run, bench.config, bench.config.warm_start
-    policy = bench.policy(bench.weights_key(run.graph.checkpoints[0]))
     groups = list(islice(training_groups(run, run.pool(0), 1, WARM_START), wanted.demonstrations))
     teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
     with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
@@ -30,16 +29,19 @@ def _imitate(bench: Workbench, step: Step) -> None:
         passed = [episode for episode in played.episodes if episode.passed]
         if teacher and not passed:
             raise LorimerError(f"the teacher passed none of its {len(groups)} episodes")
-        trainer = Trainer(policy.model, wanted.learning_rate, config.train.micro_batch_tokens)
-        bench.loaded = None
-        for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
-            examples = passed[start : start + wanted.batch_size]
-            run.save(step / outputs.update_name(number), trainer.imitate(examples))
-            for _ in examples:
-                advance()
-        trainer.close()
-        run.save_batch(step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
-        bench.keep_weights(policy, step / outputs.MODEL)
+        run.save_batch(key := step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
+        plain = {"learning_rate": wanted.learning_rate, "algorithm": "grpo", "group_size": 2}  # no value head
+        with trainer_of(
+            bench, bench.weights_key(run.graph.checkpoints[0]), config.train.model_copy(update=plain)
+        ) as worker:
+            for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
+                update = worker.imitate(key, start, start + wanted.batch_size)
+                if update.skipped:
+                    raise Hopeless("the warm start's loss is not finite; lower warm_start.learning_rate")
+                run.save(step / outputs.update_name(number), update)
+                for _ in passed[start : start + wanted.batch_size]:
+                    advance()
+            keep_model(bench, worker, step / outputs.MODEL)
     bench.progress.say(f"warm start: learnt from {counted(len(passed), 'demonstration')}")
     if played.dropped:
         bench.progress.warn(f"warm start: {played.loss_notice}")

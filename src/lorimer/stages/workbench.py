@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.site import STAGE_LABEL, own_site
+from lorimer.engine.weights import Weights
 from lorimer.errors import InputError
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.progress import Progress
@@ -25,7 +26,7 @@ from lorimer.tasks.entries import entry_for
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
     from lorimer.rollout.rollouts import Rollouts
-    from lorimer.rollout.samplers import Sampler
+    from lorimer.rollout.samplers import Sampler, Served
     from lorimer.stages.serving import Serving
     from lorimer.stages.tracking import Tracker
 
@@ -42,7 +43,7 @@ class Workbench:
         self.progress = progress
         self._name = name
         self._site = own_site()
-        self._policy = base
+        self._policy: Policy | None = base
         self._servers = ExitStack()
         self._serving: Serving | None = None
         # The store key of the weights in memory; None once training has moved them on.
@@ -50,7 +51,7 @@ class Workbench:
 
     @property
     def is_served(self) -> bool:
-        return bool(self.config.engine.url or self._site)
+        return bool(self.config.needs_server or self._site)
 
     @property
     def gates_at_once(self) -> int | None:
@@ -71,24 +72,35 @@ class Workbench:
     def policy(self, key: str) -> "Policy":
         from lorimer.model.policy import Policy
 
-        if self._policy is None:
-            self._policy = Policy(self._folder(key))
-        elif self.loaded != key:
-            self._policy.restore(self._folder(key))
-        self.run.store.release(key)
+        if self._policy is None or self.loaded != key:
+            self._policy = None  # first, so that two are never in memory
+            config = self.config
+            self._policy = Policy(self.folder(key), config.episode.context_tokens, config.train.precision)
+            self.run.store.release(key)
         self.loaded = key
         return self._policy
 
+    def location(self, key: str) -> str:
+        """Where another machine finds those weights."""
+        return self.run.base_model if key == _BASE else absolute(self.run.store.locate(key))
+
+    def weights(self, key: str) -> Weights:
+        return Weights(
+            model=self.location(key), revision=self.run.file.model_revision if key == _BASE else None
+        )
+
     def sampler(self, key: str) -> "Sampler":
-        """With those weights. A server that this starts stays until `release_server`."""
-        from lorimer.rollout.samplers import InProcess, Served
+        from lorimer.rollout.samplers import InProcess
+
+        return self.served(self.weights(key)) if self.is_served else InProcess(self.policy(key))
+
+    def served(self, weights: Weights) -> "Served":
+        """A server that this starts stays until `release_server`."""
+        from lorimer.rollout.samplers import Served
         from lorimer.stages.serving import Serving
 
-        if not self.is_served:
-            return InProcess(self.policy(key))
         self._serving = self._serving or Serving(self.run, self.progress, self._servers)
-        location = self.run.base_model if key == _BASE else absolute(self.run.store.locate(key))
-        return Served(self._serving.endpoint(location), self.tokenizer)
+        return Served(self._serving.endpoint(weights), self.tokenizer)
 
     @cached_property
     def tokenizer(self) -> "Sampler":
@@ -110,11 +122,6 @@ class Workbench:
             return Rollouts(sampler, config.episode, config.sandbox, boxes, space=roster.space)
         boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
         return Rollouts(sampler, config.episode, config.sandbox, boxes, self.sandboxes, roster.space)
-
-    def keep_weights(self, policy: "Policy", key: str) -> None:
-        with self.run.store.new_folder(key) as folder:
-            policy.save(folder)
-        self.loaded = key
 
     def admit(
         self, label: str, folders: Mapping[str, Path], is_exam: IsExam
@@ -149,7 +156,7 @@ class Workbench:
         self.keep_task(entry.digest, folder)
         return entry
 
-    def _folder(self, key: str) -> Path:
+    def folder(self, key: str) -> Path:
         if key != _BASE:
             return self.run.store.folder(key)
         folder = locate_model(self.run.base_model, self.run.file.model_revision)

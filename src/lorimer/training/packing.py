@@ -1,64 +1,165 @@
 """Episodes packed as prefix trees, so that a step computes each shared token once."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
-from lorimer.model.tree import Span, TokenTree
+import numpy as np
+from numpy.typing import NDArray
+
 from lorimer.records import Episode
+
+Integers = NDArray[np.int64]
+
+# A further pass costs about as much as computing this many tokens twice.
+_PASS_COST = 100
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One model call: its prompt and completion, and the advantage of its episode."""
+class Chain:
+    """One branch of an episode. The token after each of `positions` is trained on.
 
-    tokens: list[int]
-    completion_length: int
-    logprobs: list[float]
-    advantage: float
+    `places` number those among all sampled tokens, in the order of the episodes and their calls.
+    """
+
+    tokens: Integers
+    positions: Integers
+    places: Integers
+
+    @property
+    def inputs(self) -> Integers:
+        return self.tokens[:-1]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pack:
-    """One tree. The other lists have an entry for each sampled token, even where episodes share it."""
+    """A tree, depth first: nodes k up to `ends[k]` descend from k. Node `rows[i]` predicts `targets[i]`."""
 
-    tree: TokenTree = field(default_factory=TokenTree)
-    spans: list[Span] = field(default_factory=list)
-    context_nodes: list[int] = field(default_factory=list)
-    targets: list[int] = field(default_factory=list)
-    sampled_logprobs: list[float] = field(default_factory=list)
-    advantages: list[float] = field(default_factory=list)
-
-    def add(self, sample: Sample) -> None:
-        path: list[int] = []
-        # The last token is only a target: nothing is predicted from it.
-        if fresh := self.tree.grow(path, sample.tokens[:-1]):
-            self.spans.append(Span(path, fresh))
-        self.context_nodes += path[-sample.completion_length :]
-        self.targets += sample.tokens[-sample.completion_length :]
-        self.sampled_logprobs += sample.logprobs
-        self.advantages += [sample.advantage] * sample.completion_length
-
-    def growth(self, sample: Sample) -> int:
-        path: list[int] = []
-        self.tree.follow(path, sample.tokens[:-1])
-        return len(sample.tokens) - 1 - len(path)
+    tokens: Integers
+    positions: Integers
+    ends: Integers
+    rows: Integers
+    targets: Integers
+    places: Integers
 
 
-def samples_of(episode: Episode, advantage: float) -> list[Sample]:
-    return [
-        Sample(prompt + call.completion_token_ids, len(call.completion_token_ids), call.logprobs, advantage)
-        for prompt, call in zip(episode.prompts(), episode.calls, strict=True)
-    ]
+# For a rank with less to do than the others, which must still take part in each pass.
+FILLER = Pack(*(np.array(one, np.int64) for one in ([0], [0], [1], [0], [0], [])))
 
 
-def pack(samples: Iterable[Sample], max_tokens: int) -> Iterator[Pack]:
-    """Trees of at most `max_tokens` nodes. A longer sequence gets a tree of its own."""
-    current = Pack()
-    for sample in sorted(samples, key=lambda sample: sample.tokens):
-        only_extends = len(current.tree) + current.growth(sample) == len(sample.tokens) - 1
-        if len(current.tree) + current.growth(sample) > max_tokens and not only_extends:
-            yield current
-            current = Pack()
-        current.add(sample)
-    if current.targets:
-        yield current
+def chains_of(episodes: Sequence[Episode]) -> list[Chain]:
+    """A call that several branches hold is trained in the first."""
+    starts = accumulate((len(call.completion_token_ids) for one in episodes for call in one.calls), initial=0)
+    return [chain for one in episodes for chain in _branches(one, [next(starts) for _ in one.calls])]
+
+
+def _branches(episode: Episode, starts: Sequence[int]) -> Iterator[Chain]:
+    calls, trained = episode.calls, set[int]()
+    for leaf in sorted(set(range(len(calls))) - {call.parent for call in calls}):
+        path = [leaf]
+        while (parent := calls[path[-1]].parent) is not None:
+            path.append(parent)
+        tokens: list[int] = []
+        positions, places = [], []
+        for at in reversed(path):
+            tokens += calls[at].added_token_ids
+            if at not in trained:
+                steps = np.arange(len(calls[at].completion_token_ids))
+                positions.append(len(tokens) - 1 + steps)
+                places.append(starts[at] + steps)
+            tokens += calls[at].completion_token_ids
+        trained.update(path)
+        yield Chain(np.array(tokens), np.concatenate(positions), np.concatenate(places))
+
+
+def deal(
+    chains: Sequence[Chain], most_tokens: int, ranks: int, as_trees: bool = True
+) -> list[list[list[Chain]]]:
+    """For each rank, equally many passes. A pass holds at most `most_tokens` nodes, or one longer chain.
+
+    Ranks wait for each other at every pass, so passes of like size go side by side.
+    """
+    chains = sorted(chains, key=lambda chain: chain.inputs.astype(">u4").tobytes())
+    if as_trees:
+        passes = _Cutter(chains).passes(most_tokens, ranks)
+    else:
+        passes = [(len(chain.inputs), [chain]) for chain in chains]
+    passes.sort(key=lambda one: -one[0])
+    passes += [(0, [])] * (-len(passes) % ranks)
+    hands: list[list[list[Chain]]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for start in range(0, len(passes), ranks):
+        lightest_first = sorted(range(ranks), key=loads.__getitem__)
+        for rank, (size, own) in zip(lightest_first, passes[start : start + ranks], strict=True):
+            hands[rank].append(own)
+            loads[rank] += size
+    return hands
+
+
+def packed(chains: Sequence[Chain]) -> Pack:
+    """Of one pass that `deal` gave."""
+    if not chains:
+        return FILLER
+    ends = np.zeros(sum(len(chain.inputs) for chain in chains), np.int64)
+    tokens, positions, rows = [], [], []
+    path, nodes = np.zeros(0, np.int64), 0
+    for chain, shared in zip(chains, _shared_lengths(chains), strict=True):
+        tokens.append(chain.inputs[shared:])
+        positions.append(np.arange(shared, len(chain.inputs)))
+        path = np.concatenate([path[:shared], nodes + np.arange(len(tokens[-1]))])
+        nodes += len(tokens[-1])
+        ends[path] = nodes
+        rows.append(path[chain.positions])
+    targets = np.concatenate([chain.tokens[chain.positions + 1] for chain in chains])
+    places = np.concatenate([chain.places for chain in chains])
+    return Pack(
+        np.concatenate(tokens), np.concatenate(positions), ends[:nodes], np.concatenate(rows), targets, places
+    )
+
+
+def _shared_lengths(chains: Sequence[Chain]) -> list[int]:
+    """How much of each chain the one before it holds."""
+    lengths = [0] if chains else []
+    for one, other in pairwise(chain.inputs for chain in chains):
+        length = min(len(one), len(other))
+        differences = np.flatnonzero(one[:length] != other[:length])
+        lengths.append(int(differences[0]) if len(differences) else length)
+    return lengths
+
+
+class _Cutter:
+    """Cuts sorted chains into passes, where they share least."""
+
+    def __init__(self, chains: list[Chain]) -> None:
+        self._chains, self._shared = chains, _shared_lengths(chains)
+        fresh = (len(chain.inputs) - shared for chain, shared in zip(chains, self._shared, strict=True))
+        self._nodes_before = list(accumulate(fresh, initial=0))
+
+    def passes(self, most_tokens: int, ranks: int) -> list[tuple[int, list[Chain]]]:
+        cuts = self._cuts(most_tokens, _PASS_COST if ranks == 1 else sum(self._shared) + 1)
+        if ranks > 1:
+            wanted, costly = math.ceil((len(cuts) - 1) / ranks) * ranks, sum(self._shared) + 1
+            evenest = bisect_left(
+                range(most_tokens), True, key=lambda most: len(self._cuts(most, costly)) <= wanted + 1
+            )
+            cuts = self._cuts(evenest, costly)
+        return [(self._size(start, stop), self._chains[start:stop]) for start, stop in pairwise(cuts)]
+
+    def _size(self, start: int, stop: int) -> int:
+        return self._shared[start] + self._nodes_before[stop] - self._nodes_before[start]
+
+    def _cuts(self, most_tokens: int, pass_cost: int) -> list[int]:
+        costs, starts = [0], [0]
+        for stop in range(1, len(self._chains) + 1):
+            room, first = max(most_tokens, len(self._chains[stop - 1].inputs)), stop - 1
+            while first and self._size(first - 1, stop) <= room:
+                first -= 1
+            cost, start = min((costs[at] + self._shared[at] + pass_cost, at) for at in range(first, stop))
+            costs.append(cost)
+            starts.append(start)
+        cuts = [len(self._chains)]
+        while cuts[-1]:
+            cuts.append(starts[cuts[-1]])
+        return cuts[::-1]

@@ -1,104 +1,202 @@
-"""Optimizer steps on DeepSpeed."""
+"""Optimizer steps, on one rank of however many. Each is given the whole batch, and takes its share."""
 
+import math
 import random
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from lorimer.errors import LorimerError
-from lorimer.memory import release_freed_memory
-from lorimer.records import Batch, Episode, Update
-from lorimer.training.advantages import group_advantages, is_flat, shuffled
-from lorimer.training.backend import start_deepspeed
-from lorimer.training.losses import clipped_loss, imitation_loss, target_logprobs
-from lorimer.training.packing import Pack, Sample, pack, samples_of
+from lorimer.errors import InputError
+from lorimer.memory import explaining_memory, release_freed_memory
+from lorimer.model.architecture import expert_blocks
+from lorimer.model.policy import Policy
+from lorimer.records import Batch, Episode, Update, is_flat, prompt_lengths
+from lorimer.training.backend import Backend
+from lorimer.training.lesson import Lesson, lesson_of
+from lorimer.training.objective import SUMS, Objective, Sums, imitation_loss
+from lorimer.training.packing import FILLER, Pack, chains_of, deal, packed
+from lorimer.training.ranks import Ranks
+from lorimer.training.scorer import Scorer, Scores
+from lorimer.training.settings import TrainConfig
 
-_OPTIMIZER_FORMAT = "1"
+_Loss = Callable[[Lesson, Tensor, Scores, Sums], Tensor]
+TOO_MUCH = (
+    "lower train.micro_batch_tokens or episode.context_tokens, or set train.activation_checkpointing, "
+    "train.offload or train.lora_rank. `lorimer doctor CONFIG` estimates what each saves"
+)
 
 
 class Trainer:
-    """Changes the model's weights in place."""
+    """Changes the policy's weights in place. A KL term needs a `reference`, unless there is an adapter."""
 
-    def __init__(self, model: PreTrainedModel, learning_rate: float, micro_batch_tokens: int) -> None:
-        self._model = model
-        self._micro_batch_tokens = micro_batch_tokens
-        self._optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0, fused=True)
-        self._deepspeed = start_deepspeed(model, self._optimizer)
+    def __init__(
+        self,
+        policy: Policy,
+        settings: TrainConfig,
+        ranks: Ranks | None = None,
+        reference: Policy | None = None,
+    ) -> None:
+        self.policy, self.ranks, self._settings = policy, ranks or Ranks(), settings
+        self._objective = Objective(settings, bool(expert_blocks(policy.model)))
+        self.algorithm, self.adapter = self._objective.algorithm, None
+        if settings.lora_rank:
+            from lorimer.model.adapters import add_adapter
+
+            self.adapter = add_adapter(policy.model, settings.lora_rank, settings.lora_alpha)
+        checkpoints = settings.activation_checkpointing
+        checkpoints = policy.device.type == "cuda" if checkpoints is None else checkpoints
+        self.scorer = Scorer(policy, self.algorithm == "ppo", checkpoints)
+        groups = [{"params": [one for one in policy.model.parameters() if one.requires_grad]}]
+        if head := self.scorer.value_head:
+            groups.append({"params": list(head.parameters()), "lr": settings.value_learning_rate})  # type: ignore[dict-item]
+        self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, weight_decay=0, fused=True)
+        with explaining_memory(TOO_MUCH):
+            self.backend = Backend(self.scorer, self.optimizer, settings, policy.dtype)
+        self._reference = Scorer(reference) if reference else None
+        if reference and reference.is_sharded:
+            self._reference = Backend(Scorer(reference), None, settings, policy.dtype).engine
 
     def reinforce(
-        self, batch: Batch, temperature: float, shuffle: random.Random | None = None, skip_flat: bool = True
+        self, batch: Batch, temperature: float, version: int = 0, shuffle: random.Random | None = None
     ) -> Update:
-        """One GRPO step. Skipping flat groups saves time and leaves the gradient as it is."""
-        samples, flat_groups = [], 0
-        for group in batch.groups:
-            rewards = [episode.reward for episode in group]
-            flat_groups += is_flat(rewards)
-            if skip_flat and is_flat(rewards):
-                continue
-            advantages = group_advantages(rewards)
-            advantages = shuffled(advantages, shuffle) if shuffle else advantages
-            for episode, advantage in zip(group, advantages, strict=True):
-                samples += samples_of(episode, advantage)
-        update = self._step(samples, _sampled_tokens(batch.episodes), temperature, clipped_loss)
-        return update.model_copy(update={"flat_groups": flat_groups})
+        """`version` is that of the weights as they are now."""
+        started, settings = time.monotonic(), self._settings
+        lessons = self._objective.lessons(batch.groups, version, shuffle)
+        with explaining_memory(TOO_MUCH):
+            self._look_ahead(lessons, temperature, shuffle)
+            update = self._learn(lessons, temperature, self._objective.loss)
+        ages = torch.cat([torch.zeros(0), *(lesson.ages for lesson in lessons)])
+        figures = {
+            "flat_groups": sum(is_flat([one.reward for one in group]) for group in batch.groups),
+            "staleness": ages.mean().item() if len(ages) else 0,
+            "stale_tokens": int((ages > settings.max_staleness).sum()),
+            "seconds": time.monotonic() - started,
+        }
+        return update.model_copy(update=figures)
 
     def imitate(self, demonstrations: Sequence[Episode]) -> Update:
-        samples = [sample for episode in demonstrations for sample in samples_of(episode, 1.0)]
-        return self._step(samples, _sampled_tokens(demonstrations), 1.0, imitation_loss)
+        started, lesson = time.monotonic(), lesson_of(demonstrations, [1] * len(demonstrations))
+        with explaining_memory(TOO_MUCH):
+            update = self._learn([lesson], 1.0, imitation_loss)
+        return update.model_copy(update={"seconds": time.monotonic() - started})
 
-    def save_optimizer(self, file: Path) -> None:
-        state = self._optimizer.state_dict()["state"]
-        tensors = {f"{index}.{name}": value for index in state for name, value in state[index].items()}
-        save_file(tensors, file, metadata={"lorimer_format": _OPTIMIZER_FORMAT})
-
-    def load_optimizer(self, file: Path) -> None:
-        state: dict[int, dict[str, Tensor]] = {}
-        for key, value in load_file(file).items():
-            index, _, name = key.partition(".")
-            state.setdefault(int(index), {})[name] = value
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+    def step_in_place(self) -> None:
+        """With no gradient. While the moments are 0, that changes nothing but makes room for them."""
+        self.backend.begin_pass(is_last=True)
+        self.backend.backward(_nothing(Scores(*self.backend.engine(FILLER, 1.0))))
+        self.backend.step()
 
     def close(self) -> None:
-        """Free the optimizer's memory, and take DeepSpeed's hooks off the model."""
-        self._optimizer.state.clear()
-        self._deepspeed.destroy()
+        self.optimizer.state.clear()
+        self.backend.engine.destroy()
         release_freed_memory()  # or the next round's optimizer state would come on top of it
 
-    def _step(
-        self,
-        samples: Sequence[Sample],
-        batch_tokens: int,
-        temperature: float,
-        loss_of: Callable[[Tensor, Pack], Tensor],
-    ) -> Update:
-        started = time.monotonic()
-        packs = list(pack(samples, self._micro_batch_tokens))
-        loss, logprob_gap = 0.0, 0.0
-        for micro_batch in packs:
-            self._deepspeed.set_gradient_accumulation_boundary(micro_batch is packs[-1])
-            logprobs = target_logprobs(self._model, micro_batch, temperature)
-            share = loss_of(logprobs, micro_batch) / batch_tokens
-            if not share.isfinite():
-                raise LorimerError("the loss is not finite; try a lower learning rate")
-            self._deepspeed.backward(share)
-            self._deepspeed.step()
-            loss += share.item()
-            if micro_batch.sampled_logprobs:
-                gaps = logprobs.detach() - logprobs.new_tensor(micro_batch.sampled_logprobs)
-                logprob_gap = max(logprob_gap, gaps.abs().max().item())
+    def _look_ahead(
+        self, lessons: Sequence[Lesson], temperature: float, shuffle: random.Random | None
+    ) -> None:
+        """What must be known before the weights move."""
+        has_values, values = self.algorithm == "ppo", []
+        for at, lesson in enumerate(lessons):
+            if at or has_values:
+                lesson.old, own = self._survey(self.backend.engine, lesson, temperature)
+                values.append(own)
+            if self._settings.kl:
+                with self._as_it_began() as reference:
+                    lesson.reference, _ = self._survey(reference, lesson, temperature)
+        if has_values and lessons:
+            self._objective.estimate_advantages(lessons, values, shuffle)
+
+    @contextmanager
+    def _as_it_began(self) -> Iterator[torch.nn.Module]:
+        if self._reference:
+            yield self._reference
+            return
+        from lorimer.model.adapters import without_adapter
+
+        with without_adapter(self.policy.model):
+            yield self.backend.engine
+
+    @torch.no_grad()
+    def _survey(self, model: torch.nn.Module, lesson: Lesson, temperature: float) -> tuple[Tensor, Tensor]:
+        found = torch.zeros(2, len(lesson.shares))
+        for pack, _ in self._packs(lesson):
+            logprobs, _, values = model(pack, temperature)
+            found[:, pack.places] = torch.stack([logprobs, values])[:, : len(pack.places)].cpu()
+        logprobs, values = self.ranks.sum(found)
+        return logprobs, values
+
+    def _packs(self, lesson: Lesson) -> Iterator[tuple[Pack, bool]]:
+        """This rank's, each with whether it is the last."""
+        most, as_trees = self._settings.micro_batch_tokens, not self.policy.why_chains
+        hand = deal(chains_of(lesson.episodes), most, self.ranks.size, as_trees)[self.ranks.rank]
+        return ((packed(chains), at == len(hand)) for at, chains in enumerate(hand, 1))
+
+    def _learn(self, lessons: Sequence[Lesson], temperature: float, loss_of: _Loss) -> Update:
+        totals: Sums = defaultdict(float)
+        norms = []
+        for lesson in lessons:
+            sums = self._accumulate(lesson, temperature, loss_of)
+            self._check_agreement(sums)
+            norms.append(self.backend.step())
+            if math.isfinite(norms[-1]):
+                gap = max(totals["gap"], sums["gap"])
+                totals.update({name: totals[name] + value for name, value in sums.items()} | {"gap": gap})
+        taken, tokens = list(filter(math.isfinite, norms)), max(totals["tokens"], 1)
+        episodes = [episode for lesson in lessons for episode in lesson.episodes]
         return Update(
-            loss=loss,
-            logprob_gap=logprob_gap,
-            tokens_computed=sum(len(micro_batch.tree) for micro_batch in packs),
-            tokens_unpacked=sum(len(sample.tokens) - 1 for sample in samples),
-            seconds=time.monotonic() - started,
+            loss=totals["loss"] / max(len(taken), 1),
+            logprob_gap=totals["gap"],
+            mismatch=totals["mismatch"] / max(totals["fresh"], 1),
+            entropy=totals["entropy"] / tokens,
+            clip_rate=totals["clipped"] / tokens,
+            capped_rate=totals["capped"] / tokens,
+            kl=totals["kl"] / tokens,
+            value_loss=totals["value_loss"] / tokens,
+            gradient_norm=max(taken, default=0),
+            tokens_computed=round(totals["nodes"]),
+            tokens_unpacked=sum(map(_tokens_unpacked, episodes)),
+            skipped=len(taken) < len(norms),
         )
 
+    def _accumulate(self, lesson: Lesson, temperature: float, loss_of: _Loss) -> Sums:
+        """The lesson's gradient, and its figures over all ranks."""
+        sums: Sums = defaultdict(float)
+        for pack, is_last in self._packs(lesson):
+            self.backend.begin_pass(is_last)
+            scores = Scores(*self.backend.engine(pack, temperature))
+            loss = _nothing(scores)
+            if pack is not FILLER:
+                loss = loss + loss_of(lesson, torch.from_numpy(pack.places), scores, sums)
+                sums["tokens"] += len(pack.places)
+                sums["nodes"] += len(pack.tokens)
+            sums["loss"] += (value := loss.item())
+            # A gradient that is not finite makes every rank skip the step.
+            self.backend.backward(loss if math.isfinite(value) else loss * math.nan)
+            if not is_last:
+                self.backend.engine.step()
+        names = (*SUMS, "nodes")
+        added = self.ranks.sum(torch.tensor([sums[name] for name in names], dtype=torch.float64)).tolist()
+        return defaultdict(float, zip(names, added, strict=True), gap=self.ranks.max(sums["gap"]))
 
-def _sampled_tokens(episodes: Sequence[Episode]) -> int:
-    return sum(len(call.completion_token_ids) for episode in episodes for call in episode.calls)
+    def _check_agreement(self, sums: Sums) -> None:
+        mismatch = sums["mismatch"] / max(sums["fresh"], 1)
+        if math.isfinite(sums["loss"]) and mismatch > self._settings.max_mismatch:
+            raise InputError(
+                f"with the same weights, the engine's logprobs are {mismatch:.3g} from the trainer's "
+                "on average. It must serve this model, unquantised, and give logprobs after temperature; "
+                "if that gap is expected, raise train.max_mismatch"
+            )
+
+
+def _nothing(scores: Scores) -> Tensor:
+    """A loss of 0 that reaches every weight, as each rank's must."""
+    return (scores.logprobs.sum() + scores.values.sum()) * 0
+
+
+def _tokens_unpacked(episode: Episode) -> int:
+    completions = sum(len(call.completion_token_ids) - 1 for call in episode.calls)
+    return sum(prompt_lengths(episode.calls)) + completions

@@ -1,0 +1,76 @@
+"""Changing the weights of model servers. Episodes in flight go on with the new ones."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+import urllib3
+
+from lorimer.engine.weights import Weights
+from lorimer.errors import InfrastructureError, InputError, first_line
+
+T = TypeVar("T")
+
+# Loading a large model includes fetching it.
+_TIMEOUT = urllib3.Timeout(connect=10, read=3600)
+
+
+class CannotReload(InputError):
+    """The server has no route for changing its weights."""
+
+
+def replicas_in(url: str) -> list[str]:
+    return [one.strip().rstrip("/").removesuffix("/v1") for one in url.split(",")]
+
+
+@dataclass(frozen=True)
+class Control:
+    """`url` names each replica, with commas between."""
+
+    url: str
+    key: str | None
+
+    @property
+    def replicas(self) -> Sequence[str]:
+        return replicas_in(self.url)
+
+    def load(self, weights: Weights) -> None:
+        self.post_to_each("/weights", weights.model_dump())
+
+    def send(self, file: Path) -> None:
+        """One file of a model, to be loaded by `load`."""
+
+        def put(base: str) -> None:
+            with file.open("rb") as body:
+                self.call(base, "PUT", f"/weights/{file.name}", body)
+
+        self.at_each(put)
+
+    def post_to_each(self, route: str, body: object = None) -> None:
+        self.at_each(lambda base: self.call(base, "POST", route, orjson.dumps(body or {})))
+
+    def at_each(self, work: Callable[[str], T]) -> list[T]:
+        with ThreadPoolExecutor(len(self.replicas)) as pool:
+            return list(pool.map(work, self.replicas))
+
+    def call(self, base: str, method: str, route: str, body: Any = None) -> Any:
+        headers = {"content-type": "application/json"} | (
+            {"authorization": f"Bearer {self.key}"} if self.key else {}
+        )
+        try:
+            with urllib3.PoolManager(retries=False, timeout=_TIMEOUT, blocksize=1 << 20) as pool:
+                answer = pool.request(method, base + route, body=body, headers=headers)
+        except urllib3.exceptions.HTTPError as error:
+            raise InfrastructureError(
+                f"the model server at {base} did not answer: {first_line(error)}"
+            ) from error
+        if answer.status == 404:
+            raise CannotReload(f"{base} cannot load other weights; start it with `lorimer engine`")
+        if answer.status >= 300:
+            said = answer.data[:400].decode(errors="replace")
+            kind = InputError if answer.status == 401 else InfrastructureError
+            raise kind(f"the model server at {base} answered {answer.status}: {said}")
+        return orjson.loads(answer.data)

@@ -1,0 +1,68 @@
+"""The embedded engine as a model server's backend."""
+
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from lorimer.config import Config
+from lorimer.engine.base import Sampling
+from lorimer.engine.embedded import EmbeddedEngine
+from lorimer.errors import InputError
+from lorimer.gateway.api import json_response
+from lorimer.model.policy import Policy
+from lorimer.model.thread import on_model_thread
+
+
+class _Completion(BaseModel):
+    prompt: list[NonNegativeInt] = Field(min_length=1)
+    max_tokens: PositiveInt
+    temperature: PositiveFloat = 1.0
+    seed: int = 0
+
+
+class EmbeddedBackend:
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._limits, self._precision = config.episode, config.train.precision
+        self._take(folder, None)
+        wanted = config.episode.context_tokens
+        self.longest_context = min(wanted, self._policy.longest_context or wanted)
+
+    async def complete(self, body: bytes) -> web.Response:
+        asked = _Completion.model_validate_json(body)
+        vocabulary = len(self._policy.model.get_input_embeddings().weight)  # type: ignore[arg-type]
+        # It would fail the whole batch that it is in.
+        if max(asked.prompt) >= vocabulary or len(asked.prompt) + asked.max_tokens > self.longest_context:
+            raise ValueError(f"the prompt is not of this model's tokens, or is over {self.longest_context}")
+        said = await self._engine.generate(
+            asked.prompt, Sampling(asked.max_tokens, asked.temperature, asked.seed)
+        )
+        has_stopped = bool(self._policy.stop_tokens.intersection(said.tokens[-1:]))
+        reason = "stop" if has_stopped else "length" if len(said.tokens) == asked.max_tokens else "abort"
+        choice = {
+            "token_ids": said.tokens,
+            "logprobs": {"token_logprobs": said.logprobs},
+            "finish_reason": reason,
+        }
+        return json_response({"choices": [choice]})
+
+    async def interrupt(self) -> None:
+        self._engine.interrupt()
+
+    async def load(self, model: Path | None, adapter: Path | None) -> None:
+        await on_model_thread(lambda: self._take(model, adapter))
+
+    async def receive(self, stage: str, body: bytes) -> Any:
+        raise InputError("only vLLM takes weights from GPUs")
+
+    def _take(self, model: Path | None, adapter: Path | None) -> None:
+        if model:
+            self._policy = Policy(model, self._limits.context_tokens, self._precision)
+            self._has_adapter = False
+        if adapter or self._has_adapter:
+            from lorimer.model.adapters import load_adapter
+
+            load_adapter(self._policy.model, adapter)
+            self._has_adapter = True
+        self._engine = EmbeddedEngine(self._policy, self._limits.cache_tokens)

@@ -1,0 +1,19 @@
+"""Which weights a model server is to sample from."""
+
+from lorimer.records import Record
+
+VERSION_HEADER = "lorimer-version"
+KEY_VARIABLE = "LORIMER_ENGINE_KEY"
+
+
+class Weights(Record):
+    """Locations. Without a `model`, it is the one whose files were just sent to the server.
+
+    With `keeps_model`, a server that has the model of that name need not read it again.
+    """
+
+    model: str | None
+    revision: str | None = None
+    adapter: str | None = None
+    version: int | None = None
+    keeps_model: bool = False

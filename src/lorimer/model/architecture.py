@@ -1,0 +1,39 @@
+"""What a model's architecture allows."""
+
+from torch import nn
+from transformers import PreTrainedModel
+
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+
+
+def why_no_tree(model: PreTrainedModel, context_tokens: int | None) -> str | None:
+    """None if a tree mask gives what a plain sequence does, in contexts up to that length."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ("full_attention", *_WINDOWS))
+    if kinds - {"full_attention", *_WINDOWS} or any(isinstance(one, nn.Conv1d) for one in model.modules()):
+        return "it has recurrent or linear-attention layers"
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    if has_sinks or getattr(config, "attn_logit_softcapping", None) or not model._supports_attention_backend:
+        return "its attention is of a kind of its own"
+    window = min(
+        filter(None, (getattr(config, _WINDOWS.get(kind, ""), None) for kind in kinds)), default=None
+    )
+    if window and window < (context_tokens or window + 1):
+        return f"its attention has a window of {window:,} tokens"
+    return None
+
+
+def expert_blocks(model: nn.Module) -> list[nn.Module]:
+    """Each holds a router and its experts."""
+    return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
+
+
+def layers_to_adapt(model: PreTrainedModel) -> dict[str, nn.Linear]:
+    """For LoRA: every linear layer but the head, the routers and the experts."""
+    left_out = {
+        model.get_output_embeddings(),
+        *(one for block in expert_blocks(model) for one in block.modules()),
+    }
+    return {
+        name: one for name, one in model.named_modules() if isinstance(one, nn.Linear) and one not in left_out
+    }

@@ -1,0 +1,81 @@
+"""A round's rollout and train stages on one machine."""
+
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+from lorimer.errors import UpstreamFailure
+from lorimer.progress import Progress
+from lorimer.stages.assignments import step_groups
+from lorimer.stages.peers import Peers, live_key
+from lorimer.stages.rollout import finish_rollout, lead
+from lorimer.stages.train import learning, train
+from lorimer.stages.workbench import Workbench
+
+
+def rollout_and_train(bench: Workbench, number: int) -> None:
+    run = bench.run
+    steps = [run.graph.step("rollout", number), run.graph.step("train", number)]
+    if all(map(run.ledger.is_done, steps)):
+        return
+    for step in steps:
+        run.ledger.begin(step)
+    (_side_by_side if bench.is_served else _in_turn)(bench, number)
+
+
+def _in_turn(bench: Workbench, number: int) -> None:
+    """On one copy of the model, in this process."""
+    from lorimer.rollout.samplers import InProcess
+
+    run, settings = bench.run, bench.config.train
+    with learning(bench, number) as learner:
+        for at in range(learner.steps_done + 1, settings.steps + 1):
+            if at > run.batch_count(number):
+                label, groups = (
+                    f"round {number}, step {at}/{settings.steps}: rollout",
+                    step_groups(run, number, at),
+                )
+                with bench.progress.phase(label, "rollout", sum(map(len, groups))) as advance:
+                    batch = bench.rollouts(InProcess(learner.worker.policy, learner.version)).play(
+                        groups, advance
+                    )
+                if batch.dropped:
+                    bench.progress.warn(f"{label}: {batch.loss_notice}")
+                slots = list(range((at - 1) * len(groups), at * len(groups)))
+                run.save_batch(run.batch_key(number, at), batch.model_copy(update={"slots": slots}))
+            learner.learn()
+        finish_rollout(bench, number)
+        learner.finish()
+
+
+def _side_by_side(bench: Workbench, number: int) -> None:
+    """As on a cluster. The servers and the trainer are other processes, so threads can wait on them."""
+    peers, stopped = Peers(bench.run, number), threading.Event()
+    bench.run.store.remove(live_key(number))
+
+    def check() -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    def learn() -> None:
+        with peers.alive("train"):
+            train(Workbench(bench.run, _WordsOnly(bench.progress)), number, check)
+
+    _ = bench.tracker  # or both threads might start a run in MLflow
+    with ThreadPoolExecutor(1, "train") as pool, peers.alive("rollout"):
+        learnt = pool.submit(learn)
+        try:
+            lead(bench, number, workers=1)
+            finish_rollout(bench, number)
+            learnt.result()
+        except UpstreamFailure:
+            learnt.result()  # the trainer's own error says more
+            raise
+        finally:
+            stopped.set()
+
+
+class _WordsOnly(Progress):
+    """A terminal has room for one bar."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.say, self.warn = progress.say, progress.warn  # type: ignore[method-assign]

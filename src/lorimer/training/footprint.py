@@ -1,0 +1,117 @@
+"""How much memory a run will take, from its model's config alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lorimer.config import Config
+from lorimer.errors import InputError, first_line
+from lorimer.model.architecture import expert_blocks, layers_to_adapt
+from lorimer.training.head import LOGITS_AT_ONCE
+
+# Libraries, CUDA's context and buffers for communication.
+_OVERHEAD = {False: 1.0e9, True: 4.0e9}
+_COPIES_OF_LOGITS = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Counts of numbers. A layer has `kept` of a token for the backward pass, and `cached` for sampling."""
+
+    parameters: int
+    largest_part: int
+    adapter_per_rank: int
+    layers: int
+    hidden: int
+    kept: int
+    cached: int
+
+
+@dataclass(frozen=True)
+class Need:
+    """Bytes, for one rank or for one of a server's GPUs. `host` is what is offloaded."""
+
+    fixed: float
+    per_token: float
+    tokens: int
+    host: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.fixed + self.per_token * self.tokens
+
+    def most_tokens(self, capacity: float) -> int:
+        return max(int((capacity - self.fixed) / self.per_token), 0)
+
+
+def shape_in(folder: Path) -> Shape:
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    except (ValueError, OSError) as error:
+        raise InputError(f"{folder} holds no usable config.json: {first_line(error)}") from error
+    config = model.config.get_text_config()
+    hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or hidden // heads
+    keys, inner = (
+        width * (getattr(config, "num_key_value_heads", None) or heads),
+        getattr(config, "intermediate_size", None) or 4 * hidden,
+    )
+    mixing = 4 * inner
+    if expert_blocks(model):
+        mixing = getattr(config, "num_experts_per_tok", 1) * (
+            4 * getattr(config, "moe_intermediate_size", inner) + 3 * hidden
+        )
+    parts = [one for one in model.modules() if isinstance(one, GradientCheckpointingLayer | nn.Embedding)]
+    return Shape(
+        parameters=_size(model),
+        largest_part=max(map(_size, parts)),
+        adapter_per_rank=sum(one.in_features + one.out_features for one in layers_to_adapt(model).values()),
+        layers=config.num_hidden_layers,
+        hidden=hidden,
+        kept=8 * hidden + 3 * heads * width + 3 * keys + mixing,
+        cached=2 * keys,
+    )
+
+
+def trainer_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
+    train, size = config.train, _number_size(config, on_gpu)
+    stage = train.stage_for("bfloat16" if size == 2 else "float32")
+    trained = shape.adapter_per_rank * train.lora_rank or shape.parameters
+    models = 2 if train.kl and not train.lora_rank else 1
+    weights = models * shape.parameters * size / (train.ranks if stage == 3 else 1)
+    gradients = trained * (4 / train.ranks if stage > 1 else size)
+    optimizer = trained * (12 if stage else 8) / train.ranks
+    host = (optimizer + gradients) * (train.offload != "none") + weights * (train.offload == "all")
+    # ZeRO-3 holds a layer, its gradient and the next layer. At stages 1 and 2, a step copies the gradients.
+    passing = 3 * shape.largest_part * size if stage == 3 else gradients * (stage > 0 and not host)
+    logits = _COPIES_OF_LOGITS * 4 * LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"]
+    checkpoints = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    per_token = (
+        shape.layers * shape.hidden + 2 * shape.kept if checkpoints else (shape.layers + 1) * shape.kept
+    )
+    fixed = weights + gradients + optimizer - host + passing + logits + _OVERHEAD[on_gpu]
+    return Need(fixed, per_token * size, max(train.micro_batch_tokens, config.episode.context_tokens), host)
+
+
+def engine_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
+    """vLLM needs room for one whole context, and fills the rest of its share with more."""
+    size, parts, limits = _number_size(config, on_gpu), max(config.engine.gpus, 1), config.episode
+    tokens = limits.context_tokens if config.engine.is_vllm else limits.cache_tokens
+    return Need(
+        shape.parameters * size / parts + _OVERHEAD[on_gpu],
+        shape.layers * shape.cached * size / parts,
+        tokens,
+    )
+
+
+def _number_size(config: Config, on_gpu: bool) -> int:
+    return 2 if config.train.precision == "bfloat16" or (on_gpu and not config.train.precision) else 4
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,104 @@
+"""Logprobs of chosen tokens, without ever holding the logits of more than a few positions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedConfig
+
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "cuda": 1 << 27}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Hidden state `rows[i]` predicts `targets[i]`. Rows are in rising order."""
+
+    rows: Tensor
+    targets: Tensor
+    temperature: float
+    config: PreTrainedConfig
+
+    def pick(self, logits: Tensor, first_row: int, part: slice) -> tuple[Tensor, Tensor]:
+        """Logprobs and entropies. These are what some architectures do to their head's output."""
+        logits = logits.float()
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (
+            getattr(self.config, "logits_scaling", None) or 1
+        )
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits, scale = (logits * (scale / cap)).tanh(), cap
+        logprobs = (logits if scale == self.temperature else logits * (scale / self.temperature)).log_softmax(
+            -1
+        )
+        rows, plain = self.rows[part] - first_row, logprobs.detach()
+        return logprobs[rows, self.targets[part]], -plain.exp().mul_(plain).sum(-1)[rows]
+
+    def chunks(self, count: int, size: int) -> Iterator[tuple[slice, slice]]:
+        """Of the hidden states, and of the targets that they predict."""
+        starts = range(0, count + size, size)
+        edges = torch.searchsorted(self.rows, self.rows.new_tensor(starts)).tolist()
+        for start, first, stop in zip(starts, edges, edges[1:], strict=False):
+            yield slice(start, start + size), slice(first, stop)
+
+
+def teach_to_choose(head: nn.Linear) -> None:
+    """`head(hidden, choice)` then gives logprobs and entropies.
+
+    All chunks are inside one call of the module, because under ZeRO-3 each call gathers its weights,
+    and ranks with unequal numbers of chunks would wait for each other for ever.
+    """
+    plain: Callable[[Tensor], Tensor] = type(head).forward.__get__(head)
+
+    def forward(hidden: Tensor, choice: Choice | None = None) -> Any:
+        if choice is None:
+            return plain(hidden)
+        size = max(LOGITS_AT_ONCE[hidden.device.type] // head.out_features, 1)
+        if len(hidden) <= size:
+            return choice.pick(plain(hidden), 0, slice(None))
+        return _InChunks.apply(hidden, head.weight, head.bias, head, choice, size)
+
+    head.forward = forward  # type: ignore[assignment]
+
+
+class _InChunks(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: nn.Linear,
+        choice: Choice,
+        size: int,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(hidden)
+        ctx.head, ctx.choice, ctx.size = head, choice, size
+        picked = [
+            choice.pick(linear(hidden[rows], weight, bias), rows.start, part)
+            for rows, part in choice.chunks(len(hidden), size)
+        ]
+        logprobs, entropies = map(torch.cat, zip(*picked, strict=True))
+        ctx.mark_non_differentiable(entropies)
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,), weight, bias = ctx.saved_tensors, ctx.head.weight, ctx.head.bias
+        of_hidden = torch.empty_like(hidden)
+        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        of_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for rows, part in ctx.choice.chunks(len(hidden), ctx.size):
+            logits = linear(hidden[rows], weight, bias).requires_grad_()
+            with torch.enable_grad():
+                logprobs, _ = ctx.choice.pick(logits, rows.start, part)
+            (of_logits,) = torch.autograd.grad(logprobs, logits, gradient[part])
+            of_hidden[rows] = of_logits @ weight
+            if of_weight is not None:
+                of_weight += of_logits.t() @ hidden[rows]
+            if of_bias is not None:
+                of_bias += of_logits.sum(0)
+        return of_hidden, of_weight, of_bias, None, None, None

@@ -1,0 +1,71 @@
+"""The module that DeepSpeed trains: from a pack to the logprobs and values of its targets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lorimer.model.policy import Policy
+from lorimer.training.head import Choice, teach_to_choose
+from lorimer.training.packing import Pack
+
+
+class Scores(NamedTuple):
+    """One entry for each target. Without a value head, the values are 0."""
+
+    logprobs: Tensor
+    entropies: Tensor
+    values: Tensor
+
+
+class Scorer(nn.Module):
+    def __init__(self, policy: Policy, has_values: bool = False, checkpoints: bool = False) -> None:
+        super().__init__()
+        self.model, self._policy = policy.model, policy
+        head = self.model.get_output_embeddings()
+        teach_to_choose(head)
+        self.value_head = nn.Linear(head.in_features, 1, dtype=policy.dtype) if has_values else None
+        for parameter in self.value_head.parameters() if self.value_head else ():
+            nn.init.zeros_(parameter)
+        layers = [one for one in self.model.modules() if isinstance(one, GradientCheckpointingLayer)]
+        self._checkpointed = layers if checkpoints else []
+        if self._checkpointed:
+            # The other kind fails on frozen weights that ZeRO-3 has released.
+            self.model.gradient_checkpointing_enable({"use_reentrant": True})
+
+    def forward(self, pack: Pack, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+        policy = self._policy
+
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(policy.device)
+
+        tree: dict[str, Any] = {}
+        if not policy.why_chains:
+            tree = {"position_ids": tensor(pack.positions)[None], "tree_plan": policy.plan_for(pack.ends)}
+        with self._checkpointing():
+            output = self.model.base_model(input_ids=tensor(pack.tokens)[None], use_cache=False, **tree)
+        nodes, rows = np.unique(pack.rows, return_inverse=True)
+        order = np.argsort(rows, kind="stable")
+        hidden, config = output.last_hidden_state[0, tensor(nodes)], self.model.config.get_text_config()
+        choice = Choice(tensor(rows[order]), tensor(pack.targets[order]), temperature, config)
+        back = tensor(np.argsort(order))
+        logprobs, entropies = (one[back] for one in self.model.get_output_embeddings()(hidden, choice))
+        values = (
+            self.value_head(hidden)[tensor(rows), 0].float() if self.value_head else logprobs.detach() * 0
+        )
+        return logprobs, entropies, values
+
+    @contextmanager
+    def _checkpointing(self) -> Iterator[None]:
+        """A layer checkpoints only in training mode. Its parts, which hold the dropout, stay out of it."""
+        for layer in self._checkpointed:
+            layer.training = torch.is_grad_enabled()
+        try:
+            yield
+        finally:
+            for layer in self._checkpointed:
+                layer.training = False

@@ -1,0 +1,126 @@
+"""What a stage can ask of its trainer. Every rank is asked the same, and they meet the stage in the store."""
+
+import random
+import tempfile
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorimer.engine.control import Control
+from lorimer.engine.weights import Weights
+from lorimer.errors import InfrastructureError
+from lorimer.model.policy import Policy
+from lorimer.records import Batch, Update
+from lorimer.store.documents import load
+from lorimer.store.locations import open_store
+from lorimer.training.backend import sharding_on_load, whole
+from lorimer.training.brief import Brief
+from lorimer.training.ranks import Ranks
+from lorimer.training.state import State
+from lorimer.training.trainer import Trainer
+from lorimer.training.weights import published_tensors, write_model
+
+if TYPE_CHECKING:
+    from lorimer.training.nccl import NcclSender
+
+
+class Worker:
+    """Arguments are plain JSON values. The brief's models are folders. `policy` saves loading one."""
+
+    def __init__(self, brief: Brief, ranks: Ranks | None = None, policy: Policy | None = None) -> None:
+        ranks, settings = ranks or Ranks(), brief.settings
+        self._brief, self._store, self._is_first = brief, open_store(brief.store), ranks.rank == 0
+
+        def loaded(folder: str) -> Policy:
+            with sharding_on_load(settings):
+                return Policy(Path(folder), brief.context_tokens, settings.precision)
+
+        self.policy = policy or loaded(brief.model)
+        self._trainer = Trainer(
+            self.policy, settings, ranks, loaded(brief.reference) if brief.reference else None
+        )
+        self._state = State(self._trainer, self._store)
+        self._sender: NcclSender | None = None
+
+    def describe(self) -> str:
+        trainer = self._trainer
+        parts = [str(self.policy.dtype).removeprefix("torch."), f"on {self.policy.device.type}"]
+        parts += [f"with ZeRO-{trainer.backend.stage}"] if trainer.backend.stage else []
+        parts += [f"over {trainer.ranks.size} ranks"] if trainer.ranks.size > 1 else []
+        chains = f", on plain chains because {why}" if (why := self.policy.why_chains) else ""
+        return f"{trainer.algorithm.upper()} in {' '.join(parts)}{chains}"
+
+    def is_plain(self) -> bool:
+        """Whether its model is fit to be used again as it is, once it has closed."""
+        trainer = self._trainer
+        return not (trainer.backend.stage or trainer.adapter or self._brief.settings.activation_checkpointing)
+
+    def reinforce(self, batch: str, version: int, shuffle_seed: int | None) -> Update:
+        shuffle = None if shuffle_seed is None else random.Random(shuffle_seed)
+        return self._trainer.reinforce(
+            load(self._store, batch, Batch), self._brief.temperature, version, shuffle
+        )
+
+    def imitate(self, batch: str, start: int, stop: int) -> Update:
+        return self._trainer.imitate(load(self._store, batch, Batch).episodes[start:stop])
+
+    def save_state(self, key: str, older: list[str]) -> None:
+        self._state.save(key, older)
+
+    def load_state(self, key: str) -> None:
+        self._state.load(key)
+
+    def save_model(self, key: str) -> None:
+        if not self._is_first:
+            deque(published_tensors(self.policy.model), 0)
+            return
+        with self._store.new_folder(key) as folder:
+            deque(write_model(self.policy, folder), 0)
+
+    def save_adapter(self, key: str) -> None:
+        from lorimer.model.adapters import adapter_parameters, save_adapter
+
+        tensors = {
+            name: whole(one).to("cpu", copy=True)
+            for name, one in adapter_parameters(self.policy.model).items()
+        }
+        if self._is_first and self._trainer.adapter:
+            with self._store.new_folder(key) as folder:
+                save_adapter(self._trainer.adapter, tensors, folder)
+
+    def send_model(self, url: str, key: str | None, version: int, is_vllm: bool) -> str | None:
+        """Straight to the model servers: from GPU to GPU if it can be, and else as files.
+
+        Gives why they did not take the files, which is no reason for the trainer to end.
+        """
+        control = Control(url, key)
+        if is_vllm and self.policy.device.type == "cuda":
+            from lorimer.training.nccl import NcclSender
+
+            if self._sender is None or self._sender.control != control:
+                self._sender = NcclSender(self.policy.model, control, self._trainer.ranks.rank)
+            self._sender.send(version)
+        elif not self._is_first:
+            deque(published_tensors(self.policy.model), 0)
+        else:
+            with tempfile.TemporaryDirectory(prefix="lorimer-") as folder:
+                files = write_model(self.policy, Path(folder))
+                try:
+                    for file in files:
+                        control.send(file)
+                        file.unlink()
+                    control.load(Weights(model=None, version=version))
+                except InfrastructureError as error:
+                    deque(map(Path.unlink, files), 0)  # the other ranks go through them all
+                    return str(error)
+        return None
+
+    def wait(self) -> None:
+        """Until the last state is in the store."""
+        self._state.wait()
+
+    def close(self) -> None:
+        try:
+            self._state.wait()
+        finally:
+            self._trainer.close()

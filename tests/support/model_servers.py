@@ -1,0 +1,45 @@
+"""`lorimer engine` in a process of its own, and asking it for replies."""
+
+import asyncio
+import json
+import os
+import sys
+from contextlib import contextmanager
+
+from lorimer.engine.control import Control
+from lorimer.engine.remote import connect
+from support import vllm_stand_in
+from support.servers import free_ports, process
+
+KEY = "engine-key"
+
+
+@contextmanager
+def model_server(model, *settings, **variables):
+    """Yields its process and what changes its weights."""
+    (port,) = free_ports(1)
+    command = [sys.executable, "-m", "lorimer", "engine", "--model", model, "--port", port]
+    command += [f"--set={one}" for one in settings]
+    with process(command, f"http://127.0.0.1:{port}/health", LORIMER_ENGINE_KEY=KEY, **variables) as server:
+        yield server, Control(f"http://127.0.0.1:{port}", KEY)
+
+
+@contextmanager
+def before_a_stand_in(model, folder, *settings):
+    """Also yields a function that gives the stand-in's start, and then each call to it."""
+    folder.mkdir(exist_ok=True)
+    (folder / "vllm").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P "{vllm_stand_in.__file__}" "$@"')
+    (folder / "vllm").chmod(0o755)
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", "CALLS": str(folder / "calls")}
+    with model_server(model, "engine.gpus=2", *settings, **variables) as (server, control):
+        yield server, control, lambda: list(map(json.loads, (folder / "calls").read_text().splitlines()))
+
+
+def replies(control, prompt, samplings, meanwhile=lambda: None):
+    async def ask():
+        async with connect(control.url, control.key, "any", frozenset([1])) as engine:
+            asked = asyncio.gather(*(engine.generate(prompt, one) for one in samplings))
+            await asyncio.to_thread(meanwhile)
+            return await asked
+
+    return asyncio.run(ask())

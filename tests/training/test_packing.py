@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lorimer.model.flex_attention import FlexPlan
+from lorimer.model.policy import Policy
+from lorimer.model.segment_attention import SegmentPlan
+from lorimer.records import Batch, Call
+from lorimer.training.packing import Chain, chains_of, deal, packed
+from lorimer.training.settings import TrainConfig
+from lorimer.training.trainer import Trainer
+from support.training import made_up_batch, save_model
+
+
+def visible(ends):
+    nodes = np.arange(len(ends))
+    return torch.from_numpy((nodes <= nodes[:, None]) & (nodes[:, None] < ends))
+
+
+def random_tree(seed, longest):
+    rng, sequences = np.random.default_rng(seed), [[1]]
+    for _ in range(12):
+        earlier = sequences[rng.integers(len(sequences))]
+        sequences.append(
+            earlier[: rng.integers(len(earlier) + 1)] + rng.integers(0, 9, rng.integers(2, longest)).tolist()
+        )
+    ((chains,),) = deal([Chain(np.array(one), *np.zeros((2, 1), int)) for one in sequences[1:]], 10**6, 1)
+    return packed(chains)
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 60, 150, 10_000]), st.integers(1, 4), st.booleans())
+def test_each_sampled_token_is_a_target_once_in_its_own_context(seed, most, ranks, as_trees):
+    episodes, found = made_up_batch(seed=seed).episodes, {}
+    hands = deal(chains_of(episodes), most, ranks, as_trees)
+    assert len({len(hand) for hand in hands}) == 1
+    for pack in (packed(chains) for hand in hands for chains in hand):
+        assert len(pack.tokens) <= max(most, pack.positions.max() + 1)
+        for row, target, place in zip(pack.rows, pack.targets, pack.places, strict=False):
+            seen = visible(pack.ends)[row].numpy()
+            assert place not in found and pack.positions[seen].tolist() == list(range(seen.sum()))
+            found[place] = [*pack.tokens[seen], target]
+    assert [found[place] for place in range(len(found))] == [
+        prompt + call.completion_token_ids[: at + 1]
+        for episode in episodes
+        for prompt, call in zip(episode.prompts(), episode.calls, strict=True)
+        for at in range(len(call.completion_token_ids))
+    ]
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+@pytest.mark.parametrize("most", [300, 100_000])
+def test_ranks_get_about_equally_many_unique_tokens(ranks, most):
+    rewards = [[0] * size for size in (2, 30, 4, 16, 3, 40, 8, 8, 25)]
+    hands = deal(chains_of(made_up_batch(rewards=rewards).episodes), most, ranks)
+    loads = [sum(len(packed(chains).tokens) for chains in hand) for hand in hands]
+    assert max(loads) < 1.1 * np.mean(loads)
+
+
+@given(st.integers(0, 999), st.sampled_from([4, 30, 150]))
+def test_attention_by_segments_is_attention_under_the_trees_mask(seed, longest):
+    ends = random_tree(seed, longest).ends
+    torch.manual_seed(seed)
+    inputs = [torch.randn(1, heads, len(ends), 8, requires_grad=True) for heads in (4, 2, 2)]
+    ours = SegmentPlan(ends, torch.float32).attend(0, *inputs, 0.4)
+    plain = scaled_dot_product_attention(*inputs, visible(ends), scale=0.4, enable_gqa=True).transpose(1, 2)
+    weights = torch.randn_like(plain)
+    torch.testing.assert_close(
+        *([one, *torch.autograd.grad(one, inputs, weights)] for one in (ours, plain)), atol=3e-5, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_block_mask_for_cuda_is_the_one_that_torch_would_make(seed):
+    ends = random_tree(seed, 700).ends
+    ours, nodes = FlexPlan(ends, torch.device("cpu")).mask, torch.arange(len(ends))
+    theirs = create_block_mask(ours.mask_mod, None, None, len(ends), len(ends), "cpu")
+    assert torch.equal(ours.mask_mod(0, 0, nodes[:, None], nodes), visible(ends))
+    assert torch.equal(ours.to_dense(), theirs.to_dense()) and ours.full_kv_num_blocks.any()
+    # The last row of blocks is cut short, so torch never counts it as full.
+    assert torch.equal(ours.full_kv_num_blocks[..., :-1], theirs.full_kv_num_blocks[..., :-1])
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        sizes = (one.numel() for one in tree_leaves(result) if isinstance(one, torch.Tensor))
+        self.elements = max(self.elements, *sizes, 0)
+        return result
+
+
+def test_a_long_group_makes_no_square_mask_and_never_holds_all_its_logits(tmp_path):
+    policy = Policy(save_model(tmp_path, "llama", vocab_size=8192, max_position_embeddings=32768))
+    rng, (group,) = np.random.default_rng(0), made_up_batch(rewards=[[0, 1]]).groups
+
+    def long(episode):
+        said = rng.integers(2, 8192, 4000).tolist()
+        call = Call(parent=None, added_token_ids=[7] * 4000, completion_token_ids=said, logprobs=[-9] * 4000)
+        return episode.model_copy(update={"calls": [call]})
+
+    trainer = Trainer(policy, TrainConfig(micro_batch_tokens=16384, max_mismatch=9))
+    with Largest() as largest:
+        update = trainer.reinforce(Batch(groups=[list(map(long, group))]), 1.0)
+    assert update.tokens_computed == 11_998 and update.gradient_norm > 0
+    assert largest.elements <= 1 << 24 < 8000 * 8192 / 3  # a mask would have 144 million
