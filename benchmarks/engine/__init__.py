@@ -1,0 +1,1 @@
+"""Sampling multi-turn episodes that arrive over time, against transformers."""

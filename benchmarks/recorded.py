@@ -1,0 +1,31 @@
+"""A model and multi-turn groups from a real run: the quickstart's warm start and first step."""
+
+import subprocess
+import sys
+
+from benchmarks.peer import ROOT, WORK
+from lorimer.records import Batch, Episode
+
+_RUN = WORK / "recorded"
+MODEL = _RUN / "prepare/warm-start/model"
+_SETTINGS = (
+    *("rounds=1", "train.steps=1", "train.tasks_per_step=12", "train.group_size=8"),
+    *("curriculum.probes=0", "curriculum.select=0", "evaluation.episodes=1", "builtin.held_out=1"),
+)
+
+
+def record() -> None:
+    """It does nothing the second time."""
+    command = [
+        sys.executable,
+        "-m",
+        "lorimer",
+        "run",
+        str(ROOT / "examples/quickstart.toml"),
+        f"--out={_RUN}",
+    ]
+    subprocess.run([*command, *(f"--set={one}" for one in _SETTINGS)], check=True, stdout=sys.stderr)
+
+
+def groups() -> list[list[Episode]]:
+    return Batch.model_validate_json((_RUN / "round-1/rollout/batch-0001.json").read_bytes()).groups

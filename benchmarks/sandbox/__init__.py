@@ -1,0 +1,1 @@
+"""One episode's worth of sandbox, against rootless Podman."""

@@ -1,0 +1,1 @@
+"""One update on recorded multi-turn groups, against TRL."""

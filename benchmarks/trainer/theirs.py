@@ -1,0 +1,128 @@
+"""TRL's side: its GRPOTrainer, given the recorded tokens in place of sampling its own.
+
+`python -m benchmarks.trainer.theirs chains` has a row for each episode, with the tools' output masked.
+With `calls`, each model call is a row; that takes so long that its one step is timed.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import pad
+
+from benchmarks import recorded
+from benchmarks.trainer import work
+from lorimer.records import Episode
+from lorimer.training.grpo import advantages
+from lorimer.training.packing import chains_of
+
+# A prompt, what follows it, which of that was sampled, and the advantage.
+_Row = tuple[list[int], list[int], list[bool], float]
+_ROWS_A_PASS = 8
+
+
+def _rows(episode: Episode, advantage: float, is_merged: bool) -> list[_Row]:
+    if not is_merged:
+        pairs = zip(episode.prompts(), (call.completion_token_ids for call in episode.calls), strict=True)
+        return [(prompt, said, [True] * len(said), advantage) for prompt, said in pairs]
+    rows: list[_Row] = []
+    for chain in chains_of([episode]):
+        start, tokens = chain.positions[0] + 1, chain.tokens.tolist()
+        is_sampled = np.isin(np.arange(start, len(tokens)), chain.positions + 1).tolist()
+        rows.append((tokens[:start], tokens[start:], is_sampled, advantage))
+    return rows
+
+
+def _inputs(rows: Sequence[_Row], total: int) -> dict[str, torch.Tensor]:
+    prompts, completions, masks, gains = (
+        [torch.tensor(one) for one in column] for column in zip(*rows, strict=True)
+    )
+    return {
+        "prompt_ids": pad(prompts, padding_side="left"),
+        "prompt_mask": pad(list(map(torch.ones_like, prompts)), padding_side="left"),
+        "completion_ids": pad(completions),
+        "completion_mask": pad(list(map(torch.ones_like, completions))),
+        "tool_mask": pad(masks).long(),
+        "advantages": torch.stack(gains),
+        "num_items_in_batch": torch.tensor(total),
+    }
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self, name: str) -> None:
+        self.seconds: list[float] = []
+        self._name = name
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_pre_optimizer_step(self, *_: Any, **given: Any) -> None:
+        if not self.seconds:
+            save_file({"gradient": work.sample_of_gradient(given["model"])}, work.GRADIENTS / self._name)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        work.wait_for_device()
+        self.seconds.append(time.perf_counter() - self._started)
+
+
+def measure(layout: str) -> dict[str, float]:
+    groups = work.batch().groups
+    gains = advantages([[one.reward for one in group] for group in groups])
+    by_group = [
+        [row for one, gain in zip(*pair, strict=True) for row in _rows(one, gain, layout == "chains")]
+        for pair in zip(groups, gains, strict=True)
+    ]
+    total = sum(sum(row[2]) for rows in by_group for row in rows)
+    # Rows of like length go together, which spares TRL most of its padding.
+    by_group = [sorted(rows, key=lambda row: len(row[0]) + len(row[1])) for rows in by_group]
+    passes = [
+        _inputs(rows[at : at + _ROWS_A_PASS], total)
+        for rows in by_group
+        for at in range(0, len(rows), _ROWS_A_PASS)
+    ]
+    coming, stopwatch = cycle(passes), _Stopwatch(layout)
+
+    class Replaying(GRPOTrainer):  # type: ignore[misc]
+        def _prepare_inputs(self, _: Any) -> dict[str, torch.Tensor]:
+            return {name: one.to(self.model.device) for name, one in next(coming).items()}
+
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        settings = GRPOConfig(
+            output_dir=scratch,
+            use_cpu=not torch.cuda.is_available(),
+            bf16=False,
+            gradient_checkpointing=False,
+            num_generations=_ROWS_A_PASS,
+            per_device_train_batch_size=_ROWS_A_PASS,
+            gradient_accumulation_steps=len(passes),
+            learning_rate=work.LEARNING_RATE,
+            max_steps=1 + (work.TIMED_STEPS if layout == "chains" else 0),
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        Replaying(
+            model=AutoModelForCausalLM.from_pretrained(recorded.MODEL, dtype=torch.float32),
+            processing_class=AutoTokenizer.from_pretrained(recorded.MODEL),
+            reward_funcs=lambda completions, **_: [0] * len(completions),
+            args=settings,
+            train_dataset=Dataset.from_dict({"prompt": [""] * 1000}),
+            callbacks=[stopwatch],
+        ).train()
+    tokens = sum(one["prompt_ids"].numel() + one["completion_ids"].numel() for one in passes)
+    return {"seconds": statistics.fmean(stopwatch.seconds[-work.TIMED_STEPS :]), "tokens": tokens}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1])))
