@@ -18,6 +18,7 @@ _CALL = {
     "added_token_ids": pa.list_(_WHOLE),
     "completion_token_ids": pa.list_(_WHOLE),
     "logprobs": pa.list_(_NUMBER),
+    "versions": pa.list_(_WHOLE),
 }
 _UTTERANCE = {
     **dict.fromkeys(("role", "text", "reasoning"), _TEXT),
