@@ -96,8 +96,14 @@ def _theirs(side: str) -> _Ask:
         return list(output[:, width:].tolist())
 
     def generate_batch(prompts: list[list[int]], length: int) -> list[list[int]]:
-        """With small pages and a manager that stays, so that it can share prefixes between calls."""
-        sizes = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=256)
+        """With small pages and a manager that stays, to share prefixes. Unsized, it would fit the first call."""
+        sizes = ContinuousBatchingConfig(
+            page_size=32,
+            num_blocks=1024,
+            max_batch_tokens=256,
+            max_requests_per_batch=64,
+            max_blocks_per_request=32,
+        )
         results = model.generate_batch(
             prompts, settings(length, eos_token_id=-1), sizes, persistent_manager=True, warmup=False
         )

@@ -52,6 +52,11 @@ class EmbeddedEngine:
             self._pump = asyncio.create_task(self._serve())
         return await reply
 
+    def drop_cache(self) -> None:
+        """Finished episodes refer to the engine until they are collected, which may be after training."""
+        self._replies.clear()
+        self._scheduler = self._new_scheduler()
+
     def interrupt(self) -> None:
         """Replies in flight end after this pass, with what they have."""
         self._is_interrupted = bool(self._replies)
@@ -79,7 +84,7 @@ class EmbeddedEngine:
                     self._new_scheduler(),
                     False,
                 )
-            for request in finished:
+            for request in filter(self._replies.__contains__, finished):
                 said, reply = request.generation, self._replies.pop(request)
                 said.versions.extend([] if self._version is None else [self._version] * len(said.tokens))
                 if not reply.done():

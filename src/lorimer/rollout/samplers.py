@@ -33,10 +33,15 @@ class InProcess:
         self.template = ChatTemplate(policy.tokenizer, policy.stop_tokens)
         self.longest_context = policy.longest_context
 
-    def engine(self, limits: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
+    @asynccontextmanager
+    async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
         from lorimer.engine.embedded import EmbeddedEngine
 
-        return nullcontext(EmbeddedEngine(self._policy, limits.cache_tokens, self._version))
+        engine = EmbeddedEngine(self._policy, limits.cache_tokens, self._version)
+        try:
+            yield engine
+        finally:
+            engine.drop_cache()
 
 
 class TokenizerOnly:

@@ -23,7 +23,7 @@ from lorimer.training.trainer import Trainer
 
 _FILE = "tensors.safetensors"
 _WEIGHT, _MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
-_PART_ELEMENTS = 1 << 26
+_PART_ELEMENTS = 1 << 24
 
 
 class StateIndex(Document):
