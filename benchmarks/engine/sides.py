@@ -96,7 +96,7 @@ def _theirs(side: str) -> _Ask:
         return list(output[:, width:].tolist())
 
     def generate_batch(prompts: list[list[int]], length: int) -> list[list[int]]:
-        """With small pages and a manager that stays, to share prefixes. Unsized, it would fit the first call."""
+        """Small pages and a lasting manager share prefixes. Unsized, it would fit only the first call."""
         sizes = ContinuousBatchingConfig(
             page_size=32,
             num_blocks=1024,
