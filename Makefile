@@ -3,7 +3,7 @@ NAME ?= step
 HARNESSES ?= claude-code codex openclaw
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-gpu test-cluster pipelines images lint bench sandbox browser
+.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule pipelines images lint bench sandbox browser
 
 install: sandbox .venv/.installed
 
@@ -26,6 +26,9 @@ test-gpu: sandbox .venv-gpu/.installed
 # Needs root. ONLY=--no-stages leaves out the stage image, and the tests that run whole pipelines.
 test-cluster: install
 	tests/cluster/run.sh $(ONLY)
+
+test-schedule: install
+	tests/cluster/run.sh -k test_schedule.py
 
 pipelines: .venv/.installed
 	$(BIN)/python -m lorimer.pipelines.shipped pipelines/compiled

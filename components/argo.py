@@ -1,14 +1,18 @@
 """The stages as Argo templates. Each reads only its inputs, so any workflow can call it by templateRef."""
 
+import json
+
 from hera.workflows import models
 
 from lorimer.cluster import mounts
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.site import GPU, POD_FIELDS, labels_of
+from lorimer.cluster.roles import dressed
+from lorimer.cluster.settings import ClusterConfig
+from lorimer.cluster.site import POD_FIELDS, labels_of
 from lorimer.components.stages import Component
 
 
-def stage_template(component: Component) -> models.Template:
+def stage_template(component: Component, cluster: ClusterConfig) -> models.Template:
     inputs = [
         {
             "name": name,
@@ -17,31 +21,50 @@ def stage_template(component: Component) -> models.Template:
         }
         for name, one in component.inputs.items()
     ]
-    trains = "gpus" in component.inputs
     pages = [name for name, kind in component.outputs.items() if kind == "html"]
     paths = {name: f"/tmp/outputs/{name}{'.html' if name in pages else ''}" for name in component.outputs}
+    secrets = {f"secret-{at}": name for at, name in enumerate(cluster.secrets)}
+    container = {
+        "image": _value("image"),
+        "command": ["lorimer"],
+        "args": component.arguments(_value, paths.__getitem__),
+        "env": [
+            {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+            for name, path in POD_FIELDS.items()
+        ],
+        "resources": {"requests": {"cpu": component.cpus, "memory": component.memory}},
+        "securityContext": {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumeMounts": [
+            *mounts.VOLUME_MOUNTS,
+            *(
+                {"name": own, "mountPath": mounts.secret_folder(name), "readOnly": True}
+                for own, name in secrets.items()
+            ),
+        ],
+    }
+    volumes = [
+        *mounts.VOLUMES,
+        *({"name": own, "secret": {"secretName": name, "optional": True}} for own, name in secrets.items()),
+    ]
+    metadata = {"labels": labels_of("stage"), "annotations": {"description": component.description}}
+    spec = dressed(
+        {"metadata": metadata, "spec": {"containers": [container], "volumes": volumes}}, cluster.role("stage")
+    )["spec"]
+    del spec["containers"]
+    # A template has no fields for these.
+    patch = {key: spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in spec}
     template = {
         "name": component.name,
-        "metadata": {"labels": labels_of("stage"), "annotations": {"description": component.description}},
+        "metadata": metadata,
         "inputs": {"parameters": [*inputs, {"name": "image", "default": DEFAULT_IMAGE}]},
-        "container": {
-            "image": _value("image"),
-            "command": ["lorimer"],
-            "args": component.arguments(_value, paths.__getitem__),
-            "env": [
-                {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
-                for name, path in POD_FIELDS.items()
-            ],
-            "resources": {"requests": {"cpu": component.cpus, "memory": component.memory}},
-            "securityContext": {
-                "runAsNonRoot": True,
-                "allowPrivilegeEscalation": False,
-                "capabilities": {"drop": ["ALL"]},
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
-            "volumeMounts": [*mounts.VOLUME_MOUNTS, *[mounts.SHARED_MEMORY_MOUNT] * trains],
-        },
-        "volumes": [*mounts.VOLUMES, *[mounts.SHARED_MEMORY] * trains],
+        "container": container,
+        "podSpecPatch": json.dumps(patch) if patch else None,
+        **spec,
     }
     if paths:
         template["outputs"] = {
@@ -59,12 +82,6 @@ def stage_template(component: Component) -> models.Template:
             "retryPolicy": "Always",
             "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
         }
-    if trains:
-        limits = f'{{"{GPU}": "{_value("gpus")}"}}'
-        template["podSpecPatch"] = (
-            f'{{"containers": [{{"name": "main", "resources": {{"limits": {limits} }} }}]}}'
-        )
-        template["tolerations"] = [{"key": GPU, "operator": "Exists"}]
     return models.Template.model_validate(template)
 
 

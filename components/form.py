@@ -28,7 +28,9 @@ FORM = {
     "model": FormField(
         "model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name, or s3://bucket/folder."
     ),
-    "tasks": FormField("tasks", "builtin", "builtin, or s3://bucket/folder with Harbor tasks."),
+    "tasks": FormField(
+        "tasks", "builtin", "builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER."
+    ),
     "rounds": FormField("rounds", 2, "How often to rewrite tasks, train and evaluate.", _TRAINING),
     "harnesses": FormField(
         "harness.train",

@@ -8,7 +8,9 @@ from kfp import dsl, kubernetes
 
 from lorimer.cluster import mounts
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.site import GPU, POD_FIELDS, labels_of
+from lorimer.cluster.roles import requests_of, variables_of, volumes_of
+from lorimer.cluster.settings import ClusterConfig, Role
+from lorimer.cluster.site import POD_FIELDS, labels_of
 from lorimer.components.stages import COMPONENTS, Component
 
 _OUTPUT_TYPES = {
@@ -19,29 +21,57 @@ _OUTPUT_TYPES = {
 }
 
 
-def stage_task(name: str, image: Any = DEFAULT_IMAGE, **inputs: Any) -> Any:
+def stage_task(
+    name: str, image: Any = DEFAULT_IMAGE, cluster: ClusterConfig | None = None, **inputs: Any
+) -> Any:
     """Call it inside a pipeline. docs/cluster.md lists each stage's inputs and outputs."""
     component = COMPONENTS[name]
     # The backend fills in a container's arguments before it applies any default.
     defaults = {key: one.default for key, one in component.inputs.items() if one.default is not None}
     task = _container_component(name)(**defaults | inputs).set_container_image(image)
-    task.set_cpu_request(component.cpus).set_memory_request(component.memory)
+    cluster = cluster or ClusterConfig()
+    requests = {"cpu": component.cpus, "memory": component.memory} | requests_of(cluster.role("stage"))
+    task.set_cpu_request(requests["cpu"]).set_memory_request(requests["memory"])
     # The store decides what is done. Kubeflow's cache would skip a stage whose parameters look the same.
     task.set_caching_options(False)
     if component.retries:
         # For a lost pod. The longest duration counts from the first try, and becomes the last one's deadline.
         task.set_retry(component.retries, backoff_duration="10s", backoff_max_duration="720h")
-    if "gpus" in inputs:
-        task.set_accelerator_type(GPU).set_accelerator_limit(inputs["gpus"])
-        kubernetes.add_toleration(task, GPU, "Exists")
-        kubernetes.empty_dir_mount(task, *mounts.SHARED_MEMORY_MOUNT.values(), medium="Memory")
     kubernetes.use_secret_as_volume(task, mounts.SECRET, mounts.SECRET_MOUNT, optional=True)
     kubernetes.use_config_map_as_volume(task, mounts.SETTINGS, mounts.SETTINGS_MOUNT, optional=True)
     for variable, path in POD_FIELDS.items():
         kubernetes.use_field_path_as_env(task, variable, path)
     for label in labels_of("stage").items():
         kubernetes.add_pod_label(task, *label)
+    for secret in cluster.secrets:
+        kubernetes.use_secret_as_volume(task, secret, mounts.secret_folder(secret), optional=True)
+    _dress(task, cluster.role("stage"))
     return task
+
+
+def _dress(task: Any, role: Role) -> None:
+    for one in role.tolerations:
+        kubernetes.add_toleration(task, one.key, one.operator, one.value, one.effect, one.seconds)
+    for add, table in (
+        (kubernetes.add_node_selector, role.node_selector),
+        (kubernetes.add_pod_label, role.labels),
+        (kubernetes.add_pod_annotation, role.annotations),
+    ):
+        for pair in table.items():
+            add(task, *pair)
+    if role.pull_secrets:
+        kubernetes.set_image_pull_secrets(task, role.pull_secrets)
+    for variable in variables_of(role).items():
+        task.set_env_variable(*variable)
+    for volume in volumes_of(role):
+        mount = (
+            kubernetes.mount_pvc
+            if volume.claim
+            else kubernetes.use_secret_as_volume
+            if volume.secret
+            else kubernetes.use_config_map_as_volume
+        )
+        mount(task, volume.claim or volume.secret or volume.config_map, volume.path)
 
 
 def described(function: Any, name: str, summary: str, parameters: dict[str, tuple[Any, Any, str]]) -> Any:

@@ -34,15 +34,13 @@ class Component:
         for name in self.inputs:
             if name in FORM and FORM[name].key:
                 words.append(f"--field={FORM[name].key}={value(name)}")
-            elif name != "gpus":
+            else:
                 words.append(f"--{name}={value(name)}")
         return words + [f"--output={name}={file(name)}" for name, kind in self.outputs.items()]
 
 
 _RUN = {"run": Input("Where the run is stored, as `start` gave it.")}
 _ROUND = _RUN | {"round": Input("The round, from 1.", int)}
-# Text, because Kubeflow reads a number here as no GPU at all.
-_GPUS = {"gpus": Input("How many GPUs its pod asks for.", default="0")}
 _RESULTS: dict[str, OutputKind] = {"report": "html", "metrics": "metrics"}
 _STARTING = {
     "goal": Input("train, evaluate or synthesize.", default="train"),
@@ -52,7 +50,6 @@ _PLAN: dict[str, OutputKind] = {
     "location": "text",
     "round_numbers": "numbers",
     "worker_numbers": "numbers",
-    **dict.fromkeys(("train_image", "train_gpu_count", "warm_start_image", "warm_start_gpu_count"), "text"),
 }
 
 COMPONENTS = {
@@ -75,9 +72,9 @@ COMPONENTS = {
         Component(
             "warm-start",
             "Learn from demonstrations, if the settings ask for any.",
-            _RUN | _GPUS,
-            cpus="500m",
-            memory="6Gi",
+            _RUN,
+            cpus="250m",
+            memory="2Gi",
         ),
         Component(
             "probe",
@@ -106,23 +103,24 @@ COMPONENTS = {
             memory="2Gi",
         ),
         Component(
-            "first-batch",
-            "Wait, without a GPU, until the trainer has something to learn from.",
-            _ROUND,
-            memory="256Mi",
-        ),
-        Component(
             "train",
-            "Take an optimizer step for each batch. Runs beside rollout.",
-            _ROUND | _GPUS,
-            cpus="500m",
-            memory="6Gi",
+            "Beside rollout: start the trainer once there is a batch, and have it learn from each.",
+            _ROUND,
+            cpus="250m",
+            memory="2Gi",
         ),
         Component(
             "evaluate",
             "Score the round's checkpoint on held-out tasks.",
             _ROUND,
             _RESULTS,
+            cpus="250m",
+            memory="2Gi",
+        ),
+        Component(
+            "judge",
+            "In a series, score the champion too, and decide what becomes of the new model.",
+            _RUN,
             cpus="250m",
             memory="2Gi",
         ),

@@ -5,13 +5,18 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image, harness_image
 from lorimer.errors import LorimerError
+from lorimer.harness.install import fetched
 from lorimer.harness.names import load_recipes
+from lorimer.harness.recipe import Wheel
 
 _ROOT = Path(__file__).parent.parent
+# Its Dockerfile, build arguments and wheels.
+_Image = tuple[str, dict[str, str], list[Wheel]]
 
 
 def main() -> None:
@@ -28,24 +33,37 @@ def main() -> None:
     )
     if not builder:
         sys.exit("Building images needs docker, podman or buildah.")
-    for tag, (file, variables) in _images(arguments).items():
+    for tag, (file, variables, wheels) in _images(arguments).items():
         options = [word for pair in variables.items() for word in ("--build-arg", "=".join(pair))]
-        options += shlex.split(arguments.build_options)
-        _run(*builder, "build", *options, "--file", f"images/{file}.Dockerfile", "--tag", tag, ".")
+        options += [
+            *shlex.split(arguments.build_options),
+            "--file",
+            f"images/{file}.Dockerfile",
+            "--tag",
+            tag,
+        ]
+        with tempfile.TemporaryDirectory() as context:
+            Path(context, "README").touch()  # COPY refuses an empty folder
+            for wheel in wheels:
+                fetched(wheel, Path(context))
+            _run(*builder, "build", *options, context if file == "harness" else ".")
         if not arguments.no_push:
             _run(*builder, "push", tag)
         print(tag, flush=True)
 
 
-def _images(arguments: argparse.Namespace) -> dict[str, tuple[str, dict[str, str]]]:
+def _images(arguments: argparse.Namespace) -> dict[str, _Image]:
     stage = f"{arguments.registry.rstrip('/')}/{DEFAULT_IMAGE}"
-    images: dict[str, tuple[str, dict[str, str]]] = {stage: ("cpu", {})}
+    images: dict[str, _Image] = {stage: ("cpu", {}, [])}
     if not arguments.no_cuda:
-        images[gpu_image(stage)] = ("cuda", {})
+        images[gpu_image(stage)] = ("cuda", {}, [])
     for recipe in load_recipes(arguments.harness).values():
         if recipe.install.packages:
-            variables = {"STAGE_IMAGE": stage, "INSTALL": recipe.install.model_dump_json()}
-            images[harness_image(stage, recipe.install)] = ("harness", variables)
+            variables = {
+                "STAGE_IMAGE": stage,
+                "INSTALL": recipe.install.portable().model_dump_json(exclude_defaults=True),
+            }
+            images[harness_image(stage, recipe.install)] = ("harness", variables, recipe.install.wheels)
     return images
 
 

@@ -21,6 +21,8 @@ COPY src src
 RUN /opt/lorimer/bin/pip install --no-deps --ignore-installed --root /code .
 
 FROM python:3.11.14-slim-bookworm
+# For tasks in a repository.
+RUN apt-get update && apt-get install --yes --no-install-recommends git openssh-client && rm -rf /var/lib/apt/lists
 RUN useradd --uid 1000 --gid 0 --create-home lorimer && chmod g+rwx /home/lorimer
 COPY --from=build /opt/lorimer /opt/lorimer
 COPY --from=code /code /

@@ -4,6 +4,9 @@ FROM ${STAGE_IMAGE} AS build
 # A recipe's [install] table, as JSON.
 ARG INSTALL
 USER 0
+# The context holds the recipe's wheels.
+WORKDIR /wheels-of-recipe
+COPY . .
 RUN python -m lorimer.harness.install "$INSTALL" /.harness/programs
 
 FROM debian:12.12-slim

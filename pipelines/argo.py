@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 from hera.workflows import models
 
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.argo import stage_template
 from lorimer.components.stages import COMPONENTS
 from lorimer.pipelines.declaration import (
@@ -23,22 +24,28 @@ from lorimer.stages.names import FIRST_STAGE, Goal
 _VERSION = "argoproj.io/v1alpha1"
 
 
-def workflow(goal: Goal, values: Mapping[str, str | int]) -> models.Workflow:
+def workflow(goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig) -> models.Workflow:
     metadata = _metadata(goal, generateName=f"{pipeline_name(goal)}-")
-    return models.Workflow.model_validate(_object("Workflow", metadata, _spec(goal, values)))
+    return models.Workflow.model_validate(_object("Workflow", metadata, _spec(goal, values, cluster)))
 
 
-def workflow_template(goal: Goal, values: Mapping[str, str | int]) -> models.WorkflowTemplate:
+def workflow_template(
+    goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig
+) -> models.WorkflowTemplate:
     metadata = _metadata(goal, name=pipeline_name(goal))
-    return models.WorkflowTemplate.model_validate(_object("WorkflowTemplate", metadata, _spec(goal, values)))
+    return models.WorkflowTemplate.model_validate(
+        _object("WorkflowTemplate", metadata, _spec(goal, values, cluster))
+    )
 
 
-def cron_workflow(goal: Goal, values: Mapping[str, str | int], name: str, cron: str) -> models.CronWorkflow:
+def cron_workflow(
+    goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig, name: str, cron: str
+) -> models.CronWorkflow:
     spec = {
         "schedules": [cron],
         "timezone": "UTC",
         "concurrencyPolicy": "Forbid",
-        "workflowSpec": _spec(goal, values),
+        "workflowSpec": _spec(goal, values, cluster),
     }
     return models.CronWorkflow.model_validate(_object("CronWorkflow", _metadata(goal, name=name), spec))
 
@@ -55,7 +62,7 @@ def _metadata(goal: Goal, **name: str) -> dict[str, Any]:
     return {**name, "annotations": {"workflows.argoproj.io/description": SUMMARIES[goal]}}
 
 
-def _spec(goal: Goal, values: Mapping[str, str | int]) -> dict[str, Any]:
+def _spec(goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig) -> dict[str, Any]:
     parameters = [
         {"name": name, "value": str(value), "description": DESCRIPTIONS[name]}
         for name, value in values.items()
@@ -65,11 +72,11 @@ def _spec(goal: Goal, values: Mapping[str, str | int]) -> dict[str, Any]:
         "serviceAccountName": "lorimer",
         "artifactRepositoryRef": {"configMap": "lorimer-artifacts", "key": "repository"},
         "arguments": {"parameters": parameters},
-        "templates": _templates("main", tasks_of(goal), []),
+        "templates": _templates("main", tasks_of(goal), [], cluster),
     }
 
 
-def _templates(name: str, tasks: list[Task], inputs: list[str]) -> list[Any]:
+def _templates(name: str, tasks: list[Task], inputs: list[str], cluster: ClusterConfig) -> list[Any]:
     scope = "inputs" if inputs else "workflow"
     dag = {"tasks": [_dag_task(task, scope) for task in tasks]}
     templates: list[Any] = [{"name": name, "inputs": _parameters(dict.fromkeys(inputs)), "dag": dag}]
@@ -87,9 +94,9 @@ def _templates(name: str, tasks: list[Task], inputs: list[str]) -> list[Any]:
                     "dag": {"tasks": [_dag_task(loop, "inputs")]},
                 }
             )
-            templates += _templates(task.name, task.tasks, [*task.inputs, "round"])
+            templates += _templates(task.name, task.tasks, [*task.inputs, "round"], cluster)
         else:
-            templates.append(stage_template(COMPONENTS[task.name]))
+            templates.append(stage_template(COMPONENTS[task.name], cluster))
     return templates
 
 

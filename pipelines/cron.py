@@ -1,6 +1,7 @@
 """Schedules that both engines read alike."""
 
 import re
+from calendar import monthrange
 
 from lorimer.errors import InputError
 
@@ -14,6 +15,7 @@ _FIELDS: list[tuple[str, int, int, list[str]]] = [
     ("day of the week", 0, 6, _DAYS),
 ]
 _SHORTHANDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
+_LEAP_YEAR = 2028
 _RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/[1-9]\d*)?", re.ASCII)
 
 
@@ -28,6 +30,13 @@ def checked_cron(text: str) -> str:
             ends = [_number(end, least, names) for end in found.groups() if end] if found else [-1]
             if ends != sorted(ends) or not all(least <= end <= most for end in ends):
                 raise InputError(f"--cron {text!r}: {part!r} is no {name}, which runs from {least} to {most}")
+    days, months = ([_number(one, 1, _MONTHS) for one in word.split(",")] for word in words[2:4])
+    if (
+        words[4] == "*"
+        and min(*days, *months) > 0
+        and min(days) > max(monthrange(_LEAP_YEAR, one)[1] for one in months)
+    ):
+        raise InputError(f"--cron {text!r}: there is no such date, so it would never fire")
     return " ".join(words)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lorimer.components.form import FORM, form_for
-from lorimer.stages.names import FIRST_STAGE, LAST_STAGE, OPENINGS, ROUND_STAGES, ROUNDS, Goal
+from lorimer.stages.names import CLOSINGS, FIRST_STAGE, OPENINGS, ROUND_STAGES, ROUNDS, Goal
 
 SUMMARIES: dict[Goal, str] = {
     "train": "Train a model by reinforcement learning to be a good agent in any harness.",
@@ -59,23 +59,19 @@ def tasks_of(goal: Goal) -> list[Task]:
 def _after_start(goal: Goal) -> Iterator[Task]:
     """One after another."""
     usual: dict[str, Value] = {"run": Planned("location"), "image": Given("image")}
-    on_gpu = {"image": Planned("warm_start_image"), "gpus": Planned("warm_start_gpu_count")}
-    yield from (Task(name, usual | on_gpu if name == "warm-start" else usual) for name in OPENINGS[goal])
+    yield from (Task(name, usual) for name in OPENINGS[goal])
     if goal == "train":
-        plan = {name: Planned(name) for name in ("worker_numbers", "train_image", "train_gpu_count")}
+        plan = {"worker_numbers": Planned("worker_numbers")}
         yield Task("round", usual | plan, each=("round", Planned("round_numbers")), tasks=_round())
     else:
         yield from (Task(name, usual | {"round": 1}) for name in ROUNDS[goal])
-    yield Task(LAST_STAGE, usual)
+    yield from (Task(name, usual) for name in CLOSINGS[goal])
 
 
 def _round() -> list[Task]:
     usual: dict[str, Value] = {name: Given(name) for name in ("run", "round", "image")}
-    on_gpu = {"image": Given("train_image"), "gpus": Given("train_gpu_count")}
     workers = ("worker", Given("worker_numbers"))
     return [
-        Task(
-            name, usual | on_gpu if name == "train" else usual, after, workers if name == "rollout" else None
-        )
+        Task(name, usual, after, workers if name == "rollout" else None)
         for name, after in ROUND_STAGES.items()
     ]

@@ -9,6 +9,7 @@ from typing import Any
 
 from kfp import compiler, dsl
 
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.kubeflow import described, stage_task
 from lorimer.pipelines.declaration import (
     DESCRIPTIONS,
@@ -25,18 +26,24 @@ from lorimer.stages.names import FIRST_STAGE, Goal
 _ROUND_TYPES = {"round": int, "worker_numbers": list[int]}
 
 
-def compile_kfp(goal: Goal, defaults: Mapping[str, str | int]) -> str:
+def compile_kfp(goal: Goal, defaults: Mapping[str, str | int], cluster: ClusterConfig) -> str:
     parameters = {name: (type(value), value, DESCRIPTIONS[name]) for name, value in defaults.items()}
-    pipeline = _pipeline(pipeline_name(goal), SUMMARIES[goal], parameters, tasks_of(goal))
+    pipeline = _pipeline(pipeline_name(goal), SUMMARIES[goal], parameters, tasks_of(goal), cluster)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         file = Path(scratch, "pipeline.yaml")
         compiler.Compiler().compile(pipeline, str(file))
         return file.read_text()
 
 
-def _pipeline(name: str, summary: str, parameters: dict[str, tuple[Any, Any, str]], tasks: list[Task]) -> Any:
+def _pipeline(
+    name: str,
+    summary: str,
+    parameters: dict[str, tuple[Any, Any, str]],
+    tasks: list[Task],
+    cluster: ClusterConfig,
+) -> Any:
     # Made first, because kfp builds one pipeline at a time.
-    rounds = {task.name: _round(task) for task in tasks if task.tasks}
+    rounds = {task.name: _round(task, cluster) for task in tasks if task.tasks}
 
     def body(*values: Any) -> None:
         given, made = inspect.signature(body).bind(*values).arguments, dict[str, Any]()
@@ -53,14 +60,22 @@ def _pipeline(name: str, summary: str, parameters: dict[str, tuple[Any, Any, str
                     # There is no recursion. The limit is on iterations, so a round's stages still overlap.
                     items = dsl.ParallelFor(resolve(task.each[1]), parallelism=1 if task.tasks else None)
                     inputs[task.each[0]] = loop.enter_context(items)
-                started = rounds[task.name](**inputs) if task.tasks else stage_task(task.name, **inputs)
+                started = (
+                    rounds[task.name](**inputs)
+                    if task.tasks
+                    else stage_task(task.name, cluster=cluster, **inputs)
+                )
                 made[task.name] = started.set_caching_options(False).after(*(made[one] for one in task.after))
 
     return dsl.pipeline(described(body, name, summary, parameters), name=name)
 
 
-def _round(task: Task) -> Any:
+def _round(task: Task, cluster: ClusterConfig) -> Any:
     names = [*task.inputs, "round"]
     return _pipeline(
-        task.name, "One round.", {name: (_ROUND_TYPES.get(name, str), None, "") for name in names}, task.tasks
+        task.name,
+        "One round.",
+        {name: (_ROUND_TYPES.get(name, str), None, "") for name in names},
+        task.tasks,
+        cluster,
     )

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from lorimer.cluster.images import DEFAULT_IMAGE
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
 from lorimer.pipelines import argo
 from lorimer.pipelines.kubeflow import compile_kfp
@@ -13,12 +14,16 @@ _WEEKLY = "0 2 * * sat"
 
 
 def shipped_files() -> dict[str, str]:
+    cluster = ClusterConfig()
     forms = {goal: filled_in(None, goal) | {"image": DEFAULT_IMAGE} for goal in GOALS}
-    files = {f"{goal}.kfp.yaml": compile_kfp(goal, form) for goal, form in forms.items()}
+    files = {f"{goal}.kfp.yaml": compile_kfp(goal, form, cluster) for goal, form in forms.items()}
     files |= {
-        f"{goal}.argo.yaml": argo.to_yaml(argo.workflow_template(goal, form)) for goal, form in forms.items()
+        f"{goal}.argo.yaml": argo.to_yaml(argo.workflow_template(goal, form, cluster))
+        for goal, form in forms.items()
     }
-    weekly = argo.cron_workflow("train", forms["train"] | {"series": "weekly"}, "lorimer-weekly", _WEEKLY)
+    weekly = argo.cron_workflow(
+        "train", forms["train"] | {"series": "weekly"}, cluster, "lorimer-weekly", _WEEKLY
+    )
     return files | {"train-weekly.argo.yaml": argo.to_yaml(weekly)}
 
 

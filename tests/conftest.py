@@ -29,6 +29,8 @@ def no_real_services(tmp_path_factory):
         "KUBERNETES_",
         "LORIMER_STORE",
         "LORIMER_IMAGE",
+        "LORIMER_WEBHOOK",
+        "GIT_",
     )
     nowhere = str(tmp_path_factory.mktemp("nowhere") / "none")
     with pytest.MonkeyPatch.context() as patch:

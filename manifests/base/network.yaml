@@ -7,7 +7,8 @@ spec:
   podSelector:
     matchLabels:
       app.kubernetes.io/name: lorimer
-      app.kubernetes.io/component: sandbox
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [sandbox, builder]}
   policyTypes: [Ingress, Egress]
   egress:
     - to:
@@ -18,6 +19,22 @@ spec:
       ports:
         - port: 24680 # model calls
         - port: 24681 # commands and their output
+---
+# A build pulls, pushes and installs. Narrow this to your registry and mirrors; ../egress has the other phases.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: lorimer-egress-build
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: lorimer
+      app.kubernetes.io/component: builder
+  policyTypes: [Egress]
+  egress:
+    - to:
+        - namespaceSelector: {}
+        - ipBlock: { cidr: 0.0.0.0/0, except: [169.254.169.254/32] } # a cloud's metadata holds the node's keys
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -35,9 +52,9 @@ spec:
             matchLabels:
               app.kubernetes.io/name: lorimer
             matchExpressions: # on any port, since NCCL picks its own
-              - {key: app.kubernetes.io/component, operator: In, values: [stage, engine]}
+              - {key: app.kubernetes.io/component, operator: In, values: [stage, trainer, engine]}
 ---
-# A trainer's ranks trust whoever reaches them. The first is in its stage's pod.
+# A trainer's ranks trust whoever reaches them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -11,7 +11,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, get, list, watch, delete, deletecollection]
+    verbs: [create, get, list, watch, patch, delete, deletecollection]
   - apiGroups: [""]
     resources: [pods/log] # to say why a model server stopped
     verbs: [get]
@@ -20,7 +20,10 @@ rules:
     verbs: [create, list, delete]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    resourceNames: [lorimer-sandbox]
+    resourceNames: [lorimer-sandbox, lorimer-egress-agent, lorimer-egress-verifier]
+    verbs: [get]
+  - apiGroups: [argoproj.io]
+    resources: [workflows] # to see whether the last run of a series is still going
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -10,7 +10,7 @@ spec:
     - description: A Hugging Face name, or s3://bucket/folder.
       name: model
       value: HuggingFaceTB/SmolLM2-135M-Instruct
-    - description: builtin, or s3://bucket/folder with Harbor tasks.
+    - description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
       name: tasks
       value: builtin
     - description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied ones of Lorimer''s.'
@@ -131,10 +131,6 @@ spec:
       - --output=location=/tmp/outputs/location
       - --output=round_numbers=/tmp/outputs/round_numbers
       - --output=worker_numbers=/tmp/outputs/worker_numbers
-      - --output=train_image=/tmp/outputs/train_image
-      - --output=train_gpu_count=/tmp/outputs/train_gpu_count
-      - --output=warm_start_image=/tmp/outputs/warm_start_image
-      - --output=warm_start_gpu_count=/tmp/outputs/warm_start_gpu_count
       command:
       - lorimer
       env:
@@ -175,7 +171,7 @@ spec:
         description: A Hugging Face name, or s3://bucket/folder.
         name: model
       - default: builtin
-        description: builtin, or s3://bucket/folder with Harbor tasks.
+        description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
         name: tasks
       - default: '2'
         description: How often to rewrite tasks, train and evaluate.
@@ -225,18 +221,6 @@ spec:
       - name: worker_numbers
         valueFrom:
           path: /tmp/outputs/worker_numbers
-      - name: train_image
-        valueFrom:
-          path: /tmp/outputs/train_image
-      - name: train_gpu_count
-        valueFrom:
-          path: /tmp/outputs/train_gpu_count
-      - name: warm_start_image
-        valueFrom:
-          path: /tmp/outputs/warm_start_image
-      - name: warm_start_gpu_count
-        valueFrom:
-          path: /tmp/outputs/warm_start_gpu_count
     volumes:
     - name: lorimer-credentials
       secret:

@@ -108,7 +108,7 @@ components:
           parameterType: STRING
         tasks:
           defaultValue: builtin
-          description: builtin, or s3://bucket/folder with Harbor tasks.
+          description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
           isOptional: true
           parameterType: STRING
         train_gpus:
@@ -127,14 +127,6 @@ components:
           parameterType: STRING
         round_numbers:
           parameterType: LIST
-        train_gpu_count:
-          parameterType: STRING
-        train_image:
-          parameterType: STRING
-        warm_start_gpu_count:
-          parameterType: STRING
-        warm_start_image:
-          parameterType: STRING
         worker_numbers:
           parameterType: LIST
   comp-synthesis:
@@ -235,10 +227,6 @@ deploymentSpec:
         - --output=location={{$.outputs.parameters['location'].output_file}}
         - --output=round_numbers={{$.outputs.parameters['round_numbers'].output_file}}
         - --output=worker_numbers={{$.outputs.parameters['worker_numbers'].output_file}}
-        - --output=train_image={{$.outputs.parameters['train_image'].output_file}}
-        - --output=train_gpu_count={{$.outputs.parameters['train_gpu_count'].output_file}}
-        - --output=warm_start_image={{$.outputs.parameters['warm_start_image'].output_file}}
-        - --output=warm_start_gpu_count={{$.outputs.parameters['warm_start_gpu_count'].output_file}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
@@ -479,7 +467,7 @@ root:
         parameterType: STRING
       tasks:
         defaultValue: builtin
-        description: builtin, or s3://bucket/folder with Harbor tasks.
+        description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
         isOptional: true
         parameterType: STRING
 schemaVersion: 2.1.0

@@ -15,7 +15,7 @@ spec:
       - description: A Hugging Face name, or s3://bucket/folder.
         name: model
         value: HuggingFaceTB/SmolLM2-135M-Instruct
-      - description: builtin, or s3://bucket/folder with Harbor tasks.
+      - description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
         name: tasks
         value: builtin
       - description: How often to rewrite tasks, train and evaluate.
@@ -101,9 +101,7 @@ spec:
             - name: run
               value: '{{tasks.start.outputs.parameters.location}}'
             - name: image
-              value: '{{tasks.start.outputs.parameters.warm_start_image}}'
-            - name: gpus
-              value: '{{tasks.start.outputs.parameters.warm_start_gpu_count}}'
+              value: '{{workflow.parameters.image}}'
           dependencies:
           - prepare
           name: warm-start
@@ -126,10 +124,6 @@ spec:
               value: '{{workflow.parameters.image}}'
             - name: worker_numbers
               value: '{{tasks.start.outputs.parameters.worker_numbers}}'
-            - name: train_image
-              value: '{{tasks.start.outputs.parameters.train_image}}'
-            - name: train_gpu_count
-              value: '{{tasks.start.outputs.parameters.train_gpu_count}}'
             - name: numbers
               value: '{{tasks.start.outputs.parameters.round_numbers}}'
           dependencies:
@@ -144,6 +138,16 @@ spec:
               value: '{{workflow.parameters.image}}'
           dependencies:
           - round
+          name: judge
+          template: judge
+        - arguments:
+            parameters:
+            - name: run
+              value: '{{tasks.start.outputs.parameters.location}}'
+            - name: image
+              value: '{{workflow.parameters.image}}'
+          dependencies:
+          - judge
           name: publish
           template: publish
       name: main
@@ -167,10 +171,6 @@ spec:
         - --output=location=/tmp/outputs/location
         - --output=round_numbers=/tmp/outputs/round_numbers
         - --output=worker_numbers=/tmp/outputs/worker_numbers
-        - --output=train_image=/tmp/outputs/train_image
-        - --output=train_gpu_count=/tmp/outputs/train_gpu_count
-        - --output=warm_start_image=/tmp/outputs/warm_start_image
-        - --output=warm_start_gpu_count=/tmp/outputs/warm_start_gpu_count
         command:
         - lorimer
         env:
@@ -211,7 +211,7 @@ spec:
           description: A Hugging Face name, or s3://bucket/folder.
           name: model
         - default: builtin
-          description: builtin, or s3://bucket/folder with Harbor tasks.
+          description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
           name: tasks
         - default: '2'
           description: How often to rewrite tasks, train and evaluate.
@@ -261,18 +261,6 @@ spec:
         - name: worker_numbers
           valueFrom:
             path: /tmp/outputs/worker_numbers
-        - name: train_image
-          valueFrom:
-            path: /tmp/outputs/train_image
-        - name: train_gpu_count
-          valueFrom:
-            path: /tmp/outputs/train_gpu_count
-        - name: warm_start_image
-          valueFrom:
-            path: /tmp/outputs/warm_start_image
-        - name: warm_start_gpu_count
-          valueFrom:
-            path: /tmp/outputs/warm_start_gpu_count
       volumes:
       - name: lorimer-credentials
         secret:
@@ -366,8 +354,8 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 500m
-            memory: 6Gi
+            cpu: 250m
+            memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -383,15 +371,10 @@ spec:
         - mountPath: /etc/lorimer/settings
           name: lorimer-settings
           readOnly: true
-        - mountPath: /dev/shm
-          name: shared-memory
       inputs:
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
-        - default: '0'
-          description: How many GPUs its pod asks for.
-          name: gpus
         - default: lorimer:0.1.0
           name: image
       metadata:
@@ -402,15 +385,10 @@ spec:
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: warm-start
-      podSpecPatch: '{"containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": "{{inputs.parameters.gpus}}"}
-        } }]}'
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '2'
         retryPolicy: Always
-      tolerations:
-      - key: nvidia.com/gpu
-        operator: Exists
       volumes:
       - name: lorimer-credentials
         secret:
@@ -420,9 +398,6 @@ spec:
           name: lorimer-settings
           optional: true
         name: lorimer-settings
-      - emptyDir:
-          medium: Memory
-        name: shared-memory
     - container:
         args:
         - stage
@@ -497,10 +472,6 @@ spec:
               value: '{{inputs.parameters.image}}'
             - name: worker_numbers
               value: '{{inputs.parameters.worker_numbers}}'
-            - name: train_image
-              value: '{{inputs.parameters.train_image}}'
-            - name: train_gpu_count
-              value: '{{inputs.parameters.train_gpu_count}}'
             - name: round
               value: '{{item}}'
           name: round
@@ -512,8 +483,6 @@ spec:
         - name: run
         - name: image
         - name: worker_numbers
-        - name: train_image
-        - name: train_gpu_count
         - name: numbers
       name: rounds
       parallelism: 1
@@ -566,20 +535,6 @@ spec:
               value: '{{inputs.parameters.image}}'
           dependencies:
           - synthesis
-          name: first-batch
-          template: first-batch
-        - arguments:
-            parameters:
-            - name: run
-              value: '{{inputs.parameters.run}}'
-            - name: round
-              value: '{{inputs.parameters.round}}'
-            - name: image
-              value: '{{inputs.parameters.train_image}}'
-            - name: gpus
-              value: '{{inputs.parameters.train_gpu_count}}'
-          dependencies:
-          - first-batch
           name: train
           template: train
         - arguments:
@@ -600,8 +555,6 @@ spec:
         - name: run
         - name: image
         - name: worker_numbers
-        - name: train_image
-        - name: train_gpu_count
         - name: round
       name: round
     - container:
@@ -812,73 +765,6 @@ spec:
     - container:
         args:
         - stage
-        - first-batch
-        - --retries=2
-        - --run={{inputs.parameters.run}}
-        - --round={{inputs.parameters.round}}
-        command:
-        - lorimer
-        env:
-        - name: LORIMER_POD
-          valueFrom:
-            fieldRef:
-              fieldPath: metadata.name
-        - name: LORIMER_POD_IP
-          valueFrom:
-            fieldRef:
-              fieldPath: status.podIP
-        image: '{{inputs.parameters.image}}'
-        resources:
-          requests:
-            cpu: 100m
-            memory: 256Mi
-        securityContext:
-          allowPrivilegeEscalation: false
-          capabilities:
-            drop:
-            - ALL
-          runAsNonRoot: true
-          seccompProfile:
-            type: RuntimeDefault
-        volumeMounts:
-        - mountPath: /etc/lorimer/credentials
-          name: lorimer-credentials
-          readOnly: true
-        - mountPath: /etc/lorimer/settings
-          name: lorimer-settings
-          readOnly: true
-      inputs:
-        parameters:
-        - description: Where the run is stored, as `start` gave it.
-          name: run
-        - description: The round, from 1.
-          name: round
-        - default: lorimer:0.1.0
-          name: image
-      metadata:
-        annotations:
-          description: Wait, without a GPU, until the trainer has something to learn from.
-        labels:
-          app.kubernetes.io/component: stage
-          app.kubernetes.io/name: lorimer
-          sidecar.istio.io/inject: 'false'
-      name: first-batch
-      retryStrategy:
-        expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
-        retryPolicy: Always
-      volumes:
-      - name: lorimer-credentials
-        secret:
-          optional: true
-          secretName: lorimer-credentials
-      - configMap:
-          name: lorimer-settings
-          optional: true
-        name: lorimer-settings
-    - container:
-        args:
-        - stage
         - train
         - --retries=2
         - --run={{inputs.parameters.run}}
@@ -897,8 +783,8 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 500m
-            memory: 6Gi
+            cpu: 250m
+            memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:
@@ -914,36 +800,26 @@ spec:
         - mountPath: /etc/lorimer/settings
           name: lorimer-settings
           readOnly: true
-        - mountPath: /dev/shm
-          name: shared-memory
       inputs:
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
         - description: The round, from 1.
           name: round
-        - default: '0'
-          description: How many GPUs its pod asks for.
-          name: gpus
         - default: lorimer:0.1.0
           name: image
       metadata:
         annotations:
-          description: Take an optimizer step for each batch. Runs beside rollout.
+          description: 'Beside rollout: start the trainer once there is a batch, and have it learn from each.'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: train
-      podSpecPatch: '{"containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": "{{inputs.parameters.gpus}}"}
-        } }]}'
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '2'
         retryPolicy: Always
-      tolerations:
-      - key: nvidia.com/gpu
-        operator: Exists
       volumes:
       - name: lorimer-credentials
         secret:
@@ -953,9 +829,6 @@ spec:
           name: lorimer-settings
           optional: true
         name: lorimer-settings
-      - emptyDir:
-          medium: Memory
-        name: shared-memory
     - container:
         args:
         - stage
@@ -1022,6 +895,70 @@ spec:
         - name: metrics
           valueFrom:
             path: /tmp/outputs/metrics
+      retryStrategy:
+        expression: asInt(lastRetry.exitCode) not in [1, 2]
+        limit: '2'
+        retryPolicy: Always
+      volumes:
+      - name: lorimer-credentials
+        secret:
+          optional: true
+          secretName: lorimer-credentials
+      - configMap:
+          name: lorimer-settings
+          optional: true
+        name: lorimer-settings
+    - container:
+        args:
+        - stage
+        - judge
+        - --retries=2
+        - --run={{inputs.parameters.run}}
+        command:
+        - lorimer
+        env:
+        - name: LORIMER_POD
+          valueFrom:
+            fieldRef:
+              fieldPath: metadata.name
+        - name: LORIMER_POD_IP
+          valueFrom:
+            fieldRef:
+              fieldPath: status.podIP
+        image: '{{inputs.parameters.image}}'
+        resources:
+          requests:
+            cpu: 250m
+            memory: 2Gi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          runAsNonRoot: true
+          seccompProfile:
+            type: RuntimeDefault
+        volumeMounts:
+        - mountPath: /etc/lorimer/credentials
+          name: lorimer-credentials
+          readOnly: true
+        - mountPath: /etc/lorimer/settings
+          name: lorimer-settings
+          readOnly: true
+      inputs:
+        parameters:
+        - description: Where the run is stored, as `start` gave it.
+          name: run
+        - default: lorimer:0.1.0
+          name: image
+      metadata:
+        annotations:
+          description: In a series, score the champion too, and decide what becomes of the new model.
+        labels:
+          app.kubernetes.io/component: stage
+          app.kubernetes.io/name: lorimer
+          sidecar.istio.io/inject: 'false'
+      name: judge
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '2'

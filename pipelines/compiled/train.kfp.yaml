@@ -45,16 +45,6 @@ components:
           artifactType:
             schemaTitle: system.HTML
             schemaVersion: 0.0.1
-  comp-first-batch:
-    executorLabel: exec-first-batch
-    inputDefinitions:
-      parameters:
-        round:
-          description: The round, from 1.
-          parameterType: NUMBER_INTEGER
-        run:
-          description: Where the run is stored, as `start` gave it.
-          parameterType: STRING
   comp-for-loop-1:
     dag:
       tasks:
@@ -70,10 +60,6 @@ components:
                 componentInputParameter: pipelinechannel--start-round_numbers-loop-item
               run:
                 componentInputParameter: pipelinechannel--start-location
-              train_gpu_count:
-                componentInputParameter: pipelinechannel--start-train_gpu_count
-              train_image:
-                componentInputParameter: pipelinechannel--start-train_image
               worker_numbers:
                 componentInputParameter: pipelinechannel--start-worker_numbers
           taskInfo:
@@ -88,10 +74,6 @@ components:
           parameterType: LIST
         pipelinechannel--start-round_numbers-loop-item:
           parameterType: NUMBER_INTEGER
-        pipelinechannel--start-train_gpu_count:
-          parameterType: STRING
-        pipelinechannel--start-train_image:
-          parameterType: STRING
         pipelinechannel--start-worker_numbers:
           parameterType: LIST
   comp-for-loop-1-2:
@@ -133,6 +115,13 @@ components:
           parameterType: LIST
         pipelinechannel--worker_numbers-loop-item:
           parameterType: NUMBER_INTEGER
+  comp-judge:
+    executorLabel: exec-judge
+    inputDefinitions:
+      parameters:
+        run:
+          description: Where the run is stored, as `start` gave it.
+          parameterType: STRING
   comp-prepare:
     executorLabel: exec-prepare
     inputDefinitions:
@@ -232,30 +221,6 @@ components:
             maxRetryCount: 2
           taskInfo:
             name: evaluate
-        first-batch:
-          cachingOptions: {}
-          componentRef:
-            name: comp-first-batch
-          dependentTasks:
-          - synthesis
-          inputs:
-            parameters:
-              base_image:
-                runtimeValue:
-                  constant: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
-              pipelinechannel--image:
-                componentInputParameter: image
-              round:
-                componentInputParameter: round
-              run:
-                componentInputParameter: run
-          retryPolicy:
-            backoffDuration: 10s
-            backoffFactor: 2.0
-            backoffMaxDuration: 2592000s
-            maxRetryCount: 2
-          taskInfo:
-            name: first-batch
         for-loop-1:
           componentRef:
             name: comp-for-loop-1-2
@@ -306,21 +271,14 @@ components:
           componentRef:
             name: comp-train
           dependentTasks:
-          - first-batch
+          - synthesis
           inputs:
             parameters:
-              accelerator_count:
-                runtimeValue:
-                  constant: '{{$.inputs.parameters[''pipelinechannel--train_gpu_count'']}}'
               base_image:
                 runtimeValue:
-                  constant: '{{$.inputs.parameters[''pipelinechannel--train_image'']}}'
-              gpus:
-                componentInputParameter: train_gpu_count
-              pipelinechannel--train_gpu_count:
-                componentInputParameter: train_gpu_count
-              pipelinechannel--train_image:
-                componentInputParameter: train_image
+                  constant: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+              pipelinechannel--image:
+                componentInputParameter: image
               round:
                 componentInputParameter: round
               run:
@@ -339,10 +297,6 @@ components:
         round:
           parameterType: NUMBER_INTEGER
         run:
-          parameterType: STRING
-        train_gpu_count:
-          parameterType: STRING
-        train_image:
           parameterType: STRING
         worker_numbers:
           parameterType: LIST
@@ -400,7 +354,7 @@ components:
           parameterType: STRING
         tasks:
           defaultValue: builtin
-          description: builtin, or s3://bucket/folder with Harbor tasks.
+          description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
           isOptional: true
           parameterType: STRING
         train_gpus:
@@ -419,14 +373,6 @@ components:
           parameterType: STRING
         round_numbers:
           parameterType: LIST
-        train_gpu_count:
-          parameterType: STRING
-        train_image:
-          parameterType: STRING
-        warm_start_gpu_count:
-          parameterType: STRING
-        warm_start_image:
-          parameterType: STRING
         worker_numbers:
           parameterType: LIST
   comp-synthesis:
@@ -443,11 +389,6 @@ components:
     executorLabel: exec-train
     inputDefinitions:
       parameters:
-        gpus:
-          defaultValue: '0'
-          description: How many GPUs its pod asks for.
-          isOptional: true
-          parameterType: STRING
         round:
           description: The round, from 1.
           parameterType: NUMBER_INTEGER
@@ -458,11 +399,6 @@ components:
     executorLabel: exec-warm-start
     inputDefinitions:
       parameters:
-        gpus:
-          defaultValue: '0'
-          description: How many GPUs its pod asks for.
-          isOptional: true
-          parameterType: STRING
         run:
           description: Where the run is stored, as `start` gave it.
           parameterType: STRING
@@ -503,22 +439,21 @@ deploymentSpec:
           memoryRequest: 2.147483648
           resourceCpuRequest: 250m
           resourceMemoryRequest: 2Gi
-    exec-first-batch:
+    exec-judge:
       container:
         args:
         - stage
-        - first-batch
+        - judge
         - --retries=2
         - --run={{$.inputs.parameters['run']}}
-        - --round={{$.inputs.parameters['round']}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.1
-          memoryRequest: 0.268435456
-          resourceCpuRequest: 100m
-          resourceMemoryRequest: 256Mi
+          cpuRequest: 0.25
+          memoryRequest: 2.147483648
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 2Gi
     exec-prepare:
       container:
         args:
@@ -606,10 +541,6 @@ deploymentSpec:
         - --output=location={{$.outputs.parameters['location'].output_file}}
         - --output=round_numbers={{$.outputs.parameters['round_numbers'].output_file}}
         - --output=worker_numbers={{$.outputs.parameters['worker_numbers'].output_file}}
-        - --output=train_image={{$.outputs.parameters['train_image'].output_file}}
-        - --output=train_gpu_count={{$.outputs.parameters['train_gpu_count'].output_file}}
-        - --output=warm_start_image={{$.outputs.parameters['warm_start_image'].output_file}}
-        - --output=warm_start_gpu_count={{$.outputs.parameters['warm_start_gpu_count'].output_file}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
@@ -644,16 +575,12 @@ deploymentSpec:
         - --round={{$.inputs.parameters['round']}}
         command:
         - lorimer
-        image: '{{$.inputs.parameters[''pipelinechannel--train_image'']}}'
+        image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          accelerator:
-            resourceCount: '{{$.inputs.parameters[''pipelinechannel--train_gpu_count'']}}'
-            resourceType: nvidia.com/gpu
-            type: nvidia.com/gpu
-          cpuRequest: 0.5
-          memoryRequest: 6.442450944
-          resourceCpuRequest: 500m
-          resourceMemoryRequest: 6Gi
+          cpuRequest: 0.25
+          memoryRequest: 2.147483648
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 2Gi
     exec-warm-start:
       container:
         args:
@@ -663,16 +590,12 @@ deploymentSpec:
         - --run={{$.inputs.parameters['run']}}
         command:
         - lorimer
-        image: '{{$.inputs.parameters[''pipelinechannel--start-warm_start_image'']}}'
+        image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          accelerator:
-            resourceCount: '{{$.inputs.parameters[''pipelinechannel--start-warm_start_gpu_count'']}}'
-            resourceType: nvidia.com/gpu
-            type: nvidia.com/gpu
-          cpuRequest: 0.5
-          memoryRequest: 6.442450944
-          resourceCpuRequest: 500m
-          resourceMemoryRequest: 6Gi
+          cpuRequest: 0.25
+          memoryRequest: 2.147483648
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 2Gi
 pipelineInfo:
   description: Train a model by reinforcement learning to be a good agent in any harness.
   name: lorimer-train
@@ -697,14 +620,6 @@ root:
               taskOutputParameter:
                 outputParameterKey: round_numbers
                 producerTask: start
-            pipelinechannel--start-train_gpu_count:
-              taskOutputParameter:
-                outputParameterKey: train_gpu_count
-                producerTask: start
-            pipelinechannel--start-train_image:
-              taskOutputParameter:
-                outputParameterKey: train_image
-                producerTask: start
             pipelinechannel--start-worker_numbers:
               taskOutputParameter:
                 outputParameterKey: worker_numbers
@@ -717,6 +632,31 @@ root:
             inputParameter: pipelinechannel--start-round_numbers
         taskInfo:
           name: for-loop-1
+      judge:
+        cachingOptions: {}
+        componentRef:
+          name: comp-judge
+        dependentTasks:
+        - for-loop-1
+        - start
+        inputs:
+          parameters:
+            base_image:
+              runtimeValue:
+                constant: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+            pipelinechannel--image:
+              componentInputParameter: image
+            run:
+              taskOutputParameter:
+                outputParameterKey: location
+                producerTask: start
+        retryPolicy:
+          backoffDuration: 10s
+          backoffFactor: 2.0
+          backoffMaxDuration: 2592000s
+          maxRetryCount: 2
+        taskInfo:
+          name: judge
       prepare:
         cachingOptions: {}
         componentRef:
@@ -771,7 +711,7 @@ root:
         componentRef:
           name: comp-publish
         dependentTasks:
-        - for-loop-1
+        - judge
         - start
         inputs:
           parameters:
@@ -838,24 +778,11 @@ root:
         - start
         inputs:
           parameters:
-            accelerator_count:
-              runtimeValue:
-                constant: '{{$.inputs.parameters[''pipelinechannel--start-warm_start_gpu_count'']}}'
             base_image:
               runtimeValue:
-                constant: '{{$.inputs.parameters[''pipelinechannel--start-warm_start_image'']}}'
-            gpus:
-              taskOutputParameter:
-                outputParameterKey: warm_start_gpu_count
-                producerTask: start
-            pipelinechannel--start-warm_start_gpu_count:
-              taskOutputParameter:
-                outputParameterKey: warm_start_gpu_count
-                producerTask: start
-            pipelinechannel--start-warm_start_image:
-              taskOutputParameter:
-                outputParameterKey: warm_start_image
-                producerTask: start
+                constant: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+            pipelinechannel--image:
+              componentInputParameter: image
             run:
               taskOutputParameter:
                 outputParameterKey: location
@@ -920,7 +847,7 @@ root:
         parameterType: STRING
       tasks:
         defaultValue: builtin
-        description: builtin, or s3://bucket/folder with Harbor tasks.
+        description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
         isOptional: true
         parameterType: STRING
       train_gpus:
@@ -990,7 +917,7 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: lorimer-credentials
-        exec-first-batch:
+        exec-judge:
           configMapAsVolume:
           - configMapName: lorimer-settings
             configMapNameParameter:
@@ -1173,10 +1100,6 @@ platforms:
                 constant: lorimer-settings
             mountPath: /etc/lorimer/settings
             optional: true
-          emptyDirMounts:
-          - medium: Memory
-            mountPath: /dev/shm
-            volumeName: shared-memory
           fieldPathAsEnv:
           - fieldPath: metadata.name
             name: LORIMER_POD
@@ -1194,9 +1117,6 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: lorimer-credentials
-          tolerations:
-          - key: nvidia.com/gpu
-            operator: Exists
         exec-warm-start:
           configMapAsVolume:
           - configMapName: lorimer-settings
@@ -1205,10 +1125,6 @@ platforms:
                 constant: lorimer-settings
             mountPath: /etc/lorimer/settings
             optional: true
-          emptyDirMounts:
-          - medium: Memory
-            mountPath: /dev/shm
-            volumeName: shared-memory
           fieldPathAsEnv:
           - fieldPath: metadata.name
             name: LORIMER_POD
@@ -1226,6 +1142,3 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: lorimer-credentials
-          tolerations:
-          - key: nvidia.com/gpu
-            operator: Exists

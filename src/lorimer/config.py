@@ -15,15 +15,24 @@ from pydantic import (
     model_validator,
 )
 
+from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.curriculum.actions import Method
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.space import Space
 from lorimer.redaction import has_password
 from lorimer.section import Section
+from lorimer.series.settings import (
+    LimitsConfig,
+    PromotionConfig,
+    RetentionConfig,
+    VariableName,
+    WebhookConfig,
+)
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS
+from lorimer.tasks.git import Repository
 from lorimer.text import suggest
 from lorimer.training.settings import TrainConfig
 
@@ -70,10 +79,12 @@ def _mirror_rule(rule: str) -> str:
     return rule
 
 
-def _registry(place: str) -> str:
-    if not re.fullmatch(r"(https?://)?[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*/?", place):
-        raise ValueError("it should be like registry.example.com/team, or http://host:5000 without TLS")
-    return place.removeprefix("https://").rstrip("/")
+def _tasks_source(text: str) -> str:
+    try:
+        Repository.named(text)
+    except InputError as error:
+        raise ValueError(str(error)) from error
+    return text
 
 
 def _series_name(name: str) -> str:
@@ -108,6 +119,7 @@ class HarnessConfig(Section):
     per_task: PositiveInt = 2
     assignment: Assigning = "nearest"
     adaptive_share: float = Field(default=0, ge=0, le=0.9)
+    weights: dict[str, Annotated[int, Field(gt=0, le=1000)]] = Field(default_factory=dict)
 
     @property
     def named(self) -> list[str]:
@@ -174,6 +186,7 @@ class SandboxConfig(Section):
     containers: Literal["auto", "podman", "docker", "none"] = "auto"
     mirrors: list[Annotated[str, AfterValidator(_mirror_rule)]] = Field(default_factory=list)
     network: bool = False
+    verifier_secrets: list[VariableName] = Field(default_factory=list)
 
 
 class EndpointConfig(Section):
@@ -260,16 +273,6 @@ class EngineConfig(Section):
         return self.kind == "vllm" if self.kind else bool(self.gpus)
 
 
-class ClusterConfig(Section):
-    workers: PositiveInt = 1
-    pending_seconds: PositiveFloat = 120
-    sandbox_cpus: float = Field(default=0.1, ge=0.001)
-    registry: Annotated[str, AfterValidator(_registry)] | None = None
-    registry_secret: str | None = Field(default=None, pattern=r"^[a-z0-9][a-z0-9.-]*$")
-    builds_for_writer: bool = False
-    builder_image: str = Field(default="quay.io/buildah/stable:v1", min_length=1)
-
-
 class EvaluationConfig(Section):
     episodes: PositiveInt = 144
     held_out_share: float = Field(default=0.25, gt=0, lt=1)
@@ -278,12 +281,17 @@ class EvaluationConfig(Section):
 class TrackingConfig(Section):
     uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
     experiment: str = Field(default="lorimer", min_length=1)
-    model_name: str = Field(default="lorimer", pattern=r"^[\w. -]+$")
+    model_name: str | None = Field(default=None, pattern=r"^[\w. -]+$")
+
+
+def _standing_pods(cluster: ClusterConfig, engine: EngineConfig, train: TrainConfig) -> int:
+    """While a round trains: its stages, the model servers and the trainer."""
+    return cluster.workers + 1 + (0 if engine.url else engine.replicas) + train.pods
 
 
 class Config(Section):
     model: str = Field(min_length=1)
-    tasks: str = Field(default=BUILTIN, min_length=1)
+    tasks: Annotated[str, AfterValidator(_tasks_source)] = Field(default=BUILTIN, min_length=1)
     rounds: PositiveInt = 2
     seed: int = 0
     continue_from: str | None = Field(default=None, min_length=1)
@@ -300,6 +308,10 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     engine: EngineConfig = EngineConfig()
     cluster: ClusterConfig = ClusterConfig()
+    promotion: PromotionConfig = PromotionConfig()
+    limits: LimitsConfig = LimitsConfig()
+    retention: RetentionConfig = RetentionConfig()
+    webhook: WebhookConfig = WebhookConfig()
 
     @property
     def needs_server(self) -> bool:
@@ -307,6 +319,24 @@ class Config(Section):
         engine, train = self.engine, self.train
         is_asked_for = engine.url or engine.kind or engine.gpus or engine.replicas > 1
         return bool(is_asked_for or train.max_staleness or train.is_spread)
+
+    @property
+    def model_name(self) -> str:
+        """In MLflow's registry. Two series under one name would take each other's aliases."""
+        return self.tracking.model_name or self.series or "lorimer"
+
+    @property
+    def sandboxes_at_once(self) -> int | None:
+        """For each rollout worker."""
+        return (
+            self.limits.pods
+            and (self.limits.pods - _standing_pods(self.cluster, self.engine, self.train))
+            // self.cluster.workers
+        )
+
+    @property
+    def patience(self) -> Patience:
+        return self.cluster.patience(is_unattended=bool(self.series))
 
     @field_validator("curriculum")
     @classmethod
@@ -332,3 +362,15 @@ class Config(Section):
         if "train" in info.data and cluster.workers > info.data["train"].tasks_per_step:
             raise ValueError("workers share a batch's groups, so there can be train.tasks_per_step at most")
         return cluster
+
+    @field_validator("limits")
+    @classmethod
+    def _leaves_room_for_episodes(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
+        if limits.pods and all(parts := [info.data.get(name) for name in ("cluster", "engine", "train")]):
+            least = _standing_pods(*parts) + info.data["cluster"].workers  # type: ignore[arg-type]
+            if limits.pods < least:
+                raise ValueError(
+                    f"pods must be {least} or more, for the stages, "
+                    "the servers, the trainer and an episode each"
+                )
+        return limits

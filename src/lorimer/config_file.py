@@ -1,14 +1,18 @@
 """Reading a config file and its --set overrides, and saying where a mistake is."""
 
+import json
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
 from lorimer.text import parse_toml, read_text, suggest
@@ -30,7 +34,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
     values = parse_toml(read_text(path), str(path))
     for key in ("model", "tasks", "continue_from"):
         value = values.get(key)
-        if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).is_dir():
+        if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).exists():
             values[key] = str(path.parent / value)
     if isinstance(harness := values.get("harness"), dict):
         for side in ("train", "held_out"):
@@ -63,13 +67,15 @@ def overrides_alone(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as dotted keys."""
+    """Sections as dotted keys. A table whose keys are the user's stays whole, since those may hold dots."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        is_section = isinstance(value, dict) and get_origin(_field_types().get(prefix + name)) is not dict
+        flat |= flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
     return flat
 
 
+@cache
 def _field_types(model: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
     types: dict[str, Any] = {}
     for name, field in model.model_fields.items():
@@ -99,6 +105,8 @@ def _read_value(text: str, wanted: Any) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
+        with suppress(ValueError, RecursionError):  # a pipeline's form holds tables as JSON
+            value = json.loads(text) if text.startswith("{") else text
     if _takes_list(wanted) and isinstance(value, str):
         return [word.strip() for word in value.strip("[]").split(",") if word.strip()]
     return text if _takes_text(wanted) and not isinstance(value, str) else value
@@ -123,6 +131,9 @@ def _explain(key: str, problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         known = list(_field_types())
         section, _, name = key.rpartition(".")
+        if key.startswith("cluster.roles."):
+            inner = {"tolerations": Toleration.model_fields, "volumes": Volume.model_fields}
+            return f"unknown key; {suggest(name, inner.get(section.rpartition('.')[2], Role.model_fields))}"
         elsewhere = [other for other in known if other.rpartition(".")[2] == name]
         if elsewhere:
             return f"unknown key; did you mean {' or '.join(elsewhere)}?"

@@ -13,6 +13,10 @@ class InputError(LorimerError):
     exit_code = 2
 
 
+class Busy(InputError):
+    """Another live process holds the lock."""
+
+
 class Unplayable(InputError):
     """A sandbox cannot be made as asked. Once the gate has made it, that is the infrastructure's fault."""
 

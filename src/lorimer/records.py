@@ -1,11 +1,13 @@
 """What flows between stages: tasks in a pool, episodes, batches."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from lorimer.text import counted
+
+Side = Literal["train", "held-out"]
 
 
 class Record(BaseModel):
@@ -39,13 +41,30 @@ class PassRate(Record):
 
 
 class PoolTask(Record):
-    """A task that passed the gate. Its folder is stored under its digest."""
+    """A task that passed the gate. Its folder is stored under its digest.
+
+    A rewrite has the digests of the `seeds` that went into it, its own first. Without an oracle, a task
+    is not `verified`.
+    """
 
     name: str
     digest: str
     family: str | None = None
     look_first: bool = False
     parent: str | None = None
+    seeds: list[str] = Field(default_factory=list)
+    verified: bool = True
+
+    @property
+    def roots(self) -> list[str]:
+        return self.seeds or [self.digest]
+
+
+class Build(Record):
+    """Exactly which harness played. Only a black box has a profile."""
+
+    version: str
+    profile: str | None = None
 
 
 class SkippedTask(Record):

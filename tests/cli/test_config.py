@@ -87,7 +87,7 @@ def test_paths_in_a_config_are_taken_from_its_folder(tmp_path):
 def test_the_docs_list_exactly_the_keys_that_there_are():
     config = load_config(ROOT / "examples" / "quickstart.toml").config
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.M)
-    assert set(documented) == {*flatten(config.model_dump()), "curriculum.cover"}
+    assert set(documented) == set(flatten(config.model_dump()))
 
 
 def test_help_imports_no_torch():

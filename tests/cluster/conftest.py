@@ -1,15 +1,23 @@
+import json
+
 import pytest
+from mlflow import MlflowClient
 
 from lorimer.cluster.api import Api
 from lorimer.cluster.site import Site
 from support.kube import (
     CONTROL_PLANE,
+    KEYS,
+    ROOT,
     STAGE_IMAGE,
+    STORE,
     TASK_IMAGE,
     Namespace,
+    containerd,
     install_argo_types,
     kubeconfig,
     kubectl,
+    open_folder,
 )
 from support.servers import free_ports, process
 
@@ -50,6 +58,59 @@ def argo_server(argo_types):
         KUBECONFIG=kubeconfig(),
     ):
         yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture(scope="module")
+def trial():
+    """As docs/cluster.md sets it up. This node has no storage class, and one pretended GPU."""
+    namespace = Namespace(name="lorimer")
+    namespace.apply(
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": "lorimer-credentials"},
+            "stringData": KEYS,
+        }
+    )
+    for name, size in (("minio", "50Gi"), ("mlflow", "5Gi")):
+        spec = {
+            "capacity": {"storage": size},
+            "accessModes": ["ReadWriteOnce"],
+            "hostPath": {"path": str(open_folder(name))},
+        }
+        namespace.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}
+        )
+    namespace("apply", "-k", ROOT / "manifests/overlays/trial")
+    namespace("rollout", "status", "deployment/lorimer-minio", "deployment/lorimer-mlflow", "--timeout=400s")
+    gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})
+    kubectl("patch", "node", "node1", "--subresource=status", "--patch", gpu)
+    containerd("images", "tag", "--force", STAGE_IMAGE, f"{STAGE_IMAGE}-cuda")
+    address = namespace.get("service", "lorimer-minio")["spec"]["clusterIP"]
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            **KEYS,
+            "AWS_ENDPOINT_URL": f"http://{address}:9000",
+            "LORIMER_STORE": STORE,
+        }.items():
+            patch.setenv(name, value)
+        yield namespace
+
+
+@pytest.fixture(scope="module")
+def mlflow(trial):
+    (port,) = free_ports(1)
+    forward = [
+        "kubectl",
+        "--kubeconfig",
+        kubeconfig(),
+        "-n",
+        trial.name,
+        "port-forward",
+        "service/lorimer-mlflow",
+    ]
+    with process([*forward, f"{port}:5000"], f"http://127.0.0.1:{port}/health"):
+        yield MlflowClient(*[f"http://127.0.0.1:{port}"] * 2)
 
 
 def pytest_configure(config):

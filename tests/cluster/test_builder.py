@@ -7,7 +7,8 @@ import urllib.request
 
 import pytest
 
-from lorimer.config import ClusterConfig, SandboxConfig
+from lorimer.cluster.settings import ClusterConfig
+from lorimer.config import SandboxConfig
 from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.sandbox import Pods
 from lorimer.store.locations import open_store

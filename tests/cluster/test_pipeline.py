@@ -7,7 +7,6 @@ import uuid
 from contextlib import suppress
 
 import pytest
-from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM
 
 from lorimer.model.source import fingerprint
@@ -18,22 +17,20 @@ from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
 from support.engines import ENGINES, Failed
 from support.kube import (
+    KEYS,
     ROOT,
     STAGE_IMAGE,
+    STORE,
     Namespace,
     PodLauncher,
-    cluster_folder,
+    administrators_token,
     containerd,
-    kubeconfig,
-    kubectl,
 )
 from support.runs import write_inputs
-from support.servers import KEY_ID, SECRET, eventually, free_ports, process
+from support.servers import SECRET, eventually
 
 pytestmark = pytest.mark.long
 
-STORE = "s3://lorimer/runs"
-KEYS = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
 SMALL = (
     *("rounds=1", "train.steps=2", "train.group_size=3", "evaluation.episodes=2", "curriculum.probes=1"),
     *("cluster.sandbox_cpus=0.01", "sandbox.memory_mb=256", "engine.memory_mb=1024", "episode.concurrency=6"),
@@ -43,45 +40,6 @@ ON_ONE_GPU = {"train_gpus": 1, "engine_gpus": 1, "held_out_harnesses": "[]", "ha
 
 def literals(values):
     return [f"--from-literal={name}={value}" for name, value in values.items()]
-
-
-@pytest.fixture(scope="module")
-def trial():
-    """As docs/cluster.md sets it up. This node has no storage class, and one pretended GPU."""
-    namespace = Namespace(name="lorimer")
-    namespace.apply(
-        {
-            "apiVersion": "v1",
-            "kind": "Secret",
-            "metadata": {"name": "lorimer-credentials"},
-            "stringData": KEYS,
-        }
-    )
-    for name, size in (("minio", "50Gi"), ("mlflow", "5Gi")):
-        (folder := cluster_folder() / "state" / name).mkdir(exist_ok=True)
-        folder.chmod(0o777)
-        spec = {
-            "capacity": {"storage": size},
-            "accessModes": ["ReadWriteOnce"],
-            "hostPath": {"path": str(folder)},
-        }
-        namespace.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}
-        )
-    namespace("apply", "-k", ROOT / "manifests/overlays/trial")
-    namespace("rollout", "status", "deployment/lorimer-minio", "deployment/lorimer-mlflow", "--timeout=400s")
-    gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})
-    kubectl("patch", "node", "node1", "--subresource=status", "--patch", gpu)
-    containerd("images", "tag", "--force", STAGE_IMAGE, f"{STAGE_IMAGE}-cuda")
-    address = namespace.get("service", "lorimer-minio")["spec"]["clusterIP"]
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            **KEYS,
-            "AWS_ENDPOINT_URL": f"http://{address}:9000",
-            "LORIMER_STORE": STORE,
-        }.items():
-            patch.setenv(name, value)
-        yield namespace
 
 
 def kubeflow_namespace(trial, keys=KEYS, store=STORE, overlay="kubeflow"):
@@ -105,7 +63,7 @@ def schedule(trial, lorimer, argo_server, tiny_model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(
             "ARGO_TOKEN",
-            "Bearer " + kubectl("config", "view", "--raw", "-o", "jsonpath={.users[0].user.token}"),
+            administrators_token(),
         )
         command = [
             "submit",
@@ -135,6 +93,7 @@ def form(schedule):
 def first(trial, schedule):
     launcher = PodLauncher(trial)
     (pipeline := ENGINES["argo"](json.dumps(schedule), launcher)).run()
+    launcher.end()
     return launcher, pipeline, run_of(launcher)
 
 
@@ -145,22 +104,6 @@ def run_of(launcher):
 def kubeflow(namespace, goal="train"):
     launcher = PodLauncher(namespace, {"pipeline/runid": str(uuid.uuid4())})
     return launcher, ENGINES["kfp"]((ROOT / f"pipelines/compiled/{goal}.kfp.yaml").read_text(), launcher)
-
-
-@pytest.fixture(scope="module")
-def mlflow(trial):
-    (port,) = free_ports(1)
-    forward = [
-        "kubectl",
-        "--kubeconfig",
-        kubeconfig(),
-        "-n",
-        trial.name,
-        "port-forward",
-        "service/lorimer-mlflow",
-    ]
-    with process([*forward, f"{port}:5000"], f"http://127.0.0.1:{port}/health"):
-        yield MlflowClient(*[f"http://127.0.0.1:{port}"] * 2)
 
 
 def assert_nothing_is_left(namespace):
@@ -186,7 +129,7 @@ def test_a_scheduled_run_goes_to_the_end(first, trial, mlflow):
         "From warm-start to round-1" in pipeline.shown["publish"]["report"]
         and "pass@1" in pipeline.shown["evaluate"]["metrics"]
     )
-    version = mlflow.get_model_version_by_alias("lorimer", "candidate")
+    version = mlflow.get_model_version_by_alias(run.config.series, "candidate")
     assert version.source == run.store.locate("round-1/train/model")
     assert version.tags["lorimer.location"] == run.store.locate() and "held_out.pass_at_1" in version.tags
     assert {"run.json", "tasks.json", "report.html"} <= {
@@ -205,13 +148,12 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
     assert run.file.earlier.location == earlier.store.locate() and run.pool(0) == earlier.candidates(1)
     assert run.file.model_fingerprint == fingerprint(earlier.store.folder("model"))
     assert run.split().held_out == earlier.split().held_out and list(run.scores()) == ["base", "round-1"]
-    gpus = {
-        pod["spec"]["containers"][0]["args"][1]: pod["spec"]["containers"][0]["resources"]
-        for pod in launcher.specs
-    }
-    assert gpus["train"]["limits"] == {"nvidia.com/gpu": "1"}
+    pulled = namespace(
+        "get", "events", "-o", "jsonpath={range .items[*]}{.involvedObject.name} {.message}{'\\n'}{end}"
+    )
+    assert [line for line in pulled.splitlines() if line.startswith("lorimer-trainer") and "-cuda" in line]
     assert (
-        mlflow.get_model_version_by_alias("lorimer", "candidate").tags["lorimer.base_model"]
+        mlflow.get_model_version_by_alias(run.config.series, "candidate").tags["lorimer.base_model"]
         == earlier.last_model
     )
     assert_nothing_is_left(namespace)
@@ -232,7 +174,7 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
         | {"settings": settings, "series": "", "model": model, "train_gpus": 0, "engine_gpus": 0}
     )
     run = run_of(launcher)
-    assert "ZeRO-3 over 2 ranks" in launcher.logs["train"] and "other pods" in launcher.logs["train"]
+    assert "ZeRO-3 over 2 ranks" in launcher.logs["train"]
     limits = run.config.episode.model_dump(include={"temperature", "context_tokens"})
     alone = run.config.train.model_copy(update={"pods": 1})
     worker = Worker(Brief(store=run.store.locate(), model=model, settings=alone, **limits).fetched())

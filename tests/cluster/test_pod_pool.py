@@ -10,7 +10,8 @@ from kubernetes.client import ApiException
 
 from lorimer.cluster.api import Missing
 from lorimer.cluster.pool import PodPool
-from lorimer.config import ClusterConfig, SandboxConfig
+from lorimer.cluster.settings import ClusterConfig, Patience
+from lorimer.config import SandboxConfig
 from lorimer.sandbox.pods.manifest import pod_manifest
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import load_task
@@ -50,7 +51,11 @@ def requests(site, monkeypatch):
 
 
 async def hold(site, manifest, count, while_held):
-    pool, release, made = PodPool(site.api, {"test": "yes"}, 600, {"test": "yes"}), asyncio.Event(), []
+    pool, release, made = (
+        PodPool(site.api, {"test": "yes"}, Patience(600, 600, 600), {"test": "yes"}),
+        asyncio.Event(),
+        [],
+    )
 
     async def one():
         async with pool.pod(manifest()) as pod:

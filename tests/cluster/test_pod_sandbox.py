@@ -9,13 +9,12 @@ import time
 
 import pytest
 
-from lorimer.cluster.siblings import why_one_cannot_start
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import STAGE_LABEL, labels_of
-from lorimer.config import ClusterConfig, SandboxConfig
+from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.collect import collect
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.room import Room
 from lorimer.sandbox.base import GATEWAY_PORT
@@ -24,6 +23,7 @@ from lorimer.sandbox.pods.sandbox import Pods
 from lorimer.synthesis.gate import check_tasks
 from lorimer.tasks.harbor import load_task
 from support.contract import SandboxContract
+from support.gateway import collect
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced
 from support.kube import TASK_IMAGE, containerd
 from support.models import scripted_gateway
@@ -164,12 +164,6 @@ def test_a_worker_waits_behind_the_pods_of_another(site, namespace, tmp_path):
     assert result.ok
 
 
-def test_a_trainer_that_the_quota_keeps_out_is_noticed_though_it_has_no_pod(site, namespace):
-    namespace("create", "quota", "gpus", "--hard=requests.nvidia.com/gpu=0")
-    eventually(lambda: "exceeded quota: gpus" in why_one_cannot_start(site, gpus=1), 30)
-    assert not why_one_cannot_start(site, gpus=0)
-
-
 def test_a_quota_makes_pods_wait_their_turn(site, namespace, tmp_path):
     namespace("create", "quota", "few", "--hard=pods=3")
     eventually(lambda: namespace.get("quota", "few")["status"]["used"])
@@ -206,8 +200,7 @@ def test_a_task_whose_image_is_of_no_use_is_named_and_the_others_pass(site, tmp_
     }
     absent, no_bash, fine = asyncio.run(check_tasks(folders, pods(site), at_once=3))
     assert (
-        "localhost/absent:1 cannot be pulled" in absent.problems[0]
-        and "imagePullSecret" in absent.problems[0]
+        "localhost/absent:1 cannot be pulled" in absent.problems[0] and "pull_secrets" in absent.problems[0]
     )
     assert "needs /bin/bash" in no_bash.problems[0] and fine.ok
 

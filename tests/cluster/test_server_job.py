@@ -21,8 +21,8 @@ from support.servers import eventually
     ],
 )
 def test_it_says_what_to_change_and_leaves_no_job(site, namespace, monkeypatch, image, engine, quota, remedy):
-    monkeypatch.setattr("lorimer.cluster.jobs.PULL_PATIENCE_SECONDS", 1)
-    monkeypatch.setattr("lorimer.cluster.jobs._CHECK_SECONDS", 0.5)
+    monkeypatch.setattr("lorimer.cluster.gang.PULL_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("lorimer.cluster.gang._CHECK_SECONDS", 0.5)
     if quota:
         namespace("create", "quota", "gpus", f"--hard={quota}")
     config = Config(model="m", engine=engine | {"memory_mb": 64}, cluster={"pending_seconds": 2})

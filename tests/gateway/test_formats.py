@@ -30,8 +30,8 @@ NATIVE = {
     "qwen3_5_nothink": (QwenXml(), IM),
     "llama3_1": (Llama(), LLAMA),
     "llama3_2": (Llama(), LLAMA),
-    "glm4moe": (Glm("\n"), GLM),
-    "glm4_7": (Glm(""), GLM),
+    "glm4moe": (Glm("glm45", "\n"), GLM),
+    "glm4_7": (Glm("glm47", ""), GLM),
 }
 
 

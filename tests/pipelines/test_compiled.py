@@ -21,7 +21,6 @@ from support.runs import exit_with_lorimer, outcome, read_json
 
 COMPILED = Path(__file__).parents[2] / "pipelines/compiled"
 PLAN = {"location": "s3://runs/a", "round_numbers": "[1, 2]", "worker_numbers": "[1, 2, 3]", "metrics": "{}"}
-PLAN |= {"train_image": "gpu", "train_gpu_count": "1", "warm_start_image": "cpu", "warm_start_gpu_count": "0"}
 PLAN["output_metadata.json"] = json.dumps({"artifacts": {"metrics": {"artifacts": [{"metadata": {}}]}}})
 
 
@@ -92,11 +91,10 @@ def test_both_engines_start_the_same_containers_with_the_forms_values():
         )
 
     containers = summary("kfp")
-    assert containers == summary("argo") and len(containers) == 4 + 2 * 8 + 1
+    assert containers == summary("argo") and len(containers) == 4 + 2 * 7 + 2
     (start,) = [command for command, _, _ in containers if command[2] == "start"]
     assert {"--field=model=m", "--field=rounds=2", "--field=train.gpus=1"} <= set(start)
-    on_gpus = [(command[2], image) for command, image, needs in containers if "gpu': '1'" in needs]
-    assert on_gpus == [("train", "gpu")] * 2
+    assert not [needs for _, _, needs in containers if "gpu" in needs]  # they are the Jobs' to ask for
 
 
 @pytest.mark.parametrize("target", ENGINES)

@@ -12,8 +12,7 @@ import yaml
 
 from lorimer.config_file import build_config
 from lorimer.harness.names import load_recipes
-from lorimer.stages.claim import fingerprint_tasks
-from lorimer.store.locations import local_folder
+from lorimer.tasks.sources import seeds_at
 from support.engines import check_kubeflow_parameters
 from support.harnesses import LOOP_RECIPE
 from support.servers import SECRET, free_ports
@@ -162,7 +161,8 @@ def test_local_tasks_and_recipes_go_to_the_store(submit, api, s3, monkeypatch, t
     monkeypatch.setenv("LORIMER_STORE", s3)
     assert "uploading" in submit(config=config).err and "uploading" not in submit(config=config).err
     form = form_of(api.created["runs"])
-    assert fingerprint_tasks(local_folder(form["tasks"])) == fingerprint_tasks(tmp_path / "tasks")
+    with seeds_at(form["tasks"]) as sent, seeds_at(str(tmp_path / "tasks")) as own:
+        assert sent.fingerprint == own.fingerprint
     harnesses = build_config(
         {"model": "m"}, "form", [f"harness.train={form['harnesses']}"]
     ).config.harness.train

@@ -9,13 +9,13 @@ from lorimer.errors import InfrastructureError, LorimerError
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.records import PoolTask
-from lorimer.rollout.collect import collect
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.tasks.builtin import Settings, write_task
 from lorimer.tasks.harbor import load_task
+from support.gateway import collect
 from support.models import scripted_gateway
 from support.tasks import make_task, steps_task
 

@@ -7,10 +7,10 @@ from lorimer.config import SandboxConfig
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.select import Selector
 from lorimer.harness.space import Space, levels_of
-from lorimer.rollout.collect import collect
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.tasks.harbor import load_task
+from support.gateway import collect
 from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, play
 from support.models import scripted_gateway
 from support.tasks import PASS_IF, make_task

@@ -74,7 +74,7 @@ def test_a_metric_is_logged_for_a_task_of_any_name(lorimer, tiny_config, trackin
     for letter, name in zip("abcd", ("c++ (50%)", ".. @é", "a/b:c", "x" * 250), strict=True):
         shutil.copytree(tiny_config.parent / "tasks" / letter, tmp_path / "tasks" / f"n{name}")
     more = (f"tasks={tmp_path}/tasks", f"tracking.uri={tracking_uri}", "tracking.experiment=names")
-    more += ("evaluation.held_out_share=0.75", "evaluation.episodes=3", "tracking.model_name=names")
+    more += ("evaluation.held_out_share=0.999", "evaluation.episodes=3", "tracking.model_name=names")
     assert lorimer("run", tiny_config, "--out", tmp_path / "run", *settings(*SHORT, *more)).code == 0
     client = MlflowClient(tracking_uri, tracking_uri)
     (logged,) = client.search_runs([client.get_experiment_by_name("names").experiment_id])
@@ -90,7 +90,10 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(lorimer, tiny_config, s
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
     code, found = verdicts(tiny_config, "--out", s3)
-    assert code == 0 and [name for name in found if not found[name].startswith("ok")] == ["cluster"]
+    assert code == 0 and [name for name in found if not found[name].startswith("ok")] == [
+        "cluster",
+        "network",
+    ]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri.replace("127.0.0.1", "localhost"))
     code, found = verdicts("--out", "s3://absent/a", "--namespace", "team")
     assert code == 1 and "no bucket absent" in found["store"] and "no kubeconfig" in found["cluster"]
@@ -105,7 +108,7 @@ def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_confi
     assert (one.file.earlier, three.base_model) == (None, str(tmp_path / "two/model"))
     assert two.file.model_fingerprint == fingerprint(tmp_path / "one/model")
     assert three.pool(0) == two.pool(1) != two.pool(0) and three.split().held_out == one.split().held_out
-    assert read_json(tmp_path / "weekly.latest.json")["run"] == "three"
+    assert read_json(tmp_path / "weekly.series/state.json")["latest"] == "three"
     other = lorimer(
         "run", tiny_config, "--out", tmp_path / "four", *settings(*builtin, f"model={tmp_path}/one/model")
     )

@@ -2,7 +2,8 @@ import random
 
 from lorimer.config import Config
 from lorimer.stages.holding_out import hold_out
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor import load_task, task_digest
+from lorimer.tasks.lineage import Descent, write_lineage
 from support.tasks import make_task
 
 BENCHMARK = {"task.toml": '[metadata]\nbenchmark = "theirs"\n'}
@@ -25,18 +26,19 @@ def test_benchmarks_and_canaries_are_held_out_unless_training_on_them_is_allowed
     tasks = tasks_of(
         tmp_path, mine={}, marked=BENCHMARK, canary=canary, unsolved=BENCHMARK | {"solution/solve.sh": None}
     )
-    assert hold_out(tasks, Config(model="m")) == (["marked", "canary", "unsolved"], [])
+    assert hold_out(tasks, Config(model="m")).held_out == ["marked", "canary", "unsolved"]
     allowed = [
-        hold_out(tasks, Config(model="m", seed=seed, train={"on_benchmarks": True}))[0] for seed in range(20)
+        hold_out(tasks, Config(model="m", seed=seed, train={"on_benchmarks": True})).held_out
+        for seed in range(20)
     ]
-    assert {names[0] for names in allowed} == {"mine", "marked", "canary"}
-    assert all(names[1:] == ["unsolved"] for names in allowed)
+    assert {name for names in allowed for name in names[:-1]} == {"mine", "marked", "canary"}
+    assert all(names[-1] == "unsolved" for names in allowed)
 
 
 def test_a_training_task_that_is_nearly_a_held_out_one_is_left_out(tmp_path):
     def verdict(name, files):
         tasks = tasks_of(tmp_path / name, theirs=BENCHMARK, mine=files)
-        return [task.problems for task in hold_out(tasks, Config(model="m"))[1]]
+        return [task.problems for task in hold_out(tasks, Config(model="m")).skipped]
 
     assert verdict("copy", {"instruction.md": f"Please:\n{prose('theirs').upper()}."}) == [
         ["it is nearly the same as theirs, which is held out"]
@@ -49,3 +51,48 @@ def test_a_run_on_a_benchmark_alone_says_how_to_allow_it(lorimer, tiny_config, t
     tasks_of(tmp_path / "tasks", a=BENCHMARK, b=BENCHMARK)
     result = lorimer("run", tiny_config, "--out", tmp_path / "run", "--set", f"tasks={tmp_path / 'tasks'}")
     assert result.code == 2 and "train.on_benchmarks=true" in result.err
+
+
+def test_a_side_follows_the_id_or_group_whatever_else_is_there(tmp_path):
+    files = {
+        f"t{at}": {"task.toml": f"[metadata]\ngroup = {at // 4}"} if at < 80 else {} for at in range(200)
+    }
+    tasks, config = tasks_of(tmp_path, **files), Config(model="m")
+    held_out = set(hold_out(tasks, config).held_out)
+    assert 30 < len(held_out) < 70
+    assert all((f"t{at}" in held_out) == (f"t{at - at % 4}" in held_out) for at in range(80))
+    some = dict(random.Random(0).sample(list(tasks.items()), 60))
+    assert set(hold_out(some, config).held_out) == held_out & some.keys()
+
+
+def test_nothing_moves_a_task_that_has_had_a_side(tmp_path):
+    tasks = tasks_of(tmp_path, **{f"t{at}": {} for at in range(12)})
+    first = hold_out(tasks, Config(model="m"))
+    secret, trained = first.held_out[0], min(tasks.keys() - set(first.held_out))
+    renamed = {f"new-{name}": task for name, task in tasks.items()}
+    other = Config(model="m", seed=5, evaluation={"held_out_share": 0.9})
+    assert hold_out(renamed, other, first.sides).held_out == [f"new-{name}" for name in first.held_out]
+
+    grouped = tasks_of(
+        tmp_path / "later", **{name: {"task.toml": "[metadata]\ngroup = 1"} for name in (secret, trained)}
+    )
+    later = hold_out(tasks | grouped, other, first.sides)
+    assert secret in later.held_out and trained not in later.held_out
+    assert [(one.name, one.problems) for one in later.skipped] == [
+        (trained, [f"it would be held out, but its id:{trained} has been trained on"])
+    ]
+
+
+def test_a_rewrite_among_the_seeds_is_on_its_parents_side(tmp_path):
+    tasks = tasks_of(tmp_path, **{f"t{at}": {} for at in range(12)})
+    held_out = hold_out(tasks, Config(model="m")).held_out
+    rewrites = tasks_of(tmp_path / "new", **{f"of-{name}": {} for name in tasks})
+    for name, task in tasks.items():
+        descent = Descent(
+            parent=name, parent_digest=task_digest(task.folder), action="a", direction="b", technique="c"
+        )
+        write_lineage(rewrites[f"of-{name}"].folder, [descent])
+    assert set(hold_out(tasks | rewrites, Config(model="m")).held_out) == {
+        *held_out,
+        *(f"of-{name}" for name in held_out),
+    }

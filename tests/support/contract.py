@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from lorimer.config import SandboxConfig
+from lorimer.errors import TaskError
 from lorimer.sandbox.steps import through_steps
 from lorimer.tasks.harbor import load_task
-from support.tasks import make_task, steps_task
+from support.tasks import PASS_IF, make_task, steps_task
 
 
 class SandboxContract:
@@ -111,3 +112,16 @@ class SandboxContract:
             "tests/my check.py": "\ufeff#!/usr/bin/env python3\r\nprint(1)\r\n",
         }
         assert episode(files=files)[0].reward == 1
+
+    def test_the_tests_get_a_secret_that_the_agent_never_sees(self, episode, monkeypatch):
+        monkeypatch.setenv("GRADER", "plum-4f9c1d")
+        monkeypatch.setenv("OTHER", "fig-77aa01")
+        files = {
+            "task.toml": '[verifier.env]\nKEY = "${GRADER}"\nMORE = "${OTHER:-none}"',
+            "tests/test.sh": PASS_IF.format('[ "${#KEY} $MORE" = "11 none" ]') + "echo $KEY",
+        }
+        look = "env; cat /proc/*/environ /proc/*/cmdline; find /tests /logs -type f -exec cat {} +"
+        seen, verdict = episode(look, files=files, verifier_secrets=["GRADER"], output_bytes=99999)
+        assert "plum-" not in seen.output and (verdict.reward, verdict.output) == (1, "[GRADER]\n")
+        with pytest.raises(TaskError, match=r"GRADER, which is not in sandbox\.verifier_secrets"):
+            episode(files=files)

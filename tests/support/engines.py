@@ -135,7 +135,8 @@ class Kubeflow:
             "fieldPathAsEnv",
             "podMetadata",
             "tolerations",
-            "emptyDirMounts",
+            "nodeSelector",
+            "imagePullSecret",
         )
         paths = {name: f"/tmp/outputs/{name}" for kind in outputs.values() for name in kind}
         result_file = "/tmp/outputs/output_metadata.json"
@@ -160,42 +161,39 @@ class Kubeflow:
         resources = {
             "requests": {"cpu": wanted["resourceCpuRequest"], "memory": wanted["resourceMemoryRequest"]}
         }
-        if (gpu := wanted.get("accelerator")) and setting(gpu["resourceCount"]):
-            resources["limits"] = {gpu["resourceType"]: setting(gpu["resourceCount"])}
-        (secret,), (config,) = settings["secretAsVolume"], settings["configMapAsVolume"]
-        volumes = [
-            {
-                "name": secret["secretName"],
-                "secret": {"secretName": secret["secretName"], "optional": secret["optional"]},
-            },
-            {
-                "name": config["configMapName"],
-                "configMap": {"name": config["configMapName"], "optional": config["optional"]},
-            },
-        ]
+        volumes, mounts = [], []
+        for key, kind, source, field_name in (
+            ("secretAsVolume", "secret", "secretName", "secretName"),
+            ("configMapAsVolume", "configMap", "configMapName", "name"),
+        ):
+            for one in settings[key]:
+                volumes.append(
+                    {"name": one[source], kind: {field_name: one[source], "optional": one["optional"]}}
+                )
+                mounts.append({"name": one[source], "mountPath": one["mountPath"]})
         spec = {
             "image": setting(container["image"]),
             "command": container["command"],
             "args": [argument(word) for word in container["args"]],
             "resources": resources,
-            "env": [
+            "env": container.get("env", [])
+            + [
                 {"name": one["name"], "valueFrom": {"fieldRef": {"fieldPath": one["fieldPath"]}}}
                 for one in settings["fieldPathAsEnv"]
             ],
-            "volumeMounts": [
-                {"name": volume["name"], "mountPath": one["mountPath"]}
-                for volume, one in zip(volumes, (secret, config), strict=True)
-            ],
+            "volumeMounts": mounts,
         }
-        for one in settings.get("emptyDirMounts", []):
-            volumes.append({"name": one["volumeName"], "emptyDir": {"medium": one["medium"]}})
-            spec["volumeMounts"].append({"name": one["volumeName"], "mountPath": one["mountPath"]})
         pod = {
             "volumes": volumes,
-            "tolerations": settings.get("tolerations", []),
+            "tolerations": [
+                {key: int(value) if key.endswith("Seconds") else value for key, value in one.items()}
+                for one in settings.get("tolerations", [])
+            ],
+            "nodeSelector": settings.get("nodeSelector", {}).get("labels", {}),
+            "imagePullSecrets": [{"name": one["secretName"]} for one in settings.get("imagePullSecret", [])],
             "serviceAccountName": self.account,
+            "securityContext": {"runAsNonRoot": True},
         }
-        pod["securityContext"] = {"runAsNonRoot": True}
         name = label.removeprefix("exec-")
         files = self.launch(
             Container(name, spec, [*paths.values(), result_file], settings["podMetadata"]["labels"], pod)
@@ -277,15 +275,24 @@ class Argo:
         return json.loads(text)
 
     def _container(self, template):
-        _covers(template, "name", "metadata", "inputs", "outputs", "container", "volumes", "retryStrategy",
-                "podSpecPatch", "tolerations")  # fmt: skip
+        of_the_pod = ("volumes", "tolerations", "nodeSelector", "priorityClassName", "serviceAccountName")
+        _covers(
+            template,
+            "name",
+            "metadata",
+            "inputs",
+            "outputs",
+            "container",
+            "retryStrategy",
+            "podSpecPatch",
+            *of_the_pod,
+        )
         spec, outputs, name = template["container"], template.get("outputs", {}), template["name"]
-        for patch in json.loads(template.get("podSpecPatch", "{}")).get("containers", []):
-            spec["resources"] |= patch["resources"]
         parameters = {one["name"]: one["valueFrom"]["path"] for one in outputs.get("parameters", [])}
         pages = {one["name"]: one["path"] for one in outputs.get("artifacts", [])}
-        pod = {key: template.get(key, []) for key in ("volumes", "tolerations")}
-        pod["serviceAccountName"] = self.spec["serviceAccountName"]
+        pod = {"serviceAccountName": self.spec["serviceAccountName"]}
+        pod |= {key: template[key] for key in of_the_pod if key in template}
+        pod |= json.loads(template.get("podSpecPatch", "{}"))
         wanted = [*parameters.values(), *pages.values()]
         files = self.launch(Container(name, spec, wanted, template["metadata"]["labels"], pod))
         if files is None:

@@ -11,6 +11,7 @@ import openai
 from aiohttp import web
 
 from lorimer.gateway.admin import gateway_application
+from lorimer.rollout.collect import Collector, scored
 
 ADMIN = {"authorization": "Bearer admin"}
 
@@ -72,3 +73,8 @@ def episode_of(gateway, keep_finished=8):
         httpx2.Client(base_url=url) as http,
     ):
         yield OpenEpisode.at(http)
+
+
+async def collect(player, groups, concurrency):
+    async with player.sandboxes.running():
+        return scored(await Collector(player, concurrency).play(groups))

@@ -39,6 +39,12 @@ while True:
         messages.append({"role": "tool", "tool_call_id": use["id"], "content": subprocess.getoutput(line)})
 '''
 """
+# The same, from an image that tests/cluster/node/images.sh builds, and only with its licence.
+PRIVATE_RECIPE = LOOP_RECIPE.replace(
+    """command = 'python3 "$HARNESS_HOME/loop.py"'""",
+    """command = '"$HARNESS_DIR/agent" "$HARNESS_HOME/loop.py"'\nsecrets = ["LICENCE"]\n"""
+    'install = { image = "localhost/in-house:4.2", path = "/opt/in-house" }',
+)
 
 
 def fenced(tool, body):

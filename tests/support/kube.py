@@ -9,12 +9,15 @@ import tarfile
 import uuid
 from pathlib import Path
 
-from support.servers import eventually
+from support.servers import KEY_ID, SECRET, eventually
 
 ROOT = Path(__file__).parents[2]
 CONTROL_PLANE = "10.77.0.1"
 TASK_IMAGE = "debian:bookworm"
 STAGE_IMAGE = "localhost/lorimer:0.1.0"
+IDLE_IMAGE = "localhost/idle:local"
+STORE = "s3://lorimer/runs"
+KEYS = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
 _FILES_MARK = "FILES:"
 
 
@@ -31,6 +34,17 @@ def kubectl(*words, input=None):
     result = subprocess.run(command, input=input, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def administrators_token():
+    return "Bearer " + kubectl("config", "view", "--raw", "-o", "jsonpath={.users[0].user.token}")
+
+
+def open_folder(name):
+    """For a hostPath volume."""
+    (folder := cluster_folder() / "state" / name).mkdir(exist_ok=True)
+    folder.chmod(0o777)
+    return folder
 
 
 def containerd(*words):
@@ -100,6 +114,12 @@ class PodLauncher:
         owner = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow"}
         uid = namespace.apply(owner | {"metadata": {"name": self.name}})["metadata"]["uid"]
         self._owner = owner | {"name": self.name, "uid": uid, "controller": True, "blockOwnerDeletion": True}
+        self.run_name = f"{self.name}-{uid[:8]}"
+
+    def end(self):
+        self.namespace(
+            "patch", "workflow", self.name, "--type=merge", '--patch={"status": {"phase": "Succeeded"}}'
+        )
 
     def __call__(self, container):
         name = f"{self.name}-{container.name}-{len(self.specs)}-{uuid.uuid4().hex[:4]}"

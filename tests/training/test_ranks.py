@@ -16,7 +16,8 @@ from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
 from lorimer.training import weights
 from lorimer.training.brief import Brief
-from lorimer.training.crew import Crew, Place
+from lorimer.training.crew import Crew
+from lorimer.training.processes import Place, Processes
 from lorimer.training.worker import Worker
 from support import two_ranks
 from support.runs import read_json
@@ -159,19 +160,20 @@ def test_weights_that_are_not_finite_reach_no_checkpoint(folder):
 
 
 def test_when_one_rank_is_killed_the_stage_hears_why_and_none_is_left(folder, tmp_path):
-    with Crew(
+    with Processes(
         brief(folder, cpu_ranks=2), Place(address=str(tmp_path / "meeting")), {"CUDA_VISIBLE_DEVICES": ""}
-    ) as crew:
+    ) as own:
+        crew = Crew(own)
         assert crew.describe() == "GRPO in float32 on cpu with ZeRO-3 over 2 ranks"
-        crew._ranks[1].kill()
+        own.ranks[1].kill()
         with pytest.raises(LorimerError, match=r"rank 1 was killed.*train\.micro_batch_tokens"):
             crew.reinforce("llama.json", 0, None)
-    assert all(rank.returncode is not None for rank in crew._ranks.values())
+    assert all(rank.returncode is not None for rank in own.ranks.values())
 
 
 def test_a_ranks_refusal_reaches_the_stage_as_it_was(tmp_path):
     with (
         pytest.raises(InputError, match="does not load"),
-        Crew(brief(tmp_path), Place(address=str(tmp_path / "m")), {}) as crew,
+        Processes(brief(tmp_path), Place(address=str(tmp_path / "m")), {}) as own,
     ):
-        crew.describe()
+        Crew(own).describe()

@@ -28,8 +28,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_engine(commands)
     _add_tasks(_group(commands, "tasks", "check, rewrite, generate or import tasks"))
     _add_curriculum(_group(commands, "curriculum", "plan rewrites from pass rates"))
-    _add_harness(_group(commands, "harness", "choose harnesses, or look at one"))
+    _add_harness(_group(commands, "harness", "choose harnesses, look at one, or check a recipe"))
     _add_pipeline(commands)
+    _add_series(_group(commands, "series", "look at scheduled runs, approve a model or roll one back"))
     _add_stage(commands)
     _add_doctor(commands)
     return parser
@@ -126,6 +127,9 @@ def _add_serve(commands: Any) -> None:
         metavar="N",
         help="how many finished episodes stay readable (default: 64)",
     )
+    command.add_argument(
+        "--plain", action="store_true", help="an ordinary endpoint, with one key and no episodes"
+    )
     _overrides(command, "episode.max_calls=50")
 
 
@@ -156,10 +160,12 @@ def _add_tasks(commands: Any) -> None:
     )
     generate.add_argument("--held-out", action="store_true", help="use the content that training never sees")
     generate.add_argument("--seed", type=int, default=0)
-    bring = _command(commands, "import", "tasks:bring_in", "turn a benchmark's published files into tasks")
+    bring = _command(
+        commands, "import", "tasks:bring_in", "turn a benchmark's files, or your JSON Lines, into tasks"
+    )
     bring.add_argument(
         "kind",
-        choices=["terminal-bench", "humaneval", "apps", "livecodebench", "harbor"],
+        choices=["terminal-bench", "humaneval", "apps", "livecodebench", "harbor", "jsonl"],
         metavar="KIND",
         help="one of %(choices)s",
     )
@@ -207,6 +213,13 @@ def _add_harness(commands: Any) -> None:
     for command, formats in ((select, select), (show, form)):
         _space(command)
         _json(formats)
+    check = _command(
+        commands, "check", "harness_check:check", "play one scripted episode, and say what to fix"
+    )
+    check.add_argument("recipe", metavar="RECIPE", help="a recipe file, or claude-code, codex or openclaw")
+    check.add_argument("--model", help=f"whose tokens to count (default: the quickstart's): {_MODEL}")
+    _overrides(check, "episode.context_tokens=32768")
+    _json(check)
 
 
 def _add_engine(commands: Any) -> None:
@@ -218,6 +231,7 @@ def _add_engine(commands: Any) -> None:
     # For the server that a run starts itself.
     command.add_argument("--run", help=argparse.SUPPRESS)
     command.add_argument("--lease", help=argparse.SUPPRESS)
+    command.add_argument("--revision", help=argparse.SUPPRESS)
 
 
 def _add_pipeline(commands: Any) -> None:
@@ -227,7 +241,7 @@ def _add_pipeline(commands: Any) -> None:
     kind = build.add_mutually_exclusive_group()
     kind.add_argument("--template", action="store_true", help="for Argo: a WorkflowTemplate")
     kind.add_argument("--cron", metavar="EXPR", help="for Argo: a CronWorkflow")
-    submit = _command(commands, "submit", "pipeline:submit", "start a run on a cluster, or schedule runs")
+    submit = _command(commands, "submit", "submit:submit", "start a run on a cluster, or schedule runs")
     submit.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
     submit.add_argument(
         "--cron", metavar="EXPR", help="like '0 2 * * sat', in UTC; each run goes on from the last"
@@ -235,12 +249,28 @@ def _add_pipeline(commands: Any) -> None:
     submit.add_argument("--host", metavar="URL", help="default: KF_PIPELINES_ENDPOINT or ARGO_SERVER")
     submit.add_argument("--namespace", help="Argo's namespace, or your profile in a multi-user Kubeflow")
     submit.add_argument("--out", metavar="RUN", help="s3://bucket/folder; the same again resumes")
+    submit.add_argument(
+        "--dry-run", action="store_true", help="check it, and estimate episodes, tokens and storage"
+    )
+    submit.add_argument(
+        "--unchecked", action="store_true", help="do not look at the namespace or the tasks first"
+    )
     _overrides(submit)
     _json(submit)
     for command in (build, submit):
         command.add_argument("--target", required=True, choices=["kfp", "argo"])
         command.add_argument("--pipeline", choices=GOALS, default="train")
         command.add_argument("--image", help="the CPU stage image (default: LORIMER_IMAGE)")
+
+
+def _add_series(commands: Any) -> None:
+    status = _command(commands, "status", "series:status", "show its champion, and what became of each run")
+    approve = _command(commands, "approve", "series:approve", "promote the model that is waiting")
+    approve.add_argument("--run", metavar="NAME", help="refuse unless it is this run's")
+    rollback = _command(commands, "rollback", "series:rollback", "go back to the champion before this one")
+    for command in (status, approve, rollback):
+        command.add_argument("series", metavar="SERIES", help="its name under LORIMER_STORE, or FOLDER/NAME")
+    _json(status)
 
 
 def _add_stage(commands: Any) -> None:
@@ -268,6 +298,7 @@ def _add_doctor(commands: Any) -> None:
     doctor.add_argument(
         "--gpu-memory", type=_positive, metavar="GB", help="of one GPU (default: this machine's, else 80)"
     )
+    doctor.add_argument("--image", help="with python3, to try NetworkPolicy with (default: LORIMER_IMAGE)")
     _json(doctor)
 
 

@@ -7,9 +7,11 @@ import uuid
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lorimer.cli.output import print_json, printable
 from lorimer.cluster.mounts import STORE_VARIABLE
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.config import BUILTIN, Config, SandboxConfig
 from lorimer.config_file import load_config
 from lorimer.engine.weights import KEY_VARIABLE
@@ -20,9 +22,14 @@ from lorimer.redaction import redact
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.local import container_program
 from lorimer.stages.run import named_tracking_uri
-from lorimer.store.locations import is_remote, local_folder, open_store
-from lorimer.tasks.harbor import find_tasks
+from lorimer.store.locations import is_remote, open_store
+from lorimer.tasks.sources import seeds_at
 from lorimer.text import counted
+
+if TYPE_CHECKING:
+    from lorimer.cluster.api import Api
+
+_ANY_PYTHON = "python:3.12-slim-bookworm"
 
 
 class _Skipped(Exception):
@@ -38,7 +45,8 @@ def doctor(arguments: Namespace) -> int:
         "model": lambda: _model(_needed(config)),
         "memory": lambda: _memory(_needed(config), arguments.gpu_memory),
         "tasks": lambda: _tasks(_needed(config)),
-        "cluster": lambda: _cluster(arguments.namespace),
+        "cluster": lambda: _cluster(arguments.namespace, config),
+        "network": lambda: _network(arguments.namespace, arguments.image, config),
     }
     results = []
     for name, check in checks.items():
@@ -88,7 +96,7 @@ def _tracking(config: Config | None) -> str:
     uri = named_tracking_uri(config) if config else os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         raise _Skipped("no tracking.uri or MLFLOW_TRACKING_URI: a run in a folder keeps its own database")
-    from lorimer.stages.tracking import check_tracking
+    from lorimer.stages.mlflow_access import check_tracking
 
     check_tracking(uri)
     return f"MLflow answers at {uri}"
@@ -119,22 +127,52 @@ def _memory(config: Config, gpu_gb: int | None) -> str:
 
 def _tasks(config: Config) -> str:
     recipes = roster_for(config).recipes
-    tasks = (
-        "built-in tasks"
-        if config.tasks == BUILTIN
-        else counted(len(find_tasks(local_folder(config.tasks))), "task")
-    )
-    return f"{tasks} and {counted(len(recipes), 'recipe')}"
+    if config.tasks == BUILTIN:
+        return f"built-in tasks and {counted(len(recipes), 'recipe')}"
+    with seeds_at(config.tasks) as seeds:
+        revision = f" at {seeds.revision}" if seeds.revision else ""
+        return f"{counted(len(seeds.folders), 'task')}{revision} and {counted(len(recipes), 'recipe')}"
 
 
-def _cluster(namespace: str | None) -> str:
-    file = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube/config")
-    if not any(Path(one).is_file() for one in file.split(os.pathsep)):
-        raise (InputError if namespace else _Skipped)(f"there is no kubeconfig at {file}")
-    from lorimer.cluster.api import Api
+def _api(namespace: str | None) -> "Api":
+    from lorimer.cluster.api import users_api
+
+    if (api := users_api(namespace)) is None:
+        raise (InputError if namespace else _Skipped)("there is no kubeconfig; KUBECONFIG names one")
+    return api
+
+
+def _cluster(namespace: str | None, config: Config | None) -> str:
     from lorimer.cluster.checks import problems_from_outside
+    from lorimer.submit.preflight import check_namespace
 
-    api = Api.from_kubeconfig(file, namespace, retries=1)
-    if problems := problems_from_outside(api):
+    if problems := problems_from_outside(api := _api(namespace)):
         raise InputError(f"in the namespace {api.namespace}: {'. Also, '.join(problems)}")
-    return f"the namespace {api.namespace} has Lorimer's rights, NetworkPolicy, settings and credentials"
+    notes: list[str] = []
+    if config:
+        check_namespace(api, config, roster_for(config), notes.append)
+    return "; ".join(
+        [
+            f"the namespace {api.namespace} has Lorimer's rights, NetworkPolicy, settings and credentials",
+            *notes,
+        ]
+    )
+
+
+def _network(namespace: str | None, image: str | None, config: Config | None) -> str:
+    from lorimer.cluster.api import Missing
+    from lorimer.cluster.enforcement import is_enforced
+
+    try:
+        (api := _api(namespace)).get("networkpolicies", "lorimer-sandbox")
+    except (Missing, InputError):
+        raise _Skipped("it takes a namespace with Lorimer's NetworkPolicy") from None
+    image = image or os.environ.get("LORIMER_IMAGE") or _ANY_PYTHON
+    if not is_enforced(api, image, config.cluster if config else ClusterConfig()):
+        raise InputError(
+            "NetworkPolicy is not enforced: "
+            "a pod labelled as a rollout pod reached another pod. So an agent can reach "
+            "whatever any pod can. The cluster needs a network plugin "
+            "that enforces it, and no policy that allows all egress"
+        )
+    return "NetworkPolicy is enforced: a pod labelled as a rollout pod could not reach another pod"

@@ -34,14 +34,12 @@ _GRACE_SECONDS = 15
 
 def engine(arguments: Namespace) -> None:
     load_mounted_variables()
-    revision = None
     if arguments.run:
         run = Run(open_store(arguments.run))
         if (lease := current_lease(run.store)) is None or lease.server != arguments.lease:
             print("no stage wants this server any more", file=sys.stderr)
             return
         config, key = run.config, lease.key
-        revision = run.file.model_revision if arguments.model == run.base_model else None
         threading.Thread(target=_stop_with_lease, args=[run.store, lease.server], daemon=True).start()
     else:
         config, key = (
@@ -50,7 +48,7 @@ def engine(arguments: Namespace) -> None:
         )
     allow_many_files()
     with listen(arguments.host, arguments.port) as listener, suppress(KeyboardInterrupt):
-        folder = locate_model(arguments.model, revision)
+        folder = locate_model(arguments.model, arguments.revision)
         embedded = None if config.engine.is_vllm else _embedded(folder, config)
         run_beside_model(_serve(listener, embedded, folder, config, arguments.model, key))
 

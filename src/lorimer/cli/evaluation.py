@@ -55,7 +55,8 @@ def evaluate(arguments: Namespace) -> None:
     evaluation = Evaluation(**dict(scored), **settings, model=arguments.model, k=k, skipped=exam.skipped)
     order = list(dict.fromkeys(episode.harness for episode in scored.sheet.episodes))
     table = sorted(
-        rows(scored.checkpoint, scored.sheet.episodes, seen), key=lambda row: order.index(row.harness)
+        rows(scored.checkpoint, scored.sheet.episodes, seen, scored.builds),
+        key=lambda row: order.index(row.harness),
     )
     analysis, alike = analyse(scored, k), similarity([scored])
     if arguments.json:

@@ -15,6 +15,7 @@ from lorimer.errors import HarnessTooLarge, InputError
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.names import compact_form, load_recipes, name_of
+from lorimer.harness.roster import builds_of
 from lorimer.harness.select import Selector
 from lorimer.harness.space import levels_of
 from lorimer.harness.space_file import read_space
@@ -117,7 +118,10 @@ class Exam:
         sheet = Sheet.of(batch)
         if mute := sum(not episode.turns for episode in sheet.episodes):
             self.progress.warn(f"{mute} of {total} episodes scored 0 with no room for a first reply")
-        about = {"seen": list(seen), "space": self.space, "episode": config.episode}
+        about: dict[str, Any] = {"seen": list(seen), "space": self.space, "episode": config.episode}
+        about["builds"] = builds_of(
+            harnesses, {name: box.recipe for name, box in rollouts.black_boxes.items()}
+        )
         return Scored(checkpoint=checkpoint, sheet=sheet, tasks=entries, **about), batch
 
     def _skip(self, name: str, problems: list[str]) -> None:

@@ -3,30 +3,44 @@
 import shlex
 from argparse import Namespace
 
-from lorimer.cli.output import print_json, print_table
+from lorimer.cli.output import print_json, print_table, printable
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
 from lorimer.report.wording import percent, points
 from lorimer.stages import outputs
+from lorimer.stages.limits import gpu_hours
 from lorimer.stages.run import Run, named_tracking_uri
+from lorimer.store.documents import find
 from lorimer.store.locations import open_store
 
 
 def status(arguments: Namespace) -> None:
-    run = Run(open_store(arguments.run))
+    store = open_store(arguments.run)
+    if skipped := find(store, outputs.SKIPPED, outputs.Notice):
+        print_json({"finished": False, "skipped": skipped.text}) if arguments.json else print(
+            f"{store.locate()}: skipped: {skipped.text}"
+        )
+        return
+    run, failure = Run(store), find(store, outputs.FAILURE, outputs.Notice)
+    notices = {
+        "cutoff": run.cutoff.text if run.cutoff else None,
+        "failure": failure.text if failure else None,
+    }
     steps = run.graph.steps
     done = [step.key for step in steps if run.ledger.is_done(step)]
     waiting = [step.key for step in steps if step.key not in done]
     rounds = run.graph.rounds if run.file.goal == "train" else 0
     trained = sum(len(run.updates(run.graph.step("train", at + 1))) for at in range(rounds))
-    planned = rounds * run.config.train.steps
+    planned = run.config.rounds * run.config.train.steps if rounds else 0
     if arguments.json:
         evaluations = [row.model_dump() for row in run.evaluations()]
         progress = {"finished": not waiting, "done": done, "steps": trained, "planned_steps": planned}
-        print_json(progress | {"evaluations": evaluations})
+        print_json(progress | {"gpu_hours": gpu_hours(run), **notices, "evaluations": evaluations})
         return
     state = f"next is {waiting[0]}" if waiting else "finished"
     print(f"{run.store.locate()}: {state}; {trained} of {planned} optimizer steps taken")
+    for text in filter(None, notices.values()):
+        print("\n".join(map(printable, text.split("\n"))))
     print_results(run)
 
 

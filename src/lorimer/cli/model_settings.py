@@ -20,7 +20,7 @@ def settings_for(
         if override.partition("=")[0].partition(".")[0].strip() not in sections:
             raise InputError(f"--set {override}: {command} takes only settings under {', '.join(sections)}")
     return build_config(
-        {"model": getattr(arguments, "model", "none"), **defaults}, command, arguments.set
+        {"model": getattr(arguments, "model", None) or "none", **defaults}, command, arguments.set
     ).config
 
 

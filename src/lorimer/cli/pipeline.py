@@ -1,26 +1,22 @@
-"""`lorimer compile` and `lorimer submit`."""
+"""`lorimer compile`, and what `submit` shares with it."""
 
 import os
 import re
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import Path
 
 from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.output import print_json
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.mounts import STORE_VARIABLE
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
 from lorimer.config import Config
 from lorimer.config_file import load_config
 from lorimer.errors import InputError
-from lorimer.harness.roster import roster_for
 from lorimer.pipelines.cron import checked_cron
-from lorimer.redaction import has_password
-from lorimer.submit.inputs import local_inputs, uploaded
-from lorimer.submit.request import Submission
+from lorimer.progress import Progress
+from lorimer.submit.inputs import local_inputs
 
-_HOST_VARIABLES = {"kfp": "KF_PIPELINES_ENDPOINT", "argo": "ARGO_SERVER"}
+_NOT_IN_KUBEFLOW = ("priority_class", "runtime_class", "scheduler")
 
 
 def compile_pipeline(arguments: Namespace) -> None:
@@ -33,71 +29,47 @@ def compile_pipeline(arguments: Namespace) -> None:
     config = load_config(arguments.config).config if arguments.config else None
     if config and (local := local_inputs(config)):
         LiveProgress().warn(f"a cluster cannot reach {local[0]}; `lorimer submit` uploads such inputs")
-    name = _name(config, arguments.config)
-    form = _form(config, arguments, name)
+    cluster = config.cluster if config else ClusterConfig()
+    if config:
+        check_target(config, arguments.target, LiveProgress())
+    name = name_of(config, arguments.config)
+    form = form_of(config, arguments, name)
     if arguments.target == "kfp":
         from lorimer.pipelines.kubeflow import compile_kfp
 
-        text = compile_kfp(goal, form)
+        text = compile_kfp(goal, form, cluster)
     else:
         from lorimer.pipelines import argo
 
         once = argo.workflow_template if arguments.template else argo.workflow
         text = argo.to_yaml(
-            argo.cron_workflow(goal, form, f"lorimer-{name}", cron) if cron else once(goal, form)
+            argo.cron_workflow(goal, form, cluster, f"lorimer-{name}", cron)
+            if cron
+            else once(goal, form, cluster)
         )
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     print(out)
 
 
-def submit(arguments: Namespace) -> None:
-    cron = None if arguments.cron is None else checked_cron(arguments.cron)
-    if cron and arguments.out:
-        raise InputError("--out names one run, and a schedule makes many; each goes under LORIMER_STORE")
-    if arguments.out and not arguments.out.startswith("s3://"):
-        raise InputError(f"--out {arguments.out}: on a cluster, a run is like s3://bucket/folder")
-    config, host = load_config(arguments.config, arguments.set).config, _host(arguments)
-    if not (arguments.image or os.environ.get("LORIMER_IMAGE")):
-        raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
-    roster_for(config)
-    config = uploaded(config, os.environ.get(STORE_VARIABLE), LiveProgress().say)
-    name = _name(config, arguments.config)
-    form = _form(config, arguments, name) | {"run": arguments.out or ""}
-    if arguments.target == "kfp":
-        from lorimer.submit.kubeflow import submit as send
-
-        namespace = arguments.namespace
-    else:
-        from lorimer.submit.argo import submit as send
-
-        namespace = arguments.namespace or os.environ.get("ARGO_NAMESPACE")
-    receipt = send(Submission(arguments.pipeline, form, name, cron, host, namespace))
-    if arguments.json:
-        print_json(asdict(receipt))
-    else:
-        print(receipt.url)
+def check_target(config: Config, target: str, progress: Progress) -> None:
+    """Only a stage's pod is Kubeflow's to make. All others are Lorimer's, and take every key."""
+    for key in _NOT_IN_KUBEFLOW if target == "kfp" else ():
+        if getattr(config.cluster.roles.get("stage"), key, None):
+            raise InputError(f"cluster.roles.stage.{key}: Kubeflow Pipelines cannot set that on a task's pod")
+        if getattr(config.cluster.role("stage"), key):
+            progress.warn(
+                f"cluster.roles.all.{key} will not reach the stages' own pods: Kubeflow cannot set it"
+            )
 
 
-def _name(config: Config | None, file: Path | None) -> str:
+def name_of(config: Config | None, file: Path | None) -> str:
     stem = re.sub(r"[^a-z0-9]+", "-", file.stem.lower())[:40].strip("-") if file else ""
     return (config and config.series) or stem or "scheduled"
 
 
-def _form(config: Config | None, arguments: Namespace, name: str) -> dict[str, str | int]:
+def form_of(config: Config | None, arguments: Namespace, name: str) -> dict[str, str | int]:
     form = filled_in(config, arguments.pipeline)
     if arguments.cron and "series" in form:
         form["series"] = name
     return form | {"image": arguments.image or os.environ.get("LORIMER_IMAGE") or DEFAULT_IMAGE}
-
-
-def _host(arguments: Namespace) -> str:
-    """Never a default: kfp's would be whichever cluster kubectl last used."""
-    variable = _HOST_VARIABLES[arguments.target]
-    if not (host := (arguments.host or os.environ.get(variable, "")).strip().rstrip("/")):
-        raise InputError(f"name the engine's server with --host or {variable}")
-    if "://" not in host:
-        host = f"{'http' if os.environ.get('ARGO_SECURE') == 'false' else 'https'}://{host}"
-    if not re.match(r"https?://[\w\[]", host) or has_password(host):
-        raise InputError("--host should be like https://host/pipeline, with no password")
-    return host

@@ -1,5 +1,7 @@
 """What users may write for a model, for tasks, or for stored scores. A run can stand for any of them."""
 
+import atexit
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +13,12 @@ from lorimer.stages import outputs
 from lorimer.stages.model_card import ModelCard, card_of, read_card
 from lorimer.stages.run import Run
 from lorimer.store.documents import find
-from lorimer.store.locations import is_remote, local_folder, open_store
-from lorimer.tasks.harbor import find_tasks
+from lorimer.store.locations import is_remote, open_store
+from lorimer.tasks.git import Repository
+from lorimer.tasks.sources import is_lines, seeds_at
+
+_kept = ExitStack()
+atexit.register(_kept.close)
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,8 @@ def weights_at(text: str, are_loaded: bool = True) -> Weights:
 
 def tasks_at(location: str) -> dict[str, Path]:
     """Of a run, those that it holds out."""
-    if (run := _run_at(location)) is None:
-        return find_tasks(local_folder(location))
+    if is_lines(location) or Repository.named(location) or (run := _run_at(location)) is None:
+        return _kept.enter_context(seeds_at(location)).folders
     return {entry.name: run.task(entry).folder for entry in run.split().held_out}
 
 

@@ -13,11 +13,13 @@ from lorimer.config_file import load_config
 from lorimer.errors import InputError
 from lorimer.model.gpus import check_gpus
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.series.turn import take_turn
 from lorimer.stages.claim import check_claim
+from lorimer.stages.failure import reporting
 from lorimer.stages.local import run_pipeline
 from lorimer.stages.names import STAGES
 from lorimer.stages.workbench import Workbench
-from lorimer.store.locations import open_store
+from lorimer.store.locations import absolute, open_store
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
@@ -41,6 +43,10 @@ def run(arguments: Namespace) -> None:
     with ExitStack() as stack:
         for name in STAGES:
             stack.enter_context(store.lock(name))
+        if not take_turn(claim, store, progress):
+            return
+        known = stack.enter_context(reporting("the run", absolute(store.locate()), progress))
+        known.config, known.store = loaded.config, store
         bench = Workbench(claim.stake(store), progress, base)
         del base  # or it would stay in memory beside each model that replaces it
         stack.callback(bench.release_server)

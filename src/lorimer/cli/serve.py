@@ -20,8 +20,10 @@ from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.admin import gateway_application
 from lorimer.gateway.core import Gateway
+from lorimer.gateway.plain import plain_application
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.thread import run_beside_model
+from lorimer.stages.model_card import read_card
 
 # A long request makes more short-lived objects than Python's default.
 _OBJECTS_PER_COLLECTION = 20_000
@@ -30,9 +32,11 @@ _EMBEDDED_CONTEXT, _REMOTE_CONTEXT = 32768, 1 << 20
 
 def serve(arguments: Namespace) -> None:
     url = arguments.engine_url
-    limits = _limits(arguments)
+    limits = _limits(arguments, {})
     with listen(arguments.host, arguments.port) as listener:
         folder = located(arguments.model, weights=url is None)
+        if arguments.plain and (card := read_card(folder)):
+            limits = _limits(arguments, card.episode.model_dump(include={"temperature", "thinking"}))
         allow_many_files()
         with suppress(KeyboardInterrupt):
             if url is None:
@@ -41,9 +45,9 @@ def serve(arguments: Namespace) -> None:
                 uvloop.run(_serve(arguments, listener, limits, _template(folder), None, None))
 
 
-def _limits(arguments: Namespace) -> EpisodeConfig:
+def _limits(arguments: Namespace, trained_with: dict[str, object]) -> EpisodeConfig:
     defaults = roomy_limits(arguments, _REMOTE_CONTEXT if arguments.engine_url else _EMBEDDED_CONTEXT)
-    return settings_for("serve", arguments, ["episode"], {"episode": defaults}).episode
+    return settings_for("serve", arguments, ["episode"], {"episode": defaults | trained_with}).episode
 
 
 def _embedded(folder: Path, limits: EpisodeConfig) -> tuple[ChatTemplate, Engine, int | None]:
@@ -87,11 +91,15 @@ async def _serve(
             longest_context = engine.longest_context
             print(f"sampling from the engine's model {engine.model}", file=sys.stderr)
         gateway = Gateway.within(limits, engine, template, longest_context)
-        runner = web.AppRunner(
-            gateway_application(gateway, key_from("LORIMER_ADMIN_KEY", "admin key"), arguments.keep_finished),
-            access_log=None,
-            shutdown_timeout=1,
-        )
+        if arguments.plain:
+            application = plain_application(
+                gateway, key_from("LORIMER_API_KEY", "key"), Path(arguments.model).name
+            )
+        else:
+            application = gateway_application(
+                gateway, key_from("LORIMER_ADMIN_KEY", "admin key"), arguments.keep_finished
+            )
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         site = web.SockSite(runner, listener, backlog=BACKLOG)

@@ -9,18 +9,21 @@ from pathlib import Path
 
 from lorimer.cli.listening import allow_many_files
 from lorimer.cli.live_progress import LiveProgress
-from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image
 from lorimer.cluster.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
 from lorimer.cluster.site import own_site
 from lorimer.config_file import LoadedConfig, build_config, load_config, overrides_alone
 from lorimer.errors import InputError
 from lorimer.evaluation.scores import headline
+from lorimer.progress import Progress
 from lorimer.report.page import render_report
+from lorimer.stages.failure import Known, reporting
 from lorimer.stages.names import FIRST_STAGE, ROUND_STAGES
+from lorimer.stages.outputs import SKIPPED, Notice
 from lorimer.stages.publish import PRODUCTS
 from lorimer.stages.run import Run
 from lorimer.stages.runner import run_stage
 from lorimer.stages.start import start
+from lorimer.store.documents import find
 from lorimer.store.locations import absolute, is_remote, open_store
 
 
@@ -37,18 +40,35 @@ def stage(arguments: Namespace) -> None:
     files = {output: Path(file) for output, _, file in (one.partition("=") for one in arguments.output)}
     if unknown := [output for output, file in files.items() if output not in _OUTPUTS or not file.name]:
         raise InputError(f"--output {unknown[0]}: write NAME=FILE, with one of {', '.join(_OUTPUTS)}")
-    if name == FIRST_STAGE:
-        loaded = _config(arguments)
-        run = start(loaded, open_store(_location(arguments)), arguments.goal, progress)
-    else:
-        run = Run(open_store(arguments.run))
-        run_stage(run, name, number, arguments.worker, arguments.retries, progress)
-    for output, file in files.items():
-        value = _OUTPUTS[output](run)
-        _write(file, value if isinstance(value, str) else json.dumps(value))
-    if arguments.kubeflow_input:
-        result = {"artifacts": {"metrics": {"artifacts": [{"metadata": _metrics(run)}]}}}
-        _write(Path(json.loads(arguments.kubeflow_input)["outputs"]["outputFile"]), json.dumps(result))
+    label = name if number is None else f"{name}, in round {number},"
+    with reporting(label, arguments.run, progress) as known:
+        run = (_start if name == FIRST_STAGE else _go_on)(arguments, known, progress)
+        outputs = {name: _OUTPUTS[name](run) if run else _SKIPPED.get(name, known.location) for name in files}
+        for output, value in outputs.items():
+            _write(files[output], value if isinstance(value, str) else json.dumps(value))
+        if arguments.kubeflow_input:
+            result = {
+                "artifacts": {
+                    "metrics": {"artifacts": [{"metadata": _metrics(run) if run else _SKIPPED["metrics"]}]}
+                }
+            }
+            _write(Path(json.loads(arguments.kubeflow_input)["outputs"]["outputFile"]), json.dumps(result))
+
+
+def _start(arguments: Namespace, known: Known, progress: Progress) -> Run | None:
+    known.location = _location(arguments)
+    known.config = (loaded := _config(arguments)).config
+    return start(loaded, open_store(known.location), arguments.goal, progress)
+
+
+def _go_on(arguments: Namespace, known: Known, progress: Progress) -> Run | None:
+    known.store = store = open_store(arguments.run)
+    if notice := find(store, SKIPPED, Notice):
+        progress.say(f"this run is skipped: {notice.text}")
+        return None
+    known.config = (run := Run(store)).config
+    run_stage(run, arguments.name, arguments.round, arguments.worker, arguments.retries, progress)
+    return run
 
 
 def _config(arguments: Namespace) -> LoadedConfig:
@@ -88,29 +108,24 @@ def _metrics(run: Run) -> dict[str, float]:
     return {name: round(rate, 4) for name, rate in rates.items()} | {"dropped": len(scores[-1].lost)}
 
 
-def _image(gpus: int) -> str:
-    image = site.image if (site := own_site()) else DEFAULT_IMAGE
-    return gpu_image(image) if gpus else image
-
-
-def _warm_start_gpus(run: Run) -> int:
-    return run.config.train.gpus if run.graph.warm_start else 0
-
-
 def _write(file: Path, text: str) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text, encoding="utf-8", errors="replace")
 
 
 _OUTPUTS: dict[str, Callable[[Run], object]] = {
-    "location": lambda run: absolute(run.store.locate()),
+    "location": lambda run: run.location,
     "round_numbers": lambda run: list(range(1, run.graph.rounds + 1)),
     "worker_numbers": lambda run: list(range(1, run.config.cluster.workers + 1)),
-    "train_image": lambda run: _image(run.config.train.gpus),
-    "train_gpu_count": lambda run: run.config.train.gpus,
-    "warm_start_image": lambda run: _image(_warm_start_gpus(run)),
-    "warm_start_gpu_count": _warm_start_gpus,
     "report": render_report,
     "metrics": _metrics,
     "product": lambda run: absolute(run.store.locate(PRODUCTS[run.file.goal])),
+}
+# Neither engine can end a pipeline early and call that a success, so its stages start, and return at once.
+_SKIPPED: dict[str, object] = {
+    "round_numbers": [1],
+    "worker_numbers": [1],
+    "report": "<p>This run was skipped, because the last one of its series was still going.</p>",
+    "metrics": {"skipped": 1},
+    "product": "none",
 }

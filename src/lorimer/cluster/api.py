@@ -1,6 +1,8 @@
 """Requests to one namespace of a Kubernetes API server. Objects stay plain JSON, which is far lighter."""
 
+import os
 import random
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +12,9 @@ from typing import Any
 import orjson
 import urllib3
 from kubernetes import client, config
+from kubernetes.utils import parse_quantity
 
+from lorimer.cluster.settings import Patience
 from lorimer.errors import InfrastructureError, InputError, first_line
 
 Json = dict[str, Any]
@@ -19,13 +23,20 @@ PARALLEL_REQUESTS = 8
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _GROUPS = {
     "jobs": "apis/batch/v1",
+    "localqueues": "apis/kueue.x-k8s.io/v1beta1",
+    "workflows": "apis/argoproj.io/v1alpha1",
     "networkpolicies": "apis/networking.k8s.io/v1",
     "rolebindings": "apis/rbac.authorization.k8s.io/v1",
     "selfsubjectaccessreviews": "apis/authorization.k8s.io/v1",
 }
+_PATCH = "application/merge-patch+json"
 _RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 30)
 _CONNECT_SECONDS, _ANSWER_SECONDS, _WATCH_SECONDS = 5, 90, 300
 APPLY_MANIFESTS = "apply the overlay for your engine from manifests/overlays in this namespace"
+
+
+class Forbidden(InputError):
+    """The account lacks a right."""
 
 
 class Missing(InfrastructureError):
@@ -34,6 +45,14 @@ class Missing(InfrastructureError):
 
 class QuotaFull(InfrastructureError):
     """There may be room later."""
+
+    def may_wait(self, patience: Patience) -> float:
+        found = re.search(r"requested: (\S+), used: \S+, limited: (\S+)", str(self))
+        asked, most = (
+            dict(re.findall(r"([^=,]+)=([^,]+)", part)) for part in (found.groups() if found else ("", ""))
+        )
+        would_fit = all(parse_quantity(asked[name]) <= parse_quantity(most[name]) for name in asked)
+        return patience.busy if would_fit else patience.pending
 
 
 class Api:
@@ -72,6 +91,9 @@ class Api:
     def create(self, kind: str, body: Json, **query: object) -> Json:
         """If it exists already, that was an earlier try whose answer was lost."""
         return self._json("POST", kind, body, **query)
+
+    def label(self, pod: str, labels: Mapping[str, str]) -> None:
+        self._json("PATCH", f"pods/{pod}", {"metadata": {"labels": dict(labels)}})
 
     def delete(self, kind: str, name: str) -> None:
         with suppress(Missing):
@@ -114,7 +136,7 @@ class Api:
                     f"/{_GROUPS.get(kind, 'api/v1')}{scope}/{what}",
                     method,
                     query_params=list(query.items()),
-                    header_params={"Content-Type": "application/json"},
+                    header_params={"Content-Type": _PATCH if method == "PATCH" else "application/json"},
                     body=body,
                     auth_settings=["BearerToken"],
                     _preload_content=False,
@@ -177,5 +199,20 @@ def _refusal(code: int, message: str) -> Exception:
     if "violates PodSecurity" in message:
         remedy = "tasks run as their image's user, so the namespace must allow the baseline profile"
         return InputError(f"Kubernetes refused a pod: {message}; {remedy}")
-    remedy = f"; {APPLY_MANIFESTS}" if code == 403 and " cannot " in message else ""
-    return InputError(f"Kubernetes refused: {message}{remedy}")
+    if code == 403 and " cannot " in message:
+        return Forbidden(f"Kubernetes refused: {message}; {APPLY_MANIFESTS}")
+    return InputError(f"Kubernetes refused: {message}")
+
+
+def users_api(namespace: str | None) -> Api | None:
+    """By a kubeconfig, or in a notebook by its service account. None if there is neither."""
+    file = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube/config")
+    if any(Path(one).is_file() for one in file.split(os.pathsep)):
+        return Api.from_kubeconfig(file, namespace, retries=1)
+    if "KUBECONFIG" in os.environ or not (
+        os.environ.get("KUBERNETES_SERVICE_HOST") and _OWN_NAMESPACE.exists()
+    ):
+        return None
+    api = Api.from_inside()
+    api.namespace = namespace or api.namespace
+    return api

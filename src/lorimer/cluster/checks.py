@@ -1,12 +1,16 @@
 """Whether a namespace is ready for runs."""
 
+from contextlib import suppress
+from pathlib import Path
+
 from lorimer.cluster import mounts
-from lorimer.cluster.api import APPLY_MANIFESTS, Api, Missing
+from lorimer.cluster.api import APPLY_MANIFESTS, Api, Forbidden, Missing
 from lorimer.cluster.site import Site
+from lorimer.config import Config
 from lorimer.errors import InputError
 
 _RIGHTS = (
-    *((verb, "pods", "") for verb in ("create", "list", "watch", "delete", "deletecollection")),
+    *((verb, "pods", "") for verb in ("create", "list", "watch", "patch", "delete", "deletecollection")),
     ("get", "pods/log", ""),
     *((verb, "jobs", "batch") for verb in ("create", "list", "delete")),
 )
@@ -14,8 +18,18 @@ _POLICY = "lorimer-sandbox"
 _NO_POLICY = f"there is no NetworkPolicy {_POLICY}, so rollout pods can reach anything; {APPLY_MANIFESTS}"
 
 
-def check_from_inside(site: Site) -> str:
+def check_from_inside(site: Site, config: Config) -> str:
     """Gives a warning, or nothing."""
+    for name in config.cluster.secrets:
+        if not (folder := Path(mounts.secret_folder(name))).is_dir():
+            raise InputError(
+                "cluster.secrets are mounted when a pipeline is compiled; "
+                "use `lorimer submit` or `compile --config`"
+            )
+        if not any(file.is_file() for file in folder.iterdir()):
+            raise InputError(
+                f"cluster.secrets: there is no Secret {name} in {site.api.namespace}, or it is empty"
+            )
     api = site.api
     if lacking := [
         f"{verb} {resource}" for verb, resource, group in _RIGHTS if not api.may(verb, resource, group)
@@ -54,4 +68,17 @@ def problems_from_outside(api: Api) -> list[str]:
         lacking := {mounts.STORE_VARIABLE, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"} - keys
     ):
         problems.append(f"add {' and '.join(sorted(lacking))} to {mounts.SETTINGS} or {mounts.SECRET}")
+    with suppress(Forbidden):
+        counted = {
+            name
+            for quota in api.list("resourcequotas", {})["items"]
+            for name in quota["spec"].get("hard", ())
+        }
+        if (
+            any(name.endswith(("cpu", "memory")) for name in counted)
+            and not api.list("limitranges", {})["items"]
+        ):
+            problems.append(
+                "its quota refuses the engine's containers without a LimitRange; see manifests/quota"
+            )
     return problems

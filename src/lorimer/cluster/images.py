@@ -17,7 +17,7 @@ def gpu_image(stage_image: str) -> str:
 
 def harness_image(stage_image: str, install: Install) -> str:
     """Tagged by content, so a recipe never meets the programs of another version."""
-    digest = hashlib.sha256(install.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    digest = hashlib.sha256(install.portable().model_dump_json(exclude_defaults=True).encode()).hexdigest()
     return f"{_parts(stage_image)[0]}-harness:{digest[:16]}"
 
 

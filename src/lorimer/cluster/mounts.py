@@ -8,9 +8,12 @@ import os
 import re
 from pathlib import Path
 
+from lorimer.redaction import keep_secret
+
 SECRET, SECRET_MOUNT = "lorimer-credentials", "/etc/lorimer/credentials"
 SETTINGS, SETTINGS_MOUNT = "lorimer-settings", "/etc/lorimer/settings"
-STORE_VARIABLE = "LORIMER_STORE"
+STORE_VARIABLE, MODEL_CACHE_VARIABLE = "LORIMER_STORE", "LORIMER_MODEL_CACHE"
+_OTHER_SECRETS = "/etc/lorimer/secrets"
 VOLUMES = (
     {"name": SECRET, "secret": {"secretName": SECRET, "optional": True}},
     {"name": SETTINGS, "configMap": {"name": SETTINGS, "optional": True}},
@@ -19,14 +22,19 @@ VOLUME_MOUNTS = (
     {"name": SECRET, "mountPath": SECRET_MOUNT, "readOnly": True},
     {"name": SETTINGS, "mountPath": SETTINGS_MOUNT, "readOnly": True},
 )
-# NCCL passes data between a pod's GPUs here, and a container's own 64 MB are too few.
-SHARED_MEMORY = {"name": "shared-memory", "emptyDir": {"medium": "Memory"}}
-SHARED_MEMORY_MOUNT = {"name": "shared-memory", "mountPath": "/dev/shm"}
+
+
+def secret_folder(name: str) -> str:
+    """Of one of `cluster.secrets`."""
+    return f"{_OTHER_SECRETS}/{name}"
 
 
 def load_mounted_variables() -> None:
     """Each key that could name a variable becomes one. Others, such as ca.crt, stay files."""
-    for folder in (SECRET_MOUNT, SETTINGS_MOUNT):
-        for file in Path(folder).glob("*"):
+    others = sorted(Path(_OTHER_SECRETS).glob("*"))
+    for folder in (*others, Path(SECRET_MOUNT), Path(SETTINGS_MOUNT)):
+        for file in folder.glob("*"):
             if re.fullmatch(r"[A-Za-z_]\w*", file.name) and file.is_file():
                 os.environ.setdefault(file.name, file.read_text(errors="replace").strip())
+                if folder in others:
+                    keep_secret(file.name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from lorimer.cluster.api import PARALLEL_REQUESTS, Api, Json, QuotaFull
+from lorimer.cluster.settings import Patience
 from lorimer.cluster.state import PULL_PATIENCE_SECONDS, PodState
 from lorimer.cluster.watch import PodWatcher
 from lorimer.errors import InfrastructureError, InputError, LorimerError
@@ -52,10 +54,16 @@ class PodPool:
     """
 
     def __init__(
-        self, api: Api, labels: Mapping[str, str], pending_seconds: float, kin: Mapping[str, str]
+        self,
+        api: Api,
+        labels: Mapping[str, str],
+        patience: Patience,
+        kin: Mapping[str, str],
+        most: int | None = None,
     ) -> None:
         self._kin, self._asking = kin, asyncio.Lock()
-        self._api, self._labels, self._pending_seconds = api, dict(labels), pending_seconds
+        self._api, self._labels, self._waits = api, dict(labels), patience
+        self._room = asyncio.Semaphore(most or sys.maxsize)
         self._pods: dict[str, Pod] = {}
         self._placed: set[str] = set()
         self._last_freed = time.monotonic()
@@ -94,6 +102,7 @@ class PodPool:
                 raise Unpulled(image, self._unpulled[image])
         pod = Pod(f"lorimer-sandbox-{uuid.uuid4().hex[:16]}", _images(manifest))
         manifest["metadata"] |= {"name": pod.name, "labels": manifest["metadata"]["labels"] | self._labels}
+        await self._room.acquire()
         self._pods[pod.name] = pod
         try:
             await self._make(manifest)
@@ -106,6 +115,10 @@ class PodPool:
                     await self._call(self._api.delete, "pods", pod.name)
             del self._pods[pod.name]
             self._free(pod.name)
+            self._room.release()
+
+    async def label(self, pod: Pod, labels: Mapping[str, str]) -> None:
+        await self._call(self._api.label, pod.name, labels)
 
     async def wait_until(self, pod: Pod, ready: asyncio.Future[Any], running_seconds: float) -> None:
         """Raises if the pod will never be ready. Waiting behind the pool's other pods is no failure."""
@@ -124,7 +137,9 @@ class PodPool:
                     raise self._pull_failure(state)
             elif state.unschedulable:
                 since.pop("create", None)
-                patience = await self._patience(since.setdefault("schedule", now))
+                patience = await self._patience(
+                    since.setdefault(f"schedule {state.is_queued}", now), state.may_wait(self._waits)
+                )
                 if patience <= 0:
                     remedy = "lower the task's cpus or memory_mb, sandbox.memory_mb or cluster.sandbox_cpus"
                     raise Unschedulable(
@@ -138,7 +153,7 @@ class PodPool:
                         "a sandbox's pod runs but cannot reach its stage; check NetworkPolicies"
                     )
             else:
-                patience = since.setdefault("create", now) + self._pending_seconds + _CREATION_SECONDS - now
+                patience = since.setdefault("create", now) + self._waits.pending + _CREATION_SECONDS - now
                 if patience <= 0:
                     raise InfrastructureError(f"{pod.name} never started; `kubectl get events` may say why")
             with suppress(TimeoutError):
@@ -151,10 +166,10 @@ class PodPool:
             state.unpulled_image, self._unpulled.setdefault(state.unpulled_image, state.pull_failure)
         )
 
-    async def _patience(self, since: float) -> float:
+    async def _patience(self, since: float, seconds: float) -> float:
         def left() -> float:
             waited = 0 if self._placed else time.monotonic() - max(since, self._last_freed)
-            return self._pending_seconds - waited
+            return seconds - waited
 
         async with self._asking:
             if left() <= 0:
@@ -178,13 +193,13 @@ class PodPool:
                         await self._call(self._api.create, "pods", manifest)
                         return
                     except QuotaFull as full:
-                        if await self._patience(since) <= 0:
+                        if await self._patience(since, full.may_wait(self._waits)) <= 0:
                             raise InputError(f"{full}; raise the quota, or {_WAIT_LONGER}") from full
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._freed.wait(), pause * random.uniform(1, 1.5))
                         pause = 0.25  # the quota's controller sees the deletion a moment later
                         await asyncio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_QUOTA_PAUSE, self._pending_seconds)
+                    pause = min(2 * pause, _LONGEST_QUOTA_PAUSE, self._waits.pending)
 
     def _hear(self, name: str, state: PodState) -> None:
         if (pod := self._pods.get(name)) and state != pod.state and not pod.is_over.is_set():

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
+from lorimer.cluster.gang import running
 from lorimer.cluster.images import gpu_image
-from lorimer.cluster.jobs import Job, running
+from lorimer.cluster.jobs import Job
 from lorimer.cluster.site import Site, url_of
 from lorimer.config import Config
 
@@ -33,9 +34,19 @@ def model_server(
             "timeoutSeconds": 10,
         },
     }
-    to_lower, memory = "engine.gpus, engine.replicas or engine.memory_mb", f"{engine.memory_mb}Mi"
-    job = Job(name, "engine", "the model server", to_lower, engine.replicas, engine.gpus, memory, container)
-    with running(site, job, labels, config.cluster.pending_seconds, say) as pods:
+    remedy, role = "lower engine.gpus, engine.replicas or engine.memory_mb", config.cluster.role("engine")
+    job = Job(
+        name,
+        "engine",
+        "the model server",
+        remedy,
+        engine.replicas,
+        engine.gpus,
+        {"memory": f"{engine.memory_mb}Mi"},
+        container,
+        role,
+    )
+    with running(site, job, labels, config.patience, say) as pods:
         yield ",".join(
             url_of(site.api.get("pods", pod)["status"]["podIP"], _PORT) for pod in sorted(pods.states)
         )

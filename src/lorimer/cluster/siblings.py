@@ -1,38 +1,27 @@
 """The other stages of the same run of a pipeline."""
 
-from lorimer.cluster.api import QuotaFull
-from lorimer.cluster.site import GPU, WORKFLOW_LABEL, Site
+from typing import NamedTuple
+
+from lorimer.cluster.settings import Patience
+from lorimer.cluster.site import WORKFLOW_LABEL, Site
 from lorimer.cluster.state import state_of
-from lorimer.errors import InputError
 
 
-def why_one_cannot_start(site: Site, gpus: int) -> str:
-    """Empty unless one of their pods is stuck, or one with that many GPUs would not be made."""
-    return _stuck_pod(site) or (_full_quota(site, gpus) if gpus else "")
+class Stuck(NamedTuple):
+    problem: str
+    seconds: float  # for which that is no failure
 
 
-def _full_quota(site: Site, gpus: int) -> str:
-    """An engine whose pod is refused by a quota tries again for ever, and there is no pod to see."""
-    container = {"name": "main", "image": site.image, "resources": {"limits": {GPU: str(gpus)}}}
-    try:
-        site.api.create(
-            "pods", {"metadata": {"name": "lorimer-trial"}, "spec": {"containers": [container]}}, dryRun="All"
-        )
-    except QuotaFull as full:
-        return f"cannot be scheduled ({str(full).partition('forbidden: ')[2]})"
-    except InputError:
-        pass  # about this bare pod, not the trainer's
-    return ""
-
-
-def _stuck_pod(site: Site) -> str:
+def stuck_stage(site: Site, patience: Patience) -> Stuck | None:
     if WORKFLOW_LABEL not in site.labels:
-        return ""
+        return None
     labels = {WORKFLOW_LABEL: site.labels[WORKFLOW_LABEL]}
     for pod in site.api.list("pods", labels, fieldSelector="status.phase=Pending")["items"]:
         state = state_of(pod)
         if state.unschedulable:
-            return f"cannot be scheduled ({state.unschedulable})"
+            remedy = "lower cluster.workers, or raise cluster.pending_seconds if room will come"
+            return Stuck(f"cannot be scheduled ({state.unschedulable}); {remedy}", state.may_wait(patience))
         if state.unpulled_image:
-            return f"cannot pull {state.unpulled_image}; `make images REGISTRY=...` builds and pushes it"
-    return ""
+            remedy = "`make images REGISTRY=...` builds and pushes it"
+            return Stuck(f"cannot pull {state.unpulled_image}; {remedy}", patience.pending)
+    return None

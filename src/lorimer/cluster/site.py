@@ -36,7 +36,6 @@ class Site:
     owners: list[dict[str, Any]] = field(default_factory=list)
     account: str = "default"
     pull_secrets: list[dict[str, str]] = field(default_factory=list)
-    memory: str = "0"  # what it requests
 
     @property
     def as_owner(self) -> dict[str, Any]:
@@ -74,7 +73,6 @@ def own_site() -> Site | None:
         ],
         account=pod["spec"].get("serviceAccountName", "default"),
         pull_secrets=pod["spec"].get("imagePullSecrets", []),
-        memory=main["resources"].get("requests", {}).get("memory", "0"),
     )
 
 

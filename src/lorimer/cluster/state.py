@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from lorimer.cluster.api import Json
+from lorimer.cluster.settings import Patience
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff"}
 _BAD_IMAGES = {"InvalidImageName", "ErrImageNeverPull"}
@@ -19,12 +20,18 @@ class PodState:
     is_running: bool = False
     is_ready: bool = False
     unschedulable: str = ""
+    is_queued: bool = False
+    would_fit: bool = False  # on a node that other pods are using
     unpulled_image: str = ""
     pull_failure: str = ""
     never_started: str = ""
     taken_away: str = ""  # by the cluster or its users
     ended: str = ""  # by what ran in it
     exit_code: int | None = None
+
+    def may_wait(self, patience: Patience) -> float:
+        """While it is unschedulable."""
+        return patience.queue if self.is_queued else patience.busy if self.would_fit else patience.pending
 
 
 DELETED = PodState(taken_away="it was deleted")
@@ -41,11 +48,19 @@ def state_of(pod: Json) -> PodState:
     disruption = conditions.get("DisruptionTarget", {})
     if disruption.get("status") == "True" or status.get("reason"):
         return PodState(taken_away=message or disruption.get("reason") or status.get("reason", "evicted"))
-    if (scheduled := conditions.get("PodScheduled", {})).get("reason") == "Unschedulable":
+    if (scheduled := conditions.get("PodScheduled", {})).get("reason") == "SchedulingGated":
+        return PodState(unschedulable="it is in its queue", is_queued=True)
+    if scheduled.get("reason") == "Unschedulable":
+        why, *rest = re.split(
+            r"\. (?:preemption:|no new claims)", scheduled.get("message", "no node fits"), maxsplit=1
+        )
+        # The scheduler says of each node whether evicting others could help.
+        is_hopeless = (
+            rest and "not helpful" in rest[0] and not re.search("victims|Insufficient|Too many", rest[0])
+        )
         return PodState(
-            unschedulable=re.split(
-                r"\. (?:preemption:|no new claims)", scheduled.get("message", "no node fits")
-            )[0]
+            unschedulable=why,
+            would_fit=bool(re.search("Insufficient|Too many|pod ?group", why)) and not is_hopeless,
         )
     for container in status.get("initContainerStatuses", ()):
         end = container["state"].get("terminated")

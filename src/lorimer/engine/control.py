@@ -26,6 +26,10 @@ def replicas_in(url: str) -> list[str]:
     return [one.strip().rstrip("/").removesuffix("/v1") for one in url.split(",")]
 
 
+def headers_for(key: str | None) -> dict[str, str]:
+    return {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+
+
 @dataclass(frozen=True)
 class Control:
     """`url` names each replica, with commas between."""
@@ -57,9 +61,7 @@ class Control:
             return list(pool.map(work, self.replicas))
 
     def call(self, base: str, method: str, route: str, body: Any = None) -> Any:
-        headers = {"content-type": "application/json"} | (
-            {"authorization": f"Bearer {self.key}"} if self.key else {}
-        )
+        headers = headers_for(self.key)
         try:
             with urllib3.PoolManager(retries=False, timeout=_TIMEOUT, blocksize=1 << 20) as pool:
                 answer = pool.request(method, base + route, body=body, headers=headers)

@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from lorimer.engine.base import Generation, Sampling
-from lorimer.engine.control import replicas_in
+from lorimer.engine.control import headers_for, replicas_in
 from lorimer.engine.weights import VERSION_HEADER
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.seeds import derive_seed
@@ -133,7 +133,7 @@ async def connect(
     """Samples from each replica's model of that name, or else from its only one."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {}),
+        headers=headers_for(key),
         timeout=aiohttp.ClientTimeout(total=_REPLY_SECONDS, sock_connect=_CONNECT_SECONDS),
     ) as session:
         cards = {base: await _card(session, base, model) for base in replicas_in(url)}

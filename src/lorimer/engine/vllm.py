@@ -14,6 +14,7 @@ import aiohttp
 import orjson
 from aiohttp import web
 
+from lorimer.concurrency import task_group
 from lorimer.config import Config
 from lorimer.engine.server import MODEL_NAME
 from lorimer.errors import InfrastructureError, InputError
@@ -148,14 +149,12 @@ async def vllm_backend(folder: Path, config: Config) -> AsyncIterator[VllmBacken
         timeout=aiohttp.ClientTimeout(total=None),
     )
     try:
-        async with session, asyncio.TaskGroup() as group:
+        async with session, task_group() as group:
             watching = group.create_task(outlive())
             while not await _is_healthy(session, f"http://127.0.0.1:{port}"):
                 await asyncio.sleep(0.5)
             yield VllmBackend(session, f"http://127.0.0.1:{port}", context)
             watching.cancel()
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
     finally:
         with suppress(ProcessLookupError):
             process.terminate()

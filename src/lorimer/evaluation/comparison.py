@@ -52,6 +52,11 @@ def caveats(models: Mapping[str, Scored]) -> list[str]:
         played = [{harness for _, harness in cells_of(one)} for one in (first, scored)]
         if left_out := sorted({*first.sheet.harnesses, *scored.sheet.harnesses} - (played[0] & played[1])):
             found.append(f"{baseline} and {candidate} were not both scored under {', '.join(left_out)}")
+        found += [
+            f"{name} was {build.version} for {baseline}, but {scored.builds[name].version} for {candidate}"
+            for name, build in first.builds.items()
+            if not levels_of(name) and scored.builds.get(name, build) != build
+        ]
         limits = [one.episode.model_dump(exclude=_SPEED_ONLY) for one in (first, scored)]
         found += [
             f"episode.{key} was {value} for {baseline}, but {limits[1][key]} for {candidate}"

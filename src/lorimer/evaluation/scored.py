@@ -5,7 +5,7 @@ from pydantic import Field
 from lorimer.config import EpisodeConfig, SandboxConfig
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.space import Space
-from lorimer.records import Document, PoolTask, Record, SkippedTask
+from lorimer.records import Build, Document, PoolTask, Record, SkippedTask
 
 
 class Scored(Record):
@@ -17,6 +17,7 @@ class Scored(Record):
     seen: list[str] = Field(default_factory=list)
     space: Space = Space()
     episode: EpisodeConfig = EpisodeConfig()
+    builds: dict[str, Build] = Field(default_factory=dict)
 
 
 class Evaluation(Scored, Document):

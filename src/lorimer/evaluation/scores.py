@@ -1,12 +1,12 @@
 """Held-out episodes, summed up."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lorimer.evaluation.intervals import pass_rate
 from lorimer.evaluation.sheet import Played
 from lorimer.harness.space import levels_of
-from lorimer.records import Record
+from lorimer.records import Build, Record
 
 SEEN, UNSEEN = "seen", "unseen"
 
@@ -17,14 +17,23 @@ class Row(Record):
     seen: bool
     episodes: int
     passed: int
+    version: str
+    profile: str | None
 
 
-def rows(checkpoint: str, episodes: Sequence[Played], seen: Collection[str]) -> list[Row]:
+def rows(
+    checkpoint: str, episodes: Sequence[Played], seen: Collection[str], builds: Mapping[str, Build]
+) -> list[Row]:
     played = Counter(episode.harness for episode in episodes)
     passed = Counter(episode.harness for episode in episodes if episode.passed)
     return [
         Row(
-            checkpoint=checkpoint, harness=name, seen=name in seen, episodes=played[name], passed=passed[name]
+            checkpoint=checkpoint,
+            harness=name,
+            seen=name in seen,
+            episodes=played[name],
+            passed=passed[name],
+            **dict(builds[name]),
         )
         for name in sorted(played, key=lambda name: (name not in seen, name))
     ]

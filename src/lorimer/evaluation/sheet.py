@@ -6,7 +6,7 @@ from pydantic import Field
 
 from lorimer.records import Batch, Document, Episode, Lost, Record, branches_opened, prompt_lengths
 
-_COPIED = ("lost", "seconds", "waiting_seconds", "slots")
+_COPIED = ("lost", "seconds", "slots")
 
 
 class Played(Record):
@@ -32,7 +32,6 @@ class Sheet(Document):
     episodes: list[Played]
     lost: list[Lost] = Field(default_factory=list)
     seconds: float = 0.0
-    waiting_seconds: float = 0.0
     slots: list[int] = Field(default_factory=list)
 
     @classmethod
@@ -47,7 +46,6 @@ class Sheet(Document):
             episodes=[episode for part in parts for episode in part.episodes],
             lost=[lost for part in parts for lost in part.lost],
             seconds=sum(part.seconds for part in parts),
-            waiting_seconds=sum(part.waiting_seconds for part in parts),
         )
 
     @property

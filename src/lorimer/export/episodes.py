@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from lorimer.errors import InputError
 from lorimer.records import Batch, Episode
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
+from lorimer.store.documents import find
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Entry:
 
 
 def entries(run: Run, kinds: Collection[str], only_passed: bool) -> Iterator[Entry]:
+    if pruned := find(run.store, outputs.PRUNED, outputs.Notice):
+        raise InputError(f"{run.store.locate()}: {pruned.text}")
     for source, key in _batches(run):
         if source.kind in kinds:
             for number, group in enumerate(run.load(key, Batch).groups):

@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import orjson
 from aiohttp import web
@@ -26,6 +26,7 @@ from lorimer.gateway.template import TemplateRefusal
 _LARGEST_BODY = 32 << 20
 _BACKLOG = 4096
 _NO_KEY = Fault(401, "invalid_api_key", "this key opens no episode; a key dies when its episode ends")
+_WRONG_KEY = Fault(401, "invalid_api_key", "send LORIMER_API_KEY as the key")
 _ROUTES: dict[str, type[Exchange]] = {
     "/v1/chat/completions": Chat,
     "/v1/responses": Responses,
@@ -50,6 +51,11 @@ class Switchboard:
 
     def __init__(self) -> None:
         self._lines: dict[bytes, Line] = {}
+        self._standing: dict[bytes, Callable[[], Recording]] = {}
+
+    def admit(self, key: str, open_episode: Callable[[], Recording]) -> None:
+        """With this key, each call stands alone, as at any plain endpoint."""
+        self._standing[digest(key)] = open_episode
 
     def connect(self, line: Line) -> str:
         key = f"lorimer-{secrets.token_hex(24)}"
@@ -78,8 +84,19 @@ class Switchboard:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         keys = (request.headers.get("x-api-key", ""), bearer_token(request))
         line = self._lines.get(digest(keys[0])) or self._lines.get(digest(keys[1]))
-        if line is None:
-            return refuse(request, _NO_KEY)
+        if line is not None:
+            return await self._answer(request, line)
+        if (
+            open_episode := self._standing.get(digest(keys[0])) or self._standing.get(digest(keys[1]))
+        ) is None:
+            return refuse(request, _WRONG_KEY if self._standing else _NO_KEY)
+        line = Line(open_episode())
+        try:
+            return await self._answer(request, line)
+        finally:
+            line.recording.end()
+
+    async def _answer(self, request: web.Request, line: Line) -> web.StreamResponse:
         try:
             exchange = _ROUTES[request.path](line.bodies.read(await body_of(request)), line.memo)
             if request.path.endswith("/count_tokens"):
@@ -95,7 +112,9 @@ async def _converse(request: web.Request, exchange: Exchange, line: Line) -> web
     if exchange.request.messages[-1].role == "assistant":
         raise BadRequest(None, "the conversation ends with an assistant's message, which cannot be continued")
     try:
-        reply = await line.recording.complete(exchange.request)
+        reply = await line.recording.complete(
+            replace(exchange.request, dialect=type(exchange).__name__.lower())
+        )
     except ContextFull as full:
         line.on_refusal(full, Fault(400, "context_length_exceeded", str(full)))
         overflow = exchange.overflow(full)

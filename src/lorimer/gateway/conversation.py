@@ -65,6 +65,7 @@ class Request:
     stop: tuple[str, ...] = ()
     max_tool_calls: int | None = None
     purpose: Purpose = "act"
+    dialect: str = ""  # the API in which it came
 
 
 @dataclass(frozen=True)

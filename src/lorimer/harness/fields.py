@@ -22,15 +22,16 @@ def checked(pattern: str, problem: str) -> AfterValidator:
 
 
 def with_variables(known: Sequence[str], needs_one_of: Sequence[str] = ()) -> AfterValidator:
-    def check(text: str) -> str:
-        used = _PLACEHOLDER.findall(text)
-        if unknown := [name for name in used if name not in known]:
-            raise ValueError(f"unknown variable {unknown[0]}; choose from {', '.join(known)}")
-        if needs_one_of and not set(used) & set(needs_one_of):
-            raise ValueError(f"it must hold {' or '.join(f'${{{name}}}' for name in needs_one_of)}")
-        return text
+    return AfterValidator(lambda text: check_variables(text, known, needs_one_of))
 
-    return AfterValidator(check)
+
+def check_variables(text: str, known: Sequence[str], needs_one_of: Sequence[str] = ()) -> str:
+    used = _PLACEHOLDER.findall(text)
+    if unknown := [name for name in used if name not in known]:
+        raise ValueError(f"unknown variable {unknown[0]}; choose from {', '.join(known)}")
+    if needs_one_of and not set(used) & set(needs_one_of):
+        raise ValueError(f"it must hold {' or '.join(f'${{{name}}}' for name in needs_one_of)}")
+    return text
 
 
 def fill_in(text: str, variables: Mapping[str, object]) -> str:

@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,8 +19,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from lorimer.errors import InputError, LorimerError, first_line
-from lorimer.harness.recipe import Install
+from lorimer.harness.recipe import Install, Wheel
 from lorimer.sandbox.base import PROGRAMS_MOUNT
+from lorimer.store.locations import read_file
 
 _FORMAT = "1"
 _DEFAULT_NODE, _DEFAULT_PYTHON = "nodejs=24", "python=3.12"
@@ -37,9 +39,9 @@ def cache_folder() -> Path:
 
 def installed(wanted: Install, say: Callable[[str], None] = lambda text: None) -> Path | None:
     """The folder that holds these packages, or None if there are none."""
-    if not wanted.packages:
+    if not (wanted.packages or wanted.image):
         return None
-    identity = f"{platform.machine()} {wanted.model_dump_json()}"
+    identity = f"{platform.machine()} {wanted.portable().model_dump_json(exclude_defaults=True)}"
     home = cache_folder() / f"harnesses-{_FORMAT}" / hashlib.sha256(identity.encode()).hexdigest()[:16]
     stamp = home / "lorimer-install.json"
     if stamp.exists():
@@ -50,9 +52,9 @@ def installed(wanted: Install, say: Callable[[str], None] = lambda text: None) -
             folder.chmod(0o755)
     with FileLock(home.with_suffix(".lock")):
         if not stamp.exists():
-            say(f"installing {', '.join(wanted.packages)} into {home}")
+            say(f"installing {wanted.image or ', '.join(wanted.packages)} into {home}")
             shutil.rmtree(home, ignore_errors=True)
-            _install(wanted, home)
+            (_copy_from_image if wanted.image else _install)(wanted, home)
             stamp.write_text(wanted.model_dump_json())
     return home
 
@@ -60,7 +62,7 @@ def installed(wanted: Install, say: Callable[[str], None] = lambda text: None) -
 def _install(wanted: Install, home: Path) -> None:
     named = {re.split(r"[^\w.-]", package)[0] for package in wanted.conda}
     runtimes = [_DEFAULT_NODE] if wanted.npm and "nodejs" not in named else []
-    if wanted.pip:
+    if wanted.pip or wanted.wheels:
         runtimes += ["pip"] if "python" in named else ["pip", _DEFAULT_PYTHON]
     with ThreadPoolExecutor(1) as apart:  # the caller may have an event loop running
         apart.submit(asyncio.run, _from_conda_forge([*wanted.conda, *runtimes], home)).result()
@@ -77,9 +79,53 @@ def _install(wanted: Install, home: Path) -> None:
             "--no-fund",
             *wanted.npm,
         )
-    if wanted.pip:
-        _run("pip", home, "python", "-I", "-m", "pip", "install", "--quiet", "--no-user", *wanted.pip)
+    if wanted.pip or wanted.wheels:
+        with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+            wheels = [str(fetched(wheel, Path(scratch))) for wheel in wanted.wheels]
+            _run(
+                "pip",
+                home,
+                "python",
+                "-I",
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-user",
+                *wanted.pip,
+                *wheels,
+            )
     _point_scripts_at_mount(home)
+    subprocess.run(["chmod", "-R", "go+rX", home], check=True)
+
+
+def fetched(wheel: Wheel, folder: Path) -> Path:
+    if hashlib.sha256(data := read_file(wheel.location)).hexdigest() != wheel.sha256:
+        raise InputError(f"{wheel.location} has changed since its recipe was read")
+    (file := folder / wheel.name).write_bytes(data)
+    return file
+
+
+def _copy_from_image(wanted: Install, home: Path) -> None:
+    if (program := next(filter(shutil.which, ("podman", "docker")), None)) is None:
+        raise InputError(f"taking a harness from {wanted.image} needs Podman or Docker")
+
+    def ask(*words: str) -> str:
+        result = subprocess.run(
+            [program, *words], capture_output=True, text=True, errors="replace", check=False
+        )
+        if result.returncode:
+            raise InputError(
+                f"install.image: {program} {words[0]} failed: {result.stderr.strip()[-_SHOWN_CHARACTERS:]}"
+            )
+        return result.stdout.strip()
+
+    container = ask("create", "--", str(wanted.image), "true")
+    try:
+        home.mkdir()
+        ask("cp", f"{container}:{wanted.path}/.", str(home))
+    finally:
+        ask("rm", "--volumes", container)
     subprocess.run(["chmod", "-R", "go+rX", home], check=True)
 
 

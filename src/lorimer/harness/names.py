@@ -7,10 +7,9 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from lorimer.errors import InputError
-from lorimer.harness.recipe import STOCK, Recipe, read_recipe
+from lorimer.harness.recipe import STOCK, Recipe
+from lorimer.harness.recipe_file import BUILT_IN, read_recipe
 from lorimer.harness.space import Space, levels_of, name_for
-
-_BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,13 @@ class HarnessSpec:
         if file := re.fullmatch(r"(.+\.toml)(?::([\w-]+))?", text.strip(), re.I):
             return cls(file[1], file[2] or STOCK)
         source, _, profile = text.strip().lower().partition(":")
-        if source in _BUILT_IN:
+        if source in BUILT_IN:
             return cls(source, profile or STOCK)
         if levels := levels_of(text):
             return cls(name_for(levels))
-        guess = "".join(f"did you mean {name}? " for name in get_close_matches(source, _BUILT_IN, n=1))
+        guess = "".join(f"did you mean {name}? " for name in get_close_matches(source, BUILT_IN, n=1))
         raise InputError(
-            f"unknown harness {text!r}: {guess}There are {', '.join(_BUILT_IN)}, .toml recipe files, "
+            f"unknown harness {text!r}: {guess}There are {', '.join(BUILT_IN)}, .toml recipe files, "
             f"and names like S0T1O2C0W1, with one level of each factor ({Space().listing()})"
         )
 
@@ -48,14 +47,14 @@ class HarnessSpec:
         return str(HarnessSpec(Path(self.source).name, self.profile))
 
     def recipe(self) -> Recipe | None:
-        path = self.source if self.is_file else _BUILT_IN.get(self.source)
+        path = self.source if self.is_file else BUILT_IN.get(self.source)
         return read_recipe(str(path), self.profile) if path else None
 
 
 def compact_form(text: str) -> str | None:
     """For a built-in harness that was named without a profile."""
     name = text.strip().lower()
-    return f"{name}:compact" if name in _BUILT_IN else None
+    return f"{name}:compact" if name in BUILT_IN else None
 
 
 def name_of(text: str) -> str:

@@ -1,21 +1,17 @@
 """A recipe says how to install and start a black-box harness. docs/harnesses.md has the format."""
 
-from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, ValidationError, field_validator
+from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from lorimer.errors import InputError
-from lorimer.harness.fields import Table, checked, with_variables
-from lorimer.store.locations import read_file
-from lorimer.text import decode, parse_toml, suggest
-from lorimer.validation import explain_value, first_problem
+from lorimer.harness.fields import Table, check_variables, checked
 
 STOCK = "stock"
+MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML")
 VARIABLES = (
     *("GATEWAY_URL", "EPISODE_KEY", "TASK_FILE", "HARNESS_DIR", "HARNESS_HOME"),
-    *("CONTEXT_TOKENS", "REPLY_TOKENS", "COMMAND_MS"),
+    *("CONTEXT_TOKENS", "REPLY_TOKENS", "COMMAND_MS", *MCP_VARIABLES),
 )
 
 
@@ -28,31 +24,96 @@ def _inside_home(name: str) -> str:
 
 _Package = Annotated[str, checked(r"[^-\s\x00][^\x00]*", "is not a package")]
 _Name = Annotated[str, checked(r"[A-Za-z_]\w*", "is not a variable's name")]
-_Value = Annotated[str, checked(r"[^\x00]*", "holds a NUL"), with_variables(VARIABLES)]
+_Value = Annotated[str, checked(r"[^\x00]*", "holds a NUL")]
+
+
+class Wheel(Table):
+    location: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.location).name
 
 
 class Install(Table):
+    """Packages, or else an `image` with the programs at `path`."""
+
     conda: list[_Package] = Field(default_factory=list)
     npm: list[_Package] = Field(default_factory=list)
     pip: list[_Package] = Field(default_factory=list)
+    wheels: list[Wheel] = Field(default_factory=list)
+    image: Annotated[str, checked(r"\w[\w./:@-]*", "is not an image's name")] | None = None
+    path: Annotated[str, checked(r"(/[\w.+-]+)+", "is not an absolute path")] = "/programs"
 
     @property
     def packages(self) -> list[str]:
-        return [*self.conda, *self.npm, *self.pip]
+        return [*self.conda, *self.npm, *self.pip, *(wheel.name for wheel in self.wheels)]
+
+    def portable(self) -> "Install":
+        """The same on any machine."""
+        wheels = [wheel.model_copy(update={"location": wheel.name}) for wheel in self.wheels]
+        return self.model_copy(update={"wheels": wheels})
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if self.image and self.packages:
+            raise ValueError("it is an image or packages, not both")
+        return self
+
+
+class McpServer(Table):
+    command: _Value | None = None
+    args: list[_Value] = Field(default_factory=list)
+    env: dict[_Name, _Value] = Field(default_factory=dict)
+    url: Annotated[str, checked(r"https?://\S+", "is not an address")] | None = None
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.command) == bool(self.url) or (self.url and (self.args or self.env)):
+            raise ValueError("a server has a command, with any args and env, or else a url")
+        if PurePosixPath(self.command or "").name in ("npx", "uvx", "bunx", "pnpx"):
+            raise ValueError(
+                f"{self.command} would download in each episode; put the package in [install], "
+                "and name its program under ${HARNESS_DIR}/bin"
+            )
+        return self
 
 
 class Recipe(Table):
     """One profile of a recipe file."""
 
     format: Literal[1] = 1
+    version: str | None = None
     command: Annotated[str, checked(r"\s*[^\s\x00][^\x00]*", "is not a command")]
     install: Install = Install()
+    secrets: list[_Name] = Field(default_factory=list)
     env: dict[_Name, _Value] = Field(default_factory=dict)
     files: dict[Annotated[str, AfterValidator(_inside_home)], str] = Field(default_factory=dict)
+    mcp_servers: dict[Annotated[str, checked(r"[\w-]+", "is not a server's name")], McpServer] = Field(
+        default_factory=dict
+    )
     shell_tool: str | None = None
     finish_command: str | None = None
     memory_mb: PositiveInt = 512
     start_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
+
+    @property
+    def full_version(self) -> str:
+        install = self.install
+        wheels = [f"{wheel.name} ({wheel.sha256[:8]})" for wheel in install.wheels]
+        programs = [*install.npm, *install.pip, *wheels] or install.conda
+        return self.version or install.image or " ".join(programs) or "unversioned"
+
+    def portable(self) -> "Recipe":
+        return self.model_copy(update={"install": self.install.portable()})
+
+    @field_validator("env")
+    @classmethod
+    def _variables_exist(cls, env: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        for text in env.values():
+            check_variables(text, (*VARIABLES, *info.data.get("secrets", ())))
+        return env
 
     @field_validator("files")
     @classmethod
@@ -62,30 +123,12 @@ class Recipe(Table):
             raise ValueError(f"{min(both)} is both a file and a folder")
         return files
 
-
-def read_recipe(path: str, profile: str) -> Recipe:
-    """A profile's tables are merged into the recipe's, and its other keys replace them."""
-    values = parse_toml(decode(read_file(path)), path)
-    profiles = values.pop("profiles", {})
-    if not isinstance(profiles, dict) or not all(isinstance(one, dict) for one in profiles.values()):
-        raise InputError(f"{path}: profiles: write each as a section, like [profiles.compact]")
-    profiles = {STOCK: {}} | profiles
-    if profile not in profiles:
-        raise InputError(
-            f"{PurePosixPath(path).name} has no profile {profile!r}; {suggest(profile, profiles)}"
-        )
-    for key, value in profiles[profile].items():
-        merges = isinstance(value, dict) and isinstance(values.get(key), dict)
-        values[key] = values[key] | value if merges else value
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        key, first = first_problem(error)
-        raise InputError(f"{path}: {key}: {_explain(first)}") from error
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    if problem["type"] == "extra_forbidden":
-        table = Install if len(problem["loc"]) > 1 else Recipe
-        return f"unknown key; {suggest(problem['loc'][-1], table.model_fields)}"
-    return explain_value(problem)
+    @field_validator("mcp_servers")
+    @classmethod
+    def _harness_hears_of_them(
+        cls, servers: dict[str, McpServer], info: ValidationInfo
+    ) -> dict[str, McpServer]:
+        texts = str([info.data.get(key) for key in ("command", "env", "files")])
+        if servers and not any(name in texts for name in MCP_VARIABLES):
+            raise ValueError(f"nothing hands them to the harness; use one of {', '.join(MCP_VARIABLES)}")
+        return servers

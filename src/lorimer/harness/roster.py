@@ -1,12 +1,17 @@
 """Which harnesses a config asks for, by name."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+
 from lorimer.config import Config
+from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec, load_recipes, name_of
 from lorimer.harness.recipe import Recipe
 from lorimer.harness.select import Selector
 from lorimer.harness.space import Space
 from lorimer.harness.space_file import read_space
-from lorimer.records import Record
+from lorimer.records import Build, Record
+from lorimer.text import suggest
 
 
 class Roster(Record):
@@ -16,6 +21,9 @@ class Roster(Record):
     held_out: list[str]
     space: Space
     recipes: dict[str, Recipe]
+    builds: dict[str, Build]
+    weights: dict[str, int]
+    targets: list[str]
 
 
 def roster_for(config: Config) -> Roster:
@@ -29,4 +37,36 @@ def roster_for(config: Config) -> Roster:
     else:
         train = list(map(name_of, wanted.train))
         held_out = selector.held_out_beside(train) if held_out is None else held_out
-    return Roster(train=train, held_out=held_out, space=space, recipes=load_recipes(wanted.named))
+    recipes, everyone = load_recipes(wanted.named), [*train, *held_out]
+    weights = {
+        _one_of(train, name, "harness.weights", "trained under"): weight
+        for name, weight in wanted.weights.items()
+    }
+    targets = config.promotion.targets
+    return Roster(
+        train=train,
+        held_out=held_out,
+        space=space,
+        recipes=recipes,
+        builds=builds_of(everyone, recipes),
+        weights=weights,
+        targets=list(recipes)
+        if targets is None
+        else [_one_of(everyone, name, "promotion.targets", "trained under or held out") for name in targets],
+    )
+
+
+def builds_of(names: Iterable[str], recipes: Mapping[str, Recipe]) -> dict[str, Build]:
+    own = Build(version=f"lorimer {version('lorimer')}")
+    return {
+        name: Build(version=recipes[name].full_version, profile=HarnessSpec.parse(name).profile)
+        if name in recipes
+        else own
+        for name in names
+    }
+
+
+def _one_of(names: Sequence[str], text: str, key: str, standing: str) -> str:
+    if (name := name_of(text)) not in names:
+        raise InputError(f"{key} names {name}, which is not {standing}; {suggest(name, names[:20])}")
+    return name

@@ -26,17 +26,19 @@ def check_gpus(config: Config) -> None:
         )
 
 
-def trainer_variables(config: Config, is_alone: bool) -> dict[str, str]:
+def trainer_variables(config: Config) -> dict[str, str]:
     """The trainer has the first GPUs. Without `train.gpus`, several ranks use none."""
     hidden = {_VISIBLE: ""} if config.train.cpu_ranks > 1 else {}
-    return hidden | _threads(config.train.ranks_per_pod if is_alone else _busy_processes(config))
+    return hidden | threads_for(_busy_processes(config))
 
 
 def engine_variables(config: Config, replica: int) -> dict[str, str]:
     """Replicas take GPUs from the last one back."""
     each = _gpus_of_a_replica(config)
     own = {_VISIBLE: ",".join(_present()[::-1][replica * each :][:each])} if each else {}
-    return own | _threads(_busy_processes(config) if config.train.max_staleness else config.engine.replicas)
+    return own | threads_for(
+        _busy_processes(config) if config.train.max_staleness else config.engine.replicas
+    )
 
 
 def _gpus_of_a_replica(config: Config) -> int:
@@ -47,7 +49,7 @@ def _busy_processes(config: Config) -> int:
     return config.train.ranks_per_pod + (config.engine.replicas if config.train.max_staleness else 0)
 
 
-def _threads(processes: int) -> dict[str, str]:
+def threads_for(processes: int) -> dict[str, str]:
     """More threads than cores would make all of them slow."""
     share = max(len(os.sched_getaffinity(0)) // processes, 1)
     return {} if processes == 1 or "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(share)}

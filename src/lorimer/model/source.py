@@ -1,21 +1,29 @@
 """Finding a model's files, without loading torch, so that a wrong name is refused at once."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from lorimer.cluster.mounts import MODEL_CACHE_VARIABLE
 from lorimer.errors import InputError, first_line
 from lorimer.store.locations import local_folder
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf", ".onnx")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 def locate_model(model: str, revision: str | None = None, weights: bool = True) -> Path:
     """The folder of a local model, or of one in S3 or on Hugging Face after downloading it."""
-    folder = local_folder(model, () if weights else WEIGHTS)
+    if weights and model.startswith("s3://") and (cache := os.environ.get(MODEL_CACHE_VARIABLE)):
+        from lorimer.store.cache import cached_folder
+
+        folder = cached_folder(model, Path(cache))
+    else:
+        folder = local_folder(model, () if weights else WEIGHTS)
     if not folder.exists():
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise InputError(f"there is no folder {model}")
@@ -43,9 +51,23 @@ def fingerprint(folder: Path) -> str:
     """Tells models apart cheaply, by their config and by samples from all over their weights."""
     digest = hashlib.sha256((folder / "config.json").read_bytes())
     for path in sorted(folder.glob("*.safetensors")):
-        size = path.stat().st_size
         with path.open("rb") as file:
-            for offset in range(0, size, max(size // 256, 4096)):
+            for offset in _offsets(path.stat().st_size):
                 file.seek(offset)
-                digest.update(file.read(4096))
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def fingerprint_in_s3(location: str) -> str:
+    """The same, without fetching the weights."""
+    from lorimer.store.s3 import S3Store
+
+    store = S3Store(location)
+    if not (names := [name for name in store.names() if name.endswith(".safetensors")]):
+        raise InputError(f"{location} holds no .safetensors weights")
+    samples = (sample for name in names for sample in store.samples(name, _offsets, _SAMPLE_BYTES))
+    return hashlib.sha256(b"".join([store.read("config.json"), *samples])).hexdigest()
+
+
+def _offsets(size: int) -> range:
+    return range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES))

@@ -42,10 +42,15 @@ def longest_context_of(config: PreTrainedConfig) -> int | None:
 
 
 def longest_context_in(folder: Path) -> int | None:
+    return longest_context_of(config_in(folder))
+
+
+def config_in(folder: Path) -> PreTrainedConfig:
     try:
-        return longest_context_of(AutoConfig.from_pretrained(folder))
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder)
     except (ValueError, OSError) as error:
         raise InputError(f"{folder} holds no usable config.json: {first_line(error)}") from error
+    return config
 
 
 def load_template(folder: Path) -> ChatTemplate:

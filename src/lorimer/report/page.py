@@ -24,10 +24,11 @@ from lorimer.report.episodes import Shelf, sampled_episodes
 from lorimer.report.heat import heat_rows
 from lorimer.report.packing import pack
 from lorimer.report.rounds import Round, choice_rows, rejections, rounds_of
+from lorimer.series.judgement import Judgement
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
 from lorimer.store.base import Store
-from lorimer.store.documents import load
+from lorimer.store.documents import find, load
 from lorimer.tasks.families.content import numbers, vocabulary
 from lorimer.text import counted, listed
 
@@ -48,7 +49,7 @@ def render_report(run: Run) -> str:
         **_scores(models, answer, k=1),
         **_episodes(
             run.store,
-            _shelves(run, models, answer, rounds),
+            [] if run.store.exists(outputs.PRUNED) else _shelves(run, models, answer, rounds),
             [*training, *(one.sheet for one in models.values())],
         ),
         model=config.model,
@@ -56,6 +57,8 @@ def render_report(run: Run) -> str:
         settings=flatten(config.model_dump()),
         config=config,
         file=run.file,
+        cutoff=run.cutoff,
+        judgement=run.graph.judge and find(run.store, run.graph.judge / outputs.JUDGEMENT, Judgement),
         next_step=waiting[0] if waiting else None,
         split=run.split() if run.ledger.is_done(run.graph.tasks) else None,
         held_out_content=vocabulary("held-out") + numbers("held-out") if config.tasks == BUILTIN else None,
@@ -98,6 +101,7 @@ def _scores(models: Mapping[str, Scored], answer: Answer | None, k: int) -> dict
     return {
         "answer": answer,
         "space": last.space,
+        "builds": last.builds,
         "analysis": analyse(last, k),
         "effects_before": factor_effects(models[answer.start].sheet.episodes, last.space)
         if answer.start != answer.last

@@ -12,7 +12,9 @@ from lorimer.gateway.dialects.base import Fault
 from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
 from lorimer.harness.fields import fill_in
 from lorimer.harness.install import installed
+from lorimer.harness.mcp import mcp_settings
 from lorimer.harness.recipe import Recipe
+from lorimer.redaction import secret_values
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import GUEST_HOME, PROGRAMS_MOUNT, Guest, Sandbox
 
@@ -36,8 +38,9 @@ class BlackBox:
     ) -> Outcome:
         """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
         recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), sandbox.switchboard
+        secrets = secret_values(recipe.secrets, self.name)
         key = switchboard.connect(Line(recording, watch.hear_call, watch.hear_refusal))
-        variables = {
+        variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
             "EPISODE_KEY": key,
             "TASK_FILE": f"{GUEST_HOME}/{_TASK_FILE}",
@@ -45,11 +48,13 @@ class BlackBox:
             "HARNESS_HOME": GUEST_HOME,
             **{name: str(value) for name, value in limits.items()},
         }
+        more, files = mcp_settings(recipe, variables)
+        variables |= more
         guest = Guest(
             command=recipe.command,
             env=variables | {name: fill_in(value, variables) for name, value in recipe.env.items()},
             files={name: fill_in(text, variables) for name, text in recipe.files.items()}
-            | {_TASK_FILE: instruction},
+            | {**files, _TASK_FILE: instruction},
             programs=self.programs,
             memory_mb=recipe.memory_mb,
             on_exit=watch.hear_exit,

@@ -49,16 +49,6 @@ class Collector:
         )
 
 
-async def collect(
-    player: Player,
-    groups: Sequence[Sequence[Assignment]],
-    concurrency: int,
-    on_each: Callable[[], None] = lambda: None,
-) -> Batch:
-    async with player.sandboxes.running():
-        return scored(await Collector(player, concurrency, on_each).play(groups))
-
-
 def scored(batch: Batch) -> Batch:
     if batch.lost and not batch.groups:
         raise NothingScored(f"every episode failed; the last one because {batch.last_failure}")

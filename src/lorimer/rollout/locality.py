@@ -6,8 +6,9 @@ Each draw is a function of its number, so a resumed run, and every worker, makes
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import cycle, islice
 
 from lorimer.config import Assigning
 from lorimer.harness.space import distance, levels_of
@@ -24,13 +25,17 @@ _LEAST_NEED = 0.01
 
 @dataclass(frozen=True)
 class Rota:
-    """`adaptive_share` of the anchors are drawn by need. The rest go round all harnesses in turn."""
+    """`adaptive_share` of the anchors are drawn by need. The rest go round all harnesses in turn.
+
+    One with a weight has that many turns in a lap. It keeps its tasks to itself, so its share is exact.
+    """
 
     harnesses: Sequence[str]
     per_task: int
     assignment: Assigning
     adaptive_share: float
     seed: int
+    weights: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -46,18 +51,23 @@ class Rota:
 
     def harnesses_of(self, draw: int, needs: Mapping[str, float] | None = None) -> list[str]:
         """The anchor, then its nearest others. Ties are drawn anew each time, so none is favoured."""
-        rng, everyone = rng_for(self.seed, "locality", draw), self.harnesses
+        rng = rng_for(self.seed, "locality", draw)
+        everyone = [name for name in self.harnesses for _ in range(self.weights.get(name, 1))]
         if self.is_adaptive(draw):
             (anchor,) = rng.choices(everyone, [needs[name] for name in everyone] if needs else None)
         else:
             lap, place = divmod(draw - self._adaptive_before(draw), len(everyone))
             anchor = rng_for(self.seed, "anchors", lap).sample(everyone, len(everyone))[place]
-        if self.assignment == "same":
+        if self.assignment == "same" or anchor in self.weights:
             return [anchor] * self.length
-        others = [name for name in rng.sample(everyone, len(everyone)) if name != anchor]
+        others = [
+            name
+            for name in rng.sample(everyone, len(everyone))
+            if name != anchor and name not in self.weights
+        ]
         if self.assignment == "nearest":
             others.sort(key=lambda name: distance(anchor, name))
-        return [anchor, *others[: self.length - 1]]
+        return list(islice(cycle([anchor, *others]), self.length))
 
     def _adaptive_before(self, draw: int) -> int:
         return int(draw * Fraction(str(self.adaptive_share)))

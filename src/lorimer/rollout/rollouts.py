@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 from lorimer.config import EpisodeConfig, SandboxConfig
 from lorimer.gateway.budget import Budget
@@ -17,13 +18,15 @@ from lorimer.harness.traits import Traits
 from lorimer.model.thread import run_beside_model
 from lorimer.records import Batch
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.collect import Collector, collect
+from lorimer.rollout.collect import Collector, scored
 from lorimer.rollout.episode import Assignment, Demonstrator, Player
 from lorimer.rollout.room import Room
 from lorimer.rollout.samplers import Sampler
 from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.tasks.harbor import Task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,20 +58,24 @@ class Rollouts:
         on_each: Callable[[], None] = lambda: None,
         demonstrator: Demonstrator | None = None,
     ) -> Batch:
-        async def play_all() -> Batch:
-            async with self._player(demonstrator) as player:
-                return await collect(player, groups, self.episode.concurrency, on_each)
+        async def play_all(collector: Collector) -> Batch:
+            return scored(await collector.play(groups))
 
-        return run_beside_model(play_all())
+        return self.stream(play_all, on_each, demonstrator)
 
-    def stream(self, work: Callable[[Collector], Awaitable[None]], on_each: Callable[[], None]) -> None:
+    def stream(
+        self,
+        work: Callable[[Collector], Awaitable[T]],
+        on_each: Callable[[], None],
+        demonstrator: Demonstrator | None = None,
+    ) -> T:
         """For groups that are not all known at the start."""
 
-        async def play_all() -> None:
-            async with self._player(None) as player, player.sandboxes.running():
-                await work(Collector(player, self.episode.concurrency, on_each))
+        async def play_all() -> T:
+            async with self._player(demonstrator) as player, player.sandboxes.running():
+                return await work(Collector(player, self.episode.concurrency, on_each))
 
-        run_beside_model(play_all())
+        return run_beside_model(play_all())
 
     def try_harnesses(self, task: Task) -> None:
         """Start each black-box harness once, so that one which cannot work says so before any training."""

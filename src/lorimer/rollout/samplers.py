@@ -11,6 +11,7 @@ from lorimer.engine.base import Engine, Generation, Sampling
 from lorimer.engine.remote import connect
 from lorimer.errors import InputError, LorimerError
 from lorimer.gateway.template import ChatTemplate
+from lorimer.memory import release_freed_memory
 from lorimer.model.tokenizer import load_template, longest_context_in
 
 if TYPE_CHECKING:
@@ -37,11 +38,13 @@ class InProcess:
     async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
         from lorimer.engine.embedded import EmbeddedEngine
 
+        release_freed_memory()
         engine = EmbeddedEngine(self._policy, limits.cache_tokens, self._version)
         try:
             yield engine
         finally:
             engine.drop_cache()
+            release_freed_memory()  # or what sampling and training have freed would add up
 
 
 class TokenizerOnly:

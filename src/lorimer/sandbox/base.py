@@ -80,7 +80,9 @@ class Sandbox(Protocol):
 
 
 class Sandboxes(Protocol):
-    is_online: bool  # for the tasks that allow it
+    @property
+    def is_online(self) -> bool:
+        """For the tasks that allow it."""
 
     def caveats(self, task: Task) -> list[str]:
         """What the task asks for and is played without."""

@@ -19,7 +19,7 @@ from lorimer.harness.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest, Verdict
 from lorimer.sandbox.namespaces import Namespaces
-from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge
+from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.rootfs import RootFolder, remove
 from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES
 from lorimer.sandbox.steps import ill_health
@@ -140,7 +140,7 @@ class BubblewrapSandbox:
         return result
 
     async def verify(self) -> Verdict:
-        phase, root = self._step.verifier, self._shell.root
+        phase, root = with_secrets(self._step.verifier, self._shell.limits.verifier_secrets), self._shell.root
         rewards = root.renew("logs/verifier")
         root.bring_in(self._step.tests, "tests")
         result = await self._shell.run("/tests/test.sh", phase.seconds, phase.env, SCRIPT_OUTPUT_BYTES)

@@ -99,13 +99,20 @@ class Namespaces:
         setup = f"ulimit -c 0 {ulimits} -f {self.limits.file_mb * 1024}; cd {quote(self._image.workdir)}; "
         variables = [word for pair in {**self._image.env, **env}.items() for word in ("--setenv", *pair)]
         self.root.path.chmod(0o755)
-        arguments = [
-            *(*self._launcher, *_ISOLATION, *self.root.mounts, *_DEVICES, *options, *variables),
-            *("--json-status-fd", str(status.fileno())),
-            *("/bin/bash", "-c", setup + EVALUATE, "bash", command),
-        ]
         try:
-            result = await run_limited(arguments, limits, [status.fileno(), *pass_fds])
+            # In a file, since every user of the machine can read a command line.
+            with os.fdopen(os.memfd_create("variables"), "w+b") as hidden:
+                os.pwrite(
+                    hidden.fileno(),
+                    b"".join(word.replace("\0", "").encode(errors="replace") + b"\0" for word in variables),
+                    0,
+                )
+                arguments = [
+                    *(*self._launcher, *_ISOLATION, *self.root.mounts, *_DEVICES, *options),
+                    *("--args", str(hidden.fileno()), "--json-status-fd", str(status.fileno())),
+                    *("/bin/bash", "-c", setup + EVALUATE, "bash", command),
+                ]
+                result = await run_limited(arguments, limits, [status.fileno(), hidden.fileno(), *pass_fds])
         except OSError as error:
             raise InfrastructureError(f"the sandbox did not start: {error}") from error
         # bubblewrap reports an exit code only for a command that it started; its own failure is 1.

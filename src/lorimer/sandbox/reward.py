@@ -3,9 +3,13 @@
 import json
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
+from lorimer.errors import TaskError
+from lorimer.redaction import redact, secret_values
 from lorimer.sandbox.base import CommandResult, Verdict
+from lorimer.tasks.harbor import Phase
 from lorimer.text import decode
 
 # As in Harbor, the first wins.
@@ -13,8 +17,24 @@ REWARD_FILES = ("reward.json", "reward.txt")
 LONGEST_REWARD_FILE = 1 << 16
 
 
+def with_secrets(tests: Phase, allowed: Collection[str]) -> Phase:
+    """A task could ask for any variable, so it gets only those that the config names."""
+    env = dict(tests.env)
+    for name, (variable, default) in tests.secrets.items():
+        if variable in allowed:
+            env[name] = secret_values([variable], "sandbox.verifier_secrets")[variable]
+        elif default is not None:
+            env[name] = default
+        else:
+            raise TaskError(
+                f"its tests ask for the host's variable {variable}, which is not in sandbox.verifier_secrets"
+            )
+    return replace(tests, env=env)
+
+
 def judge(files: Mapping[str, bytes], tests: CommandResult, seconds: float) -> Verdict:
     """`files` are those of REWARD_FILES that the tests wrote."""
+    tests = replace(tests, output=redact(tests.output))
     if tests.seconds >= seconds:
         return Verdict(None, f"the tests ran over {seconds:g} s", tests.output)
     if (name := next((name for name in REWARD_FILES if name in files), None)) is None:
@@ -28,7 +48,7 @@ def judge(files: Mapping[str, bytes], tests: CommandResult, seconds: float) -> V
     except (ValueError, TypeError, OverflowError, RecursionError):
         reward = math.nan
     if not math.isfinite(reward):
-        return Verdict(None, f"{name} holds {text[:60]!r}, not a finite reward", tests.output)
+        return Verdict(None, f"{name} holds {redact(text)[:60]!r}, not a finite reward", tests.output)
     return Verdict(reward, output=tests.output, parts=parts)
 
 

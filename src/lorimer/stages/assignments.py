@@ -51,26 +51,31 @@ def step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
 def evaluation_groups(run: Run) -> list[list[Assignment]]:
     """The same for every checkpoint, down to the random numbers, so that differences are the model's."""
     config, held_out = run.config, run.split().held_out
+    # Each run of a series draws anew, or a champion could owe its place to one lucky draw.
+    lot = derive_seed(config.seed, run.generation) if run.generation else config.seed
     episodes = max(config.evaluation.episodes, len(held_out) if run.file.goal == "evaluate" else 0)
-    entries = list(islice(task_laps(held_out, config.seed), min(episodes, len(held_out))))
+    entries = list(islice(task_laps(held_out, lot), min(episodes, len(held_out))))
     tasks = {entry.name: run.task(entry) for entry in entries}
     groups = []
     for side in evaluated_sides(run):
         # An order for each side, or a seen harness would always share its tasks with the same unseen one.
-        order = list(islice(task_laps(entries, config.seed, *side), len(entries)))
-        harnesses = list(islice(laps(side, config.seed, "evaluation"), len(side)))
+        order = list(islice(task_laps(entries, lot, *side), len(entries)))
+        harnesses = list(islice(laps(side, lot, "evaluation"), len(side)))
         for index, (entry, harness) in enumerate(islice(crossed(order, harnesses), episodes)):
-            seed = derive_seed(config.seed, harness, index)
+            seed = derive_seed(lot, harness, index)
             groups.append([Assignment(entry.name, tasks[entry.name], harness, derive_seed(harness), seed)])
     return sorted(groups, key=lambda group: group[0].harness)  # neighbours share a prompt in the cache
 
 
 def evaluated_sides(run: Run) -> list[list[str]]:
-    """Sets of harnesses that each get `evaluation.episodes`. A black box is a set of its own."""
+    """Sets of harnesses that each get `evaluation.episodes`. A black box or a target is a set of its own."""
     seen = _surely_trained(run) if run.file.goal == "train" else run.harnesses.train
-    both = (seen, run.harnesses.held_out)
-    white = [[name for name in side if levels_of(name)] for side in both]
-    return [*filter(None, white), *([name] for side in both for name in side if not levels_of(name))]
+    both, targets = (seen, run.harnesses.held_out), run.harnesses.targets if run.graph.judge else []
+    alone = dict.fromkeys([*(name for side in both for name in side if not levels_of(name)), *targets])
+    return [
+        *filter(None, ([name for name in side if name not in alone] for side in both)),
+        *([name] for name in alone),
+    ]
 
 
 def _surely_trained(run: Run) -> list[str]:
@@ -93,7 +98,14 @@ def _group(run: Run, entry: PoolTask, harness: str, size: int, variant: int) -> 
 
 def _rota(run: Run) -> Rota:
     wanted, seed = run.config.harness, derive_seed(run.config.seed, run.generation)
-    return Rota(run.harnesses.train, wanted.per_task, wanted.assignment, wanted.adaptive_share, seed)
+    return Rota(
+        run.harnesses.train,
+        wanted.per_task,
+        wanted.assignment,
+        wanted.adaptive_share,
+        seed,
+        run.harnesses.weights,
+    )
 
 
 def _draws(run: Run, number: int, block: int) -> range:

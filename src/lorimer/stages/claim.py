@@ -1,26 +1,31 @@
 """Starting a run in a folder, or recognising the one that is there."""
 
-import hashlib
+import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from lorimer.cluster.site import own_site
 from lorimer.config import BUILTIN, Config, HarnessConfig
 from lorimer.config_file import LoadedConfig, flatten
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.roster import Roster, roster_for
-from lorimer.model.source import fingerprint, locate_model
+from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
+from lorimer.redaction import secret_values
+from lorimer.series.earlier import earlier_run
+from lorimer.series.settings import WebhookConfig
+from lorimer.stages.limits import start_clock
 from lorimer.stages.model_card import read_card
 from lorimer.stages.names import Goal
-from lorimer.stages.outputs import RUN_FILE, RunFile
+from lorimer.stages.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
 from lorimer.stages.run import Run, named_tracking_uri
-from lorimer.stages.series import earlier_run
 from lorimer.store.base import Store
 from lorimer.store.documents import save
-from lorimer.store.locations import absolute, is_remote, local_folder
-from lorimer.tasks.harbor import find_tasks, task_digest
+from lorimer.store.locations import absolute, is_remote
+from lorimer.tasks.sources import is_local, seeds_at
+from lorimer.webhook import check_address
 
 # These decide how much is done, how fast and where it is logged, but not what is learnt.
 _MAY_CHANGE = (
@@ -37,6 +42,7 @@ _MAY_CHANGE = (
         "sandbox.mirrors",
         "engine.",
         "cluster.",
+        *("limits.", "retention.", "webhook.", "promotion.approval", "sandbox.verifier_secrets"),
     ),
 )
 # Compared by content, so that moving a folder does not make another run.
@@ -48,11 +54,15 @@ class Claim:
     file: RunFile
     model_folder: Path
     resumes: bool
+    is_finished: bool = False
 
     def stake(self, store: Store) -> Run:
         """Call it under the locks. It compares again, because another process may have started here."""
         save(store, RUN_FILE, _compared(self.file, self.model_folder, store).file)
-        return Run(store)
+        for notice in (SKIPPED, FAILURE):
+            store.remove(notice)
+        start_clock(run := Run(store))
+        return run
 
 
 def check_claim(loaded: LoadedConfig, store: Store, goal: Goal = "train") -> Claim:
@@ -61,42 +71,87 @@ def check_claim(loaded: LoadedConfig, store: Store, goal: Goal = "train") -> Cla
     place = absolute(store.locate())
     if not (named_tracking_uri(config) or is_remote(place)) and ("?" in place or unquote(place) != place):
         raise InputError(f"{place}: MLflow cannot keep its database under a path with ? or %; rename it")
-    try:
-        tasks_fingerprint = (
-            BUILTIN if config.tasks == BUILTIN else fingerprint_tasks(local_folder(config.tasks))
-        )
-    except InputError as error:
-        raise loaded.mistake("tasks", error) from error
+    tasks_fingerprint, tasks_revision = _tasks(loaded, before)
     is_on_hub = not (is_remote(config.model) or Path(config.model).expanduser().exists())
     places = {
         "model": config.model if is_on_hub else absolute(config.model),
-        "tasks": BUILTIN if config.tasks == BUILTIN else absolute(config.tasks),
+        "tasks": absolute(config.tasks)
+        if config.tasks != BUILTIN and is_local(config.tasks)
+        else config.tasks,
         "harness": _without_folders(config.harness),
     }
     roster, settled = _roster(loaded), config.model_copy(update=places)
     try:
         # A series may have moved on since this run began.
-        earlier = before.file.earlier if before and _has_work(before) else earlier_run(settled, store)
+        earlier, generation = (
+            (before.file.earlier, before.generation)
+            if before and _has_work(before)
+            else earlier_run(settled, store)
+        )
     except InputError as error:
         raise loaded.mistake("series" if config.series else "continue_from", error) from error
     revision = before.file.model_revision if before and before.config.model == config.model else None
     model = earlier.model if earlier else config.model
     try:
-        folder = locate_model(model, revision)
+        folder, model_fingerprint = _model(model, revision, is_on_hub and model == config.model)
     except InputError as error:
         raise loaded.mistake("model", error) from error
     file = RunFile(
         id=uuid.uuid4().hex,
         config=settled,
-        model_fingerprint=fingerprint(folder),
+        model_fingerprint=model_fingerprint,
         model_revision=folder.name if is_on_hub and model == config.model else None,
         tasks_fingerprint=tasks_fingerprint,
+        tasks_revision=tasks_revision,
+        generation=generation,
         harnesses=roster,
         goal=goal,
         earlier=earlier,
         seen_before=card.seen_harnesses if (card := read_card(folder)) else [],
     )
+    check_secrets(config, roster)
     return _compared(file, folder, store)
+
+
+def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
+    """Variables, by what wants them."""
+    endpoints = {"warm_start.teacher": config.warm_start.teacher, "writer": config.writer}
+    return {
+        "sandbox.verifier_secrets": config.sandbox.verifier_secrets,
+        "webhook.url_env": [config.webhook.url_env]
+        if config.webhook.url_env != WebhookConfig().url_env
+        else [],
+        **{key: [one.api_key_env] for key, one in endpoints.items() if one.api_key_env},
+        **{name: recipe.secrets for name, recipe in roster.recipes.items()},
+    }
+
+
+def check_secrets(config: Config, roster: Roster) -> None:
+    for wanted_by, names in secrets_needed(config, roster).items():
+        if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
+            secret_values(names, wanted_by)
+    check_address(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)
+
+
+def _tasks(loaded: LoadedConfig, before: Run | None) -> tuple[str, str | None]:
+    """Their fingerprint and commit. A run keeps those that it has fetched, whatever came since."""
+    if (source := loaded.config.tasks) == BUILTIN:
+        return BUILTIN, None
+    if before and before.config.tasks == source and not is_local(source) and _has_work(before):
+        return before.file.tasks_fingerprint, before.file.tasks_revision
+    try:
+        with seeds_at(source) as seeds:
+            return seeds.fingerprint, seeds.revision
+    except InputError as error:
+        raise loaded.mistake("tasks", error) from error
+
+
+def _model(model: str, revision: str | None, is_on_hub: bool) -> tuple[Path, str]:
+    """With its fingerprint. A stage on a cluster has no use for the weights, nor room."""
+    folder = locate_model(model, revision, weights=own_site() is None)
+    if is_on_hub:
+        return folder, folder.name  # its commit
+    return folder, fingerprint_in_s3(model) if own_site() and is_remote(model) else fingerprint(folder)
 
 
 def _compared(file: RunFile, model_folder: Path, store: Store) -> Claim:
@@ -107,14 +162,15 @@ def _compared(file: RunFile, model_folder: Path, store: Store) -> Claim:
         raise InputError(
             f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
         )
+    is_finished = before.ledger.is_done(before.graph.publish) and before.config.rounds == file.config.rounds
     kept = {"id": before.file.id, "harnesses": before.harnesses}
-    return Claim(file.model_copy(update=kept), model_folder, resumes=True)
+    return Claim(file.model_copy(update=kept), model_folder, True, is_finished)
 
 
 def _run_in(store: Store) -> Run | None:
     if store.exists(RUN_FILE):
         return Run(store)
-    if set(store.names()) - {"lost+found"}:
+    if set(store.names()) - {"lost+found", SKIPPED}:
         raise InputError(f"{store.locate()} holds files but no run; choose an empty or new folder")
     return None
 
@@ -142,11 +198,6 @@ def _roster(loaded: LoadedConfig) -> Roster:
     return roster
 
 
-def fingerprint_tasks(path: Path) -> str:
-    listing = [(name, task_digest(folder)) for name, folder in find_tasks(path).items()]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
-
-
 def _differences(earlier: Run, new: RunFile) -> list[str]:
     before, now = fixed_settings(earlier.config), fixed_settings(new.config)
     differences = [
@@ -166,10 +217,14 @@ def _differences(earlier: Run, new: RunFile) -> list[str]:
     differences += [
         f"its recipe {name} was different"
         for name, recipe in new.harnesses.recipes.items()
-        if HarnessSpec.parse(name).is_file and earlier.harnesses.recipes.get(name, recipe) != recipe
+        if HarnessSpec.parse(name).is_file
+        and earlier.harnesses.recipes.get(name, recipe).portable() != recipe.portable()
     ]
     if earlier.store.names(f"round-{new.config.rounds + 1}"):
         differences.append(f"it has gone beyond round {new.config.rounds}")
+    is_over = earlier.cutoff or (earlier.series and earlier.ledger.is_done(earlier.graph.publish))
+    if is_over and earlier.config.rounds != new.config.rounds:
+        differences.append("it has ended for good, so it takes no more rounds; a new run can go on from it")
     return differences
 
 

@@ -10,6 +10,7 @@ from lorimer.curriculum.plan import Seed, Solution
 from lorimer.curriculum.skills import skill_name, skills_of
 from lorimer.records import PassRate
 from lorimer.stages import outputs
+from lorimer.stages.limits import end_if_spent
 from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import offers_for
@@ -18,8 +19,12 @@ from lorimer.text import counted
 
 
 def curriculum(bench: Workbench, number: int) -> None:
-    step = bench.run.graph.step("curriculum", number)
-    bench.run.ledger.once(step, lambda: bench.run.save(step / outputs.PLAN, _plan(bench, number)))
+    run, step = bench.run, bench.run.graph.step("curriculum", number)
+    if number > 1 and not run.ledger.has_begun(step):
+        run.ledger.check_inputs(step)
+        end_if_spent(run, number - 1, run.config.train.steps, bench.progress)
+    if number <= run.graph.rounds:
+        run.ledger.once(step, lambda: run.save(step / outputs.PLAN, _plan(bench, number)))
 
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lorimer.stages.names import LAST_STAGE, ROUND_STAGES, ROUNDS, WAITING_STAGE
-from lorimer.stages.outputs import RunFile
+from lorimer.stages.names import LAST_STAGE, ROUND_STAGES, ROUNDS
+from lorimer.stages.outputs import Cutoff, RunFile
 from lorimer.store.ledger import Step
 
 
@@ -17,7 +17,7 @@ class Checkpoint:
 class Graph:
     """`steps` are those that the run's goal takes."""
 
-    def __init__(self, file: RunFile) -> None:
+    def __init__(self, file: RunFile, cutoff: Cutoff | None = None) -> None:
         config, goal = file.config, file.goal
         self.tasks = Step("prepare/tasks")
         self.checkpoints = [Checkpoint("base", None, Step("prepare/base-scores", (self.tasks,)))]
@@ -32,9 +32,13 @@ class Graph:
         self.steps = [self.tasks, *(step for one in scored for step in (one.made_by, one.scored_by) if step)]
         self.steps += [self.probes] if ROUNDS[goal] else []
         self._rounds: list[dict[str, Step]] = []
-        self.rounds = {"train": config.rounds, "synthesize": 1, "evaluate": 0}[goal]
+        self.rounds = {"train": cutoff.round if cutoff else config.rounds, "synthesize": 1, "evaluate": 0}[
+            goal
+        ]
         for number in range(1, self.rounds + 1):
             self._add_round(number, ROUNDS[goal])
+        self.judge = Step("judge", (self.steps[-1],)) if config.series and goal == "train" else None
+        self.steps += filter(None, [self.judge])
         self.publish = Step(LAST_STAGE, (self.steps[-1],))
         self.steps.append(self.publish)
 
@@ -49,8 +53,8 @@ class Graph:
         steps: dict[str, Step] = {}
         for stage, after in ROUND_STAGES.items():
             inputs = tuple(steps[name] for name in after) or (self.steps[-1],)
-            steps[stage] = inputs[0] if stage == WAITING_STAGE else Step(f"round-{number}/{stage}", inputs)
+            steps[stage] = Step(f"round-{number}/{stage}", inputs)
         self._rounds.append(steps)
-        self.steps += [steps[stage] for stage in taken if stage != WAITING_STAGE]
+        self.steps += [steps[stage] for stage in taken]
         if "train" in taken:
             self.checkpoints.append(Checkpoint(f"round-{number}", steps["train"], steps["evaluate"]))

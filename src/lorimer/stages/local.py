@@ -8,6 +8,7 @@ from lorimer.report.page import write_report
 from lorimer.stages.assignments import evaluated_sides
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
+from lorimer.stages.judge import judge
 from lorimer.stages.local_round import rollout_and_train
 from lorimer.stages.prepare import prepare, probe
 from lorimer.stages.publish import publish
@@ -26,14 +27,18 @@ def run_pipeline(bench: Workbench) -> None:
     if goal != "evaluate":
         probe(bench)
     for number in range(1, bench.run.graph.rounds + 1):
-        bench.progress.expect(_work_left(bench.run))
-        curriculum(bench, number)
+        if number <= bench.run.graph.rounds:  # a limit may lower that
+            bench.progress.expect(_work_left(bench.run))
+            curriculum(bench, number)
+        if number > bench.run.graph.rounds:
+            break
         synthesis(bench, number)
         if goal == "train":
             rollout_and_train(bench, number)
             evaluate(bench, number)
             if number < bench.run.graph.rounds:
                 write_report(bench.run)
+    judge(bench)
     publish(bench)
 
 

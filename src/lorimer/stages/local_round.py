@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from lorimer.errors import UpstreamFailure
 from lorimer.progress import Progress
 from lorimer.stages.assignments import step_groups
+from lorimer.stages.limits import end_if_spent
 from lorimer.stages.peers import Peers, live_key
 from lorimer.stages.rollout import finish_rollout, lead
 from lorimer.stages.train import learning, train
@@ -28,19 +29,17 @@ def _in_turn(bench: Workbench, number: int) -> None:
 
     run, settings = bench.run, bench.config.train
     with learning(bench, number) as learner:
-        for at in range(learner.steps_done + 1, settings.steps + 1):
+        while (at := learner.steps_done + 1) <= run.last_step(number):
             if at > run.batch_count(number):
-                label, groups = (
-                    f"round {number}, step {at}/{settings.steps}: rollout",
-                    step_groups(run, number, at),
-                )
+                label = f"round {number}, step {at}/{settings.steps}: rollout"
+                groups = step_groups(run, number, at)
+                rollouts = bench.rollouts(InProcess(learner.worker.policy, learner.version))
                 with bench.progress.phase(label, "rollout", sum(map(len, groups))) as advance:
-                    batch = bench.rollouts(InProcess(learner.worker.policy, learner.version)).play(
-                        groups, advance
-                    )
+                    batch = rollouts.play(groups, advance)
                 if batch.dropped:
                     bench.progress.warn(f"{label}: {batch.loss_notice}")
                 slots = list(range((at - 1) * len(groups), at * len(groups)))
+                end_if_spent(run, number, at, bench.progress)
                 run.save_batch(run.batch_key(number, at), batch.model_copy(update={"slots": slots}))
             learner.learn()
         finish_rollout(bench, number)

@@ -1,16 +1,34 @@
-"""A note in a published model's folder on how it was trained, which `lorimer eval` reads."""
+"""What a published model says of itself: how it was trained, how it scored, and how to serve it."""
 
+import json
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import Field
 
 from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.evaluation.scores import Row
 from lorimer.harness.space import Space
-from lorimer.records import Document
+from lorimer.records import Document, Record
 from lorimer.stages.graph import Checkpoint
 from lorimer.stages.run import Run
 from lorimer.store.documents import find
 from lorimer.store.folder import FolderStore
 
-CARD_FILE = "lorimer.json"
+if TYPE_CHECKING:
+    from lorimer.gateway.template import ChatTemplate
+
+CARD_FILE, PAGE_FILE = "lorimer.json", "README.md"
+_NO_PARSER = "fenced"
+
+
+class Serving(Record):
+    """`tool_format` is vLLM's name for its parser, if it has one. MODEL stands for the folder."""
+
+    tool_format: str
+    command: str
 
 
 class ModelCard(Document):
@@ -23,9 +41,11 @@ class ModelCard(Document):
     episode: EpisodeConfig
     sandbox: SandboxConfig
     space: Space
+    scores: list[Row] = Field(default_factory=list)
+    serving: Serving | None = None
 
 
-def card_of(run: Run, checkpoint: Checkpoint) -> ModelCard:
+def card_of(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None" = None) -> ModelCard:
     rounds = run.graph.checkpoints.index(checkpoint) - run.graph.checkpoints.index(
         run.graph.checkpoint_after(0)
     )
@@ -38,8 +58,90 @@ def card_of(run: Run, checkpoint: Checkpoint) -> ModelCard:
         episode=run.config.episode,
         sandbox=run.config.sandbox,
         space=run.harnesses.space,
+        scores=[row for row in run.evaluations() if row.checkpoint in ("base", checkpoint.name)],
+        serving=template and serving_of(template, run.config.episode, run.config.engine.gpus),
     )
 
 
 def read_card(folder: Path) -> ModelCard | None:
     return find(FolderStore(str(folder)), CARD_FILE, ModelCard)
+
+
+def serving_of(template: "ChatTemplate", limits: EpisodeConfig, gpus: int) -> Serving:
+    replies = template.with_thinking(limits.thinking).replies
+    if (parser := replies.tool_format.name) == _NO_PARSER:
+        return Serving(tool_format=parser, command="lorimer serve --plain --model MODEL --port 8000")
+    words = ["vllm", "serve", "MODEL", "--enable-auto-tool-choice", "--tool-call-parser", parser]
+    if replies.thinking:
+        words += ["--reasoning-parser", "glm45" if parser.startswith("glm") else "qwen3"]
+    if limits.thinking is not None:
+        words += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": limits.thinking})]
+    # The model's own generation config would cut off tokens that training sampled.
+    words += [
+        "--generation-config",
+        "vllm",
+        "--override-generation-config",
+        json.dumps({"temperature": limits.temperature}),
+    ]
+    words += ["--tensor-parallel-size", str(gpus)] if gpus > 1 else []
+    return Serving(tool_format=parser, command=shlex.join(words))
+
+
+def page_of(run: Run, card: ModelCard) -> str:
+    """In the form of Hugging Face's model cards. It quotes no task."""
+    return "\n".join(_lines(run, card)) + "\n"
+
+
+def _lines(run: Run, card: ModelCard) -> Iterator[str]:
+    config, split, file = run.config, run.split(), run.file
+    is_on_hub = config.model.count("/") == 1 and not config.model.startswith("/")
+    yield from (
+        "---",
+        "library_name: transformers",
+        "pipeline_tag: text-generation",
+        "tags: [lorimer, agent]",
+    )
+    yield from [f"base_model: {json.dumps(config.model)}"] * is_on_hub
+    yield from ("---", "", f"# {config.model_name}", "")
+    unverified = sum(not task.verified for task in split.train)
+    yield (
+        f"{_code(run.base_model)}, trained by reinforcement learning in the run {_code(run.location)}. "
+        "These are whole weights, with any adapter merged in.\n"
+    )
+    yield f"- Tasks: {_code(config.tasks)} at {_code(file.tasks_revision or file.tasks_fingerprint)}"
+    yield f"- Trained on: {len(split.train):,}, of which {unverified:,} have no solution to verify them"
+    yield f"- Held out: {len(split.held_out):,}"
+    yield from [f"- Shorter than planned: {run.cutoff.text}"] if run.cutoff else []
+    yield from (
+        "",
+        "## Passed on held-out tasks",
+        "",
+        f"| harness | version | profile | trained under | before | {card.checkpoint} |",
+        "|---" * 6 + "|",
+    )
+    before = {row.harness: f"{row.passed}/{row.episodes}" for row in card.scores if row.checkpoint == "base"}
+    for row in (row for row in card.scores if row.checkpoint != "base"):
+        about = (_code(row.harness), _code(row.version), row.profile or "", "yes" if row.seen else "no")
+        yield f"| {' | '.join(about)} | {before.get(row.harness, '')} | {row.passed}/{row.episodes} |"
+    limits = card.episode
+    yield (
+        f"\nAt temperature {limits.temperature:g}, "
+        f"with up to {limits.max_turns} turns of {limits.reply_tokens:,} tokens "
+        f"in a context of {limits.context_tokens:,}. The run's `report.html` has the intervals."
+    )
+    if card.serving:
+        yield from ("", "## Serving", "")
+        yield (
+            "It was trained with `chat_template.jinja` and the tool format "
+            f"`{card.serving.tool_format}`. With MODEL for this folder:"
+        )
+        yield from ("", f"    {card.serving.command}", "", "To score it as production will see it:", "")
+        key = " --api-key-env LORIMER_API_KEY" if card.serving.tool_format == _NO_PARSER else ""
+        yield (
+            f"    lorimer eval --endpoint http://127.0.0.1:8000/v1{key} "
+            "--model MODEL --tasks RUN --harness HARNESS"
+        )
+
+
+def _code(text: str) -> str:
+    return f"`{' '.join(text.replace('`', ' ').replace('|', ' ').split())}`"

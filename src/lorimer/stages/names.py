@@ -7,15 +7,13 @@ GOALS: tuple[Goal, ...] = get_args(Goal)
 
 FIRST_STAGE = "start"
 LAST_STAGE = "publish"
-# It takes no GPU and leaves nothing: it only keeps the trainer off its GPU until there is work.
-WAITING_STAGE = "first-batch"
+
 # Each stage of a round, with those it waits for. Rollout and train run side by side.
 ROUND_STAGES: dict[str, tuple[str, ...]] = {
     "curriculum": (),
     "synthesis": ("curriculum",),
     "rollout": ("synthesis",),
-    WAITING_STAGE: ("synthesis",),
-    "train": (WAITING_STAGE,),
+    "train": ("synthesis",),
     "evaluate": ("rollout", "train"),
 }
 # Between the first stage and the rounds, one after another.
@@ -29,4 +27,9 @@ ROUNDS: dict[Goal, tuple[str, ...]] = {
     "evaluate": (),
     "synthesize": ("curriculum", "synthesis"),
 }
-STAGES = (FIRST_STAGE, *OPENINGS["train"], *ROUND_STAGES, LAST_STAGE)
+CLOSINGS: dict[Goal, tuple[str, ...]] = {
+    "train": ("judge", LAST_STAGE),
+    "evaluate": (LAST_STAGE,),
+    "synthesize": (LAST_STAGE,),
+}
+STAGES = (FIRST_STAGE, *OPENINGS["train"], *ROUND_STAGES, *CLOSINGS["train"])

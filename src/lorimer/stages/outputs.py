@@ -9,7 +9,7 @@ from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.scores import Row
 from lorimer.harness.roster import Roster
-from lorimer.records import Document, PassRate, PoolTask, Record, SkippedTask, Spending
+from lorimer.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
 from lorimer.stages.names import Goal
 
 RUN_FILE = "run.json"
@@ -28,6 +28,12 @@ EPISODES = "episodes.json"
 DEMONSTRATIONS = "demonstrations.json"
 SCORES = "scores.json"
 DIFFS = "diffs.json"
+JUDGEMENT = "judgement.json"
+CUTOFF = "cutoff.json"
+# Each is a Notice.
+SKIPPED, FAILURE, PRUNED = "skipped.json", "failure.json", "pruned.json"
+
+NO_EPISODES = Batch(groups=[])
 
 
 def batch_name(step: int) -> str:
@@ -48,7 +54,6 @@ class Earlier(Record):
 
     location: str
     model: str
-    generation: int
 
 
 class RunFile(Document):
@@ -59,16 +64,49 @@ class RunFile(Document):
     model_fingerprint: str
     model_revision: str | None
     tasks_fingerprint: str
+    tasks_revision: str | None = None
     harnesses: Roster
     goal: Goal = "train"
     earlier: Earlier | None = None
+    generation: int = 0  # how many runs came before it
     seen_before: list[str] = Field(default_factory=list)  # harnesses that the base model was trained under
 
+    @property
+    def base_model(self) -> str:
+        return self.earlier.model if self.earlier else self.config.model
 
-class Split(Document):
+
+class Notice(Document):
+    text: str
+
+
+class Cutoff(Document):
+    """A limit has made this step of this round the last."""
+
+    round: int
+    steps: int
+    reason: str
+
+    @property
+    def text(self) -> str:
+        return f"training ended after step {self.steps} of round {self.round}, because {self.reason}"
+
+
+class Sides(Document):
+    """By a task's group, id or content. Those of withdrawn tasks stay."""
+
+    sides: dict[str, Side] = Field(default_factory=dict)
+
+
+class Split(Sides):
+    """`seeds` has each usable task's digest, by name. The changes are since the earlier run."""
+
     train: list[PoolTask]
     held_out: list[PoolTask]
     skipped: list[SkippedTask]
+    seeds: dict[str, str] = Field(default_factory=dict)
+    added: list[str] = Field(default_factory=list)
+    withdrawn: list[str] = Field(default_factory=list)
 
 
 class PassRates(Document):

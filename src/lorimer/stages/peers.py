@@ -41,14 +41,10 @@ class Peers:
 
     @contextmanager
     def alive(self, name: str) -> Iterator[None]:
-        with self.answering_for(name), repeating(lambda: self._beat(name), self.beat_seconds):
-            yield
-
-    @contextmanager
-    def answering_for(self, name: str) -> Iterator[None]:
-        """Tells a failure as that stage's. Being stopped is none: the engine may start it again."""
+        """Tells a failure too. Being stopped is none: the engine may start the stage again."""
         try:
-            yield
+            with repeating(lambda: self._beat(name), self.beat_seconds):
+                yield
         except Exception as error:
             with suppress(LorimerError, OSError):
                 self._beat(name, redact(str(error) or repr(error)))
@@ -81,7 +77,7 @@ class Peers:
                 last, changed = pulse, now
             if pulse and pulse.failure and (pulse != first or now - changed > self.grace_seconds):
                 raise UpstreamFailure(f"{who} failed: {pulse.failure}")
-            limit = self.patience_seconds if pulse else max(self.start_seconds, self._pending_seconds)
+            limit = self.patience_seconds if pulse else max(self.start_seconds, self._longest_queue)
             if now - changed > limit:
                 raise LorimerError(f"{who} was silent for {limit:g} s")
             if pulse is None and now - looked > self.beat_seconds:
@@ -89,23 +85,17 @@ class Peers:
             yield
 
     @property
-    def _pending_seconds(self) -> float:
-        return self.run.config.cluster.pending_seconds
+    def _longest_queue(self) -> float:
+        return self.run.config.patience.queue if own_site() else 0
 
     def _check_it_can_start(self, other: str, unstuck: float) -> float:
         """Takes and gives the last time that no pod of the run was stuck."""
         if (site := own_site()) is None:
             return unstuck
-        from lorimer.cluster.siblings import why_one_cannot_start
+        from lorimer.cluster.siblings import stuck_stage
 
-        if not (problem := why_one_cannot_start(site, self.run.config.train.gpus if other == "train" else 0)):
+        if not (stuck := stuck_stage(site, self.run.config.patience)):
             return time.monotonic()
-        if time.monotonic() - unstuck < self._pending_seconds:
+        if time.monotonic() - unstuck < stuck.seconds:
             return unstuck
-        remedy = "lower cluster.workers"
-        if other == "train":
-            turns = f"train.max_staleness={self.run.config.train.steps - 1}"
-            remedy = f"rollout and train must run at the same time, so add GPUs, or set {turns} to take turns"
-        if "scheduled" in problem:
-            problem += f"; {remedy}. If room will come, raise cluster.pending_seconds"
-        raise InputError(f"{other} {problem}")
+        raise InputError(f"{other} {stuck.problem}")

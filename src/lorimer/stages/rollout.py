@@ -30,19 +30,11 @@ def rollout(bench: Workbench, number: int, worker: int = 1) -> None:
     finish_rollout(bench, number)
 
 
-def first_batch(bench: Workbench, number: int) -> None:
-    """A trainer that started first could take the only GPU, and wait for ever for a batch."""
-    run, train = bench.run, bench.config.train
-    takes_turns = train.max_staleness >= train.steps - 1
-    has_ended = partial(run.ledger.is_done, run.graph.step("rollout", number))
-    Peers(run, number).wait("rollout", has_ended if takes_turns else lambda: run.batch_count(number) > 0)
-
-
 def lead(bench: Workbench, number: int, workers: int) -> None:
     run = bench.run
     run.ledger.begin(run.graph.step("rollout", number))
     run.store.remove(live_key(number, "cue"))  # that of a first worker which was killed
-    if run.batch_count(number) == bench.config.train.steps:
+    if run.batch_count(number) == run.last_step(number):
         return
     try:
         sampler = bench.served(handover.first_weights(bench, number))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count, takewhile
 from typing import TypeVar
 
@@ -11,10 +12,11 @@ from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import Row, rows
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Document, PassRate, PoolTask, Update
+from lorimer.series.state import Series
 from lorimer.stages import outputs
 from lorimer.stages.graph import Graph
 from lorimer.store.base import Store
-from lorimer.store.documents import load, save
+from lorimer.store.documents import find, load, save
 from lorimer.store.ledger import Ledger, Step
 from lorimer.store.locations import absolute, is_remote
 from lorimer.tasks.harbor import Task, load_task
@@ -34,8 +36,31 @@ class Run:
         self.file = load(store, outputs.RUN_FILE, outputs.RunFile)
         self.config = self.file.config
         self.harnesses = self.file.harnesses
-        self.graph = Graph(self.file)
         self.ledger = Ledger(store)
+        self.cutoff = find(store, outputs.CUTOFF, outputs.Cutoff)
+        self.graph = Graph(self.file, self.cutoff)
+
+    def heed_cutoff(self) -> None:
+        """Another stage may have ended the training since this was opened."""
+        if self.cutoff is None and (cutoff := find(self.store, outputs.CUTOFF, outputs.Cutoff)):
+            self.graph, self.cutoff = Graph(self.file, cutoff), cutoff
+
+    def last_step(self, number: int) -> int:
+        self.heed_cutoff()
+        return self.cutoff.steps if self.cutoff and self.cutoff.round == number else self.config.train.steps
+
+    @property
+    def location(self) -> str:
+        return absolute(self.store.locate())
+
+    @cached_property
+    def series(self) -> Series | None:
+        return Series.beside(self.store, self.config.series) if self.config.series else None
+
+    @property
+    def shared(self) -> Store:
+        """For what later runs need not work out again."""
+        return self.series.store if self.series else self.store
 
     @property
     def tracking_uri(self) -> str | None:
@@ -44,7 +69,7 @@ class Run:
 
     @property
     def base_model(self) -> str:
-        return self.file.earlier.model if self.file.earlier else self.config.model
+        return self.file.base_model
 
     @property
     def last_model(self) -> str:
@@ -52,8 +77,7 @@ class Run:
 
     @property
     def generation(self) -> int:
-        """How many runs came before it."""
-        return self.file.earlier.generation if self.file.earlier else 0
+        return self.file.generation
 
     @property
     def seen_harnesses(self) -> list[str]:
@@ -144,11 +168,18 @@ class Run:
     def scored(self) -> dict[str, Scored]:
         sheets = self.scores()
         tasks = self.split().held_out if sheets else []
-        about = {"seen": self.seen_harnesses, "space": self.harnesses.space, "episode": self.config.episode}
+        about = {
+            "seen": self.seen_harnesses,
+            "space": self.harnesses.space,
+            "episode": self.config.episode,
+            "builds": self.harnesses.builds,
+        }
         return {
             name: Scored(checkpoint=name, sheet=sheet, tasks=tasks, **about) for name, sheet in sheets.items()
         }
 
     def evaluations(self) -> list[Row]:
-        seen = self.seen_harnesses
-        return [row for name, sheet in self.scores().items() for row in rows(name, sheet.episodes, seen)]
+        seen, builds = self.seen_harnesses, self.harnesses.builds
+        return [
+            row for name, sheet in self.scores().items() for row in rows(name, sheet.episodes, seen, builds)
+        ]

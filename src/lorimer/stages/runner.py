@@ -9,31 +9,25 @@ from lorimer.errors import Hopeless, InputError, LorimerError
 from lorimer.progress import Progress
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
-from lorimer.stages.names import ROUNDS, WAITING_STAGE
+from lorimer.stages.judge import judge
+from lorimer.stages.names import ROUNDS
 from lorimer.stages.peers import Peers, live_key, process_name
 from lorimer.stages.prepare import prepare, probe
 from lorimer.stages.publish import publish
-from lorimer.stages.rollout import first_batch, rollout
+from lorimer.stages.rollout import rollout
 from lorimer.stages.run import Run
 from lorimer.stages.synthesis import synthesis
-from lorimer.stages.train import train
+from lorimer.stages.train import train_when_fed
 from lorimer.stages.warm_start import warm_start
 from lorimer.stages.workbench import Workbench
 
 _FUNCTIONS: dict[str, Callable[..., None]] = {
-    stage.__name__.replace("_", "-"): stage
-    for stage in (
-        prepare,
-        warm_start,
-        probe,
-        curriculum,
-        synthesis,
-        rollout,
-        first_batch,
-        train,
-        evaluate,
-        publish,
-    )
+    **{
+        stage.__name__: stage
+        for stage in (prepare, probe, curriculum, synthesis, rollout, evaluate, judge, publish)
+    },
+    "warm-start": warm_start,
+    "train": train_when_fed,
 }
 _RETRY_SECONDS = 10.0
 
@@ -43,6 +37,9 @@ def run_stage(
 ) -> None:
     """It retries by itself: some releases of Kubeflow ignore the retries of a task inside a loop."""
     name, work = process_name(stage, worker), _FUNCTIONS[stage]
+    if number is not None and run.cutoff and run.cutoff.round < number <= run.config.rounds:
+        progress.say(f"there is nothing to do: {run.cutoff.text}")
+        return
     with ExitStack() as stack:
         if number is not None:
             _check_round(run, stage, number, worker)
@@ -52,9 +49,6 @@ def run_stage(
             run.store.remove(live_key(number))
         if number is not None and stage in ("rollout", "train"):
             stack.enter_context(Peers(run, number).alive(name))
-        if number is not None and stage == WAITING_STAGE:
-            run.store.remove(live_key(number, "train"))
-            stack.enter_context(Peers(run, number).answering_for("train"))
         for attempt in range(retries + 1):
             bench = Workbench(run, progress, name=name)
             try:
@@ -76,6 +70,5 @@ def _check_round(run: Run, stage: str, number: int, worker: int) -> None:
         raise InputError(f"--round {number}: the run ends with round {run.graph.rounds}")
     if worker > run.config.cluster.workers:
         raise InputError(f"--worker {worker}: cluster.workers is {run.config.cluster.workers}")
-    # These would otherwise wait for a peer that cannot start.
-    if stage == WAITING_STAGE or worker > 1:
+    if worker > 1:  # it would otherwise wait for a peer that cannot start
         run.ledger.check_inputs(run.graph.step("rollout", number))

@@ -7,59 +7,96 @@ from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
 from lorimer.records import PoolTask, SkippedTask
 from lorimer.stages import outputs
-from lorimer.stages.holding_out import hold_out, is_evaluation_only
+from lorimer.stages.holding_out import Division, hold_out, is_evaluation_only
+from lorimer.stages.inheritance import inherited
 from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
-from lorimer.store.locations import local_folder, open_store
+from lorimer.store.documents import find, save
+from lorimer.store.locations import open_store
 from lorimer.synthesis.gate import IsExam
+from lorimer.synthesis.passed import Passed
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families.content import Split
-from lorimer.tasks.harbor import find_tasks
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.sources import Seeds, seeds_at
 from lorimer.text import counted
+
+_SIDES = "sides.json"
 
 
 def split_tasks(bench: Workbench) -> None:
-    config, goal, earlier = bench.config, bench.run.file.goal, bench.run.file.earlier
-    if earlier:
-        _inherit(bench, Run(open_store(earlier.location)))
-        return
+    run, config = bench.run, bench.config
+    earlier = Run(open_store(run.file.earlier.location)) if run.file.earlier else None
+    trains = run.file.goal != "evaluate"
+    passed = bench.gate_memory(earlier)
     if config.tasks == BUILTIN:
         with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-            seeds = _generate(
-                config, "train", 0 if goal == "evaluate" else config.builtin.count, Path(scratch)
-            )
+            seeds = _generate(config, "train", config.builtin.count if trains else 0, Path(scratch))
             others = _generate(config, "held-out", config.builtin.held_out, Path(scratch))
-            usable, skipped = _screen(bench, seeds | others, lambda name, _: name in others)
-        names = set(others)
+            usable, skipped = _screen(bench, seeds | others, lambda name, _: name in others, passed)
+        division = Division(list(others), [], {})
     else:
-        folders = find_tasks(local_folder(config.tasks))
-        usable, skipped = _screen(
-            bench, folders, lambda _, task: goal == "evaluate" or is_evaluation_only(task, config)
+        with seeds_at(config.tasks, run.file.tasks_revision) as source:
+            _record_change(bench, source)
+            usable, skipped = _screen(
+                bench, source.folders, lambda _, task: not trains or is_evaluation_only(task, config), passed
+            )
+        skipped += source.refused
+        division = (
+            _divide(bench, usable, earlier)
+            if trains or earlier
+            else Division([task.name for task in usable], [], {})
         )
-        names = {task.name for task in usable}
-        if goal != "evaluate":
-            names, twins = _split_own(bench, usable)
-            skipped += twins
-    held_out = [task for task in usable if task.name in names]
-    left_out = names | {task.name for task in skipped}
-    train = [task for task in usable if task.name not in left_out]
+    skipped += division.skipped
+    reserved, left_out = set(division.held_out), {task.name for task in division.skipped}
+    held_out = [task for task in usable if task.name in reserved]
+    train = [task for task in usable if task.name not in reserved and task.name not in left_out]
     for task in skipped:
         bench.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
-    if not held_out or not (train or goal == "evaluate"):
-        needs = "one" if goal == "evaluate" else "one to train on and one to hold out"
+    if not held_out or (trains and not train):
+        needs = "one to train on and one to hold out" if trains else "one"
         cause = f". {skipped[0].name} was skipped: {'; '.join(skipped[0].problems)}" if skipped else ""
         raise InputError(
             f"tasks: {config.tasks} gives {counted(len(usable), 'usable task')}; "
             f"a run needs at least {needs}{cause}"
         )
-    split = outputs.Split(train=train, held_out=held_out, skipped=skipped)
-    bench.run.save(bench.run.graph.tasks / outputs.SPLIT, split)
-    bench.progress.say(f"tasks: {len(train)} to train on, {len(held_out)} held out, {len(skipped)} skipped")
+    now = {task.name: task.digest for task in (*train, *held_out)}
+    before = earlier.split().seeds if earlier else now
+    split = outputs.Split(
+        train=inherited(bench, earlier, train, held_out) if earlier else train,
+        held_out=held_out,
+        skipped=skipped,
+        sides=division.sides,
+        seeds=now,
+        added=[name for name in now if before.get(name) != now[name]],
+        withdrawn=[name for name in before if before[name] != now.get(name)],
+    )
+    run.save(run.graph.tasks / outputs.SPLIT, split)
+    bench.progress.say(f"tasks: {_in_words(split, passed.hits)}")
 
 
-def _split_own(bench: Workbench, usable: list[PoolTask]) -> tuple[set[str], list[SkippedTask]]:
-    tasks = {entry.name: bench.run.task(entry) for entry in usable}
+def _in_words(split: outputs.Split, known: int) -> str:
+    counts = {
+        "unverified": sum(not task.verified for task in (*split.train, *split.held_out)),
+        "added": len(split.added),
+        "withdrawn": len(split.withdrawn),
+        "had passed the gate before": known,
+    }
+    more = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    sizes = f"{len(split.train)} to train on, {len(split.held_out)} held out, {len(split.skipped)} skipped"
+    return f"{sizes}; {more}" if more else sizes
+
+
+def _record_change(bench: Workbench, source: Seeds) -> None:
+    """A folder can change while this stage is queued."""
+    run = bench.run
+    if (fingerprint := source.fingerprint) != run.file.tasks_fingerprint:
+        run.file = run.file.model_copy(update={"tasks_fingerprint": fingerprint})
+        run.save(outputs.RUN_FILE, run.file)
+
+
+def _divide(bench: Workbench, usable: list[PoolTask], earlier: Run | None) -> Division:
+    run = bench.run
+    tasks = {entry.name: run.task(entry) for entry in usable}
     if reserved := [name for name, task in tasks.items() if is_evaluation_only(task, bench.config)]:
         notice = (
             f"{counted(len(reserved), 'task')} from a benchmark, such as {reserved[0]}, kept for evaluation; "
@@ -68,30 +105,14 @@ def _split_own(bench: Workbench, usable: list[PoolTask]) -> tuple[set[str], list
         if len(reserved) == len(tasks):
             raise InputError(f"tasks: nothing is left to train on: {notice}")
         bench.progress.say(notice)
-    names, twins = hold_out(tasks, bench.config)
-    return set(names), twins
-
-
-def _inherit(bench: Workbench, earlier: Run) -> None:
-    """The held-out tasks stay the same, so that scores compare from run to run."""
-    run = bench.run
-    if earlier.file.tasks_fingerprint != run.file.tasks_fingerprint:
-        bench.progress.warn(
-            f"{run.config.tasks} has changed, but a continued run keeps the tasks that it inherits"
-        )
-    split = outputs.Split(
-        train=earlier.candidates(earlier.graph.rounds), held_out=earlier.split().held_out, skipped=[]
-    )
-    for entry in split.train + split.held_out:
-        bench.keep_task(entry.digest, folder := earlier.task(entry).folder)
-        for digest in (descent.parent_digest for descent in lineage_of(folder)):  # to undo a rewrite with
-            if earlier.store.exists(f"tasks/{digest}"):
-                bench.keep_task(digest, earlier.store.folder(f"tasks/{digest}"))
-    bench.rollouts(bench.tokenizer).try_harnesses(run.task(split.held_out[0]))
-    run.save(run.graph.tasks / outputs.SPLIT, split)
-    bench.progress.say(
-        f"tasks: {len(split.train)} to train on and {len(split.held_out)} held out, from the earlier run"
-    )
+    known = earlier.split().sides if earlier else {}
+    # The series also knows of runs that failed or were set aside.
+    if run.series and (stored := find(run.series.store, _SIDES, outputs.Sides)):
+        known = known | stored.sides
+    division = hold_out(tasks, bench.config, known)
+    if run.series and run.file.goal != "evaluate":
+        save(run.series.store, _SIDES, outputs.Sides(sides=division.sides))
+    return division
 
 
 def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[str, Path]:
@@ -106,9 +127,9 @@ def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[st
 
 
 def _screen(
-    bench: Workbench, folders: dict[str, Path], is_exam: IsExam
+    bench: Workbench, folders: dict[str, Path], is_exam: IsExam, passed: Passed
 ) -> tuple[list[PoolTask], list[SkippedTask]]:
-    admitted, skipped = bench.admit("checking tasks", folders, is_exam)
+    admitted, skipped = bench.admit("checking tasks", folders, is_exam, passed)
     rollouts, usable = bench.rollouts(bench.tokenizer), []
     for task in admitted:
         if problem := rollouts.why_too_long(bench.run.task(task)):

@@ -13,6 +13,7 @@ from lorimer.engine.weights import KEY_VARIABLE, Weights
 from lorimer.errors import InputError
 from lorimer.progress import Progress
 from lorimer.rollout.samplers import Endpoint
+from lorimer.stages.limits import metered
 from lorimer.stages.run import Run
 
 
@@ -28,7 +29,7 @@ class Serving:
         if self._endpoint is None and (url := self._run.config.engine.url):
             self._endpoint = endpoint_at(self._run, url)
         elif self._endpoint is None:
-            self._endpoint = self._stack.enter_context(self._own_servers(str(weights.model)))
+            self._endpoint = self._stack.enter_context(self._own_servers(weights))
             self._loaded = Weights(model=weights.model, revision=weights.revision)
         if self._loaded != weights or weights.version is not None:
             self._load(self._endpoint, weights.model_copy(update={"keeps_model": self._loaded is not None}))
@@ -44,9 +45,10 @@ class Serving:
             self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
 
     @contextmanager
-    def _own_servers(self, model: str) -> Iterator[Endpoint]:
+    def _own_servers(self, weights: Weights) -> Iterator[Endpoint]:
         run, name, say = self._run, f"lorimer-engine-{uuid.uuid4().hex[:12]}", self._progress.say
-        arguments = [f"--model={model}", f"--run={run.store.locate()}", f"--lease={name}"]
+        arguments = [f"--model={weights.model}", f"--run={run.store.locate()}", f"--lease={name}"]
+        arguments += [f"--revision={weights.revision}"] if weights.revision else []
         if site := own_site():
             from lorimer.cluster.server import model_server
 
@@ -54,7 +56,11 @@ class Serving:
         else:
             servers = local_servers(arguments, run.config)
         say(f"starting the model server {name}")
-        with granted(run.store, name) as key, servers as url:
+        with (
+            granted(run.store, name) as key,
+            servers as url,
+            metered(run, run.config.engine.gpus * run.config.engine.replicas),
+        ):
             yield Endpoint(url, key, run.config.model)
 
 

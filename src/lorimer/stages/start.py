@@ -6,6 +6,7 @@ from lorimer.cluster.site import own_site
 from lorimer.config_file import LoadedConfig
 from lorimer.progress import Progress
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.series.turn import take_turn
 from lorimer.stages.claim import check_claim
 from lorimer.stages.names import FIRST_STAGE, Goal
 from lorimer.stages.run import Run
@@ -13,16 +14,19 @@ from lorimer.stages.workbench import Workbench
 from lorimer.store.base import Store
 
 
-def start(loaded: LoadedConfig, store: Store, goal: Goal, progress: Progress) -> Run:
+def start(loaded: LoadedConfig, store: Store, goal: Goal, progress: Progress) -> Run | None:
+    """None if it is skipped, because the last run of its series is still going."""
     if site := own_site():
         from lorimer.cluster.checks import check_from_inside
 
-        if warning := check_from_inside(site):
+        if warning := check_from_inside(site, loaded.config):
             progress.warn(warning)
     else:
         asyncio.run(LocalSandboxes(loaded.config.sandbox).check())
     claim = check_claim(loaded, store, goal)
     with store.lock(FIRST_STAGE):
+        if not take_turn(claim, store, progress):
+            return None
         run = claim.stake(store)
         # Here, so that stages which run side by side do not each make a run in MLflow.
         if Workbench(run, progress).tracker is None:

@@ -8,8 +8,9 @@ slots first, so a slow group joins a later batch and holds up nothing.
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from lorimer.concurrency import all_of
+from lorimer.concurrency import task_group
 from lorimer.engine.remote import RemoteEngine
 from lorimer.errors import InfrastructureError, NothingScored
 from lorimer.records import Batch
@@ -17,6 +18,7 @@ from lorimer.rollout.collect import Collector, scored
 from lorimer.rollout.episode import Assignment
 from lorimer.stages import handover
 from lorimer.stages.assignments import step_groups
+from lorimer.stages.limits import end_if_spent
 from lorimer.stages.peers import Peers, process_name
 from lorimer.stages.workbench import Workbench
 
@@ -33,12 +35,16 @@ class Stream:
         sheets = list(bench.run.sheets(number))
         self._batches, self._taken = len(sheets), {slot for sheet in sheets for slot in sheet.slots}
         own = range(worker - 1, settings.steps * settings.tasks_per_step, workers)
-        self.slots = [slot for slot in own if slot not in finished | self._taken]
+        self.slots = [slot for slot in own if slot not in finished and slot not in self._taken]
         self._in_flight, self._idle_seconds = 0, 0.0
 
     async def play(self, collector: Collector) -> None:
         if self._worker == 1:
-            await all_of([self._play_share(collector), self._make_batches()])
+            async with task_group() as tasks:
+                share = tasks.create_task(self._play_share(collector))
+                await self._make_batches()
+                share.cancel()  # if a limit has ended the round
+            self._run.store.remove(self._folder)
             return
         playing = asyncio.ensure_future(self._play_share(collector))
         try:
@@ -52,16 +58,13 @@ class Stream:
 
     async def _play_share(self, collector: Collector) -> None:
         size, played = self._settings.tasks_per_step, self._batches
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for step in sorted({slot // size + 1 for slot in self.slots}):
-                    await self._wait_for_weights(max(step - 1, played) - self._settings.max_staleness)
-                    groups = await asyncio.to_thread(step_groups, self._run, self._number, step)
-                    for slot in (slot for slot in self.slots if slot // size + 1 == step):
-                        self._in_flight += 1
-                        tasks.create_task(self._play_group(collector, slot, groups[slot % size]))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as tasks:
+            for step, slots in groupby(self.slots, lambda slot: slot // size + 1):
+                await self._wait_for_weights(max(step - 1, played) - self._settings.max_staleness)
+                groups = await asyncio.to_thread(step_groups, self._run, self._number, step)
+                for slot in slots:
+                    self._in_flight += 1
+                    tasks.create_task(self._play_group(collector, slot, groups[slot % size]))
 
     async def _play_group(self, collector: Collector, slot: int, group: Sequence[Assignment]) -> None:
         part = await collector.play([group])
@@ -95,24 +98,25 @@ class Stream:
                 if not have.issuperset(range(worker - 1, self._settings.steps * size, self._workers)):
                     next(watch)
 
-        while self._batches < self._settings.steps:
+        while self._batches < await asyncio.to_thread(self._run.last_step, self._number):
             while len(ready := sorted(await asyncio.to_thread(self._finished) - self._taken)) < size:
                 await self._pause(check)
             now, idle, self._idle_seconds = time.monotonic(), self._idle_seconds, 0.0
             times = {"seconds": max(now - started - idle, 0), "waiting_seconds": idle}
             await asyncio.to_thread(self._store_batch, ready[:size], times)
             started = now
-        self._run.store.remove(self._folder)
 
     def _store_batch(self, slots: list[int], times: dict[str, float]) -> None:
         run, keys = self._run, list(map(self._key, slots))
         batch = Batch.joined([run.load(key, Batch) for key in keys]).model_copy(update=times)
         try:
-            run.save_batch(run.batch_key(self._number, self._batches + 1), scored(batch))
+            scored(batch)
         except NothingScored:
             for key in keys:
                 run.store.remove(key)  # so that a retry plays them again
             raise
+        end_if_spent(run, self._number, self._batches + 1, self._bench.progress)
+        run.save_batch(run.batch_key(self._number, self._batches + 1), batch)
         self._batches += 1
         self._taken.update(slots)
         for key in keys:

@@ -36,7 +36,7 @@ def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
             if draft:
                 diffs[parent] = diff_of(outcome.order.task.folder, draft.folder)
                 children[parent] = bench.store_task(str(draft.name), draft.folder).model_copy(
-                    update={"parent": parent}
+                    update={"parent": parent, "seeds": _seeds_of(pool, parent, draft.partner)}
                 )
             else:
                 bench.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
@@ -64,6 +64,10 @@ def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
         for outcome in outcomes
     ]
     return outputs.Pool(tasks=tasks, retired=retired, rewrites=rewrites, pass_rates=rates, spending=spending)
+
+
+def _seeds_of(pool: dict[str, PoolTask], parent: str, partner: str | None) -> list[str]:
+    return list(dict.fromkeys([*pool[parent].roots, *(pool[partner].roots if partner else ())]))
 
 
 def _rewrite(

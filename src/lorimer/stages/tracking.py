@@ -4,35 +4,31 @@ The store is the record and MLflow a view of it, so logging may be repeated: a r
 MLflow run by tag and leaves out the points that are there already.
 """
 
-import logging
-import os
 import re
 import sqlite3
 import statistics
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
-from urllib.parse import urlsplit
-
-# MLflow reads these as it is imported. Its default is to retry a dead server for minutes.
-os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, ViewType
-from mlflow.exceptions import MlflowException
 
 from lorimer.config_file import flatten
-from lorimer.errors import LorimerError, first_line
 from lorimer.evaluation.scores import headline
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Update, branches_opened
 from lorimer.stages import outputs
 from lorimer.stages.claim import fixed_settings
 from lorimer.stages.graph import Checkpoint
+from lorimer.stages.mlflow_access import (
+    LOCATION_TAG,
+    Metric,
+    MlflowException,
+    Param,
+    ViewType,
+    client_for,
+    explained,
+)
+from lorimer.stages.model_card import CARD_FILE, PAGE_FILE
 from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.ledger import Step
 from lorimer.store.locations import absolute, is_remote
@@ -52,11 +48,10 @@ _PATH_COLUMNS = (
 
 class Tracker:
     def __init__(self, run: Run, uri: str) -> None:
-        logging.getLogger("mlflow").setLevel(logging.ERROR)
         self._run = run
         self._uri = uri
-        with _explained(self._uri):
-            self._client = MlflowClient(self._uri, self._uri)
+        with explained(self._uri):
+            self._client = client_for(self._uri)
             self._id = self._find_or_start(self._experiment())
             self._log_settings()
 
@@ -73,7 +68,7 @@ class Tracker:
             "calls_opening": opened,
             **update.model_dump(exclude={"format"}),
         }
-        with _explained(self._uri):
+        with explained(self._uri):
             self._log({f"train/{name}": float(value) for name, value in metrics.items()}, step)
 
     def log_checkpoint(self, checkpoint: Checkpoint, scores: Sheet) -> None:
@@ -88,14 +83,14 @@ class Tracker:
                 name = episode.harness if kind == "harness" else families[episode.task]
                 slices.setdefault(f"by_{kind}/{_metric_name(name)}", []).append(episode.passed)
         metrics |= {name: statistics.fmean(passes) for name, passes in list(slices.items())[:_MOST_SLICES]}
-        with _explained(self._uri):
+        with explained(self._uri):
             self._log(metrics, run.graph.checkpoints.index(checkpoint))
             self._upload(checkpoint)
 
     def publish(self, checkpoint: Checkpoint) -> None:
         run = self._run
         tasks = {"train": run.pool(run.graph.rounds), "held_out": run.split().held_out}
-        with _explained(self._uri):
+        with explained(self._uri):
             for key in (outputs.REPORT, outputs.SUMMARY, outputs.RUN_FILE):
                 self._client.log_text(self._id, run.store.read(key).decode(), key)
             listing = {side: [task.model_dump() for task in own] for side, own in tasks.items()}
@@ -105,11 +100,13 @@ class Tracker:
             self._client.set_terminated(self._id)
 
     def _register(self, checkpoint: Checkpoint, made_by: Step) -> None:
-        run, client, name = self._run, self._client, self._run.config.tracking.model_name
+        run, client, name = self._run, self._client, self._run.config.model_name
         source = run.store.locate(made_by / outputs.MODEL)
         if not is_remote(source):
             if not client.list_artifacts(self._id, f"checkpoints/{checkpoint.name}"):
                 self._upload(checkpoint)
+            for name_of_file in (CARD_FILE, PAGE_FILE):
+                client.log_artifact(self._id, f"{source}/{name_of_file}", f"checkpoints/{checkpoint.name}")
             source = f"{client.get_run(self._id).info.artifact_uri}/checkpoints/{checkpoint.name}"
         try:
             client.create_registered_model(name)
@@ -118,10 +115,11 @@ class Tracker:
                 raise
         scores = headline(run.scores()[checkpoint.name].episodes, run.seen_harnesses)
         tags = {
-            "lorimer.location": absolute(run.store.locate()),
+            LOCATION_TAG: run.location,
             "lorimer.base_model": run.base_model,
             "lorimer.tasks": run.config.tasks,
             "lorimer.tasks_fingerprint": run.file.tasks_fingerprint,
+            **({"lorimer.tasks_revision": commit} if (commit := run.file.tasks_revision) else {}),
             **{f"held_out.{_metric_name(key)}": f"{value:.4f}" for key, value in scores.items()},
         }
         versions = client.search_model_versions(f"run_id = '{self._id}'")
@@ -182,22 +180,6 @@ class Tracker:
             self._client.log_batch(
                 self._id, [Metric(key, value, now, step) for key, value in metrics.items()]
             )
-
-
-def check_tracking(uri: str) -> None:
-    with _explained(uri):
-        MlflowClient(uri, uri).search_experiments(max_results=1)
-
-
-@contextmanager
-def _explained(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # MLflow lets its database's and its storage's errors through
-        cause = first_line(error)[:300]
-        if "Invalid Host header" in cause:
-            cause += f"; add {urlsplit(uri).netloc} to its server's --allowed-hosts"
-        raise LorimerError(f"tracking.uri: MLflow failed: {cause}") from error
 
 
 def _metric_name(name: str) -> str:

@@ -45,11 +45,21 @@ def train(bench: Workbench, number: int, check: Callable[[], None] = lambda: Non
         )
 
     with learning(bench, number, check) as learner:
-        for at in range(learner.steps_done + 1, bench.config.train.steps + 1):
+        while (at := learner.steps_done + 1) <= run.last_step(number):
             started = time.monotonic()
             peers.wait("rollout", partial(has_batch, at))
             learner.learn(time.monotonic() - started)
         learner.finish()
+
+
+def train_when_fed(bench: Workbench, number: int) -> None:
+    """A trainer that started first could take the only GPU, and wait for ever for a batch."""
+    run = bench.run
+    run.ledger.check_inputs(run.graph.step("train", number))
+    has_ended = partial(run.ledger.is_done, run.graph.step("rollout", number))
+    is_fed = has_ended if bench.config.train.takes_turns else lambda: run.batch_count(number) > 0
+    Peers(run, number).wait("rollout", is_fed)
+    train(bench, number)
 
 
 @contextmanager

@@ -1,18 +1,19 @@
 """Starting a trainer: in this process if it can share the model with sampling, and else apart."""
 
-import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 from lorimer.cluster.site import own_site
 from lorimer.errors import InputError
 from lorimer.model.gpus import trainer_variables
+from lorimer.stages.limits import metered
 from lorimer.stages.workbench import Workbench
 from lorimer.store.locations import absolute
 from lorimer.training.brief import Brief
-from lorimer.training.crew import Crew, Place
+from lorimer.training.crew import Crew
+from lorimer.training.processes import Place, Processes
 from lorimer.training.settings import TrainConfig
 
 if TYPE_CHECKING:
@@ -38,15 +39,23 @@ def trainer_of(
         temperature=limits.temperature,
         context_tokens=limits.context_tokens,
     )
-    here = brief.model_copy(update={"reference": reference and str(bench.folder(reference))})
     if bench.is_served:
-        with _apart(bench, brief, here.model_copy(update={"model": str(bench.folder(model))}), check) as crew:
+        with (
+            _apart(bench, brief, model, reference, check) as crew,
+            metered(run, settings.gpus * settings.pods),
+        ):
             yield cast("Worker", crew)
             crew.close()
-        run.store.release(model)
-        return
+    else:
+        with _here(bench, brief, model, reference) as worker, metered(run, settings.gpus):
+            yield worker
+
+
+@contextmanager
+def _here(bench: Workbench, brief: Brief, model: str, reference: str | None) -> Iterator["Worker"]:
     from lorimer.training.worker import Worker
 
+    here = brief.model_copy(update={"reference": reference and str(bench.folder(reference))})
     worker, bench.loaded = Worker(here, policy=bench.policy(model)), None
     try:
         yield worker
@@ -61,31 +70,26 @@ def keep_model(bench: Workbench, worker: "Worker", key: str) -> None:
 
 
 @contextmanager
-def _apart(bench: Workbench, brief: Brief, here: Brief, check: Callable[[], None]) -> Iterator[Crew]:
-    config, site, checks = bench.config, own_site(), [check]
-    with ExitStack() as stack:
-        if config.train.pods == 1:
-            place = Place(
-                address=f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='lorimer-'))}/meeting"
-            )
-        elif site is None:
-            raise InputError("train.pods is for a cluster")
-        else:
-            from lorimer.cluster.trainer import trainer_pods
+def _apart(
+    bench: Workbench, brief: Brief, model: str, reference: str | None, check: Callable[[], None]
+) -> Iterator[Crew]:
+    config, run = bench.config, bench.run
+    if site := own_site():
+        from lorimer.cluster.trainer import trainer_job
+        from lorimer.training.footprint import shape_in, trainer_pod_requests
 
-            with socket.create_server(("", 0)) as probe:
-                place = Place(address=site.address, port=probe.getsockname()[1])
-            arguments = [brief.model_dump_json(), place.model_dump_json()]
-            checks.append(
-                stack.enter_context(
-                    trainer_pods(site, arguments, bench.run.labels, config, bench.progress.say)
-                )
-            )
-
-        def check_all() -> None:
-            for one in checks:
-                one()
-
-        yield stack.enter_context(
-            Crew(here, place, trainer_variables(config, is_alone=bool(site)), check_all)
-        )
+        requests = trainer_pod_requests(shape_in(bench.base_files), config)
+        with trainer_job(site, brief, requests, run.labels, config, bench.progress.say, check) as crew:
+            yield crew
+        return
+    if config.train.pods > 1:
+        raise InputError("train.pods is for a cluster")
+    folders = {"model": str(bench.folder(model)), "reference": reference and str(bench.folder(reference))}
+    with (
+        tempfile.TemporaryDirectory(prefix="lorimer-") as scratch,
+        Processes(
+            brief.model_copy(update=folders), Place(address=f"{scratch}/meeting"), trainer_variables(config)
+        ) as ranks,
+    ):
+        yield Crew(ranks, check)
+    run.store.release(model)

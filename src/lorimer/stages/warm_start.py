@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from lorimer.errors import Hopeless, LorimerError
+from lorimer.errors import Hopeless, InputError, LorimerError
 from lorimer.records import Batch
 from lorimer.rollout.oracle import oracle
 from lorimer.stages import outputs
@@ -22,15 +22,19 @@ def _imitate(bench: Workbench, step: Step) -> None:
     from lorimer.rollout.teacher import Teacher
 
     run, config, wanted = bench.run, bench.config, bench.config.warm_start
-    groups = list(islice(training_groups(run, run.pool(0), 1, WARM_START), wanted.demonstrations))
     teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
+    if not (pool := [entry for entry in run.pool(0) if teacher or entry.verified]):
+        raise InputError(
+            "warm_start.demonstrations: no task has a solution to show; name a teacher, or set it to 0"
+        )
+    groups = list(islice(training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
     with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
         played = bench.rollouts(bench.tokenizer).play(groups, demonstrator=teacher or oracle)
         passed = [episode for episode in played.episodes if episode.passed]
         if teacher and not passed:
             raise LorimerError(f"the teacher passed none of its {len(groups)} episodes")
         run.save_batch(key := step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
-        plain = {"learning_rate": wanted.learning_rate, "algorithm": "grpo", "group_size": 2}  # no value head
+        plain = {"learning_rate": wanted.learning_rate, "algorithm": "grpo"}  # no value head
         with trainer_of(
             bench, bench.weights_key(run.graph.checkpoints[0]), config.train.model_copy(update=plain)
         ) as worker:

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ from lorimer.stages.graph import Checkpoint
 from lorimer.stages.run import Run
 from lorimer.store.locations import absolute
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
+from lorimer.synthesis.passed import Passed
 from lorimer.tasks.entries import entry_for
 
 if TYPE_CHECKING:
@@ -94,6 +96,17 @@ class Workbench:
 
         return self.served(self.weights(key)) if self.is_served else InProcess(self.policy(key))
 
+    def other_sampler(self, weights: Weights) -> "Sampler":
+        """For a model that is not this run's, but has its tokenizer."""
+        if self.is_served:
+            return self.served(weights)
+        from lorimer.model.policy import Policy
+        from lorimer.rollout.samplers import InProcess
+
+        self._policy, config = None, self.config
+        folder = locate_model(str(weights.model), weights.revision)
+        return InProcess(Policy(folder, config.episode.context_tokens, config.train.precision))
+
     def served(self, weights: Weights) -> "Served":
         """A server that this starts stays until `release_server`."""
         from lorimer.rollout.samplers import Served
@@ -106,7 +119,12 @@ class Workbench:
     def tokenizer(self) -> "Sampler":
         from lorimer.rollout.samplers import TokenizerOnly
 
-        return TokenizerOnly(locate_model(self.run.base_model, self.run.file.model_revision, weights=False))
+        return TokenizerOnly(self.base_files)
+
+    @property
+    def base_files(self) -> Path:
+        """The base model's folder, perhaps without its weights."""
+        return locate_model(self.run.base_model, self.run.file.model_revision, weights=False)
 
     def release_server(self) -> None:
         self._serving = None
@@ -123,13 +141,19 @@ class Workbench:
         boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
         return Rollouts(sampler, config.episode, config.sandbox, boxes, self.sandboxes, roster.space)
 
+    def gate_memory(self, earlier: Run | None) -> Passed:
+        conditions = (
+            f"{version('lorimer')} {bool(self._site)} {self.config.cluster.registry} {self.config.sandbox!r}"
+        )
+        return Passed([self.run.shared, *([earlier.shared] if earlier else [])], conditions)
+
     def admit(
-        self, label: str, folders: Mapping[str, Path], is_exam: IsExam
+        self, label: str, folders: Mapping[str, Path], is_exam: IsExam, passed: Passed
     ) -> tuple[list[PoolTask], list[SkippedTask]]:
         """Put tasks through the gate, and store those that pass."""
         with self.progress.phase(label, "gate", len(folders)) as advance:
             results = asyncio.run(
-                check_tasks(folders, self.sandboxes(), advance, self.gates_at_once, is_exam)
+                check_tasks(folders, self.sandboxes(), advance, self.gates_at_once, is_exam, passed)
             )
         for warning in warnings_of(results):
             self.progress.warn(warning)
@@ -149,7 +173,16 @@ class Workbench:
         from lorimer.sandbox.pods.sandbox import Pods
 
         labels = self.run.labels | {STAGE_LABEL: self._name}
-        return Pods(self._site, labels, self.config.sandbox, self.config.cluster, self.run.store)
+        config = self.config
+        return Pods(
+            self._site,
+            labels,
+            config.sandbox,
+            config.cluster,
+            self.run.shared,
+            config.patience,
+            config.sandboxes_at_once,
+        )
 
     def store_task(self, name: str, folder: Path) -> PoolTask:
         entry = entry_for(name, folder)
@@ -160,6 +193,6 @@ class Workbench:
         if key != _BASE:
             return self.run.store.folder(key)
         folder = locate_model(self.run.base_model, self.run.file.model_revision)
-        if fingerprint(folder) != self.run.file.model_fingerprint:
+        if not self.run.file.model_revision and fingerprint(folder) != self.run.file.model_fingerprint:
             raise InputError(f"{self.run.base_model} no longer holds the weights that this run started from")
         return folder

@@ -34,4 +34,4 @@ class Store(Protocol):
         """A local folder to fill. It replaces the key when the block ends without an error."""
 
     def lock(self, name: str) -> AbstractContextManager[None]:
-        """Raises InputError if another live process holds it."""
+        """Raises Busy if another live process holds it."""

@@ -69,9 +69,12 @@ class Bucket:
         found = self._ask(lambda: [*self._client.list_objects(self.name, prefix, recursive)])
         return {str(one.object_name): one.last_modified for one in found}
 
-    def get(self, key: str) -> bytes:
+    def size(self, key: str) -> int:
+        return self._ask(lambda: self._client.stat_object(self.name, key)).size or 0
+
+    def get(self, key: str, offset: int = 0, length: int = 0) -> bytes:
         data = io.BytesIO()
-        self._download(key, data)
+        self._download(key, data, offset, length)
         return data.getvalue()
 
     def get_file(self, key: str, path: Path) -> None:
@@ -101,11 +104,11 @@ class Bucket:
         """The answer to HEAD has no body, so `has` cannot tell wrong keys or a missing bucket."""
         self._ask(lambda: next(self._client.list_objects(self.name, ".lorimer"), None))
 
-    def _download(self, key: str, file: BinaryIO) -> None:
+    def _download(self, key: str, file: BinaryIO, offset: int = 0, length: int = 0) -> None:
         def attempt() -> None:
             file.seek(0)
             file.truncate()
-            with closing(self._client.get_object(self.name, key)) as response:
+            with closing(self._client.get_object(self.name, key, offset, length)) as response:
                 shutil.copyfileobj(response, file, 1 << 20)
 
         self._ask(attempt)

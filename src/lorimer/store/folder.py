@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lorimer.errors import InputError
+from lorimer.errors import Busy, InputError
 
 
 class FolderStore:
@@ -79,7 +79,7 @@ class FolderStore:
         try:
             lock.acquire(blocking=False)
         except Timeout as error:
-            raise InputError(f"another process is working in {self._root}") from error
+            raise Busy(f"another process is working in {self._root}") from error
         except OSError as error:
             raise InputError(f"cannot write to {self._root}: {error.strerror}") from error
         try:

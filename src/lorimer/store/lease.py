@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from lorimer.errors import InputError, LorimerError
+from lorimer.errors import Busy, LorimerError
 from lorimer.repeat import repeating
 from lorimer.store.bucket import Bucket
 
@@ -25,7 +25,7 @@ def lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
             first = claims = bucket.list(prefix, recursive=True)
             while rivals := {key: at for key, at in claims.items() if key != own and key in first and at}:
                 if any(at != first[key] for key, at in rivals.items()):
-                    raise InputError(f"another process is working in {place}")
+                    raise Busy(f"another process is working in {place}")
                 now = claims.get(own)
                 if now and (now - max(rivals.values())).total_seconds() > _EXPIRY_SECONDS:
                     bucket.delete(rivals)

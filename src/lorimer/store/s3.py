@@ -4,6 +4,7 @@ S3 has no folders, modes or links, and cannot rename. So a folder is its files a
 them, which is written last and removed first.
 """
 
+import hashlib
 import posixpath
 import shutil
 import tempfile
@@ -68,17 +69,33 @@ class S3Store:
     def folder(self, key: str, without: tuple[str, ...] = ()) -> Path:
         if fetched := self._fetched.get((key, ())) or self._fetched.get((key, without)):
             return fetched
+        folder = Path(_scratch().name, uuid.uuid4().hex, posixpath.basename(self.locate(key)))
+        self.download(key, folder, without)
+        self._fetched[key, without] = folder
+        return folder
+
+    def download(self, key: str, folder: Path, without: tuple[str, ...] = ()) -> None:
         names, index = self._files(key), self._read_index(key)
         if not names and index is None:
             raise InputError(f"{self.locate(key)} is missing")
-        folder = Path(_scratch().name, uuid.uuid4().hex, posixpath.basename(self.locate(key)))
         paths = {name: self._inside(folder, name) for name in names if not name.endswith(without)}
         for parent in {folder, *(path.parent for path in paths.values())}:
             parent.mkdir(parents=True, exist_ok=True)
         _each(paths, lambda name: self._bucket.get_file(self._prefix(key) + name, paths[name]))
         self._restore(folder, index or FolderIndex())
-        self._fetched[key, without] = folder
-        return folder
+
+    def stamp(self) -> str:
+        """It changes when any file does."""
+        listing = sorted(self._bucket.list(self._prefix(""), recursive=True).items())
+        return hashlib.sha256(f"{self._bucket.name} {listing}".encode()).hexdigest()[:24]
+
+    def samples(self, key: str, offsets: Callable[[int], range], length: int) -> list[bytes]:
+        """`offsets` is given the file's size."""
+        path = self._path(key)
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            return list(
+                pool.map(lambda at: self._bucket.get(path, at, length), offsets(self._bucket.size(path)))
+            )
 
     def release(self, key: str) -> None:
         for fetched in [one for one in self._fetched if f"{one[0]}/".startswith(f"{key}/") or not key]:

@@ -24,11 +24,15 @@ def submit(wanted: Submission) -> Receipt:
     )
     try:
         if wanted.cron:
-            schedule = argo.cron_workflow(wanted.goal, wanted.form, f"lorimer-{wanted.name}", wanted.cron)
+            schedule = argo.cron_workflow(
+                wanted.goal, wanted.form, wanted.cluster, f"lorimer-{wanted.name}", wanted.cron
+            )
             request = models.CreateCronWorkflowRequest(cron_workflow=schedule)
             name, page = service.create_cron_workflow(request).metadata.name, "cron-workflows"
         else:
-            run = models.WorkflowCreateRequest(workflow=argo.workflow(wanted.goal, wanted.form))
+            run = models.WorkflowCreateRequest(
+                workflow=argo.workflow(wanted.goal, wanted.form, wanted.cluster)
+            )
             name, page = service.create_workflow(run).metadata.name, "workflows"
     except HeraException as error:
         raise refusal("Argo", wanted.host, getattr(error, "status_code", 500), str(error), _SIGN_IN) from None

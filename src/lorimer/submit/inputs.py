@@ -2,16 +2,18 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec
+from lorimer.harness.recipe_file import neighbours
 from lorimer.model.source import fingerprint, locate_model
-from lorimer.stages.claim import fingerprint_tasks
 from lorimer.store.locations import is_remote, open_store, read_file
 from lorimer.tasks.harbor import find_tasks
+from lorimer.tasks.sources import is_lines, is_local, seeds_at
 
 _FOLDER = "inputs"
 
@@ -19,7 +21,7 @@ _FOLDER = "inputs"
 def local_inputs(config: Config) -> list[str]:
     recipes = [spec.source for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
     model = [config.model] if config.model.startswith(("/", ".", "~")) or Path(config.model).exists() else []
-    tasks = [] if config.tasks == BUILTIN else [config.tasks]
+    tasks = [] if config.tasks == BUILTIN or not is_local(config.tasks) else [config.tasks]
     return [
         location
         for location in (*model, *tasks, *recipes, config.harness.space)
@@ -35,8 +37,9 @@ def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Co
         return config
     changes: dict[str, object] = {}
     model = locate_model(config.model) if config.model in local else None
-    tasks = Path(config.tasks).expanduser() if config.tasks in local else None
-    tasks_key = f"{_FOLDER}/tasks-{fingerprint_tasks(tasks)[:20]}" if tasks else ""
+    tasks = config.tasks if config.tasks in local else None
+    with seeds_at(tasks) if tasks else nullcontext() as seeds:
+        tasks_key = f"{_FOLDER}/tasks-{seeds.fingerprint[:20]}" if seeds else ""
     if not root or not is_remote(root):
         raise InputError(
             f"{local[0]} is on this machine; set LORIMER_STORE=s3://bucket/folder to send it there"
@@ -52,19 +55,24 @@ def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Co
                     shutil.copytree(folder, copy / name, symlinks=bool(name), dirs_exist_ok=True)
         return store.locate(key)
 
-    def send_file(path: str) -> str:
-        data = read_file(path)
-        key = f"{_FOLDER}/harness-{hashlib.sha256(data).hexdigest()[:20]}/{Path(path).name}"
-        store.write(key, data)
-        return store.locate(key)
+    def send_file(path: str, beside: Sequence[str] = ()) -> str:
+        files = {name: read_file(str(Path(path).parent / name)) for name in (Path(path).name, *beside)}
+        key = f"{_FOLDER}/file-{hashlib.sha256(b''.join(files.values())).hexdigest()[:20]}"
+        for name, data in files.items():
+            store.write(f"{key}/{name}", data)
+        return store.locate(f"{key}/{Path(path).name}")
 
     def send_recipe(spec: HarnessSpec) -> str:
-        return str(HarnessSpec(send_file(spec.source), spec.profile) if spec.source in local else spec)
+        if spec.source not in local:
+            return str(spec)
+        return str(HarnessSpec(send_file(spec.source, neighbours(spec.source, spec.profile)), spec.profile))
 
     if model:
         changes["model"] = send(f"{_FOLDER}/model-{fingerprint(model)[:20]}", {"": model})
     if tasks:
-        changes["tasks"] = send(tasks_key, find_tasks(tasks))
+        changes["tasks"] = (
+            send_file(tasks) if is_lines(tasks) else send(tasks_key, find_tasks(Path(tasks).expanduser()))
+        )
     sides = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
     sent: dict[str, object] = {
         side: [send_recipe(HarnessSpec.parse(name)) for name in names] for side, names in sides.items()

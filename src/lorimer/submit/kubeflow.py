@@ -26,7 +26,7 @@ _SIGN_IN = (
 def submit(wanted: Submission) -> Receipt:
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch, contextlib.redirect_stdout(sys.stderr):
         file = Path(scratch, "pipeline.yaml")
-        file.write_text(compile_kfp(wanted.goal, wanted.form), encoding="utf-8")
+        file.write_text(compile_kfp(wanted.goal, wanted.form, wanted.cluster), encoding="utf-8")
         try:
             return _send(wanted, str(file))
         except kfp_server_api.ApiException as error:
@@ -50,6 +50,8 @@ def _send(wanted: Submission, file: str) -> Receipt:
     namespace = wanted.namespace if health.json().get("multi_user") else None
     experiment = client.create_experiment(_EXPERIMENT, namespace=namespace).experiment_id
     common = {"job_name": wanted.name, "pipeline_package_path": file, "params": wanted.form}
+    if account := wanted.cluster.role("stage").service_account:
+        common["service_account"] = account
     if wanted.cron:
         cron = f"0 {wanted.cron}"  # Kubeflow's first field is the second
         made = client.create_recurring_run(

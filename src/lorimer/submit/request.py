@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.errors import InfrastructureError, InputError, LorimerError
 from lorimer.stages.names import Goal
 
@@ -10,6 +11,7 @@ from lorimer.stages.names import Goal
 class Submission:
     goal: Goal
     form: dict[str, str | int]
+    cluster: ClusterConfig
     name: str
     cron: str | None
     host: str

@@ -32,7 +32,7 @@ def offers_for(pool: Mapping[str, Task], config: Config) -> dict[str, Mapping[Ac
     for (name, task), near in zip(pool.items(), neighbours(list(map(skills_of, pool.values()))), strict=True):
         # One wanted skill besides, so that a target can be met that no task is near.
         extra = {wanted[derive_seed(name) % len(wanted)]} if wanted else set()
-        offers[name] = model_offers(task, near | extra, config.writer)
+        offers[name] = model_offers(task, near | extra, config.writer) if task.has_oracle else {}
     return offers
 
 

@@ -13,6 +13,7 @@ from lorimer.concurrency import all_of
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.records import Record
 from lorimer.sandbox.base import Sandboxes
+from lorimer.synthesis.passed import Passed
 from lorimer.synthesis.static_checks import static_problems
 from lorimer.synthesis.trial import Trial
 from lorimer.tasks.harbor import Task, load_task
@@ -20,6 +21,7 @@ from lorimer.tasks.overlap import Twins
 
 _MOST_LOST = 0.1
 _TRIES = 3
+_UNVERIFIED = "it is unverified: with no solution/solve.sh, nothing shows that its tests can be passed"
 
 # A task that is only for evaluation needs only working tests, so that a published benchmark stays whole.
 IsExam = Callable[[str, Task], bool]
@@ -106,7 +108,8 @@ async def _result(name: str, trial: Trial, is_exam: bool) -> GateResult:
         noop_reward=trial.noop.reward,
         problems=trial.problems,
         damaged_rewards=trial.damaged,
-        warnings=trial.sandboxes.caveats(task),
+        warnings=trial.sandboxes.caveats(task)
+        + ([] if task.has_oracle or task.is_benchmark else [_UNVERIFIED]),
         output="" if trial.oracle.reward == 1 else said,
     )
 
@@ -117,12 +120,23 @@ async def check_tasks(
     on_each: Callable[[], None] = lambda: None,
     at_once: int | None = None,
     is_exam: IsExam = _never,
+    passed: Passed | None = None,
 ) -> list[GateResult]:
     """Of tasks that are nearly the same, the first good one passes."""
     gate, twins = Gate(sandboxes, len(folders), at_once), Twins()
 
     async def check(name: str, folder: Path) -> GateResult:
-        result = await gate.check(name, folder, is_exam)
+        mark = None
+        with suppress(TaskError):  # the gate will say why
+            mark = passed and passed.name(folder, is_exam(name, load_task(folder)))
+        is_known = passed and mark and passed.has(mark)
+        result = (
+            GateResult(task=name, ok=True, problems=[])
+            if is_known
+            else await gate.check(name, folder, is_exam)
+        )
+        if passed and mark and result.ok:
+            await asyncio.to_thread(passed.add, mark)
         on_each()
         return result
 

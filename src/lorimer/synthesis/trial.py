@@ -36,10 +36,6 @@ class Trial:
                 _fault("doing nothing", self.noop, 0) + _last_words("the tests", self.noop.output)
             )
         if not self.task.has_oracle:
-            if not self.task.is_benchmark:  # some publish no solutions, and such a task is never trained on
-                self.problems.append(
-                    "solution/solve.sh is missing, so nothing shows that the task can be solved"
-                )
             return
         self.oracle = oracle = await self._play(self._solve)
         if oracle.reward != 1 and not (

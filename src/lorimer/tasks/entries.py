@@ -9,8 +9,8 @@ from lorimer.tasks.harbor import load_task, task_digest
 
 
 def entry_for(name: str, folder: Path) -> PoolTask:
-    digest = task_digest(folder)
-    if settings := settings_of(load_task(folder)):
+    digest, task = task_digest(folder), load_task(folder)
+    if settings := settings_of(task):
         family = FAMILIES[settings.family]
         return PoolTask(name=name, digest=digest, family=family.name, look_first=family.look_first)
-    return PoolTask(name=name, digest=digest)
+    return PoolTask(name=name, digest=digest, verified=task.has_oracle)

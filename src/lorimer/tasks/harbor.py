@@ -12,7 +12,15 @@ from pydantic import ValidationError
 
 from lorimer.errors import InputError, TaskError
 from lorimer.tasks.compose import Compose, Sidecar, read_compose
-from lorimer.tasks.task_file import Healthcheck, PhaseTable, StepTable, TaskFile, megabytes, variables
+from lorimer.tasks.task_file import (
+    Healthcheck,
+    PhaseTable,
+    StepTable,
+    TaskFile,
+    megabytes,
+    secrets_in,
+    variables,
+)
 from lorimer.text import parse_toml, read_text
 
 _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
@@ -24,11 +32,16 @@ _USUAL_SECONDS = 600
 
 @dataclass(frozen=True)
 class Phase:
-    """How the agent, or the tests, are run. Without a `user`, it is the image's."""
+    """How the agent, or the tests, are run. Without a `user`, it is the image's.
+
+    `secrets` has the host's variable, and any default, for each that the tests ask to have filled in.
+    """
 
     seconds: float
     env: dict[str, str]
     user: str | None
+    may_use_network: bool
+    secrets: dict[str, tuple[str, str | None]]
 
 
 @dataclass(frozen=True)
@@ -177,7 +190,7 @@ def _step(root: Path, file: TaskFile, table: StepTable | None, compose: Compose)
     if not (instruction := _CANARY.sub("", read_text(folder / "instruction.md")).strip()):
         raise TaskError(f"{place}instruction.md is empty")
     shared = compose.env | variables(file.environment.env)
-    agent = _phase(shared, file.agent, table.agent if table else PhaseTable())
+    agent = _phase(shared, file, file.agent, table.agent if table else PhaseTable(), False)
     least = table.min_reward if table else None
     return Step(
         name=table.name if table else "",
@@ -186,17 +199,30 @@ def _step(root: Path, file: TaskFile, table: StepTable | None, compose: Compose)
         oracle=(folder if (folder / "solution").is_dir() else root) / "solution" / "solve.sh",
         tests=tests,
         agent=agent,
-        verifier=_phase(shared, file.verifier, table.verifier if table else PhaseTable()),
+        verifier=_phase(
+            shared,
+            file,
+            file.verifier,
+            table.verifier if table else PhaseTable(),
+            table is None or table is file.steps[-1],
+        ),
         solution_env=agent.env | variables(file.solution.env),
         least_rewards={"reward": least} if isinstance(least, float) else least or {},
         healthcheck=table.healthcheck if table else None,
     )
 
 
-def _phase(shared: dict[str, str], outer: PhaseTable, inner: PhaseTable) -> Phase:
+def _phase(
+    shared: dict[str, str], file: TaskFile, outer: PhaseTable, inner: PhaseTable, is_last: bool
+) -> Phase:
+    """Only the last gets secrets: an agent that came after it could find what it had left."""
     user = outer.user if inner.user is None else inner.user
     seconds = inner.timeout_sec or outer.timeout_sec or _USUAL_SECONDS
-    return Phase(seconds, shared | variables(outer.env | inner.env), None if user is None else str(user))
+    declared = outer.env | inner.env
+    secrets = secrets_in(declared) if is_last else {}
+    env = shared | variables({name: value for name, value in declared.items() if name not in secrets})
+    is_open = (inner.network_mode or outer.network_mode or file.environment.mode) in (None, "public")
+    return Phase(seconds, env, None if user is None else str(user), is_open, secrets)
 
 
 def _has_canary(folder: Path, steps: tuple[Step, ...]) -> bool:

@@ -36,17 +36,18 @@ class _Index:
 class HeldOut:
     """Tasks that a training task would give away, if either were nearly part of the other."""
 
-    def __init__(self, tasks: Mapping[str, Task]) -> None:
+    def __init__(self, tasks: Mapping[str, Task], standing: str = "is held out") -> None:
+        self._standing = standing
         self._runs, self._index = {name: _content(task) for name, task in tasks.items()}, _Index()
         for name, runs in self._runs.items():
             self._index.add(name, runs)
             self._index.add(name, _runs([tasks[name].instruction], _WORD))  # or large fixtures would drown it
 
     def problem_with(self, task: Task) -> str | None:
-        runs = _content(task)
+        runs = _content(task) if self._runs else set()
         for name in self._index.candidates(runs):
             if len(runs & self._runs[name]) >= _LEAST_OVERLAP * min(len(runs), len(self._runs[name])):
-                return f"it is nearly the same as {name}, which is held out"
+                return f"it is nearly the same as {name}, which {self._standing}"
         return None
 
 

@@ -144,12 +144,21 @@ def megabytes(size: str | None) -> int | None:
     return int(float(amount) * _MEGABYTES[unit[0]])
 
 
+def secrets_in(declared: Mapping[str, object]) -> dict[str, tuple[str, str | None]]:
+    """For each variable that is ${NAME} or ${NAME:-DEFAULT}, those two."""
+    found = {name: _HOST_VARIABLE.fullmatch(str(value)) for name, value in declared.items()}
+    return {name: (one["name"], one["default"]) for name, one in found.items() if one}
+
+
 def variables(declared: Mapping[str, object]) -> dict[str, str]:
     """Harbor fills ${NAME} from the host's environment, which a sandbox never sees."""
 
     def default_of(reference: re.Match[str]) -> str:
         if reference["default"] is None:
-            raise TaskError(f"task.toml asks for the host's variable {reference['name']}")
+            raise TaskError(
+                f"task.toml asks for the host's variable {reference['name']}, "
+                "which only the last tests can be given"
+            )
         return str(reference["default"])
 
     texts = {name: str(value) for name, value in declared.items()}

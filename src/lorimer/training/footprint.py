@@ -5,17 +5,21 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lorimer.config import Config
 from lorimer.errors import InputError, first_line
 from lorimer.model.architecture import expert_blocks, layers_to_adapt
+from lorimer.model.tokenizer import config_in
 from lorimer.training.head import LOGITS_AT_ONCE
 
 # Libraries, CUDA's context and buffers for communication.
 _OVERHEAD = {False: 1.0e9, True: 4.0e9}
 _COPIES_OF_LOGITS = 4
+_HOST_BYTES_A_GPU = 12e9
+# Weights in float32, and Adam's two moments.
+STATE_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -49,11 +53,11 @@ class Need:
 
 
 def shape_in(folder: Path) -> Shape:
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    except (ValueError, OSError) as error:
-        raise InputError(f"{folder} holds no usable config.json: {first_line(error)}") from error
+    with torch.device("meta"):
+        try:
+            model = AutoModelForCausalLM.from_config(config_in(folder))
+        except ValueError as error:
+            raise InputError(f"{folder} is not a language model: {first_line(error)}") from error
     config = model.config.get_text_config()
     hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or hidden // heads
@@ -80,8 +84,8 @@ def shape_in(folder: Path) -> Shape:
 
 def trainer_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
     train, size = config.train, _number_size(config, on_gpu)
-    stage = train.stage_for("bfloat16" if size == 2 else "float32")
-    trained = shape.adapter_per_rank * train.lora_rank or shape.parameters
+    stage = train.stage_for(train.precision_on(on_gpu))
+    trained = trained_parameters(shape, config)
     models = 2 if train.kl and not train.lora_rank else 1
     weights = models * shape.parameters * size / (train.ranks if stage == 3 else 1)
     gradients = trained * (4 / train.ranks if stage > 1 else size)
@@ -90,12 +94,28 @@ def trainer_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
     # ZeRO-3 holds a layer, its gradient and the next layer. At stages 1 and 2, a step copies the gradients.
     passing = 3 * shape.largest_part * size if stage == 3 else gradients * (stage > 0 and not host)
     logits = _COPIES_OF_LOGITS * 4 * LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"]
-    checkpoints = on_gpu if train.activation_checkpointing is None else train.activation_checkpointing
+    checkpoints = train.checkpoints_on(on_gpu)
     per_token = (
         shape.layers * shape.hidden + 2 * shape.kept if checkpoints else (shape.layers + 1) * shape.kept
     )
     fixed = weights + gradients + optimizer - host + passing + logits + _OVERHEAD[on_gpu]
     return Need(fixed, per_token * size, max(train.micro_batch_tokens, config.episode.context_tokens), host)
+
+
+def trainer_pod_requests(shape: Shape, config: Config) -> dict[str, str]:
+    """Disk is for the model that it loads, the one that it saves, and its share of a state."""
+    train = config.train
+    need = trainer_need(shape, config, on_gpu := bool(train.gpus))
+    model = shape.parameters * _number_size(config, on_gpu)
+    memory = (
+        need.host + (_HOST_BYTES_A_GPU if on_gpu else need.total)
+    ) * train.ranks_per_pod + model * on_gpu
+    disk = 2 * model + trained_parameters(shape, config) * STATE_BYTES / train.pods
+    return {"memory": f"{memory / 2**20:.0f}Mi", "ephemeral-storage": f"{disk / 2**20 + 1:.0f}Mi"}
+
+
+def trained_parameters(shape: Shape, config: Config) -> int:
+    return shape.adapter_per_rank * config.train.lora_rank or shape.parameters
 
 
 def engine_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
@@ -110,7 +130,7 @@ def engine_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
 
 
 def _number_size(config: Config, on_gpu: bool) -> int:
-    return 2 if config.train.precision == "bfloat16" or (on_gpu and not config.train.precision) else 4
+    return 2 if config.train.precision_on(on_gpu) == "bfloat16" else 4
 
 
 def _size(module: nn.Module) -> int:

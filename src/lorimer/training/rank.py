@@ -8,13 +8,17 @@ import json
 import os
 import sys
 import threading
+from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
 from lorimer.errors import LorimerError, first_line
 from lorimer.records import Update
 from lorimer.training.brief import Brief
-from lorimer.training.crew import Place
+from lorimer.training.processes import Place
+
+# Another pod may still be fetching the model.
+_MEETING_PATIENCE = timedelta(hours=1)
 
 
 def _serve(brief: Brief, place: Place, orders: "SimpleQueue[bytes]", answer: Any) -> None:
@@ -25,7 +29,7 @@ def _serve(brief: Brief, place: Place, orders: "SimpleQueue[bytes]", answer: Any
 
     size, is_first = brief.settings.ranks, place.rank == 0
     if place.port:
-        store = dist.TCPStore(place.address, place.port, size, is_first, place.patience)  # type: ignore[attr-defined]
+        store = dist.TCPStore(place.address, place.port, size, is_first, _MEETING_PATIENCE)  # type: ignore[attr-defined]
     else:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = dist.FileStore(place.address, size)  # type: ignore[attr-defined, assignment]

@@ -71,6 +71,17 @@ class TrainConfig(Section):
         """Its weights are not simply those of a model in one process."""
         return self.ranks > 1 or self.shards_weights
 
+    @property
+    def takes_turns(self) -> bool:
+        """Rollout can play a whole round before train begins."""
+        return self.max_staleness >= self.steps - 1
+
+    def precision_on(self, is_gpu: bool) -> Precision:
+        return self.precision or ("bfloat16" if is_gpu else "float32")
+
+    def checkpoints_on(self, is_gpu: bool) -> bool:
+        return is_gpu if self.activation_checkpointing is None else self.activation_checkpointing
+
     def stage_for(self, precision: str) -> int:
         """0 is for one rank that needs neither float32 copies of its weights nor offloading."""
         if self.shards_weights:

@@ -47,8 +47,7 @@ class Trainer:
             from lorimer.model.adapters import add_adapter
 
             self.adapter = add_adapter(policy.model, settings.lora_rank, settings.lora_alpha)
-        checkpoints = settings.activation_checkpointing
-        checkpoints = policy.device.type == "cuda" if checkpoints is None else checkpoints
+        checkpoints = settings.checkpoints_on(policy.device.type == "cuda")
         self.scorer = Scorer(policy, self.algorithm == "ppo", checkpoints)
         groups = [{"params": [one for one in policy.model.parameters() if one.requires_grad]}]
         if head := self.scorer.value_head:

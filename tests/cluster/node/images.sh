@@ -45,6 +45,11 @@ for base in $(sed -n 's/^FROM \([a-z]*:[^ ]*\).*/\1/p' images/*.Dockerfile | sor
 done
 save localhost/pause:local
 save $debian
+with_file scratch "$dir/pause.bin" /pause localhost/idle:local --entrypoint '["/pause"]' --user 1000
+save localhost/idle:local
+install -m 755 <(printf '#!/bin/sh\n[ "$LICENCE" = fig ] && exec python3 "$@"\n') "$dir/agent"
+with_file $debian "$dir/agent" /opt/in-house/agent localhost/in-house:4.2
+save localhost/in-house:4.2
 [ "${2:-}" = --no-stages ] && exit
 
 [ -f "$dir/builder.tar" ] || {

@@ -12,6 +12,10 @@ NOT_JSON: Any = object()
 
 
 class ToolFormat(Protocol):
+    @property
+    def name(self) -> str:
+        """That of vLLM's parser, if it has one."""
+
     def write(self, call: ToolCall, tools: Sequence[Tool]) -> str: ...
 
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:

@@ -16,6 +16,8 @@ _BLOCK = re.compile(r"^ *(?P<fence>`{3,})(?P<name>[^\n`]*)\n(?P<body>.*?)\n? *(?
 
 
 class Fenced:
+    name = "fenced"
+
     def describe(self, tools: Sequence[Tool]) -> str:
         lines = ["Tools, one argument per line:", *map(_signature, tools)]
         if any(set(tool.properties) - set(tool.required) for tool in tools):

@@ -24,6 +24,8 @@ MARKERS = (
 class QwenJson:
     """Qwen 2.5 and 3, Hermes."""
 
+    name = "hermes"
+
     def write(self, call: ToolCall, tools: Sequence[Tool]) -> str:
         return f"{_OPEN}\n{_json({'name': call.name, 'arguments': call.arguments})}\n{_CLOSE}"
 
@@ -36,6 +38,8 @@ class QwenJson:
 
 class QwenXml:
     """Qwen3-Coder and Qwen 3.5 onwards, Nemotron 3."""
+
+    name = "qwen3_coder"
 
     def write(self, call: ToolCall, tools: Sequence[Tool]) -> str:
         pairs = (
@@ -54,6 +58,7 @@ class QwenXml:
 class Glm:
     """GLM 4.5 puts each tag on a line; from 4.7 on nothing separates them."""
 
+    name: str
     gap: str
 
     def write(self, call: ToolCall, tools: Sequence[Tool]) -> str:
@@ -72,6 +77,8 @@ class Glm:
 class Llama:
     """Llama 3.1 to 3.3: bare JSON objects at the start of the reply."""
 
+    name = "llama3_json"
+
     def write(self, call: ToolCall, tools: Sequence[Tool]) -> str:
         return _json({"name": call.name, "parameters": call.arguments})
 
@@ -85,7 +92,13 @@ class Llama:
             start = end
 
 
-NATIVE_FORMATS: tuple[ToolFormat, ...] = (QwenJson(), QwenXml(), Glm("\n"), Glm(""), Llama())
+NATIVE_FORMATS: tuple[ToolFormat, ...] = (
+    QwenJson(),
+    QwenXml(),
+    Glm("glm45", "\n"),
+    Glm("glm47", ""),
+    Llama(),
+)
 
 
 def _json(value: Any) -> str:

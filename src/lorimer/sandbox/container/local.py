@@ -20,7 +20,7 @@ from lorimer.sandbox.container.shell import LINE_LOST, Shell, loop
 from lorimer.sandbox.container.sidecars import sidecars_beside
 from lorimer.sandbox.network import listen_inside
 from lorimer.tasks.compose import host_names
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.harbor import Phase, Task
 
 _READY = b"lorimer-ready\n"
 _CONNECT = f"exec 3<&0 4>&1 </dev/null >/dev/null 2>&1; echo {_READY.decode().strip()} >&4"
@@ -116,6 +116,9 @@ class _ProcessLife:
         self._process, self.is_over = process, asyncio.Event()
         self._waiting = asyncio.create_task(process.wait())
         self._waiting.add_done_callback(lambda _: self.is_over.set())
+
+    async def connect(self, role: str, phase: Phase) -> None:
+        """A container's network is fixed when it starts."""
 
     def wreck(self) -> str:
         code = self._process.returncode

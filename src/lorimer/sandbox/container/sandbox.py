@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import join, quote
-from typing import Protocol
+from typing import Literal, Protocol
 
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, TaskError
@@ -16,7 +16,7 @@ from lorimer.sandbox.container import archives, entrypoint
 from lorimer.sandbox.container.shell import LineLost, Shell
 from lorimer.sandbox.container.users import Account, accounts_of
 from lorimer.sandbox.output import KILLED
-from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge
+from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, refusal_of
 from lorimer.sandbox.steps import ill_health
 from lorimer.tasks.dockerfile import Image
@@ -36,6 +36,9 @@ class Life(Protocol):
 
     def wreck(self) -> str:
         """How what ran in the container ended it. Raises InfrastructureError if something else did."""
+
+    async def connect(self, role: Literal["agent", "verifier"], phase: Phase) -> None:
+        """Gives it the network that this phase is allowed, where that can change."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ class ContainerSandbox:
         if step is not self._step:
             emptying = [f"{{ {_emptying(folder)}; }}" for folder in ("/tests", "/logs/verifier", GUEST_HOME)]
             result = await self._chore(" && ".join(emptying))
+            await self._life.connect("agent", step.agent)
         self._step = step
         if step.files and not result.exit_code:
             archive = await asyncio.to_thread(archives.scripts, [step.files])
@@ -139,13 +143,14 @@ class ContainerSandbox:
 
     async def verify(self) -> Verdict:
         step = self._step
+        await self._life.connect("verifier", step.verifier)
         renew = f"{_emptying('/logs/verifier')} && mkdir -p -m 777 /logs/verifier"
         if account := self._accounts.get(step.verifier.user):
             renew += f" && chown {account.uid} /logs/verifier && chmod 755 /logs/verifier"
         result = await self._chore(renew)
         if result.exit_code or (result := await self._bring_in(step.tests, "/tests")).exit_code:
             return Verdict(None, "the tests could not be put into the sandbox", result.output)
-        result = await self._run("/tests/test.sh", step.verifier)
+        result = await self._run("/tests/test.sh", with_secrets(step.verifier, self._limits.verifier_secrets))
         rewards = {}
         for name in REWARD_FILES:
             path = f"/logs/verifier/{name}"

@@ -7,8 +7,9 @@ from shlex import quote
 from typing import Any
 
 from lorimer.cluster.pool import NeverStarted, PodPool, Unpulled
+from lorimer.cluster.roles import dressed
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import Site, labels_of
-from lorimer.config import ClusterConfig
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.sandbox.container import archives
 from lorimer.sandbox.container.images import REPOSITORY, Facts, facts_of, failure_of, last_lines
@@ -36,7 +37,7 @@ class PodBuilder:
 
     async def have(self, source: BuildPlan | str, seconds: float) -> Facts:
         tag = source if isinstance(source, str) else f"{self._registry}/{REPOSITORY}:{source.digest}"
-        key = f"images/{hashlib.sha256(tag.encode()).hexdigest()[:24]}.json"
+        key = _key(tag)
         if self._store and (facts := await asyncio.to_thread(find, self._store, key, Facts)):
             return facts
         async with self._slots, self._door.expect() as (command, arrival):
@@ -51,6 +52,11 @@ class PodBuilder:
         if self._store:
             await asyncio.to_thread(save, self._store, key, facts)
         return facts
+
+    def forget(self, tag: str) -> None:
+        """A registry may have dropped it. The next stage then builds it again."""
+        if self._store:
+            self._store.remove(_key(tag))
 
     async def _make(self, shell: Shell, source: BuildPlan | str, tag: str, seconds: float) -> Facts:
         async def buildah(words: str, limit: float = _TRANSFER_SECONDS) -> tuple[int, str]:
@@ -95,7 +101,7 @@ class PodBuilder:
             "securityContext": {"privileged": False, "runAsUser": 0},
             "volumeMounts": mounts,
         }
-        return {
+        pod = {
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": {"labels": labels_of("builder"), "ownerReferences": [self._site.as_owner]},
@@ -109,3 +115,8 @@ class PodBuilder:
                 "volumes": volumes,
             },
         }
+        return dressed(pod, self._cluster.role("build"))
+
+
+def _key(tag: str) -> str:
+    return f"images/{hashlib.sha256(tag.encode()).hexdigest()[:24]}.json"

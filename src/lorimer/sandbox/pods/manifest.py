@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lorimer.cluster.images import harness_image
+from lorimer.cluster.roles import dressed
+from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import Site, labels_of
-from lorimer.config import ClusterConfig, SandboxConfig
+from lorimer.config import SandboxConfig
 from lorimer.errors import TaskError
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox.base import PROGRAMS_MOUNT
@@ -44,19 +46,19 @@ def pod_manifest(
     rights = _WITH_USERS if task.users or image.entrypoint else _UNPRIVILEGED
     # If the image's user is unknown it stays, since a phase without a user must run as that one.
     rights = rights | ({"runAsUser": 0, "runAsGroup": 0} if task.users and image.user else {})
-    if recipe and recipe.install.packages:
+    if recipe and (recipe.install.packages or recipe.install.image):
         mounts.append({"name": "programs", "mountPath": PROGRAMS_MOUNT, "readOnly": True})
         before.append(
             {
                 "name": "harness",
-                "image": harness_image(site.image, recipe.install),
-                "command": ["cp", "-dR", "/programs/.", PROGRAMS_MOUNT],
+                "image": recipe.install.image or harness_image(site.image, recipe.install),
+                "command": ["cp", "-dR", f"{recipe.install.path}/.", PROGRAMS_MOUNT],
                 "volumeMounts": [{"name": "programs", "mountPath": PROGRAMS_MOUNT}],
                 "terminationMessagePolicy": "FallbackToLogsOnError",
                 **shared,
             }
         )
-    return {
+    pod = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"labels": labels_of("sandbox"), "ownerReferences": [site.as_owner]},
@@ -87,6 +89,7 @@ def pod_manifest(
             "volumes": [{"name": mount["name"], "emptyDir": {}} for mount in mounts],
         },
     }
+    return dressed(pod, cluster.role("rollout"))
 
 
 def _sidecar(rank: int, sidecar: Sidecar, resources: dict[str, Any]) -> dict[str, Any]:

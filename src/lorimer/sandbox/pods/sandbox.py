@@ -1,13 +1,15 @@
 """One pod for each episode."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from socket import AF_INET, AF_INET6, create_server
 
 from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled, Unschedulable
+from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
-from lorimer.config import ClusterConfig, SandboxConfig
+from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError, Unplayable
 from lorimer.gateway.api import Switchboard
 from lorimer.harness.recipe import Recipe
@@ -18,19 +20,18 @@ from lorimer.sandbox.container.sandbox import ContainerSandbox, Reach
 from lorimer.sandbox.container.shell import LINE_LOST
 from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.door import CALL_SECONDS, Door
+from lorimer.sandbox.pods.egress import Egress, allowed_phases
 from lorimer.sandbox.pods.manifest import pod_manifest
 from lorimer.store.base import Store
 from lorimer.tasks.compose import Sidecar
 from lorimer.tasks.dockerfile import Image, read_unbuilt_image
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.harbor import Phase, Task
 from lorimer.tasks.mirrors import mirrored
 
-_PULL_SECRET = "push it, or give the service account an imagePullSecret"
+_PULL_SECRET = "push it, or add cluster.roles.rollout.pull_secrets"
 
 
 class Pods:
-    is_online = False
-
     def __init__(
         self,
         site: Site,
@@ -38,22 +39,30 @@ class Pods:
         limits: SandboxConfig,
         cluster: ClusterConfig,
         store: Store | None = None,
+        patience: Patience | None = None,
+        at_once: int | None = None,
     ) -> None:
         """The `store` remembers which images have been built."""
         self._site, self._limits, self._cluster = site, limits, cluster
-        self._pool = PodPool(site.api, labels, cluster.pending_seconds, _kin_of(labels))
+        self._pool = PodPool(site.api, labels, patience or cluster.patience(), _kin_of(labels), at_once)
+        self._online: set[str] = set()
         self._door = Door(site.address)
         self._switchboard = Switchboard()
-        builder = PodBuilder(site, self._pool, self._door, cluster, store)
-        self._images = Images(builder, limits.mirrors) if cluster.registry else None
+        self._builder = PodBuilder(site, self._pool, self._door, cluster, store)
+        self._images = Images(self._builder, limits.mirrors) if cluster.registry else None
+
+    @property
+    def is_online(self) -> bool:
+        return bool(self._online)
 
     def caveats(self, task: Task) -> list[str]:
         unseen = ["its image's ENTRYPOINT, if any, is run only with cluster.registry set"]
-        return caveats.everywhere(task, is_online=False) + (unseen if task.image and not self._images else [])
+        return caveats.everywhere(task, self.is_online) + (unseen if task.image and not self._images else [])
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         address = self._site.address
+        self._online = await asyncio.to_thread(allowed_phases, self._site.api)
         async with AsyncExitStack() as stack:
             family = AF_INET6 if ":" in address else AF_INET
             listener = stack.enter_context(create_server((address, GATEWAY_PORT), family=family))
@@ -64,17 +73,26 @@ class Pods:
 
     @asynccontextmanager
     async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[ContainerSandbox]:
-        if self._limits.network and task.may_use_network:
-            raise TaskError("sandbox.network cannot be honoured: a rollout pod reaches its stage alone")
+        if self._limits.network and task.may_use_network and not self._online:
+            raise TaskError(
+                "sandbox.network cannot be honoured: on a cluster, manifests/egress allows the network"
+            )
         site, (image, sidecars) = self._site, await self._images_of(task)
         limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
         async with AsyncExitStack() as stack:
             command, arrival = await stack.enter_async_context(self._door.expect())
             try:
                 manifest = pod_manifest(site, image, sidecars, command, task, recipe, limits, self._cluster)
+                egress = Egress(self._pool, self._online, task.steps[0].agent)
+                manifest["metadata"]["labels"] |= egress.labels
                 pod = await stack.enter_async_context(self._pool.pod(manifest))
                 await self._pool.wait_until(pod, arrival, CALL_SECONDS)
             except Unpulled as error:
+                await asyncio.to_thread(self._builder.forget, error.image)
+                if recipe and recipe.install.image == error.image:
+                    raise Unplayable(
+                        f"{error}; correct install.image, or add cluster.roles.rollout.pull_secrets"
+                    ) from error
                 if recipe and "-harness:" in error.image:
                     remedy = "`make images REGISTRY=... HARNESSES=...` builds and pushes a harness's image"
                     raise Unplayable(f"{error}; {remedy}") from error
@@ -85,7 +103,7 @@ class Pods:
                 hint = "" if "sidecar" in str(error) else "; it needs /bin/bash"
                 raise TaskError(f"{image.base} did not start{hint} ({error})") from error
             gateway = Reach(self._switchboard, url_of(site.address, GATEWAY_PORT))
-            sandbox = ContainerSandbox(task, image, limits, _PodLife(pod), arrival.result(), gateway)
+            sandbox = ContainerSandbox(task, image, limits, _PodLife(pod, egress), arrival.result(), gateway)
             await sandbox.furnish()
             yield sandbox
 
@@ -98,8 +116,12 @@ class Pods:
 
 
 class _PodLife:
-    def __init__(self, pod: Pod) -> None:
-        self._pod, self.is_over = pod, pod.is_over
+    def __init__(self, pod: Pod, egress: Egress) -> None:
+        self._pod, self.is_over, self._egress = pod, pod.is_over, egress
+
+    async def connect(self, role: str, phase: Phase) -> None:
+        if not self.is_over.is_set():
+            await self._egress.turn_to(self._pod, role, phase)
 
     def wreck(self) -> str:
         state = self._pod.state

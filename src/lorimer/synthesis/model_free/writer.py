@@ -24,7 +24,8 @@ class ModelFreeWriter:
         self._pool, self._built_in, self._seed = pool, built_in, seed
         self._kin: dict[Hashable, list[str]] = defaultdict(list)
         for name, task in pool.items():
-            self._kin[chaining.kinship(task)].append(name)
+            if task.has_oracle:
+                self._kin[chaining.kinship(task)].append(name)
 
     def offers(self, name: str, task: Task) -> Mapping[Action, Offer]:
         if own := self._built_in.offers(name, task):

@@ -8,13 +8,14 @@ from pathlib import Path
 from lorimer.errors import InputError, first_line
 from lorimer.records import SkippedTask
 from lorimer.tasks.harbor import task_digest
-from lorimer.tasks.importers import apps, harbor_tasks, humaneval, livecodebench, terminal_bench
+from lorimer.tasks.importers import apps, harbor_tasks, humaneval, json_lines, livecodebench, terminal_bench
 
 _READERS = {
     "terminal-bench": terminal_bench.entries,
     "humaneval": humaneval.entries,
     "apps": apps.entries,
     "livecodebench": livecodebench.entries,
+    "jsonl": json_lines.entries,
     "harbor": harbor_tasks.entries,
 }
 _GIVE_UP_AFTER = 200

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.errors import InputError, first_line
-from lorimer.tasks.importers.problem import Entry, Problem
+from lorimer.tasks.importers.problem import Entry, Importable
 
 Row = dict[str, Any]
 
@@ -26,7 +26,7 @@ def row_files(source: Path) -> list[Path]:
 
 
 def entries_of(
-    source: Path, name_of: Callable[[Row, Path], str], read: Callable[[Row], Problem]
+    source: Path, name_of: Callable[[Row, Path], str], read: Callable[[Row], Importable]
 ) -> Iterator[Entry]:
     if not source.exists():
         raise InputError(f"there is no {source}")
@@ -43,16 +43,16 @@ def _entry(
     file: Path,
     number: int,
     name_of: Callable[[Row, Path], str],
-    read: Callable[[Row], Problem],
+    read: Callable[[Row], Importable],
 ) -> Entry:
     try:
         values = json.loads(row) if isinstance(row, str) else row
         return name_of(values, file), partial(read, values)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         return f"{file.name}, row {number}", partial(_raise, error)
 
 
-def _raise(error: Exception) -> Problem:
+def _raise(error: Exception) -> Importable:
     raise error
 
 

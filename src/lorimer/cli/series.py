@@ -1,0 +1,58 @@
+"""`lorimer series status`, `approve` and `rollback`."""
+
+import os
+import posixpath
+from argparse import Namespace
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.output import print_json, print_table
+from lorimer.cluster.mounts import STORE_VARIABLE
+from lorimer.errors import InputError
+from lorimer.series import promotion
+from lorimer.series.state import STATE, SUFFIX, Series
+from lorimer.stages import outputs
+
+
+def status(arguments: Namespace) -> None:
+    state = (series := _series(arguments.series)).state()
+
+    def model(run: str | None) -> str | None:
+        return run and f"{series.locate(run)}/{outputs.MODEL}"
+
+    origin = state.origin and state.origin.model
+    models = {
+        "champion": model(state.champion) or origin,
+        "latest": model(state.latest) or origin,
+        "pending": model(state.pending),
+    }
+    if arguments.json:
+        print_json(
+            state.model_dump(mode="json", include={"champion", "latest", "pending", "history"})
+            | {"models": models}
+        )
+        return
+    for name, location in (models | {"begun": state.active and series.locate(state.active.run)}).items():
+        if location:
+            print(f"{name:10}{location}")
+    if state.history:
+        print()
+        rows = [(f"{one.time:%Y-%m-%d %H:%M}", one.run, one.kind, one.text) for one in state.history]
+        print_table(["UTC", "run", "outcome", "why"], rows)
+
+
+def approve(arguments: Namespace) -> None:
+    promotion.approve(_series(arguments.series), arguments.run, LiveProgress())
+
+
+def rollback(arguments: Namespace) -> None:
+    promotion.roll_back(_series(arguments.series), LiveProgress())
+
+
+def _series(text: str) -> Series:
+    parent, name = posixpath.split(text.rstrip("/").removesuffix(SUFFIX))
+    series = Series(parent or os.environ.get(STORE_VARIABLE) or ".", name)
+    if not series.store.exists(STATE):
+        raise InputError(
+            f"there is no series at {series.locate(name)}; write the folder of its runs, then its name"
+        )
+    return series

@@ -1,0 +1,163 @@
+"""`lorimer submit`."""
+
+import os
+import re
+from argparse import Namespace
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.output import print_json, print_table
+from lorimer.cli.pipeline import check_target, form_of, name_of
+from lorimer.cluster.mounts import STORE_VARIABLE
+from lorimer.config import BUILTIN, Config
+from lorimer.config_file import LoadedConfig, load_config
+from lorimer.errors import InputError
+from lorimer.harness.roster import Roster, roster_for
+from lorimer.model.source import locate_model
+from lorimer.pipelines.cron import checked_cron
+from lorimer.progress import Progress
+from lorimer.redaction import has_password
+from lorimer.stages.names import Goal
+from lorimer.submit.inputs import uploaded
+from lorimer.submit.request import Submission
+from lorimer.tasks import git
+from lorimer.tasks.sources import is_local, seeds_at
+
+if TYPE_CHECKING:
+    from lorimer.submit.estimate import Estimate
+
+_HOST_VARIABLES = {"kfp": "KF_PIPELINES_ENDPOINT", "argo": "ARGO_SERVER"}
+
+
+def submit(arguments: Namespace) -> None:
+    cron, progress = None if arguments.cron is None else checked_cron(arguments.cron), LiveProgress()
+    if cron and arguments.out:
+        raise InputError("--out names one run, and a schedule makes many; each goes under LORIMER_STORE")
+    if arguments.out and not arguments.out.startswith("s3://"):
+        raise InputError(f"--out {arguments.out}: on a cluster, a run is like s3://bucket/folder")
+    loaded = load_config(arguments.config, arguments.set)
+    config, name = loaded.config, name_of(loaded.config, arguments.config)
+    host = "" if arguments.dry_run else _host(arguments)
+    if not (arguments.dry_run or arguments.image or os.environ.get("LORIMER_IMAGE")):
+        raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
+    check_target(config, arguments.target, progress)
+    form_of(config, arguments, name)
+    roster = roster_for(config)
+    namespace = arguments.namespace or (
+        os.environ.get("ARGO_NAMESPACE") if arguments.target == "argo" else None
+    )
+    theirs = {} if arguments.unchecked else _checked(config, roster, namespace, arguments, progress)
+    if arguments.dry_run:
+        scheduled = config.model_copy(update={"series": name}) if cron else config
+        _show(
+            _estimate(scheduled, arguments.pipeline, roster, _count_tasks(loaded, theirs, progress)),
+            arguments.json,
+        )
+        return
+    if not (
+        arguments.unchecked
+        or is_local(config.tasks)
+        or (config.tasks.startswith("s3://") and not os.environ.get(STORE_VARIABLE))
+    ):
+        _count_tasks(loaded, theirs, progress)
+    if cron and config.tasks != BUILTIN and is_local(config.tasks):
+        progress.warn(
+            "every run gets the tasks as they are now; to have new ones picked up, keep them in S3 or git"
+        )
+    config = uploaded(config, os.environ.get(STORE_VARIABLE), progress.say)
+    form = form_of(config, arguments, name) | {"run": arguments.out or ""}
+    if arguments.target == "kfp":
+        from lorimer.submit.kubeflow import submit as send
+    else:
+        from lorimer.submit.argo import submit as send
+    receipt = send(Submission(arguments.pipeline, form, config.cluster, name, cron, host, namespace))
+    print_json(asdict(receipt)) if arguments.json else print(receipt.url)
+
+
+def _checked(
+    config: Config, roster: Roster, namespace: str | None, arguments: Namespace, progress: Progress
+) -> dict[str, str]:
+    """The variables that the run's stages will have."""
+    from lorimer.cluster.api import users_api
+    from lorimer.submit.preflight import check_namespace, names_things
+
+    is_needed = names_things(config, roster)
+    if not (is_needed or arguments.cron or git.Repository.named(config.tasks)):
+        return {}
+    if (api := users_api(namespace)) is None:
+        if is_needed and not arguments.dry_run:
+            raise InputError(
+                "checking its Secrets and roles takes a kubeconfig; set KUBECONFIG, or add --unchecked"
+            )
+        progress.warn("there is no kubeconfig, so the namespace is not checked")
+        return {}
+    try:
+        return check_namespace(api, config, roster, progress.warn)
+    except InputError as error:
+        raise InputError(f"{error} (if your kubeconfig is for another cluster, add --unchecked)") from error
+
+
+def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progress) -> int:
+    """With the cluster's git credentials, if those could be read, since the run will have no others."""
+    if (config := loaded.config).tasks == BUILTIN:
+        return config.builtin.count + config.builtin.held_out
+    variables = dict(os.environ)
+    if theirs:
+        variables |= {name: theirs.get(name, "") for name in git.VARIABLES}
+        variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_ASKPASS": "", "SSH_AUTH_SOCK": ""}
+    try:
+        with seeds_at(config.tasks, variables=variables) as seeds:
+            for line in seeds.refused[:10]:
+                progress.warn(f"{line.name} will be skipped: {line.problems[0]}")
+            return len(seeds.folders)
+    except InputError as error:
+        raise loaded.mistake("tasks", error) from error
+
+
+def _estimate(config: Config, goal: Goal, roster: Roster, tasks: int) -> "Estimate":
+    from lorimer.submit.estimate import estimate
+    from lorimer.training.footprint import shape_in
+
+    return estimate(config, goal, roster, tasks, shape_in(locate_model(config.model, weights=False)))
+
+
+def _show(found: "Estimate", as_json: bool) -> None:
+    if as_json:
+        print_json(found.model_dump())
+        return
+    stored = found.storage_bytes
+    rows = [
+        (
+            "episodes",
+            f"{sum(found.episodes.values()):,}",
+            ", ".join(f"{kind} {count:,}" for kind, count in found.episodes.items() if count),
+        ),
+        ("sandboxes for the gate", f"{found.gate_sandboxes:,}", f"{found.tasks:,} tasks and their rewrites"),
+        ("tokens sampled", f"{found.sampled_tokens:,}", "if every reply is as long as it may be"),
+        ("tokens of context", f"{found.context_tokens:,}", "if every episode fills one context"),
+        (
+            "storage",
+            _size(sum(stored.values())),
+            ", ".join(f"{kind} {_size(size)}" for kind, size in stored.items() if size),
+        ),
+        ("GPUs at once", found.gpus, ""),
+    ]
+    print_table(["one run takes", "at most", ""], rows)
+    print("\nNothing was uploaded or submitted.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.{0 if count >= 1e10 else 1}f} GB" if count >= 1e8 else f"{count / 1e6:.0f} MB"
+
+
+def _host(arguments: Namespace) -> str:
+    """Never a default: kfp's would be whichever cluster kubectl last used."""
+    variable = _HOST_VARIABLES[arguments.target]
+    if not (host := (arguments.host or os.environ.get(variable, "")).strip().rstrip("/")):
+        raise InputError(f"name the engine's server with --host or {variable}")
+    if "://" not in host:
+        host = f"{'http' if os.environ.get('ARGO_SECURE') == 'false' else 'https'}://{host}"
+    if not re.match(r"https?://[\w\[]", host) or has_password(host):
+        raise InputError("--host should be like https://host/pipeline, with no password")
+    return host

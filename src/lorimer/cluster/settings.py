@@ -1,0 +1,144 @@
+"""The config's [cluster] section. docs/configuration.md explains each key."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from lorimer.section import Section, like
+
+RoleName = Literal["all", "stage", "trainer", "engine", "rollout", "build"]
+
+_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_DOMAIN = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+ObjectName = Annotated[str, like(_DOMAIN, "a Kubernetes name: lower-case letters, digits, dots and hyphens")]
+_Key = Annotated[str, like(rf"({_DOMAIN}/)?{_WORD}", "a label's key, like example.com/pool")]
+_Value = Annotated[str, like(f"({_WORD})?", "a label's value")]
+_Size = Annotated[str, like(r"[1-9]\d*(\.\d+)?[MGT]i?", "a size like 64Gi")]
+_OWN_LABELS = ("app.kubernetes.io/", "sidecar.istio.io/", "lorimer/")
+# The rest could hand a rollout pod what only a trusted one should have, or fits one role alone.
+_FOR_ALL = {
+    *("tolerations", "node_selector", "priority_class", "labels", "annotations", "scheduler"),
+    *("pull_secrets", "runtime_class", "ca_bundle"),
+}
+_SIZES = {"cpus", "memory", "disk", "shared_memory", "model_cache"}
+_UNUSED: dict[str, set[str]] = {
+    "stage": {"shared_memory"},
+    "rollout": _SIZES,
+    "build": _SIZES - {"cpus", "memory", "disk"},
+}
+
+
+def _registry(place: str) -> str:
+    if not re.fullmatch(r"(https?://)?[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*/?", place):
+        raise ValueError("it should be like registry.example.com/team, or http://host:5000 without TLS")
+    return place.removeprefix("https://").rstrip("/")
+
+
+class Toleration(Section):
+    key: _Key | None = None
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: _Value | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    seconds: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.operator == "Exists" and self.value:
+            raise ValueError('the operator "Exists" takes no value')
+        if self.operator == "Equal" and not self.key:
+            raise ValueError('it needs a key, or the operator "Exists"')
+        if self.seconds is not None and self.effect != "NoExecute":
+            raise ValueError('seconds goes with the effect "NoExecute"')
+        return self
+
+
+class Volume(Section):
+    path: Annotated[str, like(r"(/[\w.-]*\w[\w.-]*)+", "an absolute path")]
+    claim: ObjectName | None = None
+    config_map: ObjectName | None = None
+    secret: ObjectName | None = None
+    writable: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if sum(map(bool, (self.claim, self.config_map, self.secret))) != 1:
+            raise ValueError("a volume is one of claim, config_map and secret")
+        if self.writable and not self.claim:
+            raise ValueError("only a claim can be writable")
+        return self
+
+
+class Role(Section):
+    """Where one kind of pod runs, and with what."""
+
+    tolerations: list[Toleration] = Field(default_factory=list)
+    node_selector: dict[_Key, _Value] = Field(default_factory=dict)
+    priority_class: ObjectName | None = None
+    labels: dict[_Key, _Value] = Field(default_factory=dict)
+    annotations: dict[_Key, str] = Field(default_factory=dict)
+    scheduler: ObjectName | None = None
+    service_account: ObjectName | None = None
+    pull_secrets: list[ObjectName] = Field(default_factory=list)
+    volumes: list[Volume] = Field(default_factory=list)
+    runtime_class: ObjectName | None = None
+    ca_bundle: Annotated[str, like(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")] | None = None
+    cpus: float | None = Field(default=None, ge=0.001)
+    memory: _Size | None = None
+    disk: _Size | None = None
+    shared_memory: _Size | None = None
+    model_cache: ObjectName | None = None
+
+    @model_validator(mode="after")
+    def _leaves_ours_alone(self) -> Self:
+        if taken := [key for key in self.labels if key.startswith(_OWN_LABELS)]:
+            raise ValueError(f"labels: {taken[0]} is Lorimer's own")
+        if len({volume.path for volume in self.volumes}) < len(self.volumes):
+            raise ValueError("two volumes have the same path")
+        return self
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Seconds for a pod that no node could take, for one whose nodes or quota are in use, and in a queue."""
+
+    pending: float
+    busy: float
+    queue: float
+
+
+class ClusterConfig(Section):
+    workers: PositiveInt = 1
+    pending_seconds: PositiveFloat = 120
+    queue_hours: PositiveFloat = 12
+    sandbox_cpus: float = Field(default=0.1, ge=0.001)
+    registry: Annotated[str, AfterValidator(_registry)] | None = None
+    registry_secret: ObjectName | None = None
+    builds_for_writer: bool = False
+    builder_image: str = Field(default="quay.io/buildah/stable:v1", min_length=1)
+    secrets: list[ObjectName] = Field(default_factory=list)
+    roles: dict[RoleName, Role] = Field(default_factory=dict)
+
+    def role(self, name: RoleName) -> Role:
+        """Tables are merged with those of `all`. Its other keys give way."""
+        shared, own = self.roles.get("all", Role()), self.roles.get(name, Role())
+        changes = {
+            key: getattr(shared, key) | value if isinstance(value, dict) else value
+            for key, value in own
+            if value
+        }
+        return shared.model_copy(update=changes)
+
+    def patience(self, is_unattended: bool = False) -> Patience:
+        """What is busy may be held by the run itself, which someone who is watching should soon be told."""
+        queue = max(self.queue_hours * 3600, self.pending_seconds)
+        return Patience(self.pending_seconds, queue if is_unattended else self.pending_seconds, queue)
+
+    @model_validator(mode="after")
+    def _roles_take_their_keys(self) -> Self:
+        for name, role in self.roles.items():
+            given = {key for key, value in role if value}
+            if unfit := given - _FOR_ALL if name == "all" else given & _UNUSED.get(name, set()):
+                raise ValueError(f"roles.{name} takes no {min(unfit)}")
+        return self

@@ -1,0 +1,164 @@
+"""One scripted episode under a recipe, and what it shows to be wrong."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall
+from lorimer.gateway.formats.base import named
+from lorimer.harness.recipe import Recipe
+from lorimer.records import Episode, Record, branches_opened, prompt_lengths
+
+TASK = {
+    "task.toml": "",
+    "instruction.md": "Create the files one and two.\n",
+    "environment/Dockerfile": "FROM debian:bookworm\nWORKDIR /app\n",
+    "tests/test.sh": "#!/bin/bash\n[ -f one -a -f two ]; echo $((! $?)) > /logs/verifier/reward.txt\n",
+}
+_COMMANDS = ("touch /app/one", "touch /app/two")
+_SHELL_LIKE = re.compile(r"bash|shell|exec|terminal|command", re.I)
+_DOWNLOADS = re.compile(r"\b(npx|uvx|bunx|pnpx|npm +(?:i|install|ci)|pip3? +install)\b")
+_SHOWN = 40
+
+
+class Findings(Record):
+    """`prompt_tokens` is the harness's own share: its first call with tools. `advice` is no failure."""
+
+    harness: str
+    version: str
+    profile: str
+    ok: bool
+    dialects: list[str]
+    prompt_tokens: int | None
+    tools: list[str]
+    calls: int
+    branches: int
+    solved: bool
+    problems: list[str]
+    advice: list[str]
+
+
+@dataclass
+class Script:
+    """Speaks for the model: two commands, and then it is done."""
+
+    recipe: Recipe
+    requests: list[Request] = field(default_factory=list)
+    shell: Tool | None = None
+    _said: int = 0
+
+    async def __call__(self, request: Request) -> Message:
+        self.requests.append(request)
+        commands = [*_COMMANDS, *filter(None, [self.recipe.finish_command])]
+        takers = [tool for tool in request.tools if tool.properties]
+        shell = named(self.recipe.shell_tool or "", takers) or next(
+            (one for one in takers if _SHELL_LIKE.search(one.name)), None
+        )
+        if shell is None or self._said == len(commands):
+            return Message("assistant", "Done")
+        self.shell, self._said = shell, self._said + 1
+        return Message(
+            "assistant",
+            "",
+            (
+                ToolCall(
+                    shell.name, {next(iter(shell.required or shell.properties)): commands[self._said - 1]}
+                ),
+            ),
+        )
+
+
+def findings(
+    name: str, profile: str, script: Script, episode: Episode | str, context: int | None
+) -> Findings:
+    """In place of an episode, why there was none. `context` is the most that a prompt may take."""
+    recipe, acting = script.recipe, [one for one in script.requests if one.tools]
+    calls = [] if isinstance(episode, str) else episode.calls
+    lengths = [
+        length for length, one in zip(prompt_lengths(calls), script.requests, strict=False) if one.tools
+    ]
+    tools = list(dict.fromkeys(tool.name for one in acting for tool in one.tools))
+    problems = [episode] if isinstance(episode, str) else list(_problems(script, episode, tools))
+    if found := _DOWNLOADS.search(recipe.command):
+        problems.append(
+            f"its command runs {found[0]}, but an episode downloads nothing; move that to [install]"
+        )
+    if context and lengths and lengths[0] >= context:
+        problems.append(
+            f"its prompt does not fit in {context:,} tokens; "
+            "raise episode.context_tokens, or give it a smaller profile"
+        )
+    return Findings(
+        harness=name,
+        version=recipe.full_version,
+        profile=profile,
+        ok=not problems,
+        dialects=list(dict.fromkeys(one.dialect for one in script.requests)),
+        prompt_tokens=next(iter(lengths), None),
+        tools=tools,
+        calls=len(calls),
+        branches=branches_opened(calls),
+        solved=not isinstance(episode, str) and episode.passed,
+        problems=problems,
+        advice=list(_advice(script, acting)),
+    )
+
+
+def _problems(script: Script, episode: Episode, tools: Sequence[str]) -> Iterator[str]:
+    recipe = script.recipe
+    if not tools:
+        yield "it offered the model no tools; switch on its native tool calls"
+    elif script.shell is None or recipe.shell_tool not in (None, script.shell.name):
+        yield f"shell_tool should name the tool that runs a command; it offers {', '.join(tools)}"
+    elif not episode.passed:
+        last = next((one.text for one in reversed(episode.transcript) if one.role == "tool"), "nothing")
+        yield (
+            "its commands had no effect; switch off its approvals and its own sandbox. "
+            f"The tool said: {last[:300]}"
+        )
+    if episode.ending != "finished":
+        yield (
+            f"it did not end when the model was done ({episode.ending}); "
+            "set finish_command, or run it without a terminal"
+        )
+    for server in recipe.mcp_servers if tools else ():
+        if not any(server.replace("-", "_") in tool.replace("-", "_") for tool in tools):
+            yield (
+                f"no tool of the MCP server {server} was offered; "
+                "check that its command starts in the sandbox"
+            )
+
+
+def _advice(script: Script, acting: Sequence[Request]) -> Iterator[str]:
+    recipe = script.recipe
+    if change := next(filter(None, (_change(*pair) for pair in pairwise(acting))), None):
+        yield (
+            f"{change}. Each such change opens a branch, "
+            "whose whole prompt is computed again; switch it off if you can"
+        )
+    if aside := len(script.requests) - len(acting) if acting else 0:
+        yield (
+            f"{aside} of its calls offered no tools, such as for a title; "
+            "they are trained on too, so switch them off if you can"
+        )
+    if script.shell and not recipe.shell_tool:
+        yield f'set shell_tool = "{script.shell.name}", so that a warm start can use it'
+    loose = [one for one in (*recipe.install.npm, *recipe.install.pip) if not re.search(r".@\d|==|#|@ ", one)]
+    image = recipe.install.image
+    if loose := loose + ([image] if image and not re.search(r"@|:(?!latest$)[^/]+$", image) else []):
+        yield f"pin the version of {', '.join(loose)}, or scores will not compare from week to week"
+
+
+def _change(before: Request, after: Request) -> str | None:
+    if before.tools != after.tools:
+        return "its tools changed from one call to the next"
+    for old, new in zip(before.messages, after.messages, strict=False):
+        if old.content.strip() != new.content.strip() or old.role != new.role:
+            at = max(
+                sum(1 for _ in takewhile(bool, map(str.__eq__, old.content, new.content))) - _SHOWN // 2, 0
+            )
+            was, now = (json.dumps(one.content[at : at + _SHOWN]) for one in (old, new))
+            return f"it changed an earlier {old.role} message from {was} to {now}"
+    return None

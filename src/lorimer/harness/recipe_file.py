@@ -1,0 +1,96 @@
+"""Reading a recipe: what it extends, its profile, and the files beside it."""
+
+import hashlib
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pydantic import ValidationError
+
+from lorimer.errors import InputError
+from lorimer.harness.recipe import STOCK, Install, McpServer, Recipe
+from lorimer.store.locations import absolute, read_file
+from lorimer.text import decode, parse_toml, suggest
+from lorimer.validation import explain_value, first_problem
+
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+_LARGEST_COPY = 1 << 20
+
+
+def read_recipe(path: str, profile: str) -> Recipe:
+    values, profiles = _layers(path)
+    inherited: dict[str, Any] = {}
+    if (parent := values.pop("extends", None)) is not None:
+        if not isinstance(parent, str) or parent not in BUILT_IN:
+            raise InputError(f"{path}: extends: {suggest(str(parent), BUILT_IN)}")
+        base, inherited = _layers(str(BUILT_IN[parent]))
+        if isinstance(values.get("install"), dict) and "image" in values["install"]:
+            del base["install"]
+        values = _merged(_merged(base, inherited.get(profile, {})), values)
+    if profile not in (known := dict.fromkeys([STOCK, *inherited, *profiles])):
+        raise InputError(f"{PurePosixPath(path).name} has no profile {profile!r}; {suggest(profile, known)}")
+    try:
+        return Recipe.model_validate(_with_neighbours(_merged(values, profiles.get(profile, {})), path))
+    except ValidationError as error:
+        key, first = first_problem(error)
+        raise InputError(f"{path}: {key}: {_explain(first)}") from error
+
+
+def neighbours(path: str, profile: str) -> list[str]:
+    """The files that go with a recipe which has been read, relative to its folder."""
+    values, profiles = _layers(path)
+    values = _merged(values, profiles.get(profile, {}))
+    return list(
+        map(
+            posixpath.normpath,
+            [*values.get("copy", {}).values(), *values.get("install", {}).get("wheels", ())],
+        )
+    )
+
+
+def _layers(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    values = parse_toml(decode(read_file(path)), path)
+    profiles = values.pop("profiles", {})
+    if not isinstance(profiles, dict) or not all(isinstance(one, dict) for one in profiles.values()):
+        raise InputError(f"{path}: profiles: write each as a section, like [profiles.compact]")
+    return values, profiles
+
+
+def _merged(under: dict[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged, and other keys replaced."""
+    return under | {
+        key: under[key] | value if isinstance(value, dict) and isinstance(under.get(key), dict) else value
+        for key, value in over.items()
+    }
+
+
+def _with_neighbours(values: dict[str, Any], path: str) -> dict[str, Any]:
+    def beside(name: object, key: str) -> str:
+        if not isinstance(name, str) or posixpath.normpath(name).startswith(("/", "..", "~")):
+            raise InputError(f"{path}: {key}: {name!r} should be a file in or below the recipe's folder")
+        return posixpath.join(posixpath.dirname(absolute(path)), posixpath.normpath(name))
+
+    if not isinstance(copies := values.pop("copy", {}), dict):
+        raise InputError(
+            f'{path}: copy: write it as a section, with lines like "settings.json" = "ours.json"'
+        )
+    for name, source in copies.items():
+        if len(data := read_file(beside(source, "copy"))) > _LARGEST_COPY or "\0" in decode(data):
+            raise InputError(
+                f"{path}: copy: {source} is not text of up to 1 MiB; put it in a wheel or an image"
+            )
+        values = _merged(values, {"files": {name: decode(data)}})
+    if isinstance(install := values.get("install"), dict) and isinstance(install.get("wheels"), list):
+        places = [beside(name, "install.wheels") for name in install["wheels"]]
+        wheels = [{"location": one, "sha256": hashlib.sha256(read_file(one)).hexdigest()} for one in places]
+        values = _merged(values, {"install": {"wheels": wheels}})
+    return values
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "extra_forbidden":
+        inner = {"install": Install.model_fields, "mcp_servers": McpServer.model_fields}
+        known = inner.get(problem["loc"][0], [*Recipe.model_fields, "extends", "copy", "profiles"])
+        return f"unknown key; {suggest(problem['loc'][-1], known)}"
+    return explain_value(problem)

@@ -1,0 +1,1 @@
+"""Runs that go on from one another, week after week."""

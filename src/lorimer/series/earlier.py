@@ -1,0 +1,29 @@
+"""Which run a new one goes on from."""
+
+from lorimer.config import Config
+from lorimer.errors import InputError
+from lorimer.series.state import Series, name_of_run
+from lorimer.stages.outputs import Earlier
+from lorimer.stages.run import Run
+from lorimer.store.base import Store
+from lorimer.store.locations import absolute, open_store
+
+
+def earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
+    """With the number of runs before this one. `continue_from` says where a series begins."""
+    location, before = config.continue_from, None
+    if config.series:
+        state, name = (series := Series.beside(store, config.series)).state(), name_of_run(store)
+        before = len(state.runs) - (name in state.runs)
+        location = series.locate(state.latest) if state.latest and state.latest != name else location
+    if location is None:
+        return None, before or 0
+    run = Run(open_store(location))
+    if run.file.goal == "evaluate" or not run.ledger.is_done(run.graph.publish):
+        raise InputError(f"{location} is not a finished run of training or synthesis")
+    if run.config.model != config.model:
+        raise InputError(f"{location} began with the model {run.config.model}, not {config.model}")
+    if run.file.goal == "train" and not run.store.exists("model"):
+        raise InputError(f"the model of {location} has been removed")
+    earlier = Earlier(location=absolute(location), model=run.last_model)
+    return earlier, run.generation + 1 if before is None else before

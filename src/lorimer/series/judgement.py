@@ -1,0 +1,92 @@
+"""What becomes of a run's model: it is promoted, kept to train on, or set aside."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
+from lorimer.evaluation.scored import Scored
+from lorimer.records import Document
+from lorimer.report.wording import points
+from lorimer.text import listed
+
+Ruling = Literal["promote", "keep", "set-aside"]
+# What the infrastructure loses is seldom a fair sample: long episodes go first.
+_MOST_LOST = 0.1
+
+
+class Judgement(Document):
+    """`champion` is the run that was beaten or not, and None for the model that the series began with."""
+
+    champion: str | None
+    ruling: Ruling
+    reason: str
+    against_start: Paired | None
+    against_champion: Paired | None
+    targets: dict[str, Paired | None]
+
+
+def judged(
+    candidate: Scored,
+    start: Scored,
+    champion: Scored,
+    name: str | None,
+    targets: Sequence[str],
+    tolerance: float,
+) -> Judgement:
+    """All three have played the same episodes. `start` is the model that the run began with."""
+
+    def tests(rival: Scored) -> tuple[Paired | None, dict[str, Paired | None]]:
+        before, after = cells_of(rival), cells_of(candidate)
+        each = {one: test for one in targets if (test := paired(before, after, [one]))}
+        corrected = dict(zip(each, adjusted(list(each.values())), strict=True))
+        return paired(before, after, candidate.sheet.harnesses), {one: corrected.get(one) for one in targets}
+
+    since, versus = tests(start), tests(champion)
+    ruling: Ruling = "set-aside"
+    if not (
+        reason := _regression("the model that it began with", *since) or _regression("the champion", *versus)
+    ):
+        reason = _doubt(candidate, champion, *versus, tolerance)
+        ruling = "keep" if reason else "promote"
+    if not reason and versus[0]:
+        reason = f"it is better than the champion, by {points(versus[0].change)}"
+    return Judgement(
+        champion=name,
+        ruling=ruling,
+        reason=reason,
+        against_start=since[0],
+        against_champion=versus[0],
+        targets=versus[1],
+    )
+
+
+def _regression(rival: str, overall: Paired | None, targets: Mapping[str, Paired | None]) -> str:
+    for where, test in {"": overall, **{f" under {name}": test for name, test in targets.items()}}.items():
+        if test and test.verdict == "worse":
+            return f"it is worse than {rival}{where}, by {points(test.change)}"
+    return ""
+
+
+def _doubt(
+    candidate: Scored,
+    champion: Scored,
+    overall: Paired | None,
+    targets: Mapping[str, Paired | None],
+    tolerance: float,
+) -> str:
+    lost = max(
+        len(one.sheet.lost) / (len(one.sheet.lost) + len(one.sheet.episodes)) for one in (candidate, champion)
+    )
+    if overall is None or lost > _MOST_LOST:
+        return f"the infrastructure lost {lost:.0%} of the episodes that would compare it with the champion"
+    if overall.verdict != "better":
+        return f"its change from the champion, {points(overall.change)}, is within noise"
+    better = f"it is better than the champion, by {points(overall.change)}"
+    if unscored := [name for name, test in targets.items() if test is None]:
+        return f"{better}, but was not compared under {listed(unscored)}"
+    fallen = [
+        f"{name} fell from {test.before:.0%} to {test.after:.0%}"
+        for name, test in targets.items()
+        if test and test.before - test.after > tolerance + 1e-9
+    ]
+    return f"{better}, but {listed(fallen)}" if fallen else ""

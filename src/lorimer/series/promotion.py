@@ -1,0 +1,107 @@
+"""Moving a series' `latest` and `champion`. MLflow's aliases move first, so their failure changes nothing."""
+
+from lorimer.errors import InputError
+from lorimer.progress import Progress
+from lorimer.series.judgement import Judgement
+from lorimer.series.state import Event, Kind, Series, State, name_of_run
+from lorimer.stages import outputs
+from lorimer.stages.run import Run, named_tracking_uri
+from lorimer.store.locations import absolute, open_store
+from lorimer.webhook import notify
+
+
+def settle(run: Run, series: Series, progress: Progress) -> None:
+    """Once a run has published. A second time does nothing."""
+    name = name_of_run(run.store)
+    with series.editing() as state:
+        if any(event.run == name and event.kind not in ("failed", "skipped") for event in state.history):
+            return
+        event = state.note(name, *_apply(run, series, state))
+        state.active = None if state.active and state.active.run == name else state.active
+        if run.file.goal == "train" and named_tracking_uri(run.config):
+            state.registered_as = run.config.model_name
+        _move_aliases(run, series, state)
+    _tell(run, series, event, progress)
+
+
+def approve(series: Series, wanted: str | None, progress: Progress) -> Event:
+    with series.editing() as state:
+        if (name := state.pending) is None:
+            raise InputError(f"no model of {series.name} is waiting for approval")
+        if wanted not in (None, name):
+            raise InputError(f"the run that is waiting for approval is {name}, not {wanted}")
+        run = _with_model(series, name)
+        state.promote(name)
+        event = state.note(name, "promoted", "it was approved")
+        _move_aliases(run, series, state)
+    _tell(run, series, event, progress)
+    return event
+
+
+def roll_back(series: Series, progress: Progress) -> Event:
+    """Training goes back too, or the next run would start from the model that was taken down."""
+    with series.editing() as state:
+        if (name := state.champion) is None:
+            raise InputError(f"{series.name} has promoted no model, so there is nothing to roll back")
+        run = Run(open_store(series.locate(name)))
+        if restored := state.former.pop():
+            _with_model(series, restored)
+        state.champion, state.latest, state.pending = restored, restored, None
+        event = state.note(
+            name, "rolled-back", f"the champion is {restored or 'the model that the series began with'} again"
+        )
+        _move_aliases(run, series, state)
+    _tell(run, series, event, progress)
+    return event
+
+
+def _apply(run: Run, series: Series, state: State) -> tuple[Kind, str]:
+    name, earlier = name_of_run(run.store), run.file.earlier
+    began_from = earlier.location if earlier else None
+    beginning = run.config.continue_from and absolute(run.config.continue_from)
+    if began_from != (series.locate(state.latest) if state.latest else beginning):
+        return "set-aside", "the series has moved on, or been rolled back, since it began"
+    if run.graph.judge is None:
+        state.latest = name
+        return "kept", "the next run goes on from its tasks"
+    judgement = run.load(run.graph.judge / outputs.JUDGEMENT, Judgement)
+    if judgement.ruling == "set-aside":
+        return "set-aside", judgement.reason
+    state.latest = name
+    if judgement.ruling == "keep":
+        return "kept", judgement.reason
+    if judgement.champion != state.champion:
+        return "kept", "the champion changed after the two were compared"
+    if run.config.promotion.approval:
+        state.pending = name
+        return (
+            "awaiting-approval",
+            f"{judgement.reason}; `lorimer series approve {series.locate(series.name)}` promotes it",
+        )
+    state.promote(name)
+    return "promoted", judgement.reason
+
+
+def _with_model(series: Series, name: str) -> Run:
+    if not (run := Run(open_store(series.locate(name)))).store.exists(outputs.MODEL):
+        raise InputError(f"the model of {name} has been removed")
+    return run
+
+
+def _move_aliases(run: Run, series: Series, state: State) -> None:
+    if state.registered_as is None:
+        return
+    if not (uri := named_tracking_uri(run.config)):
+        raise InputError(f"{series.name} has aliases in MLflow, which must move too; set MLFLOW_TRACKING_URI")
+    from lorimer.series.aliases import set_aliases
+
+    # MLflow keeps the word `latest` for itself.
+    aliases = {"champion": state.champion, "pending": state.pending, "latest-kept": state.latest}
+    set_aliases(
+        uri, state.registered_as, {alias: name and series.locate(name) for alias, name in aliases.items()}
+    )
+
+
+def _tell(run: Run, series: Series, event: Event, progress: Progress) -> None:
+    progress.say(f"{event.run} is {event.kind.replace('-', ' ')}: {event.text}")
+    notify(run.config, event.kind, series.locate(event.run), event.text, progress)

@@ -1,0 +1,53 @@
+"""Telling of a run's failure once, however many of its stages then fail."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from lorimer.config import Config
+from lorimer.errors import Busy, LorimerError
+from lorimer.progress import Progress
+from lorimer.redaction import redact
+from lorimer.series.state import Series, name_of_run
+from lorimer.stages import outputs
+from lorimer.store.base import Store
+from lorimer.store.documents import save
+from lorimer.webhook import notify
+
+
+@dataclass
+class Known:
+    """As much as the stage has come to know of its run."""
+
+    location: str
+    config: Config | None = None
+    store: Store | None = None
+
+
+@contextmanager
+def reporting(stage: str, location: str, progress: Progress) -> Iterator[Known]:
+    known = Known(location)
+    try:
+        yield known
+    except Busy:
+        raise  # the run itself goes on
+    except Exception as error:
+        text = f"{stage} failed: {redact(str(error) or repr(error))}"
+        if _is_news(known, text):
+            # An error may quote a task, or its tests.
+            is_wanted = known.config and known.config.webhook.details
+            said = text if is_wanted else f"{stage} failed; its log says why"
+            notify(known.config, "failed", known.location, said, progress)
+        raise
+
+
+def _is_news(known: Known, text: str) -> bool:
+    with suppress(LorimerError, OSError):
+        if (store := known.store) and store.exists(outputs.RUN_FILE):
+            if store.exists(outputs.FAILURE):
+                return False
+            save(store, outputs.FAILURE, outputs.Notice(text=text))
+            if known.config and known.config.series:
+                with Series.beside(store, known.config.series).editing() as state:
+                    state.note(name_of_run(store), "failed", text.partition("\n")[0])
+    return True

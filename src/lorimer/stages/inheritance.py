@@ -1,0 +1,38 @@
+"""A continued run's first pool: the earlier run's rewrites, as far as their seeds are still there."""
+
+from collections.abc import Sequence
+
+from lorimer.records import PoolTask
+from lorimer.stages.run import Run
+from lorimer.stages.workbench import Workbench
+from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.overlap import HeldOut
+
+
+def inherited(
+    bench: Workbench, earlier: Run, seeds: Sequence[PoolTask], held_out: Sequence[PoolTask]
+) -> list[PoolTask]:
+    """A seed that was edited counts as withdrawn and added. One whose rewrite is lost comes back itself."""
+    present, guarded = (
+        {seed.digest: seed for seed in seeds},
+        HeldOut({one.name: bench.run.task(one) for one in held_out}),
+    )
+    taken = {one.name: one.digest for one in (*seeds, *held_out)}
+    pool = []
+    for entry in earlier.candidates(earlier.graph.rounds):
+        if not present.keys() >= set(entry.roots):
+            continue
+        if entry.digest in present:
+            pool.append(present[entry.digest])
+        elif taken.get(entry.name, entry.roots[0]) == entry.roots[0] and not guarded.problem_with(
+            task := earlier.task(entry)
+        ):
+            pool.append(entry)
+            bench.keep_task(entry.digest, task.folder)
+            for digest in (
+                descent.parent_digest for descent in lineage_of(task.folder)
+            ):  # to undo a rewrite with
+                if earlier.store.exists(f"tasks/{digest}"):
+                    bench.keep_task(digest, earlier.store.folder(f"tasks/{digest}"))
+    represented = {entry.roots[0] for entry in pool}
+    return pool + [seed for seed in seeds if seed.digest not in represented]

@@ -1,0 +1,53 @@
+"""MLflow's client, set up to fail soon and in plain words."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+# MLflow reads these as it is imported. Its default is to retry a dead server for minutes.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, ViewType
+from mlflow.exceptions import MlflowException
+
+from lorimer.errors import LorimerError, first_line
+
+__all__ = [
+    "LOCATION_TAG",
+    "Metric",
+    "MlflowException",
+    "Param",
+    "ViewType",
+    "check_tracking",
+    "client_for",
+    "explained",
+]
+
+LOCATION_TAG = "lorimer.location"
+
+
+def client_for(uri: str) -> MlflowClient:
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    return MlflowClient(uri, uri)
+
+
+def check_tracking(uri: str) -> None:
+    with explained(uri):
+        client_for(uri).search_experiments(max_results=1)
+
+
+@contextmanager
+def explained(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # MLflow lets its database's and its storage's errors through
+        cause = first_line(error)[:300]
+        if "Invalid Host header" in cause:
+            cause += f"; add {urlsplit(uri).netloc} to its server's --allowed-hosts"
+        raise LorimerError(f"tracking.uri: MLflow failed: {cause}") from error

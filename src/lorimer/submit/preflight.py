@@ -1,0 +1,127 @@
+"""Checking, at submit, what a config names in the namespace. A schedule would otherwise find out at night."""
+
+import base64
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import get_args
+
+from lorimer.cluster import mounts
+from lorimer.cluster.api import Api, Forbidden, Missing, QuotaFull
+from lorimer.cluster.roles import ca_source, dressed, volumes_of
+from lorimer.cluster.settings import Role, RoleName
+from lorimer.config import Config
+from lorimer.errors import InputError
+from lorimer.harness.roster import Roster
+from lorimer.stages.claim import secrets_needed
+from lorimer.webhook import check_address
+
+_KINDS = {
+    "secrets": "Secret",
+    "configmaps": "ConfigMap",
+    "persistentvolumeclaims": "PersistentVolumeClaim",
+    "serviceaccounts": "ServiceAccount",
+    "localqueues": "LocalQueue",
+}
+_KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
+
+def names_things(config: Config, roster: Roster) -> bool:
+    cluster = config.cluster
+    return bool(
+        cluster.secrets
+        or cluster.roles
+        or cluster.registry_secret
+        or any(secrets_needed(config, roster).values())
+    )
+
+
+def check_namespace(api: Api, config: Config, roster: Roster, warn: Callable[[str], None]) -> dict[str, str]:
+    """Gives the variables that its stages will have, as far as this account may read them."""
+    look, variables = _Looker(api, warn), dict[str, str]()
+    sources = [
+        ("configmaps", mounts.SETTINGS),
+        ("secrets", mounts.SECRET),
+        *(("secrets", name) for name in reversed(config.cluster.secrets)),
+    ]
+    for kind, name in sources:
+        data = look(kind, name, "cluster.secrets" if name in config.cluster.secrets else "every run")
+        decode = (lambda text: base64.b64decode(text).decode(errors="replace")) if kind == "secrets" else str
+        variables |= {key: decode(text).strip() for key, text in (data or {}).items()}
+    for wanted_by, names in secrets_needed(config, roster).items() if not look.was_refused else ():
+        if lacking := [name for name in names if not variables.get(name)]:
+            raise InputError(
+                f"{wanted_by} needs {lacking[0]}, which is no key "
+                f"of {mounts.SECRET} or of any of cluster.secrets"
+            )
+    check_address(variables.get(config.webhook.url_env, ""), config.webhook.url_env)
+    if secret := config.cluster.registry_secret:
+        _has_key(look("secrets", secret, "cluster.registry_secret"), secret, ".dockerconfigjson")
+    for name in get_args(RoleName)[1:]:
+        if (role := config.cluster.role(name)) != Role():
+            _check_role(api, look, name, role)
+    return variables
+
+
+class _Looker:
+    def __init__(self, api: Api, warn: Callable[[str], None]) -> None:
+        self._api, self._warn, self.was_refused = api, warn, False
+        self._seen: dict[tuple[str, str], dict[str, str] | None] = {}
+
+    def __call__(self, kind: str, name: str, wanted_by: str) -> dict[str, str] | None:
+        """Its data, or None if this account may not see it."""
+        if (kind, name) not in self._seen:
+            try:
+                self._seen[kind, name] = self._api.get(kind, name).get("data", {})
+            except Missing:
+                raise InputError(
+                    f"{wanted_by} needs the {_KINDS[kind]} {name}, which is not in {self._api.namespace}"
+                ) from None
+            except Forbidden:
+                self._warn(f"the {_KINDS[kind]} {name} is not checked: you may not read it")
+                self._seen[kind, name], self.was_refused = None, True
+        return self._seen[kind, name]
+
+
+def _check_role(api: Api, look: _Looker, name: str, role: Role) -> None:
+    place = f"cluster.roles.{name}"
+    for kind, thing in _things(role):
+        look(kind, thing, place)
+    if role.ca_bundle:
+        _has_key(look("configmaps", ca_source(role)[0], place), *ca_source(role))
+    if name == "stage" and role.service_account:
+        with suppress(Forbidden, Missing):
+            if role.service_account not in (
+                one["name"] for one in api.get("rolebindings", "lorimer").get("subjects", ())
+            ):
+                raise InputError(f"{place}: add {role.service_account} to the RoleBinding lorimer")
+    # The API server knows its priority and runtime classes, and its administrator's policies.
+    container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
+    pod = {
+        "metadata": {"name": f"lorimer-trial-{uuid.uuid4().hex[:8]}", "labels": {}},
+        "spec": {"containers": [container]},
+    }
+    try:
+        api.create("pods", dressed(pod, role), dryRun="All")
+    except (QuotaFull, Forbidden):
+        pass
+    except InputError as error:
+        if "failed quota" not in str(error):  # that is about this bare pod
+            raise InputError(f"{place}: {error}") from error
+
+
+def _things(role: Role) -> Iterator[tuple[str, str]]:
+    named = [("serviceaccounts", role.service_account), ("localqueues", role.labels.get(_KUEUE_LABEL))]
+    named += [("secrets", name) for name in role.pull_secrets]
+    for volume in volumes_of(role):
+        named += [
+            ("persistentvolumeclaims", volume.claim),
+            ("configmaps", volume.config_map),
+            ("secrets", volume.secret),
+        ]
+    return ((kind, name) for kind, name in named if name)
+
+
+def _has_key(data: dict[str, str] | None, name: str, key: str) -> None:
+    if data is not None and key not in data:
+        raise InputError(f"{name} has no key {key}")

@@ -1,0 +1,35 @@
+"""Tasks that have passed the gate, so that a later run, or a retry, need not play them again."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from lorimer.records import Document
+from lorimer.store.base import Store
+from lorimer.store.documents import save
+from lorimer.tasks.harbor import task_digest
+
+_FOLDER = "gate"
+
+
+class Passed:
+    """A failure is not kept, since its cause may pass. `conditions` is all else that a result depends on."""
+
+    def __init__(self, stores: Sequence[Store], conditions: str) -> None:
+        """It reads all the stores, and writes to the first."""
+        self._store, self._conditions = stores[0], conditions
+        self._own, *others = (set(store.names(_FOLDER)) for store in stores)
+        self._known = self._own.union(*others)
+        self.hits = 0
+
+    def name(self, folder: Path, is_exam: bool) -> str:
+        conditions = hashlib.sha256(f"{is_exam} {self._conditions}".encode()).hexdigest()
+        return f"{task_digest(folder)}-{conditions[:12]}.json"
+
+    def has(self, name: str) -> bool:
+        self.hits += name in self._known
+        return name in self._known
+
+    def add(self, name: str) -> None:
+        if name not in self._own:
+            save(self._store, f"{_FOLDER}/{name}", Document())

@@ -1,0 +1,82 @@
+"""Tasks of your own, one a line: an image, an instruction and a test command."""
+
+import hashlib
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import tomlkit
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from lorimer.section import like
+from lorimer.tasks.harbor import write_texts
+from lorimer.tasks.importers.problem import Entry
+from lorimer.tasks.importers.rows import Row, entries_of
+from lorimer.validation import explain_value, first_problem
+
+_Text = Annotated[str, Field(min_length=1)]
+_TEST = """#!/bin/bash
+if bash -e -o pipefail -c {command}; then reward=1; else reward=0; fi
+rm -rf /logs/verifier/reward.*
+echo "$reward" > /logs/verifier/reward.txt
+"""
+
+
+class _Line(BaseModel):
+    """Other keys are the user's own notes."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True, allow_inf_nan=False)
+
+    image: Annotated[str, like(r"\w[\w./:@-]*", "an image's name")]
+    instruction: _Text
+    test_command: _Text = Field(validation_alias=AliasChoices("test_command", "test"))
+    solution: str | None = None
+    id: str | None = None
+    group: str | None = None
+    workdir: Annotated[str, like(r"/.*", "an absolute path")] | None = None
+    test_seconds: PositiveFloat | None = None
+    agent_seconds: PositiveFloat | None = None
+    memory_mb: PositiveInt | None = None
+    test_env: dict[str, str] | None = None
+
+    def write(self, benchmark: str, folder: Path) -> None:
+        tables: dict[str, dict[str, object]] = {
+            "metadata": {"id": self.id, "group": self.group},
+            "agent": {"timeout_sec": self.agent_seconds},
+            "verifier": {"timeout_sec": self.test_seconds, "env": self.test_env},
+            "environment": {"docker_image": self.image, "workdir": self.workdir, "memory_mb": self.memory_mb},
+        }
+        given = {
+            name: {key: value for key, value in table.items() if value} for name, table in tables.items()
+        }
+        texts = {
+            "task.toml": tomlkit.dumps({"schema_version": "1.4", **given}),
+            "instruction.md": self.instruction + "\n",
+            "tests/test.sh": _TEST.format(command=shlex.quote(self.test_command)),
+        }
+        if self.solution:
+            texts["solution/solve.sh"] = (
+                ("" if self.solution.startswith("#!") else "#!/bin/bash\n") + self.solution + "\n"
+            )
+        write_texts(folder, {name: text.replace("\r\n", "\n") for name, text in texts.items()})
+
+
+def entries(source: Path) -> Iterator[Entry]:
+    return entries_of(source, _name, _read)
+
+
+def _name(row: Row, file: Path) -> str:
+    """Never its line's number, which would change as lines come and go."""
+    if row.get("id") not in (None, ""):
+        return str(row["id"])
+    words = " ".join(str(row["instruction"]).split())
+    return f"task-{hashlib.sha256(words.encode(errors='replace')).hexdigest()[:12]}"
+
+
+def _read(row: Row) -> _Line:
+    try:
+        return _Line.model_validate(row)
+    except ValidationError as error:
+        key, first = first_problem(error)
+        raise ValueError(f"{key}: {explain_value(first)}") from error

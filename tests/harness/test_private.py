@@ -1,0 +1,153 @@
+"""Recipes with secrets, settings files, wheels and MCP servers, and `lorimer harness check`."""
+
+import zipfile
+from collections import Counter
+
+import pytest
+
+from lorimer.cluster.images import harness_image
+from lorimer.harness.names import load_recipes
+from lorimer.rollout.locality import Rota
+from support.harnesses import LOOP_RECIPE
+
+MCP_SERVER = """
+import json, os, sys
+tool = {"name": "find_" + os.environ["WORD"], "description": "finds", "inputSchema": {"type": "object"}}
+for asked in map(json.loads, sys.stdin):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+    hello["serverInfo"] = {"name": "a", "version": "1"}
+    result = {"initialize": hello, "tools/list": {"tools": [tool]}}.get(asked.get("method"), {})
+    if "id" in asked:
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}), flush=True)
+"""
+WITH_TICKETS = """
+extends = "{}"
+secrets = ["TICKET_WORD"]
+copy."tickets.py" = "servers/tickets.py"
+[mcp_servers.tickets]
+command = "python3"
+args = ["${{HARNESS_HOME}}/tickets.py"]
+env.WORD = "${{TICKET_WORD}}"
+"""
+
+
+@pytest.fixture
+def check(lorimer, tiny_model, tmp_path):
+    def call(text, *words):
+        (tmp_path / "mine.toml").write_text(text)
+        return lorimer(
+            "harness", "check", tmp_path / "mine.toml", "--model", tmp_path / "model", "--json", *words
+        )
+
+    (tmp_path / "model").mkdir()
+    for file in tiny_model.iterdir():
+        text = file.read_bytes()
+        (tmp_path / "model" / file.name).write_bytes(
+            text.replace(b'"max_position_embeddings": ', b'"max_position_embeddings": 99')
+        )
+    return call
+
+
+def test_a_good_recipe_is_described(check):
+    found = (result := check('version = "3.1"\n' + LOOP_RECIPE)).json()
+    assert result.code == 0 and 50 < found.pop("prompt_tokens") < 400
+    assert found == {
+        **{"harness": "mine.toml", "version": "3.1", "profile": "stock", "ok": True, "dialects": ["chat"]},
+        **{"tools": ["sh"], "calls": 3, "branches": 1, "solved": True, "problems": [], "advice": []},
+    }
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words", "kind", "text"),
+    [
+        ("python3 ", "pyhton3 ", (), "problems", "pyhton3: command not found"),
+        ('shell_tool = "sh"', 'shell_tool = "run"', (), "problems", "it offers sh"),
+        ("subprocess.getoutput(line)", '"needs approval"', (), "problems", "The tool said: needs approval"),
+        ("exit()", "exit(3)", (), "problems", "exited with 3"),
+        ("python3 ", "true || npx x; python3 ", (), "problems", "an episode downloads nothing"),
+        (
+            "",
+            "",
+            ("--set=episode.context_tokens=40", "--set=episode.reply_tokens=8"),
+            "problems",
+            "does not fit in 40",
+        ),
+        (
+            "while True:",
+            'while messages[0].update(content=f"It is {len(messages)} pm.") or 1:',
+            (),
+            "advice",
+            'from "It is 1 pm." to "It is 3 pm."',
+        ),
+    ],
+)
+def test_it_says_what_to_fix(check, old, new, words, kind, text):
+    found = (result := check(LOOP_RECIPE.replace(old, new), *words)).json()
+    assert any(text in one for one in found[kind]), found
+    assert result.code == (kind == "problems") and (kind == "problems" or found["branches"] == 3)
+
+
+@pytest.mark.parametrize(
+    ("harness", "dialect"),
+    [
+        ("claude-code", "messages"),
+        ("codex", "responses"),
+        pytest.param("openclaw", "chat", marks=pytest.mark.slow),
+    ],
+)
+def test_a_built_in_harness_takes_your_mcp_server_and_its_secret(
+    check, tmp_path, monkeypatch, harness, dialect
+):
+    (tmp_path / "servers").mkdir()
+    (tmp_path / "servers/tickets.py").write_text(MCP_SERVER, encoding="utf-8-sig", newline="\r\n")
+    assert "needs the variable TICKET_WORD" in check(WITH_TICKETS.format(harness)).err
+    monkeypatch.setenv("TICKET_WORD", "plum")
+    found = check(WITH_TICKETS.format(harness)).json()
+    assert found["ok"] and found["dialects"] == [dialect] and harness in found["version"], found
+    assert any("find_plum" in name for name in found["tools"])
+
+
+def test_a_private_wheel_is_installed_and_known_by_its_content(check, tmp_path):
+    def build(folder, word):
+        folder.mkdir(exist_ok=True)
+        info = "mine-1.0.dist-info"
+        with zipfile.ZipFile(folder / "mine-1.0-py3-none-any.whl", "w") as wheel:
+            for name, text in {
+                "mine.py": f"print({word!r})",
+                f"{info}/METADATA": "Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n",
+                f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+                f"{info}/RECORD": "",
+            }.items():
+                wheel.writestr(zipfile.ZipInfo(name), text)
+        (folder / "mine.toml").write_text(recipe)
+        return harness_image("r/lorimer:1", load_recipes([str(folder / "mine.toml")])["mine.toml"].install)
+
+    recipe = 'command = "$HARNESS_DIR/bin/python -m mine"\ninstall.wheels = ["mine-1.0-py3-none-any.whl"]'
+    assert build(tmp_path, "plum") == build(tmp_path / "moved", "plum") != build(tmp_path / "other", "fig")
+    found = check(recipe).json()
+    assert found["problems"][0].endswith("Its last output:\nplum") and found["version"].startswith(
+        "mine-1.0-py3"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extends = "claude"', "extends: did you mean claude-code?"),
+        ('command = "a"\ncopy.a = "../b"', "in or below the recipe's folder"),
+        ('command = "a"\ncopy.a = "b"', "No such file"),
+        ('command = "a"\nenv.A = "${LICENCE}"', "unknown variable LICENCE"),
+        ('command = "a"\nmcp_servers.b.command = "c"', "nothing hands them to the harness"),
+        ('extends = "codex"\nmcp_servers.b.command = "npx"', "would download in each episode"),
+        ('command = "a"\ninstall = { image = "b", npm = ["c"] }', "an image or packages, not both"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named(check, text, message):
+    assert message in (result := check(text)).err and result.code == 2
+
+
+def test_weights_give_each_harness_its_share_of_the_groups():
+    everyone = ["claude-code", "mine.toml", "S0T0O0C0W0", "S1T0O0C0W0"]
+    rota = Rota(everyone, 2, "nearest", 0, 0, {"claude-code": 5, "mine.toml": 3})
+    groups = Counter(name for draw in range(100) for name in rota.harnesses_of(draw))
+    assert [groups[name] for name in everyone] == [100, 60, 20, 20]

@@ -1,0 +1,153 @@
+"""What each kind of pod is given, and `submit --dry-run`. tests/cluster has the API server's word on them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from lorimer.cluster.api import QuotaFull
+from lorimer.cluster.jobs import Job
+from lorimer.cluster.settings import Patience
+from lorimer.cluster.site import Site
+from lorimer.cluster.state import state_of
+from lorimer.config_file import load_config
+from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
+from lorimer.stages.run import Run
+from lorimer.store.locations import open_store
+from support.engines import ENGINES, Failed
+from support.roles import ROLES, assert_is_dressed
+
+WEEKLY = Path(__file__).parents[2] / "examples/weekly/weekly.toml"
+PATIENCE = Patience(pending=1, busy=2, queue=3)
+
+
+@pytest.fixture
+def config(tiny_config, tmp_path):
+    (tmp_path / "roles.toml").write_text(tiny_config.read_text() + ROLES)
+    return tmp_path / "roles.toml"
+
+
+@pytest.mark.parametrize("target", ENGINES)
+def test_stages_get_their_role_and_pass_the_others_on(lorimer, config, tmp_path, target):
+    result, started = (
+        lorimer("compile", "--target", target, "--config", config, "--out", tmp_path / "p.yaml"),
+        [],
+    )
+    assert ("Kubeflow cannot set it" in result.err) == (target == "kfp")
+    with pytest.raises(Failed):
+        ENGINES[target]((tmp_path / "p.yaml").read_text(), started.append).run(run=str(tmp_path / "run"))
+    (start,) = started
+    pod = {"metadata": {"labels": start.labels}, "spec": start.pod | {"containers": [start.spec]}}
+    assert_is_dressed(pod, "stage", is_kubeflows=target == "kfp")
+    assert "/etc/lorimer/secrets/private" in json.dumps(start.spec["volumeMounts"])
+    assert lorimer(*(word for word in start.command[1:] if "/tmp/outputs" not in word)).code == 0
+    assert Run(open_store(str(tmp_path / "run"))).config.cluster == load_config(config).config.cluster
+
+
+def test_a_gpu_pod_has_sized_shared_memory_and_a_model_cache(config):
+    role, site = load_config(config).config.cluster.role("trainer"), Site(None, "stage", "1", "", "image")
+    job = Job("a", "trainer", "", "", 2, 8, {}, {"args": []}, role).manifest(site, {})
+    assert_is_dressed(pod := job["spec"]["template"], "trainer")
+    assert job["metadata"]["labels"]["example.com/queue"] == "night"
+    assert {"medium": "Memory", "sizeLimit": "32Gi"} in [
+        one.get("emptyDir") for one in pod["spec"]["volumes"]
+    ]
+    assert {"HF_HOME", "LORIMER_MODEL_CACHE"} <= {one["name"] for one in pod["spec"]["containers"][0]["env"]}
+
+
+def test_a_cached_model_is_fetched_again_only_when_it_changes(s3, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORIMER_MODEL_CACHE", str(tmp_path))
+    for name in "abcde":
+        for file in tiny_model.iterdir():
+            open_store(s3).write(f"{name}/{file.name}", file.read_bytes())
+    (locate_model(f"{s3}/a") / "mark").touch()
+    assert (locate_model(f"{s3}/a") / "mark").exists()
+    open_store(s3).write("a/notes.txt", b"")
+    assert not (again := locate_model(f"{s3}/a") / "mark").exists()
+    assert fingerprint(again.parent) == fingerprint(tiny_model) == fingerprint_in_s3(f"{s3}/a")
+    assert {locate_model(f"{s3}/{name}") for name in "bcde"} == {
+        one for one in tmp_path.iterdir() if one.is_dir()
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("engine.nodeSelector.a=b", "did you mean node_selector?"),
+        ("trainers.memory=1Gi", "it should be 'all', 'stage', 'trainer'"),
+        ("trainer.memory=64 GB", "'64 GB' is not a size like 64Gi"),
+        ("all.node_selector.pool=a b", "'a b' is not a label's value"),
+        ("all.tolerations=[{key='a', effect='NoScheduling'}]", "it should be 'NoSchedule'"),
+        ("all.tolerations=[{operator='Exists', value='a'}]", "takes no value"),
+        ("all.volumes=[{path='/a', secret='b'}]", "roles.all takes no volumes"),
+        ("rollout.labels={'app.kubernetes.io/component'='stage'}", "is Lorimer's own"),
+        ("stage.priority_class=high", "Kubeflow Pipelines cannot set that"),
+        ("engine.priority_class=high", "takes a kubeconfig"),
+    ],
+)
+def test_a_wrong_scheduling_field_is_refused_at_submit(lorimer, tiny_config, setting, message):
+    where = ("--target=kfp", "--host=http://127.0.0.1:1", "--image=r/lorimer:1")
+    result = lorimer("submit", tiny_config, *where, f"--set=cluster.roles.{setting}")
+    assert result.code == 2 and message in result.err
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "seconds"),
+    [
+        ("SchedulingGated", "", 3),
+        (
+            "Unschedulable",
+            "1 Insufficient nvidia.com/gpu. preemption: "
+            "1 No preemption victims found, 4 Preemption is not helpful",
+            2,
+        ),
+        (
+            "Unschedulable",
+            "1 Insufficient nvidia.com/gpu. preemption: 1 Preemption is not helpful for scheduling.",
+            1,
+        ),
+        ("Unschedulable", "1 node(s) didn't match Pod's node affinity/selector.", 1),
+    ],
+)
+def test_queued_and_busy_are_told_from_impossible(reason, message, seconds):
+    status = {"conditions": [{"type": "PodScheduled", "reason": reason, "message": message}]}
+    assert state_of({"metadata": {}, "status": status}).may_wait(PATIENCE) == seconds
+
+
+def test_so_is_a_quota_that_others_are_using():
+    said = (
+        "exceeded quota: a, requested: pods=1,requests.memory={}, used: "
+        "pods=9, limited: pods=9,requests.memory=1Gi"
+    )
+    assert [QuotaFull(said.format(size)).may_wait(PATIENCE) for size in ("900Mi", "2Gi")] == [2, 1]
+
+
+def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished):
+    estimate = lorimer("submit", tiny_config, "--target=argo", "--dry-run", "--json").json()
+    run, files = Run(open_store(str(finished[0]))), list(finished[0].rglob("*"))
+    played = {
+        "training": [one for number in (1, 2) for sheet in run.sheets(number) for one in sheet.episodes],
+        "evaluation": [one for sheet in run.scores().values() for one in sheet.episodes],
+    }
+    assert all(estimate["episodes"][kind] == len(own) for kind, own in played.items())
+    assert (
+        0.3
+        < sum(one.output_tokens for own in played.values() for one in own) / estimate["sampled_tokens"]
+        <= 1
+    )
+    weights = sum(
+        one.stat().st_size for one in files if one.name == "model.safetensors" and "mlflow" not in str(one)
+    )
+    assert weights == pytest.approx(estimate["storage_bytes"]["models"], rel=0.05)
+    assert (
+        sum(one.stat().st_size for one in files if "batch-" in one.name)
+        < estimate["storage_bytes"]["episodes"]
+    )
+
+
+def test_the_weekly_example_compiles_and_is_estimated(lorimer, tiny_model, tmp_path):
+    assert lorimer("compile", "--target=kfp", "--config", WEEKLY, "--out", tmp_path / "p.yaml").code == 0
+    result = lorimer(
+        "submit", WEEKLY, "--target=kfp", "--dry-run", f"--set=model={tiny_model}", "--set=tasks=builtin"
+    )
+    assert result.code == 0 and "Nothing was uploaded or submitted" in result.out

@@ -1,0 +1,134 @@
+"""Tasks from a private repository, from S3, and from JSON Lines."""
+
+import json
+import os
+
+import pytest
+
+from lorimer.errors import InputError
+from lorimer.store.locations import open_store
+from lorimer.tasks.harbor import load_task
+from lorimer.tasks.sources import seeds_at
+from support.listeners import GIT_TOKEN, Repository
+from support.runs import read_json
+from support.tasks import PASS_IF, make_task
+from support.weeks import add_tasks
+
+LINE = {"image": "debian:bookworm", "instruction": "Create the file done.", "test_command": "test -f done"}
+
+
+@pytest.fixture
+def private(tmp_path, monkeypatch):
+    repository = Repository(tmp_path / "repository")
+    add_tasks(repository.folder / "suite", [1, 2])
+    first = repository.commit()
+    repository.git("tag", "--annotate", "--message=one", "v1")
+    add_tasks(repository.folder / "suite", [3])
+    (repository.folder / "outside").symlink_to(tmp_path)
+    repository.commit()
+    monkeypatch.setenv("GIT_TOKEN", GIT_TOKEN)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    with repository.hosted() as url:
+        yield repository, url, first
+
+
+def test_a_ref_is_a_branch_a_tag_or_a_commit(private):
+    repository, url, first = private
+    newest = repository.git("rev-parse", "HEAD")
+    for ending, commit, names in (
+        ("", newest, ["suite/t1", "suite/t2", "suite/t3"]),
+        ("#main:suite", newest, ["t1", "t2", "t3"]),
+        ("#v1:suite/", first, ["t1", "t2"]),
+        (f"#{first}:suite", first, ["t1", "t2"]),
+        (f"#{first[:9]}:suite", first, ["t1", "t2"]),
+    ):
+        with seeds_at(url + ending) as seeds:
+            assert (seeds.revision, [name for name in seeds.folders if "outside" not in name]) == (
+                commit,
+                names,
+            )
+
+
+@pytest.mark.parametrize(
+    ("ending", "token", "message"),
+    [
+        ("#mian", GIT_TOKEN, "has no branch or tag mian"),
+        ("#abcdef123", GIT_TOKEN, "has no commit abcdef123"),
+        ("#main:suit", GIT_TOKEN, "has no suit at main"),
+        ("#main:outside", GIT_TOKEN, "has no outside at main"),
+        ("#--upload-pack=x", GIT_TOKEN, "is no branch, tag or commit"),
+        ("", "wrong-token", "check GIT_TOKEN"),
+        ("", "", "check GIT_TOKEN"),
+    ],
+)
+def test_a_wrong_ref_or_token_is_named(private, monkeypatch, ending, token, message):
+    monkeypatch.setenv("GIT_TOKEN", token)
+    with pytest.raises(InputError, match=message), seeds_at(private[1] + ending):
+        pass
+
+
+def test_a_run_records_its_commit_and_keeps_to_it(lorimer, private, tiny_config, tmp_path):
+    repository, url, _ = private
+    commit, out = repository.git("rev-parse", "HEAD"), tmp_path / "run"
+    settings = f"tasks={url}#main:suite"
+    assert (
+        lorimer(
+            "stage",
+            "start",
+            "--run",
+            out,
+            "--config",
+            tiny_config,
+            "--goal=synthesize",
+            "--settings",
+            settings,
+        ).code
+        == 0
+    )
+    add_tasks(repository.folder / "suite", [4])
+    repository.commit()
+    assert lorimer("stage", "prepare", "--run", out).code == 0
+    assert (
+        read_json(out / "run.json")["tasks_revision"] == commit
+        and GIT_TOKEN not in (out / "run.json").read_text()
+    )
+    assert sorted(read_json(out / "prepare/tasks/split.json")["seeds"]) == ["t1", "t2", "t3"]
+    refused = lorimer("run", tiny_config, "--out", out, "--set=tasks=https://me:word@example.com/a.git")
+    assert refused.code == 2 and "set GIT_TOKEN" in refused.err and "word@" not in refused.err
+
+
+def test_lines_become_tasks_whose_names_do_not_depend_on_their_order(s3):
+    rows = [
+        LINE | {"id": 7, "group": "billing", "solution": "touch done", "note": 1},
+        LINE | {"instruction": "Other."},
+    ]
+    broken = [json.dumps({"image": "a", "instruction": "No test."}), "[1]", "{"]
+    found = []
+    for order in (rows, rows[::-1]):
+        open_store(s3).write(
+            "mine.jsonl", "\r\n".join([*map(json.dumps, order), *broken]).encode("utf-8-sig")
+        )
+        with seeds_at(f"{s3}/mine.jsonl") as seeds:
+            found.append(seeds.fingerprint)
+            task = load_task(seeds.folders["7"])
+            assert (task.image, task.metadata, task.has_oracle) == (
+                "debian:bookworm",
+                {"id": "7", "group": "billing"},
+                True,
+            )
+            assert len(seeds.refused) == 3 and seeds.refused[0].problems == [
+                "test_command: this key is required"
+            ]
+    assert found[0] == found[1]
+
+
+def test_a_task_with_no_oracle_is_unverified_and_must_fail_when_nothing_is_done(lorimer, tmp_path):
+    make_task(tmp_path / "fine", {"solution/solve.sh": None})
+    make_task(tmp_path / "free", {"solution/solve.sh": None, "tests/test.sh": PASS_IF.format("true")})
+    fine, free = lorimer("tasks", "check", tmp_path, "--json").json()["tasks"]
+    assert (fine["ok"], fine["oracle_reward"], fine["noop_reward"]) == (
+        True,
+        None,
+        0,
+    ) and "unverified" in fine["warnings"][0]
+    assert free["problems"] == ["doing nothing scores 1, not 0"]
