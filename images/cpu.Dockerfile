@@ -1,4 +1,4 @@
-# Every stage that takes no GPU. `make images` builds it.
+# Every stage, and Jobs without GPUs. `make images` builds it.
 FROM python:3.11.14-slim-bookworm AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # PyPI's torch brings 3 GB of CUDA libraries.

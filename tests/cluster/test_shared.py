@@ -38,6 +38,12 @@ def roles(namespace, tmp_path):
     return tmp_path / "roles.toml"
 
 
+def refusal_of(namespace, *words):
+    with pytest.raises(AssertionError) as caught:
+        namespace(*words)
+    return str(caught.value)
+
+
 def idle_job(pods, role=None, requests=None):
     container = {"image": IDLE_IMAGE, "args": []}
     return Job(
@@ -66,10 +72,7 @@ def test_it_installs_with_rights_to_one_namespace_and_its_quota_admits_bare_cont
     kubectl("apply", "-f", "-", input=json.dumps(role))
     namespace = Namespace()
     namespace("create", "rolebinding", "person", "--clusterrole=admin", "--user=person")
-    assert not json.loads(namespace("create", "--as=person", "-f", "-", "--validate=false", "-o", "json", input=json.dumps({
-        "apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview",
-        "spec": {"resourceAttributes": {"verb": "list", "resource": "nodes"}},
-    })))["status"]["allowed"]  # fmt: skip
+    assert "cannot list" in refusal_of(namespace, "get", "nodes", "--as=person")
     for overlay in ("argo", "kubeflow"):
         eventually(
             lambda own=overlay: namespace("apply", "--as=person", "-k", ROOT / "manifests/overlays" / own), 20
@@ -79,7 +82,7 @@ def test_it_installs_with_rights_to_one_namespace_and_its_quota_admits_bare_cont
     bare = ("run", "bare", f"--image={TASK_IMAGE}", "--dry-run=server")
     eventually(lambda: namespace.get("quota", "lorimer")["status"]["used"] and namespace(*bare), 20)
     namespace("delete", "limitrange", "lorimer")
-    eventually(lambda: pytest.raises(AssertionError, namespace, *bare).match("must specify"), 20)
+    eventually(lambda: "must specify" in refusal_of(namespace, *bare), 20)
 
 
 def test_doctor_finds_that_network_policy_is_not_enforced(lorimer, namespace, monkeypatch):
@@ -112,11 +115,11 @@ def test_what_the_namespace_lacks_is_refused_at_submit(lorimer, namespace, roles
         "cluster.roles.rollout.runtime_class=gvisor": 'RuntimeClass "gvisor" not found',
         "cluster.roles.trainer.service_account=cpus": "needs the ServiceAccount cpus",
         "cluster.roles.stage.service_account=gpus": "add gpus to the RoleBinding",
-        "cluster.roles.build.pull_secrets=other": "needs the Secret other",
+        "cluster.roles.build.pull_secrets=['other']": "needs the Secret other",
         "cluster.roles.trainer.model_cache=other": "needs the PersistentVolumeClaim other",
         "cluster.roles.all.ca_bundle=authorities": "authorities has no key ca.crt",
     }.items():
-        assert message in refusal(setting.replace("=other", '=["other"]') if "pull" in setting else setting)
+        assert message in refusal(setting)
     make_task((repository := Repository(tmp_path / "repository")).folder / "a")
     repository.commit()
     with repository.hosted() as url:

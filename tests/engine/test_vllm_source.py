@@ -1,5 +1,6 @@
 """What we send, against vLLM's own routes, request models and weight sender. Its engine needs a GPU."""
 
+import shlex
 import tomllib
 from pathlib import Path
 from unittest.mock import AsyncMock
@@ -9,11 +10,15 @@ import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
+from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Sampling
 from lorimer.engine.control import Control
 from lorimer.engine.weights import Weights
+from lorimer.gateway.template import ChatTemplate
 from lorimer.model.policy import Policy
+from lorimer.stages.model_card import serving_of
 from support.model_servers import before_a_stand_in, replies
+from support.models import chat_template_of, tiny_tokenizer
 from support.packages import unpacked
 from support.training import save_model, tensors_in
 
@@ -113,3 +118,23 @@ def test_its_own_sender_gives_each_replica_the_published_tensors(replicas, tmp_p
         )
         assert (joined.rank_offset, joined.world_size, update.names) == (offset, 5, list(sent))
         engine.pause_generation.assert_awaited_with(mode="abort", clear_cache=True)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "llama3_1"])
+def test_a_model_cards_command_names_parsers_that_it_has(family, monkeypatch):
+    from vllm.entrypoints.openai.cli_args import make_arg_parser
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    monkeypatch.setattr("vllm.config.device.DeviceConfig.__post_init__", lambda self: None)
+    parser = make_arg_parser(FlexibleArgumentParser())
+    template = ChatTemplate(tiny_tokenizer(chat_template_of(family)), frozenset([1]))
+    for thinking in (None, False) if family == "qwen3" else (None,):
+        parsed = parser.parse_args(
+            shlex.split(serving_of(template, EpisodeConfig(thinking=thinking), 2).command)[2:]
+        )
+        assert (
+            parsed.enable_auto_tool_choice and parsed.tool_call_parser in ToolParserManager.list_registered()
+        )
+        assert parsed.reasoning_parser in ("", *ReasoningParserManager.list_registered())

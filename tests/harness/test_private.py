@@ -7,6 +7,7 @@ import pytest
 
 from lorimer.cluster.images import harness_image
 from lorimer.harness.names import load_recipes
+from lorimer.harness.recipe_file import BUILT_IN
 from lorimer.rollout.locality import Rota
 from support.harnesses import LOOP_RECIPE
 
@@ -87,16 +88,9 @@ def test_it_says_what_to_fix(check, old, new, words, kind, text):
     assert result.code == (kind == "problems") and (kind == "problems" or found["branches"] == 3)
 
 
-@pytest.mark.parametrize(
-    ("harness", "dialect"),
-    [
-        ("claude-code", "messages"),
-        ("codex", "responses"),
-        pytest.param("openclaw", "chat", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize(("harness", "dialect"), [("claude-code", "messages"), ("codex", "responses")])
 def test_a_built_in_harness_takes_your_mcp_server_and_its_secret(
-    check, tmp_path, monkeypatch, harness, dialect
+    lorimer, check, tmp_path, monkeypatch, harness, dialect
 ):
     (tmp_path / "servers").mkdir()
     (tmp_path / "servers/tickets.py").write_text(MCP_SERVER, encoding="utf-8-sig", newline="\r\n")
@@ -104,7 +98,19 @@ def test_a_built_in_harness_takes_your_mcp_server_and_its_secret(
     monkeypatch.setenv("TICKET_WORD", "plum")
     found = check(WITH_TICKETS.format(harness)).json()
     assert found["ok"] and found["dialects"] == [dialect] and harness in found["version"], found
-    assert any("find_plum" in name for name in found["tools"])
+    assert "tickets" not in str(found["advice"])
+    assert "find_plum" in lorimer("harness", "show", tmp_path / "mine.toml").out
+
+
+@pytest.mark.slow
+def test_so_does_openclaw(check, tmp_path, monkeypatch):
+    (tmp_path / "servers").mkdir()
+    (tmp_path / "servers/tickets.py").write_text(MCP_SERVER)
+    monkeypatch.setenv("TICKET_WORD", "plum")
+    assert "behind a search" in str(check(WITH_TICKETS.format("openclaw")).json()["advice"])
+    own = BUILT_IN["openclaw"].read_text().replace("  mcp: ", "  tools: {toolSearch: false},\n  mcp: ")
+    top, _, tables = WITH_TICKETS.format("").replace('extends = ""', "").partition("[mcp_servers")
+    assert "find_plum" in str(check(f"{top}{own}\n[mcp_servers{tables}").json()["tools"])
 
 
 def test_a_private_wheel_is_installed_and_known_by_its_content(check, tmp_path):

@@ -19,6 +19,7 @@ TASK = {
 }
 _COMMANDS = ("touch /app/one", "touch /app/two")
 _SHELL_LIKE = re.compile(r"bash|shell|exec|terminal|command", re.I)
+_SEARCH_LIKE = re.compile(r"tool_?search", re.I)
 _DOWNLOADS = re.compile(r"\b(npx|uvx|bunx|pnpx|npm +(?:i|install|ci)|pip3? +install)\b")
 _SHOWN = 40
 
@@ -123,12 +124,22 @@ def _problems(script: Script, episode: Episode, tools: Sequence[str]) -> Iterato
             f"it did not end when the model was done ({episode.ending}); "
             "set finish_command, or run it without a terminal"
         )
-    for server in recipe.mcp_servers if tools else ():
-        if not any(server.replace("-", "_") in tool.replace("-", "_") for tool in tools):
-            yield (
-                f"no tool of the MCP server {server} was offered; "
-                "check that its command starts in the sandbox"
-            )
+    for server in _unheard_of(script) if tools and not any(map(_SEARCH_LIKE.search, tools)) else ():
+        yield f"no tool of the MCP server {server} was offered; check that its command starts in the sandbox"
+
+
+def _unheard_of(script: Script) -> list[str]:
+    """A harness may only list a tool's name in its prompt, until the model asks for it."""
+    words = [
+        text
+        for one in script.requests
+        for text in (*(tool.name for tool in one.tools), *(said.content for said in one.messages))
+    ]
+    return [
+        name
+        for name in script.recipe.mcp_servers
+        if not re.search(name.replace("-", "[-_]") + r"_+\w", " ".join(words))
+    ]
 
 
 def _advice(script: Script, acting: Sequence[Request]) -> Iterator[str]:
@@ -143,6 +154,11 @@ def _advice(script: Script, acting: Sequence[Request]) -> Iterator[str]:
             f"{aside} of its calls offered no tools, such as for a title; "
             "they are trained on too, so switch them off if you can"
         )
+    if any(_SEARCH_LIKE.search(tool.name) for one in acting for tool in one.tools):
+        for server in _unheard_of(script):
+            yield (
+                f"the MCP server {server} did not show: it has not started, or its tools are behind a search"
+            )
     if script.shell and not recipe.shell_tool:
         yield f'set shell_tool = "{script.shell.name}", so that a warm start can use it'
     loose = [one for one in (*recipe.install.npm, *recipe.install.pip) if not re.search(r".@\d|==|#|@ ", one)]
