@@ -11,6 +11,8 @@ from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import POD_FIELDS, labels_of
 from lorimer.components.stages import Component
 
+_LOST_PODS = 10
+
 
 def stage_template(component: Component, cluster: ClusterConfig) -> models.Template:
     inputs = [
@@ -78,7 +80,7 @@ def stage_template(component: Component, cluster: ClusterConfig) -> models.Templ
     if component.retries:
         # For a pod that is lost. A stage that exits with 1 or 2 has done its own retrying.
         template["retryStrategy"] = {
-            "limit": str(component.retries),
+            "limit": str(_LOST_PODS),
             "retryPolicy": "Always",
             "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
         }

@@ -60,7 +60,6 @@ COMPONENTS = {
             "Check the settings, the store, MLflow and the cluster, and open the run.",
             _STARTING,
             _PLAN,
-            retries=0,
         ),
         Component(
             "prepare",

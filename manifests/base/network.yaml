@@ -71,3 +71,12 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: lorimer
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [stage, trainer, engine]}
+    - from: # those that run a task's code
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: lorimer
+      ports:
+        - port: 24680
+        - port: 24681

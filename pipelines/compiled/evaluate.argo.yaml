@@ -81,7 +81,7 @@ spec:
       args:
       - stage
       - start
-      - --retries=0
+      - --retries=2
       - --goal={{inputs.parameters.goal}}
       - --field=model={{inputs.parameters.model}}
       - --field=tasks={{inputs.parameters.tasks}}
@@ -187,6 +187,10 @@ spec:
       - name: worker_numbers
         valueFrom:
           path: /tmp/outputs/worker_numbers
+    retryStrategy:
+      expression: asInt(lastRetry.exitCode) not in [1, 2]
+      limit: '10'
+      retryPolicy: Always
     volumes:
     - name: lorimer-credentials
       secret:
@@ -249,7 +253,7 @@ spec:
     name: prepare
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -329,7 +333,7 @@ spec:
           path: /tmp/outputs/product
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials

@@ -115,7 +115,7 @@ spec:
       args:
       - stage
       - start
-      - --retries=0
+      - --retries=2
       - --goal={{inputs.parameters.goal}}
       - --field=model={{inputs.parameters.model}}
       - --field=tasks={{inputs.parameters.tasks}}
@@ -221,6 +221,10 @@ spec:
       - name: worker_numbers
         valueFrom:
           path: /tmp/outputs/worker_numbers
+    retryStrategy:
+      expression: asInt(lastRetry.exitCode) not in [1, 2]
+      limit: '10'
+      retryPolicy: Always
     volumes:
     - name: lorimer-credentials
       secret:
@@ -283,7 +287,7 @@ spec:
     name: prepare
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -347,7 +351,7 @@ spec:
     name: probe
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -414,7 +418,7 @@ spec:
     name: curriculum
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -481,7 +485,7 @@ spec:
     name: synthesis
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -561,7 +565,7 @@ spec:
           path: /tmp/outputs/product
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials

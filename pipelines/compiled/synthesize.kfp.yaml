@@ -211,7 +211,7 @@ deploymentSpec:
         args:
         - stage
         - start
-        - --retries=0
+        - --retries=2
         - --goal={{$.inputs.parameters['goal']}}
         - --field=model={{$.inputs.parameters['model']}}
         - --field=tasks={{$.inputs.parameters['tasks']}}
@@ -400,6 +400,11 @@ root:
             workers:
               runtimeValue:
                 constant: 1.0
+        retryPolicy:
+          backoffDuration: 10s
+          backoffFactor: 2.0
+          backoffMaxDuration: 2592000s
+          maxRetryCount: 2
         taskInfo:
           name: start
       synthesis:

@@ -155,7 +155,7 @@ spec:
         args:
         - stage
         - start
-        - --retries=0
+        - --retries=2
         - --goal={{inputs.parameters.goal}}
         - --field=model={{inputs.parameters.model}}
         - --field=tasks={{inputs.parameters.tasks}}
@@ -261,6 +261,10 @@ spec:
         - name: worker_numbers
           valueFrom:
             path: /tmp/outputs/worker_numbers
+      retryStrategy:
+        expression: asInt(lastRetry.exitCode) not in [1, 2]
+        limit: '10'
+        retryPolicy: Always
       volumes:
       - name: lorimer-credentials
         secret:
@@ -323,7 +327,7 @@ spec:
       name: prepare
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -387,7 +391,7 @@ spec:
       name: warm-start
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -451,7 +455,7 @@ spec:
       name: probe
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -613,7 +617,7 @@ spec:
       name: curriculum
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -680,7 +684,7 @@ spec:
       name: synthesis
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -751,7 +755,7 @@ spec:
       name: rollout
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -818,7 +822,7 @@ spec:
       name: train
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -897,7 +901,7 @@ spec:
             path: /tmp/outputs/metrics
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -961,7 +965,7 @@ spec:
       name: judge
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials
@@ -1041,7 +1045,7 @@ spec:
             path: /tmp/outputs/product
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
-        limit: '2'
+        limit: '10'
         retryPolicy: Always
       volumes:
       - name: lorimer-credentials

@@ -150,7 +150,7 @@ spec:
       args:
       - stage
       - start
-      - --retries=0
+      - --retries=2
       - --goal={{inputs.parameters.goal}}
       - --field=model={{inputs.parameters.model}}
       - --field=tasks={{inputs.parameters.tasks}}
@@ -256,6 +256,10 @@ spec:
       - name: worker_numbers
         valueFrom:
           path: /tmp/outputs/worker_numbers
+    retryStrategy:
+      expression: asInt(lastRetry.exitCode) not in [1, 2]
+      limit: '10'
+      retryPolicy: Always
     volumes:
     - name: lorimer-credentials
       secret:
@@ -318,7 +322,7 @@ spec:
     name: prepare
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -382,7 +386,7 @@ spec:
     name: warm-start
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -446,7 +450,7 @@ spec:
     name: probe
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -608,7 +612,7 @@ spec:
     name: curriculum
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -675,7 +679,7 @@ spec:
     name: synthesis
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -746,7 +750,7 @@ spec:
     name: rollout
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -813,7 +817,7 @@ spec:
     name: train
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -892,7 +896,7 @@ spec:
           path: /tmp/outputs/metrics
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -956,7 +960,7 @@ spec:
     name: judge
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials
@@ -1036,7 +1040,7 @@ spec:
           path: /tmp/outputs/product
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
-      limit: '2'
+      limit: '10'
       retryPolicy: Always
     volumes:
     - name: lorimer-credentials

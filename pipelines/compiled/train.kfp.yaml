@@ -525,7 +525,7 @@ deploymentSpec:
         args:
         - stage
         - start
-        - --retries=0
+        - --retries=2
         - --goal={{$.inputs.parameters['goal']}}
         - --field=model={{$.inputs.parameters['model']}}
         - --field=tasks={{$.inputs.parameters['tasks']}}
@@ -767,6 +767,11 @@ root:
               componentInputParameter: train_gpus
             workers:
               componentInputParameter: workers
+        retryPolicy:
+          backoffDuration: 10s
+          backoffFactor: 2.0
+          backoffMaxDuration: 2592000s
+          maxRetryCount: 2
         taskInfo:
           name: start
       warm-start:

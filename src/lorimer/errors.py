@@ -41,6 +41,10 @@ class InfrastructureError(LorimerError):
     """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
 
 
+class Preempted(InfrastructureError):
+    """The cluster took a Job's pods away, which says nothing of whether it can work."""
+
+
 class HarnessError(InfrastructureError):
     """A harness failed by itself: it never reached the model, or could not go on talking to it."""
 

@@ -44,7 +44,7 @@ def refusal_of(namespace, *words):
     return str(caught.value)
 
 
-def idle_job(pods, role=None, requests=None):
+def idle_job(pods):
     container = {"image": IDLE_IMAGE, "args": []}
     return Job(
         "gang",
@@ -53,9 +53,9 @@ def idle_job(pods, role=None, requests=None):
         "ask for less",
         pods,
         0,
-        {"cpu": "1m", **(requests or {})},
+        16,
         container,
-        role or Role(),
+        Role(cpus=0.001),
     )
 
 
@@ -105,7 +105,7 @@ def test_what_the_namespace_lacks_is_refused_at_submit(lorimer, namespace, roles
 
     monkeypatch.setenv("KUBECONFIG", kubeconfig())
     assert "needs the ConfigMap lorimer-settings" in refusal()
-    namespace("create", "configmap", "lorimer-settings")
+    namespace("create", "configmap", "lorimer-settings", "--from-literal=LORIMER_STORE=s3://a/b")
     namespace("create", "secret", "generic", "lorimer-credentials")
     for setting, message in {
         "seed=1": "Argo at http://127.0.0.1:1 did not answer",

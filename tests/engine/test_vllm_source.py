@@ -122,7 +122,7 @@ def test_its_own_sender_gives_each_replica_the_published_tensors(replicas, tmp_p
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "llama3_1"])
 def test_a_model_cards_command_names_parsers_that_it_has(family, monkeypatch):
-    from vllm.entrypoints.openai.cli_args import make_arg_parser
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.reasoning import ReasoningParserManager
     from vllm.tool_parsers import ToolParserManager
     from vllm.utils.argparse_utils import FlexibleArgumentParser

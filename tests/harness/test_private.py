@@ -144,6 +144,7 @@ def test_a_private_wheel_is_installed_and_known_by_its_content(check, tmp_path):
         ('command = "a"\ncopy.a = "b"', "No such file"),
         ('command = "a"\nenv.A = "${LICENCE}"', "unknown variable LICENCE"),
         ('command = "a"\nmcp_servers.b.command = "c"', "nothing hands them to the harness"),
+        ('extends = "codex"\nmcp_servers.b.command = "${KEY}"', "unknown variable KEY"),
         ('extends = "codex"\nmcp_servers.b.command = "npx"', "would download in each episode"),
         ('command = "a"\ninstall = { image = "b", npm = ["c"] }', "an image or packages, not both"),
     ],
@@ -157,3 +158,11 @@ def test_weights_give_each_harness_its_share_of_the_groups():
     rota = Rota(everyone, 2, "nearest", 0, 0, {"claude-code": 5, "mine.toml": 3})
     groups = Counter(name for draw in range(100) for name in rota.harnesses_of(draw))
     assert [groups[name] for name in everyone] == [100, 60, 20, 20]
+
+
+def test_packages_are_added_to_those_of_the_recipe_that_is_extended(tmp_path):
+    (tmp_path / "a.toml").write_text(
+        'extends = "codex"\ninstall = { npm = ["@acme/mcp@1"], conda = ["nodejs=22"] }'
+    )
+    install = load_recipes([str(tmp_path / "a.toml")])["a.toml"].install
+    assert (install.npm, install.conda) == (["@openai/codex@0.177.3", "@acme/mcp@1"], ["nodejs=22"])

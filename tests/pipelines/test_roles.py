@@ -46,7 +46,7 @@ def test_stages_get_their_role_and_pass_the_others_on(lorimer, config, tmp_path,
 
 def test_a_gpu_pod_has_sized_shared_memory_and_a_model_cache(config):
     role, site = load_config(config).config.cluster.role("trainer"), Site(None, "stage", "1", "", "image")
-    job = Job("a", "trainer", "", "", 2, 8, {}, {"args": []}, role).manifest(site, {})
+    job = Job("a", "trainer", "", "", 2, 8, 1024, {"args": []}, role).manifest(site, {})
     assert_is_dressed(pod := job["spec"]["template"], "trainer")
     assert job["metadata"]["labels"]["example.com/queue"] == "night"
     assert {"medium": "Memory", "sizeLimit": "32Gi"} in [

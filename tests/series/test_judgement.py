@@ -34,7 +34,7 @@ def scored(ours, theirs, lost=0):
         (scored(90, 48), scored(50, 50), 0.02, "promote", "better than the champion"),
         (scored(99, 35), scored(50, 50), 0, "set-aside", "under theirs"),
         (scored(70, 70), scored(90, 90), 0, "set-aside", "worse than the model that it began with"),
-        (scored(44, 46), scored(46, 48), 0, "set-aside", "worse than the champion"),  # so do small losses
+        (scored(44, 46), scored(46, 48), 0, "go-back", "worse than the champion"),  # so do small losses
         (scored(90, 90, lost=30), scored(50, 50), 0, "keep", "lost 15%"),
     ],
 )

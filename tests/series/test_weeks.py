@@ -84,6 +84,9 @@ def noise(weeks, gain):
         shutil.rmtree(weeks.folder / "tasks" / name)
     add_tasks(weeks.folder / "tasks", range(16, 19))
     add_tasks(weeks.folder / "tasks", range(19, 22), {"solution/solve.sh": None})
+    # A near-copy of a held-out task, whose name comes first.
+    weeks.copied = min(names(gain.split().held_out))
+    shutil.copytree(weeks.folder / "tasks" / weeks.copied, weeks.folder / "tasks/a-copy")
     return weeks.fire("noise")
 
 
@@ -130,7 +133,10 @@ def test_a_regression_is_set_aside_after_the_champion_has_played_afresh(weeks, r
 def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks, gain, noise, regression):
     split, before = noise.split(), gain.split()
     assert (set(split.added), set(split.withdrawn)) == ({f"t{at}" for at in range(16, 22)}, weeks.withdrawn)
-    assert "3 unverified, 6 added, 2 withdrawn, 14 had passed the gate before" in weeks.said["noise"]
+    assert "3 unverified, 6 added, 2 withdrawn, 15 had passed the gate before" in weeks.said["noise"]
+    assert [(one.name, one.problems) for one in split.skipped] == [
+        ("a-copy", [f"it is a copy of {weeks.copied}"])
+    ]
     assert names(before.held_out) - weeks.withdrawn <= names(split.held_out)
     assert cases_of(noise, split.train).isdisjoint(weeks.withdrawn)
     spared = [task for task in gain.candidates(1) if cases_of(gain, [task]).isdisjoint(weeks.withdrawn)]

@@ -1,7 +1,7 @@
 import random
 
 from lorimer.config import Config
-from lorimer.stages.holding_out import hold_out
+from lorimer.stages.holding_out import carried_over, hold_out
 from lorimer.tasks.harbor import load_task, task_digest
 from lorimer.tasks.lineage import Descent, write_lineage
 from support.tasks import make_task
@@ -96,3 +96,28 @@ def test_a_rewrite_among_the_seeds_is_on_its_parents_side(tmp_path):
         *held_out,
         *(f"of-{name}" for name in held_out),
     }
+
+
+def test_a_task_that_is_both_edited_and_renamed_keeps_its_side(tmp_path):
+    tasks, config = tasks_of(tmp_path, **{f"t{at}": {} for at in range(20)}), Config(model="m")
+    first = hold_out(tasks, config)
+    edited = tasks_of(
+        tmp_path, **{f"new-{name}": {"instruction.md": f"{prose(name)} Thanks."} for name in tasks}
+    )
+    gone = {"held-out": {name: tasks.pop(name) for name in first.held_out}, "train": tasks}
+    assert hold_out(edited, config, carried_over(edited, first.sides, gone)).held_out == [
+        f"new-{name}" for name in first.held_out
+    ]
+
+
+def test_tasks_with_one_short_instruction_differ_by_their_images(tmp_path):
+    same = {
+        "instruction.md": "Make the failing tests in /app pass, and change none of them.",
+        "solution/solve.sh": None,
+    }
+    tasks = tasks_of(
+        tmp_path,
+        **{f"t{at}": same | {"task.toml": f'environment.docker_image = "repo:{at}"'} for at in range(20)},
+    )
+    division = hold_out(tasks, Config(model="m"))
+    assert division.held_out and not division.skipped

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cluster.images import DEFAULT_IMAGE
+from lorimer.cluster.roles import volumes_of
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
 from lorimer.config import Config
@@ -54,6 +55,11 @@ def compile_pipeline(arguments: Namespace) -> None:
 
 def check_target(config: Config, target: str, progress: Progress) -> None:
     """Only a stage's pod is Kubeflow's to make. All others are Lorimer's, and take every key."""
+    mounted = [one.claim or one.secret or one.config_map for one in volumes_of(config.cluster.role("stage"))]
+    if target == "kfp" and (
+        dotted := [name for name in (*config.cluster.secrets, *mounted) if "." in str(name)]
+    ):
+        raise InputError(f"Kubeflow Pipelines cannot mount {dotted[0]}, because its name has a dot")
     for key in _NOT_IN_KUBEFLOW if target == "kfp" else ():
         if getattr(config.cluster.roles.get("stage"), key, None):
             raise InputError(f"cluster.roles.stage.{key}: Kubeflow Pipelines cannot set that on a task's pod")

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING
 from lorimer.cli.inspect import print_results
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.config import Config
-from lorimer.config_file import load_config
+from lorimer.config_file import LoadedConfig, load_config
 from lorimer.errors import InputError
 from lorimer.model.gpus import check_gpus
+from lorimer.progress import Progress
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.series.turn import take_turn
 from lorimer.stages.claim import check_claim
-from lorimer.stages.failure import reporting
+from lorimer.stages.failure import Known, reporting
 from lorimer.stages.local import run_pipeline
-from lorimer.stages.names import STAGES
+from lorimer.stages.names import STAGES, Goal
+from lorimer.stages.outputs import RUN_FILE
 from lorimer.stages.workbench import Workbench
+from lorimer.store.base import Store
 from lorimer.store.locations import absolute, open_store
 
 if TYPE_CHECKING:
@@ -29,7 +32,14 @@ def run(arguments: Namespace) -> None:
     """Whatever can be refused is refused before the folder is touched."""
     loaded, progress = load_config(arguments.config, arguments.set), LiveProgress()
     store = open_store(arguments.out)
-    claim = check_claim(loaded, store, arguments.goal)
+    with reporting("the run", absolute(store.locate()), progress) as known:
+        known.config = loaded.config
+        known.store = None if store.exists(RUN_FILE) else store  # a refusal must not mark a run that is there
+        _run(loaded, store, arguments.goal, known, progress)
+
+
+def _run(loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress) -> None:
+    claim = check_claim(loaded, store, goal)
     asyncio.run(LocalSandboxes(loaded.config.sandbox).check())
     check_gpus(loaded.config)
     base = None
@@ -45,8 +55,7 @@ def run(arguments: Namespace) -> None:
             stack.enter_context(store.lock(name))
         if not take_turn(claim, store, progress):
             return
-        known = stack.enter_context(reporting("the run", absolute(store.locate()), progress))
-        known.config, known.store = loaded.config, store
+        known.store = store
         bench = Workbench(claim.stake(store), progress, base)
         del base  # or it would stay in memory beside each model that replaces it
         stack.callback(bench.release_server)

@@ -18,8 +18,9 @@ from lorimer.progress import Progress
 from lorimer.report.page import render_report
 from lorimer.stages.failure import Known, reporting
 from lorimer.stages.names import FIRST_STAGE, ROUND_STAGES
-from lorimer.stages.outputs import SKIPPED, Notice
+from lorimer.stages.outputs import RUN_FILE, SKIPPED, Notice
 from lorimer.stages.publish import PRODUCTS
+from lorimer.stages.retries import with_retries
 from lorimer.stages.run import Run
 from lorimer.stages.runner import run_stage
 from lorimer.stages.start import start
@@ -58,7 +59,13 @@ def stage(arguments: Namespace) -> None:
 def _start(arguments: Namespace, known: Known, progress: Progress) -> Run | None:
     known.location = _location(arguments)
     known.config = (loaded := _config(arguments)).config
-    return start(loaded, open_store(known.location), arguments.goal, progress)
+
+    def attempt() -> Run | None:
+        store = open_store(known.location)
+        known.store = None if store.exists(RUN_FILE) else store
+        return start(loaded, store, arguments.goal, progress)
+
+    return with_retries(attempt, FIRST_STAGE, arguments.retries, progress)
 
 
 def _go_on(arguments: Namespace, known: Known, progress: Progress) -> Run | None:

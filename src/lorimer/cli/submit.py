@@ -103,7 +103,13 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
     if (config := loaded.config).tasks == BUILTIN:
         return config.builtin.count + config.builtin.held_out
     variables = dict(os.environ)
-    if theirs:
+    if theirs and (repository := git.Repository.named(config.tasks)):
+        if re.match(r"ssh://|[^/]*@", repository.url) and not all(
+            map(theirs.get, ("GIT_SSH_KEY", "GIT_KNOWN_HOSTS"))
+        ):
+            raise loaded.mistake(
+                "tasks", "a run needs GIT_SSH_KEY and GIT_KNOWN_HOSTS in one of cluster.secrets"
+            )
         variables |= {name: theirs.get(name, "") for name in git.VARIABLES}
         variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_ASKPASS": "", "SSH_AUTH_SOCK": ""}
     try:

@@ -72,6 +72,8 @@ def _wait(api: Api, name: str, phases: tuple[str, ...]) -> Json:
     started = time.monotonic()
     while (pod := api.get("pods", name))["status"]["phase"] not in phases:
         state, waited = state_of(pod), time.monotonic() - started
+        if state.exit_code is not None and "Failed" in phases:  # the phase follows a moment later
+            return pod
         if (
             state.ended
             or state.never_started

@@ -24,7 +24,7 @@ class Job:
     remedy: str
     pods: int
     gpus: int
-    requests: dict[str, str]
+    memory_mb: int
     container: Json
     role: Role
 
@@ -34,7 +34,7 @@ class Job:
             "name": self.component,
             "args": [word.replace("$", "$$") for word in self.container["args"]],
             "resources": {
-                "requests": {"cpu": f"{250 * (self.gpus or 1)}m", **self.requests},
+                "requests": {"cpu": f"{250 * (self.gpus or 1)}m", "memory": f"{self.memory_mb}Mi"},
                 "limits": {GPU: str(self.gpus)} if self.gpus else {},
             },
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

@@ -131,7 +131,7 @@ class PodPool:
                 raise NeverStarted(state.never_started)
             if state.taken_away or state.ended:
                 raise InfrastructureError(f"a sandbox's pod was lost: {state.taken_away or state.ended}")
-            if state.unpulled_image:
+            if state.unpulled_image and not state.pull_may_pass:
                 patience = since.setdefault("pull", now) + PULL_PATIENCE_SECONDS - now
                 if patience <= 0 or state.unpulled_image in self._unpulled:
                     raise self._pull_failure(state)

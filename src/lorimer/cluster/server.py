@@ -42,7 +42,7 @@ def model_server(
         remedy,
         engine.replicas,
         engine.gpus,
-        {"memory": f"{engine.memory_mb}Mi"},
+        engine.memory_mb,
         container,
         role,
     )

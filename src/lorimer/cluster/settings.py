@@ -24,7 +24,7 @@ _FOR_ALL = {
 }
 _SIZES = {"cpus", "memory", "disk", "shared_memory", "model_cache"}
 _UNUSED: dict[str, set[str]] = {
-    "stage": {"shared_memory"},
+    "stage": {"shared_memory", "model_cache"},
     "rollout": _SIZES,
     "build": _SIZES - {"cpus", "memory", "disk"},
 }

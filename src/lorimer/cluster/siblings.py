@@ -6,6 +6,8 @@ from lorimer.cluster.settings import Patience
 from lorimer.cluster.site import WORKFLOW_LABEL, Site
 from lorimer.cluster.state import state_of
 
+_START_SECONDS = 3600
+
 
 class Stuck(NamedTuple):
     problem: str
@@ -23,5 +25,10 @@ def stuck_stage(site: Site, patience: Patience) -> Stuck | None:
             return Stuck(f"cannot be scheduled ({state.unschedulable}); {remedy}", state.may_wait(patience))
         if state.unpulled_image:
             remedy = "`make images REGISTRY=...` builds and pushes it"
-            return Stuck(f"cannot pull {state.unpulled_image}; {remedy}", patience.pending)
+            return Stuck(
+                f"cannot pull {state.unpulled_image}; {remedy}",
+                patience.queue if state.pull_may_pass else patience.pending,
+            )
+        if state.is_placed:
+            return Stuck("has a node, but does not start", _START_SECONDS)
     return None

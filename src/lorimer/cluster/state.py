@@ -8,6 +8,9 @@ from lorimer.cluster.settings import Patience
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff"}
 _BAD_IMAGES = {"InvalidImageName", "ErrImageNeverPull"}
+_PASSING = re.compile(
+    r"\b(429|50\d) [A-Z]|toomanyrequests|connection reset|unexpected EOF|handshake timeout|QPS"
+)
 # The kubelet tries again after 10 s, so this allows for one failed pull.
 PULL_PATIENCE_SECONDS = 20.0
 
@@ -28,6 +31,11 @@ class PodState:
     taken_away: str = ""  # by the cluster or its users
     ended: str = ""  # by what ran in it
     exit_code: int | None = None
+
+    @property
+    def pull_may_pass(self) -> bool:
+        """The registry is there, but failed. The kubelet shows that for as long as its next try takes."""
+        return bool(_PASSING.search(self.pull_failure))
 
     def may_wait(self, patience: Patience) -> float:
         """While it is unschedulable."""

@@ -49,7 +49,7 @@ class _Lines:
 def trainer_job(
     site: Site,
     brief: Brief,
-    requests: dict[str, str],
+    memory_mb: int,
     labels: Mapping[str, str],
     config: Config,
     say: Callable[[str], None],
@@ -76,7 +76,7 @@ def trainer_job(
             _remedy(config),
             train.pods,
             train.gpus,
-            requests,
+            memory_mb,
             container,
             role,
         )

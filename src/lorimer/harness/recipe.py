@@ -128,6 +128,7 @@ class Recipe(Table):
     def _harness_hears_of_them(
         cls, servers: dict[str, McpServer], info: ValidationInfo
     ) -> dict[str, McpServer]:
+        check_variables(str(servers), (*VARIABLES, *info.data.get("secrets", ())))
         texts = str([info.data.get(key) for key in ("command", "env", "files")])
         if servers and not any(name in texts for name in MCP_VARIABLES):
             raise ValueError(f"nothing hands them to the harness; use one of {', '.join(MCP_VARIABLES)}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +16,7 @@ from lorimer.text import decode, parse_toml, suggest
 from lorimer.validation import explain_value, first_problem
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+_PACKAGE_VERSION = re.compile(r"(?<=.)[@=<>].*")
 _LARGEST_COPY = 1 << 20
 
 
@@ -27,6 +29,12 @@ def read_recipe(path: str, profile: str) -> Recipe:
         base, inherited = _layers(str(BUILT_IN[parent]))
         if isinstance(values.get("install"), dict) and "image" in values["install"]:
             del base["install"]
+        elif isinstance(own := values.get("install"), dict):
+            own |= {
+                kind: _added(theirs, own[kind])
+                for kind, theirs in base["install"].items()
+                if isinstance(own.get(kind), list)
+            }
         values = _merged(_merged(base, inherited.get(profile, {})), values)
     if profile not in (known := dict.fromkeys([STOCK, *inherited, *profiles])):
         raise InputError(f"{PurePosixPath(path).name} has no profile {profile!r}; {suggest(profile, known)}")
@@ -63,6 +71,12 @@ def _merged(under: dict[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
         key: under[key] | value if isinstance(value, dict) and isinstance(under.get(key), dict) else value
         for key, value in over.items()
     }
+
+
+def _added(packages: list[str], more: list[object]) -> list[object]:
+    """Another version of a package takes its place."""
+    names = {_PACKAGE_VERSION.sub("", str(one)) for one in more}
+    return [*(one for one in packages if _PACKAGE_VERSION.sub("", one) not in names), *more]
 
 
 def _with_neighbours(values: dict[str, Any], path: str) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 from lorimer.config import Config
 from lorimer.errors import InputError
-from lorimer.series.state import Series, name_of_run
-from lorimer.stages.outputs import Earlier
+from lorimer.series.state import Series, State, name_of_run
+from lorimer.stages.outputs import MODEL, Earlier, RunFile
 from lorimer.stages.run import Run
 from lorimer.store.base import Store
 from lorimer.store.locations import absolute, open_store
@@ -23,7 +23,14 @@ def earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
         raise InputError(f"{location} is not a finished run of training or synthesis")
     if run.config.model != config.model:
         raise InputError(f"{location} began with the model {run.config.model}, not {config.model}")
-    if run.file.goal == "train" and not run.store.exists("model"):
+    if run.file.goal == "train" and not run.store.exists(MODEL):
         raise InputError(f"the model of {location} has been removed")
     earlier = Earlier(location=absolute(location), model=run.last_model)
     return earlier, run.generation + 1 if before is None else before
+
+
+def began_from_latest(file: RunFile, series: Series, state: State) -> bool:
+    beginning = file.config.continue_from and absolute(file.config.continue_from)
+    return (file.earlier and file.earlier.location) == (
+        series.locate(state.latest) if state.latest else beginning
+    )

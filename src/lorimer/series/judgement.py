@@ -9,7 +9,7 @@ from lorimer.records import Document
 from lorimer.report.wording import points
 from lorimer.text import listed
 
-Ruling = Literal["promote", "keep", "set-aside"]
+Ruling = Literal["promote", "keep", "set-aside", "go-back"]
 # What the infrastructure loses is seldom a fair sample: long episodes go first.
 _MOST_LOST = 0.1
 
@@ -42,10 +42,12 @@ def judged(
         return paired(before, after, candidate.sheet.harnesses), {one: corrected.get(one) for one in targets}
 
     since, versus = tests(start), tests(champion)
-    ruling: Ruling = "set-aside"
-    if not (
-        reason := _regression("the model that it began with", *since) or _regression("the champion", *versus)
-    ):
+    ruling: Ruling
+    if reason := _regression("the model that it began with", *since):
+        ruling = "set-aside"
+    elif reason := _regression("the champion", *versus):
+        ruling, reason = "go-back", f"{reason}, so training goes back to that"
+    else:
         reason = _doubt(candidate, champion, *versus, tolerance)
         ruling = "keep" if reason else "promote"
     if not reason and versus[0]:

@@ -2,11 +2,12 @@
 
 from lorimer.errors import InputError
 from lorimer.progress import Progress
+from lorimer.series.earlier import began_from_latest
 from lorimer.series.judgement import Judgement
 from lorimer.series.state import Event, Kind, Series, State, name_of_run
 from lorimer.stages import outputs
 from lorimer.stages.run import Run, named_tracking_uri
-from lorimer.store.locations import absolute, open_store
+from lorimer.store.locations import open_store
 from lorimer.webhook import notify
 
 
@@ -56,16 +57,16 @@ def roll_back(series: Series, progress: Progress) -> Event:
 
 
 def _apply(run: Run, series: Series, state: State) -> tuple[Kind, str]:
-    name, earlier = name_of_run(run.store), run.file.earlier
-    began_from = earlier.location if earlier else None
-    beginning = run.config.continue_from and absolute(run.config.continue_from)
-    if began_from != (series.locate(state.latest) if state.latest else beginning):
+    name = name_of_run(run.store)
+    if not began_from_latest(run.file, series, state):
         return "set-aside", "the series has moved on, or been rolled back, since it began"
     if run.graph.judge is None:
         state.latest = name
         return "kept", "the next run goes on from its tasks"
     judgement = run.load(run.graph.judge / outputs.JUDGEMENT, Judgement)
-    if judgement.ruling == "set-aside":
+    if judgement.ruling == "go-back":
+        state.latest = state.champion
+    if judgement.ruling in ("set-aside", "go-back"):
         return "set-aside", judgement.reason
     state.latest = name
     if judgement.ruling == "keep":

@@ -71,7 +71,7 @@ def _prune_weights(run: Run, spared: set[str]) -> bool:
         makers[-1] / outputs.MODEL,
         *(f"{copy}/{run.graph.checkpoints[-1].name}" for copy in copies),
     }
-    if keys and (run.last_model in spared or _has_alias(run)):
+    if keys and (run.last_model in spared or run.store.exists(outputs.PINNED) or _has_alias(run)):
         keys = [key for key in keys if key not in published]
     for key in keys:
         run.store.remove(key)

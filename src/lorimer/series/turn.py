@@ -3,8 +3,9 @@
 from contextlib import ExitStack, suppress
 
 from lorimer.cluster.site import WORKFLOW_LABEL, Site, own_site
-from lorimer.errors import Busy
+from lorimer.errors import Busy, LorimerError
 from lorimer.progress import Progress
+from lorimer.series.earlier import began_from_latest
 from lorimer.series.state import Launch, Origin, Series, State, name_of_run
 from lorimer.stages import outputs
 from lorimer.stages.claim import Claim
@@ -24,23 +25,21 @@ def take_turn(claim: Claim, store: Store, progress: Progress) -> bool:
         return True
     series, news = Series.beside(store, config.series), []
     with series.editing() as state:
-        other = state.active if state.active and state.active.run != name else None
-        # The last run may have ended since this one chose its model.
-        has_moved_on = not claim.resumes and len(state.runs) > file.generation + (name in state.runs)
-        if is_skipped := bool(has_moved_on or (other and _is_going(series, other))):
+        other = state.active.run if state.active and state.active.run != name else None
+        if other and state.active and _is_going(series, state.active):
+            news.append(state.note(name, "skipped", f"{other} was still running"))
+        elif not claim.resumes and not began_from_latest(file, series, state):
             news.append(
-                state.note(
-                    name,
-                    "skipped",
-                    f"{state.runs[-1] if has_moved_on or not other else other.run} was still running",
-                )
+                state.note(name, "skipped", "the last run ended only after this one had chosen its model")
             )
         else:
-            if other and not _was_reported(state, other.run):
-                news.append(state.note(other.run, "failed", "it was stopped or killed before it finished"))
-            state.origin = state.origin or Origin(model=file.base_model, revision=file.model_revision)
+            if other and not open_store(series.locate(other)).exists(outputs.FAILURE):
+                news.append(state.note(other, "failed", "it was stopped or killed before it finished"))
+            if not (state.latest or state.champion or state.pending):
+                _begin(file, series, state)
             state.runs += [] if name in state.runs else [name]
             state.active = _own_launch(name)
+    is_skipped = any(event.kind == "skipped" for event in news)
     for event in news:
         notify(config, event.kind, series.locate(event.run), event.text, progress)
     if is_skipped:
@@ -49,8 +48,12 @@ def take_turn(claim: Claim, store: Store, progress: Progress) -> bool:
     return not is_skipped
 
 
-def _was_reported(state: State, run: str) -> bool:
-    return [event.kind for event in state.history if event.run == run][-1:] == ["failed"]
+def _begin(file: outputs.RunFile, series: Series, state: State) -> None:
+    state.origin = Origin(model=file.base_model, revision=file.model_revision)
+    if file.earlier:
+        with suppress(LorimerError, OSError):  # it may be someone else's, and read-only
+            notice = outputs.Notice(text=f"{series.locate(series.name)} begins with this model")
+            save(open_store(file.earlier.location), outputs.PINNED, notice)
 
 
 def _own_launch(run: str) -> Launch:

@@ -8,10 +8,10 @@ from lorimer.config import Config
 from lorimer.errors import Busy, LorimerError
 from lorimer.progress import Progress
 from lorimer.redaction import redact
-from lorimer.series.state import Series, name_of_run
+from lorimer.series.state import STATE, Series, name_of_run
 from lorimer.stages import outputs
 from lorimer.store.base import Store
-from lorimer.store.documents import save
+from lorimer.store.documents import find, save
 from lorimer.webhook import notify
 
 
@@ -39,6 +39,10 @@ def reporting(stage: str, location: str, progress: Progress) -> Iterator[Known]:
             said = text if is_wanted else f"{stage} failed; its log says why"
             notify(known.config, "failed", known.location, said, progress)
         raise
+    with suppress(LorimerError, OSError):  # the engine may have tried this stage again
+        earlier = known.store and find(known.store, outputs.FAILURE, outputs.Notice)
+        if known.store and earlier and earlier.text.startswith(f"{stage} failed"):
+            known.store.remove(outputs.FAILURE)
 
 
 def _is_news(known: Known, text: str) -> bool:
@@ -47,7 +51,12 @@ def _is_news(known: Known, text: str) -> bool:
             if store.exists(outputs.FAILURE):
                 return False
             save(store, outputs.FAILURE, outputs.Notice(text=text))
-            if known.config and known.config.series:
-                with Series.beside(store, known.config.series).editing() as state:
-                    state.note(name_of_run(store), "failed", text.partition("\n")[0])
+        if (
+            store
+            and known.config
+            and known.config.series
+            and (series := Series.beside(store, known.config.series)).store.exists(STATE)
+        ):
+            with series.editing() as state:
+                state.note(name_of_run(store), "failed", text.partition("\n")[0])
     return True

@@ -67,6 +67,20 @@ def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side
 _WORDS: dict[Side, str] = {"train": "trained on", "held-out": "held out"}
 
 
+def carried_over(
+    tasks: Mapping[str, Task], known: Mapping[str, Side], gone: Mapping[Side, Mapping[str, Task]]
+) -> dict[str, Side]:
+    """A task that seems new, but is nearly one that has gone, is that one edited and renamed."""
+    sides, pasts = dict(known), {side: HeldOut(own) for side, own in sorted(gone.items())}
+    for name, task in tasks.items() if any(gone.values()) else ():
+        marks = _marks(name, task)
+        if known.keys().isdisjoint(marks) and (
+            side := next((one for one in pasts if pasts[one].match(task)), None)
+        ):
+            sides[marks[-1]] = side
+    return sides
+
+
 def _marks(name: str, task: Task) -> list[str]:
     """The first decides its side. A rewrite has those of its seed, and of any task that was chained to it."""
     history, group = lineage_of(task.folder), task.metadata.get("group")

@@ -31,7 +31,7 @@ DIFFS = "diffs.json"
 JUDGEMENT = "judgement.json"
 CUTOFF = "cutoff.json"
 # Each is a Notice.
-SKIPPED, FAILURE, PRUNED = "skipped.json", "failure.json", "pruned.json"
+SKIPPED, FAILURE, PRUNED, PINNED = "skipped.json", "failure.json", "pruned.json", "pinned.json"
 
 NO_EPISODES = Batch(groups=[])
 

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lorimer.cluster.site import own_site
 from lorimer.errors import InputError, LorimerError, UpstreamFailure
@@ -14,6 +15,9 @@ from lorimer.repeat import repeating
 from lorimer.stages.run import Run
 from lorimer.store.documents import find, save
 from lorimer.store.locations import is_remote
+
+if TYPE_CHECKING:
+    from lorimer.cluster.siblings import Stuck
 
 
 class Pulse(Document):
@@ -74,28 +78,25 @@ class Peers:
         while True:
             now, pulse = time.monotonic(), find(store, live_key(self.number, other), Pulse)
             if pulse != last:
-                last, changed = pulse, now
+                last, changed, unstuck = pulse, now, now
             if pulse and pulse.failure and (pulse != first or now - changed > self.grace_seconds):
                 raise UpstreamFailure(f"{who} failed: {pulse.failure}")
-            limit = self.patience_seconds if pulse else max(self.start_seconds, self._longest_queue)
+            if min(now - looked, now - changed) > 3 * self.beat_seconds:
+                looked = now
+                if not (stuck := self._stuck_stage()):
+                    unstuck = now
+                elif now - unstuck > stuck.seconds:
+                    raise InputError(f"{other} {stuck.problem}")
+                else:
+                    changed = now  # it, or the engine's retry of it, is waiting for a node
+            limit = self.patience_seconds if pulse else self.start_seconds
             if now - changed > limit:
                 raise LorimerError(f"{who} was silent for {limit:g} s")
-            if pulse is None and now - looked > self.beat_seconds:
-                looked, unstuck = now, self._check_it_can_start(other, unstuck)
             yield
 
-    @property
-    def _longest_queue(self) -> float:
-        return self.run.config.patience.queue if own_site() else 0
-
-    def _check_it_can_start(self, other: str, unstuck: float) -> float:
-        """Takes and gives the last time that no pod of the run was stuck."""
+    def _stuck_stage(self) -> "Stuck | None":
         if (site := own_site()) is None:
-            return unstuck
+            return None
         from lorimer.cluster.siblings import stuck_stage
 
-        if not (stuck := stuck_stage(site, self.run.config.patience)):
-            return time.monotonic()
-        if time.monotonic() - unstuck < stuck.seconds:
-            return unstuck
-        raise InputError(f"{other} {stuck.problem}")
+        return stuck_stage(site, self.run.config.patience)

@@ -1,11 +1,10 @@
 """One stage as a process of its own, as in a container."""
 
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
-from lorimer.errors import Hopeless, InputError, LorimerError
+from lorimer.errors import InputError, LorimerError
 from lorimer.progress import Progress
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
@@ -14,6 +13,7 @@ from lorimer.stages.names import ROUNDS
 from lorimer.stages.peers import Peers, live_key, process_name
 from lorimer.stages.prepare import prepare, probe
 from lorimer.stages.publish import publish
+from lorimer.stages.retries import with_retries
 from lorimer.stages.rollout import rollout
 from lorimer.stages.run import Run
 from lorimer.stages.synthesis import synthesis
@@ -29,13 +29,11 @@ _FUNCTIONS: dict[str, Callable[..., None]] = {
     "warm-start": warm_start,
     "train": train_when_fed,
 }
-_RETRY_SECONDS = 10.0
 
 
 def run_stage(
     run: Run, stage: str, number: int | None, worker: int, retries: int, progress: Progress
 ) -> None:
-    """It retries by itself: some releases of Kubeflow ignore the retries of a task inside a loop."""
     name, work = process_name(stage, worker), _FUNCTIONS[stage]
     if number is not None and run.cutoff and run.cutoff.round < number <= run.config.rounds:
         progress.say(f"there is nothing to do: {run.cutoff.text}")
@@ -49,18 +47,21 @@ def run_stage(
             run.store.remove(live_key(number))
         if number is not None and stage in ("rollout", "train"):
             stack.enter_context(Peers(run, number).alive(name))
-        for attempt in range(retries + 1):
+
+        def attempt() -> None:
             bench = Workbench(run, progress, name=name)
             try:
                 work(bench)
-                return
-            except (LorimerError, OSError) as error:
-                if attempt == retries or isinstance(error, InputError | Hopeless):
-                    raise
-                progress.warn(f"{name} failed, and will try again: {error}")
             finally:
                 bench.release_server()
-            time.sleep(_RETRY_SECONDS * (attempt + 1))
+
+        with_retries(attempt, name, retries, progress, partial(_files_stored, run))
+
+
+def _files_stored(run: Run) -> int:
+    with suppress(LorimerError, OSError):
+        return sum(len(run.store.names(step.key)) for step in run.graph.steps)
+    return 0
 
 
 def _check_round(run: Run, stage: str, number: int, worker: int) -> None:

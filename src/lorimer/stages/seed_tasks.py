@@ -5,9 +5,9 @@ from pathlib import Path
 
 from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
-from lorimer.records import PoolTask, SkippedTask
+from lorimer.records import PoolTask, Side, SkippedTask
 from lorimer.stages import outputs
-from lorimer.stages.holding_out import Division, hold_out, is_evaluation_only
+from lorimer.stages.holding_out import Division, carried_over, hold_out, is_evaluation_only
 from lorimer.stages.inheritance import inherited
 from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
@@ -17,6 +17,7 @@ from lorimer.synthesis.gate import IsExam
 from lorimer.synthesis.passed import Passed
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families.content import Split
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.sources import Seeds, seeds_at
 from lorimer.text import counted
 
@@ -37,8 +38,11 @@ def split_tasks(bench: Workbench) -> None:
     else:
         with seeds_at(config.tasks, run.file.tasks_revision) as source:
             _record_change(bench, source)
+            # Of two near-copies the gate keeps the first, which must be the one that has a side.
+            old = earlier.split().seeds if earlier else {}
+            folders = dict(sorted(source.folders.items(), key=lambda pair: pair[0] not in old))
             usable, skipped = _screen(
-                bench, source.folders, lambda _, task: not trains or is_evaluation_only(task, config), passed
+                bench, folders, lambda _, task: not trains or is_evaluation_only(task, config), passed
             )
         skipped += source.refused
         division = (
@@ -109,10 +113,24 @@ def _divide(bench: Workbench, usable: list[PoolTask], earlier: Run | None) -> Di
     # The series also knows of runs that failed or were set aside.
     if run.series and (stored := find(run.series.store, _SIDES, outputs.Sides)):
         known = known | stored.sides
+    if earlier:
+        known = carried_over(tasks, known, _gone(earlier, usable))
     division = hold_out(tasks, bench.config, known)
     if run.series and run.file.goal != "evaluate":
         save(run.series.store, _SIDES, outputs.Sides(sides=division.sides))
     return division
+
+
+def _gone(earlier: Run, usable: list[PoolTask]) -> dict[Side, dict[str, Task]]:
+    split, present = earlier.split(), {entry.digest for entry in usable}
+    gone: dict[Side, dict[str, Task]] = {"train": {}, "held-out": {}}
+    held_out = {entry.name for entry in split.held_out}
+    for name, digest in split.seeds.items():
+        if digest not in present:
+            gone["held-out" if name in held_out else "train"][name] = earlier.task(
+                PoolTask(name=name, digest=digest)
+            )
+    return gone
 
 
 def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[str, Path]:

@@ -76,10 +76,10 @@ def _apart(
     config, run = bench.config, bench.run
     if site := own_site():
         from lorimer.cluster.trainer import trainer_job
-        from lorimer.training.footprint import shape_in, trainer_pod_requests
+        from lorimer.training.footprint import shape_in, trainer_pod_mb
 
-        requests = trainer_pod_requests(shape_in(bench.base_files), config)
-        with trainer_job(site, brief, requests, run.labels, config, bench.progress.say, check) as crew:
+        memory_mb = trainer_pod_mb(shape_in(bench.base_files), config)
+        with trainer_job(site, brief, memory_mb, run.labels, config, bench.progress.say, check) as crew:
             yield crew
         return
     if config.train.pods > 1:

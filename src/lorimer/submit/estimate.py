@@ -5,10 +5,12 @@ from lorimer.harness.roster import Roster
 from lorimer.harness.space import levels_of
 from lorimer.records import Record
 from lorimer.stages.names import Goal
-from lorimer.training.footprint import STATE_BYTES, Shape, trained_parameters
+from lorimer.training.footprint import Shape, trained_parameters
 
 # A token's id, logprob and text, as JSON.
 _BYTES_A_TOKEN = 40
+# Weights in float32, and Adam's two moments.
+_STATE_BYTES = 12
 
 
 class Estimate(Record):
@@ -62,7 +64,7 @@ def estimate(config: Config, goal: Goal, roster: Roster, tasks: int, shape: Shap
             "episodes": (total - episodes["probe"]) * limits.context_tokens * _BYTES_A_TOKEN,
             "models": (checkpoints + 1) * model * trains,
             # The last round's, a checkpoint and its successor are there at once.
-            "optimizer": 3 * trained_parameters(shape, config) * STATE_BYTES * trains,
+            "optimizer": 3 * trained_parameters(shape, config) * _STATE_BYTES * trains,
         },
         gpus=(max if train.takes_turns else sum)(
             (

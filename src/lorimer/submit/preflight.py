@@ -1,7 +1,6 @@
 """Checking, at submit, what a config names in the namespace. A schedule would otherwise find out at night."""
 
 import base64
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import get_args
@@ -37,7 +36,7 @@ def names_things(config: Config, roster: Roster) -> bool:
 
 
 def check_namespace(api: Api, config: Config, roster: Roster, warn: Callable[[str], None]) -> dict[str, str]:
-    """Gives the variables that its stages will have, as far as this account may read them."""
+    """Gives the variables that its stages will have, or none if this account may not read them all."""
     look, variables = _Looker(api, warn), dict[str, str]()
     sources = [
         ("configmaps", mounts.SETTINGS),
@@ -54,13 +53,14 @@ def check_namespace(api: Api, config: Config, roster: Roster, warn: Callable[[st
                 f"{wanted_by} needs {lacking[0]}, which is no key "
                 f"of {mounts.SECRET} or of any of cluster.secrets"
             )
+    are_known = not look.was_refused
     check_address(variables.get(config.webhook.url_env, ""), config.webhook.url_env)
     if secret := config.cluster.registry_secret:
         _has_key(look("secrets", secret, "cluster.registry_secret"), secret, ".dockerconfigjson")
     for name in get_args(RoleName)[1:]:
         if (role := config.cluster.role(name)) != Role():
             _check_role(api, look, name, role)
-    return variables
+    return variables if are_known else {}
 
 
 class _Looker:
@@ -95,19 +95,21 @@ def _check_role(api: Api, look: _Looker, name: str, role: Role) -> None:
                 one["name"] for one in api.get("rolebindings", "lorimer").get("subjects", ())
             ):
                 raise InputError(f"{place}: add {role.service_account} to the RoleBinding lorimer")
-    # The API server knows its priority and runtime classes, and its administrator's policies.
+    # The API server knows its priority and runtime classes. A policy may refuse any pod as bare as this.
+    if (refusal := _refusal(api, role)) and refusal != _refusal(api, Role()):
+        raise InputError(f"{place}: {refusal}")
+
+
+def _refusal(api: Api, role: Role) -> str | None:
     container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
-    pod = {
-        "metadata": {"name": f"lorimer-trial-{uuid.uuid4().hex[:8]}", "labels": {}},
-        "spec": {"containers": [container]},
-    }
+    pod = {"metadata": {"name": "lorimer-trial", "labels": {}}, "spec": {"containers": [container]}}
     try:
         api.create("pods", dressed(pod, role), dryRun="All")
     except (QuotaFull, Forbidden):
-        pass
+        return None
     except InputError as error:
-        if "failed quota" not in str(error):  # that is about this bare pod
-            raise InputError(f"{place}: {error}") from error
+        return None if "failed quota" in str(error) else str(error)
+    return None
 
 
 def _things(role: Role) -> Iterator[tuple[str, str]]:

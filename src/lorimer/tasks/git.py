@@ -21,7 +21,9 @@ _NO_ACCESS = re.compile(
     r"Authentication failed|could not read Username|Permission denied|error: 40[13]|Host key", re.I
 )
 _NO_ANSWER = re.compile(
-    r"Failed to connect|Couldn't connect|timed out|error: 5\d\d|Connection (reset|refused)|early EOF", re.I
+    r"(Failed to|Couldn't) connect|Could not resolve|timed out|error: 5\d\d|"
+    r"Connection (reset|refused)|early EOF",
+    re.I,
 )
 
 

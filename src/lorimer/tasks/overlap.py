@@ -14,6 +14,7 @@ _RUN_OF_WORDS = 5
 _LEAST_OVERLAP, _LEAST_LIKENESS = 0.8, 0.75
 _BYTES_A_FILE = 20_000
 _MOST_FILES = 20
+_WORDS_THAT_TELL = 40
 # A task is looked up by its smallest hashes alone, and a hash that many share says nothing.
 _SKETCH, _CROWD, _CANDIDATES = 32, 100, 5
 _WORD, _WORD_OR_SIGN = re.compile(r"\w+"), re.compile(r"\w+|[^\w\s]")
@@ -37,17 +38,21 @@ class HeldOut:
     """Tasks that a training task would give away, if either were nearly part of the other."""
 
     def __init__(self, tasks: Mapping[str, Task], standing: str = "is held out") -> None:
-        self._standing = standing
+        self._standing, self._images = standing, {name: _telling_image(task) for name, task in tasks.items()}
         self._runs, self._index = {name: _content(task) for name, task in tasks.items()}, _Index()
         for name, runs in self._runs.items():
             self._index.add(name, runs)
             self._index.add(name, _runs([tasks[name].instruction], _WORD))  # or large fixtures would drown it
 
     def problem_with(self, task: Task) -> str | None:
-        runs = _content(task) if self._runs else set()
+        return (name := self.match(task)) and f"it is nearly the same as {name}, which {self._standing}"
+
+    def match(self, task: Task) -> str | None:
+        runs, image = _content(task) if self._runs else set(), _telling_image(task)
         for name in self._index.candidates(runs):
-            if len(runs & self._runs[name]) >= _LEAST_OVERLAP * min(len(runs), len(self._runs[name])):
-                return f"it is nearly the same as {name}, which {self._standing}"
+            is_alike = len(runs & self._runs[name]) >= _LEAST_OVERLAP * min(len(runs), len(self._runs[name]))
+            if is_alike and (None in (image, self._images[name]) or image == self._images[name]):
+                return name
         return None
 
 
@@ -76,6 +81,11 @@ class Twins:
             if name not in replaced and all(len(a & b) >= _LEAST_LIKENESS * len(a | b) for a, b in pairs):
                 return f"it is nearly a copy of {name}"
         return None
+
+
+def _telling_image(task: Task) -> str | None:
+    """Many tasks may all say "Make the tests pass", and differ in their images alone."""
+    return task.image if len(task.instruction.split()) < _WORDS_THAT_TELL else None
 
 
 def _content(task: Task) -> set[int]:

@@ -18,8 +18,6 @@ from lorimer.training.head import LOGITS_AT_ONCE
 _OVERHEAD = {False: 1.0e9, True: 4.0e9}
 _COPIES_OF_LOGITS = 4
 _HOST_BYTES_A_GPU = 12e9
-# Weights in float32, and Adam's two moments.
-STATE_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -102,16 +100,11 @@ def trainer_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
     return Need(fixed, per_token * size, max(train.micro_batch_tokens, config.episode.context_tokens), host)
 
 
-def trainer_pod_requests(shape: Shape, config: Config) -> dict[str, str]:
-    """Disk is for the model that it loads, the one that it saves, and its share of a state."""
-    train = config.train
-    need = trainer_need(shape, config, on_gpu := bool(train.gpus))
-    model = shape.parameters * _number_size(config, on_gpu)
-    memory = (
-        need.host + (_HOST_BYTES_A_GPU if on_gpu else need.total)
-    ) * train.ranks_per_pod + model * on_gpu
-    disk = 2 * model + trained_parameters(shape, config) * STATE_BYTES / train.pods
-    return {"memory": f"{memory / 2**20:.0f}Mi", "ephemeral-storage": f"{disk / 2**20 + 1:.0f}Mi"}
+def trainer_pod_mb(shape: Shape, config: Config) -> int:
+    """Beside GPUs, it holds what is offloaded, and the model as it loads."""
+    need = trainer_need(shape, config, on_gpu := bool(config.train.gpus))
+    ranks = (need.host + (_HOST_BYTES_A_GPU if on_gpu else need.total)) * config.train.ranks_per_pod
+    return round((ranks + shape.parameters * _number_size(config, on_gpu) * on_gpu) / 2**20)
 
 
 def trained_parameters(shape: Shape, config: Config) -> int:
