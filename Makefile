@@ -1,9 +1,11 @@
 PYTHON ?= python3
 NAME ?= step
 HARNESSES ?= claude-code codex openclaw
+FAULTS ?= 100
+SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule pipelines images lint bench sandbox browser
+.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule soak pipelines images lint bench sandbox browser
 
 install: sandbox .venv/.installed
 
@@ -29,6 +31,11 @@ test-cluster: install
 
 test-schedule: install
 	tests/cluster/run.sh -k test_schedule.py
+
+# Filling a disk and deleting pods need root, and are left out without it.
+soak: install
+	LORIMER_FAULTS=$(FAULTS) LORIMER_FAULT_SEED=$(SEED) OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/faults/test_soak.py
+	@if [ "$$(id -u)" = 0 ]; then tests/cluster/run.sh -s -k test_deleted_pods.py; fi
 
 pipelines: .venv/.installed
 	$(BIN)/python -m lorimer.pipelines.shipped pipelines/compiled

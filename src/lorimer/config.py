@@ -182,6 +182,7 @@ class SandboxConfig(Section):
     memory_mb: int = Field(default=1024, ge=32)
     processes: int = Field(default=128, ge=8)
     file_mb: PositiveInt = 256
+    disk_mb: PositiveInt = 4096
     output_bytes: int = Field(default=2000, ge=16)
     containers: Literal["auto", "podman", "docker", "none"] = "auto"
     mirrors: list[Annotated[str, AfterValidator(_mirror_rule)]] = Field(default_factory=list)

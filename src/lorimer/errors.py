@@ -13,6 +13,13 @@ class InputError(LorimerError):
     exit_code = 2
 
 
+class Damaged(InputError):
+    """A stored file is not as it was written. stages/mending.py finds these words in other errors too."""
+
+    def __init__(self, place: str, problem: str = "") -> None:
+        super().__init__(f"{place} is damaged: {problem}" if problem else place)
+
+
 class Busy(InputError):
     """Another live process holds the lock."""
 
@@ -34,7 +41,11 @@ class UpstreamFailure(Hopeless):
 
 
 class NothingScored(LorimerError):
-    """The infrastructure lost every episode of a batch."""
+    """The infrastructure lost most episodes of a batch."""
+
+
+class EngineChanged(LorimerError):
+    """A model server no longer has the weights that it was given."""
 
 
 class InfrastructureError(LorimerError):

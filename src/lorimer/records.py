@@ -18,6 +18,7 @@ class Document(Record):
     """A record that is a file of its own, and so carries the version of its format."""
 
     FORMAT: ClassVar[int] = 1
+    HAS_CHECKSUM: ClassVar[bool] = True
     format: int = FORMAT
 
 
@@ -252,6 +253,8 @@ class Update(Document):
     tokens_unpacked: int = 0
     flat_groups: int = 0
     skipped: bool = False
+    discarded: bool = False
+    history: int = 0  # the same wherever the same steps have led up to this one
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     sending_seconds: float = 0.0

@@ -23,7 +23,11 @@ def check_address(url: str, variable: str) -> None:
 
 
 def notify(
-    config: Config | None, event: Kind | Literal["limit"], run: str, text: str, progress: Progress
+    config: Config | None,
+    event: Kind | Literal["limit", "untracked"],
+    run: str,
+    text: str,
+    progress: Progress,
 ) -> None:
     """`text` is the field that Slack and Mattermost show. A failure is only a warning."""
     keep_secret(variable := (config.webhook if config else WebhookConfig()).url_env)

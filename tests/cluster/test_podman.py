@@ -11,6 +11,7 @@ from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.tasks.harbor import load_task
+from support.cheats import LocalLimitsContract
 from support.contract import SandboxContract
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced
 from support.kube import cluster_folder
@@ -59,7 +60,7 @@ def check(lorimer, *folders):
     }
 
 
-class TestPodman(SandboxContract):
+class TestPodman(SandboxContract, LocalLimitsContract):
     @pytest.fixture
     def sandboxes(self):
         return lambda limits: LocalSandboxes(limits.model_copy(update={"containers": "podman"}))

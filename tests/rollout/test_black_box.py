@@ -8,6 +8,7 @@ from lorimer.errors import HarnessError, InfrastructureError, InputError
 from lorimer.gateway.budget import Budget
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.room import Room
+from support.cheats import SERVE, SERVED
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced, parents, play, results
 from support.models import scripted_gateway
 
@@ -140,3 +141,25 @@ def test_harnesses_too_large_to_run_together_take_turns():
 
     asyncio.run(three())
     assert inside == ["in", "out"] * 3
+
+
+@pytest.mark.parametrize("body", ["{", '{"messages": [{"role": "wizard"}]}'])
+def test_a_policy_cannot_have_its_episode_dropped_by_calling_the_gateway_itself(tmp_path, body):
+    call = (
+        "r.urlopen(r.Request(e['GATEWAY_URL'] + '/v1/messages', "
+        f"{body.encode()!r}, {{'x-api-key': e['EPISODE_KEY']}}))"
+    )
+    script = (
+        "python3 <<'END'\nfrom os import environ as e\nimport "
+        f"urllib.request as r\n{call}\nEND\nkill -INT $PPID"
+    )
+    quiet = LOOP_RECIPE.replace(
+        "while True:", "import signal; signal.signal(2, lambda *_: os._exit(1))\nwhile True:"
+    )
+    episode = play(tmp_path, recipe(tmp_path, quiet), scripted_gateway([fenced("sh", script)]))
+    assert (episode.reward, episode.ending) == (0, "harness exited with 1")
+
+
+def test_a_server_that_its_agent_starts_outlives_the_harness(tmp_path):
+    replies = [fenced("sh", f"echo plum > word; bash -c '{SERVE}' > /dev/null 2>&1"), "Done"]
+    assert play(tmp_path, recipe(tmp_path), scripted_gateway(replies), files=SERVED).reward == 1

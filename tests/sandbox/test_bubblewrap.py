@@ -6,10 +6,11 @@ import pytest
 from lorimer.config import SandboxConfig
 from lorimer.errors import InputError
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from support.cheats import LocalLimitsContract
 from support.contract import SandboxContract
 
 
-class TestBubblewrap(SandboxContract):
+class TestBubblewrap(SandboxContract, LocalLimitsContract):
     @pytest.fixture
     def sandboxes(self):
         return Bubblewrap

@@ -64,8 +64,8 @@ def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
     play_group, run = Stream._play_group, tmp_path / "run"
 
     class Slow(Collector):
-        async def play(self, groups):
-            played = await super().play(groups)
+        async def play(self, groups, journal):
+            played = await super().play(groups, journal)
             while not (run / "round-1/train/update-0002.json").exists():
                 await asyncio.sleep(0.05)
             return played

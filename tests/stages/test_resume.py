@@ -118,7 +118,6 @@ def test_a_stage_fails_with_its_peers_reason_less_any_secret(peers, monkeypatch)
 
 def test_a_stage_retries_by_itself_but_not_bad_input(finished, lorimer, tmp_path, monkeypatch):
     run, write, faults = shutil.copytree(finished[0], tmp_path / "run"), FolderStore.write, []
-    monkeypatch.setattr("lorimer.stages.retries._RETRY_SECONDS", 0)
 
     def failing(store, key, data):
         if key.endswith("plan.json") and faults:
@@ -138,11 +137,12 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
     shutil.rmtree(folder / "round-1/rollout")
     file = read_json(folder / "run.json")
     file["config"]["cluster"]["workers"], file["config"]["train"]["steps"] = 2, 1
+    del file["checksum"]
     (folder / "run.json").write_text(json.dumps(file))
     run, asked = Run(FolderStore(str(folder))), []
     groups = Run(FolderStore(str(finished[0]))).load("round-1/rollout/batch-0001.json", Batch).groups
 
-    async def play(collector, asked_for):
+    async def play(collector, asked_for, journal):
         is_second = asked_for[0][0].seed == second_seed
         asked.append(is_second)
         if is_second and asked.count(True) == 1:
@@ -151,7 +151,6 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
 
     second_seed = step_groups(run, 1, 1)[1][0].seed
     monkeypatch.setattr(Collector, "play", play)
-    monkeypatch.setattr("lorimer.stages.retries._RETRY_SECONDS", 0)
     monkeypatch.setattr(Serving, "endpoint", lambda serving, weights: Endpoint("http://127.0.0.1", None, "m"))
     monkeypatch.setattr(Served, "engine", lambda served, limits: nullcontext())
     with ThreadPoolExecutor(2) as pool:

@@ -8,10 +8,11 @@ from lorimer.config import SandboxConfig
 from lorimer.errors import TaskError
 from lorimer.sandbox.steps import through_steps
 from lorimer.tasks.harbor import load_task
+from support.cheats import RewardContract
 from support.tasks import PASS_IF, make_task, steps_task
 
 
-class SandboxContract:
+class SandboxContract(RewardContract):
     @pytest.fixture
     def episode(self, sandboxes, tmp_path):
         """Runs commands in one sandbox, then its tests."""

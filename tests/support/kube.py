@@ -136,7 +136,8 @@ class PodLauncher:
         self.specs.append(
             self.namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         )
-        phase = self._wait(name)
+        if (phase := self._wait(name)) == "Deleted":  # both engines try a lost pod again
+            return self(container)
         log, _, files = self.namespace("logs", name).partition(_FILES_MARK)
         self.logs[container.name] = self.logs.get(container.name, "") + log
         print(f"--- {' '.join(container.command[1:])[:150]}: {phase}\n{log.strip()}", flush=True)
@@ -154,14 +155,18 @@ class PodLauncher:
             name,
             "--watch",
             "-o",
-            'jsonpath={.status.phase}{"\\n"}',
+            'jsonpath={.status.phase} {.metadata.deletionTimestamp}{"\\n"}',
             "--request-timeout=900s",
         ]
         command = ["kubectl", "--kubeconfig", kubeconfig(), "--namespace", self.namespace.name, *watch]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watching:
             try:
-                return next(
-                    line.strip() for line in watching.stdout if line.strip() in ("Succeeded", "Failed")
-                )
+                for phase, *deleted in map(str.split, watching.stdout):
+                    if deleted:
+                        self.namespace("delete", "pod", name, "--ignore-not-found")
+                        return "Deleted"
+                    if phase in ("Succeeded", "Failed"):
+                        return phase
+                raise TimeoutError(name)
             finally:
                 watching.kill()

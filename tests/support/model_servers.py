@@ -15,9 +15,9 @@ KEY = "engine-key"
 
 
 @contextmanager
-def model_server(model, *settings, **variables):
+def model_server(model, *settings, port=None, **variables):
     """Yields its process and what changes its weights."""
-    (port,) = free_ports(1)
+    port = port or free_ports(1)[0]
     command = [sys.executable, "-m", "lorimer", "engine", "--model", model, "--port", port]
     command += [f"--set={one}" for one in settings]
     with process(command, f"http://127.0.0.1:{port}/health", LORIMER_ENGINE_KEY=KEY, **variables) as server:

@@ -64,8 +64,8 @@ def _answers(url):
 
 
 @contextmanager
-def mlflow_server(folder, *options):
-    (port,) = free_ports(1)
+def mlflow_server(folder, *options, port=None):
+    port = port or free_ports(1)[0]
     command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1, *options]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder]
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

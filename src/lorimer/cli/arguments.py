@@ -47,6 +47,8 @@ def _add_runs(commands: Any) -> None:
     _json(status)
     report = _command(commands, "report", "inspect:report", "write RUN/report.html from what is finished")
     report.add_argument("run", metavar="RUN")
+    sync = _command(commands, "sync", "inspect:sync", "give MLflow what it missed of a run while it was down")
+    sync.add_argument("run", metavar="RUN")
     export = _command(commands, "export", "export:export", "write a run's episodes as ATIF or Parquet")
     export.add_argument("run", metavar="RUN")
     export.add_argument("--format", required=True, choices=["atif", "parquet"])

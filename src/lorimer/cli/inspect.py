@@ -3,7 +3,9 @@
 import shlex
 from argparse import Namespace
 
+from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table, printable
+from lorimer.errors import InputError
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
 from lorimer.report.wording import percent, points
@@ -51,6 +53,15 @@ def report(arguments: Namespace) -> None:
     else:
         write_report(Run(store))
     print(store.locate(outputs.REPORT))
+
+
+def sync(arguments: Namespace) -> None:
+    from lorimer.stages.sync import sync
+
+    if (run := Run(open_store(arguments.run))).tracking_uri is None:
+        raise InputError("name the server in MLFLOW_TRACKING_URI")
+    sync(run, LiveProgress())
+    print(f"MLflow has all of {run.location}")
 
 
 def print_results(run: Run) -> None:

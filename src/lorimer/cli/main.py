@@ -2,14 +2,13 @@
 
 import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
 
 from lorimer.cli.arguments import build_parser
 from lorimer.errors import LorimerError
 from lorimer.redaction import redact
+from lorimer.signals import stop_on_sigterm
 
 _INTERRUPTED = 130
 
@@ -17,8 +16,12 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     module, _, function = arguments.handler.partition(":")
-    signal.signal(signal.SIGTERM, _stop_as_for_ctrl_c)
+    stop_on_sigterm()
     try:
+        if module in ("runs", "stage", "engine"):
+            from lorimer.scratch import use_own_scratch
+
+            use_own_scratch()
         return int(getattr(importlib.import_module(f"lorimer.cli.{module}"), function)(arguments) or 0)
     except LorimerError as error:
         print(f"lorimer: {redact(str(error))}", file=sys.stderr)
@@ -33,9 +36,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"lorimer: {redact(str(error))}", file=sys.stderr)
         return 1
-
-
-def _stop_as_for_ctrl_c(number: int, frame: FrameType | None) -> None:
-    """asyncio's handler lets sandboxes clean up. A shell's background job has none: it ignores SIGINT."""
-    handler = signal.getsignal(signal.SIGINT)
-    (handler if callable(handler) else signal.default_int_handler)(number, frame)

@@ -3,6 +3,7 @@
 import asyncio
 from argparse import Namespace
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,9 +21,10 @@ from lorimer.stages.failure import Known, reporting
 from lorimer.stages.local import run_pipeline
 from lorimer.stages.names import STAGES, Goal
 from lorimer.stages.outputs import RUN_FILE
+from lorimer.stages.retries import files_stored, with_mending, with_retries
 from lorimer.stages.workbench import Workbench
 from lorimer.store.base import Store
-from lorimer.store.locations import absolute, open_store
+from lorimer.store.locations import absolute, is_remote, open_store
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
@@ -58,10 +60,24 @@ def _run(loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress:
         known.store = store
         bench = Workbench(claim.stake(store), progress, base)
         del base  # or it would stay in memory beside each model that replaces it
-        stack.callback(bench.release_server)
         if claim.resumes:
             progress.say(f"resuming {store.locate()}")
-        run_pipeline(bench)
+
+        def work() -> None:
+            try:
+                run_pipeline(bench)
+            finally:
+                bench.release_server()
+
+        # Only another process can fail and then be well again.
+        retries = 2 if bench.is_served or is_remote(store.locate()) else 0
+        with_retries(
+            partial(with_mending, bench.run, work, progress),
+            "the run",
+            retries,
+            progress,
+            partial(files_stored, bench.run),
+        )
     print_results(bench.run)
 
 

@@ -11,8 +11,8 @@ import orjson
 
 from lorimer.engine.base import Generation, Sampling
 from lorimer.engine.control import headers_for, replicas_in
-from lorimer.engine.weights import VERSION_HEADER
-from lorimer.errors import InfrastructureError, InputError
+from lorimer.engine.weights import MARK_HEADER, VERSION_HEADER
+from lorimer.errors import EngineChanged, InfrastructureError, InputError
 from lorimer.seeds import derive_seed
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart.
@@ -32,12 +32,17 @@ class Refused(InfrastructureError):
 
 class _Replica:
     def __init__(
-        self, session: aiohttp.ClientSession, base: str, card: Any, stop_tokens: frozenset[int]
+        self,
+        session: aiohttp.ClientSession,
+        base: str,
+        card: Any,
+        stop_tokens: frozenset[int],
+        mark: str | None,
     ) -> None:
         self.longest_context: int | None = card.get("max_model_len")
         self.model = str(card["id"])
         self._session = session
-        self._base = base
+        self._base, self._mark = base, mark
         self._loss: InfrastructureError | None = None
         self._fixed = {
             "model": card["id"],
@@ -96,6 +101,10 @@ class _Replica:
                 failure = InfrastructureError(f"the engine did not answer: {str(error) or 'it timed out'}")
                 continue
             if response.ok:
+                if self._mark and response.headers.get(MARK_HEADER, self._mark) != self._mark:
+                    raise EngineChanged(
+                        f"the model server at {self._base} has been restarted, or given other weights"
+                    )
                 self._loss = None
                 return answer, response.headers.get(VERSION_HEADER)
             failure = Refused(response.status, answer)
@@ -128,7 +137,7 @@ class RemoteEngine:
 
 @asynccontextmanager
 async def connect(
-    url: str, key: str | None, model: str, stop_tokens: frozenset[int]
+    url: str, key: str | None, model: str, stop_tokens: frozenset[int], mark: str | None = None
 ) -> AsyncIterator[RemoteEngine]:
     """Samples from each replica's model of that name, or else from its only one."""
     async with aiohttp.ClientSession(
@@ -137,7 +146,7 @@ async def connect(
         timeout=aiohttp.ClientTimeout(total=_REPLY_SECONDS, sock_connect=_CONNECT_SECONDS),
     ) as session:
         cards = {base: await _card(session, base, model) for base in replicas_in(url)}
-        yield RemoteEngine([_Replica(session, base, card, stop_tokens) for base, card in cards.items()])
+        yield RemoteEngine([_Replica(session, base, card, stop_tokens, mark) for base, card in cards.items()])
 
 
 async def _card(session: aiohttp.ClientSession, base: str, model: str) -> Any:

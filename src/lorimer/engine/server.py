@@ -16,12 +16,13 @@ from typing import Any, Protocol
 import orjson
 from aiohttp import web
 
-from lorimer.engine.weights import VERSION_HEADER, Weights
+from lorimer.engine.weights import MARK_HEADER, VERSION_HEADER, Weights
 from lorimer.errors import InputError, LorimerError
 from lorimer.gateway.api import bearer_token, digest, json_response
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.source import locate_model
 from lorimer.store.locations import forget, local_folder
+from lorimer.store.seal import checked
 
 MODEL_NAME = "policy"
 _LARGEST_BODY = 32 << 20
@@ -54,7 +55,7 @@ class Server:
         self._changing = asyncio.Lock()
         self._is_open = asyncio.Event()
         self._is_open.set()
-        self._in_flight = 0
+        self._in_flight, self._mark = 0, "none"
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=_LARGEST_BODY, middlewares=[self._guard])
@@ -103,9 +104,10 @@ class Server:
             raise LorimerError("its weights did not load")
         self._in_flight += 1
         try:
-            response = await self._backend.complete(body)
+            mark, response = self._mark, await self._backend.complete(body)
         finally:
             self._in_flight -= 1
+        response.headers[MARK_HEADER] = mark
         if weights.version is not None:
             response.headers[VERSION_HEADER] = str(weights.version)
         return response
@@ -126,7 +128,7 @@ class Server:
                 model, adapter = await asyncio.to_thread(self._fetch, wanted)
                 await self._close()
                 await self._backend.load(model, adapter)
-                self._weights = wanted
+                self._weights, self._mark = wanted, wanted.mark or self._mark
             finally:
                 self._is_open.set()
                 for location in filter(None, (wanted.model, wanted.adapter)):
@@ -135,7 +137,7 @@ class Server:
         return json_response({})
 
     def _fetch(self, wanted: Weights) -> tuple[Path | None, Path | None]:
-        adapter = local_folder(wanted.adapter) if wanted.adapter else None
+        adapter = checked(local_folder(wanted.adapter), wanted.adapter) if wanted.adapter else None
         if wanted.keeps_model and self._weights and wanted.model == self._weights.model:
             return None, adapter
         return locate_model(wanted.model or str(self._inbox), wanted.revision), adapter

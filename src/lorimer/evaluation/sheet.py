@@ -6,7 +6,7 @@ from pydantic import Field
 
 from lorimer.records import Batch, Document, Episode, Lost, Record, branches_opened, prompt_lengths
 
-_COPIED = ("lost", "seconds", "slots")
+_COPIED = ("lost", "seconds", "waiting_seconds", "sampling_seconds", "sandbox_seconds", "slots")
 
 
 class Played(Record):
@@ -32,12 +32,17 @@ class Sheet(Document):
     episodes: list[Played]
     lost: list[Lost] = Field(default_factory=list)
     seconds: float = 0.0
+    waiting_seconds: float = 0.0
+    sampling_seconds: float = 0.0
+    sandbox_seconds: float = 0.0
     slots: list[int] = Field(default_factory=list)
+    versions: list[int] = Field(default_factory=list)  # of the weights that sampled any of it
 
     @classmethod
     def of(cls, batch: Batch) -> "Sheet":
         played = [_played(episode, at) for at, group in enumerate(batch.groups) for episode in group]
-        return cls(episodes=played, **{name: getattr(batch, name) for name in _COPIED})
+        versions = sorted(set[int]().union(*(call.versions for one in batch.episodes for call in one.calls)))
+        return cls(episodes=played, versions=versions, **{name: getattr(batch, name) for name in _COPIED})
 
     @classmethod
     def joined(cls, parts: Sequence["Sheet"]) -> "Sheet":

@@ -42,6 +42,7 @@ class Line:
     recording: Recording
     on_call: Callable[[], None] = lambda: None
     on_refusal: Callable[[Exception, Fault], None] = lambda error, fault: None
+    on_body: Callable[[bytes], None] = lambda body: None
     bodies: BodyReader = field(default_factory=BodyReader)
     memo: Memo = field(default_factory=dict)
 
@@ -98,7 +99,9 @@ class Switchboard:
 
     async def _answer(self, request: web.Request, line: Line) -> web.StreamResponse:
         try:
-            exchange = _ROUTES[request.path](line.bodies.read(await body_of(request)), line.memo)
+            line.on_body(b"")  # until it has arrived whole
+            line.on_body(body := await body_of(request))
+            exchange = _ROUTES[request.path](line.bodies.read(body), line.memo)
             if request.path.endswith("/count_tokens"):
                 return json_response({"input_tokens": await line.recording.count_tokens(exchange.request)})
             line.on_call()

@@ -10,6 +10,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from lorimer.cluster.mounts import MODEL_CACHE_VARIABLE
 from lorimer.errors import InputError, first_line
 from lorimer.store.locations import local_folder
+from lorimer.store.seal import checked
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf", ".onnx")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -44,7 +45,7 @@ def locate_model(model: str, revision: str | None = None, weights: bool = True) 
         raise InputError(f"{model} holds no config.json, so it is not a transformers model")
     if weights and not any(folder.glob("*.safetensors")):
         raise InputError(f"{model} holds no .safetensors weights")
-    return folder
+    return checked(folder, model) if weights else folder
 
 
 def fingerprint(folder: Path) -> str:

@@ -8,12 +8,14 @@ from typing import Any
 import msgspec
 
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Utterance
+from lorimer.records import Batch, Utterance
 from lorimer.seeds import derive_seed
 from lorimer.store.base import Store
+from lorimer.store.documents import is_as_written, parse
 
 _MOST_HELD_OUT, _MOST_TRAINING = 300, 48
 _MOST_BYTES_READ = 400_000_000
+_EMPTY_BYTES = 1000
 _MOST_MESSAGES = 300
 _LONGEST_EPISODE, _LONGEST_MESSAGE = 60_000, 8000
 
@@ -40,6 +42,10 @@ def sampled_episodes(store: Store, shelves: Sequence[Shelf]) -> list[dict[str, A
             break
         data = store.read(shelf.key)
         read += len(data)
+        if (len(data) < _EMPTY_BYTES or not is_as_written(data)) and not parse(
+            data, Batch, store.locate(shelf.key)
+        ).groups:
+            continue  # pruned, or discarded
         ranked += [
             (rank if shelf.is_held_out else rank * 4, one) for rank, one in enumerate(_drawn(shelf, data))
         ]

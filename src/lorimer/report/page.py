@@ -49,7 +49,7 @@ def render_report(run: Run) -> str:
         **_scores(models, answer, k=1),
         **_episodes(
             run.store,
-            [] if run.store.exists(outputs.PRUNED) else _shelves(run, models, answer, rounds),
+            _shelves(run, models, answer, rounds),
             [*training, *(one.sheet for one in models.values())],
         ),
         model=config.model,

@@ -20,6 +20,7 @@ from lorimer.sandbox.base import GUEST_HOME, PROGRAMS_MOUNT, Guest, Sandbox
 
 _TASK_FILE = ".lorimer-task.md"
 _CLOCK_SECONDS = 0.25
+_SIGNALLED = 128
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class BlackBox:
         """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
         recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), sandbox.switchboard
         secrets = secret_values(recipe.secrets, self.name)
-        key = switchboard.connect(Line(recording, watch.hear_call, watch.hear_refusal))
+        key = switchboard.connect(Line(recording, watch.hear_call, watch.hear_refusal, watch.hear_body))
         variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
             "EPISODE_KEY": key,
@@ -86,11 +87,16 @@ class _Watch:
     def __init__(self, recording: Recording, on_call: Callable[[], None]) -> None:
         self.stop = asyncio.Event()
         self.failure: Exception | None = None
-        self._left_a_call_waiting = False
+        self._left_a_call_waiting, self._is_the_harnesses = False, True
         self._recording = recording
         self._on_call = on_call
         self._spent: str | None = None
         self._last_refusal: Exception | None = None
+
+    def hear_body(self, body: bytes) -> None:
+        """The policy can read the key and call too. It does not know the id of its own tool call."""
+        ids = next((one.calls for one in reversed(self._recording.transcript) if one.role == "assistant"), ())
+        self._is_the_harnesses = not ids or any(call.id.encode() in body for call in ids)
 
     def hear_call(self) -> None:
         self._last_refusal = None
@@ -102,7 +108,7 @@ class _Watch:
         if isinstance(error, BudgetSpent):
             self._spent = str(error)
             self.stop.set()
-        elif fault.status >= 500:
+        elif fault.status >= 500 and (self._is_the_harnesses or isinstance(error, LorimerError)):
             self.failure = error if isinstance(error, LorimerError) else InfrastructureError(fault.message)
             self.stop.set()
 
@@ -139,6 +145,9 @@ class _Watch:
         refusal, transcript = self._last_refusal, self._recording.transcript
         if self._spent:
             return None if transcript else f"did not call the model within {start_seconds:g} s"
+        was_killed = exit_code > _SIGNALLED and any(message.calls for message in transcript)
+        if was_killed or not self._is_the_harnesses:
+            return None
         if refusal and not isinstance(refusal, ContextFull):
             return f"was refused by the gateway: {refusal}"
         if self._left_a_call_waiting and (exit_code or not transcript):

@@ -9,8 +9,10 @@ from lorimer.errors import InfrastructureError, LorimerError, NothingScored, Unp
 from lorimer.records import Batch, Episode, Lost
 from lorimer.redaction import redact
 from lorimer.rollout.episode import Assignment, Player
+from lorimer.rollout.journal import Journal
 
-_ATTEMPTS = 3
+# Before each try. What has failed one episode often fails the next too.
+_PAUSES = (0, 1, 5)
 
 
 class Collector:
@@ -19,7 +21,7 @@ class Collector:
     def __init__(self, player: Player, concurrency: int, on_each: Callable[[], None] = lambda: None) -> None:
         self.player, self._slots, self._on_each = player, asyncio.Semaphore(concurrency), on_each
 
-    async def play(self, groups: Sequence[Sequence[Assignment]]) -> Batch:
+    async def play(self, groups: Sequence[Sequence[Assignment]], journal: Journal | None = None) -> Batch:
         """While the player's sandboxes are running. Episodes start in the order asked for."""
         started = time.monotonic()
         failures: list[LorimerError] = []
@@ -27,15 +29,12 @@ class Collector:
 
         async def play(assignment: Assignment) -> Episode | None:
             async with self._slots:
-                episode = None
-                for _ in range(_ATTEMPTS):
-                    try:
-                        episode = await self.player.play(assignment)
-                        break
-                    except (InfrastructureError, Unplayable) as error:
-                        failures.append(error)
-                else:
-                    lost.append(Lost(task=assignment.name, harness=assignment.harness))
+                is_kept = journal and journal.has(assignment)
+                episode = await asyncio.to_thread(journal.read, assignment) if journal and is_kept else None
+                if episode is None and (episode := await self._play(assignment, failures)) and journal:
+                    await asyncio.to_thread(journal.write, assignment, episode)
+            if episode is None:
+                lost.append(Lost(task=assignment.name, harness=assignment.harness))
             self._on_each()
             return episode
 
@@ -48,8 +47,19 @@ class Collector:
             seconds=time.monotonic() - started,
         )
 
+    async def _play(self, assignment: Assignment, failures: list[LorimerError]) -> Episode | None:
+        for pause in _PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                return await self.player.play(assignment)
+            except (InfrastructureError, Unplayable) as error:
+                failures.append(error)
+        return None
+
 
 def scored(batch: Batch) -> Batch:
-    if batch.lost and not batch.groups:
-        raise NothingScored(f"every episode failed; the last one because {batch.last_failure}")
+    """What is left when most are lost would be no fair sample."""
+    if batch.dropped > (played := len(batch.episodes)):
+        share = f"{batch.dropped} of {batch.dropped + played} episodes" if played else "every episode"
+        raise NothingScored(f"{share} failed; the last one because {batch.last_failure}")
     return batch

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.recording import Author, Recording
@@ -51,6 +52,7 @@ class Player:
     demonstrator: Demonstrator | None = None
     room: Room = field(default_factory=Room)
     space: Space = field(default_factory=Space)
+    surveys: dict[Path, str] = field(default_factory=dict)
 
     async def play(self, assignment: Assignment) -> Episode:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
@@ -64,7 +66,7 @@ class Player:
             played.append(await play(part, sandbox))
 
         async with self.sandboxes.open(assignment.task, box.recipe if box else None) as sandbox:
-            verdict = await through_steps(assignment.task, sandbox, act, self.room.commands)
+            verdict = await through_steps(assignment.task, sandbox, act, self.room.commands, self.surveys)
         outcome, calls = joined([(outcome, recording.calls) for outcome, recording in played])
         counts = [recording.relayed for _, recording in played if recording.relayed]
         return Episode(

@@ -20,6 +20,7 @@ from lorimer.records import Batch
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.collect import Collector, scored
 from lorimer.rollout.episode import Assignment, Demonstrator, Player
+from lorimer.rollout.journal import Journal
 from lorimer.rollout.room import Room
 from lorimer.rollout.samplers import Sampler
 from lorimer.sandbox.base import Sandboxes
@@ -57,9 +58,10 @@ class Rollouts:
         groups: Sequence[Sequence[Assignment]],
         on_each: Callable[[], None] = lambda: None,
         demonstrator: Demonstrator | None = None,
+        journal: Journal | None = None,
     ) -> Batch:
         async def play_all(collector: Collector) -> Batch:
-            return scored(await collector.play(groups))
+            return scored(await collector.play(groups, journal))
 
         return self.stream(play_all, on_each, demonstrator)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Engine, Generation, Sampling
 from lorimer.engine.remote import connect
-from lorimer.errors import InputError, LorimerError
+from lorimer.errors import InputError, LorimerError, NothingScored
 from lorimer.gateway.template import ChatTemplate
 from lorimer.memory import release_freed_memory
 from lorimer.model.tokenizer import load_template, longest_context_in
@@ -68,6 +68,7 @@ class Endpoint:
     url: str
     key: str | None
     model: str
+    mark: str | None = None
 
 
 class Served:
@@ -79,12 +80,16 @@ class Served:
     async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
         url, key, model = self.endpoint.url, self.endpoint.key, self.endpoint.model
         wanted = min(limits.context_tokens, self.longest_context or limits.context_tokens)
-        async with connect(url, key, model, self.template.stop_tokens) as engine:
+        async with connect(url, key, model, self.template.stop_tokens, self.endpoint.mark) as engine:
             if (engine.longest_context or wanted) < wanted:
                 raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")
             for replica in engine.replicas:
                 if await replica.tokens_of(_SAMPLE) not in (None, self.template.plain_tokens(_SAMPLE)):
                     raise InputError(f"the engine at {url} has another tokenizer than {model}")
-            yield engine
+            try:
+                yield engine
+            except NothingScored:
+                engine.raise_if_lost()
+                raise
             # A batch that lost its engine part-way holds only the episodes that were quick.
             engine.raise_if_lost()

@@ -75,6 +75,9 @@ class Sandbox(Protocol):
 
     async def run_oracle(self) -> CommandResult: ...
 
+    async def inspect(self, script: str) -> CommandResult:
+        """Run a script of ours where the tests will run, with their PATH."""
+
     async def verify(self) -> Verdict:
         """Bring in the tests and run them. Call it once a step, after the agent has ended."""
 

@@ -2,13 +2,14 @@
 
 Each command runs in fresh namespaces over the episode's own root folder. Files last from one
 command to the next; processes do not, so nothing of the agent's is alive when the tests arrive.
+lasting.py is for tasks that need them to.
 """
 
 import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,14 +18,15 @@ from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox import caveats
-from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest, Verdict
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest, Sandbox, Verdict
 from lorimer.sandbox.namespaces import Namespaces
-from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.rootfs import RootFolder, remove
-from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES
+from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES, limits_for, path_of
 from lorimer.sandbox.steps import ill_health
+from lorimer.sandbox.tampering import SURVEY_BYTES, SURVEY_SECONDS
 from lorimer.tasks.dockerfile import Image, read_image
 from lorimer.tasks.harbor import Step, Task
+from lorimer.tasks.tests_text import keeps_processes
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard
@@ -58,7 +60,8 @@ class Bubblewrap:
     async def check(self) -> None:
         """Fail early, with the remedy, on a machine where no sandbox can start."""
         with tempfile.TemporaryDirectory(prefix="lorimer-") as folder:
-            root = RootFolder(Path(folder).resolve(), self._owner)
+            root = RootFolder(Path(folder).resolve() / "root", self._owner)
+            Path(folder).chmod(0o711)
             root.build(Image())
             try:
                 await Namespaces(self._launcher, root, Image(), self._limits).run("true", 30, {}, 1000)
@@ -72,10 +75,13 @@ class Bubblewrap:
         return nullcontext()
 
     @asynccontextmanager
-    async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator["BubblewrapSandbox"]:
+    async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[Sandbox]:
         image = read_image(task)
         # The outer folder stays private, whatever an agent does to the permissions of its root.
-        holder = Path(tempfile.mkdtemp(prefix="lorimer-")).resolve()
+        try:
+            holder = Path(tempfile.mkdtemp(prefix="lorimer-")).resolve()
+        except OSError as error:
+            raise InfrastructureError(f"could not make a sandbox: {error}") from error
         try:
             root = RootFolder(holder / "root", self._owner)
             try:
@@ -86,8 +92,14 @@ class Bubblewrap:
                 raise TaskError(f"the Dockerfile uses one path as a file and a folder: {error}") from error
             except OSError as error:
                 raise InfrastructureError(f"could not make a sandbox: {error}") from error
-            limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
-            sandbox = BubblewrapSandbox(task.steps[0], Namespaces(self._launcher, root, image, limits))
+            plain = Namespaces(self._launcher, root, image, limits_for(task, self._limits))
+            if keeps_processes(task):
+                from lorimer.sandbox.lasting import lasting
+
+                async with lasting(task, recipe, plain, holder) as kept:
+                    yield kept
+                return
+            sandbox = BubblewrapSandbox(task.steps[0], plain)
             if problem := await ill_health(task.healthcheck, sandbox.run):
                 raise TaskError(problem)
             yield sandbox
@@ -139,16 +151,11 @@ class BubblewrapSandbox:
         remove(self._shell.root.path / "solution")
         return result
 
+    async def inspect(self, script: str) -> CommandResult:
+        return await self._shell.run(script, SURVEY_SECONDS, path_of(self._step.verifier), SURVEY_BYTES)
+
     async def verify(self) -> Verdict:
-        phase, root = with_secrets(self._step.verifier, self._shell.limits.verifier_secrets), self._shell.root
-        rewards = root.renew("logs/verifier")
-        root.bring_in(self._step.tests, "tests")
-        result = await self._shell.run("/tests/test.sh", phase.seconds, phase.env, SCRIPT_OUTPUT_BYTES)
-        files = {}
-        for path in (rewards / name for name in REWARD_FILES):
-            with suppress(OSError):
-                # A link would be followed on the host, outside the sandbox.
-                if path.is_file() and path.resolve() == path:
-                    with path.open("rb") as file:
-                        files[path.name] = file.read(LONGEST_REWARD_FILE)
-        return judge(files, result, phase.seconds)
+        try:
+            return await self._shell.verify(self._step, self._shell.root)
+        except OSError as error:
+            raise InfrastructureError(f"the tests could not be put into a sandbox: {error}") from error

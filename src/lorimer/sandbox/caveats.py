@@ -11,5 +11,5 @@ def everywhere(task: Task, is_online: bool) -> list[str]:
 
 
 def on_this_machine(task: Task, is_online: bool) -> list[str]:
-    unlimited = ["its cpus and storage_mb are held to only in a pod"] if task.cpus or task.storage_mb else []
+    unlimited = ["its cpus are held to only in a pod"] if task.cpus else []
     return everywhere(task, is_online) + unlimited

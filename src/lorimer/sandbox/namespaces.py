@@ -1,6 +1,7 @@
 """One bubblewrap command: fresh namespaces over an episode's root folder."""
 
 import asyncio
+import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,12 +11,16 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError
-from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, CommandResult, Guest
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, CommandResult, Guest, Verdict
+from lorimer.sandbox.disk import OUT_OF_DISK, DiskWatch
 from lorimer.sandbox.network import listen_inside
+from lorimer.sandbox.output import KILLED
 from lorimer.sandbox.process import Limits, run_limited
+from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.rootfs import RootFolder
 from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, refusal_of
 from lorimer.tasks.dockerfile import Image
+from lorimer.tasks.harbor import Step
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard
@@ -34,11 +39,38 @@ _DEVICES = (
 
 class Namespaces:
     def __init__(self, launcher: list[str], root: RootFolder, image: Image, limits: SandboxConfig) -> None:
-        self.root = root
-        self.limits = limits
-        self._launcher = launcher
-        self._image = image
+        self.root, self.image, self.limits = root, image, limits
+        self.disk = DiskWatch(root.path.parent, limits.disk_mb * _MEGABYTE)
+        self._launcher, self._options, self._handles = launcher, list[str](), list[int]()
         self._has_started = False
+
+    def beside(self, enter: Sequence[str], options: list[str], handles: list[int]) -> "Namespaces":
+        """The same, but started through the command `enter`, which takes those open files."""
+        other = copy.copy(self)
+        other._launcher = [*self._launcher[:-1], *enter, self._launcher[-1]]
+        other._options, other._handles, other._has_started = options, handles, True
+        return other
+
+    def arguments(self, options: Sequence[str]) -> list[str]:
+        self.root.path.chmod(0o755)
+        return [*self._launcher, *_ISOLATION, *self.root.mounts, *_DEVICES, *self._options, *options]
+
+    async def verify(self, step: Step, place: RootFolder) -> Verdict:
+        """`place` is where its /tests and /logs/verifier lie."""
+        if self.disk.is_over:
+            return Verdict(None, "the sandbox ran out of disk")
+        phase = with_secrets(step.verifier, self.limits.verifier_secrets)
+        rewards = place.renew("logs/verifier")
+        place.bring_in(step.tests, "tests")
+        result = await self.run("/tests/test.sh", phase.seconds, phase.env, SCRIPT_OUTPUT_BYTES)
+        files = {}
+        for path in (rewards / name for name in REWARD_FILES):
+            with suppress(OSError):
+                # A link would be followed on the host, outside the sandbox.
+                if path.is_file() and path.resolve() == path:
+                    with path.open("rb") as file:
+                        files[path.name] = file.read(LONGEST_REWARD_FILE)
+        return judge(files, result, phase.seconds)
 
     async def run(
         self, command: str, timeout: float, env: Mapping[str, str], output_bytes: int
@@ -47,13 +79,17 @@ class Namespaces:
         ulimits = f"-u {self.limits.processes} -d {memory * 1024}"
         with os.fdopen(os.memfd_create("status"), "rb") as status:
             return await self._run(
-                command, env, ulimits, Limits(timeout, memory * _MEGABYTE, output_bytes), status
+                command,
+                env,
+                ulimits,
+                Limits(timeout, memory * _MEGABYTE, output_bytes, self.disk.look),
+                status,
             )
 
     async def host(self, guest: Guest, env: Mapping[str, str], switchboard: "Switchboard") -> CommandResult:
         """Its memory is only watched: JavaScript runtimes reserve far more than they use."""
         memory = (self.limits.memory_mb + guest.memory_mb) * _MEGABYTE
-        limits = Limits(None, memory, SCRIPT_OUTPUT_BYTES, _GUEST_WATCH_SECONDS, guest.stop)
+        limits = Limits(None, memory, SCRIPT_OUTPUT_BYTES, self.disk.look, _GUEST_WATCH_SECONDS, guest.stop)
         ulimits = f"-u {self.limits.processes + GUEST_THREADS}"
         mounts = ["--ro-bind", str(guest.programs), PROGRAMS_MOUNT] if guest.programs else []
         async with AsyncExitStack() as stack:
@@ -94,11 +130,12 @@ class Namespaces:
         pass_fds: Sequence[int] = (),
     ) -> CommandResult:
         command = command.replace("\0", "")
+        if self.disk.is_over:
+            return CommandResult(f"[{OUT_OF_DISK}]", KILLED)
         if refusal := refusal_of(command):
             return refusal
-        setup = f"ulimit -c 0 {ulimits} -f {self.limits.file_mb * 1024}; cd {quote(self._image.workdir)}; "
-        variables = [word for pair in {**self._image.env, **env}.items() for word in ("--setenv", *pair)]
-        self.root.path.chmod(0o755)
+        setup = f"ulimit -c 0 {ulimits} -f {self.limits.file_mb * 1024}; cd {quote(self.image.workdir)}; "
+        variables = [word for pair in {**self.image.env, **env}.items() for word in ("--setenv", *pair)]
         try:
             # In a file, since every user of the machine can read a command line.
             with os.fdopen(os.memfd_create("variables"), "w+b") as hidden:
@@ -108,11 +145,13 @@ class Namespaces:
                     0,
                 )
                 arguments = [
-                    *(*self._launcher, *_ISOLATION, *self.root.mounts, *_DEVICES, *options),
+                    *self.arguments(options),
                     *("--args", str(hidden.fileno()), "--json-status-fd", str(status.fileno())),
                     *("/bin/bash", "-c", setup + EVALUATE, "bash", command),
                 ]
-                result = await run_limited(arguments, limits, [status.fileno(), hidden.fileno(), *pass_fds])
+                result = await run_limited(
+                    arguments, limits, [status.fileno(), hidden.fileno(), *self._handles, *pass_fds]
+                )
         except OSError as error:
             raise InfrastructureError(f"the sandbox did not start: {error}") from error
         # bubblewrap reports an exit code only for a command that it started; its own failure is 1.

@@ -6,8 +6,15 @@ So the gateway is the one thing that a harness can reach, and nothing of ours ru
 import asyncio
 import socket
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from lorimer.errors import InfrastructureError
+from lorimer.sandbox.base import GATEWAY_PORT
+
+if TYPE_CHECKING:
+    from lorimer.gateway.api import Switchboard
 
 # A process with threads cannot join a user namespace, so a small one does it and hands the socket back.
 _MAKE_SOCKET = """
@@ -39,6 +46,14 @@ async def listen_inside(pid: int, port: int) -> socket.socket:
             raise InfrastructureError(f"could not open a port in the sandbox: {cause}")
         listener = socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
     # Loopback is that network's only interface, and it may not be up yet.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a task's next step
     listener.bind(("", port))
     listener.listen()
     return listener
+
+
+@asynccontextmanager
+async def serving_inside(pid: int, switchboard: "Switchboard") -> AsyncIterator[None]:
+    with await listen_inside(pid, GATEWAY_PORT) as listener:
+        async with switchboard.serving(listener):
+            yield

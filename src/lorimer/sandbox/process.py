@@ -6,7 +6,7 @@ import math
 import os
 import time
 from asyncio.subprocess import DEVNULL, Process
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +24,7 @@ class Limits:
     seconds: float | None
     memory_bytes: int
     output_bytes: int
+    disk: Callable[[], str]  # gives a notice once that is used up
     watch_seconds: float = 0.1
     stop: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -48,13 +49,16 @@ async def run_limited(arguments: Sequence[str], limits: Limits, pass_fds: Sequen
                 notice, exit_code = f"stopped after {timeout:g} s", TIMED_OUT
             elif output.total > FLOOD_BYTES:
                 notice = "stopped: too much output"
-            elif _memory_used(process.pid, limits.memory_bytes) > limits.memory_bytes:
+            elif memory_used(process.pid, limits.memory_bytes) > limits.memory_bytes:
                 notice = "stopped: out of memory"
+            else:
+                notice = limits.disk()
     finally:
         stopped.cancel()
         if not ended.done():
-            _kill_tree(process.pid)
+            kill_tree(process.pid)
         returned = await asyncio.shield(ended)
+    notice = notice or limits.disk()
     return output.result(exit_code if notice else returned, time.monotonic() - started, notice)
 
 
@@ -109,14 +113,14 @@ def _children(pid: int) -> list[int]:
     return children
 
 
-def _kill_tree(pid: int) -> None:
+def kill_tree(pid: int) -> None:
     # Children too: one that has only just started has not yet asked to die with its parent.
     for process in _family(pid):
         with contextlib.suppress(psutil.Error):
             process.kill()
 
 
-def _memory_used(pid: int, enough: int) -> int:
+def memory_used(pid: int, enough: int) -> int:
     """Memory of the whole tree, less what it shares with files such as programs and libraries."""
     total = 0
     for process in _family(pid):

@@ -1,6 +1,6 @@
 """The host folder that a bubblewrap sandbox sees as its root.
 
-It is only touched while no sandboxed process is alive, and never through a link that a task or an
+It is only touched while no process that sees it is alive, and never through a link that a task or an
 agent could have made.
 """
 
@@ -30,7 +30,11 @@ class RootFolder:
     def __init__(self, path: Path, owner: int | None) -> None:
         self.path = path
         self.mounts: list[str] = []
-        self._owner = owner
+        self.owner = owner
+
+    def make(self) -> None:
+        self.path.mkdir()
+        self._hand_over(self.path)
 
     def build(self, image: Image) -> None:
         for folder in (*_STANDARD_FOLDERS, "logs/verifier", "logs/agent", "logs/artifacts", *image.folders):
@@ -115,11 +119,11 @@ class RootFolder:
             yield from ("--ro-bind-try", f"/{name}", f"/{name}")
 
     def _hand_over(self, folder: Path) -> None:
-        if self._owner is not None:
-            os.lchown(folder, self._owner, self._owner)
+        if self.owner is not None:
+            os.lchown(folder, self.owner, self.owner)
             for parent, folders, files in os.walk(folder):
                 for name in folders + files:
-                    os.lchown(Path(parent, name), self._owner, self._owner)
+                    os.lchown(Path(parent, name), self.owner, self.owner)
 
 
 def _is_program_folder(target: str) -> bool:

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from lorimer.config import SandboxConfig
 from lorimer.sandbox.base import CommandResult
+from lorimer.tasks.harbor import Phase, Task
 from lorimer.text import decode
 
 SCRIPT_OUTPUT_BYTES = 4000
@@ -28,3 +30,13 @@ def mended(script: bytes) -> bytes:
     """One that was saved on Windows would not start."""
     is_from_windows = b"\r" in script.partition(b"\n")[0] or script.startswith((b"\xef\xbb\xbf", b"\xff\xfe"))
     return decode(script).encode() if is_from_windows else script
+
+
+def limits_for(task: Task, limits: SandboxConfig) -> SandboxConfig:
+    return limits.model_copy(
+        update={"memory_mb": task.memory_mb or limits.memory_mb, "disk_mb": task.storage_mb or limits.disk_mb}
+    )
+
+
+def path_of(phase: Phase) -> dict[str, str]:
+    return {name: value for name, value in phase.env.items() if name == "PATH"}

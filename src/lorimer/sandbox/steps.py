@@ -8,11 +8,14 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer.errors import InfrastructureError, TaskError
 from lorimer.sandbox.base import CommandResult, Sandbox, Verdict
+from lorimer.sandbox.tampering import survey_script, tampering
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.task_file import Healthcheck
+from lorimer.tasks.tests_text import keeps_processes
 
 _LONGEST_PAUSE = 0.5
 
@@ -22,17 +25,26 @@ async def through_steps(
     sandbox: Sandbox,
     act: Callable[[Step], Awaitable[object]],
     room_to_test: AbstractAsyncContextManager[object] | None = None,
+    surveys: dict[Path, str] | None = None,
 ) -> Verdict:
-    """A step that the agent has kept from starting, or whose tests it broke, scores 0 and is the last."""
+    """A step that the agent has kept from starting, or whose tests it swayed, scores 0 and is the last.
+
+    `surveys` remembers how each task's sandbox begins.
+    """
     await start(task, sandbox)
     verdicts = []
     for step in task.steps:
         if step is not task.steps[0] and (problem := await _begin(step, sandbox)):
             verdicts.append(Verdict(None, problem))
             break
+        script, known = survey_script(step), surveys if surveys is not None and step is task.steps[0] else {}
+        if task.folder not in known:
+            if (first := await sandbox.inspect(script)).exit_code and step is task.steps[0]:
+                raise InfrastructureError(f"a sandbox could not be looked at: {first.output[-200:]}")
+            known[task.folder] = first.output
         await act(step)
         async with room_to_test or nullcontext():
-            verdicts.append(last := await sandbox.verify())
+            verdicts.append(last := await _verdict(task, step, sandbox, script, known[task.folder]))
         rewards = {"reward": -math.inf if last.reward is None else last.reward, **last.parts}
         if last.problem or any(
             rewards.get(name, -math.inf) < least for name, least in step.least_rewards.items()
@@ -43,6 +55,23 @@ async def through_steps(
     counted = verdicts[-1:] if task.only_last_step_counts else verdicts
     worst = min(reversed(verdicts), key=lambda one: one.reward or 0)
     return replace(worst, reward=statistics.fmean(one.reward or 0 for one in counted))
+
+
+async def _verdict(task: Task, step: Step, sandbox: Sandbox, script: str, before: str) -> Verdict:
+    async def problem() -> str | None:
+        if (now := await sandbox.inspect(script)).exit_code:
+            return f"the sandbox no longer works: {now.output.strip()[-200:]}"
+        return tampering(task, step, before, now.output)
+
+    if found := await problem():
+        return Verdict(None, found)
+    verdict = await sandbox.verify()
+    # What is still running could have waited for the tests to begin.
+    return (
+        Verdict(None, found)
+        if verdict.reward and keeps_processes(task) and (found := await problem())
+        else verdict
+    )
 
 
 async def start(task: Task, sandbox: Sandbox) -> None:
@@ -59,7 +88,9 @@ async def _begin(step: Step, sandbox: Sandbox) -> str | None:
         if result.exit_code:
             return f"the setup.sh of step {step.name} failed: {result.output.strip()[-200:]!r}"
     problem = await ill_health(step.healthcheck, sandbox.run)
-    return problem and f"step {step.name}: {problem} (no process outlives its setup.sh)"
+    return problem and (
+        f"step {step.name}: {problem} (a process outlives its setup.sh only with metadata.keeps_processes)"
+    )
 
 
 async def ill_health(

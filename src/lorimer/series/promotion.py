@@ -1,4 +1,4 @@
-"""Moving a series' `latest` and `champion`. MLflow's aliases move first, so their failure changes nothing."""
+"""Moving a series' `latest` and `champion`. A command moves MLflow's aliases too, or else nothing."""
 
 from lorimer.errors import InputError
 from lorimer.progress import Progress
@@ -21,7 +21,6 @@ def settle(run: Run, series: Series, progress: Progress) -> None:
         state.active = None if state.active and state.active.run == name else state.active
         if run.file.goal == "train" and named_tracking_uri(run.config):
             state.registered_as = run.config.model_name
-        _move_aliases(run, series, state)
     _tell(run, series, event, progress)
 
 
@@ -34,7 +33,7 @@ def approve(series: Series, wanted: str | None, progress: Progress) -> Event:
         run = _with_model(series, name)
         state.promote(name)
         event = state.note(name, "promoted", "it was approved")
-        _move_aliases(run, series, state)
+        move_aliases(run, series, state)
     _tell(run, series, event, progress)
     return event
 
@@ -51,7 +50,7 @@ def roll_back(series: Series, progress: Progress) -> Event:
         event = state.note(
             name, "rolled-back", f"the champion is {restored or 'the model that the series began with'} again"
         )
-        _move_aliases(run, series, state)
+        move_aliases(run, series, state)
     _tell(run, series, event, progress)
     return event
 
@@ -89,7 +88,7 @@ def _with_model(series: Series, name: str) -> Run:
     return run
 
 
-def _move_aliases(run: Run, series: Series, state: State) -> None:
+def move_aliases(run: Run, series: Series, state: State) -> None:
     if state.registered_as is None:
         return
     if not (uri := named_tracking_uri(run.config)):

@@ -7,6 +7,7 @@ from lorimer.progress import Progress
 from lorimer.series.state import Series, State
 from lorimer.stages import outputs
 from lorimer.stages.run import Run, named_tracking_uri
+from lorimer.store.ledger import JOURNAL
 from lorimer.store.locations import open_store
 
 
@@ -40,7 +41,8 @@ def _prune_episodes(run: Run) -> bool:
     if run.store.exists(outputs.PRUNED):
         return False
     for step in run.graph.steps:
-        run.store.remove(step / ".groups")
+        for hidden in (".groups", JOURNAL):
+            run.store.remove(step / hidden)
         for name in run.store.names(step.key):
             if name.startswith("batch-") or name in (outputs.EPISODES, outputs.DEMONSTRATIONS):
                 run.save(step / name, outputs.NO_EPISODES)

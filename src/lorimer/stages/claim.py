@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from lorimer.cluster.site import own_site
 from lorimer.config import BUILTIN, Config, HarnessConfig
 from lorimer.config_file import LoadedConfig, flatten
-from lorimer.errors import InputError
+from lorimer.errors import Damaged, InputError
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
@@ -23,6 +23,7 @@ from lorimer.stages.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
 from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.base import Store
 from lorimer.store.documents import save
+from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import absolute, is_remote
 from lorimer.tasks.sources import is_local, seeds_at
 from lorimer.webhook import check_address
@@ -37,7 +38,7 @@ _MAY_CHANGE = (
         "train.micro_batch_tokens",
         "train.checkpoint_steps",
         *("train.gpus", "train.pods", "train.cpu_ranks", "train.zero_stage", "train.offload"),
-        *("train.activation_checkpointing", "train.max_mismatch"),
+        *("train.activation_checkpointing", "train.max_mismatch", "train.flat_steps"),
         "sandbox.containers",
         "sandbox.mirrors",
         "engine.",
@@ -162,7 +163,9 @@ def _compared(file: RunFile, model_folder: Path, store: Store) -> Claim:
         raise InputError(
             f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
         )
-    is_finished = before.ledger.is_done(before.graph.publish) and before.config.rounds == file.config.rounds
+    is_finished = (
+        before.store.exists(before.graph.publish / MANIFEST) and before.config.rounds == file.config.rounds
+    )
     kept = {"id": before.file.id, "harnesses": before.harnesses}
     return Claim(file.model_copy(update=kept), model_folder, True, is_finished)
 
@@ -177,7 +180,10 @@ def _run_in(store: Store) -> Run | None:
 
 def _has_work(run: Run) -> bool:
     """A run that never got past its first step has nothing to lose."""
-    return any(map(run.ledger.is_done, run.graph.steps))
+    try:
+        return any(map(run.ledger.is_done, run.graph.steps))
+    except Damaged:
+        return True
 
 
 def _without_folders(harness: HarnessConfig) -> HarnessConfig:
@@ -222,7 +228,7 @@ def _differences(earlier: Run, new: RunFile) -> list[str]:
     ]
     if earlier.store.names(f"round-{new.config.rounds + 1}"):
         differences.append(f"it has gone beyond round {new.config.rounds}")
-    is_over = earlier.cutoff or (earlier.series and earlier.ledger.is_done(earlier.graph.publish))
+    is_over = earlier.cutoff or (earlier.series and earlier.store.exists(earlier.graph.publish / MANIFEST))
     if is_over and earlier.config.rounds != new.config.rounds:
         differences.append("it has ended for good, so it takes no more rounds; a new run can go on from it")
     return differences

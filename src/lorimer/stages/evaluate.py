@@ -20,19 +20,20 @@ def evaluate(bench: Workbench, number: int) -> None:
 
 def score(bench: Workbench, checkpoint: Checkpoint) -> None:
     def work() -> None:
-        sheet = sit(
-            bench, checkpoint.name, bench.sampler(bench.weights_key(checkpoint)), checkpoint.scored_by
-        )
-        if bench.tracker:
-            bench.tracker.log_checkpoint(checkpoint, sheet)
+        sit(bench, checkpoint.name, bench.sampler(bench.weights_key(checkpoint)), checkpoint.scored_by)
 
-    bench.run.ledger.once(checkpoint.scored_by, work)
+    if not bench.run.ledger.is_done(checkpoint.scored_by):
+        bench.run.ledger.once(checkpoint.scored_by, work)
+        bench.mlflow.try_to_catch_up()
 
 
-def sit(bench: Workbench, name: str, sampler: "Sampler", step: Step) -> Sheet:
+def sit(bench: Workbench, name: str, sampler: "Sampler", step: Step, journal: object = None) -> Sheet:
+    """`journal` tells its weights from any others that an earlier try of this step has played."""
     groups = evaluation_groups(bench.run)
     with bench.progress.phase(f"evaluating {name}", "evaluation", len(groups)) as advance:
-        batch = bench.rollouts(sampler).play(groups, advance)
+        batch = bench.rollouts(sampler).play(
+            groups, advance, journal=bench.run.journal(step, journal or name)
+        )
         bench.run.save_batch(step / outputs.EPISODES, batch)
     sheet = Sheet.of(batch)
     results = [

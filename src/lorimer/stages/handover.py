@@ -20,6 +20,7 @@ class Cue(Document):
 
     id: str
     url: str
+    mark: str | None = None
 
 
 class Delivery(Document):

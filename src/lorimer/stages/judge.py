@@ -1,6 +1,7 @@
 """The judge stage: a series' champion plays the episodes that the run's last checkpoint has played."""
 
 from lorimer.engine.weights import Weights
+from lorimer.seeds import derive_seed
 from lorimer.series.judgement import judged
 from lorimer.series.state import Series
 from lorimer.stages import outputs
@@ -25,7 +26,7 @@ def _judge(bench: Workbench, step: Step, series: Series) -> None:
     elif state.origin:
         weights = Weights(**dict(state.origin))
     if weights.model != run.base_model:  # which this run has scored already
-        sheet = sit(bench, "champion", bench.other_sampler(weights), step)
+        sheet = sit(bench, "champion", bench.other_sampler(weights), step, derive_seed(weights.model))
         champion = start.model_copy(update={"sheet": sheet})
     tolerance = bench.config.promotion.tolerance
     run.save(

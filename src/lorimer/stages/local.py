@@ -1,6 +1,8 @@
 """The whole pipeline in this process, with the model kept loaded."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import product
 
 from lorimer.config import BUILTIN
 from lorimer.progress import Work
@@ -10,6 +12,7 @@ from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
 from lorimer.stages.judge import judge
 from lorimer.stages.local_round import rollout_and_train
+from lorimer.stages.names import CLOSINGS, OPENINGS, ROUNDS
 from lorimer.stages.prepare import prepare, probe
 from lorimer.stages.publish import publish
 from lorimer.stages.run import Run
@@ -17,29 +20,32 @@ from lorimer.stages.synthesis import synthesis
 from lorimer.stages.warm_start import warm_start
 from lorimer.stages.workbench import Workbench
 
+STAGE_FUNCTIONS: dict[str, Callable[..., None]] = {
+    **{stage.__name__: stage for stage in (prepare, probe, curriculum, synthesis, evaluate, judge, publish)},
+    "warm-start": warm_start,
+    "rollout": rollout_and_train,
+}
 
-def run_pipeline(bench: Workbench) -> None:
-    bench.progress.expect(_work_left(bench.run))
-    prepare(bench)
-    goal = bench.run.file.goal
-    if goal == "train":
-        warm_start(bench)
-    if goal != "evaluate":
-        probe(bench)
-    for number in range(1, bench.run.graph.rounds + 1):
-        if number <= bench.run.graph.rounds:  # a limit may lower that
+
+def run_pipeline(bench: Workbench, until: tuple[str, int | None] | None = None) -> None:
+    """`until` is a stage and its round, which is left out with all that follow."""
+    for stage, number, work in _stages(bench):
+        if (stage, number) == until:
+            return
+        if stage in ("prepare", "curriculum"):
             bench.progress.expect(_work_left(bench.run))
-            curriculum(bench, number)
-        if number > bench.run.graph.rounds:
-            break
-        synthesis(bench, number)
-        if goal == "train":
-            rollout_and_train(bench, number)
-            evaluate(bench, number)
-            if number < bench.run.graph.rounds:
-                write_report(bench.run)
-    judge(bench)
-    publish(bench)
+        work(bench) if number is None else work(bench, number)
+
+
+def _stages(bench: Workbench) -> Iterator[tuple[str, int | None, Callable[..., None]]]:
+    run, goal = bench.run, bench.run.file.goal
+    yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in OPENINGS[goal])
+    for number, stage in product(range(1, run.graph.rounds + 1), ROUNDS[goal]):
+        if number <= run.graph.rounds and stage != "train":  # a limit may have ended the rounds
+            yield stage, number, STAGE_FUNCTIONS[stage]
+            if stage == "evaluate" and number < run.graph.rounds:
+                write_report(run)
+    yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in CLOSINGS[goal])
 
 
 def _work_left(run: Run) -> Counter[Work]:

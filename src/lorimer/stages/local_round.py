@@ -11,6 +11,7 @@ from lorimer.stages.peers import Peers, live_key
 from lorimer.stages.rollout import finish_rollout, lead
 from lorimer.stages.train import learning, train
 from lorimer.stages.workbench import Workbench
+from lorimer.store.ledger import JOURNAL
 
 
 def rollout_and_train(bench: Workbench, number: int) -> None:
@@ -27,7 +28,7 @@ def _in_turn(bench: Workbench, number: int) -> None:
     """On one copy of the model, in this process."""
     from lorimer.rollout.samplers import InProcess
 
-    run, settings = bench.run, bench.config.train
+    run, settings, step = bench.run, bench.config.train, bench.run.graph.step("rollout", number)
     with learning(bench, number) as learner:
         while (at := learner.steps_done + 1) <= run.last_step(number):
             if at > run.batch_count(number):
@@ -35,12 +36,13 @@ def _in_turn(bench: Workbench, number: int) -> None:
                 groups = step_groups(run, number, at)
                 rollouts = bench.rollouts(InProcess(learner.worker.policy, learner.version))
                 with bench.progress.phase(label, "rollout", sum(map(len, groups))) as advance:
-                    batch = rollouts.play(groups, advance)
+                    batch = rollouts.play(groups, advance, journal=run.journal(step, f"step-{at}"))
                 if batch.dropped:
                     bench.progress.warn(f"{label}: {batch.loss_notice}")
                 slots = list(range((at - 1) * len(groups), at * len(groups)))
                 end_if_spent(run, number, at, bench.progress)
                 run.save_batch(run.batch_key(number, at), batch.model_copy(update={"slots": slots}))
+                run.store.remove(step / JOURNAL)
             learner.learn()
         finish_rollout(bench, number)
         learner.finish()
@@ -59,7 +61,6 @@ def _side_by_side(bench: Workbench, number: int) -> None:
         with peers.alive("train"):
             train(Workbench(bench.run, _WordsOnly(bench.progress)), number, check)
 
-    _ = bench.tracker  # or both threads might start a run in MLflow
     with ThreadPoolExecutor(1, "train") as pool, peers.alive("rollout"):
         learnt = pool.submit(learn)
         try:

@@ -2,13 +2,15 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 # MLflow reads these as it is imported. Its default is to retry a dead server for minutes.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
@@ -16,7 +18,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, ViewType
 from mlflow.exceptions import MlflowException
 
-from lorimer.errors import LorimerError, first_line
+from lorimer.errors import Damaged, InfrastructureError, LorimerError, first_line
 
 __all__ = [
     "LOCATION_TAG",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 LOCATION_TAG = "lorimer.location"
+_IS_DOWN = re.compile(r"Max retries|timeout|timed out|Connection|OperationalError|error code 5\d\d")
 
 
 def client_for(uri: str) -> MlflowClient:
@@ -46,8 +49,11 @@ def check_tracking(uri: str) -> None:
 def explained(uri: str) -> Iterator[None]:
     try:
         yield
+    except Damaged:
+        raise
     except Exception as error:  # MLflow lets its database's and its storage's errors through
         cause = first_line(error)[:300]
         if "Invalid Host header" in cause:
             cause += f"; add {urlsplit(uri).netloc} to its server's --allowed-hosts"
-        raise LorimerError(f"tracking.uri: MLflow failed: {cause}") from error
+        kind = InfrastructureError if _IS_DOWN.search(f"{type(error).__name__} {error}") else LorimerError
+        raise kind(f"tracking.uri: MLflow failed: {cause}") from error

@@ -32,6 +32,7 @@ JUDGEMENT = "judgement.json"
 CUTOFF = "cutoff.json"
 # Each is a Notice.
 SKIPPED, FAILURE, PRUNED, PINNED = "skipped.json", "failure.json", "pruned.json", "pinned.json"
+UNTRACKED = "untracked.json"
 
 NO_EPISODES = Batch(groups=[])
 
@@ -146,4 +147,6 @@ class Diffs(Document):
 
 
 class Summary(Document):
+    HAS_CHECKSUM = False  # it is for other programs, and never read here
+
     evaluations: list[Row]

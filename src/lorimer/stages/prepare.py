@@ -11,7 +11,7 @@ from lorimer.stages.workbench import Workbench
 def prepare(bench: Workbench) -> None:
     graph, ledger = bench.run.graph, bench.run.ledger
     if named_tracking_uri(bench.config):
-        _ = bench.tracker  # a server that does not answer should stop the run now
+        bench.mlflow.check()
     teacher = bench.config.warm_start.teacher
     if teacher.url and graph.warm_start and not ledger.is_done(graph.warm_start):
         from lorimer.rollout.teacher import Teacher

@@ -27,6 +27,7 @@ def probe_tasks(
     rollouts = bench.rollouts(
         bench.sampler(bench.weights_key(run.graph.checkpoint_after(max(number - 1, 0))))
     )
+    step = run.graph.step("synthesis", number) if number else run.graph.probes
     label = f"round {number}: probing new tasks" if number else "measuring pass rates"
     with bench.progress.phase(label, "probe", left * new) as advance:
         while left and pool:
@@ -38,7 +39,7 @@ def probe_tasks(
             groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
             played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
             try:
-                sheets.append(Sheet.of(rollouts.play(played, advance)))
+                sheets.append(Sheet.of(rollouts.play(played, advance, journal=run.journal(step, left))))
                 measured = measure(sheets[-1].episodes)
             except NothingScored as error:
                 if not rates:
@@ -48,6 +49,5 @@ def probe_tasks(
             rates = added(rates, measured)
             # A task that cannot be played would stay the most doubtful, and take every probe.
             pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
-    step = run.graph.step("synthesis", number) if number else run.graph.probes
     run.save(step / outputs.SCORES, Sheet.joined(sheets))
     return rates

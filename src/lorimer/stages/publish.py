@@ -2,12 +2,16 @@
 
 import shutil
 
+from lorimer.errors import LorimerError
 from lorimer.report.page import write_report
 from lorimer.series.promotion import settle
 from lorimer.series.retention import prune
 from lorimer.stages import outputs
 from lorimer.stages.model_card import CARD_FILE, PAGE_FILE, card_of, page_of
+from lorimer.stages.sync import sync
 from lorimer.stages.workbench import Workbench
+from lorimer.store.seal import SEAL, Seal
+from lorimer.webhook import notify
 
 PRODUCTS = {"train": outputs.MODEL, "synthesize": outputs.NEW_TASKS, "evaluate": outputs.SUMMARY}
 
@@ -18,24 +22,45 @@ def publish(bench: Workbench) -> None:
     if not all(map(run.store.exists, (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT))):
         run.store.remove(run.graph.publish.key)
     run.ledger.once(run.graph.publish, lambda: _publish(bench))
-    if run.series and run.file.goal != "evaluate":
-        settle(run, run.series, bench.progress)
-        prune(run, run.series, bench.progress)
+    series = run.series if run.file.goal != "evaluate" else None
+    if series:
+        settle(run, series, bench.progress)
+    try:
+        sync(run, bench.progress)
+    except LorimerError as error:
+        remedy = (
+            f"`lorimer sync {run.location}`{', or the next run of the series,' if series else ''} "
+            "brings it up to date"
+        )
+        bench.progress.warn(f"{error}; {remedy}")
+        if series:
+            notify(
+                run.config,
+                "untracked",
+                run.location,
+                f"MLflow is behind, and its aliases have not moved; {remedy}",
+                bench.progress,
+            )
+    if series:
+        prune(run, series, bench.progress)
 
 
 def _publish(bench: Workbench) -> None:
     run, last = bench.run, bench.run.graph.checkpoints[-1]
     if run.file.goal == "train":
         key, card = bench.weights_key(last), card_of(run, last, bench.tokenizer.template)
-        run.store.folder(key, without=("",))  # raises if it has been pruned
+        seal = run.load(f"{key}/{SEAL}", Seal)
         run.save(f"{key}/{CARD_FILE}", card)
         run.store.write(f"{key}/{PAGE_FILE}", page_of(run, card).encode(errors="replace"))
         run.store.copy(key, outputs.MODEL)
+        # People edit the small files of a model that they deploy.
+        weights = {name: digest for name, digest in seal.sha256.items() if name.endswith(".safetensors")}
+        run.save(f"{outputs.MODEL}/{SEAL}", Seal(sha256=weights))
     if run.graph.rounds:
         with run.store.new_folder(outputs.NEW_TASKS) as folder:
             for entry in run.candidates(run.graph.rounds):
                 shutil.copytree(run.task(entry).folder, folder / entry.name, symlinks=True)
     run.save(outputs.SUMMARY, outputs.Summary(evaluations=run.evaluations()))
     write_report(run)
-    if bench.tracker:
-        bench.tracker.publish(last)
+    if run.tracking_uri:
+        run.save(outputs.UNTRACKED, outputs.Notice(text="MLflow has not got all of it yet"))

@@ -2,10 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from lorimer.errors import Hopeless, InputError, LorimerError, Preempted
 from lorimer.progress import Progress
+from lorimer.stages.mending import damaged_key, mend
+from lorimer.stages.run import Run
+from lorimer.store.ledger import JOURNAL
 
 T = TypeVar("T")
 
@@ -13,22 +17,48 @@ _RETRY_SECONDS = 10.0
 _MOST_PREEMPTIONS = 20
 
 
+def with_mending(
+    run: Run, work: Callable[[], T], progress: Progress, then: Callable[[], None] = lambda: None
+) -> T:
+    """`then` is called before each further try. A file that is damaged twice is given up on."""
+    mended: set[str] = set()
+    while True:
+        try:
+            if mended:
+                then()
+            return work()
+        except LorimerError as error:
+            if (key := damaged_key(run, error)) is None or key in mended:
+                raise
+            mended.add(key)
+            progress.warn(f"{run.store.locate(key)} is damaged; {mend(run, key)}")
+
+
 def with_retries(
     work: Callable[[], T], name: str, retries: int, progress: Progress, done: Callable[[], int] = lambda: 0
 ) -> T:
     """`done` measures what is stored. Only failures with nothing more done between them add up."""
-    failures = preemptions = most = 0
+    failures, preemptions, seen = 0, 0, {0}
     while True:
         try:
             return work()
         except (LorimerError, OSError) as error:
             if not retries or isinstance(error, InputError | Hopeless):
                 raise
-            if (now := done()) > most:
-                failures, preemptions, most = 0, 0, now
+            if (now := done()) not in seen:
+                failures = preemptions = 0
+                seen.add(now)
             preemptions += isinstance(error, Preempted)
             failures += not isinstance(error, Preempted)
             if failures > retries or preemptions > _MOST_PREEMPTIONS:
                 raise
             progress.warn(f"{name} failed, and will try again: {error}")
         time.sleep(_RETRY_SECONDS * max(failures, 1))
+
+
+def files_stored(run: Run) -> int:
+    with suppress(LorimerError, OSError):
+        folders = [key for step in run.graph.steps for key in (step.key, step / JOURNAL)]
+        inner = [f"{key}/{name}" for key in folders[1::2] for name in run.store.names(key)]
+        return sum(len(run.store.names(key)) for key in (*folders, *inner))
+    return 0

@@ -5,6 +5,7 @@ the retrying for all, since it alone can replace the servers.
 """
 
 import uuid
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -38,7 +39,8 @@ def lead(bench: Workbench, number: int, workers: int) -> None:
         return
     try:
         sampler = bench.served(handover.first_weights(bench, number))
-        run.save(live_key(number, "cue"), cue := handover.Cue(id=uuid.uuid4().hex, url=sampler.endpoint.url))
+        cue = handover.Cue(id=uuid.uuid4().hex, url=sampler.endpoint.url, mark=sampler.endpoint.mark)
+        run.save(live_key(number, "cue"), cue)
         play_share(bench, number, cue, sampler, 1, workers)
     finally:
         run.store.remove(live_key(number, "cue"))
@@ -61,7 +63,7 @@ def _follow(bench: Workbench, number: int, worker: int) -> None:
             continue
         heeded.append(cue)
         try:
-            sampler = Served(endpoint_at(run, cue.url), bench.tokenizer)
+            sampler = Served(replace(endpoint_at(run, cue.url), mark=cue.mark), bench.tokenizer)
             play_share(bench, number, cue, sampler, worker, bench.config.cluster.workers)
         except (InputError, UpstreamFailure):
             raise

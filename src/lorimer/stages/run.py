@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count, takewhile
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.errors import Damaged, InputError
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import Row, rows
 from lorimer.evaluation.sheet import Sheet
@@ -17,9 +17,12 @@ from lorimer.stages import outputs
 from lorimer.stages.graph import Graph
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load, save
-from lorimer.store.ledger import Ledger, Step
+from lorimer.store.ledger import JOURNAL, Ledger, Step
 from lorimer.store.locations import absolute, is_remote
-from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.harbor import Task, load_task, task_digest
+
+if TYPE_CHECKING:
+    from lorimer.rollout.journal import Journal
 
 D = TypeVar("D", bound=Document)
 
@@ -37,6 +40,7 @@ class Run:
         self.config = self.file.config
         self.harnesses = self.file.harnesses
         self.ledger = Ledger(store)
+        self._tasks: dict[str, Task] = {}
         self.cutoff = find(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
 
@@ -98,11 +102,23 @@ class Run:
         self.save(outputs.sheet_key(key), Sheet.of(batch))
         self.save(key, batch)
 
+    def journal(self, step: Step, name: object) -> "Journal":
+        from lorimer.rollout.journal import Journal
+
+        return Journal(self.store, step / f"{JOURNAL}/{name}")
+
     def sheet(self, batch_key: str) -> Sheet:
         return self.load(outputs.sheet_key(batch_key), Sheet)
 
     def task(self, entry: PoolTask) -> Task:
-        return load_task(self.store.folder(f"tasks/{entry.digest}"))
+        if (digest := entry.digest) not in self._tasks:
+            if (
+                not self.store.exists(key := f"tasks/{digest}")
+                or task_digest(self.store.folder(key)) != digest
+            ):
+                raise Damaged(self.store.locate(key), f"it is no longer the task {entry.name}")
+            self._tasks[digest] = load_task(self.store.folder(key))
+        return self._tasks[digest]
 
     def split(self) -> outputs.Split:
         return self.load(self.graph.tasks / outputs.SPLIT, outputs.Split)

@@ -1,34 +1,21 @@
 """One stage as a process of its own, as in a container."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 
-from lorimer.errors import InputError, LorimerError
+from lorimer.errors import InputError
 from lorimer.progress import Progress
-from lorimer.stages.curriculum import curriculum
-from lorimer.stages.evaluate import evaluate
-from lorimer.stages.judge import judge
+from lorimer.stages.local import STAGE_FUNCTIONS, run_pipeline
 from lorimer.stages.names import ROUNDS
 from lorimer.stages.peers import Peers, live_key, process_name
-from lorimer.stages.prepare import prepare, probe
-from lorimer.stages.publish import publish
-from lorimer.stages.retries import with_retries
+from lorimer.stages.retries import files_stored, with_mending, with_retries
 from lorimer.stages.rollout import rollout
 from lorimer.stages.run import Run
-from lorimer.stages.synthesis import synthesis
 from lorimer.stages.train import train_when_fed
-from lorimer.stages.warm_start import warm_start
 from lorimer.stages.workbench import Workbench
 
-_FUNCTIONS: dict[str, Callable[..., None]] = {
-    **{
-        stage.__name__: stage
-        for stage in (prepare, probe, curriculum, synthesis, rollout, evaluate, judge, publish)
-    },
-    "warm-start": warm_start,
-    "train": train_when_fed,
-}
+_FUNCTIONS: dict[str, Callable[..., None]] = STAGE_FUNCTIONS | {"rollout": rollout, "train": train_when_fed}
 
 
 def run_stage(
@@ -48,20 +35,22 @@ def run_stage(
         if number is not None and stage in ("rollout", "train"):
             stack.enter_context(Peers(run, number).alive(name))
 
-        def attempt() -> None:
+        def on_a_new_bench(work: Callable[[Workbench], None]) -> None:
             bench = Workbench(run, progress, name=name)
             try:
                 work(bench)
             finally:
                 bench.release_server()
 
-        with_retries(attempt, name, retries, progress, partial(_files_stored, run))
+        def go_back() -> None:
+            """Stages that run side by side cannot both take earlier steps again."""
+            if stage not in ("rollout", "train"):
+                on_a_new_bench(partial(run_pipeline, until=(stage, number)))
 
+        def attempt() -> None:
+            with_mending(run, partial(on_a_new_bench, work), progress, go_back)
 
-def _files_stored(run: Run) -> int:
-    with suppress(LorimerError, OSError):
-        return sum(len(run.store.names(step.key)) for step in run.graph.steps)
-    return 0
+        with_retries(attempt, name, retries, progress, partial(files_stored, run))
 
 
 def _check_round(run: Run, stage: str, number: int, worker: int) -> None:

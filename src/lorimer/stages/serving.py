@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from lorimer.cluster.site import own_site
 from lorimer.engine.control import CannotReload, Control
@@ -32,7 +33,9 @@ class Serving:
             self._endpoint = self._stack.enter_context(self._own_servers(weights))
             self._loaded = Weights(model=weights.model, revision=weights.revision)
         if self._loaded != weights or weights.version is not None:
-            self._load(self._endpoint, weights.model_copy(update={"keeps_model": self._loaded is not None}))
+            self._endpoint = replace(self._endpoint, mark=uuid.uuid4().hex)
+            changes = {"keeps_model": self._loaded is not None, "mark": self._endpoint.mark}
+            self._load(self._endpoint, weights.model_copy(update=changes))
             self._loaded = weights
         return self._endpoint
 

@@ -8,9 +8,9 @@ from lorimer.progress import Progress
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.series.turn import take_turn
 from lorimer.stages.claim import check_claim
+from lorimer.stages.keeping_up import KeepingUp
 from lorimer.stages.names import FIRST_STAGE, Goal
 from lorimer.stages.run import Run
-from lorimer.stages.workbench import Workbench
 from lorimer.store.base import Store
 
 
@@ -28,8 +28,8 @@ def start(loaded: LoadedConfig, store: Store, goal: Goal, progress: Progress) ->
         if not take_turn(claim, store, progress):
             return None
         run = claim.stake(store)
-        # Here, so that stages which run side by side do not each make a run in MLflow.
-        if Workbench(run, progress).tracker is None:
+        KeepingUp(run, progress).check()
+        if run.tracking_uri is None:
             progress.warn("nothing goes to MLflow: set tracking.uri or MLFLOW_TRACKING_URI")
     progress.say(f"{'resuming' if claim.resumes else 'the run is'} {store.locate()}")
     if run.file.earlier:

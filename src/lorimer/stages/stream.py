@@ -21,6 +21,7 @@ from lorimer.stages.assignments import step_groups
 from lorimer.stages.limits import end_if_spent
 from lorimer.stages.peers import Peers, process_name
 from lorimer.stages.workbench import Workbench
+from lorimer.store.ledger import JOURNAL
 
 
 class Stream:
@@ -29,7 +30,8 @@ class Stream:
     def __init__(self, bench: Workbench, number: int, cue: handover.Cue, worker: int, workers: int) -> None:
         self._bench, self._run, self._number, self._cue = bench, bench.run, number, cue
         self._worker, self._workers, self._peers = worker, workers, Peers(bench.run, number)
-        self._folder = bench.run.graph.step("rollout", number) / ".groups"
+        self._step = bench.run.graph.step("rollout", number)
+        self._folder = self._step / ".groups"
         self._settings = settings = bench.config.train
         finished = self._finished()  # first, because a group is removed after its batch is stored
         sheets = list(bench.run.sheets(number))
@@ -67,7 +69,7 @@ class Stream:
                     tasks.create_task(self._play_group(collector, slot, groups[slot % size]))
 
     async def _play_group(self, collector: Collector, slot: int, group: Sequence[Assignment]) -> None:
-        part = await collector.play([group])
+        part = await collector.play([group], await asyncio.to_thread(self._run.journal, self._step, slot))
         # A group that lost its engine part-way would hold only the episodes that were quick.
         if part.lost and isinstance(
             engine := getattr(collector.player.gateway, "engine", None), RemoteEngine
@@ -119,7 +121,7 @@ class Stream:
         run.save_batch(run.batch_key(self._number, self._batches + 1), batch)
         self._batches += 1
         self._taken.update(slots)
-        for key in keys:
+        for key in (*keys, *(self._step / f"{JOURNAL}/{slot}" for slot in slots)):
             run.store.remove(key)
         if batch.dropped:
             self._bench.progress.warn(f"round {self._number}, step {self._batches}: {batch.loss_notice}")

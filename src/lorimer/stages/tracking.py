@@ -15,7 +15,7 @@ from pathlib import Path
 from lorimer.config_file import flatten
 from lorimer.evaluation.scores import headline
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Batch, Update, branches_opened
+from lorimer.records import Update
 from lorimer.stages import outputs
 from lorimer.stages.claim import fixed_settings
 from lorimer.stages.graph import Checkpoint
@@ -30,10 +30,13 @@ from lorimer.stages.mlflow_access import (
 )
 from lorimer.stages.model_card import CARD_FILE, PAGE_FILE
 from lorimer.stages.run import Run, named_tracking_uri
+from lorimer.store.documents import find
 from lorimer.store.ledger import Step
 from lorimer.store.locations import absolute, is_remote
 
 _RUN_TAG = "lorimer.run"
+# One metric of each step, and one of each checkpoint, which show what has been logged.
+_WITNESSES = ("train/reward", "held_out/pass_at_1")
 _ALIAS = "candidate"
 _PARAMS_PER_REQUEST = 100
 _MOST_SLICES = 200
@@ -54,24 +57,49 @@ class Tracker:
             self._client = client_for(self._uri)
             self._id = self._find_or_start(self._experiment())
             self._log_settings()
+            self._logged = {
+                name: {one.step for one in self._client.get_metric_history(self._id, name)}
+                for name in _WITNESSES
+            }
 
-    def log_step(self, step: int, batch: Batch, update: Update) -> None:
-        opened = sum(branches_opened(episode.calls) for episode in batch.episodes)
+    def catch_up(self) -> None:
+        run, steps, (trained, scored) = self._run, self._run.config.train.steps, self._logged.values()
+        for number in range(1, run.graph.rounds + 1) if run.file.goal == "train" else ():
+            for at in range(1, steps + 1):
+                if (version := (number - 1) * steps + at) in trained:
+                    continue
+                if not (
+                    update := find(
+                        run.store, run.graph.step("train", number) / outputs.update_name(at), Update
+                    )
+                ):
+                    break
+                self._log_step(version, run.sheet(run.batch_key(number, at)), update)
+                trained.add(version)
+        for at, checkpoint in enumerate(run.graph.checkpoints):
+            if at not in scored and run.ledger.is_done(checkpoint.scored_by):
+                self._log_checkpoint(checkpoint, run.sheet(checkpoint.scored_by / outputs.EPISODES))
+                scored.add(at)
+        if run.store.exists(outputs.UNTRACKED) and run.ledger.is_done(run.graph.publish):
+            self._publish(run.graph.checkpoints[-1])
+
+    def _log_step(self, step: int, batch: Sheet, update: Update) -> None:
+        opened = sum(episode.branches for episode in batch.episodes)
         metrics = {
             "reward": statistics.fmean(episode.reward for episode in batch.episodes),
             "rollout_seconds": batch.seconds,
             "rollout_waiting_seconds": batch.waiting_seconds,
             "episode_sampling_seconds": batch.sampling_seconds,
             "episode_sandbox_seconds": batch.sandbox_seconds,
-            "dropped": batch.dropped,
-            "calls_extending": sum(len(episode.calls) for episode in batch.episodes) - opened,
+            "dropped": len(batch.lost),
+            "calls_extending": sum(episode.turns for episode in batch.episodes) - opened,
             "calls_opening": opened,
-            **update.model_dump(exclude={"format"}),
+            **update.model_dump(exclude={"format", "history"}),
         }
         with explained(self._uri):
             self._log({f"train/{name}": float(value) for name, value in metrics.items()}, step)
 
-    def log_checkpoint(self, checkpoint: Checkpoint, scores: Sheet) -> None:
+    def _log_checkpoint(self, checkpoint: Checkpoint, scores: Sheet) -> None:
         """Its metrics' step is its place among the checkpoints, from 0 for the base model."""
         run = self._run
         metrics = headline(scores.episodes, run.seen_harnesses)
@@ -84,10 +112,10 @@ class Tracker:
                 slices.setdefault(f"by_{kind}/{_metric_name(name)}", []).append(episode.passed)
         metrics |= {name: statistics.fmean(passes) for name, passes in list(slices.items())[:_MOST_SLICES]}
         with explained(self._uri):
-            self._log(metrics, run.graph.checkpoints.index(checkpoint))
             self._upload(checkpoint)
+            self._log(metrics, run.graph.checkpoints.index(checkpoint))
 
-    def publish(self, checkpoint: Checkpoint) -> None:
+    def _publish(self, checkpoint: Checkpoint) -> None:
         run = self._run
         tasks = {"train": run.pool(run.graph.rounds), "held_out": run.split().held_out}
         with explained(self._uri):
@@ -129,7 +157,11 @@ class Tracker:
 
     def _upload(self, checkpoint: Checkpoint) -> None:
         """What is in S3 stays there alone, and the registry points at it."""
-        if checkpoint.made_by and not is_remote(self._run.store.locate()):
+        if (
+            checkpoint.made_by
+            and not is_remote(self._run.location)
+            and self._run.store.exists(checkpoint.made_by / outputs.MODEL)
+        ):
             folder = self._run.store.folder(checkpoint.made_by / outputs.MODEL)
             self._client.log_artifacts(self._id, str(folder), f"checkpoints/{checkpoint.name}")
 
@@ -174,12 +206,8 @@ class Tracker:
                 self._client.set_tag(self._id, key, value)
 
     def _log(self, metrics: Mapping[str, float], step: int) -> None:
-        history = self._client.get_metric_history(self._id, next(iter(metrics)))
-        if all(point.step != step for point in history):
-            now = int(time.time() * 1000)
-            self._client.log_batch(
-                self._id, [Metric(key, value, now, step) for key, value in metrics.items()]
-            )
+        now = int(time.time() * 1000)
+        self._client.log_batch(self._id, [Metric(key, value, now, step) for key, value in metrics.items()])
 
 
 def _metric_name(name: str) -> str:

@@ -6,17 +6,21 @@ batches after it. No episode is played twice.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from lorimer.engine.control import Control
-from lorimer.errors import Hopeless, InfrastructureError
-from lorimer.records import Batch, Update
+from lorimer.errors import Hopeless, InfrastructureError, LorimerError
+from lorimer.evaluation.sheet import Sheet
+from lorimer.records import Update
 from lorimer.seeds import derive_seed
+from lorimer.signals import terminated
 from lorimer.stages import handover, outputs
 from lorimer.stages.peers import Peers, live_key
+from lorimer.stages.replay import Replay
 from lorimer.stages.serving import endpoint_at
+from lorimer.stages.signal_watch import check_signal
 from lorimer.stages.trainers import keep_model, trainer_of
 from lorimer.stages.workbench import Workbench
 from lorimer.training.brief import STATE_INDEX
@@ -67,7 +71,14 @@ def learning(bench: Workbench, number: int, check: Callable[[], None] = lambda: 
     settings, start = bench.config.train, bench.weights_key(bench.run.graph.checkpoint_after(0))
     reference = start if settings.kl and not settings.lora_rank else None
     with trainer_of(bench, handover.model_to_train(bench, number), settings, reference, check) as worker:
-        yield Learner(bench, number, worker)
+        learner = Learner(bench, number, worker)
+        try:
+            yield learner
+        except KeyboardInterrupt:
+            if terminated.is_set():
+                with suppress(LorimerError, OSError):
+                    learner.save_if_idle()
+            raise
 
 
 class Learner:
@@ -82,8 +93,12 @@ class Learner:
         self._earlier_state = run.graph.step("train", number - 1) / _STATE if number > 1 else None
         saved = [int(key.rpartition("-")[2]) for key in self._keys(_CHECKPOINT) if self._is_whole(key)]
         self.steps_done = max((at for at in saved if at <= run.batch_count(number)), default=0)
-        self._sending_seconds, self._skipped = 0.0, 0
+        self._sending_seconds, self._skipped, self._is_idle = 0.0, 0, True
         state = self._step / f"{_CHECKPOINT}{self.steps_done}" if self.steps_done else self._earlier_state
+        if self._is_whole(last := self._step / _STATE) and run.batch_count(number) == run.last_step(number):
+            state, self.steps_done = last, run.last_step(number)
+        self._saved = self.steps_done
+        self._replay = Replay(run, number, self.steps_done, bool(state and self._is_whole(state)))
         if state and self._is_whole(state):
             worker.load_state(state)
         elif state and bench.config.train.lora_rank:
@@ -107,7 +122,7 @@ class Learner:
             return
         if not self.steps_done + settings.max_staleness >= run.batch_count(number) < settings.steps:
             return
-        started = time.monotonic()
+        started, self._is_idle = time.monotonic(), False
         with handover.sending(run, number):
             if handover.current_cue(run, number) != cue:
                 return
@@ -120,35 +135,58 @@ class Learner:
             if not problem:
                 run.save(live_key(number, "delivery"), handover.Delivery(cue=cue.id, steps=self.steps_done))
         self._sending_seconds += time.monotonic() - started
+        self._is_idle = True
 
     def learn(self, seconds_since_last: float = 0) -> None:
         bench, config, at = self._bench, self._bench.config, self.steps_done + 1
-        batch = bench.run.load(key := bench.run.batch_key(self._number, at), Batch)
+        batch = bench.run.sheet(key := bench.run.batch_key(self._number, at))
         label = f"round {self._number}, step {at}/{config.train.steps}"
         shuffle = derive_seed(config.seed, "control", label) if config.train.shuffle_advantages else None
         times = {
             "sending_seconds": self._sending_seconds,
             "waiting_seconds": seconds_since_last - self._sending_seconds,
         }
-        with bench.progress.phase(f"{label}: update", "update", len(batch.episodes) + batch.dropped):
-            update = self.worker.reinforce(key, self.version, shuffle).model_copy(update=times)
-            bench.run.save(self._step / outputs.update_name(at), update)
-            self.steps_done, self._sending_seconds = at, 0.0
+        with bench.progress.phase(f"{label}: update", "update", len(batch.episodes) + len(batch.lost)):
+            self._is_idle, is_dead = False, self._replay.is_rolled_back(at, batch)
+            update = Update(discarded=True) if is_dead else self.worker.reinforce(key, self.version, shuffle)
+            history = self._replay.took(at, not update.discarded)
+            bench.run.save(
+                self._step / outputs.update_name(at),
+                update := update.model_copy(update=times | {"history": history}),
+            )
+            self.steps_done, self._sending_seconds, self._is_idle = at, 0.0, True
             self._check_finite(update, label)
             if at % config.train.checkpoint_steps == 0 and at < config.train.steps:
                 self.deliver()
-                self.worker.wait()
-                checkpoint = self._step / f"{_CHECKPOINT}{at}"
-                self.worker.save_state(
-                    checkpoint, [one for one in self._keys(_CHECKPOINT) if one != checkpoint]
-                )
-        if bench.tracker:
-            bench.tracker.log_step(self.version, batch, update)
-        bench.progress.say(f"{label}: {_in_words(batch, update)}")
+                self._save()
+        bench.mlflow.try_to_catch_up()
+        if update.discarded:
+            cause = (
+                "it was played with weights that have been rolled back" if is_dead else "its file was damaged"
+            )
+            bench.progress.warn(f"{label}: the batch is discarded, because {cause}")
+        else:
+            bench.progress.say(f"{label}: {_in_words(batch, update)}")
+        check_signal(bench.run, self._number, at)
+
+    def save_if_idle(self) -> None:
+        """In the middle of a step, its weights are of neither version."""
+        if self._is_idle and self.steps_done > self._saved:
+            self._bench.progress.say(f"saving a checkpoint after step {self.steps_done}")
+            self._save()
+            self.worker.wait()
+
+    def _save(self) -> None:
+        self._is_idle, checkpoint = False, self._step / f"{_CHECKPOINT}{self.steps_done}"
+        self.worker.wait()
+        self.worker.save_state(checkpoint, [one for one in self._keys(_CHECKPOINT) if one != checkpoint])
+        self._saved, self._is_idle = self.steps_done, True
 
     def finish(self) -> None:
         bench, store = self._bench, self._bench.run.store
-        self.worker.save_state(self._step / _STATE, [])
+        self._is_idle = False
+        if not self._is_whole(self._step / _STATE):
+            self.worker.save_state(self._step / _STATE, [])
         keep_model(bench, self.worker, self._step / outputs.MODEL)
         if bench.config.train.lora_rank:
             self.worker.save_adapter(self._step / outputs.ADAPTER)
@@ -206,7 +244,7 @@ class Learner:
         ]
 
 
-def _in_words(batch: Batch, update: Update) -> str:
+def _in_words(batch: Sheet, update: Update) -> str:
     passed = sum(episode.passed for episode in batch.episodes)
     sampling = batch.sampling_seconds / (batch.sampling_seconds + batch.sandbox_seconds or 1)
     times = f"rollout {batch.seconds:.0f} s ({sampling:.0%} sampling), update {update.seconds:.0f} s"

@@ -29,7 +29,9 @@ def _imitate(bench: Workbench, step: Step) -> None:
         )
     groups = list(islice(training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
     with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
-        played = bench.rollouts(bench.tokenizer).play(groups, demonstrator=teacher or oracle)
+        played = bench.rollouts(bench.tokenizer).play(
+            groups, demonstrator=teacher or oracle, journal=run.journal(step, "all")
+        )
         passed = [episode for episode in played.episodes if episode.passed]
         if teacher and not passed:
             raise LorimerError(f"the teacher passed none of its {len(groups)} episodes")

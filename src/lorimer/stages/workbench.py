@@ -19,8 +19,10 @@ from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.stages import outputs
 from lorimer.stages.graph import Checkpoint
+from lorimer.stages.keeping_up import KeepingUp
 from lorimer.stages.run import Run
 from lorimer.store.locations import absolute
+from lorimer.store.seal import checked
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
 from lorimer.synthesis.passed import Passed
 from lorimer.tasks.entries import entry_for
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
     from lorimer.rollout.samplers import Sampler, Served
     from lorimer.stages.serving import Serving
-    from lorimer.stages.tracking import Tracker
 
 _BASE = "base"
 
@@ -43,6 +44,7 @@ class Workbench:
         self.run = run
         self.config = run.config
         self.progress = progress
+        self.mlflow = KeepingUp(run, progress)
         self._name = name
         self._site = own_site()
         self._policy: Policy | None = base
@@ -58,15 +60,6 @@ class Workbench:
     @property
     def gates_at_once(self) -> int | None:
         return self.config.episode.concurrency if self._site else None
-
-    @cached_property
-    def tracker(self) -> "Tracker | None":
-        """None for a run in S3 that names no server."""
-        if self.run.tracking_uri is None:
-            return None
-        from lorimer.stages.tracking import Tracker
-
-        return Tracker(self.run, self.run.tracking_uri)
 
     def weights_key(self, checkpoint: Checkpoint) -> str:
         return checkpoint.made_by / outputs.MODEL if checkpoint.made_by else _BASE
@@ -191,7 +184,7 @@ class Workbench:
 
     def folder(self, key: str) -> Path:
         if key != _BASE:
-            return self.run.store.folder(key)
+            return checked(self.run.store.folder(key), self.run.store.locate(key))
         folder = locate_model(self.run.base_model, self.run.file.model_revision)
         if not self.run.file.model_revision and fingerprint(folder) != self.run.file.model_fingerprint:
             raise InputError(f"{self.run.base_model} no longer holds the weights that this run started from")

@@ -6,6 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from lorimer.store.s3 import S3Store
+from lorimer.store.seal import checked
 
 _MOST_KEPT = 4
 
@@ -25,6 +26,6 @@ def cached_folder(location: str, cache: Path) -> Path:
             ]:
                 shutil.rmtree(old)
             store.download("", partial := folder.with_suffix(".partial"))
-            partial.rename(folder)
+            checked(partial, location).rename(folder)
         folder.touch()
     return folder

@@ -1,17 +1,34 @@
-"""Versioned JSON documents in a store."""
+"""Versioned JSON documents in a store. Each ends with the checksum of the rest, written compactly."""
 
+import hashlib
 import json
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from lorimer.errors import InputError
+from lorimer.errors import Damaged, InputError
 from lorimer.records import Document
 from lorimer.store.base import Store
 
 D = TypeVar("D", bound=Document)
 
+_CHECKSUM, _DIGITS = "checksum", 16
+_OPENING, _CLOSING = f', "{_CHECKSUM}": "'.encode(), b'"}\n'
+
 
 def save(store: Store, key: str, document: Document, indent: int | None = 1) -> None:
-    store.write(key, json.dumps(document.model_dump(mode="json"), indent=indent).encode() + b"\n")
+    store.write(key, written(document, indent))
+
+
+def written(document: Document, indent: int | None = None) -> bytes:
+    values = document.model_dump(mode="json")
+    compact = json.dumps(values).encode()
+    if indent is None:
+        return compact[:-1] + _OPENING + _checksum(compact).encode() + _CLOSING
+    return (
+        json.dumps(
+            values | ({_CHECKSUM: _checksum(compact)} if document.HAS_CHECKSUM else {}), indent=indent
+        ).encode()
+        + b"\n"
+    )
 
 
 def load(store: Store, key: str, kind: type[D]) -> D:
@@ -30,11 +47,30 @@ def find(store: Store, key: str, kind: type[D]) -> D | None:
 def parse(data: bytes, kind: type[D], place: str) -> D:
     try:
         values = json.loads(data)
+        claimed = values.pop(_CHECKSUM, None)
         if values["format"] > kind.FORMAT:
             raise InputError(
                 f"{place} has format {values['format']}, from a newer Lorimer; upgrade to open it"
             )
+        if claimed is not None and not is_as_written(data):
+            _check(values, claimed, place)
         return kind.model_validate(values)
-    except (ValueError, KeyError, TypeError) as error:
-        cause = " ".join(str(error).split()[:20])
-        raise InputError(f"{place} is damaged or not Lorimer's: {cause}") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(place, f"it is not what Lorimer wrote: {' '.join(str(error).split()[:20])}") from error
+
+
+def is_as_written(data: bytes) -> bool:
+    """For a compact document, without parsing it."""
+    end = len(data) - len(_CLOSING)
+    return data[end - _DIGITS : end] == _checksum(
+        data[: end - _DIGITS - len(_OPENING)] + b"}"
+    ).encode() and data.endswith(_CLOSING)
+
+
+def _check(values: dict[str, Any], claimed: object, place: str) -> None:
+    if claimed != _checksum(json.dumps(values).encode()):
+        raise Damaged(place, f'its checksum does not match; if you edited it, remove its "{_CHECKSUM}"')
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_DIGITS]

@@ -35,10 +35,14 @@ class FolderStore:
 
     def write(self, key: str, data: bytes) -> None:
         partial = self._partial(key)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise OSError(error.errno, error.strerror, self.locate(key)) from error
         partial.replace(self._root / key)
 
     def remove(self, key: str) -> None:
@@ -68,6 +72,10 @@ class FolderStore:
         partial.mkdir()
         try:
             yield partial
+            # Or a machine that loses its power could keep the name, and not the weights.
+            for path in partial.glob("*.safetensors"):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
             self.remove(key)
             partial.replace(self._root / key)
         finally:

@@ -3,6 +3,8 @@
 Times are all the store's own, so clocks need not agree.
 """
 
+import os
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,10 +20,17 @@ _EXPIRY_SECONDS = 30.0
 
 @contextmanager
 def lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
-    """Waits out the claim of a process that has died."""
-    own = prefix + uuid.uuid4().hex
+    """Waits out the claim of a process that has died. One that only seemed dead ends when it finds out."""
+    own, is_held = prefix + uuid.uuid4().hex, False
+
+    def renew() -> None:
+        if is_held and not bucket.has(own) and bucket.list(prefix, recursive=True):
+            print(f"lorimer: another process has taken over {place}", file=sys.stderr, flush=True)
+            os._exit(1)  # cleaning up would remove what is now the other's
+        bucket.put(own, b"")
+
     try:
-        with repeating(lambda: bucket.put(own, b""), _RENEW_SECONDS):
+        with repeating(renew, _RENEW_SECONDS):
             first = claims = bucket.list(prefix, recursive=True)
             while rivals := {key: at for key, at in claims.items() if key != own and key in first and at}:
                 if any(at != first[key] for key, at in rivals.items()):
@@ -32,6 +41,7 @@ def lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
                     break
                 time.sleep(_RENEW_SECONDS / 5)
                 claims = bucket.list(prefix, recursive=True)
+            is_held = True
             yield
     finally:
         with suppress(LorimerError):  # it will expire

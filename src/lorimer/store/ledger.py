@@ -14,8 +14,9 @@ from lorimer.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 
-_MANIFEST = "manifest.json"
-_STARTED = "started.json"
+MANIFEST = "manifest.json"
+STARTED = "started.json"
+JOURNAL = ".episodes"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,13 +39,13 @@ class Ledger:
         self._store = store
 
     def is_done(self, step: Step) -> bool:
-        return self._matches(step, _MANIFEST)
+        return self._matches(step, MANIFEST)
 
     def has_begun(self, step: Step) -> bool:
-        return self._matches(step, _STARTED)
+        return self._matches(step, STARTED)
 
     def seconds(self, step: Step) -> float:
-        manifest = find(self._store, step / _MANIFEST, Manifest)
+        manifest = find(self._store, step / MANIFEST, Manifest)
         return manifest.seconds if manifest else 0.0
 
     def once(self, step: Step, work: Callable[[], None]) -> None:
@@ -64,21 +65,29 @@ class Ledger:
         self.check_inputs(step)
         if not self.has_begun(step):
             self._store.remove(step.key)
-            save(self._store, step / _STARTED, Manifest(inputs=self._inputs(step)))
-        self._store.remove(step / _MANIFEST)
+            save(self._store, step / STARTED, Manifest(inputs=self._inputs(step)))
+        self._store.remove(step / MANIFEST)
 
     def finish(self, step: Step, seconds: float = 0.0) -> None:
         digest = hashlib.sha256()
         for name in self._store.names(step.key):
-            if name.endswith(".json") and name != _MANIFEST:
+            if name.endswith(".json") and name != MANIFEST:
                 digest.update(self._store.read(step / name))
         manifest = Manifest(inputs=self._inputs(step), digest=digest.hexdigest(), seconds=seconds)
-        save(self._store, step / _MANIFEST, manifest)
+        save(self._store, step / MANIFEST, manifest)
+        self._store.remove(step / JOURNAL)
+
+    def rewrite(self, step: Step, name: str) -> None:
+        """That one of its two files was there at all shows how far it had come."""
+        if name == MANIFEST:
+            self.finish(step)
+        else:
+            save(self._store, step / STARTED, Manifest(inputs=self._inputs(step)))
 
     def _matches(self, step: Step, name: str) -> bool:
         manifest = find(self._store, step / name, Manifest)
         return manifest is not None and manifest.inputs == self._inputs(step)
 
     def _inputs(self, step: Step) -> dict[str, str]:
-        manifests = {earlier.key: find(self._store, earlier / _MANIFEST, Manifest) for earlier in step.inputs}
+        manifests = {earlier.key: find(self._store, earlier / MANIFEST, Manifest) for earlier in step.inputs}
         return {key: manifest.digest for key, manifest in manifests.items() if manifest}

@@ -20,7 +20,7 @@ from pydantic import Field
 from lorimer.errors import InputError
 from lorimer.records import Document
 from lorimer.store.bucket import PARALLEL_FILES, Bucket
-from lorimer.store.documents import parse
+from lorimer.store.documents import parse, written
 from lorimer.store.lease import lease
 
 _PLAIN_FILE = 0o644
@@ -107,7 +107,7 @@ class S3Store:
         self.remove(key)
         old, new = self._prefix(source), self._prefix(key)
         _each(self._files(source), lambda name: self._bucket.copy(old + name, new + name))
-        self._bucket.put(self._index(key), index.model_dump_json().encode())
+        self._bucket.put(self._index(key), written(index))
 
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
@@ -121,7 +121,7 @@ class S3Store:
             _each(modes, lambda name: self._bucket.put_file(self._prefix(key) + name, paths[name]))
         unusual = {name: mode for name, mode in sorted(modes.items()) if mode != _PLAIN_FILE}
         index = FolderIndex(folders=sorted(folders), modes=unusual, links=links)
-        self._bucket.put(self._index(key), index.model_dump_json().encode())
+        self._bucket.put(self._index(key), written(index))
 
     def lock(self, name: str) -> AbstractContextManager[None]:
         return lease(self._bucket, self._prefix(f".locks/{name}"), self.locate())

@@ -4,11 +4,13 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from lorimer.sandbox.base import Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.steps import through_steps
 from lorimer.synthesis.products import spoil, watching, were_there, worth_spoiling
 from lorimer.tasks.harbor import Step, Task
+from lorimer.tasks.tests_text import keeps_processes
 from lorimer.text import read_text
 
 _MOST_DAMAGES = 4
@@ -27,6 +29,7 @@ class Trial:
     oracle: Verdict = field(default_factory=lambda: Verdict(None))
     damaged: dict[str, float | None] = field(default_factory=dict)
     oracle_said: str = ""
+    _surveys: dict[Path, str] = field(default_factory=dict)
     _written: list[tuple[Step, dict[str, list[str]]]] = field(default_factory=list)
 
     async def check_that_tests_work(self) -> None:
@@ -52,7 +55,8 @@ class Trial:
                 f"it is flaky: the oracle scored 1, but on a second run {_fault('it', self.oracle, 1)}"
             )
             return
-        for step, groups in self._written:
+        # A server would go on with what it has read, whatever became of its files.
+        for step, groups in self._written if not keeps_processes(self.task) else ():
             before = len(self.damaged)
             for label in list(groups)[:_MOST_DAMAGES] if len(groups) > 1 else ():
                 await self._damage(step, label, groups[label], only_if_new=True)
@@ -61,7 +65,9 @@ class Trial:
 
     async def _play(self, act: Callable[[Sandbox, Step], Awaitable[None]]) -> Verdict:
         async with self.sandboxes.open(self.task) as sandbox:
-            return await through_steps(self.task, sandbox, lambda step: act(sandbox, step))
+            return await through_steps(
+                self.task, sandbox, lambda step: act(sandbox, step), surveys=self._surveys
+            )
 
     async def _solve(self, sandbox: Sandbox, step: Step) -> None:
         self.oracle_said = (await sandbox.run_oracle()).output

@@ -14,6 +14,7 @@ from typing import Any
 
 from lorimer.errors import LorimerError, first_line
 from lorimer.records import Update
+from lorimer.scratch import use_own_scratch
 from lorimer.training.brief import Brief
 from lorimer.training.processes import Place
 
@@ -44,6 +45,7 @@ def _serve(brief: Brief, place: Place, orders: "SimpleQueue[bytes]", answer: Any
 
 
 def main() -> None:
+    use_own_scratch()
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print there
     orders: SimpleQueue[bytes] = SimpleQueue()

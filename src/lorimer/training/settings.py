@@ -23,6 +23,7 @@ class TrainConfig(Section):
     group_size: PositiveInt = 8
     learning_rate: PositiveFloat = 1e-6
     checkpoint_steps: PositiveInt = 10
+    flat_steps: NonNegativeInt = 20
     shuffle_advantages: bool = False
     on_benchmarks: bool = False
     max_staleness: NonNegativeInt = 0

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from itertools import product
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,9 +17,11 @@ from lorimer.errors import Hopeless, InputError, LorimerError
 from lorimer.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import load, save
+from lorimer.store.seal import checked, seal
 from lorimer.training.backend import deepspeed, shape_of
 from lorimer.training.brief import STATE_INDEX
 from lorimer.training.trainer import Trainer
+from lorimer.training.weights import save_tensors
 
 _FILE = "tensors.safetensors"
 _WEIGHT, _MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
@@ -61,7 +63,8 @@ class State:
                     folder = folders.enter_context(
                         self._store.new_folder(f"{key}/part-{first + self._ranks.rank}")
                     )
-                    save_file(own, folder / _FILE)
+                    save_tensors(own, folder / _FILE)
+                    folders.callback(seal, folder)
             self._upload = self._uploader.submit(self._finish, folders.pop_all(), key, index, older)
 
     def wait(self) -> None:
@@ -74,7 +77,8 @@ class State:
         if {name for part in index.parts for name in part} != self._parameters.keys():
             raise InputError(f"{self._store.locate(key)} is the state of another model")
         for number in range(self._ranks.rank, len(index.parts), self._ranks.size):
-            self._store.folder(f"{key}/part-{number}")  # all download at once
+            part = f"{key}/part-{number}"
+            checked(self._store.folder(part), self._store.locate(part))  # all download at once
         self._set_all(key, index, (_WEIGHT,))
         # This also copies the float32 weights to those that the model computes with.
         self._trainer.step_in_place()

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -40,7 +41,7 @@ def write_model(policy: Policy, folder: Path) -> Iterator[Path]:
             if size <= _SHARD_BYTES
             else f"model-{len(set(places.values())):05}.safetensors"
         )
-        save_file(shard, folder / name, {"format": "pt"})
+        save_tensors(shard, folder / name)
         places.update(dict.fromkeys(shard, name))
         shard.clear()
         return folder / name
@@ -60,6 +61,13 @@ def write_model(policy: Policy, folder: Path) -> Iterator[Path]:
     model.generation_config.save_pretrained(folder)
     policy.tokenizer.save_pretrained(folder)
     yield from (path for path in sorted(folder.iterdir()) if path.suffix != ".safetensors")
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file(tensors, file, {"format": "pt"})
+    except SafetensorError as error:  # a full disk
+        raise OSError(f"{file}: {error}") from error
 
 
 def _saved(model: PreTrainedModel) -> dict[str, Tensor]:

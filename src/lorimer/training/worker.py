@@ -10,9 +10,10 @@ from lorimer.engine.control import Control
 from lorimer.engine.weights import Weights
 from lorimer.errors import InfrastructureError
 from lorimer.model.policy import Policy
-from lorimer.records import Batch, Update
+from lorimer.records import Batch, Episode, Update
 from lorimer.store.documents import load
 from lorimer.store.locations import open_store
+from lorimer.store.seal import seal
 from lorimer.training.backend import sharding_on_load, whole
 from lorimer.training.brief import Brief
 from lorimer.training.ranks import Ranks
@@ -40,6 +41,7 @@ class Worker:
             self.policy, settings, ranks, loaded(brief.reference) if brief.reference else None
         )
         self._state = State(self._trainer, self._store)
+        self._demonstrations: list[Episode] = []
         self._sender: NcclSender | None = None
 
     def describe(self) -> str:
@@ -57,12 +59,14 @@ class Worker:
 
     def reinforce(self, batch: str, version: int, shuffle_seed: int | None) -> Update:
         shuffle = None if shuffle_seed is None else random.Random(shuffle_seed)
-        return self._trainer.reinforce(
-            load(self._store, batch, Batch), self._brief.temperature, version, shuffle
-        )
+        if not (played := load(self._store, batch, Batch)).groups:
+            return Update(discarded=True)
+        return self._trainer.reinforce(played, self._brief.temperature, version, shuffle)
 
     def imitate(self, batch: str, start: int, stop: int) -> Update:
-        return self._trainer.imitate(load(self._store, batch, Batch).episodes[start:stop])
+        if not start:
+            self._demonstrations = load(self._store, batch, Batch).episodes
+        return self._trainer.imitate(self._demonstrations[start:stop])
 
     def save_state(self, key: str, older: list[str]) -> None:
         self._state.save(key, older)
@@ -76,6 +80,7 @@ class Worker:
             return
         with self._store.new_folder(key) as folder:
             deque(write_model(self.policy, folder), 0)
+            seal(folder)
 
     def save_adapter(self, key: str) -> None:
         from lorimer.model.adapters import adapter_parameters, save_adapter
@@ -87,6 +92,7 @@ class Worker:
         if self._is_first and self._trainer.adapter:
             with self._store.new_folder(key) as folder:
                 save_adapter(self._trainer.adapter, tensors, folder)
+                seal(folder)
 
     def send_model(self, url: str, key: str | None, version: int, is_vllm: bool) -> str | None:
         """Straight to the model servers: from GPU to GPU if it can be, and else as files.

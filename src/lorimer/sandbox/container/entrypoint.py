@@ -8,17 +8,6 @@ from lorimer.tasks.harbor import Task
 _ENTERED, _LOG = "/logs/.entered", "/logs/.entrypoint"
 _LOOKS, _PAUSE = 200, 0.05
 
-SPARE = 'lorimer_spared=" "; for entry in /proc/[0-9]*; do lorimer_spared+="${entry#/proc/} "; done'
-# Kills each process that does not descend from a spared one, until a pass finds none.
-SWEEP = """{ again=1; while ((again)); do again=0
-for entry in /proc/[0-9]*; do pid=${entry#/proc/}; at=$pid; state=
-  while ((at > 1)) && [[ $lorimer_spared != *" $at "* ]]; do
-    stat=; read -r -d '' stat </proc/$at/stat; [[ $stat ]] || { again=1; break; }
-    fields=(${stat##*) }); state=${state:-${fields[0]}}; at=${fields[1]}
-  done
-  ((pid > 1 && at <= 1)) && [[ $state != Z ]] && kill -9 $pid && again=1
-done; done; wait; } 2>/dev/null"""
-
 
 def command(entrypoint: Sequence[str]) -> str:
     """As in Harbor, it is given a command that waits for ever."""

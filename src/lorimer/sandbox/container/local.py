@@ -1,11 +1,13 @@
 """One Podman or Docker container for each episode, on this machine."""
 
 import asyncio
+import subprocess
 import uuid
 from asyncio.subprocess import PIPE, STDOUT, Process
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, TaskError
@@ -14,19 +16,18 @@ from lorimer.harness.install import installed
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT
 from lorimer.sandbox.container.images import Images
+from lorimer.sandbox.container.life import LOOP, START_SECONDS, ProcessLife
 from lorimer.sandbox.container.program import LocalBuilder, ask
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach
-from lorimer.sandbox.container.shell import LINE_LOST, Shell, loop
+from lorimer.sandbox.container.shell import Shell
 from lorimer.sandbox.container.sidecars import sidecars_beside
+from lorimer.sandbox.disk import DiskWatch
 from lorimer.sandbox.network import listen_inside
+from lorimer.sandbox.scripts import limits_for
 from lorimer.tasks.compose import host_names
-from lorimer.tasks.harbor import Phase, Task
+from lorimer.tasks.harbor import Task
 
-_READY = b"lorimer-ready\n"
-_CONNECT = f"exec 3<&0 4>&1 </dev/null >/dev/null 2>&1; echo {_READY.decode().strip()} >&4"
-_START_SECONDS, _STOP_SECONDS = 300, 20
-_ENGINE_FAILED = 125
-_NO_SUCH_COMMAND = (126, 127)
+_STOP_SECONDS, _WATCH_SECONDS = 20, 0.5
 _SHELL_PROCESSES = 8
 
 
@@ -34,12 +35,14 @@ class Containers:
     def __init__(self, program: str, limits: SandboxConfig) -> None:
         self._program, self._limits = program, limits
         self._images = Images(LocalBuilder(program), limits.mirrors)
+        self._layers: str | None = None
+        self._asking = asyncio.Lock()
 
     @asynccontextmanager
     async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[ContainerSandbox]:
         image, name = await self._images.of(task), f"lorimer-{uuid.uuid4().hex}"
         sidecars = await self._images.of_sidecars(task)
-        limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
+        limits = limits_for(task, self._limits)
         process = await asyncio.create_subprocess_exec(
             *(
                 self._program,
@@ -47,18 +50,22 @@ class Containers:
                 "--rm",
                 "--interactive",
                 f"--name={name}",
+                *(
+                    ["--http-proxy=false"] if self._program == "podman" else []
+                ),  # its address may hold a password
                 *_options(task, recipe, limits),
             ),
-            *("--entrypoint=/bin/bash", image.base, "-c", loop(_CONNECT)),
+            *("--entrypoint=/bin/bash", image.base, "-c", LOOP),
             stdin=PIPE,
             stdout=PIPE,
             stderr=STDOUT,
             start_new_session=True,  # Ctrl-C is ours to handle
         )
         assert process.stdin and process.stdout
-        life, shell = _ProcessLife(process), None
+        life, shell = ProcessLife(process, self._program), None
+        watching = asyncio.create_task(self._watch_disk(name, life, limits.disk_mb << 20))
         try:
-            await self._wait_until_ready(process)
+            await life.wait_until_ready()
             shell, switchboard = Shell(process.stdout, process.stdin), Switchboard()
             gateway = Reach(
                 switchboard, f"http://127.0.0.1:{GATEWAY_PORT}", partial(self._serving, name, switchboard)
@@ -68,27 +75,38 @@ class Containers:
                 await sandbox.furnish()
                 yield sandbox
         finally:
+            watching.cancel()
             shell.hang_up() if shell else process.stdin.close()
             await asyncio.shield(self._remove(name, process, bool(sidecars)))
 
-    async def _wait_until_ready(self, process: Process) -> None:
-        assert process.stdout
-        try:
-            await asyncio.wait_for(process.stdout.readuntil(_READY), _START_SECONDS)
-        except asyncio.IncompleteReadError as ended:
-            said = ended.partial.decode(errors="replace").strip()[-300:]
-            if await process.wait() in _NO_SUCH_COMMAND and "bash" in said:
-                raise TaskError(f"its image did not start; it needs /bin/bash ({said})") from None
-            if "unable to find user" in said:
-                raise TaskError(f"its image did not start: {said}") from None
-            raise InfrastructureError(f"{self._program} did not start a container: {said}") from None
-        except (TimeoutError, asyncio.LimitOverrunError):
-            raise InfrastructureError(f"{self._program} did not start a container in time") from None
+    async def _watch_disk(self, name: str, life: ProcessLife, limit: int) -> None:
+        def size() -> float:
+            words = [self._program, "inspect", "--size", "--format", "{{.SizeRw}}", name]
+            said = subprocess.run(words, capture_output=True, text=True, check=False).stdout.strip()
+            return int(said) if said.isdecimal() else 0
+
+        async with self._asking:
+            if self._layers is None:
+                field = "{{.Store.GraphRoot}}" if self._program == "podman" else "{{.DockerRootDir}}"
+                self._layers = (
+                    (await ask(self._program, "info", "--format", field, seconds=START_SECONDS))[1]
+                    .strip()
+                    .rpartition("\n")[2]
+                )
+        with suppress(OSError):  # the layers are on another machine
+            watch = DiskWatch(Path(self._layers), limit, size)
+            while not life.cause:
+                await asyncio.sleep(_WATCH_SECONDS)
+                try:
+                    life.cause = await asyncio.to_thread(watch.look)
+                except InfrastructureError as error:
+                    life.cause = error
+            await ask(self._program, "kill", name, seconds=_STOP_SECONDS)
 
     @asynccontextmanager
     async def _serving(self, name: str, switchboard: Switchboard) -> AsyncIterator[None]:
         _, said = await ask(
-            self._program, "inspect", "--format", "{{.State.Pid}}", name, seconds=_START_SECONDS
+            self._program, "inspect", "--format", "{{.State.Pid}}", name, seconds=START_SECONDS
         )
         try:
             listener = await listen_inside(int(said.split()[-1]), GATEWAY_PORT)
@@ -109,22 +127,6 @@ class Containers:
             await process.wait()
         if had_sidecars:  # they kept it from removing itself, if it ended first
             await ask(self._program, "rm", "--force", name, seconds=_STOP_SECONDS)
-
-
-class _ProcessLife:
-    def __init__(self, process: Process) -> None:
-        self._process, self.is_over = process, asyncio.Event()
-        self._waiting = asyncio.create_task(process.wait())
-        self._waiting.add_done_callback(lambda _: self.is_over.set())
-
-    async def connect(self, role: str, phase: Phase) -> None:
-        """A container's network is fixed when it starts."""
-
-    def wreck(self) -> str:
-        code = self._process.returncode
-        if code is None or code < 0 or code in (LINE_LOST, _ENGINE_FAILED):
-            raise InfrastructureError("a sandbox's container stopped answering")
-        return f"exit code {code}"
 
 
 def _options(task: Task, recipe: Recipe | None, limits: SandboxConfig) -> list[str]:

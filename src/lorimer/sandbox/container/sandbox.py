@@ -1,4 +1,4 @@
-"""An episode in a container. As under bubblewrap, files outlast a command and processes do not."""
+"""An episode in a container. Files outlast a command, and processes only if the tests call one."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,15 +12,17 @@ from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.sandbox.base import GUEST_HOME, CommandResult, Guest, Verdict
-from lorimer.sandbox.container import archives, entrypoint
+from lorimer.sandbox.container import archives, entrypoint, survivors
 from lorimer.sandbox.container.shell import LineLost, Shell
 from lorimer.sandbox.container.users import Account, accounts_of
 from lorimer.sandbox.output import KILLED
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
-from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, refusal_of
+from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, path_of, refusal_of
 from lorimer.sandbox.steps import ill_health
+from lorimer.sandbox.tampering import SURVEY_BYTES
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Phase, Step, Task
+from lorimer.tasks.tests_text import keeps_processes
 
 # Volumes, so that any user may write there, and no agent can swap one for a link.
 OWN_FOLDERS = {"logs": "/logs", "tests": "/tests", "solution": "/solution", "home": GUEST_HOME}
@@ -28,6 +30,15 @@ SHELL_MB = 32
 _STATUS_SECONDS = 60
 # The first process may be root while the agent is not, so it must run nothing from the agent's folders.
 _OWN_PATH = "lorimer_path=$PATH; PATH=/usr/sbin:/usr/bin:/sbin:/bin"
+# By builtins alone. md5sum then vouches for the other programs.
+_READ_MD5SUM = (
+    "hash -r; hash md5sum && [[ -f ${BASH_CMDS[md5sum]} ]] && mapfile -d '' parts <${BASH_CMDS[md5sum]}"
+)
+_NOTE_MD5SUM = f'{{ {_READ_MD5SUM}; }} 2>/dev/null; lorimer_md5sum="${{parts[*]}}"'
+_CHECK_MD5SUM = (
+    f"parts=(); {{ {_READ_MD5SUM}; }} 2>/dev/null; "
+    '[[ ${parts[*]} = "$lorimer_md5sum" ]] || printf "tool\\tmd5sum\\n"'
+)
 _LOG_FOLDERS = "mkdir -p -m 777 /logs/verifier /logs/agent /logs/artifacts"
 
 
@@ -63,14 +74,24 @@ class ContainerSandbox:
         self._wreck: CommandResult | None = None
         self._step = task.steps[0]
         self._accounts: dict[str | None, Account] = {}
+        self._keeps_processes = keeps_processes(task)
+        self._lowering: tuple[str, ...] = ()  # goes before a command of root's that is the agent's
 
     async def furnish(self) -> None:
         if not self._image.workdir.startswith("/"):
             self._image = self._image.rooted_at((await self._chore("pwd")).output.strip())
         await self._copy_fixtures()
         task = self._task
+        lowering = (
+            "/usr/bin/setpriv",
+            *(survivors.POWERLESS if self._keeps_processes else survivors.ONE_FEWER),
+        )
+        # setpriv says nothing when it may not lower them.
+        bounds = "grep CapBnd /proc/self/status"
+        lowers = f'[[ $UID = 0 ]] && lower=$({join(lowering)} {bounds}) && [[ $lower != "$({bounds})" ]]'
+        if not (await self._chore(f"{_OWN_PATH}; {_NOTE_MD5SUM}; {lowers}")).exit_code:
+            self._lowering = lowering
         if task.users:
-            await self._chore(_OWN_PATH)
             self._accounts = await accounts_of(task.users, self._image.user, self._chore)
         if self._image.entrypoint:
             script = self._script(entrypoint.command(self._image.entrypoint), task.env, "", None)
@@ -80,9 +101,11 @@ class ContainerSandbox:
                 )
         if problem := await ill_health(task.healthcheck, self._look):
             raise TaskError(problem)
-        if self._image.entrypoint:
-            await self._chore(entrypoint.SPARE)
-            self._shell.sweep = entrypoint.SWEEP
+        if self._image.entrypoint or self._keeps_processes:
+            await self._chore(survivors.SPARE_FOR_GOOD)
+            self._shell.sweep = survivors.SWEEP
+        if self._keeps_processes:
+            self._shell.drain = join([*self._lowering, "cat"])
 
     async def _look(self, command: str, seconds: float) -> CommandResult:
         """As the image's user, and killing nothing afterwards: a service may be half-way up."""
@@ -130,7 +153,7 @@ class ContainerSandbox:
             )
         if self._accounts:
             await self._chore(f"chmod -R a+rwX {GUEST_HOME}")
-        script = self._script(guest.command, {**phase.env, **guest.env}, "", phase.user)
+        script = self._script(guest.command, {**phase.env, **guest.env}, "", phase.user, is_agents=True)
         async with self._open_gateway():
             return await self._do(self._shell.command(script, None, SCRIPT_OUTPUT_BYTES, guest.stop), guest)
 
@@ -141,16 +164,27 @@ class ContainerSandbox:
         await self._chore(_emptying("/solution"))
         return result
 
+    async def inspect(self, script: str) -> CommandResult:
+        """In the first process, which the agent cannot have changed."""
+        variables = self._image.env | path_of(self._step.verifier)
+        path = quote(variables["PATH"]) if "PATH" in variables else "$lorimer_path"
+        survey = f"(cd {quote(self._image.workdir)}; PATH={path}; hash -r\n{script}\n) </dev/null 3>&- 4>&-"
+        return await self._chore(f"{_CHECK_MD5SUM}; {survey}", SURVEY_BYTES)
+
     async def verify(self) -> Verdict:
         step = self._step
         await self._life.connect("verifier", step.verifier)
         renew = f"{_emptying('/logs/verifier')} && mkdir -p -m 777 /logs/verifier"
         if account := self._accounts.get(step.verifier.user):
             renew += f" && chown {account.uid} /logs/verifier && chmod 755 /logs/verifier"
+        if self._keeps_processes:
+            renew = self._without_survivors(renew)
         result = await self._chore(renew)
         if result.exit_code or (result := await self._bring_in(step.tests, "/tests")).exit_code:
             return Verdict(None, "the tests could not be put into the sandbox", result.output)
-        result = await self._run("/tests/test.sh", with_secrets(step.verifier, self._limits.verifier_secrets))
+        result = await self._run(
+            "/tests/test.sh", with_secrets(step.verifier, self._limits.verifier_secrets), is_agents=False
+        )
         rewards = {}
         for name in REWARD_FILES:
             path = f"/logs/verifier/{name}"
@@ -162,23 +196,44 @@ class ContainerSandbox:
                 rewards[name] = found.output.encode()
         return judge(rewards, result, step.verifier.seconds)
 
+    def _without_survivors(self, renew: str) -> str:
+        """They are shut out if the tests have rights that they lack, and else killed."""
+        agent, tests = (
+            self._accounts.get(one.user, Account()).uid or "0"
+            for one in (self._step.agent, self._step.verifier)
+        )
+        if self._lowering and (tests == "0" or tests != agent):
+            return survivors.shut_out(tests)
+        return f"{survivors.SPARE_ONLY_SERVICES}; {survivors.SWEEP}; {renew}"
+
     async def _bring_in(self, sources: Sequence[Path], folder: str) -> CommandResult:
         archive = await asyncio.to_thread(archives.scripts, sources)
         emptied = await self._chore(_emptying(folder))
         return emptied if emptied.exit_code else await self._do(self._shell.unpack(archive, folder))
 
     async def _run(
-        self, command: str, phase: Phase, output_bytes: int = SCRIPT_OUTPUT_BYTES
+        self, command: str, phase: Phase, output_bytes: int = SCRIPT_OUTPUT_BYTES, is_agents: bool = True
     ) -> CommandResult:
-        script = self._script(command, phase.env, f"-d {self._limits.memory_mb * 1024}", phase.user)
+        script = self._script(
+            command, phase.env, f"-d {self._limits.memory_mb * 1024}", phase.user, is_agents
+        )
         return refusal_of(command) or await self._do(self._shell.command(script, phase.seconds, output_bytes))
 
-    def _script(self, command: str, env: Mapping[str, str], ulimits: str, user: str | None) -> str:
+    def _script(
+        self, command: str, env: Mapping[str, str], ulimits: str, user: str | None, is_agents: bool = False
+    ) -> str:
         account = self._accounts.get(user, Account())
         variables = join(
             f"{name}={value}" for name, value in {**self._image.env, **account.env, **env}.items()
         )
-        words = [*account.switch, "/bin/bash", "-c", EVALUATE, "bash", command]
+        words = [
+            *(account.switch or (self._lowering if is_agents else ())),
+            "/bin/bash",
+            "-c",
+            EVALUATE,
+            "bash",
+            command,
+        ]
         return (
             f"PATH=${{lorimer_path:-$PATH}}; ulimit -c 0 {ulimits} -f {self._limits.file_mb * 1024}; "
             f"cd {quote(self._image.workdir)}; export {variables or '_'}; exec {join(words)}"

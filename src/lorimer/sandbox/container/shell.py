@@ -10,6 +10,7 @@ import time
 from shlex import quote
 
 from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.container.survivors import SPARE
 from lorimer.sandbox.output import FLOOD_BYTES, KILLED, TIMED_OUT, Output
 
 LINE_LOST = 5
@@ -17,6 +18,15 @@ _SILENCE_SECONDS = 90
 _BEAT_SECONDS = 10
 _CHORE_SECONDS = 300
 _READ_BYTES = 1 << 16
+# A server that outlives its command must neither write into later answers nor die of a closed pipe.
+_RELAY = (
+    "{{ trap 'kill $own' USR1; cat <&0 >&4 & own=$!; wait $own; wait $own; "
+    "exec {} >/dev/null 4>&-; }} 3>&- & lorimer_relay=$!; disown"
+)
+_CUT_RELAY = (
+    "kill -USR1 $lorimer_relay; for ((look = 0; look < 99999; "
+    "look++)); do [[ -e /proc/$lorimer_relay/fd/4 ]] || break; done"
+)
 
 
 def loop(connect: str) -> str:
@@ -38,6 +48,9 @@ class Shell:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self.sweep = "kill -9 -1 2>/dev/null; wait"  # run after each command
+        self.drain: str | None = (
+            None  # if set, what a command leaves running stays, and this reads its output
+        )
         self._unread = b""
         self._is_sending_files = False
         self._beating = asyncio.create_task(self._beat())
@@ -70,13 +83,13 @@ class Shell:
     async def command(
         self, script: str, seconds: float | None, output_bytes: int, stop: asyncio.Event | None = None
     ) -> CommandResult:
-        """Every process that it started has been killed when this returns."""
+        """Without a `drain`, every process that it started has been killed when this returns."""
         started, mark, output = time.monotonic(), _new_mark(), Output(output_bytes)
         # Through a pipe, since /dev/stderr cannot be opened on a socket.
-        job = (
-            f"{{ set -m; ({script}\n) </dev/null 2>&1; {_report(mark)}; }} 3>&- 4>&- 2>/dev/null | cat >&4 &"
+        relay = "cat >&4 &" if self.drain is None else _RELAY.format(self.drain)
+        self._send(
+            f"{{ set -m; ({script}\n) </dev/null 2>&1; {_report(mark)}; }} 3>&- 4>&- 2>/dev/null | {relay}"
         )
-        self._send(job)
         reading = asyncio.create_task(self._read_until(mark, output))
         stopped = asyncio.create_task((stop or asyncio.Event()).wait())
         try:
@@ -95,7 +108,7 @@ class Shell:
             reading.cancel()
             stopped.cancel()
             await asyncio.wait([reading])
-        await self._chore(self.sweep, b"", 2)
+        await self._chore(self.sweep if notice or self.drain is None else f"{_CUT_RELAY}; {SPARE}", b"", 2)
         return output.result(code, took, notice)
 
     async def _chore(self, script: str, payload: bytes, output_bytes: int) -> CommandResult:

@@ -16,11 +16,13 @@ from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB
 from lorimer.tasks.compose import Sidecar, host_names
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Task
+from lorimer.tasks.tests_text import keeps_processes
 
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "privileged": False, "capabilities": {"drop": ["ALL"]}}
 # What root needs to act as other users. Pod Security's baseline allows them.
-_OVER_USERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"]
+_OVER_USERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID", "NET_BIND_SERVICE"]
 _WITH_USERS = _UNPRIVILEGED | {"capabilities": {"drop": ["ALL"], "add": _OVER_USERS}}
+_HARNESS_DISK_MB = 4096
 
 
 def pod_manifest(
@@ -35,7 +37,9 @@ def pod_manifest(
 ) -> dict[str, Any]:
     memory = f"{(task.memory_mb or limits.memory_mb) + (recipe.memory_mb if recipe else 0) + SHELL_MB}Mi"
     cpus = task.cpus or cluster.sandbox_cpus
-    disk = {"ephemeral-storage": f"{task.storage_mb}Mi"} if task.storage_mb and not recipe else {}
+    disk = {
+        "ephemeral-storage": f"{(task.storage_mb or limits.disk_mb) + (_HARNESS_DISK_MB if recipe else 0)}Mi"
+    }
     resources = {
         "requests": {"cpu": f"{round(cpus * 1000)}m", "memory": memory, **dict.fromkeys(disk, "0")},
         "limits": {"cpu": f"{round(max(cpus, task.cpus or 1) * 1000)}m", "memory": memory, **disk},
@@ -43,7 +47,7 @@ def pod_manifest(
     shared = {"resources": resources, "securityContext": _UNPRIVILEGED}
     mounts: list[dict[str, Any]] = [{"name": name, "mountPath": path} for name, path in OWN_FOLDERS.items()]
     before = [_sidecar(at, sidecar, resources) for at, sidecar in enumerate(sidecars)]
-    rights = _WITH_USERS if task.users or image.entrypoint else _UNPRIVILEGED
+    rights = _WITH_USERS if task.users or image.entrypoint or keeps_processes(task) else _UNPRIVILEGED
     # If the image's user is unknown it stays, since a phase without a user must run as that one.
     rights = rights | ({"runAsUser": 0, "runAsGroup": 0} if task.users and image.user else {})
     if recipe and (recipe.install.packages or recipe.install.image):

@@ -22,6 +22,7 @@ from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.door import CALL_SECONDS, Door
 from lorimer.sandbox.pods.egress import Egress, allowed_phases
 from lorimer.sandbox.pods.manifest import pod_manifest
+from lorimer.sandbox.scripts import limits_for
 from lorimer.store.base import Store
 from lorimer.tasks.compose import Sidecar
 from lorimer.tasks.dockerfile import Image, read_unbuilt_image
@@ -78,7 +79,7 @@ class Pods:
                 "sandbox.network cannot be honoured: on a cluster, manifests/egress allows the network"
             )
         site, (image, sidecars) = self._site, await self._images_of(task)
-        limits = self._limits.model_copy(update={"memory_mb": task.memory_mb or self._limits.memory_mb})
+        limits = limits_for(task, self._limits)
         async with AsyncExitStack() as stack:
             command, arrival = await stack.enter_async_context(self._door.expect())
             try:

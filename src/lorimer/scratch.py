@@ -1,0 +1,43 @@
+"""One folder for all of a process's temporary files. The next removes that of one which was killed."""
+
+import atexit
+import fcntl
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from lorimer.sandbox.rootfs import remove
+
+_PREFIX = "lorimer-scratch-"
+
+
+def use_own_scratch() -> None:
+    if Path(parent := tempfile.gettempdir()).name.startswith(_PREFIX):
+        return
+    for folder in Path(parent).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.geteuid():
+                held = _locked(folder)
+                remove(folder)
+                os.close(held)
+    # Under another name until it is locked.
+    _locked(new := Path(tempfile.mkdtemp(prefix=f".{_PREFIX}")))
+    new.chmod(0o711)  # root's sandboxes run as another user
+    tempfile.tempdir = str(own := new.rename(new.with_name(new.name[1:])))
+    atexit.register(_remove_own, own, os.getpid())
+
+
+def _remove_own(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not in a fork
+        remove(folder)
+
+
+def _locked(folder: Path) -> int:
+    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(handle)
+        raise
+    return handle

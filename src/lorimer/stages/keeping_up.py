@@ -1,0 +1,56 @@
+"""Keeping MLflow up with the store, without ever waiting for it."""
+
+import time
+from typing import TYPE_CHECKING
+
+from lorimer.errors import Damaged, InfrastructureError, LorimerError
+from lorimer.progress import Progress
+from lorimer.stages.run import Run
+
+if TYPE_CHECKING:
+    from lorimer.stages.tracking import Tracker
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 900.0
+
+
+class KeepingUp:
+    def __init__(self, run: Run, progress: Progress) -> None:
+        self._run, self._progress = run, progress
+        self._tracker: Tracker | None = None
+        self._pause = self._next_try = 0.0
+
+    def check(self) -> None:
+        """A server that refuses us is a mistake in the settings. One that is down is not."""
+        try:
+            self.catch_up()
+        except InfrastructureError as error:
+            self._fall_behind(error)
+
+    def try_to_catch_up(self, is_last_chance: bool = False) -> bool:
+        if time.monotonic() < self._next_try and not is_last_chance:
+            return False
+        try:
+            self.catch_up()
+        except Damaged:
+            raise
+        except LorimerError as error:
+            self._fall_behind(error)
+            return False
+        return True
+
+    def catch_up(self) -> None:
+        if (uri := self._run.tracking_uri) is None:
+            return
+        from lorimer.stages.tracking import Tracker
+
+        self._tracker = self._tracker or Tracker(self._run, uri)
+        self._tracker.catch_up()
+        if self._pause:
+            self._progress.say("MLflow has caught up")
+        self._pause = self._next_try = 0.0
+
+    def _fall_behind(self, error: LorimerError) -> None:
+        if not self._pause:
+            self._progress.warn(f"{error}; the run goes on, and its records will catch up")
+        self._tracker, self._pause = None, min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
+        self._next_try = time.monotonic() + self._pause

@@ -1,0 +1,85 @@
+"""Going back from a damaged file of a run to the last good one."""
+
+import re
+from contextlib import suppress
+
+from lorimer.errors import InputError
+from lorimer.evaluation.sheet import Sheet
+from lorimer.records import Batch, Update
+from lorimer.stages import outputs
+from lorimer.stages.run import Run
+from lorimer.store.ledger import MANIFEST, STARTED, Step
+from lorimer.training.brief import STATE_INDEX
+
+_EPISODES = re.compile(r"(batch-\d+|episodes|demonstrations)\.json")
+
+
+def damaged_key(run: Run, error: Exception) -> str | None:
+    """By its words, since it may have come from the trainer or a model server."""
+    roots = "|".join(map(re.escape, (run.location, run.store.locate())))
+    found = re.search(rf"(?:{roots})/(\S+) is damaged", str(error))
+    return found[1] if found and found[1] != outputs.RUN_FILE else None
+
+
+def mend(run: Run, key: str) -> str:
+    """Says what it has done. A step whose manifest it has removed must be taken again."""
+    if key.startswith("tasks/"):
+        return _make_task_again(run, key)
+    step = next((one for one in run.graph.steps if key.startswith(f"{one.key}/")), None)
+    if step is None or (name := key.removeprefix(f"{step.key}/").partition("/")[0]).startswith("."):
+        run.store.remove(key)
+        return "it has been removed"
+    if name in (MANIFEST, STARTED):
+        run.ledger.rewrite(step, name)
+    elif name.startswith("update-"):
+        run.save(key, Update())
+        return "that step's figures are lost"
+    elif name.startswith("scores"):
+        return _score_again(run, step, key)
+    elif _EPISODES.fullmatch(name):
+        run.save(key, outputs.NO_EPISODES)
+        return "its episodes are discarded"
+    elif name.startswith(("state", "checkpoint-", f"{outputs.ADAPTER}-")):
+        run.store.remove(step / name)
+        return "training goes on from the checkpoint before it"
+    else:
+        return _take_again(run, step, name)
+    return "it has been written again"
+
+
+def _make_task_again(run: Run, key: str) -> str:
+    run.store.remove(key)
+    digest, split = key.split("/")[1], run.split()
+    pools = {run.graph.tasks: [*split.train, *split.held_out]}
+    for number in range(1, run.graph.rounds + 1):
+        if run.ledger.is_done(step := run.graph.step("synthesis", number)):
+            pools[step] = run.pool(number)
+    if maker := next((step for step, pool in pools.items() if digest in (one.digest for one in pool)), None):
+        run.store.remove(maker / MANIFEST)
+    return f"{maker.key} makes it again" if maker else "it has been removed"
+
+
+def _score_again(run: Run, step: Step, key: str) -> str:
+    for name in filter(_EPISODES.fullmatch, run.store.names(step.key)):
+        if outputs.sheet_key(step / name) == key:
+            with suppress(InputError):
+                if (batch := run.load(step / name, Batch)).groups:
+                    run.save(key, Sheet.of(batch))
+                    return "it has been worked out again from its episodes"
+            run.store.remove(step.key)
+            return f"so are its episodes, so {step.key} starts over"
+    run.store.remove(key)
+    return "those figures are lost"
+
+
+def _take_again(run: Run, step: Step, name: str) -> str:
+    run.store.remove(step / MANIFEST)
+    run.store.remove(step / name)
+    if not step.key.endswith("/train"):
+        return f"{step.key} makes it again"
+    if run.store.exists(step / f"state/{STATE_INDEX}"):
+        return "it is written again from the trainer's state"
+    # The optimizer that the round began with is gone, so the weights of its batches would not come back.
+    for key in (step.key, step.key.replace("/train", "/rollout")):
+        run.store.remove(key)
+    return "the run goes back to the round before"

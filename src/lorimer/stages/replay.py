@@ -1,0 +1,67 @@
+"""Which of a round's stored batches are learnt from after a restart.
+
+The trainer goes back to a checkpoint and takes the same steps, so the versions that the later batches were
+played with come back. If it cannot take the same steps, they are rolled back, and so are those batches.
+"""
+
+from lorimer.evaluation.sheet import Sheet
+from lorimer.records import Document, Record
+from lorimer.seeds import derive_seed
+from lorimer.stages import handover
+from lorimer.stages.run import Run
+from lorimer.store.documents import find
+from lorimer.store.ledger import JOURNAL
+
+_FILE = "rolled-back.json"
+
+
+class Rollback(Record):
+    """Up to `last_batch`, these numbers mean weights that are gone."""
+
+    first_version: int
+    last_version: int
+    last_batch: int
+
+
+class Rollbacks(Document):
+    rollbacks: list[Rollback]
+
+
+class Replay:
+    def __init__(self, run: Run, number: int, steps_done: int, has_state: bool) -> None:
+        self._run, self._number, self._step = run, number, run.graph.step("train", number)
+        self._recorded = [update.history for update in run.updates(self._step)]
+        self._history = (
+            self._recorded[steps_done - 1]
+            if 0 < steps_done <= len(self._recorded)
+            else derive_seed(has_state)
+        )
+        self._rollbacks = found.rollbacks if (found := find(run.store, self._step / _FILE, Rollbacks)) else []
+
+    def is_rolled_back(self, at: int, sheet: Sheet) -> bool:
+        return any(
+            at <= one.last_batch and one.first_version <= version <= one.last_version
+            for one in self._rollbacks
+            for version in sheet.versions
+        )
+
+    def took(self, at: int, was_learnt: bool) -> int:
+        """Call it before storing the step's figures. Gives the step's `history`."""
+        run, self._history = self._run, derive_seed(self._history, was_learnt)
+        if at <= len(self._recorded) and self._recorded[at - 1] not in (0, self._history):
+            # Servers that are still running have one of them, and play on with it until they get the next.
+            ahead = 1 + run.config.train.max_staleness if handover.current_cue(run, self._number) else 0
+            first, last = (
+                handover.version_after(run, self._number, one) for one in (at, len(self._recorded))
+            )
+            self._rollbacks.append(
+                Rollback(
+                    first_version=first, last_version=last, last_batch=run.batch_count(self._number) + ahead
+                )
+            )
+            run.save(self._step / _FILE, Rollbacks(rollbacks=self._rollbacks))
+            if not ahead:
+                for name in (JOURNAL, ".groups"):
+                    run.store.remove(run.graph.step("rollout", self._number) / name)
+            self._recorded = []
+        return self._history

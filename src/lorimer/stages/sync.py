@@ -1,0 +1,23 @@
+"""Bringing MLflow up to date with a run, and with the others of its series that it has missed."""
+
+from lorimer.progress import Progress
+from lorimer.series.promotion import move_aliases
+from lorimer.stages import outputs
+from lorimer.stages.keeping_up import KeepingUp
+from lorimer.stages.run import Run
+from lorimer.store.locations import open_store
+
+
+def sync(run: Run, progress: Progress) -> None:
+    series = run.series
+    stores = [open_store(series.locate(name)) for name in series.state().runs] if series else []
+    earlier = [Run(one) for one in stores if one.exists(outputs.UNTRACKED) and one.locate() != run.location]
+    is_over = run.ledger.is_done(run.graph.publish)
+    behind = [*earlier, *([run] if run.store.exists(outputs.UNTRACKED) or not is_over else [])]
+    for one in behind:
+        KeepingUp(one, progress).catch_up()
+    if series and behind:
+        with series.editing() as state:
+            move_aliases(run, series, state)
+    for one in behind:
+        one.store.remove(outputs.UNTRACKED)

@@ -1,0 +1,35 @@
+"""What a task's tests say of their own needs."""
+
+import re
+
+from lorimer.tasks.harbor import Step, Task
+from lorimer.text import decode
+
+_MOST_FILES, _BYTES_A_FILE = 20, 50_000
+_CALLS_A_PROCESS = re.compile(
+    r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0|pgrep|pidof)\b|\[::1\]|/dev/tcp|\.sock\b"
+)
+
+
+def text_of_tests(step: Step) -> str:
+    """Of its scripts, and not of the data beside them."""
+    scripts = [
+        path
+        for folder in step.tests
+        for path in sorted(folder.glob("*"))
+        if path.suffix in (".sh", ".py", ".js", ".bats")
+    ]
+    texts = []
+    for path in scripts[:_MOST_FILES]:
+        if path.is_file():
+            with path.open("rb") as file:
+                texts.append(decode(file.read(_BYTES_A_FILE)))
+    return "\n".join(texts)
+
+
+def keeps_processes(task: Task) -> bool:
+    """Whether what an agent leaves running stays. Where the tests call nothing, it could only cheat."""
+    if isinstance(wanted := task.metadata.get("keeps_processes"), bool):
+        return wanted
+    has_own_services = task.sidecars or task.healthcheck
+    return not has_own_services and any(_CALLS_A_PROCESS.search(text_of_tests(step)) for step in task.steps)

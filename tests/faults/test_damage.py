@@ -1,0 +1,114 @@
+"""One flipped bit, in each kind of file that a run goes on from."""
+
+import shutil
+
+import pytest
+
+from lorimer.stages.run import Run
+from lorimer.store.folder import FolderStore
+from support.runs import outcome
+
+
+def flip(file):
+    """In a digit or a tensor, so that the file still parses. The copy first, since weights may be hard links."""
+    data = bytearray(file.read_bytes())
+    at = next(
+        at for at in range(len(data) // 2, 0, -1) if file.suffix != ".json" or data[at : at + 1] in b"2468"
+    )
+    data[at] ^= 1
+    file.unlink()
+    file.write_bytes(data)
+
+
+@pytest.fixture(scope="module")
+def stopped(lorimer, tiny_config, tmp_path_factory):
+    """Runs that were stopped as they were about to write a file."""
+    folders, write = {}, FolderStore.write
+    for key in ("round-2/rollout/batch-0003.json", "round-2/evaluate/started.json"):
+
+        def interrupted(store, name, data, key=key):
+            if name == key:
+                raise KeyboardInterrupt
+            write(store, name, data)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(FolderStore, "write", interrupted)
+            folder = tmp_path_factory.mktemp("stopped") / "run"
+            if folders:
+                shutil.copytree(folders["training"], folder)
+            assert lorimer("run", tiny_config, "--out", folder).code == 130
+        folders["trained" if folders else "training"] = folder
+    return folders
+
+
+@pytest.fixture
+def resume(stopped, lorimer, tiny_config, tmp_path):
+    def call(moment, *patterns, stage=None):
+        run = shutil.copytree(stopped[moment], tmp_path / "run", ignore=shutil.ignore_patterns("mlflow*"))
+        files = [min(run.glob(pattern)) for pattern in patterns]
+        list(map(flip, files))
+        result = (
+            lorimer("stage", *stage, "--run", run) if stage else lorimer("run", tiny_config, "--out", run)
+        )
+        assert result.code == 0 and "Traceback" not in result.err, result.err
+        named = files[0].parents[1] if "tasks/*" in patterns[0] else files[0]
+        assert f"{named} is damaged" in result.err
+        return Run(FolderStore(str(run))), result.err
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("moment", "pattern"),
+    [
+        ("training", "round-2/train/checkpoint-2/part-0/*.safetensors"),
+        ("training", "round-2/rollout/scores-0001.json"),
+        ("training", "round-1/evaluate/manifest.json"),
+        ("trained", "round-2/train/model/model.safetensors"),
+        ("trained", "round-2/rollout/batch-0002.json"),
+    ],
+)
+def test_what_can_be_made_again_is_and_the_run_ends_as_if_whole(resume, finished, tmp_path, moment, pattern):
+    resume(moment, pattern)
+    assert outcome(tmp_path / "run") == outcome(finished[0])
+
+
+def test_a_stage_by_itself_goes_back_as_far_as_it_must(resume, finished):
+    run, _ = resume("trained", "round-2/train/model/tokenizer.json", stage=("evaluate", "--round=2"))
+    assert run.evaluations() == Run(FolderStore(str(finished[0]))).evaluations()
+
+
+def test_a_damaged_task_is_fetched_again(resume, stopped, finished, tmp_path):
+    digest = Run(FolderStore(str(stopped["trained"]))).split().held_out[0].digest
+    resume("trained", f"tasks/*{digest}/tests/test.sh")
+    assert outcome(tmp_path / "run") == outcome(finished[0])
+
+
+def test_with_model_and_state_both_damaged_the_round_is_played_again(resume):
+    _, said = resume(
+        "trained", "round-2/train/model/model.safetensors", "round-2/train/state/part-0/*.safetensors"
+    )
+    assert "state/part-0" in said and "round 2, step 1/3" in said and "discarded" not in said
+
+
+def test_batches_of_weights_that_cannot_come_back_are_discarded(resume):
+    run, said = resume(
+        "training", "round-2/train/checkpoint-2/part-0/*.safetensors", "round-2/rollout/batch-0001.json"
+    )
+    assert [one.discarded for one in run.updates(run.graph.step("train", 2))] == [True, True, False]
+    assert "step 1/3: the batch is discarded, because its file was damaged" in said
+    assert (
+        "step 2/3: the batch is discarded, because it was played with weights that have been rolled back"
+        in said
+    )
+    assert run.updates(run.graph.step("train", 2))[2].logprob_gap < 1e-3
+
+
+def test_what_cannot_be_mended_is_named(lorimer, finished, tiny_config, tmp_path):
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    flip(run / "model/model.safetensors")
+    exam = ("--tasks", run, "--harness", "S0T0O0C0W0")
+    assert f"{run}/model/model.safetensors is damaged" in lorimer("eval", "--model", run / "model", *exam).err
+    flip(run / "run.json")
+    result = lorimer("run", tiny_config, "--out", run)
+    assert result.code == 2 and f"{run}/run.json is damaged: its checksum does not match" in result.err

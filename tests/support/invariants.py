@@ -1,0 +1,81 @@
+"""What must hold of a run, whatever has happened to it."""
+
+import re
+from contextlib import suppress
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from lorimer.errors import InputError
+from lorimer.records import Batch
+from lorimer.training.brief import Brief
+from lorimer.training.worker import Worker
+
+
+class Witness:
+    """Looks at a run in S3 from time to time, and remembers what it had then."""
+
+    def __init__(self, store):
+        self._store, self._read = store, set()
+        self.tasks, self.episodes, self.checkpoints = set(), set(), []
+
+    def look(self):
+        keys = [
+            key.removeprefix(self._store._prefix(""))
+            for key in self._store._bucket.list(self._store._prefix(""), True)
+        ]
+        self.tasks |= {
+            found[1] for key in keys if (found := re.fullmatch(r"tasks/\.(\w+)\.folder\.json", key))
+        }
+        whole = (
+            re.fullmatch(r"round-(\d+)/train/(?:checkpoint-(\d+)|state)/state\.json", key) for key in keys
+        )
+        self.checkpoints.append(
+            max(((int(one[1]), int(one[2] or 10**9)) for one in whole if one), default=(0, 0))
+        )
+        for key in set(keys) - self._read:
+            if re.fullmatch(
+                r"(round-\d+/(rollout|evaluate)|prepare/[\w-]+-scores)/(\.episodes/.*|batch-.*|episodes\.json)",
+                key,
+            ):
+                with suppress(FileNotFoundError, InputError):  # it has just been joined with others
+                    self.episodes |= {
+                        _identity(one) for one in Batch.model_validate_json(self._store.read(key)).episodes
+                    }
+                    self._read.add(key)
+
+    def assert_nothing_was_lost(self, run):
+        self.look()
+        rounds = range(1, run.graph.rounds + 1)
+        keys = [run.batch_key(number, at + 1) for number in rounds for at in range(run.batch_count(number))]
+        keys += [one.scored_by / "episodes.json" for one in run.graph.checkpoints]
+        kept = [_identity(one) for key in keys for one in run.load(key, Batch).episodes]
+        assert set(kept) == self.episodes and len(set(kept)) == len(kept)
+        assert self.checkpoints == sorted(self.checkpoints) and self.tasks <= set(run.store.names("tasks"))
+        assert all(run.task(entry) for entry in (*run.split().held_out, *run.candidates(run.graph.rounds)))
+
+
+def _identity(episode):
+    """No two playings take the same time."""
+    return episode.task, episode.harness, episode.seconds
+
+
+def assert_each_batch_counts_once(run):
+    """An unbroken trainer, given the run's batches, ends with its weights."""
+    train, limits = run.config.train, run.config.episode.model_dump(include={"temperature", "context_tokens"})
+    start = run.store.locate("prepare/warm-start/model") if run.graph.warm_start else run.base_model
+    worker, learnt = (
+        Worker(Brief(store=run.store.locate(), model=start, settings=train, **limits).fetched()),
+        0,
+    )
+    for number in range(1, run.graph.rounds + 1):
+        slots = [slot for sheet in run.sheets(number) for slot in sheet.slots]
+        assert sorted(slots) == list(range(train.steps * train.tasks_per_step))
+        for at, sheet in enumerate(run.sheets(number)):
+            assert sheet.versions == [version := (number - 1) * train.steps + at]
+            update = worker.reinforce(run.batch_key(number, at + 1), version, None)
+            assert update.logprob_gap < 1e-3  # so it was played with those very weights
+            learnt += update.tokens_computed
+    assert learnt
+    trained = AutoModelForCausalLM.from_pretrained(run.store.folder("model")).state_dict()
+    torch.testing.assert_close(trained, worker.policy.model.state_dict(), atol=0, rtol=0)
