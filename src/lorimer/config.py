@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from lorimer import input_limits
 from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.curriculum.actions import Method
 from lorimer.errors import InputError
@@ -97,14 +98,18 @@ def _distinct(names: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+_Count = Annotated[int, Field(gt=0, le=input_limits.COUNT)]
+_CountOrZero = Annotated[int, Field(ge=0, le=input_limits.COUNT)]
+_AtOnce = Annotated[int, Field(gt=0, le=input_limits.AT_ONCE)]
+_Tokens = Annotated[int, Field(gt=0, le=input_limits.TOKENS)]
 _Harnesses = Annotated[list[Annotated[str, AfterValidator(_harness_name)]], AfterValidator(_distinct)]
 _Families = Annotated[list[Annotated[str, AfterValidator(_family_name)]], AfterValidator(_distinct)]
 
 
 class BuiltinConfig(Section):
     families: _Families = Field(default=list(FAMILIES), min_length=1)
-    count: PositiveInt = 144
-    held_out: PositiveInt = 144
+    count: _Count = 144
+    held_out: _Count = 144
     max_depth: int = Field(default=MAX_DEPTH, ge=0, le=MAX_DEPTH)
     max_breadth: int = Field(default=MAX_BREADTH, ge=0, le=MAX_BREADTH)
 
@@ -115,8 +120,8 @@ class HarnessConfig(Section):
     held_out: _Harnesses | None = None
     levels: list[str] = Field(default_factory=list)
     subset: Subset = "balanced"
-    size: PositiveInt | None = None
-    per_task: PositiveInt = 2
+    size: _Count | None = None
+    per_task: _Count = 2
     assignment: Assigning = "nearest"
     adaptive_share: float = Field(default=0, ge=0, le=0.9)
     weights: dict[str, Annotated[int, Field(gt=0, le=1000)]] = Field(default_factory=dict)
@@ -149,16 +154,16 @@ class HarnessConfig(Section):
 
 
 class EpisodeConfig(Section):
-    max_turns: PositiveInt = 12
-    max_calls: PositiveInt | None = None
-    max_tokens: PositiveInt | None = None
+    max_turns: _Count = 12
+    max_calls: _Count | None = None
+    max_tokens: _Tokens | None = None
     max_seconds: PositiveFloat | None = None
-    reply_tokens: PositiveInt = 256
-    context_tokens: PositiveInt = 4096
+    reply_tokens: _Tokens = 256
+    context_tokens: _Tokens = 4096
     temperature: float = Field(default=1.0, ge=0.01)
     thinking: bool | None = None
-    concurrency: PositiveInt = 64
-    cache_tokens: PositiveInt = _CACHE_TOKENS
+    concurrency: _AtOnce = 64
+    cache_tokens: _Tokens = _CACHE_TOKENS
 
     @model_validator(mode="before")
     @classmethod
@@ -194,7 +199,7 @@ class EndpointConfig(Section):
     model: str = ""
     api: Literal["openai", "anthropic"] = "openai"
     api_key_env: str | None = None
-    max_tokens: PositiveInt = 4096
+    max_tokens: _Tokens = 4096
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -210,8 +215,8 @@ class EndpointConfig(Section):
 
 
 class WarmStartConfig(Section):
-    demonstrations: NonNegativeInt = 0
-    batch_size: PositiveInt = 8
+    demonstrations: _CountOrZero = 0
+    batch_size: _Count = 8
     learning_rate: PositiveFloat = 1e-5
     teacher: EndpointConfig = EndpointConfig()
 
@@ -224,9 +229,9 @@ class WarmStartConfig(Section):
 
 class CurriculumConfig(Section):
     method: Method = "posterior"
-    probes: NonNegativeInt = 4
+    probes: _CountOrZero = 4
     half_life_steps: PositiveFloat = 10
-    select: NonNegativeInt | None = None
+    select: _CountOrZero | None = None
     retire_share: float = Field(default=0.25, ge=0, lt=1)
     cover: dict[str, NonNegativeInt] = Field(default_factory=dict)
 
@@ -239,9 +244,9 @@ class CurriculumConfig(Section):
 
 class WriterConfig(EndpointConfig):
     policy: bool = False
-    max_tokens: PositiveInt = 8192
-    attempts: PositiveInt = 3
-    concurrency: PositiveInt = 4
+    max_tokens: _Tokens = 8192
+    attempts: _Count = 3
+    concurrency: _AtOnce = 4
     requests_per_minute: PositiveFloat | None = None
     tokens_per_minute: PositiveFloat | None = None
     token_budget: PositiveInt | None = None
@@ -262,8 +267,8 @@ class WriterConfig(EndpointConfig):
 class EngineConfig(Section):
     url: Annotated[str, AfterValidator(_engine_url)] | None = None
     kind: Literal["embedded", "vllm"] | None = None
-    gpus: NonNegativeInt = 0
-    replicas: PositiveInt = 1
+    gpus: int = Field(default=0, ge=0, le=input_limits.AT_ONCE)
+    replicas: _AtOnce = 1
     gpu_share: float = Field(default=0.9, gt=0, le=1)
     memory_mb: PositiveInt = 4096
     arguments: list[str] = Field(default_factory=list)
@@ -274,7 +279,7 @@ class EngineConfig(Section):
 
 
 class EvaluationConfig(Section):
-    episodes: PositiveInt = 144
+    episodes: _Count = 144
     held_out_share: float = Field(default=0.25, gt=0, lt=1)
 
 
@@ -292,7 +297,7 @@ def _standing_pods(cluster: ClusterConfig, engine: EngineConfig, train: TrainCon
 class Config(Section):
     model: str = Field(min_length=1)
     tasks: Annotated[str, AfterValidator(_tasks_source)] = Field(default=BUILTIN, min_length=1)
-    rounds: PositiveInt = 2
+    rounds: int = Field(default=2, gt=0, le=input_limits.ROUNDS)
     seed: int = 0
     continue_from: str | None = Field(default=None, min_length=1)
     series: Annotated[str, AfterValidator(_series_name)] | None = None

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
+from lorimer import input_limits
 from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.config import BUILTIN, Config
 from lorimer.errors import InputError
@@ -31,7 +31,7 @@ class LoadedConfig:
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
     """A relative path in the file is taken from the file's folder, if something is there."""
-    values = parse_toml(read_text(path), str(path))
+    values = parse_toml(read_text(path, input_limits.SETTINGS_BYTES), str(path))
     for key in ("model", "tasks", "continue_from"):
         value = values.get(key)
         if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).exists():
@@ -102,8 +102,8 @@ def _override(values: dict[str, Any], override: str) -> str:
 def _read_value(text: str, wanted: Any) -> Any:
     """TOML, but a shell has often eaten the quotes."""
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        value = parse_toml(f"value = {text}", "--set")["value"]
+    except InputError:
         value = text
         with suppress(ValueError, RecursionError):  # a pipeline's form holds tables as JSON
             value = json.loads(text) if text.startswith("{") else text

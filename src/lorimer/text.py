@@ -2,12 +2,21 @@
 
 import codecs
 import difflib
+import re
+import stat
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lorimer import input_limits
 from lorimer.errors import InputError
+
+_LOOK_ALIKE = re.compile(r"[\u00a0\u2000-\u200b\u2013\u2014\u2018-\u201f\u202f\u2212\u3000\ufeff-\uff5e]")
+_KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*\."""
+# tomllib takes memory by the square of a dotted key's length, so this is looked for beforehand.
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}){{{input_limits.NESTING}}}", re.M)
 
 
 def decode(data: bytes) -> str:
@@ -22,18 +31,83 @@ def decode(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def check_file(path: Path) -> int:
+    """Its size. A pipe or a device could block, or never end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        raise InputError(f"{path} is {kind}, not a file")
+    return status.st_size
+
+
+def check_size(source: object, size: int, most: int) -> None:
+    if size > most:
+        raise InputError(f"{source} has {size:,} bytes, over the limit of {in_units(most)}")
+
+
+def read_bytes(path: Path, most: int) -> bytes:
     try:
-        return decode(path.read_bytes())
+        check_size(path, size := check_file(path), most)
+        with path.open("rb") as file:
+            return file.read(size or most)  # the kernel's own files claim to be empty
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
 
 
+def read_text(path: Path, most: int = input_limits.TEXT_BYTES) -> str:
+    return decode(read_bytes(path, most))
+
+
+def wrong_form(text: str, is_markdown: bool = False) -> str | None:
+    """Why a file is not plain text, which a parser would report as some other mistake."""
+    if "\0" in text or text.startswith("{\\rtf"):
+        return "it is not plain text; save or export it as text in UTF-8"
+    if not is_markdown and re.match(r"\s*```", text):
+        return "it starts with a Markdown fence; remove the lines with ```"
+    return None
+
+
+def look_alike(text: str) -> str:
+    """The end of a message about a syntax error, if a word processor or a web page may be its cause."""
+    found = _LOOK_ALIKE.search(text)
+    name = found and unicodedata.name(found[0], "").lower()
+    return f"; retype the {name} there as a plain character" if name else ""
+
+
 def parse_toml(text: str, source: str) -> dict[str, Any]:
+    if cause := wrong_form(text):
+        raise InputError(f"{source}: {cause}")
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{source}: not valid TOML: {error}") from error
+        values = None if _DEEP_KEY.search(text) else tomllib.loads(text)
+    except RecursionError:
+        values = None
+    except ValueError as error:
+        raise InputError(f"{source}: not valid TOML: {error}{_toml_advice(text, str(error))}") from error
+    if values is None or _is_too_deep(values):
+        raise InputError(f"{source}: it is nested over {input_limits.NESTING} deep")
+    return values
+
+
+def _toml_advice(text: str, message: str) -> str:
+    if not (place := re.search(r"line (\d+), column (\d+)\)$", message)):
+        return ""
+    if message.startswith(("Unescaped", "Invalid hex")):
+        return "; put text with backslashes in 'single quotes'"
+    line = text.split("\n")[int(place[1]) - 1]
+    # A string that ends in a curly quote runs on to the end of its line.
+    return look_alike(line[int(place[2]) - 1 :] or line)
+
+
+def _is_too_deep(values: dict[str, Any]) -> bool:
+    level: list[Any] = [values]
+    for _ in range(input_limits.NESTING):
+        inner = (value for one in level for value in (one.values() if isinstance(one, dict) else one))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    return bool(level)
+
+
+def in_units(size: int) -> str:
+    return f"{size / (1 << 30):g} GiB" if size >> 30 else f"{size / (1 << 20):g} MiB"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

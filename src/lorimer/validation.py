@@ -17,4 +17,4 @@ def explain_value(problem: Mapping[str, Any]) -> str:
         return "this key is required"
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
-    return f"{problem['msg'].replace('Input', 'it')}, not {problem['input']!r}"
+    return f"{problem['msg'].replace('Input', 'it')}, not {repr(problem['input'])[:200]}"

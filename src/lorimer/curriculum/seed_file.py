@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorimer import input_limits
 from lorimer.errors import InputError
-from lorimer.text import read_text
+from lorimer.text import look_alike, read_text, wrong_form
 
 _REQUIRED = ("task", "attempts", "passes")
+_JSON_START = re.compile(r"\s*(?:(?:#|//).*\n\s*){0,50}[{\[]")
 _DELIMITERS = ",;\t|"
 # Whole numbers as spreadsheets write them: 1,234 and 1 234 are grouped, 8.0 and 8,00 are 8.
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\u00a0\u202f]\d{3})+(?:\.0+)?")
@@ -33,9 +35,11 @@ class SeedRow:
 
 def read_seeds(path: Path) -> list[SeedRow]:
     text = read_text(path)
+    if cause := wrong_form(text):
+        raise InputError(f"{path}: {cause}")
     seeds: dict[str, SeedRow] = {}
     try:
-        for line, row in _json_rows(text) if text.lstrip().startswith(("{", "[")) else _csv_rows(text):
+        for line, row in _json_rows(text) if _JSON_START.match(text) else _csv_rows(text):
             try:
                 seed = _seed({_plain(name): value for name, value in row.items()})
             except ValueError as error:
@@ -43,6 +47,10 @@ def read_seeds(path: Path) -> list[SeedRow]:
             if seed.task in seeds:
                 raise ValueError(f"line {line}: task {seed.task!r} is listed twice")
             seeds[seed.task] = seed
+            if len(seeds) > input_limits.COUNT:
+                raise ValueError(f"it lists over {input_limits.COUNT:,} tasks")
+    except RecursionError as error:
+        raise InputError(f"{path}: its JSON is nested too deeply") from error
     except (ValueError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from error
     if not seeds:
@@ -65,7 +73,8 @@ def _json_rows(text: str) -> Iterator[_Row]:
         try:
             value, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}") from error
+            advice = look_alike(text[error.pos : error.pos + 1])
+            raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}{advice}") from error
         for row in value if isinstance(value, list) else [value]:
             if not isinstance(row, dict):
                 raise ValueError(f"line {line}: expected an object with {', '.join(_REQUIRED)}")
@@ -121,8 +130,10 @@ def _seed(row: Mapping[str, object]) -> SeedRow:
     if passes > attempts:
         raise ValueError(f"passes ({passes}) is more than attempts ({attempts})")
     skills = row.get("skills") or ""
-    names = map(str, skills) if isinstance(skills, list) else str(skills).split()
+    names = (str(one).strip() for one in skills) if isinstance(skills, list) else str(skills).split()
     cost = 1 if row.get("cost") is None or not str(row["cost"]).strip() else _count(row, "cost")
+    if max(attempts, cost) > input_limits.ATTEMPTS:
+        raise ValueError(f"attempts and cost can be {input_limits.ATTEMPTS:,} at most")
     return SeedRow(task, attempts, passes, tuple(dict.fromkeys(names)), cost)
 
 
@@ -136,4 +147,4 @@ def _count(row: Mapping[str, object], name: str) -> int:
         return int(float(text))
     if (plain := _PLAIN.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text):
         return int(plain[1])
-    raise ValueError(f"{name} is {text!r}; write a whole number of 0 or more, in plain digits")
+    raise ValueError(f"{name} is {text[:80]!r}; write a whole number of 0 or more, in plain digits")

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lorimer import input_limits
 from lorimer.errors import InputError
 from lorimer.harness.recipe import STOCK, Install, McpServer, Recipe
 from lorimer.store.locations import absolute, read_file
@@ -15,7 +16,6 @@ from lorimer.text import decode, parse_toml, suggest
 from lorimer.validation import explain_value, first_problem
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
-_LARGEST_COPY = 1 << 20
 
 
 def read_recipe(path: str, profile: str) -> Recipe:
@@ -50,7 +50,7 @@ def neighbours(path: str, profile: str) -> list[str]:
 
 
 def _layers(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    values = parse_toml(decode(read_file(path)), path)
+    values = parse_toml(decode(read_file(path, input_limits.SETTINGS_BYTES)), path)
     profiles = values.pop("profiles", {})
     if not isinstance(profiles, dict) or not all(isinstance(one, dict) for one in profiles.values()):
         raise InputError(f"{path}: profiles: write each as a section, like [profiles.compact]")
@@ -76,7 +76,8 @@ def _with_neighbours(values: dict[str, Any], path: str) -> dict[str, Any]:
             f'{path}: copy: write it as a section, with lines like "settings.json" = "ours.json"'
         )
     for name, source in copies.items():
-        if len(data := read_file(beside(source, "copy"))) > _LARGEST_COPY or "\0" in decode(data):
+        data = read_file(beside(source, "copy"), input_limits.TEXT_BYTES)
+        if len(data) > input_limits.SETTINGS_BYTES or "\0" in decode(data):
             raise InputError(
                 f"{path}: copy: {source} is not text of up to 1 MiB; put it in a wheel or an image"
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lorimer import input_limits
 from lorimer.errors import InputError
 from lorimer.harness.factors import ADDITIVE, LEVELS, OWNED, TITLES, Level
 from lorimer.harness.space import Space, split_level
@@ -20,7 +21,7 @@ _FORMAT = 1
 def read_space(path: str | None) -> Space:
     if path is None:
         return Space()
-    sections = parse_toml(decode(read_file(path)), path)
+    sections = parse_toml(decode(read_file(path, input_limits.SETTINGS_BYTES)), path)
     try:
         return _space_of(sections)
     except InputError as error:

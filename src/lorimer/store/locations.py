@@ -2,10 +2,16 @@
 
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+from lorimer import input_limits
 from lorimer.errors import InputError
 from lorimer.store.base import Store
 from lorimer.store.folder import FolderStore
+from lorimer.text import check_size, read_bytes
+
+if TYPE_CHECKING:
+    from lorimer.store.s3 import S3Store
 
 
 def is_remote(location: str) -> bool:
@@ -36,12 +42,17 @@ def forget(location: str) -> None:
         _kept(location).release("")
 
 
-def read_file(location: str) -> bytes:
+def read_file(location: str, most: int = input_limits.WHOLE_FILE_BYTES) -> bytes:
+    if not is_remote(location):
+        return read_bytes(Path(location).expanduser(), most)
+
+    def start(size: int) -> range:
+        check_size(location, size, most)
+        return range(min(size, 1))  # S3 refuses a range of an empty file
+
     parent, _, name = location.rpartition("/")
     try:
-        return (
-            open_store(parent).read(name) if is_remote(location) else Path(location).expanduser().read_bytes()
-        )
+        return b"".join(cast("S3Store", open_store(parent)).samples(name, start, most))
     except OSError as error:
         raise InputError(f"{location}: {error.strerror or 'No such file or directory'}") from error
 

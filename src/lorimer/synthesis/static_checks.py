@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lorimer import input_limits
 from lorimer.errors import TaskError
 from lorimer.tasks.build_plan import read_by
 from lorimer.tasks.dockerfile import instructions
@@ -13,7 +14,6 @@ from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.scripts import body_of
 from lorimer.text import read_text
 
-_MOST_FILES, _MOST_MEGABYTES = 20_000, 1024
 _LONGEST_SCRIPT_BYTES = 1 << 20
 # A shorter script could be quoted by chance, as in a README.
 _TELLING_LENGTH = 60
@@ -25,8 +25,8 @@ def static_problems(task: Task) -> list[str]:
     lineage_of(task.folder)
     files = [path for path in task_entries(task.folder) if path.is_file()]
     megabytes = sum(path.stat().st_size for path in files) >> 20
-    if len(files) > _MOST_FILES or megabytes > _MOST_MEGABYTES:
-        most = f"{_MOST_FILES:,} files and {_MOST_MEGABYTES:,} MB"
+    if len(files) > input_limits.GATE_FILES or megabytes > input_limits.GATE_MEGABYTES:
+        most = f"{input_limits.GATE_FILES:,} files and {input_limits.GATE_MEGABYTES:,} MB"
         return [f"it has {len(files):,} files and {megabytes:,} MB, and a task may have {most}"]
     names = [str(path.relative_to(task.folder)) for path in files]
     unsafe = [
