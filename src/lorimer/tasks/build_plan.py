@@ -41,10 +41,15 @@ def plan_build(dockerfile: str, context: Path, mirrors: Sequence[str], whole: bo
     built, rest = (text, "") if whole else split_dockerfile(text)
     digest = hashlib.sha256(built.encode())
     for path in read_by(built, context):
-        content = task_digest(path) if path.is_dir() else hashlib.sha256(path.read_bytes()).hexdigest()
+        content = task_digest(path) if path.is_dir() else _file_digest(path)
         modes = [one.lstat().st_mode & 0o7777 for one in (path, *sorted(path.rglob("*")))]
         digest.update(ascii((str(path.relative_to(context)), content, modes)).encode())
     return BuildPlan(built, rest, context, digest.hexdigest()[:24])
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_by(built: str, context: Path) -> list[Path]:

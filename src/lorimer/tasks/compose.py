@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lorimer.errors import TaskError, first_line
-from lorimer.text import read_text
+from lorimer.tasks.folders import is_inside, real_path
+from lorimer.tasks.yaml_file import read_yaml
 
 COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 _WITHOUT_EFFECT = {"expose", "ports", "pull_policy", "restart", "stdin_open", "tty", "labels"}
@@ -57,7 +56,10 @@ def read_compose(environment: Path) -> Compose:
     if file is None:
         return Compose()
     try:
-        document = yaml.safe_load(read_text(file)) or {}
+        document = read_yaml(file)
+    except ValueError as error:
+        raise TaskError(str(error)) from error
+    try:
         declared = _filled_in(document.get("services") or {})
         services: dict[str, dict[str, Any]] = {"main": {}}
         services |= {str(name): dict(one or {}) for name, one in declared.items()}
@@ -77,7 +79,7 @@ def read_compose(environment: Path) -> Compose:
         return Compose(tuple(sidecars), _env(main), _text(main.get("working_dir")), tuple(needs))
     except KeyError as error:
         raise TaskError(f"{file.name}: a service depends on {error}, which is not one") from error
-    except (yaml.YAMLError, RecursionError, ValueError, TypeError, AttributeError) as error:
+    except (RecursionError, OverflowError, ValueError, TypeError, AttributeError) as error:
         raise TaskError(f"{file.name} cannot be read: {first_line(error)}") from error
 
 
@@ -130,14 +132,14 @@ def _sidecar(name: str, service: dict[str, Any], environment: Path) -> Sidecar:
         raise ValueError(f"{name!r} is not a name for a service")
     build = service.get("build") or {}
     build = {"context": build} if isinstance(build, str) else build
-    context = (environment / build.get("context", ".")).resolve()
-    dockerfile = (context / build.get("dockerfile", "Dockerfile")).resolve()
-    if not all(path.is_relative_to(environment.resolve()) for path in (context, dockerfile)):
+    context = real_path(environment / build.get("context", "."))
+    dockerfile = real_path(context / build.get("dockerfile", "Dockerfile"))
+    if not all(is_inside(path, environment) for path in (context, dockerfile)):
         raise ValueError(f"the service {name} is built outside environment/")
     if not (dockerfile.is_file() if build else service.get("image")):
         raise ValueError(f"the service {name} has neither an image nor a Dockerfile")
     health = service.get("healthcheck") or {}
-    waits = (health.get("retries", 3) + 1) * _seconds(health.get("interval", "30s"))
+    waits = (int(health.get("retries", 3)) + 1) * _seconds(health.get("interval", "30s"))
     return Sidecar(
         name,
         _text(service.get("container_name")),

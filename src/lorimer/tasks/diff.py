@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from difflib import unified_diff
+from filecmp import cmp
 from pathlib import Path
 
 from lorimer.tasks.lineage import LINEAGE_FILE
@@ -28,12 +29,14 @@ def diff_of(before: Path, after: Path) -> str:
 
 def _file_diff(name: str, *paths: Path) -> Iterator[str]:
     old, new = map(_content, paths)
-    if old == new:
+    is_cut = old is not None and len(old) > _LARGEST_FILE
+    if old == new and (not is_cut or cmp(paths[0], paths[1], shallow=False)):
         return
     yield f"=== {name}{' (new)' if old is None else ' (removed)' if new is None else ''}"
     sides = [old or b"", new or b""]
     if any(len(side) > _LARGEST_FILE or b"\0" in side for side in sides):
-        yield f"… binary or large: {len(sides[0]):,} bytes, then {len(sides[1]):,}"
+        sizes = [path.lstat().st_size if side else 0 for path, side in zip(paths, sides, strict=True)]
+        yield f"… binary or large: {sizes[0]:,} bytes, then {sizes[1]:,}"
         return
     first, second = (decode(side).splitlines() for side in sides)
     lines = list(unified_diff(first, second, lineterm="", n=2))[2:]
@@ -46,4 +49,7 @@ def _content(path: Path) -> bytes | None:
     """A link is never followed: it could lead out of the task."""
     if path.is_symlink():
         return f"a link to {path.readlink()}".encode(errors="replace")
-    return path.read_bytes() if path.is_file() else None
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return file.read(_LARGEST_FILE + 1)

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lorimer import input_limits
 from lorimer.errors import TaskError
 from lorimer.tasks.compose import COMPOSE_FILES
 from lorimer.tasks.dockerignore import read_ignore_rules
 from lorimer.tasks.harbor import Task, task_entries
-from lorimer.text import read_text
+from lorimer.text import in_units, look_alike, read_text
 
 # Harbor replaces CMD; the others change nothing inside an episode.
 _WITHOUT_EFFECT = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
@@ -110,8 +111,11 @@ def apply_lines(task: Task, lines: str, image: Image) -> Image:
     for keyword, rest in instructions(lines):
         try:
             reader.apply(keyword, rest)
-        except ValueError as error:
-            raise TaskError(f"the Dockerfile line `{keyword} {rest}` is malformed: {error}") from error
+        except (ValueError, RecursionError) as error:
+            line = f"{keyword} {rest}"[:200]
+            raise TaskError(
+                f"the Dockerfile line `{line}` is malformed: {error}{look_alike(line)}"
+            ) from error
     if task.workdir:
         reader.apply("WORKDIR", shlex.quote(task.workdir))
     return reader.image
@@ -133,9 +137,9 @@ def _mode(text: str) -> int:
 
 def instructions(text: str) -> Iterator[tuple[str, str]]:
     lines = [line for line in text.split("\n") if line.strip() and not line.lstrip().startswith("#")]
-    for line in re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).splitlines():
-        keyword, *rest = line.split(maxsplit=1)
-        yield keyword.upper(), "".join(rest).strip()
+    for line in re.sub(r"\\[ \t]*\n", "", "\n".join(lines)).split("\n"):
+        if words := line.split(maxsplit=1):
+            yield words[0].upper(), "".join(words[1:]).strip()
 
 
 class _Reader:
@@ -145,6 +149,7 @@ class _Reader:
         self._ignored = read_ignore_rules(context)
         self._arguments: dict[str, str] = {}
         self._stages = 0
+        self._expanded = 0
 
     def apply(self, keyword: str, rest: str) -> None:
         if keyword == "FROM":
@@ -160,6 +165,8 @@ class _Reader:
         elif keyword == "ENV":
             first, *others = words = self._words(rest)
             pairs = [word.split("=", 1) for word in words] if "=" in first else [[first, " ".join(others)]]
+            if any(len(pair) == 1 for pair in pairs):
+                raise ValueError("each word should be NAME=value")
             self.image.env.update({name: value for name, value in pairs})  # noqa: C416
         elif keyword in ("COPY", "ADD"):
             self._copy(keyword, rest)
@@ -190,6 +197,8 @@ class _Reader:
             for path in sorted(source.rglob("*")):
                 if not self._ignored(path):
                     self.image.copies.append(Copy(path, f"{target}/{path.relative_to(source)}", mode))
+            if len(self.image.copies) > input_limits.TASK_ENTRIES:
+                raise TaskError(f"the Dockerfile copies over {input_limits.TASK_ENTRIES:,} files and folders")
 
     def _sources(self, keyword: str, pattern: str) -> list[Path]:
         if "://" in pattern:
@@ -198,7 +207,9 @@ class _Reader:
         matches = sorted(self._context.glob(relative)) if relative else [self._context]
         sources = [path for path in matches if path.exists() and (path.is_dir() or not self._ignored(path))]
         if not sources:
-            raise TaskError(f"the Dockerfile copies {pattern}, which is not in environment/")
+            raise TaskError(
+                f"the Dockerfile copies {pattern}, which is not in environment/{look_alike(pattern)}"
+            )
         for source in sources:
             if not source.resolve().is_relative_to(self._context.resolve()):
                 raise TaskError(f"the Dockerfile copies {pattern}, which leads out of environment/")
@@ -227,6 +238,11 @@ class _Reader:
 
         def value(match: re.Match[str]) -> str:
             name = match["bare"] or match["braced"]
-            return "$" if name is None else known.get(name) or match["default"] or ""
+            filled = "$" if name is None else known.get(name) or match["default"] or ""
+            self._expanded += len(filled)
+            if self._expanded > input_limits.SETTINGS_BYTES:
+                most = in_units(input_limits.SETTINGS_BYTES)
+                raise TaskError(f"the Dockerfile's variables stand for over {most}")
+            return filled
 
         return _VARIABLE.sub(value, text)

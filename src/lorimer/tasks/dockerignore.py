@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer import input_limits
+from lorimer.errors import InputError, TaskError
 from lorimer.text import read_text
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -14,7 +15,11 @@ _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 def read_ignore_rules(context: Path) -> Callable[[Path], bool]:
     """Tells whether a path in the build context is left out. The last rule that matches it decides."""
     file = context / ".dockerignore"
-    lines = [line.strip() for line in read_text(file).splitlines()] if file.is_file() else []
+    try:
+        text = read_text(file, input_limits.SETTINGS_BYTES) if file.is_file() else ""
+    except InputError as error:
+        raise TaskError(str(error)) from error
+    lines = [line.strip() for line in text.splitlines()]
     rules = [
         (_compile(line.removeprefix("!")), not line.startswith("!"))
         for line in reversed(lines)

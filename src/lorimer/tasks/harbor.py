@@ -1,6 +1,7 @@
 """Reading Harbor task folders."""
 
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lorimer import input_limits
 from lorimer.errors import InputError, TaskError
 from lorimer.tasks.compose import Compose, Sidecar, read_compose
+from lorimer.tasks.folders import LITTER, check_entries, check_extent, is_inside
+from lorimer.tasks.folders import task_entries as task_entries
 from lorimer.tasks.task_file import (
     Healthcheck,
     PhaseTable,
@@ -21,10 +25,9 @@ from lorimer.tasks.task_file import (
     secrets_in,
     variables,
 )
-from lorimer.text import parse_toml, read_text
+from lorimer.text import check_file, check_size, parse_toml, read_text, wrong_form
 
 _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
-_LITTER = {".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__"}
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)\n)+", re.I)
 _CANARY_GUID = re.compile(r"canary\s+GUID", re.I)
 _USUAL_SECONDS = 600
@@ -107,25 +110,35 @@ def find_tasks(path: Path) -> dict[str, Path]:
         raise InputError(f"there is no folder {path}")
     found = {
         folder.relative_to(path).as_posix() if folder != path else path.resolve().name: folder
-        for folder in _task_folders(path, set())
+        for folder in _task_folders(path)
     }
     if not found:
         raise InputError(f"{path} holds no Harbor task (a folder with instruction.md and task.toml)")
     return found
 
 
-def _task_folders(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    if folder.resolve() in visited or not os.access(folder, os.R_OK | os.X_OK):
-        return
-    visited.add(folder.resolve())
-    if any((folder / mark).exists() for mark in _TASK_MARKS):
-        yield folder
-        return
-    if (folder / "run.json").is_file() and (folder / "prepare").is_dir():
-        return  # a run's own copies of its tasks
-    for child in sorted(folder.iterdir()):
-        if child.is_dir() and not child.name.startswith(".") and child.name not in _LITTER:
-            yield from _task_folders(child, visited)
+def _task_folders(root: Path) -> Iterator[Path]:
+    visited, counter = set(), itertools.count(1)
+
+    def search(folder: Path, depth: int) -> Iterator[Path]:
+        if folder.resolve() in visited or not os.access(folder, os.R_OK | os.X_OK):
+            return
+        visited.add(folder.resolve())
+        if any((folder / mark).exists() for mark in _TASK_MARKS):
+            yield folder
+            return
+        if (folder / "run.json").is_file() and (folder / "prepare").is_dir():
+            return  # a run's own copies of its tasks
+        children = []
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                check_extent(root, next(counter), input_limits.COUNT, depth)
+                if not entry.name.startswith(".") and entry.name not in LITTER:
+                    children.append(folder / entry.name)
+        for child in sorted(filter(Path.is_dir, children)):
+            yield from search(child, depth + 1)
+
+    return search(root, 1)
 
 
 def load_task(folder: Path) -> Task:
@@ -140,16 +153,11 @@ def load_task(folder: Path) -> Task:
 
 
 def _load(folder: Path) -> Task:
-    if not (folder / "task.toml").is_file():
-        raise TaskError("task.toml is missing")
-    file = TaskFile.model_validate(parse_toml(read_text(folder / "task.toml"), "task.toml"))
-    for path in task_entries(folder):
-        if path.is_symlink() and (path.readlink().is_absolute() or not _inside(path, folder)):
-            raise TaskError(f"{path.relative_to(folder)} is a link that leads out of the task")
-        if not (path.is_symlink() or path.is_file() or path.is_dir()):
-            raise TaskError(f"{path.relative_to(folder)} is neither a file nor a folder")
-        if path.exists() and not os.access(path, os.R_OK):
-            raise TaskError(f"{path.relative_to(folder)} cannot be read")
+    check_entries(folder)
+    file = TaskFile.model_validate(parse_toml(_required_text(folder, "task.toml"), "task.toml"))
+    dockerfile = "environment/Dockerfile"
+    if (folder / dockerfile).exists() and (cause := wrong_form(_required_text(folder, dockerfile))):
+        raise TaskError(f"{dockerfile}: {cause}")
     compose, environment = read_compose(folder / "environment"), file.environment
     steps = tuple(_step(folder, file, table, compose) for table in file.steps)
     steps = steps or (_step(folder, file, None, compose),)
@@ -179,15 +187,28 @@ def _load(folder: Path) -> Task:
     )
 
 
+def _required_text(root: Path, name: str) -> str:
+    if (file := root / name).exists():
+        return read_text(file, input_limits.SETTINGS_BYTES)
+    # Windows hides the .txt that Notepad adds, and takes no notice of case.
+    near = [one.name for one in file.parent.glob("*") if one.name.lower().removesuffix(".txt") == file.name]
+    advice = f"; rename {near[0]}" if near and near[0] != file.name else ""
+    raise TaskError(f"{name} is missing{advice}")
+
+
 def _step(root: Path, file: TaskFile, table: StepTable | None, compose: Compose) -> Step:
     folder = root / "steps" / table.name if table else root
     place = f"steps/{table.name}/" if table else ""
     tests = tuple(one / "tests" for one in dict.fromkeys([root, folder]) if (one / "tests").is_dir())
-    if not (folder / "instruction.md").is_file():
-        raise TaskError(f"{place}instruction.md is missing")
+    text = _required_text(root, f"{place}instruction.md")
+    oracle = (folder if (folder / "solution").is_dir() else root) / "solution" / "solve.sh"
     if not any((one / "test.sh").is_file() for one in tests):
         raise TaskError(f"{place}tests/test.sh is missing")
-    if not (instruction := _CANARY.sub("", read_text(folder / "instruction.md")).strip()):
+    for script in filter(Path.exists, [oracle, *(one / "test.sh" for one in tests)]):
+        check_size(script, check_file(script), input_limits.TEXT_BYTES)
+    if cause := wrong_form(text, is_markdown=True):
+        raise TaskError(f"{place}instruction.md: {cause}")
+    if not (instruction := _CANARY.sub("", text).strip()):
         raise TaskError(f"{place}instruction.md is empty")
     shared = compose.env | variables(file.environment.env)
     agent = _phase(shared, file, file.agent, table.agent if table else PhaseTable(), False)
@@ -196,7 +217,7 @@ def _step(root: Path, file: TaskFile, table: StepTable | None, compose: Compose)
         name=table.name if table else "",
         folder=folder,
         instruction=instruction,
-        oracle=(folder if (folder / "solution").is_dir() else root) / "solution" / "solve.sh",
+        oracle=oracle,
         tests=tests,
         agent=agent,
         verifier=_phase(
@@ -234,20 +255,14 @@ def _has_canary(folder: Path, steps: tuple[Step, ...]) -> bool:
     return any(_CANARY_GUID.search(read_text(file)[:2000]) for file in files if file.is_file())
 
 
-def _inside(path: Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(folder.resolve())
-
-
-def task_entries(folder: Path) -> list[Path]:
-    """Everything in a task, less what file managers and Python leave behind."""
-    paths = sorted(folder.rglob("*"))
-    return [path for path in paths if _LITTER.isdisjoint(path.relative_to(folder).parts)]
-
-
 def task_digest(folder: Path, without: str = "") -> str:
     """A task's address: a hash of the names and contents of its files."""
     digest = hashlib.sha256()
-    for path in task_entries(folder):
+    try:
+        paths = task_entries(folder)
+    except TaskError:
+        return "too-large"  # `load_task` refuses it, and the tasks beside it go on
+    for path in paths:
         if path == folder / without:
             continue
         if path.is_symlink():
@@ -263,7 +278,9 @@ def task_digest(folder: Path, without: str = "") -> str:
 
 def write_texts(folder: Path, texts: Mapping[str, str]) -> None:
     for name, text in texts.items():
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if not is_inside((path := folder / name).parent, folder):
+            raise TaskError(f"{name} would be written outside the task")
+        path.parent.mkdir(parents=True, exist_ok=True)
         is_script = name.endswith(".sh") or (path.is_file() and os.access(path, os.X_OK))
         path.unlink(missing_ok=True)  # it may be a link
         path.write_text(text, encoding="utf-8", errors="replace")

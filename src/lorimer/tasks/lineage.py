@@ -4,9 +4,11 @@ from pathlib import Path
 
 from pydantic import Field
 
+from lorimer import input_limits
 from lorimer.errors import InputError, TaskError
 from lorimer.records import Document, Record
 from lorimer.store.documents import parse
+from lorimer.text import read_bytes
 
 LINEAGE_FILE = "lineage.json"
 UNDO = "undo"  # the technique that brings a task's parent back, with its own lineage
@@ -31,7 +33,9 @@ def lineage_of(folder: Path) -> list[Descent]:
     if not (file := folder / LINEAGE_FILE).is_file():
         return []
     try:
-        return parse(file.read_bytes(), Lineage, LINEAGE_FILE).rewrites
+        return parse(read_bytes(file, input_limits.SETTINGS_BYTES), Lineage, LINEAGE_FILE).rewrites
+    except RecursionError as error:
+        raise TaskError(f"{LINEAGE_FILE} is nested too deeply") from error
     except InputError as error:
         raise TaskError(str(error)) from error
 

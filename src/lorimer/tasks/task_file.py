@@ -15,11 +15,12 @@ from pydantic import (
     field_validator,
 )
 
+from lorimer import input_limits
 from lorimer.errors import TaskError
 
 _HOST_VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>.*))?\}")
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
-_SIZE = r"(?i)^\d+(\.\d+)? ?[KMG]i?B?$"
+_SIZE = r"(?i)^\d{1,12}(\.\d+)? ?[KMG]i?B?$"
 
 NetworkMode = Literal["public", "no-network", "allowlist"]
 Variables = dict[str, str | int | float]
@@ -28,7 +29,7 @@ Variables = dict[str, str | int | float]
 class _Table(BaseModel):
     """A key that is not declared here asks for something that no sandbox gives."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     def unmet_needs(self, prefix: str) -> Iterator[str]:
         yield from (prefix + name for name, value in (self.model_extra or {}).items() if value)
@@ -110,7 +111,7 @@ class TaskFile(BaseModel):
     verifier: PhaseTable = PhaseTable()
     solution: PhaseTable = PhaseTable()
     environment: _Environment = _Environment()
-    steps: list[StepTable] = Field(default_factory=list)
+    steps: list[StepTable] = Field(default_factory=list, max_length=input_limits.TASK_STEPS)
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
     artifacts: list[Any] = Field(default_factory=list)
 

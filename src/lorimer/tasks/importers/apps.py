@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lorimer import input_limits
+from lorimer.tasks.folders import real_path, walk
 from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
 from lorimer.tasks.importers.rows import Row, entries_of
 from lorimer.text import read_text
@@ -24,9 +26,8 @@ _TOLERANCE = 1e-6
 
 def entries(source: Path) -> Iterator[Entry]:
     sys.set_int_max_str_digits(0)  # some cases hold numbers of thousands of digits
-    folders = (
-        sorted(path.parent for path in source.resolve().rglob(_FILES["question"])) if source.is_dir() else []
-    )
+    paths = walk(real_path(source), input_limits.COUNT)
+    folders = sorted(path.parent for path in paths if path.name == _FILES["question"])
     if not folders:
         return entries_of(source, _name, _problem)
     return ((f"apps-{folder.parent.name}-{folder.name}", partial(_from_folder, folder)) for folder in folders)
@@ -40,9 +41,8 @@ def _name(row: Row, file: Path) -> str:
 
 def _from_folder(folder: Path) -> Problem:
     row = json.loads(read_text(folder / "metadata.json")) if (folder / "metadata.json").is_file() else {}
-    return _problem(
-        row | {key: read_text(folder / name) for key, name in _FILES.items() if (folder / name).is_file()}
-    )
+    files = {key: folder / name for key, name in _FILES.items() if (folder / name).is_file()}
+    return _problem(row | {key: read_text(file, input_limits.ROW_BYTES) for key, file in files.items()})
 
 
 def _problem(row: Row) -> Problem:

@@ -45,13 +45,14 @@ def import_tasks(kind: str, source: Path, out: Path) -> Outcome:
                 LookupError,
                 TypeError,
                 AttributeError,
+                OverflowError,
                 RecursionError,
                 InputError,
                 FileNotFoundError,
                 PermissionError,
             ) as error:
                 cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
-                outcome.refused.append(SkippedTask(name=title, problems=[cause[:300]]))
+                outcome.refused.append(SkippedTask(name=title[:200], problems=[cause[:300]]))
             else:
                 out.mkdir(exist_ok=True)
                 if not (out / name).exists():

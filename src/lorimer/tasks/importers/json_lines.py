@@ -9,10 +9,11 @@ from typing import Annotated
 import tomlkit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
+from lorimer import input_limits
 from lorimer.section import like
 from lorimer.tasks.harbor import write_texts
 from lorimer.tasks.importers.problem import Entry
-from lorimer.tasks.importers.rows import Row, entries_of
+from lorimer.tasks.importers.rows import Row, entries_of, numbered_rows
 from lorimer.validation import explain_value, first_problem
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -63,7 +64,9 @@ class _Line(BaseModel):
 
 
 def entries(source: Path) -> Iterator[Entry]:
-    return entries_of(source, _name, _read)
+    for _ in numbered_rows(source, input_limits.TEXT_BYTES):
+        pass  # a file that is damaged or over a limit is refused before any task is written
+    return entries_of(source, _name, _read, input_limits.TEXT_BYTES)
 
 
 def _name(row: Row, file: Path) -> str:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lorimer import input_limits
 from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
 from lorimer.tasks.importers.rows import Row, entries_of
-
-_LARGEST_CASES = 1 << 30
+from lorimer.text import in_units
 
 
 def entries(source: Path) -> Iterator[Entry]:
@@ -44,12 +44,14 @@ def _unpacked(text: str) -> str:
     if text.lstrip().startswith("["):
         return text
     try:
-        pickled = (stream := zlib.decompressobj()).decompress(base64.b64decode(text), _LARGEST_CASES)
+        stream = zlib.decompressobj()
+        pickled = stream.decompress(base64.b64decode(text), input_limits.WHOLE_FILE_BYTES)
     except zlib.error as error:
         raise ValueError(f"its private cases are damaged: {error}") from error
     texts = (
         [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)] if stream.eof else []
     )
     if len(texts) != 1:
-        raise ValueError("its private cases are not one text of at most 1 GiB")
+        most = in_units(input_limits.WHOLE_FILE_BYTES)
+        raise ValueError(f"its private cases are not one text of at most {most}")
     return texts[0]

@@ -9,8 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lorimer import input_limits
 from lorimer.errors import InputError, first_line
+from lorimer.tasks.folders import walk
 from lorimer.tasks.importers.problem import Entry, Importable
+from lorimer.text import check_file, in_units, look_alike, wrong_form
 
 Row = dict[str, Any]
 
@@ -19,21 +22,35 @@ _ENDINGS = (".jsonl", ".jsonl.gz", ".parquet")
 
 def row_files(source: Path) -> list[Path]:
     return (
-        sorted(path for path in source.rglob("*") if path.name.endswith(_ENDINGS))
+        sorted(path for path in walk(source, input_limits.COUNT) if path.name.endswith(_ENDINGS))
         if source.is_dir()
         else [source]
     )
 
 
 def entries_of(
-    source: Path, name_of: Callable[[Row, Path], str], read: Callable[[Row], Importable]
+    source: Path,
+    name_of: Callable[[Row, Path], str],
+    read: Callable[[Row], Importable],
+    longest: int = input_limits.ROW_BYTES,
 ) -> Iterator[Entry]:
+    for file, number, row in numbered_rows(source, longest):
+        yield _entry(row, file, number, name_of, read)
+
+
+def numbered_rows(source: Path, longest: int) -> Iterator[tuple[Path, int, Row | str]]:
+    """A blank line is skipped but counted, so that the numbers are an editor's."""
     if not source.exists():
         raise InputError(f"there is no {source}")
     for file in row_files(source):
         try:
-            for number, row in enumerate(_rows(file), 1):
-                yield _entry(row, file, number, name_of, read)
+            for number, row in enumerate(_rows(file, longest), 1):
+                if number > input_limits.COUNT:
+                    raise InputError(f"{file} has over {input_limits.COUNT:,} rows")
+                if not (isinstance(row, str) and row.isspace()):
+                    yield file, number, row
+        except UnicodeError as error:
+            raise InputError(f"{file} is not text in UTF-8; save or export it as that") from error
         except (OSError, EOFError, ValueError, zlib.error) as error:
             raise InputError(f"{file} cannot be read to its end: {first_line(error)}") from error
 
@@ -46,18 +63,36 @@ def _entry(
     read: Callable[[Row], Importable],
 ) -> Entry:
     try:
-        values = json.loads(row) if isinstance(row, str) else row
+        given = _parsed(row) if isinstance(row, str) else row
+        values = {key: value for key, value in given.items() if value is not None}
         return name_of(values, file), partial(read, values)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         return f"{file.name}, row {number}", partial(_raise, error)
+
+
+def _parsed(line: str) -> Row:
+    if line.lstrip().startswith("["):
+        raise ValueError("it starts a JSON array; JSON Lines has one object on each line")
+    try:
+        row = json.loads(line)
+    except RecursionError as error:
+        raise ValueError("its JSON is nested too deeply") from error
+    except json.JSONDecodeError as error:
+        advice = look_alike(line[error.pos : error.pos + 1]) or "; each line should be one whole object"
+        cause = wrong_form(line) or f"not valid JSON at column {error.pos + 1}: {error.msg}{advice}"
+        raise ValueError(cause) from error
+    if not isinstance(row, dict):
+        raise ValueError("it is not a JSON object")
+    return row
 
 
 def _raise(error: Exception) -> Importable:
     raise error
 
 
-def _rows(file: Path) -> Iterator[Row | str]:
+def _rows(file: Path, longest: int) -> Iterator[Row | str]:
     """By content, since a browser may unpack a download and keep its name."""
+    size = check_file(file)
     with file.open("rb") as stream:
         start = stream.read(4)
     if start == b"PAR1":
@@ -67,9 +102,16 @@ def _rows(file: Path) -> Iterator[Row | str]:
             yield from batch.to_pylist()
         return
     encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    with (
-        gzip.open(file, "rt", encoding=encoding)
-        if start[:2] == b"\x1f\x8b"
-        else file.open(encoding=encoding) as lines
-    ):
-        yield from (line for line in lines if line.strip())
+    # A small file may well be repetitive.
+    room = max(size * input_limits.GZIP_RATIO, input_limits.TEXT_BYTES)
+    is_packed = start[:2] == b"\x1f\x8b"
+    with gzip.open(file, "rt", encoding=encoding) if is_packed else file.open(encoding=encoding) as lines:
+        while line := lines.readline(min(longest, room) + 1):
+            if len(line) > longest:
+                raise InputError(f"{file} has a line of over {in_units(longest)}")
+            if (room := room - len(line)) < 0:
+                raise InputError(
+                    f"{file} unpacks to over {input_limits.GZIP_RATIO} times its size; "
+                    "if that is right, unpack it first"
+                )
+            yield line

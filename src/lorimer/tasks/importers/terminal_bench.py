@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
-import yaml
 
-from lorimer.errors import InputError, first_line
+from lorimer.errors import InputError
 from lorimer.tasks.dockerfile import instructions
+from lorimer.tasks.folders import check_entries, is_inside
 from lorimer.tasks.harbor import load_task, write_texts
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.runner import USE_RUNNER, setup_of, with_runner
+from lorimer.tasks.yaml_file import read_yaml
 from lorimer.text import read_text
 
 _NOT_FOR_THE_IMAGE = {"task.yaml", "docker-compose.yaml", "run-tests.sh", "solution.sh", "solution.yaml"}
@@ -53,16 +54,14 @@ class _Folder:
     source: Path
 
     def write(self, benchmark: str, folder: Path) -> None:
-        source, task, client = self.source, _yaml(self.source / "task.yaml"), self._client()
+        check_entries(self.source)
+        source, task, client = self.source, read_yaml(self.source / "task.yaml"), self._client()
         if (parser := task.get("parser_name", "pytest")) != "pytest":
             raise ValueError(f"its results are read by {parser}, not pytest")
         build = _build_of(client)
         context = source / build.get("context", ".")
-        if (
-            not (dockerfile := context / build.get("dockerfile", "Dockerfile"))
-            .resolve()
-            .is_relative_to(source)
-        ):
+        dockerfile = context / build.get("dockerfile", "Dockerfile")
+        if not (is_inside(context, source) and is_inside(dockerfile, source)):
             raise ValueError("its build context is outside it")
         text, setup = read_text(dockerfile), setup_of(read_text(source / "run-tests.sh"))
         # Its tests stay out of the image, unless the Dockerfile names them.
@@ -90,7 +89,7 @@ class _Folder:
 
     def _client(self) -> dict[str, Any]:
         file = self.source / "docker-compose.yaml"
-        services = _yaml(file)["services"] if file.is_file() else {"client": {}}
+        services = read_yaml(file)["services"] if file.is_file() else {"client": {}}
         if len(services) > 1:
             raise ValueError(f"it runs several containers: {', '.join(services)}")
         (client,) = services.values()
@@ -127,10 +126,3 @@ def _description(task: dict[str, Any], client: dict[str, Any], benchmark: str) -
         "verifier": {"timeout_sec": task.get("max_test_timeout_sec") or 60},
         "environment": environment,
     }
-
-
-def _yaml(file: Path) -> Any:
-    try:
-        return yaml.safe_load(read_text(file))
-    except yaml.YAMLError as error:
-        raise ValueError(f"{file.name} is not valid YAML: {first_line(error)}") from error

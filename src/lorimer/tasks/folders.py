@@ -1,0 +1,79 @@
+"""Listing a user's folder, which may be vast or very deep."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from lorimer import input_limits
+from lorimer.errors import InputError, TaskError
+from lorimer.text import in_units
+
+LITTER = {".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__"}
+
+
+def walk(folder: Path, most: int) -> Iterator[Path]:
+    """All that is below it, in no order. Links are not followed, and what cannot be listed is empty."""
+    waiting, count = [(folder, 1)], 0
+    while waiting:
+        parent, depth = waiting.pop()
+        if not (parent.is_dir() and os.access(parent, os.R_OK | os.X_OK)):
+            continue
+        with os.scandir(parent) as entries:
+            for entry in entries:
+                check_extent(folder, count := count + 1, most, depth)
+                yield (path := parent / entry.name)
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append((path, depth + 1))
+
+
+def check_extent(folder: Path, count: int, most: int, depth: int) -> None:
+    if count > most:
+        raise InputError(f"{folder} holds over {most:,} files and folders")
+    if depth > input_limits.NESTING:
+        raise InputError(f"{folder} has folders nested over {input_limits.NESTING} deep")
+
+
+def task_entries(folder: Path) -> list[Path]:
+    """Everything in a task, less what file managers and Python leave behind."""
+    return [path for path in _with_litter(folder) if not _is_litter(path, folder)]
+
+
+def check_entries(folder: Path) -> None:
+    """Litter too, since it is copied with the rest."""
+    for path in _with_litter(folder):
+        if path.is_symlink() and _leads_out(path, folder):
+            raise TaskError(f"{path.relative_to(folder)} is a link that leads out of the task")
+        if not (path.is_symlink() or path.is_file() or path.is_dir()):
+            raise TaskError(f"{path.relative_to(folder)} is neither a file nor a folder")
+        needs = os.R_OK | os.X_OK if path.is_dir() else os.R_OK
+        if path.exists() and not os.access(path, needs) and not _is_litter(path, folder):
+            raise TaskError(f"{path.relative_to(folder)} cannot be read")
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    return real_path(path).is_relative_to(real_path(folder))
+
+
+def real_path(path: Path) -> Path:
+    """`Path.resolve` raises RuntimeError at a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def _with_litter(folder: Path) -> list[Path]:
+    try:
+        paths = sorted(walk(folder, input_limits.TASK_ENTRIES))
+    except InputError as error:
+        raise TaskError(str(error)) from error
+    if sum(path.lstat().st_size for path in paths) > input_limits.TASK_BYTES:
+        raise TaskError(f"{folder} holds over {in_units(input_limits.TASK_BYTES)}")
+    return paths
+
+
+def _leads_out(link: Path, folder: Path) -> bool:
+    """One that leaves and comes back by the folder's name would lead out of any copy."""
+    target = Path(os.path.normpath(link.parent.relative_to(folder) / link.readlink()))
+    return target.is_absolute() or ".." in target.parts or not is_inside(link, folder)
+
+
+def _is_litter(path: Path, folder: Path) -> bool:
+    return not LITTER.isdisjoint(path.relative_to(folder).parts)

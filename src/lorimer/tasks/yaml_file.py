@@ -1,0 +1,66 @@
+"""Reading YAML, whose aliases can make a few lines stand for gigabytes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lorimer import input_limits
+from lorimer.errors import first_line
+from lorimer.text import in_units, look_alike, read_text, wrong_form
+
+# To YAML these are part of a word, so the file would be read as something else without complaint.
+_MISTYPED = re.compile(r"(?:[\w.-]+:|-)?(\u00a0)|([\u2018\u201c\u201e])")
+
+
+def read_yaml(file: Path) -> dict[Any, Any]:
+    """Raises ValueError with the cause."""
+    text = read_text(file, input_limits.SETTINGS_BYTES)
+    try:
+        if cause := wrong_form(text):
+            raise ValueError(cause)
+        _check(text)
+        if not isinstance(document := yaml.safe_load(text) or {}, dict):
+            raise ValueError("it should be lines like `key: value`")
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(f"{file.name} cannot be read as YAML: {_cause(error, text)}") from error
+    return document
+
+
+def _check(text: str) -> None:
+    """From the parser's events, before anything is built."""
+    size, sizes = 0, dict[str | None, int]()
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            sizes[anchor] = size - start
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in unclosed):
+                raise ValueError(f"the alias {event.anchor} holds itself")
+            size += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) + 1
+            size += sizes[event.anchor]
+            if not event.style and event.start_mark and (found := _MISTYPED.match(event.value)):
+                line = event.start_mark.line + 1
+                raise ValueError(f"line {line}: not plain YAML{look_alike(found[1] or found[2])}")
+        if len(unclosed) > input_limits.NESTING:
+            raise ValueError(f"it is nested over {input_limits.NESTING} deep")
+        if size > input_limits.SETTINGS_BYTES:
+            raise ValueError(f"its aliases stand for over {in_units(input_limits.SETTINGS_BYTES)}")
+
+
+def _cause(error: Exception, text: str) -> str:
+    if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
+        return first_line(error)
+    if text[mark.index : mark.index + 1] == "\t":
+        return f"line {mark.line + 1}: YAML takes spaces here, not a tab"
+    # A key's missing colon is only noticed on a later line.
+    start = error.context_mark if error.context_mark and "key" in str(error.context) else mark
+    line = text[start.index - start.column :].partition("\n")[0]
+    return f"line {start.line + 1}: {error.problem}{look_alike(line)}"
