@@ -10,7 +10,7 @@ from support.runs import outcome
 
 
 def flip(file):
-    """In a digit or a tensor, so that the file still parses. The copy first, since weights may be hard links."""
+    """In a digit or a tensor, so that the file still parses. It may be a hard link, so it is replaced."""
     data = bytearray(file.read_bytes())
     at = next(
         at for at in range(len(data) // 2, 0, -1) if file.suffix != ".json" or data[at : at + 1] in b"2468"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
@@ -185,6 +186,6 @@ def test_the_next_process_removes_what_a_killed_one_left(tmp_path):
     subprocess.run(
         command, env=os.environ | {"TMPDIR": str(tmp_path)}, input=b"\n", check=True, capture_output=True
     )
-    assert (os.path.exists(killed), os.path.exists(alive)) == (False, True)
+    assert (Path(killed).exists(), Path(alive).exists()) == (False, True)
     two.communicate("\n")
     eventually(lambda: not list(tmp_path.iterdir()), 5)

@@ -1,4 +1,4 @@
-"""Agents that go for the reward and not the task, and honest ones that look like them. Every sandbox meets all."""
+"""Agents that go for the reward and not the task, and honest ones that look like them."""
 
 import asyncio
 import socket

@@ -72,7 +72,8 @@ def assert_each_batch_counts_once(run):
         slots = [slot for sheet in run.sheets(number) for slot in sheet.slots]
         assert sorted(slots) == list(range(train.steps * train.tasks_per_step))
         for at, sheet in enumerate(run.sheets(number)):
-            assert sheet.versions == [version := (number - 1) * train.steps + at]
+            version = (number - 1) * train.steps + at
+            assert sheet.versions == [version]
             update = worker.reinforce(run.batch_key(number, at + 1), version, None)
             assert update.logprob_gap < 1e-3  # so it was played with those very weights
             learnt += update.tokens_computed

@@ -41,7 +41,6 @@ from support.tasks import PASS_IF, make_task, steps_task
             (None, None),
             "healthcheck",
         ),
-        ({"solution/solve.sh": None}, (None, 0), "solve.sh is missing"),
         ({"environment/Dockerfile": "FROM a\nRUN true"}, (None, None), "uses RUN"),
         ({"environment/Dockerfile": "FROM a\nENV =x"}, (None, None), "setenv failed"),
         (

@@ -12,7 +12,7 @@ from support.tasks import make_task
         ({"task.toml": None}, "task.toml is missing"),
         ({"task.toml": "[agent"}, "task.toml: not valid TOML"),
         ({"task.toml": "[agent]\ntimeout_sec = -1"}, "agent.timeout_sec"),
-        ({"task.toml": '[verifier.env]\nKEY = "${HOST_KEY}"'}, "the host's variable HOST_KEY"),
+        ({"task.toml": '[environment.env]\nKEY = "${HOST_KEY}"'}, "the host's variable HOST_KEY"),
         ({"task.toml": "[[steps]]\nname = 'a'"}, "steps/a/instruction.md is missing"),
         ({"task.toml": "[[steps]]\nname = '../a'"}, "steps.0.name"),
         ({"task.toml": 'schema_version = "2.0"'}, "2.0 is not known"),

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from lorimer import input_limits
 from lorimer.section import Section
 
 Algorithm = Literal["grpo", "gspo", "ppo"]
@@ -18,9 +19,9 @@ _LARGEST_LORA_RANK = 512
 class TrainConfig(Section):
     """What is None follows from the model, the algorithm or the hardware."""
 
-    steps: PositiveInt = 20
-    tasks_per_step: PositiveInt = 16
-    group_size: PositiveInt = 8
+    steps: int = Field(default=20, gt=0, le=input_limits.AT_ONCE)
+    tasks_per_step: int = Field(default=16, gt=0, le=input_limits.AT_ONCE)
+    group_size: int = Field(default=8, gt=0, le=input_limits.AT_ONCE)
     learning_rate: PositiveFloat = 1e-6
     checkpoint_steps: PositiveInt = 10
     flat_steps: NonNegativeInt = 20
