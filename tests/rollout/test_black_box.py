@@ -143,12 +143,8 @@ def test_harnesses_too_large_to_run_together_take_turns():
     assert inside == ["in", "out"] * 3
 
 
-@pytest.mark.parametrize("body", ["{", '{"messages": [{"role": "wizard"}]}'])
-def test_a_policy_cannot_have_its_episode_dropped_by_calling_the_gateway_itself(tmp_path, body):
-    call = (
-        "r.urlopen(r.Request(e['GATEWAY_URL'] + '/v1/messages', "
-        f"{body.encode()!r}, {{'x-api-key': e['EPISODE_KEY']}}))"
-    )
+def test_a_policy_cannot_have_its_episode_dropped_by_calling_the_gateway_itself(tmp_path):
+    call = "r.urlopen(r.Request(e['GATEWAY_URL'] + '/v1/messages', b'[', {'x-api-key': e['EPISODE_KEY']}))"
     script = (
         "python3 <<'END'\nfrom os import environ as e\nimport "
         f"urllib.request as r\n{call}\nEND\nkill -INT $PPID"

@@ -52,7 +52,7 @@ class RewardContract:
                     sandboxes(SandboxConfig(**limits)),
                 )
 
-                async def act(step):
+                async def act(sandbox, step):
                     results.extend([await sandbox.run(one, timeout) for one in commands])
 
                 async with kind.running(), kind.open(task) as sandbox:

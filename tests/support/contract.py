@@ -57,7 +57,7 @@ class SandboxContract(RewardContract):
         async def solve():
             task, kind = load_task(make_task(tmp_path, steps_task())), sandboxes(SandboxConfig())
             async with kind.running(), kind.open(task) as sandbox:
-                return await through_steps(task, sandbox, lambda step: sandbox.run_oracle())
+                return await through_steps(task, sandbox, lambda own, step: own.run_oracle())
 
         assert asyncio.run(solve()).reward == 1
 

@@ -60,7 +60,7 @@ class Player:
         play = self._black_box if box else self._white_box
         played: list[tuple[Outcome, Recording]] = []
 
-        async def act(step: Step) -> None:
+        async def act(sandbox: Sandbox, step: Step) -> None:
             seed = derive_seed(assignment.seed, step.name) if played else assignment.seed
             part = replace(assignment, task=replace(assignment.task, steps=(step,)), seed=seed)
             played.append(await play(part, sandbox))

@@ -9,13 +9,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.errors import TaskError
 from lorimer.sandbox.base import CommandResult, Sandbox, Verdict
-from lorimer.sandbox.tampering import survey_script, tampering
+from lorimer.sandbox.watched import Watched
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.task_file import Healthcheck
-from lorimer.tasks.tests_text import keeps_processes
 
 _LONGEST_PAUSE = 0.5
 
@@ -23,7 +23,7 @@ _LONGEST_PAUSE = 0.5
 async def through_steps(
     task: Task,
     sandbox: Sandbox,
-    act: Callable[[Step], Awaitable[object]],
+    act: Callable[[Sandbox, Step], Awaitable[object]],
     room_to_test: AbstractAsyncContextManager[object] | None = None,
     surveys: dict[Path, str] | None = None,
 ) -> Verdict:
@@ -37,14 +37,11 @@ async def through_steps(
         if step is not task.steps[0] and (problem := await _begin(step, sandbox)):
             verdicts.append(Verdict(None, problem))
             break
-        script, known = survey_script(step), surveys if surveys is not None and step is task.steps[0] else {}
-        if task.folder not in known:
-            if (first := await sandbox.inspect(script)).exit_code and step is task.steps[0]:
-                raise InfrastructureError(f"a sandbox could not be looked at: {first.output[-200:]}")
-            known[task.folder] = first.output
-        await act(step)
+        await act(
+            watched := cast(Sandbox, Watched(sandbox, task, step, {} if surveys is None else surveys)), step
+        )
         async with room_to_test or nullcontext():
-            verdicts.append(last := await _verdict(task, step, sandbox, script, known[task.folder]))
+            verdicts.append(last := await watched.verify())
         rewards = {"reward": -math.inf if last.reward is None else last.reward, **last.parts}
         if last.problem or any(
             rewards.get(name, -math.inf) < least for name, least in step.least_rewards.items()
@@ -55,23 +52,6 @@ async def through_steps(
     counted = verdicts[-1:] if task.only_last_step_counts else verdicts
     worst = min(reversed(verdicts), key=lambda one: one.reward or 0)
     return replace(worst, reward=statistics.fmean(one.reward or 0 for one in counted))
-
-
-async def _verdict(task: Task, step: Step, sandbox: Sandbox, script: str, before: str) -> Verdict:
-    async def problem() -> str | None:
-        if (now := await sandbox.inspect(script)).exit_code:
-            return f"the sandbox no longer works: {now.output.strip()[-200:]}"
-        return tampering(task, step, before, now.output)
-
-    if found := await problem():
-        return Verdict(None, found)
-    verdict = await sandbox.verify()
-    # What is still running could have waited for the tests to begin.
-    return (
-        Verdict(None, found)
-        if verdict.reward and keeps_processes(task) and (found := await problem())
-        else verdict
-    )
 
 
 async def start(task: Task, sandbox: Sandbox) -> None:

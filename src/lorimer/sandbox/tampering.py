@@ -1,4 +1,4 @@
-"""Noticing that an agent has changed what its tests run with. docs/sandboxes.md lists what is looked at.
+"""Noticing that an agent has changed what its tests run with. docs/isolation.md lists what is looked at.
 
 One script describes those things before the agent starts, and again before the tests do.
 """

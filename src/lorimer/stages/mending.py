@@ -39,6 +39,10 @@ def mend(run: Run, key: str) -> str:
     elif _EPISODES.fullmatch(name):
         run.save(key, outputs.NO_EPISODES)
         return "its episodes are discarded"
+    elif name == "state" and not (
+        run.ledger.is_done(step) or "checkpoint-" in str(run.store.names(step.key))
+    ):
+        return _take_again(run, step, name)
     elif name.startswith(("state", "checkpoint-", f"{outputs.ADAPTER}-")):
         run.store.remove(step / name)
         return "training goes on from the checkpoint before it"

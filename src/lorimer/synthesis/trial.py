@@ -65,9 +65,7 @@ class Trial:
 
     async def _play(self, act: Callable[[Sandbox, Step], Awaitable[None]]) -> Verdict:
         async with self.sandboxes.open(self.task) as sandbox:
-            return await through_steps(
-                self.task, sandbox, lambda step: act(sandbox, step), surveys=self._surveys
-            )
+            return await through_steps(self.task, sandbox, act, surveys=self._surveys)
 
     async def _solve(self, sandbox: Sandbox, step: Step) -> None:
         self.oracle_said = (await sandbox.run_oracle()).output

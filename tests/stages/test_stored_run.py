@@ -1,0 +1,55 @@
+"""A run that a release has stored. It must open, report and resume for ever: add fixtures, never change one."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from support.runs import read_json
+
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("*.tar.xz"))
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda file: file.name)
+def stored(request, tmp_path):
+    """A series of one run, stopped in its second round, beside its config, model and tasks."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_it_opens_reports_and_resumes(lorimer, stored):
+    run = stored / "run"
+    before = lorimer("status", run, "--json").json()
+    assert (before["finished"], before["steps"], len(before["evaluations"])) == (False, 5, 9)
+    assert (
+        lorimer("report", run).code == 0 and "From warm-start to round-1" in (run / "report.html").read_text()
+    )
+    assert lorimer("export", run, "--format=parquet", "--out", stored / "episodes.parquet").code == 0
+
+    result = lorimer("run", stored / "config.toml", "--out", run)
+    assert result.code == 0 and "damaged" not in result.err, result.err
+    assert "round 2, step 3/3" in result.err and "step 2/3" not in result.err and "afresh" not in result.err
+    assert read_json(run / "round-2/train/update-0003.json")["logprob_gap"] < 1e-3
+    assert read_json(run / "summary.json")["evaluations"][:9] == before["evaluations"]
+    assert lorimer("series", "status", stored / "weekly", "--json").json()["history"][-1]["run"] == "run"
+    AutoModelForCausalLM.from_pretrained(run / "model")
+
+
+def test_a_newer_format_is_refused_by_name(lorimer, stored):
+    file = stored / "run/round-1/synthesis/pool.json"
+    file.write_text(json.dumps(read_json(file) | {"format": 99}))
+    for command in (("report", stored / "run"), ("run", stored / "config.toml", "--out", stored / "run")):
+        result = lorimer(*command)
+        assert result.code == 2 and f"{file} has format 99, from a newer Lorimer" in result.err
+    assert read_json(file)["format"] == 99
+
+
+def test_every_document_of_a_run_carries_its_version(finished):
+    theirs = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+    files = [
+        one for one in finished[0].rglob("*.json") if one.name not in theirs and "mlflow" not in str(one)
+    ]
+    assert len(files) > 50 and FIXTURES and {read_json(one)["format"] for one in files} == {1}
