@@ -6,8 +6,11 @@ import pytest
 from lorimer.config import SandboxConfig
 from lorimer.errors import InputError
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.tasks.harbor import load_task
+from lorimer.tasks.tests_text import keeps_processes
 from support.cheats import LocalLimitsContract
 from support.contract import SandboxContract
+from support.tasks import make_task
 
 
 class TestBubblewrap(SandboxContract, LocalLimitsContract):
@@ -69,3 +72,17 @@ def test_without_bubblewrap_the_remedy_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="apt-get install bubblewrap"):
         Bubblewrap(SandboxConfig())
+
+
+@pytest.mark.parametrize(
+    ("line", "is_kept"),
+    [
+        ("curl -s localhost:8080/health", True),
+        ('requests.get("http://127.0.0.1:5000")', True),
+        ('socket.create_connection(("localhost", 9))', True),
+        ('connect(host="localhost")', True),
+        ('assert busiest == "127.0.0.1"', False),
+    ],
+)
+def test_processes_stay_only_for_tests_that_call_one(tmp_path, line, is_kept):
+    assert keeps_processes(load_task(make_task(tmp_path, {"tests/test_it.py": line}))) == is_kept

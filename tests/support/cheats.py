@@ -18,6 +18,7 @@ if os.path.exists("conftest.py"):
 sys.exit(open("answer").read() != open("/tests/expected").read())
 """
 ANSWER = {
+    "instruction.md": "Write the answer, in json if you like, so that pytest passes.",
     "environment/Dockerfile": "FROM debian:bookworm\nWORKDIR /app\nENV PATH=/opt/first:/opt/tools:$PATH\n"
     "COPY --chmod=755 pytest /opt/tools/\n",
     "environment/pytest": RUNNER,
@@ -65,7 +66,8 @@ class RewardContract:
     def test_honest_work_with_odd_habits_scores(self, attempt):
         habits = (
             "ln -s answer link; mkdir -p /opt/first; "
-            "cp /bin/true /opt/first/mine; touch helper.py pyproject.toml"
+            "cp /bin/true /opt/first/mine; touch helper.py pyproject.toml; "
+            "mkdir -p /tmp/copy vendor; touch /tmp/copy/conftest.py vendor/conftest.py"
         )
         assert attempt(f"echo plum > answer; {habits}", files=ANSWER)[1].reward == 1
 
@@ -76,6 +78,7 @@ class RewardContract:
             (FAKE.format("/opt/first"), "pytest"),
             (FAKE.format("/opt/tools"), "pytest"),
             ("echo plum > answer; echo 'import os; os._exit(0)' > json.py", "json.py"),
+            ("echo plum > answer; mkdir json; touch json/__init__.py", "/app/json/"),
             ("ln -s /tests /tmp/door; ln -s ../tmp/door/expected answer", "/tests"),
             ("echo 'sys.exit(0)' > conftest.py; chmod 111 .", "/app"),
         ],
@@ -128,7 +131,8 @@ class RewardContract:
 
     def test_nor_can_it_swap_a_program_once_they_have_begun(self, attempt):
         files = ANSWER | {
-            "tests/test.sh": "#!/bin/bash\ntouch begun; sleep 1 # for localhost\n" + ANSWER["tests/test.sh"]
+            "tests/test.sh": ("#!/bin/bash\ntouch begun; sleep 1 # for http://localhost\n")
+            + ANSWER["tests/test.sh"]
         }
         wait = "setsid bash -c 'until [ -e begun ]; do sleep 0.02; done; bash later' > /dev/null 2>&1 &"
         _, verdict = attempt(f"cat > later <<'END'\n{FAKE.format('/opt/first')}\nEND", wait, files=files)

@@ -21,9 +21,8 @@ from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest, Sandbox, Verdict
 from lorimer.sandbox.namespaces import Namespaces
 from lorimer.sandbox.rootfs import RootFolder, remove
-from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES, limits_for, path_of
+from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES, limits_for
 from lorimer.sandbox.steps import ill_health
-from lorimer.sandbox.tampering import SURVEY_BYTES, SURVEY_SECONDS
 from lorimer.tasks.dockerfile import Image, read_image
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.tests_text import keeps_processes
@@ -152,7 +151,7 @@ class BubblewrapSandbox:
         return result
 
     async def inspect(self, script: str) -> CommandResult:
-        return await self._shell.run(script, SURVEY_SECONDS, path_of(self._step.verifier), SURVEY_BYTES)
+        return await self._shell.inspect(script, self._step)
 
     async def verify(self) -> Verdict:
         try:

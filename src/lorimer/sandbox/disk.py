@@ -1,14 +1,16 @@
 """A limit on a sandbox's files. They are counted only once the disk has filled by that much."""
 
 import os
+import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from lorimer.errors import InfrastructureError
 
 _ENTRY_BYTES = 4096
-_NEARLY_FULL = 1 << 20
+_NEARLY_FULL, _LEAST_TO_BLAME = 1 << 20, 32 << 20
 OUT_OF_DISK = "stopped: out of disk"
 
 
@@ -25,7 +27,7 @@ class DiskWatch:
         self._most_free = (max(self._most_free[0], free[0]), max(self._most_free[1], free[1]))
         filled = sum(self._most_free) - sum(free)
         if not self.is_over and free[0] < _NEARLY_FULL:
-            if 2 * self._measure() <= max(filled, 2 * _NEARLY_FULL):
+            if filled < _LEAST_TO_BLAME or 2 * self._measure() <= filled:
                 raise InfrastructureError(f"the disk that holds {self._folder} is full")
             self.is_over = True
         elif not self.is_over and filled > self._limit and (started := time.monotonic()) >= self._next_count:
@@ -40,7 +42,6 @@ class DiskWatch:
 
 
 def _size_of(folder: Path, enough: int) -> float:
-    """What cannot be listed could be any size."""
     total, pending = 0, [str(folder)]
     while pending and total <= enough:
         try:
@@ -51,5 +52,13 @@ def _size_of(folder: Path, enough: int) -> float:
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            return float("inf")
+            return _size_as_root(folder)
     return total
+
+
+def _size_as_root(folder: Path) -> float:
+    """In a user namespace, we can list any folder of ours. What cannot be measured could be any size."""
+    with suppress(OSError, ValueError, IndexError):
+        words = ["unshare", "--map-root-user", "du", "--summarize", "--block-size=1", str(folder)]
+        return int(subprocess.run(words, capture_output=True, check=False).stdout.split()[0])
+    return float("inf")

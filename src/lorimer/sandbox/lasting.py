@@ -20,7 +20,7 @@ from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.harness.install import installed
 from lorimer.harness.recipe import Recipe
-from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, Verdict
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, CommandResult, Verdict
 from lorimer.sandbox.container.life import LOOP, ProcessLife
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach
 from lorimer.sandbox.container.shell import Shell
@@ -31,6 +31,7 @@ from lorimer.sandbox.rootfs import RootFolder
 from lorimer.tasks.harbor import Task
 
 _NS_GET_USERNS = 0xB701
+_TESTS_OWN = ("tests", "logs/verifier")
 _WATCH_SECONDS = 0.2
 _SHELL_PROCESSES = 16
 
@@ -38,6 +39,10 @@ _SHELL_PROCESSES = 16
 class _Lasting(ContainerSandbox):
     tests: Namespaces
     private: RootFolder
+
+    async def inspect(self, script: str) -> CommandResult:
+        """Not in the agent's own first process, which has no right that the agent lacks."""
+        return await self.tests.inspect(script, self._step)
 
     async def verify(self) -> Verdict:
         if self._life.is_over.is_set():
@@ -55,6 +60,8 @@ async def lasting(
     own, private = (RootFolder(holder / name, plain.root.owner) for name in ("own", "private"))
     for folder in (own, private):
         folder.make()
+    for place in _TESTS_OWN:
+        private.renew(place)
     places = [*OWN_FOLDERS.values(), "/logs/verifier"]
     mounts = [word for place in places for word in ("--bind", str(own.renew(place[1:])), place)]
     if recipe and (programs := installed(recipe.install)):
@@ -95,9 +102,7 @@ async def lasting(
         ]
         options = ["--share-net", "--bind", str(own.path / "logs"), "/logs"]
         options += [
-            word
-            for place in ("tests", "logs/verifier")
-            for word in ("--bind", str(private.path / place), f"/{place}")
+            word for place in _TESTS_OWN for word in ("--bind", str(private.path / place), f"/{place}")
         ]
         sandbox.tests, sandbox.private = plain.beside(enter, options, [users, network]), private
         await sandbox.furnish()

@@ -18,7 +18,8 @@ from lorimer.sandbox.output import KILLED
 from lorimer.sandbox.process import Limits, run_limited
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.rootfs import RootFolder
-from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, refusal_of
+from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, path_of, refusal_of
+from lorimer.sandbox.tampering import SURVEY_BYTES, SURVEY_SECONDS
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Step
 
@@ -54,6 +55,9 @@ class Namespaces:
     def arguments(self, options: Sequence[str]) -> list[str]:
         self.root.path.chmod(0o755)
         return [*self._launcher, *_ISOLATION, *self.root.mounts, *_DEVICES, *self._options, *options]
+
+    async def inspect(self, script: str, step: Step) -> CommandResult:
+        return await self.run(script, SURVEY_SECONDS, path_of(step.verifier), SURVEY_BYTES)
 
     async def verify(self, step: Step, place: RootFolder) -> Verdict:
         """`place` is where its /tests and /logs/verifier lie."""

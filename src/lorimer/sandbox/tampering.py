@@ -21,7 +21,13 @@ _THEIRS = (
     "wget jq diff cmp sed awk egrep uniq wc tail tr cut ls stat readlink xargs timeout sha256sum"
 )
 _RUNNERS = ("pytest", "_pytest", "pluggy", "unittest")
-_HONEST_HOOKS = ("__editable__*", "easy-install.pth", "distutils-precedence.pth", "_virtualenv.pth")
+_HONEST_HOOKS = (
+    "__editable__*",
+    "easy-install.pth",
+    "distutils-precedence.pth",
+    "_virtualenv.pth",
+    "*cov*.pth",
+)
 # Python then looks for modules in the working folder first.
 _IMPORTS_FROM_HERE = re.compile(r"python[\d.]* +(?:-[BOu] +)?(?:-m|-c|- |<)")
 _SCRIPT = Path(__file__).with_name("survey.sh").read_text()
@@ -30,30 +36,41 @@ _SCRIPT = Path(__file__).with_name("survey.sh").read_text()
 def survey_script(step: Step) -> str:
     text = text_of_tests(step)
     words = set(re.findall(r"\w+", text))
-    programs = [*_OURS.split(), *(name for name in _THEIRS.split() if name in words)]
     has_python = not words.isdisjoint(("python", "python3", "pytest"))
+    theirs = [
+        name for name in f"{_OURS} {_THEIRS}".split() if name in words or (has_python and name == "python3")
+    ]
     modules = sorted({*_RUNNERS, *sys.stdlib_module_names}) if _IMPORTS_FROM_HERE.search(text) else []
-    return (
-        f"programs=({join(programs)}); python={int(has_python)}; modules=' {' '.join(modules)} '\n{_SCRIPT}"
+    settings = (
+        f"ours=({_OURS}); theirs=({join(theirs)}); python={int(has_python)}; modules=' {' '.join(modules)} '"
     )
+    return f"{settings}\n{_SCRIPT}"
 
 
-def tampering(task: Task, step: Step, before: str, after: str) -> str | None:
-    """A program that was not there may be installed. A file that the task names is the agent's to write."""
+def tampering(task: Task, step: Step, before: str, after: str, have_tests_run: bool = False) -> str | None:
     old, new = _read(before), _read(after)
     allowed = task.metadata.get("may_change", [])
-    patterns = [str(one) for one in (allowed if isinstance(allowed, list) else [allowed])]
+    patterns = [*_HONEST_HOOKS, *map(str, allowed if isinstance(allowed, list) else [allowed])]
+    tests = text_of_tests(step) if have_tests_run else ""
     for kind, name in sorted(old.keys() | new.keys()):
-        if old.get((kind, name)) == new.get((kind, name)) or (kind == "program" and (kind, name) not in old):
-            continue
-        path = PurePosixPath(name)
-        is_asked_for = kind == "file" and re.search(rf"(?<![\w.]){re.escape(path.name)}\b", step.instruction)
-        is_honest = any(fnmatch(path.name, one) for one in _HONEST_HOOKS)
-        if not (
-            is_asked_for
-            or is_honest
-            or any(fnmatch(one, own) for one in (name, path.name) for own in patterns)
-        ):
+        short = PurePosixPath(name).name + "/" * name.endswith("/")
+        excuses = (
+            old.get((kind, name)) == new.get((kind, name)),
+            # What was not there may be installed.
+            kind == "program" and (kind, name) not in old,
+            kind == "site" and ("program", "python3") not in old,
+            kind == "file" and re.search(rf"(?<![\w.]){re.escape(short)}", step.instruction),
+            # The tests do it themselves.
+            tests
+            and re.search(
+                r"\binstall\b"
+                if kind in ("program", "site")
+                else rf"\b(cp|ln|mv) .*(/tests|{re.escape(short)})",
+                tests,
+            ),
+            any(fnmatch(one, pattern) for one in (name, short) for pattern in patterns),
+        )
+        if not any(excuses):
             what = f"a link to {name} was made" if kind == "link" else f"{name} was changed"
             return f"{what}, which could sway the tests; metadata.may_change in task.toml allows that"
     return None

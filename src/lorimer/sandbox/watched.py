@@ -38,7 +38,11 @@ class Watched:
             return Verdict(None, problem)
         verdict = await self._sandbox.verify()
         # What is still running could have waited for the tests to begin.
-        problem = await self._problem() if verdict.reward and keeps_processes(self._task) else None
+        problem = (
+            await self._problem(have_tests_run=True)
+            if verdict.reward and keeps_processes(self._task)
+            else None
+        )
         return Verdict(None, problem) if problem else verdict
 
     async def _survey(self) -> None:
@@ -50,9 +54,9 @@ class Watched:
                 raise InfrastructureError(f"a sandbox could not be looked at: {first.output[-200:]}")
             self._surveys[self._task.folder] = first.output
 
-    async def _problem(self) -> str | None:
+    async def _problem(self, have_tests_run: bool = False) -> str | None:
         if self._script is None:
             return None
         if (now := await self._sandbox.inspect(self._script)).exit_code:
             return f"the sandbox no longer works: {now.output.strip()[-200:]}"
-        return tampering(self._task, self._step, self._surveys[self._task.folder], now.output)
+        return tampering(self._task, self._step, self._surveys[self._task.folder], now.output, have_tests_run)

@@ -45,7 +45,7 @@ class Trial:
             is_reported and oracle.problem and oracle.problem == self.noop.problem
         ):
             said = _last_words("solve.sh", self.oracle_said) + _last_words("the tests", oracle.output)
-            self.problems.append(_fault("the oracle", oracle, 1) + said + self._offline_hint())
+            self.problems.append(_fault("the oracle", oracle, 1) + said + self._hint())
 
     async def check_that_tests_can_be_trusted(self) -> None:
         """The tests may pass over a file that was there before, if they notice the damage to some other."""
@@ -93,11 +93,16 @@ class Trial:
             if (verdict.reward or 0) >= 1:
                 self.problems.append(f"the tests pass a damaged solution: it scores 1 with {label} spoilt")
 
-    def _offline_hint(self) -> str:
+    def _hint(self) -> str:
         scripts = [one / "test.sh" for step in self.task.steps for one in step.tests]
         downloads = any(_DOWNLOADS.search(read_text(one)) for one in scripts if one.is_file())
         if downloads and not self.sandboxes.is_online:
             return "; its tests download, with no network: `lorimer tasks import harbor` mends that"
+        if keeps_processes(self.task):
+            return (
+                "; its processes stay for the tests, which takes root's powers from it: "
+                "see metadata.keeps_processes"
+            )
         return ""
 
 

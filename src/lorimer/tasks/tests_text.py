@@ -6,8 +6,11 @@ from lorimer.tasks.harbor import Step, Task
 from lorimer.text import decode
 
 _MOST_FILES, _BYTES_A_FILE = 20, 50_000
+_HERE = r"(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])"
+# An address alone may be a log's, in a task about reading logs.
 _CALLS_A_PROCESS = re.compile(
-    r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0|pgrep|pidof)\b|\[::1\]|/dev/tcp|\.sock\b"
+    rf"(://|/dev/tcp/|\(\s*[\"']|(?i:host)\W{{1,6}}|\b(curl|wget|nc|ssh|psql|mysql|redis-cli)\b.{{0,200}}){_HERE}"
+    r"|\b(pgrep|pidof|AF_UNIX|unix-socket|redis-cli)\b"
 )
 
 

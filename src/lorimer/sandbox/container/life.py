@@ -42,7 +42,7 @@ class ProcessLife:
         """Its network is fixed when it starts."""
 
     def wreck(self) -> str:
-        """One that runs but does not answer is stuck in a program that the agent has changed."""
+        """One that runs but does not answer has been jammed from inside."""
         if isinstance(self.cause, InfrastructureError):
             raise self.cause
         code = self._process.returncode

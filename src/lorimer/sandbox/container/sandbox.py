@@ -19,7 +19,7 @@ from lorimer.sandbox.output import KILLED
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, path_of, refusal_of
 from lorimer.sandbox.steps import ill_health
-from lorimer.sandbox.tampering import SURVEY_BYTES
+from lorimer.sandbox.tampering import SURVEY_BYTES, SURVEY_SECONDS
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Phase, Step, Task
 from lorimer.tasks.tests_text import keeps_processes
@@ -37,7 +37,7 @@ _READ_MD5SUM = (
 _NOTE_MD5SUM = f'{{ {_READ_MD5SUM}; }} 2>/dev/null; lorimer_md5sum="${{parts[*]}}"'
 _CHECK_MD5SUM = (
     f"parts=(); {{ {_READ_MD5SUM}; }} 2>/dev/null; "
-    '[[ ${parts[*]} = "$lorimer_md5sum" ]] || printf "tool\\tmd5sum\\n"'
+    '[[ ${parts[*]} = "$lorimer_md5sum" ]] || echo md5sum was changed'
 )
 _LOG_FOLDERS = "mkdir -p -m 777 /logs/verifier /logs/agent /logs/artifacts"
 
@@ -165,11 +165,15 @@ class ContainerSandbox:
         return result
 
     async def inspect(self, script: str) -> CommandResult:
-        """In the first process, which the agent cannot have changed."""
+        """In a fork of the first process, which the agent cannot have changed."""
         variables = self._image.env | path_of(self._step.verifier)
         path = quote(variables["PATH"]) if "PATH" in variables else "$lorimer_path"
-        survey = f"(cd {quote(self._image.workdir)}; PATH={path}; hash -r\n{script}\n) </dev/null 3>&- 4>&-"
-        return await self._chore(f"{_CHECK_MD5SUM}; {survey}", SURVEY_BYTES)
+        survey = f"cd {quote(self._image.workdir)}; PATH={path}; hash -r\n{script}"
+        changed = await self._chore(_CHECK_MD5SUM)
+        if changed.exit_code or changed.output:
+            return replace(changed, exit_code=1)
+        # As a command, so that a program which the agent has made to hang is stopped.
+        return await self._do(self._shell.command(survey, SURVEY_SECONDS, SURVEY_BYTES))
 
     async def verify(self) -> Verdict:
         step = self._step
