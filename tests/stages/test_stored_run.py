@@ -1,4 +1,4 @@
-"""A run that a release has stored. It must open, report and resume for ever: add fixtures, never change one."""
+"""A run that a release has stored. It must always open, report and resume: never change a fixture."""
 
 import json
 import tarfile
