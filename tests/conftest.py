@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import multiprocessing.util
 import os
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from support.servers import S3Server
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+multiprocessing.util.get_temp_dir()  # now, or it would be inside the scratch folder of the first run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,14 @@
 """One flipped bit, in each kind of file that a run goes on from."""
 
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
+from lorimer.stages.mending import mend
+from lorimer.stages.outputs import Plan
+from lorimer.stages.replay import Replay
+from lorimer.stages.retries import with_mending
 from lorimer.stages.run import Run
 from lorimer.store.folder import FolderStore
 from support.runs import outcome
@@ -82,6 +87,32 @@ def test_a_damaged_task_is_fetched_again(resume, stopped, finished, tmp_path):
     digest = Run(FolderStore(str(stopped["trained"]))).split().held_out[0].digest
     resume("trained", f"tasks/*{digest}/tests/test.sh")
     assert outcome(tmp_path / "run") == outcome(finished[0])
+
+
+def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, finished, tmp_path):
+    pool = Run(FolderStore(str(stopped["trained"]))).pool(1)
+    digest = next(entry.digest for entry in pool if entry.parent)
+    _, said = resume("trained", f"tasks/*{digest}/tests/test.sh")
+    assert "round-1/synthesis makes it again" in said and "step 1/3" not in said
+    assert outcome(tmp_path / "run") == outcome(finished[0])
+
+
+def test_a_checkpoint_whose_figures_are_lost_rolls_nothing_back(stopped, tmp_path):
+    run = Run(FolderStore(str(shutil.copytree(stopped["trained"], tmp_path / "run"))))
+    mend(run, "round-2/train/update-0001.json")
+    assert Replay(run, 2, 1, True).took(2, True) == run.updates(run.graph.step("train", 2))[1].history
+    assert not run.store.exists("round-2/train/rolled-back.json")
+
+
+def test_going_back_is_not_forgotten_when_it_is_cut_short(stopped, tmp_path):
+    run = Run(FolderStore(str(shutil.copytree(stopped["trained"], tmp_path / "run"))))
+    flip(tmp_path / "run/round-2/curriculum/plan.json")
+    go_back = Mock(side_effect=[OSError, None])
+    with pytest.raises(OSError):
+        with_mending(run, lambda: run.load("round-2/curriculum/plan.json", Plan), Mock(), "evaluate", go_back)
+    for _ in range(2):
+        with_mending(run, lambda: None, Mock(), "evaluate", go_back)
+    assert go_back.call_count == 2
 
 
 def test_with_model_and_state_both_damaged_the_round_is_played_again(resume):

@@ -68,6 +68,7 @@ def mlflow_server(folder, *options, port=None):
     port = port or free_ports(1)[0]
     command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1, *options]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--artifacts-destination", folder]
+    command += ["--uvicorn-opts=--no-access-log"]
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with process(command, f"http://127.0.0.1:{port}/health", **quiet):
         yield f"http://127.0.0.1:{port}"

@@ -1,4 +1,4 @@
-"""Keeping MLflow up with the store, without ever waiting for it."""
+"""Keeping MLflow up with the store, without letting it hold up the run."""
 
 import time
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lorimer.stages.tracking import Tracker
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 900.0
+_SLOW_SECONDS, _SHARE_OF_TIME = 15.0, 0.05
 
 
 class KeepingUp:
@@ -27,7 +28,7 @@ class KeepingUp:
             self._fall_behind(error)
 
     def try_to_catch_up(self, is_last_chance: bool = False) -> bool:
-        if time.monotonic() < self._next_try and not is_last_chance:
+        if (started := time.monotonic()) < self._next_try and not is_last_chance:
             return False
         try:
             self.catch_up()
@@ -36,6 +37,8 @@ class KeepingUp:
         except LorimerError as error:
             self._fall_behind(error)
             return False
+        if (seconds := time.monotonic() - started) > _SLOW_SECONDS:
+            self._next_try = started + seconds / _SHARE_OF_TIME
         return True
 
     def catch_up(self) -> None:

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from lorimer.errors import InputError
+from lorimer.errors import Damaged
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Update
 from lorimer.stages import outputs
@@ -34,14 +34,15 @@ def mend(run: Run, key: str) -> str:
     elif name.startswith("update-"):
         run.save(key, Update())
         return "that step's figures are lost"
+    elif name == outputs.DIFFS:
+        run.save(key, outputs.Diffs(texts={}))
+        return "the report leaves out how those tasks were changed"
     elif name.startswith("scores"):
         return _score_again(run, step, key)
     elif _EPISODES.fullmatch(name):
         run.save(key, outputs.NO_EPISODES)
         return "its episodes are discarded"
-    elif name == "state" and not (
-        run.ledger.is_done(step) or "checkpoint-" in str(run.store.names(step.key))
-    ):
+    elif name == "state" and not (run.ledger.is_done(step) or _can_replay(run, step)):
         return _take_again(run, step, name)
     elif name.startswith(("state", "checkpoint-", f"{outputs.ADAPTER}-")):
         run.store.remove(step / name)
@@ -49,6 +50,15 @@ def mend(run: Run, key: str) -> str:
     else:
         return _take_again(run, step, name)
     return "it has been written again"
+
+
+def _can_replay(run: Run, step: Step) -> bool:
+    number = next(at for at in range(1, run.graph.rounds + 1) if run.graph.step("train", at).key == step.key)
+    return (
+        number == 1
+        or run.store.exists(run.graph.step("train", number - 1) / f"state/{STATE_INDEX}")
+        or any(name.startswith("checkpoint-") for name in run.store.names(step.key))
+    )
 
 
 def _make_task_again(run: Run, key: str) -> str:
@@ -66,7 +76,7 @@ def _make_task_again(run: Run, key: str) -> str:
 def _score_again(run: Run, step: Step, key: str) -> str:
     for name in filter(_EPISODES.fullmatch, run.store.names(step.key)):
         if outputs.sheet_key(step / name) == key:
-            with suppress(InputError):
+            with suppress(Damaged):
                 if (batch := run.load(step / name, Batch)).groups:
                     run.save(key, Sheet.of(batch))
                     return "it has been worked out again from its episodes"

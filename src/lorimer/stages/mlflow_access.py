@@ -15,7 +15,7 @@ os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, ViewType
+from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from lorimer.errors import Damaged, InfrastructureError, LorimerError, first_line
@@ -25,6 +25,7 @@ __all__ = [
     "Metric",
     "MlflowException",
     "Param",
+    "RunTag",
     "ViewType",
     "check_tracking",
     "client_for",

@@ -10,6 +10,7 @@ from lorimer.stages import outputs
 from lorimer.stages.model_card import CARD_FILE, PAGE_FILE, card_of, page_of
 from lorimer.stages.sync import sync
 from lorimer.stages.workbench import Workbench
+from lorimer.store.documents import find
 from lorimer.store.seal import SEAL, Seal
 from lorimer.webhook import notify
 
@@ -49,7 +50,9 @@ def _publish(bench: Workbench) -> None:
     run, last = bench.run, bench.run.graph.checkpoints[-1]
     if run.file.goal == "train":
         key, card = bench.weights_key(last), card_of(run, last, bench.tokenizer.template)
-        seal = run.load(f"{key}/{SEAL}", Seal)
+        if not bench.is_served:  # a server checked the file as it loaded it
+            bench.folder(key)
+        seal = find(run.store, f"{key}/{SEAL}", Seal) or Seal(sha256={})
         run.save(f"{key}/{CARD_FILE}", card)
         run.store.write(f"{key}/{PAGE_FILE}", page_of(run, card).encode(errors="replace"))
         run.store.copy(key, outputs.MODEL)

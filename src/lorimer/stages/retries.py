@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from lorimer.errors import Hopeless, InputError, LorimerError, Preempted
 from lorimer.progress import Progress
+from lorimer.records import Document
 from lorimer.stages.mending import damaged_key, mend
 from lorimer.stages.run import Run
 from lorimer.store.ledger import JOURNAL
@@ -18,19 +19,28 @@ _MOST_PREEMPTIONS = 20
 
 
 def with_mending(
-    run: Run, work: Callable[[], T], progress: Progress, then: Callable[[], None] = lambda: None
+    run: Run,
+    work: Callable[[], T],
+    progress: Progress,
+    name: str = "run",
+    go_back: Callable[[], None] = lambda: None,
 ) -> T:
-    """`then` is called before each further try. A file that is damaged twice is given up on."""
-    mended: set[str] = set()
+    """After a file is mended, `go_back` is called, even by a later process of that name.
+
+    A file that is damaged twice is given up on.
+    """
+    mended, note = set[str](), f".going-back/{name}.json"
     while True:
         try:
-            if mended:
-                then()
+            if run.store.exists(note):
+                go_back()
+                run.store.remove(note)
             return work()
         except LorimerError as error:
             if (key := damaged_key(run, error)) is None or key in mended:
                 raise
             mended.add(key)
+            run.save(note, Document())
             progress.warn(f"{run.store.locate(key)} is damaged; {mend(run, key)}")
 
 

@@ -48,7 +48,7 @@ def run_stage(
                 on_a_new_bench(partial(run_pipeline, until=(stage, number)))
 
         def attempt() -> None:
-            with_mending(run, partial(on_a_new_bench, work), progress, go_back)
+            with_mending(run, partial(on_a_new_bench, work), progress, name, go_back)
 
         with_retries(attempt, name, retries, progress, partial(files_stored, run))
 

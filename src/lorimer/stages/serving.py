@@ -1,6 +1,7 @@
 """Sampling from model servers: those at `engine.url`, or else ones that the stage starts."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,11 +12,13 @@ from lorimer.engine.control import CannotReload, Control
 from lorimer.engine.lease import current_lease, granted
 from lorimer.engine.local import local_servers
 from lorimer.engine.weights import KEY_VARIABLE, Weights
-from lorimer.errors import InputError
+from lorimer.errors import InfrastructureError, InputError
 from lorimer.progress import Progress
 from lorimer.rollout.samplers import Endpoint
 from lorimer.stages.limits import metered
 from lorimer.stages.run import Run
+
+_RESTART_PAUSES = (1, 2, 4, 8, 15, 30, 60)
 
 
 class Serving:
@@ -41,11 +44,26 @@ class Serving:
 
     def _load(self, endpoint: Endpoint, weights: Weights) -> None:
         try:
-            Control(endpoint.url, endpoint.key).load(weights)
+            self._load_patiently(Control(endpoint.url, endpoint.key), weights)
         except CannotReload as error:
             if self._run.file.goal == "train" or self._run.file.earlier:
                 raise InputError(f"engine.url: {error}") from error
             self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
+
+    def _load_patiently(self, control: Control, weights: Weights) -> None:
+        """A server of the user's that has worked for this run may be starting again."""
+        run = self._run
+        has_worked = run.config.engine.url and run.ledger.is_done(run.graph.checkpoints[0].scored_by)
+        for pause in _RESTART_PAUSES if has_worked else ():
+            try:
+                return control.load(weights)
+            except InfrastructureError as error:
+                if "did not answer" not in str(error):
+                    raise
+                if pause == _RESTART_PAUSES[0]:
+                    self._progress.warn(f"{error}; waiting for it")
+            time.sleep(pause)
+        return control.load(weights)
 
     @contextmanager
     def _own_servers(self, weights: Weights) -> Iterator[Endpoint]:

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from lorimer.errors import Hopeless
 from lorimer.records import PassRate, PoolTask, Spending
 from lorimer.seeds import derive_seed
 from lorimer.stages import outputs
@@ -19,13 +20,45 @@ from lorimer.text import counted
 
 
 def synthesis(bench: Workbench, number: int) -> None:
-    step = bench.run.graph.step("synthesis", number)
-    bench.run.ledger.once(step, lambda: bench.run.save(step / outputs.POOL, _synthesize(bench, number)))
+    run, step = bench.run, bench.run.graph.step("synthesis", number)
+
+    def work() -> None:
+        if run.store.exists(step / outputs.POOL):
+            _restore_children(bench, number)
+        else:
+            run.save(step / outputs.POOL, _synthesize(bench, number))
+
+    run.ledger.once(step, work)
+
+
+def _restore_children(bench: Workbench, number: int) -> None:
+    """Those that were removed as damaged. The step's result stays, or all later rounds would be void."""
+    run, step = bench.run, bench.run.graph.step("synthesis", number)
+
+    def missing() -> list[PoolTask]:
+        return [entry for entry in run.pool(number) if not run.store.exists(f"tasks/{entry.digest}")]
+
+    parents, plan = {entry.parent for entry in missing()}, _plan(run, number)
+    plan = plan.model_copy(update={"choices": [one for one in plan.choices if one.task in parents]})
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        for outcome in _rewrite(bench, number, plan, Path(scratch))[0]:
+            if draft := outcome.accepted:
+                bench.store_task(str(draft.name), draft.folder)
+    for entry in missing():
+        raise Hopeless(
+            f"{entry.name} did not come out the same again. "
+            f"Restore {run.store.locate(f'tasks/{entry.digest}')} "
+            f"from a copy, or remove {run.store.locate(step.key)} to take the run again from there"
+        )
+
+
+def _plan(run: Run, number: int) -> outputs.Plan:
+    return run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
 
 
 def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
     run, before = bench.run, bench.run.pass_rates(number - 1)
-    plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
+    plan = _plan(run, number)
     pool = {entry.name: entry for entry in run.candidates(number - 1)}
     children: dict[str, PoolTask] = {}
     diffs: dict[str, str] = {}

@@ -24,11 +24,11 @@ from lorimer.stages.mlflow_access import (
     Metric,
     MlflowException,
     Param,
+    RunTag,
     ViewType,
     client_for,
     explained,
 )
-from lorimer.stages.model_card import CARD_FILE, PAGE_FILE
 from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.documents import find
 from lorimer.store.ledger import Step
@@ -40,7 +40,7 @@ _WITNESSES = ("train/reward", "held_out/pass_at_1")
 _ALIAS = "candidate"
 _PARAMS_PER_REQUEST = 100
 _MOST_SLICES = 200
-_LONGEST_NAME = 200
+_LONGEST_NAME, _LONGEST_TAG = 200, 5000
 _PATH_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -112,7 +112,8 @@ class Tracker:
                 slices.setdefault(f"by_{kind}/{_metric_name(name)}", []).append(episode.passed)
         metrics |= {name: statistics.fmean(passes) for name, passes in list(slices.items())[:_MOST_SLICES]}
         with explained(self._uri):
-            self._upload(checkpoint)
+            if checkpoint != run.graph.checkpoints[-1]:  # that one goes with its card, as it is published
+                self._upload(checkpoint)
             self._log(metrics, run.graph.checkpoints.index(checkpoint))
 
     def _publish(self, checkpoint: Checkpoint) -> None:
@@ -131,10 +132,7 @@ class Tracker:
         run, client, name = self._run, self._client, self._run.config.model_name
         source = run.store.locate(made_by / outputs.MODEL)
         if not is_remote(source):
-            if not client.list_artifacts(self._id, f"checkpoints/{checkpoint.name}"):
-                self._upload(checkpoint)
-            for name_of_file in (CARD_FILE, PAGE_FILE):
-                client.log_artifact(self._id, f"{source}/{name_of_file}", f"checkpoints/{checkpoint.name}")
+            self._upload(checkpoint)
             source = f"{client.get_run(self._id).info.artifact_uri}/checkpoints/{checkpoint.name}"
         try:
             client.create_registered_model(name)
@@ -196,14 +194,21 @@ class Tracker:
     def _log_settings(self) -> None:
         """MLflow never lets a parameter change, so the settings that may change are tags."""
         config = self._run.config
-        known = self._client.get_run(self._id).data.params
+        known = self._client.get_run(self._id).data
         fixed = {"model": config.model, "tasks": config.tasks, **fixed_settings(config)}
-        params = [Param(key, str(value)) for key, value in fixed.items() if key not in known]
-        for start in range(0, len(params), _PARAMS_PER_REQUEST):
-            self._client.log_batch(self._id, params=params[start : start + _PARAMS_PER_REQUEST])
-        for key, value in flatten(config.model_dump(exclude={"tracking"})).items():
-            if key not in fixed:
-                self._client.set_tag(self._id, key, value)
+        others = {
+            key: str(value)[:_LONGEST_TAG]
+            for key, value in flatten(config.model_dump(exclude={"tracking"})).items()
+        }
+        params = [Param(key, str(value)) for key, value in fixed.items() if key not in known.params]
+        tags = [
+            RunTag(key, text)
+            for key, text in others.items()
+            if key not in fixed and known.tags.get(key) != text
+        ]
+        for kind, items in (("params", params), ("tags", tags)):
+            for start in range(0, len(items), _PARAMS_PER_REQUEST):
+                self._client.log_batch(self._id, **{kind: items[start : start + _PARAMS_PER_REQUEST]})  # type: ignore[arg-type]
 
     def _log(self, metrics: Mapping[str, float], step: int) -> None:
         now = int(time.time() * 1000)

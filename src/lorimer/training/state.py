@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorimer.errors import Hopeless, InputError, LorimerError
+from lorimer.errors import Damaged, Hopeless, InputError, LorimerError
 from lorimer.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import load, save
@@ -78,6 +78,8 @@ class State:
             raise InputError(f"{self._store.locate(key)} is the state of another model")
         for number in range(self._ranks.rank, len(index.parts), self._ranks.size):
             part = f"{key}/part-{number}"
+            if not self._store.exists(f"{part}/{_FILE}"):
+                raise Damaged(self._store.locate(part), "it is missing")
             checked(self._store.folder(part), self._store.locate(part))  # all download at once
         self._set_all(key, index, (_WEIGHT,))
         # This also copies the float32 weights to those that the model computes with.
