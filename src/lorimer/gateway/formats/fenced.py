@@ -6,13 +6,23 @@ the last takes all the lines that remain. Arguments that do not fit that are one
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from lorimer.gateway.conversation import Tool, ToolCall
 from lorimer.gateway.formats.base import Found, named, read_json, read_value, types_of
 
-_BLOCK = re.compile(r"^ *(?P<fence>`{3,})(?P<name>[^\n`]*)\n(?P<body>.*?)\n? *(?P=fence) *$", re.M | re.S)
+_OPENING = re.compile(r"^ *+(`{3,}+)([^\n`]*+)\n", re.M)
+_CLOSING = re.compile(r"(?<!`)(`{3,}+) *+$", re.M)
+
+
+class _Block(NamedTuple):
+    span: tuple[int, int]
+    fence: str
+    label: str
+    body: str
 
 
 class Fenced:
@@ -39,15 +49,37 @@ class Fenced:
 
     def as_prose(self, text: str) -> str:
         """Takes the labels off its blocks, so that a code sample is not read as a call."""
-        return _BLOCK.sub(lambda block: f"{block['fence']}\n{block['body']}\n{block['fence']}", text)
+        pieces, position = [], 0
+        for (start, end), fence, _, body in _blocks(text):
+            pieces.append(f"{text[position:start]}{fence}\n{body}\n{fence}")
+            position = end
+        return "".join(pieces) + text[position:]
 
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:
-        for block in _BLOCK.finditer(reply):
-            if label := block["name"].strip():
+        for block in _blocks(reply):
+            if label := block.label.strip():
                 # Models write `bash` for a tool called `Bash`.
                 alike = (tool for tool in tools if tool.name.lower() == label.lower())
                 tool = named(label, tools) or next(alike, None)
-                yield block.span(), ToolCall(tool.name if tool else label, _arguments(block["body"], tool))
+                yield block.span, ToolCall(tool.name if tool else label, _arguments(block.body, tool))
+
+
+def _blocks(text: str) -> Iterator[_Block]:
+    """A block ends with the first line that ends in its fence.
+
+    One pattern for it all would read to the end of the text from each fence that is never closed.
+    """
+    closings, position = list(_CLOSING.finditer(text)), 0
+    longest_from = list(accumulate((len(one[1]) for one in reversed(closings)), max, initial=0))[::-1]
+    while opening := _OPENING.search(text, position):
+        (fence, label), position = opening.groups(), opening.end()
+        at = bisect_left(closings, position, key=re.Match.start)
+        if longest_from[at] >= len(fence):
+            while len(closings[at][1]) < len(fence):
+                at += 1
+            body = text[position : closings[at].end(1) - len(fence)].rstrip(" ").removesuffix("\n")
+            position = closings[at].end()
+            yield _Block((opening.start(), position), fence, label, body)
 
 
 def _arguments(body: str, tool: Tool | None) -> Mapping[str, Any]:

@@ -19,6 +19,8 @@ MARKERS = (
     *(f"<{slash}{tag}>" for tag in ("tool_call", "arg_key", "arg_value", "think") for slash in ("", "/")),
     *("<tool_response>", "</tool_response>", "<|python_tag|>"),
 )
+# JSON has no < outside its strings. A \ there ends it too, so no text is read from more than two openings.
+_JSON_TO_CLOSE = re.compile(rf'((?:[^"<\\]++|"(?:[^"\\]++|\\.)*+")*+){_CLOSE}')
 
 
 class QwenJson:
@@ -31,9 +33,9 @@ class QwenJson:
 
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:
         for opening in re.finditer(rf"{_OPEN}\s*(?=\{{)", reply):
-            call, end = _json_call(reply, opening.end())
-            if call and (closing := re.compile(rf"\s*{_CLOSE}").match(reply, end)):
-                yield (opening.start(), closing.end()), call
+            rest = _JSON_TO_CLOSE.match(reply, opening.end())
+            if rest and (call := _json_call(rest[1].rstrip())):
+                yield (opening.start(), rest.end()), call
 
 
 class QwenXml:
@@ -48,10 +50,8 @@ class QwenXml:
         return f"{_OPEN}\n<function={call.name}>\n{''.join(pairs)}</function>\n{_CLOSE}"
 
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:
-        for block in re.finditer(rf"{_OPEN}\s*<function=([^>\s]+)>(.*?)</function>\s*{_CLOSE}", reply, re.S):
-            pair = r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"
-            if call := _tagged_call(block[1], block[2], pair, tools):
-                yield block.span(), call
+        opening, closing = rf"{_OPEN}\s*<function=([^>\s]+)>", rf"</function>\s*{_CLOSE}"
+        return _tagged_calls(reply, opening, r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", closing, tools)
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,8 @@ class Glm:
         return self.gap.join([*parts, _CLOSE])
 
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:
-        for block in re.finditer(rf"{_OPEN}\s*([\w.:-]++)(.*?){_CLOSE}", reply, re.S):
-            pair = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
-            if call := _tagged_call(block[1], block[2], pair, tools):
-                yield block.span(), call
+        pair = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+        return _tagged_calls(reply, rf"{_OPEN}\s*([\w.:-]+)", pair, _CLOSE, tools)
 
 
 class Llama:
@@ -85,8 +83,11 @@ class Llama:
     def find(self, reply: str, tools: Sequence[Tool]) -> Iterator[Found]:
         start = 0
         while opening := re.compile(r"[\s;]*+(<\|python_tag\|>)?\s*(?=\{)").match(reply, start):
-            call, end = _json_call(reply, opening.end())
-            if call is None:
+            try:
+                end = json.JSONDecoder().raw_decode(reply, opening.end())[1]
+            except (ValueError, RecursionError):
+                return
+            if (call := _json_call(reply[opening.end() : end])) is None:
                 return
             yield (start, end), call
             start = end
@@ -109,21 +110,29 @@ def _bare(value: Any) -> str:
     return value if isinstance(value, str) else _json(value)
 
 
-def _json_call(reply: str, start: int) -> tuple[ToolCall | None, int]:
-    try:
-        end = json.JSONDecoder().raw_decode(reply, start)[1]
-    except (ValueError, RecursionError):
-        return None, start
-    value = read_json(reply[start:end])
+def _json_call(text: str) -> ToolCall | None:
+    value = read_json(text)
     if not isinstance(value, dict) or not isinstance(value.get("name"), str) or not value["name"]:
-        return None, start
+        return None
     arguments = value.get("arguments", value.get("parameters", {} if len(value) == 1 else None))
     arguments = read_json(arguments) if isinstance(arguments, str) else arguments
-    return (ToolCall(value["name"], arguments) if isinstance(arguments, dict) else None), end
+    return ToolCall(value["name"], arguments) if isinstance(arguments, dict) else None
+
+
+def _tagged_calls(
+    reply: str, opening: str, pair: str, closing: str, tools: Sequence[Tool]
+) -> Iterator[Found]:
+    """It stops at the first that is never closed, or each later one would be read to the end too."""
+    opens, closes, position = re.compile(opening), re.compile(closing), 0
+    while (first := opens.search(reply, position)) and (last := closes.search(reply, first.end())):
+        position = last.end()
+        if call := _tagged_call(first[1], reply[first.end() : last.start()], pair, tools):
+            yield (first.start(), position), call
 
 
 def _tagged_call(name: str, body: str, pair: str, tools: Sequence[Tool]) -> ToolCall | None:
-    if re.sub(pair, "", body, flags=re.S).strip():
-        return None
-    tool = named(name, tools)
-    return ToolCall(name, {key: read_value(text, tool, key) for key, text in re.findall(pair, body, re.S)})
+    tool, next_pair = named(name, tools), re.compile(rf"\s*+{pair}", re.S)
+    arguments, position = {}, 0
+    while found := next_pair.match(body, position):
+        arguments[found[1]], position = read_value(found[2], tool, found[1]), found.end()
+    return None if body[position:].strip() else ToolCall(name, arguments)
