@@ -92,7 +92,10 @@ class Fields:
         items = self._items(name)
         last_items, last_results = memo.get(read, ([], []))
         unchanged = (item is last or item == last for item, last in zip(items, last_items, strict=False))
-        results = last_results[: sum(takewhile(bool, unchanged))]
+        try:
+            results = last_results[: sum(takewhile(bool, unchanged))]
+        except RecursionError:  # orjson reads deeper nesting than Python compares
+            results = []
         reusable = len(items)
         for at in range(len(results), len(items)):
             fields = Fields(items[at], f"{self._path}{name}.{at}.")

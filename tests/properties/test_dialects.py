@@ -1,0 +1,185 @@
+import asyncio
+import json
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from properties.texts import NAMES, VALUES, near, with_a_part_replaced
+
+from lorimer.gateway.conversation import Message, Reply, Request, Tool, ToolCall, text_schema
+from lorimer.gateway.dialects.bodies import BodyReader
+from lorimer.gateway.dialects.chat import Chat
+from lorimer.gateway.dialects.fields import BadRequest, Fields
+from lorimer.gateway.dialects.messages import Messages
+from lorimer.gateway.dialects.responses import Responses
+from lorimer.gateway.recording import ContextFull
+from support.models import scripted_gateway
+
+WORDS = st.text(min_size=1, max_size=8)
+OBJECTS = st.dictionaries(NAMES, VALUES, max_size=2)
+CALLS = st.lists(st.builds(ToolCall, NAMES, OBJECTS, NAMES), max_size=3).map(tuple)
+SAID = st.builds(Message, st.just("assistant"), st.text(max_size=8), CALLS)
+ASKED = Message("user", "Go.")
+USUAL = Request(
+    [
+        Message("system", "Be brief."),
+        ASKED,
+        Message("assistant", "So.", (ToolCall("run", {"command": "ls"}, "one"),)),
+        Message("tool", "a b", answers="one"),
+    ],
+    (Tool("run", "run it", text_schema("command")),),
+    max_tokens=9,
+)
+
+
+def for_chat(request):
+    def item(message):
+        calls = [
+            {"id": one.id, "type": "function", "function": {"name": one.name, "arguments": as_text(one)}}
+            for one in message.calls
+        ]
+        parts = [{"type": "text", "text": message.content}]
+        return {"role": message.role, "content": parts, "tool_calls": calls, "tool_call_id": message.answers}
+
+    tools = [{"type": "function", "function": described(tool, "parameters")} for tool in request.tools]
+    return {"messages": list(map(item, request.messages)), "tools": tools, "max_tokens": request.max_tokens}
+
+
+def for_messages(request):
+    def item(message):
+        if message.role == "tool":
+            result = {"type": "tool_result", "tool_use_id": message.answers, "content": message.content}
+            return {"role": "user", "content": [result]}
+        calls = [
+            {"type": "tool_use", "id": one.id, "name": one.name, "input": one.arguments}
+            for one in message.calls
+        ]
+        return {"role": message.role, "content": [{"type": "text", "text": message.content}, *calls]}
+
+    system, *others = request.messages
+    return {
+        "system": system.content,
+        "messages": list(map(item, others)),
+        "tools": [described(tool, "input_schema") for tool in request.tools],
+        "max_tokens": request.max_tokens,
+    }
+
+
+def for_responses(request):
+    def items(message):
+        if message.role == "tool":
+            yield {"type": "function_call_output", "call_id": message.answers, "output": message.content}
+            return
+        yield {"role": message.role, "content": [{"type": "input_text", "text": message.content}]}
+        for one in message.calls:
+            yield {"type": "function_call", "call_id": one.id, "name": one.name, "arguments": as_text(one)}
+
+    system, *others = request.messages
+    return {
+        "instructions": system.content,
+        "input": [item for message in others for item in items(message)],
+        "tools": [{"type": "function", **described(tool, "parameters")} for tool in request.tools],
+        "max_output_tokens": request.max_tokens,
+    }
+
+
+def as_text(call):
+    return json.dumps(call.arguments)
+
+
+def described(tool, schema_field):
+    return {"name": tool.name, "description": tool.description, schema_field: tool.schema}
+
+
+BODIES = {Chat: for_chat, Messages: for_messages, Responses: for_responses}
+ECHOES = {
+    Chat: lambda answer: {"messages": [answer["choices"][0]["message"]]},
+    Messages: lambda answer: {"messages": [answer]},
+    Responses: lambda answer: {"input": answer["output"]},
+}
+in_each_dialect = pytest.mark.parametrize("dialect", BODIES)
+gateway = cache(lambda: scripted_gateway(["```run\nls\n```"]))
+
+
+def read(dialect, body, reader=None, memo=None):
+    return dialect((reader or BodyReader()).read(json.dumps(body).encode()), {} if memo is None else memo)
+
+
+def outcome(parse, *arguments):
+    try:
+        return parse(*arguments)
+    except BadRequest as error:
+        return str(error)
+
+
+@st.composite
+def requests(draw):
+    messages = [Message("system", draw(WORDS)), Message("user", draw(WORDS))]
+    for said in draw(st.lists(SAID, max_size=3)):
+        results = [Message("tool", draw(st.text(max_size=8)), answers=call.id) for call in said.calls]
+        messages += [said, *results, *([ASKED] if not results or draw(st.booleans()) else [])]
+    tools = draw(st.lists(st.builds(Tool, NAMES, WORDS, OBJECTS), max_size=2))
+    return Request(messages, tuple(tools), draw(st.none() | st.integers(1, 99)))
+
+
+@given(requests())
+def test_a_growing_conversation_reads_the_same_in_every_dialect(whole):
+    for dialect, body_for in BODIES.items():
+        reader, memo = BodyReader(), {}
+        for end in range(2, len(whole.messages) + 1):
+            request = replace(whole, messages=whole.messages[:end])
+            assert read(dialect, body_for(request), reader, memo).request == request
+
+
+@given(SAID, st.text(max_size=8))
+def test_an_answer_that_is_sent_back_reads_as_what_was_said(said, reasoning):
+    reply = Reply(replace(said, reasoning=reasoning), "tool_calls" if said.calls else "end", 3, 0, 2)
+    for dialect, echo in ECHOES.items():
+        answer = read(dialect, BODIES[dialect](USUAL) | {"thinking": {"type": "enabled"}}).answer(reply)
+        assert read(dialect, echo(answer)).request.messages == [said]
+
+
+@in_each_dialect
+@given(data=st.data())
+def test_a_damaged_request_is_answered_or_refused_whatever_came_before(dialect, data):
+    kinds = st.sampled_from(["custom", "namespace", "reasoning", "document", "tool", "assistant", "none"])
+    options = ("stop", "stop_sequences", "tool_choice", "stream_options", "thinking", "text", "n", "model")
+    usual, reader, memo = BODIES[dialect](USUAL), BodyReader(), {}
+    body = data.draw(with_a_part_replaced(usual, VALUES | kinds).filter(lambda one: isinstance(one, dict)))
+    body |= data.draw(st.dictionaries(st.sampled_from(options), VALUES, max_size=1))
+    read(dialect, usual, reader, memo)
+    fresh, later = outcome(read, dialect, body), outcome(read, dialect, body, reader, memo)
+    if isinstance(fresh, str):
+        assert later == fresh
+        return
+    assert (later.request, later.ignored) == (fresh.request, fresh.ignored)
+    with suppress(ContextFull):
+        reply = asyncio.run(gateway().open_episode(0).complete(fresh.request))
+        events = [line[6:] for line in fresh.stream(reply).splitlines() if line.startswith(b"data: {")]
+        assert len(list(map(json.loads, events))) > 1
+
+
+@in_each_dialect
+def test_a_message_nested_deeper_than_python_compares_can_be_sent_twice(dialect):
+    deep, memo = "[" * 1010 + "]" * 1010, {}
+    items = f'[{{"role": "user", "content": "Go.", "extra": {deep}}}]'
+    for _ in range(2):
+        body = Fields.parse(f'{{"messages": {items}, "input": {items}}}'.encode())
+        assert dialect(body, memo).request.messages == [ASKED]
+
+
+FIRST = '{"m": [{"a": "b"}, 2], "n": []}'
+
+
+@given(
+    near([FIRST, FIRST.replace("2]", '2, "c"]')], *'{}[],:"1', "\\ud83d", "NaN", "1e999", "[" * 1100),
+    st.sampled_from(["utf-8", "utf-8", "utf-8-sig", "utf-16", "latin-1"]),
+)
+@example('{"m": [{"a": "b"}, 2, "\\ud83d"]}', "utf-8")
+def test_any_bytes_are_an_object_or_a_bad_request_whatever_came_before(text, encoding):
+    data, reader = text.encode(encoding, "replace"), BodyReader()
+    reader.read(FIRST.encode())
+    assert outcome(lambda: reader.read(data).values) == outcome(lambda: Fields.parse(data).values)
