@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -151,13 +152,18 @@ class _Cutter:
         return self._shared[start] + self._nodes_before[stop] - self._nodes_before[start]
 
     def _cuts(self, most_tokens: int, pass_cost: int) -> list[int]:
-        costs, starts = [0], [0]
+        cost, starts = 0, [0]
+        # Where the last pass could start, and the cost up to there. Both rise along it.
+        choices: deque[tuple[int, int]] = deque()
         for stop in range(1, len(self._chains) + 1):
-            room, first = max(most_tokens, len(self._chains[stop - 1].inputs)), stop - 1
-            while first and self._size(first - 1, stop) <= room:
-                first -= 1
-            cost, start = min((costs[at] + self._shared[at] + pass_cost, at) for at in range(first, stop))
-            costs.append(cost)
+            alone = cost + self._shared[stop - 1] + pass_cost
+            while choices and choices[-1][1] > alone:
+                choices.pop()
+            choices.append((stop - 1, alone))
+            room = max(most_tokens, len(self._chains[stop - 1].inputs))
+            while self._size(choices[0][0], stop) > room:
+                choices.popleft()
+            start, cost = choices[0]
             starts.append(start)
         cuts = [len(self._chains)]
         while cuts[-1]:
