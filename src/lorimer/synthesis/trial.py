@@ -12,7 +12,9 @@ from lorimer.tasks.harbor import Step, Task
 from lorimer.text import read_text
 
 _MOST_DAMAGES = 4
-_DOWNLOADS = re.compile(r"^[^#\n]*\b(apt(-get)? install|pip3? install|uvx|uv add|curl .*https:)", re.M)
+_DOWNLOADS = re.compile(
+    r"^[^#\n]*\b(apt(-get)? install|pip3? install|uvx|uv add)|^(?>[^#\n]*?\bcurl ).*https:", re.M
+)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from lorimer.tasks.scripts import body_of
 from lorimer.text import read_text
 
 END = "=== END ==="
-_HEADER = re.compile(r"^=== *(FILE|DELETE|END)\b:? *(.*?) *=== *$\n?", re.M)
+_HEADER = re.compile(r"^=== *(FILE|DELETE|END)\b:?(.*)=== *$\n?", re.M)
 _FENCED = re.compile(r"\A```\w*\n(.*\n)```\n\Z", re.S)
 _NAME = r"(?!(?:\.\.?|__pycache__|__MACOSX|\.DS_Store|Thumbs\.db)(?:/|\Z))[\w .,+=@-]{1,100}"
 # Not task.toml or a compose file, which decide what a sandbox allows.
@@ -37,7 +37,7 @@ def read_reply(text: str) -> dict[str, str | None]:
             if len(files) > _MOST_FILES:
                 raise TaskError(f"the reply has over {_MOST_FILES} files")
             return files
-        if not is_writable(name := name.removeprefix("./")):
+        if not is_writable(name := name.strip(" ").removeprefix("./")):
             allowed = "instruction.md, and plain paths inside environment/, solution/ and tests/"
             raise TaskError(f"the reply may not write {name[:100]!r}: only {allowed}")
         body = body.rstrip("\n") + "\n" if body.strip() else ""
@@ -69,11 +69,8 @@ def apply_reply(files: dict[str, str | None], seed: Task, action: Action, folder
         raise TaskError("an easier task must change environment/ too")
     scripts = {name: body_of(text) for name, text in files.items() if text and name.endswith((".py", ".sh"))}
     for name, text in files.items():
-        twins = [
-            other
-            for other, body in scripts.items()
-            if "environment/" not in other and body == body_of(text or "")
-        ]
+        own = body_of(text or "")
+        twins = [other for other, body in scripts.items() if "environment/" not in other and body == own]
         if text and twins and name.startswith("environment/"):
             raise TaskError(f"{name} puts {twins[0]} into the image, where the agent could read it")
 
@@ -100,5 +97,5 @@ def _check_dockerfile(text: str, original: Path) -> None:
         ]
         if keyword in ("FROM", "ADD", "ARG", "ONBUILD") or set(flags) - {"--chmod", "--chown"}:
             raise TaskError(f"the Dockerfile may not gain the line `{keyword} {rest[:100]}`")
-    if re.search(r"^\s*#\s*(syntax|escape)\s*=", text, re.I | re.M):
+    if re.search(r"^[^\S\n]*#\s*(syntax|escape)\s*=", text, re.I | re.M):
         raise TaskError("the Dockerfile may not have a syntax or escape directive")

@@ -29,8 +29,8 @@ def can_distract(task: Task) -> bool:
 def with_distractors(task: Task, desk: Desk, rng: random.Random) -> Iterator[Draft]:
     """Stale versions of its fixtures and of the files that it names: in the working folder, or below."""
     context, sources = task.folder / "environment", {}
+    words = re.findall(r"\w+", task.instruction)
     for name in _FILE_NAME.findall(task.instruction) or ["notes.txt"]:
-        words = re.findall(r"\w+", task.instruction)
         sources[name] = [" ".join(rng.choices(words or ["none"], k=4)) for _ in range(8)]
     for path in task_entries(context):
         if (
