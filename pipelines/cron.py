@@ -16,6 +16,7 @@ _FIELDS: list[tuple[str, int, int, list[str]]] = [
 ]
 _SHORTHANDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 _LEAP_YEAR = 2028
+_MOST_DIGITS = 9
 _RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/[1-9]\d*)?", re.ASCII)
 
 
@@ -41,4 +42,6 @@ def checked_cron(text: str) -> str:
 
 
 def _number(word: str, least: int, names: list[str]) -> int:
-    return least + names.index(word) if word in names else int(word) if word.isdecimal() else -1
+    if word in names:
+        return least + names.index(word)
+    return int(word) if word.isdecimal() and len(word) <= _MOST_DIGITS else -1

@@ -1,0 +1,74 @@
+"""What a task holds, or its tests leave behind, gives a result or a TaskError."""
+
+import math
+from contextlib import suppress
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from properties.texts import VALUES, near, with_a_part_replaced
+
+from lorimer.errors import TaskError
+from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.reward import REWARD_FILES, judge
+from lorimer.tasks.compose import read_compose
+from lorimer.tasks.dockerignore import read_ignore_rules
+from lorimer.tasks.scripts import body_of, programs_in, sets_state, statements
+from support.tasks import SERVED_TASK, make_task
+
+COMPOSE = SERVED_TASK["environment/docker-compose.yaml"]
+SCRIPT = (
+    "#!/bin/bash\n# why\nA=1 sort 'a b' | uniq\ncat <<EOF > c\nrm d\nEOF\nif true; then\n ls \"$(pwd)\"\nfi"
+)
+
+
+@pytest.fixture(scope="module")
+def context(tmp_path_factory):
+    return make_task(tmp_path_factory.mktemp("context"), SERVED_TASK) / "environment"
+
+
+@given(
+    st.sampled_from(REWARD_FILES),
+    near(
+        ["1", "0.5", '{"reward": 1, "style": 0.5}', '{"a": 1, "b": 0}'], *"{}[]-", "NaN", "1e308", "[" * 2000
+    ),
+    st.sampled_from(["utf-8", "utf-16", "utf-16-le", "cp1252"]),
+)
+def test_a_reward_file_gives_a_finite_reward_or_a_problem(name, text, encoding):
+    verdict = judge({name: text.encode(encoding, "replace")}, CommandResult("", 0), 9)
+    assert name in verdict.problem if verdict.reward is None else math.isfinite(verdict.reward)
+
+
+@given(near(["*.txt\n!data/a.txt\n", "**/a.[s-u]xt\n# why\n/data/\n"], *"*?[]^-!/.", "**", "[z-a]", "[^a]"))
+def test_the_last_rule_of_a_dockerignore_decides_whatever_is_before_it(context, text):
+    for rule, is_ignored in (("data", True), ("!data", False)):
+        (context / ".dockerignore").write_text(f"{text}\n{rule}\n")
+        with suppress(TaskError):
+            ignored = read_ignore_rules(context)
+            assert ignored(context / "data/a.txt") is is_ignored
+            assert ignored(context / "other/a.txt") in (True, False)
+
+
+@given(
+    near([COMPOSE], *":-[]{}$!&*", "&a ", "*a", "<<: ", "${A:-b}", "main", "../")
+    | with_a_part_replaced(yaml.safe_load(COMPOSE), VALUES).map(yaml.safe_dump)
+)
+def test_a_compose_file_builds_only_in_its_own_folder_or_is_refused(context, text):
+    (context / "docker-compose.yaml").write_text(text)
+    with suppress(TaskError):
+        for sidecar in read_compose(context).sidecars:
+            assert sidecar.dockerfile.is_relative_to(context) and sidecar.name != "main"
+
+
+@given(near([SCRIPT], *"#;|&(`$=", "<<A\n", "\nA\n", "then ", "cd ", "\\\n"))
+def test_a_script_is_cut_into_statements_that_lose_no_command(script):
+    def commands(text):
+        return [
+            line.strip() for line in text.split("\n") if line.strip() and not line.strip().startswith("#")
+        ]
+
+    found = statements(script)
+    assert commands("\n".join(found)) == commands(script)
+    assert all(program in script for program in programs_in(script))
+    assert body_of(script) in script and not sets_state(f"ls {script}")
