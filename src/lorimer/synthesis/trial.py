@@ -14,7 +14,9 @@ from lorimer.tasks.tests_text import keeps_processes
 from lorimer.text import read_text
 
 _MOST_DAMAGES = 4
-_DOWNLOADS = re.compile(r"^[^#\n]*\b(apt(-get)? install|pip3? install|uvx|uv add|curl .*https:)", re.M)
+_DOWNLOADS = re.compile(
+    r"^[^#\n]*\b(apt(-get)? install|pip3? install|uvx|uv add)|^(?>[^#\n]*?\bcurl ).*https:", re.M
+)
 
 
 @dataclass
