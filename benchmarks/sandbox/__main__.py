@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from benchmarks.peer import print_result
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 
 _EPISODES = 20

@@ -1,15 +1,12 @@
-"""What a run can be told. docs/configuration.md explains each key."""
+"""What a run can be told. Each key's docstring is its entry in docs/configuration.md and the JSON Schema."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -17,67 +14,37 @@ from pydantic import (
 
 from lorimer import input_limits
 from lorimer.cluster.settings import ClusterConfig, Patience
-from lorimer.curriculum.actions import Method
+from lorimer.curriculum.settings import CurriculumConfig
+from lorimer.engine.settings import EngineConfig, EpisodeConfig
 from lorimer.errors import InputError
-from lorimer.harness.names import HarnessSpec, name_of
-from lorimer.harness.space import Space
-from lorimer.redaction import has_password
-from lorimer.section import Section
+from lorimer.gateway.settings import EndpointConfig
+from lorimer.harness.settings import HarnessConfig
+from lorimer.sandbox.settings import SandboxConfig
+from lorimer.section import (
+    Count,
+    CountOrZero,
+    Section,
+    without_password,
+)
 from lorimer.series.settings import (
     LimitsConfig,
     PromotionConfig,
     RetentionConfig,
-    VariableName,
     WebhookConfig,
 )
+from lorimer.synthesis.settings import WriterConfig
 from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS
 from lorimer.tasks.git import Repository
+from lorimer.tasks.settings import BUILTIN, BuiltinConfig
 from lorimer.text import suggest
 from lorimer.training.settings import TrainConfig
-
-BUILTIN = "builtin"
-_CACHE_TOKENS = 16384
-Assigning = Literal["nearest", "random", "same"]
-Subset = Literal["balanced", "random", "all"]
-
-
-def _harness_name(name: str) -> str:
-    try:
-        return str(HarnessSpec.parse(name))
-    except InputError as error:
-        raise ValueError(str(error)) from error
-
-
-def _family_name(name: str) -> str:
-    if name not in FAMILIES:
-        raise ValueError(f"unknown family {name!r}; {suggest(name, FAMILIES)}")
-    return name
 
 
 def _tracking_uri(uri: str) -> str:
     if not re.match(r"https?://.|databricks|(sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
         raise ValueError("it should be a server like http://host:5000 or a database like sqlite:///mlflow.db")
-    return _without_password(uri, "MLFLOW_TRACKING_URI or MLFLOW_TRACKING_PASSWORD")
-
-
-def _engine_url(url: str) -> str:
-    if not all(re.match(r"https?://[\w\[]", one.strip()) for one in url.split(",")):
-        raise ValueError("it should be like http://host:8000, with commas between replicas")
-    return _without_password(url, "LORIMER_ENGINE_KEY")
-
-
-def _without_password(url: str, variable: str) -> str:
-    if has_password(url):
-        raise ValueError(f"it is stored with the run, so it cannot hold a password; set {variable}")
-    return url
-
-
-def _mirror_rule(rule: str) -> str:
-    if not re.fullmatch(r"[^\s=*]*\*=[^\s=*]+\*?|[^\s=*]+=[^\s=*]+", rule):
-        raise ValueError(f"{rule!r} should be like python:*=mirror.example.com/python:*")
-    return rule
+    return without_password(uri, "MLFLOW_TRACKING_URI or MLFLOW_TRACKING_PASSWORD")
 
 
 def _tasks_source(text: str) -> str:
@@ -94,133 +61,16 @@ def _series_name(name: str) -> str:
     return name
 
 
-def _distinct(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(names))
-
-
-_Count = Annotated[int, Field(gt=0, le=input_limits.COUNT)]
-_CountOrZero = Annotated[int, Field(ge=0, le=input_limits.COUNT)]
-_AtOnce = Annotated[int, Field(gt=0, le=input_limits.AT_ONCE)]
-_Tokens = Annotated[int, Field(gt=0, le=input_limits.TOKENS)]
-_Harnesses = Annotated[list[Annotated[str, AfterValidator(_harness_name)]], AfterValidator(_distinct)]
-_Families = Annotated[list[Annotated[str, AfterValidator(_family_name)]], AfterValidator(_distinct)]
-
-
-class BuiltinConfig(Section):
-    families: _Families = Field(default=list(FAMILIES), min_length=1)
-    count: _Count = 144
-    held_out: _Count = 144
-    max_depth: int = Field(default=MAX_DEPTH, ge=0, le=MAX_DEPTH)
-    max_breadth: int = Field(default=MAX_BREADTH, ge=0, le=MAX_BREADTH)
-
-
-class HarnessConfig(Section):
-    space: str | None = Field(default=None, min_length=1)
-    train: _Harnesses | None = Field(default=None, min_length=1)
-    held_out: _Harnesses | None = None
-    levels: list[str] = Field(default_factory=list)
-    subset: Subset = "balanced"
-    size: _Count | None = None
-    per_task: _Count = 2
-    assignment: Assigning = "nearest"
-    adaptive_share: float = Field(default=0, ge=0, le=0.9)
-    weights: dict[str, Annotated[int, Field(gt=0, le=1000)]] = Field(default_factory=dict)
-
-    @property
-    def named(self) -> list[str]:
-        return [*(self.train or ()), *(self.held_out or ())]
-
-    @field_validator("train", "held_out", "levels")
-    @classmethod
-    def _levels_exist(cls, names: list[str] | None, info: ValidationInfo) -> list[str] | None:
-        """Those of a user's file are checked when that is read."""
-        check = (lambda name: Space().narrowed([name])) if info.field_name == "levels" else Space().check
-        try:
-            for name in names or () if info.data.get("space") is None else ():
-                check(name)
-        except InputError as error:
-            raise ValueError(f"{error}; harness.space names a file that adds more") from error
-        return names
-
-    @model_validator(mode="after")
-    def _is_one_choice(self) -> Self:
-        if both := [name for name in self.train or () if name_of(name) in map(name_of, self.held_out or ())]:
-            raise ValueError(f"{', '.join(both)} cannot be in both train and held_out")
-        if self.train and (self.size or self.subset != "balanced"):
-            raise ValueError("train names the harnesses, so size and subset cannot choose them too")
-        if self.size and self.subset == "all":
-            raise ValueError('the subset "all" takes no size')
-        return self
-
-
-class EpisodeConfig(Section):
-    max_turns: _Count = 12
-    max_calls: _Count | None = None
-    max_tokens: _Tokens | None = None
-    max_seconds: PositiveFloat | None = None
-    reply_tokens: _Tokens = 256
-    context_tokens: _Tokens = 4096
-    temperature: float = Field(default=1.0, ge=0.01)
-    thinking: bool | None = None
-    concurrency: _AtOnce = 64
-    cache_tokens: _Tokens = _CACHE_TOKENS
-
-    @model_validator(mode="before")
-    @classmethod
-    def _cache_holds_a_context(cls, values: Any) -> Any:
-        context = values.get("context_tokens") if isinstance(values, dict) else None
-        context = int(context) if isinstance(context, str) and context.isdecimal() else context
-        return (
-            {"cache_tokens": context, **values}
-            if isinstance(context, int) and context > _CACHE_TOKENS
-            else values
-        )
-
-    @model_validator(mode="after")
-    def _sizes_nest(self) -> Self:
-        if not self.reply_tokens < self.context_tokens <= self.cache_tokens:
-            raise ValueError("reply_tokens must be below context_tokens, and that at most cache_tokens")
-        return self
-
-
-class SandboxConfig(Section):
-    command_seconds: PositiveFloat = 30
-    memory_mb: int = Field(default=1024, ge=32)
-    processes: int = Field(default=128, ge=8)
-    file_mb: PositiveInt = 256
-    disk_mb: PositiveInt = 4096
-    output_bytes: int = Field(default=2000, ge=16)
-    containers: Literal["auto", "podman", "docker", "none"] = "auto"
-    mirrors: list[Annotated[str, AfterValidator(_mirror_rule)]] = Field(default_factory=list)
-    network: bool = False
-    verifier_secrets: list[VariableName] = Field(default_factory=list)
-
-
-class EndpointConfig(Section):
-    url: str = ""
-    model: str = ""
-    api: Literal["openai", "anthropic"] = "openai"
-    api_key_env: str | None = None
-    max_tokens: _Tokens = 4096
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if bool(self.url) != bool(self.model):
-            raise ValueError("an endpoint needs both url and model")
-        if self.url and not re.match(r"https?://\w|https?://\[", self.url):
-            raise ValueError("url should be like http://host:8000/v1")
-        if re.match(r"https?://[^/]*@", self.url):
-            raise ValueError("url is stored with the run, so it cannot hold a password; use api_key_env")
-        if self.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
-            raise ValueError("api_key_env is the name of an environment variable, never the key itself")
-        return self
-
-
 class WarmStartConfig(Section):
-    demonstrations: _CountOrZero = 0
-    batch_size: _Count = 8
+    demonstrations: CountOrZero = 0
+    """Episodes to demonstrate before RL, of which those that pass are imitated; 0 skips the warm start."""
+    batch_size: Count = 8
+    """Demonstrations a step."""
     learning_rate: PositiveFloat = 1e-5
+    """AdamW's."""
     teacher: EndpointConfig = EndpointConfig()
+    """A model that demonstrates in place of the oracle solutions. It is sent your tasks and the
+    harness's prompts."""
 
     @model_validator(mode="after")
     def _teacher_has_work(self) -> Self:
@@ -229,66 +79,22 @@ class WarmStartConfig(Section):
         return self
 
 
-class CurriculumConfig(Section):
-    method: Method = "posterior"
-    probes: _CountOrZero = 4
-    half_life_steps: PositiveFloat = 10
-    select: _CountOrZero | None = None
-    retire_share: float = Field(default=0.25, ge=0, lt=1)
-    cover: dict[str, NonNegativeInt] = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _cover_is_heeded(self) -> Self:
-        if self.cover and self.method not in ("posterior", "paper"):
-            raise ValueError(f"{self.method} takes no notice of skills, so it cannot have a cover")
-        return self
-
-
-class WriterConfig(EndpointConfig):
-    policy: bool = False
-    max_tokens: _Tokens = 8192
-    attempts: _Count = 3
-    concurrency: _AtOnce = 4
-    requests_per_minute: PositiveFloat | None = None
-    tokens_per_minute: PositiveFloat | None = None
-    token_budget: PositiveInt | None = None
-    input_price: NonNegativeFloat = 0
-    output_price: NonNegativeFloat = 0
-
-    @property
-    def is_model(self) -> bool:
-        return bool(self.url or self.policy)
-
-    @model_validator(mode="after")
-    def _is_one_model(self) -> Self:
-        if self.url and self.policy:
-            raise ValueError("it is either the policy or the model at url")
-        return self
-
-
-class EngineConfig(Section):
-    url: Annotated[str, AfterValidator(_engine_url)] | None = None
-    kind: Literal["embedded", "vllm"] | None = None
-    gpus: int = Field(default=0, ge=0, le=input_limits.AT_ONCE)
-    replicas: _AtOnce = 1
-    gpu_share: float = Field(default=0.9, gt=0, le=1)
-    memory_mb: PositiveInt = 4096
-    arguments: list[str] = Field(default_factory=list)
-
-    @property
-    def is_vllm(self) -> bool:
-        return self.kind == "vllm" if self.kind else bool(self.gpus)
-
-
 class EvaluationConfig(Section):
-    episodes: _Count = 144
+    episodes: Count = 144
+    """Episodes a checkpoint under seen white-box harnesses, as many under unseen ones, and as many
+    under each black box."""
     held_out_share: float = Field(default=0.25, gt=0, lt=1)
+    """The chance that one of your own tasks is [held out](tasks.md#held-out-tasks)."""
 
 
 class TrackingConfig(Section):
     uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
+    """An MLflow server or database. It is stored in `run.json`, so a password goes in MLflow's
+    variables instead. Default: `MLFLOW_TRACKING_URI`, else `RUN/mlflow.db`."""
     experiment: str = Field(default="lorimer", min_length=1)
+    """The MLflow experiment."""
     model_name: str | None = Field(default=None, pattern=r"^[\w. -]+$")
+    """The registered model. Default: the series, else `"lorimer"`."""
 
 
 def _standing_pods(cluster: ClusterConfig, engine: EngineConfig, train: TrainConfig) -> int:
@@ -298,11 +104,18 @@ def _standing_pods(cluster: ClusterConfig, engine: EngineConfig, train: TrainCon
 
 class Config(Section):
     model: str = Field(min_length=1)
+    """A Hugging Face name, a folder or `s3://...`, with safetensors weights."""
     tasks: Annotated[str, AfterValidator(_tasks_source)] = Field(default=BUILTIN, min_length=1)
+    """`"builtin"`, or [your own](tasks.md#where-tasks-come-from): a folder or JSON Lines, here, in S3
+    or in git."""
     rounds: int = Field(default=2, gt=0, le=input_limits.ROUNDS)
+    """How often to plan, rewrite, train and evaluate."""
     seed: int = 0
+    """Decides the tasks, the split, the order and every sample."""
     continue_from: str | None = Field(default=None, min_length=1)
+    """A finished run to [go on from](runs.md#going-on-from-another-run)."""
     series: Annotated[str, AfterValidator(_series_name)] | None = None
+    """Runs with the same name [go on from one another](weekly.md#a-series)."""
     builtin: BuiltinConfig = BuiltinConfig()
     harness: HarnessConfig = HarnessConfig()
     episode: EpisodeConfig = EpisodeConfig()

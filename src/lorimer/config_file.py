@@ -13,8 +13,9 @@ from pydantic import BaseModel, ValidationError
 
 from lorimer import input_limits
 from lorimer.cluster.settings import Role, Toleration, Volume
-from lorimer.config import BUILTIN, Config
+from lorimer.config import Config
 from lorimer.errors import InputError
+from lorimer.tasks.settings import BUILTIN
 from lorimer.text import parse_toml, read_text, suggest
 from lorimer.validation import explain_value, first_problem
 

@@ -1,9 +1,27 @@
 """What every part of a config has in common."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from lorimer import input_limits
+from lorimer.redaction import has_password
+
+Count = Annotated[int, Field(gt=0, le=input_limits.COUNT)]
+CountOrZero = Annotated[int, Field(ge=0, le=input_limits.COUNT)]
+AtOnce = Annotated[int, Field(gt=0, le=input_limits.AT_ONCE)]
+Tokens = Annotated[int, Field(gt=0, le=input_limits.TOKENS)]
+
+
+def distinct(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def without_password(url: str, variable: str) -> str:
+    if has_password(url):
+        raise ValueError(f"it is stored with the run, so it cannot hold a password; set {variable}")
+    return url
 
 
 def like(pattern: str, what: str) -> AfterValidator:
@@ -15,8 +33,17 @@ def like(pattern: str, what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+VariableName = Annotated[str, like(r"[A-Za-z_]\w*", "the name of an environment variable")]
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+    )
 
     @field_validator("*", mode="before")
     @classmethod

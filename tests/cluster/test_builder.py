@@ -8,9 +8,9 @@ import urllib.request
 import pytest
 
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.sandbox import Pods
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate import check_tasks
 from support.kube import CONTROL_PLANE, cluster_folder

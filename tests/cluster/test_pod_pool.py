@@ -11,8 +11,8 @@ from kubernetes.client import ApiException
 from lorimer.cluster.api import Missing
 from lorimer.cluster.pool import PodPool
 from lorimer.cluster.settings import ClusterConfig, Patience
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.pods.manifest import pod_manifest
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import load_task
 from support.kube import TASK_IMAGE

@@ -11,7 +11,6 @@ import pytest
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import STAGE_LABEL, labels_of
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
@@ -20,6 +19,7 @@ from lorimer.rollout.room import Room
 from lorimer.sandbox.base import GATEWAY_PORT
 from lorimer.sandbox.pods.door import SHELL_PORT
 from lorimer.sandbox.pods.sandbox import Pods
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from lorimer.tasks.harbor import load_task
 from support.contract import SandboxContract

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.cheats import LocalLimitsContract
 from support.contract import SandboxContract

@@ -10,7 +10,6 @@ import pytest
 from lorimer.cluster.gang import running
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.settings import ClusterConfig, Patience, Role
-from lorimer.config import SandboxConfig
 from lorimer.config_file import load_config
 from lorimer.errors import InputError
 from lorimer.harness.names import load_recipes
@@ -18,6 +17,7 @@ from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.room import Room
 from lorimer.sandbox.pods.sandbox import Pods
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.gateway import collect
 from support.harnesses import PRIVATE_RECIPE, fenced

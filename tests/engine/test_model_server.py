@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Sampling
 from lorimer.engine.control import CannotReload, Control
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import Weights
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly

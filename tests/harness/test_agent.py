@@ -3,13 +3,13 @@ from itertools import combinations
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.agent import Agent
 from lorimer.harness.space import TRAIN_HARNESSES, Space, levels_of, name_for
 from lorimer.harness.tools import Toolbox
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.tasks import make_task
 

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.config_file import build_config
 from lorimer.gateway.conversation import ToolCall
 from lorimer.harness.roster import roster_for
@@ -11,6 +10,7 @@ from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.harness.space_file import read_space
 from lorimer.harness.tools import Toolbox
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.harnesses import LOOP_RECIPE
 from support.runs import read_json

@@ -4,7 +4,6 @@ from itertools import islice
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, LorimerError
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
@@ -13,6 +12,7 @@ from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin import Settings, write_task
 from lorimer.tasks.harbor import load_task
 from support.gateway import collect

@@ -3,12 +3,12 @@
 import asyncio
 import re
 
-from lorimer.config import SandboxConfig
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.select import Selector
 from lorimer.harness.space import Space, levels_of
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.gateway import collect
 from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, play

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
-from lorimer.config import EndpointConfig
 from lorimer.errors import InputError
+from lorimer.gateway.settings import EndpointConfig
 from lorimer.rollout.teacher import Teacher
 from support.gateway import episode_of
 from support.harnesses import LOOP_RECIPE, fenced, parents, play

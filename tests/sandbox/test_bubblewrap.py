@@ -3,9 +3,9 @@ import socket
 import psutil
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InputError
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.tests_text import keeps_processes
 from support.cheats import LocalLimitsContract

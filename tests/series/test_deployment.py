@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lorimer.config import EpisodeConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
 from lorimer.stages.model_card import read_card, serving_of
 from support.models import chat_template_of, tiny_tokenizer

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from lorimer.config import SandboxConfig
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import through_steps
 from lorimer.tasks.harbor import load_task
 from support.tasks import PASS_IF, make_task

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import TaskError
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import through_steps
 from lorimer.tasks.harbor import load_task
 from support.cheats import RewardContract

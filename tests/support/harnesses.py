@@ -2,11 +2,11 @@
 
 import asyncio
 
-from lorimer.config import SandboxConfig
 from lorimer.harness.names import load_recipes, name_of
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from lorimer.training.packing import chains_of, deal, packed
 from support.tasks import PASS_IF, make_task

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError
 from lorimer.sandbox.bubblewrap import Bubblewrap, BubblewrapSandbox
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from support.tasks import PASS_IF, make_task, steps_task
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.build_plan import plan_build
 from lorimer.tasks.dockerfile import dockerfile_of
 from lorimer.tasks.harbor import load_task

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from lorimer.config import WriterConfig
 from lorimer.curriculum.actions import ACTIONS
 from lorimer.gateway.conversation import Message
 from lorimer.gateway.outside import Answer
@@ -12,6 +11,7 @@ from lorimer.store.locations import open_store
 from lorimer.synthesis.model.calls import Caller
 from lorimer.synthesis.model.prompts import request_for
 from lorimer.synthesis.model.replies import runs_new_commands
+from lorimer.synthesis.settings import WriterConfig
 from lorimer.tasks.harbor import load_task
 from support.runs import read_json, snapshot
 from support.tasks import PASS_IF, make_task

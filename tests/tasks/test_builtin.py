@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from lorimer.tasks.builtin import Settings, oracle_steps, settings_of, spread_settings, write_task
 from lorimer.tasks.families import FAMILIES

@@ -11,8 +11,8 @@ import zlib
 import pyarrow.parquet
 import pytest
 
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task, task_digest
 
 DOUBLE = {

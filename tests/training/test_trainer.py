@@ -5,13 +5,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.errors import Hopeless, InputError
 from lorimer.model.policy import Policy
 from lorimer.records import Batch
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import InProcess
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from lorimer.training.head import LOGITS_AT_ONCE
 from lorimer.training.settings import TrainConfig

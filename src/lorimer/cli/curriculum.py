@@ -4,12 +4,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from lorimer.cli.output import print_json, print_table
-from lorimer.config import CurriculumConfig
 from lorimer.curriculum.actions import ACTIONS
 from lorimer.curriculum.methods import is_baseline, make_plan
 from lorimer.curriculum.milp import Limits
 from lorimer.curriculum.plan import Offer, Seed
 from lorimer.curriculum.seed_file import SeedRow, read_seeds
+from lorimer.curriculum.settings import CurriculumConfig
 from lorimer.curriculum.skills import neighbours
 from lorimer.errors import InputError
 from lorimer.records import PassRate

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from lorimer.cli.output import print_json, printable
 from lorimer.cluster.mounts import STORE_VARIABLE
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.config import BUILTIN, Config, SandboxConfig
+from lorimer.config import Config
 from lorimer.config_file import load_config
 from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InputError, LorimerError
@@ -21,8 +21,10 @@ from lorimer.model.source import locate_model
 from lorimer.redaction import redact
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.local import container_program
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.stages.run import named_tracking_uri
 from lorimer.store.locations import is_remote, open_store
+from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import seeds_at
 from lorimer.text import counted
 

@@ -14,7 +14,7 @@ from lorimer.cli.exam import Exam
 from lorimer.cli.model_settings import roomy_limits
 from lorimer.cli.output import print_json
 from lorimer.cli.references import Weights, weights_at
-from lorimer.config import EndpointConfig, EpisodeConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.evaluation.analysis import analyse
@@ -24,6 +24,7 @@ from lorimer.evaluation.similarity import similarity
 from lorimer.gateway.conversation import Message, Request, Tool, text_schema
 from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.relay import is_too_long
+from lorimer.gateway.settings import EndpointConfig
 from lorimer.records import Batch
 from lorimer.report.page import write_evaluation_report
 from lorimer.stages import outputs

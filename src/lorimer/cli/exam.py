@@ -10,13 +10,13 @@ from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import tasks_at
 from lorimer.cli.tasks import gate
-from lorimer.config import Subset
 from lorimer.errors import HarnessTooLarge, InputError
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.names import compact_form, load_recipes, name_of
 from lorimer.harness.roster import builds_of
 from lorimer.harness.select import Selector
+from lorimer.harness.settings import Subset
 from lorimer.harness.space import levels_of
 from lorimer.harness.space_file import read_space
 from lorimer.records import Batch, SkippedTask

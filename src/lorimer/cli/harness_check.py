@@ -10,7 +10,7 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.cli.output import print_json, printable
 from lorimer.cli.references import weights_at
 from lorimer.components.form import FORM
-from lorimer.config import EpisodeConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.errors import HarnessError, InputError
 from lorimer.harness.checkup import TASK, Findings, Script, findings
 from lorimer.harness.names import HarnessSpec

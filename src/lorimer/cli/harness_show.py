@@ -11,7 +11,7 @@ from typing import Any
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, printable
 from lorimer.cli.references import weights_at
-from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.outside import Answer
 from lorimer.harness.names import HarnessSpec
@@ -20,6 +20,7 @@ from lorimer.harness.recipe import Recipe
 from lorimer.harness.space import Space, levels_of
 from lorimer.harness.space_file import read_space
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin import Settings, write_task
 from lorimer.tasks.harbor import Task, load_task
 

@@ -10,7 +10,7 @@ from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table
 from lorimer.cli.pipeline import check_target, form_of, name_of
 from lorimer.cluster.mounts import STORE_VARIABLE
-from lorimer.config import BUILTIN, Config
+from lorimer.config import Config
 from lorimer.config_file import LoadedConfig, load_config
 from lorimer.errors import InputError
 from lorimer.harness.roster import Roster, roster_for
@@ -22,6 +22,7 @@ from lorimer.stages.names import Goal
 from lorimer.submit.inputs import uploaded
 from lorimer.submit.request import Submission
 from lorimer.tasks import git
+from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_local, seeds_at
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from pathlib import Path
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.output import print_json, printable
-from lorimer.config import SandboxConfig
 from lorimer.errors import InputError
 from lorimer.progress import Progress
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families import FAMILIES

@@ -1,4 +1,4 @@
-"""The config's [cluster] section. docs/configuration.md explains each key."""
+"""The config's [cluster] section."""
 
 import re
 from dataclasses import dataclass
@@ -110,15 +110,26 @@ class Patience:
 
 class ClusterConfig(Section):
     workers: PositiveInt = 1
+    """Rollout stages that share each batch; at most `train.tasks_per_step`."""
     pending_seconds: PositiveFloat = 120
+    """How long a pod may [wait](sharing.md#waiting) for a node or a quota."""
     queue_hours: PositiveFloat = 12
+    """How long a pod may wait in a queue."""
     sandbox_cpus: float = Field(default=0.1, ge=0.001)
+    """What a rollout pod requests, unless its task says; it may use one core."""
     registry: Annotated[str, AfterValidator(_registry)] | None = None
+    """Where [tasks' images](pipelines.md#building-tasks-images) go, like `registry.example.com/team`;
+    with `http://` if it has no TLS."""
     registry_secret: ObjectName | None = None
+    """A Secret of type `kubernetes.io/dockerconfigjson` that may push there."""
     builds_for_writer: bool = False
+    """Let a [writing model](synthesis.md#with-a-model) change what a build runs."""
     builder_image: str = Field(default="quay.io/buildah/stable:v1", min_length=1)
+    """Any with Buildah, bash and tar."""
     secrets: list[ObjectName] = Field(default_factory=list)
+    """[Secrets](sharing.md#secrets) whose keys become the stages' variables."""
     roles: dict[RoleName, Role] = Field(default_factory=dict)
+    """[where each kind of pod runs](sharing.md#roles), and with what."""
 
     def role(self, name: RoleName) -> Role:
         """Tables are merged with those of `all`. Its other keys give way."""

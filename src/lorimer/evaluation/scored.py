@@ -2,10 +2,11 @@
 
 from pydantic import Field
 
-from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.space import Space
 from lorimer.records import Build, Document, PoolTask, Record, SkippedTask
+from lorimer.sandbox.settings import SandboxConfig
 
 
 class Scored(Record):

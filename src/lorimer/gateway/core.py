@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Engine, Generation, Sampling
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.errors import InfrastructureError
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Reply, Request

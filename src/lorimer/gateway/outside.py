@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lorimer.config import EndpointConfig
 from lorimer.errors import InfrastructureError, InputError, first_line
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
 from lorimer.gateway.dialects.fields import BadRequest, Fields
 from lorimer.gateway.dialects.openai_tools import arguments_text
+from lorimer.gateway.settings import EndpointConfig
 from lorimer.redaction import redact
 
 _RETRIES = 4

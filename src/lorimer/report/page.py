@@ -9,7 +9,6 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lorimer.config import BUILTIN
 from lorimer.config_file import flatten
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.effects import factor_effects
@@ -30,6 +29,7 @@ from lorimer.stages.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load
 from lorimer.tasks.families.content import numbers, vocabulary
+from lorimer.tasks.settings import BUILTIN
 from lorimer.text import counted, listed
 
 # With the page around them, these stay under 10 MB.

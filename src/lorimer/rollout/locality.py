@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import cycle, islice
 
-from lorimer.config import Assigning
+from lorimer.harness.settings import Assigning
 from lorimer.harness.space import distance, levels_of
 from lorimer.seeds import rng_for
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.core import Gateway
@@ -25,6 +25,7 @@ from lorimer.rollout.room import Room
 from lorimer.rollout.samplers import Sampler
 from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Task
 
 T = TypeVar("T")

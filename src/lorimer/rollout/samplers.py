@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from lorimer.config import EpisodeConfig
 from lorimer.engine.base import Engine, Generation, Sampling
 from lorimer.engine.remote import connect
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.errors import InputError, LorimerError, NothingScored
 from lorimer.gateway.template import ChatTemplate
 from lorimer.memory import release_freed_memory

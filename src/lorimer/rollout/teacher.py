@@ -7,11 +7,11 @@ in the policy's format, so the policy learns them as it would have had to say th
 import asyncio
 from dataclasses import replace
 
-from lorimer.config import EndpointConfig
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.recording import Author
+from lorimer.gateway.settings import EndpointConfig
 from lorimer.rollout.episode import Assignment, Manners
 
 

@@ -14,7 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox import caveats
@@ -22,6 +21,7 @@ from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest,
 from lorimer.sandbox.namespaces import Namespaces
 from lorimer.sandbox.rootfs import RootFolder, remove
 from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES, limits_for
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import ill_health
 from lorimer.tasks.dockerfile import Image, read_image
 from lorimer.tasks.harbor import Step, Task

@@ -6,12 +6,12 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InputError, TaskError
 from lorimer.harness.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import Sandbox
 from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.dockerfile import NeedsContainer
 from lorimer.tasks.harbor import Task
 

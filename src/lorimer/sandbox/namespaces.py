@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack, suppress
 from shlex import quote
 from typing import TYPE_CHECKING, BinaryIO
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, CommandResult, Guest, Verdict
 from lorimer.sandbox.disk import OUT_OF_DISK, DiskWatch
@@ -19,6 +18,7 @@ from lorimer.sandbox.process import Limits, run_limited
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.rootfs import RootFolder
 from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, path_of, refusal_of
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.tampering import SURVEY_BYTES, SURVEY_SECONDS
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Step

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lorimer.config import SandboxConfig
 from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Phase, Task
 from lorimer.text import decode
 

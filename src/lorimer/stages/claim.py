@@ -7,11 +7,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from lorimer.cluster.site import own_site
-from lorimer.config import BUILTIN, Config, HarnessConfig
+from lorimer.config import Config
 from lorimer.config_file import LoadedConfig, flatten
 from lorimer.errors import Damaged, InputError
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.roster import Roster, roster_for
+from lorimer.harness.settings import HarnessConfig
 from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.redaction import secret_values
 from lorimer.series.earlier import earlier_run
@@ -25,6 +26,7 @@ from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import absolute, is_remote
+from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_local, seeds_at
 from lorimer.webhook import check_address
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import product
 
-from lorimer.config import BUILTIN
 from lorimer.progress import Work
 from lorimer.report.page import write_report
 from lorimer.stages.assignments import evaluated_sides
@@ -19,6 +18,7 @@ from lorimer.stages.run import Run
 from lorimer.stages.synthesis import synthesis
 from lorimer.stages.warm_start import warm_start
 from lorimer.stages.workbench import Workbench
+from lorimer.tasks.settings import BUILTIN
 
 STAGE_FUNCTIONS: dict[str, Callable[..., None]] = {
     **{stage.__name__: stage for stage in (prepare, probe, curriculum, synthesis, evaluate, judge, publish)},

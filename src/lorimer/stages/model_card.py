@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from lorimer.config import EpisodeConfig, SandboxConfig
+from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.scores import Row
 from lorimer.harness.space import Space
 from lorimer.records import Document, Record
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.stages.graph import Checkpoint
 from lorimer.stages.run import Run
 from lorimer.store.documents import find

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from lorimer.config import BUILTIN, Config
+from lorimer.config import Config
 from lorimer.errors import InputError
 from lorimer.records import PoolTask, Side, SkippedTask
 from lorimer.stages import outputs
@@ -18,6 +18,7 @@ from lorimer.synthesis.passed import Passed
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families.content import Split
 from lorimer.tasks.harbor import Task
+from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import Seeds, seeds_at
 from lorimer.text import counted
 

@@ -1,10 +1,11 @@
 """What one run will take, from its config, its number of tasks and its model's size."""
 
-from lorimer.config import BUILTIN, Config
+from lorimer.config import Config
 from lorimer.harness.roster import Roster
 from lorimer.harness.space import levels_of
 from lorimer.records import Record
 from lorimer.stages.names import Goal
+from lorimer.tasks.settings import BUILTIN
 from lorimer.training.footprint import Shape, trained_parameters
 
 # A token's id, logprob and text, as JSON.

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from lorimer.config import BUILTIN, Config
+from lorimer.config import Config
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipe_file import neighbours
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.store.locations import is_remote, open_store, read_file
 from lorimer.tasks.harbor import find_tasks
+from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_lines, is_local, seeds_at
 
 _FOLDER = "inputs"

@@ -1,4 +1,4 @@
-"""The config's [train] section. docs/configuration.md explains each key."""
+"""The config's [train] section."""
 
 from typing import Literal, Self
 
@@ -20,40 +20,74 @@ class TrainConfig(Section):
     """What is None follows from the model, the algorithm or the hardware."""
 
     steps: int = Field(default=20, gt=0, le=input_limits.AT_ONCE)
+    """Batches a round."""
     tasks_per_step: int = Field(default=16, gt=0, le=input_limits.AT_ONCE)
+    """Groups in a batch."""
     group_size: int = Field(default=8, gt=0, le=input_limits.AT_ONCE)
+    """Episodes in a group; 1 only for PPO."""
     learning_rate: PositiveFloat = 1e-6
+    """AdamW's, constant, with no weight decay and gradients clipped to norm 1."""
     checkpoint_steps: PositiveInt = 10
+    """Steps between checkpoints inside a round."""
     flat_steps: NonNegativeInt = 20
+    """Steps in a row with no signal in any group, after which the run stops; 0 never stops it."""
     shuffle_advantages: bool = False
+    """A control: shuffle advantages within each group."""
     on_benchmarks: bool = False
+    """Allow training on [benchmark tasks](tasks.md#benchmarks)."""
     max_staleness: NonNegativeInt = 0
+    """How many steps old a batch's weights may be. At 0, rollout and train alternate; above, they
+    [overlap](training.md#overlap)."""
 
     algorithm: Algorithm | None = None
+    """`"grpo"`, `"gspo"` or `"ppo"`; see [algorithms](training.md#algorithms). Default: by the model."""
     minibatches: PositiveInt = 1
+    """Optimizer steps that share a batch's groups."""
     clip_low: float | None = Field(default=None, gt=0, lt=1)
+    """How far below 1 a ratio is clipped. Default: by the algorithm."""
     clip_high: PositiveFloat | None = None
+    """How far above 1 a ratio is clipped. Default: by the algorithm."""
     kl: NonNegativeFloat = 0
+    """The weight of the KL term. Without LoRA, it takes a second copy of the model."""
     skip_flat: bool = True
+    """Leave out groups whose rewards are all equal."""
     advantage_scale: AdvantageScale = "group"
+    """Whose standard deviation divides an advantage: `"group"`, `"batch"` or `"none"`."""
     average: Literal["token", "episode"] | None = None
+    """`"token"`, or `"episode"` to give each episode the same weight. Default: by the algorithm."""
     importance: Importance = "truncate"
+    """`"truncate"` at the cap; `"mask"` tokens beyond it in either direction; or `"none"`."""
     importance_cap: float = Field(default=2, gt=1)
+    """On the trainer's probability over the engine's."""
     max_mismatch: PositiveFloat = 0.1
+    """The mean gap between their logprobs that stops a run."""
     value_learning_rate: PositiveFloat = 1e-5
+    """For PPO's value head."""
     discount: float = Field(default=1, gt=0, le=1)
+    """PPO's discount, for each token."""
     gae_lambda: float = Field(default=1, ge=0, le=1)
+    """That of PPO's advantage estimate."""
 
     lora_rank: int = Field(default=0, ge=0, le=_LARGEST_LORA_RANK)
+    """Up to 512; 0 is a full fine-tune."""
     lora_alpha: PositiveInt = 32
+    """An adapter's scale is this over its rank."""
     micro_batch_tokens: PositiveInt = 1024
+    """Tokens in one backward pass. Lower it to save memory; a longer episode still goes in whole."""
     precision: Precision | None = None
+    """`"float32"` or `"bfloat16"`, for sampling too. Default: by the device."""
     activation_checkpointing: bool | None = None
+    """Compute each layer again in the backward pass, to save memory. Default: on GPUs."""
     zero_stage: int | None = Field(default=None, ge=1, le=3)
+    """1, 2 or 3. Default: [by the ranks](training.md#ranks-and-memory)."""
     offload: Literal["none", "optimizer", "all"] = "none"
+    """To the host's memory: `"optimizer"`, or with ZeRO-3 `"all"`."""
     gpus: NonNegativeInt = 0
+    """GPUs in each pod. At 0, `lorimer run` still uses one if it finds one."""
     cpu_ranks: PositiveInt = 1
+    """Ranks in each pod without GPUs."""
     pods: PositiveInt = 1
+    """Trainer pods, on a cluster."""
 
     @property
     def ranks_per_pod(self) -> int:

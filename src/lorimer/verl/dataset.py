@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.tasks import gate
-from lorimer.config import SandboxConfig
 from lorimer.errors import InputError, LorimerError
 from lorimer.harness.names import HarnessSpec, load_recipes
 from lorimer.harness.space import TRAIN_HARNESSES, Space
 from lorimer.progress import Progress
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Task, find_tasks, load_task
 from lorimer.text import counted
 

@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.harness.install import installed
@@ -24,6 +23,7 @@ from lorimer.sandbox.container.sidecars import sidecars_beside
 from lorimer.sandbox.disk import DiskWatch
 from lorimer.sandbox.network import listen_inside
 from lorimer.sandbox.scripts import limits_for
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.compose import host_names
 from lorimer.tasks.harbor import Task
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from shlex import join, quote
 from typing import Literal, Protocol
 
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.sandbox.base import GUEST_HOME, CommandResult, Guest, Verdict
@@ -18,6 +17,7 @@ from lorimer.sandbox.container.users import Account, accounts_of
 from lorimer.sandbox.output import KILLED
 from lorimer.sandbox.reward import LONGEST_REWARD_FILE, REWARD_FILES, judge, with_secrets
 from lorimer.sandbox.scripts import EVALUATE, SCRIPT_OUTPUT_BYTES, path_of, refusal_of
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import ill_health
 from lorimer.sandbox.tampering import SURVEY_BYTES, SURVEY_SECONDS
 from lorimer.tasks.dockerfile import Image

@@ -9,7 +9,6 @@ from socket import AF_INET, AF_INET6, create_server
 from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled, Unschedulable
 from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
-from lorimer.config import SandboxConfig
 from lorimer.errors import InfrastructureError, InputError, TaskError, Unplayable
 from lorimer.gateway.api import Switchboard
 from lorimer.harness.recipe import Recipe
@@ -23,6 +22,7 @@ from lorimer.sandbox.pods.door import CALL_SECONDS, Door
 from lorimer.sandbox.pods.egress import Egress, allowed_phases
 from lorimer.sandbox.pods.manifest import pod_manifest
 from lorimer.sandbox.scripts import limits_for
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.base import Store
 from lorimer.tasks.compose import Sidecar
 from lorimer.tasks.dockerfile import Image, read_unbuilt_image

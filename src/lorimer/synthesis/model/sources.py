@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lorimer.config import Config, WriterConfig
+from lorimer.config import Config
 from lorimer.errors import InfrastructureError, InputError, TaskError
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
@@ -16,6 +16,7 @@ from lorimer.gateway.recording import ContextFull
 from lorimer.seeds import derive_seed
 from lorimer.store.base import Store
 from lorimer.synthesis.model.calls import Ask, Caller
+from lorimer.synthesis.settings import WriterConfig
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorimer.cluster.site import own_site
-from lorimer.config import Config, WriterConfig
+from lorimer.config import Config
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
 from lorimer.curriculum.skills import skills_of
@@ -14,6 +14,7 @@ from lorimer.seeds import derive_seed
 from lorimer.synthesis.model import prompts
 from lorimer.synthesis.model.calls import Caller, estimated_tokens
 from lorimer.synthesis.model.replies import apply_reply, read_reply, runs_new_commands
+from lorimer.synthesis.settings import WriterConfig
 from lorimer.synthesis.writer import Desk, Draft, Order
 from lorimer.tasks.editing import give_dockerfile, set_skills
 from lorimer.tasks.harbor import Task, load_task, task_digest

@@ -1,0 +1,48 @@
+"""The config's [writer] section."""
+
+from typing import Self
+
+from pydantic import (
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from lorimer.gateway.settings import EndpointConfig
+from lorimer.section import (
+    AtOnce,
+    Count,
+    Tokens,
+)
+
+
+class WriterConfig(EndpointConfig):
+    policy: bool = False
+    """Write with the model in training, within `episode.context_tokens`."""
+    max_tokens: Tokens = 8192
+    """Its longest reply."""
+    attempts: Count = 3
+    """Replies for one rewrite, repairs included."""
+    concurrency: AtOnce = 4
+    """Calls at once."""
+    requests_per_minute: PositiveFloat | None = None
+    """A rate limit."""
+    tokens_per_minute: PositiveFloat | None = None
+    """A rate limit, on tokens in and out."""
+    token_budget: PositiveInt | None = None
+    """Tokens in and out, for the whole run."""
+    input_price: NonNegativeFloat = 0
+    """Of a million tokens in, for the cost report."""
+    output_price: NonNegativeFloat = 0
+    """Of a million tokens out."""
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.url or self.policy)
+
+    @model_validator(mode="after")
+    def _is_one_model(self) -> Self:
+        if self.url and self.policy:
+            raise ValueError("it is either the policy or the model at url")
+        return self
