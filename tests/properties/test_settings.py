@@ -3,13 +3,19 @@
 from contextlib import suppress
 
 from hypothesis import example, given
+from hypothesis import strategies as st
 from properties.texts import near
 
+from lorimer.config import Config
+from lorimer.config_file import build_config, flatten
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec
 from lorimer.pipelines.cron import checked_cron
 from lorimer.tasks.git import Repository
 
+KEYS = sorted(flatten(Config(model="m").model_dump()))
+SECTIONS = sorted({key.rpartition(".")[0] for key in KEYS} - {""})
+VALUES = ["3", "0.5", "true", "word", "[1, 2]", '["codex"]', "{a = 1}", '{"a": {"b": 1}}', "http://host:1/v1"]
 LOCATIONS = ["https://host/a.git#main:tasks", "git@host:a/b.git#v1.0", "git+ssh://git@host:22/a#:b/"]
 
 
@@ -30,6 +36,18 @@ def test_a_harness_name_is_refused_or_comes_out_in_a_form_that_stays(text):
     except InputError:
         return
     assert HarnessSpec.parse(str(spec)).name == spec.name
+
+
+@given(
+    st.sampled_from(KEYS) | st.sampled_from(SECTIONS) | near(KEYS, ".", "="),
+    near(VALUES, *"[]{}=,.-1", "nan", "inf", "1e999", "2026-01-01", "null"),
+)
+@example("rounds", "9" * 5000)
+@example("rounds", "{a=" * 5000)
+def test_an_override_is_refused_or_gives_a_config_that_can_be_stored(key, value):
+    with suppress(InputError):
+        config = build_config({"model": "m"}, "config.toml", [f"{key}={value}"]).config
+        assert Config.model_validate_json(config.model_dump_json()) == config
 
 
 @given(near(LOCATIONS, *"#:@/-", "..", "https://", "me:secret@", "--upload-pack=a"))

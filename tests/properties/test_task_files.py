@@ -5,22 +5,35 @@ from contextlib import suppress
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import VALUES, near, with_a_part_replaced
 
 from lorimer.errors import TaskError
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.reward import REWARD_FILES, judge
+from lorimer.tasks.build_plan import plan_build
 from lorimer.tasks.compose import read_compose
+from lorimer.tasks.dockerfile import Image, apply_lines
 from lorimer.tasks.dockerignore import read_ignore_rules
+from lorimer.tasks.harbor import load_task
 from lorimer.tasks.scripts import body_of, programs_in, sets_state, statements
 from support.tasks import SERVED_TASK, make_task
 
+DOCKERFILES = [
+    'FROM debian\nARG A=1\nENV B="$A x" C=${D:-e}\nWORKDIR /app\nCOPY --chmod=755 data/* \\\n ./\n',
+    'FROM debian\nADD ["data", "/srv/"]\nCOPY data/a.txt b\nUSER root\n',
+    "FROM debian\nCOPY data /data\nRUN true\nCOPY . .\n",
+]
 COMPOSE = SERVED_TASK["environment/docker-compose.yaml"]
 SCRIPT = (
     "#!/bin/bash\n# why\nA=1 sort 'a b' | uniq\ncat <<EOF > c\nrm d\nEOF\nif true; then\n ls \"$(pwd)\"\nfi"
 )
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return load_task(make_task(tmp_path_factory.mktemp("task"), {"environment/data/a.txt": "a"}))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +53,25 @@ def test_a_reward_file_gives_a_finite_reward_or_a_problem(name, text, encoding):
     assert name in verdict.problem if verdict.reward is None else math.isfinite(verdict.reward)
 
 
+@given(
+    near(DOCKERFILES, "\nCOPY ", "\nENV ", "\nFROM ", "--", "$", "${", "..", "*", "**", "[", "]", "=", "/")
+)
+@example("FROM debian\x0c\nWORKDIR /app")
+@example("COPY " + "a" * 300 + " b\nRUN true")
+@example("COPY " + "**/" * 3000 + " b")
+@example("COPY " + " " * 300_000 + "$")
+@example("ENV a=" + "${a:-" * 20_000)
+@example("ENV a=x$a$a\n" * 24)
+def test_a_dockerfile_reads_only_its_own_folder_or_is_refused(task, text):
+    context = task.folder / "environment"
+    with suppress(TaskError):
+        assert all(one.source.is_relative_to(context) for one in apply_lines(task, text, Image()).copies)
+    with suppress(TaskError):
+        assert plan_build(text, context, ()).built.endswith("\n")
+
+
 @given(near(["*.txt\n!data/a.txt\n", "**/a.[s-u]xt\n# why\n/data/\n"], *"*?[]^-!/.", "**", "[z-a]", "[^a]"))
+@example("*" * 100 + "b")
 def test_the_last_rule_of_a_dockerignore_decides_whatever_is_before_it(context, text):
     for rule, is_ignored in (("data", True), ("!data", False)):
         (context / ".dockerignore").write_text(f"{text}\n{rule}\n")
@@ -54,6 +85,7 @@ def test_the_last_rule_of_a_dockerignore_decides_whatever_is_before_it(context, 
     near([COMPOSE], *":-[]{}$!&*", "&a ", "*a", "<<: ", "${A:-b}", "main", "../")
     | with_a_part_replaced(yaml.safe_load(COMPOSE), VALUES).map(yaml.safe_dump)
 )
+@example("services: {a: {image: a, healthcheck: {interval: '" + "1" * 100_000 + "'}}}")
 def test_a_compose_file_builds_only_in_its_own_folder_or_is_refused(context, text):
     (context / "docker-compose.yaml").write_text(text)
     with suppress(TaskError):
@@ -62,6 +94,7 @@ def test_a_compose_file_builds_only_in_its_own_folder_or_is_refused(context, tex
 
 
 @given(near([SCRIPT], *"#;|&(`$=", "<<A\n", "\nA\n", "then ", "cd ", "\\\n"))
+@example("\n" * 100_000 + "!")
 def test_a_script_is_cut_into_statements_that_lose_no_command(script):
     def commands(text):
         return [

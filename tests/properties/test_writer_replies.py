@@ -16,7 +16,7 @@ from support.tasks import make_task
 
 FILES = {
     "instruction.md": "Create the file other.\n",
-    "environment/notes.txt": "Some notes.\n",
+    "environment/Dockerfile": "FROM debian:bookworm\nWORKDIR /srv\n",
     "solution/solve.sh": "#!/bin/bash\ntouch other\n",
     "tests/test.sh": "#!/bin/bash\necho 1 > /logs/verifier/reward.txt\n",
 }
@@ -60,6 +60,6 @@ def test_a_header_that_trails_off_in_spaces_is_no_header():
 
 
 def test_a_directive_is_found_after_a_megabyte_of_blank_lines(seed):
-    dockerfile = "\n" * 1_000_000 + "FROM debian:bookworm\n # syntax=other\n"
+    dockerfile = "\n" * 1_000_000 + FILES["environment/Dockerfile"] + " # syntax=other\n"
     with pytest.raises(TaskError, match="syntax or escape"):
         apply_reply(FILES | {"environment/Dockerfile": dockerfile}, seed, HARDER, copy_of(seed))

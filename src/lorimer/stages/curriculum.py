@@ -28,7 +28,7 @@ def curriculum(bench: Workbench, number: int) -> None:
 
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:
-    history = [one for at in range(1, number) for one in bench.run.synthesized(at).rewrites]
+    history = bench.run.rewrites_before(number)
     seeds = _seeds(bench.run, number)
     solution = _solve(bench, number, seeds, history)
     if unrewritable := [seed.task for seed in seeds if not seed.offers]:

@@ -25,6 +25,7 @@ STAGE_FUNCTIONS: dict[str, Callable[..., None]] = {
     "warm-start": warm_start,
     "rollout": rollout_and_train,
 }
+_REPORT_GROWTH = 1.3
 
 
 def run_pipeline(bench: Workbench, until: tuple[str, int | None] | None = None) -> None:
@@ -33,22 +34,26 @@ def run_pipeline(bench: Workbench, until: tuple[str, int | None] | None = None) 
         if (stage, number) == until:
             return
         if stage in ("prepare", "curriculum"):
-            bench.progress.expect(_work_left(bench.run))
+            bench.progress.expect(_work_left(bench.run, number or 1))
         work(bench) if number is None else work(bench, number)
 
 
 def _stages(bench: Workbench) -> Iterator[tuple[str, int | None, Callable[..., None]]]:
     run, goal = bench.run, bench.run.file.goal
     yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in OPENINGS[goal])
+    reported = 0
     for number, stage in product(range(1, run.graph.rounds + 1), ROUNDS[goal]):
         if number <= run.graph.rounds and stage != "train":  # a limit may have ended the rounds
             yield stage, number, STAGE_FUNCTIONS[stage]
-            if stage == "evaluate" and number < run.graph.rounds:
+            # It reads every round, so in a long run it is written less and less often.
+            if stage == "evaluate" and _REPORT_GROWTH * reported <= number < run.graph.rounds:
                 write_report(run)
+                reported = number
     yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in CLOSINGS[goal])
 
 
-def _work_left(run: Run) -> Counter[Work]:
+def _work_left(run: Run, first: int) -> Counter[Work]:
+    """Rounds before `first` are done."""
     config, graph, is_done = run.config, run.graph, run.ledger.is_done
     seeds = len(run.pool(0)) if is_done(graph.tasks) else config.builtin.count
     per_step = config.train.tasks_per_step * config.train.group_size
@@ -59,13 +64,17 @@ def _work_left(run: Run) -> Counter[Work]:
         work["imitation"] += config.warm_start.demonstrations
     if graph.rounds and not is_done(graph.probes):
         work["probe"] += seeds * config.curriculum.probes
-    unscored = sum(one.scored_by in graph.steps and not is_done(one.scored_by) for one in graph.checkpoints)
-    work["evaluation"] += unscored * config.evaluation.episodes * len(evaluated_sides(run))
-    for number in range(1, graph.rounds + 1):
-        if not is_done(graph.step("synthesis", number)):
+    scores = config.evaluation.episodes * len(evaluated_sides(run))
+    openers = [one.scored_by for one in graph.checkpoints if one.scored_by.key.startswith("prepare/")]
+    work["evaluation"] += scores * sum(step in graph.steps and not is_done(step) for step in openers)
+    has_begun = True  # once one round has not, the store need not be asked about the rest
+    for number in range(first, graph.rounds + 1):
+        if not (has_begun := has_begun and is_done(graph.step("synthesis", number))):
             work.update({"gate": seeds // 2, "probe": seeds // 2 * config.curriculum.probes})
-        if run.file.goal == "train" and not is_done(graph.step("train", number)):
-            played = run.batch_count(number)
+        if run.file.goal == "train" and not (has_begun and is_done(graph.step("evaluate", number))):
+            work["evaluation"] += scores
+        if run.file.goal == "train" and not (has_begun and is_done(graph.step("train", number))):
+            played = run.batch_count(number) if has_begun else 0
             work["rollout"] += (config.train.steps - played) * per_step
             relearnt = played % config.train.checkpoint_steps
             # Beside a server, updates are counted in the time that rollouts take.

@@ -41,6 +41,7 @@ class Run:
         self.harnesses = self.file.harnesses
         self.ledger = Ledger(store)
         self._tasks: dict[str, Task] = {}
+        self._rewrites: dict[str, list[outputs.Rewrite]] = {}
         self.cutoff = find(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
 
@@ -96,6 +97,7 @@ class Run:
         return load(self.store, key, kind)
 
     def save(self, key: str, document: Document) -> None:
+        self._rewrites.pop(key, None)
         save(self.store, key, document, indent=None if isinstance(document, Batch | Sheet) else 1)
 
     def save_batch(self, key: str, batch: Batch) -> None:
@@ -131,6 +133,13 @@ class Run:
 
     def synthesized(self, number: int) -> outputs.Pool:
         return self.load(self.graph.step("synthesis", number) / outputs.POOL, outputs.Pool)
+
+    def rewrites_before(self, number: int) -> list[outputs.Rewrite]:
+        """Remembered, since every round asks."""
+        keys = [self.graph.step("synthesis", at) / outputs.POOL for at in range(1, number)]
+        for key in set(keys) - self._rewrites.keys():
+            self._rewrites[key] = self.load(key, outputs.Pool).rewrites
+        return [one for key in keys for one in self._rewrites[key]]
 
     def candidates(self, number: int) -> list[PoolTask]:
         """For the round after it: its tasks, and the retired ones."""

@@ -110,8 +110,7 @@ def _rewrite(
     if not any(choice.rewrite for choice in plan.choices):
         return [], Spending()
     pool = run.easiest_first(number - 1)
-    history = [one for at in range(1, number) for one in run.synthesized(at).rewrites]
-    restored = {one.child for one in history if one.technique == UNDO}
+    restored = {one.child for one in run.rewrites_before(number) if one.technique == UNDO}
     orders = [
         Order(
             choice.task,

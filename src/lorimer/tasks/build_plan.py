@@ -12,7 +12,8 @@ from lorimer.tasks.harbor import task_digest
 from lorimer.tasks.mirrors import mirrored_dockerfile
 
 # Without flags, variables or here-documents, whose meaning would depend on the lines before.
-_PLAIN = re.compile(r"\s*(#.*|(COPY|WORKDIR|CMD|EXPOSE|LABEL)\s+(?!--)[^$<\\]*)?", re.I)
+_PLAIN = re.compile(r"\s*(#.*|(COPY|WORKDIR|CMD|EXPOSE|LABEL)\s++(?!--)[^$<\\]*)?", re.I)
+_LONGEST_NAME = 255
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,6 @@ def read_by(built: str, context: Path) -> list[Path]:
             patterns += [word.strip("/") for word in shlex.split(rest)[:-1] if not word.startswith("--")]
         elif "--mount" in rest or keyword == "ONBUILD":
             return [context]
-    if any(not Path(pattern).parts for pattern in patterns):
+    if any(len(pattern.encode()) > _LONGEST_NAME or not Path(pattern).parts for pattern in patterns):
         return [context]
     return sorted({path for pattern in patterns for path in context.glob(pattern) if path.exists()})

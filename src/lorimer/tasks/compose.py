@@ -20,7 +20,9 @@ _HARBORS_OWN: dict[str, tuple[object, ...]] = {
     "build": (".", {"context": "."}, {"context": ".", "dockerfile": "Dockerfile"}),
     "command": ("sleep infinity", ["sleep", "infinity"], ["sh", "-c", "sleep infinity"]),
 }
-_VARIABLE = re.compile(r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>\w+)(?::?-(?P<default>[^}]*)|[^}]*)\})")
+_VARIABLE = re.compile(
+    r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>\w++)(?::?-(?P<default>[^}]*)|[^}]*)\}|\{\w[^}]*\Z)"
+)
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
 
@@ -96,7 +98,13 @@ def _filled_in(value: Any) -> Any:
         name = found["bare"] or found["braced"]
         if name and found["default"] is None and name != "CONTEXT_DIR":
             raise TaskError(f"the compose file asks for the host's variable {name}")
-        return "$" if not name else "." if name == "CONTEXT_DIR" else str(found["default"])
+        return (
+            found[0].replace("$$", "$")
+            if not name
+            else "."
+            if name == "CONTEXT_DIR"
+            else str(found["default"])
+        )
 
     if isinstance(value, dict):
         return {key: _filled_in(inner) for key, inner in value.items()}
@@ -180,5 +188,6 @@ def _probe(test: Any) -> list[str] | None:
 
 def _seconds(duration: object) -> float:
     return sum(
-        float(amount) * _SECONDS[unit] for amount, unit in re.findall(r"([\d.]+)(ms|s|m|h)", str(duration))
+        float(amount) * _SECONDS[unit]
+        for amount, unit in re.findall(r"(?<![\d.])([\d.]+)(ms|s|m|h)", str(duration))
     )

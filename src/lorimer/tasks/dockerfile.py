@@ -5,6 +5,7 @@ import posixpath
 import re
 import shlex
 import tarfile
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +19,9 @@ from lorimer.text import in_units, look_alike, read_text
 
 # Harbor replaces CMD; the others change nothing inside an episode.
 _WITHOUT_EFFECT = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
-_VARIABLE = re.compile(r"\\\$|\$(?:(?P<bare>\w+)|\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\})")
+_VARIABLE = re.compile(
+    r"\\\$|\$(?:(?P<bare>\w+)|\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\}|\{\w+:-[^}]*\Z)"
+)
 _WORD = re.compile(r"""(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+""")
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""")
 _ROOT_USER = re.compile(r"(root|0)(:(root|0))?")
@@ -111,7 +114,7 @@ def apply_lines(task: Task, lines: str, image: Image) -> Image:
     for keyword, rest in instructions(lines):
         try:
             reader.apply(keyword, rest)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OSError, RecursionError) as error:
             line = f"{keyword} {rest}"[:200]
             raise TaskError(
                 f"the Dockerfile line `{line}` is malformed: {error}{look_alike(line)}"
@@ -234,11 +237,13 @@ class _Reader:
         return self._expand(re.sub(r"\\([^$])", r"\1", piece))
 
     def _expand(self, text: str) -> str:
-        known = self._arguments | self.image.env
+        known = ChainMap(self.image.env, self._arguments)
 
         def value(match: re.Match[str]) -> str:
             name = match["bare"] or match["braced"]
-            filled = "$" if name is None else known.get(name) or match["default"] or ""
+            filled = (
+                match[0].removeprefix("\\") if name is None else known.get(name) or match["default"] or ""
+            )
             self._expanded += len(filled)
             if self._expanded > input_limits.SETTINGS_BYTES:
                 most = in_units(input_limits.SETTINGS_BYTES)

@@ -10,6 +10,7 @@ from lorimer.errors import InputError, TaskError
 from lorimer.text import read_text
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_MOST_STARS = 8  # each multiplies the ways to match
 
 
 def read_ignore_rules(context: Path) -> Callable[[Path], bool]:
@@ -35,6 +36,8 @@ def read_ignore_rules(context: Path) -> Callable[[Path], bool]:
 
 def _compile(pattern: str) -> re.Pattern[str]:
     pieces = re.findall(r"\*\*/?|\[\^?[\w.-]+\]|.", posixpath.normpath(pattern).lstrip("/"))
+    if sum(piece.startswith("*") for piece in pieces) > _MOST_STARS:
+        raise TaskError(f".dockerignore: {pattern[:100]!r} has over {_MOST_STARS} wildcards")
     parts = [_WILDCARDS.get(piece, piece if len(piece) > 1 else re.escape(piece)) for piece in pieces]
     try:
         return re.compile("".join(parts) + "(?:/.*)?")

@@ -3,10 +3,10 @@
 import re
 import subprocess
 
-_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*\\?(['"]?)(\w+)\1([^\n]*)\n.*?^\t*\2$""", re.S | re.M)
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*\\?(['"]?)(\w++)\1([^\n]*)\n.*?^\t*\2$""", re.S | re.M)
 _QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""", re.S)
 _COMMAND = re.compile(
-    r"(?:^|[;|&(`]|\b(?:then|do|else|if|while|sudo|xargs) )\s*(?:\w+=\S* +)*([a-z][\w+-]*)(?=\s|$)", re.M
+    r"(?:^|[;|&(`]|\b(?:then|do|else|if|while|sudo|xargs) )[^\S\n]*(?:\w+=\S* +)*([a-z][\w+-]*)(?=\s|$)", re.M
 )
 _NOT_PROGRAMS = {
     *(
@@ -44,6 +44,7 @@ _SETS_STATE = re.compile(
     r"\s*((cd|set|export|source|shopt|umask|declare|readonly|function|\.)\s|\w+\+?=|\w+\s*\(\))"
 )
 _MOST_LINES = 600
+_MOST_SEARCHED = 16_000  # an open here-document is read to the end from each start
 
 
 def body_of(script: str) -> str:
@@ -52,7 +53,7 @@ def body_of(script: str) -> str:
 
 
 def programs_in(script: str) -> list[str]:
-    code = _HERE_DOCUMENT.sub(r"\3", script)
+    code = _HERE_DOCUMENT.sub(r"\3", script[:_MOST_SEARCHED])
     code = _QUOTED_OR_COMMENT.sub(lambda found: found[0] if found[0].startswith('"$(') else '""', code)
     return [name for name in dict.fromkeys(_COMMAND.findall(code)) if name not in _NOT_PROGRAMS]
 
