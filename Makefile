@@ -5,7 +5,7 @@ FAULTS ?= 100
 SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule soak pipelines images lint bench sandbox browser
+.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule soak pipelines docs images lint bench sandbox browser
 
 install: sandbox .venv/.installed
 
@@ -40,6 +40,9 @@ soak: install
 pipelines: .venv/.installed
 	$(BIN)/python -m lorimer.pipelines.shipped pipelines/compiled
 
+docs: .venv/.installed
+	$(BIN)/python -m lorimer.config_schema docs/configuration.md
+
 images: .venv/.installed
 	@test -n "$(REGISTRY)" || { echo "Name a registry, like: make images REGISTRY=registry.example.com/team" >&2; exit 2; }
 	$(BIN)/python images/build.py $(REGISTRY) --harness $(HARNESSES) $(OPTIONS)
@@ -47,6 +50,7 @@ images: .venv/.installed
 lint: .venv/.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 bench: install

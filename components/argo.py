@@ -4,7 +4,7 @@ import json
 
 from hera.workflows import models
 
-from lorimer.cluster import mounts
+from lorimer import mounts
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig

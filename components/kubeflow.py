@@ -6,7 +6,7 @@ from typing import Any
 
 from kfp import dsl, kubernetes
 
-from lorimer.cluster import mounts
+from lorimer import mounts
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import requests_of, variables_of, volumes_of
 from lorimer.cluster.settings import ClusterConfig, Role

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image, harness_image
 from lorimer.errors import LorimerError
-from lorimer.harness.install import fetched
 from lorimer.harness.names import load_recipes
-from lorimer.harness.recipe import Wheel
+from lorimer.recipes.install import fetched
+from lorimer.recipes.recipe import Wheel
 
 _ROOT = Path(__file__).parent.parent
 # Its Dockerfile, build arguments and wheels.

@@ -15,6 +15,7 @@ RUN python -m venv /opt/lorimer \
 # Apart from its dependencies, so that a change to the code makes one small layer.
 FROM build AS code
 COPY README.md ./
+COPY examples examples
 COPY components components
 COPY pipelines pipelines
 COPY src src

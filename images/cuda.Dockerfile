@@ -8,6 +8,7 @@ COPY images/cuda-requirements.txt /source/
 RUN python -m venv /opt/lorimer && /opt/lorimer/bin/pip install --no-deps --requirement /source/cuda-requirements.txt
 
 COPY pyproject.toml README.md /source/
+COPY examples /source/examples
 COPY components /source/components
 COPY pipelines /source/pipelines
 COPY src /source/src

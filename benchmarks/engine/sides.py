@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import recorded
-from lorimer.engine.base import Sampling
 from lorimer.engine.embedded import EmbeddedEngine
+from lorimer.gateway.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread, run_beside_model
 from lorimer.records import Episode

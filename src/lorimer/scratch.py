@@ -3,11 +3,11 @@
 import atexit
 import fcntl
 import os
+import shutil
+import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-
-from lorimer.sandbox.rootfs import remove
 
 _PREFIX = "lorimer-scratch-"
 
@@ -26,6 +26,18 @@ def use_own_scratch() -> None:
     new.chmod(0o711)  # root's sandboxes run as another user
     tempfile.tempdir = str(own := new.rename(new.with_name(new.name[1:])))
     atexit.register(_remove_own, own, os.getpid())
+
+
+def remove(path: Path) -> None:
+    """Remove anything, including folders that an agent made unreadable or nested too deep for Python."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):
+        subprocess.run(["chmod", "-R", "u+rwX", path], check=False, capture_output=True)
+        subprocess.run(["rm", "-rf", "--", path], check=False, capture_output=True)
 
 
 def _remove_own(folder: Path, owner: int) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from lorimer.cli.time_left import TimeLeft
 from lorimer.config_file import flatten, load_config
+from lorimer.config_schema import with_tables
 
 ROOT = Path(__file__).parents[2]
 
@@ -86,7 +87,9 @@ def test_paths_in_a_config_are_taken_from_its_folder(tmp_path):
 
 def test_the_docs_list_exactly_the_keys_that_there_are():
     config = load_config(ROOT / "examples" / "quickstart.toml").config
-    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.M)
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert with_tables(page) == page, "run `make docs`"
+    documented = re.findall(r"^\| `([\w.]+)` \|", page, re.M)
     assert set(documented) == set(flatten(config.model_dump()))
 
 

@@ -14,8 +14,8 @@ from aiohttp import web
 from transformers import AutoModelForCausalLM
 
 from lorimer.engine import remote
-from lorimer.engine.base import Sampling
 from lorimer.errors import InfrastructureError
+from lorimer.gateway.engine import Sampling
 from support.gateway import OpenEpisode, serving
 from support.models import plain_logprobs
 

@@ -1,9 +1,9 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lorimer.engine.base import Sampling
 from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.gateway.conversation import Message
+from lorimer.gateway.engine import Sampling
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.engine.base import Sampling
 from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.errors import LorimerError
+from lorimer.gateway.engine import Sampling
 from lorimer.model.cpu import OneDnnLinear, keeping_layouts
 from lorimer.model.thread import run_beside_model
 from support.models import plain_logprobs

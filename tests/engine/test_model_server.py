@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.engine.base import Sampling
 from lorimer.engine.control import CannotReload, Control
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import Weights
 from lorimer.errors import InfrastructureError, InputError
+from lorimer.gateway.engine import Sampling
 from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker

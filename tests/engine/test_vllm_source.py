@@ -10,10 +10,10 @@ import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from lorimer.engine.base import Sampling
 from lorimer.engine.control import Control
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import Weights
+from lorimer.gateway.engine import Sampling
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.policy import Policy
 from lorimer.stages.model_card import serving_of

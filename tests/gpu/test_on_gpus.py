@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.engine.base import Sampling
 from lorimer.engine.embedded import EmbeddedEngine
+from lorimer.gateway.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model
 from lorimer.training.settings import TrainConfig

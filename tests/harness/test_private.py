@@ -7,7 +7,7 @@ import pytest
 
 from lorimer.cluster.images import harness_image
 from lorimer.harness.names import load_recipes
-from lorimer.harness.recipe_file import BUILT_IN
+from lorimer.recipes.recipe_file import BUILT_IN
 from lorimer.rollout.locality import Rota
 from support.harnesses import LOOP_RECIPE
 

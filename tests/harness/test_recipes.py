@@ -5,10 +5,10 @@ import pytest
 
 from lorimer.config_file import load_config
 from lorimer.errors import InputError, LorimerError
-from lorimer.harness import install
-from lorimer.harness.fields import fill_in
 from lorimer.harness.names import load_recipes, name_of
-from lorimer.harness.recipe import Install
+from lorimer.recipes import install
+from lorimer.recipes.fields import fill_in
+from lorimer.recipes.recipe import Install
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RECIPE = '''

@@ -8,9 +8,9 @@ import pytest
 from lorimer.config_file import load_config
 from lorimer.curriculum.seed_file import read_seeds
 from lorimer.errors import InputError
-from lorimer.harness.recipe import STOCK
-from lorimer.harness.recipe_file import read_recipe
 from lorimer.harness.space_file import read_space
+from lorimer.recipes.recipe import STOCK
+from lorimer.recipes.recipe_file import read_recipe
 from lorimer.tasks.dockerfile import read_image
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.importing import import_tasks

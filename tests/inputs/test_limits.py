@@ -15,9 +15,9 @@ from lorimer import input_limits
 from lorimer.config_file import build_config, load_config
 from lorimer.curriculum.seed_file import read_seeds
 from lorimer.errors import InputError, TaskError
-from lorimer.harness.recipe import STOCK
-from lorimer.harness.recipe_file import read_recipe
 from lorimer.harness.space_file import read_space
+from lorimer.recipes.recipe import STOCK
+from lorimer.recipes.recipe_file import read_recipe
 from lorimer.store.locations import open_store, read_file
 from lorimer.tasks.diff import diff_of
 from lorimer.tasks.dockerfile import read_image

@@ -5,8 +5,8 @@ from functools import cache
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.engine.base import Generation
 from lorimer.gateway.conversation import Message, Request
+from lorimer.gateway.engine import Generation
 from lorimer.gateway.stops import cut_at_stop
 from lorimer.model.tree import TokenTree
 from lorimer.records import prompts_of

@@ -6,10 +6,10 @@ import pytest
 
 from lorimer.config import Config
 from lorimer.progress import Progress
+from lorimer.series.webhook import notify
 from lorimer.stages.limits import gpu_hours, metered
 from lorimer.stages.run import Run
 from lorimer.store.locations import open_store
-from lorimer.webhook import notify
 from support.listeners import ScriptedModel, listening, webhook
 from support.runs import read_json
 
@@ -80,7 +80,7 @@ def test_pods_are_shared_out_among_workers():
 
 
 def test_a_webhook_is_tried_again_and_its_failure_stops_nothing(monkeypatch):
-    monkeypatch.setattr("lorimer.webhook._PAUSES", (0, 0))
+    monkeypatch.setattr("lorimer.series.webhook._PAUSES", (0, 0))
     (progress := Progress()).warn = (warnings := []).append
     with webhook(statuses=[503]) as (url, heard):
         monkeypatch.setenv("LORIMER_WEBHOOK", url)

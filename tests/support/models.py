@@ -6,9 +6,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from lorimer.engine.base import Generation
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.core import Gateway
+from lorimer.gateway.engine import Generation
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.template import ChatTemplate
 from lorimer.harness.space import Space

@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("lorimer"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_starting(commands)
     _add_runs(commands)
     _add_eval(commands)
     _add_serve(commands)
@@ -33,7 +34,19 @@ def build_parser() -> argparse.ArgumentParser:
     _add_series(_group(commands, "series", "look at scheduled runs, approve a model or roll one back"))
     _add_stage(commands)
     _add_doctor(commands)
+    _add_helps(commands)
     return parser
+
+
+def _add_starting(commands: Any) -> None:
+    init = _command(commands, "init", "starting:init", "write a starting config and an example task")
+    init.add_argument("folder", nargs="?", default=Path(), type=Path, metavar="DIR", help="default: here")
+
+
+def _add_helps(commands: Any) -> None:
+    _command(commands, "schema", "starting:schema", "print the config's JSON Schema, for editors")
+    completion = _command(commands, "completion", "starting:completion", "print a shell's completion script")
+    completion.add_argument("shell", choices=["bash", "zsh", "tcsh"])
 
 
 def _add_runs(commands: Any) -> None:

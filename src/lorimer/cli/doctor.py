@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.cli.output import print_json, printable
-from lorimer.cluster.mounts import STORE_VARIABLE
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.config import Config
 from lorimer.config_file import load_config
@@ -18,6 +17,7 @@ from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InputError, LorimerError
 from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
+from lorimer.mounts import STORE_VARIABLE
 from lorimer.redaction import redact
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.local import container_program

@@ -16,9 +16,9 @@ from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.outside import Answer
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.preview import white_box_calls
-from lorimer.harness.recipe import Recipe
 from lorimer.harness.space import Space, levels_of
 from lorimer.harness.space_file import read_space
+from lorimer.recipes.recipe import Recipe
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin import Settings, write_task

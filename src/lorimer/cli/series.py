@@ -6,8 +6,8 @@ from argparse import Namespace
 
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table
-from lorimer.cluster.mounts import STORE_VARIABLE
 from lorimer.errors import InputError
+from lorimer.mounts import STORE_VARIABLE
 from lorimer.series import promotion
 from lorimer.series.state import STATE, SUFFIX, Series
 from lorimer.stages import outputs

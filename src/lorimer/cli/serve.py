@@ -14,12 +14,12 @@ from aiohttp import web
 
 from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import located, roomy_limits, settings_for
-from lorimer.engine.base import Engine
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.admin import gateway_application
 from lorimer.gateway.core import Gateway
+from lorimer.gateway.engine import Engine
 from lorimer.gateway.plain import plain_application
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.thread import run_beside_model

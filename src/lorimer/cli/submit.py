@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table
 from lorimer.cli.pipeline import check_target, form_of, name_of
-from lorimer.cluster.mounts import STORE_VARIABLE
 from lorimer.config import Config
 from lorimer.config_file import LoadedConfig, load_config
 from lorimer.errors import InputError
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.source import locate_model
+from lorimer.mounts import STORE_VARIABLE
 from lorimer.pipelines.cron import checked_cron
 from lorimer.progress import Progress
 from lorimer.redaction import has_password

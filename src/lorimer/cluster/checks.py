@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from lorimer.cluster import mounts
+from lorimer import mounts
 from lorimer.cluster.api import APPLY_MANIFESTS, Api, Forbidden, Missing
 from lorimer.cluster.site import Site
 from lorimer.config import Config

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorimer.cluster import mounts
+from lorimer import mounts
 from lorimer.cluster.api import Json
 from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import Role

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lorimer.cluster import mounts
+from lorimer import mounts
 from lorimer.cluster.settings import Role, Toleration, Volume
 
 _CA_FOLDER, _CACHE_FOLDER = "/etc/lorimer/authorities", "/var/cache/lorimer-models"

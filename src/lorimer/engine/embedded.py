@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from lorimer.engine.base import Generation, Sampling
 from lorimer.engine.chain_scheduler import ChainScheduler
 from lorimer.engine.requests import Request
 from lorimer.engine.scheduler import Scheduler
 from lorimer.errors import LorimerError
+from lorimer.gateway.engine import Generation, Sampling
 from lorimer.memory import explaining_memory
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread

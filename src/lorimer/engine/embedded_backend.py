@@ -7,10 +7,10 @@ from aiohttp import web
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lorimer.config import Config
-from lorimer.engine.base import Sampling
 from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.errors import InputError
 from lorimer.gateway.api import json_response
+from lorimer.gateway.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 

@@ -10,11 +10,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorimer.engine.base import Engine, Generation, Sampling
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.errors import InfrastructureError
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Reply, Request
+from lorimer.gateway.engine import Engine, Generation, Sampling
 from lorimer.gateway.history import Place
 from lorimer.gateway.recording import USUAL_CHARACTERS_A_TOKEN, Author, ContextFull, Recording, name_calls
 from lorimer.gateway.replies import END_THINK

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from lorimer.engine.base import Generation
+from lorimer.gateway.engine import Generation
 from lorimer.gateway.template import ChatTemplate
 
 

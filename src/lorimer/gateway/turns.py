@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from lorimer.engine.base import Generation
+from lorimer.gateway.engine import Generation
 from lorimer.records import Call
 
 _TOKEN: Final = "i"

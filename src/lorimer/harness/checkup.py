@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall
 from lorimer.gateway.formats.base import named
-from lorimer.harness.recipe import Recipe
+from lorimer.recipes.recipe import Recipe
 from lorimer.records import Episode, Record, branches_opened, prompt_lengths
 
 TASK = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import tomlkit
 
-from lorimer.harness.fields import fill_in
-from lorimer.harness.recipe import Recipe
+from lorimer.recipes.fields import fill_in
+from lorimer.recipes.recipe import Recipe
 
 MCP_FILE = ".lorimer-mcp.json"
 

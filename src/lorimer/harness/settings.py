@@ -39,11 +39,11 @@ class HarnessConfig(Section):
     space: str | None = Field(default=None, min_length=1)
     """A file with [levels and factors of your own](scaling.md#your-own-levels-and-factors)."""
     train: _Harnesses | None = Field(default=None, min_length=1)
-    """[harnesses](harnesses.md) to train under. By default they are [selected](scaling.md#selection):
-    the paper's 18. Default: chosen."""
+    """[harnesses](harnesses.md) to train under. Default: the paper's 18, [selected](scaling.md#selection)
+    for balance."""
     held_out: _Harnesses | None = None
-    """Harnesses kept for evaluation; may be empty. By default a balanced set apart from `train`: the
-    paper's other 18. Default: chosen."""
+    """Harnesses kept for evaluation; may be empty. They are chosen for balance, apart from
+    `train`. Default: the paper's other 18."""
     levels: list[str] = Field(default_factory=list)
     """Levels to select from, like `["C0", "W0", "W1"]`; a factor that is not named keeps all of its
     own. Default: all."""

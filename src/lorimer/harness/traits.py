@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from lorimer.harness.fields import Table, checked, with_variables
+from lorimer.recipes.fields import Table, checked, with_variables
 
 ToolKind = Literal["bash", "read", "write", "edit", "wait", "ping"]
 _OBSERVED = ("result", "output", "exit_code", "tool", "step", "pid", "seconds")

@@ -10,13 +10,13 @@ from lorimer.gateway.api import Line
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.dialects.base import Fault
 from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
-from lorimer.harness.fields import fill_in
-from lorimer.harness.install import installed
 from lorimer.harness.mcp import mcp_settings
-from lorimer.harness.recipe import Recipe
+from lorimer.recipes.fields import fill_in
+from lorimer.recipes.install import installed
+from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.redaction import secret_values
 from lorimer.rollout.outcome import Outcome
-from lorimer.sandbox.base import GUEST_HOME, PROGRAMS_MOUNT, Guest, Sandbox
+from lorimer.sandbox.base import GUEST_HOME, Guest, Sandbox
 
 _TASK_FILE = ".lorimer-task.md"
 _CLOCK_SECONDS = 0.25

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from lorimer.engine.base import Engine, Generation, Sampling
 from lorimer.engine.remote import connect
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.errors import InputError, LorimerError, NothingScored
+from lorimer.gateway.engine import Engine, Generation, Sampling
 from lorimer.gateway.template import ChatTemplate
 from lorimer.memory import release_freed_memory
 from lorimer.model.tokenizer import load_template, longest_context_in

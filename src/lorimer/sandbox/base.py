@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from lorimer.harness.recipe import Recipe
+from lorimer.recipes.recipe import Recipe
 from lorimer.tasks.harbor import Step, Task
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard
 
-# Where a guest finds its programs, its own files and the gateway.
-PROGRAMS_MOUNT = "/.harness/programs"
+# Where a guest finds its own files and the gateway.
 GUEST_HOME = "/.harness/home"
 GATEWAY_PORT = 24680
 # The limit on processes counts threads, and a harness starts several for each core.

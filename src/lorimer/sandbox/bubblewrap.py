@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.errors import InfrastructureError, InputError, TaskError
-from lorimer.harness.recipe import Recipe
+from lorimer.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Guest, Sandbox, Verdict
 from lorimer.sandbox.namespaces import Namespaces
-from lorimer.sandbox.rootfs import RootFolder, remove
+from lorimer.sandbox.rootfs import RootFolder
 from lorimer.sandbox.scripts import SCRIPT_OUTPUT_BYTES, limits_for
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import ill_health
+from lorimer.scratch import remove
 from lorimer.tasks.dockerfile import Image, read_image
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.tests_text import keeps_processes

@@ -18,9 +18,9 @@ from pathlib import Path
 
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
-from lorimer.harness.install import installed
-from lorimer.harness.recipe import Recipe
-from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, CommandResult, Verdict
+from lorimer.recipes.install import installed
+from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, CommandResult, Verdict
 from lorimer.sandbox.container.life import LOOP, ProcessLife
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach
 from lorimer.sandbox.container.shell import Shell

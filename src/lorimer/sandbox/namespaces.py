@@ -10,7 +10,8 @@ from shlex import quote
 from typing import TYPE_CHECKING, BinaryIO
 
 from lorimer.errors import InfrastructureError
-from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT, CommandResult, Guest, Verdict
+from lorimer.recipes.recipe import PROGRAMS_MOUNT
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, CommandResult, Guest, Verdict
 from lorimer.sandbox.disk import OUT_OF_DISK, DiskWatch
 from lorimer.sandbox.network import listen_inside
 from lorimer.sandbox.output import KILLED

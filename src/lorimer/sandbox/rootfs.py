@@ -6,12 +6,12 @@ agent could have made.
 
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from lorimer.errors import TaskError
 from lorimer.sandbox.scripts import is_script, mended
+from lorimer.scratch import remove
 from lorimer.tasks.dockerfile import Image
 
 # The host's programs, and the few files under /etc that they need to start.
@@ -138,15 +138,3 @@ def _link_host_entries(ours: Path, host: Path) -> None:
             twin.symlink_to(f"/{_HOST}{entry}")
         elif twin.is_dir() and not twin.is_symlink() and entry.is_dir():
             _link_host_entries(twin, entry)
-
-
-def remove(path: Path) -> None:
-    """Remove anything, including folders that an agent made unreadable or nested too deep for Python."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    try:
-        shutil.rmtree(path)
-    except (OSError, RecursionError):
-        subprocess.run(["chmod", "-R", "u+rwX", path], check=False, capture_output=True)
-        subprocess.run(["rm", "-rf", "--", path], check=False, capture_output=True)

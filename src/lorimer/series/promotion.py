@@ -5,10 +5,10 @@ from lorimer.progress import Progress
 from lorimer.series.earlier import began_from_latest
 from lorimer.series.judgement import Judgement
 from lorimer.series.state import Event, Kind, Series, State, name_of_run
+from lorimer.series.webhook import notify
 from lorimer.stages import outputs
 from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.locations import open_store
-from lorimer.webhook import notify
 
 
 def settle(run: Run, series: Series, progress: Progress) -> None:

@@ -7,13 +7,13 @@ from lorimer.errors import Busy, LorimerError
 from lorimer.progress import Progress
 from lorimer.series.earlier import began_from_latest
 from lorimer.series.state import Launch, Origin, Series, State, name_of_run
+from lorimer.series.webhook import notify
 from lorimer.stages import outputs
 from lorimer.stages.claim import Claim
 from lorimer.stages.names import STAGES
 from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.locations import open_store
-from lorimer.webhook import notify
 
 _ENDED = ("Succeeded", "Failed", "Error")
 

@@ -17,6 +17,7 @@ from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.redaction import secret_values
 from lorimer.series.earlier import earlier_run
 from lorimer.series.settings import WebhookConfig
+from lorimer.series.webhook import check_address
 from lorimer.stages.limits import start_clock
 from lorimer.stages.model_card import read_card
 from lorimer.stages.names import Goal
@@ -28,7 +29,6 @@ from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import absolute, is_remote
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_local, seeds_at
-from lorimer.webhook import check_address
 
 # These decide how much is done, how fast and where it is logged, but not what is learnt.
 _MAY_CHANGE = (

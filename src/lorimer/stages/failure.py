@@ -9,10 +9,10 @@ from lorimer.errors import Busy, LorimerError
 from lorimer.progress import Progress
 from lorimer.redaction import redact
 from lorimer.series.state import STATE, Series, name_of_run
+from lorimer.series.webhook import notify
 from lorimer.stages import outputs
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
-from lorimer.webhook import notify
 
 
 @dataclass

@@ -9,10 +9,10 @@ from lorimer.errors import LorimerError
 from lorimer.progress import Progress
 from lorimer.records import Document
 from lorimer.repeat import repeating
+from lorimer.series.webhook import notify
 from lorimer.stages import outputs
 from lorimer.stages.run import Run
 from lorimer.store.documents import find
-from lorimer.webhook import notify
 
 _USAGE, _LAUNCH = "usage", "launch.json"
 _METER_SECONDS = 30

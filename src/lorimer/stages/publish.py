@@ -6,13 +6,13 @@ from lorimer.errors import LorimerError
 from lorimer.report.page import write_report
 from lorimer.series.promotion import settle
 from lorimer.series.retention import prune
+from lorimer.series.webhook import notify
 from lorimer.stages import outputs
 from lorimer.stages.model_card import CARD_FILE, PAGE_FILE, card_of, page_of
 from lorimer.stages.sync import sync
 from lorimer.stages.workbench import Workbench
 from lorimer.store.documents import find
 from lorimer.store.seal import SEAL, Seal
-from lorimer.webhook import notify
 
 PRODUCTS = {"train": outputs.MODEL, "synthesize": outputs.NEW_TASKS, "evaluate": outputs.SUMMARY}
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from lorimer.config import Config
 from lorimer.errors import InputError
 from lorimer.harness.names import HarnessSpec
-from lorimer.harness.recipe_file import neighbours
 from lorimer.model.source import fingerprint, locate_model
+from lorimer.recipes.recipe_file import neighbours
 from lorimer.store.locations import is_remote, open_store, read_file
 from lorimer.tasks.harbor import find_tasks
 from lorimer.tasks.settings import BUILTIN

@@ -11,9 +11,9 @@ import threading
 from contextlib import suppress
 from io import BufferedReader
 
-from lorimer.cluster.mounts import load_mounted_variables
 from lorimer.errors import LorimerError
 from lorimer.model.gpus import threads_for
+from lorimer.mounts import load_mounted_variables
 from lorimer.records import Record
 from lorimer.redaction import redact
 from lorimer.training.brief import Brief

@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lorimer.engine.base import Generation, Sampling
 from lorimer.errors import InfrastructureError
+from lorimer.gateway.engine import Generation, Sampling
 
 if TYPE_CHECKING:
     from verl.workers.rollout.llm_server import LLMServerClient

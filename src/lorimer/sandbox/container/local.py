@@ -11,9 +11,9 @@ from pathlib import Path
 
 from lorimer.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
-from lorimer.harness.install import installed
-from lorimer.harness.recipe import Recipe
-from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, PROGRAMS_MOUNT
+from lorimer.recipes.install import installed
+from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
+from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS
 from lorimer.sandbox.container.images import Images
 from lorimer.sandbox.container.life import LOOP, START_SECONDS, ProcessLife
 from lorimer.sandbox.container.program import LocalBuilder, ask

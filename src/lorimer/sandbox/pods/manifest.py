@@ -9,8 +9,7 @@ from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import Site, labels_of
 from lorimer.errors import TaskError
-from lorimer.harness.recipe import Recipe
-from lorimer.sandbox.base import PROGRAMS_MOUNT
+from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.compose import Sidecar, host_names

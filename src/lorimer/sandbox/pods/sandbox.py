@@ -11,7 +11,7 @@ from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
 from lorimer.errors import InfrastructureError, InputError, TaskError, Unplayable
 from lorimer.gateway.api import Switchboard
-from lorimer.harness.recipe import Recipe
+from lorimer.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT
 from lorimer.sandbox.container.images import Images

@@ -11,12 +11,12 @@ from pydantic import ValidationError
 
 from lorimer import input_limits
 from lorimer.errors import InputError
-from lorimer.harness.recipe import STOCK, Install, McpServer, Recipe
+from lorimer.recipes.recipe import STOCK, Install, McpServer, Recipe
 from lorimer.store.locations import absolute, read_file
 from lorimer.text import decode, parse_toml, suggest
 from lorimer.validation import explain_value, first_problem
 
-BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "built_in").glob("*.toml"))}
 _PACKAGE_VERSION = re.compile(r"(?<=.)[@=<>].*")
 
 

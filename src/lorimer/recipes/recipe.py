@@ -5,7 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from lorimer.harness.fields import Table, check_variables, checked
+from lorimer.recipes.fields import Table, check_variables, checked
+
+PROGRAMS_MOUNT = "/.harness/programs"  # where a harness finds its programs
 
 STOCK = "stock"
 MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML")

@@ -19,8 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from lorimer.errors import InputError, LorimerError, first_line
-from lorimer.harness.recipe import Install, Wheel
-from lorimer.sandbox.base import PROGRAMS_MOUNT
+from lorimer.recipes.recipe import PROGRAMS_MOUNT, Install, Wheel
 from lorimer.store.locations import read_file
 
 _FORMAT = "1"

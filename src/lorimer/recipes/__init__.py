@@ -1,0 +1,1 @@
+"""Other people's harnesses: how one is described, and installed."""

@@ -1,0 +1,80 @@
+import json
+import os
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from lorimer.config_file import load_config
+from lorimer.config_schema import json_schema
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_init_writes_the_quickstart_and_a_task_that_passes_the_gate(lorimer, tmp_path):
+    assert lorimer("init", tmp_path / "my work").code == 0
+    config = tmp_path / "my work/lorimer.toml"
+    assert load_config(config).config == load_config(ROOT / "examples/quickstart.toml").config
+    assert lorimer("tasks", "check", tmp_path / "my work/tasks").code == 0
+    assert (tmp_path / "my work/lorimer.schema.json").read_text() == lorimer("schema").out
+
+
+@pytest.mark.parametrize("name", ["lorimer.toml", "tasks"])
+def test_init_overwrites_nothing(lorimer, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    result = lorimer("init", tmp_path)
+    assert result.code == 2 and name in result.err
+    assert [one.read_text() for one in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_schema_takes_every_example_and_refuses_mistakes():
+    jsonschema.Draft202012Validator.check_schema(schema := json_schema())
+    examples = [tomllib.loads(file.read_text()) for file in (ROOT / "examples").rglob("*.toml")]
+    configs = [one for one in examples if "model" in one]
+    assert len(configs) >= 8
+    for config in configs:
+        jsonschema.validate(config, schema)
+    for mistake in ({"round": 1}, {"train": {"steps": 0}}, {"train": {"algorithm": "dpo"}}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate({"model": "a", **mistake}, schema)
+    assert "null" not in json.dumps(schema)
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("ta", "tasks"),
+        ("tasks re", "rewrite"),
+        ("compile --ta", "--target"),
+        ("compile --target a", "argo"),
+        ("run examples/qu", "examples/quickstart.toml"),
+    ],
+)
+def test_bash_completes(lorimer, words, offered):
+    script = lorimer("completion", "bash").out
+    script += f"COMP_WORDS=(lorimer {words}); COMP_CWORD={len(words.split())}\n"
+    script += '_shtab_lorimer; echo "${COMPREPLY[@]}"'
+    result = subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.split() == [offered]
+
+
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    script = """
+import lorimer.cli.main as cli
+assert "/site/" in cli.__file__
+assert not cli.main(["init"])
+for target in ("kfp", "argo"):
+    flags = ["--config=lorimer.toml", "--image=example.com/lorimer:1", f"--out={target}.yaml"]
+    assert not cli.main(["compile", f"--target={target}", *flags])
+"""
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, check=True)
+    assert "kind: Workflow" in (tmp_path / "argo.yaml").read_text()
+    assert "pipelineInfo" in (tmp_path / "kfp.yaml").read_text()
