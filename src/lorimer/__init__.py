@@ -1,1 +1,18 @@
-"""Lorimer. docs/runs.md names the stable interface; of the modules, only `lorimer.verl` is part of it."""
+"""Lorimer. These names, `lorimer.seams` and `lorimer.verl` are public; docs/python.md describes them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lorimer.errors import InputError, LorimerError
+
+if TYPE_CHECKING:
+    from lorimer.api import Result, Score, evaluate, run
+
+__all__ = ["InputError", "LorimerError", "Result", "Score", "evaluate", "run"]
+
+
+def __getattr__(name: str) -> object:
+    """Late, so that `lorimer --help` is instant."""
+    if name not in __all__:
+        raise AttributeError(f"module 'lorimer' has no attribute {name!r}")
+    return getattr(import_module("lorimer.api"), name)

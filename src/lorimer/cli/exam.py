@@ -1,7 +1,7 @@
 """Playing the same tasks under the same harnesses with any model, for `lorimer eval` and `compare`."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -19,9 +19,11 @@ from lorimer.harness.select import Selector
 from lorimer.harness.settings import Subset
 from lorimer.harness.space import levels_of
 from lorimer.harness.space_file import read_space
+from lorimer.progress import Progress
 from lorimer.records import Batch, SkippedTask
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment
+from lorimer.sandbox.base import Sandboxes
 from lorimer.seeds import derive_seed
 from lorimer.stages.model_card import ModelCard
 from lorimer.tasks.entries import entry_for
@@ -38,7 +40,13 @@ class Exam:
     """Limits and levels come from `card`, else from `defaults`. A mistake is refused before a model loads."""
 
     def __init__(
-        self, command: str, arguments: Namespace, card: ModelCard | None, defaults: dict[str, Any]
+        self,
+        command: str,
+        arguments: Namespace,
+        card: ModelCard | None,
+        defaults: dict[str, Any],
+        progress: Progress | None = None,
+        sandboxes: Callable[[], Sandboxes] | None = None,
     ) -> None:
         self.space = card.space if card and not arguments.space else read_space(arguments.space)
         self._card = card
@@ -49,7 +57,7 @@ class Exam:
         self.config = settings_for(command, arguments, _SETTINGS, trained_with)
         self._source, self._attempts = arguments.tasks, arguments.attempts
         self._folders = tasks_at(arguments.tasks)
-        self.progress = LiveProgress()
+        self.progress, self._sandboxes = progress or LiveProgress(), sandboxes
         if card:
             self.progress.say("using the episode limits that the model was trained with; --set changes them")
         if notice := self.space.dormancy_notice(self._harnesses, self.config.episode.max_turns):
@@ -80,7 +88,8 @@ class Exam:
         return held_out if name == "held_out" else train
 
     def check_tasks(self) -> None:
-        for result in gate(self._folders, self.config.sandbox, self.progress, are_exams=True):
+        own = self._sandboxes() if self._sandboxes else None
+        for result in gate(self._folders, self.config.sandbox, self.progress, are_exams=True, own=own):
             if result.ok:
                 self._usable[result.task] = load_task(self._folders[result.task])
             else:
@@ -91,7 +100,9 @@ class Exam:
         from lorimer.rollout.rollouts import Rollouts
 
         config = self.config
-        rollouts = Rollouts(model, config.episode, config.sandbox, space=self.space)
+        rollouts = Rollouts(
+            model, config.episode, config.sandbox, elsewhere=self._sandboxes, space=self.space
+        )
         tasks = dict(self._usable)
         for name, task in self._usable.items():
             if why := rollouts.why_too_long(task):

@@ -12,6 +12,7 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.cli.output import print_json, printable
 from lorimer.errors import InputError
 from lorimer.progress import Progress
+from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
@@ -38,10 +39,14 @@ def check(arguments: Namespace) -> int:
 
 
 def gate(
-    folders: Mapping[str, Path], limits: SandboxConfig, progress: Progress, are_exams: bool = False
+    folders: Mapping[str, Path],
+    limits: SandboxConfig,
+    progress: Progress,
+    are_exams: bool = False,
+    own: Sandboxes | None = None,
 ) -> list[GateResult]:
-    sandboxes = LocalSandboxes(limits)
-    asyncio.run(sandboxes.check())
+    if (sandboxes := own) is None:
+        asyncio.run((sandboxes := LocalSandboxes(limits)).check())
     with progress.phase("checking tasks", "gate", len(folders)) as advance:
         results = asyncio.run(check_tasks(folders, sandboxes, advance, is_exam=lambda *_: are_exams))
     for warning in warnings_of(results):

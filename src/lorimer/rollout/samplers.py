@@ -48,14 +48,14 @@ class InProcess:
 
 
 class TokenizerOnly:
-    """For episodes whose replies someone else writes."""
+    """For episodes whose replies someone else writes, or samples."""
 
-    def __init__(self, folder: Path) -> None:
-        self.template = load_template(folder)
+    def __init__(self, folder: Path, engine: Engine | None = None) -> None:
+        self.template, self._engine = load_template(folder), engine
         self.longest_context = longest_context_in(folder)
 
     def engine(self, limits: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
-        return nullcontext(self)
+        return nullcontext(self._engine or self)
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         raise LorimerError("no model is loaded")

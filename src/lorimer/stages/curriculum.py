@@ -11,7 +11,6 @@ from lorimer.curriculum.skills import skill_name, skills_of
 from lorimer.records import PassRate
 from lorimer.stages import outputs
 from lorimer.stages.limits import end_if_spent
-from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import offers_for
 from lorimer.synthesis.model.calls import tokens_spent
@@ -29,7 +28,7 @@ def curriculum(bench: Workbench, number: int) -> None:
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:
     history = bench.run.rewrites_before(number)
-    seeds = _seeds(bench.run, number)
+    seeds = _seeds(bench, number)
     solution = _solve(bench, number, seeds, history)
     if unrewritable := [seed.task for seed in seeds if not seed.offers]:
         bench.progress.say(f"round {number}: no writer can rewrite {counted(len(unrewritable), 'task')}")
@@ -39,10 +38,10 @@ def _plan(bench: Workbench, number: int) -> outputs.Plan:
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 
 
-def _seeds(run: Run, number: int) -> list[Seed]:
-    config, rates = run.config, run.pass_rates(number - 1)
+def _seeds(bench: Workbench, number: int) -> list[Seed]:
+    run, config, rates = bench.run, bench.config, bench.run.pass_rates(number - 1)
     tasks = run.easiest_first(number - 1)
-    offers = offers_for(tasks, config)
+    offers = offers_for(tasks, config, bench.own.writer)
     # Without a model, what failed in the last round would most likely fail again.
     history = run.synthesized(number - 1).rewrites if number > 1 else []
     failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}

@@ -132,7 +132,7 @@ def _rewrite(
         else None
     )
     with bench.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
-        return commission(workshop, orders, config, run.store, policy, advance)
+        return commission(workshop, orders, config, run.store, policy, advance, bench.own.writer)
 
 
 def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:

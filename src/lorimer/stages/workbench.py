@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +26,7 @@ from lorimer.store.locations import absolute
 from lorimer.store.seal import checked
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
 from lorimer.synthesis.passed import Passed
+from lorimer.synthesis.writer import Writer
 from lorimer.tasks.entries import entry_for
 
 if TYPE_CHECKING:
@@ -36,14 +38,30 @@ if TYPE_CHECKING:
 _BASE = "base"
 
 
+@dataclass(frozen=True)
+class OwnParts:
+    """What a caller of the Python API puts in place of ours."""
+
+    sandboxes: Callable[[], Sandboxes] | None = None
+    writer: Writer | None = None
+
+
 class Workbench:
     """torch and MLflow are imported when first needed: several stages need neither."""
 
-    def __init__(self, run: Run, progress: Progress, base: "Policy | None" = None, name: str = "run") -> None:
+    def __init__(
+        self,
+        run: Run,
+        progress: Progress,
+        base: "Policy | None" = None,
+        name: str = "run",
+        own: OwnParts | None = None,
+    ) -> None:
         """`name` tells this process's pods from those of the run's other stages."""
         self.run = run
         self.config = run.config
         self.progress = progress
+        self.own = own or OwnParts()
         self.mlflow = KeepingUp(run, progress)
         self._name = name
         self._site = own_site()
@@ -130,14 +148,13 @@ class Workbench:
         roster, config = self.run.harnesses, self.config
         if self._site is None:
             boxes = install_black_boxes(roster.recipes, self.progress.say)
-            return Rollouts(sampler, config.episode, config.sandbox, boxes, space=roster.space)
+            return Rollouts(sampler, config.episode, config.sandbox, boxes, self.own.sandboxes, roster.space)
         boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
         return Rollouts(sampler, config.episode, config.sandbox, boxes, self.sandboxes, roster.space)
 
     def gate_memory(self, earlier: Run | None) -> Passed:
-        conditions = (
-            f"{version('lorimer')} {bool(self._site)} {self.config.cluster.registry} {self.config.sandbox!r}"
-        )
+        place = type(self.own.sandboxes()).__name__ if self.own.sandboxes else bool(self._site)
+        conditions = f"{version('lorimer')} {place} {self.config.cluster.registry} {self.config.sandbox!r}"
         return Passed([self.run.shared, *([earlier.shared] if earlier else [])], conditions)
 
     def admit(
@@ -161,6 +178,8 @@ class Workbench:
                 shutil.copytree(folder, copy, symlinks=True, dirs_exist_ok=True)
 
     def sandboxes(self) -> Sandboxes:
+        if self.own.sandboxes:
+            return self.own.sandboxes()
         if self._site is None:
             return LocalSandboxes(self.config.sandbox)
         from lorimer.sandbox.pods.sandbox import Pods

@@ -1,6 +1,7 @@
 """From what a user typed to a store, or to files on this machine."""
 
 from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -22,6 +23,8 @@ def open_store(location: str) -> Store:
     if not is_remote(location):
         return FolderStore(location)
     if not location.startswith("s3://"):
+        for plugin in entry_points(group="lorimer.stores", name=location.partition("://")[0]):
+            return cast(Store, plugin.load()(location))
         raise InputError(f"{location} is neither a folder nor like s3://bucket/path")
     from lorimer.store.s3 import S3Store
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from lorimer.config import Config
-from lorimer.curriculum.actions import Action
+from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
 from lorimer.curriculum.skills import neighbours, skills_of
 from lorimer.model.thread import run_beside_model
@@ -17,14 +17,21 @@ from lorimer.synthesis.model.writer import ModelWriter, model_offers
 from lorimer.synthesis.model_free.writer import ModelFreeWriter
 from lorimer.synthesis.rewriting import Outcome, Workshop
 from lorimer.synthesis.settings_writer import SettingsWriter
-from lorimer.synthesis.writer import Order
+from lorimer.synthesis.writer import Order, Writer
 from lorimer.tasks.harbor import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler
 
 
-def offers_for(pool: Mapping[str, Task], config: Config) -> dict[str, Mapping[Action, Offer]]:
+def offers_for(
+    pool: Mapping[str, Task], config: Config, own: Writer | None = None
+) -> dict[str, Mapping[Action, Offer]]:
+    if own:
+        return {
+            name: dict.fromkeys(ACTIONS if task.has_oracle else (), Offer(frozenset(skills_of(task))))
+            for name, task in pool.items()
+        }
     if not config.writer.is_model:
         writer = _model_free(pool, config)
         return {name: writer.offers(name, task) for name, task in pool.items()}
@@ -43,12 +50,15 @@ def commission(
     calls: Store,
     policy: "Sampler | None",
     on_each: Callable[[], None],
+    own: Writer | None = None,
 ) -> tuple[list[Outcome], Spending]:
     """If the writing model stops answering, the work that is under way is finished before that is raised."""
 
     async def work() -> tuple[list[Outcome], Spending]:
-        if not config.writer.is_model:
-            return await workshop.rewrite(orders, _model_free(workshop.pool, config), on_each), Spending()
+        if own or not config.writer.is_model:
+            return await workshop.rewrite(
+                orders, own or _model_free(workshop.pool, config), on_each
+            ), Spending()
         async with asking(config, policy) as ask:
             caller = Caller(ask, config.writer, calls)
             writer = ModelWriter(caller, config)

@@ -1,0 +1,128 @@
+"""`lorimer.run` and `lorimer.evaluate`."""
+
+import asyncio
+import os
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomlkit
+
+from lorimer.cli.evaluation import sampler_of
+from lorimer.cli.exam import Exam
+from lorimer.cli.live_progress import LiveProgress
+from lorimer.cli.references import weights_at
+from lorimer.config_file import flatten, load_config
+from lorimer.errors import Busy, InputError
+from lorimer.evaluation.scores import Row, rows
+from lorimer.gateway.engine import Engine
+from lorimer.progress import Progress
+from lorimer.rollout.samplers import TokenizerOnly
+from lorimer.sandbox.base import Sandboxes
+from lorimer.stages import outputs
+from lorimer.stages.whole_run import run_here
+from lorimer.stages.workbench import OwnParts
+from lorimer.synthesis.writer import Writer
+
+_Place = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A row of summary.json."""
+
+    checkpoint: str
+    harness: str
+    seen: bool
+    episodes: int
+    passed: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """`model` and `report` are paths, or addresses in the store."""
+
+    model: str
+    report: str
+    evaluations: list[Score]
+
+
+def run(
+    config: _Place,
+    out: _Place,
+    *,
+    settings: Mapping[str, object] | None = None,
+    sandboxes: Callable[[], Sandboxes] | None = None,
+    writer: Writer | None = None,
+    quiet: bool = False,
+) -> Result:
+    """As `lorimer run`: train, or resume. `settings` are like `{"train.steps": 5}`."""
+    _check_no_loop("run")
+    loaded = load_config(Path(config).expanduser(), _overrides(settings))
+    if writer and loaded.config.writer.is_model:
+        raise InputError("the config names a writing model, so it cannot be given a writer too")
+    done = run_here(loaded, os.fspath(out), "train", _progress(quiet), OwnParts(sandboxes, writer))
+    if done is None:
+        raise Busy(f"the last run of the series {loaded.config.series} is still going")
+    return Result(done.last_model, done.store.locate(outputs.REPORT), _scores(done.evaluations()))
+
+
+def evaluate(
+    model: _Place,
+    tasks: _Place,
+    harnesses: Sequence[str],
+    *,
+    attempts: int = 1,
+    settings: Mapping[str, object] | None = None,
+    engine: Engine | None = None,
+    sandboxes: Callable[[], Sandboxes] | None = None,
+    quiet: bool = False,
+) -> list[Score]:
+    """As `lorimer eval`. With an `engine`, `model` gives only the tokenizer and the chat template."""
+    _check_no_loop("evaluate")
+    if attempts < 1 or not harnesses:
+        raise InputError("evaluate needs at least one attempt and one harness")
+    weights = weights_at(name := os.fspath(model), are_loaded=engine is None)
+    asked = Namespace(
+        model=name,
+        tasks=os.fspath(tasks),
+        harness=[harnesses] if isinstance(harnesses, str) else harnesses,
+        attempts=attempts,
+        space=None,
+        set=_overrides(settings),
+    )
+    exam = Exam("evaluate", asked, card := weights.card, {}, _progress(quiet), sandboxes)
+    exam.check_tasks()
+    sampler = (
+        TokenizerOnly(weights.folder, engine) if engine else sampler_of(weights, name, exam.config.episode)
+    )
+    scored, _ = exam.sit(sampler, card.checkpoint if card else "base", card.seen_harnesses if card else [])
+    return _scores(rows(scored.checkpoint, scored.sheet.episodes, scored.seen, scored.builds))
+
+
+def _scores(found: Iterable[Row]) -> list[Score]:
+    return [Score(one.checkpoint, one.harness, one.seen, one.episodes, one.passed) for one in found]
+
+
+def _progress(quiet: bool) -> Progress:
+    return Progress() if quiet else LiveProgress()
+
+
+def _overrides(settings: Mapping[str, object] | None) -> list[str]:
+    overrides = []
+    for key, value in flatten(settings or {}).items():
+        table = tomlkit.inline_table()
+        try:
+            table["value"] = os.fspath(value) if isinstance(value, os.PathLike) else value
+        except (TypeError, ValueError) as error:
+            raise InputError(f"settings: {key} cannot be {value!r}") from error
+        overrides.append(f"{key}={table.item('value').as_string()}")
+    return overrides
+
+
+def _check_no_loop(name: str) -> None:
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        raise InputError(f"in a notebook or a coroutine, write: await asyncio.to_thread(lorimer.{name}, ...)")

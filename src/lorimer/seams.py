@@ -1,0 +1,33 @@
+"""The protocols for parts of your own, and the types that they exchange. docs/python.md has examples."""
+
+from lorimer.errors import Busy, InfrastructureError, TaskError
+from lorimer.gateway.engine import Engine, Generation, Sampling
+from lorimer.sandbox.base import CommandResult, Sandbox, Sandboxes, Verdict
+from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.settings import SandboxConfig
+from lorimer.store.base import Store
+from lorimer.synthesis.writer import Desk, Draft, Order, Writer
+
+__all__ = [
+    "Busy",
+    "CommandResult",
+    "Desk",
+    "Draft",
+    "Engine",
+    "Generation",
+    "InfrastructureError",
+    "Order",
+    "Sampling",
+    "Sandbox",
+    "Sandboxes",
+    "Store",
+    "TaskError",
+    "Verdict",
+    "Writer",
+    "local_sandboxes",
+]
+
+
+def local_sandboxes() -> Sandboxes:
+    """Bubblewrap, or a container if a task needs one, with the default limits: something to wrap."""
+    return LocalSandboxes(SandboxConfig())

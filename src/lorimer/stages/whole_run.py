@@ -1,0 +1,93 @@
+"""A whole run on this machine, from its first checks to its retries."""
+
+import asyncio
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorimer.config import Config
+from lorimer.config_file import LoadedConfig
+from lorimer.errors import InputError
+from lorimer.model.gpus import check_gpus
+from lorimer.progress import Progress
+from lorimer.sandbox.local import LocalSandboxes
+from lorimer.series.turn import take_turn
+from lorimer.stages.claim import check_claim
+from lorimer.stages.failure import Known, reporting
+from lorimer.stages.local import run_pipeline
+from lorimer.stages.names import STAGES, Goal
+from lorimer.stages.outputs import RUN_FILE
+from lorimer.stages.retries import files_stored, with_mending, with_retries
+from lorimer.stages.run import Run
+from lorimer.stages.workbench import OwnParts, Workbench
+from lorimer.store.base import Store
+from lorimer.store.locations import absolute, is_remote, open_store
+
+if TYPE_CHECKING:
+    from lorimer.model.policy import Policy
+
+
+def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: OwnParts) -> Run | None:
+    """None if its series skips it. Whatever can be refused is refused before the folder is touched."""
+    store = open_store(out)
+    with reporting("the run", absolute(store.locate()), progress) as known:
+        known.config = loaded.config
+        known.store = None if store.exists(RUN_FILE) else store  # a refusal must not mark a run that is there
+        return _run(loaded, store, goal, known, progress, own)
+
+
+def _run(
+    loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress, own: OwnParts
+) -> Run | None:
+    claim = check_claim(loaded, store, goal)
+    if not own.sandboxes:
+        asyncio.run(LocalSandboxes(loaded.config.sandbox).check())
+    check_gpus(loaded.config)
+    base = None
+    if not claim.resumes:
+        earlier = claim.file.earlier
+        progress.say(f"going on from {earlier.location}" if earlier else f"loading {loaded.config.model}")
+        try:
+            base = _base_model(claim.model_folder, loaded.config)
+        except InputError as error:
+            raise loaded.mistake("model", error) from error
+    with ExitStack() as stack:
+        for name in STAGES:
+            stack.enter_context(store.lock(name))
+        if not take_turn(claim, store, progress):
+            return None
+        known.store = store
+        bench = Workbench(claim.stake(store), progress, base, own=own)
+        del base  # or it would stay in memory beside each model that replaces it
+        if claim.resumes:
+            progress.say(f"resuming {store.locate()}")
+
+        def work() -> None:
+            try:
+                run_pipeline(bench)
+            finally:
+                bench.release_server()
+
+        # Only another process can fail and then be well again.
+        retries = 2 if bench.is_served or is_remote(store.locate()) else 0
+        with_retries(
+            partial(with_mending, bench.run, work, progress),
+            "the run",
+            retries,
+            progress,
+            partial(files_stored, bench.run),
+        )
+    return bench.run
+
+
+def _base_model(folder: Path, config: Config) -> "Policy | None":
+    """None if other processes will hold it."""
+    from lorimer.model.tokenizer import load_template
+
+    load_template(folder).with_thinking(config.episode.thinking)
+    if config.needs_server:
+        return None
+    from lorimer.model.policy import Policy
+
+    return Policy(folder, config.episode.context_tokens, config.train.precision)
