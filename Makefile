@@ -12,9 +12,9 @@ install: sandbox .venv/.installed
 demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
 
-# Most tests use tiny models, so cores are better spent on more processes than on threads.
+# Most tests use tiny models or wait for servers, so processes serve better than threads, even on two cores.
 test: install browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 test-slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow

@@ -44,9 +44,10 @@ def test_an_endpoint_is_scored_under_white_and_black_boxes(lorimer, tasks, tmp_p
     flags = ("--attempts", 3, "--k", 2, "--set=episode.temperature=0.5", "--out", tmp_path / "out", "--json")
     with endpoint(model) as server:
         found = lorimer(*at(server), "--tasks", tasks, *harnesses, *flags).json()
-    assert found["evaluations"] == [
-        {"checkpoint": "base", "harness": name, "seen": seen, "episodes": episodes, "passed": 3}
-        for name, seen, episodes in (("S0T2O1C0W0", True, 9), ("mine.toml", False, 6))
+    keys = ("checkpoint", "harness", "seen", "episodes", "passed")
+    assert [[row[key] for key in keys] for row in found["evaluations"]] == [
+        ["base", "S0T2O1C0W0", True, 9, 3],
+        ["base", "mine.toml", False, 6, 3],
     ]
     assert found["mean"]["dropped"] == 3  # a black box that does not fit at all is not scored
     figures = {name: one["value"] for name, one in found["mean"].items() if isinstance(one, dict)}

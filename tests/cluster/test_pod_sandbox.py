@@ -91,11 +91,11 @@ def test_a_pod_has_the_tasks_resources_and_nothing_of_ours(site, namespace, tmp_
     assert container["image"] == "python:3.12-bookworm" and pod["metadata"]["ownerReferences"] == [
         site.as_owner
     ]
-    assert (
-        container["resources"]["requests"]
-        == container["resources"]["limits"]
-        == {"cpu": "500m", "memory": "332Mi"}
-    )
+    size = {"cpu": "500m", "memory": "332Mi"}
+    assert container["resources"] == {
+        "requests": size | {"ephemeral-storage": "0"},
+        "limits": size | {"ephemeral-storage": "4Gi"},
+    }
     policy = namespace.get("networkpolicy", "lorimer-sandbox")["spec"]
     assert policy["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     assert policy["policyTypes"] == ["Ingress", "Egress"] and "ingress" not in policy

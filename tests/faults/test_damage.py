@@ -90,10 +90,9 @@ def test_a_damaged_task_is_fetched_again(resume, stopped, finished, tmp_path):
 
 
 def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, finished, tmp_path):
-    pool = Run(FolderStore(str(stopped["trained"]))).pool(1)
-    digest = next(entry.digest for entry in pool if entry.parent)
+    digest = next(one.digest for one in Run(FolderStore(str(stopped["trained"]))).pool(2) if one.parent)
     _, said = resume("trained", f"tasks/*{digest}/tests/test.sh")
-    assert "round-1/synthesis makes it again" in said and "step 1/3" not in said
+    assert "/synthesis makes it again" in said and "step 1/3" not in said
     assert outcome(tmp_path / "run") == outcome(finished[0])
 
 

@@ -89,7 +89,7 @@ def test_laps_use_everything_equally_and_mix_families():
     assert Counter(islice(laps("abc", 0), 30)) == {"a": 10, "b": 10, "c": 10}
     tasks = [PoolTask(name=f"{family}{at}", digest="", family=family) for family in "xyz" for at in range(4)]
     lap = list(islice(task_laps(tasks, 0), 12))
-    assert set(lap) == set(tasks)
+    assert sorted(lap, key=lambda task: task.name) == tasks
     assert all({task.family for task in lap[start : start + 3]} == set("xyz") for start in range(0, 12, 3))
 
 

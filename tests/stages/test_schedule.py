@@ -17,6 +17,7 @@ from lorimer.rollout.locality import Rota, needs_of
 from lorimer.stages import outputs
 from lorimer.stages.assignments import evaluation_groups, step_groups
 from lorimer.stages.run import Run
+from lorimer.tasks.harbor import task_digest
 from support.tasks import make_task
 
 
@@ -26,8 +27,10 @@ def hamming(one, other):
 
 def opened(folder, tasks=5, **settings):
     run = begin(folder, Config.model_validate({"model": "m", **settings}))
-    make_task(folder / "tasks/same")
-    pool = [PoolTask(name=f"task{at}", digest="same") for at in range(tasks)]
+    make_task(folder / "same")
+    digest = task_digest(folder / "same")
+    run.store.copy("same", f"tasks/{digest}")
+    pool = [PoolTask(name=f"task{at}", digest=digest) for at in range(tasks)]
     run.save(run.graph.tasks / outputs.SPLIT, outputs.Split(train=pool, held_out=pool, skipped=[]))
     for number in range(1, run.graph.rounds + 1):
         run.save(run.graph.step("synthesis", number) / outputs.POOL, outputs.Pool(tasks=pool))

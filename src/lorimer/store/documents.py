@@ -55,7 +55,9 @@ def parse(data: bytes, kind: type[D], place: str) -> D:
         if claimed is not None and not is_as_written(data):
             _check(values, claimed, place)
         return kind.model_validate(values)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except RecursionError as error:
+        raise Damaged(place, "it is nested too deeply") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Damaged(place, f"it is not what Lorimer wrote: {' '.join(str(error).split()[:20])}") from error
 
 

@@ -39,7 +39,7 @@ def pod_manifest(
     disk = {
         "ephemeral-storage": f"{(task.storage_mb or limits.disk_mb) + (_HARNESS_DISK_MB if recipe else 0)}Mi"
     }
-    resources = {
+    resources = {  # a limit with no request would be requested too, and few episodes write much
         "requests": {"cpu": f"{round(cpus * 1000)}m", "memory": memory, **dict.fromkeys(disk, "0")},
         "limits": {"cpu": f"{round(max(cpus, task.cpus or 1) * 1000)}m", "memory": memory, **disk},
     }
@@ -110,7 +110,7 @@ def _sidecar(rank: int, sidecar: Sidecar, resources: dict[str, Any]) -> dict[str
         "args": plain(sidecar.command),
         "env": [{"name": name, "value": value.replace("$", "$$")} for name, value in sidecar.env.items()],
         "workingDir": sidecar.workdir or "",
-        "resources": {**resources, "requests": {"cpu": "10m", "memory": "64Mi"}},
+        "resources": {**resources, "requests": resources["requests"] | {"cpu": "10m", "memory": "64Mi"}},
         "securityContext": _WITH_USERS,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
