@@ -5,6 +5,7 @@ also ships does not. And both lay the weights out anew for each product, which t
 product itself for the few rows of a decoding step.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor, nn
 
 _USUAL_ROWS = 32
+# oneDNN compiles a kernel for each shape. Its two caches would keep 1,024, and grow to 450 MB over hours.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 _layouts: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("layouts", default=None)
 
 
