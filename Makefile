@@ -5,7 +5,7 @@ FAULTS ?= 100
 SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule soak pipelines docs images lint bench sandbox browser
+.PHONY: install demo test test-slow test-verl test-gpu test-cluster test-schedule soak pipelines docs images lint bench experiment sandbox browser
 
 install: sandbox .venv/.installed
 
@@ -56,6 +56,9 @@ lint: .venv/.installed
 bench: install
 	@test -f benchmarks/$(NAME)/__main__.py || { echo "There is no benchmark '$(NAME)'. Try NAME=step." >&2; exit 2; }
 	@$(BIN)/python -m benchmarks.$(NAME)
+
+experiment: install
+	@$(BIN)/python -m experiments $(NAME) $(OPTIONS)
 
 sandbox:
 	@sh scripts/install-program.sh bwrap bubblewrap "Lorimer's sandbox"

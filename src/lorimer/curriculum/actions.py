@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, get_args
 Change = Literal["increase", "reduce", "diversify"]
 Direction = Literal["in_depth", "in_breadth"]
 
-Method = Literal["posterior", "paper", "fixed", "few-shot", "self-instruct", "evol-instruct"]
-METHODS: tuple[Method, ...] = get_args(Method)
+Method = Literal["posterior", "paper", "fixed", "easy-to-hard", "few-shot", "self-instruct", "evol-instruct"]
+# Those that can plan from a table of pass rates.
+METHODS: tuple[Method, ...] = tuple(one for one in get_args(Method) if one != "easy-to-hard")
 
 _DELTA: dict[Change, float] = {"increase": -0.25, "reduce": 0.25, "diversify": 0.0}
 _GAMMA: dict[Direction, float] = {"in_depth": 1.0, "in_breadth": 0.65}

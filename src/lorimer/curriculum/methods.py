@@ -37,6 +37,8 @@ def make_plan(
 ) -> Solution:
     if method == "posterior":
         return _by_posterior(seeds, limits, measured or {})
+    if method == "easy-to-hard":
+        return _easiest(seeds, limits)
     return _as_published(seeds, limits) if method == "paper" else _at_random(method, seeds, limits, seed)
 
 
@@ -100,6 +102,17 @@ def _at_random(method: Method, seeds: Sequence[Seed], limits: Limits, seed: obje
         rate = predicted_pass_rate(one.rate.mean, action or Action("diversify", "in_depth"))
         reason = f"{method} {'drew it' if action else 'leaves it as it is'}, whatever its pass rate"
         choices.append(_choice(one, Pick(Option(action or "keep", frontier_score(rate)), []), rate, reason))
+    return Solution(objective=sum(choice.score for choice in choices), choices=choices)
+
+
+def _easiest(seeds: Sequence[Seed], limits: Limits) -> Solution:
+    waiting = {one.task for one in sorted(seeds, key=lambda one: one.looks, reverse=True)[: limits.retire]}
+    choices = []
+    for one in seeds:
+        rate = predicted_pass_rate(one.rate.mean, Action("diversify", "in_depth"))
+        option = Option("retire", 0) if one.task in waiting else Option("keep", frontier_score(rate))
+        reason = f"it looks {'too hard' if one.task in waiting else 'easy enough'} for this round"
+        choices.append(_choice(one, Pick(option, []), rate, reason))
     return Solution(objective=sum(choice.score for choice in choices), choices=choices)
 
 

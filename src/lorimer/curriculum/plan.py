@@ -25,6 +25,7 @@ class Seed:
     rate: PassRate
     skills: frozenset[str]
     offers: Mapping[Action, Offer]
+    looks: tuple[int, ...] = ()  # how hard, before anyone has played it
 
 
 class Choice(Record):

@@ -14,6 +14,8 @@ from lorimer.stages.limits import end_if_spent
 from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import offers_for
 from lorimer.synthesis.model.calls import tokens_spent
+from lorimer.tasks.builtin import settings_of
+from lorimer.tasks.harbor import Task
 from lorimer.text import counted
 
 
@@ -54,8 +56,14 @@ def _seeds(bench: Workbench, number: int) -> list[Seed]:
             if (name, action) not in failed
             and not (config.curriculum.method == "paper" and is_futile(rate.mean, action))
         }
-        seeds.append(Seed(name, rate, skills_of(tasks[name]), own))
+        seeds.append(Seed(name, rate, skills_of(tasks[name]), own, _looks(tasks[name]) if config.curriculum.method == "easy-to-hard" else ()))
     return seeds
+
+
+def _looks(task: Task) -> tuple[int, int]:
+    settings = settings_of(task)
+    solution = sum(step.oracle.stat().st_size for step in task.steps) if task.has_oracle else 0
+    return settings.depth + settings.breadth if settings else 0, len(task.instruction) + solution
 
 
 def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outputs.Rewrite]) -> Solution:
@@ -70,6 +78,8 @@ def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outpu
         retire=int(wanted.retire_share * len(seeds)),
         cover={skill_name(skill): target for skill, target in wanted.cover.items()},
     )
+    if wanted.method == "easy-to-hard":
+        limits = replace(limits, retire=len(seeds) * (config.rounds - number) // config.rounds)
     if config.writer.token_budget and wanted.method != "paper":
         left = max(config.writer.token_budget - tokens_spent(bench.run.store), 0)
         limits = replace(limits, budget=left / (bench.run.graph.rounds - number + 1))

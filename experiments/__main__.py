@@ -1,0 +1,60 @@
+"""Run a question's arms with each seed, or go on with them, and write its tables and plot."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from experiments.findings import scores_table, tokens_table
+from experiments.plot import plot
+from experiments.question import Question, names, read_question
+from experiments.trials import Trial, folder_of, train, trial_of
+from lorimer.errors import InputError, LorimerError
+from lorimer.stages import outputs
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__, allow_abbrev=False)
+    parser.add_argument("name", help=f"one of {', '.join(names())}")
+    parser.add_argument("--out", type=Path, default=Path("runs/experiments"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13], help="tune on others")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every arm")
+    parser.add_argument("--tasks", type=Path, help="score the last models on these, such as a benchmark's")
+    arguments = parser.parse_args(argv)
+    try:
+        _answer(read_question(arguments.name), arguments)
+    except LorimerError as error:
+        print(f"experiments: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _answer(question: Question, arguments: argparse.Namespace) -> None:
+    out, seeds = arguments.out.resolve(), list(dict.fromkeys(arguments.seeds))
+    for arm in question.arms:  # a mistake is refused now, not hours from now
+        question.settings(arm, 0, arguments.set)
+    if arguments.tasks and not arguments.tasks.exists():
+        raise InputError(f"--tasks: {arguments.tasks} does not exist")
+    out.mkdir(parents=True, exist_ok=True)
+    arms: dict[str, list[Trial]] = {arm: [] for arm in question.arms}
+    warm: dict[int, list[str]] = {}
+    for seed, arm in product(seeds, arms):
+        loaded = question.settings(arm, seed, [*arguments.set, *warm.get(seed, [])])
+        print(f"{arm}, seed {seed}: {(folder := folder_of(loaded, out))}", file=sys.stderr)
+        run = train(loaded, folder)
+        if question.shares_warm_start and (step := run.graph.warm_start):
+            warm[seed] = [f"model={folder / step.key / outputs.MODEL}", "warm_start.demonstrations=0"]
+        arms[arm].append(trial_of(run, question.exams, arguments.tasks))
+    text = f"## {question.question}\n\n{scores_table(arms, question.baselines)}"
+    if not question.exams:
+        text += f"\n{tokens_table(arms, question.baselines)}"
+        plot(arms, question.question, out / f"{arguments.name}.png")
+    (out / f"{arguments.name}.md").write_text(text)
+    print(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

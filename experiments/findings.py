@@ -1,0 +1,90 @@
+"""From trials to tables. Arms are paired by seed: the same tasks, and the same random numbers to score them."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise, product
+
+import numpy as np
+
+from experiments.trials import Trial
+from lorimer.evaluation.intervals import mean_change, student
+
+Arms = Mapping[str, Sequence[Trial]]  # a trial for each seed
+Curve = Sequence[tuple[float, float]]
+
+
+def over_seeds(values: Sequence[float]) -> tuple[float, float]:
+    """The mean, and how far its 95% interval reaches."""
+    seeds = len(values)
+    reach = student(seeds) * statistics.stdev(values) / math.sqrt(seeds) if seeds > 1 else math.inf
+    return statistics.fmean(values), reach
+
+
+def tokens_to_reach(curve: Curve, score: float) -> float | None:
+    """From where it stays at or above that score: one lucky checkpoint is not enough."""
+    if curve[-1][1] < score:
+        return None
+    for (tokens, low), (more, high) in reversed(list(pairwise(curve))):
+        if low < score:
+            return tokens + (more - tokens) * (score - low) / (high - low)
+    return curve[0][0]
+
+
+def mean_curve(trials: Sequence[Trial]) -> Curve:
+    return [(tokens, score) for tokens, score in np.mean([one.curve for one in trials], axis=0).tolist()]
+
+
+def scores_table(arms: Arms, baselines: Sequence[str]) -> str:
+    head = ("scored on", "arm", "passed, by seed", "against", "points, over seeds", "over tasks")
+    return _table(head, list(_score_rows(arms, baselines)))
+
+
+def tokens_table(arms: Arms, baselines: Sequence[str]) -> str:
+    curves = {name: mean_curve(trials) for name, trials in arms.items()}
+    best = max(baselines, key=lambda name: curves[name][-1][1])
+    budget, goal = min(curve[-1][0] for curve in curves.values()), curves[best][-1][1]
+    rows = []
+    for name, curve in curves.items():
+        at_budget = float(np.interp(budget, *zip(*curve, strict=True)))
+        pairs = zip(arms[name], arms[best], strict=True)
+        by_seed = ", ".join(_saving(own.curve, theirs.curve) for own, theirs in pairs)
+        rows.append((name, f"{curve[-1][0]:,.0f}", f"{at_budget:.0%}", _saving(curve, curves[best]), by_seed))
+    head = ("arm", "tokens", f"passed at {budget:,.0f}", f"saved on the way to {best}'s {goal:.0%}", "by seed")
+    return _table(head, rows)
+
+
+def _saving(curve: Curve, baseline: Curve) -> str:
+    own, theirs = (tokens_to_reach(one, baseline[-1][1]) for one in (curve, baseline))
+    if not theirs:
+        return "nothing to reach"
+    return "not reached" if own is None else f"{1 - own / theirs:+.0%}"
+
+
+def _score_rows(arms: Arms, baselines: Sequence[str]) -> Iterator[Sequence[str]]:
+    exams = dict.fromkeys(exam for trials in arms.values() for exam in trials[0].finals)
+    for exam, name in product(exams, arms):
+        sat = {arm: [one.finals[exam] for one in own] for arm, own in arms.items() if exam in own[0].finals}
+        if name not in sat:
+            continue
+        passed = ", ".join(f"{statistics.fmean(scores.values()):.0%}" for scores in sat[name])
+        if name in baselines:
+            yield exam, name, passed, "", "", ""
+            continue
+        for other in (one for one in baselines if one in sat):
+            changes = [
+                [own[task] - theirs[task] for task in sorted(own.keys() & theirs.keys())]
+                for own, theirs in zip(sat[name], sat[other], strict=True)
+            ]
+            mean, reach = over_seeds(list(map(statistics.fmean, changes)))
+            pooled = mean_change(every := [one for own in changes for one in own], len(every))
+            intervals = _points(mean, mean - reach, mean + reach), _points(pooled.value, pooled.low, pooled.high)
+            yield exam, name, passed, other, *intervals
+
+
+def _points(value: float, low: float, high: float) -> str:
+    return f"{100 * value:+.0f} ({100 * max(low, -1):+.0f} to {100 * min(high, 1):+.0f})"
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))

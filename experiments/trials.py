@@ -1,0 +1,99 @@
+"""Running one arm with one seed, and reading what it scored for how many tokens."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import tomlkit
+
+from lorimer.config_file import LoadedConfig
+from lorimer.errors import LorimerError
+from lorimer.evaluation.intervals import by_task
+from lorimer.evaluation.scored import Evaluation, Scored
+from lorimer.evaluation.sheet import Sheet
+from lorimer.harness.names import name_of
+from lorimer.stages import outputs
+from lorimer.stages.run import Run
+from lorimer.store.documents import find, load
+from lorimer.store.folder import FolderStore
+
+Scores = dict[str, float]  # pass rates, by task
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`curve` has a pass rate at each number of tokens. `finals` are the last model's, by exam."""
+
+    curve: list[tuple[int, float]]
+    finals: dict[str, Scores]
+
+
+def folder_of(loaded: LoadedConfig, out: Path) -> Path:
+    """Named by its settings, so that questions share a run and other settings never meet it."""
+    digest = hashlib.sha256(loaded.config.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    return out / f"seed-{loaded.config.seed}-{digest[:10]}"
+
+
+def train(loaded: LoadedConfig, folder: Path) -> Run:
+    if not (folder / outputs.SUMMARY).exists():
+        (config := folder.with_suffix(".toml")).write_text(_as_toml(loaded))
+        _lorimer("run", config, "--out", folder)
+    return Run(FolderStore(str(folder)))
+
+
+def trial_of(run: Run, exams: Sequence[str], tasks: Path | None) -> Trial:
+    checkpoints = [run.graph.checkpoint_after(number).name for number in range(run.graph.rounds + 1)]
+    scored, side = run.scored(), run.harnesses.held_out or run.harnesses.train
+    scores = [_scores(scored[name], side) for name in checkpoints]
+    curve = list(zip(_tokens(run), (sum(one.values()) / len(one) for one in scores), strict=True))
+    if not exams and not tasks:
+        return Trial(curve, {"held-out tasks": scores[-1]})
+    unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
+    return Trial(curve, {name: _sit(run, name, tasks) for name in (unseen if exams else side[:1])})
+
+
+def _tokens(run: Run) -> list[int]:
+    """After each round. Evaluation and the warm start are alike in every arm, and are left out."""
+
+    def played(*sheets: Sheet | None) -> int:
+        return sum(one.input_tokens + one.output_tokens for sheet in sheets if sheet for one in sheet.episodes)
+
+    graph, spent = run.graph, []
+    for number in range(1, graph.rounds + 1):
+        probed = [graph.step("synthesis", number), *([graph.probes] if number == 1 else [])]
+        written = run.synthesized(number).spending
+        spent.append(
+            played(*run.sheets(number), *(find(run.store, step / outputs.SCORES, Sheet) for step in probed))
+            + written.input_tokens
+            + written.output_tokens
+        )
+    return list(accumulate(spent, initial=0))
+
+
+def _sit(run: Run, harness: str, tasks: Path | None) -> Scores:
+    exam = hashlib.sha256(f"{harness} {tasks and tasks.resolve()}".encode()).hexdigest()[:10]
+    store = FolderStore(f"{run.location}-exam-{exam}")
+    if not store.exists(outputs.EVALUATION):
+        shutil.rmtree(store.locate(), ignore_errors=True)
+        where = ("--tasks", tasks or run.location, "--harness", harness, "--out", store.locate())
+        _lorimer("eval", "--model", run.location, *where, f"--set=seed={run.config.seed}")
+    return _scores(load(store, outputs.EVALUATION, Evaluation), [name_of(harness)])
+
+
+def _scores(scored: Scored, harnesses: Sequence[str]) -> Scores:
+    return by_task((one.task, one.passed) for one in scored.sheet.under(harnesses).episodes)
+
+
+def _as_toml(loaded: LoadedConfig) -> str:
+    return tomlkit.dumps(loaded.config.model_dump(exclude_defaults=True))
+
+
+def _lorimer(*words: object) -> None:
+    """A process for each, so that none inherits another's memory."""
+    if code := subprocess.call([sys.executable, "-m", "lorimer", *map(str, words)], stdout=sys.stderr):
+        raise LorimerError(f"`lorimer {words[0]}` ended with {code}; the same command goes on from there")

@@ -1,0 +1,110 @@
+import json
+import random
+
+import pytest
+
+from experiments.__main__ import main
+from experiments.findings import over_seeds, scores_table, tokens_table, tokens_to_reach
+from experiments.question import names, read_question
+from experiments.trials import Trial, folder_of
+from lorimer.stages.run import Run
+from lorimer.store.folder import FolderStore
+from support.writers import endpoint
+
+WRITER = ["writer.url=http://localhost:1/v1", "writer.model=m"]
+
+
+@pytest.mark.parametrize("name", names())
+def test_arms_differ_but_have_the_same_tasks_and_steps(name, tmp_path):
+    question = read_question(name)
+    arms = [question.settings(arm, 1, WRITER) for arm in question.arms]
+    assert len({folder_of(one, tmp_path) for one in arms}) == len(arms)
+    assert len({one.config.model_dump_json(exclude={"curriculum", "harness"}) for one in arms}) == 1
+
+
+def test_transfer_takes_the_runs_of_scaling(tmp_path):
+    folders = [
+        {folder_of(read_question(name).settings(arm, 1, []), tmp_path) for arm in ("one", "locality")}
+        for name in ("scaling", "transfer")
+    ]
+    assert folders[0] == folders[1]
+
+
+def test_a_score_is_reached_where_the_curve_stays_above_it():
+    curve = [(0, 0.1), (10, 0.6), (20, 0.4), (30, 0.6)]
+    assert [tokens_to_reach(curve, score) for score in (0.05, 0.35, 0.5, 0.7)] == pytest.approx([0, 5, 25, None])
+
+
+def test_intervals_over_three_seeds_cover_the_truth():
+    rng = random.Random(0)
+    found = [over_seeds([rng.gauss(0.1, 0.05) for _ in range(3)]) for _ in range(2000)]
+    assert 0.93 < sum(abs(mean - 0.1) <= reach for mean, reach in found) / len(found) < 0.97
+
+
+def test_the_tables_pair_seeds_and_count_tokens():
+    def trials(tokens, *passed):
+        return [Trial([(0, 0), (tokens, n / 10)], {"x": {str(at): at < n for at in range(10)}}) for n in passed]
+
+    arms = {"fixed": trials(100, 2, 4, 6), "ours": trials(120, 4, 6, 8)}
+    assert "| x | ours | 40%, 60%, 80% | fixed | +20 (+20 to +20) | +20 (+5 to +35) |" in scores_table(arms, ["fixed"])
+    assert "| ours | 120 | 50% | +20% | +40%, +20%, +10% |" in tokens_table(arms, ["fixed"])
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [(["scale"], "scaling"), (["writers"], "writer.url"), (["scaling", "--set=x=1"], "unknown key")]
+)
+def test_a_mistake_is_refused_before_any_run(words, said, tmp_path, capsys):
+    assert main([*words, f"--out={tmp_path / 'out'}"]) == 2
+    assert said in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def small(tiny_model, tmp_path):
+    settings = f"""
+        model={tiny_model} rounds=2 builtin.count=4 builtin.held_out=2 builtin.families=create-file,delete-file
+        train.steps=1 train.tasks_per_step=2 train.group_size=2 episode.max_turns=1 episode.context_tokens=8192
+        evaluation.episodes=2 warm_start.demonstrations=2
+    """
+    return [f"--out={tmp_path}", "--seeds=0", *(f"--set={one}" for one in settings.split())]
+
+
+@pytest.mark.slow
+def test_a_question_is_answered_and_asking_again_runs_nothing(small, tmp_path, monkeypatch):
+    assert main(["synthesis", *small]) == 0
+    runs = {
+        run.config.curriculum.method: run
+        for run in (Run(FolderStore(str(file.parent))) for file in tmp_path.glob("*/run.json"))
+    }
+    assert len(runs) == 4 and runs["paper"].base_model.startswith(runs["fixed"].location)
+    first, last = (runs["easy-to-hard"].pool(number) for number in (1, 2))
+    assert [runs["easy-to-hard"].task(one).metadata["lorimer"]["depth"] for one in first] == [0, 0]
+    assert len(last) == 4 and (tmp_path / "synthesis.png").stat().st_size
+    tables = (tmp_path / "synthesis.md").read_text()
+    monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
+    assert main(["synthesis", *small]) == 0 and (tmp_path / "synthesis.md").read_text() == tables
+
+
+@pytest.mark.slow
+def test_an_arm_is_scored_in_the_black_box_that_it_never_met(small, tmp_path):
+    assert main(["transfer", *small, "--set=rounds=1"]) == 0
+    rows = [line.split(" | ")[:2] for line in (tmp_path / "transfer.md").read_text().splitlines()]
+    assert ["| codex:compact", "claude-code"] in rows and ["| codex:compact", "codex"] not in rows
+
+
+@pytest.mark.slow
+def test_each_writers_arm_asks_the_writer_and_is_scored_on_a_benchmark(small, lorimer, tmp_path):
+    row = {
+        "task_id": "HumanEval/0",
+        "prompt": 'def half(n):\n    """Half of n."""\n',
+        "canonical_solution": "    return n / 2\n",
+        "test": "def check(candidate):\n    assert candidate(4) == 2\n",
+        "entry_point": "half",
+    }
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    assert lorimer("tasks", "import", "humaneval", tmp_path / "rows.jsonl", "--out", tmp_path / "code").code == 0
+    with endpoint(lambda request: "I would rather not.") as server:
+        brief = ["--set=rounds=1", "--set=writer.attempts=1", f"--tasks={tmp_path / 'code'}"]
+        assert main(["writers", *small, *server.flags, *brief]) == 0
+    runs = [Run(FolderStore(str(file.parent))) for file in tmp_path.glob("*/run.json")]
+    assert [bool(run.synthesized(1).spending.calls) for run in runs] == [True] * 4
+    assert len(list(tmp_path.glob("*-exam-*/summary.json"))) == 4
