@@ -3,15 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 
+from experiments.batch import run_arms
 from experiments.findings import scores_table, tokens_table
 from experiments.plot import plot
 from experiments.question import Question, names, read_question
-from experiments.trials import Trial, folder_of, train, trial_of
 from lorimer.errors import InputError, LorimerError
-from lorimer.stages import outputs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13], help="tune on others")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every arm")
     parser.add_argument("--tasks", type=Path, help="score the last models on these, such as a benchmark's")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, which share the cores")
     arguments = parser.parse_args(argv)
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
     try:
         _answer(read_question(arguments.name), arguments)
     except LorimerError as error:
@@ -39,15 +40,7 @@ def _answer(question: Question, arguments: argparse.Namespace) -> None:
     if arguments.tasks and not arguments.tasks.exists():
         raise InputError(f"--tasks: {arguments.tasks} does not exist")
     out.mkdir(parents=True, exist_ok=True)
-    arms: dict[str, list[Trial]] = {arm: [] for arm in question.arms}
-    warm: dict[int, list[str]] = {}
-    for seed, arm in product(seeds, arms):
-        loaded = question.settings(arm, seed, [*arguments.set, *warm.get(seed, [])])
-        print(f"{arm}, seed {seed}: {(folder := folder_of(loaded, out))}", file=sys.stderr)
-        run = train(loaded, folder)
-        if question.shares_warm_start and (step := run.graph.warm_start):
-            warm[seed] = [f"model={folder / step.key / outputs.MODEL}", "warm_start.demonstrations=0"]
-        arms[arm].append(trial_of(run, question.exams, arguments.tasks))
+    arms = run_arms(question, seeds, arguments.set, arguments.tasks, out, arguments.jobs)
     text = f"## {question.question}\n\n{scores_table(arms, question.baselines)}"
     if not question.exams:
         text += f"\n{tokens_table(arms, question.baselines)}"

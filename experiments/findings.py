@@ -1,4 +1,4 @@
-"""From trials to tables. Arms are paired by seed: the same tasks, and the same random numbers to score them."""
+"""From trials to tables. Arms are paired by seed: the same tasks, scored with the same random numbers."""
 
 import math
 import statistics
@@ -50,7 +50,13 @@ def tokens_table(arms: Arms, baselines: Sequence[str]) -> str:
         pairs = zip(arms[name], arms[best], strict=True)
         by_seed = ", ".join(_saving(own.curve, theirs.curve) for own, theirs in pairs)
         rows.append((name, f"{curve[-1][0]:,.0f}", f"{at_budget:.0%}", _saving(curve, curves[best]), by_seed))
-    head = ("arm", "tokens", f"passed at {budget:,.0f}", f"saved on the way to {best}'s {goal:.0%}", "by seed")
+    head = (
+        "arm",
+        "tokens",
+        f"passed at {budget:,.0f}",
+        f"saved on the way to {best}'s {goal:.0%}",
+        "by seed",
+    )
     return _table(head, rows)
 
 
@@ -78,7 +84,10 @@ def _score_rows(arms: Arms, baselines: Sequence[str]) -> Iterator[Sequence[str]]
             ]
             mean, reach = over_seeds(list(map(statistics.fmean, changes)))
             pooled = mean_change(every := [one for own in changes for one in own], len(every))
-            intervals = _points(mean, mean - reach, mean + reach), _points(pooled.value, pooled.low, pooled.high)
+            intervals = (
+                _points(mean, mean - reach, mean + reach),
+                _points(pooled.value, pooled.low, pooled.high),
+            )
             yield exam, name, passed, other, *intervals
 
 

@@ -1,6 +1,7 @@
 """Running one arm with one seed, and reading what it scored for how many tokens."""
 
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -39,14 +40,14 @@ def folder_of(loaded: LoadedConfig, out: Path) -> Path:
     return out / f"seed-{loaded.config.seed}-{digest[:10]}"
 
 
-def train(loaded: LoadedConfig, folder: Path) -> Run:
+def train(loaded: LoadedConfig, folder: Path, jobs: int) -> Run:
     if not (folder / outputs.SUMMARY).exists():
         (config := folder.with_suffix(".toml")).write_text(_as_toml(loaded))
-        _lorimer("run", config, "--out", folder)
+        _lorimer(["run", config], folder, jobs)
     return Run(FolderStore(str(folder)))
 
 
-def trial_of(run: Run, exams: Sequence[str], tasks: Path | None) -> Trial:
+def trial_of(run: Run, exams: Sequence[str], tasks: Path | None, jobs: int) -> Trial:
     checkpoints = [run.graph.checkpoint_after(number).name for number in range(run.graph.rounds + 1)]
     scored, side = run.scored(), run.harnesses.held_out or run.harnesses.train
     scores = [_scores(scored[name], side) for name in checkpoints]
@@ -54,14 +55,16 @@ def trial_of(run: Run, exams: Sequence[str], tasks: Path | None) -> Trial:
     if not exams and not tasks:
         return Trial(curve, {"held-out tasks": scores[-1]})
     unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
-    return Trial(curve, {name: _sit(run, name, tasks) for name in (unseen if exams else side[:1])})
+    return Trial(curve, {name: _sit(run, name, tasks, jobs) for name in (unseen if exams else side[:1])})
 
 
 def _tokens(run: Run) -> list[int]:
     """After each round. Evaluation and the warm start are alike in every arm, and are left out."""
 
     def played(*sheets: Sheet | None) -> int:
-        return sum(one.input_tokens + one.output_tokens for sheet in sheets if sheet for one in sheet.episodes)
+        return sum(
+            one.input_tokens + one.output_tokens for sheet in sheets if sheet for one in sheet.episodes
+        )
 
     graph, spent = run.graph, []
     for number in range(1, graph.rounds + 1):
@@ -75,13 +78,13 @@ def _tokens(run: Run) -> list[int]:
     return list(accumulate(spent, initial=0))
 
 
-def _sit(run: Run, harness: str, tasks: Path | None) -> Scores:
+def _sit(run: Run, harness: str, tasks: Path | None, jobs: int) -> Scores:
     exam = hashlib.sha256(f"{harness} {tasks and tasks.resolve()}".encode()).hexdigest()[:10]
     store = FolderStore(f"{run.location}-exam-{exam}")
     if not store.exists(outputs.EVALUATION):
         shutil.rmtree(store.locate(), ignore_errors=True)
-        where = ("--tasks", tasks or run.location, "--harness", harness, "--out", store.locate())
-        _lorimer("eval", "--model", run.location, *where, f"--set=seed={run.config.seed}")
+        where = ("--tasks", tasks or run.location, "--harness", harness, f"--set=seed={run.config.seed}")
+        _lorimer(["eval", "--model", run.location, *where], Path(store.locate()), jobs)
     return _scores(load(store, outputs.EVALUATION, Evaluation), [name_of(harness)])
 
 
@@ -93,7 +96,10 @@ def _as_toml(loaded: LoadedConfig) -> str:
     return tomlkit.dumps(loaded.config.model_dump(exclude_defaults=True))
 
 
-def _lorimer(*words: object) -> None:
+def _lorimer(words: Sequence[object], out: Path, jobs: int) -> None:
     """A process for each, so that none inherits another's memory."""
-    if code := subprocess.call([sys.executable, "-m", "lorimer", *map(str, words)], stdout=sys.stderr):
-        raise LorimerError(f"`lorimer {words[0]}` ended with {code}; the same command goes on from there")
+    threads = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // jobs, 1))} if jobs > 1 else {}
+    command = [sys.executable, "-m", "lorimer", *map(str, words), f"--out={out}"]
+    with Path(f"{out}.log").open("a") as log:
+        if code := subprocess.call(command, stdout=log, stderr=log, env=os.environ | threads):
+            raise LorimerError(f"`lorimer {words[0]}` ended with {code}, and {log.name} says why")

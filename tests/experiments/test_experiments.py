@@ -32,7 +32,9 @@ def test_transfer_takes_the_runs_of_scaling(tmp_path):
 
 def test_a_score_is_reached_where_the_curve_stays_above_it():
     curve = [(0, 0.1), (10, 0.6), (20, 0.4), (30, 0.6)]
-    assert [tokens_to_reach(curve, score) for score in (0.05, 0.35, 0.5, 0.7)] == pytest.approx([0, 5, 25, None])
+    assert [tokens_to_reach(curve, score) for score in (0.05, 0.35, 0.5, 0.7)] == pytest.approx(
+        [0, 5, 25, None]
+    )
 
 
 def test_intervals_over_three_seeds_cover_the_truth():
@@ -43,15 +45,20 @@ def test_intervals_over_three_seeds_cover_the_truth():
 
 def test_the_tables_pair_seeds_and_count_tokens():
     def trials(tokens, *passed):
-        return [Trial([(0, 0), (tokens, n / 10)], {"x": {str(at): at < n for at in range(10)}}) for n in passed]
+        return [
+            Trial([(0, 0), (tokens, n / 10)], {"x": {str(at): at < n for at in range(10)}}) for n in passed
+        ]
 
     arms = {"fixed": trials(100, 2, 4, 6), "ours": trials(120, 4, 6, 8)}
-    assert "| x | ours | 40%, 60%, 80% | fixed | +20 (+20 to +20) | +20 (+5 to +35) |" in scores_table(arms, ["fixed"])
+    assert "| x | ours | 40%, 60%, 80% | fixed | +20 (+20 to +20) | +20 (+5 to +35) |" in scores_table(
+        arms, ["fixed"]
+    )
     assert "| ours | 120 | 50% | +20% | +40%, +20%, +10% |" in tokens_table(arms, ["fixed"])
 
 
 @pytest.mark.parametrize(
-    ("words", "said"), [(["scale"], "scaling"), (["writers"], "writer.url"), (["scaling", "--set=x=1"], "unknown key")]
+    ("words", "said"),
+    [(["scale"], "scaling"), (["writers"], "writer.url"), (["scaling", "--set=x=1"], "unknown key")],
 )
 def test_a_mistake_is_refused_before_any_run(words, said, tmp_path, capsys):
     assert main([*words, f"--out={tmp_path / 'out'}"]) == 2
@@ -61,16 +68,17 @@ def test_a_mistake_is_refused_before_any_run(words, said, tmp_path, capsys):
 @pytest.fixture
 def small(tiny_model, tmp_path):
     settings = f"""
-        model={tiny_model} rounds=2 builtin.count=4 builtin.held_out=2 builtin.families=create-file,delete-file
-        train.steps=1 train.tasks_per_step=2 train.group_size=2 episode.max_turns=1 episode.context_tokens=8192
-        evaluation.episodes=2 warm_start.demonstrations=2
+        model={tiny_model} rounds=2 warm_start.demonstrations=2 evaluation.episodes=2
+        builtin.count=4 builtin.held_out=2 builtin.families=create-file,delete-file
+        train.steps=1 train.tasks_per_step=2 train.group_size=2
+        episode.max_turns=1 episode.context_tokens=8192
     """
     return [f"--out={tmp_path}", "--seeds=0", *(f"--set={one}" for one in settings.split())]
 
 
 @pytest.mark.slow
 def test_a_question_is_answered_and_asking_again_runs_nothing(small, tmp_path, monkeypatch):
-    assert main(["synthesis", *small]) == 0
+    assert main(["synthesis", *small, "--jobs=2"]) == 0
     runs = {
         run.config.curriculum.method: run
         for run in (Run(FolderStore(str(file.parent))) for file in tmp_path.glob("*/run.json"))
@@ -101,7 +109,9 @@ def test_each_writers_arm_asks_the_writer_and_is_scored_on_a_benchmark(small, lo
         "entry_point": "half",
     }
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
-    assert lorimer("tasks", "import", "humaneval", tmp_path / "rows.jsonl", "--out", tmp_path / "code").code == 0
+    assert (
+        lorimer("tasks", "import", "humaneval", tmp_path / "rows.jsonl", "--out", tmp_path / "code").code == 0
+    )
     with endpoint(lambda request: "I would rather not.") as server:
         brief = ["--set=rounds=1", "--set=writer.attempts=1", f"--tasks={tmp_path / 'code'}"]
         assert main(["writers", *small, *server.flags, *brief]) == 0

@@ -56,7 +56,15 @@ def _seeds(bench: Workbench, number: int) -> list[Seed]:
             if (name, action) not in failed
             and not (config.curriculum.method == "paper" and is_futile(rate.mean, action))
         }
-        seeds.append(Seed(name, rate, skills_of(tasks[name]), own, _looks(tasks[name]) if config.curriculum.method == "easy-to-hard" else ()))
+        seeds.append(
+            Seed(
+                name,
+                rate,
+                skills_of(tasks[name]),
+                own,
+                _looks(tasks[name]) if config.curriculum.method == "easy-to-hard" else (),
+            )
+        )
     return seeds
 
 
