@@ -77,13 +77,12 @@ def stage_template(component: Component, cluster: ClusterConfig) -> models.Templ
             "artifacts": [{"name": name, "path": paths[name], "archive": {"none": {}}} for name in pages]
             or None,
         }
-    if component.retries:
-        # For a pod that is lost. A stage that exits with 1 or 2 has done its own retrying.
-        template["retryStrategy"] = {
-            "limit": str(_LOST_PODS),
-            "retryPolicy": "Always",
-            "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
-        }
+    # For a pod that is lost. A stage that exits with 1 or 2 has done its own retrying.
+    template["retryStrategy"] = {
+        "limit": str(_LOST_PODS),
+        "retryPolicy": "Always",
+        "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
+    }
     return models.Template.model_validate(template)
 
 

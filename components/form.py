@@ -9,7 +9,7 @@ from typing import Any
 from lorimer.config import Config
 from lorimer.config_file import flatten
 from lorimer.errors import InputError
-from lorimer.stages.names import GOALS, Goal
+from lorimer.runs.names import GOALS, Goal
 
 _TRAINING: tuple[Goal, ...] = ("train",)
 

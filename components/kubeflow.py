@@ -11,7 +11,7 @@ from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import requests_of, variables_of, volumes_of
 from lorimer.cluster.settings import ClusterConfig, Role
 from lorimer.cluster.site import POD_FIELDS, labels_of
-from lorimer.components.stages import COMPONENTS, Component
+from lorimer.components.stages import COMPONENTS, RETRIES, Component
 
 _OUTPUT_TYPES = {
     "text": dsl.OutputPath(str),
@@ -24,7 +24,7 @@ _OUTPUT_TYPES = {
 def stage_task(
     name: str, image: Any = DEFAULT_IMAGE, cluster: ClusterConfig | None = None, **inputs: Any
 ) -> Any:
-    """Call it inside a pipeline. docs/cluster.md lists each stage's inputs and outputs."""
+    """Call it inside a pipeline. docs/pipelines.md lists each stage's inputs and outputs."""
     component = COMPONENTS[name]
     # The backend fills in a container's arguments before it applies any default.
     defaults = {key: one.default for key, one in component.inputs.items() if one.default is not None}
@@ -34,9 +34,8 @@ def stage_task(
     task.set_cpu_request(requests["cpu"]).set_memory_request(requests["memory"])
     # The store decides what is done. Kubeflow's cache would skip a stage whose parameters look the same.
     task.set_caching_options(False)
-    if component.retries:
-        # For a lost pod. The longest duration counts from the first try, and becomes the last one's deadline.
-        task.set_retry(component.retries, backoff_duration="10s", backoff_max_duration="720h")
+    # For a lost pod. The longest duration counts from the first try, and becomes the last one's deadline.
+    task.set_retry(RETRIES, backoff_duration="10s", backoff_max_duration="720h")
     kubernetes.use_secret_as_volume(task, mounts.SECRET, mounts.SECRET_MOUNT, optional=True)
     kubernetes.use_config_map_as_volume(task, mounts.SETTINGS, mounts.SETTINGS_MOUNT, optional=True)
     for variable, path in POD_FIELDS.items():

@@ -7,6 +7,7 @@ from typing import Literal
 from lorimer.components.form import FORM
 
 OutputKind = Literal["text", "numbers", "html", "metrics"]
+RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,12 @@ class Component:
     description: str
     inputs: dict[str, Input]
     outputs: dict[str, OutputKind] = field(default_factory=dict)
-    cpus: str = "100m"
-    memory: str = "1Gi"
-    retries: int = 2
+    cpus: str = "250m"
+    memory: str = "2Gi"
 
     def arguments(self, value: Callable[[str], object], file: Callable[[str], object]) -> list[str]:
         """`value` and `file` give an engine's placeholders for an input and an output."""
-        words = ["stage", self.name, f"--retries={self.retries}"]
+        words = ["stage", self.name, f"--retries={RETRIES}"]
         for name in self.inputs:
             if name in FORM and FORM[name].key:
                 words.append(f"--field={FORM[name].key}={value(name)}")
@@ -60,74 +60,64 @@ COMPONENTS = {
             "Check the settings, the store, MLflow and the cluster, and open the run.",
             _STARTING,
             _PLAN,
+            cpus="100m",
+            memory="1Gi",
         ),
         Component(
             "prepare",
             "Put the tasks through the gate, hold some out, and score the base model.",
             _RUN,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "warm-start",
             "Learn from demonstrations, if the settings ask for any.",
             _RUN,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "probe",
             "Score the warm start, and measure each task's pass rate.",
             _RUN,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "curriculum",
             "Choose which tasks to rewrite. Fails at once unless the round before is complete.",
             _ROUND,
+            cpus="100m",
+            memory="1Gi",
         ),
         Component(
             "synthesis",
             "Rewrite tasks, put them through the gate, and probe them.",
             _ROUND,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "rollout",
             "Play a share of each batch, one pod an episode, beside train. Worker 1 keeps the model server.",
             _ROUND | {"worker": Input("Which worker, from 1.", int, 1)},
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "train",
             "Beside rollout: start the trainer once there is a batch, and have it learn from each.",
             _ROUND,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "evaluate",
             "Score the round's checkpoint on held-out tasks.",
             _ROUND,
             _RESULTS,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "judge",
             "In a series, score the champion too, and decide what becomes of the new model.",
             _RUN,
-            cpus="250m",
-            memory="2Gi",
         ),
         Component(
             "publish",
             "Write the model, the summary and the report, and register the model in MLflow.",
             _RUN,
             _RESULTS | {"product": "text"},
+            cpus="100m",
+            memory="1Gi",
         ),
     )
 }

@@ -8,8 +8,8 @@ from pathlib import Path
 from experiments.findings import Arms
 from experiments.question import Question
 from experiments.trials import Trial, folder_of, train, trial_of
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 
 _Finished = Future[tuple[Run, Trial]]
 

@@ -18,8 +18,8 @@ from lorimer.evaluation.intervals import by_task
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.names import name_of
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.store.documents import find, load
 from lorimer.store.folder import FolderStore
 

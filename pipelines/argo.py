@@ -19,7 +19,7 @@ from lorimer.pipelines.declaration import (
     pipeline_name,
     tasks_of,
 )
-from lorimer.stages.names import FIRST_STAGE, Goal
+from lorimer.runs.names import FIRST_STAGE, Goal
 
 _VERSION = "argoproj.io/v1alpha1"
 
@@ -45,6 +45,7 @@ def cron_workflow(
         "schedules": [cron],
         "timezone": "UTC",
         "concurrencyPolicy": "Forbid",
+        "startingDeadlineSeconds": 3600,  # or a controller that restarts at that minute would skip a week
         "workflowSpec": _spec(goal, values, cluster),
     }
     return models.CronWorkflow.model_validate(_object("CronWorkflow", _metadata(goal, name=name), spec))

@@ -31,6 +31,10 @@ def checked_cron(text: str) -> str:
             ends = [_number(end, least, names) for end in found.groups() if end] if found else [-1]
             if ends != sorted(ends) or not all(least <= end <= most for end in ends):
                 raise InputError(f"--cron {text!r}: {part!r} is no {name}, which runs from {least} to {most}")
+    if "*" not in (words[2], words[4]) and "*" in words[2] + words[4]:
+        raise InputError(
+            f"--cron {text!r}: the engines read that mix of days and weekdays differently; make one of them *"
+        )
     days, months = ([_number(one, 1, _MONTHS) for one in word.split(",")] for word in words[2:4])
     if (
         words[4] == "*"

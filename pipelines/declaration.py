@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lorimer.components.form import FORM, form_for
-from lorimer.stages.names import CLOSINGS, FIRST_STAGE, OPENINGS, ROUND_STAGES, ROUNDS, Goal
+from lorimer.runs.names import CLOSINGS, FIRST_STAGE, OPENINGS, ROUND_STAGES, ROUNDS, Goal
 
 SUMMARIES: dict[Goal, str] = {
     "train": "Train a model by reinforcement learning to be a good agent in any harness.",

@@ -21,7 +21,7 @@ from lorimer.pipelines.declaration import (
     pipeline_name,
     tasks_of,
 )
-from lorimer.stages.names import FIRST_STAGE, Goal
+from lorimer.runs.names import FIRST_STAGE, Goal
 
 _ROUND_TYPES = {"round": int, "worker_numbers": list[int]}
 

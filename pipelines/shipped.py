@@ -8,7 +8,7 @@ from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
 from lorimer.pipelines import argo
 from lorimer.pipelines.kubeflow import compile_kfp
-from lorimer.stages.names import GOALS
+from lorimer.runs.names import GOALS
 
 _WEEKLY = "0 2 * * sat"
 

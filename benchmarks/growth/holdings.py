@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks.growth.runs import Size, cpu_seconds, run, write_inputs
 from lorimer.records import Batch
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 
 _SIZE = Size(steps=50, group_size=25)
 

@@ -11,9 +11,9 @@ from lorimer.harness.roster import roster_for
 from lorimer.harness.space import levels_of
 from lorimer.records import Batch, Call, Episode, Lost, PassRate, PoolTask, SkippedTask, Update, Utterance
 from lorimer.rollout.schedule import crossed
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.stages.assignments import evaluated_sides
-from lorimer.stages.run import Run
 from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
 

@@ -8,6 +8,7 @@ spec:
   concurrencyPolicy: Forbid
   schedules:
   - 0 2 * * sat
+  startingDeadlineSeconds: 3600
   timezone: UTC
   workflowSpec:
     arguments:

@@ -20,8 +20,8 @@ from lorimer.evaluation.scores import Row, rows
 from lorimer.gateway.engine import Engine
 from lorimer.progress import Progress
 from lorimer.rollout.samplers import TokenizerOnly
+from lorimer.runs import outputs
 from lorimer.sandbox.base import Sandboxes
-from lorimer.stages import outputs
 from lorimer.stages.whole_run import run_here
 from lorimer.stages.workbench import OwnParts
 from lorimer.synthesis.writer import Writer

@@ -42,7 +42,7 @@ from lorimer.training.settings import TrainConfig
 
 
 def _tracking_uri(uri: str) -> str:
-    if not re.match(r"https?://.|databricks|(sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
+    if not re.match(r"https?://.|(sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
         raise ValueError("it should be a server like http://host:5000 or a database like sqlite:///mlflow.db")
     return without_password(uri, "MLFLOW_TRACKING_URI or MLFLOW_TRACKING_PASSWORD")
 
@@ -175,6 +175,14 @@ class Config(Section):
         if curriculum.method == "self-instruct" and is_model_free and info.data.get("tasks") != BUILTIN:
             raise ValueError("self-instruct needs a writing model: set writer.url or writer.policy")
         return curriculum
+
+    @field_validator("engine")
+    @classmethod
+    def _can_serve_adapters(cls, engine: EngineConfig, info: ValidationInfo) -> EngineConfig:
+        train = info.data.get("train")
+        if engine.is_vllm and train and train.lora_rank and train.precision == "float32":
+            raise ValueError('vLLM serves no LoRA adapter in float32; set train.precision="bfloat16"')
+        return engine
 
     @field_validator("cluster")
     @classmethod

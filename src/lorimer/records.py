@@ -150,10 +150,6 @@ class Utterance(Record):
     written: str | None = None
     call: int | None = None
 
-    @property
-    def whole_text(self) -> str:
-        return self.text if self.written is None else self.written
-
 
 class Episode(Record):
     task: str

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import lorimer as api
+from lorimer.runs.run import Run
 from lorimer.seams import Generation
-from lorimer.stages.run import Run
 from lorimer.store.folder import FolderStore
 from support.runs import read_json
 

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.report.made_up import MadeUp
 from lorimer.config import Config
-from lorimer.stages import outputs
+from lorimer.runs import outputs
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ def test_argo_lint_passes_ours_and_fails_a_dangling_input(lorimer, tmp_path):
 
 @pytest.mark.parametrize("pipeline", ["train", "evaluate", "synthesize"])
 def test_it_accepts_a_run_from_us(submit, signed_in, namespace, argo_server, pipeline):
-    receipt = submit("--json", "--pipeline", pipeline, "--set", "engine.gpus=2").json()
+    receipt = submit("--json", "--goal", pipeline, "--set", "engine.gpus=2").json()
     assert receipt["url"] == f"{argo_server}/workflows/{namespace.name}/{receipt['id']}"
     stored = parameters(namespace.get("workflow", receipt["id"])["spec"])
     assert (stored["engine_gpus"], stored["image"]) == ("2", "r/lorimer:1")

@@ -9,7 +9,7 @@ import pytest
 
 from lorimer.components.form import filled_in
 from lorimer.config_file import load_config
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from lorimer.submit.inputs import uploaded
 from support.engines import Argo

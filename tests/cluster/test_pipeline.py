@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.model.source import fingerprint
 from lorimer.records import Batch
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from lorimer.model.source import fingerprint
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.engines import Argo
 from support.harnesses import PRIVATE_RECIPE

@@ -46,6 +46,19 @@ def test_a_shared_prefix_is_computed_once_within_a_batch_and_across_turns(policy
     assert engine.tokens_computed == 200 + 2 + 3
 
 
+def test_a_reply_that_nobody_waits_for_is_not_sampled_to_its_end(policy):
+    engine = EmbeddedEngine(policy, 4000, stop_tokens=frozenset())
+
+    async def go():
+        abandoned = asyncio.create_task(engine.generate([5, 6], Sampling(500, 1.0, 0)))
+        await asyncio.sleep(0)
+        abandoned.cancel()
+        await engine.generate([7, 8], Sampling(50, 1.0, 0))
+
+    run_beside_model(go())
+    assert engine.tokens_computed < 60
+
+
 def test_a_reply_does_not_depend_on_its_neighbours(policy):
     prompts = branching_prompts()
     together, alone = (generate(EmbeddedEngine(policy, 8000), batch)[0] for batch in (prompts, prompts[:1]))

@@ -7,7 +7,7 @@ from experiments.__main__ import main
 from experiments.findings import over_seeds, scores_table, tokens_table, tokens_to_reach
 from experiments.question import names, read_question
 from experiments.trials import Trial, folder_of
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.writers import endpoint
 

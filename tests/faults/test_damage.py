@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from lorimer.runs.outputs import Plan
+from lorimer.runs.run import Run
 from lorimer.stages.mending import mend
-from lorimer.stages.outputs import Plan
 from lorimer.stages.replay import Replay
 from lorimer.stages.retries import with_mending
-from lorimer.stages.run import Run
 from lorimer.store.folder import FolderStore
 from support.runs import outcome
 

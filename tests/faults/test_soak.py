@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 
 from lorimer.components.form import filled_in
 from lorimer.config_file import load_config
-from lorimer.stages.names import STAGES
-from lorimer.stages.run import Run
+from lorimer.runs.names import STAGES
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.engines import Argo
 from support.faults import World

@@ -12,7 +12,7 @@ from lorimer.cluster.site import Site
 from lorimer.cluster.state import state_of
 from lorimer.config_file import load_config
 from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.engines import ENGINES, Failed
 from support.roles import ROLES, assert_is_dressed

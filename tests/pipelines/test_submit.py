@@ -6,6 +6,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import yaml
@@ -25,10 +26,15 @@ TOKEN = "token-0123456789"
 
 class Api(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer({"multi_user": self.server.is_multi_user} if "healthz" in self.path else {})
+        if "recurringruns" in self.path:  # one to a page
+            at = int(parse_qs(urlsplit(self.path).query).get("page_token", [0])[0])
+            more = str(at + 1) if self.server.schedules[at + 1 :] else ""
+            self.answer({"recurring_runs": self.server.schedules[at : at + 1], "next_page_token": more})
+        else:
+            self.answer({"multi_user": self.server.is_multi_user} if "healthz" in self.path else {})
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])) or "{}")
         kind = self.path.rpartition("/")[2].partition("?")[0]
         if self.answer(body | {"experiment_id": "e1", "run_id": "r1", "recurring_run_id": "s1"}):
             self.server.created[kind] = body
@@ -51,6 +57,7 @@ def api(monkeypatch, tmp_path):
     monkeypatch.setattr("kfp.Client._LOCAL_KFP_CONTEXT", str(tmp_path / "none"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Api) as server:
         server.created, server.is_multi_user, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
+        server.schedules = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
@@ -128,6 +135,16 @@ def test_a_schedule_is_a_series_that_never_overlaps_itself(submit, api):
     assert request["no_catchup"] and form_of(request)["series"] == "quickstart"
 
 
+def test_a_schedule_takes_the_place_of_an_earlier_one_with_its_name(submit, api):
+    earlier = {"a": ("other", "ENABLED"), "b": ("quickstart", "DISABLED"), "c": ("quickstart", "ENABLED")}
+    api.schedules = [
+        {"recurring_run_id": key, "display_name": name, "status": status}
+        for key, (name, status) in earlier.items()
+    ]
+    assert "disabled the earlier schedule" in submit("--cron", "@weekly").err
+    assert [key for key in api.created if key.endswith(":disable")] == ["c:disable"]
+
+
 @pytest.mark.parametrize(
     "variable", ["KF_PIPELINES_TOKEN", "KF_PIPELINES_COOKIE", "KF_PIPELINES_SA_TOKEN_PATH"]
 )
@@ -189,6 +206,12 @@ def test_10000_tasks_put_nothing_large_in_a_parameter(submit, api, lorimer, tiny
         (["--cron", "0 0 2 * * 6"], "write minute, hour, day, month and weekday"),
         (["--cron", "0 24 * * *"], "'24' is no hour"),
         (["--cron", "0 2 * * 7"], "from 0 to 6"),
+        (["--cron", "0 2 */2 * sat"], "make one of them *"),
+        (["--set", f"cluster.secrets={'s' * 64}"], "over 63 characters"),
+        (
+            ["--set", "engine.gpus=1", "--set", "train.lora_rank=8", "--set", "train.precision=float32"],
+            "LoRA",
+        ),
         (["--cron", "*/0 * * * *"], "is no minute"),
         (["--cron", "@daily", "--out", "s3://a/b"], "a schedule makes many"),
         (["--out", "runs/a"], "s3://bucket/folder"),

@@ -11,7 +11,7 @@ from benchmarks.report.made_up import MadeUp
 from lorimer.config import Config
 from lorimer.harness.space import HELD_OUT_HARNESSES
 from lorimer.report.page import render_report
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 
 HOSTILE = """</script><!--<img src=x onerror="document.title='hit'"><b>'\u2028&amp;"""

@@ -6,9 +6,9 @@ import pytest
 
 from lorimer.config import Config
 from lorimer.progress import Progress
+from lorimer.runs.run import Run
 from lorimer.series.webhook import notify
 from lorimer.stages.limits import gpu_hours, metered
-from lorimer.stages.run import Run
 from lorimer.store.locations import open_store
 from support.listeners import ScriptedModel, listening, webhook
 from support.runs import read_json

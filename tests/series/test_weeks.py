@@ -7,7 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from lorimer.model.source import fingerprint
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.listeners import ScriptedModel, listening, webhook
 from support.servers import mlflow_server

@@ -8,8 +8,8 @@ import pytest
 from lorimer.errors import InfrastructureError
 from lorimer.records import PassRate
 from lorimer.rollout.episode import Player
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.runs import packed_in, read_json
 from support.writers import endpoint, reply

@@ -9,7 +9,7 @@ import pytest
 from mlflow import MlflowClient
 
 from lorimer.model.source import fingerprint
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.runs import outcome, read_json
 from support.servers import SECRET, free_ports, mlflow_server, process

@@ -10,9 +10,9 @@ import torch
 from lorimer.progress import Progress
 from lorimer.records import Batch
 from lorimer.rollout.collect import Collector
+from lorimer.runs.run import Run
 from lorimer.stages import handover
 from lorimer.stages.peers import live_key
-from lorimer.stages.run import Run
 from lorimer.stages.stream import Stream
 from lorimer.stages.train import Learner
 from lorimer.stages.workbench import Workbench

@@ -16,9 +16,9 @@ from lorimer.progress import Progress
 from lorimer.records import Batch
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.samplers import Endpoint, Served
+from lorimer.runs.run import Run
 from lorimer.stages.assignments import step_groups
 from lorimer.stages.peers import Peers
-from lorimer.stages.run import Run
 from lorimer.stages.runner import run_stage
 from lorimer.stages.serving import Serving
 from lorimer.store.folder import FolderStore

@@ -5,7 +5,7 @@ from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorimer.records import Batch
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.models import save_tiny_model
 from support.runs import packed_in, read_json, snapshot
@@ -58,7 +58,7 @@ def test_the_report_holds_the_runs_own_episodes_and_counts_their_tokens(finished
     shown = [one for one in packed_in(run / "report.html", "episodes") if one["shelf"] == "round-2"]
     stored = Run(open_store(str(run))).load("round-2/evaluate/episodes.json", Batch).episodes
     assert sorted((one["messages"][2][1], one["input_tokens"]) for one in shown) == sorted(
-        (one.transcript[2].whole_text, sum(map(len, one.prompts()))) for one in stored
+        (one.transcript[2].written or one.transcript[2].text, sum(map(len, one.prompts()))) for one in stored
     )
 
 

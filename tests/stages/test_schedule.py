@@ -14,9 +14,9 @@ from lorimer.evaluation.sheet import Played, Sheet
 from lorimer.harness.space import TRAIN_HARNESSES, levels_of
 from lorimer.records import PoolTask
 from lorimer.rollout.locality import Rota, needs_of
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.stages.assignments import evaluation_groups, step_groups
-from lorimer.stages.run import Run
 from lorimer.tasks.harbor import task_digest
 from support.tasks import make_task
 

@@ -9,6 +9,7 @@ import pytest
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.store.bucket import Bucket
 from lorimer.store.locations import open_store
+from support.listeners import listening
 from support.servers import SECRET, S3Server, free_ports
 
 
@@ -119,3 +120,48 @@ def test_an_index_cannot_write_outside_its_folder(s3):
     store.write(".task.folder.json", b'{"format": 1, "links": {"out": "/tmp", "out/planted": "a"}}')
     with pytest.raises(InputError, match="leads out of its folder"):
         store.folder("task")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    monkeypatch.setattr("lorimer.store.bucket._RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+
+
+def test_an_upload_that_fails_behind_a_200_is_made_again(s3, quick, monkeypatch):
+    monkeypatch.setattr("lorimer.store.bucket._PART_BYTES", 5 << 20)
+    endings = [b"<Error><Code>InternalError</Code></Error>", b"<Result><ETag>a-2</ETag></Result>"]
+
+    def answer(request, body):
+        if "uploads" in request.path:
+            return 200, {}, b"<Result><UploadId>1</UploadId></Result>"
+        return 200, {"etag": "a"}, endings.pop(0) if request.command == "POST" else b""
+
+    with listening(answer) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        Bucket("runs").put("large", bytes(6 << 20))
+    assert not endings
+
+
+def test_keys_that_may_list_only_their_prefix_are_enough(s3, quick, monkeypatch):
+    def answer(request, body):
+        if "prefix=team%2F" in request.path:
+            return 200, {}, b"<Result><Name>runs</Name></Result>"
+        return 403, {"content-type": "application/xml"}, b"<Error><Code>AccessDenied</Code></Error>"
+
+    with listening(answer) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        assert open_store("s3://runs/team").names() == []
+        with pytest.raises(InputError, match="denied access"):
+            open_store("s3://runs/others")
+
+
+@pytest.mark.parametrize(("status", "failure"), [(403, InputError), (503, InfrastructureError)])
+def test_a_refused_role_does_not_show_its_token(s3, quick, monkeypatch, status, failure):
+    with listening(lambda request, body: (status, {}, b"")) as url:
+        for name in ("ACCESS_KEY_ID", "WEB_IDENTITY_TOKEN_FILE", "CONTAINER_CREDENTIALS_RELATIVE_URI"):
+            monkeypatch.delenv(f"AWS_{name}", raising=False)
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{url}/keys?token=hunter22")
+        with pytest.raises(failure, match=f"status code {status}") as caught:
+            open_store(s3)
+    assert "hunter22" not in str(caught.value)

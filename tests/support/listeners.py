@@ -30,7 +30,7 @@ def listening(answer, host="127.0.0.1"):
             self.end_headers()
             self.wfile.write(body)
 
-        do_GET = do_POST = respond
+        do_GET = do_POST = do_PUT = respond
 
         def log_message(self, *_):
             pass

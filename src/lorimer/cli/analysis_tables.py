@@ -3,8 +3,8 @@
 from lorimer.cli.output import print_table, printable
 from lorimer.evaluation.analysis import Analysis, Figures
 from lorimer.evaluation.similarity import Similarity
+from lorimer.evaluation.wording import mean, percent, points, reliability
 from lorimer.harness.space import levels_of
-from lorimer.report.wording import mean, percent, points, reliability
 from lorimer.text import counted
 
 

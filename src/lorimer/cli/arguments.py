@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from lorimer.curriculum.actions import METHODS, Change, Direction
-from lorimer.stages.names import GOALS, STAGES
+from lorimer.runs.names import GOALS, STAGES
 from lorimer.tasks.families import FAMILIES
 
 EPISODE_KINDS = ("demonstration", "training", "evaluation")
@@ -274,7 +274,7 @@ def _add_pipeline(commands: Any) -> None:
     _json(submit)
     for command in (build, submit):
         command.add_argument("--target", required=True, choices=["kfp", "argo"])
-        command.add_argument("--pipeline", choices=GOALS, default="train")
+        command.add_argument("--goal", choices=GOALS, default="train", help="which pipeline")
         command.add_argument("--image", help="the CPU stage image (default: LORIMER_IMAGE)")
 
 

@@ -10,7 +10,7 @@ from lorimer.cli.references import scores_at, weights_at
 from lorimer.errors import InputError
 from lorimer.evaluation.comparison import ALL, caveats, compare
 from lorimer.evaluation.scored import Scored
-from lorimer.report.wording import points, verdict
+from lorimer.evaluation.wording import points, verdict
 
 
 def compare_models(arguments: Namespace) -> None:

@@ -19,10 +19,10 @@ from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
 from lorimer.mounts import STORE_VARIABLE
 from lorimer.redaction import redact
+from lorimer.runs.run import named_tracking_uri
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.local import container_program
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.stages.run import named_tracking_uri
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import seeds_at
@@ -98,7 +98,7 @@ def _tracking(config: Config | None) -> str:
     uri = named_tracking_uri(config) if config else os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         raise _Skipped("no tracking.uri or MLFLOW_TRACKING_URI: a run in a folder keeps its own database")
-    from lorimer.stages.mlflow_access import check_tracking
+    from lorimer.runs.mlflow_access import check_tracking
 
     check_tracking(uri)
     return f"MLflow answers at {uri}"

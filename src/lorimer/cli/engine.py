@@ -25,7 +25,7 @@ from lorimer.model.source import locate_model
 from lorimer.model.thread import run_beside_model
 from lorimer.model.tokenizer import load_template
 from lorimer.mounts import load_mounted_variables
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.locations import open_store
 

@@ -27,7 +27,7 @@ from lorimer.gateway.relay import is_too_long
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.records import Batch
 from lorimer.report.page import write_evaluation_report
-from lorimer.stages import outputs
+from lorimer.runs import outputs
 from lorimer.stages.model_card import ModelCard
 from lorimer.store.base import Store
 from lorimer.store.documents import save

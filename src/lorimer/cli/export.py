@@ -10,7 +10,7 @@ from lorimer.errors import InputError
 from lorimer.export.atif import write_atif
 from lorimer.export.episodes import entries
 from lorimer.export.parquet import write_parquet
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 
 

@@ -1,4 +1,4 @@
-"""`lorimer status` and `lorimer report`, and the table that ends a run."""
+"""`lorimer status`, `report` and `sync`, and the table that ends a run."""
 
 import shlex
 from argparse import Namespace
@@ -6,12 +6,12 @@ from argparse import Namespace
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table, printable
 from lorimer.errors import InputError
+from lorimer.evaluation.wording import percent, points
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
-from lorimer.report.wording import percent, points
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import Run, named_tracking_uri
 from lorimer.stages.limits import gpu_hours
-from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.documents import find
 from lorimer.store.locations import open_store
 

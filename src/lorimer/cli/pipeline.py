@@ -18,11 +18,12 @@ from lorimer.progress import Progress
 from lorimer.submit.inputs import local_inputs
 
 _NOT_IN_KUBEFLOW = ("priority_class", "runtime_class", "scheduler")
+_LONGEST_VOLUME_NAME = 63
 
 
 def compile_pipeline(arguments: Namespace) -> None:
     out: Path = arguments.out
-    goal, cron = arguments.pipeline, arguments.cron is not None and checked_cron(arguments.cron)
+    goal, cron = arguments.goal, arguments.cron is not None and checked_cron(arguments.cron)
     if arguments.target == "kfp" and (cron or arguments.template):
         raise InputError("--template and --cron are for Argo; for Kubeflow, `lorimer submit` takes --cron")
     if out.is_dir():
@@ -33,7 +34,7 @@ def compile_pipeline(arguments: Namespace) -> None:
     cluster = config.cluster if config else ClusterConfig()
     if config:
         check_target(config, arguments.target, LiveProgress())
-    name = name_of(config, arguments.config)
+    name = schedule_name(config, arguments.config)
     form = form_of(config, arguments, name)
     if arguments.target == "kfp":
         from lorimer.pipelines.kubeflow import compile_kfp
@@ -55,27 +56,35 @@ def compile_pipeline(arguments: Namespace) -> None:
 
 def check_target(config: Config, target: str, progress: Progress) -> None:
     """Only a stage's pod is Kubeflow's to make. All others are Lorimer's, and take every key."""
-    mounted = [one.claim or one.secret or one.config_map for one in volumes_of(config.cluster.role("stage"))]
-    if target == "kfp" and (
-        dotted := [name for name in (*config.cluster.secrets, *mounted) if "." in str(name)]
-    ):
-        raise InputError(f"Kubeflow Pipelines cannot mount {dotted[0]}, because its name has a dot")
-    for key in _NOT_IN_KUBEFLOW if target == "kfp" else ():
+    if target != "kfp":
+        return
+    stage = config.cluster.role("stage")
+    mounted = [one.claim or one.secret or one.config_map for one in volumes_of(stage)]
+    for name in map(str, (*config.cluster.secrets, *mounted)):
+        # It names each volume after what is mounted.
+        if "." in name or len(name) > _LONGEST_VOLUME_NAME:
+            fault = "has a dot" if "." in name else f"is over {_LONGEST_VOLUME_NAME} characters"
+            raise InputError(f"Kubeflow Pipelines cannot mount {name}, because its name {fault}")
+    for key in _NOT_IN_KUBEFLOW:
         if getattr(config.cluster.roles.get("stage"), key, None):
             raise InputError(f"cluster.roles.stage.{key}: Kubeflow Pipelines cannot set that on a task's pod")
-        if getattr(config.cluster.role("stage"), key):
+        if getattr(stage, key):
             progress.warn(
                 f"cluster.roles.all.{key} will not reach the stages' own pods: Kubeflow cannot set it"
             )
 
 
-def name_of(config: Config | None, file: Path | None) -> str:
+def schedule_name(config: Config | None, file: Path | None) -> str:
     stem = re.sub(r"[^a-z0-9]+", "-", file.stem.lower())[:40].strip("-") if file else ""
     return (config and config.series) or stem or "scheduled"
 
 
 def form_of(config: Config | None, arguments: Namespace, name: str) -> dict[str, str | int]:
-    form = filled_in(config, arguments.pipeline)
+    form = filled_in(config, arguments.goal)
     if arguments.cron and "series" in form:
         form["series"] = name
-    return form | {"image": arguments.image or os.environ.get("LORIMER_IMAGE") or DEFAULT_IMAGE}
+    return form | {"image": named_image(arguments) or DEFAULT_IMAGE}
+
+
+def named_image(arguments: Namespace) -> str | None:
+    return arguments.image or os.environ.get("LORIMER_IMAGE")

@@ -9,9 +9,9 @@ from lorimer.cli.model_settings import located
 from lorimer.errors import InputError
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.model.source import locate_model
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.stages.model_card import ModelCard, card_of, read_card
-from lorimer.stages.run import Run
 from lorimer.store.documents import find
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.git import Repository

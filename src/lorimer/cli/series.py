@@ -8,9 +8,9 @@ from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table
 from lorimer.errors import InputError
 from lorimer.mounts import STORE_VARIABLE
+from lorimer.runs import outputs
 from lorimer.series import promotion
 from lorimer.series.state import STATE, SUFFIX, Series
-from lorimer.stages import outputs
 
 
 def status(arguments: Namespace) -> None:

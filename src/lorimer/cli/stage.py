@@ -16,12 +16,12 @@ from lorimer.evaluation.scores import headline
 from lorimer.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
 from lorimer.progress import Progress
 from lorimer.report.page import render_report
+from lorimer.runs.names import FIRST_STAGE, ROUND_STAGES
+from lorimer.runs.outputs import RUN_FILE, SKIPPED, Notice
+from lorimer.runs.run import Run
 from lorimer.stages.failure import Known, reporting
-from lorimer.stages.names import FIRST_STAGE, ROUND_STAGES
-from lorimer.stages.outputs import RUN_FILE, SKIPPED, Notice
 from lorimer.stages.publish import PRODUCTS
 from lorimer.stages.retries import with_retries
-from lorimer.stages.run import Run
 from lorimer.stages.runner import run_stage
 from lorimer.stages.start import start
 from lorimer.store.documents import find

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.output import print_json, print_table
-from lorimer.cli.pipeline import check_target, form_of, name_of
+from lorimer.cli.pipeline import check_target, form_of, named_image, schedule_name
 from lorimer.config import Config
 from lorimer.config_file import LoadedConfig, load_config
 from lorimer.errors import InputError
@@ -18,7 +18,7 @@ from lorimer.mounts import STORE_VARIABLE
 from lorimer.pipelines.cron import checked_cron
 from lorimer.progress import Progress
 from lorimer.redaction import has_password
-from lorimer.stages.names import Goal
+from lorimer.runs.names import Goal
 from lorimer.submit.inputs import uploaded
 from lorimer.submit.request import Submission
 from lorimer.tasks import git
@@ -38,9 +38,9 @@ def submit(arguments: Namespace) -> None:
     if arguments.out and not arguments.out.startswith("s3://"):
         raise InputError(f"--out {arguments.out}: on a cluster, a run is like s3://bucket/folder")
     loaded = load_config(arguments.config, arguments.set)
-    config, name = loaded.config, name_of(loaded.config, arguments.config)
+    config, name = loaded.config, schedule_name(loaded.config, arguments.config)
     host = "" if arguments.dry_run else _host(arguments)
-    if not (arguments.dry_run or arguments.image or os.environ.get("LORIMER_IMAGE")):
+    if not (arguments.dry_run or named_image(arguments)):
         raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
     check_target(config, arguments.target, progress)
     form_of(config, arguments, name)
@@ -52,7 +52,7 @@ def submit(arguments: Namespace) -> None:
     if arguments.dry_run:
         scheduled = config.model_copy(update={"series": name}) if cron else config
         _show(
-            _estimate(scheduled, arguments.pipeline, roster, _count_tasks(loaded, theirs, progress)),
+            _estimate(scheduled, arguments.goal, roster, _count_tasks(loaded, theirs, progress)),
             arguments.json,
         )
         return
@@ -72,7 +72,7 @@ def submit(arguments: Namespace) -> None:
         from lorimer.submit.kubeflow import submit as send
     else:
         from lorimer.submit.argo import submit as send
-    receipt = send(Submission(arguments.pipeline, form, config.cluster, name, cron, host, namespace))
+    receipt = send(Submission(arguments.goal, form, config.cluster, name, cron, host, namespace))
     print_json(asdict(receipt)) if arguments.json else print(receipt.url)
 
 

@@ -23,12 +23,13 @@ PARALLEL_REQUESTS = 8
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _GROUPS = {
     "jobs": "apis/batch/v1",
-    "localqueues": "apis/kueue.x-k8s.io/v1beta1",
+    "localqueues": "apis/kueue.x-k8s.io/v1beta2",
     "workflows": "apis/argoproj.io/v1alpha1",
     "networkpolicies": "apis/networking.k8s.io/v1",
     "rolebindings": "apis/rbac.authorization.k8s.io/v1",
     "selfsubjectaccessreviews": "apis/authorization.k8s.io/v1",
 }
+_OLDER_GROUPS = {"localqueues": "apis/kueue.x-k8s.io/v1beta1"}
 _PATCH = "application/merge-patch+json"
 _RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 30)
 _CONNECT_SECONDS, _ANSWER_SECONDS, _WATCH_SECONDS = 5, 90, 300
@@ -83,7 +84,13 @@ class Api:
         return cls(settings, namespace or chosen or "default", retries)
 
     def get(self, kind: str, name: str) -> Json:
-        return self._json("GET", f"{kind}/{name}")
+        try:
+            return self._json("GET", f"{kind}/{name}")
+        except Missing:
+            if kind not in _OLDER_GROUPS:
+                raise
+        answer: Json = orjson.loads(self._send("GET", f"{kind}/{name}", None, {}, groups=_OLDER_GROUPS).data)
+        return answer
 
     def list(self, kind: str, labels: Mapping[str, str], **query: object) -> Json:
         return self._json("GET", kind, None, labelSelector=_selector(labels), **query)
@@ -127,13 +134,14 @@ class Api:
         body: Json | None,
         query: Mapping[str, object],
         seconds: int = _ANSWER_SECONDS,
+        groups: Mapping[str, str] = _GROUPS,
     ) -> urllib3.BaseHTTPResponse:
         kind = what.partition("/")[0]
         scope = "" if kind.endswith("reviews") else f"/namespaces/{self.namespace}"
         for pause in (*self._pauses, None):
             try:
                 response: urllib3.BaseHTTPResponse = self._client.call_api(
-                    f"/{_GROUPS.get(kind, 'api/v1')}{scope}/{what}",
+                    f"/{groups.get(kind, 'api/v1')}{scope}/{what}",
                     method,
                     query_params=list(query.items()),
                     header_params={"Content-Type": _PATCH if method == "PATCH" else "application/json"},

@@ -14,6 +14,7 @@ _RIGHTS = (
     ("get", "pods/log", ""),
     *((verb, "jobs", "batch") for verb in ("create", "list", "delete")),
 )
+_ROLE_ANNOTATION = "eks.amazonaws.com/role-arn"
 _POLICY = "lorimer-sandbox"
 _NO_POLICY = f"there is no NetworkPolicy {_POLICY}, so rollout pods can reach anything; {APPLY_MANIFESTS}"
 
@@ -58,15 +59,14 @@ def problems_from_outside(api: Api) -> list[str]:
             f"there is no ConfigMap {mounts.SETTINGS}; create it with {mounts.STORE_VARIABLE} in it"
         ),
     }
+    needed_keys = [] if _has_cloud_role(api) else ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
     problems, keys = [], set[str]()
     for (kind, name), problem in wanted.items():
         try:
             keys |= set(api.get(kind, name).get("data", ()))
         except Missing:
             problems.append(problem)
-    if not problems and (
-        lacking := {mounts.STORE_VARIABLE, "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"} - keys
-    ):
+    if not problems and (lacking := {mounts.STORE_VARIABLE, *needed_keys} - keys):
         problems.append(f"add {' and '.join(sorted(lacking))} to {mounts.SETTINGS} or {mounts.SECRET}")
     with suppress(Forbidden):
         counted = {
@@ -82,3 +82,10 @@ def problems_from_outside(api: Api) -> list[str]:
                 "its quota refuses the engine's containers without a LimitRange; see manifests/quota"
             )
     return problems
+
+
+def _has_cloud_role(api: Api) -> bool:
+    with suppress(Forbidden):
+        accounts = api.list("serviceaccounts", {})["items"]
+        return any(_ROLE_ANNOTATION in one["metadata"].get("annotations", ()) for one in accounts)
+    return False

@@ -50,7 +50,11 @@ class EmbeddedEngine:
         self._scheduler.waiting.append(request)
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._serve())
-        return await reply
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            request.is_abandoned = True
+            raise
 
     def drop_cache(self) -> None:
         """Finished episodes refer to the engine until they are collected, which may be after training."""

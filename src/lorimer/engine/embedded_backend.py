@@ -1,5 +1,6 @@
 """The embedded engine as a model server's backend."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from lorimer.config import Config
 from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.errors import InputError
+from lorimer.errors import InputError, LorimerError
 from lorimer.gateway.api import json_response
 from lorimer.gateway.engine import Sampling
 from lorimer.model.policy import Policy
@@ -22,23 +23,37 @@ class _Completion(BaseModel):
     seed: int = 0
 
 
+class _Loaded:
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._cache_tokens, self._has_adapter = config.episode.cache_tokens, False
+        self.policy = Policy(folder, config.episode.context_tokens, config.train.precision)
+        self.engine = EmbeddedEngine(self.policy, self._cache_tokens)
+
+    def adapt(self, adapter: Path | None) -> None:
+        if adapter or self._has_adapter:
+            from lorimer.model.adapters import load_adapter
+
+            load_adapter(self.policy.model, adapter)
+            self._has_adapter = True
+        self.engine = EmbeddedEngine(self.policy, self._cache_tokens)
+
+
 class EmbeddedBackend:
     def __init__(self, folder: Path, config: Config) -> None:
-        self._limits, self._precision = config.episode, config.train.precision
-        self._take(folder, None)
-        wanted = config.episode.context_tokens
-        self.longest_context = min(wanted, self._policy.longest_context or wanted)
+        self._config, wanted = config, config.episode.context_tokens
+        self._loaded: _Loaded | None = _Loaded(folder, config)
+        self.longest_context = min(wanted, self._loaded.policy.longest_context or wanted)
 
     async def complete(self, body: bytes) -> web.Response:
-        asked = _Completion.model_validate_json(body)
-        vocabulary = len(self._policy.model.get_input_embeddings().weight)  # type: ignore[arg-type]
+        asked, loaded = _Completion.model_validate_json(body), self._present()
+        vocabulary = len(loaded.policy.model.get_input_embeddings().weight)  # type: ignore[arg-type]
         # It would fail the whole batch that it is in.
         if max(asked.prompt) >= vocabulary or len(asked.prompt) + asked.max_tokens > self.longest_context:
             raise ValueError(f"the prompt is not of this model's tokens, or is over {self.longest_context}")
-        said = await self._engine.generate(
+        said = await loaded.engine.generate(
             asked.prompt, Sampling(asked.max_tokens, asked.temperature, asked.seed)
         )
-        has_stopped = bool(self._policy.stop_tokens.intersection(said.tokens[-1:]))
+        has_stopped = bool(loaded.policy.stop_tokens.intersection(said.tokens[-1:]))
         reason = "stop" if has_stopped else "length" if len(said.tokens) == asked.max_tokens else "abort"
         choice = {
             "token_ids": said.tokens,
@@ -48,7 +63,7 @@ class EmbeddedBackend:
         return json_response({"choices": [choice]})
 
     async def interrupt(self) -> None:
-        self._engine.interrupt()
+        self._present().engine.interrupt()
 
     async def load(self, model: Path | None, adapter: Path | None) -> None:
         await on_model_thread(lambda: self._take(model, adapter))
@@ -58,11 +73,12 @@ class EmbeddedBackend:
 
     def _take(self, model: Path | None, adapter: Path | None) -> None:
         if model:
-            self._policy = Policy(model, self._limits.context_tokens, self._precision)
-            self._has_adapter = False
-        if adapter or self._has_adapter:
-            from lorimer.model.adapters import load_adapter
+            self._loaded = None  # two models may not fit
+            gc.collect()
+            self._loaded = _Loaded(model, self._config)
+        self._present().adapt(adapter)
 
-            load_adapter(self._policy.model, adapter)
-            self._has_adapter = True
-        self._engine = EmbeddedEngine(self._policy, self._limits.cache_tokens)
+    def _present(self) -> _Loaded:
+        if self._loaded is None:
+            raise LorimerError("its weights did not load")
+        return self._loaded

@@ -24,10 +24,9 @@ _REPLY_SECONDS = 1800
 _PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
-class Refused(InfrastructureError):
+class _ErrorAnswer(InfrastructureError):
     def __init__(self, status: int, answer: bytes) -> None:
         super().__init__(f"the engine answered {status}: {answer[:300].decode(errors='replace')}")
-        self.status = status
 
 
 class _Replica:
@@ -82,7 +81,7 @@ class _Replica:
         body = orjson.dumps({"model": self.model, "prompt": text, "add_special_tokens": False})
         try:
             return list(orjson.loads((await self._post("/tokenize", body))[0])["tokens"])
-        except (Refused, ValueError, LookupError, TypeError):
+        except (_ErrorAnswer, ValueError, LookupError, TypeError):
             return None
 
     def raise_if_lost(self) -> None:
@@ -107,7 +106,7 @@ class _Replica:
                     )
                 self._loss = None
                 return answer, response.headers.get(VERSION_HEADER)
-            failure = Refused(response.status, answer)
+            failure = _ErrorAnswer(response.status, answer)
             if response.status < 500 and response.status != 429:
                 raise failure
         self._loss = failure

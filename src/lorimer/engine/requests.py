@@ -20,6 +20,7 @@ class Request:
     sampling: Sampling
     path: list[int] = field(default_factory=list)
     generation: Generation = field(default_factory=lambda: Generation([], []))
+    is_abandoned: bool = False
 
     def __post_init__(self) -> None:
         # A generator of its own makes a reply independent of what else is in the batch.
@@ -31,7 +32,7 @@ class Request:
         return self.longest - len(self.path)
 
     def is_finished(self, stop_tokens: frozenset[int]) -> bool:
-        return self.tokens[-1] in stop_tokens or len(self.tokens) == self.longest
+        return self.is_abandoned or self.tokens[-1] in stop_tokens or len(self.tokens) == self.longest
 
 
 def sample(requests: Sequence[Request], logits: Tensor, rows: Sequence[int]) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from lorimer.errors import InputError
 from lorimer.records import Batch, Episode
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.store.documents import find
 
 

@@ -35,11 +35,12 @@ class _Linear(torch.autograd.Function):
         return _product(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         rows, input_rows = gradient.flatten(0, -2), inputs.flatten(0, -2)
         bias_gradient = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return _product(gradient, weight.t()), _product(rows.t(), input_rows.t()), bias_gradient
+        weight_gradient = _product(rows.t(), input_rows.t()) if ctx.needs_input_grad[1] else None
+        return _product(gradient, weight.t()), weight_gradient, bias_gradient
 
 
 class OneDnnLinear(nn.Linear):

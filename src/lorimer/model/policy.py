@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from lorimer.errors import InputError, first_line
+from lorimer.errors import Hopeless, InputError, first_line
 from lorimer.memory import explaining_memory, keep_freed_memory
 from lorimer.model.architecture import why_no_tree
 from lorimer.model.attention import TREE_ATTENTION, Plan
@@ -41,6 +41,8 @@ class Policy:
                 self.model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=self.dtype)
                 if not self.is_sharded:
                     self.model.to(self.device)
+        except Hopeless:
+            raise
         except Exception as error:  # each file format raises errors of its own
             cause = first_line(error)
             raise InputError(f"{folder} does not load as a causal language model: {cause}") from error

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Spending
 from lorimer.report.rounds import Round
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.store.documents import find
 
 

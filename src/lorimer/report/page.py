@@ -10,22 +10,23 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lorimer.config_file import flatten
+from lorimer.evaluation import wording
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.effects import factor_effects
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.evaluation.similarity import similarity
 from lorimer.harness.space import levels_of
-from lorimer.report import charts, wording
+from lorimer.report import charts
 from lorimer.report.answer import Answer, answer_from
 from lorimer.report.costs import cost_of, costs_of
 from lorimer.report.episodes import Shelf, sampled_episodes
 from lorimer.report.heat import heat_rows
 from lorimer.report.packing import pack
 from lorimer.report.rounds import Round, choice_rows, rejections, rounds_of
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.series.judgement import Judgement
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load
 from lorimer.tasks.families.content import numbers, vocabulary

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import PassRate, PoolTask, is_flat
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 
 _BINS = 5
 _MOST_REASONS = 8

@@ -70,7 +70,7 @@ class Sandbox(Protocol):
     async def run(self, command: str, timeout: float, output_bytes: int | None = None) -> CommandResult: ...
 
     async def host(self, guest: Guest) -> CommandResult:
-        """Every process that the guest started has ended when it returns."""
+        """The harness has ended when it returns."""
 
     async def run_oracle(self) -> CommandResult: ...
 

@@ -155,7 +155,4 @@ class BubblewrapSandbox:
         return await self._shell.inspect(script, self._step)
 
     async def verify(self) -> Verdict:
-        try:
-            return await self._shell.verify(self._step, self._shell.root)
-        except OSError as error:
-            raise InfrastructureError(f"the tests could not be put into a sandbox: {error}") from error
+        return await self._shell.verify(self._step, self._shell.root)

@@ -65,8 +65,11 @@ class Namespaces:
         if self.disk.is_over:
             return Verdict(None, "the sandbox ran out of disk")
         phase = with_secrets(step.verifier, self.limits.verifier_secrets)
-        rewards = place.renew("logs/verifier")
-        place.bring_in(step.tests, "tests")
+        try:
+            rewards = place.renew("logs/verifier")
+            place.bring_in(step.tests, "tests")
+        except OSError as error:
+            raise InfrastructureError(f"the tests could not be put into a sandbox: {error}") from error
         result = await self.run("/tests/test.sh", phase.seconds, phase.env, SCRIPT_OUTPUT_BYTES)
         files = {}
         for path in (rewards / name for name in REWARD_FILES):

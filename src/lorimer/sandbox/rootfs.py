@@ -66,6 +66,9 @@ class RootFolder:
                 if twin.is_symlink() or path.is_symlink():
                     remove(twin)
             shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+            for path in (target, *target.rglob("*")):  # a task may lie on a read-only share
+                if not path.is_symlink():
+                    path.chmod(path.stat().st_mode | 0o200)
         for script in filter(is_script, target.rglob("*")):
             script.chmod(0o755)
             script.write_bytes(mended(script.read_bytes()))

@@ -2,9 +2,9 @@
 
 from lorimer.config import Config
 from lorimer.errors import InputError
+from lorimer.runs.outputs import MODEL, Earlier, RunFile
+from lorimer.runs.run import Run
 from lorimer.series.state import Series, State, name_of_run
-from lorimer.stages.outputs import MODEL, Earlier, RunFile
-from lorimer.stages.run import Run
 from lorimer.store.base import Store
 from lorimer.store.locations import absolute, open_store
 

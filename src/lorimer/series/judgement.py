@@ -5,8 +5,8 @@ from typing import Literal
 
 from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.wording import points
 from lorimer.records import Document
-from lorimer.report.wording import points
 from lorimer.text import listed
 
 Ruling = Literal["promote", "keep", "set-aside", "go-back"]

@@ -2,12 +2,12 @@
 
 from lorimer.errors import InputError
 from lorimer.progress import Progress
+from lorimer.runs import outputs
+from lorimer.runs.run import Run, named_tracking_uri
 from lorimer.series.earlier import began_from_latest
 from lorimer.series.judgement import Judgement
 from lorimer.series.state import Event, Kind, Series, State, name_of_run
 from lorimer.series.webhook import notify
-from lorimer.stages import outputs
-from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.locations import open_store
 
 

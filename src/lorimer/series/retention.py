@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from lorimer.errors import LorimerError
 from lorimer.progress import Progress
+from lorimer.runs import outputs
+from lorimer.runs.run import Run, named_tracking_uri
 from lorimer.series.state import Series, State
-from lorimer.stages import outputs
-from lorimer.stages.run import Run, named_tracking_uri
 from lorimer.store.ledger import JOURNAL
 from lorimer.store.locations import open_store
 

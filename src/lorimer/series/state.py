@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field
 
 from lorimer.errors import Busy
 from lorimer.records import Document, Record
+from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 from lorimer.store.locations import absolute, open_store
@@ -101,3 +102,7 @@ class Series:
 
 def name_of_run(store: Store) -> str:
     return posixpath.basename(absolute(store.locate()))
+
+
+def series_of(run: Run) -> Series | None:
+    return Series.beside(run.store, run.config.series) if run.config.series else None

@@ -10,8 +10,8 @@ from lorimer.records import PoolTask
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.locality import Rota, needs_of
 from lorimer.rollout.schedule import crossed, laps, task_laps
+from lorimer.runs.run import Run
 from lorimer.seeds import derive_seed
-from lorimer.stages.run import Run
 
 WARM_START = "warm start"
 # Batches older than this many half-lives are not read.

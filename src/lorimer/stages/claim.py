@@ -1,6 +1,5 @@
 """Starting a run in a folder, or recognising the one that is there."""
 
-import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,19 +13,17 @@ from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.harness.settings import HarnessConfig
 from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
-from lorimer.redaction import secret_values
+from lorimer.runs.names import Goal
+from lorimer.runs.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
+from lorimer.runs.run import Run, named_tracking_uri
 from lorimer.series.earlier import earlier_run
-from lorimer.series.settings import WebhookConfig
-from lorimer.series.webhook import check_address
 from lorimer.stages.limits import start_clock
 from lorimer.stages.model_card import read_card
-from lorimer.stages.names import Goal
-from lorimer.stages.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
-from lorimer.stages.run import Run, named_tracking_uri
+from lorimer.stages.secrets import check_secrets
 from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.ledger import MANIFEST
-from lorimer.store.locations import absolute, is_remote
+from lorimer.store.locations import absolute, is_in_s3, is_remote
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_local, seeds_at
 
@@ -82,6 +79,7 @@ def check_claim(loaded: LoadedConfig, store: Store, goal: Goal = "train") -> Cla
         if config.tasks != BUILTIN and is_local(config.tasks)
         else config.tasks,
         "harness": _without_folders(config.harness),
+        "continue_from": config.continue_from and absolute(config.continue_from),
     }
     roster, settled = _roster(loaded), config.model_copy(update=places)
     try:
@@ -116,26 +114,6 @@ def check_claim(loaded: LoadedConfig, store: Store, goal: Goal = "train") -> Cla
     return _compared(file, folder, store)
 
 
-def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
-    """Variables, by what wants them."""
-    endpoints = {"warm_start.teacher": config.warm_start.teacher, "writer": config.writer}
-    return {
-        "sandbox.verifier_secrets": config.sandbox.verifier_secrets,
-        "webhook.url_env": [config.webhook.url_env]
-        if config.webhook.url_env != WebhookConfig().url_env
-        else [],
-        **{key: [one.api_key_env] for key, one in endpoints.items() if one.api_key_env},
-        **{name: recipe.secrets for name, recipe in roster.recipes.items()},
-    }
-
-
-def check_secrets(config: Config, roster: Roster) -> None:
-    for wanted_by, names in secrets_needed(config, roster).items():
-        if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
-            secret_values(names, wanted_by)
-    check_address(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)
-
-
 def _tasks(loaded: LoadedConfig, before: Run | None) -> tuple[str, str | None]:
     """Their fingerprint and commit. A run keeps those that it has fetched, whatever came since."""
     if (source := loaded.config.tasks) == BUILTIN:
@@ -154,7 +132,7 @@ def _model(model: str, revision: str | None, is_on_hub: bool) -> tuple[Path, str
     folder = locate_model(model, revision, weights=own_site() is None)
     if is_on_hub:
         return folder, folder.name  # its commit
-    return folder, fingerprint_in_s3(model) if own_site() and is_remote(model) else fingerprint(folder)
+    return folder, fingerprint_in_s3(model) if own_site() and is_in_s3(model) else fingerprint(folder)
 
 
 def _compared(file: RunFile, model_folder: Path, store: Store) -> Claim:
@@ -230,7 +208,11 @@ def _differences(earlier: Run, new: RunFile) -> list[str]:
     ]
     if earlier.store.names(f"round-{new.config.rounds + 1}"):
         differences.append(f"it has gone beyond round {new.config.rounds}")
-    is_over = earlier.cutoff or (earlier.series and earlier.store.exists(earlier.graph.publish / MANIFEST))
+    if earlier.config.curriculum.method == "easy-to-hard" and earlier.config.rounds != new.config.rounds:
+        differences.append(f"its easy-to-hard schedule is laid out for {earlier.config.rounds} rounds")
+    is_over = earlier.cutoff or (
+        earlier.config.series and earlier.store.exists(earlier.graph.publish / MANIFEST)
+    )
     if is_over and earlier.config.rounds != new.config.rounds:
         differences.append("it has ended for good, so it takes no more rounds; a new run can go on from it")
     return differences

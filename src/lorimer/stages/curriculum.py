@@ -9,7 +9,7 @@ from lorimer.curriculum.milp import Infeasible, Limits
 from lorimer.curriculum.plan import Seed, Solution
 from lorimer.curriculum.skills import skill_name, skills_of
 from lorimer.records import PassRate
-from lorimer.stages import outputs
+from lorimer.runs import outputs
 from lorimer.stages.limits import end_if_spent
 from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import offers_for

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from lorimer.evaluation.scores import sides
 from lorimer.evaluation.sheet import Sheet
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.graph import Checkpoint
 from lorimer.stages.assignments import evaluation_groups
-from lorimer.stages.graph import Checkpoint
 from lorimer.stages.workbench import Workbench
 from lorimer.store.ledger import Step
 

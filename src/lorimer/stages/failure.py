@@ -8,9 +8,9 @@ from lorimer.config import Config
 from lorimer.errors import Busy, LorimerError
 from lorimer.progress import Progress
 from lorimer.redaction import redact
+from lorimer.runs import outputs
 from lorimer.series.state import STATE, Series, name_of_run
 from lorimer.series.webhook import notify
-from lorimer.stages import outputs
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from lorimer.engine.weights import Weights
 from lorimer.records import Document
 from lorimer.redaction import redact
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.stages.peers import live_key
-from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.store.documents import find
 

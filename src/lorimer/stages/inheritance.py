@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lorimer.records import PoolTask
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.overlap import HeldOut

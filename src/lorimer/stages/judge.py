@@ -1,19 +1,19 @@
 """The judge stage: a series' champion plays the episodes that the run's last checkpoint has played."""
 
 from lorimer.engine.weights import Weights
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.seeds import derive_seed
 from lorimer.series.judgement import judged
-from lorimer.series.state import Series
-from lorimer.stages import outputs
+from lorimer.series.state import Series, series_of
 from lorimer.stages.evaluate import sit
-from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.store.ledger import Step
 from lorimer.store.locations import open_store
 
 
 def judge(bench: Workbench) -> None:
-    if (step := bench.run.graph.judge) and (series := bench.run.series):
+    if (step := bench.run.graph.judge) and (series := series_of(bench.run)):
         bench.run.ledger.once(step, lambda: _judge(bench, step, series))
 
 

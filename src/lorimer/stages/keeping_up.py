@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from lorimer.errors import Damaged, InfrastructureError, LorimerError
 from lorimer.progress import Progress
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 
 if TYPE_CHECKING:
     from lorimer.stages.tracking import Tracker

@@ -9,9 +9,9 @@ from lorimer.errors import LorimerError
 from lorimer.progress import Progress
 from lorimer.records import Document
 from lorimer.repeat import repeating
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.series.webhook import notify
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
 from lorimer.store.documents import find
 
 _USAGE, _LAUNCH = "usage", "launch.json"

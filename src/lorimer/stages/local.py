@@ -6,15 +6,15 @@ from itertools import product
 
 from lorimer.progress import Work
 from lorimer.report.page import write_report
+from lorimer.runs.names import CLOSINGS, OPENINGS, ROUNDS
+from lorimer.runs.run import Run
 from lorimer.stages.assignments import evaluated_sides
 from lorimer.stages.curriculum import curriculum
 from lorimer.stages.evaluate import evaluate
 from lorimer.stages.judge import judge
 from lorimer.stages.local_round import rollout_and_train
-from lorimer.stages.names import CLOSINGS, OPENINGS, ROUNDS
 from lorimer.stages.prepare import prepare, probe
 from lorimer.stages.publish import publish
-from lorimer.stages.run import Run
 from lorimer.stages.synthesis import synthesis
 from lorimer.stages.warm_start import warm_start
 from lorimer.stages.workbench import Workbench

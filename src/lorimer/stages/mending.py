@@ -6,8 +6,8 @@ from contextlib import suppress
 from lorimer.errors import Damaged
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Update
-from lorimer.stages import outputs
-from lorimer.stages.run import Run
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.store.ledger import MANIFEST, STARTED, Step
 from lorimer.training.brief import STATE_INDEX
 

@@ -12,9 +12,9 @@ from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.scores import Row
 from lorimer.harness.space import Space
 from lorimer.records import Document, Record
+from lorimer.runs.graph import Checkpoint
+from lorimer.runs.run import Run
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.stages.graph import Checkpoint
-from lorimer.stages.run import Run
 from lorimer.store.documents import find
 from lorimer.store.folder import FolderStore
 

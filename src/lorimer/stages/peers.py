@@ -12,7 +12,7 @@ from lorimer.errors import InputError, LorimerError, UpstreamFailure
 from lorimer.records import Document
 from lorimer.redaction import redact
 from lorimer.repeat import repeating
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 from lorimer.store.documents import find, save
 from lorimer.store.locations import is_remote
 

@@ -1,9 +1,9 @@
 """Before the rounds: prepare has the tasks and base scores, and probe the first pass rates."""
 
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import named_tracking_uri
 from lorimer.stages.evaluate import score
 from lorimer.stages.probing import probe_tasks
-from lorimer.stages.run import named_tracking_uri
 from lorimer.stages.seed_tasks import split_tasks
 from lorimer.stages.workbench import Workbench
 

@@ -8,7 +8,7 @@ from lorimer.curriculum.posterior import spread_probes
 from lorimer.errors import NothingScored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import PassRate, PoolTask
-from lorimer.stages import outputs
+from lorimer.runs import outputs
 from lorimer.stages.assignments import training_groups
 from lorimer.stages.workbench import Workbench
 

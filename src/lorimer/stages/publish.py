@@ -4,10 +4,11 @@ import shutil
 
 from lorimer.errors import LorimerError
 from lorimer.report.page import write_report
+from lorimer.runs import outputs
 from lorimer.series.promotion import settle
 from lorimer.series.retention import prune
+from lorimer.series.state import series_of
 from lorimer.series.webhook import notify
-from lorimer.stages import outputs
 from lorimer.stages.model_card import CARD_FILE, PAGE_FILE, card_of, page_of
 from lorimer.stages.sync import sync
 from lorimer.stages.workbench import Workbench
@@ -23,7 +24,7 @@ def publish(bench: Workbench) -> None:
     if not all(map(run.store.exists, (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT))):
         run.store.remove(run.graph.publish.key)
     run.ledger.once(run.graph.publish, lambda: _publish(bench))
-    series = run.series if run.file.goal != "evaluate" else None
+    series = series_of(run) if run.file.goal != "evaluate" else None
     if series:
         settle(run, series, bench.progress)
     try:

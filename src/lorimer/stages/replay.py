@@ -6,9 +6,9 @@ played with come back. If it cannot take the same steps, they are rolled back, a
 
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Document, Record
+from lorimer.runs.run import Run
 from lorimer.seeds import derive_seed
 from lorimer.stages import handover
-from lorimer.stages.run import Run
 from lorimer.store.documents import find
 from lorimer.store.ledger import JOURNAL
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 from lorimer.errors import Hopeless, InputError, LorimerError, Preempted
 from lorimer.progress import Progress
 from lorimer.records import Document
+from lorimer.runs.run import Run
 from lorimer.stages.mending import damaged_key, mend
-from lorimer.stages.run import Run
 from lorimer.store.ledger import JOURNAL
 
 T = TypeVar("T")

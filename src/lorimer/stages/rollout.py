@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from lorimer.curriculum.pass_rates import after_training, measure
 from lorimer.errors import InputError, LorimerError, UpstreamFailure
-from lorimer.stages import handover, outputs
+from lorimer.runs import outputs
+from lorimer.stages import handover
 from lorimer.stages.peers import Peers, live_key
 from lorimer.stages.workbench import Workbench
 

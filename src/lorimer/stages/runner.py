@@ -6,12 +6,12 @@ from functools import partial
 
 from lorimer.errors import InputError
 from lorimer.progress import Progress
+from lorimer.runs.names import ROUNDS
+from lorimer.runs.run import Run
 from lorimer.stages.local import STAGE_FUNCTIONS, run_pipeline
-from lorimer.stages.names import ROUNDS
 from lorimer.stages.peers import Peers, live_key, process_name
 from lorimer.stages.retries import files_stored, with_mending, with_retries
 from lorimer.stages.rollout import rollout
-from lorimer.stages.run import Run
 from lorimer.stages.train import train_when_fed
 from lorimer.stages.workbench import Workbench
 

@@ -6,10 +6,11 @@ from pathlib import Path
 from lorimer.config import Config
 from lorimer.errors import InputError
 from lorimer.records import PoolTask, Side, SkippedTask
-from lorimer.stages import outputs
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
+from lorimer.series.state import series_of
 from lorimer.stages.holding_out import Division, carried_over, hold_out, is_evaluation_only
 from lorimer.stages.inheritance import inherited
-from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.store.documents import find, save
 from lorimer.store.locations import open_store
@@ -112,13 +113,13 @@ def _divide(bench: Workbench, usable: list[PoolTask], earlier: Run | None) -> Di
         bench.progress.say(notice)
     known = earlier.split().sides if earlier else {}
     # The series also knows of runs that failed or were set aside.
-    if run.series and (stored := find(run.series.store, _SIDES, outputs.Sides)):
+    if (series := series_of(run)) and (stored := find(series.store, _SIDES, outputs.Sides)):
         known = known | stored.sides
     if earlier:
         known = carried_over(tasks, known, _gone(earlier, usable))
     division = hold_out(tasks, bench.config, known)
-    if run.series and run.file.goal != "evaluate":
-        save(run.series.store, _SIDES, outputs.Sides(sides=division.sides))
+    if series and run.file.goal != "evaluate":
+        save(series.store, _SIDES, outputs.Sides(sides=division.sides))
     return division
 
 

@@ -15,8 +15,8 @@ from lorimer.engine.weights import KEY_VARIABLE, Weights
 from lorimer.errors import InfrastructureError, InputError
 from lorimer.progress import Progress
 from lorimer.rollout.samplers import Endpoint
+from lorimer.runs.run import Run
 from lorimer.stages.limits import metered
-from lorimer.stages.run import Run
 
 _RESTART_PAUSES = (1, 2, 4, 8, 15, 30, 60)
 

@@ -5,7 +5,7 @@ from itertools import islice, product
 from lorimer.errors import Hopeless
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import is_flat
-from lorimer.stages.run import Run
+from lorimer.runs.run import Run
 
 
 def check_signal(run: Run, number: int, at: int) -> None:

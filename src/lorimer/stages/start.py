@@ -5,12 +5,12 @@ import asyncio
 from lorimer.cluster.site import own_site
 from lorimer.config_file import LoadedConfig
 from lorimer.progress import Progress
+from lorimer.runs.names import FIRST_STAGE, Goal
+from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.series.turn import take_turn
 from lorimer.stages.claim import check_claim
 from lorimer.stages.keeping_up import KeepingUp
-from lorimer.stages.names import FIRST_STAGE, Goal
-from lorimer.stages.run import Run
+from lorimer.stages.turn import take_turn
 from lorimer.store.base import Store
 
 

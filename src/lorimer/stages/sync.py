@@ -1,15 +1,16 @@
 """Bringing MLflow up to date with a run, and with the others of its series that it has missed."""
 
 from lorimer.progress import Progress
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.series.promotion import move_aliases
-from lorimer.stages import outputs
+from lorimer.series.state import series_of
 from lorimer.stages.keeping_up import KeepingUp
-from lorimer.stages.run import Run
 from lorimer.store.locations import open_store
 
 
 def sync(run: Run, progress: Progress) -> None:
-    series = run.series
+    series = series_of(run)
     stores = [open_store(series.locate(name)) for name in series.state().runs] if series else []
     earlier = [Run(one) for one in stores if one.exists(outputs.UNTRACKED) and one.locate() != run.location]
     is_over = run.ledger.is_done(run.graph.publish)

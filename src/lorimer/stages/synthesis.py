@@ -5,10 +5,10 @@ from pathlib import Path
 
 from lorimer.errors import Hopeless
 from lorimer.records import PassRate, PoolTask, Spending
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.seeds import derive_seed
-from lorimer.stages import outputs
 from lorimer.stages.probing import probe_tasks
-from lorimer.stages.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import commission
 from lorimer.synthesis.rewriting import Outcome, Workshop

@@ -16,10 +16,9 @@ from lorimer.config_file import flatten
 from lorimer.evaluation.scores import headline
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Update
-from lorimer.stages import outputs
-from lorimer.stages.claim import fixed_settings
-from lorimer.stages.graph import Checkpoint
-from lorimer.stages.mlflow_access import (
+from lorimer.runs import outputs
+from lorimer.runs.graph import Checkpoint
+from lorimer.runs.mlflow_access import (
     LOCATION_TAG,
     Metric,
     MlflowException,
@@ -29,7 +28,8 @@ from lorimer.stages.mlflow_access import (
     client_for,
     explained,
 )
-from lorimer.stages.run import Run, named_tracking_uri
+from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.stages.claim import fixed_settings
 from lorimer.store.documents import find
 from lorimer.store.ledger import Step
 from lorimer.store.locations import absolute, is_remote
@@ -172,7 +172,7 @@ class Tracker:
             if not named_tracking_uri(self._run.config) and found.artifact_location != beside_run:
                 self._follow_move(found.artifact_location, beside_run)
             return str(found.experiment_id)
-        is_served = self._uri.startswith(("http", "databricks"))
+        is_served = self._uri.startswith("http")
         return str(self._client.create_experiment(tracking.experiment, None if is_served else beside_run))
 
     def _follow_move(self, old: str, new: str) -> None:

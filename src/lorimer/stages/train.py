@@ -14,9 +14,10 @@ from lorimer.engine.control import Control
 from lorimer.errors import Hopeless, InfrastructureError, LorimerError
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Update
+from lorimer.runs import outputs
 from lorimer.seeds import derive_seed
 from lorimer.signals import terminated
-from lorimer.stages import handover, outputs
+from lorimer.stages import handover
 from lorimer.stages.peers import Peers, live_key
 from lorimer.stages.replay import Replay
 from lorimer.stages.serving import endpoint_at

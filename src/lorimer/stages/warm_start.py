@@ -5,7 +5,7 @@ from itertools import islice
 from lorimer.errors import Hopeless, InputError, LorimerError
 from lorimer.records import Batch
 from lorimer.rollout.oracle import oracle
-from lorimer.stages import outputs
+from lorimer.runs import outputs
 from lorimer.stages.assignments import WARM_START, training_groups
 from lorimer.stages.trainers import keep_model, trainer_of
 from lorimer.stages.workbench import Workbench

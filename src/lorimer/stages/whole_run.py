@@ -11,15 +11,15 @@ from lorimer.config_file import LoadedConfig
 from lorimer.errors import InputError
 from lorimer.model.gpus import check_gpus
 from lorimer.progress import Progress
+from lorimer.runs.names import STAGES, Goal
+from lorimer.runs.outputs import RUN_FILE
+from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.series.turn import take_turn
 from lorimer.stages.claim import check_claim
 from lorimer.stages.failure import Known, reporting
 from lorimer.stages.local import run_pipeline
-from lorimer.stages.names import STAGES, Goal
-from lorimer.stages.outputs import RUN_FILE
 from lorimer.stages.retries import files_stored, with_mending, with_retries
-from lorimer.stages.run import Run
+from lorimer.stages.turn import take_turn
 from lorimer.stages.workbench import OwnParts, Workbench
 from lorimer.store.base import Store
 from lorimer.store.locations import absolute, is_remote, open_store

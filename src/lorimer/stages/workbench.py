@@ -16,12 +16,14 @@ from lorimer.errors import InputError
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.progress import Progress
 from lorimer.records import PoolTask, SkippedTask
+from lorimer.runs import outputs
+from lorimer.runs.graph import Checkpoint
+from lorimer.runs.run import Run
 from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.stages import outputs
-from lorimer.stages.graph import Checkpoint
+from lorimer.series.state import series_of
 from lorimer.stages.keeping_up import KeepingUp
-from lorimer.stages.run import Run
+from lorimer.store.base import Store
 from lorimer.store.locations import absolute
 from lorimer.store.seal import checked
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
@@ -155,7 +157,7 @@ class Workbench:
     def gate_memory(self, earlier: Run | None) -> Passed:
         place = type(self.own.sandboxes()).__name__ if self.own.sandboxes else bool(self._site)
         conditions = f"{version('lorimer')} {place} {self.config.cluster.registry} {self.config.sandbox!r}"
-        return Passed([self.run.shared, *([earlier.shared] if earlier else [])], conditions)
+        return Passed([_shared_store(run) for run in (self.run, earlier) if run], conditions)
 
     def admit(
         self, label: str, folders: Mapping[str, Path], is_exam: IsExam, passed: Passed
@@ -191,7 +193,7 @@ class Workbench:
             labels,
             config.sandbox,
             config.cluster,
-            self.run.shared,
+            _shared_store(self.run),
             config.patience,
             config.sandboxes_at_once,
         )
@@ -208,3 +210,8 @@ class Workbench:
         if not self.run.file.model_revision and fingerprint(folder) != self.run.file.model_fingerprint:
             raise InputError(f"{self.run.base_model} no longer holds the weights that this run started from")
         return folder
+
+
+def _shared_store(run: Run) -> Store:
+    """For what later runs need not work out again."""
+    return series.store if (series := series_of(run)) else run.store

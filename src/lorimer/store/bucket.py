@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -30,8 +31,18 @@ _MOST_PARTS = 10_000
 _RETRY_SECONDS = (0.2, 1, 2, 4, 8, 15, 30, 30)
 _FIRST_CONTACT_RETRIES = 3
 _PASSING_CODES = {"InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown", "NoSuchUpload"}
+_PASSING_STATUSES = (429, 500, 502, 503, 504)
+_ROLE_VARIABLES = (
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+)
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _WHERE = "(on a cluster, in the Secret lorimer-credentials)"
+
+
+class _Unfinished(Exception):
+    """S3 answers a long request with 200 at once, and puts an error in the body if it then fails."""
 
 
 class Bucket:
@@ -47,12 +58,20 @@ class Bucket:
             timeout=urllib3.Timeout(connect=5, read=120),
             maxsize=4 * PARALLEL_FILES,
             ca_certs=os.environ.get("AWS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or certifi.where(),
-            retries=urllib3.Retry(2, redirect=False, status=0),  # so that one part's hiccup spares the file
+            # So that one part's hiccup spares the file.
+            retries=urllib3.Retry(
+                2, redirect=False, status_forcelist=_PASSING_STATUSES, raise_on_status=False
+            ),
         )
+        self._keys = _keys(http)
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         try:
             self._client = Minio(
-                url.netloc, secure=url.scheme == "https", region=region, http_client=http, credentials=_keys()
+                url.netloc,
+                secure=url.scheme == "https",
+                region=region,
+                http_client=http,
+                credentials=self._keys,
             )
         except ValueError as error:
             raise InputError(f"AWS_ENDPOINT_URL or AWS_REGION: {error}") from error
@@ -89,20 +108,34 @@ class Bucket:
             self._upload(key, file, path.stat().st_size)
 
     def copy(self, source: str, key: str) -> None:
-        self._ask(lambda: self._client.copy_object(self.name, key, CopySource(self.name, source)))
+        def attempt() -> None:
+            try:
+                made = self._client.copy_object(self.name, key, CopySource(self.name, source))
+            except ValueError as error:
+                raise _Unfinished if "ETag" in str(error) else error from None
+            if not made.etag:
+                raise _Unfinished
+
+        self._ask(attempt)
 
     def delete(self, keys: Iterable[str]) -> None:
         doomed = [DeleteObject(key) for key in keys]
-        # The client deletes nothing until its answer is read.
-        refusals = self._ask(lambda: [*self._client.remove_objects(self.name, doomed)])
-        if refusal := next((one for one in refusals if one.code != "NoSuchKey"), None):
-            raise InputError(
-                f"s3://{self.name}/{refusal.name}: the store would not delete it: {refusal.code}"
-            )
 
-    def check(self) -> None:
+        def attempt() -> None:
+            # The client deletes nothing until its answer is read.
+            for refusal in [*self._client.remove_objects(self.name, doomed)]:
+                if refusal.code in _PASSING_CODES:
+                    raise _Unfinished
+                if refusal.code != "NoSuchKey":
+                    raise InputError(
+                        f"s3://{self.name}/{refusal.name}: the store would not delete it: {refusal.code}"
+                    )
+
+        self._ask(attempt)
+
+    def check(self, prefix: str) -> None:
         """The answer to HEAD has no body, so `has` cannot tell wrong keys or a missing bucket."""
-        self._ask(lambda: next(self._client.list_objects(self.name, ".lorimer"), None))
+        self._ask(lambda: next(self._client.list_objects(self.name, f"{prefix}.lorimer"), None))
 
     def _download(self, key: str, file: BinaryIO, offset: int = 0, length: int = 0) -> None:
         def attempt() -> None:
@@ -117,7 +150,8 @@ class Bucket:
         def attempt() -> None:
             file.seek(0)
             part = max(_PART_BYTES, -(-size // _MOST_PARTS))
-            self._client.put_object(self.name, key, file, size, part_size=part)
+            if not self._client.put_object(self.name, key, file, size, part_size=part).etag:
+                raise _Unfinished
 
         self._ask(attempt)
 
@@ -127,7 +161,7 @@ class Bucket:
             try:
                 answer = request()
             except S3Error as error:
-                if error.code not in _PASSING_CODES and error.response.status < 500:
+                if not self._may_pass(error):
                     raise self._refusal(error) from None
                 problem = f"answered {error.code}"
             except (urllib3.exceptions.HTTPError, ServerError, InvalidResponseError) as error:
@@ -138,8 +172,14 @@ class Bucket:
                         f"the certificate of {self._endpoint} is not trusted; {remedy}"
                     ) from None
                 problem = f"did not answer as S3 does: {first_line(cause)[:200]}"
+            except _Unfinished:
+                problem = "did not finish a request that it had taken"
             except ValueError as error:
-                raise InputError(f"s3://{self.name}: {error}") from error
+                # A failed request for a role's keys quotes its address, which holds the role's token.
+                problem = re.sub(r"\?\S+", "", str(error))
+                if not re.search(r"status code (429|5\d\d)", problem):
+                    raise InputError(f"s3://{self.name}: {problem}") from None
+                problem = f"could not be given keys: {problem}"
             else:
                 self._has_answered = True
                 return answer
@@ -149,6 +189,12 @@ class Bucket:
                     raise InfrastructureError(message)
                 raise InfrastructureError(f"{message}; check AWS_ENDPOINT_URL")
             time.sleep(pause)
+
+    def _may_pass(self, error: S3Error) -> bool:
+        """A role's keys can expire during a request, and are then renewed. To HEAD, that is a BadRequest."""
+        is_renewed = isinstance(self._keys, providers.IamAwsProvider)
+        has_expired = is_renewed and error.code in ("ExpiredToken", "BadRequest")
+        return has_expired or error.code in _PASSING_CODES or error.response.status >= 500
 
     def _refusal(self, error: S3Error) -> Exception:
         match error.code:
@@ -167,12 +213,12 @@ class Bucket:
         )
 
 
-def _keys() -> providers.Provider:
+def _keys(http: urllib3.PoolManager) -> providers.Provider:
     """A cloud's metadata address is asked only when the platform has named one."""
     if os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY"):
         return providers.EnvAWSProvider()
-    if os.environ.get("AWS_WEB_IDENTITY_TOKEN_FILE") or os.environ.get("AWS_CONTAINER_CREDENTIALS_FULL_URI"):
-        return providers.IamAwsProvider()
+    if any(map(os.environ.get, _ROLE_VARIABLES)):
+        return providers.IamAwsProvider(http_client=http)
     try:
         (profile := providers.AWSConfigProvider()).retrieve()
     except ValueError:

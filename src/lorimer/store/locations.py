@@ -19,10 +19,14 @@ def is_remote(location: str) -> bool:
     return "://" in location
 
 
+def is_in_s3(location: str) -> bool:
+    return location.startswith("s3://")
+
+
 def open_store(location: str) -> Store:
     if not is_remote(location):
         return FolderStore(location)
-    if not location.startswith("s3://"):
+    if not is_in_s3(location):
         for plugin in entry_points(group="lorimer.stores", name=location.partition("://")[0]):
             return cast(Store, plugin.load()(location))
         raise InputError(f"{location} is neither a folder nor like s3://bucket/path")
@@ -55,6 +59,9 @@ def read_file(location: str, most: int = input_limits.WHOLE_FILE_BYTES) -> bytes
 
     parent, _, name = location.rpartition("/")
     try:
+        if not is_in_s3(location):
+            check_size(location, len(data := open_store(parent).read(name)), most)
+            return data
         return b"".join(cast("S3Store", open_store(parent)).samples(name, start, most))
     except OSError as error:
         raise InputError(f"{location}: {error.strerror or 'No such file or directory'}") from error

@@ -41,7 +41,7 @@ class S3Store:
         if not bucket or {".", ".."} & set(self._parts):
             raise InputError(f"{location} should be like s3://bucket/path")
         self._bucket = Bucket(bucket)
-        self._bucket.check()
+        self._bucket.check(self._prefix(""))
         self._fetched: dict[tuple[str, tuple[str, ...]], Path] = {}
 
     def locate(self, key: str = "") -> str:

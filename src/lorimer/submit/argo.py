@@ -3,7 +3,7 @@
 import os
 
 import requests
-from hera.exceptions import HeraException
+from hera.exceptions import AlreadyExists, HeraException
 from hera.workflows import WorkflowsService, models
 
 from lorimer.errors import InfrastructureError, InputError, first_line
@@ -34,6 +34,9 @@ def submit(wanted: Submission) -> Receipt:
                 workflow=argo.workflow(wanted.goal, wanted.form, wanted.cluster)
             )
             name, page = service.create_workflow(run).metadata.name, "workflows"
+    except AlreadyExists:
+        remedy = f"to replace it, first run `argo cron delete lorimer-{wanted.name}`"
+        raise InputError(f"the schedule lorimer-{wanted.name} already exists; {remedy}") from None
     except HeraException as error:
         raise refusal("Argo", wanted.host, getattr(error, "status_code", 500), str(error), _SIGN_IN) from None
     except requests.JSONDecodeError:

@@ -4,7 +4,7 @@ from lorimer.config import Config
 from lorimer.harness.roster import Roster
 from lorimer.harness.space import levels_of
 from lorimer.records import Record
-from lorimer.stages.names import Goal
+from lorimer.runs.names import Goal
 from lorimer.tasks.settings import BUILTIN
 from lorimer.training.footprint import Shape, trained_parameters
 

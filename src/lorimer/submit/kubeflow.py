@@ -54,14 +54,28 @@ def _send(wanted: Submission, file: str) -> Receipt:
         common["service_account"] = account
     if wanted.cron:
         cron = f"0 {wanted.cron}"  # Kubeflow's first field is the second
+        earlier = _schedules(client, experiment, wanted.name)
         made = client.create_recurring_run(
             experiment, cron_expression=cron, max_concurrency=1, no_catchup=True, **common
         )
+        for one in earlier:
+            client.disable_recurring_run(one)
+            print(f"disabled the earlier schedule {wanted.name} ({one})")
         identity, page = made.recurring_run_id, "recurringrun"
     else:
         identity, page = client.run_pipeline(experiment, **common).run_id, "runs"
     root = os.environ.get("KF_PIPELINES_UI_ENDPOINT", wanted.host).rstrip("/")
     return Receipt(identity, f"{root}/#/{page}/details/{identity}")
+
+
+def _schedules(client: Any, experiment: str, name: str) -> list[str]:
+    """The enabled ones of that name. Kubeflow would run them all, beside the new one."""
+    found, token = [], ""
+    while True:
+        page = client.list_recurring_runs(page_token=token, page_size=100, experiment_id=experiment)
+        found += [one for one in page.recurring_runs or () if one.display_name == name]
+        if not (token := page.next_page_token):
+            return [one.recurring_run_id for one in found if one.status == "ENABLED"]
 
 
 def _client(wanted: Submission) -> Any:

@@ -13,7 +13,7 @@ from lorimer.config import Config
 from lorimer.errors import InputError
 from lorimer.harness.roster import Roster
 from lorimer.series.webhook import check_address
-from lorimer.stages.claim import secrets_needed
+from lorimer.stages.secrets import secrets_needed
 
 _KINDS = {
     "secrets": "Secret",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.errors import InfrastructureError, InputError, LorimerError
-from lorimer.stages.names import Goal
+from lorimer.runs.names import Goal
 
 
 @dataclass(frozen=True)

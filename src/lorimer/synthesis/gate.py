@@ -108,10 +108,13 @@ async def _result(name: str, trial: Trial, is_exam: bool) -> GateResult:
         noop_reward=trial.noop.reward,
         problems=trial.problems,
         damaged_rewards=trial.damaged,
-        warnings=trial.sandboxes.caveats(task)
-        + ([] if task.has_oracle or task.is_benchmark else [_UNVERIFIED]),
+        warnings=_warnings(task, trial.sandboxes),
         output="" if trial.oracle.reward == 1 else said,
     )
+
+
+def _warnings(task: Task, sandboxes: Sandboxes) -> list[str]:
+    return sandboxes.caveats(task) + ([] if task.has_oracle or task.is_benchmark else [_UNVERIFIED])
 
 
 async def check_tasks(
@@ -131,7 +134,7 @@ async def check_tasks(
             mark = passed and passed.name(folder, is_exam(name, load_task(folder)))
         is_known = passed and mark and passed.has(mark)
         result = (
-            GateResult(task=name, ok=True, problems=[])
+            GateResult(task=name, ok=True, problems=[], warnings=_warnings(load_task(folder), sandboxes))
             if is_known
             else await gate.check(name, folder, is_exam)
         )

@@ -18,7 +18,7 @@ _SYSTEM = "/proc /sys /dev /run /logs /.host /.harness /bin /sbin /lib* /var/lib
 _PROGRAMS = "/usr/bin /usr/sbin /usr/share /usr/include /usr/lib* /usr/local/lib /usr/local/share"
 _CACHES = "*/__pycache__ */.cache */node_modules */site-packages"
 _SCRATCH = ("/tmp/", "/var/tmp/", "/var/log/")
-_MOST_FILES = 200
+MOST_FILES = 200  # in one command
 _LISTING_BYTES = 1 << 18
 
 
@@ -42,7 +42,7 @@ async def watching(sandbox: Sandbox, work: Awaitable[T], with_moved: bool = Fals
     )
     workdir, *paths = listing.output.split("\0")
     found = sorted({path for path in paths if path.startswith("/") and "\n" not in path})
-    return result, Products(workdir, found[:_MOST_FILES])
+    return result, Products(workdir, found)
 
 
 def worth_spoiling(products: Products, instruction: str) -> dict[str, list[str]]:
@@ -63,7 +63,8 @@ def worth_spoiling(products: Products, instruction: str) -> dict[str, list[str]]
             mentions(instruction, path) or (is_telling and mentions(instruction, name))
         ):
             named[name].append(path)
-    return named or ({"the files that it wrote": lasting} if lasting else {})
+    groups = named or ({"the files that it wrote": lasting} if lasting else {})
+    return {name: paths[:MOST_FILES] for name, paths in groups.items()}
 
 
 def mentions(text: str, name: str) -> bool:

@@ -55,7 +55,8 @@ class Worker:
     def is_plain(self) -> bool:
         """Whether its model is fit to be used again as it is, once it has closed."""
         trainer = self._trainer
-        return not (trainer.backend.stage or trainer.adapter or self._brief.settings.activation_checkpointing)
+        checkpoints = self._brief.settings.checkpoints_on(trainer.policy.device.type == "cuda")
+        return not (trainer.backend.stage or trainer.adapter or checkpoints)
 
     def reinforce(self, batch: str, version: int, shuffle_seed: int | None) -> Update:
         shuffle = None if shuffle_seed is None else random.Random(shuffle_seed)

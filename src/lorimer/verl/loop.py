@@ -21,7 +21,7 @@ from lorimer.verl.rows import rows_of
 from lorimer.verl.settings import read_settings
 from lorimer.verl.worker import worker_on
 
-_RETRIES = 2
+_PAUSES = (1, 5)
 _log = logging.getLogger(__name__)
 
 
@@ -64,11 +64,12 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             return self._outputs(episode, engine)
 
         async with bench.slots:
-            for _ in range(_RETRIES):
+            for pause in _PAUSES:
                 try:
                     return await attempt()
                 except InfrastructureError as error:
                     _log.warning("playing %s again, because %s", assignment.name, error)
+                    await asyncio.sleep(pause)
             return await attempt()
 
     def _outputs(self, episode: Episode, engine: ServerEngine) -> list[AgentLoopOutput]:

@@ -71,7 +71,7 @@ def apply_reply(files: dict[str, str | None], seed: Task, action: Action, folder
     for name, text in files.items():
         own = body_of(text or "")
         twins = [other for other, body in scripts.items() if "environment/" not in other and body == own]
-        if text and twins and name.startswith("environment/"):
+        if own and twins and name.startswith("environment/"):
             raise TaskError(f"{name} puts {twins[0]} into the image, where the agent could read it")
 
 

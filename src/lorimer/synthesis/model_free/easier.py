@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import AsyncIterator
 from shlex import join
 
-from lorimer.synthesis.products import CHORE_SECONDS, watching
+from lorimer.synthesis.products import CHORE_SECONDS, MOST_FILES, watching
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.editing import add_fixtures, add_to_instruction
 from lorimer.tasks.harbor import Task, write_texts
@@ -49,7 +49,7 @@ async def _written_by(script: str, task: Task, desk: Desk) -> dict[str, tuple[by
         _, products = await watching(
             sandbox, sandbox.run(script, task.steps[0].agent.seconds), with_moved=True
         )
-        paths = [path for path in products.paths if not re.search(r'[$<\\"]', path)]
+        paths = [path for path in products.paths[:MOST_FILES] if not re.search(r'[$<\\"]', path)]
         if not 0 < len(paths) <= _MOST_FILES:
             return {}
         packed = await sandbox.run(

@@ -12,9 +12,8 @@ from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import Row, rows
 from lorimer.evaluation.sheet import Sheet
 from lorimer.records import Batch, Document, PassRate, PoolTask, Update
-from lorimer.series.state import Series
-from lorimer.stages import outputs
-from lorimer.stages.graph import Graph
+from lorimer.runs import outputs
+from lorimer.runs.graph import Graph
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load, save
 from lorimer.store.ledger import JOURNAL, Ledger, Step
@@ -57,15 +56,6 @@ class Run:
     @property
     def location(self) -> str:
         return absolute(self.store.locate())
-
-    @cached_property
-    def series(self) -> Series | None:
-        return Series.beside(self.store, self.config.series) if self.config.series else None
-
-    @property
-    def shared(self) -> Store:
-        """For what later runs need not work out again."""
-        return self.series.store if self.series else self.store
 
     @property
     def tracking_uri(self) -> str | None:

@@ -5,12 +5,12 @@ from contextlib import ExitStack, suppress
 from lorimer.cluster.site import WORKFLOW_LABEL, Site, own_site
 from lorimer.errors import Busy, LorimerError
 from lorimer.progress import Progress
+from lorimer.runs import outputs
+from lorimer.runs.names import STAGES
 from lorimer.series.earlier import began_from_latest
 from lorimer.series.state import Launch, Origin, Series, State, name_of_run
 from lorimer.series.webhook import notify
-from lorimer.stages import outputs
 from lorimer.stages.claim import Claim
-from lorimer.stages.names import STAGES
 from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.locations import open_store

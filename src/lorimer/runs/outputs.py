@@ -10,7 +10,7 @@ from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.scores import Row
 from lorimer.harness.roster import Roster
 from lorimer.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
-from lorimer.stages.names import Goal
+from lorimer.runs.names import Goal
 
 RUN_FILE = "run.json"
 EVALUATION = "evaluation.json"

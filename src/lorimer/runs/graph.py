@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lorimer.stages.names import LAST_STAGE, ROUND_STAGES, ROUNDS
-from lorimer.stages.outputs import Cutoff, RunFile
+from lorimer.runs.names import LAST_STAGE, ROUND_STAGES, ROUNDS
+from lorimer.runs.outputs import Cutoff, RunFile
 from lorimer.store.ledger import Step
 
 

@@ -1,0 +1,29 @@
+"""The secrets that a run's settings name."""
+
+import os
+
+from lorimer.config import Config
+from lorimer.harness.roster import Roster
+from lorimer.redaction import secret_values
+from lorimer.series.settings import WebhookConfig
+from lorimer.series.webhook import check_address
+
+
+def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
+    """Variables, by what wants them."""
+    endpoints = {"warm_start.teacher": config.warm_start.teacher, "writer": config.writer}
+    return {
+        "sandbox.verifier_secrets": config.sandbox.verifier_secrets,
+        "webhook.url_env": [config.webhook.url_env]
+        if config.webhook.url_env != WebhookConfig().url_env
+        else [],
+        **{key: [one.api_key_env] for key, one in endpoints.items() if one.api_key_env},
+        **{name: recipe.secrets for name, recipe in roster.recipes.items()},
+    }
+
+
+def check_secrets(config: Config, roster: Roster) -> None:
+    for wanted_by, names in secrets_needed(config, roster).items():
+        if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
+            secret_values(names, wanted_by)
+    check_address(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)
