@@ -46,7 +46,7 @@ def tokens_table(arms: Arms, baselines: Sequence[str]) -> str:
     budget, goal = min(curve[-1][0] for curve in curves.values()), curves[best][-1][1]
     rows = []
     for name, curve in curves.items():
-        at_budget = float(np.interp(budget, *zip(*curve, strict=True)))
+        at_budget = float(np.interp(budget, [tokens for tokens, _ in curve], [score for _, score in curve]))
         pairs = zip(arms[name], arms[best], strict=True)
         by_seed = ", ".join(_saving(own.curve, theirs.curve) for own, theirs in pairs)
         rows.append((name, f"{curve[-1][0]:,.0f}", f"{at_budget:.0%}", _saving(curve, curves[best]), by_seed))

@@ -113,12 +113,12 @@ def _progress(quiet: bool) -> Progress:
 def _overrides(settings: Mapping[str, object] | None) -> list[str]:
     overrides = []
     for key, value in flatten(settings or {}).items():
-        table = tomlkit.inline_table()
+        array = tomlkit.array()  # in which a table is written on one line
         try:
-            table["value"] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            array.append(os.fspath(value) if isinstance(value, os.PathLike) else value)
         except (TypeError, ValueError) as error:
             raise InputError(f"settings: {key} cannot be {value!r}") from error
-        overrides.append(f"{key}={table.item('value').as_string()}")
+        overrides.append(f"{key}={array.as_string()[1:-1]}")
     return overrides
 
 

@@ -26,7 +26,7 @@ def without_password(url: str, variable: str) -> str:
 
 def like(pattern: str, what: str) -> AfterValidator:
     def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
+        if not re.fullmatch(pattern, text, re.ASCII | re.DOTALL):
             raise ValueError(f"{text[:80]!r} is not {what}")
         return text
 

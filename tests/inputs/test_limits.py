@@ -21,7 +21,8 @@ from lorimer.recipes.recipe_file import read_recipe
 from lorimer.store.locations import open_store, read_file
 from lorimer.tasks.diff import diff_of
 from lorimer.tasks.dockerfile import read_image
-from lorimer.tasks.harbor import find_tasks, load_task
+from lorimer.tasks.finding import find_tasks
+from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.importing import import_tasks
 from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.sources import seeds_at

@@ -15,7 +15,7 @@ from lorimer.components.form import filled_in
 from lorimer.components.kubeflow import stage_task
 from lorimer.config_file import load_config
 from lorimer.pipelines.shipped import shipped_files
-from lorimer.tasks.harbor import find_tasks
+from lorimer.tasks.finding import find_tasks
 from support.engines import ENGINES, Failed, Kubeflow
 from support.runs import exit_with_lorimer, outcome, read_json
 

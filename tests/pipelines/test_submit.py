@@ -29,7 +29,7 @@ class Api(BaseHTTPRequestHandler):
         if "recurringruns" in self.path:  # one to a page
             at = int(parse_qs(urlsplit(self.path).query).get("page_token", [0])[0])
             more = str(at + 1) if self.server.schedules[at + 1 :] else ""
-            self.answer({"recurring_runs": self.server.schedules[at : at + 1], "next_page_token": more})
+            self.answer({"recurringRuns": self.server.schedules[at : at + 1], "next_page_token": more})
         else:
             self.answer({"multi_user": self.server.is_multi_user} if "healthz" in self.path else {})
 
@@ -209,7 +209,7 @@ def test_10000_tasks_put_nothing_large_in_a_parameter(submit, api, lorimer, tiny
         (["--cron", "0 2 */2 * sat"], "make one of them *"),
         (["--set", f"cluster.secrets={'s' * 64}"], "over 63 characters"),
         (
-            ["--set", "engine.gpus=1", "--set", "train.lora_rank=8", "--set", "train.precision=float32"],
+            ["--set=engine.gpus=1", "--set=train.lora_rank=8", "--set=train.precision=float32"],
             "LoRA",
         ),
         (["--cron", "*/0 * * * *"], "is no minute"),

@@ -2,7 +2,8 @@ import random
 
 from lorimer.config import Config
 from lorimer.stages.holding_out import carried_over, hold_out
-from lorimer.tasks.harbor import load_task, task_digest
+from lorimer.tasks.contents import task_digest
+from lorimer.tasks.harbor import load_task
 from lorimer.tasks.lineage import Descent, write_lineage
 from support.tasks import make_task
 

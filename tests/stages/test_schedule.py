@@ -17,7 +17,7 @@ from lorimer.rollout.locality import Rota, needs_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.stages.assignments import evaluation_groups, step_groups
-from lorimer.tasks.harbor import task_digest
+from lorimer.tasks.contents import task_digest
 from support.tasks import make_task
 
 

@@ -7,7 +7,7 @@ from lorimer.records import Batch
 from lorimer.store.documents import load
 from lorimer.store.ledger import Ledger, Step
 from lorimer.store.locations import open_store
-from lorimer.tasks.harbor import task_digest
+from lorimer.tasks.contents import task_digest
 from support.servers import S3Server
 from support.tasks import make_task
 

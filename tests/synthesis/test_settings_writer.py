@@ -4,7 +4,8 @@ from lorimer.curriculum.actions import Action
 from lorimer.curriculum.skills import skills_of
 from lorimer.synthesis.settings_writer import SettingsWriter
 from lorimer.tasks.builtin import Settings, settings_of, write_task
-from lorimer.tasks.harbor import find_tasks, load_task
+from lorimer.tasks.finding import find_tasks
+from lorimer.tasks.harbor import load_task
 from support.tasks import make_task
 
 

@@ -8,9 +8,10 @@ from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from lorimer.tasks.builtin import Settings, oracle_steps, settings_of, spread_settings, write_task
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.content import numbers, vocabulary
-from lorimer.tasks.harbor import load_task, task_digest
+from lorimer.tasks.harbor import load_task
 
 
 def written(tmp_path, family, depth=0, breadth=0, seed=0, split="train"):

@@ -1,8 +1,10 @@
 import pytest
 
 from lorimer.errors import InputError, TaskError
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.dockerfile import read_image
-from lorimer.tasks.harbor import find_tasks, load_task, task_digest
+from lorimer.tasks.finding import find_tasks
+from lorimer.tasks.harbor import load_task
 from support.tasks import make_task
 
 

@@ -13,7 +13,8 @@ import pytest
 
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task, task_digest
+from lorimer.tasks.contents import task_digest
+from lorimer.tasks.harbor import load_task
 
 DOUBLE = {
     "task_id": "HumanEval/7",

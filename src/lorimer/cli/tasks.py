@@ -17,10 +17,11 @@ from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
 from lorimer.tasks.builtin import spread_settings, write_task
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.families.content import Split
-from lorimer.tasks.harbor import find_tasks, task_digest
+from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.importers.importing import import_tasks
 from lorimer.text import counted
 

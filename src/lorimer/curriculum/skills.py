@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import permutations
 
-from lorimer.tasks.harbor import Task, task_entries
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.scripts import programs_in
 from lorimer.text import read_text
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 from lorimer.config import Config
 from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.errors import InputError, LorimerError
-from lorimer.gateway.api import json_response
 from lorimer.gateway.engine import Sampling
+from lorimer.gateway.http import json_response
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 
@@ -40,9 +40,9 @@ class _Loaded:
 
 class EmbeddedBackend:
     def __init__(self, folder: Path, config: Config) -> None:
-        self._config, wanted = config, config.episode.context_tokens
+        self._config = config
         self._loaded: _Loaded | None = _Loaded(folder, config)
-        self.longest_context = min(wanted, self._loaded.policy.longest_context or wanted)
+        self.longest_context = config.episode.context_within(self._loaded.policy.longest_context)
 
     async def complete(self, body: bytes) -> web.Response:
         asked, loaded = _Completion.model_validate_json(body), self._present()

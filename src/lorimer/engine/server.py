@@ -18,14 +18,13 @@ from aiohttp import web
 
 from lorimer.engine.weights import MARK_HEADER, VERSION_HEADER, Weights
 from lorimer.errors import InputError, LorimerError
-from lorimer.gateway.api import bearer_token, digest, json_response
+from lorimer.gateway.dialects.base import MODEL_NAME
+from lorimer.gateway.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.source import locate_model
 from lorimer.store.locations import forget, local_folder
 from lorimer.store.seal import checked
 
-MODEL_NAME = "policy"
-_LARGEST_BODY = 32 << 20
 _INTERRUPT_SECONDS = 0.05
 
 
@@ -58,7 +57,7 @@ class Server:
         self._in_flight, self._mark = 0, "none"
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=_LARGEST_BODY, middlewares=[self._guard])
+        application = web.Application(client_max_size=LARGEST_BODY, middlewares=[self._guard])
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         application.router.add_post("/v1/completions", self._complete)

@@ -54,6 +54,10 @@ class EpisodeConfig(Section):
     """Size of the embedded engine's prefix cache; calls wait when it is full. Default: 16384, or one
     context."""
 
+    def context_within(self, longest: int | None) -> int:
+        """`longest` is the model's own limit."""
+        return min(self.context_tokens, longest or self.context_tokens)
+
     @model_validator(mode="before")
     @classmethod
     def _cache_holds_a_context(cls, values: Any) -> Any:

@@ -16,8 +16,8 @@ from aiohttp import web
 
 from lorimer.concurrency import task_group
 from lorimer.config import Config
-from lorimer.engine.server import MODEL_NAME
 from lorimer.errors import InfrastructureError, InputError
+from lorimer.gateway.dialects.base import MODEL_NAME
 from lorimer.model.tokenizer import longest_context_in
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -126,7 +126,7 @@ def vllm_command(folder: Path, port: int, config: Config, context: int) -> list[
 async def vllm_backend(folder: Path, config: Config) -> AsyncIterator[VllmBackend]:
     """If vLLM ends by itself, so does the block, with an error."""
     limits = config.episode
-    context = min(limits.context_tokens, longest_context_in(folder) or limits.context_tokens)
+    context = limits.context_within(longest_context_in(folder))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     try:

@@ -56,8 +56,8 @@ def share(values: Iterable[Measurement], episodes: int, tail: float = TAIL) -> E
     return wilson(min(max(rate, 0), 1), trials, tail)
 
 
-def pass_rate(episodes: Sequence[Played], tail: float = TAIL) -> Estimate:
-    return share(((one.task, one.passed) for one in episodes), len(episodes), tail)
+def pass_rate(episodes: Sequence[Played]) -> Estimate:
+    return share(((one.task, one.passed) for one in episodes), len(episodes))
 
 
 def amount(values: Iterable[Measurement]) -> Amount:

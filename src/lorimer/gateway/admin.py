@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from lorimer.gateway.api import Line, Switchboard, bearer_token, body_of, digest, json_response, refuse
+from lorimer.gateway.api import Line, Switchboard, body_of, refuse
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.dialects.base import Fault, Json
 from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.http import bearer_token, digest, json_response
 from lorimer.gateway.recording import Recording
 from lorimer.memory import release_freed_memory
 from lorimer.records import Call, branches_opened, prompts_of

@@ -1,6 +1,5 @@
 """The model routes, over HTTP. An episode's key opens that episode and no other."""
 
-import hashlib
 import logging
 import secrets
 import socket
@@ -8,22 +7,21 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-import orjson
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from lorimer.errors import LorimerError
 from lorimer.gateway.budget import BudgetSpent
-from lorimer.gateway.dialects.base import Exchange, Fault, Json
+from lorimer.gateway.dialects.base import Exchange, Fault
 from lorimer.gateway.dialects.bodies import BodyReader
 from lorimer.gateway.dialects.chat import Chat
 from lorimer.gateway.dialects.fields import BadRequest, Memo
 from lorimer.gateway.dialects.messages import Messages
 from lorimer.gateway.dialects.responses import Responses
+from lorimer.gateway.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.template import TemplateRefusal
 
-_LARGEST_BODY = 32 << 20
 _BACKLOG = 4096
 _NO_KEY = Fault(401, "invalid_api_key", "this key opens no episode; a key dies when its episode ends")
 _WRONG_KEY = Fault(401, "invalid_api_key", "send LORIMER_API_KEY as the key")
@@ -67,7 +65,7 @@ class Switchboard:
         self._lines.pop(digest(key)).recording.end()
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=_LARGEST_BODY, middlewares=[_errors_in_dialect])
+        application = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors_in_dialect])
         for path in _ROUTES:
             application.router.add_post(path, self._handle)
         return application
@@ -151,7 +149,7 @@ def _fault(request: web.Request, error: Exception) -> Fault:
         case EpisodeEnded():
             return _NO_KEY
         case web.HTTPRequestEntityTooLarge():
-            return Fault(413, "request_too_large", f"a request may take {_LARGEST_BODY >> 20} MiB at most")
+            return Fault(413, "request_too_large", f"a request may take {LARGEST_BODY >> 20} MiB at most")
         case web.HTTPException():
             return Fault(error.status, "not_found", f"there is no {request.method} {request.path[:200]}")
         case LorimerError():
@@ -161,8 +159,8 @@ def _fault(request: web.Request, error: Exception) -> Fault:
 
 
 async def body_of(request: web.Request) -> bytes:
-    if (request.content_length or 0) > _LARGEST_BODY:
-        raise web.HTTPRequestEntityTooLarge(_LARGEST_BODY, request.content_length or 0)
+    if (request.content_length or 0) > LARGEST_BODY:
+        raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
     try:
         return await request.read()
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
@@ -175,19 +173,6 @@ def refuse(request: web.Request, fault: Fault) -> web.Response:
     response = json_response(dialect.error(fault), fault.status)
     response.headers["x-should-retry"] = "true" if fault.status >= 500 else "false"
     return response
-
-
-def json_response(document: Json, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(document), status=status, content_type="application/json")
-
-
-def bearer_token(request: web.Request) -> str:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
-
-
-def digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 def _event_stream(events: bytes) -> web.Response:

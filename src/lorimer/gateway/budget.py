@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
+from lorimer.engine.settings import EpisodeConfig
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -13,6 +15,10 @@ class Budget:
     calls: int | None = None
     tokens: int | None = None
     seconds: float | None = None
+
+    @classmethod
+    def of(cls, limits: EpisodeConfig) -> "Budget":
+        return cls(limits.max_calls, limits.max_tokens, limits.max_seconds)
 
 
 class BudgetSpent(Exception):

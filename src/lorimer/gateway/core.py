@@ -45,8 +45,7 @@ class Gateway:
     def within(
         cls, limits: EpisodeConfig, engine: Engine, template: ChatTemplate, longest_context: int | None
     ) -> "Gateway":
-        budget = Budget(limits.max_calls, limits.max_tokens, limits.max_seconds)
-        context = min(limits.context_tokens, longest_context or limits.context_tokens)
+        budget, context = Budget.of(limits), limits.context_within(longest_context)
         template = template.with_thinking(limits.thinking)
         return cls(engine, template, limits.temperature, limits.reply_tokens, context, budget)
 

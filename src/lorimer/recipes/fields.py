@@ -1,4 +1,4 @@
-"""What recipe files and files of levels have in common: checked texts, and ${placeholders}."""
+"""What recipe files and files of levels have in common: ${placeholders}."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,6 @@ _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 
 class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-def checked(pattern: str, problem: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.S):
-            raise ValueError(f"{text[:60]!r} {problem}")
-        return text
-
-    return AfterValidator(check)
 
 
 def with_variables(known: Sequence[str], needs_one_of: Sequence[str] = ()) -> AfterValidator:

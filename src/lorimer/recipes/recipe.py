@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from lorimer.recipes.fields import Table, check_variables, checked
+from lorimer.recipes.fields import Table, check_variables
+from lorimer.section import VariableName, like
 
 PROGRAMS_MOUNT = "/.harness/programs"  # where a harness finds its programs
 
@@ -24,9 +25,8 @@ def _inside_home(name: str) -> str:
     return name
 
 
-_Package = Annotated[str, checked(r"[^-\s\x00][^\x00]*", "is not a package")]
-_Name = Annotated[str, checked(r"[A-Za-z_]\w*", "is not a variable's name")]
-_Value = Annotated[str, checked(r"[^\x00]*", "holds a NUL")]
+_Package = Annotated[str, like(r"[^-\s\x00][^\x00]*", "a package")]
+_Value = Annotated[str, like(r"[^\x00]*", "free of NULs")]
 
 
 class Wheel(Table):
@@ -45,8 +45,8 @@ class Install(Table):
     npm: list[_Package] = Field(default_factory=list)
     pip: list[_Package] = Field(default_factory=list)
     wheels: list[Wheel] = Field(default_factory=list)
-    image: Annotated[str, checked(r"\w[\w./:@-]*", "is not an image's name")] | None = None
-    path: Annotated[str, checked(r"(/[\w.+-]+)+", "is not an absolute path")] = "/programs"
+    image: Annotated[str, like(r"\w[\w./:@-]*", "an image's name")] | None = None
+    path: Annotated[str, like(r"(/[\w.+-]+)+", "an absolute path")] = "/programs"
 
     @property
     def packages(self) -> list[str]:
@@ -67,8 +67,8 @@ class Install(Table):
 class McpServer(Table):
     command: _Value | None = None
     args: list[_Value] = Field(default_factory=list)
-    env: dict[_Name, _Value] = Field(default_factory=dict)
-    url: Annotated[str, checked(r"https?://\S+", "is not an address")] | None = None
+    env: dict[VariableName, _Value] = Field(default_factory=dict)
+    url: Annotated[str, like(r"https?://\S+", "an address")] | None = None
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -87,12 +87,12 @@ class Recipe(Table):
 
     format: Literal[1] = 1
     version: str | None = None
-    command: Annotated[str, checked(r"\s*[^\s\x00][^\x00]*", "is not a command")]
+    command: Annotated[str, like(r"(?u:\s*[^\s\x00])[^\x00]*", "a command")]
     install: Install = Install()
-    secrets: list[_Name] = Field(default_factory=list)
-    env: dict[_Name, _Value] = Field(default_factory=dict)
+    secrets: list[VariableName] = Field(default_factory=list)
+    env: dict[VariableName, _Value] = Field(default_factory=dict)
     files: dict[Annotated[str, AfterValidator(_inside_home)], str] = Field(default_factory=dict)
-    mcp_servers: dict[Annotated[str, checked(r"[\w-]+", "is not a server's name")], McpServer] = Field(
+    mcp_servers: dict[Annotated[str, like(r"[\w-]+", "a server's name")], McpServer] = Field(
         default_factory=dict
     )
     shell_tool: str | None = None

@@ -52,7 +52,7 @@ class Rollouts:
 
     @property
     def context_tokens(self) -> int:
-        return min(self.episode.context_tokens, self.sampler.longest_context or self.episode.context_tokens)
+        return self.episode.context_within(self.sampler.longest_context)
 
     def play(
         self,
@@ -136,8 +136,7 @@ class Rollouts:
     async def _gateway(self) -> AsyncIterator[Gateway | Relay]:
         limits, sampler = self.episode, self.sampler
         if isinstance(sampler, Outsider):
-            budget = Budget(limits.max_calls, limits.max_tokens, limits.max_seconds)
-            yield Relay(sampler.ask, limits.reply_tokens, limits.context_tokens, budget)
+            yield Relay(sampler.ask, limits.reply_tokens, limits.context_tokens, Budget.of(limits))
         else:
             async with sampler.engine(limits) as engine:
                 yield Gateway.within(limits, engine, sampler.template, sampler.longest_context)

@@ -79,7 +79,7 @@ class Served:
     @asynccontextmanager
     async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
         url, key, model = self.endpoint.url, self.endpoint.key, self.endpoint.model
-        wanted = min(limits.context_tokens, self.longest_context or limits.context_tokens)
+        wanted = limits.context_within(self.longest_context)
         async with connect(url, key, model, self.template.stop_tokens, self.endpoint.mark) as engine:
             if (engine.longest_context or wanted) < wanted:
                 raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")

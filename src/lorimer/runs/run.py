@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,7 +17,8 @@ from lorimer.store.base import Store
 from lorimer.store.documents import find, load, save
 from lorimer.store.ledger import JOURNAL, Ledger, Step
 from lorimer.store.locations import absolute, is_remote
-from lorimer.tasks.harbor import Task, load_task, task_digest
+from lorimer.tasks.contents import task_digest
+from lorimer.tasks.harbor import Task, load_task
 
 if TYPE_CHECKING:
     from lorimer.rollout.journal import Journal

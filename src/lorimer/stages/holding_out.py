@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from lorimer.config import Config
 from lorimer.records import Side, SkippedTask
 from lorimer.seeds import derive_seed
-from lorimer.tasks.harbor import Task, task_digest
+from lorimer.tasks.contents import task_digest
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.overlap import HeldOut
 

@@ -12,7 +12,7 @@ from lorimer.harness.names import HarnessSpec
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.recipes.recipe_file import neighbours
 from lorimer.store.locations import is_remote, open_store, read_file
-from lorimer.tasks.harbor import find_tasks
+from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_lines, is_local, seeds_at
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from lorimer.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import save
-from lorimer.tasks.harbor import task_digest
+from lorimer.tasks.contents import task_digest
 
 _FOLDER = "gate"
 

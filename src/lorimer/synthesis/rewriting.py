@@ -14,8 +14,9 @@ from lorimer.sandbox.base import Sandbox, Sandboxes
 from lorimer.sandbox.steps import start
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.writer import Draft, Order, Writer
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.editing import copy_task, mark_as_benchmark
-from lorimer.tasks.harbor import Task, load_task, task_digest
+from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.lineage import UNDO, Descent, lineage_of, write_lineage
 from lorimer.tasks.overlap import HeldOut, Twins
 

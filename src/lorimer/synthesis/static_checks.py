@@ -9,7 +9,8 @@ from lorimer.errors import TaskError
 from lorimer.tasks.build_plan import read_by
 from lorimer.tasks.dockerfile import instructions
 from lorimer.tasks.dockerignore import read_ignore_rules
-from lorimer.tasks.harbor import Task, task_entries
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.scripts import body_of
 from lorimer.text import read_text

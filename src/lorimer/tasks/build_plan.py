@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.dockerfile import instructions
-from lorimer.tasks.harbor import task_digest
 from lorimer.tasks.mirrors import mirrored_dockerfile
 
 # Without flags, variables or here-documents, whose meaning would depend on the lines before.

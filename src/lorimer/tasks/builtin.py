@@ -9,11 +9,12 @@ from pydantic import Field, ValidationError
 
 from lorimer.records import Record
 from lorimer.seeds import derive_seed, rng_for
+from lorimer.tasks.contents import task_digest, write_texts
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH, Job, lines
 from lorimer.tasks.families.content import Content, Split
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS, FollowUp
-from lorimer.tasks.harbor import Task, task_digest, write_texts
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import LINEAGE_FILE
 
 _SCRIPT_START = "#!/bin/bash\ncd /app\n"

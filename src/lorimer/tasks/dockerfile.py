@@ -14,7 +14,8 @@ from lorimer import input_limits
 from lorimer.errors import TaskError
 from lorimer.tasks.compose import COMPOSE_FILES
 from lorimer.tasks.dockerignore import read_ignore_rules
-from lorimer.tasks.harbor import Task, task_entries
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task
 from lorimer.text import in_units, look_alike, read_text
 
 # Harbor replaces CMD; the others change nothing inside an episode.

@@ -10,8 +10,10 @@ from typing import Any
 
 import tomlkit
 
+from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile import dockerfile_of, lines_after_image
-from lorimer.tasks.harbor import load_task, task_entries, write_texts
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import load_task
 from lorimer.text import parse_toml, read_text
 
 _LONGEST_TEXT_BYTES = 4 << 20

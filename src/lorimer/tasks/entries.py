@@ -4,8 +4,9 @@ from pathlib import Path
 
 from lorimer.records import PoolTask
 from lorimer.tasks.builtin import settings_of
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.harbor import load_task, task_digest
+from lorimer.tasks.harbor import load_task
 
 
 def entry_for(name: str, folder: Path) -> PoolTask:

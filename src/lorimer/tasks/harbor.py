@@ -1,10 +1,6 @@
 """Reading Harbor task folders."""
 
-import hashlib
-import itertools
-import os
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +10,7 @@ from pydantic import ValidationError
 from lorimer import input_limits
 from lorimer.errors import InputError, TaskError
 from lorimer.tasks.compose import Compose, Sidecar, read_compose
-from lorimer.tasks.folders import LITTER, check_entries, check_extent, is_inside
-from lorimer.tasks.folders import task_entries as task_entries
+from lorimer.tasks.folders import check_entries
 from lorimer.tasks.task_file import (
     Healthcheck,
     PhaseTable,
@@ -27,7 +22,6 @@ from lorimer.tasks.task_file import (
 )
 from lorimer.text import check_file, check_size, parse_toml, read_text, wrong_form
 
-_TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)\n)+", re.I)
 _CANARY_GUID = re.compile(r"canary\s+GUID", re.I)
 _USUAL_SECONDS = 600
@@ -102,43 +96,6 @@ class Task:
     @property
     def users(self) -> set[str]:
         return {phase.user for step in self.steps for phase in (step.agent, step.verifier) if phase.user}
-
-
-def find_tasks(path: Path) -> dict[str, Path]:
-    """The task folders at or below `path`, by name. A folder with any part of a task counts as one."""
-    if not path.is_dir():
-        raise InputError(f"there is no folder {path}")
-    found = {
-        folder.relative_to(path).as_posix() if folder != path else path.resolve().name: folder
-        for folder in _task_folders(path)
-    }
-    if not found:
-        raise InputError(f"{path} holds no Harbor task (a folder with instruction.md and task.toml)")
-    return found
-
-
-def _task_folders(root: Path) -> Iterator[Path]:
-    visited, counter = set(), itertools.count(1)
-
-    def search(folder: Path, depth: int) -> Iterator[Path]:
-        if folder.resolve() in visited or not os.access(folder, os.R_OK | os.X_OK):
-            return
-        visited.add(folder.resolve())
-        if any((folder / mark).exists() for mark in _TASK_MARKS):
-            yield folder
-            return
-        if (folder / "run.json").is_file() and (folder / "prepare").is_dir():
-            return  # a run's own copies of its tasks
-        children = []
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                check_extent(root, next(counter), input_limits.COUNT, depth)
-                if not entry.name.startswith(".") and entry.name not in LITTER:
-                    children.append(folder / entry.name)
-        for child in sorted(filter(Path.is_dir, children)):
-            yield from search(child, depth + 1)
-
-    return search(root, 1)
 
 
 def load_task(folder: Path) -> Task:
@@ -253,35 +210,3 @@ def _has_canary(folder: Path, steps: tuple[Step, ...]) -> bool:
     files = [folder / "task.toml", folder / "environment/Dockerfile"]
     files += [file for step in steps for file in (step.oracle, step.tests[-1] / "test.sh")]
     return any(_CANARY_GUID.search(read_text(file)[:2000]) for file in files if file.is_file())
-
-
-def task_digest(folder: Path, without: str = "") -> str:
-    """A task's address: a hash of the names and contents of its files."""
-    digest = hashlib.sha256()
-    try:
-        paths = task_entries(folder)
-    except TaskError:
-        return "too-large"  # `load_task` refuses it, and the tasks beside it go on
-    for path in paths:
-        if path == folder / without:
-            continue
-        if path.is_symlink():
-            content = f"link {path.readlink()}"
-        elif path.is_file() and os.access(path, os.R_OK):
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()
-        else:
-            content = "no content"
-        digest.update(os.fsencode(f"{path.relative_to(folder)}\0{content}\0"))
-    return digest.hexdigest()[:20]
-
-
-def write_texts(folder: Path, texts: Mapping[str, str]) -> None:
-    for name, text in texts.items():
-        if not is_inside((path := folder / name).parent, folder):
-            raise TaskError(f"{name} would be written outside the task")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        is_script = name.endswith(".sh") or (path.is_file() and os.access(path, os.X_OK))
-        path.unlink(missing_ok=True)  # it may be a link
-        path.write_text(text, encoding="utf-8", errors="replace")
-        path.chmod(0o755 if is_script else 0o644)

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from lorimer.tasks.harbor import Task, task_entries
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task
 from lorimer.text import decode
 
 _RUN_OF_WORDS = 5

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from lorimer.records import SkippedTask
 from lorimer.store.locations import is_remote, open_store, read_file
+from lorimer.tasks.contents import task_digest
+from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.git import Repository
-from lorimer.tasks.harbor import find_tasks, task_digest
 from lorimer.tasks.importers.importing import import_tasks
 
 _LINES = (".jsonl", ".jsonl.gz")

@@ -17,7 +17,8 @@ from lorimer.harness.names import HarnessSpec, load_recipes
 from lorimer.harness.space import TRAIN_HARNESSES, Space
 from lorimer.progress import Progress
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Task, find_tasks, load_task
+from lorimer.tasks.finding import find_tasks
+from lorimer.tasks.harbor import Task, load_task
 from lorimer.text import counted
 
 

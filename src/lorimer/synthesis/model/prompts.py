@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from lorimer.curriculum.actions import Action, Method
 from lorimer.synthesis.model.replies import END, is_writable
-from lorimer.tasks.harbor import Task, task_entries
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task
 from lorimer.text import decode
 
 _FIXTURE_BYTES, _SCRIPT_BYTES, _TASK_BYTES = 1500, 16_000, 48_000

@@ -16,8 +16,9 @@ from lorimer.synthesis.model.calls import Caller, estimated_tokens
 from lorimer.synthesis.model.replies import apply_reply, read_reply, runs_new_commands
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.synthesis.writer import Desk, Draft, Order
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.editing import give_dockerfile, set_skills
-from lorimer.tasks.harbor import Task, load_task, task_digest
+from lorimer.tasks.harbor import Task, load_task
 
 _CUT_OFF = "the reply was cut off at its limit of tokens, so write less"
 _NO_BUILDS = "the RUN lines, and the files that they read, must stay as they are (cluster.builds_for_writer)"

@@ -11,9 +11,11 @@ from lorimer.errors import TaskError
 from lorimer.synthesis.model_free.varying import other_names, renamable
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.build_plan import split_dockerfile
+from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile import dockerfile_of, instructions
 from lorimer.tasks.editing import give_dockerfile, mark_as_benchmark, rename_files, set_skills, settings
-from lorimer.tasks.harbor import Task, load_task, task_entries, write_texts
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.scripts import body_of
 from lorimer.text import read_text
 

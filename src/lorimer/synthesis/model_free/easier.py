@@ -9,8 +9,9 @@ from shlex import join
 
 from lorimer.synthesis.products import CHORE_SECONDS, MOST_FILES, watching
 from lorimer.synthesis.writer import Desk, Draft
+from lorimer.tasks.contents import write_texts
 from lorimer.tasks.editing import add_fixtures, add_to_instruction
-from lorimer.tasks.harbor import Task, write_texts
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.scripts import body_of, programs_in, sets_state, statements
 from lorimer.text import read_text

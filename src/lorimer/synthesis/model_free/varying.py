@@ -9,7 +9,8 @@ from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.build_plan import read_by, split_dockerfile
 from lorimer.tasks.editing import add_fixtures, rename_files
 from lorimer.tasks.families.content import vocabulary
-from lorimer.tasks.harbor import Task, task_entries
+from lorimer.tasks.folders import task_entries
+from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
 from lorimer.text import decode, read_text
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile import Image, apply_lines, dockerfile_of
 from lorimer.tasks.editing import copy_task, give_dockerfile
-from lorimer.tasks.harbor import find_tasks, load_task, write_texts
+from lorimer.tasks.finding import find_tasks
+from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.runner import USE_RUNNER, Setup, setup_of, with_runner
 from lorimer.text import read_text

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lorimer.errors import InputError, first_line
 from lorimer.records import SkippedTask
-from lorimer.tasks.harbor import task_digest
+from lorimer.tasks.contents import task_digest
 from lorimer.tasks.importers import apps, harbor_tasks, humaneval, json_lines, livecodebench, terminal_bench
 
 _READERS = {

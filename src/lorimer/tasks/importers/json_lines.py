@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, 
 
 from lorimer import input_limits
 from lorimer.section import like
-from lorimer.tasks.harbor import write_texts
+from lorimer.tasks.contents import write_texts
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.rows import Row, entries_of, numbered_rows
 from lorimer.validation import explain_value, first_problem

@@ -11,9 +11,10 @@ from typing import Any
 import tomlkit
 
 from lorimer.errors import InputError
+from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile import instructions
 from lorimer.tasks.folders import check_entries, is_inside
-from lorimer.tasks.harbor import load_task, write_texts
+from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.runner import USE_RUNNER, setup_of, with_runner
 from lorimer.tasks.yaml_file import read_yaml
