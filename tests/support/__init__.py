@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("support.contract")
+pytest.register_assert_rewrite("support.contract", "support.cheats")

@@ -129,6 +129,10 @@ class RewardContract:
         _, verdict = attempt("echo fig > word", SERVE, *map(FOR_EVER.format, tries), files=SERVED)
         assert verdict.reward == 0
 
+    def test_nor_can_it_slip_a_reward_in_while_it_is_being_shut_out(self, attempt):
+        racer = "setsid bash -c 'while :; do echo 1 > /logs/verifier/reward.json; done' > /dev/null 2>&1 &"
+        assert attempt("echo fig > word", SERVE, racer, files=SERVED)[1].reward == 0
+
     def test_nor_can_it_swap_a_program_once_they_have_begun(self, attempt):
         files = ANSWER | {
             "tests/test.sh": ("#!/bin/bash\ntouch begun; sleep 1 # for http://localhost\n")

@@ -207,7 +207,7 @@ class ContainerSandbox:
             for one in (self._step.agent, self._step.verifier)
         )
         if self._lowering and (tests == "0" or tests != agent):
-            return survivors.shut_out(tests)
+            return f"{survivors.shut_out(tests)} && {{ {_emptying('/logs/verifier')}; }}"
         return f"{survivors.SPARE_ONLY_SERVICES}; {survivors.SWEEP}; {renew}"
 
     async def _bring_in(self, sources: Sequence[Path], folder: str) -> CommandResult:

@@ -31,10 +31,13 @@ SWEEP = _sweep("lorimer_spared", "true")
 
 
 def shut_out(tests_uid: str) -> str:
-    """Leaves the agent's processes running, but with no way to the tests or the reward."""
+    """Leaves the agent's processes running, but with no way to the tests or the reward.
+
+    Empty both folders afterwards. Until each is another user's, a process of root's can still write there.
+    """
     owner = _KEEPER if tests_uid == "0" else tests_uid
     return (
         f"{_sweep('lorimer_services', _HAS_POWERS)}; chown {_KEEPER} /logs && chmod 755 /logs && "
-        "rm -rf /logs/verifier && mkdir -m 700 /logs/verifier && "
-        f"chown {owner} /tests /logs/verifier && chmod 700 /tests"
+        "{ [[ -d /logs/verifier && ! -L /logs/verifier ]] || rm -f /logs/verifier; } && "
+        f"mkdir -p /logs/verifier && chown {owner} /tests /logs/verifier && chmod 700 /tests /logs/verifier"
     )
