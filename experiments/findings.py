@@ -49,10 +49,18 @@ def tokens_table(arms: Arms, baselines: Sequence[str]) -> str:
         at_budget = float(np.interp(budget, [tokens for tokens, _ in curve], [score for _, score in curve]))
         pairs = zip(arms[name], arms[best], strict=True)
         by_seed = ", ".join(_saving(own.curve, theirs.curve) for own, theirs in pairs)
-        rows.append((name, f"{curve[-1][0]:,.0f}", f"{at_budget:.0%}", _saving(curve, curves[best]), by_seed))
+        shares = (
+            statistics.fmean(one.overhead for one in arms[name]),
+            statistics.fmean(one.mixed for one in arms[name]),
+            at_budget,
+        )
+        figures = (f"{curve[-1][0]:,.0f}", *(f"{share:.0%}" for share in shares))
+        rows.append((name, *figures, _saving(curve, curves[best]), by_seed))
     head = (
         "arm",
         "tokens",
+        "on probes and the writer",
+        "groups that teach",
         f"passed at {budget:,.0f}",
         f"saved on the way to {best}'s {goal:.0%}",
         "by seed",

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 
 import tomlkit
 
@@ -28,10 +29,16 @@ Scores = dict[str, float]  # pass rates, by task
 
 @dataclass(frozen=True)
 class Trial:
-    """`curve` has a pass rate at each number of tokens. `finals` are the last model's, by exam."""
+    """`curve` has a pass rate at each number of tokens. `finals` are the last model's, by exam.
+
+    `mixed` is the share of its training groups whose rewards differ, which are all that teach.
+    `overhead` is the share of its tokens that went to probes and the writer.
+    """
 
     curve: list[tuple[int, float]]
     finals: dict[str, Scores]
+    mixed: float
+    overhead: float
 
 
 def folder_of(loaded: LoadedConfig, out: Path) -> Path:
@@ -51,31 +58,34 @@ def trial_of(run: Run, exams: Sequence[str], tasks: Path | None, jobs: int) -> T
     checkpoints = [run.graph.checkpoint_after(number).name for number in range(run.graph.rounds + 1)]
     scored, side = run.scored(), run.harnesses.held_out or run.harnesses.train
     scores = [_scores(scored[name], side) for name in checkpoints]
-    curve = list(zip(_tokens(run), (sum(one.values()) / len(one) for one in scores), strict=True))
-    if not exams and not tasks:
-        return Trial(curve, {"held-out tasks": scores[-1]})
-    unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
-    return Trial(curve, {name: _sit(run, name, tasks, jobs) for name in (unseen if exams else side[:1])})
+    training, others = zip(*(_tokens(run, number) for number in range(1, run.graph.rounds + 1)), strict=True)
+    tokens = list(accumulate(map(sum, zip(training, others, strict=True)), initial=0))
+    curve = list(zip(tokens, (fmean(one.values()) for one in scores), strict=True))
+    if exams or tasks:
+        unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
+        finals = {name: _sit(run, name, tasks, jobs) for name in (unseen if exams else side[:1])}
+    else:
+        finals = {"held-out tasks": scores[-1]}
+    return Trial(curve, finals, _mixed(run), sum(others) / tokens[-1])
 
 
-def _tokens(run: Run) -> list[int]:
-    """After each round. Evaluation and the warm start are alike in every arm, and are left out."""
+def _mixed(run: Run) -> float:
+    sheets = (sheet for number in range(run.graph.rounds) for sheet in run.sheets(number + 1))
+    return fmean(len({one.reward for one in group}) > 1 for sheet in sheets for group in sheet.groups)
+
+
+def _tokens(run: Run, number: int) -> tuple[int, int]:
+    """A round's for training, and for all else. Evaluation and the warm start are alike in every arm."""
 
     def played(*sheets: Sheet | None) -> int:
         return sum(
             one.input_tokens + one.output_tokens for sheet in sheets if sheet for one in sheet.episodes
         )
 
-    graph, spent = run.graph, []
-    for number in range(1, graph.rounds + 1):
-        probed = [graph.step("synthesis", number), *([graph.probes] if number == 1 else [])]
-        written = run.synthesized(number).spending
-        spent.append(
-            played(*run.sheets(number), *(find(run.store, step / outputs.SCORES, Sheet) for step in probed))
-            + written.input_tokens
-            + written.output_tokens
-        )
-    return list(accumulate(spent, initial=0))
+    steps = [run.graph.step("synthesis", number), *([run.graph.probes] if number == 1 else [])]
+    probes = played(*(find(run.store, step / outputs.SCORES, Sheet) for step in steps))
+    written = run.synthesized(number).spending
+    return played(*run.sheets(number)), probes + written.input_tokens + written.output_tokens
 
 
 def _sit(run: Run, harness: str, tasks: Path | None, jobs: int) -> Scores:

@@ -46,14 +46,15 @@ def test_intervals_over_three_seeds_cover_the_truth():
 def test_the_tables_pair_seeds_and_count_tokens():
     def trials(tokens, *passed):
         return [
-            Trial([(0, 0), (tokens, n / 10)], {"x": {str(at): at < n for at in range(10)}}) for n in passed
+            Trial([(0, 0), (tokens, n / 10)], {"x": {str(at): at < n for at in range(10)}}, 0.4, 0.1)
+            for n in passed
         ]
 
     arms = {"fixed": trials(100, 2, 4, 6), "ours": trials(120, 4, 6, 8)}
     assert "| x | ours | 40%, 60%, 80% | fixed | +20 (+20 to +20) | +20 (+5 to +35) |" in scores_table(
         arms, ["fixed"]
     )
-    assert "| ours | 120 | 50% | +20% | +40%, +20%, +10% |" in tokens_table(arms, ["fixed"])
+    assert "| ours | 120 | 10% | 40% | 50% | +20% | +40%, +20%, +10% |" in tokens_table(arms, ["fixed"])
 
 
 @pytest.mark.parametrize(
