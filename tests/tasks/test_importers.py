@@ -160,7 +160,7 @@ def test_a_bad_row_is_refused_alone_and_an_edited_task_is_kept(bring, tmp_path):
     [
         ("apps", lines(DOUBLE), "gives no apps task"),
         ("humaneval", "", "gives no humaneval task"),
-        ("humaneval", gzip.compress(lines(DOUBLE).encode())[:40], "cannot be read to its end"),
+        ("humaneval", gzip.compress(lines(DOUBLE).encode(), mtime=0)[:40], "cannot be read to its end"),
     ],
 )
 def test_a_file_of_another_kind_is_named(bring, tmp_path, kind, content, cause):
