@@ -4,7 +4,7 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx2
 import orjson
@@ -34,6 +34,9 @@ def lorimer_serve(model, *arguments):
                 yield OpenEpisode.at(http)
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(60)
+            server.kill()
     assert server.returncode == 0
 
 
