@@ -51,7 +51,17 @@ def train(loaded: LoadedConfig, folder: Path, jobs: int) -> Run:
     if not (folder / outputs.SUMMARY).exists():
         (config := folder.with_suffix(".toml")).write_text(_as_toml(loaded))
         _lorimer(["run", config], folder, jobs)
-    return Run(FolderStore(str(folder)))
+    run = Run(FolderStore(str(folder)))
+    _drop_spare_weights(run)
+    return run
+
+
+def _drop_spare_weights(run: Run) -> None:
+    """All but the warm start and the published model, or a question would take about 100 GB."""
+    run.store.remove("mlflow-artifacts")
+    for number in range(1, run.graph.rounds + 1):
+        for name in (outputs.MODEL, "state"):
+            run.store.remove(run.graph.step("train", number) / name)
 
 
 def trial_of(run: Run, exams: Sequence[str], tasks: Path | None, jobs: int) -> Trial:

@@ -88,6 +88,7 @@ def test_a_question_is_answered_and_asking_again_runs_nothing(small, tmp_path, m
     first, last = (runs["easy-to-hard"].pool(number) for number in (1, 2))
     assert [runs["easy-to-hard"].task(one).metadata["lorimer"]["depth"] for one in first] == [0, 0]
     assert len(last) == 4 and (tmp_path / "synthesis.png").stat().st_size
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 6  # five last models, and the warm start
     tables = (tmp_path / "synthesis.md").read_text()
     monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
     assert main(["synthesis", *small]) == 0 and (tmp_path / "synthesis.md").read_text() == tables
