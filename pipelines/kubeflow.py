@@ -3,6 +3,7 @@
 import inspect
 import tempfile
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,10 @@ _ROUND_TYPES = {"round": int, "worker_numbers": list[int]}
 
 def compile_kfp(goal: Goal, defaults: Mapping[str, str | int], cluster: ClusterConfig) -> str:
     parameters = {name: (type(value), value, DESCRIPTIONS[name]) for name, value in defaults.items()}
-    pipeline = _pipeline(pipeline_name(goal), SUMMARIES[goal], parameters, tasks_of(goal), cluster)
+    parts = (pipeline_name(goal), SUMMARIES[goal], parameters, tasks_of(goal), cluster)
+    # kfp reads the source of every frame on the stack for each setting, and a new thread has few frames.
+    with ThreadPoolExecutor(1) as apart:
+        pipeline = apart.submit(_pipeline, *parts).result()
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         file = Path(scratch, "pipeline.yaml")
         compiler.Compiler().compile(pipeline, str(file))
