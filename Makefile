@@ -14,7 +14,7 @@ demo: install
 
 # Most tests use tiny models or wait for servers, so processes serve better than threads, even on two cores.
 test: install browser
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder -m 'not slow$(if $(LONG),, and not long)'
 
 test-slow: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow

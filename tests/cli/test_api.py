@@ -11,6 +11,8 @@ from lorimer.seams import Generation
 from lorimer.store.folder import FolderStore
 from support.runs import read_json
 
+pytestmark = pytest.mark.long
+
 PAGE = Path(__file__).parents[2] / "docs/python.md"
 
 

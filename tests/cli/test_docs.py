@@ -40,6 +40,7 @@ def test_a_command_and_its_settings_exist(command):
 
 
 @pytest.mark.parametrize("command", [one for one in commands() if RUNNABLE.match(one)])
+@pytest.mark.long
 def test_a_command_runs(lorimer, finished, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     for name in ("quickstart", "a"):

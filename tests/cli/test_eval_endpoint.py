@@ -82,6 +82,7 @@ def test_an_endpoint_with_no_room_for_a_reply_is_refused_rather_than_scored(lori
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
+@pytest.mark.long
 def test_the_real_claude_code_is_scored_through_either_api(lorimer, tasks, monkeypatch, api):
     big = scripted_gateway(lambda prompt: "Done" if "touch done" in prompt else fenced("bash", "touch done"))
     with episode_of(big) as served:

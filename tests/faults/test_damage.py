@@ -13,6 +13,8 @@ from lorimer.stages.retries import with_mending
 from lorimer.store.folder import FolderStore
 from support.runs import outcome
 
+pytestmark = pytest.mark.long
+
 
 def flip(file):
     """In a digit or a tensor, so that the file still parses. It may be a hard link, so it is replaced."""

@@ -20,6 +20,8 @@ from support.model_servers import KEY, model_server
 from support.runs import outcome
 from support.servers import eventually, free_ports, mlflow_server
 
+pytestmark = pytest.mark.long
+
 SHORT = ("warm_start.demonstrations=0", "curriculum.probes=0", "curriculum.select=0", "evaluation.episodes=2")
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
+import pytest
 from mlflow import MlflowClient
 
 from lorimer.components.form import filled_in
@@ -20,6 +21,8 @@ from lorimer.store.locations import open_store
 from support.engines import Argo
 from support.faults import World
 from support.invariants import Witness, assert_each_batch_counts_once
+
+pytestmark = pytest.mark.long
 
 FAULTS, SEED = int(os.environ.get("LORIMER_FAULTS", 0)), int(os.environ.get("LORIMER_FAULT_SEED", 0))
 PIPELINE = Path(__file__).parents[2] / "pipelines/compiled/train.argo.yaml"

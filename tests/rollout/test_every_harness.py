@@ -3,6 +3,8 @@
 import asyncio
 import re
 
+import pytest
+
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.select import Selector
 from lorimer.harness.space import Space, levels_of
@@ -14,6 +16,8 @@ from support.gateway import collect
 from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, play
 from support.models import scripted_gateway
 from support.tasks import PASS_IF, make_task
+
+pytestmark = pytest.mark.long
 
 
 def trail(folder, length, word):

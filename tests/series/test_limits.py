@@ -13,6 +13,8 @@ from lorimer.store.locations import open_store
 from support.listeners import ScriptedModel, listening, webhook
 from support.runs import read_json
 
+pytestmark = pytest.mark.long
+
 SHORT = ("warm_start.demonstrations=0", "curriculum.probes=0", "curriculum.select=0", "evaluation.episodes=1")
 
 

@@ -13,6 +13,8 @@ from support.listeners import ScriptedModel, listening, webhook
 from support.servers import mlflow_server
 from support.weeks import add_tasks, cases_in, cases_of, names
 
+pytestmark = pytest.mark.long
+
 CONFIG = """
 model = "{model}"
 tasks = "tasks"

@@ -14,6 +14,8 @@ from lorimer.store.locations import open_store
 from support.runs import packed_in, read_json
 from support.writers import endpoint, reply
 
+pytestmark = pytest.mark.long
+
 CONFIG = """
 model = "{}"
 builtin = {{ families = ["delete-file"], count = 6, held_out = 1, max_depth = 1, max_breadth = 0 }}

@@ -14,6 +14,8 @@ from lorimer.store.locations import open_store
 from support.runs import outcome, read_json
 from support.servers import SECRET, free_ports, mlflow_server, process
 
+pytestmark = pytest.mark.long
+
 SHORT = (
     "rounds=1",
     "warm_start.demonstrations=0",

@@ -14,6 +14,8 @@ from support.models import scripted_gateway
 from support.packages import unpacked
 from support.runs import read_json, write_inputs
 
+pytestmark = pytest.mark.long
+
 WHITE = "S0T0O0C0W0"
 SETTINGS = (
     "rounds=1",

@@ -25,6 +25,8 @@ from support.runs import outcome
 from support.servers import free_ports
 from support.training import tensors_in
 
+pytestmark = pytest.mark.long
+
 PLAIN = ("curriculum.select=0", "curriculum.probes=0", "evaluation.episodes=1", "warm_start.demonstrations=0")
 
 

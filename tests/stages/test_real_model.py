@@ -1,6 +1,10 @@
 from pathlib import Path
 
+import pytest
+
 from support.runs import read_json
+
+pytestmark = pytest.mark.long
 
 QUICKSTART = Path(__file__).parents[2] / "examples" / "quickstart.toml"
 SMALLER = """

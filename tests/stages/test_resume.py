@@ -24,6 +24,8 @@ from lorimer.stages.serving import Serving
 from lorimer.store.folder import FolderStore
 from support.runs import outcome, read_json, snapshot
 
+pytestmark = pytest.mark.long
+
 
 def test_ctrl_c_then_the_same_command_ends_as_if_never_stopped(finished, lorimer, tiny_config, tmp_path):
     command = ["run", tiny_config, "--out", tmp_path / "run"]

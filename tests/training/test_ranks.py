@@ -23,6 +23,8 @@ from support import two_ranks
 from support.runs import read_json
 from support.training import changed, made_up_batch, save_model, tensors_in
 
+pytestmark = pytest.mark.long
+
 # The model, what is learnt, and how it is spread.
 CASES = {
     "zero-1": ("llama", {}, {"zero_stage": 1}),
