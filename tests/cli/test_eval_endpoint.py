@@ -107,6 +107,7 @@ def test_the_real_claude_code_is_scored_through_either_api(lorimer, tasks, monke
     [
         ("", "Error code: 404"),
         ("--api-key-env NO_SUCH_KEY", "NO_SUCH_KEY is not set"),
+        ("--set evaluation.episodes=2", "--attempts sets"),
         ("--k 2", "--k 2 needs --attempts 2"),
         ("--harness S0T0O0C0W3", "W0 W1 W2"),
         ("--seen cursor", "claude-code, codex, openclaw"),

@@ -129,6 +129,11 @@ def test_no_change_is_not_reported_as_certain():
     assert (test.change.low, test.change.high, test.verdict) == (-0.1, 0.1, "noise")
 
 
+def test_the_tasks_that_a_difference_needs_are_not_guessed_from_one():
+    needed = [paired(cells([0] * len(after)), cells(after), ["h"]).tasks_needed for after in ([1], [1, 0])]
+    assert needed == [None, 16]
+
+
 def test_noise_is_seldom_called_a_difference_even_among_many_and_a_real_one_is_found():
     rng, offsets, alone, among_five, found = np.random.default_rng(0), np.zeros(2), [], [], []
     for _ in range(200):

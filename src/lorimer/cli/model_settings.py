@@ -17,8 +17,13 @@ def settings_for(
     command: str, arguments: Namespace, sections: Sequence[str], defaults: dict[str, Any]
 ) -> Config:
     for override in arguments.set:
-        if override.partition("=")[0].partition(".")[0].strip() not in sections:
-            raise InputError(f"--set {override}: {command} takes only settings under {', '.join(sections)}")
+        if (section := override.partition("=")[0].partition(".")[0].strip()) not in sections:
+            hint = (
+                "; --attempts sets a task's episodes" if (command, section) == ("eval", "evaluation") else ""
+            )
+            raise InputError(
+                f"--set {override}: {command} takes only settings under {', '.join(sections)}{hint}"
+            )
     return build_config(
         {"model": getattr(arguments, "model", None) or "none", **defaults}, command, arguments.set
     ).config

@@ -68,7 +68,7 @@ def paired(before: Cells, after: Cells, harnesses: Collection[str]) -> Paired | 
         change=change,
         p=p,
         verdict=_verdict(change, p),
-        tasks_needed=needed if needed > len(changes) else None,
+        tasks_needed=needed if needed > len(changes) > 1 else None,  # one task shows no spread
     )
 
 
