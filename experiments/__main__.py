@@ -16,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m experiments", description=__doc__, allow_abbrev=False)
     parser.add_argument("name", help=f"one of {', '.join(names())}")
     parser.add_argument("--out", type=Path, default=Path("runs/experiments"))
+    parser.add_argument("--trials", type=Path, help="where finished runs' scores are kept (OUT/trials)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13], help="tune on others")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every arm")
     parser.add_argument("--tasks", type=Path, help="score the last models on these, such as a benchmark's")
@@ -40,7 +41,8 @@ def _answer(question: Question, arguments: argparse.Namespace) -> None:
     if arguments.tasks and not arguments.tasks.exists():
         raise InputError(f"--tasks: {arguments.tasks} does not exist")
     out.mkdir(parents=True, exist_ok=True)
-    arms = run_arms(question, seeds, arguments.set, arguments.tasks, out, arguments.jobs)
+    kept = (arguments.trials or out / "trials") / arguments.name
+    arms = run_arms(question, seeds, arguments.set, arguments.tasks, out, kept, arguments.jobs)
     text = f"## {question.question}\n\n{scores_table(arms, question.baselines)}"
     if not question.exams:
         text += f"\n{tokens_table(arms, question.baselines)}"

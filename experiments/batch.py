@@ -6,34 +6,43 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from experiments.findings import Arms
+from experiments.ledger import Ledger
 from experiments.question import Question
-from experiments.trials import Trial, folder_of, train, trial_of
+from experiments.trials import name_of_run, train, trial_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 
-_Finished = Future[tuple[Run, Trial]]
-
 
 def run_arms(
-    question: Question, seeds: Sequence[int], overrides: list[str], tasks: Path | None, out: Path, jobs: int
+    question: Question,
+    seeds: Sequence[int],
+    overrides: list[str],
+    tasks: Path | None,
+    out: Path,
+    kept: Path,
+    jobs: int,
 ) -> Arms:
-    first, *others = question.arms
+    ledger = Ledger(kept, question, overrides, tasks)
+    trials = ledger.finished(seeds)
 
-    def one(arm: str, seed: int, leader: _Finished | None = None) -> tuple[Run, Trial]:
-        inherited = _warm_start_of(leader.result()[0]) if leader and question.shares_warm_start else []
+    def one(arm: str, seed: int, leader: Future[Run] | None) -> Run:
+        inherited = _warm_start_of(leader.result()) if leader else []
         loaded = question.settings(arm, seed, [*overrides, *inherited])
-        print(f"{arm}, seed {seed}: {(folder := folder_of(loaded, out))}.log", file=sys.stderr)
+        print(f"{arm}, seed {seed}: {(folder := out / name_of_run(loaded))}.log", file=sys.stderr)
         run = train(loaded, folder, jobs)
-        return run, trial_of(run, question.exams, tasks, jobs)
+        trials[arm, seed] = trial_of(run, question.exams, tasks, jobs)
+        ledger.add(arm, seed, trials[arm, seed])
+        return run
 
+    wanted = [(arm, seed) for seed in seeds for arm in question.arms if (arm, seed) not in trials]
+    first = next(iter(question.arms)) if question.shares_warm_start else None
     pool = ThreadPoolExecutor(jobs)
     try:
         # Leaders are first in the queue, so nothing waits for a run that has not begun.
-        runs = {(first, seed): pool.submit(one, first, seed) for seed in seeds}
-        runs |= {
-            (arm, seed): pool.submit(one, arm, seed, runs[first, seed]) for seed in seeds for arm in others
-        }
-        trials = {key: future.result()[1] for key, future in runs.items()}
+        leaders = {seed: pool.submit(one, arm, seed, None) for arm, seed in wanted if arm == first}
+        others = [pool.submit(one, arm, seed, leaders.get(seed)) for arm, seed in wanted if arm != first]
+        for future in (*leaders.values(), *others):
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)
     return {arm: [trials[arm, seed] for seed in seeds] for arm in question.arms}

@@ -41,10 +41,10 @@ class Trial:
     overhead: float
 
 
-def folder_of(loaded: LoadedConfig, out: Path) -> Path:
+def name_of_run(loaded: LoadedConfig) -> str:
     """Named by its settings, so that questions share a run and other settings never meet it."""
     digest = hashlib.sha256(loaded.config.model_dump_json(exclude_defaults=True).encode()).hexdigest()
-    return out / f"seed-{loaded.config.seed}-{digest[:10]}"
+    return f"seed-{loaded.config.seed}-{digest[:10]}"
 
 
 def train(loaded: LoadedConfig, folder: Path, jobs: int) -> Run:

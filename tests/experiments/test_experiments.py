@@ -5,8 +5,9 @@ import pytest
 
 from experiments.__main__ import main
 from experiments.findings import over_seeds, scores_table, tokens_table, tokens_to_reach
+from experiments.ledger import Ledger
 from experiments.question import names, read_question
-from experiments.trials import Trial, folder_of
+from experiments.trials import Trial, name_of_run
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.writers import endpoint
@@ -15,16 +16,16 @@ WRITER = ["writer.url=http://localhost:1/v1", "writer.model=m"]
 
 
 @pytest.mark.parametrize("name", names())
-def test_arms_differ_but_have_the_same_tasks_and_steps(name, tmp_path):
+def test_arms_differ_but_have_the_same_tasks_and_steps(name):
     question = read_question(name)
     arms = [question.settings(arm, 1, WRITER) for arm in question.arms]
-    assert len({folder_of(one, tmp_path) for one in arms}) == len(arms)
+    assert len({name_of_run(one) for one in arms}) == len(arms)
     assert len({one.config.model_dump_json(exclude={"curriculum", "harness"}) for one in arms}) == 1
 
 
-def test_transfer_takes_the_runs_of_scaling(tmp_path):
+def test_transfer_takes_the_runs_of_scaling():
     folders = [
-        {folder_of(read_question(name).settings(arm, 1, []), tmp_path) for arm in ("one", "locality")}
+        {name_of_run(read_question(name).settings(arm, 1, [])) for arm in ("one", "locality")}
         for name in ("scaling", "transfer")
     ]
     assert folders[0] == folders[1]
@@ -64,6 +65,34 @@ def test_the_tables_pair_seeds_and_count_tokens():
 def test_a_mistake_is_refused_before_any_run(words, said, tmp_path, capsys):
     assert main([*words, f"--out={tmp_path / 'out'}"]) == 2
     assert said in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+TRIAL = Trial([(0, 0.25), (900, 0.5)], {"held-out tasks": {"a": 1.0, "b": 0.0}}, 0.4, 0.1)
+
+
+def test_kept_trials_give_the_tables_without_their_runs(tmp_path, monkeypatch):
+    question = read_question("scaling")
+    for arm in question.arms:
+        Ledger(tmp_path / "kept" / "scaling", question, [], None).add(arm, 1, TRIAL)
+    monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
+    assert main(["scaling", "--seeds=1", f"--trials={tmp_path / 'kept'}", f"--out={tmp_path}"]) == 0
+    assert "| locality | 900 | 10% | 40% | 50% |" in (tmp_path / "scaling.md").read_text()
+
+
+def test_a_trial_counts_only_for_its_own_settings_and_tasks(tmp_path):
+    question = read_question("scaling")
+    Ledger(tmp_path, question, [], None).add("one", 1, TRIAL)
+    assert Ledger(tmp_path, question, [], None).finished([1, 2]) == {("one", 1): TRIAL}
+    assert not Ledger(tmp_path, question, ["rounds=2"], None).finished([1])
+    assert not Ledger(tmp_path, question, [], tmp_path).finished([1])
+
+
+def test_arms_that_share_a_warm_start_count_only_together(tmp_path):
+    ledger = Ledger(tmp_path, question := read_question("synthesis"), [], None)
+    for arm in question.arms:
+        assert not ledger.finished([1])
+        ledger.add(arm, 1, TRIAL)
+    assert len(ledger.finished([1])) == len(question.arms)
 
 
 @pytest.fixture
