@@ -141,12 +141,9 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     cluster, made, create = load_config(roles).config.cluster, [], site.api.create
 
     def counted(kind, body, **query):
-        alive = [
-            one
-            for one in site.api.list("pods", {"test": "yes"})["items"]
-            if not one["metadata"].get("deletionTimestamp")
-        ]
-        made.append((len(alive), create(kind, body, **query)))
+        pod = create(kind, body, **query)  # first, or two that are made together would not see each other
+        listed = site.api.list("pods", {"test": "yes"})["items"]
+        made.append((sum(not one["metadata"].get("deletionTimestamp") for one in listed), pod))
 
     monkeypatch.setattr(site.api, "create", counted)
     command = "grep -q plum /notes/rollout/word && test -s $SSL_CERT_FILE && touch done"
@@ -163,7 +160,7 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     batch = asyncio.run(
         collect(player, [[Assignment("a", task, "mine.toml", 0, seed) for seed in range(4)]], 16)
     )
-    assert [one.reward for one in batch.episodes] == [1] * 4 and max(alive for alive, _ in made) == 1
+    assert [one.reward for one in batch.episodes] == [1] * 4 and max(alive for alive, _ in made) == 2
     assert_is_dressed(pod := made[0][1], "rollout")
     assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false" and '"fig"' not in json.dumps(pod)
 
