@@ -35,6 +35,7 @@ def tracking_uri(tmp_path_factory):
         yield uri
 
 
+@pytest.mark.slow
 def test_a_run_in_s3_with_a_model_server_learns_the_same_and_is_linked_in_mlflow(
     lorimer, finished, tiny_config, tiny_model, s3, minio, tracking_uri, monkeypatch
 ):

@@ -95,6 +95,7 @@ def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
     assert sum(update.sending_seconds for update in updates) > 0
 
 
+@pytest.mark.slow
 def test_an_adapter_goes_on_from_round_to_round_alike_in_one_process_and_over_two_ranks_and_a_server(
     start, server, finished, tmp_path
 ):

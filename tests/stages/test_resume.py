@@ -27,6 +27,7 @@ from support.runs import outcome, read_json, snapshot
 pytestmark = pytest.mark.long
 
 
+@pytest.mark.slow
 def test_ctrl_c_then_the_same_command_ends_as_if_never_stopped(finished, lorimer, tiny_config, tmp_path):
     command = ["run", tiny_config, "--out", tmp_path / "run"]
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

@@ -23,7 +23,7 @@ def written(tmp_path, family, depth=0, breadth=0, seed=0, split="train"):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_setting_passes_the_gate(tmp_path, family):
     grid = enumerate(product(range(3), range(3), ("train", "held-out")))
     folders = [written(tmp_path, family, depth, wide, seed, split)[1] for seed, (depth, wide, split) in grid]
