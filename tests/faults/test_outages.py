@@ -52,6 +52,7 @@ def test_training_goes_on_without_mlflow_and_its_records_catch_up(run, lorimer, 
         )
 
 
+@pytest.mark.slow
 def test_a_restarted_server_does_not_pass_for_the_checkpoint(
     run, finished, tiny_model, tmp_path, monkeypatch
 ):

@@ -71,6 +71,7 @@ def played(tasks, harnesses, demonstrator):
     return asyncio.run(collect(player, [group], 16)).episodes
 
 
+@pytest.mark.slow
 def test_a_competent_policy_solves_the_same_tasks_under_all_243_harnesses(tmp_path):
     tasks = {"short": trail(tmp_path / "short", 1, "fig"), "long": trail(tmp_path / "long", 7, "plum")}
     episodes = played(tasks, Selector(Space().factors).select(subset="all")[0], policy())

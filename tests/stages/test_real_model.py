@@ -4,7 +4,7 @@ import pytest
 
 from support.runs import read_json
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 QUICKSTART = Path(__file__).parents[2] / "examples" / "quickstart.toml"
 SMALLER = """
