@@ -60,6 +60,7 @@ def check(lorimer, *folders):
     }
 
 
+@pytest.mark.long
 class TestPodman(SandboxContract, LocalLimitsContract):
     @pytest.fixture
     def sandboxes(self):

@@ -64,6 +64,7 @@ def test_dropped_episodes_are_counted_and_never_scored():
 
 
 @pytest.mark.parametrize(("tasks", "attempts", "ease"), [(10, 3, 0), (30, 2, -2)])
+@pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
     """In 600 trials, a true 95% lands between 92.3 and 97.7. The worst harness's errs on the wide side."""
     rng, offsets = np.random.default_rng(0), ease + np.array([0.4, 0.3, 0, -0.8])

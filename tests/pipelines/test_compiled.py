@@ -112,6 +112,7 @@ def test_a_failed_stage_fails_the_run_and_no_later_round_takes_a_gpu(target):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(finished, tiny_config, tmp_path):
     pipeline = engine("kfp", "train", really(as_a_process))
     form = filled_in(load_config(tiny_config).config, "train")

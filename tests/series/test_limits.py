@@ -50,6 +50,7 @@ def test_hours(lorimer, tiny_config, tmp_path, monkeypatch):
     assert "nothing to do" in lorimer("stage", "train", "--run", tmp_path, "--round=2").err
 
 
+@pytest.mark.slow
 def test_gpu_hours_while_rollouts_run_ahead(lorimer, tiny_config, tmp_path):
     with listening(ScriptedModel(lambda *_: False)) as url:
         more = (

@@ -131,6 +131,7 @@ def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finish
     assert handover.current_cue(run, 1) is None and handover.steps_delivered(run, 1, cue) == 0
 
 
+@pytest.mark.slow
 def test_a_stop_between_two_batches_loses_no_finished_group(start, server, tmp_path, monkeypatch):
     run, write, settings = tmp_path / "run", FolderStore.write, (server, "rounds=1", "train.steps=2")
 

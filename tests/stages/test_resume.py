@@ -46,11 +46,11 @@ def test_ctrl_c_then_the_same_command_ends_as_if_never_stopped(finished, lorimer
 @pytest.mark.parametrize(
     "stop_at",
     [
-        "prepare/warm-start/manifest.json",
+        pytest.param("prepare/warm-start/manifest.json", marks=pytest.mark.slow),
         "round-1/train/update-0003.json",  # after a checkpoint
         "round-2/rollout/batch-0002.json",  # before one: it learns from the first batch again
-        "round-2/train/manifest.json",
-        "publish/manifest.json",
+        pytest.param("round-2/train/manifest.json", marks=pytest.mark.slow),
+        pytest.param("publish/manifest.json", marks=pytest.mark.slow),
     ],
 )
 def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_path, monkeypatch, stop_at):
@@ -73,6 +73,7 @@ def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_p
     assert len(client.get_metric_history(version.run_id, "train/reward")) == 6
 
 
+@pytest.mark.slow
 def test_a_run_can_be_given_more_rounds_after_moving(finished, lorimer, tiny_config, tmp_path):
     assert lorimer("run", tiny_config, "--out", tmp_path / "run", "--set", "rounds=1").code == 0
     moved = (tmp_path / "run").rename(tmp_path / "Zoë's run #2")
