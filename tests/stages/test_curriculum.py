@@ -120,3 +120,10 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
             assert lorimer("stage", stage, "--run", tmp_path, "--round", number).code == 0
         techniques.append({one.technique for one in run.synthesized(number).rewrites})
     assert techniques[:3] == [{"opening"}, {"undo"}, {"opening"}] and techniques[3] == {"distractors"}
+
+
+def test_a_series_that_only_makes_tasks_names_the_model_it_used(lorimer, tiny_config, tiny_model, tmp_path):
+    flags = ["--goal=synthesize", "--set=series=tasks", "--set=curriculum.select=0"]
+    assert lorimer("run", tiny_config, "--out", tmp_path / "first", *flags).code == 0
+    models = lorimer("series", "status", tmp_path / "tasks", "--json").json()["models"]
+    assert models["latest"] == str(tiny_model)

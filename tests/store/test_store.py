@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -41,6 +42,13 @@ def test_a_key_is_not_mistaken_for_a_longer_one(store):
         store.read("weights-1/a")
     with pytest.raises(InputError, match="weights-1 is missing"):
         store.folder("weights-1")
+
+
+def test_of_writers_of_one_key_one_wins_whole(tmp_path):
+    store, texts = open_store(str(tmp_path)), [bytes([at]) * 1000 * at for at in range(100)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda text: store.write("key", text), texts))
+    assert store.read("key") in texts and [path.name for path in tmp_path.iterdir()] == ["key"]
 
 
 def test_a_task_comes_back_with_its_modes_links_and_empty_folders(store):

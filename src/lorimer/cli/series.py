@@ -9,15 +9,19 @@ from lorimer.cli.output import print_json, print_table
 from lorimer.errors import InputError
 from lorimer.mounts import STORE_VARIABLE
 from lorimer.runs import outputs
+from lorimer.runs.run import Run
 from lorimer.series import promotion
 from lorimer.series.state import STATE, SUFFIX, Series
+from lorimer.store.locations import open_store
 
 
 def status(arguments: Namespace) -> None:
     state = (series := _series(arguments.series)).state()
 
     def model(run: str | None) -> str | None:
-        return run and f"{series.locate(run)}/{outputs.MODEL}"
+        if run and (store := open_store(series.locate(run))).exists(outputs.RUN_FILE):
+            return Run(store).last_model
+        return run and f"{series.locate(run)} (missing)"
 
     origin = state.origin and state.origin.model
     models = {

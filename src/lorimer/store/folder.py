@@ -1,6 +1,7 @@
 """A store that is a folder."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +35,7 @@ class FolderStore:
         return (self._root / key).read_bytes()
 
     def write(self, key: str, data: bytes) -> None:
-        partial = self._partial(key)
+        partial = self._partial(key, f"{secrets.token_hex(4)}.partial")  # two may write one key at once
         try:
             with partial.open("wb") as file:
                 file.write(data)
