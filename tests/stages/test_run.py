@@ -131,6 +131,16 @@ def test_any_checkpoint_is_scored_on_the_runs_own_tasks_and_compared(finished, l
     assert stored[0]["verdict"] == "noise"  # one task proves nothing
 
 
+def test_a_run_is_scored_by_its_published_model_once_its_checkpoints_are_deleted(finished, lorimer, tmp_path):
+    shutil.copytree(finished[0], run := tmp_path / "run")
+    for folder in run.glob("round-*/train/model"):
+        shutil.rmtree(folder)
+    exam = ("--tasks", run, "--harness", "S0T0O0C0W0", "--attempts", 6, "--json")
+    (row,) = lorimer("eval", "--model", run, *exam).json()["evaluations"]
+    assert row["checkpoint"] == "round-2" and row["passed"] > 0
+    assert "round-1/train/model" in lorimer("eval", "--model", f"{run}@round-1", *exam).err
+
+
 @pytest.mark.parametrize(
     ("override", "cause"),
     [

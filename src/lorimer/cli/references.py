@@ -40,7 +40,11 @@ def weights_at(text: str, are_loaded: bool = True) -> Weights:
     }
     checkpoint = made[_chosen(location, name, list(made))]
     if checkpoint.made_by:
-        folder = locate_model(run.store.locate(checkpoint.made_by / outputs.MODEL), weights=are_loaded)
+        key = checkpoint.made_by / outputs.MODEL
+        is_published = checkpoint == run.graph.checkpoints[-1] and run.ledger.is_done(run.graph.publish)
+        if is_published and not run.store.exists(key):  # people delete the rounds' copies to make room
+            key = outputs.MODEL
+        folder = locate_model(run.store.locate(key), weights=are_loaded)
     else:
         folder = locate_model(run.base_model, run.file.model_revision, are_loaded)
     return Weights(folder, card_of(run, checkpoint))
