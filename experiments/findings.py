@@ -100,7 +100,7 @@ def _score_rows(arms: Arms, baselines: Sequence[str]) -> Iterator[Sequence[str]]
 
 
 def _points(value: float, low: float, high: float) -> str:
-    return f"{100 * value:+.0f} ({100 * max(low, -1):+.0f} to {100 * min(high, 1):+.0f})"
+    return "{:+} ({:+} to {:+})".format(*(round(100 * one) for one in (value, max(low, -1), min(high, 1))))
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
