@@ -42,9 +42,19 @@ def test_the_same_mean_scores_less_when_it_is_less_sure():
 
 def test_a_hopeless_task_retires_until_what_is_known_of_it_has_faded():
     hopeless = rate(0, 40)
-    faded = after_training({"t": hopeless}, [{}] * 30, half_life=10)["t"]
-    assert faded.attempts == pytest.approx(5)
+    faded = after_training({"t": hopeless}, [{}] * 50, half_life=10)["t"]
+    assert faded.attempts == pytest.approx(1.25)
     assert [one.action for one in plan([hopeless, faded], actions=())] == ["retire", "keep"]
+
+
+def test_a_mastered_task_retires_after_one_group_unless_it_can_be_made_harder():
+    alike = [Action("diversify", "in_depth"), EASIER]
+    assert [one.action for one in plan([rate(6, 6), rate(4, 6)], actions=alike)] == ["retire", "keep"]
+    assert [one.action for one in plan([rate(6, 6)])] == ["increase"]
+
+
+def test_an_untried_task_is_played_before_it_is_rewritten():
+    assert [one.action for one in plan([PassRate()])] == ["keep"]
 
 
 def test_each_limit_binds_and_is_given_as_the_reason():

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from lorimer.curriculum.actions import ACTIONS, Action, Method, frontier_score, predicted_pass_rate
 from lorimer.curriculum.effects import fit
 from lorimer.curriculum.milp import Limits, Option, Pick, objective, solve
@@ -14,8 +16,8 @@ from lorimer.seeds import rng_for
 
 Measured = Mapping[Action, Sequence[tuple[PassRate, PassRate]]]
 
-# What a place in the pool is worth to the other tasks. Never passing scores less after 12 attempts or so.
-RETIRING_SCORE = 0.1
+# What a place in the pool is worth to the other tasks: a little less than an untried one scores.
+RETIRING_SCORE = 0.3
 # A rewrite may fail the gate and must be probed, so it has to beat keeping by this much.
 _BOTHER = 0.01
 # Scores are estimates, and a budget would make the last digits very slow to settle.
@@ -45,8 +47,11 @@ def make_plan(
 def _by_posterior(seeds: Sequence[Seed], limits: Limits, measured: Measured) -> Solution:
     now = beliefs([one.rate for one in seeds])
     effects = {action: fit(action, measured.get(action, ())) for action in ACTIONS}
+    kept, is_tried = now @ SCORES, [bool(one.rate.attempts) for one in seeds]
+    # The rewrite of an untried task is just another untried task.
     scores = {
-        action: (now @ (effect.moves @ SCORES) - _BOTHER).tolist() for action, effect in effects.items()
+        action: (np.where(is_tried, now @ (effect.moves @ SCORES), kept) - _BOTHER).tolist()
+        for action, effect in effects.items()
     }
     rates = {action: (now @ (effect.moves @ RATES)).tolist() for action, effect in effects.items()}
     options = [
@@ -55,7 +60,7 @@ def _by_posterior(seeds: Sequence[Seed], limits: Limits, measured: Measured) -> 
             *_rewrites(one, {action: scores[action][at] for action in one.offers}),
             Option("retire", RETIRING_SCORE),
         ]
-        for at, (one, keeping) in enumerate(zip(seeds, (now @ SCORES).tolist(), strict=True))
+        for at, (one, keeping) in enumerate(zip(seeds, kept.tolist(), strict=True))
     ]
     picks = solve(options, limits, _TOLERANCE_A_SEED * len(seeds))
     predicted = [
