@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments.batch import run_arms
-from experiments.findings import scores_table, tokens_table
+from experiments.findings import savings_table, scores_table, tokens_table
 from experiments.plot import plot
 from experiments.question import Question, names, read_question
 from lorimer.errors import InputError, LorimerError
@@ -43,10 +43,12 @@ def _answer(question: Question, arguments: argparse.Namespace) -> None:
     out.mkdir(parents=True, exist_ok=True)
     kept = (arguments.trials or out / "trials") / arguments.name
     arms = run_arms(question, seeds, arguments.set, arguments.tasks, out, kept, arguments.jobs)
-    text = f"## {question.question}\n\n{scores_table(arms, question.baselines)}"
+    text = f"## {question.question}\n\n{scores_table(arms, question.against)}"
     if not question.exams:
-        text += f"\n{tokens_table(arms, question.baselines)}"
+        text += f"\n{tokens_table(arms)}"
         plot(arms, question.question, out / f"{arguments.name}.png")
+    if question.shares_warm_start:
+        text += f"\n{savings_table(arms, question.baselines)}"
     (out / f"{arguments.name}.md").write_text(text)
     print(text)
 

@@ -35,37 +35,39 @@ def mean_curve(trials: Sequence[Trial]) -> Curve:
     return [(tokens, score) for tokens, score in np.mean([one.curve for one in trials], axis=0).tolist()]
 
 
-def scores_table(arms: Arms, baselines: Sequence[str]) -> str:
+def scores_table(arms: Arms, against: Mapping[str, Sequence[str]]) -> str:
+    """`against` has the arms that each arm is compared with."""
     head = ("scored on", "arm", "passed, by seed", "against", "points, over seeds", "over tasks")
-    return _table(head, list(_score_rows(arms, baselines)))
+    return _table(head, list(_score_rows(arms, against)))
 
 
-def tokens_table(arms: Arms, baselines: Sequence[str]) -> str:
+def tokens_table(arms: Arms) -> str:
     curves = {name: mean_curve(trials) for name, trials in arms.items()}
-    best = max(baselines, key=lambda name: curves[name][-1][1])
-    budget, goal = min(curve[-1][0] for curve in curves.values()), curves[best][-1][1]
+    budget = min(curve[-1][0] for curve in curves.values())
     rows = []
     for name, curve in curves.items():
-        at_budget = float(np.interp(budget, [tokens for tokens, _ in curve], [score for _, score in curve]))
-        pairs = zip(arms[name], arms[best], strict=True)
-        by_seed = ", ".join(_saving(own.curve, theirs.curve) for own, theirs in pairs)
         shares = (
             statistics.fmean(one.overhead for one in arms[name]),
             statistics.fmean(one.mixed for one in arms[name]),
-            at_budget,
+            curve[0][1],
+            float(np.interp(budget, [tokens for tokens, _ in curve], [score for _, score in curve])),
+            curve[-1][1],
         )
-        figures = (f"{curve[-1][0]:,.0f}", *(f"{share:.0%}" for share in shares))
-        rows.append((name, *figures, _saving(curve, curves[best]), by_seed))
-    head = (
-        "arm",
-        "tokens",
-        "on probes and the writer",
-        "groups that teach",
-        f"passed at {budget:,.0f}",
-        f"saved on the way to {best}'s {goal:.0%}",
-        "by seed",
-    )
-    return _table(head, rows)
+        rows.append((name, f"{curve[-1][0]:,.0f}", *(f"{share:.0%}" for share in shares)))
+    spent = ("tokens", "on probes and the writer", "groups that teach")
+    return _table(("arm", *spent, "passed before RL", f"at {budget:,.0f} tokens", "at the end"), rows)
+
+
+def savings_table(arms: Arms, baselines: Sequence[str]) -> str:
+    """For arms that start from the same weights."""
+    curves = {name: mean_curve(trials) for name, trials in arms.items()}
+    best = max(baselines, key=lambda name: curves[name][-1][1])
+    rows = []
+    for name in (one for one in arms if one != best):
+        pairs = zip(arms[name], arms[best], strict=True)
+        by_seed = ", ".join(_saving(own.curve, theirs.curve) for own, theirs in pairs)
+        rows.append((name, _saving(curves[name], curves[best]), by_seed))
+    return _table(("arm", f"tokens saved on the way to {best}'s {curves[best][-1][1]:.0%}", "by seed"), rows)
 
 
 def _saving(curve: Curve, baseline: Curve) -> str:
@@ -75,17 +77,16 @@ def _saving(curve: Curve, baseline: Curve) -> str:
     return "not reached" if own is None else f"{1 - own / theirs:+.0%}"
 
 
-def _score_rows(arms: Arms, baselines: Sequence[str]) -> Iterator[Sequence[str]]:
+def _score_rows(arms: Arms, against: Mapping[str, Sequence[str]]) -> Iterator[Sequence[str]]:
     exams = dict.fromkeys(exam for trials in arms.values() for exam in trials[0].finals)
     for exam, name in product(exams, arms):
         sat = {arm: [one.finals[exam] for one in own] for arm, own in arms.items() if exam in own[0].finals}
         if name not in sat:
             continue
         passed = ", ".join(f"{statistics.fmean(scores.values()):.0%}" for scores in sat[name])
-        if name in baselines:
+        if not (others := [one for one in against.get(name, ()) if one in sat]):
             yield exam, name, passed, "", "", ""
-            continue
-        for other in (one for one in baselines if one in sat):
+        for other in others:
             changes = [
                 [own[task] - theirs[task] for task in sorted(own.keys() & theirs.keys())]
                 for own, theirs in zip(sat[name], sat[other], strict=True)

@@ -19,16 +19,23 @@ class Question(Section):
     config: str
     arms: dict[str, dict[str, Any]]
     baselines: list[str] = Field(min_length=1)
+    ablations: dict[str, str] = Field(default_factory=dict)
+    """For an arm, another that lacks one thing. It is compared with that, as well as with the baselines."""
     exams: list[str] = Field(default_factory=list)
     """Harnesses to score each arm's last model in, in place of its run's own scores."""
     shares_warm_start: bool = False
     needs_writer: bool = False
 
     @model_validator(mode="after")
-    def _baselines_are_arms(self) -> Self:
-        if unknown := set(self.baselines) - self.arms.keys():
+    def _names_are_arms(self) -> Self:
+        if unknown := {*self.baselines, *self.ablations, *self.ablations.values()} - self.arms.keys():
             raise ValueError(f"{min(unknown)} is not an arm")
         return self
+
+    @property
+    def against(self) -> dict[str, list[str]]:
+        others = {arm: list(self.baselines) for arm in self.arms if arm not in self.baselines}
+        return others | {arm: [*others.get(arm, ()), lesser] for arm, lesser in self.ablations.items()}
 
     def settings(self, arm: str, seed: int, overrides: list[str]) -> LoadedConfig:
         own = [f"{key}={json.dumps(value)}" for key, value in flatten(self.arms[arm]).items()]
