@@ -1,10 +1,11 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
 
 from experiments.__main__ import main
-from experiments.findings import over_seeds, scores_table, tokens_table, tokens_to_reach
+from experiments.findings import over_seeds, savings_table, scores_table, tokens_table, tokens_to_reach
 from experiments.ledger import Ledger
 from experiments.question import names, read_question
 from experiments.trials import Trial, name_of_run
@@ -12,6 +13,8 @@ from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.writers import endpoint
 
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "experiments" / "results"
 WRITER = ["writer.url=http://localhost:1/v1", "writer.model=m"]
 
 
@@ -53,9 +56,10 @@ def test_the_tables_pair_seeds_and_count_tokens():
 
     arms = {"fixed": trials(100, 2, 4, 6), "ours": trials(120, 4, 6, 8)}
     assert "| x | ours | 40%, 60%, 80% | fixed | +20 (+20 to +20) | +20 (+5 to +35) |" in scores_table(
-        arms, ["fixed"]
+        arms, {"ours": ["fixed"]}
     )
-    assert "| ours | 120 | 10% | 40% | 50% | +20% | +40%, +20%, +10% |" in tokens_table(arms, ["fixed"])
+    assert "| ours | 120 | 10% | 40% | 0% | 50% | 60% |" in tokens_table(arms)
+    assert "| ours | +20% | +40%, +20%, +10% |" in savings_table(arms, ["fixed"])
 
 
 @pytest.mark.parametrize(
@@ -76,7 +80,15 @@ def test_kept_trials_give_the_tables_without_their_runs(tmp_path, monkeypatch):
         Ledger(tmp_path / "kept" / "scaling", question, [], None).add(arm, 1, TRIAL)
     monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
     assert main(["scaling", "--seeds=1", f"--trials={tmp_path / 'kept'}", f"--out={tmp_path}"]) == 0
-    assert "| locality | 900 | 10% | 40% | 50% |" in (tmp_path / "scaling.md").read_text()
+    assert "| locality | 900 | 10% | 40% | 25% | 50% | 50% |" in (tmp_path / "scaling.md").read_text()
+
+
+@pytest.mark.parametrize("name", sorted(folder.name for folder in RESULTS.iterdir()))
+def test_the_docs_tables_are_those_of_the_kept_trials(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
+    assert main([name, f"--trials={RESULTS}", f"--out={tmp_path}"]) == 0
+    page = (ROOT / "docs" / "experiments.md").read_text()
+    assert not [part for part in (tmp_path / f"{name}.md").read_text().split("\n\n") if part not in page]
 
 
 def test_a_trial_counts_only_for_its_own_settings_and_tasks(tmp_path):

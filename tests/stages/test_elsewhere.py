@@ -105,6 +105,7 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(lorimer, tiny_config, s
 
 def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_config, tmp_path):
     builtin = ("tasks=builtin", "builtin.count=2", "builtin.held_out=1", "series=weekly")
+    builtin += ("curriculum.probes=2",)  # an untried task is not rewritten
     for name in ("one", "two", "three", "one"):
         assert lorimer("run", tiny_config, "--out", tmp_path / name, *settings(*SHORT, *builtin)).code == 0
     one, two, three = (Run(open_store(str(tmp_path / name))) for name in ("one", "two", "three"))
