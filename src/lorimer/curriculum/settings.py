@@ -25,7 +25,7 @@ class CurriculumConfig(Section):
     """Optimizer steps after which an episode says half as much about a pass rate."""
     select: CountOrZero | None = None
     """The most tasks to rewrite each round; 0 turns rewriting off. Default: all."""
-    retire_share: float = Field(default=0.5, ge=0, lt=1)
+    retire_share: float = Field(default=0.25, ge=0, lt=1)
     """The most tasks that may sit a round out."""
     cover: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """Least numbers of tasks by skill, like `{ git = 4 }`."""
