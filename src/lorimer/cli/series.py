@@ -21,7 +21,7 @@ def status(arguments: Namespace) -> None:
     def model(run: str | None) -> str | None:
         if run and (store := open_store(series.locate(run))).exists(outputs.RUN_FILE):
             return Run(store).last_model
-        return run and f"{series.locate(run)} (missing)"
+        return run and f"{series.locate(run)}/{outputs.MODEL}"
 
     origin = state.origin and state.origin.model
     models = {
