@@ -28,7 +28,8 @@ def run_arms(
     def one(arm: str, seed: int, leader: Future[Run] | None) -> Run:
         inherited = _warm_start_of(leader.result()) if leader else []
         loaded = question.settings(arm, seed, [*overrides, *inherited])
-        print(f"{arm}, seed {seed}: {(folder := out / name_of_run(loaded))}.log", file=sys.stderr)
+        folder = out / name_of_run(loaded)
+        sys.stderr.write(f"{arm}, seed {seed}: {folder}.log\n")  # one write, or two threads' lines mix
         run = train(loaded, folder, jobs)
         trials[arm, seed] = trial_of(run, question.exams, tasks, jobs)
         ledger.add(arm, seed, trials[arm, seed])

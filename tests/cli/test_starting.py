@@ -11,6 +11,7 @@ import pytest
 
 from lorimer.config_file import load_config
 from lorimer.config_schema import json_schema
+from support.models import REAL_MODEL
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,6 +61,13 @@ def test_bash_completes(lorimer, words, offered):
     script += '_shtab_lorimer; echo "${COMPREPLY[@]}"'
     result = subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout.split() == [offered]
+
+
+def test_a_first_download_draws_no_bars_in_a_log(tmp_path):
+    script = f"from lorimer.model.source import locate_model; locate_model({REAL_MODEL!r}, weights=False)"
+    env = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True)
+    assert any(tmp_path.rglob("config.json")) and b"\r" not in result.stderr
 
 
 def test_a_wheel_works_outside_the_checkout(tmp_path):

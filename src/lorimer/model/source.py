@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
@@ -29,7 +30,8 @@ def locate_model(model: str, revision: str | None = None, weights: bool = True) 
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise InputError(f"there is no folder {model}")
         try:
-            if isinstance(try_to_load_from_cache(model, "model.safetensors", revision=revision), str):
+            cached = try_to_load_from_cache(model, "model.safetensors", revision=revision)
+            if isinstance(cached, str) or not sys.stderr.isatty():
                 disable_progress_bars()
             wanted = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
             download = snapshot_download(
