@@ -13,6 +13,8 @@ __all__ = ["InputError", "LorimerError", "Result", "Score", "evaluate", "run"]
 
 def __getattr__(name: str) -> object:
     """Late, so that `lorimer --help` is instant."""
+    if name == "seams":
+        return import_module("lorimer.seams")
     if name not in __all__:
         raise AttributeError(f"module 'lorimer' has no attribute {name!r}")
     return getattr(import_module("lorimer.api"), name)

@@ -24,6 +24,7 @@ from lorimer.runs import outputs
 from lorimer.sandbox.base import Sandboxes
 from lorimer.stages.whole_run import run_here
 from lorimer.stages.workbench import OwnParts
+from lorimer.store.locations import absolute
 from lorimer.synthesis.writer import Writer
 
 _Place = str | os.PathLike[str]
@@ -60,21 +61,24 @@ def run(
 ) -> Result:
     """As `lorimer run`: train, or resume. `settings` are like `{"train.steps": 5}`."""
     _check_no_loop("run")
+    _check_kinds(sandboxes, config=config, out=out)
     loaded = load_config(Path(config).expanduser(), _overrides(settings))
     if writer and loaded.config.writer.is_model:
         raise InputError("the config names a writing model, so it cannot be given a writer too")
     done = run_here(loaded, os.fspath(out), "train", _progress(quiet), OwnParts(sandboxes, writer))
     if done is None:
         raise Busy(f"the last run of the series {loaded.config.series} is still going")
-    return Result(done.last_model, done.store.locate(outputs.REPORT), _scores(done.evaluations()))
+    report = absolute(done.store.locate(outputs.REPORT))
+    return Result(done.last_model, report, _scores(done.evaluations()))
 
 
 def evaluate(
     model: _Place,
     tasks: _Place,
-    harnesses: Sequence[str],
+    harnesses: Sequence[_Place],
     *,
     attempts: int = 1,
+    space: _Place | None = None,
     settings: Mapping[str, object] | None = None,
     engine: Engine | None = None,
     sandboxes: Callable[[], Sandboxes] | None = None,
@@ -82,15 +86,16 @@ def evaluate(
 ) -> list[Score]:
     """As `lorimer eval`. With an `engine`, `model` gives only the tokenizer and the chat template."""
     _check_no_loop("evaluate")
+    _check_kinds(sandboxes, model=model, tasks=tasks)
     if attempts < 1 or not harnesses:
         raise InputError("evaluate needs at least one attempt and one harness")
     weights = weights_at(name := os.fspath(model), are_loaded=engine is None)
     asked = Namespace(
         model=name,
         tasks=os.fspath(tasks),
-        harness=[harnesses] if isinstance(harnesses, str) else harnesses,
+        harness=[os.fspath(one) for one in ([harnesses] if isinstance(harnesses, str) else harnesses)],
         attempts=attempts,
-        space=None,
+        space=os.fspath(space) if space else None,
         set=_overrides(settings),
     )
     exam = Exam("evaluate", asked, card := weights.card, {}, _progress(quiet), sandboxes)
@@ -120,6 +125,14 @@ def _overrides(settings: Mapping[str, object] | None) -> list[str]:
             raise InputError(f"settings: {key} cannot be {value!r}") from error
         overrides.append(f"{key}={array.as_string()[1:-1]}")
     return overrides
+
+
+def _check_kinds(sandboxes: object, **places: object) -> None:
+    for name, place in places.items():
+        if not isinstance(place, str | os.PathLike):
+            raise InputError(f"{name} should be a path or an address, not a {type(place).__name__}")
+    if sandboxes is not None and not callable(sandboxes):
+        raise InputError("sandboxes should be a function that makes them, since each phase needs its own")
 
 
 def _check_no_loop(name: str) -> None:

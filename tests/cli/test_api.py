@@ -48,6 +48,11 @@ def test_an_engine_of_ones_own_is_asked_in_place_of_the_model(tiny_model, tiny_c
         tiny_model, task, ["S0T0O0C0W0"], attempts=3, settings=settings, engine=Scripted(), quiet=True
     )
     assert (score.episodes, score.passed) == (3, 3) and not capsys.readouterr().out
+    levels = PAGE.parents[1] / "examples/harnesses/levels.toml"
+    (score,) = api.evaluate(
+        tiny_model, task, "S0T0O0C0W0L1", space=levels, settings=settings, engine=Scripted()
+    )
+    assert (score.harness, score.passed) == ("S0T0O0C0W0L1", 1)
 
 
 def test_a_store_of_ones_own_is_found_by_its_scheme(lorimer, finished, tmp_path, monkeypatch):
@@ -77,6 +82,15 @@ def test_bad_settings_are_named_and_nothing_is_written(tiny_config, tmp_path, se
     with pytest.raises(api.InputError, match=said):
         api.run(tiny_config, tmp_path / "run", settings=settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_arguments_of_the_wrong_kind_are_named(tiny_config, tiny_model, tmp_path):
+    with pytest.raises(api.InputError, match="config should be a path"):
+        api.run({"model": "m"}, tmp_path)
+    with pytest.raises(api.InputError, match="a function that makes them"):
+        api.run(tiny_config, tmp_path, sandboxes=api.seams.local_sandboxes())
+    with pytest.raises(api.InputError, match=r"missing\.toml"):
+        api.evaluate(tiny_model, tiny_config.parent / "tasks", [tmp_path / "missing.toml"])
 
 
 def test_in_a_notebook_it_says_what_to_write(tiny_config, tmp_path):
