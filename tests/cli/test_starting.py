@@ -45,6 +45,14 @@ def test_the_schema_takes_every_example_and_refuses_mistakes():
     assert "null" not in json.dumps(schema)
 
 
+def test_every_key_in_the_schema_is_described():
+    schema = json_schema()
+    models = [schema, *schema["$defs"].values()]
+    keys = [pair for model in models for pair in model.get("properties", {}).items()]
+    assert len(keys) > 100
+    assert not [name for name, key in keys if not {"description", "$ref"} & key.keys()]
+
+
 @pytest.mark.parametrize(
     ("words", "offered"),
     [
@@ -52,6 +60,8 @@ def test_the_schema_takes_every_example_and_refuses_mistakes():
         ("tasks re", "rewrite"),
         ("compile --ta", "--target"),
         ("compile --target a", "argo"),
+        ("eval --harness S0T0O0C0W0 --j", "--json"),
+        ("series status exa", "examples"),
         ("run examples/qu", "examples/quickstart.toml"),
     ],
 )
@@ -70,9 +80,16 @@ def test_a_first_download_draws_no_bars_in_a_log(tmp_path):
     assert any(tmp_path.rglob("config.json")) and b"\r" not in result.stderr
 
 
-def test_a_wheel_works_outside_the_checkout(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+@pytest.mark.parametrize("from_sdist", [False, True])
+def test_a_wheel_works_outside_the_checkout(tmp_path, from_sdist):
+    def build(target, source):
+        command = [sys.executable, "-m", "hatchling", "build", f"--target={target}", f"-d{tmp_path}"]
+        subprocess.run(command, cwd=source, check=True, capture_output=True)
+
+    if from_sdist:
+        build("sdist", ROOT)
+        subprocess.run(["tar", "xf", next(tmp_path.glob("*.tar.gz"))], cwd=tmp_path, check=True)
+    build("wheel", next(tmp_path.glob("lorimer-*/")) if from_sdist else ROOT)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     script = """
 import lorimer.cli.main as cli

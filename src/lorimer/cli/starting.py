@@ -15,7 +15,8 @@ from lorimer.errors import InputError
 
 _STARTER = Path(__file__).parent / "starter"
 _CONFIG, _SCHEMA, _TASK = "lorimer.toml", "lorimer.schema.json", "tasks/greet"
-_MAY_BE_PATHS = {"harness", "model", "models", "out", "recipe", "run", "space", "tasks"}
+# Not --harness: after an option with many values, shtab would offer files in place of the next option.
+_MAY_BE_PATHS = {"model", "models", "out", "recipe", "run", "series", "space", "tasks"}
 
 
 def init(arguments: Namespace) -> None:

@@ -38,10 +38,15 @@ def _registry(place: str) -> str:
 
 class Toleration(Section):
     key: _Key | None = None
+    """The taint's key; with none, `"Exists"` tolerates every taint."""
     operator: Literal["Equal", "Exists"] = "Equal"
+    """`"Exists"` takes any value."""
     value: _Value | None = None
+    """The taint's value."""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """The taint's effect; with none, any."""
     seconds: NonNegativeInt | None = None
+    """How long a pod stays after a `"NoExecute"` taint comes."""
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -56,10 +61,15 @@ class Toleration(Section):
 
 class Volume(Section):
     path: Annotated[str, like(r"(/[\w.-]*\w[\w.-]*)+", "an absolute path")]
+    """Where it is mounted."""
     claim: ObjectName | None = None
+    """A PersistentVolumeClaim to mount."""
     config_map: ObjectName | None = None
+    """A ConfigMap to mount."""
     secret: ObjectName | None = None
+    """A Secret to mount."""
     writable: bool = False
+    """Whether the claim may be written to. On a Kubeflow stage it always may."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -74,21 +84,37 @@ class Role(Section):
     """Where one kind of pod runs, and with what."""
 
     tolerations: list[Toleration] = Field(default_factory=list)
+    """Taints that its pods accept. GPU pods tolerate `nvidia.com/gpu` anyway."""
     node_selector: dict[_Key, _Value] = Field(default_factory=dict)
+    """Labels that a node must have."""
     priority_class: ObjectName | None = None
+    """A PriorityClass. Kubeflow cannot set it on a stage's pod."""
     labels: dict[_Key, _Value] = Field(default_factory=dict)
+    """For its pods, and their Job."""
     annotations: dict[_Key, str] = Field(default_factory=dict)
+    """For its pods."""
     scheduler: ObjectName | None = None
+    """A scheduler's name. Kubeflow cannot set it on a stage's pod."""
     service_account: ObjectName | None = None
+    """The trainer and engine have the stage's by default. No other pod gets a token."""
     pull_secrets: list[ObjectName] = Field(default_factory=list)
+    """Secrets for pulling images, on top of the stage's own."""
     volumes: list[Volume] = Field(default_factory=list)
+    """Claims, ConfigMaps and Secrets to mount. An agent can read those of `rollout`."""
     runtime_class: ObjectName | None = None
+    """A RuntimeClass. Kubeflow cannot set it on a stage's pod."""
     ca_bundle: Annotated[str, like(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")] | None = None
+    """`CONFIGMAP` with `ca.crt`, or `CONFIGMAP/KEY`. It replaces the public authorities."""
     cpus: float | None = Field(default=None, ge=0.001)
+    """Cores to request. Not for `rollout`, whose tasks say."""
     memory: _Size | None = None
+    """Memory to request, like `"200Gi"`. The trainer's is otherwise estimated from the model."""
     disk: _Size | None = None
+    """Local disk to request. It does nothing on a Kubeflow stage."""
     shared_memory: _Size | None = None
+    """The size of `/dev/shm`, for the trainer and engine; by default 4Gi a GPU."""
     model_cache: ObjectName | None = None
+    """A claim that keeps models for the trainer and engine; ReadWriteMany for several nodes."""
 
     @model_validator(mode="after")
     def _leaves_ours_alone(self) -> Self:
