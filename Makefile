@@ -1,5 +1,4 @@
 PYTHON ?= python3
-NAME ?= step
 HARNESSES ?= claude-code codex openclaw
 FAULTS ?= 100
 SEED ?= 0
@@ -53,6 +52,7 @@ lint: .venv/.installed
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
+bench: NAME ?= step
 bench: install
 	@test -f benchmarks/$(NAME)/__main__.py || { echo "There is no benchmark '$(NAME)'. Try NAME=step." >&2; exit 2; }
 	@$(BIN)/python -m benchmarks.$(NAME)

@@ -40,7 +40,10 @@ def _answer(question: Question, arguments: argparse.Namespace) -> None:
         question.settings(arm, 0, arguments.set)
     if arguments.tasks and not arguments.tasks.exists():
         raise InputError(f"--tasks: {arguments.tasks} does not exist")
-    out.mkdir(parents=True, exist_ok=True)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--out: cannot make the folder {out}: {error.strerror}") from error
     kept = (arguments.trials or out / "trials") / arguments.name
     arms = run_arms(question, seeds, arguments.set, arguments.tasks, out, kept, arguments.jobs)
     text = f"## {question.question}\n\n{scores_table(arms, question.against)}"

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from experiments.findings import Arms
-from experiments.ledger import Ledger
+from experiments.kept import KeptTrials
 from experiments.question import Question
 from experiments.trials import name_of_run, train, trial_of
 from lorimer.runs import outputs
@@ -19,11 +19,11 @@ def run_arms(
     overrides: list[str],
     tasks: Path | None,
     out: Path,
-    kept: Path,
+    trials_at: Path,
     jobs: int,
 ) -> Arms:
-    ledger = Ledger(kept, question, overrides, tasks)
-    trials = ledger.finished(seeds)
+    kept = KeptTrials(trials_at, question, overrides, tasks)
+    trials = kept.finished(seeds)
 
     def one(arm: str, seed: int, leader: Future[Run] | None) -> Run:
         inherited = _warm_start_of(leader.result()) if leader else []
@@ -32,7 +32,7 @@ def run_arms(
         sys.stderr.write(f"{arm}, seed {seed}: {folder}.log\n")  # one write, or two threads' lines mix
         run = train(loaded, folder, jobs)
         trials[arm, seed] = trial_of(run, question.exams, tasks, jobs)
-        ledger.add(arm, seed, trials[arm, seed])
+        kept.add(arm, seed, trials[arm, seed])
         return run
 
     wanted = [(arm, seed) for seed in seeds for arm in question.arms if (arm, seed) not in trials]
@@ -52,4 +52,5 @@ def run_arms(
 def _warm_start_of(run: Run) -> list[str]:
     if not (step := run.graph.warm_start):
         return []
-    return [f"model={run.store.locate(step / outputs.MODEL)}", "warm_start.demonstrations=0"]
+    without = ("demonstrations=0", 'teacher.url=""', 'teacher.model=""')
+    return [f"model={run.store.locate(step / outputs.MODEL)}", *(f"warm_start.{one}" for one in without)]

@@ -55,7 +55,8 @@ def tokens_table(arms: Arms) -> str:
         )
         rows.append((name, f"{curve[-1][0]:,.0f}", *(f"{share:.0%}" for share in shares)))
     spent = ("tokens", "on probes and the writer", "groups that teach")
-    return _table(("arm", *spent, "passed before RL", f"at {budget:,.0f} tokens", "at the end"), rows)
+    passed = ("passed before RL", f"at {budget:,.0f} tokens, interpolated", "at the end")
+    return _table(("arm", *spent, *passed), rows)
 
 
 def savings_table(arms: Arms, baselines: Sequence[str]) -> str:
@@ -72,7 +73,7 @@ def savings_table(arms: Arms, baselines: Sequence[str]) -> str:
 
 def _saving(curve: Curve, baseline: Curve) -> str:
     own, theirs = (tokens_to_reach(one, baseline[-1][1]) for one in (curve, baseline))
-    if not theirs:
+    if not theirs or baseline[-1][1] <= baseline[0][1]:
         return "nothing to reach"
     return "not reached" if own is None else f"{1 - own / theirs:+.0%}"
 

@@ -13,6 +13,7 @@ from statistics import fmean
 
 import tomlkit
 
+from lorimer.cli.references import tasks_at
 from lorimer.config_file import LoadedConfig
 from lorimer.errors import LorimerError
 from lorimer.evaluation.intervals import by_task
@@ -23,6 +24,7 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import find, load
 from lorimer.store.folder import FolderStore
+from lorimer.tasks.contents import task_digest
 
 Scores = dict[str, float]  # pass rates, by task
 
@@ -45,6 +47,13 @@ def name_of_run(loaded: LoadedConfig) -> str:
     """Named by its settings, so that questions share a run and other settings never meet it."""
     digest = hashlib.sha256(loaded.config.model_dump_json(exclude_defaults=True).encode()).hexdigest()
     return f"seed-{loaded.config.seed}-{digest[:10]}"
+
+
+def digests_of(tasks: Path | None) -> list[tuple[str, str]] | None:
+    """So that scores on some tasks never stand for those on others in the same place."""
+    if tasks is None:
+        return None
+    return sorted((name, task_digest(folder)) for name, folder in tasks_at(str(tasks)).items())
 
 
 def train(loaded: LoadedConfig, folder: Path, jobs: int) -> Run:
@@ -71,9 +80,11 @@ def trial_of(run: Run, exams: Sequence[str], tasks: Path | None, jobs: int) -> T
     training, others = zip(*(_tokens(run, number) for number in range(1, run.graph.rounds + 1)), strict=True)
     tokens = list(accumulate(map(sum, zip(training, others, strict=True)), initial=0))
     curve = list(zip(tokens, (fmean(one.values()) for one in scores), strict=True))
-    if exams or tasks:
+    if exams:
         unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
-        finals = {name: _sit(run, name, tasks, jobs) for name in (unseen if exams else side[:1])}
+        finals = {name: _sit(run, [name], tasks, jobs) for name in unseen}
+    elif tasks:
+        finals = {tasks.resolve().name: _sit(run, side, tasks, jobs)}
     else:
         finals = {"held-out tasks": scores[-1]}
     return Trial(curve, finals, _mixed(run), sum(others) / tokens[-1])
@@ -85,7 +96,7 @@ def _mixed(run: Run) -> float:
 
 
 def _tokens(run: Run, number: int) -> tuple[int, int]:
-    """A round's for training, and for all else. Evaluation and the warm start are alike in every arm."""
+    """A round's for training, and for all else. Evaluation and the warm start are not counted."""
 
     def played(*sheets: Sheet | None) -> int:
         return sum(
@@ -98,14 +109,14 @@ def _tokens(run: Run, number: int) -> tuple[int, int]:
     return played(*run.sheets(number)), probes + written.input_tokens + written.output_tokens
 
 
-def _sit(run: Run, harness: str, tasks: Path | None, jobs: int) -> Scores:
-    exam = hashlib.sha256(f"{harness} {tasks and tasks.resolve()}".encode()).hexdigest()[:10]
+def _sit(run: Run, harnesses: Sequence[str], tasks: Path | None, jobs: int) -> Scores:
+    exam = hashlib.sha256(f"{' '.join(harnesses)} {digests_of(tasks)}".encode()).hexdigest()[:10]
     store = FolderStore(f"{run.location}-exam-{exam}")
     if not store.exists(outputs.EVALUATION):
         shutil.rmtree(store.locate(), ignore_errors=True)
-        where = ("--tasks", tasks or run.location, "--harness", harness, f"--set=seed={run.config.seed}")
+        where = ("--tasks", tasks or run.location, "--harness", *harnesses, f"--set=seed={run.config.seed}")
         _lorimer(["eval", "--model", run.location, *where], Path(store.locate()), jobs)
-    return _scores(load(store, outputs.EVALUATION, Evaluation), [name_of(harness)])
+    return _scores(load(store, outputs.EVALUATION, Evaluation), list(map(name_of, harnesses)))
 
 
 def _scores(scored: Scored, harnesses: Sequence[str]) -> Scores:

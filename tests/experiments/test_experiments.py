@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from experiments.__main__ import main
+from experiments.batch import _warm_start_of
 from experiments.findings import over_seeds, savings_table, scores_table, tokens_table, tokens_to_reach
-from experiments.ledger import Ledger
+from experiments.kept import KeptTrials
 from experiments.question import names, read_question
 from experiments.trials import Trial, name_of_run
 from lorimer.runs.run import Run
@@ -62,6 +63,14 @@ def test_the_tables_pair_seeds_and_count_tokens():
     assert "| ours | +20% | +40%, +20%, +10% |" in savings_table(arms, ["fixed"])
 
 
+def test_nothing_is_saved_against_a_baseline_that_learnt_nothing():
+    def trial(*scores):
+        return [Trial([(100 * at, score) for at, score in enumerate(scores)], {}, 0, 0)]
+
+    arms = {"fixed": trial(0.5, 0.52, 0.45, 0.49), "ours": trial(0.5, 0.5, 0.5, 0.5)}
+    assert "| ours | nothing to reach |" in savings_table(arms, ["fixed"])
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [(["scale"], "scaling"), (["writers"], "writer.url"), (["scaling", "--set=x=1"], "unknown key")],
@@ -77,7 +86,7 @@ TRIAL = Trial([(0, 0.25), (900, 0.5)], {"held-out tasks": {"a": 1.0, "b": 0.0}},
 def test_kept_trials_give_the_tables_without_their_runs(tmp_path, monkeypatch):
     question = read_question("scaling")
     for arm in question.arms:
-        Ledger(tmp_path / "kept" / "scaling", question, [], None).add(arm, 1, TRIAL)
+        KeptTrials(tmp_path / "kept" / "scaling", question, [], None).add(arm, 1, TRIAL)
     monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
     assert main(["scaling", "--seeds=1", f"--trials={tmp_path / 'kept'}", f"--out={tmp_path}"]) == 0
     assert "| locality | 900 | 10% | 40% | 25% | 50% | 50% |" in (tmp_path / "scaling.md").read_text()
@@ -91,20 +100,34 @@ def test_the_docs_tables_are_those_of_the_kept_trials(name, tmp_path, monkeypatc
     assert not [part for part in (tmp_path / f"{name}.md").read_text().split("\n\n") if part not in page]
 
 
-def test_a_trial_counts_only_for_its_own_settings_and_tasks(tmp_path):
+def test_a_trial_counts_only_for_its_own_settings_and_tasks(lorimer, tmp_path):
     question = read_question("scaling")
-    Ledger(tmp_path, question, [], None).add("one", 1, TRIAL)
-    assert Ledger(tmp_path, question, [], None).finished([1, 2]) == {("one", 1): TRIAL}
-    assert not Ledger(tmp_path, question, ["rounds=2"], None).finished([1])
-    assert not Ledger(tmp_path, question, [], tmp_path).finished([1])
+    KeptTrials(tmp_path, question, [], None).add("one", 1, TRIAL)
+    assert KeptTrials(tmp_path, question, [], None).finished([1, 2]) == {("one", 1): TRIAL}
+    assert not KeptTrials(tmp_path, question, ["rounds=2"], None).finished([1])
+    assert lorimer("init", tmp_path).code == 0
+    kept = KeptTrials(tmp_path, question, [], tmp_path / "tasks")
+    assert not kept.finished([1])
+    kept.add("one", 1, TRIAL)
+    assert KeptTrials(tmp_path, question, [], tmp_path / "tasks").finished([1])
+    (tmp_path / "tasks/greet/instruction.md").write_text("Do something else.")
+    assert not KeptTrials(tmp_path, question, [], tmp_path / "tasks").finished([1])
+
+
+@pytest.mark.long
+def test_arms_after_the_first_take_its_warm_start_and_need_no_teacher(finished):
+    teacher = ["warm_start.teacher.url=http://localhost:1/v1", "warm_start.teacher.model=m"]
+    inherited = _warm_start_of(Run(FolderStore(str(finished[0]))))
+    config = read_question("synthesis").settings("default", 1, [*teacher, *inherited]).config
+    assert config.model.startswith(str(finished[0])) and not config.warm_start.teacher.url
 
 
 def test_arms_that_share_a_warm_start_count_only_together(tmp_path):
-    ledger = Ledger(tmp_path, question := read_question("synthesis"), [], None)
+    kept = KeptTrials(tmp_path, question := read_question("synthesis"), [], None)
     for arm in question.arms:
-        assert not ledger.finished([1])
-        ledger.add(arm, 1, TRIAL)
-    assert len(ledger.finished([1])) == len(question.arms)
+        assert not kept.finished([1])
+        kept.add(arm, 1, TRIAL)
+    assert len(kept.finished([1])) == len(question.arms)
 
 
 @pytest.fixture
