@@ -1,4 +1,4 @@
-"""The config's keys as their models describe them: a JSON Schema, and the tables of docs/configuration.md."""
+"""The config's keys as their models describe them: a JSON Schema, and the docs' tables."""
 
 import json
 import re
@@ -11,10 +11,17 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.config import Config
 
 _TABLE = re.compile(r"^<!-- keys: (.*) -->\n(?:\n?\|.*\n)*", re.M)
 _LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
+_MODELS: dict[str, type[BaseModel]] = {
+    "": Config,
+    "ROLE.": Role,
+    "TOLERATION.": Toleration,
+    "VOLUME.": Volume,
+}
 
 
 class _ForToml(GenerateJsonSchema):
@@ -44,7 +51,7 @@ def json_schema() -> dict[str, Any]:
 
 def with_tables(page: str) -> str:
     """Each `<!-- keys: SECTION... -->` is followed by those sections' table. `.` is the top level."""
-    fields = dict(_fields(Config, ""))
+    fields = dict(field for prefix, model in _MODELS.items() for field in _fields(model, prefix))
 
     def table(found: re.Match[str]) -> str:
         keys = [key for name in found[1].split() for key in fields if _section_of(key) == name]
@@ -84,4 +91,5 @@ def _default(field: FieldInfo) -> str:
 
 
 if __name__ == "__main__":
-    (file := Path(sys.argv[1])).write_text(with_tables(file.read_text()))
+    for file in map(Path, sys.argv[1:]):
+        file.write_text(with_tables(file.read_text()))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lorimer.cli.time_left import TimeLeft
+from lorimer.cluster.settings import Role
 from lorimer.config_file import flatten, load_config
 from lorimer.config_schema import with_tables
 
@@ -91,6 +92,12 @@ def test_the_docs_list_exactly_the_keys_that_there_are():
     assert with_tables(page) == page, "run `make docs`"
     documented = re.findall(r"^\| `([\w.]+)` \|", page, re.M)
     assert set(documented) == set(flatten(config.model_dump()))
+
+
+def test_the_docs_list_a_roles_keys():
+    page = (ROOT / "docs" / "sharing.md").read_text()
+    assert with_tables(page) == page, "run `make docs`"
+    assert re.findall(r"^\| `ROLE\.(\w+)` \|", page, re.M) == list(Role.model_fields)
 
 
 def test_help_imports_no_torch():

@@ -104,7 +104,8 @@ class Role(Section):
     runtime_class: ObjectName | None = None
     """A RuntimeClass. Kubeflow cannot set it on a stage's pod."""
     ca_bundle: Annotated[str, like(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")] | None = None
-    """`CONFIGMAP` with `ca.crt`, or `CONFIGMAP/KEY`. It replaces the public authorities."""
+    """`CONFIGMAP` with `ca.crt`, or `CONFIGMAP/KEY`. It replaces the public authorities, so include any that
+    are needed. A build has it for pulling and pushing, not in its `RUN` lines."""
     cpus: float | None = Field(default=None, ge=0.001)
     """Cores to request. Not for `rollout`, whose tasks say."""
     memory: _Size | None = None
@@ -114,7 +115,8 @@ class Role(Section):
     shared_memory: _Size | None = None
     """The size of `/dev/shm`, for the trainer and engine; by default 4Gi a GPU."""
     model_cache: ObjectName | None = None
-    """A claim that keeps models for the trainer and engine; ReadWriteMany for several nodes."""
+    """A claim for the trainer and engine, ReadWriteMany for several nodes. It keeps Hugging Face's cache,
+    and the four models from S3 that were last used."""
 
     @model_validator(mode="after")
     def _leaves_ours_alone(self) -> Self:
@@ -155,7 +157,7 @@ class ClusterConfig(Section):
     secrets: list[ObjectName] = Field(default_factory=list)
     """[Secrets](sharing.md#secrets) whose keys become the stages' variables."""
     roles: dict[RoleName, Role] = Field(default_factory=dict)
-    """[where each kind of pod runs](sharing.md#roles), and with what."""
+    """[Where each kind of pod runs](sharing.md#roles), and with what."""
 
     def role(self, name: RoleName) -> Role:
         """Tables are merged with those of `all`. Its other keys give way."""
