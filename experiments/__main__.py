@@ -9,6 +9,7 @@ from experiments.batch import run_arms
 from experiments.findings import savings_table, scores_table, tokens_table
 from experiments.plot import plot
 from experiments.question import Question, names, read_question
+from experiments.trials import ExamTasks
 from lorimer.errors import InputError, LorimerError
 
 
@@ -40,12 +41,13 @@ def _answer(question: Question, arguments: argparse.Namespace) -> None:
         question.settings(arm, 0, arguments.set)
     if arguments.tasks and not arguments.tasks.exists():
         raise InputError(f"--tasks: {arguments.tasks} does not exist")
+    tasks = ExamTasks.at(arguments.tasks) if arguments.tasks else None
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--out: cannot make the folder {out}: {error.strerror}") from error
     kept = (arguments.trials or out / "trials") / arguments.name
-    arms = run_arms(question, seeds, arguments.set, arguments.tasks, out, kept, arguments.jobs)
+    arms = run_arms(question, seeds, arguments.set, tasks, out, kept, arguments.jobs)
     text = f"## {question.question}\n\n{scores_table(arms, question.against)}"
     if not question.exams:
         text += f"\n{tokens_table(arms)}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from experiments.findings import Arms
 from experiments.kept import KeptTrials
 from experiments.question import Question
-from experiments.trials import name_of_run, train, trial_of
+from experiments.trials import ExamTasks, name_of_run, train, trial_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 
@@ -17,7 +17,7 @@ def run_arms(
     question: Question,
     seeds: Sequence[int],
     overrides: list[str],
-    tasks: Path | None,
+    tasks: ExamTasks | None,
     out: Path,
     trials_at: Path,
     jobs: int,

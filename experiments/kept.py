@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from experiments.question import Question
-from experiments.trials import Trial, digests_of, name_of_run
+from experiments.trials import ExamTasks, Trial, name_of_run
 from lorimer.records import Document
 from lorimer.store.documents import find, save
 from lorimer.store.folder import FolderStore
@@ -16,9 +16,11 @@ class _Entry(Document):
 
 
 class KeptTrials:
-    def __init__(self, folder: Path, question: Question, overrides: list[str], tasks: Path | None) -> None:
+    def __init__(
+        self, folder: Path, question: Question, overrides: list[str], tasks: ExamTasks | None
+    ) -> None:
         self._store, self._question, self._overrides = FolderStore(str(folder)), question, overrides
-        exam = f"{question.exams} {question.shares_warm_start} {digests_of(tasks)}"
+        exam = f"{question.exams} {question.shares_warm_start} {tasks and tasks.digests}"
         self._exam = hashlib.sha256(exam.encode()).hexdigest()[:6]
 
     def finished(self, seeds: Sequence[int]) -> dict[tuple[str, int], Trial]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
+from typing import Self
 
 import tomlkit
 
@@ -43,17 +44,22 @@ class Trial:
     overhead: float
 
 
+@dataclass(frozen=True)
+class ExamTasks:
+    """With their digests, so that scores on some tasks never stand for those on others in the same place."""
+
+    path: Path
+    digests: list[tuple[str, str]]
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        return cls(path, sorted((name, task_digest(folder)) for name, folder in tasks_at(str(path)).items()))
+
+
 def name_of_run(loaded: LoadedConfig) -> str:
     """Named by its settings, so that questions share a run and other settings never meet it."""
     digest = hashlib.sha256(loaded.config.model_dump_json(exclude_defaults=True).encode()).hexdigest()
     return f"seed-{loaded.config.seed}-{digest[:10]}"
-
-
-def digests_of(tasks: Path | None) -> list[tuple[str, str]] | None:
-    """So that scores on some tasks never stand for those on others in the same place."""
-    if tasks is None:
-        return None
-    return sorted((name, task_digest(folder)) for name, folder in tasks_at(str(tasks)).items())
 
 
 def train(loaded: LoadedConfig, folder: Path, jobs: int) -> Run:
@@ -73,7 +79,7 @@ def _drop_spare_weights(run: Run) -> None:
             run.store.remove(run.graph.step("train", number) / name)
 
 
-def trial_of(run: Run, exams: Sequence[str], tasks: Path | None, jobs: int) -> Trial:
+def trial_of(run: Run, exams: Sequence[str], tasks: ExamTasks | None, jobs: int) -> Trial:
     checkpoints = [run.graph.checkpoint_after(number).name for number in range(run.graph.rounds + 1)]
     scored, side = run.scored(), run.harnesses.held_out or run.harnesses.train
     scores = [_scores(scored[name], side) for name in checkpoints]
@@ -84,7 +90,7 @@ def trial_of(run: Run, exams: Sequence[str], tasks: Path | None, jobs: int) -> T
         unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
         finals = {name: _sit(run, [name], tasks, jobs) for name in unseen}
     elif tasks:
-        finals = {tasks.resolve().name: _sit(run, side, tasks, jobs)}
+        finals = {tasks.path.resolve().name: _sit(run, side, tasks, jobs)}
     else:
         finals = {"held-out tasks": scores[-1]}
     return Trial(curve, finals, _mixed(run), sum(others) / tokens[-1])
@@ -109,12 +115,13 @@ def _tokens(run: Run, number: int) -> tuple[int, int]:
     return played(*run.sheets(number)), probes + written.input_tokens + written.output_tokens
 
 
-def _sit(run: Run, harnesses: Sequence[str], tasks: Path | None, jobs: int) -> Scores:
-    exam = hashlib.sha256(f"{' '.join(harnesses)} {digests_of(tasks)}".encode()).hexdigest()[:10]
+def _sit(run: Run, harnesses: Sequence[str], tasks: ExamTasks | None, jobs: int) -> Scores:
+    exam = hashlib.sha256(f"{' '.join(harnesses)} {tasks and tasks.digests}".encode()).hexdigest()[:10]
     store = FolderStore(f"{run.location}-exam-{exam}")
     if not store.exists(outputs.EVALUATION):
         shutil.rmtree(store.locate(), ignore_errors=True)
-        where = ("--tasks", tasks or run.location, "--harness", *harnesses, f"--set=seed={run.config.seed}")
+        source = tasks.path if tasks else run.location
+        where = ("--tasks", source, "--harness", *harnesses, f"--set=seed={run.config.seed}")
         _lorimer(["eval", "--model", run.location, *where], Path(store.locate()), jobs)
     return _scores(load(store, outputs.EVALUATION, Evaluation), list(map(name_of, harnesses)))
 

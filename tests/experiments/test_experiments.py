@@ -9,7 +9,7 @@ from experiments.batch import _warm_start_of
 from experiments.findings import over_seeds, savings_table, scores_table, tokens_table, tokens_to_reach
 from experiments.kept import KeptTrials
 from experiments.question import names, read_question
-from experiments.trials import Trial, name_of_run
+from experiments.trials import ExamTasks, Trial, name_of_run
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.writers import endpoint
@@ -106,12 +106,12 @@ def test_a_trial_counts_only_for_its_own_settings_and_tasks(lorimer, tmp_path):
     assert KeptTrials(tmp_path, question, [], None).finished([1, 2]) == {("one", 1): TRIAL}
     assert not KeptTrials(tmp_path, question, ["rounds=2"], None).finished([1])
     assert lorimer("init", tmp_path).code == 0
-    kept = KeptTrials(tmp_path, question, [], tmp_path / "tasks")
+    kept = KeptTrials(tmp_path, question, [], ExamTasks.at(tmp_path / "tasks"))
     assert not kept.finished([1])
     kept.add("one", 1, TRIAL)
-    assert KeptTrials(tmp_path, question, [], tmp_path / "tasks").finished([1])
+    assert KeptTrials(tmp_path, question, [], ExamTasks.at(tmp_path / "tasks")).finished([1])
     (tmp_path / "tasks/greet/instruction.md").write_text("Do something else.")
-    assert not KeptTrials(tmp_path, question, [], tmp_path / "tasks").finished([1])
+    assert not KeptTrials(tmp_path, question, [], ExamTasks.at(tmp_path / "tasks")).finished([1])
 
 
 @pytest.mark.long
