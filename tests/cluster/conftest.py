@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from mlflow import MlflowClient
@@ -109,7 +110,8 @@ def mlflow(trial):
         "port-forward",
         "service/lorimer-mlflow",
     ]
-    with process([*forward, f"{port}:5000"], f"http://127.0.0.1:{port}/health"):
+    # Without a home, kubectl would keep its cache in the working directory.
+    with process([*forward, f"{port}:5000"], f"http://127.0.0.1:{port}/health", HOME=os.environ["HOME"]):
         yield MlflowClient(*[f"http://127.0.0.1:{port}"] * 2)
 
 
