@@ -74,6 +74,11 @@ def mlflow_server(folder, *options, port=None):
         yield f"http://127.0.0.1:{port}"
 
 
+def sign_for_loopback(certificate, key):
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+
+
 class S3Server:
     """With one bucket, `runs`."""
 
@@ -83,11 +88,7 @@ class S3Server:
         self.certificate = folder / "certs/public.crt"
         self.certificate.parent.mkdir()
         if tls:
-            request = (
-                "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=s3 -addext subjectAltName=IP:127.0.0.1"
-            )
-            files = ["-out", self.certificate, "-keyout", folder / "certs/private.key"]
-            subprocess.run([*request.split(), *files], check=True, capture_output=True)
+            sign_for_loopback(self.certificate, folder / "certs/private.key")
 
     def __enter__(self):
         self.start()

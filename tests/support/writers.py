@@ -67,14 +67,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def endpoint(script):
+def endpoint(script, tls=None):
     """`script` is a list of replies, whole answers and errors, or a function from a request to one."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/v1"
         server.script, server.requests, server.times, server.lock = script, [], [], threading.Lock()
-        server.flags = [
-            f"--set=writer.url=http://127.0.0.1:{server.server_port}/v1",
-            "--set=writer.model=big",
-        ]
+        server.flags = [f"--set=writer.url={server.url}", "--set=writer.model=big"]
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

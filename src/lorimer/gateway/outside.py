@@ -1,8 +1,10 @@
 """Asking someone else's model, at an OpenAI- or Anthropic-compatible endpoint."""
 
 import os
+import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from lorimer.errors import InfrastructureError, InputError, first_line
@@ -72,7 +74,7 @@ class OutsideModel:
         return {"extra_body": fields | ({stop_field: list(request.stop)} if request.stop else {})}
 
     async def _ask_openai(self, request: Request, connection: _Json) -> Answer:
-        from openai import AsyncOpenAI
+        from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
         asked = self._sampling(request, "stop")
         asked["messages"] = [_for_openai(message) for message in _answered(request.messages)]
@@ -80,7 +82,8 @@ class OutsideModel:
             asked["tools"] = [
                 {"type": "function", "function": _described(tool, "parameters")} for tool in request.tools
             ]
-        async with AsyncOpenAI(base_url=self.config.url, **connection) as client:
+        http = DefaultAsyncHttpxClient(verify=_authorities())
+        async with AsyncOpenAI(base_url=self.config.url, http_client=http, **connection) as client:
             raw = await client.chat.completions.with_raw_response.create(
                 model=self.config.model,
                 max_completion_tokens=request.max_tokens or self.config.max_tokens,
@@ -101,7 +104,7 @@ class OutsideModel:
         )
 
     async def _ask_anthropic(self, request: Request, connection: _Json) -> Answer:
-        from anthropic import AsyncAnthropic
+        from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient
 
         messages = list(_answered(request.messages))
         leading = next((at for at, one in enumerate(messages) if one.role != "system"), 0)
@@ -111,9 +114,9 @@ class OutsideModel:
             asked["system"] = "\n".join(message.content for message in messages[:leading])
         if request.tools:
             asked["tools"] = [_described(tool, "input_schema") for tool in request.tools]
-        async with AsyncAnthropic(
-            base_url=self.config.url.rstrip("/").removesuffix("/v1"), **connection
-        ) as client:
+        url = self.config.url.rstrip("/").removesuffix("/v1")
+        http = DefaultAsyncHttpxClient(verify=_authorities())
+        async with AsyncAnthropic(base_url=url, http_client=http, **connection) as client:
             raw = await client.messages.with_raw_response.create(
                 model=self.config.model, max_tokens=request.max_tokens or self.config.max_tokens, **asked
             )
@@ -132,6 +135,18 @@ class OutsideModel:
         )
         is_cut = answer.get("stop_reason", str) in ("max_tokens", "model_context_window_exceeded")
         return Answer(message, *_counts(answer, "input_tokens", "output_tokens"), is_cut)
+
+
+def _authorities() -> ssl.SSLContext:
+    return _read_authorities(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@cache
+def _read_authorities(*_places: str | None) -> ssl.SSLContext:
+    """Each client would read them anew, and hold up every episode meanwhile."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
 
 
 def _counts(answer: Fields, read: str, written: str) -> tuple[int, int]:

@@ -1,0 +1,25 @@
+import asyncio
+import ssl
+
+import pytest
+
+from lorimer.errors import InfrastructureError
+from lorimer.gateway.conversation import Message, Request
+from lorimer.gateway.outside import OutsideModel
+from lorimer.gateway.settings import EndpointConfig
+from support.servers import sign_for_loopback
+from support.writers import endpoint
+
+
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+def test_an_endpoint_needs_a_trusted_certificate(api, tmp_path, monkeypatch):
+    sign_for_loopback(certificate := tmp_path / "public.crt", key := tmp_path / "private.key")
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with endpoint(["Hello."], tls) as server:
+        model = OutsideModel(EndpointConfig(url=server.url, model="m", api=api), "writer")
+        request = Request([Message("user", "Hi.")])
+        with pytest.raises(InfrastructureError):
+            asyncio.run(model.ask(request, retries=0))
+        assert not server.requests
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert asyncio.run(model.ask(request, retries=0)).message.content == "Hello."
