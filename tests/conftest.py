@@ -1,4 +1,7 @@
+"""Fixtures import torch themselves, so that the process that only hands out tests never does."""
+
 import contextlib
+import gc
 import io
 import json
 import multiprocessing.util
@@ -9,15 +12,21 @@ import pytest
 from hypothesis import settings
 
 from lorimer.cli.main import main
-from lorimer.model.policy import Policy
-from lorimer.model.source import locate_model
-from support.models import REAL_MODEL, save_tiny_model
 from support.runs import write_inputs
 from support.servers import S3Server
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 multiprocessing.util.get_temp_dir()  # now, or it would be inside the scratch folder of the first run
+
+
+def pytest_collection_modifyitems(items):
+    """In the alphabet's order, the trainer's slow file would run last, and alone."""
+    items.sort(key=lambda item: item.path.parent.name != "training")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk torch, transformers and all else that the tests import
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -91,16 +100,23 @@ def s3(minio, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    from support.models import save_tiny_model
+
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
 def policy(tiny_model):
+    from lorimer.model.policy import Policy
+
     return Policy(tiny_model)
 
 
 @pytest.fixture(scope="session")
 def real_model():
+    from lorimer.model.source import locate_model
+    from support.models import REAL_MODEL
+
     return locate_model(REAL_MODEL)
 
 

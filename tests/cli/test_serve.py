@@ -84,6 +84,7 @@ def test_serve_records_the_models_true_logprobs_across_apis(tiny_model):
         assert torch.allclose(torch.tensor(call["logprobs"]), expected, atol=1e-4)
 
 
+@pytest.mark.long
 def test_serve_samples_token_ids_from_a_remote_engine_within_its_context(tiny_model):
     asked = []
     with (

@@ -21,6 +21,8 @@ from support.servers import eventually
 
 PROMPT = list(range(2, 40))
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def embedded(tiny_model):

@@ -107,6 +107,7 @@ def test_each_ablation_is_a_setting():
     assert TRAIN_HARNESSES[0] not in roster(f"held_out={TRAIN_HARNESSES[0]}").train
 
 
+@pytest.mark.long
 def test_a_run_keeps_its_levels_and_hands_them_to_its_model(lorimer, tiny_config, tmp_path):
     levels, run = tmp_path / "levels.toml", tmp_path / "run"
     levels.write_text("[L1]\nreminder = 'Hurry.'\nsystem_note = 'Be brief.'")

@@ -122,6 +122,7 @@ def test_so_is_a_quota_that_others_are_using():
     assert [QuotaFull(said.format(size)).may_wait(PATIENCE) for size in ("900Mi", "2Gi")] == [2, 1]
 
 
+@pytest.mark.long
 def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished):
     estimate = lorimer("submit", tiny_config, "--target=argo", "--dry-run", "--json").json()
     run, files = Run(open_store(str(finished[0]))), list(finished[0].rglob("*"))

@@ -150,6 +150,7 @@ def test_the_choices_show_their_diffs_and_rejections_and_the_map_its_factors(bro
         expect(page.locator("#similarity .spot.box")).to_have_text("claude-code")
 
 
+@pytest.mark.long
 def test_a_run_in_progress_shows_what_it_has(browser, tmp_path, run):
     copy = Run(open_store(str(shutil.copytree(run.store.locate(), tmp_path / "run"))))
     for step in reversed(copy.graph.steps[:-1]):

@@ -12,6 +12,7 @@ from support.models import chat_template_of, tiny_tokenizer
 from support.servers import free_ports, process
 
 
+@pytest.mark.long
 def test_the_card_has_its_scores_and_a_command_that_serves_it(lorimer, finished, monkeypatch):
     card, (port,) = read_card(model := finished[0] / "model"), free_ports(1)
     page, last = (model / "README.md").read_text(), card.scores[-1]

@@ -171,6 +171,7 @@ def test_a_place_that_cannot_hold_a_run_is_refused(lorimer, tiny_config, tmp_pat
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_too_few_usable_tasks_are_refused_and_the_folder_stays_free(lorimer, tiny_config, tmp_path):
     for name, files in {"a": {}, "copy": {}, "long": {"instruction.md": "x " * 3000}}.items():
         make_task(tmp_path / "tasks" / name, files)

@@ -47,6 +47,7 @@ def test_a_newer_format_is_refused_by_name(lorimer, stored):
     assert read_json(file)["format"] == 99
 
 
+@pytest.mark.long
 def test_every_document_of_a_run_carries_its_version(finished):
     theirs = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
     files = [

@@ -14,9 +14,10 @@ from support.tasks import make_task
 
 FIRST = Step("first")
 SECOND = Step("second", (FIRST,))
+OTHER_SERVERS = [pytest.param(kind, marks=pytest.mark.long) for kind in ("old-minio", "seaweedfs")]
 
 
-@pytest.fixture(scope="module", params=["folder", "minio", "old-minio", "seaweedfs"])
+@pytest.fixture(scope="module", params=["folder", "minio", *OTHER_SERVERS])
 def server(request, tmp_path_factory):
     if request.param == "folder":
         yield None
