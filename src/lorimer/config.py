@@ -111,7 +111,8 @@ class Config(Section):
     rounds: int = Field(default=2, gt=0, le=input_limits.ROUNDS)
     """How often to plan, rewrite, train and evaluate."""
     seed: int = 0
-    """Decides the tasks, the split, the order and every sample."""
+    """Decides the tasks, the split, the order and the random draws.
+    Two runs still [drift apart](results.md#the-demo)."""
     continue_from: str | None = Field(default=None, min_length=1)
     """A finished run to [go on from](runs.md#going-on-from-another-run)."""
     series: Annotated[str, AfterValidator(_series_name)] | None = None
