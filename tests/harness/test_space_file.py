@@ -46,6 +46,13 @@ def test_show_follows_an_episode_through_its_compaction_in_the_models_template(l
     assert "Progress check" in before and ">turn 1<" in before and ">turn 1<" not in after
 
 
+@pytest.mark.parametrize(("level", "example"), [("E0", "ls"), ("E1", "<command>")])
+def test_a_level_can_show_the_placeholder_that_real_harnesses_get(lorimer, tiny_model, level, example):
+    space = EXAMPLE.with_name("placeholder.toml")
+    printed = lorimer("harness", "show", f"S0T0O0C0W0{level}", "--space", space, "--model", tiny_model).out
+    assert f"Example:\n```bash\n{example}\n```" in printed and printed.count("Example:") == 1
+
+
 def test_show_runs_a_black_box_to_see_its_prompt(lorimer, tmp_path):
     (tmp_path / "mine.toml").write_text(LOOP_RECIPE)
     printed = lorimer("harness", "show", tmp_path / "mine.toml", "--task", make_task(tmp_path / "task")).out

@@ -81,9 +81,10 @@ class Toolbox:
             names[traits.tools.index(kind)] = name
         self._abilities = dict(zip(names, abilities, strict=True))
         self.shell_name = names[traits.tools.index("bash")]
+        is_shown = traits.tool_example == "command"
         self.tools = tuple(
-            Tool(name, ability.description, text_schema(*ability.parameters), ability.example)
-            for name, ability in self._abilities.items()
+            Tool(name, one.description, text_schema(*one.parameters), one.example if is_shown else None)
+            for name, one in self._abilities.items()
         )
 
     async def execute(self, call: ToolCall, shell: Shell) -> CommandResult:

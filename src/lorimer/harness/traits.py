@@ -34,6 +34,7 @@ class Traits(Table):
     tool_style: Literal["original", "aliases", "opaque"] = "original"
     tool_names: dict[ToolKind, _ToolName] = Field(default_factory=dict)
     extra_tools: list[ExtraTool] = Field(default_factory=list)
+    tool_example: Literal["command", "placeholder"] = "command"
 
     observation: Annotated[str, with_variables(_OBSERVED, _OBSERVED[:2])] = "${result}"
     escape: Literal["none", "xml", "json"] = "none"
