@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from benchmarks.peer import ROOT, WORK
-from lorimer.records import Batch, Episode
+from lorimer.core.records import Batch, Episode
 
 _RUN = WORK / "recorded"
 MODEL = _RUN / "prepare/warm-start/model"

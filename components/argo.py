@@ -4,12 +4,12 @@ import json
 
 from hera.workflows import models
 
-from lorimer import mounts
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import POD_FIELDS, labels_of
 from lorimer.components.stages import Component
+from lorimer.core import mounts
 
 _LOST_PODS = 10
 

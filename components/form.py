@@ -8,7 +8,7 @@ from typing import Any
 
 from lorimer.config import Config
 from lorimer.config_file import flatten
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.runs.names import GOALS, Goal
 
 _TRAINING: tuple[Goal, ...] = ("train",)

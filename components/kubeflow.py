@@ -6,12 +6,12 @@ from typing import Any
 
 from kfp import dsl, kubernetes
 
-from lorimer import mounts
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import requests_of, variables_of, volumes_of
 from lorimer.cluster.settings import ClusterConfig, Role
 from lorimer.cluster.site import POD_FIELDS, labels_of
 from lorimer.components.stages import COMPONENTS, RETRIES, Component
+from lorimer.core import mounts
 
 _OUTPUT_TYPES = {
     "text": dsl.OutputPath(str),

@@ -10,7 +10,7 @@ from experiments.findings import savings_table, scores_table, tokens_table
 from experiments.plot import plot
 from experiments.question import Question, names, read_question
 from experiments.trials import ExamTasks
-from lorimer.errors import InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

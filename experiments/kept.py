@@ -6,7 +6,7 @@ from pathlib import Path
 
 from experiments.question import Question
 from experiments.trials import ExamTasks, Trial, name_of_run
-from lorimer.records import Document
+from lorimer.core.records import Document
 from lorimer.store.documents import find, save
 from lorimer.store.folder import FolderStore
 

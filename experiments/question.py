@@ -7,9 +7,9 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from lorimer.config_file import LoadedConfig, flatten, load_config
-from lorimer.errors import InputError
-from lorimer.section import Section
-from lorimer.text import parse_toml, read_text, suggest
+from lorimer.core.errors import InputError
+from lorimer.core.section import Section
+from lorimer.core.text import parse_toml, read_text, suggest
 
 _HERE = Path(__file__).parent
 

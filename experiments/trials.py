@@ -16,7 +16,7 @@ import tomlkit
 
 from lorimer.cli.references import tasks_at
 from lorimer.config_file import LoadedConfig
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
 from lorimer.evaluation.intervals import by_task
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.evaluation.sheet import Sheet

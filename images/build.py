@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image, harness_image
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.recipes.install import fetched
 from lorimer.recipes.recipe import Wheel

@@ -3,7 +3,7 @@
 import re
 from calendar import monthrange
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _DAYS = "sun mon tue wed thu fri sat".split()  # noqa: SIM905

@@ -10,10 +10,10 @@ from urllib.parse import quote
 import pytest
 
 from lorimer.config_file import build_config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.redaction import mask, redact
 from lorimer.recipes.recipe import STOCK
 from lorimer.recipes.recipe_file import read_recipe
-from lorimer.redaction import mask, redact
 
 KEY = "q7Rv2LmX9/tB4+wYc8Nd1HsK6pZe3UaG5jF0oViT"
 PLAIN_KEY = "q7Rv2LmX9tB4wYc8Nd1HsK6pZe3UaG5j"

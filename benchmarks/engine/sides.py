@@ -16,11 +16,11 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import recorded
+from lorimer.core.records import Episode
 from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.gateway.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread, run_beside_model
-from lorimer.records import Episode
 
 _GROUPS, _SECONDS_APART, _TOOL_SECONDS = 6, 0.5, 0.05
 _Ask = Callable[[list[int], int], Awaitable[list[int]]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from lorimer.records import Batch, Call, Episode
+from lorimer.core.records import Batch, Call, Episode
 from lorimer.training.packing import chains_of, deal, packed
 
 _GROUP_SIZE = 8

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks.growth.runs import Size, cpu_seconds, run, write_inputs
-from lorimer.records import Batch
+from lorimer.core.records import Batch
 from lorimer.runs.run import Run
 
 _SIZE = Size(steps=50, group_size=25)

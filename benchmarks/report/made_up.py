@@ -5,11 +5,7 @@ import string
 from pathlib import Path
 
 from lorimer.config import Config
-from lorimer.curriculum.actions import Action
-from lorimer.curriculum.plan import Choice
-from lorimer.harness.roster import roster_for
-from lorimer.harness.space import levels_of
-from lorimer.records import (
+from lorimer.core.records import (
     CAUGHT,
     Batch,
     Call,
@@ -22,6 +18,10 @@ from lorimer.records import (
     Update,
     Utterance,
 )
+from lorimer.curriculum.actions import Action
+from lorimer.curriculum.plan import Choice
+from lorimer.harness.roster import roster_for
+from lorimer.harness.space import levels_of
 from lorimer.rollout.schedule import crossed
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

@@ -23,7 +23,7 @@ from trl.trainer.utils import pad
 
 from benchmarks import recorded
 from benchmarks.trainer import work
-from lorimer.records import Episode
+from lorimer.core.records import Episode
 from lorimer.training.grpo import advantages
 from lorimer.training.packing import chains_of
 

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks import recorded
 from benchmarks.peer import WORK
-from lorimer.records import Batch, is_flat
+from lorimer.core.records import Batch, is_flat
 
 GROUPS, TIMED_STEPS = 3, 2
 # So small that every step has the same gradient.

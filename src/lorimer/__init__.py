@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lorimer.errors import InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError
 
 if TYPE_CHECKING:
     from lorimer.api import Result, Score, evaluate, run

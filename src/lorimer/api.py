@@ -12,13 +12,13 @@ import tomlkit
 
 from lorimer.cli.evaluation import sampler_of
 from lorimer.cli.exam import Exam
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.references import weights_at
 from lorimer.config_file import flatten, load_config
-from lorimer.errors import Busy, InputError
+from lorimer.core.errors import Busy, InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.progress import Progress
 from lorimer.evaluation.scores import Row, rows
 from lorimer.gateway.engine import Engine
-from lorimer.progress import Progress
 from lorimer.rollout.samplers import TokenizerOnly
 from lorimer.runs import outputs
 from lorimer.sandbox.base import Sandboxes

@@ -12,15 +12,16 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer import input_limits
 from lorimer.cluster.settings import ClusterConfig, Patience
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.section import Count, CountOrZero, Section
+from lorimer.core.text import suggest
 from lorimer.curriculum.settings import CurriculumConfig
 from lorimer.engine.settings import EngineConfig, EpisodeConfig
-from lorimer.errors import InputError
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.harness.settings import HarnessConfig
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.section import Count, CountOrZero, Section
 from lorimer.series.settings import (
     LimitsConfig,
     PromotionConfig,
@@ -32,7 +33,6 @@ from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS
 from lorimer.tasks.git import Repository
 from lorimer.tasks.settings import BUILTIN, BuiltinConfig
-from lorimer.text import suggest
 from lorimer.training.settings import TrainConfig
 
 

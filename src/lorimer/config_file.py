@@ -11,14 +11,14 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from lorimer import input_limits
 from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.config import Config
-from lorimer.errors import InputError
-from lorimer.redaction import refusal, secret_in_setting
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.redaction import refusal, secret_in_setting
+from lorimer.core.text import parse_toml, read_text, suggest
+from lorimer.core.validation import explain_value, first_problem
 from lorimer.tasks.settings import BUILTIN
-from lorimer.text import parse_toml, read_text, suggest
-from lorimer.validation import explain_value, first_problem
 
 _PLACES_FOR_SECRETS = {
     "model": "set HF_TOKEN, or the variables for S3",

@@ -1,6 +1,6 @@
 """The protocols for parts of your own, and the types that they exchange. docs/python.md has examples."""
 
-from lorimer.errors import Busy, InfrastructureError, TaskError
+from lorimer.core.errors import Busy, InfrastructureError, TaskError
 from lorimer.gateway.engine import Engine, Generation, Sampling
 from lorimer.sandbox.base import CommandResult, Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.local import LocalSandboxes

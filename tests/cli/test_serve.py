@@ -14,8 +14,8 @@ import torch
 from aiohttp import web
 from transformers import AutoModelForCausalLM
 
+from lorimer.core.errors import InfrastructureError
 from lorimer.engine import remote
-from lorimer.errors import InfrastructureError
 from lorimer.gateway.engine import Sampling
 from support.gateway import OpenEpisode, serving
 from support.models import chat_template_of, plain_logprobs

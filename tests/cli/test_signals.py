@@ -6,7 +6,7 @@ import pytest
 # Python drops an exception that is raised inside a finalizer.
 STOPPED_IN_A_FINALIZER = """
 import asyncio, signal, uvloop
-from lorimer.signals import stop_on_sigterm
+from lorimer.core.signals import stop_on_sigterm
 
 class Connection:
     def __del__(self):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.time_left import TimeLeft
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.time_left import TimeLeft
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from lorimer.cli.time_left import TimeLeft
 def test_957_of_5000_episodes_in_a_minute_leave_four(monkeypatch, capsys, expected, earlier_seconds):
     progress = LiveProgress()
     clock = SimpleNamespace(seconds=0)
-    monkeypatch.setattr("lorimer.cli.live_progress._Phase.seconds", property(lambda _: clock.seconds))
+    monkeypatch.setattr("lorimer.core.live_progress._Phase.seconds", property(lambda _: clock.seconds))
     progress.expect({"probe": expected})
     if earlier_seconds:
         with progress.phase("earlier", "probe", 100):
@@ -25,7 +25,7 @@ def test_957_of_5000_episodes_in_a_minute_leave_four(monkeypatch, capsys, expect
         for _ in range(956):
             advance()
         clock.seconds = 60
-        monkeypatch.setattr("lorimer.cli.live_progress._QUIET_SECONDS", -1)
+        monkeypatch.setattr("lorimer.core.live_progress._QUIET_SECONDS", -1)
         advance()
     assert "about 4 min left] probing: 957 of 5000" in capsys.readouterr().err
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from lorimer import mounts
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.core import mounts
+from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.sandbox.pods.sandbox import Pods
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task

@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 from transformers import AutoModelForCausalLM
 
+from lorimer.core.records import Batch
 from lorimer.model.source import fingerprint
-from lorimer.records import Batch
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from lorimer.training.brief import Brief

@@ -11,7 +11,7 @@ import pytest
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import STAGE_LABEL, labels_of
-from lorimer.errors import InfrastructureError, InputError, LorimerError
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player

@@ -6,7 +6,7 @@ import pytest
 
 from lorimer.cluster.server import model_server
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from support.kube import TASK_IMAGE
 from support.servers import eventually
 

@@ -4,11 +4,11 @@ from itertools import product
 
 import pytest
 
+from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import Infeasible, Limits, Option, objective, solve
 from lorimer.curriculum.plan import Offer, Seed
-from lorimer.records import PassRate
 
 SKILLS = "xyz"
 

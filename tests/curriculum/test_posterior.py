@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.effects import fit
 from lorimer.curriculum.methods import make_plan
@@ -10,7 +11,6 @@ from lorimer.curriculum.pass_rates import after_training
 from lorimer.curriculum.plan import Offer, Seed
 from lorimer.curriculum.posterior import spread_probes
 from lorimer.curriculum.skills import neighbours, skills_of
-from lorimer.records import PassRate
 from lorimer.tasks.harbor import load_task
 from support.tasks import make_task
 

@@ -16,9 +16,9 @@ import torch
 import urllib3
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from lorimer.core.errors import InfrastructureError
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import Weights
-from lorimer.errors import InfrastructureError
 from lorimer.gateway.conversation import Message, Tool, ToolCall, text_schema
 from lorimer.gateway.engine import Sampling
 from lorimer.model.tokenizer import load_template

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lorimer.core.errors import LorimerError
 from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.errors import LorimerError
 from lorimer.gateway.engine import Sampling
 from lorimer.model.cpu import OneDnnLinear, keeping_layouts
 from lorimer.model.thread import run_beside_model

@@ -9,11 +9,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lorimer.config import Config
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.engine.control import CannotReload, Control
 from lorimer.engine.local import local_servers
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import Weights
-from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.engine import Sampling
 from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly
 from support.model_servers import before_a_stand_in, model_server, replies

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from lorimer.core.records import Lost
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.intervals import pass_rate, wilson
 from lorimer.evaluation.paired import adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Played, Sheet
-from lorimer.records import Lost
 from support.simulated import chances, scored
 
 BOXES = ["a", "b", "c", "d"]

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.errors import Busy, InfrastructureError, Preempted
-from lorimer.progress import Progress
+from lorimer.core.errors import Busy, InfrastructureError, Preempted
+from lorimer.core.progress import Progress
 from lorimer.rollout.episode import Player
 from lorimer.stages.retries import with_retries
 from lorimer.store.folder import FolderStore
@@ -173,7 +173,7 @@ def test_a_second_process_is_refused_and_one_that_only_seemed_dead_gives_way(s3,
 
 def test_the_next_process_removes_what_a_killed_one_left(tmp_path):
     script = (
-        "import tempfile, sys, lorimer.scratch as s; s.use_own_scratch(); "
+        "import tempfile, sys, lorimer.core.scratch as s; s.use_own_scratch(); "
         "print(tempfile.mkdtemp(), flush=True); input()"
     )
     command, options = (

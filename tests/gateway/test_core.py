@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
+from lorimer.core.records import branches_opened, prompts_of
 from lorimer.gateway.budget import Budget, BudgetSpent
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
 from lorimer.gateway.recording import ContextFull, EpisodeEnded
-from lorimer.records import branches_opened, prompts_of
 from support.models import CHATML, scripted_gateway, tiny_tokenizer
 
 TOOLS = (Tool("bash", "run it", text_schema("command")),)

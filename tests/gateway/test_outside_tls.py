@@ -3,7 +3,7 @@ import ssl
 
 import pytest
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.settings import EndpointConfig

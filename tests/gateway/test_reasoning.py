@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from lorimer.core.errors import InputError
 from lorimer.engine.settings import EpisodeConfig
-from lorimer.errors import InputError
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.formats.fenced import Fenced

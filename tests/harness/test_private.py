@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from lorimer.cluster.images import harness_image
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
 from lorimer.recipes.recipe_file import BUILT_IN
 from lorimer.rollout.locality import Rota

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from lorimer.config_file import load_config
-from lorimer.errors import InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError
 from lorimer.harness.names import load_recipes, name_of
 from lorimer.recipes import install
 from lorimer.recipes.fields import fill_in

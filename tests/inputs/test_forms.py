@@ -6,8 +6,8 @@ import os
 import pytest
 
 from lorimer.config_file import load_config
+from lorimer.core.errors import InputError
 from lorimer.curriculum.seed_file import read_seeds
-from lorimer.errors import InputError
 from lorimer.harness.space_file import read_space
 from lorimer.recipes.recipe import STOCK
 from lorimer.recipes.recipe_file import read_recipe

@@ -16,10 +16,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lorimer import input_limits
 from lorimer.config_file import build_config, load_config
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, TaskError
 from lorimer.curriculum.seed_file import read_seeds
-from lorimer.errors import InputError, TaskError
 from lorimer.harness.space_file import read_space
 from lorimer.recipes.recipe import STOCK
 from lorimer.recipes.recipe_file import read_recipe

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lorimer.errors import InputError, TaskError
+from lorimer.core.errors import InputError, TaskError
 from lorimer.store.locations import open_store
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.harbor import load_task

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText
 
 from lorimer.cli.references import weights_at
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
 from lorimer.store.folder import FolderStore
 from lorimer.submit import inputs

@@ -8,7 +8,7 @@ import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.adapters import load_adapter
 from lorimer.model.policy import Policy
 from lorimer.training.brief import Brief

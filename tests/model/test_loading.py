@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.policy import Policy
 from lorimer.model.source import locate_model
 from lorimer.training.brief import Brief

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lorimer.errors import InputError
-from lorimer.records import Batch
+from lorimer.core.errors import InputError
+from lorimer.core.records import Batch
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
 from support.multimodal import edit_tensors, save_multimodal

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.policy import Policy
 from lorimer.model.tokenizer import load_template, load_tokenizer
 from support.models import CHATML, chat_template_of, tiny_tokenizer

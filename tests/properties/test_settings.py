@@ -6,7 +6,7 @@ from properties.texts import may_be_refused, near
 
 from lorimer.config import Config
 from lorimer.config_file import build_config, flatten
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.harness.names import HarnessSpec
 from lorimer.pipelines.cron import checked_cron
 from lorimer.tasks.git import Repository

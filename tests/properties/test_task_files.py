@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import VALUES, may_be_refused, near, with_a_part_replaced
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.reward import REWARD_FILES, judge
 from lorimer.tasks.build_plan import plan_build

@@ -5,11 +5,11 @@ from functools import cache
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lorimer.core.records import prompts_of
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.engine import Generation
 from lorimer.gateway.stops import cut_at_stop
 from lorimer.model.tree import TokenTree
-from lorimer.records import prompts_of
 from support.models import ScriptedEngine, scripted_gateway
 
 SEQUENCES = st.lists(st.integers(0, 2), max_size=6)

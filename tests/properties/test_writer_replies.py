@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import may_be_refused, near
 
+from lorimer.core.errors import TaskError
 from lorimer.curriculum.actions import Action
-from lorimer.errors import TaskError
 from lorimer.synthesis.model.replies import END, apply_reply, read_reply
 from lorimer.tasks.harbor import load_task
 from support.runs import snapshot

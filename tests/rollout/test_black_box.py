@@ -4,7 +4,7 @@ import socket
 import psutil
 import pytest
 
-from lorimer.errors import HarnessError, InfrastructureError, InputError
+from lorimer.core.errors import HarnessError, InfrastructureError, InputError
 from lorimer.gateway.budget import Budget
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.room import Room

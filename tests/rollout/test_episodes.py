@@ -5,13 +5,13 @@ from itertools import islice
 import pytest
 from pyarrow.parquet import read_table
 
-from lorimer.errors import InfrastructureError, LorimerError
+from lorimer.core.errors import InfrastructureError, LorimerError
+from lorimer.core.records import PoolTask
 from lorimer.evaluation.sheet import Sheet
 from lorimer.export.episodes import Entry, Source
 from lorimer.export.parquet import write_parquet
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
-from lorimer.records import PoolTask
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps

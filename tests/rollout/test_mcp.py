@@ -8,7 +8,7 @@ from itertools import product
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.gateway.conversation import Message, Tool, ToolCall
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import NATIVE_FORMATS

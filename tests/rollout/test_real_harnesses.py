@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.records import branches_opened
+from lorimer.core.records import branches_opened
 from support.harnesses import (
     NOTE_TASK,
     assert_each_sampled_token_is_trained_once,

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.rollout.teacher import Teacher
 from support.gateway import episode_of

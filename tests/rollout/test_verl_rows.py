@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.records import Call, prompts_of
+from lorimer.core.records import Call, prompts_of
 from lorimer.verl.rows import Row, rows_of
 
 

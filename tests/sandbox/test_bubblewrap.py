@@ -3,7 +3,7 @@ import socket
 import psutil
 import pytest
 
-from lorimer.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.rootfs import RootFolder
 from lorimer.sandbox.settings import SandboxConfig

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from lorimer.config import Config
-from lorimer.progress import Progress
+from lorimer.core.progress import Progress
 from lorimer.runs.run import Run
 from lorimer.series.webhook import notify
 from lorimer.stages.limits import gpu_hours, metered

@@ -5,8 +5,8 @@ import hashlib
 import pytest
 
 from lorimer.config_file import load_config
-from lorimer.errors import InputError
-from lorimer.records import PoolTask
+from lorimer.core.errors import InputError
+from lorimer.core.records import PoolTask
 from lorimer.runs import outputs
 from lorimer.stages.claim import check_claim
 from lorimer.store.folder import FolderStore

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from lorimer.errors import InfrastructureError
-from lorimer.records import PassRate
+from lorimer.core.errors import InfrastructureError
+from lorimer.core.records import PassRate
 from lorimer.rollout.episode import Player
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

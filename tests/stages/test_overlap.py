@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from lorimer.progress import Progress
-from lorimer.records import Batch
+from lorimer.core.progress import Progress
+from lorimer.core.records import Batch
 from lorimer.rollout.collect import Collector
 from lorimer.runs.run import Run
 from lorimer.stages import handover

@@ -217,7 +217,7 @@ def test_the_model_cache_evicts_only_its_own_folders(s3, tmp_path):
 
 def test_only_our_own_scratch_folders_are_swept(tmp_path):
     (tmp_path / "lorimer-scratch-notes").mkdir()
-    code = "import os; from lorimer.scratch import use_own_scratch; use_own_scratch()"
+    code = "import os; from lorimer.core.scratch import use_own_scratch; use_own_scratch()"
     for ending in ("; os._exit(0)", ""):
         subprocess.run(["env", f"TMPDIR={tmp_path}", sys.executable, "-c", code + ending], check=True)
     assert [path.name for path in tmp_path.iterdir()] == ["lorimer-scratch-notes"]

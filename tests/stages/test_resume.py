@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.errors import InfrastructureError, InputError, LorimerError
-from lorimer.progress import Progress
-from lorimer.records import Batch
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError
+from lorimer.core.progress import Progress
+from lorimer.core.records import Batch
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.samplers import Endpoint, Served
 from lorimer.runs.run import Run

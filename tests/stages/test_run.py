@@ -4,7 +4,7 @@ import pytest
 from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lorimer.records import Batch
+from lorimer.core.records import Batch
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.models import save_tiny_model

@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from sqlalchemy import Engine, event
 
-from lorimer.records import Update
+from lorimer.core.records import Update
 from lorimer.runs.mlflow_access import client_for
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore

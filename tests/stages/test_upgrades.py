@@ -12,10 +12,10 @@ import pytest
 
 import lorimer as api
 from lorimer.config_file import flatten, load_config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
 from lorimer.harness.names import load_recipes
 from lorimer.model.tokenizer import load_template
-from lorimer.progress import Progress
 from lorimer.recipes.recipe_file import BUILT_IN
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from lorimer.errors import InfrastructureError, InputError
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.store.bucket import Bucket
 from lorimer.store.locations import open_store
 from support.listeners import listening

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lorimer.errors import InputError, LorimerError
-from lorimer.records import Batch
+from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.records import Batch
 from lorimer.store.documents import load
 from lorimer.store.ledger import Ledger, Step
 from lorimer.store.locations import open_store

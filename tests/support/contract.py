@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.reward.grader import Grader
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task

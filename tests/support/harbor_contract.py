@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.tasks import PASS_IF, make_task, steps_task

@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.errors import InputError
-from lorimer.records import Batch
+from lorimer.core.errors import InputError
+from lorimer.core.records import Batch
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
 

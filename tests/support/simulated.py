@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import expit
 
+from lorimer.core.records import PoolTask
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Played, Sheet
-from lorimer.records import PoolTask
 
 
 def chances(rng, tasks, offsets, spread=1.5):

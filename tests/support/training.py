@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lorimer.records import Batch, Call, Episode
+from lorimer.core.records import Batch, Call, Episode
 from support.models import plain_logprobs, tiny_tokenizer
 
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

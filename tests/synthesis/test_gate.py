@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 from lorimer.sandbox.bubblewrap import Bubblewrap, BubblewrapSandbox
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks

@@ -2,8 +2,8 @@
 
 import pytest
 
+from lorimer.core.errors import TaskError
 from lorimer.curriculum.actions import Action
-from lorimer.errors import TaskError
 from lorimer.synthesis.model.replies import apply_reply, is_writable, runs_new_commands
 from lorimer.synthesis.model_free.chaining import kinship
 from lorimer.tasks.harbor import load_task

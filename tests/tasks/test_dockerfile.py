@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.container.images import Facts, Images
 from lorimer.sandbox.host_programs import read_host_image
 from lorimer.sandbox.rootfs import RootFolder

@@ -1,6 +1,6 @@
 import pytest
 
-from lorimer.errors import InputError, TaskError
+from lorimer.core.errors import InputError, TaskError
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.dockerfile import read_image
 from lorimer.tasks.editing import mark_as_benchmark

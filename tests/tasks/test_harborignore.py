@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.container import archives
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.harbor import load_task

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.synthesis.mining.runs import without_own_tests
 from lorimer.tasks.build_plan import split_dockerfile
 from lorimer.tasks.importers.git.environment import Environment, on_host

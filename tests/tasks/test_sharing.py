@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.store.locations import open_store
 from lorimer.tasks.archives import ArchivePool, unpacked
 from lorimer.tasks.build_plan import plan_build

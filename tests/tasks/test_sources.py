@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.store.locations import open_store
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.sources import seeds_at

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lorimer.core.records import Batch
 from lorimer.model.policy import Policy
-from lorimer.records import Batch
 from lorimer.training import grpo, ppo
 from lorimer.training.corrections import importance_weights
 from lorimer.training.settings import TrainConfig

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.policy import Policy
 from lorimer.training.head import LOGITS_AT_ONCE
 from lorimer.training.logit_transform import LogitTransform, probe_logits

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from lorimer.core.records import Batch, Call
 from lorimer.model.cpu_attention import cpu_segments
 from lorimer.model.cuda_attention import cuda_segments
 from lorimer.model.cuda_kernels import FlashKernel
 from lorimer.model.flex_attention import FlexPlan
 from lorimer.model.policy import Policy
 from lorimer.model.segment_attention import SegmentPlan
-from lorimer.records import Batch, Call
 from lorimer.training.packing import chains_of, deal, packed
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer

@@ -12,7 +12,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from lorimer.errors import InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError
 from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
 from lorimer.training import weights

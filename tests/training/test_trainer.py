@@ -5,10 +5,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lorimer.core.errors import Hopeless, InputError
+from lorimer.core.records import Batch
 from lorimer.engine.settings import EpisodeConfig
-from lorimer.errors import Hopeless, InputError
 from lorimer.model.policy import Policy
-from lorimer.records import Batch
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import InProcess

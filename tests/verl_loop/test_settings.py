@@ -8,7 +8,7 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import validate_config
 from verl_loop.example import EXAMPLE, example_config
 
-from lorimer.errors import InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError
 from lorimer.gateway.conversation import Message
 from lorimer.verl.settings import read_settings
 from lorimer.verl.worker import Worker

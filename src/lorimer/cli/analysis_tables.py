@@ -1,11 +1,11 @@
 """What `lorimer eval` prints."""
 
-from lorimer.cli.output import print_table, printable
+from lorimer.core.terminal import print_table, printable
+from lorimer.core.text import counted
 from lorimer.evaluation.analysis import Analysis, Figures
 from lorimer.evaluation.similarity import Similarity
 from lorimer.evaluation.wording import mean, percent, points, reliability
 from lorimer.harness.space import levels_of
-from lorimer.text import counted
 
 
 def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:

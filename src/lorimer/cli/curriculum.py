@@ -3,7 +3,9 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from lorimer.cli.output import print_json, print_table
+from lorimer.core.errors import InputError
+from lorimer.core.records import PassRate
+from lorimer.core.terminal import print_json, print_table
 from lorimer.curriculum.actions import ACTIONS
 from lorimer.curriculum.methods import is_baseline, make_plan
 from lorimer.curriculum.milp import Limits
@@ -11,8 +13,6 @@ from lorimer.curriculum.plan import Offer, Seed
 from lorimer.curriculum.seed_file import SeedRow, read_seeds
 from lorimer.curriculum.settings import CurriculumConfig
 from lorimer.curriculum.skills import neighbours, skill_name
-from lorimer.errors import InputError
-from lorimer.records import PassRate
 
 
 def plan(arguments: Namespace) -> None:

@@ -9,16 +9,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorimer.cli.output import print_json, printable
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.config import Config
 from lorimer.config_file import load_config
+from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.mounts import STORE_VARIABLE
+from lorimer.core.redaction import redact
+from lorimer.core.terminal import print_json, printable
+from lorimer.core.text import counted
 from lorimer.engine.weights import KEY_VARIABLE
-from lorimer.errors import InputError, LorimerError
 from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
-from lorimer.mounts import STORE_VARIABLE
-from lorimer.redaction import redact
 from lorimer.runs.run import named_tracking_uri
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.local import container_program
@@ -26,7 +27,6 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import seeds_at
-from lorimer.text import counted
 
 if TYPE_CHECKING:
     from lorimer.cluster.api import Api

@@ -18,6 +18,7 @@ from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import weights_at
 from lorimer.config import Config
+from lorimer.core.mounts import load_mounted_variables
 from lorimer.engine.lease import current_lease, wait_until_lapsed
 from lorimer.engine.server import Backend, Server
 from lorimer.engine.vllm import vllm_backend
@@ -25,7 +26,6 @@ from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.model.source import locate_model
 from lorimer.model.thread import run_beside_model
 from lorimer.model.tokenizer import load_template
-from lorimer.mounts import load_mounted_variables
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.locations import open_store

@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
+from lorimer.core.records import Batch, Document
+from lorimer.core.text import counted, listed
 from lorimer.evaluation.scored import Evaluation
-from lorimer.progress import Progress
-from lorimer.records import Batch, Document
 from lorimer.report.page import write_evaluation_report
 from lorimer.rollout.journal import Journal
 from lorimer.runs import outputs
@@ -17,7 +18,6 @@ from lorimer.store.documents import find, save, written
 from lorimer.store.ledger import JOURNAL
 from lorimer.store.locations import absolute, open_store
 from lorimer.store.writable import check_writable
-from lorimer.text import counted, listed
 
 _UNFINISHED = "unfinished.json"
 

@@ -15,11 +15,13 @@ from lorimer.cli.analysis_tables import print_analysis
 from lorimer.cli.eval_folder import EvalFolder
 from lorimer.cli.exam import Exam
 from lorimer.cli.model_settings import roomy_limits
-from lorimer.cli.output import print_json
 from lorimer.cli.references import Weights, weights_at
+from lorimer.core.errors import InfrastructureError, InputError
+from lorimer.core.records import Batch
+from lorimer.core.terminal import print_json
+from lorimer.core.validation import explain_value, first_problem
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import KEY_VARIABLE
-from lorimer.errors import InfrastructureError, InputError
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.scored import Evaluation
 from lorimer.evaluation.scores import rows
@@ -29,11 +31,9 @@ from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.relay import is_too_long
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.model.source import fingerprint
-from lorimer.records import Batch
 from lorimer.rollout.journal import Journal
 from lorimer.runs import outputs
 from lorimer.stages.model_card import ModelCard
-from lorimer.validation import explain_value, first_problem
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Outsider

@@ -6,12 +6,15 @@ from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import tasks_at
 from lorimer.cli.tasks import gate
 from lorimer.config_file import flatten
-from lorimer.errors import HarnessTooLarge, InputError
+from lorimer.core.errors import HarnessTooLarge, InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.progress import Progress
+from lorimer.core.records import Batch, SkippedTask
+from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.names import compact_form, load_recipes, name_of
@@ -20,14 +23,11 @@ from lorimer.harness.select import Selector
 from lorimer.harness.settings import Subset
 from lorimer.harness.space import levels_of
 from lorimer.harness.space_file import read_space
-from lorimer.progress import Progress
-from lorimer.records import Batch, SkippedTask
 from lorimer.reward.reference import References
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.journal import Journal
 from lorimer.sandbox.base import Sandboxes
-from lorimer.seeds import derive_seed
 from lorimer.stages.model_card import ModelCard
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.entries import entry_for

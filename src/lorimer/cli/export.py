@@ -6,11 +6,11 @@ from itertools import chain
 from pathlib import Path
 
 from lorimer.cli.arguments import EPISODE_KINDS
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.redaction import redact
 from lorimer.export.atif import write_atif
 from lorimer.export.episodes import entries, stored_batches
 from lorimer.export.parquet import write_parquet
-from lorimer.redaction import redact
 from lorimer.store.locations import open_store
 from lorimer.store.writable import check_writable
 

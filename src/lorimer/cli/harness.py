@@ -3,8 +3,8 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from lorimer.cli.output import print_json
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.terminal import print_json
 from lorimer.harness.select import Coverage, Selector, coverage
 from lorimer.harness.space_file import read_space
 

@@ -5,17 +5,17 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
-from lorimer.cli.output import print_json, printable
 from lorimer.cli.references import weights_at
 from lorimer.components.form import FORM
+from lorimer.core.errors import HarnessError, InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.records import Episode
+from lorimer.core.redaction import redact, secret_values
+from lorimer.core.terminal import print_json, printable
 from lorimer.engine.settings import EpisodeConfig
-from lorimer.errors import HarnessError, InputError
 from lorimer.harness.checkup import TASK, Findings, Script, findings
 from lorimer.harness.names import HarnessSpec
-from lorimer.records import Episode
-from lorimer.redaction import redact, secret_values
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.episode import Assignment

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.output import print_json, printable
 from lorimer.cli.references import weights_at
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.terminal import print_json, printable
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.outside import Answer

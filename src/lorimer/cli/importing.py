@@ -4,13 +4,13 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from lorimer.cli.output import print_json, printable
 from lorimer.cli.tasks import output_folder
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.terminal import print_json, printable
+from lorimer.core.text import counted
 from lorimer.store.locations import is_remote
 from lorimer.tasks.importers.importing import import_tasks
 from lorimer.tasks.sources import fetched_folder
-from lorimer.text import counted
 
 _FOR_GIT = ("test_command", "junit", "image", "setup_command", "package", "test_files", "test_seconds", "set")
 

@@ -3,9 +3,9 @@
 import shlex
 from argparse import Namespace
 
-from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.output import print_json, print_table, printable
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.terminal import print_json, print_table, printable
 from lorimer.evaluation.wording import percent, points
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report

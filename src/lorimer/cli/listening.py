@@ -7,7 +7,7 @@ import socket
 import sys
 from contextlib import suppress
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 
 BACKLOG = 4096
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from types import TracebackType
 
 from lorimer.cli.arguments import build_parser
-from lorimer.errors import LorimerError
-from lorimer.redaction import redact
-from lorimer.signals import stop_on_sigterm
+from lorimer.core.errors import LorimerError
+from lorimer.core.redaction import redact
+from lorimer.core.signals import stop_on_sigterm
 
 _INTERRUPTED = 130
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.excepthook = _print_traceback
     try:
         if module in ("runs", "stage", "engine"):
-            from lorimer.scratch import use_own_scratch
+            from lorimer.core.scratch import use_own_scratch
 
             use_own_scratch()
         return int(getattr(importlib.import_module(f"lorimer.cli.{module}"), function)(arguments) or 0)

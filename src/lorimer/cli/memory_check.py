@@ -4,7 +4,7 @@ import psutil
 import torch
 
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
 from lorimer.training.footprint import engine_need, shape_in, trainer_need
 

@@ -9,10 +9,10 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
 from lorimer.sandbox.local import LocalSandboxes, container_program
 from lorimer.store.locations import open_store
 from lorimer.synthesis.mining.miner import Describe, Miner

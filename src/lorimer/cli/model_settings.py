@@ -7,7 +7,7 @@ from typing import Any
 
 from lorimer.config import Config
 from lorimer.config_file import build_config, flatten, overrides_alone
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
 
 _REPLY_TOKENS = 4096

@@ -5,16 +5,16 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import volumes_of
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
 from lorimer.config import Config
 from lorimer.config_file import load_config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.progress import Progress
 from lorimer.pipelines.cron import checked_cron
-from lorimer.progress import Progress
 from lorimer.store.signature import YAML_COMMENT, is_signed, signed
 from lorimer.store.writable import check_writable
 from lorimer.submit.inputs import local_inputs

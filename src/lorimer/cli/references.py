@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorimer.cli.model_settings import located
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.runs import outputs

@@ -6,16 +6,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
-from lorimer.cli.output import print_json, printable
 from lorimer.cli.references import weights_at
 from lorimer.cli.tasks import folders_at, output_folder
 from lorimer.config import Config
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.seeds import derive_seed
+from lorimer.core.terminal import print_json, printable
+from lorimer.core.text import counted
 from lorimer.curriculum.actions import Action
-from lorimer.errors import InputError, TaskError
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.seeds import derive_seed
 from lorimer.store.locations import open_store
 from lorimer.synthesis.commission import commission
 from lorimer.synthesis.rewriting import Outcome, Workshop
@@ -24,7 +25,6 @@ from lorimer.tasks.editing import copy_task
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.importing import scratch_beside
 from lorimer.tasks.lineage import lineage_of
-from lorimer.text import counted
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler

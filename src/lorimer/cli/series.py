@@ -4,10 +4,10 @@ import os
 import posixpath
 from argparse import Namespace
 
-from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.output import print_json, print_table
-from lorimer.errors import InputError
-from lorimer.mounts import STORE_VARIABLE
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.mounts import STORE_VARIABLE
+from lorimer.core.terminal import print_json, print_table
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.series import promotion

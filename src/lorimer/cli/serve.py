@@ -15,9 +15,9 @@ from aiohttp import web
 from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import roomy_limits, settings_for
 from lorimer.cli.references import weights_at
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.engine.weights import KEY_VARIABLE
-from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.admin import gateway_application
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.engine import Engine

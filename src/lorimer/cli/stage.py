@@ -8,13 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lorimer.cli.listening import allow_many_files
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cluster.site import own_site
 from lorimer.config_file import LoadedConfig, build_config, load_config, overrides_alone
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
+from lorimer.core.progress import Progress
 from lorimer.evaluation.scores import headline
-from lorimer.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
-from lorimer.progress import Progress
 from lorimer.report.page import render_report
 from lorimer.runs.names import FIRST_STAGE, ROUND_STAGES
 from lorimer.runs.outputs import RUN_FILE, SKIPPED, Notice

@@ -11,7 +11,7 @@ import shtab
 
 from lorimer.cli.arguments import build_parser
 from lorimer.config_schema import json_schema
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.store.writable import check_writable
 
 _STARTER = Path(__file__).parent / "starter"

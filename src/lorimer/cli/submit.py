@@ -6,18 +6,18 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from lorimer.cli.live_progress import LiveProgress
-from lorimer.cli.output import print_json, print_table
 from lorimer.cli.pipeline import check_target, form_of, named_image, schedule_name
 from lorimer.config import Config
 from lorimer.config_file import LoadedConfig, load_config
-from lorimer.credentials import kind_of_credential
-from lorimer.errors import InputError
+from lorimer.core.credentials import kind_of_credential
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.mounts import STORE_VARIABLE
+from lorimer.core.progress import Progress
+from lorimer.core.terminal import print_json, print_table
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.source import locate_model
-from lorimer.mounts import STORE_VARIABLE
 from lorimer.pipelines.cron import checked_cron
-from lorimer.progress import Progress
 from lorimer.runs.names import Goal
 from lorimer.submit.inputs import uploaded
 from lorimer.submit.request import Submission

@@ -7,16 +7,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.model_settings import settings_for
-from lorimer.cli.output import print_json, printable
 from lorimer.config import Config
 from lorimer.config_file import load_config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.progress import Progress
+from lorimer.core.records import SkippedTask
+from lorimer.core.terminal import print_json, printable
+from lorimer.core.text import counted
 from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
-from lorimer.progress import Progress
-from lorimer.records import SkippedTask
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.stages.holding_out import is_evaluation_only
 from lorimer.stages.selection import Selection, in_gate_order, select, that_fit
@@ -24,7 +25,6 @@ from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import Seeds, seeds_at
-from lorimer.text import counted
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts

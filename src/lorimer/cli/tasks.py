@@ -5,8 +5,9 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lorimer.errors import InputError
-from lorimer.progress import Progress
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
+from lorimer.core.text import counted
 from lorimer.reward.reference import References
 from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
@@ -20,7 +21,6 @@ from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.families.content import Split
 from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.importers.importing import scratch_beside
-from lorimer.text import counted
 
 
 def gate(

@@ -15,7 +15,7 @@ from kubernetes import client, config
 from kubernetes.utils import parse_quantity
 
 from lorimer.cluster.settings import Patience
-from lorimer.errors import InfrastructureError, InputError, first_line
+from lorimer.core.errors import InfrastructureError, InputError, first_line
 
 Json = dict[str, Any]
 

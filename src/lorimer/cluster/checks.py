@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from lorimer import mounts
 from lorimer.cluster.api import APPLY_MANIFESTS, Api, Forbidden, Missing
 from lorimer.cluster.site import Site
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core import mounts
+from lorimer.core.errors import InputError
 
 _RIGHTS = (
     *((verb, "pods", "") for verb in ("create", "list", "watch", "patch", "delete", "deletecollection")),

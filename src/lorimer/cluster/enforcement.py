@@ -9,7 +9,7 @@ from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import labels_of
 from lorimer.cluster.state import PULL_PATIENCE_SECONDS, state_of
-from lorimer.errors import InfrastructureError, LorimerError
+from lorimer.core.errors import InfrastructureError, LorimerError
 
 _PORT, _SECONDS, _BLOCKED = 8000, 300, 3
 _LISTEN = f"""

@@ -14,7 +14,7 @@ from lorimer.cluster.settings import Patience
 from lorimer.cluster.site import Site, labels_of
 from lorimer.cluster.state import PULL_PATIENCE_SECONDS, PodState
 from lorimer.cluster.watch import PodWatcher
-from lorimer.errors import InfrastructureError, InputError, LorimerError, Preempted
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError, Preempted
 
 _LOG_LINES = 20
 _CHECK_SECONDS = 5.0

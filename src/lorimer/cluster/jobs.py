@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorimer import mounts
 from lorimer.cluster.api import Json
 from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import Role
 from lorimer.cluster.site import GPU, Site
+from lorimer.core import mounts
 
 _KEPT_SECONDS = 60
 # NCCL passes data between a pod's GPUs in /dev/shm, and a container's own 64 MB are too few.

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from lorimer.cluster.api import Api
-from lorimer.errors import InfrastructureError, first_line
+from lorimer.core.errors import InfrastructureError, first_line
 
 # In this protocol, each message's first byte names its stream.
 _PROTOCOL = "v4.channel.k8s.io"

@@ -15,7 +15,7 @@ from lorimer.cluster.api import PARALLEL_REQUESTS, Api, Json, QuotaFull
 from lorimer.cluster.settings import Patience
 from lorimer.cluster.state import PULL_PATIENCE_SECONDS, PodState
 from lorimer.cluster.watch import PodWatcher
-from lorimer.errors import InfrastructureError, InputError, LorimerError
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lorimer import mounts
 from lorimer.cluster.settings import Role, Toleration, Volume
+from lorimer.core import mounts
 
 _CA_FOLDER, _CACHE_FOLDER = "/etc/lorimer/authorities", "/var/cache/lorimer-models"
 _CA_VARIABLES = (

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lorimer.section import Section, like
+from lorimer.core.section import Section, like
 
 RoleName = Literal["all", "stage", "trainer", "engine", "rollout", "build"]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from lorimer.cluster.api import Api, Missing, Watch
 from lorimer.cluster.state import DELETED, PodState, state_of
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
 
 _PAUSE_SECONDS = 1.0
 

@@ -11,9 +11,9 @@ from functools import cache
 import numpy as np
 from scipy.special import ndtr, softmax
 
+from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import Action, published_shift
 from lorimer.curriculum.posterior import EDGES, RATES, Chances, beliefs, passes_and_failures
-from lorimer.records import PassRate
 
 _SHIFTS, _NOISES = (grid.ravel() for grid in np.meshgrid(np.linspace(-1, 1, 81), [0.03, 0.1, 0.2, 0.4]))
 _DOUBT_OF_SHIFT = 0.15

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from lorimer.core.records import PassRate
+from lorimer.core.seeds import rng_for
 from lorimer.curriculum.actions import ACTIONS, Action, Method, frontier_score, predicted_pass_rate
 from lorimer.curriculum.effects import fit
 from lorimer.curriculum.milp import Limits, Option, Pick, objective, solve
 from lorimer.curriculum.plan import Choice, Seed, Solution
 from lorimer.curriculum.posterior import RATES, SCORES, beliefs
-from lorimer.records import PassRate
-from lorimer.seeds import rng_for
 
 Measured = Mapping[Action, Sequence[tuple[PassRate, PassRate]]]
 

@@ -21,10 +21,10 @@ from typing import Literal
 import numpy as np
 from scipy import sparse
 
+from lorimer.core.errors import InputError
+from lorimer.core.text import counted
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.program import Program
-from lorimer.errors import InputError
-from lorimer.text import counted
 
 OPTIONAL_SKILL_COST = 1e-6
 EXACT = OPTIONAL_SKILL_COST / 10

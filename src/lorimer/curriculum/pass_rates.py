@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from lorimer.core.records import PassRate
 from lorimer.evaluation.sheet import Played
-from lorimer.records import PassRate
 
 
 def measure(episodes: Iterable[Played]) -> dict[str, PassRate]:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from lorimer.core.records import PassRate, Record
 from lorimer.curriculum.actions import Action, Change, Direction
-from lorimer.records import PassRate, Record
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betainc
 
+from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import frontier_score
-from lorimer.records import PassRate
 
 Chances = NDArray[np.float64]
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
 
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer import input_limits
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.text import look_alike, read_text, without_repeats, wrong_form
 from lorimer.curriculum.skills import skills_in
-from lorimer.errors import InputError
 from lorimer.tasks.unknown_keys import likely_key
-from lorimer.text import look_alike, read_text, without_repeats, wrong_form
 
 _REQUIRED = ("task", "attempts", "passes")
 _OPTIONAL = ("skills", "cost")

@@ -9,11 +9,11 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer.curriculum.actions import Method
-from lorimer.section import (
+from lorimer.core.section import (
     CountOrZero,
     Section,
 )
+from lorimer.curriculum.actions import Method
 
 
 class CurriculumConfig(Section):

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import permutations
 
+from lorimer.core.text import read_text
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.scripts import programs_in
-from lorimer.text import read_text
 
 _NEIGHBOURS = 2
 _SEPARATOR = re.compile("[,;|\n\u3001\uff0c\uff1b]")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import orjson
 import urllib3
 
+from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.engine.weights import Weights
-from lorimer.errors import InfrastructureError, InputError, first_line
 
 T = TypeVar("T")
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from lorimer.core.errors import LorimerError
+from lorimer.core.memory import explaining_memory
 from lorimer.engine.chain_scheduler import ChainScheduler
 from lorimer.engine.requests import Request
 from lorimer.engine.scheduler import Scheduler
-from lorimer.errors import LorimerError
 from lorimer.gateway.engine import Generation, Sampling
-from lorimer.memory import explaining_memory
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 

@@ -8,10 +8,10 @@ from aiohttp import web
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lorimer.config import Config
+from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.http import json_response
 from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.errors import InputError, LorimerError
 from lorimer.gateway.engine import Sampling
-from lorimer.gateway.http import json_response
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from lorimer.errors import LorimerError
-from lorimer.records import Document
-from lorimer.repeat import repeating
+from lorimer.core.errors import LorimerError
+from lorimer.core.records import Document
+from lorimer.core.repeat import repeating
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lorimer.config import Config
-from lorimer.errors import InfrastructureError, InputError
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.model.gpus import engine_variables
 
 _LOG_LINES = 20

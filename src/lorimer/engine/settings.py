@@ -11,8 +11,8 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer import input_limits
-from lorimer.section import AtOnce, Count, Section, Tokens
+from lorimer.core import input_limits
+from lorimer.core.section import AtOnce, Count, Section, Tokens
 
 _CACHE_TOKENS = 16384
 

@@ -14,10 +14,10 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from lorimer.concurrency import task_group
 from lorimer.config import Config
+from lorimer.core.concurrency import task_group
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.engine.vllm_process import VllmProcess, vllm_process
-from lorimer.errors import InfrastructureError, InputError
 from lorimer.gateway.dialects.base import MODEL_NAME
 from lorimer.model.checks import checked_layout
 from lorimer.model.layout import Layout

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 
 _LONGEST_LINE_BYTES = 1 << 24
 _LONGEST_CAUSE = 500

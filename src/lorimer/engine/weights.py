@@ -1,6 +1,6 @@
 """Which weights a model server is to sample from."""
 
-from lorimer.records import Record
+from lorimer.core.records import Record
 
 VERSION_HEADER, MARK_HEADER = "lorimer-version", "lorimer-mark"
 KEY_VARIABLE = "LORIMER_ENGINE_KEY"

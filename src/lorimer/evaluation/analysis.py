@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from lorimer.core.records import Record
 from lorimer.evaluation.effects import Effect, factor_effects
 from lorimer.evaluation.intervals import (
     TAIL,
@@ -17,7 +18,6 @@ from lorimer.evaluation.intervals import (
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import SEEN, UNSEEN, sides
 from lorimer.evaluation.sheet import Played, truncated_rate
-from lorimer.records import Record
 
 
 class Figures(Record):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.evaluation.paired import Cells, Paired, adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import panels

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from lorimer.core.records import Record
 from lorimer.evaluation.intervals import Estimate, change
 from lorimer.evaluation.sheet import Played
 from lorimer.harness.space import Space, levels_of
-from lorimer.records import Record
 
 _Array = NDArray[np.float64]
 _Places = NDArray[np.intp]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
+from lorimer.core.records import Record
 from lorimer.evaluation.sheet import Played
-from lorimer.records import Record
 
 TAIL = 0.025
 _NO_SPREAD = 1e-9

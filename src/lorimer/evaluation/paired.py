@@ -7,9 +7,9 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from lorimer.core.records import Record
 from lorimer.evaluation.intervals import Estimate, by_task, mean_change
 from lorimer.evaluation.scored import Scored
-from lorimer.records import Record
 
 # Whether each episode passed, by a task's digest and a harness. So a task is known by its content.
 Cells = Mapping[tuple[str, str], Sequence[bool]]

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
+from lorimer.core.records import Build, Document, PoolTask, Record, SkippedTask
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.space import Space
-from lorimer.records import Build, Document, PoolTask, Record, SkippedTask
 from lorimer.sandbox.settings import SandboxConfig
 
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from lorimer.core.records import Build, Record
 from lorimer.evaluation.intervals import pass_rate
 from lorimer.evaluation.sheet import Played
 from lorimer.harness.space import levels_of
-from lorimer.records import Build, Record
 
 SEEN, UNSEEN = "seen", "unseen"
 

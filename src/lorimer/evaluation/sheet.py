@@ -4,7 +4,16 @@ from collections.abc import Collection, Sequence
 
 from pydantic import Field
 
-from lorimer.records import CAUGHT, Batch, Document, Episode, Lost, Record, branches_opened, prompt_lengths
+from lorimer.core.records import (
+    CAUGHT,
+    Batch,
+    Document,
+    Episode,
+    Lost,
+    Record,
+    branches_opened,
+    prompt_lengths,
+)
 
 _COPIED = ("lost", "seconds", "waiting_seconds", "sampling_seconds", "sandbox_seconds", "slots")
 

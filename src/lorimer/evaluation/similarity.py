@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from lorimer.core.records import Record
 from lorimer.evaluation.scored import Scored
 from lorimer.harness.space import levels_of
-from lorimer.records import Record
 
 _Array = NDArray[np.float64]
 

@@ -1,9 +1,9 @@
 """Figures in words, the same in the terminal and in the report."""
 
+from lorimer.core.text import counted
 from lorimer.evaluation.intervals import Amount, Estimate
 from lorimer.evaluation.paired import Paired
 from lorimer.evaluation.similarity import Similarity
-from lorimer.text import counted
 
 NOTHING = "n/a"
 # Below this, two halves of the tasks share less than a quarter of their variance.

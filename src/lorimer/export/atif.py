@@ -6,8 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from lorimer.core.records import Episode, Spending, Utterance, branches_opened
 from lorimer.export.episodes import Entry
-from lorimer.records import Episode, Spending, Utterance, branches_opened
 
 _Json = dict[str, Any]
 _SOURCES = {"system": "system", "user": "user", "tool": "user", "assistant": "agent"}

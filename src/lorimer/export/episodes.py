@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.records import Batch, Episode
+from lorimer.core.redaction import secrets_for_episodes
 from lorimer.evaluation.scored import Evaluation
 from lorimer.export.masking import without_secrets
-from lorimer.records import Batch, Episode
-from lorimer.redaction import secrets_for_episodes
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.base import Store

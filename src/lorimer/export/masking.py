@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorimer.records import Episode
-from lorimer.redaction import mask
+from lorimer.core.records import Episode
+from lorimer.core.redaction import mask
 
 
 def without_secrets(episode: Episode, secrets: Mapping[str, str]) -> Episode:

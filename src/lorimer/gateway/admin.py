@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from lorimer.core.http import bearer_token, digest, json_response
+from lorimer.core.memory import release_freed_memory
+from lorimer.core.records import Call, branches_opened, prompts_of
 from lorimer.gateway.api import Line, Switchboard, body_of, refuse
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.dialects.base import Fault, Json
 from lorimer.gateway.dialects.fields import Fields
-from lorimer.gateway.http import bearer_token, digest, json_response
 from lorimer.gateway.recording import Recording
-from lorimer.memory import release_freed_memory
-from lorimer.records import Call, branches_opened, prompts_of
 
 _RELEASE_SECONDS = 1
 _Handler = Callable[[web.Request], Awaitable[web.Response]]

@@ -11,7 +11,9 @@ from functools import partial
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
+from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
+from lorimer.core.redaction import mask
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.conversation import Request
 from lorimer.gateway.dialects.base import Exchange, Fault
@@ -20,11 +22,9 @@ from lorimer.gateway.dialects.chat import Chat
 from lorimer.gateway.dialects.fields import BadRequest, Memo
 from lorimer.gateway.dialects.messages import Messages
 from lorimer.gateway.dialects.responses import Responses
-from lorimer.gateway.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.gateway.raw_connections import RAW_PATH, RawConnections
 from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.template import TemplateRefusal
-from lorimer.redaction import mask
 
 _BACKLOG = 4096
 _NO_KEY = Fault(401, "invalid_api_key", "this key opens no episode; a key dies when its episode ends")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from lorimer.errors import InfrastructureError, InputError, first_line
+from lorimer.core.errors import InfrastructureError, InputError, first_line
+from lorimer.core.redaction import redact
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
 from lorimer.gateway.dialects.fields import BadRequest, Fields
 from lorimer.gateway.dialects.openai_tools import arguments_text
 from lorimer.gateway.formats.base import read_json
 from lorimer.gateway.settings import EndpointConfig
-from lorimer.redaction import redact
 
 _RETRIES = 4
 _REPLY_SECONDS = 600

@@ -4,9 +4,9 @@ import secrets
 
 from aiohttp import web
 
+from lorimer.core.http import json_response
 from lorimer.gateway.api import Switchboard
 from lorimer.gateway.core import Gateway
-from lorimer.gateway.http import json_response
 
 
 def plain_application(gateway: Gateway, key: str, model: str) -> web.Application:

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from lorimer.gateway.http import digest
+from lorimer.core.http import digest
 
 RAW_PATH = "/raw"
 

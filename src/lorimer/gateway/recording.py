@@ -4,11 +4,11 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 
+from lorimer.core.records import Call, Spending
+from lorimer.core.seeds import derive_seed
 from lorimer.gateway.budget import Budget, Meter
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import History, Place
-from lorimer.records import Call, Spending
-from lorimer.seeds import derive_seed
 
 USUAL_CHARACTERS_A_TOKEN = 4
 

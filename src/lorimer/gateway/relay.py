@@ -4,13 +4,13 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
+from lorimer.core.records import Spending
+from lorimer.core.seeds import derive_seed
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.history import Place
 from lorimer.gateway.outside import Answer, Refused
 from lorimer.gateway.recording import USUAL_CHARACTERS_A_TOKEN, Author, ContextFull, Recording, name_calls
-from lorimer.records import Spending
-from lorimer.seeds import derive_seed
 
 Ask = Callable[[Request], Awaitable[Answer]]
 

@@ -7,7 +7,7 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer.section import (
+from lorimer.core.section import (
     Section,
     Tokens,
 )

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from lorimer.core.errors import InputError, first_line
 from lorimer.engine.settings import EpisodeConfig
-from lorimer.errors import InputError, first_line
 from lorimer.gateway.conversation import Message, Tool, ToolCall, map_strings, text_schema
 from lorimer.gateway.encoding import encoder_of
 from lorimer.gateway.formats.base import ToolFormat

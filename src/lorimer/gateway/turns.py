@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
+from lorimer.core.records import Call
 from lorimer.gateway.conversation import Message
 from lorimer.gateway.engine import Generation
-from lorimer.records import Call
 
 _TOKEN: Final = "i"
 _CHUNK_BYTES = 2048

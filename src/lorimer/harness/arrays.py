@@ -14,7 +14,7 @@ from itertools import combinations, product
 import numpy as np
 from numpy.typing import NDArray
 
-from lorimer.seeds import rng_for
+from lorimer.core.seeds import rng_for
 
 Row = tuple[int, ...]
 _Matrix = NDArray[np.int64]

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
+from lorimer.core.records import Episode, Record, branches_opened, prompt_lengths
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall
 from lorimer.gateway.formats.base import named
 from lorimer.recipes.recipe import Recipe
-from lorimer.records import Episode, Record, branches_opened, prompt_lengths
 
 TASK = {
     "task.toml": "",

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from lorimer.records import Record
+from lorimer.core.records import Record
 
 
 class Level(Record):

@@ -11,11 +11,11 @@ from typing import Any
 
 from mcp import Client, MCPError, types
 
-from lorimer.concurrency import all_of
-from lorimer.errors import TaskError, first_line
+from lorimer.core.concurrency import all_of
+from lorimer.core.errors import TaskError, first_line
+from lorimer.core.redaction import mask, redact
 from lorimer.gateway.conversation import Tool
 from lorimer.harness.mcp_transports import Route
-from lorimer.redaction import mask, redact
 from lorimer.sandbox.base import CommandResult, Sandbox
 from lorimer.sandbox.output import TIMED_OUT, Output
 from lorimer.sandbox.pipes import Launcher, launcher_in

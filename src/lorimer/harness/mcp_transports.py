@@ -17,7 +17,7 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 from pydantic import ValidationError
 
-from lorimer.concurrency import task_group
+from lorimer.core.concurrency import task_group
 from lorimer.gateway.dialects.fields import BadRequest, Fields
 from lorimer.sandbox.pipes import Launcher, Process
 from lorimer.tasks.task_file import McpServer

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.harness.space import Space, levels_of, name_for
 from lorimer.recipes.recipe import STOCK, Recipe
 from lorimer.recipes.recipe_file import BUILT_IN, read_recipe

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.records import Build, Record
+from lorimer.core.text import suggest
 from lorimer.harness.names import HarnessSpec, load_recipes, name_of
 from lorimer.harness.select import Selector
 from lorimer.harness.space import Space
 from lorimer.harness.space_file import read_space
 from lorimer.recipes.recipe import Recipe
-from lorimer.records import Build, Record
-from lorimer.text import suggest
 
 
 class Roster(Record):

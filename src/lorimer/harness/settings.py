@@ -10,14 +10,14 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer.errors import InputError
-from lorimer.harness.names import HarnessSpec, name_of
-from lorimer.harness.space import Space
-from lorimer.section import (
+from lorimer.core.errors import InputError
+from lorimer.core.section import (
     Count,
     Section,
     distinct,
 )
+from lorimer.harness.names import HarnessSpec, name_of
+from lorimer.harness.space import Space
 
 Assigning = Literal["nearest", "random", "same"]
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import Field
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.records import Record
 from lorimer.harness.factors import ADDITIVE, LEVELS, TITLES, Level
 from lorimer.harness.traits import Traits
-from lorimer.records import Record
 
 # The levels that each factor takes.
 Factors = Mapping[str, Sequence[int]]

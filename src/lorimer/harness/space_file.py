@@ -5,15 +5,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lorimer import input_limits
-from lorimer.errors import InputError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.text import decode_strictly, parse_toml, suggest
+from lorimer.core.validation import explain_value, first_problem
 from lorimer.harness.factors import ADDITIVE, LEVELS, OWNED, TITLES, Level
 from lorimer.harness.space import Space, split_level
 from lorimer.harness.tools import RESERVED_NAMES, Toolbox
 from lorimer.harness.traits import ExtraTool, Traits
 from lorimer.store.locations import read_file
-from lorimer.text import decode_strictly, parse_toml, suggest
-from lorimer.validation import explain_value, first_problem
 
 _FORMAT = 1
 

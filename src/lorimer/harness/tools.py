@@ -4,11 +4,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from shlex import quote
 
+from lorimer.core.seeds import rng_for
 from lorimer.gateway.conversation import Tool, ToolCall, text_schema
 from lorimer.harness.server_tools import ServerTool, as_offered
 from lorimer.harness.traits import ExtraTool, Traits
 from lorimer.sandbox.base import CommandResult
-from lorimer.seeds import rng_for
 
 Shell = Callable[[str], Awaitable[CommandResult]]
 

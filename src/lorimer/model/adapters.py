@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from lorimer.errors import InputError, first_line
+from lorimer.core.errors import InputError, first_line
 from lorimer.model.architecture import auto_class_for, layers_to_adapt, modules_for_other_media
 from lorimer.model.layout import Layout
 from lorimer.model.policy import Policy

@@ -3,7 +3,7 @@
 import os
 
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from lorimer.errors import InputError, LorimerError, first_line
+from lorimer.core.errors import InputError, LorimerError, first_line
 from lorimer.model.architecture import empty_model
 from lorimer.model.source import weight_files
 from lorimer.model.tensor_files import map_tensors, read_header

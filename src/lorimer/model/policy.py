@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from lorimer.errors import InputError
-from lorimer.memory import explaining_memory, keep_freed_memory
+from lorimer.core.errors import InputError
+from lorimer.core.memory import explaining_memory, keep_freed_memory
 from lorimer.model.architecture import auto_class_for, modules_for_other_media, why_no_tree
 from lorimer.model.attention import TREE_ATTENTION, Plan
 from lorimer.model.cpu import speed_up_linear_layers

@@ -11,8 +11,8 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from lorimer.errors import InputError, first_line
-from lorimer.mounts import MODEL_CACHE_VARIABLE
+from lorimer.core.errors import InputError, first_line
+from lorimer.core.mounts import MODEL_CACHE_VARIABLE
 from lorimer.store.locations import local_folder
 from lorimer.store.seal import checked
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from lorimer.errors import InputError, first_line
+from lorimer.core.errors import InputError, first_line
 
 
 def read_header(file: Path) -> dict[str, Tensor]:

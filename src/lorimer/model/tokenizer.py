@@ -11,7 +11,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from lorimer.errors import InputError, first_line
+from lorimer.core.errors import InputError, first_line
 from lorimer.gateway.formats.harmony import harmony_stop_tokens
 from lorimer.gateway.template import ChatTemplate
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 
 _NAMES_SHOWN = 3
 

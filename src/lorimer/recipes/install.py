@@ -18,7 +18,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lorimer.errors import InputError, LorimerError, first_line
+from lorimer.core.errors import InputError, LorimerError, first_line
 from lorimer.recipes.recipe import PROGRAMS_MOUNT, Install, Wheel
 from lorimer.store.locations import read_file
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lorimer import input_limits
-from lorimer.errors import InputError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.redaction import as_text, refusal, secret_in
+from lorimer.core.text import decode, decode_strictly, parse_toml, suggest
+from lorimer.core.validation import explain_value, first_problem
 from lorimer.recipes.recipe import STOCK, Install, McpServer, Recipe
-from lorimer.redaction import as_text, refusal, secret_in
 from lorimer.store.locations import absolute, read_file
-from lorimer.text import decode, decode_strictly, parse_toml, suggest
-from lorimer.validation import explain_value, first_problem
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "built_in").glob("*.toml"))}
 _PACKAGE_VERSION = re.compile(r"(?<=.)[@=<>].*")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from lorimer.core.records import Spending
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Spending
 from lorimer.report.rounds import Round
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from lorimer.core.records import Batch, Evidence, Utterance
+from lorimer.core.redaction import mask, secrets_in_environment
+from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Batch, Evidence, Utterance
-from lorimer.redaction import mask, secrets_in_environment
-from lorimer.seeds import derive_seed
 from lorimer.store.base import Store
 from lorimer.store.documents import is_as_written, parse
 

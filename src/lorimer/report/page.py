@@ -10,6 +10,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lorimer.config_file import flatten
+from lorimer.core.progress import Progress
+from lorimer.core.redaction import redact_settings
+from lorimer.core.text import counted, listed
 from lorimer.evaluation import wording
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.effects import factor_effects
@@ -17,8 +20,6 @@ from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.evaluation.similarity import similarity
 from lorimer.harness.space import levels_of
-from lorimer.progress import Progress
-from lorimer.redaction import redact_settings
 from lorimer.report import charts
 from lorimer.report.answer import Answer, answer_from
 from lorimer.report.costs import cost_of, costs_of
@@ -35,7 +36,6 @@ from lorimer.store.documents import find, load
 from lorimer.store.signature import HTML_COMMENT, signed
 from lorimer.tasks.families.content import numbers, vocabulary
 from lorimer.tasks.settings import BUILTIN
-from lorimer.text import counted, listed
 
 # With the page around them, these stay under 10 MB.
 _HEAT_BYTES, _CHOICES_BYTES, _EPISODES_BYTES = 1_500_000, 3_500_000, 3_500_000

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from lorimer.core.records import PassRate, PoolTask, is_flat
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import PassRate, PoolTask, is_flat
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from lorimer.records import Record
+from lorimer.core.records import Record
 
 # Outcomes that no honest solution causes, unless the oracle does too.
 _FOUL_PLAY = {

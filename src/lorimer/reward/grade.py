@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lorimer.records import Evidence, TestResult
-from lorimer.redaction import redact
+from lorimer.core.records import Evidence, TestResult
+from lorimer.core.redaction import redact
 from lorimer.tasks.harbor import Task
 
 _OUTPUT_CHARACTERS = 4000

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from shlex import quote
 
+from lorimer.core.scratch import remove
 from lorimer.reward.instrument.source import REWARD_FILE_NAME, RUNTIME_FOLDER, language_of
-from lorimer.scratch import remove
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import Step
 from lorimer.tasks.harborignore import brought_in

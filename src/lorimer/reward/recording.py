@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from lorimer.core.text import decode
 from lorimer.reward.grade import Grade, grade_of_episode
 from lorimer.reward.instrument.files import checkpoint_name, instrument_file
 from lorimer.reward.instrument.source import language_of
@@ -17,7 +18,6 @@ from lorimer.reward.watched_step import TestRun, WatchedStep
 from lorimer.sandbox.base import Sandbox
 from lorimer.sandbox.reward import REWARD_FILES
 from lorimer.tasks.harbor import Step, Task
-from lorimer.text import decode
 
 _MOST_VISIBLE_TESTS_INSTRUMENTED = 300
 _MOST_FILES_TRIED_AS_LAUNCHERS = 4

@@ -5,8 +5,8 @@ from weakref import WeakValueDictionary
 
 from pydantic import Field
 
-from lorimer.errors import Damaged
-from lorimer.records import Document, Record
+from lorimer.core.errors import Damaged
+from lorimer.core.records import Document, Record
 from lorimer.reward.checkpoints import Checkpoint
 from lorimer.sandbox.reward import REWARD_FILES
 from lorimer.store.base import Store

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from xml.etree import ElementTree
 
-from lorimer.records import TestResult
+from lorimer.core.records import TestResult
 from lorimer.reward.checkpoints import Checkpoints
 
 _CHECKPOINT_RESULTS: dict[str, TestResult] = {"passed": "passed", "skipped": "skipped", "evaded": "skipped"}

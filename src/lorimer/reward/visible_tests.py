@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import PurePosixPath
 
+from lorimer.core.text import decode
 from lorimer.reward.instrument.source import MAKEFILES, json_object, language_of
 from lorimer.reward.workspace import Snapshot
-from lorimer.text import decode
 
 _TEST_FOLDERS = {"test", "tests", "spec", "__tests__", "__snapshots__", "testdata"}
 _TEST_FILE = re.compile(

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from lorimer.errors import InfrastructureError
-from lorimer.records import TestResult
+from lorimer.core.errors import InfrastructureError
+from lorimer.core.records import TestResult
 from lorimer.reward.checkpoints import Checkpoint, read_checkpoints
 from lorimer.reward.instrument.files import instrument_file
 from lorimer.reward.instrument.python import without_instrumentation

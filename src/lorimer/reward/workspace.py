@@ -14,8 +14,8 @@ from difflib import unified_diff
 from itertools import islice, pairwise
 from shlex import join
 
+from lorimer.core.text import decode
 from lorimer.sandbox.base import Sandbox
-from lorimer.text import decode
 
 _MOST_FILES = 20_000
 _LARGEST_FILE_KB = 256

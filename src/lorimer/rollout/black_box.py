@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer.errors import HarnessError, HarnessTooLarge, InfrastructureError, LorimerError
+from lorimer.core.errors import HarnessError, HarnessTooLarge, InfrastructureError, LorimerError
+from lorimer.core.redaction import secret_values
+from lorimer.core.text import counted
 from lorimer.gateway.api import Line
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.dialects.base import Fault
@@ -16,11 +18,9 @@ from lorimer.harness.skills import skills_note
 from lorimer.recipes.fields import fill_in
 from lorimer.recipes.install import installed
 from lorimer.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
-from lorimer.redaction import secret_values
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import GUEST_HOME, Guest, Sandbox
 from lorimer.tasks.harbor import Task
-from lorimer.text import counted
 
 _TASK_FILE = ".lorimer-task.md"
 _CLOCK_SECONDS = 0.25

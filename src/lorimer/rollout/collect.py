@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from lorimer.concurrency import all_of
-from lorimer.errors import InfrastructureError, LorimerError, NothingScored, Unplayable
-from lorimer.records import Batch, Episode, Lost
-from lorimer.redaction import redact
+from lorimer.core.concurrency import all_of
+from lorimer.core.errors import InfrastructureError, LorimerError, NothingScored, Unplayable
+from lorimer.core.records import Batch, Episode, Lost
+from lorimer.core.redaction import redact
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.journal import Journal
 

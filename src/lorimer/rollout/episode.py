@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from lorimer.core.records import CAUGHT, REPLY_TRUNCATED, Episode, Spending
+from lorimer.core.seeds import derive_seed
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.recording import Author, Recording
 from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import Extensions
 from lorimer.harness.space import Space
 from lorimer.harness.tools import Toolbox
-from lorimer.records import CAUGHT, REPLY_TRUNCATED, Episode, Spending
 from lorimer.reward.grade import Grade
 from lorimer.reward.grader import Grader
 from lorimer.reward.reference import References
@@ -21,7 +22,6 @@ from lorimer.rollout.room import Room
 from lorimer.rollout.white_box import TimedShell, play_white_box
 from lorimer.sandbox.base import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.seeds import derive_seed
 from lorimer.tasks.harbor import Step, Task
 
 

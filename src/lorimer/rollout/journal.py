@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterable
 
-from lorimer.errors import Damaged
-from lorimer.records import Batch, Episode
+from lorimer.core.errors import Damaged
+from lorimer.core.records import Batch, Episode
 from lorimer.rollout.episode import Assignment
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import cycle, islice
 
+from lorimer.core.seeds import rng_for
 from lorimer.harness.settings import Assigning
 from lorimer.harness.space import distance, levels_of
-from lorimer.seeds import rng_for
 
 # One group: its harness, and the standard deviation of its rewards.
 Signal = tuple[str, float]

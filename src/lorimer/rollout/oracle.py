@@ -2,14 +2,14 @@
 
 from collections import deque
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.text import read_text
 from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.formats.base import named
 from lorimer.gateway.recording import Author
 from lorimer.rollout.episode import Assignment, Manners
 from lorimer.tasks.builtin import oracle_steps, settings_of
 from lorimer.tasks.harbor import Task
-from lorimer.text import read_text
 
 
 def oracle(assignment: Assignment, manners: Manners) -> Author:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from lorimer.core.records import Call, ToolUse, Utterance
 from lorimer.gateway.conversation import Message
-from lorimer.records import Call, ToolUse, Utterance
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
+from lorimer.core.records import Batch
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
@@ -16,7 +17,6 @@ from lorimer.harness.space import Space, name_for
 from lorimer.harness.tools import Toolbox
 from lorimer.harness.traits import Traits
 from lorimer.model.thread import run_beside_model
-from lorimer.records import Batch
 from lorimer.reward.reference import References
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.collect import Collector, scored

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from lorimer.core.errors import InputError, LorimerError, NothingScored
+from lorimer.core.memory import release_freed_memory
 from lorimer.engine.remote import connect
 from lorimer.engine.settings import EpisodeConfig
-from lorimer.errors import InputError, LorimerError, NothingScored
 from lorimer.gateway.engine import Engine, Generation, Sampling
 from lorimer.gateway.template import ChatTemplate
-from lorimer.memory import release_freed_memory
 from lorimer.model.tokenizer import load_template, longest_context_in
 
 if TYPE_CHECKING:

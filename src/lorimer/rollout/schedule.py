@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import TypeVar
 
-from lorimer.records import PoolTask
-from lorimer.seeds import rng_for
+from lorimer.core.records import PoolTask
+from lorimer.core.seeds import rng_for
 
 T = TypeVar("T")
 H = TypeVar("H")

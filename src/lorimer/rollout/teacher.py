@@ -7,7 +7,7 @@ in the policy's format, so the policy learns them as it would have had to say th
 import asyncio
 from dataclasses import replace
 
-from lorimer.errors import InfrastructureError, InputError
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.recording import Author

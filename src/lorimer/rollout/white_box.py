@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool
 from lorimer.gateway.recording import ContextFull, Recording

@@ -18,7 +18,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from lorimer.errors import Damaged, InfrastructureError, LorimerError, first_line
+from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, first_line
 from lorimer.runs.mlflow_database import Database
 
 __all__ = [

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from lorimer.config import Config
+from lorimer.core.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.scores import Row
 from lorimer.harness.roster import Roster
-from lorimer.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
 from lorimer.runs.names import Goal
 
 RUN_FILE = "run.json"

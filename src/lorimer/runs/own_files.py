@@ -9,8 +9,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from lorimer.errors import Damaged
-from lorimer.progress import Progress
+from lorimer.core.errors import Damaged
+from lorimer.core.progress import Progress
+from lorimer.core.text import listed
 from lorimer.runs import outputs
 from lorimer.store.base import Store
 from lorimer.store.documents import find, is_intact
@@ -18,7 +19,6 @@ from lorimer.store.file_access import file_access
 from lorimer.store.ledger import GROUPS, JOURNAL, MANIFEST, STARTED
 from lorimer.store.seal import SEAL, Seal
 from lorimer.store.signature import is_signed
-from lorimer.text import listed
 
 # What a step may hold.
 EPISODES_NAME = re.compile(r"(batch-\d+|episodes|demonstrations)\.json")

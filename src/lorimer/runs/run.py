@@ -6,12 +6,12 @@ from itertools import count, takewhile
 from typing import TYPE_CHECKING, TypeVar
 
 from lorimer.config import Config
-from lorimer.errors import Damaged, InputError
+from lorimer.core.errors import Damaged, InputError
+from lorimer.core.records import Batch, Document, PassRate, PoolTask, Update
+from lorimer.core.redaction import keep_secret
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import Row, rows
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Batch, Document, PassRate, PoolTask, Update
-from lorimer.redaction import keep_secret
 from lorimer.runs import outputs
 from lorimer.runs.graph import Graph
 from lorimer.runs.own_files import OwnFiles

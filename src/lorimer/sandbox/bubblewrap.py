@@ -15,7 +15,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from lorimer.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.scratch import remove
 from lorimer.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Environment, Guest, Sandbox, Verdict
@@ -29,7 +30,6 @@ from lorimer.sandbox.rootfs import RootFolder
 from lorimer.sandbox.scripts import ORACLE_ENV, SCRIPT_OUTPUT_BYTES, UNPACK_SECONDS, limits_for, refuse_gpus
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import ill_health
-from lorimer.scratch import remove
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.network_policy import NetworkPolicy

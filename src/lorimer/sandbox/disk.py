@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 
 _ENTRY_BYTES = 4096
 _NEARLY_FULL, _LEAST_TO_BLAME = 1 << 20, 32 << 20

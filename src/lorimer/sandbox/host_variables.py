@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from lorimer.errors import TaskError
-from lorimer.redaction import secret_values
+from lorimer.core.errors import TaskError
+from lorimer.core.redaction import secret_values
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Step, Task, load_task
 

@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.recipes.install import installed
 from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe

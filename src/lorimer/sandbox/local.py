@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lorimer.errors import InputError, TaskError
+from lorimer.core.errors import InputError, TaskError
 from lorimer.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import Sandbox

@@ -11,7 +11,7 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, BinaryIO
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 from lorimer.recipes.recipe import PROGRAMS_MOUNT
 from lorimer.sandbox.base import GUEST_THREADS, CommandResult, Guest, Verdict
 from lorimer.sandbox.disk import OUT_OF_DISK, DiskWatch

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 from lorimer.sandbox.base import GATEWAY_PORT
 from lorimer.sandbox.proxy import PROXY_PORT, Proxy
 

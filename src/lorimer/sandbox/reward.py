@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from lorimer.errors import TaskError
-from lorimer.redaction import redact, secret_values
+from lorimer.core.errors import TaskError
+from lorimer.core.redaction import redact, secret_values
+from lorimer.core.text import decode
 from lorimer.sandbox.base import CommandResult, Verdict
 from lorimer.tasks.harbor import Phase
-from lorimer.text import decode
 
 # As in Harbor, the first wins.
 REWARD_FILES = ("reward.json", "reward.txt")

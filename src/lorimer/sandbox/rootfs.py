@@ -10,9 +10,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
+from lorimer.core.scratch import remove
 from lorimer.sandbox.scripts import is_script, mended
-from lorimer.scratch import remove
 from lorimer.tasks.copies import folder_modes
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harborignore import brought_in

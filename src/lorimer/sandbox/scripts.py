@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
+from lorimer.core.text import as_utf8, decode
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Phase, Step, Task
 from lorimer.tasks.tests_text import text_of_tests
-from lorimer.text import as_utf8, decode
 
 SCRIPT_OUTPUT_BYTES = 4000
 # The limits of one call of `Sandbox.inspect`.

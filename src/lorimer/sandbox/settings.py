@@ -10,7 +10,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from lorimer.section import (
+from lorimer.core.section import (
     Section,
     VariableName,
 )

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.base import CommandResult, Sandbox
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.task_file import Healthcheck

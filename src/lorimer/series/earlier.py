@@ -1,7 +1,7 @@
 """Which run a new one goes on from."""
 
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.runs.outputs import Earlier, RunFile
 from lorimer.runs.run import Run
 from lorimer.series.state import Series, State, name_of_run

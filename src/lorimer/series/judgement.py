@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from lorimer.core.records import Document
+from lorimer.core.text import listed
 from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.wording import points
-from lorimer.records import Document
-from lorimer.text import listed
 
 Ruling = Literal["promote", "keep", "set-aside", "go-back"]
 # What the infrastructure loses is seldom a fair sample: long episodes go first.

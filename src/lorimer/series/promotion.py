@@ -1,7 +1,7 @@
 """Moving a series' `latest` and `champion`. A command moves MLflow's aliases too, or else nothing."""
 
-from lorimer.errors import InputError
-from lorimer.progress import Progress
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.run import Run, named_tracking_uri
 from lorimer.series.earlier import began_from_latest

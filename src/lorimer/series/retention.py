@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from lorimer.errors import LorimerError
-from lorimer.progress import Progress
+from lorimer.core.errors import LorimerError
+from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME, STATE_NAME, WEIGHTS_NAME
 from lorimer.runs.run import Run, named_tracking_uri

@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lorimer.section import Section, VariableName
+from lorimer.core.section import Section, VariableName
 
 
 class PromotionConfig(Section):

@@ -10,8 +10,8 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from lorimer.errors import Busy
-from lorimer.records import Document, Record
+from lorimer.core.errors import Busy
+from lorimer.core.records import Document, Record
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save

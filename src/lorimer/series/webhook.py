@@ -7,9 +7,9 @@ from typing import Any, Literal
 import requests
 
 from lorimer.config import Config
-from lorimer.errors import InputError
-from lorimer.progress import Progress
-from lorimer.redaction import keep_secret, redact
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
+from lorimer.core.redaction import keep_secret, redact
 from lorimer.series.settings import WebhookConfig
 from lorimer.series.state import Kind
 

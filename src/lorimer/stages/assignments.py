@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
+from lorimer.core.records import PoolTask
+from lorimer.core.seeds import derive_seed
 from lorimer.harness.space import levels_of
-from lorimer.records import PoolTask
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.locality import Rota, needs_of
 from lorimer.rollout.schedule import crossed, laps, task_laps
 from lorimer.runs.run import Run
-from lorimer.seeds import derive_seed
 
 WARM_START = "warm start"
 # Batches older than this many half-lives are not read.

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from lorimer.cluster.site import own_site
 from lorimer.config_file import LoadedConfig, build_config
-from lorimer.errors import Damaged, InputError
+from lorimer.core.errors import Damaged, InputError
 from lorimer.harness.names import name_of
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.harness.settings import HarnessConfig

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from lorimer.records import Side
+from lorimer.core.records import Side
 from lorimer.tasks.harbor import Task
 
 

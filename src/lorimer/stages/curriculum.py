@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from lorimer.core.records import PassRate
+from lorimer.core.text import counted
 from lorimer.curriculum.actions import Action, is_futile
 from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import Infeasible, Limits
 from lorimer.curriculum.plan import Seed, Solution
 from lorimer.curriculum.skills import skill_name, skills_of
-from lorimer.records import PassRate
 from lorimer.runs import outputs
 from lorimer.stages.limits import end_if_spent
 from lorimer.stages.workbench import Workbench
@@ -16,7 +17,6 @@ from lorimer.synthesis.commission import offers_for
 from lorimer.synthesis.model.calls import tokens_spent
 from lorimer.tasks.builtin import settings_of
 from lorimer.tasks.harbor import Task
-from lorimer.text import counted
 
 
 def curriculum(bench: Workbench, number: int) -> None:

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from lorimer.config import Config
-from lorimer.errors import Busy, LorimerError
-from lorimer.progress import Progress
-from lorimer.redaction import redact
+from lorimer.core.errors import Busy, LorimerError
+from lorimer.core.progress import Progress
+from lorimer.core.redaction import redact
 from lorimer.runs import outputs
 from lorimer.series.state import STATE, Series, name_of_run
 from lorimer.series.webhook import notify

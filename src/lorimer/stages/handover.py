@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lorimer.core.records import Document
+from lorimer.core.redaction import redact
 from lorimer.engine.weights import Weights
-from lorimer.records import Document
-from lorimer.redaction import redact
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.stages.peers import live_key

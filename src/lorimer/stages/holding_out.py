@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorimer.config import Config
-from lorimer.errors import TaskError
-from lorimer.records import Side, SkippedTask
-from lorimer.seeds import derive_seed
+from lorimer.core.errors import TaskError
+from lorimer.core.records import Side, SkippedTask
+from lorimer.core.seeds import derive_seed
 from lorimer.stages.commit_order import PlaceInHistory, newest_held_out, place_in_history
 from lorimer.stages.named_split import named_side
 from lorimer.tasks.contents import task_digest

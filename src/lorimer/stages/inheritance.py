@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lorimer.records import PoolTask
+from lorimer.core.records import PoolTask
 from lorimer.runs.run import Run
 from lorimer.stages.workbench import Workbench
 from lorimer.tasks.lineage import lineage_of

@@ -1,9 +1,9 @@
 """The judge stage: a series' champion plays the episodes that the run's last checkpoint has played."""
 
+from lorimer.core.seeds import derive_seed
 from lorimer.engine.weights import Weights
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.seeds import derive_seed
 from lorimer.series.judgement import judged
 from lorimer.series.state import Series, series_of
 from lorimer.stages.evaluate import sit

@@ -3,8 +3,8 @@
 import time
 from typing import TYPE_CHECKING
 
-from lorimer.errors import Damaged, InfrastructureError, LorimerError
-from lorimer.progress import Progress
+from lorimer.core.errors import Damaged, InfrastructureError, LorimerError
+from lorimer.core.progress import Progress
 from lorimer.runs.run import Run
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from lorimer.errors import LorimerError
-from lorimer.progress import Progress
-from lorimer.records import Document
-from lorimer.repeat import repeating
+from lorimer.core.errors import LorimerError
+from lorimer.core.progress import Progress
+from lorimer.core.records import Document
+from lorimer.core.repeat import repeating
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.series.webhook import notify

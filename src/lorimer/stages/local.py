@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import product
 
-from lorimer.progress import Work
+from lorimer.core.progress import Work
 from lorimer.report.page import write_report
 from lorimer.runs.names import CLOSINGS, OPENINGS, ROUNDS
 from lorimer.runs.run import Run

@@ -3,8 +3,8 @@
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
-from lorimer.errors import UpstreamFailure
-from lorimer.progress import Progress
+from lorimer.core.errors import UpstreamFailure
+from lorimer.core.progress import Progress
 from lorimer.stages.assignments import step_groups
 from lorimer.stages.limits import end_if_spent
 from lorimer.stages.peers import Peers, live_key

@@ -6,9 +6,9 @@ The damage may be an edit by the user, so the file is kept.
 import re
 from contextlib import suppress
 
-from lorimer.errors import Damaged
+from lorimer.core.errors import Damaged
+from lorimer.core.records import Batch, Update
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Batch, Update
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME
 from lorimer.runs.run import Run

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BeforeValidator, Field
 
+from lorimer.core.records import Document, Record
+from lorimer.core.redaction import redact
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.scores import Row
 from lorimer.harness.space import Space
-from lorimer.records import Document, Record
-from lorimer.redaction import redact
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from lorimer.config import Config
-from lorimer.errors import TaskError
-from lorimer.records import Side
+from lorimer.core.errors import TaskError
+from lorimer.core.records import Side
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
 

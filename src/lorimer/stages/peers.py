@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.site import own_site
-from lorimer.errors import InputError, LorimerError, UpstreamFailure
-from lorimer.records import Document
-from lorimer.redaction import redact
-from lorimer.repeat import repeating
+from lorimer.core.errors import InputError, LorimerError, UpstreamFailure
+from lorimer.core.records import Document
+from lorimer.core.redaction import redact
+from lorimer.core.repeat import repeating
 from lorimer.runs.run import Run
 from lorimer.store.documents import find, save
 from lorimer.store.locations import is_remote

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
+from lorimer.core.errors import NothingScored
+from lorimer.core.records import PassRate, PoolTask
 from lorimer.curriculum.pass_rates import added, measure
 from lorimer.curriculum.posterior import spread_probes
-from lorimer.errors import NothingScored
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import PassRate, PoolTask
 from lorimer.runs import outputs
 from lorimer.stages.assignments import training_groups
 from lorimer.stages.workbench import Workbench

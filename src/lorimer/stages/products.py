@@ -8,13 +8,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from lorimer.core.text import counted
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import find, written
 from lorimer.store.file_access import file_access, files_under
 from lorimer.store.seal import SEAL, Seal
 from lorimer.tasks.stored import completed
-from lorimer.text import counted
 
 # transformers and vLLM would load these in place of the new weights, or on top of them.
 _LOADED_AS_WEIGHTS = (".safetensors", ".safetensors.index.json", "adapter_config.json")

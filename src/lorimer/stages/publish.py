@@ -1,6 +1,6 @@
 """The publish stage: the model, its tasks, the summary, the report, MLflow's version, and the series."""
 
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
 from lorimer.report.page import write_report
 from lorimer.runs import outputs
 from lorimer.runs.run import named_tracking_uri

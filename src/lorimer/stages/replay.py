@@ -4,10 +4,10 @@ The trainer goes back to a checkpoint and takes the same steps, so the versions 
 played with come back. If it cannot take the same steps, they are rolled back, and so are those batches.
 """
 
+from lorimer.core.records import Document, Record
+from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Document, Record
 from lorimer.runs.run import Run
-from lorimer.seeds import derive_seed
 from lorimer.stages import handover
 from lorimer.store.documents import find
 from lorimer.store.ledger import JOURNAL

@@ -10,9 +10,10 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from lorimer import input_limits
 from lorimer.config import Config
 from lorimer.config_file import flatten
+from lorimer.core import input_limits
+from lorimer.core.text import decode_strictly, listed, parse_toml
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.roster import Roster
 from lorimer.recipes.moved_secrets import with_secrets_moved
@@ -22,7 +23,6 @@ from lorimer.runs.run import Run
 from lorimer.stages.changed_tasks import what_changed
 from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import read_file
-from lorimer.text import decode_strictly, listed, parse_toml
 
 # These decide how much is done, how fast and where it is logged, but not what is learnt.
 _MAY_CHANGE = (

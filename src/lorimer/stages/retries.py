@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from lorimer.errors import Hopeless, InputError, LorimerError, Preempted
-from lorimer.progress import Progress
-from lorimer.records import Document
+from lorimer.core.errors import Hopeless, InputError, LorimerError, Preempted
+from lorimer.core.progress import Progress
+from lorimer.core.records import Document
 from lorimer.runs.run import Run
 from lorimer.stages.mending import damaged_key, mend
 from lorimer.store.ledger import JOURNAL

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from lorimer.core.errors import InputError, LorimerError, UpstreamFailure
 from lorimer.curriculum.pass_rates import after_training, measure
-from lorimer.errors import InputError, LorimerError, UpstreamFailure
 from lorimer.runs import outputs
 from lorimer.stages import handover
 from lorimer.stages.peers import Peers, live_key

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from lorimer.errors import InputError
-from lorimer.progress import Progress
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
 from lorimer.runs.names import ROUNDS
 from lorimer.runs.run import Run
 from lorimer.stages.local import STAGE_FUNCTIONS, run_pipeline

@@ -3,8 +3,8 @@
 import os
 
 from lorimer.config import Config
+from lorimer.core.redaction import secret_values
 from lorimer.harness.roster import Roster
-from lorimer.redaction import secret_values
 from lorimer.series.settings import WebhookConfig
 from lorimer.series.webhook import check_address
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lorimer.config import Config
-from lorimer.errors import Hopeless, InputError
-from lorimer.records import PoolTask, Side, SkippedTask
+from lorimer.core.errors import Hopeless, InputError
+from lorimer.core.records import PoolTask, Side, SkippedTask
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.series.state import series_of

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.config import Config
-from lorimer.errors import InputError, TaskError
-from lorimer.progress import Progress
-from lorimer.records import Side, SkippedTask
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.progress import Progress
+from lorimer.core.records import Side, SkippedTask
+from lorimer.core.text import counted
 from lorimer.stages.holding_out import hold_out, is_evaluation_only
 from lorimer.stages.named_split import named_side, unmatched_patterns
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.lineage import lineage_of
-from lorimer.text import counted
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts

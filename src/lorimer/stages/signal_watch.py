@@ -2,9 +2,9 @@
 
 from itertools import islice, product
 
-from lorimer.errors import Hopeless
+from lorimer.core.errors import Hopeless
+from lorimer.core.records import is_flat
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import is_flat
 from lorimer.runs.run import Run
 
 

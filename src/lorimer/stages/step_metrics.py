@@ -4,8 +4,8 @@ import math
 import statistics
 from collections.abc import Mapping
 
+from lorimer.core.records import Update
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Update
 
 # A step that is replayed from the same batch and the same weights repeats these, up to a GPU's rounding.
 _TOLERANCES = {

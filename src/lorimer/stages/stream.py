@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from lorimer.concurrency import task_group
+from lorimer.core.concurrency import task_group
+from lorimer.core.errors import InfrastructureError, NothingScored
+from lorimer.core.records import Batch
 from lorimer.engine.remote import RemoteEngine
-from lorimer.errors import InfrastructureError, NothingScored
-from lorimer.records import Batch
 from lorimer.rollout.collect import Collector, scored
 from lorimer.rollout.episode import Assignment
 from lorimer.stages import handover

@@ -1,6 +1,6 @@
 """Bringing MLflow up to date with a run, and with the others of its series that it has missed."""
 
-from lorimer.progress import Progress
+from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.series.promotion import move_aliases

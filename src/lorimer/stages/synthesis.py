@@ -3,11 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from lorimer.errors import Hopeless
-from lorimer.records import PassRate, PoolTask, Spending
+from lorimer.core.errors import Hopeless
+from lorimer.core.records import PassRate, PoolTask, Spending
+from lorimer.core.seeds import derive_seed
+from lorimer.core.text import counted
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.seeds import derive_seed
 from lorimer.stages.probing import probe_tasks
 from lorimer.stages.workbench import Workbench
 from lorimer.synthesis.commission import commission
@@ -16,7 +17,6 @@ from lorimer.synthesis.writer import Order
 from lorimer.tasks.diff import diff_of
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.lineage import UNDO, lineage_of
-from lorimer.text import counted
 
 
 def synthesis(bench: Workbench, number: int) -> None:

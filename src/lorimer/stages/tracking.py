@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.config_file import flatten
+from lorimer.core.records import Update
+from lorimer.core.redaction import redact, redact_settings
 from lorimer.evaluation.scores import headline
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Update
-from lorimer.redaction import redact, redact_settings
 from lorimer.report.page import render_report
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from lorimer.core.errors import Hopeless, InfrastructureError, LorimerError
+from lorimer.core.records import Update
+from lorimer.core.seeds import derive_seed
+from lorimer.core.signals import terminated
 from lorimer.engine.control import Control
-from lorimer.errors import Hopeless, InfrastructureError, LorimerError
 from lorimer.evaluation.sheet import Sheet
-from lorimer.records import Update
 from lorimer.runs import outputs
-from lorimer.seeds import derive_seed
-from lorimer.signals import terminated
 from lorimer.stages import handover
 from lorimer.stages.peers import Peers, live_key
 from lorimer.stages.replay import Replay

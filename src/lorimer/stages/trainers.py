@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 from lorimer.cluster.site import own_site
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.model.gpus import trainer_variables
 from lorimer.stages.limits import metered
 from lorimer.stages.workbench import Workbench

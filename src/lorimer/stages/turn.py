@@ -3,8 +3,8 @@
 from contextlib import ExitStack, suppress
 
 from lorimer.cluster.site import WORKFLOW_LABEL, Site, own_site
-from lorimer.errors import Busy, LorimerError
-from lorimer.progress import Progress
+from lorimer.core.errors import Busy, LorimerError
+from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.names import STAGES
 from lorimer.series.earlier import began_from_latest

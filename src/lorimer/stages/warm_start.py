@@ -2,15 +2,15 @@
 
 from itertools import islice
 
-from lorimer.errors import Hopeless, InputError, LorimerError
-from lorimer.records import Batch
+from lorimer.core.errors import Hopeless, InputError, LorimerError
+from lorimer.core.records import Batch
+from lorimer.core.text import counted
 from lorimer.rollout.oracle import oracle
 from lorimer.runs import outputs
 from lorimer.stages.assignments import WARM_START, training_groups
 from lorimer.stages.trainers import keep_model, trainer_of
 from lorimer.stages.workbench import Workbench
 from lorimer.store.ledger import Step
-from lorimer.text import counted
 
 
 def warm_start(bench: Workbench) -> None:

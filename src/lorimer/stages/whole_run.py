@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from lorimer.config import Config
 from lorimer.config_file import LoadedConfig
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
 from lorimer.model.gpus import check_gpus
-from lorimer.progress import Progress
 from lorimer.runs.names import STAGES, Goal
 from lorimer.runs.outputs import RUN_FILE
 from lorimer.runs.run import Run

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.site import STAGE_LABEL, own_site
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
+from lorimer.core.records import PoolTask, SkippedTask
 from lorimer.engine.weights import Weights
-from lorimer.errors import InputError
 from lorimer.model.source import fingerprint, locate_model
-from lorimer.progress import Progress
-from lorimer.records import PoolTask, SkippedTask
 from lorimer.reward.reference import References
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint

@@ -22,7 +22,7 @@ from minio.credentials import providers
 from minio.deleteobjects import DeleteObject
 from minio.error import InvalidResponseError, S3Error, ServerError
 
-from lorimer.errors import InfrastructureError, InputError, first_line
+from lorimer.core.errors import InfrastructureError, InputError, first_line
 
 T = TypeVar("T")
 

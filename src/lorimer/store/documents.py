@@ -4,8 +4,8 @@ import hashlib
 import json
 from typing import Any, TypeVar
 
-from lorimer.errors import Damaged, InputError
-from lorimer.records import Document
+from lorimer.core.errors import Damaged, InputError
+from lorimer.core.records import Document
 from lorimer.store.base import Store
 
 D = TypeVar("D", bound=Document)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lorimer.errors import Busy, InputError
+from lorimer.core.errors import Busy, InputError
 from lorimer.store.file_access import files_under
 
 

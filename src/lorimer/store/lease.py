@@ -10,8 +10,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from lorimer.errors import Busy, LorimerError
-from lorimer.repeat import repeating
+from lorimer.core.errors import Busy, LorimerError
+from lorimer.core.repeat import repeating
 from lorimer.store.bucket import Bucket
 
 _RENEW_SECONDS = 5.0

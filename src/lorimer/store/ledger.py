@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lorimer.errors import UpstreamFailure
-from lorimer.records import Document
+from lorimer.core.errors import UpstreamFailure
+from lorimer.core.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 

@@ -5,11 +5,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from lorimer import input_limits
-from lorimer.errors import InputError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.text import check_size, read_bytes
 from lorimer.store.base import Store
 from lorimer.store.folder import FolderStore
-from lorimer.text import check_size, read_bytes
 
 if TYPE_CHECKING:
     from lorimer.store.s3 import S3Store

@@ -17,8 +17,8 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import Field
 
-from lorimer.errors import InputError
-from lorimer.records import Document
+from lorimer.core.errors import InputError
+from lorimer.core.records import Document
 from lorimer.store.bucket import PARALLEL_FILES, Bucket
 from lorimer.store.documents import parse, written
 from lorimer.store.lease import lease

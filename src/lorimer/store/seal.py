@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lorimer.errors import Damaged
-from lorimer.records import Document
+from lorimer.core.errors import Damaged
+from lorimer.core.records import Document
 from lorimer.store.documents import parse, written
 
 SEAL = "checksums.json"

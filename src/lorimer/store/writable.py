@@ -5,7 +5,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.store.locations import is_remote, open_store
 
 

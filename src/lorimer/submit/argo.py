@@ -6,7 +6,7 @@ import requests
 from hera.exceptions import AlreadyExists, HeraException
 from hera.workflows import WorkflowsService, models
 
-from lorimer.errors import InfrastructureError, InputError, first_line
+from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.pipelines import argo
 from lorimer.submit.request import Receipt, Submission, refusal
 

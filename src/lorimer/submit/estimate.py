@@ -1,9 +1,9 @@
 """What one run will take, from its config, its number of tasks and its model's size."""
 
 from lorimer.config import Config
+from lorimer.core.records import Record
 from lorimer.harness.roster import Roster
 from lorimer.harness.space import levels_of
-from lorimer.records import Record
 from lorimer.runs.names import Goal
 from lorimer.tasks.settings import BUILTIN
 from lorimer.training.footprint import Shape, trained_parameters

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.harness.names import HarnessSpec
 from lorimer.model.side_files import read_side_files
 from lorimer.model.source import fingerprint, locate_model

@@ -12,7 +12,7 @@ import kfp
 import kfp_server_api
 import urllib3
 
-from lorimer.errors import InfrastructureError, InputError, first_line
+from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.pipelines.kubeflow import compile_kfp
 from lorimer.submit.request import Receipt, Submission, refusal
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import get_args
 
-from lorimer import mounts
 from lorimer.cluster.api import Api, Forbidden, Missing, QuotaFull
 from lorimer.cluster.roles import ca_source, dressed, volumes_of
 from lorimer.cluster.settings import Role, RoleName
 from lorimer.config import Config
-from lorimer.errors import InputError
+from lorimer.core import mounts
+from lorimer.core.errors import InputError
 from lorimer.harness.roster import Roster
 from lorimer.series.webhook import check_address
 from lorimer.stages.secrets import secrets_needed

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.errors import InfrastructureError, InputError, LorimerError
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.runs.names import Goal
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from lorimer.config import Config
+from lorimer.core.records import Spending
+from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
 from lorimer.curriculum.skills import neighbours, skills_of
 from lorimer.model.thread import run_beside_model
-from lorimer.records import Spending
-from lorimer.seeds import derive_seed
 from lorimer.store.base import Store
 from lorimer.synthesis.model.calls import Caller, spending_on
 from lorimer.synthesis.model.sources import asking

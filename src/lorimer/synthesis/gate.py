@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pydantic import Field
 
-from lorimer.concurrency import all_of
-from lorimer.errors import InfrastructureError, TaskError
-from lorimer.records import Record
+from lorimer.core.concurrency import all_of
+from lorimer.core.errors import InfrastructureError, TaskError
+from lorimer.core.records import Record
 from lorimer.reward.reference import References
 from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorimer.core.text import decode, read_text
 from lorimer.tasks.build_plan import read_by
 from lorimer.tasks.dockerfile_syntax import instructions, listed_words
 from lorimer.tasks.dockerignore import read_ignore_rules
@@ -13,7 +14,6 @@ from lorimer.tasks.features import files_under
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.needs_container import NeedsContainer
 from lorimer.tasks.scripts import body_of
-from lorimer.text import decode, read_text
 
 _LONGEST_SCRIPT_BYTES = 1 << 20
 # A shorter script could be quoted by chance, as in a README.

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorimer.records import Document
+from lorimer.core.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.tasks.contents import task_digest

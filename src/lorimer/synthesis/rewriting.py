@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lorimer.concurrency import all_of
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.core.concurrency import all_of
+from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.reward.reference import References
 from lorimer.sandbox.base import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig

@@ -9,12 +9,12 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer.gateway.settings import EndpointConfig
-from lorimer.section import (
+from lorimer.core.section import (
     AtOnce,
     Count,
     Tokens,
 )
+from lorimer.gateway.settings import EndpointConfig
 
 
 class WriterConfig(EndpointConfig):

@@ -3,7 +3,7 @@
 import re
 from itertools import chain, islice
 
-from lorimer import input_limits
+from lorimer.core import input_limits
 from lorimer.synthesis.leaks import leaks
 from lorimer.tasks.features import files_under
 from lorimer.tasks.harbor import Task

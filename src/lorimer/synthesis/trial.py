@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
+from lorimer.core.text import decode
 from lorimer.harness.extensions import Extensions
 from lorimer.reward.errors_in_output import error_in
 from lorimer.reward.grade import Grade
@@ -14,7 +15,6 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.products import Products, spoil, watching, were_there, worth_spoiling
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.tests_text import keeps_processes
-from lorimer.text import decode
 
 _MOST_DAMAGES = 4
 _DOWNLOADS = re.compile(

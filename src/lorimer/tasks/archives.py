@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import TaskError
-from lorimer.text import in_units
+from lorimer.core import input_limits
+from lorimer.core.errors import TaskError
+from lorimer.core.text import in_units
 
 PATTERN = "shared-*.tar.gz"
 LINK_MODE = 0o120000

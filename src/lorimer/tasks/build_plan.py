@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.tasks import archives
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.dockerfile_syntax import instructions, parse, unusual_directive

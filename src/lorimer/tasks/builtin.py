@@ -7,8 +7,8 @@ from pathlib import Path
 import tomlkit
 from pydantic import Field, ValidationError
 
-from lorimer.records import Record
-from lorimer.seeds import derive_seed, rng_for
+from lorimer.core.records import Record
+from lorimer.core.seeds import derive_seed, rng_for
 from lorimer.tasks.contents import task_digest, write_texts
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH, Job, lines

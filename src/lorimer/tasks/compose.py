@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lorimer import input_limits
-from lorimer.errors import InputError, TaskError, first_line
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, TaskError, first_line
+from lorimer.core.text import decode, read_bytes, read_text
 from lorimer.tasks.compose_variables import MAIN_IMAGE, ComposeVariables, as_table
 from lorimer.tasks.compose_volumes import Mount, copy_lines, mounts_of, shared_volumes, unmet_mounts
 from lorimer.tasks.dockerfile_syntax import instructions, listed_words, split_flags
@@ -19,7 +20,6 @@ from lorimer.tasks.folders import is_inside, real_path
 from lorimer.tasks.host_references import HostReferences
 from lorimer.tasks.wildcards import name_pattern
 from lorimer.tasks.yaml_file import ComposeLoader, is_true, read_yaml
-from lorimer.text import decode, read_bytes, read_text
 
 Service = dict[str, Any]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.tasks.host_references import HostReferences
 
 # These stand for the task's own image, and for the host's side of a folder under /logs.

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.tasks.folders import FIRST_RELEASE_LITTER, entries_with_litter, is_inside, task_entries
 
 _TOO_LARGE = "too-large"  # `load_task` refuses such a task, and the tasks beside it go on.

@@ -5,8 +5,8 @@ from difflib import unified_diff
 from filecmp import cmp
 from pathlib import Path
 
+from lorimer.core.text import decode
 from lorimer.tasks.lineage import LINEAGE_FILE
-from lorimer.text import decode
 
 _LARGEST_FILE = 200_000
 _MOST_LINES_A_FILE = 120

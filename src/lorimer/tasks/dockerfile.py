@@ -12,8 +12,9 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import TaskError
+from lorimer.core.text import in_units, look_alike, read_text
 from lorimer.tasks.archives import is_shared_archive, unpacked
 from lorimer.tasks.compose import COMPOSE_FILES
 from lorimer.tasks.copies import USUAL_FOLDER_MODE, Copy, MadePaths, copy_of
@@ -24,7 +25,6 @@ from lorimer.tasks.folders import real_path, task_entries
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.needs_container import needs_container
 from lorimer.tasks.wildcards import has_wildcard, matches_in
-from lorimer.text import in_units, look_alike, read_text
 
 # Harbor replaces CMD; the others change nothing inside an episode.
 _WITHOUT_EFFECT = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL"}

@@ -2,11 +2,11 @@
 
 import re
 
-from lorimer import input_limits
-from lorimer.errors import TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import TaskError
+from lorimer.core.text import in_units
 from lorimer.tasks.dockerfile_syntax import expand, first_and_rest, quoted_words
 from lorimer.tasks.needs_container import needs_container
-from lorimer.text import in_units
 
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # These images have the usual PATH and no WORKDIR, and of other variables at most the ones below.

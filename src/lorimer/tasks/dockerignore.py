@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import InputError, TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.text import read_text
 from lorimer.tasks.needs_container import needs_container
 from lorimer.tasks.wildcards import PathPattern, matched_depths, name_pattern
-from lorimer.text import read_text
 
 IGNORE_FILE = ".dockerignore"
 OWN_IGNORE_FILE = "Dockerfile.dockerignore"  # Docker reads it in place of the other.

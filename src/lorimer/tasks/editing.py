@@ -10,6 +10,7 @@ from typing import Any
 
 import tomlkit
 
+from lorimer.core.text import parse_toml, read_text
 from lorimer.tasks.archives import link_if_shared
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile import dockerfile_of, lines_after_image
@@ -18,7 +19,6 @@ from lorimer.tasks.dockerignore import ignore_file
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.values import WrittenFloat
-from lorimer.text import parse_toml, read_text
 
 _LONGEST_TEXT_BYTES = 4 << 20
 

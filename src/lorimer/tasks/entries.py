@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lorimer.records import PoolTask
+from lorimer.core.records import PoolTask
 from lorimer.tasks.builtin import settings_of
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.families import FAMILIES

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from lorimer.core.text import decode
 from lorimer.tasks.archives import is_shared_archive
 from lorimer.tasks.dockerfile_syntax import instructions, split_flags
 from lorimer.tasks.folders import LITTER
 from lorimer.tasks.harbor import Task
-from lorimer.text import decode
 
 SHINGLE_WORDS = 4
 _LARGEST_TEXT_BYTES = 1 << 20

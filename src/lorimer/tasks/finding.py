@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import InputError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
 from lorimer.tasks.folders import LITTER, check_extent
 
 _TASK_MARKS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")

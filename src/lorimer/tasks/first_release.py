@@ -15,7 +15,7 @@ from typing import Any
 import tomlkit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from lorimer import input_limits
+from lorimer.core import input_limits
 from lorimer.tasks.importers.rows import numbered_rows
 
 _TEST_SCRIPT = (

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import InputError, TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.text import in_units
 from lorimer.tasks.archives import check_archive, is_shared_archive
-from lorimer.text import in_units
 
 FIRST_RELEASE_LITTER = {".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__"}
 _CACHES = {".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis", ".ipynb_checkpoints"}

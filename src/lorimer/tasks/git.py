@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import InfrastructureError, InputError
-from lorimer.redaction import refusal, secret_in
+from lorimer.core import input_limits
+from lorimer.core.errors import InfrastructureError, InputError
+from lorimer.core.redaction import refusal, secret_in
+from lorimer.core.text import in_units
 from lorimer.tasks.folders import TooLarge, check_fetched
-from lorimer.text import in_units
 
 VARIABLES = ("GIT_TOKEN", "GIT_USERNAME", "GIT_SSH_KEY", "GIT_KNOWN_HOSTS")
 _URL = re.compile(

@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lorimer import input_limits
-from lorimer.errors import InputError, TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.text import check_file, check_size, decode, parse_toml, read_bytes, read_text, wrong_form
 from lorimer.tasks.compose import COMPOSE_FILES, Compose, Sidecar, read_compose
 from lorimer.tasks.compose_variables import ComposeVariables
 from lorimer.tasks.folders import check_entries
@@ -30,7 +31,6 @@ from lorimer.tasks.task_file import (
 )
 from lorimer.tasks.unknown_keys import unknown_keys
 from lorimer.tasks.values import WrittenFloat
-from lorimer.text import check_file, check_size, decode, parse_toml, read_bytes, read_text, wrong_form
 
 _CANARY_COMMENT = r"<!--[^\n]*canary[^\n]*-->"
 # A heading such as "# Roll back the canary release" is part of the instruction.

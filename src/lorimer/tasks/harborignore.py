@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import TaskError
+from lorimer.core.text import read_text
 from lorimer.tasks.wildcards import PathPattern, matched_depths, name_pattern
-from lorimer.text import read_text
 
 _IGNORE_FILE = ".harborignore"
 _FILTERED_FOLDERS = ("tests", "solution")

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from pydantic import Field
 
-from lorimer import input_limits
-from lorimer.errors import InputError, TaskError
-from lorimer.records import Document, Record
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.records import Document, Record
+from lorimer.core.text import read_bytes
 from lorimer.store.documents import parse
-from lorimer.text import read_bytes
 
 LINEAGE_FILE = "lineage.json"
 UNDO = "undo"  # the technique that brings a task's parent back, with its own lineage

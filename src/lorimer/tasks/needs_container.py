@@ -1,6 +1,6 @@
 """The error for a task that only a real build gives as its author wrote it."""
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 
 
 class NeedsContainer(TaskError):

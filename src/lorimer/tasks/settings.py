@@ -7,14 +7,14 @@ from pydantic import (
     Field,
 )
 
-from lorimer.section import (
+from lorimer.core.section import (
     Count,
     Section,
     distinct,
 )
+from lorimer.core.text import suggest
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
-from lorimer.text import suggest
 
 BUILTIN = "builtin"
 

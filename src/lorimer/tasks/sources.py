@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from lorimer import input_limits
-from lorimer.records import SkippedTask
+from lorimer.core import input_limits
+from lorimer.core.records import SkippedTask
 from lorimer.store.locations import is_in_s3, is_remote, open_store, read_file
 from lorimer.tasks.contents import first_release_digest, task_digest
 from lorimer.tasks.finding import find_tasks

@@ -21,9 +21,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from lorimer import input_limits
-from lorimer.errors import InputError
-from lorimer.records import Document
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import parse, written
 from lorimer.store.folder import FolderStore

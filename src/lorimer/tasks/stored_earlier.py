@@ -8,14 +8,14 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from lorimer.errors import InputError, TaskError
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.text import read_text
 from lorimer.tasks.compose import COMPOSE_FILES
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.editing import copy_task, settings
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.unknown_keys import unknown_keys
-from lorimer.text import read_text
 
 _TEXT_FILES = {"task.toml", "instruction.md", "solve.sh", "Dockerfile", ".dockerignore", *COMPOSE_FILES}
 

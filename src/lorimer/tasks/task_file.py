@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer import input_limits
+from lorimer.core import input_limits
 from lorimer.tasks.network_policy import AllowedHost, NetworkPolicy
 from lorimer.tasks.values import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, as_written
 

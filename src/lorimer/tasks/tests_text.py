@@ -2,8 +2,8 @@
 
 import re
 
+from lorimer.core.text import decode
 from lorimer.tasks.harbor import Step, Task
-from lorimer.text import decode
 
 _MOST_FILES, _BYTES_A_FILE = 20, 50_000
 _HERE = r"(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])"

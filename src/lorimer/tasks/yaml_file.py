@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from lorimer import input_limits
-from lorimer.errors import first_line
-from lorimer.text import in_units, look_alike, read_text, wrong_form
+from lorimer.core import input_limits
+from lorimer.core.errors import first_line
+from lorimer.core.text import in_units, look_alike, read_text, wrong_form
 
 # To YAML these are part of a word, so the file would be read as something else without complaint.
 _MISTYPED = re.compile(r"(?:[\w.-]+:|-)?(\u00a0)|([\u2018\u201c\u201e])")

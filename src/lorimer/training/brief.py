@@ -1,8 +1,8 @@
 """What a trainer is started with."""
 
+from lorimer.core.records import Record
 from lorimer.engine.weights import Weights
 from lorimer.model.source import locate_model
-from lorimer.records import Record
 from lorimer.training.settings import TrainConfig
 
 # A saved state is whole once it has this file.

@@ -9,8 +9,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
-from lorimer import errors
-from lorimer.records import Update
+from lorimer.core import errors
+from lorimer.core.records import Update
 
 # A rank, and what it said or its exit code.
 News = tuple[int, dict[str, Any]]

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from lorimer.config import Config
-from lorimer.errors import InputError, first_line
+from lorimer.core.errors import InputError, first_line
 from lorimer.model.architecture import decoder_layers, empty_model, expert_blocks, layers_to_adapt
 from lorimer.model.tokenizer import config_in
 from lorimer.training.head import LOGITS_AT_ONCE

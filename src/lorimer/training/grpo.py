@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorimer.records import is_flat
+from lorimer.core.records import is_flat
 from lorimer.training.settings import AdvantageScale
 
 CLIP = (0.2, 0.28)

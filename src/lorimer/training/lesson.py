@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lorimer.records import Episode
+from lorimer.core.records import Episode
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 
 # No cap bends the first of these logits, and any cap holds the second.
 _TINY = 2.0**-12

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lorimer.records import Episode
+from lorimer.core.records import Episode
 from lorimer.training import grpo, gspo, ppo
 from lorimer.training.corrections import importance_weights, kl_estimate
 from lorimer.training.lesson import Lesson, lesson_of

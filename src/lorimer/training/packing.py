@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from lorimer.records import Episode
+from lorimer.core.records import Episode
 
 Integers = NDArray[np.int64]
 

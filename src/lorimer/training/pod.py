@@ -11,11 +11,11 @@ import threading
 from contextlib import suppress
 from io import BufferedReader
 
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
+from lorimer.core.mounts import load_mounted_variables
+from lorimer.core.records import Record
+from lorimer.core.redaction import redact
 from lorimer.model.gpus import threads_for
-from lorimer.mounts import load_mounted_variables
-from lorimer.records import Record
-from lorimer.redaction import redact
 from lorimer.training.brief import Brief
 from lorimer.training.processes import Place, Processes
 

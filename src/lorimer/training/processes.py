@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from queue import SimpleQueue
 
-from lorimer.records import Record
+from lorimer.core.records import Record
 from lorimer.training.brief import Brief
 from lorimer.training.crew import News
 

@@ -12,9 +12,9 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
-from lorimer.errors import LorimerError, first_line
-from lorimer.records import Update
-from lorimer.scratch import use_own_scratch
+from lorimer.core.errors import LorimerError, first_line
+from lorimer.core.records import Update
+from lorimer.core.scratch import use_own_scratch
 from lorimer.training.brief import Brief
 from lorimer.training.processes import Place
 

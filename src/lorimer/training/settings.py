@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lorimer import input_limits
-from lorimer.section import Section
+from lorimer.core import input_limits
+from lorimer.core.section import Section
 
 Algorithm = Literal["grpo", "gspo", "ppo"]
 Precision = Literal["float32", "bfloat16"]

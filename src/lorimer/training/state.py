@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorimer.errors import Damaged, Hopeless, InputError, LorimerError
+from lorimer.core.errors import Damaged, Hopeless, InputError, LorimerError
+from lorimer.core.records import Document
 from lorimer.model.architecture import modules_for_other_media
 from lorimer.model.tensor_files import read_header, save_tensors
 from lorimer.model.whole import check_shapes
-from lorimer.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import load, save
 from lorimer.store.seal import checked, seal

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lorimer.errors import InputError
-from lorimer.memory import explaining_memory, release_freed_memory
+from lorimer.core.errors import InputError
+from lorimer.core.memory import explaining_memory, release_freed_memory
+from lorimer.core.records import Batch, Episode, Update, is_flat, prompt_lengths
 from lorimer.model.architecture import expert_blocks
 from lorimer.model.policy import Policy
-from lorimer.records import Batch, Episode, Update, is_flat, prompt_lengths
 from lorimer.training.backend import Backend
 from lorimer.training.footprint import shape_from
 from lorimer.training.lesson import Lesson, lesson_of

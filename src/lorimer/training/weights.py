@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lorimer.errors import Hopeless
+from lorimer.core.errors import Hopeless
 from lorimer.model.policy import Policy
 from lorimer.model.side_files import updated_config
 from lorimer.model.source import SINGLE_FILE, WEIGHTS_INDEX

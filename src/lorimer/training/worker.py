@@ -6,12 +6,12 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lorimer.core.errors import InfrastructureError
+from lorimer.core.records import Batch, Episode, Update
 from lorimer.engine.control import Control
 from lorimer.engine.weights import Weights
-from lorimer.errors import InfrastructureError
 from lorimer.model.layout import Layout
 from lorimer.model.policy import Policy
-from lorimer.records import Batch, Episode, Update
 from lorimer.store.documents import load
 from lorimer.store.locations import open_store
 from lorimer.store.seal import seal

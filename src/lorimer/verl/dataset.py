@@ -10,16 +10,16 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lorimer.cli.live_progress import LiveProgress
 from lorimer.cli.tasks import gate
-from lorimer.errors import InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.live_progress import LiveProgress
+from lorimer.core.progress import Progress
+from lorimer.core.text import counted
 from lorimer.harness.names import HarnessSpec, load_recipes
 from lorimer.harness.space import TRAIN_HARNESSES, Space
-from lorimer.progress import Progress
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.harbor import Task, load_task
-from lorimer.text import counted
 
 
 def _main(argv: Sequence[str] | None = None) -> int:

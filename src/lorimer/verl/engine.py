@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 from lorimer.gateway.engine import Generation, Sampling
 
 if TYPE_CHECKING:

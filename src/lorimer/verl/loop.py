@@ -9,12 +9,12 @@ from typing import Any
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
-from lorimer.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.records import Episode
+from lorimer.core.seeds import derive_seed
 from lorimer.gateway.core import Gateway
 from lorimer.harness.names import name_of
-from lorimer.records import Episode
 from lorimer.rollout.episode import Assignment, Player
-from lorimer.seeds import derive_seed
 from lorimer.tasks.harbor import load_task
 from lorimer.verl.engine import ServerEngine
 from lorimer.verl.rows import rows_of

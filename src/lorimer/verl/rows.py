@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorimer.records import Call, prompts_of
+from lorimer.core.records import Call, prompts_of
 
 
 @dataclass

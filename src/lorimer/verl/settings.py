@@ -11,8 +11,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.utils import get_max_position_embeddings
 
 from lorimer.config_file import build_config
+from lorimer.core.errors import InputError
 from lorimer.engine.settings import EpisodeConfig
-from lorimer.errors import InputError
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.tokenizer import stop_tokens_of
 from lorimer.sandbox.settings import SandboxConfig

@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from lorimer.errors import TaskError
-from lorimer.records import Document
-from lorimer.redaction import redact
+from lorimer.core.errors import TaskError
+from lorimer.core.records import Document
+from lorimer.core.redaction import redact
+from lorimer.core.text import read_text
 from lorimer.tasks.build_plan import BuildPlan, plan_build
 from lorimer.tasks.compose import Sidecar
 from lorimer.tasks.dockerfile import (
@@ -26,7 +27,6 @@ from lorimer.tasks.harbor import Task
 from lorimer.tasks.mirrors import mirrored
 from lorimer.tasks.needs_container import NeedsContainer
 from lorimer.tasks.tests_text import keeps_processes
-from lorimer.text import read_text
 
 REPOSITORY = "lorimer-task"
 _SHOWN_LINES = 4

@@ -3,7 +3,7 @@
 import asyncio
 from asyncio.subprocess import Process
 
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.sandbox.container.shell import LINE_LOST, loop
 from lorimer.tasks.harbor import Phase
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lorimer.errors import InfrastructureError
+from lorimer.core.errors import InfrastructureError
 from lorimer.gateway.api import Switchboard
 from lorimer.recipes.install import installed
 from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.container.images import REPOSITORY, Facts, facts_of, failure_of, last_lines
 from lorimer.tasks.build_plan import BuildPlan
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from shlex import join, quote
 from typing import IO, Literal, Protocol
 
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
 from lorimer.sandbox.base import GUEST_HOME, CommandResult, Guest, Verdict
 from lorimer.sandbox.container import archives, entrypoint, survivors

@@ -7,7 +7,7 @@ from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.container.images import last_lines
 from lorimer.sandbox.container.program import QUICK_SECONDS, ask

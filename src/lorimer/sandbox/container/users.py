@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from shlex import join
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.base import CommandResult
 
 Chore = Callable[[str, int], Awaitable[CommandResult]]

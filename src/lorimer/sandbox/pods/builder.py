@@ -10,7 +10,7 @@ from lorimer.cluster.pool import NeverStarted, PodPool, Unpulled
 from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import Site, labels_of
-from lorimer.errors import InfrastructureError, InputError
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.sandbox.container import archives
 from lorimer.sandbox.container.images import REPOSITORY, Facts, facts_of, failure_of, last_lines
 from lorimer.sandbox.container.shell import LineLost, Shell

@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lorimer import mounts
 from lorimer.cluster.images import harness_image
 from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import GPU, Site, labels_of
-from lorimer.errors import TaskError
+from lorimer.core import mounts
+from lorimer.core.errors import TaskError
+from lorimer.core.redaction import mask, secrets_in_environment
 from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
-from lorimer.redaction import mask, secrets_in_environment
 from lorimer.sandbox.container.entrypoint import starts_services
 from lorimer.sandbox.container.sandbox import SHELL_MB, own_folders
 from lorimer.sandbox.host_variables import host_values

@@ -11,7 +11,8 @@ from lorimer.cluster.pod_exec import exec_in_pod
 from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled, Unschedulable
 from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
-from lorimer.errors import InfrastructureError, InputError, TaskError, Unplayable
+from lorimer.core.errors import InfrastructureError, InputError, TaskError, Unplayable
+from lorimer.core.text import counted
 from lorimer.gateway.api import Switchboard
 from lorimer.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
@@ -37,7 +38,6 @@ from lorimer.tasks.mirrors import mirrored
 from lorimer.tasks.needs_container import NeedsContainer
 from lorimer.tasks.network_policy import NetworkPolicy
 from lorimer.tasks.task_file import ServiceCommand
-from lorimer.text import counted
 
 _PULL_SECRET = "push it, or add cluster.roles.rollout.pull_secrets"
 # Kubernetes runs a command as the container's user, and only root can become another.

@@ -3,9 +3,9 @@
 import difflib
 from collections.abc import Sequence
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
+from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message
-from lorimer.seeds import derive_seed
 from lorimer.synthesis.model.calls import Caller
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.tasks.importers.git.fixes import Change, Fix

@@ -8,10 +8,11 @@ import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from lorimer.concurrency import all_of
-from lorimer.errors import InputError, TaskError
-from lorimer.progress import Progress
-from lorimer.records import SkippedTask
+from lorimer.core.concurrency import all_of
+from lorimer.core.errors import InputError, TaskError
+from lorimer.core.progress import Progress
+from lorimer.core.records import SkippedTask
+from lorimer.core.text import counted
 from lorimer.sandbox.base import Sandboxes
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.mining.runs import TestRun, run_tests, without_own_tests
@@ -21,7 +22,6 @@ from lorimer.tasks.importers.git.instruction import description_from_message, in
 from lorimer.tasks.importers.git.task import Grading, TaskWriter
 from lorimer.tasks.importers.importing import Outcome, folder_name
 from lorimer.tasks.importers.patches import LONGEST_PATCH_BYTES
-from lorimer.text import counted
 
 Describe = Callable[[Fix], Awaitable[str]]
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer import input_limits
-from lorimer.errors import TaskError
+from lorimer.core import input_limits
+from lorimer.core.errors import TaskError
 from lorimer.sandbox.base import Sandboxes
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.git.fixes import Fix

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from lorimer.errors import InfrastructureError, TaskError
+from lorimer.core.errors import InfrastructureError, TaskError
+from lorimer.core.records import Document, Spending
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.outside import Answer
-from lorimer.records import Document, Spending
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load, save
 from lorimer.synthesis.settings import WriterConfig

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from lorimer.core.text import decode
 from lorimer.curriculum.actions import Action, Method
 from lorimer.synthesis.model.replies import END, is_writable
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import Task
-from lorimer.text import decode
 
 _FIXTURE_BYTES, _SCRIPT_BYTES, _TASK_BYTES = 1500, 16_000, 48_000
 

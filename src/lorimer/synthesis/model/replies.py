@@ -4,15 +4,15 @@ import re
 from itertools import takewhile
 from pathlib import Path
 
+from lorimer.core.errors import TaskError
+from lorimer.core.text import read_text
 from lorimer.curriculum.actions import Action
-from lorimer.errors import TaskError
 from lorimer.tasks.build_plan import plan_build
 from lorimer.tasks.contents import task_digest, write_texts
 from lorimer.tasks.dockerfile import dockerfile_of
 from lorimer.tasks.dockerfile_syntax import instructions
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.scripts import body_of
-from lorimer.text import read_text
 
 END = "=== END ==="
 _HEADER = re.compile(r"^=== *(FILE|DELETE|END)\b:?(.*)=== *$\n?", re.M)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lorimer.config import Config
-from lorimer.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.seeds import derive_seed
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.outside import Answer, OutsideModel, Refused
 from lorimer.gateway.recording import ContextFull
-from lorimer.seeds import derive_seed
 from lorimer.store.base import Store
 from lorimer.synthesis.model.calls import Ask, Caller
 from lorimer.synthesis.settings import WriterConfig

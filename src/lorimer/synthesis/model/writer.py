@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from lorimer.cluster.site import own_site
 from lorimer.config import Config
+from lorimer.core.errors import TaskError
+from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
 from lorimer.curriculum.skills import skills_of
-from lorimer.errors import TaskError
 from lorimer.gateway.conversation import Message
-from lorimer.seeds import derive_seed
 from lorimer.synthesis.model import prompts
 from lorimer.synthesis.model.calls import Caller, estimated_tokens
 from lorimer.synthesis.model.replies import apply_reply, read_reply, runs_new_commands

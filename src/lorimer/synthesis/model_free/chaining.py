@@ -6,8 +6,9 @@ import shutil
 from collections.abc import Hashable
 from pathlib import Path
 
+from lorimer.core.errors import TaskError
+from lorimer.core.text import read_text
 from lorimer.curriculum.skills import skills_of
-from lorimer.errors import TaskError
 from lorimer.synthesis.model_free.varying import other_names, renamable
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.build_plan import split_dockerfile
@@ -19,7 +20,6 @@ from lorimer.tasks.editing import give_dockerfile, mark_as_benchmark, rename_fil
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.scripts import body_of
-from lorimer.text import read_text
 
 _INSTRUCTION = "There are two parts. Do both.\n\n# Part 1\n\n{}\n\n# Part 2\n\n{}\n"
 # Each part's tests expect to be alone in /tests. The function is read whole before this file is removed.

@@ -7,13 +7,13 @@ import tarfile
 from collections.abc import AsyncIterator
 from shlex import join
 
+from lorimer.core.text import read_text
 from lorimer.synthesis.products import CHORE_SECONDS, MOST_FILES, watching
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.editing import add_fixtures, add_to_instruction
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.scripts import sets_state, statements
-from lorimer.text import read_text
 
 _MOST_FILES, _MOST_BYTES = 40, 8 << 20
 _HEAD_START = "Some of the work has been done for you:"

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.text import read_text
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.editing import add_to_instruction
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
 from lorimer.tasks.scripts import body_of, programs_in
-from lorimer.text import read_text
 
 _OPENING = "Hint: one solution begins like this."
 _FENCE = "~~~~~"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from lorimer.core.text import decode, read_text
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.build_plan import read_by, split_dockerfile
 from lorimer.tasks.editing import add_fixtures, rename_files
@@ -12,7 +13,6 @@ from lorimer.tasks.families.content import vocabulary
 from lorimer.tasks.folders import task_entries
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.lineage import lineage_of
-from lorimer.text import decode, read_text
 
 _FILE_NAME = re.compile(
     r"(?<![\w.-])[A-Za-z][\w-]*\.(?:txt|csv|tsv|jsonl?|log|md|py|sh|sql|db|xml|ya?ml|html|conf|ini|pem|crt|key)(?![\w-])",

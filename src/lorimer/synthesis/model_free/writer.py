@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
 
+from lorimer.core.errors import TaskError
+from lorimer.core.seeds import rng_for
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Offer
 from lorimer.curriculum.skills import skills_of
-from lorimer.errors import TaskError
-from lorimer.seeds import rng_for
 from lorimer.synthesis.model_free import chaining, hints, varying
 from lorimer.synthesis.model_free.head_starts import head_starts
 from lorimer.synthesis.settings_writer import SettingsWriter

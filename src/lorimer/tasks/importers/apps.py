@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lorimer import input_limits
+from lorimer.core import input_limits
+from lorimer.core.text import read_text
 from lorimer.tasks.folders import real_path, walk
 from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
 from lorimer.tasks.importers.rows import Row, entries_of
-from lorimer.text import read_text
 
 _FILES = {
     "question": "question.txt",

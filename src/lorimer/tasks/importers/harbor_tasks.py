@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from lorimer.core.text import read_text
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile import Image, apply_lines, dockerfile_of
 from lorimer.tasks.editing import copy_task, give_dockerfile
@@ -12,7 +13,6 @@ from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.runner import USE_RUNNER, Setup, setup_of, with_runner
-from lorimer.text import read_text
 
 
 def entries(source: Path) -> Iterator[Entry]:

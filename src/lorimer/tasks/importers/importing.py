@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lorimer.errors import InputError, first_line
-from lorimer.records import SkippedTask
+from lorimer.core.errors import InputError, first_line
+from lorimer.core.records import SkippedTask
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.editing import settings
 from lorimer.tasks.harbor import load_task

@@ -12,14 +12,14 @@ from typing import Annotated, cast
 import tomlkit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from lorimer import input_limits
-from lorimer.section import like
+from lorimer.core import input_limits
+from lorimer.core.section import like
+from lorimer.core.validation import explain_value, first_problem
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.rows import Row, entries_of, numbered_rows
 from lorimer.tasks.unknown_keys import likely_key
 from lorimer.tasks.values import PositiveFloat, PositiveInt
-from lorimer.validation import explain_value, first_problem
 
 _Text = Annotated[str, Field(min_length=1)]
 _TEST = """#!/bin/bash

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lorimer import input_limits
+from lorimer.core import input_limits
+from lorimer.core.text import in_units
 from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
 from lorimer.tasks.importers.rows import Row, entries_of
-from lorimer.text import in_units
 
 
 def entries(source: Path) -> Iterator[Entry]:

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-from lorimer import input_limits
-from lorimer.errors import InputError
-from lorimer.text import in_units
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
+from lorimer.core.text import in_units
 
 _READER = Path(__file__).with_name("parquet_reader.py")
 # On its way, a value is in a page, in an array, in a Python object and in a pickle, some of which double.

@@ -11,12 +11,12 @@ from typing import Any
 
 import webencodings
 
-from lorimer import input_limits
-from lorimer.errors import InputError, first_line
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, first_line
+from lorimer.core.text import check_file, in_units, look_alike, not_text, without_repeats, wrong_form
 from lorimer.tasks.folders import walk
 from lorimer.tasks.importers.parquet import parquet_rows
 from lorimer.tasks.importers.problem import Entry, Importable
-from lorimer.text import check_file, in_units, look_alike, not_text, without_repeats, wrong_form
 
 Row = dict[str, Any]
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import tomlkit
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.text import read_text
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.dockerfile_syntax import instructions
 from lorimer.tasks.folders import check_entries, is_inside
@@ -18,7 +19,6 @@ from lorimer.tasks.harbor import load_task
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.runner import USE_RUNNER, setup_of, with_runner
 from lorimer.tasks.yaml_file import read_yaml
-from lorimer.text import read_text
 
 _NOT_FOR_THE_IMAGE = {"task.yaml", "docker-compose.yaml", "run-tests.sh", "solution.sh", "solution.yaml"}
 _IDLE = ["sh", "-c", "sleep infinity"]

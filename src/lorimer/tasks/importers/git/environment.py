@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
+from lorimer.core.text import decode
 from lorimer.tasks.archives import PATTERN, TreeFile
 from lorimer.tasks.importers.git import host_packages
 from lorimer.tasks.importers.git.history import History
@@ -17,7 +18,6 @@ from lorimer.tasks.importers.git.host_packages import (
     PYTHON_FOLDER,
     REQUIREMENTS_FILE,
 )
-from lorimer.text import decode
 
 # Each of these has git, which the oracle needs. Under bubblewrap, the host's programs stand in for the image.
 _IMAGES = {

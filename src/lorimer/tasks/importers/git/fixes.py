@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
+from lorimer.core.text import decode
 from lorimer.tasks.archives import TreeFile
 from lorimer.tasks.importers.git.history import Commit, History
 from lorimer.tasks.importers.git.roles import Roles
-from lorimer.text import decode
 
 _MOST_CHANGED_FILES = 1000
 

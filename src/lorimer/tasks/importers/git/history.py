@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer.errors import InputError
+from lorimer.core.errors import InputError
 from lorimer.tasks.archives import TreeFile
 from lorimer.tasks.git import check_tree, git_variables
 

@@ -19,12 +19,12 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from lorimer import input_limits
-from lorimer.errors import InputError, first_line
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError, first_line
+from lorimer.core.text import in_units, parse_toml
 from lorimer.tasks.archives import LINK_MODE, TreeFile
 from lorimer.tasks.contents import write_texts
 from lorimer.tasks.folders import walk
-from lorimer.text import in_units, parse_toml
 
 PYTHON_FOLDER = "opt/python"
 NODE_FOLDER = "node_modules"

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from lorimer.errors import TaskError
+from lorimer.core.errors import TaskError
 from lorimer.tasks.importers.git.fixes import Fix
 from lorimer.tasks.importers.git.interface import interface_of
 

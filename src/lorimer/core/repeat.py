@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from lorimer.errors import LorimerError
+from lorimer.core.errors import LorimerError
 
 
 @contextmanager

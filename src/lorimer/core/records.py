@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from lorimer.credentials import without_credentials
-from lorimer.text import counted
+from lorimer.core.credentials import without_credentials
+from lorimer.core.text import counted
 
 Side = Literal["train", "held-out"]
 TestResult = Literal["passed", "failed", "skipped"]

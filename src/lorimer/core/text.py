@@ -11,8 +11,8 @@ from typing import Any
 
 import webencodings
 
-from lorimer import input_limits
-from lorimer.errors import InputError
+from lorimer.core import input_limits
+from lorimer.core.errors import InputError
 
 _LOOK_ALIKE = re.compile(r"[\u00a0\u2000-\u200b\u2013\u2014\u2018-\u201f\u202f\u2212\u3000\ufeff-\uff5e]")
 _KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*\."""

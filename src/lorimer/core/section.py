@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from lorimer import input_limits
+from lorimer.core import input_limits
 
 Count = Annotated[int, Field(gt=0, le=input_limits.COUNT)]
 CountOrZero = Annotated[int, Field(ge=0, le=input_limits.COUNT)]

@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from lorimer.cli.output import console, printable
-from lorimer.cli.time_left import TimeLeft
-from lorimer.progress import Progress, Work
-from lorimer.redaction import redact
+from lorimer.core.progress import Progress, Work
+from lorimer.core.redaction import redact
+from lorimer.core.terminal import console, printable
+from lorimer.core.time_left import TimeLeft
 
 _QUIET_SECONDS = 60
 

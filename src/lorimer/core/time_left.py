@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from lorimer.progress import Work
+from lorimer.core.progress import Work
 
 # What a unit costs beside a held-out episode. It stands in until that kind of work has been timed.
 _RELATIVE_COST: dict[Work, float] = {

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lorimer.errors import Hopeless
+from lorimer.core.errors import Hopeless
 
 # torch's words on CUDA and on a CPU, where the error has no class of its own.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")

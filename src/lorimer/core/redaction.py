@@ -1,7 +1,7 @@
 """The one rule for secrets: settings that hold one are refused, and all other text has them masked.
 
 A secret is the value of a variable that is named as one, or whose name looks like that of one. In settings,
-messages and evidence, it is also whatever `lorimer.credentials` recognises.
+messages and evidence, it is also whatever `lorimer.core.credentials` recognises.
 """
 
 import base64
@@ -13,8 +13,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
-from lorimer.credentials import kind_of_credential, without_credentials
-from lorimer.errors import InputError
+from lorimer.core.credentials import kind_of_credential, without_credentials
+from lorimer.core.errors import InputError
 
 _SECRET_NAME = re.compile(
     r"(KEY(S|_BASE)?|TOKEN|SECRET|PASSW(OR)?D|_PASS|_PWD|_PAT|CREDENTIALS?|COOKIE|WEBHOOK)(_?\d+)?$",

@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from lorimer.redaction import keep_secret
+from lorimer.core.redaction import keep_secret
 
 SECRET, SECRET_MOUNT = "lorimer-credentials", "/etc/lorimer/credentials"
 SETTINGS, SETTINGS_MOUNT = "lorimer-settings", "/etc/lorimer/settings"

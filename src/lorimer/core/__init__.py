@@ -1,0 +1,1 @@
+"""What every package uses: records, errors, seeds, progress and small helpers."""
