@@ -6,8 +6,8 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from lorimer.config import Config
-from lorimer.config_file import flatten
+from lorimer.config.loading import flatten
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.runs.names import GOALS, Goal
 

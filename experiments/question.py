@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from lorimer.config_file import LoadedConfig, flatten, load_config
+from lorimer.config.loading import LoadedConfig, flatten, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.section import Section
 from lorimer.core.text import parse_toml, read_text, suggest

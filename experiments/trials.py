@@ -15,7 +15,7 @@ from typing import Self
 import tomlkit
 
 from lorimer.cli.references import tasks_at
-from lorimer.config_file import LoadedConfig
+from lorimer.config.loading import LoadedConfig
 from lorimer.core.errors import LorimerError
 from lorimer.evaluation.intervals import by_task
 from lorimer.evaluation.scored import Evaluation, Scored

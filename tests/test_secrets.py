@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from lorimer.config_file import build_config
+from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError
 from lorimer.core.redaction import mask, redact
 from lorimer.recipes.recipe import STOCK

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.peer import WORK
 from benchmarks.report.made_up import MadeUp
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.harness.space import HELD_OUT_HARNESSES
 
 _COMMON = {"model": "made-up", "harness": {"held_out": [*HELD_OUT_HARNESSES, "claude-code", "codex"]}}

@@ -4,7 +4,7 @@ import random
 import string
 from pathlib import Path
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.records import (
     CAUGHT,
     Batch,

@@ -13,7 +13,7 @@ import tomlkit
 from lorimer.cli.evaluation import sampler_of
 from lorimer.cli.exam import Exam
 from lorimer.cli.references import weights_at
-from lorimer.config_file import flatten, load_config
+from lorimer.config.loading import flatten, load_config
 from lorimer.core.errors import Busy, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.report.made_up import MadeUp
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.runs import outputs
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from lorimer.cluster.settings import Role
-from lorimer.config_file import flatten, load_config
-from lorimer.config_schema import with_tables
+from lorimer.config.loading import flatten, load_config
+from lorimer.config.schema import with_tables
 from lorimer.core.time_left import TimeLeft
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lorimer.cli.arguments import build_parser
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.training.footprint import shape_in
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples/gpu").glob("*.toml"))

@@ -9,8 +9,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from lorimer.config_file import load_config
-from lorimer.config_schema import json_schema
+from lorimer.config.loading import load_config
+from lorimer.config.schema import json_schema
 from support.models import REAL_MODEL
 
 ROOT = Path(__file__).parents[2]

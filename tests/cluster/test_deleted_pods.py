@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lorimer.components.form import filled_in
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from lorimer.submit.inputs import uploaded

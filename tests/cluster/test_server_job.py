@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lorimer.cluster.server import model_server
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from support.kube import TASK_IMAGE
 from support.servers import eventually

@@ -10,7 +10,7 @@ import pytest
 from lorimer.cluster.gang import running
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.settings import ClusterConfig, Patience, Role
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.engine.control import CannotReload, Control
 from lorimer.engine.local import local_servers

@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.engine import local, vllm_process
 from support.servers import eventually
 

@@ -14,7 +14,7 @@ import pytest
 from mlflow import MlflowClient
 
 from lorimer.components.form import filled_in
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.runs.names import STAGES
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store

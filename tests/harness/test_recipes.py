@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.harness.names import load_recipes, name_of
 from lorimer.recipes import install

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.config_file import build_config
+from lorimer.config.loading import build_config
 from lorimer.gateway.conversation import ToolCall
 from lorimer.harness.roster import roster_for
 from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.curriculum.seed_file import read_seeds
 from lorimer.harness.space_file import read_space

@@ -16,7 +16,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lorimer.config_file import build_config, load_config
+from lorimer.config.loading import build_config, load_config
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, TaskError
 from lorimer.curriculum.seed_file import read_seeds

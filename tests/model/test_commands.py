@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForImageTextToText
 
 from lorimer.cli.references import weights_at
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
 from lorimer.store.folder import FolderStore

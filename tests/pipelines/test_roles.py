@@ -10,7 +10,7 @@ from lorimer.cluster.jobs import Job
 from lorimer.cluster.settings import Patience
 from lorimer.cluster.site import Site
 from lorimer.cluster.state import state_of
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store

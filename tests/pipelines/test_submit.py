@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 import yaml
 
-from lorimer.config_file import build_config
+from lorimer.config.loading import build_config
 from lorimer.harness.names import load_recipes
 from lorimer.tasks.sources import seeds_at
 from support.engines import check_kubeflow_parameters

@@ -4,8 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import may_be_refused, near
 
-from lorimer.config import Config
-from lorimer.config_file import build_config, flatten
+from lorimer.config.loading import build_config, flatten
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import HarnessSpec
 from lorimer.pipelines.cron import checked_cron

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.report.made_up import MadeUp
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.harness.space import HELD_OUT_HARNESSES
 from lorimer.report.page import render_report
 from lorimer.runs.run import Run

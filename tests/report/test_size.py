@@ -1,7 +1,7 @@
 import json
 
 from benchmarks.report.made_up import MadeUp
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.records import Batch, Utterance
 from lorimer.report import page
 from lorimer.tasks.diff import diff_of

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.progress import Progress
 from lorimer.runs.run import Run
 from lorimer.series.webhook import notify

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.core.records import PoolTask
 from lorimer.runs import outputs

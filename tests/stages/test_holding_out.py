@@ -1,6 +1,6 @@
 import random
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.stages.holding_out import carried_over, hold_out
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.harbor import load_task

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.stages.holding_out import hold_out
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.sources import seeds_at

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.report.made_up import begin
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
 from lorimer.evaluation.sheet import Played, Sheet
 from lorimer.harness.space import TRAIN_HARNESSES, levels_of

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lorimer as api
-from lorimer.config_file import flatten, load_config
+from lorimer.config.loading import flatten, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.harness.names import load_recipes

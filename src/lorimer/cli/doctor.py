@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.config import Config
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.redaction import redact

@@ -17,7 +17,7 @@ from aiohttp import web
 from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import weights_at
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.mounts import load_mounted_variables
 from lorimer.engine.lease import current_lease, wait_until_lapsed
 from lorimer.engine.server import Backend, Server

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import tasks_at
 from lorimer.cli.tasks import gate
-from lorimer.config_file import flatten
+from lorimer.config.loading import flatten
 from lorimer.core.errors import HarnessTooLarge, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress

@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
 from lorimer.training.footprint import engine_need, shape_in, trainer_need

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.cli.model_settings import settings_for
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.sandbox.local import LocalSandboxes, container_program

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lorimer.config import Config
-from lorimer.config_file import build_config, flatten, overrides_alone
+from lorimer.config.loading import build_config, flatten, overrides_alone
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
 

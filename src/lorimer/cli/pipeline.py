@@ -9,8 +9,8 @@ from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import volumes_of
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
-from lorimer.config import Config
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import weights_at
 from lorimer.cli.tasks import folders_at, output_folder
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.seeds import derive_seed

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from lorimer.cli.inspect import print_results
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
 from lorimer.core.live_progress import LiveProgress
 from lorimer.stages.whole_run import run_here
 from lorimer.stages.workbench import OwnParts

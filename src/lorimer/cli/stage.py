@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorimer.cli.listening import allow_many_files
 from lorimer.cluster.site import own_site
-from lorimer.config_file import LoadedConfig, build_config, load_config, overrides_alone
+from lorimer.config.loading import LoadedConfig, build_config, load_config, overrides_alone
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables

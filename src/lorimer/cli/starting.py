@@ -10,7 +10,7 @@ from pathlib import Path
 import shtab
 
 from lorimer.cli.arguments import build_parser
-from lorimer.config_schema import json_schema
+from lorimer.config.schema import json_schema
 from lorimer.core.errors import InputError
 from lorimer.store.writable import check_writable
 

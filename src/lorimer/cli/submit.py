@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from lorimer.cli.pipeline import check_target, form_of, named_image, schedule_name
-from lorimer.config import Config
-from lorimer.config_file import LoadedConfig, load_config
+from lorimer.config.loading import LoadedConfig, load_config
+from lorimer.config.whole import Config
 from lorimer.core.credentials import kind_of_credential
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.cli.model_settings import settings_for
-from lorimer.config import Config
-from lorimer.config_file import load_config
+from lorimer.config.loading import load_config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lorimer.cluster.api import APPLY_MANIFESTS, Api, Forbidden, Missing
 from lorimer.cluster.site import Site
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 

@@ -7,7 +7,7 @@ from lorimer.cluster.gang import running
 from lorimer.cluster.images import gpu_image
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.site import Site, url_of
-from lorimer.config import Config
+from lorimer.config.whole import Config
 
 _PORT = 8000
 

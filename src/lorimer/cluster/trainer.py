@@ -14,7 +14,7 @@ from lorimer.cluster.gang import Pods, running
 from lorimer.cluster.images import gpu_image
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.site import POD_FIELDS, Site
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError
 from lorimer.training.brief import Brief
 from lorimer.training.crew import Crew, News

@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.http import json_response
 from lorimer.engine.embedded import EmbeddedEngine

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.model.gpus import engine_variables
 

@@ -14,7 +14,7 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.concurrency import task_group
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.engine.vllm_process import VllmProcess, vllm_process

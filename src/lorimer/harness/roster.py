@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.records import Build, Record
 from lorimer.core.text import suggest

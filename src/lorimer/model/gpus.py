@@ -2,7 +2,7 @@
 
 import os
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

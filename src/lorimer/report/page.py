@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lorimer.config_file import flatten
+from lorimer.config.loading import flatten
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact_settings
 from lorimer.core.text import counted, listed

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, TypeVar
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import Damaged, InputError
 from lorimer.core.records import Batch, Document, PassRate, PoolTask, Update
 from lorimer.core.redaction import keep_secret

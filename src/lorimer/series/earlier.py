@@ -1,6 +1,6 @@
 """Which run a new one goes on from."""
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.runs.outputs import Earlier, RunFile
 from lorimer.runs.run import Run

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import requests
 
-from lorimer.config import Config
+from lorimer.config.series import WebhookConfig
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import keep_secret, redact
-from lorimer.series.settings import WebhookConfig
 from lorimer.series.state import Kind
 
 _PAUSES = (0, 2, 10)

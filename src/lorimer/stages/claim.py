@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from lorimer.cluster.site import own_site
-from lorimer.config_file import LoadedConfig, build_config
+from lorimer.config.loading import LoadedConfig, build_config
 from lorimer.core.errors import Damaged, InputError
 from lorimer.harness.names import name_of
 from lorimer.harness.roster import Roster, roster_for

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact

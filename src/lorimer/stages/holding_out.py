@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.records import Side, SkippedTask
 from lorimer.core.seeds import derive_seed

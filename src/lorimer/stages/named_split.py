@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.records import Side
 from lorimer.tasks.harbor import Task

@@ -10,8 +10,8 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from lorimer.config import Config
-from lorimer.config_file import flatten
+from lorimer.config.loading import flatten
+from lorimer.config.whole import Config
 from lorimer.core import input_limits
 from lorimer.core.text import decode_strictly, listed, parse_toml
 from lorimer.harness.names import HarnessSpec

@@ -2,10 +2,10 @@
 
 import os
 
-from lorimer.config import Config
+from lorimer.config.series import WebhookConfig
+from lorimer.config.whole import Config
 from lorimer.core.redaction import secret_values
 from lorimer.harness.roster import Roster
-from lorimer.series.settings import WebhookConfig
 from lorimer.series.webhook import check_address
 
 

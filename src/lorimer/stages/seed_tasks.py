@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import Hopeless, InputError
 from lorimer.core.records import PoolTask, Side, SkippedTask
 from lorimer.runs import outputs

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Side, SkippedTask

@@ -3,7 +3,7 @@
 import asyncio
 
 from lorimer.cluster.site import own_site
-from lorimer.config_file import LoadedConfig
+from lorimer.config.loading import LoadedConfig
 from lorimer.core.progress import Progress
 from lorimer.runs.names import FIRST_STAGE, Goal
 from lorimer.runs.run import Run

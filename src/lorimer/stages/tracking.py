@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lorimer.config_file import flatten
+from lorimer.config.loading import flatten
 from lorimer.core.records import Update
 from lorimer.core.redaction import redact, redact_settings
 from lorimer.evaluation.scores import headline

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorimer.config import Config
-from lorimer.config_file import LoadedConfig
+from lorimer.config.loading import LoadedConfig
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.model.gpus import check_gpus

@@ -1,6 +1,6 @@
 """What one run will take, from its config, its number of tasks and its model's size."""
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.records import Record
 from lorimer.harness.roster import Roster
 from lorimer.harness.space import levels_of

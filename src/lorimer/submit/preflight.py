@@ -8,7 +8,7 @@ from typing import get_args
 from lorimer.cluster.api import Api, Forbidden, Missing, QuotaFull
 from lorimer.cluster.roles import ca_source, dressed, volumes_of
 from lorimer.cluster.settings import Role, RoleName
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 from lorimer.harness.roster import Roster

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.records import Spending
 from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import ACTIONS, Action

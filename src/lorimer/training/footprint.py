@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedConfig
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, first_line
 from lorimer.model.architecture import decoder_layers, empty_model, expert_blocks, layers_to_adapt
 from lorimer.model.tokenizer import config_in

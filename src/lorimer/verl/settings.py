@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.utils import get_max_position_embeddings
 
-from lorimer.config_file import build_config
+from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError
 from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.budget import Budget

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorimer.cluster.site import own_site
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import ACTIONS, Action

@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from lorimer.cluster.settings import Role, Toleration, Volume
-from lorimer.config import Config
+from lorimer.config.whole import Config
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.redaction import refusal, secret_in_setting

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from lorimer.cluster.settings import Role, Toleration, Volume
-from lorimer.config import Config
+from lorimer.config.whole import Config
 
 _TABLE = re.compile(r"^<!-- keys: (.*) -->\n(?:\n?\|.*\n)*", re.M)
 _LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")

@@ -13,6 +13,12 @@ from pydantic import (
 )
 
 from lorimer.cluster.settings import ClusterConfig, Patience
+from lorimer.config.series import (
+    LimitsConfig,
+    PromotionConfig,
+    RetentionConfig,
+    WebhookConfig,
+)
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.section import Count, CountOrZero, Section
@@ -22,12 +28,6 @@ from lorimer.engine.settings import EngineConfig, EpisodeConfig
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.harness.settings import HarnessConfig
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.series.settings import (
-    LimitsConfig,
-    PromotionConfig,
-    RetentionConfig,
-    WebhookConfig,
-)
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.tasks.families import FAMILIES
 from lorimer.tasks.families.follow_ups import FOLLOW_UPS

@@ -1,0 +1,1 @@
+"""The whole config, which is made of each package's own settings, with its loading and its schema."""
