@@ -11,8 +11,8 @@ from pathlib import Path
 from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image, harness_image
 from lorimer.core.errors import LorimerError
 from lorimer.harness.names import load_recipes
-from lorimer.recipes.install import fetched
-from lorimer.recipes.recipe import Wheel
+from lorimer.harness.recipes.install import fetched
+from lorimer.harness.recipes.recipe import Wheel
 
 _ROOT = Path(__file__).parent.parent
 # Its Dockerfile, build arguments and wheels.

@@ -7,7 +7,7 @@ USER 0
 # The context holds the recipe's wheels.
 WORKDIR /wheels-of-recipe
 COPY . .
-RUN python -m lorimer.recipes.install "$INSTALL" /.harness/programs
+RUN python -m lorimer.harness.recipes.install "$INSTALL" /.harness/programs
 
 FROM debian:12.12-slim
 COPY --from=build /.harness/programs /programs

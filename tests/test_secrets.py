@@ -12,8 +12,8 @@ import pytest
 from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError
 from lorimer.core.redaction import mask, redact
-from lorimer.recipes.recipe import STOCK
-from lorimer.recipes.recipe_file import read_recipe
+from lorimer.harness.recipes.recipe import STOCK
+from lorimer.harness.recipes.recipe_file import read_recipe
 
 KEY = "q7Rv2LmX9/tB4+wYc8Nd1HsK6pZe3UaG5jF0oViT"
 PLAIN_KEY = "q7Rv2LmX9tB4wYc8Nd1HsK6pZe3UaG5j"

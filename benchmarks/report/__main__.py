@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.peer import WORK
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
-from lorimer.harness.space import HELD_OUT_HARNESSES
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES
 
 _COMMON = {"model": "made-up", "harness": {"held_out": [*HELD_OUT_HARNESSES, "claude-code", "codex"]}}
 _SHAPES: dict[str, dict[str, Any]] = {

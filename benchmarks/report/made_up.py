@@ -21,7 +21,7 @@ from lorimer.core.records import (
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
 from lorimer.harness.roster import roster_for
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 from lorimer.rollout.schedule import crossed
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

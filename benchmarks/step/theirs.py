@@ -16,8 +16,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.step import work
 from lorimer.gateway.formats.fenced import Fenced
-from lorimer.harness.space import Space
-from lorimer.harness.tools import Toolbox
+from lorimer.harness.whitebox.space import Space
+from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.rollout.episode import Assignment
 from lorimer.sandbox.bubblewrap import Bubblewrap
 

@@ -18,7 +18,7 @@ from lorimer.core.errors import Busy, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.evaluation.scores import Row, rows
-from lorimer.gateway.engine import Engine
+from lorimer.inference.engine import Engine
 from lorimer.rollout.samplers import TokenizerOnly
 from lorimer.runs import outputs
 from lorimer.sandbox.base import Sandboxes

@@ -1,7 +1,7 @@
 """The protocols for parts of your own, and the types that they exchange. docs/python.md has examples."""
 
 from lorimer.core.errors import Busy, InfrastructureError, TaskError
-from lorimer.gateway.engine import Engine, Generation, Sampling
+from lorimer.inference.engine import Engine, Generation, Sampling
 from lorimer.sandbox.base import CommandResult, Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig

@@ -15,8 +15,8 @@ from aiohttp import web
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.engine import remote
-from lorimer.gateway.engine import Sampling
+from lorimer.inference import remote
+from lorimer.inference.engine import Sampling
 from support.gateway import OpenEpisode, serving
 from support.models import chat_template_of, plain_logprobs
 

@@ -1,10 +1,10 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lorimer.engine.embedded import EmbeddedEngine
 from lorimer.gateway.conversation import Message
-from lorimer.gateway.engine import Sampling
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model
 from support.models import plain_logprobs

@@ -17,10 +17,10 @@ import urllib3
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.engine.weights import Weights
 from lorimer.gateway.conversation import Message, Tool, ToolCall, text_schema
-from lorimer.gateway.engine import Sampling
+from lorimer.inference.engine import Sampling
+from lorimer.inference.settings import EpisodeConfig
+from lorimer.inference.weights import Weights
 from lorimer.model.tokenizer import load_template
 from lorimer.stages.model_card import serving_of
 from lorimer.training.brief import Brief
@@ -197,7 +197,7 @@ class TestFullWeights:
     def test_nothing_is_sampled_after_weights_fail_to_load_until_others_do(
         self, served, base, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr("lorimer.engine.remote._RETRY_SECONDS", ())
+        monkeypatch.setattr("lorimer.inference.remote._RETRY_SECONDS", ())
         trained(base, tmp_path, seed=3)
         broken = save_model(tmp_path / "broken", "qwen3")
         (broken / "model.safetensors").write_bytes(b"not tensors")

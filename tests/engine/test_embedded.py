@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import LorimerError
-from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.gateway.engine import Sampling
+from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.engine import Sampling
 from lorimer.model.cpu import OneDnnLinear, keeping_layouts
 from lorimer.model.thread import run_beside_model
 from support.models import plain_logprobs

@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.engine.control import CannotReload, Control
-from lorimer.engine.local import local_servers
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.engine.weights import Weights
-from lorimer.gateway.engine import Sampling
+from lorimer.inference.control import CannotReload, Control
+from lorimer.inference.engine import Sampling
+from lorimer.inference.local import local_servers
+from lorimer.inference.settings import EpisodeConfig
+from lorimer.inference.weights import Weights
 from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly
 from support.model_servers import before_a_stand_in, model_server, replies
 from support.models import plain_logprobs
@@ -112,7 +112,7 @@ def test_without_vllm_the_remedy_is_named(lorimer, tiny_model, tmp_path, monkeyp
 def test_vllm_is_found_beside_our_python_and_a_kill_is_explained(lorimer, tiny_model, tmp_path, monkeypatch):
     (tmp_path / "vllm").write_text("#!/bin/sh\nkill -KILL $$")
     (tmp_path / "vllm").chmod(0o755)
-    monkeypatch.setattr("lorimer.engine.vllm_process.sysconfig.get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr("lorimer.inference.vllm_process.sysconfig.get_path", lambda name: str(tmp_path))
     result = lorimer("engine", "--model", tiny_model, "--port", 0, "--set", "engine.gpus=1")
     assert result.code == 1
     assert "vLLM was killed" in result.err and "engine.memory_mb" in result.err
@@ -124,7 +124,7 @@ def test_a_run_is_told_why_a_server_of_its_own_stopped(tmp_path, monkeypatch):
     server = tmp_path / "server"
     server.write_text(f"#!/bin/sh\necho serving m at http://127.0.0.1:1\ncat '{stop}'\nexit 1")
     server.chmod(0o755)
-    monkeypatch.setattr("lorimer.engine.local.sys.executable", str(server))
+    monkeypatch.setattr("lorimer.inference.local.sys.executable", str(server))
     warnings = []
     before = set(psutil.Process().children())
     with local_servers([], Config(model="m"), warnings.append):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from lorimer.config.whole import Config
-from lorimer.engine import local, vllm_process
+from lorimer.inference import local, vllm_process
 from support.servers import eventually
 
 

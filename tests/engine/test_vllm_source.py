@@ -10,11 +10,11 @@ import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from lorimer.engine.control import Control
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.engine.weights import Weights
-from lorimer.gateway.engine import Sampling
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.control import Control
+from lorimer.inference.engine import Sampling
+from lorimer.inference.settings import EpisodeConfig
+from lorimer.inference.weights import Weights
 from lorimer.model.adapters import adapter_of, add_adapter, save_adapter
 from lorimer.model.policy import Policy
 from lorimer.stages.model_card import serving_of

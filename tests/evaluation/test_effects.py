@@ -3,7 +3,7 @@ import pytest
 
 from lorimer.evaluation.effects import factor_effects
 from lorimer.evaluation.similarity import similarity
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
 from support.simulated import scored
 
 HARNESSES = TRAIN_HARNESSES + HELD_OUT_HARNESSES

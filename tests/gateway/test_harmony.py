@@ -6,10 +6,10 @@ from functools import cache
 import pytest
 
 from lorimer.core.records import prompts_of
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.stages.model_card import serving_of
 from support.gateway import episode_of
 from support.models import ScriptedEngine, chat_template_of, tiny_tokenizer

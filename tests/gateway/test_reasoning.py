@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from lorimer.core.errors import InputError
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import QwenXml
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.settings import EpisodeConfig
 from support.models import chat_template_of, scripted_gateway, tiny_tokenizer
 
 TOOLS = (Tool("bash", "run it", text_schema("command")),)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.gateway.engine import Sampling
+from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model
 from support.models import plain_logprobs

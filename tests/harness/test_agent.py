@@ -4,9 +4,9 @@ from itertools import combinations
 import pytest
 
 from lorimer.gateway.conversation import Message, ToolCall
-from lorimer.harness.agent import Agent
-from lorimer.harness.space import TRAIN_HARNESSES, Space, levels_of, name_for
-from lorimer.harness.tools import Toolbox
+from lorimer.harness.whitebox.agent import Agent
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space, levels_of, name_for
+from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.sandbox.base import CommandResult
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.settings import SandboxConfig

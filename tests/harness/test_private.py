@@ -9,7 +9,7 @@ import pytest
 from lorimer.cluster.images import harness_image
 from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
-from lorimer.recipes.recipe_file import BUILT_IN
+from lorimer.harness.recipes.recipe_file import BUILT_IN
 from lorimer.rollout.locality import Rota
 from support.harnesses import LOOP_RECIPE
 

@@ -6,9 +6,9 @@ import pytest
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.harness.names import load_recipes, name_of
-from lorimer.recipes import install
-from lorimer.recipes.fields import fill_in
-from lorimer.recipes.recipe import Install
+from lorimer.harness.recipes import install
+from lorimer.harness.recipes.fields import fill_in
+from lorimer.harness.recipes.recipe import Install
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RECIPE = '''

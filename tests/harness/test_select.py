@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.harness.arrays import balanced_rows
-from lorimer.harness.select import Selector, coverage
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
+from lorimer.harness.whitebox.arrays import balanced_rows
+from lorimer.harness.whitebox.select import Selector, coverage
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
 
 PAPERS = Space().factors
 

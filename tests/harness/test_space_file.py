@@ -6,9 +6,9 @@ import pytest
 from lorimer.config.loading import build_config
 from lorimer.gateway.conversation import ToolCall
 from lorimer.harness.roster import roster_for
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
-from lorimer.harness.space_file import read_space
-from lorimer.harness.tools import Toolbox
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
+from lorimer.harness.whitebox.space_file import read_space
+from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task

@@ -8,9 +8,9 @@ import pytest
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.curriculum.seed_file import read_seeds
-from lorimer.harness.space_file import read_space
-from lorimer.recipes.recipe import STOCK
-from lorimer.recipes.recipe_file import read_recipe
+from lorimer.harness.recipes.recipe import STOCK
+from lorimer.harness.recipes.recipe_file import read_recipe
+from lorimer.harness.whitebox.space_file import read_space
 from lorimer.sandbox.scripts import mended
 from lorimer.synthesis.model_free.varying import renamable
 from lorimer.tasks.dockerfile import read_image

@@ -20,9 +20,9 @@ from lorimer.config.loading import build_config, load_config
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, TaskError
 from lorimer.curriculum.seed_file import read_seeds
-from lorimer.harness.space_file import read_space
-from lorimer.recipes.recipe import STOCK
-from lorimer.recipes.recipe_file import read_recipe
+from lorimer.harness.recipes.recipe import STOCK
+from lorimer.harness.recipes.recipe_file import read_recipe
+from lorimer.harness.whitebox.space_file import read_space
 from lorimer.store.locations import open_store, read_file
 from lorimer.tasks.diff import diff_of
 from lorimer.tasks.dockerfile import read_image

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
-from lorimer.harness.space import HELD_OUT_HARNESSES
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES
 from lorimer.report.page import render_report
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store

@@ -11,7 +11,7 @@ from lorimer.evaluation.sheet import Sheet
 from lorimer.export.episodes import Entry, Source
 from lorimer.export.parquet import write_parquet
 from lorimer.gateway.conversation import Message, ToolCall
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from lorimer.gateway.conversation import Message, ToolCall
-from lorimer.harness.select import Selector
-from lorimer.harness.space import Space, levels_of
+from lorimer.harness.whitebox.select import Selector
+from lorimer.harness.whitebox.space import Space, levels_of
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap import Bubblewrap
 from lorimer.sandbox.settings import SandboxConfig

@@ -13,10 +13,10 @@ from lorimer.gateway.conversation import Message, Tool, ToolCall
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import NATIVE_FORMATS
 from lorimer.harness.names import load_recipes
-from lorimer.harness.server_tools import ServerTool
-from lorimer.harness.tools import Toolbox
-from lorimer.harness.traits import Traits
-from lorimer.recipes.recipe_file import BUILT_IN
+from lorimer.harness.recipes.recipe_file import BUILT_IN
+from lorimer.harness.whitebox.server_tools import ServerTool
+from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.traits import Traits
 from lorimer.rollout.black_box import BlackBox
 from lorimer.sandbox import pipes
 from lorimer.sandbox.settings import SandboxConfig
@@ -108,7 +108,7 @@ def test_a_server_may_answer_and_hang_up_before_the_relay_waits(tmp_path, monkey
     assert "cat <&3 &" in pipes._RELAY
     paused = pipes._RELAY.replace("cat <&3 &", "cat <&3 & for ((i = 0; i < 40000; i++)); do :; done")
     monkeypatch.setattr(pipes, "_RELAY", paused)
-    monkeypatch.setattr("lorimer.harness.mcp_client.START_SECONDS", 20)
+    monkeypatch.setattr("lorimer.harness.whitebox.mcp_client.START_SECONDS", 20)
     gateway = scripted_gateway([fenced("add", "5"), "Done"])
     assert results(play(tmp_path, PLAIN, gateway, served_task("streamable-http"))) == ["total <35>"]
 
@@ -186,7 +186,9 @@ def test_a_stdio_server_runs_in_the_sandbox_and_has_ended_before_the_tests(tmp_p
     ],
 )
 def test_a_server_that_never_starts_is_the_tasks_failure(tmp_path, monkeypatch, harness, settings, said):
-    monkeypatch.setattr("lorimer.harness.mcp_client.START_SECONDS", 2 if "localhost" in settings else 60)
+    monkeypatch.setattr(
+        "lorimer.harness.whitebox.mcp_client.START_SECONDS", 2 if "localhost" in settings else 60
+    )
     with pytest.raises(TaskError, match=f"its MCP server sums did not start: .*{said}"):
         play(tmp_path, harness, scripted_gateway(["Done"]), mcp_task(settings))
 
@@ -199,7 +201,7 @@ def test_a_server_that_refuses_the_headers_is_the_tasks_failure(tmp_path):
 
 
 def test_a_url_is_never_opened_on_this_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr("lorimer.harness.mcp_client.START_SECONDS", 1)
+    monkeypatch.setattr("lorimer.harness.whitebox.mcp_client.START_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         settings = f'transport = "http"\nurl = "http://127.0.0.1:{listener.getsockname()[1]}/mcp"'
         with pytest.raises(TaskError):

@@ -12,7 +12,7 @@ from benchmarks.report.made_up import begin
 from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
 from lorimer.evaluation.sheet import Played, Sheet
-from lorimer.harness.space import TRAIN_HARNESSES, levels_of
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
 from lorimer.rollout.locality import Rota, needs_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

@@ -15,8 +15,8 @@ from lorimer.config.loading import flatten, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.harness.names import load_recipes
+from lorimer.harness.recipes.recipe_file import BUILT_IN
 from lorimer.model.tokenizer import load_template
-from lorimer.recipes.recipe_file import BUILT_IN
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig

@@ -26,7 +26,7 @@ _UPLOAD = re.compile(rb"PUT (?!\S*/\.(?:locks|live|engine))\S+ HTTP")
 
 def _stage(words, variables):
     """With every wait cut short, so that a hundred faults take minutes."""
-    import lorimer.engine.remote
+    import lorimer.inference.remote
     import lorimer.rollout.collect
     import lorimer.stages.retries
     import lorimer.store.lease

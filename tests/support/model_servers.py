@@ -6,8 +6,8 @@ import os
 import sys
 from contextlib import contextmanager
 
-from lorimer.engine.control import Control
-from lorimer.engine.remote import connect
+from lorimer.inference.control import Control
+from lorimer.inference.remote import connect
 from support import vllm_stand_in
 from support.servers import free_ports, process
 

@@ -8,12 +8,12 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.core import Gateway
-from lorimer.gateway.engine import Generation
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.template import ChatTemplate
-from lorimer.harness.space import Space
-from lorimer.harness.tools import Toolbox
-from lorimer.harness.traits import Traits
+from lorimer.harness.whitebox.space import Space
+from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.traits import Traits
+from lorimer.inference.engine import Generation
 from support.packages import unpacked
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

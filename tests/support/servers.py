@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager
 import urllib3
 from minio import Minio
 
-from lorimer.recipes.install import installed
-from lorimer.recipes.recipe import Install
+from lorimer.harness.recipes.install import installed
+from lorimer.harness.recipes.recipe import Install
 
 KEY_ID, SECRET = "test-key-id", "test-secret-4f9c1d"
 _PACKAGES = {"minio": "minio-server=2025.01", "old-minio": "minio-server=2023.08", "seaweedfs": "seaweedfs=4"}

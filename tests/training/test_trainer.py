@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import Hopeless, InputError
 from lorimer.core.records import Batch
-from lorimer.engine.settings import EpisodeConfig
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.model.policy import Policy
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts

@@ -5,8 +5,8 @@ from pathlib import Path
 import ray
 from verl.workers.rollout.replica import TokenOutput
 
-from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.gateway.engine import Sampling
+from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model
 from support.models import ScriptedEngine

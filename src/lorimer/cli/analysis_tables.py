@@ -5,7 +5,7 @@ from lorimer.core.text import counted
 from lorimer.evaluation.analysis import Analysis, Figures
 from lorimer.evaluation.similarity import Similarity
 from lorimer.evaluation.wording import mean, percent, points, reliability
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 
 
 def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:

@@ -17,8 +17,8 @@ from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.redaction import redact
 from lorimer.core.terminal import print_json, printable
 from lorimer.core.text import counted
-from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.harness.roster import roster_for
+from lorimer.inference.weights import KEY_VARIABLE
 from lorimer.model.source import locate_model
 from lorimer.runs.run import named_tracking_uri
 from lorimer.sandbox.bubblewrap import Bubblewrap

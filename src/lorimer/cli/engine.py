@@ -19,10 +19,10 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import weights_at
 from lorimer.config.whole import Config
 from lorimer.core.mounts import load_mounted_variables
-from lorimer.engine.lease import current_lease, wait_until_lapsed
-from lorimer.engine.server import Backend, Server
-from lorimer.engine.vllm import vllm_backend
-from lorimer.engine.weights import KEY_VARIABLE
+from lorimer.inference.lease import current_lease, wait_until_lapsed
+from lorimer.inference.server import Backend, Server
+from lorimer.inference.vllm import vllm_backend
+from lorimer.inference.weights import KEY_VARIABLE
 from lorimer.model.source import locate_model
 from lorimer.model.thread import run_beside_model
 from lorimer.model.tokenizer import load_template
@@ -58,7 +58,7 @@ def engine(arguments: Namespace) -> None:
 
 
 def _embedded(folder: Path, config: Config) -> Backend:
-    from lorimer.engine.embedded_backend import EmbeddedBackend
+    from lorimer.inference.embedded_backend import EmbeddedBackend
 
     return EmbeddedBackend(folder, config)
 

@@ -20,8 +20,6 @@ from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.records import Batch
 from lorimer.core.terminal import print_json
 from lorimer.core.validation import explain_value, first_problem
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.evaluation.analysis import analyse
 from lorimer.evaluation.scored import Evaluation
 from lorimer.evaluation.scores import rows
@@ -30,6 +28,8 @@ from lorimer.gateway.conversation import Message, Request, Tool, text_schema
 from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.relay import is_too_long
 from lorimer.gateway.settings import EndpointConfig
+from lorimer.inference.settings import EpisodeConfig
+from lorimer.inference.weights import KEY_VARIABLE
 from lorimer.model.source import fingerprint
 from lorimer.rollout.journal import Journal
 from lorimer.runs import outputs

@@ -19,10 +19,10 @@ from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.harness.names import compact_form, load_recipes, name_of
 from lorimer.harness.roster import builds_of
-from lorimer.harness.select import Selector
 from lorimer.harness.settings import Subset
-from lorimer.harness.space import levels_of
-from lorimer.harness.space_file import read_space
+from lorimer.harness.whitebox.select import Selector
+from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space_file import read_space
 from lorimer.reward.reference import References
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment

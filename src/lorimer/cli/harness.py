@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from lorimer.core.errors import InputError
 from lorimer.core.terminal import print_json
-from lorimer.harness.select import Coverage, Selector, coverage
-from lorimer.harness.space_file import read_space
+from lorimer.harness.whitebox.select import Coverage, Selector, coverage
+from lorimer.harness.whitebox.space_file import read_space
 
 
 def select(arguments: Namespace) -> None:

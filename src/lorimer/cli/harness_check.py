@@ -13,9 +13,9 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.records import Episode
 from lorimer.core.redaction import redact, secret_values
 from lorimer.core.terminal import print_json, printable
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.harness.checkup import TASK, Findings, Script, findings
 from lorimer.harness.names import HarnessSpec
+from lorimer.harness.recipes.checkup import TASK, Findings, Script, findings
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.episode import Assignment

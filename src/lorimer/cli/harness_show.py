@@ -11,14 +11,14 @@ from typing import Any
 from lorimer.cli.references import weights_at
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import print_json, printable
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.outside import Answer
 from lorimer.harness.names import HarnessSpec
-from lorimer.harness.preview import white_box_calls
-from lorimer.harness.space import Space, levels_of
-from lorimer.harness.space_file import read_space
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
+from lorimer.harness.whitebox.preview import white_box_calls
+from lorimer.harness.whitebox.space import Space, levels_of
+from lorimer.harness.whitebox.space_file import read_space
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin import Settings, write_task

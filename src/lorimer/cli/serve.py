@@ -16,13 +16,13 @@ from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import roomy_limits, settings_for
 from lorimer.cli.references import weights_at
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.engine.weights import KEY_VARIABLE
 from lorimer.gateway.admin import gateway_application
 from lorimer.gateway.core import Gateway
-from lorimer.gateway.engine import Engine
 from lorimer.gateway.plain import plain_application
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.engine import Engine
+from lorimer.inference.settings import EpisodeConfig
+from lorimer.inference.weights import KEY_VARIABLE
 from lorimer.model.thread import run_beside_model
 
 # A long request makes more short-lived objects than Python's default.
@@ -55,7 +55,7 @@ def _limits(arguments: Namespace, trained_with: dict[str, object]) -> EpisodeCon
 
 
 def _embedded(folder: Path, limits: EpisodeConfig) -> tuple[ChatTemplate, Engine, int | None]:
-    from lorimer.engine.embedded import EmbeddedEngine
+    from lorimer.inference.embedded import EmbeddedEngine
     from lorimer.model.policy import Policy
 
     policy = Policy(folder, limits.context_tokens)
@@ -79,7 +79,7 @@ async def _serve(
 ) -> None:
     async with AsyncExitStack() as stack:
         if engine is None:
-            from lorimer.engine.remote import connect
+            from lorimer.inference.remote import connect
 
             engine_key = os.environ.get(KEY_VARIABLE)
             remote = connect(

@@ -4,7 +4,7 @@ import hashlib
 import re
 from importlib.metadata import version
 
-from lorimer.recipes.recipe import Install
+from lorimer.harness.recipes.recipe import Install
 
 DEFAULT_IMAGE = f"lorimer:{version('lorimer')}"
 _REFERENCE = re.compile(r"(?P<repository>.+?)(?::(?P<tag>[^:/@]+))?(?:@.+)?")

@@ -6,7 +6,7 @@ from lorimer.core.errors import InputError
 from lorimer.evaluation.paired import Cells, Paired, adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import panels
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 
 ALL = "all harnesses"
 _NOT_LIMITS = {"concurrency", "cache_tokens", "fenced_fallback"}

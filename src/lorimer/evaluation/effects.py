@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lorimer.core.records import Record
 from lorimer.evaluation.intervals import Estimate, change
 from lorimer.evaluation.sheet import Played
-from lorimer.harness.space import Space, levels_of
+from lorimer.harness.whitebox.space import Space, levels_of
 
 _Array = NDArray[np.float64]
 _Places = NDArray[np.intp]

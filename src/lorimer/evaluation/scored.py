@@ -3,9 +3,9 @@
 from pydantic import Field
 
 from lorimer.core.records import Build, Document, PoolTask, Record, SkippedTask
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.sheet import Sheet
-from lorimer.harness.space import Space
+from lorimer.harness.whitebox.space import Space
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.sandbox.settings import SandboxConfig
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from lorimer.core.records import Build, Record
 from lorimer.evaluation.intervals import pass_rate
 from lorimer.evaluation.sheet import Played
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 
 SEEN, UNSEEN = "seen", "unseen"
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lorimer.core.records import Record
 from lorimer.evaluation.scored import Scored
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 
 _Array = NDArray[np.float64]
 

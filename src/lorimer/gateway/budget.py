@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
-from lorimer.engine.settings import EpisodeConfig
+from lorimer.inference.settings import EpisodeConfig
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import Call
 from lorimer.core.seeds import derive_seed
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Reply, Request
-from lorimer.gateway.engine import Engine, Generation, Sampling
 from lorimer.gateway.history import Place
 from lorimer.gateway.recording import USUAL_CHARACTERS_A_TOKEN, Author, ContextFull, Recording, name_calls
 from lorimer.gateway.stops import cut_at_stop, length_through
 from lorimer.gateway.template import ChatTemplate
 from lorimer.gateway.turns import Turns
+from lorimer.inference.engine import Engine, Generation, Sampling
+from lorimer.inference.settings import EpisodeConfig
 
 # What some servers report in place of a missing logprob.
 _PLACEHOLDER_LOGPROB = -9999.0

@@ -3,8 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from lorimer.gateway.engine import Generation
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.engine import Generation
 
 
 def cut_at_stop(

@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import InputError, first_line
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.conversation import Message, Tool, ToolCall, map_strings, text_schema
 from lorimer.gateway.encoding import encoder_of
 from lorimer.gateway.formats.base import ToolFormat
@@ -16,6 +15,7 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.harmony import CALL, END, FINAL, RETURN, Harmony, harmony_turns
 from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS
 from lorimer.gateway.replies import END_THINK, THINK, ReplyFormat
+from lorimer.inference.settings import EpisodeConfig
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

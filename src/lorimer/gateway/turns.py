@@ -7,7 +7,7 @@ from typing import Final
 
 from lorimer.core.records import Call
 from lorimer.gateway.conversation import Message
-from lorimer.gateway.engine import Generation
+from lorimer.inference.engine import Generation
 
 _TOKEN: Final = "i"
 _CHUNK_BYTES = 2048

@@ -13,7 +13,7 @@ from lorimer.tasks.harbor import Task
 from lorimer.tasks.task_file import McpServer
 
 if TYPE_CHECKING:
-    from lorimer.harness.mcp_client import Connection
+    from lorimer.harness.whitebox.mcp_client import Connection
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Extensions:
         if not self.servers:
             yield []
             return
-        from lorimer.harness.mcp_client import connect_all  # The mcp package takes seconds to import.
+        from lorimer.harness.whitebox.mcp_client import (
+            connect_all,  # The mcp package takes seconds to import.
+        )
 
         async with connect_all(
             sandbox, self.servers, self.output_bytes, self.secrets, self.is_first_step

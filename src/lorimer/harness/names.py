@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from lorimer.core.errors import InputError
-from lorimer.harness.space import Space, levels_of, name_for
-from lorimer.recipes.recipe import STOCK, Recipe
-from lorimer.recipes.recipe_file import BUILT_IN, read_recipe
+from lorimer.harness.recipes.recipe import STOCK, Recipe
+from lorimer.harness.recipes.recipe_file import BUILT_IN, read_recipe
+from lorimer.harness.whitebox.space import Space, levels_of, name_for
 
 
 @dataclass(frozen=True)

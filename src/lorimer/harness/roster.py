@@ -8,10 +8,10 @@ from lorimer.core.errors import InputError
 from lorimer.core.records import Build, Record
 from lorimer.core.text import suggest
 from lorimer.harness.names import HarnessSpec, load_recipes, name_of
-from lorimer.harness.select import Selector
-from lorimer.harness.space import Space
-from lorimer.harness.space_file import read_space
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
+from lorimer.harness.whitebox.select import Selector
+from lorimer.harness.whitebox.space import Space
+from lorimer.harness.whitebox.space_file import read_space
 
 
 class Roster(Record):

@@ -17,7 +17,7 @@ from lorimer.core.section import (
     distinct,
 )
 from lorimer.harness.names import HarnessSpec, name_of
-from lorimer.harness.space import Space
+from lorimer.harness.whitebox.space import Space
 
 Assigning = Literal["nearest", "random", "same"]
 

@@ -8,7 +8,7 @@ from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.scores import panels
 from lorimer.evaluation.sheet import Sheet
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 
 _BLACK_BOX_HUES = 4
 

@@ -19,7 +19,7 @@ from lorimer.evaluation.effects import factor_effects
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.evaluation.sheet import Sheet
 from lorimer.evaluation.similarity import similarity
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 from lorimer.report import charts
 from lorimer.report.answer import Answer, answer_from
 from lorimer.report.costs import cost_of, costs_of

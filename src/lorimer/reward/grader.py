@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.reward.grade import Grade, grade_of_episode
 from lorimer.reward.playing import Act, StepPlayer, grade_of, run_oracle
 from lorimer.reward.recording import ReferencePlay, record_reference

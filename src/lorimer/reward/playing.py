@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.reward.first_use import LookedAtOnFirstUse
 from lorimer.reward.grade import Grade
 from lorimer.reward.watched_step import BrokenSandbox, TestRun, WatchedStep

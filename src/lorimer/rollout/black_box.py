@@ -13,11 +13,11 @@ from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.dialects.base import Fault
 from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
 from lorimer.harness.extensions import Extensions
-from lorimer.harness.mcp import mcp_settings, servers_note
+from lorimer.harness.recipes.fields import fill_in
+from lorimer.harness.recipes.install import installed
+from lorimer.harness.recipes.mcp import mcp_settings, servers_note
+from lorimer.harness.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
 from lorimer.harness.skills import skills_note
-from lorimer.recipes.fields import fill_in
-from lorimer.recipes.install import installed
-from lorimer.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import GUEST_HOME, Guest, Sandbox
 from lorimer.tasks.harbor import Task

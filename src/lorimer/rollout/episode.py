@@ -11,8 +11,8 @@ from lorimer.gateway.core import Gateway
 from lorimer.gateway.recording import Author, Recording
 from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import Extensions
-from lorimer.harness.space import Space
-from lorimer.harness.tools import Toolbox
+from lorimer.harness.whitebox.space import Space
+from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.reward.grade import Grade
 from lorimer.reward.grader import Grader
 from lorimer.reward.reference import References

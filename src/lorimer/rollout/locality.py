@@ -12,7 +12,7 @@ from itertools import cycle, islice
 
 from lorimer.core.seeds import rng_for
 from lorimer.harness.settings import Assigning
-from lorimer.harness.space import distance, levels_of
+from lorimer.harness.whitebox.space import distance, levels_of
 
 # One group: its harness, and the standard deviation of its rewards.
 Signal = tuple[str, float]

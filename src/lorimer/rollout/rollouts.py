@@ -7,15 +7,15 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from lorimer.core.records import Batch
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.relay import Ask, Relay
-from lorimer.harness.agent import opening
-from lorimer.harness.space import Space, name_for
-from lorimer.harness.tools import Toolbox
-from lorimer.harness.traits import Traits
+from lorimer.harness.whitebox.agent import opening
+from lorimer.harness.whitebox.space import Space, name_for
+from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.traits import Traits
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.model.thread import run_beside_model
 from lorimer.reward.reference import References
 from lorimer.rollout.black_box import BlackBox

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Protocol
 
 from lorimer.core.errors import InputError, LorimerError, NothingScored
 from lorimer.core.memory import release_freed_memory
-from lorimer.engine.remote import connect
-from lorimer.engine.settings import EpisodeConfig
-from lorimer.gateway.engine import Engine, Generation, Sampling
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.engine import Engine, Generation, Sampling
+from lorimer.inference.remote import connect
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.model.tokenizer import load_template, longest_context_in
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class InProcess:
 
     @asynccontextmanager
     async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
-        from lorimer.engine.embedded import EmbeddedEngine
+        from lorimer.inference.embedded import EmbeddedEngine
 
         release_freed_memory()
         engine = EmbeddedEngine(self._policy, limits.cache_tokens, self._version)

@@ -9,17 +9,17 @@ from lorimer.core.errors import TaskError
 from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool
 from lorimer.gateway.recording import ContextFull, Recording
-from lorimer.harness.agent import Agent
 from lorimer.harness.extensions import Extensions
-from lorimer.harness.server_tools import ServerTool
 from lorimer.harness.skills import skills_note
-from lorimer.harness.tools import Toolbox
-from lorimer.harness.traits import Traits
+from lorimer.harness.whitebox.agent import Agent
+from lorimer.harness.whitebox.server_tools import ServerTool
+from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.traits import Traits
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.base import CommandResult, Sandbox
 
 if TYPE_CHECKING:
-    from lorimer.harness.mcp_client import Connection
+    from lorimer.harness.whitebox.mcp_client import Connection
 
 
 async def play_white_box(

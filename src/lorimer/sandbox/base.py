@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol
 
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.task_file import ServiceCommand
 

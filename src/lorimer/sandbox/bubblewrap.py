@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.scratch import remove
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_HOME, CommandResult, Environment, Guest, Sandbox, Verdict
 from lorimer.sandbox.episode_sandbox import open_sandbox

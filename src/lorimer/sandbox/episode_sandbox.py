@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.redaction import mask, redact, secrets_in_environment
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox.artifacts import ArtifactArchive, UnusableArtifacts
 from lorimer.sandbox.base import CommandResult, Environment, Guest, Sandbox, Verdict
 from lorimer.sandbox.host_variables import with_host_variables, with_variables_of

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.gateway.api import Switchboard
-from lorimer.recipes.install import installed
-from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
+from lorimer.harness.recipes.install import installed
+from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS, CommandResult, Verdict
 from lorimer.sandbox.container.life import LOOP, ProcessLife
 from lorimer.sandbox.container.sandbox import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, TaskError
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import Sandbox
 from lorimer.sandbox.bubblewrap import Bubblewrap

@@ -12,7 +12,7 @@ from shlex import quote
 from typing import TYPE_CHECKING, BinaryIO
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.recipes.recipe import PROGRAMS_MOUNT
+from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT
 from lorimer.sandbox.base import GUEST_THREADS, CommandResult, Guest, Verdict
 from lorimer.sandbox.disk import OUT_OF_DISK, DiskWatch
 from lorimer.sandbox.host_variables import secrets_for_tests

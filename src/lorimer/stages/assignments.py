@@ -7,7 +7,7 @@ from itertools import islice, product
 
 from lorimer.core.records import PoolTask
 from lorimer.core.seeds import derive_seed
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.locality import Rota, needs_of
 from lorimer.rollout.schedule import crossed, laps, task_laps

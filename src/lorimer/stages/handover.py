@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from lorimer.core.records import Document
 from lorimer.core.redaction import redact
-from lorimer.engine.weights import Weights
+from lorimer.inference.weights import Weights
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.stages.peers import live_key

@@ -1,7 +1,7 @@
 """The judge stage: a series' champion plays the episodes that the run's last checkpoint has played."""
 
 from lorimer.core.seeds import derive_seed
-from lorimer.engine.weights import Weights
+from lorimer.inference.weights import Weights
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.series.judgement import judged

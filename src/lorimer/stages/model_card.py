@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field
 
 from lorimer.core.records import Document, Record
 from lorimer.core.redaction import redact
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.evaluation.scores import Row
-from lorimer.harness.space import Space
+from lorimer.harness.whitebox.space import Space
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run

@@ -15,9 +15,9 @@ from lorimer.config.whole import Config
 from lorimer.core import input_limits
 from lorimer.core.text import decode_strictly, listed, parse_toml
 from lorimer.harness.names import HarnessSpec
+from lorimer.harness.recipes.moved_secrets import with_secrets_moved
+from lorimer.harness.recipes.recipe_file import neighbours
 from lorimer.harness.roster import Roster
-from lorimer.recipes.moved_secrets import with_secrets_moved
-from lorimer.recipes.recipe_file import neighbours
 from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
 from lorimer.stages.changed_tasks import what_changed

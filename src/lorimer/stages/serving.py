@@ -10,10 +10,10 @@ from dataclasses import replace
 from lorimer.cluster.site import own_site
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.progress import Progress
-from lorimer.engine.control import CannotReload, Control
-from lorimer.engine.lease import current_lease, granted
-from lorimer.engine.local import local_servers
-from lorimer.engine.weights import KEY_VARIABLE, Weights
+from lorimer.inference.control import CannotReload, Control
+from lorimer.inference.lease import current_lease, granted
+from lorimer.inference.local import local_servers
+from lorimer.inference.weights import KEY_VARIABLE, Weights
 from lorimer.rollout.samplers import Endpoint
 from lorimer.runs.run import Run
 from lorimer.stages.limits import metered

@@ -13,7 +13,7 @@ from itertools import groupby
 from lorimer.core.concurrency import task_group
 from lorimer.core.errors import InfrastructureError, NothingScored
 from lorimer.core.records import Batch
-from lorimer.engine.remote import RemoteEngine
+from lorimer.inference.remote import RemoteEngine
 from lorimer.rollout.collect import Collector, scored
 from lorimer.rollout.episode import Assignment
 from lorimer.stages import handover

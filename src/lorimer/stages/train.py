@@ -15,8 +15,8 @@ from lorimer.core.errors import Hopeless, InfrastructureError, LorimerError
 from lorimer.core.records import Update
 from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import terminated
-from lorimer.engine.control import Control
 from lorimer.evaluation.sheet import Sheet
+from lorimer.inference.control import Control
 from lorimer.runs import outputs
 from lorimer.stages import handover
 from lorimer.stages.peers import Peers, live_key

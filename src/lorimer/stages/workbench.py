@@ -13,7 +13,7 @@ from lorimer.cluster.site import STAGE_LABEL, own_site
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import PoolTask, SkippedTask
-from lorimer.engine.weights import Weights
+from lorimer.inference.weights import Weights
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.reward.reference import References
 from lorimer.runs import outputs

@@ -3,7 +3,7 @@
 from lorimer.config.whole import Config
 from lorimer.core.records import Record
 from lorimer.harness.roster import Roster
-from lorimer.harness.space import levels_of
+from lorimer.harness.whitebox.space import levels_of
 from lorimer.runs.names import Goal
 from lorimer.tasks.settings import BUILTIN
 from lorimer.training.footprint import Shape, trained_parameters

@@ -9,9 +9,9 @@ from pathlib import Path
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import HarnessSpec
+from lorimer.harness.recipes.recipe_file import neighbours
 from lorimer.model.side_files import read_side_files
 from lorimer.model.source import fingerprint, locate_model
-from lorimer.recipes.recipe_file import neighbours
 from lorimer.store.locations import is_remote, open_store, read_file
 from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.settings import BUILTIN

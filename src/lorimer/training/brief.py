@@ -1,7 +1,7 @@
 """What a trainer is started with."""
 
 from lorimer.core.records import Record
-from lorimer.engine.weights import Weights
+from lorimer.inference.weights import Weights
 from lorimer.model.source import locate_model
 from lorimer.training.settings import TrainConfig
 

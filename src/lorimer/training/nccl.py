@@ -15,7 +15,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
 
 from lorimer.core.errors import LorimerError
-from lorimer.engine.control import Control
+from lorimer.inference.control import Control
 from lorimer.model.policy import Policy
 from lorimer.training.weights import published_shapes, published_tensors
 

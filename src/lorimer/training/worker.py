@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import Batch, Episode, Update
-from lorimer.engine.control import Control
-from lorimer.engine.weights import Weights
+from lorimer.inference.control import Control
+from lorimer.inference.weights import Weights
 from lorimer.model.layout import Layout
 from lorimer.model.policy import Policy
 from lorimer.store.documents import load

@@ -16,7 +16,7 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.core.text import counted
 from lorimer.harness.names import HarnessSpec, load_recipes
-from lorimer.harness.space import TRAIN_HARNESSES, Space
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.finding import find_tasks
 from lorimer.tasks.harbor import Task, load_task

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.gateway.engine import Generation, Sampling
+from lorimer.inference.engine import Generation, Sampling
 
 if TYPE_CHECKING:
     from verl.workers.rollout.llm_server import LLMServerClient

@@ -12,8 +12,8 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 
 from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError
-from lorimer.engine.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.settings import EpisodeConfig
 from lorimer.model.tokenizer import stop_tokens_of
 from lorimer.sandbox.settings import SandboxConfig
 

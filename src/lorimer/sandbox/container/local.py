@@ -13,8 +13,8 @@ from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.gateway.api import Switchboard
-from lorimer.recipes.install import installed
-from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
+from lorimer.harness.recipes.install import installed
+from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.base import GATEWAY_PORT, GUEST_THREADS
 from lorimer.sandbox.container.images import Images
 from lorimer.sandbox.container.life import LOOP, START_SECONDS, ProcessLife

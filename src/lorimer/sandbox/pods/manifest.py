@@ -11,7 +11,7 @@ from lorimer.cluster.site import GPU, Site, labels_of
 from lorimer.core import mounts
 from lorimer.core.errors import TaskError
 from lorimer.core.redaction import mask, secrets_in_environment
-from lorimer.recipes.recipe import PROGRAMS_MOUNT, Recipe
+from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.container.entrypoint import starts_services
 from lorimer.sandbox.container.sandbox import SHELL_MB, own_folders
 from lorimer.sandbox.host_variables import host_values

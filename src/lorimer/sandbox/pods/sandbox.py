@@ -14,7 +14,7 @@ from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
 from lorimer.core.errors import InfrastructureError, InputError, TaskError, Unplayable
 from lorimer.core.text import counted
 from lorimer.gateway.api import Switchboard
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import caveats
 from lorimer.sandbox.base import GATEWAY_PORT, CommandResult, Sandbox
 from lorimer.sandbox.container.images import Images

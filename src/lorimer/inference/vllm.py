@@ -17,8 +17,8 @@ from aiohttp import web
 from lorimer.config.whole import Config
 from lorimer.core.concurrency import task_group
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.engine.vllm_process import VllmProcess, vllm_process
 from lorimer.gateway.dialects.base import MODEL_NAME
+from lorimer.inference.vllm_process import VllmProcess, vllm_process
 from lorimer.model.checks import checked_layout
 from lorimer.model.layout import Layout
 from lorimer.model.source import SINGLE_FILE, WEIGHTS_INDEX, weight_files

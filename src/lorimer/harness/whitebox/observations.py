@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from xml.sax.saxutils import escape
 
-from lorimer.harness.traits import Traits
-from lorimer.recipes.fields import fill_in
+from lorimer.harness.recipes.fields import fill_in
+from lorimer.harness.whitebox.traits import Traits
 from lorimer.sandbox.base import CommandResult
 
 _ESCAPES: dict[str, Callable[[str], str]] = {

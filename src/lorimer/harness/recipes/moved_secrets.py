@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lorimer.core.redaction import as_text, secret_in
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 
 
 def with_secrets_moved(stored: Recipe, new: Recipe) -> Recipe:

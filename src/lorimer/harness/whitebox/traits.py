@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from lorimer.core.section import like
-from lorimer.recipes.fields import Table, with_variables
+from lorimer.harness.recipes.fields import Table, with_variables
 
 ToolKind = Literal["bash", "read", "write", "edit", "wait", "ping"]
 _OBSERVED = ("result", "output", "exit_code", "tool", "step", "pid", "seconds")

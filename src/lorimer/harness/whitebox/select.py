@@ -8,9 +8,16 @@ from itertools import combinations, count, islice, product
 
 from lorimer.core.errors import InputError
 from lorimer.core.seeds import rng_for
-from lorimer.harness.arrays import Row, balanced_rows, may_be_orthogonal
 from lorimer.harness.settings import Subset
-from lorimer.harness.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Factors, Space, levels_of, name_for
+from lorimer.harness.whitebox.arrays import Row, balanced_rows, may_be_orthogonal
+from lorimer.harness.whitebox.space import (
+    HELD_OUT_HARNESSES,
+    TRAIN_HARNESSES,
+    Factors,
+    Space,
+    levels_of,
+    name_for,
+)
 
 _MOST = 1000
 # An orthogonal array beyond this is not worth its size by default: a harness would seldom come round.

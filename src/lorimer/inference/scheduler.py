@@ -5,7 +5,7 @@ from collections import deque
 import torch
 from transformers import PreTrainedModel
 
-from lorimer.engine.requests import Request, sample
+from lorimer.inference.requests import Request, sample
 from lorimer.model.cached_attention import KeyValuePool, tree_logits
 from lorimer.model.cpu import keeping_layouts
 from lorimer.model.tree import Span, TokenTree

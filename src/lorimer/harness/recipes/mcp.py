@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import tomlkit
 
 from lorimer.gateway.conversation import map_strings
-from lorimer.recipes.fields import fill_in
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.fields import fill_in
+from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox.base import GUEST_HOME
 from lorimer.tasks.task_file import McpServer
 
 if TYPE_CHECKING:
-    from lorimer.harness.mcp_client import Connection
+    from lorimer.harness.whitebox.mcp_client import Connection
 
 MCP_FILE = ".lorimer-mcp.json"
 # Lorimer has just seen the server start, so this only has to outlast a busy machine.

@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from lorimer.core.errors import InputError, LorimerError, first_line
-from lorimer.recipes.recipe import PROGRAMS_MOUNT, Install, Wheel
+from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Install, Wheel
 from lorimer.store.locations import read_file
 
 _FORMAT = "1"

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool, ToolCall
-from lorimer.harness.agent import Agent
-from lorimer.harness.tools import Toolbox
-from lorimer.harness.traits import Traits
+from lorimer.harness.whitebox.agent import Agent
+from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.traits import Traits
 from lorimer.sandbox.base import CommandResult
 
 # Enough for every built-in level, so that two harnesses can be compared line by line.

@@ -14,7 +14,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.redaction import as_text, refusal, secret_in
 from lorimer.core.text import decode, decode_strictly, parse_toml, suggest
 from lorimer.core.validation import explain_value, first_problem
-from lorimer.recipes.recipe import STOCK, Install, McpServer, Recipe
+from lorimer.harness.recipes.recipe import STOCK, Install, McpServer, Recipe
 from lorimer.store.locations import absolute, read_file
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "built_in").glob("*.toml"))}

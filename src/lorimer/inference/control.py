@@ -10,7 +10,7 @@ import orjson
 import urllib3
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
-from lorimer.engine.weights import Weights
+from lorimer.inference.weights import Weights
 
 T = TypeVar("T")
 

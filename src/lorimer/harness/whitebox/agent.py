@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from lorimer.gateway.conversation import Message, Purpose, Tool
-from lorimer.harness.observations import observe
-from lorimer.harness.tools import Shell, Toolbox, write_command
-from lorimer.harness.traits import Traits
-from lorimer.recipes.fields import fill_in
+from lorimer.harness.recipes.fields import fill_in
+from lorimer.harness.whitebox.observations import observe
+from lorimer.harness.whitebox.tools import Shell, Toolbox, write_command
+from lorimer.harness.whitebox.traits import Traits
 
 _GO_ON = "Go on."
 _NOT_RUN = "That was not run. Go on."

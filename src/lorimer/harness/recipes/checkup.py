@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from lorimer.core.records import Episode, Record, branches_opened, prompt_lengths
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall
 from lorimer.gateway.formats.base import named
-from lorimer.recipes.recipe import Recipe
+from lorimer.harness.recipes.recipe import Recipe
 
 TASK = {
     "task.toml": "",

@@ -15,7 +15,7 @@ from lorimer.core.concurrency import all_of
 from lorimer.core.errors import TaskError, first_line
 from lorimer.core.redaction import mask, redact
 from lorimer.gateway.conversation import Tool
-from lorimer.harness.mcp_transports import Route
+from lorimer.harness.whitebox.mcp_transports import Route
 from lorimer.sandbox.base import CommandResult, Sandbox
 from lorimer.sandbox.output import TIMED_OUT, Output
 from lorimer.sandbox.pipes import Launcher, launcher_in

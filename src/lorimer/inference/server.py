@@ -18,9 +18,9 @@ from aiohttp import web
 
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
-from lorimer.engine.weights import MARK_HEADER, VERSION_HEADER, Weights
 from lorimer.gateway.dialects.base import MODEL_NAME
 from lorimer.gateway.template import ChatTemplate
+from lorimer.inference.weights import MARK_HEADER, VERSION_HEADER, Weights
 from lorimer.model.source import locate_model
 from lorimer.store.locations import forget, local_folder
 from lorimer.store.seal import checked

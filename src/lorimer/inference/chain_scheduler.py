@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from lorimer.engine.requests import Request, sample
+from lorimer.inference.requests import Request, sample
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 

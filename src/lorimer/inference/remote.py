@@ -11,9 +11,9 @@ import orjson
 
 from lorimer.core.errors import EngineChanged, InfrastructureError, InputError
 from lorimer.core.seeds import derive_seed
-from lorimer.engine.control import headers_for, replicas_in
-from lorimer.engine.weights import MARK_HEADER, VERSION_HEADER
-from lorimer.gateway.engine import Generation, Sampling
+from lorimer.inference.control import headers_for, replicas_in
+from lorimer.inference.engine import Generation, Sampling
+from lorimer.inference.weights import MARK_HEADER, VERSION_HEADER
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart.
 _RETRY_SECONDS = (0.1, 1, 5, 15, 30)

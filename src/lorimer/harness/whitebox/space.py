@@ -13,8 +13,8 @@ from pydantic import Field
 
 from lorimer.core.errors import InputError
 from lorimer.core.records import Record
-from lorimer.harness.factors import ADDITIVE, LEVELS, TITLES, Level
-from lorimer.harness.traits import Traits
+from lorimer.harness.whitebox.factors import ADDITIVE, LEVELS, TITLES, Level
+from lorimer.harness.whitebox.traits import Traits
 
 # The levels that each factor takes.
 Factors = Mapping[str, Sequence[int]]

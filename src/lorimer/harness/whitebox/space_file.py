@@ -9,10 +9,10 @@ from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.text import decode_strictly, parse_toml, suggest
 from lorimer.core.validation import explain_value, first_problem
-from lorimer.harness.factors import ADDITIVE, LEVELS, OWNED, TITLES, Level
-from lorimer.harness.space import Space, split_level
-from lorimer.harness.tools import RESERVED_NAMES, Toolbox
-from lorimer.harness.traits import ExtraTool, Traits
+from lorimer.harness.whitebox.factors import ADDITIVE, LEVELS, OWNED, TITLES, Level
+from lorimer.harness.whitebox.space import Space, split_level
+from lorimer.harness.whitebox.tools import RESERVED_NAMES, Toolbox
+from lorimer.harness.whitebox.traits import ExtraTool, Traits
 from lorimer.store.locations import read_file
 
 _FORMAT = 1

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from lorimer.core.section import VariableName, like
-from lorimer.recipes.fields import Table, check_variables
+from lorimer.harness.recipes.fields import Table, check_variables
 
 PROGRAMS_MOUNT = "/.harness/programs"  # where a harness finds its programs
 

@@ -6,10 +6,10 @@ from functools import partial
 
 from lorimer.core.errors import LorimerError
 from lorimer.core.memory import explaining_memory
-from lorimer.engine.chain_scheduler import ChainScheduler
-from lorimer.engine.requests import Request
-from lorimer.engine.scheduler import Scheduler
-from lorimer.gateway.engine import Generation, Sampling
+from lorimer.inference.chain_scheduler import ChainScheduler
+from lorimer.inference.engine import Generation, Sampling
+from lorimer.inference.requests import Request
+from lorimer.inference.scheduler import Scheduler
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.http import json_response
-from lorimer.engine.embedded import EmbeddedEngine
-from lorimer.gateway.engine import Sampling
+from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 

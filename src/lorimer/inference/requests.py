@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorimer.gateway.engine import Generation, Sampling
+from lorimer.inference.engine import Generation, Sampling
 
 # A token is found in two steps, by block and within it, which spares a running sum over the vocabulary.
 _BLOCK = 256

@@ -1,0 +1,1 @@
+"""White-box harnesses: Lorimer's own agent loop, varied along five factors."""
