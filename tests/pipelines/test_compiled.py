@@ -51,7 +51,9 @@ def really(run):
 def as_a_process(words):
     """Forked from a process that has done the slow imports, and nothing else."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lorimer.cli.stage", "lorimer.model.policy", "lorimer.stages.tracking"])
+    context.set_forkserver_preload(
+        ["lorimer.cli.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
+    )
     (process := context.Process(target=exit_with_lorimer, args=[words], daemon=True)).start()
     process.join(600)
     return process.exitcode != 0

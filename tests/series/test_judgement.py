@@ -5,7 +5,7 @@ import pytest
 from lorimer.core.records import Lost, PoolTask
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.sheet import Played, Sheet
-from lorimer.series.judgement import judged
+from lorimer.runs.series.judgement import judged
 
 TASKS = [PoolTask(name=str(at), digest=str(at)) for at in range(100)]
 

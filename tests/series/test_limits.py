@@ -7,7 +7,7 @@ import pytest
 from lorimer.config.whole import Config
 from lorimer.core.progress import Progress
 from lorimer.runs.run import Run
-from lorimer.series.webhook import notify
+from lorimer.runs.series.webhook import notify
 from lorimer.stages.limits import gpu_hours, metered
 from lorimer.store.locations import open_store
 from support.listeners import ScriptedModel, listening, webhook
@@ -83,7 +83,7 @@ def test_pods_are_shared_out_among_workers():
 
 
 def test_a_webhook_is_tried_again_and_its_failure_stops_nothing(monkeypatch):
-    monkeypatch.setattr("lorimer.series.webhook._PAUSES", (0, 0))
+    monkeypatch.setattr("lorimer.runs.series.webhook._PAUSES", (0, 0))
     (progress := Progress()).warn = (warnings := []).append
     with webhook(statuses=[503]) as (url, heard):
         monkeypatch.setenv("LORIMER_WEBHOOK", url)

@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 from lorimer.runs.run import Run
-from lorimer.series.retention import prune
-from lorimer.series.state import Series
+from lorimer.runs.series.retention import prune
+from lorimer.runs.series.state import Series
 from lorimer.stages.mending import mend
 from lorimer.stages.publish import publish
 from lorimer.stages.workbench import Workbench

@@ -12,8 +12,8 @@ from mlflow import MlflowClient
 from sqlalchemy import Engine, event
 
 from lorimer.core.records import Update
-from lorimer.runs.mlflow_access import client_for
 from lorimer.runs.run import Run
+from lorimer.runs.tracking.client import client_for
 from lorimer.store.folder import FolderStore
 from support.runs import read_json
 from support.servers import mlflow_server

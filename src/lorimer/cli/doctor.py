@@ -98,7 +98,7 @@ def _tracking(config: Config | None) -> str:
     uri = named_tracking_uri(config) if config else os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         raise _Skipped("no tracking.uri or MLFLOW_TRACKING_URI: a run in a folder keeps its own database")
-    from lorimer.runs.mlflow_access import check_tracking
+    from lorimer.runs.tracking.client import check_tracking
 
     check_tracking(uri)
     return f"MLflow answers at {uri}"

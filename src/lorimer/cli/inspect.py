@@ -58,7 +58,7 @@ def report(arguments: Namespace) -> None:
 
 
 def sync(arguments: Namespace) -> None:
-    from lorimer.stages.sync import sync
+    from lorimer.runs.tracking.sync import sync
 
     if (run := Run(open_store(arguments.run))).tracking_uri is None:
         raise InputError("name the server in MLFLOW_TRACKING_URI")

@@ -10,8 +10,8 @@ from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.terminal import print_json, print_table
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.series import promotion
-from lorimer.series.state import STATE, SUFFIX, Series
+from lorimer.runs.series import promotion
+from lorimer.runs.series.state import STATE, SUFFIX, Series
 from lorimer.store.locations import open_store
 
 

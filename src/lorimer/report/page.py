@@ -30,7 +30,7 @@ from lorimer.report.rounds import Round, choice_rows, rejections, rounds_of
 from lorimer.runs import outputs
 from lorimer.runs.own_files import OwnFiles
 from lorimer.runs.run import Run
-from lorimer.series.judgement import Judgement
+from lorimer.runs.series.judgement import Judgement
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load
 from lorimer.store.signature import HTML_COMMENT, signed

@@ -16,7 +16,7 @@ from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.runs.names import Goal
 from lorimer.runs.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.series.earlier import earlier_run
+from lorimer.runs.series.earlier import earlier_run
 from lorimer.stages.limits import start_clock
 from lorimer.stages.model_card import read_card
 from lorimer.stages.resuming import (

@@ -9,8 +9,8 @@ from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact
 from lorimer.runs import outputs
-from lorimer.series.state import STATE, Series, name_of_run
-from lorimer.series.webhook import notify
+from lorimer.runs.series.state import STATE, Series, name_of_run
+from lorimer.runs.series.webhook import notify
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 

@@ -4,8 +4,8 @@ from lorimer.core.seeds import derive_seed
 from lorimer.inference.weights import Weights
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.series.judgement import judged
-from lorimer.series.state import Series, series_of
+from lorimer.runs.series.judgement import judged
+from lorimer.runs.series.state import Series, series_of
 from lorimer.stages.evaluate import sit
 from lorimer.stages.workbench import Workbench
 from lorimer.store.ledger import Step

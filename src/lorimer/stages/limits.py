@@ -11,7 +11,7 @@ from lorimer.core.records import Document
 from lorimer.core.repeat import repeating
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.series.webhook import notify
+from lorimer.runs.series.webhook import notify
 from lorimer.store.documents import find
 
 _USAGE, _LAUNCH = "usage", "launch.json"

@@ -4,13 +4,13 @@ from lorimer.core.errors import LorimerError
 from lorimer.report.page import write_report
 from lorimer.runs import outputs
 from lorimer.runs.run import named_tracking_uri
-from lorimer.series.promotion import settle
-from lorimer.series.retention import prune
-from lorimer.series.state import series_of
-from lorimer.series.webhook import notify
+from lorimer.runs.series.promotion import settle
+from lorimer.runs.series.retention import prune
+from lorimer.runs.series.state import series_of
+from lorimer.runs.series.webhook import notify
+from lorimer.runs.tracking.sync import sync
 from lorimer.stages.model_card import card_of, page_of
 from lorimer.stages.products import publish_model, publish_summary, publish_tasks
-from lorimer.stages.sync import sync
 from lorimer.stages.workbench import Workbench
 from lorimer.store.documents import written
 from lorimer.store.signature import HTML_COMMENT, signed

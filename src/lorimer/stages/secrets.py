@@ -6,7 +6,7 @@ from lorimer.config.series import WebhookConfig
 from lorimer.config.whole import Config
 from lorimer.core.redaction import secret_values
 from lorimer.harness.roster import Roster
-from lorimer.series.webhook import check_address
+from lorimer.runs.series.webhook import check_address
 
 
 def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ from lorimer.core.errors import Hopeless, InputError
 from lorimer.core.records import PoolTask, Side, SkippedTask
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.series.state import series_of
+from lorimer.runs.series.state import series_of
 from lorimer.stages.holding_out import carried_over, is_evaluation_only
 from lorimer.stages.inheritance import inherited
 from lorimer.stages.selection import Selection, in_gate_order, select, that_fit

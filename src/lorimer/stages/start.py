@@ -7,9 +7,9 @@ from lorimer.config.loading import LoadedConfig
 from lorimer.core.progress import Progress
 from lorimer.runs.names import FIRST_STAGE, Goal
 from lorimer.runs.run import Run
+from lorimer.runs.tracking.background_sync import KeepingUp
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.stages.claim import check_claim
-from lorimer.stages.keeping_up import KeepingUp
 from lorimer.stages.turn import take_turn
 from lorimer.store.base import Store
 

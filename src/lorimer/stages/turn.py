@@ -7,9 +7,9 @@ from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.names import STAGES
-from lorimer.series.earlier import began_from_latest
-from lorimer.series.state import Launch, Origin, Series, State, name_of_run
-from lorimer.series.webhook import notify
+from lorimer.runs.series.earlier import began_from_latest
+from lorimer.runs.series.state import Launch, Origin, Series, State, name_of_run
+from lorimer.runs.series.webhook import notify
 from lorimer.stages.claim import Claim
 from lorimer.store.base import Store
 from lorimer.store.documents import save

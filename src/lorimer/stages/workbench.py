@@ -19,10 +19,10 @@ from lorimer.reward.reference import References
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
+from lorimer.runs.series.state import series_of
+from lorimer.runs.tracking.background_sync import KeepingUp
 from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.series.state import series_of
-from lorimer.stages.keeping_up import KeepingUp
 from lorimer.store.base import Store
 from lorimer.store.locations import absolute
 from lorimer.store.seal import checked

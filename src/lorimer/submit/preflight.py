@@ -12,7 +12,7 @@ from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 from lorimer.harness.roster import Roster
-from lorimer.series.webhook import check_address
+from lorimer.runs.series.webhook import check_address
 from lorimer.stages.secrets import secrets_needed
 
 _KINDS = {

@@ -4,7 +4,7 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.runs.outputs import Earlier, RunFile
 from lorimer.runs.run import Run
-from lorimer.series.state import Series, State, name_of_run
+from lorimer.runs.series.state import Series, State, name_of_run
 from lorimer.store.base import Store
 from lorimer.store.locations import absolute, open_store
 

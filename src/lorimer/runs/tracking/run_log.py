@@ -21,7 +21,8 @@ from lorimer.evaluation.sheet import Sheet
 from lorimer.report.page import render_report
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
-from lorimer.runs.mlflow_access import (
+from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.tracking.client import (
     LOCATION_TAG,
     Metric,
     MlflowException,
@@ -31,10 +32,9 @@ from lorimer.runs.mlflow_access import (
     client_for,
     explained,
 )
-from lorimer.runs.mlflow_database import Database
-from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.tracking.database import Database
+from lorimer.runs.tracking.step_metrics import COMPARED, differ, step_metrics
 from lorimer.stages.resuming import fixed_settings
-from lorimer.stages.step_metrics import COMPARED, differ, step_metrics
 from lorimer.store.documents import find
 from lorimer.store.ledger import Step
 from lorimer.store.locations import absolute, is_remote

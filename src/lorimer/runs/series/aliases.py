@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from lorimer.runs.mlflow_access import LOCATION_TAG, client_for, explained
+from lorimer.runs.tracking.client import LOCATION_TAG, client_for, explained
 
 
 def set_aliases(uri: str, model: str, runs: Mapping[str, str | None]) -> None:

@@ -3,9 +3,9 @@
 from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.series.promotion import move_aliases
-from lorimer.series.state import series_of
-from lorimer.stages.keeping_up import KeepingUp
+from lorimer.runs.series.promotion import move_aliases
+from lorimer.runs.series.state import series_of
+from lorimer.runs.tracking.background_sync import KeepingUp
 from lorimer.store.locations import open_store
 
 

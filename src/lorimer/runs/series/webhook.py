@@ -11,7 +11,7 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import keep_secret, redact
-from lorimer.series.state import Kind
+from lorimer.runs.series.state import Kind
 
 _PAUSES = (0, 2, 10)
 _ANSWER_SECONDS = 10

@@ -4,10 +4,10 @@ from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.series.earlier import began_from_latest
-from lorimer.series.judgement import Judgement
-from lorimer.series.state import Event, Kind, Series, State, name_of_run
-from lorimer.series.webhook import notify
+from lorimer.runs.series.earlier import began_from_latest
+from lorimer.runs.series.judgement import Judgement
+from lorimer.runs.series.state import Event, Kind, Series, State, name_of_run
+from lorimer.runs.series.webhook import notify
 from lorimer.store.locations import open_store
 
 
@@ -94,7 +94,7 @@ def move_aliases(run: Run, series: Series, state: State) -> None:
         return
     if not (uri := named_tracking_uri(run.config)):
         raise InputError(f"{series.name} has aliases in MLflow, which must move too; set MLFLOW_TRACKING_URI")
-    from lorimer.series.aliases import set_aliases
+    from lorimer.runs.series.aliases import set_aliases
 
     # MLflow keeps the word `latest` for itself.
     aliases = {"champion": state.champion, "pending": state.pending, "latest-kept": state.latest}

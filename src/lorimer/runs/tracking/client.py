@@ -19,7 +19,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, first_line
-from lorimer.runs.mlflow_database import Database
+from lorimer.runs.tracking.database import Database
 
 __all__ = [
     "LOCATION_TAG",

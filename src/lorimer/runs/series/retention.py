@@ -7,7 +7,7 @@ from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME, STATE_NAME, WEIGHTS_NAME
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.series.state import Series, State
+from lorimer.runs.series.state import Series, State
 from lorimer.store.ledger import GROUPS, JOURNAL
 from lorimer.store.locations import open_store
 
@@ -87,7 +87,7 @@ def _has_alias(run: Run) -> bool:
     """In a database of its own, every run is the candidate."""
     if run.tracking_uri is None:
         return False
-    from lorimer.series.aliases import aliased_runs
+    from lorimer.runs.series.aliases import aliased_runs
 
     without = () if named_tracking_uri(run.config) else ("candidate",)
     return run.location in aliased_runs(run.tracking_uri, without)

@@ -8,7 +8,7 @@ from lorimer.core.progress import Progress
 from lorimer.runs.run import Run
 
 if TYPE_CHECKING:
-    from lorimer.stages.tracking import Tracker
+    from lorimer.runs.tracking.run_log import Tracker
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 900.0
 _SLOW_SECONDS, _SHARE_OF_TIME = 15.0, 0.05
@@ -44,7 +44,7 @@ class KeepingUp:
     def catch_up(self) -> None:
         if (uri := self._run.tracking_uri) is None:
             return
-        from lorimer.stages.tracking import Tracker
+        from lorimer.runs.tracking.run_log import Tracker
 
         self._tracker = self._tracker or Tracker(self._run, uri)
         self._tracker.catch_up()
