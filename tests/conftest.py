@@ -57,7 +57,7 @@ def no_real_services(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def short_pauses():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lorimer.stages.retries._RETRY_SECONDS", 0.1)
+        patch.setattr("lorimer.pipeline.recovery.retries._RETRY_SECONDS", 0.1)
         patch.setattr("lorimer.rollout.collect._PAUSES", (0, 0, 0))
         yield
 

@@ -22,10 +22,10 @@ from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
 from lorimer.harness.roster import roster_for
 from lorimer.harness.whitebox.space import levels_of
+from lorimer.pipeline.assignments import evaluated_sides
 from lorimer.rollout.schedule import crossed
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.stages.assignments import evaluated_sides
 from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import tomlkit
 
 from lorimer.cli.evaluation import sampler_of
-from lorimer.cli.exam import Exam
 from lorimer.cli.references import weights_at
 from lorimer.config.loading import flatten, load_config
 from lorimer.core.errors import Busy, InputError
@@ -19,11 +18,12 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.evaluation.scores import Row, rows
 from lorimer.inference.engine import Engine
+from lorimer.pipeline.evaluator import Exam
+from lorimer.pipeline.whole_run import run_here
+from lorimer.pipeline.workbench import OwnParts
 from lorimer.rollout.samplers import TokenizerOnly
 from lorimer.runs import outputs
 from lorimer.sandbox.base import Sandboxes
-from lorimer.stages.whole_run import run_here
-from lorimer.stages.workbench import OwnParts
 from lorimer.store.locations import absolute
 from lorimer.synthesis.writer import Writer
 

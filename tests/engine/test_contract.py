@@ -22,7 +22,7 @@ from lorimer.inference.engine import Sampling
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.inference.weights import Weights
 from lorimer.model.tokenizer import load_template
-from lorimer.stages.model_card import serving_of
+from lorimer.pipeline.publishing.model_card import serving_of
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
 from support.model_servers import model_server, replies, stand_in_variables

@@ -17,7 +17,7 @@ from lorimer.inference.settings import EpisodeConfig
 from lorimer.inference.weights import Weights
 from lorimer.model.adapters import adapter_of, add_adapter, save_adapter
 from lorimer.model.policy import Policy
-from lorimer.stages.model_card import serving_of
+from lorimer.pipeline.publishing.model_card import serving_of
 from support.model_servers import before_a_stand_in, replies
 from support.models import chat_template_of, tiny_tokenizer
 from support.packages import unpacked

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from lorimer.pipeline.recovery.damaged_files import mend
+from lorimer.pipeline.recovery.retries import with_mending
+from lorimer.pipeline.replay import Replay
 from lorimer.runs.outputs import Plan
 from lorimer.runs.run import Run
-from lorimer.stages.mending import mend
-from lorimer.stages.replay import Replay
-from lorimer.stages.retries import with_mending
 from lorimer.store.folder import FolderStore
 from support.runs import outcome
 

@@ -12,8 +12,8 @@ from mlflow import MlflowClient
 
 from lorimer.core.errors import Busy, InfrastructureError, Preempted
 from lorimer.core.progress import Progress
+from lorimer.pipeline.recovery.retries import with_retries
 from lorimer.rollout.episode import Player
-from lorimer.stages.retries import with_retries
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
 from support.model_servers import KEY, model_server

@@ -10,7 +10,7 @@ from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_
 from lorimer.gateway.core import Gateway
 from lorimer.gateway.template import ChatTemplate
 from lorimer.inference.settings import EpisodeConfig
-from lorimer.stages.model_card import serving_of
+from lorimer.pipeline.publishing.model_card import serving_of
 from support.gateway import episode_of
 from support.models import ScriptedEngine, chat_template_of, tiny_tokenizer
 

@@ -6,9 +6,9 @@ import pytest
 
 from lorimer.config.whole import Config
 from lorimer.core.progress import Progress
+from lorimer.pipeline.limits import gpu_hours, metered
 from lorimer.runs.run import Run
 from lorimer.runs.series.webhook import notify
-from lorimer.stages.limits import gpu_hours, metered
 from lorimer.store.locations import open_store
 from support.listeners import ScriptedModel, listening, webhook
 from support.runs import read_json

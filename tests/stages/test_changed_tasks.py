@@ -7,8 +7,8 @@ import pytest
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.core.records import PoolTask
+from lorimer.pipeline.startup.claim import check_claim
 from lorimer.runs import outputs
-from lorimer.stages.claim import check_claim
 from lorimer.store.folder import FolderStore
 from lorimer.tasks.contents import task_digest, write_texts
 from support.tasks import make_task

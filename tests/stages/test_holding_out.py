@@ -1,7 +1,7 @@
 import random
 
 from lorimer.config.whole import Config
-from lorimer.stages.holding_out import carried_over, hold_out
+from lorimer.pipeline.task_pool.holding_out import carried_over, hold_out
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.lineage import Descent, write_lineage

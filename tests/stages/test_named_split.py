@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lorimer.config.whole import Config
-from lorimer.stages.holding_out import hold_out
+from lorimer.pipeline.task_pool.holding_out import hold_out
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.sources import seeds_at
 from support.runs import read_json

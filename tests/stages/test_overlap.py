@@ -9,13 +9,13 @@ import torch
 
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch
+from lorimer.pipeline import weight_sync as handover
+from lorimer.pipeline.peers import live_key
+from lorimer.pipeline.stages.train import Learner
+from lorimer.pipeline.stream import Stream
+from lorimer.pipeline.workbench import Workbench
 from lorimer.rollout.collect import Collector
 from lorimer.runs.run import Run
-from lorimer.stages import handover
-from lorimer.stages.peers import live_key
-from lorimer.stages.stream import Stream
-from lorimer.stages.train import Learner
-from lorimer.stages.workbench import Workbench
 from lorimer.store.folder import FolderStore
 from lorimer.training.brief import Brief
 from lorimer.training.scorer import Scorer

@@ -9,12 +9,12 @@ from unittest.mock import Mock
 
 import pytest
 
+from lorimer.pipeline.recovery.damaged_files import mend
+from lorimer.pipeline.stages.publish import publish
+from lorimer.pipeline.workbench import Workbench
 from lorimer.runs.run import Run
 from lorimer.runs.series.retention import prune
 from lorimer.runs.series.state import Series
-from lorimer.stages.mending import mend
-from lorimer.stages.publish import publish
-from lorimer.stages.workbench import Workbench
 from lorimer.store.base import Store
 from lorimer.store.cache import cached_folder
 from lorimer.store.folder import FolderStore

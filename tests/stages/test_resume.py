@@ -14,13 +14,13 @@ from mlflow import MlflowClient
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch
+from lorimer.pipeline.assignments import step_groups
+from lorimer.pipeline.peers import Peers
+from lorimer.pipeline.runner import run_stage
+from lorimer.pipeline.serving import Serving
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.samplers import Endpoint, Served
 from lorimer.runs.run import Run
-from lorimer.stages.assignments import step_groups
-from lorimer.stages.peers import Peers
-from lorimer.stages.runner import run_stage
-from lorimer.stages.serving import Serving
 from lorimer.store.folder import FolderStore
 from support.runs import outcome, read_json, snapshot
 

@@ -13,10 +13,10 @@ from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
 from lorimer.evaluation.sheet import Played, Sheet
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
+from lorimer.pipeline.assignments import evaluation_groups, step_groups
 from lorimer.rollout.locality import Rota, needs_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.stages.assignments import evaluation_groups, step_groups
 from lorimer.tasks.contents import task_digest
 from support.tasks import make_task
 

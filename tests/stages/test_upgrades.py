@@ -17,14 +17,14 @@ from lorimer.core.progress import Progress
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
 from lorimer.model.tokenizer import load_template
+from lorimer.pipeline.publishing.model_card import ModelCard, read_card
+from lorimer.pipeline.recovery.damaged_files import mend
+from lorimer.pipeline.startup.claim import check_claim
+from lorimer.pipeline.task_pool.seed_tasks import split_tasks
+from lorimer.pipeline.workbench import Workbench
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.stages.claim import check_claim
-from lorimer.stages.mending import mend
-from lorimer.stages.model_card import ModelCard, read_card
-from lorimer.stages.seed_tasks import split_tasks
-from lorimer.stages.workbench import Workbench
 from lorimer.store.folder import FolderStore
 from lorimer.synthesis.passed import Passed
 from lorimer.tasks.families import FAMILIES

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from lorimer.pipeline.task_pool.commit_order import place_in_history
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.stages.commit_order import place_in_history
 from lorimer.synthesis.mining import miner
 from lorimer.tasks.harbor import load_task
 from support.repositories import (

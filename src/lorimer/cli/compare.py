@@ -4,13 +4,13 @@ import sys
 from argparse import Namespace
 
 from lorimer.cli.evaluation import sampler_of
-from lorimer.cli.exam import Exam
 from lorimer.cli.references import scores_at, weights_at
 from lorimer.core.errors import InputError
 from lorimer.core.terminal import print_json, print_table, printable
 from lorimer.evaluation.comparison import ALL, caveats, compare
 from lorimer.evaluation.scored import Scored
 from lorimer.evaluation.wording import points, verdict
+from lorimer.pipeline.evaluator import Exam
 
 
 def compare_models(arguments: Namespace) -> None:

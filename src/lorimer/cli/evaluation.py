@@ -13,7 +13,6 @@ from pydantic import ValidationError
 
 from lorimer.cli.analysis_tables import print_analysis
 from lorimer.cli.eval_folder import EvalFolder
-from lorimer.cli.exam import Exam
 from lorimer.cli.model_settings import roomy_limits
 from lorimer.cli.references import Weights, weights_at
 from lorimer.core.errors import InfrastructureError, InputError
@@ -31,9 +30,10 @@ from lorimer.gateway.settings import EndpointConfig
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.inference.weights import KEY_VARIABLE
 from lorimer.model.source import fingerprint
+from lorimer.pipeline.evaluator import Exam
+from lorimer.pipeline.publishing.model_card import ModelCard
 from lorimer.rollout.journal import Journal
 from lorimer.runs import outputs
-from lorimer.stages.model_card import ModelCard
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Outsider

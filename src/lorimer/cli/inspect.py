@@ -7,11 +7,11 @@ from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import print_json, print_table, printable
 from lorimer.evaluation.wording import percent, points
+from lorimer.pipeline.limits import gpu_hours
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
 from lorimer.runs import outputs
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.stages.limits import gpu_hours
 from lorimer.store.documents import find
 from lorimer.store.locations import open_store
 

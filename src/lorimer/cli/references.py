@@ -9,10 +9,10 @@ from lorimer.cli.model_settings import located
 from lorimer.core.errors import InputError
 from lorimer.evaluation.scored import Evaluation, Scored
 from lorimer.model.source import fingerprint, locate_model
+from lorimer.pipeline.publishing.model_card import ModelCard, card_of, read_card
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.stages.model_card import ModelCard, card_of, read_card
 from lorimer.store.documents import find
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.git import Repository

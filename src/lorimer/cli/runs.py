@@ -5,8 +5,8 @@ from argparse import Namespace
 from lorimer.cli.inspect import print_results
 from lorimer.config.loading import load_config
 from lorimer.core.live_progress import LiveProgress
-from lorimer.stages.whole_run import run_here
-from lorimer.stages.workbench import OwnParts
+from lorimer.pipeline.whole_run import run_here
+from lorimer.pipeline.workbench import OwnParts
 
 
 def run(arguments: Namespace) -> None:

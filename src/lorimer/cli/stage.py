@@ -15,15 +15,15 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
 from lorimer.core.progress import Progress
 from lorimer.evaluation.scores import headline
+from lorimer.pipeline.recovery.failure import Known, reporting
+from lorimer.pipeline.recovery.retries import with_retries
+from lorimer.pipeline.runner import run_stage
+from lorimer.pipeline.stages.publish import PRODUCTS
+from lorimer.pipeline.stages.start import start
 from lorimer.report.page import render_report
 from lorimer.runs.names import FIRST_STAGE, ROUND_STAGES
 from lorimer.runs.outputs import RUN_FILE, SKIPPED, Notice
 from lorimer.runs.run import Run
-from lorimer.stages.failure import Known, reporting
-from lorimer.stages.publish import PRODUCTS
-from lorimer.stages.retries import with_retries
-from lorimer.stages.runner import run_stage
-from lorimer.stages.start import start
 from lorimer.store.documents import find
 from lorimer.store.locations import absolute, is_remote, open_store
 

@@ -18,9 +18,9 @@ from lorimer.core.terminal import print_json, printable
 from lorimer.core.text import counted
 from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
+from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
+from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.stages.holding_out import is_evaluation_only
-from lorimer.stages.selection import Selection, in_gate_order, select, that_fit
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
 from lorimer.tasks.harbor import Task, load_task
 from lorimer.tasks.settings import BUILTIN

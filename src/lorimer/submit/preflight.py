@@ -12,8 +12,8 @@ from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 from lorimer.harness.roster import Roster
+from lorimer.pipeline.startup.secrets import secrets_needed
 from lorimer.runs.series.webhook import check_address
-from lorimer.stages.secrets import secrets_needed
 
 _KINDS = {
     "secrets": "Secret",

@@ -18,6 +18,7 @@ from lorimer.core.records import Update
 from lorimer.core.redaction import redact, redact_settings
 from lorimer.evaluation.scores import headline
 from lorimer.evaluation.sheet import Sheet
+from lorimer.pipeline.startup.resuming import fixed_settings
 from lorimer.report.page import render_report
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
@@ -34,7 +35,6 @@ from lorimer.runs.tracking.client import (
 )
 from lorimer.runs.tracking.database import Database
 from lorimer.runs.tracking.step_metrics import COMPARED, differ, step_metrics
-from lorimer.stages.resuming import fixed_settings
 from lorimer.store.documents import find
 from lorimer.store.ledger import Step
 from lorimer.store.locations import absolute, is_remote

@@ -1,0 +1,53 @@
+"""Playing tasks only to learn their pass rates."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from lorimer.core.errors import NothingScored
+from lorimer.core.records import PassRate, PoolTask
+from lorimer.curriculum.pass_rates import added, measure
+from lorimer.curriculum.posterior import spread_probes
+from lorimer.evaluation.sheet import Sheet
+from lorimer.pipeline.assignments import training_groups
+from lorimer.pipeline.workbench import Workbench
+from lorimer.runs import outputs
+
+
+def probe_tasks(
+    bench: Workbench, number: int, pool: Sequence[PoolTask], known: Mapping[str, PassRate], new: int
+) -> dict[str, PassRate]:
+    """What is known once the probes for `new` tasks are spent, on the weights that the round starts from.
+
+    Each wave spends half of what is left, where the waves before it leave the most doubt.
+    """
+    run, left = bench.run, bench.config.curriculum.probes
+    rates, sheets = dict(known), []
+    if not (left and new):
+        return rates
+    rollouts = bench.rollouts(
+        bench.sampler(bench.weights_key(run.graph.checkpoint_after(max(number - 1, 0))))
+    )
+    step = run.graph.step("synthesis", number) if number else run.graph.probes
+    label = f"round {number}: probing new tasks" if number else "measuring pass rates"
+    with bench.progress.phase(label, "probe", left * new) as advance:
+        while left and pool:
+            wave, left = left - left // 2, left // 2
+            counts = spread_probes(
+                {entry.name: rates.get(entry.name, PassRate()) for entry in pool}, wave * new
+            )
+            chosen = [entry for entry in pool if counts[entry.name]]
+            groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
+            played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
+            try:
+                sheets.append(Sheet.of(rollouts.play(played, advance, journal=run.journal(step, left))))
+                measured = measure(sheets[-1].episodes)
+            except NothingScored as error:
+                if not rates:
+                    raise
+                bench.progress.warn(f"{label}: {error}")
+                measured = {}
+            rates = added(rates, measured)
+            # A task that cannot be played would stay the most doubtful, and take every probe.
+            pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
+    run.save(step / outputs.SCORES, Sheet.joined(sheets))
+    return rates

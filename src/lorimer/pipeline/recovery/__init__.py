@@ -1,0 +1,1 @@
+"""Retrying a stage, recovering from damaged files, and reporting a failure."""

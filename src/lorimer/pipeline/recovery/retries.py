@@ -1,0 +1,74 @@
+"""Trying a stage again. It does that by itself: some releases of Kubeflow ignore retries inside a loop."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from lorimer.core.errors import Hopeless, InputError, LorimerError, Preempted
+from lorimer.core.progress import Progress
+from lorimer.core.records import Document
+from lorimer.pipeline.recovery.damaged_files import damaged_key, mend
+from lorimer.runs.run import Run
+from lorimer.store.ledger import JOURNAL
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 10.0
+_MOST_PREEMPTIONS = 20
+
+
+def with_mending(
+    run: Run,
+    work: Callable[[], T],
+    progress: Progress,
+    name: str = "run",
+    go_back: Callable[[], None] = lambda: None,
+) -> T:
+    """After a file is mended, `go_back` is called, even by a later process of that name.
+
+    A file that is damaged twice is given up on.
+    """
+    mended, note = set[str](), f".going-back/{name}.json"
+    while True:
+        try:
+            if run.store.exists(note):
+                go_back()
+                run.store.remove(note)
+            return work()
+        except LorimerError as error:
+            if (key := damaged_key(run, error)) is None or key in mended:
+                raise
+            mended.add(key)
+            run.save(note, Document())
+            progress.warn(f"{run.store.locate(key)} is damaged; {mend(run, key)}")
+
+
+def with_retries(
+    work: Callable[[], T], name: str, retries: int, progress: Progress, done: Callable[[], int] = lambda: 0
+) -> T:
+    """`done` measures what is stored. Only failures with nothing more done between them add up."""
+    failures, preemptions, seen = 0, 0, {0}
+    while True:
+        try:
+            return work()
+        except (LorimerError, OSError) as error:
+            if not retries or isinstance(error, InputError | Hopeless):
+                raise
+            if (now := done()) not in seen:
+                failures = preemptions = 0
+                seen.add(now)
+            preemptions += isinstance(error, Preempted)
+            failures += not isinstance(error, Preempted)
+            if failures > retries or preemptions > _MOST_PREEMPTIONS:
+                raise
+            progress.warn(f"{name} failed, and will try again: {error}")
+        time.sleep(_RETRY_SECONDS * max(failures, 1))
+
+
+def files_stored(run: Run) -> int:
+    with suppress(LorimerError, OSError):
+        folders = [key for step in run.graph.steps for key in (step.key, step / JOURNAL)]
+        inner = [f"{key}/{name}" for key in folders[1::2] for name in run.store.names(key)]
+        return sum(len(run.store.names(key)) for key in (*folders, *inner))
+    return 0

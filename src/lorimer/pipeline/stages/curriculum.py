@@ -1,0 +1,102 @@
+"""The curriculum stage: from pass rates to a plan."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from lorimer.core.records import PassRate
+from lorimer.core.text import counted
+from lorimer.curriculum.actions import Action, is_futile
+from lorimer.curriculum.methods import make_plan
+from lorimer.curriculum.milp import Infeasible, Limits
+from lorimer.curriculum.plan import Seed, Solution
+from lorimer.curriculum.skills import skill_name, skills_of
+from lorimer.pipeline.limits import end_if_spent
+from lorimer.pipeline.workbench import Workbench
+from lorimer.runs import outputs
+from lorimer.synthesis.commission import offers_for
+from lorimer.synthesis.model.calls import tokens_spent
+from lorimer.tasks.builtin import settings_of
+from lorimer.tasks.harbor import Task
+
+
+def curriculum(bench: Workbench, number: int) -> None:
+    run, step = bench.run, bench.run.graph.step("curriculum", number)
+    if number > 1 and not run.ledger.has_begun(step):
+        run.ledger.check_inputs(step)
+        end_if_spent(run, number - 1, run.config.train.steps, bench.progress)
+    if number <= run.graph.rounds:
+        run.ledger.once(step, lambda: run.save(step / outputs.PLAN, _plan(bench, number)))
+
+
+def _plan(bench: Workbench, number: int) -> outputs.Plan:
+    history = bench.run.rewrites_before(number)
+    seeds = _seeds(bench, number)
+    solution = _solve(bench, number, seeds, history)
+    if unrewritable := [seed.task for seed in seeds if not seed.offers]:
+        bench.progress.say(f"round {number}: no writer can rewrite {counted(len(unrewritable), 'task')}")
+    if actions := Counter(choice.action for choice in solution.choices):
+        listing = ", ".join(f"{action} {count}" for action, count in sorted(actions.items()))
+        bench.progress.say(f"round {number}: the curriculum chose to {listing}")
+    return outputs.Plan(**dict(solution), unrewritable=unrewritable)
+
+
+def _seeds(bench: Workbench, number: int) -> list[Seed]:
+    run, config, rates = bench.run, bench.config, bench.run.pass_rates(number - 1)
+    tasks = run.easiest_first(number - 1)
+    offers = offers_for(tasks, config, bench.own.writer)
+    # Without a model, what failed in the last round would most likely fail again.
+    history = run.synthesized(number - 1).rewrites if number > 1 else []
+    failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
+    seeds = []
+    for name in (entry.name for entry in run.candidates(number - 1)):
+        rate = rates.get(name, PassRate())
+        own = {
+            action: offer
+            for action, offer in offers[name].items()
+            if (name, action) not in failed
+            and not (config.curriculum.method == "paper" and is_futile(rate.mean, action))
+        }
+        seeds.append(
+            Seed(
+                name,
+                rate,
+                skills_of(tasks[name]),
+                own,
+                _looks(tasks[name]) if config.curriculum.method == "easy-to-hard" else (),
+            )
+        )
+    return seeds
+
+
+def _looks(task: Task) -> tuple[int, int]:
+    settings = settings_of(task)
+    solution = sum(step.oracle.stat().st_size for step in task.steps) if task.has_oracle else 0
+    return settings.depth + settings.breadth if settings else 0, len(task.instruction) + solution
+
+
+def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outputs.Rewrite]) -> Solution:
+    config, wanted = bench.config, bench.config.curriculum
+    measured: dict[Action, list[tuple[PassRate, PassRate]]] = defaultdict(list)
+    for one in history:
+        if one.after.attempts and one.before.attempts:
+            measured[one.action].append((one.before, one.after))
+    rewritable = sum(bool(seed.offers) for seed in seeds)
+    limits = Limits(
+        select=rewritable if wanted.select is None else min(wanted.select, rewritable),
+        retire=int(wanted.retire_share * len(seeds)),
+        cover={skill_name(skill): target for skill, target in wanted.cover.items()},
+    )
+    if wanted.method == "easy-to-hard":
+        limits = replace(limits, retire=len(seeds) * (config.rounds - number) // config.rounds)
+    if config.writer.token_budget and wanted.method != "paper":
+        left = max(config.writer.token_budget - tokens_spent(bench.run.store), 0)
+        limits = replace(limits, budget=left / (bench.run.graph.rounds - number + 1))
+    while True:
+        try:
+            return make_plan(wanted.method, seeds, limits, measured, (config.seed, number))
+        except Infeasible as error:
+            if not error.skills:
+                raise
+            dropped = error.skills[-1]
+            bench.progress.warn(f"round {number}: planning without curriculum.cover.{dropped}: {error}")
+            limits = replace(limits, cover={name: n for name, n in limits.cover.items() if name != dropped})

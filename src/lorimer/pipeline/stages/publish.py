@@ -1,0 +1,64 @@
+"""The publish stage: the model, its tasks, the summary, the report, MLflow's version, and the series."""
+
+from lorimer.core.errors import LorimerError
+from lorimer.pipeline.publishing.model_card import card_of, page_of
+from lorimer.pipeline.publishing.output_files import publish_model, publish_summary, publish_tasks
+from lorimer.pipeline.workbench import Workbench
+from lorimer.report.page import write_report
+from lorimer.runs import outputs
+from lorimer.runs.run import named_tracking_uri
+from lorimer.runs.series.promotion import settle
+from lorimer.runs.series.retention import prune
+from lorimer.runs.series.state import series_of
+from lorimer.runs.series.webhook import notify
+from lorimer.runs.tracking.sync import sync
+from lorimer.store.documents import written
+from lorimer.store.signature import HTML_COMMENT, signed
+
+PRODUCTS = {"train": outputs.MODEL, "synthesize": outputs.NEW_TASKS, "evaluate": outputs.SUMMARY}
+
+
+def publish(bench: Workbench) -> None:
+    run = bench.run
+    run.own_files.clear(outputs.FAILURE)
+    if not all(map(run.store.exists, (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT))):
+        run.own_files.clear_step(run.graph.publish.key)
+    run.ledger.once(run.graph.publish, lambda: _publish(bench))
+    series = series_of(run) if run.file.goal != "evaluate" else None
+    if series:
+        settle(run, series, bench.progress)
+    try:
+        sync(run, bench.progress, only_if_behind=named_tracking_uri(run.config) is not None)
+    except LorimerError as error:
+        remedy = (
+            f"`lorimer sync {run.location}`{', or the next run of the series,' if series else ''} "
+            "brings it up to date"
+        )
+        bench.progress.warn(f"{error}; {remedy}")
+        if series:
+            notify(
+                run.config,
+                "untracked",
+                run.location,
+                f"MLflow is behind, and its aliases have not moved; {remedy}",
+                bench.progress,
+            )
+    if series:
+        prune(run, series, bench.progress)
+
+
+def _publish(bench: Workbench) -> None:
+    run, last = bench.run, bench.run.graph.checkpoints[-1]
+    if run.file.goal == "train":
+        key, card = bench.weights_key(last), card_of(run, last, bench.tokenizer.template)
+        if not bench.is_served:  # a server checked the file as it loaded it
+            bench.folder(key)
+        run.own_files.write(f"{key}/{outputs.CARD}", written(card, indent=1))
+        run.own_files.write(f"{key}/{outputs.CARD_PAGE}", signed(page_of(run, card), HTML_COMMENT))
+        publish_model(run, key)
+    if run.graph.rounds:
+        publish_tasks(run)
+    publish_summary(run)
+    write_report(run)
+    if run.tracking_uri:
+        run.save(outputs.UNTRACKED, outputs.Notice(text="MLflow has not got all of it yet"))

@@ -1,0 +1,153 @@
+"""The synthesis stage: carry out the plan, let through what passes the gate, and probe that."""
+
+import tempfile
+from pathlib import Path
+
+from lorimer.core.errors import Hopeless
+from lorimer.core.records import PassRate, PoolTask, Spending
+from lorimer.core.seeds import derive_seed
+from lorimer.core.text import counted
+from lorimer.pipeline.probing import probe_tasks
+from lorimer.pipeline.workbench import Workbench
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
+from lorimer.synthesis.commission import commission
+from lorimer.synthesis.rewriting import Outcome, Workshop
+from lorimer.synthesis.writer import Order
+from lorimer.tasks.diff import diff_of
+from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.lineage import UNDO, lineage_of
+
+
+def synthesis(bench: Workbench, number: int) -> None:
+    run, step = bench.run, bench.run.graph.step("synthesis", number)
+
+    def work() -> None:
+        if run.store.exists(step / outputs.POOL):
+            _restore_children(bench, number)
+        else:
+            run.save(step / outputs.POOL, _synthesize(bench, number))
+
+    run.ledger.once(step, work)
+
+
+def _restore_children(bench: Workbench, number: int) -> None:
+    """Those that were removed as damaged. The step's result stays, or all later rounds would be void."""
+    run, step = bench.run, bench.run.graph.step("synthesis", number)
+
+    def missing() -> list[PoolTask]:
+        return [entry for entry in run.pool(number) if not run.store.exists(f"tasks/{entry.digest}")]
+
+    parents, plan = {entry.parent for entry in missing()}, _plan(run, number)
+    plan = plan.model_copy(update={"choices": [one for one in plan.choices if one.task in parents]})
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        for outcome in _rewrite(bench, number, plan, Path(scratch))[0]:
+            if draft := outcome.accepted:
+                bench.store_task(str(draft.name), draft.folder)
+    for entry in missing():
+        raise Hopeless(
+            f"{entry.name} did not come out the same again. "
+            f"Restore {run.store.locate(f'tasks/{entry.digest}')} "
+            f"from a copy, or remove {run.store.locate(step.key)} to take the run again from there"
+        )
+
+
+def _plan(run: Run, number: int) -> outputs.Plan:
+    return run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
+
+
+def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
+    run, before = bench.run, bench.run.pass_rates(number - 1)
+    plan = _plan(run, number)
+    pool = {entry.name: entry for entry in run.candidates(number - 1)}
+    children: dict[str, PoolTask] = {}
+    diffs: dict[str, str] = {}
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        outcomes, spending = _rewrite(bench, number, plan, Path(scratch))
+        for outcome in outcomes:
+            parent, draft = outcome.order.name, outcome.accepted
+            if draft:
+                diffs[parent] = diff_of(outcome.order.task.folder, draft.folder)
+                children[parent] = bench.store_task(str(draft.name), draft.folder).model_copy(
+                    update={"parent": parent, "seeds": _seeds_of(pool, parent, draft.partner)}
+                )
+            else:
+                bench.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
+    run.save(run.graph.step("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
+    if outcomes:
+        bench.progress.say(
+            f"round {number}: synthesized {counted(len(children), 'task')} of {len(outcomes)} planned"
+        )
+    if spending.calls:
+        bench.progress.say(f"round {number}: the writer took {spending.summary(len(children))}")
+    retired = [pool.pop(choice.task) for choice in plan.choices if choice.action == "retire"]
+    tasks = list((pool | children).values())
+    known = {name: rate for name, rate in before.items() if name not in children}
+    rates = probe_tasks(bench, number, tasks, known, len(children))
+    rewrites = [
+        outputs.Rewrite(
+            parent=(parent := outcome.order.name),
+            action=outcome.order.action,
+            child=children[parent].name if parent in children else None,
+            technique=outcome.accepted.technique if outcome.accepted else None,
+            failures=outcome.failures,
+            before=before.get(parent, PassRate()),
+            after=rates.get(children[parent].name, PassRate()) if parent in children else PassRate(),
+        )
+        for outcome in outcomes
+    ]
+    return outputs.Pool(tasks=tasks, retired=retired, rewrites=rewrites, pass_rates=rates, spending=spending)
+
+
+def _seeds_of(pool: dict[str, PoolTask], parent: str, partner: str | None) -> list[str]:
+    return list(dict.fromkeys([*pool[parent].roots, *(pool[partner].roots if partner else ())]))
+
+
+def _rewrite(
+    bench: Workbench, number: int, plan: outputs.Plan, scratch: Path
+) -> tuple[list[Outcome], Spending]:
+    run, config = bench.run, bench.config
+    if not any(choice.rewrite for choice in plan.choices):
+        return [], Spending()
+    pool = run.easiest_first(number - 1)
+    restored = {one.child for one in run.rewrites_before(number) if one.technique == UNDO}
+    orders = [
+        Order(
+            choice.task,
+            pool[choice.task],
+            choice.rewrite,
+            derive_seed(config.seed, number, choice.task),
+            choice.added_skills,
+            _earlier(run, pool[choice.task], restored),
+        )
+        for choice in plan.choices
+        if choice.rewrite
+    ]
+    held_out = {entry.name: run.task(entry) for entry in run.split().held_out}
+    screen = bench.rollouts(bench.tokenizer).why_too_long
+    workshop = Workshop(
+        pool,
+        held_out,
+        bench.sandboxes(),
+        scratch,
+        bench.gates_at_once,
+        screen,
+        bench.references,
+        bench.config.sandbox,
+    )
+    policy = (
+        bench.sampler(bench.weights_key(run.graph.checkpoint_after(number - 1)))
+        if config.writer.policy
+        else None
+    )
+    with bench.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
+        return commission(workshop, orders, config, run.store, policy, advance, bench.own.writer)
+
+
+def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:
+    """A parent comes back once, or the two could take turns for ever."""
+    history = lineage_of(task.folder)
+    if not history or history[-1].parent in restored:
+        return None
+    folder = run.stored_tasks.folder(history[-1].parent_digest)
+    return load_task(folder) if folder else None

@@ -1,0 +1,1 @@
+"""Checking a config, and creating or resuming its run."""

@@ -1,0 +1,189 @@
+"""Whether a command asks for the run that a folder holds, and with which settings that run goes on.
+
+A run is compared by what its user gave. Our defaults and built-in recipes move on with each release,
+and a run keeps those that it began with.
+"""
+
+import hashlib
+import json
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from lorimer.config.loading import flatten
+from lorimer.config.whole import Config
+from lorimer.core import input_limits
+from lorimer.core.text import decode_strictly, listed, parse_toml
+from lorimer.harness.names import HarnessSpec
+from lorimer.harness.recipes.moved_secrets import with_secrets_moved
+from lorimer.harness.recipes.recipe_file import neighbours
+from lorimer.harness.roster import Roster
+from lorimer.pipeline.task_pool.changed_tasks import what_changed
+from lorimer.runs.outputs import RunFile
+from lorimer.runs.run import Run
+from lorimer.store.ledger import MANIFEST
+from lorimer.store.locations import read_file
+
+# These decide how much is done, how fast and where it is logged, but not what is learnt.
+_MAY_CHANGE = (
+    *("rounds", "tracking.", "episode.concurrency", "episode.cache_tokens", "episode.fenced_fallback"),
+    *("warm_start.teacher.url", "warm_start.teacher.api_key_env"),
+    *("writer.url", "writer.api_key_env", "writer.concurrency", "writer.token_budget"),
+    *("writer.requests_per_minute", "writer.tokens_per_minute", "writer.input_price", "writer.output_price"),
+    *(
+        "train.micro_batch_tokens",
+        "train.checkpoint_steps",
+        "train.compile",
+        *("train.gpus", "train.pods", "train.cpu_ranks", "train.zero_stage", "train.offload"),
+        *("train.activation_checkpointing", "train.max_mismatch", "train.flat_steps"),
+        "sandbox.containers",
+        "sandbox.mirrors",
+        "engine.",
+        "cluster.",
+        *("limits.", "retention.", "webhook.", "promotion.approval", "sandbox.verifier_secrets"),
+    ),
+)
+# Compared by content, so that moving a folder does not make another run.
+_BY_FINGERPRINT = ("model", "tasks", "harness.space")
+# What release 0.1.0 did if these were not set. Whenever a default in _MAY_CHANGE moves, add the old one.
+_RELEASED_DEFAULTS = {"train.micro_batch_tokens": 1024, "episode.fenced_fallback": True}
+
+
+def fixed_settings(config: Config) -> dict[str, object]:
+    """Return the settings that cannot change once a run has begun, by dotted key."""
+    settings = flatten(config.model_dump())
+    return {key: settings[key] for key in settings if not key.startswith(_MAY_CHANGE + _BY_FINGERPRINT)}
+
+
+def given_keys(config: Config) -> list[str]:
+    """Return the dotted keys that the user has set, in a file or with --set."""
+    return sorted(flatten(config.model_dump(exclude_unset=True)))
+
+
+def recipe_fingerprints(config: Config) -> dict[str, str]:
+    """Return a hash of each recipe file and the files that go with it, without any recipe that it extends."""
+    fingerprints = {}
+    for spec in _recipe_files(config):
+        digest = hashlib.sha256(json.dumps(_as_written(spec), sort_keys=True, default=str).encode())
+        for name in neighbours(spec.source, spec.profile):
+            digest.update(read_file(posixpath.join(posixpath.dirname(spec.source), name)))
+        fingerprints[spec.name] = digest.hexdigest()
+    return fingerprints
+
+
+def resumed_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
+    """Return the new config's values, with the stored value of each key that its user has never set."""
+    values = new.config.model_dump()
+    for key, value in flatten(stored.config.model_dump()).items():
+        if not (_was_given(key, stored) or _was_given(key, new)):
+            *sections, name = key.split(".")
+            table = values
+            for section in sections:
+                table = table[section]
+            table[name] = value
+    return values
+
+
+def resumed_harnesses(stored: RunFile, new: RunFile) -> Roster:
+    """Return the stored harnesses, without any secret that their user has since moved out of a recipe."""
+    recipes = {
+        name: with_secrets_moved(recipe, new.harnesses.recipes.get(name, recipe))
+        for name, recipe in stored.harnesses.recipes.items()
+    }
+    return stored.harnesses.model_copy(update={"recipes": recipes})
+
+
+def differences(earlier: Run, new: RunFile, as_typed: Config) -> list[str]:
+    """Say how the run that is asked for differs from the stored one. `as_typed` has the recipes' paths."""
+    stored = earlier.file
+    now = fixed_settings(new.config)
+    found = [
+        f"its {key} is {value}, not {now[key]}"
+        for key, value in fixed_settings(stored.config).items()
+        if value != now[key] and (_was_given(key, stored) or _was_given(key, new))
+    ]
+    if left_out := [name for name in stored.own_parts if name not in new.own_parts]:
+        found.append(f"it needs your own {listed(left_out)}, which lorimer.run was given")
+    if stored.goal != new.goal:
+        found.append(f"it is to {stored.goal}")
+    if stored.model_fingerprint != new.model_fingerprint:
+        found.append(f"it started from other weights, those of {stored.config.model}")
+    if stored.tasks_fingerprint != new.tasks_fingerprint:
+        found.append(
+            f"it has other tasks, taken from {stored.config.tasks}{what_changed(earlier, as_typed.tasks)}"
+        )
+    if stored.harnesses.space != new.harnesses.space:
+        found.append("it has other levels in harness.space")
+    for spec in _recipe_files(as_typed):
+        if not _is_same_recipe(spec, stored, new):
+            found.append(f"its recipe {spec.name} was different")
+    if _was_given("rounds", stored) or _was_given("rounds", new):
+        found += _reasons_against_rounds(earlier, new.config.rounds)
+    return found
+
+
+def _was_given(key: str, file: RunFile) -> bool:
+    if key.startswith(_BY_FINGERPRINT):
+        return True
+    if file.given is None:
+        # The first release kept no list. Leaving out a key that may change brings back its default there too.
+        if key in _RELEASED_DEFAULTS:
+            return bool(flatten(file.config.model_dump())[key] != _RELEASED_DEFAULTS[key])
+        return key.startswith(_MAY_CHANGE)
+    return key in file.given
+
+
+def _reasons_against_rounds(earlier: Run, rounds: int) -> list[str]:
+    reasons = []
+    if earlier.store.names(f"round-{rounds + 1}"):
+        reasons.append(f"it has gone beyond round {rounds}")
+    if rounds == earlier.config.rounds:
+        return reasons
+    if earlier.config.curriculum.method == "easy-to-hard":
+        reasons.append(f"its easy-to-hard schedule is laid out for {earlier.config.rounds} rounds")
+    is_published = earlier.store.exists(earlier.graph.publish / MANIFEST)
+    if earlier.cutoff or (earlier.config.series and is_published):
+        reasons.append("it has ended for good, so it takes no more rounds; a new run can go on from it")
+    return reasons
+
+
+def _recipe_files(config: Config) -> list[HarnessSpec]:
+    return [spec for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
+
+
+def _as_written(spec: HarnessSpec) -> dict[str, Any]:
+    return parse_toml(
+        decode_strictly(read_file(spec.source, input_limits.SETTINGS_BYTES), spec.source), spec.source
+    )
+
+
+def _is_same_recipe(spec: HarnessSpec, stored: RunFile, new: RunFile) -> bool:
+    if spec.name not in stored.harnesses.recipes:
+        return True  # the list of harnesses differs, which is said already
+    before = resumed_harnesses(stored, new).recipes[spec.name].portable().model_dump()
+    now = new.harnesses.recipes[spec.name].portable().model_dump()
+    if before == now:
+        return True
+    if spec.name in stored.recipe_fingerprints:
+        return stored.recipe_fingerprints[spec.name] == new.recipe_fingerprints[spec.name]
+    # The first release kept no fingerprint, so what the file sets must be as it is in the stored recipe.
+    written = _as_written(spec)
+    layers = [written, written.get("profiles", {}).get(spec.profile, {})]
+    return all(
+        _agree_on(layer, before, now) and _agree_on(layer.get("copy", {}), before["files"], now["files"])
+        for layer in layers
+    )
+
+
+def _agree_on(written: Mapping[str, Any], before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Tell whether two recipes are the same in all that a user's file sets."""
+    for key, value in written.items():
+        if isinstance(value, dict):
+            agree = _agree_on(value, before.get(key, {}), now.get(key, {}))
+        elif key in ("conda", "npm", "pip") and isinstance(value, list):
+            agree = set(value) <= set(before[key])  # these add to the packages of a recipe that is extended
+        else:
+            agree = before.get(key) == now.get(key)
+        if not agree:
+            return False
+    return True

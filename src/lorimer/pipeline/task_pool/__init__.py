@@ -1,0 +1,1 @@
+"""Choosing which tasks a run trains on, and which it holds out."""

@@ -1,0 +1,96 @@
+"""Starting a trainer: in this process if it can share the model with sampling, and else apart."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
+
+from lorimer.cluster.site import own_site
+from lorimer.core.errors import InputError
+from lorimer.model.gpus import trainer_variables
+from lorimer.pipeline.limits import metered
+from lorimer.pipeline.workbench import Workbench
+from lorimer.store.locations import absolute
+from lorimer.training.brief import Brief
+from lorimer.training.crew import Crew
+from lorimer.training.processes import Place, Processes
+from lorimer.training.settings import TrainConfig
+
+if TYPE_CHECKING:
+    from lorimer.training.worker import Worker
+
+
+@contextmanager
+def trainer_of(
+    bench: Workbench,
+    model: str,
+    settings: TrainConfig,
+    reference: str | None = None,
+    check: Callable[[], None] = lambda: None,
+) -> Iterator["Worker"]:
+    """`model` and `reference` are keys in the store. `check` is called while it works, and may raise."""
+    run, limits = bench.run, bench.config.episode
+    brief = Brief(
+        store=absolute(run.store.locate()),
+        model=bench.location(model),
+        reference=reference and bench.location(reference),
+        revision=run.file.model_revision,
+        origin=bench.weights(model),
+        settings=settings,
+        temperature=limits.temperature,
+        context_tokens=limits.context_tokens,
+    )
+    if bench.is_served:
+        with (
+            _apart(bench, brief, model, reference, check) as crew,
+            metered(run, settings.gpus * settings.pods),
+        ):
+            yield cast("Worker", crew)
+            crew.close()
+    else:
+        with _here(bench, brief, model, reference) as worker, metered(run, settings.gpus):
+            yield worker
+
+
+@contextmanager
+def _here(bench: Workbench, brief: Brief, model: str, reference: str | None) -> Iterator["Worker"]:
+    from lorimer.training.worker import Worker
+
+    here = brief.model_copy(update={"reference": reference and str(bench.folder(reference))})
+    worker, bench.loaded = Worker(here, policy=bench.policy(model)), None
+    try:
+        yield worker
+    finally:
+        worker.close()
+
+
+def keep_model(bench: Workbench, worker: "Worker", key: str) -> None:
+    worker.save_model(key)
+    if not bench.is_served and worker.is_plain():
+        bench.loaded = key
+
+
+@contextmanager
+def _apart(
+    bench: Workbench, brief: Brief, model: str, reference: str | None, check: Callable[[], None]
+) -> Iterator[Crew]:
+    config, run = bench.config, bench.run
+    if site := own_site():
+        from lorimer.cluster.trainer import trainer_job
+        from lorimer.training.footprint import shape_in, trainer_pod_mb
+
+        memory_mb = trainer_pod_mb(shape_in(bench.base_files), config)
+        with trainer_job(site, brief, memory_mb, run.labels, config, bench.progress.say, check) as crew:
+            yield crew
+        return
+    if config.train.pods > 1:
+        raise InputError("train.pods is for a cluster")
+    folders = {"model": str(bench.folder(model)), "reference": reference and str(bench.folder(reference))}
+    with (
+        tempfile.TemporaryDirectory(prefix="lorimer-") as scratch,
+        Processes(
+            brief.model_copy(update=folders), Place(address=f"{scratch}/meeting"), trainer_variables(config)
+        ) as ranks,
+    ):
+        yield Crew(ranks, check)
+    run.store.release(model)

@@ -1,0 +1,84 @@
+"""What a round's rollout and train stages tell each other about the model servers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lorimer.core.records import Document
+from lorimer.core.redaction import redact
+from lorimer.inference.weights import Weights
+from lorimer.pipeline.peers import live_key
+from lorimer.pipeline.workbench import Workbench
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
+from lorimer.store.documents import find
+
+SENDING = "sending"
+
+
+class Cue(Document):
+    """From the first rollout worker: servers at `url` have the weights that the round began with."""
+
+    id: str
+    url: str
+    mark: str | None = None
+
+
+class Delivery(Document):
+    """From the trainer: that cue's servers now have the weights after this many of the round's steps."""
+
+    cue: str
+    steps: int
+
+
+class Complaint(Document):
+    """From anyone whom those servers failed. The first worker alone can replace them."""
+
+    text: str
+
+
+def current_cue(run: Run, number: int) -> Cue | None:
+    """None while its servers are complained of."""
+    cue = find(run.store, live_key(number, "cue"), Cue)
+    return None if cue is None or complaint_about(run, number, cue) else cue
+
+
+def complain(run: Run, number: int, cue: Cue, text: str) -> None:
+    run.save(live_key(number, cue.id), Complaint(text=redact(text)))
+
+
+def complaint_about(run: Run, number: int, cue: Cue) -> Complaint | None:
+    return find(run.store, live_key(number, cue.id), Complaint)
+
+
+@contextmanager
+def sending(run: Run, number: int) -> Iterator[None]:
+    """Servers whose cue is still there inside this block stay until it ends."""
+    run.save(live_key(number, SENDING), Document())
+    try:
+        yield
+    finally:
+        run.store.remove(live_key(number, SENDING))
+
+
+def steps_delivered(run: Run, number: int, cue: Cue) -> int:
+    delivery = find(run.store, live_key(number, "delivery"), Delivery)
+    return delivery.steps if delivery and delivery.cue == cue.id else 0
+
+
+def version_after(run: Run, number: int, steps: int) -> int:
+    return (number - 1) * run.config.train.steps + steps
+
+
+def model_to_train(bench: Workbench, number: int) -> str:
+    """An adapter stays over one model in all rounds. Merging it in 16 bits would lose small changes."""
+    return bench.weights_key(
+        bench.run.graph.checkpoint_after(0 if bench.config.train.lora_rank else number - 1)
+    )
+
+
+def first_weights(bench: Workbench, number: int) -> Weights:
+    run, adapter = bench.run, None
+    if bench.config.train.lora_rank and number > 1:
+        adapter = bench.location(run.graph.step("train", number - 1) / outputs.ADAPTER)
+    changes = {"adapter": adapter, "version": version_after(run, number, 0)}
+    return bench.weights(model_to_train(bench, number)).model_copy(update=changes)

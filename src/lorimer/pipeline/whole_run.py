@@ -1,0 +1,100 @@
+"""A whole run on this machine, from its first checks to its retries."""
+
+import asyncio
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorimer.config.loading import LoadedConfig
+from lorimer.config.whole import Config
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
+from lorimer.model.gpus import check_gpus
+from lorimer.pipeline.local import run_pipeline
+from lorimer.pipeline.recovery.failure import Known, reporting
+from lorimer.pipeline.recovery.retries import files_stored, with_mending, with_retries
+from lorimer.pipeline.startup.claim import check_claim
+from lorimer.pipeline.startup.series_lock import take_turn
+from lorimer.pipeline.workbench import OwnParts, Workbench
+from lorimer.runs.names import STAGES, Goal
+from lorimer.runs.outputs import RUN_FILE
+from lorimer.runs.run import Run
+from lorimer.sandbox.local import LocalSandboxes
+from lorimer.store.base import Store
+from lorimer.store.locations import absolute, is_remote, open_store
+from lorimer.store.writable import check_writable
+
+if TYPE_CHECKING:
+    from lorimer.model.policy import Policy
+
+
+def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: OwnParts) -> Run | None:
+    """None if its series skips it. Whatever can be refused is refused before the folder is touched."""
+    store = open_store(out)
+    with reporting("the run", absolute(store.locate()), progress) as known:
+        known.config = loaded.config
+        known.store = None if store.exists(RUN_FILE) else store  # a refusal must not mark a run that is there
+        return _run(loaded, store, goal, known, progress, own)
+
+
+def _run(
+    loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress, own: OwnParts
+) -> Run | None:
+    check_writable(absolute(store.locate()))
+    claim = check_claim(loaded, store, goal, own.names)
+    if not own.sandboxes:
+        asyncio.run(LocalSandboxes(claim.file.config.sandbox).check())
+    check_gpus(claim.file.config)
+    base = None
+    if not claim.resumes:
+        earlier = claim.file.earlier
+        progress.say(f"going on from {earlier.location}" if earlier else f"loading {loaded.config.model}")
+        try:
+            base = _base_model(claim.model_folder, loaded.config, goal)
+        except InputError as error:
+            raise loaded.mistake("model", error) from error
+    with ExitStack() as stack:
+        for name in STAGES:
+            stack.enter_context(store.lock(name))
+        if not take_turn(claim, store, progress):
+            return None
+        known.store = store
+        bench = Workbench(claim.stake(store), progress, base, own=own)
+        del base  # or it would stay in memory beside each model that replaces it
+        if claim.resumes:
+            progress.say(f"resuming {store.locate()}")
+
+        def work() -> None:
+            try:
+                run_pipeline(bench)
+            finally:
+                bench.release_server()
+
+        # Only another process can fail and then be well again.
+        retries = 2 if bench.is_served or is_remote(store.locate()) else 0
+        with_retries(
+            partial(with_mending, bench.run, work, progress),
+            "the run",
+            retries,
+            progress,
+            partial(files_stored, bench.run),
+        )
+    return bench.run
+
+
+def _base_model(folder: Path, config: Config, goal: Goal) -> "Policy | None":
+    """Refuses a model that the run could not use. Gives None if other processes will hold it."""
+    from lorimer.model.checks import checked_layout
+    from lorimer.model.policy import Policy
+    from lorimer.model.tokenizer import load_template
+
+    load_template(folder).for_episodes(config.episode)
+    if config.engine.url and goal != "train":  # only that server loads the weights
+        return None
+    layout = checked_layout(folder)
+    if goal == "train":
+        layout.check_trainable()
+    if config.needs_server:
+        return None
+    return Policy(folder, config.episode.context_tokens, config.train.precision, layout)
