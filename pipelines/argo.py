@@ -9,7 +9,7 @@ from hera.workflows import models
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.argo import stage_template
 from lorimer.components.stages import COMPONENTS
-from lorimer.pipelines.declaration import (
+from lorimer.deploy.pipelines.declaration import (
     DESCRIPTIONS,
     SUMMARIES,
     Given,

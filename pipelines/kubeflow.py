@@ -12,7 +12,7 @@ from kfp import compiler, dsl
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.kubeflow import described, stage_task
-from lorimer.pipelines.declaration import (
+from lorimer.deploy.pipelines.declaration import (
     DESCRIPTIONS,
     SUMMARIES,
     Given,

@@ -6,8 +6,8 @@ from pathlib import Path
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import filled_in
-from lorimer.pipelines import argo
-from lorimer.pipelines.kubeflow import compile_kfp
+from lorimer.deploy.pipelines import argo
+from lorimer.deploy.pipelines.kubeflow import compile_kfp
 from lorimer.runs.names import GOALS
 
 _WEEKLY = "0 2 * * sat"

@@ -9,9 +9,9 @@ import pytest
 
 from lorimer.components.form import filled_in
 from lorimer.config.loading import load_config
+from lorimer.deploy.inputs import uploaded
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
-from lorimer.submit.inputs import uploaded
 from support.engines import Argo
 from support.invariants import Witness, assert_each_batch_counts_once
 from support.kube import ROOT, STAGE_IMAGE, STORE, PodLauncher

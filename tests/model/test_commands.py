@@ -9,9 +9,9 @@ from transformers import AutoModelForImageTextToText
 from lorimer.cli.references import weights_at
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
+from lorimer.deploy import inputs
 from lorimer.model.source import locate_model
 from lorimer.store.folder import FolderStore
-from lorimer.submit import inputs
 from lorimer.training.footprint import shape_in
 from support.multimodal import edit_tensors, save_multimodal
 from support.runs import read_json, write_inputs

@@ -7,8 +7,8 @@ from properties.texts import may_be_refused, near
 from lorimer.config.loading import build_config, flatten
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
+from lorimer.deploy.pipelines.cron import checked_cron
 from lorimer.harness.names import HarnessSpec
-from lorimer.pipelines.cron import checked_cron
 from lorimer.tasks.git import Repository
 
 KEYS = sorted(flatten(Config(model="m").model_dump()))

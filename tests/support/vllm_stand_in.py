@@ -1,6 +1,6 @@
 """Stands in for `vllm serve` 0.32, sampling with transformers. It logs its start and each call to $CALLS.
 
-tests/engine/test_contract.py holds this script and the real vLLM to one contract. The routes that take
+tests/inference/test_contract.py holds this script and the real vLLM to one contract. The routes that take
 weights by NCCL only answer 200, because no real vLLM has been asked those.
 """
 

@@ -149,7 +149,7 @@ def _api(namespace: str | None) -> "Api":
 
 def _cluster(namespace: str | None, config: Config | None) -> str:
     from lorimer.cluster.checks import problems_from_outside
-    from lorimer.submit.preflight import check_namespace
+    from lorimer.deploy.preflight import check_namespace
 
     if problems := problems_from_outside(api := _api(namespace)):
         raise InputError(f"in the namespace {api.namespace}: {'. Also, '.join(problems)}")

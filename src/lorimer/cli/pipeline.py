@@ -14,10 +14,10 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
-from lorimer.pipelines.cron import checked_cron
+from lorimer.deploy.inputs import local_inputs
+from lorimer.deploy.pipelines.cron import checked_cron
 from lorimer.store.signature import YAML_COMMENT, is_signed, signed
 from lorimer.store.writable import check_writable
-from lorimer.submit.inputs import local_inputs
 
 _NOT_IN_KUBEFLOW = ("priority_class", "runtime_class", "scheduler")
 _LONGEST_VOLUME_NAME = 63
@@ -38,11 +38,11 @@ def compile_pipeline(arguments: Namespace) -> None:
     name = schedule_name(config, arguments.config)
     form = form_of(config, arguments, name)
     if arguments.target == "kfp":
-        from lorimer.pipelines.kubeflow import compile_kfp
+        from lorimer.deploy.pipelines.kubeflow import compile_kfp
 
         text = compile_kfp(goal, form, cluster)
     else:
-        from lorimer.pipelines import argo
+        from lorimer.deploy.pipelines import argo
 
         once = argo.workflow_template if arguments.template else argo.workflow
         text = argo.to_yaml(

@@ -15,18 +15,18 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.progress import Progress
 from lorimer.core.terminal import print_json, print_table
+from lorimer.deploy.inputs import uploaded
+from lorimer.deploy.pipelines.cron import checked_cron
+from lorimer.deploy.request import Submission
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.source import locate_model
-from lorimer.pipelines.cron import checked_cron
 from lorimer.runs.names import Goal
-from lorimer.submit.inputs import uploaded
-from lorimer.submit.request import Submission
 from lorimer.tasks import git
 from lorimer.tasks.settings import BUILTIN
 from lorimer.tasks.sources import is_local, seeds_at
 
 if TYPE_CHECKING:
-    from lorimer.submit.estimate import Estimate
+    from lorimer.deploy.estimate import Estimate
 
 _HOST_VARIABLES = {"kfp": "KF_PIPELINES_ENDPOINT", "argo": "ARGO_SERVER"}
 
@@ -69,9 +69,9 @@ def submit(arguments: Namespace) -> None:
     config = uploaded(config, os.environ.get(STORE_VARIABLE), progress.say)
     form = form_of(config, arguments, name) | {"run": arguments.out or ""}
     if arguments.target == "kfp":
-        from lorimer.submit.kubeflow import submit as send
+        from lorimer.deploy.kubeflow import submit as send
     else:
-        from lorimer.submit.argo import submit as send
+        from lorimer.deploy.argo import submit as send
     receipt = send(Submission(arguments.goal, form, config.cluster, name, cron, host, namespace))
     print_json(asdict(receipt)) if arguments.json else print(receipt.url)
 
@@ -81,7 +81,7 @@ def _checked(
 ) -> dict[str, str]:
     """The variables that the run's stages will have."""
     from lorimer.cluster.api import users_api
-    from lorimer.submit.preflight import check_namespace, names_things
+    from lorimer.deploy.preflight import check_namespace, names_things
 
     is_needed = names_things(config, roster)
     if not (is_needed or arguments.cron or git.Repository.named(config.tasks)):
@@ -123,7 +123,7 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
 
 
 def _estimate(config: Config, goal: Goal, roster: Roster, tasks: int) -> "Estimate":
-    from lorimer.submit.estimate import estimate
+    from lorimer.deploy.estimate import estimate
     from lorimer.training.footprint import shape_in
 
     return estimate(config, goal, roster, tasks, shape_in(locate_model(config.model, weights=False)))

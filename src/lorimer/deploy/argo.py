@@ -7,8 +7,8 @@ from hera.exceptions import AlreadyExists, HeraException
 from hera.workflows import WorkflowsService, models
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
-from lorimer.pipelines import argo
-from lorimer.submit.request import Receipt, Submission, refusal
+from lorimer.deploy.pipelines import argo
+from lorimer.deploy.request import Receipt, Submission, refusal
 
 _SIGN_IN = "put what `argo auth token` prints in ARGO_TOKEN"
 

@@ -13,8 +13,8 @@ import kfp_server_api
 import urllib3
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
-from lorimer.pipelines.kubeflow import compile_kfp
-from lorimer.submit.request import Receipt, Submission, refusal
+from lorimer.deploy.pipelines.kubeflow import compile_kfp
+from lorimer.deploy.request import Receipt, Submission, refusal
 
 _EXPERIMENT = "lorimer"
 _SIGN_IN = (
