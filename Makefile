@@ -49,7 +49,7 @@ pipelines: .venv/.installed
 	$(BIN)/python -m lorimer.deploy.pipelines.shipped pipelines/compiled
 
 docs: .venv/.installed
-	$(BIN)/python -m lorimer.config.schema docs/configuration.md docs/sharing.md
+	$(BIN)/python -m lorimer.config.schema docs/reference/configuration.md docs/reference/sharing.md
 
 images: .venv/.installed
 	@test -n "$(REGISTRY)" || { echo "Name a registry, like: make images REGISTRY=registry.example.com/team" >&2; exit 2; }

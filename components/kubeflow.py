@@ -24,7 +24,7 @@ _OUTPUT_TYPES = {
 def stage_task(
     name: str, image: Any = DEFAULT_IMAGE, cluster: ClusterConfig | None = None, **inputs: Any
 ) -> Any:
-    """Call it inside a pipeline. docs/pipelines.md lists each stage's inputs and outputs."""
+    """Call it inside a pipeline. docs/reference/pipelines.md lists each stage's inputs and outputs."""
     component = COMPONENTS[name]
     # The backend fills in a container's arguments before it applies any default.
     defaults = {key: one.default for key, one in component.inputs.items() if one.default is not None}

@@ -1,4 +1,4 @@
-# The dataset's rows ask for the entry called lorimer. docs/verl.md explains the keys.
+# The dataset's rows ask for the entry called lorimer. docs/reference/verl.md explains the keys.
 - name: lorimer
   _target_: lorimer.verl.AgentLoop
   episode:

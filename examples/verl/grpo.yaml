@@ -1,4 +1,4 @@
-# GRPO on Lorimer's episodes, as changes to veRL's defaults. docs/verl.md has the commands.
+# GRPO on Lorimer's episodes, as changes to veRL's defaults. docs/reference/verl.md has the commands.
 # The sizes are a starting point: this file has been checked by veRL, but has not trained on a GPU.
 hydra:
   searchpath:

@@ -1,4 +1,4 @@
-"""Lorimer. These names, `lorimer.seams` and `lorimer.verl` are public; docs/python.md describes them."""
+"""The public API is these names, `lorimer.seams` and `lorimer.verl`. See docs/reference/python.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

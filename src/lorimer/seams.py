@@ -1,4 +1,4 @@
-"""The protocols for parts of your own, and the types that they exchange. docs/python.md has examples."""
+"""The protocols for parts of your own, and the types that they exchange. See docs/reference/python.md."""
 
 from lorimer.core.errors import Busy, InfrastructureError, TaskError
 from lorimer.inference.engine import Engine, Generation, Sampling

@@ -13,7 +13,7 @@ from support.runs import read_json
 
 pytestmark = pytest.mark.long
 
-PAGE = Path(__file__).parents[2] / "docs/python.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/python.md"
 
 
 def test_the_docs_examples_train_with_their_own_writer_and_sandboxes(tiny_config, tmp_path, monkeypatch):

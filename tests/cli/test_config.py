@@ -88,14 +88,14 @@ def test_paths_in_a_config_are_taken_from_its_folder(tmp_path):
 
 def test_the_docs_list_exactly_the_keys_that_there_are():
     config = load_config(ROOT / "examples" / "quickstart.toml").config
-    page = (ROOT / "docs" / "configuration.md").read_text()
+    page = (ROOT / "docs/reference/configuration.md").read_text()
     assert with_tables(page) == page, "run `make docs`"
     documented = re.findall(r"^\| `([\w.]+)` \|", page, re.M)
     assert set(documented) == set(flatten(config.model_dump()))
 
 
 def test_the_docs_list_a_roles_keys():
-    page = (ROOT / "docs" / "sharing.md").read_text()
+    page = (ROOT / "docs/reference/sharing.md").read_text()
     assert with_tables(page) == page, "run `make docs`"
     assert re.findall(r"^\| `ROLE\.(\w+)` \|", page, re.M) == list(Role.model_fields)
 

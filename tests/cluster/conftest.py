@@ -63,7 +63,7 @@ def argo_server(argo_types):
 
 @pytest.fixture(scope="module")
 def trial():
-    """As docs/cluster.md sets it up. This node has no storage class, and one pretended GPU."""
+    """As docs/reference/cluster.md sets it up. This node has no storage class, and one pretended GPU."""
     namespace = Namespace(name="lorimer")
     namespace.apply(
         {

@@ -96,7 +96,7 @@ def test_kept_trials_give_the_tables_without_their_runs(tmp_path, monkeypatch):
 def test_the_docs_tables_are_those_of_the_kept_trials(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
     assert main([name, f"--trials={RESULTS}", f"--out={tmp_path}"]) == 0
-    page = (ROOT / "docs" / "experiments.md").read_text()
+    page = (ROOT / "docs/reference/experiments.md").read_text()
     assert not [part for part in (tmp_path / f"{name}.md").read_text().split("\n\n") if part not in page]
 
 

@@ -1,4 +1,4 @@
-"""What a run can be told. Each key's docstring is its entry in docs/configuration.md and the JSON Schema."""
+"""The whole config. A key's docstring is its entry in the manual and in the JSON Schema."""
 
 import re
 from typing import Annotated, Self

@@ -1,4 +1,4 @@
-"""The most that a user's files may hold. docs/limits.md states each."""
+"""The most that a user's files may hold. docs/reference/limits.md states each."""
 
 SETTINGS_BYTES = 1 << 20  # TOML, YAML, a Dockerfile, an instruction
 TEXT_BYTES = 32 << 20  # a script, a table, a line that makes a task

@@ -264,7 +264,7 @@ class Batch(Document):
 
 
 class Update(Document):
-    """What was learnt from one batch. docs/training.md explains each figure."""
+    """What was learnt from one batch. docs/reference/training.md explains each figure."""
 
     loss: float = 0.0
     logprob_gap: float = 0.0

@@ -260,7 +260,7 @@ class ChatTemplate:
         if (read.content or read.reasoning).strip() != "ANSWER":
             raise InputError(
                 f"Lorimer cannot read the replies of this model's chat template, which look like {answer!r}; "
-                "docs/gateway.md lists the formats that it reads"
+                "docs/reference/gateway.md lists the formats that it reads"
             )
 
     def _encode(self, text: str) -> list[int]:

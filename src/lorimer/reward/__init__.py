@@ -1,4 +1,4 @@
 """Scoring an episode by its task's tests, and checking that the reward was earned.
 
-docs/isolation.md explains each check, and what remains possible.
+docs/reference/isolation.md explains each check, and what remains possible.
 """

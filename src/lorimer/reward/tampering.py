@@ -1,4 +1,4 @@
-"""Noticing that an agent has changed what its tests run with. docs/isolation.md lists what is looked at.
+"""Noticing that an agent has changed what its tests run with. See docs/reference/isolation.md.
 
 One script, the survey, describes those things before the agent starts, and again before the tests do.
 """

@@ -1,4 +1,4 @@
-"""The gate that every task passes before it is used. docs/tasks.md lists its checks."""
+"""The gate that every task passes before it is used. docs/reference/tasks.md lists its checks."""
 
 import asyncio
 import os

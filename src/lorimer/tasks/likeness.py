@@ -1,7 +1,7 @@
 """Whether two tasks are one task, or two that share a repository, a database or a template.
 
 The judgement must hold for a pair alone. Where there are more tasks, it also leaves out the `common`
-shingles, which several different tasks have. docs/tasks.md gives the rules in words.
+shingles, which several different tasks have. docs/reference/tasks.md gives the rules in words.
 """
 
 import re

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 
 class AgentLoop(AgentLoopBase):  # type: ignore[misc]
-    """Name it as the `_target_` of an entry in veRL's agent loop file. See docs/verl.md."""
+    """Name it as the `_target_` of an entry in veRL's agent loop file. See docs/reference/verl.md."""
 
     def __init__(
         self,

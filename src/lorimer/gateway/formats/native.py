@@ -1,7 +1,7 @@
 """The tool formats that model families were trained on.
 
 One is chosen by what the chat template writes, because a fine-tuned folder has lost its family's name.
-docs/gateway.md says why no library does this reading.
+docs/reference/gateway.md says why no library does this reading.
 """
 
 import json

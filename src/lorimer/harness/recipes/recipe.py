@@ -1,4 +1,4 @@
-"""A recipe says how to install and start a black-box harness. docs/harnesses.md has the format."""
+"""A recipe says how to install and start a black-box harness. docs/reference/harnesses.md has the format."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Reading a user's file of levels and factors. docs/scaling.md has the format."""
+"""Reading a user's file of levels and factors. docs/reference/scaling.md has the format."""
 
 from collections.abc import Mapping
 from typing import Any
