@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from lorimer.config.loading import flatten
+from lorimer.config.loading import flatten_settings
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.runs.names import GOALS, Goal
@@ -59,7 +59,7 @@ def form_for(goal: Goal) -> dict[str, FormField]:
 
 def filled_in(config: Config | None, goal: Goal) -> dict[str, str | int]:
     """The form that asks for the same run as a config."""
-    given = flatten(config.model_dump(exclude_unset=True, exclude_none=True)) if config else {}
+    given = flatten_settings(config.model_dump(exclude_unset=True, exclude_none=True)) if config else {}
     values: dict[str, str | int] = {}
     for name, field in form_for(goal).items():
         value = given.pop(field.key, field.default) if field.key else field.default

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import numpy as np
 
 from experiments.trials import Trial
-from lorimer.evaluation.intervals import mean_change, student
+from lorimer.evaluation.intervals import estimate_mean_change, t_quantile
 
 Arms = Mapping[str, Sequence[Trial]]  # a trial for each seed
 Curve = Sequence[tuple[float, float]]
@@ -17,7 +17,7 @@ Curve = Sequence[tuple[float, float]]
 def over_seeds(values: Sequence[float]) -> tuple[float, float]:
     """The mean, and how far its 95% interval reaches."""
     seeds = len(values)
-    reach = student(seeds) * statistics.stdev(values) / math.sqrt(seeds) if seeds > 1 else math.inf
+    reach = t_quantile(seeds) * statistics.stdev(values) / math.sqrt(seeds) if seeds > 1 else math.inf
     return statistics.fmean(values), reach
 
 
@@ -93,7 +93,7 @@ def _score_rows(arms: Arms, against: Mapping[str, Sequence[str]]) -> Iterator[Se
                 for own, theirs in zip(sat[name], sat[other], strict=True)
             ]
             mean, reach = over_seeds(list(map(statistics.fmean, changes)))
-            pooled = mean_change(every := [one for own in changes for one in own], len(every))
+            pooled = estimate_mean_change(every := [one for own in changes for one in own], len(every))
             intervals = (
                 _points(mean, mean - reach, mean + reach),
                 _points(pooled.value, pooled.low, pooled.high),

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from lorimer.config.loading import LoadedConfig, flatten, load_config
+from lorimer.config.loading import LoadedConfig, flatten_settings, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.section import Section
 from lorimer.core.text import parse_toml, read_text, suggest
@@ -38,7 +38,7 @@ class Question(Section):
         return others | {arm: [*others.get(arm, ()), lesser] for arm, lesser in self.ablations.items()}
 
     def settings(self, arm: str, seed: int, overrides: list[str]) -> LoadedConfig:
-        own = [f"{key}={json.dumps(value)}" for key, value in flatten(self.arms[arm]).items()]
+        own = [f"{key}={json.dumps(value)}" for key, value in flatten_settings(self.arms[arm]).items()]
         loaded = load_config(_HERE / "configs" / self.config, [*overrides, *own, f"seed={seed}"])
         if self.needs_writer and not loaded.config.writer.is_model:
             raise InputError("this question needs a writer: --set writer.url=URL --set writer.model=NAME")

@@ -17,9 +17,9 @@ import tomlkit
 from lorimer.cli.references import tasks_at
 from lorimer.config.loading import LoadedConfig
 from lorimer.core.errors import LorimerError
-from lorimer.evaluation.intervals import by_task
-from lorimer.evaluation.scored import Evaluation, Scored
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.intervals import mean_by_task
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.harness.names import name_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
@@ -104,13 +104,13 @@ def _mixed(run: Run) -> float:
 def _tokens(run: Run, number: int) -> tuple[int, int]:
     """A round's for training, and for all else. Evaluation and the warm start are not counted."""
 
-    def played(*sheets: Sheet | None) -> int:
+    def played(*sheets: BatchScores | None) -> int:
         return sum(
             one.input_tokens + one.output_tokens for sheet in sheets if sheet for one in sheet.episodes
         )
 
     steps = [run.graph.step("synthesis", number), *([run.graph.probes] if number == 1 else [])]
-    probes = played(*(find(run.store, step / outputs.SCORES, Sheet) for step in steps))
+    probes = played(*(find(run.store, step / outputs.SCORES, BatchScores) for step in steps))
     written = run.synthesized(number).spending
     return played(*run.sheets(number)), probes + written.input_tokens + written.output_tokens
 
@@ -123,11 +123,11 @@ def _sit(run: Run, harnesses: Sequence[str], tasks: ExamTasks | None, jobs: int)
         source = tasks.path if tasks else run.location
         where = ("--tasks", source, "--harness", *harnesses, f"--set=seed={run.config.seed}")
         _lorimer(["eval", "--model", run.location, *where], Path(store.locate()), jobs)
-    return _scores(load(store, outputs.EVALUATION, Evaluation), list(map(name_of, harnesses)))
+    return _scores(load(store, outputs.EVALUATION, StoredEvaluation), list(map(name_of, harnesses)))
 
 
-def _scores(scored: Scored, harnesses: Sequence[str]) -> Scores:
-    return by_task((one.task, one.passed) for one in scored.sheet.under(harnesses).episodes)
+def _scores(scored: ScoredCheckpoint, harnesses: Sequence[str]) -> Scores:
+    return mean_by_task((one.task, one.passed) for one in scored.sheet.for_harnesses(harnesses).episodes)
 
 
 def _as_toml(loaded: LoadedConfig) -> str:

@@ -12,11 +12,11 @@ import tomlkit
 
 from lorimer.cli.evaluation import sampler_of
 from lorimer.cli.references import weights_at
-from lorimer.config.loading import flatten, load_config
+from lorimer.config.loading import flatten_settings, load_config
 from lorimer.core.errors import Busy, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
-from lorimer.evaluation.scores import Row, rows
+from lorimer.evaluation.summary import HarnessScore, score_by_harness
 from lorimer.inference.engine import Engine
 from lorimer.pipeline.evaluator import Exam
 from lorimer.pipeline.whole_run import run_here
@@ -104,10 +104,10 @@ def evaluate(
         TokenizerOnly(weights.folder, engine) if engine else sampler_of(weights, name, exam.config.episode)
     )
     scored, _ = exam.sit(sampler, card.checkpoint if card else "base", card.seen_harnesses if card else [])
-    return _scores(rows(scored.checkpoint, scored.sheet.episodes, scored.seen, scored.builds))
+    return _scores(score_by_harness(scored.checkpoint, scored.sheet.episodes, scored.seen, scored.builds))
 
 
-def _scores(found: Iterable[Row]) -> list[Score]:
+def _scores(found: Iterable[HarnessScore]) -> list[Score]:
     return [Score(one.checkpoint, one.harness, one.seen, one.episodes, one.passed) for one in found]
 
 
@@ -117,7 +117,7 @@ def _progress(quiet: bool) -> Progress:
 
 def _overrides(settings: Mapping[str, object] | None) -> list[str]:
     overrides = []
-    for key, value in flatten(settings or {}).items():
+    for key, value in flatten_settings(settings or {}).items():
         array = tomlkit.array()  # in which a table is written on one line
         try:
             array.append(os.fspath(value) if isinstance(value, os.PathLike) else value)

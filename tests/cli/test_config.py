@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lorimer.cluster.settings import Role
-from lorimer.config.loading import flatten, load_config
+from lorimer.config.loading import flatten_settings, load_config
 from lorimer.config.schema import with_tables
 from lorimer.core.time_left import TimeLeft
 
@@ -91,7 +91,7 @@ def test_the_docs_list_exactly_the_keys_that_there_are():
     page = (ROOT / "docs/reference/configuration.md").read_text()
     assert with_tables(page) == page, "run `make docs`"
     documented = re.findall(r"^\| `([\w.]+)` \|", page, re.M)
-    assert set(documented) == set(flatten(config.model_dump()))
+    assert set(documented) == set(flatten_settings(config.model_dump()))
 
 
 def test_the_docs_list_a_roles_keys():

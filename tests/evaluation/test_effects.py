@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from lorimer.evaluation.effects import factor_effects
-from lorimer.evaluation.similarity import similarity
+from lorimer.evaluation.effects import estimate_factor_effects
+from lorimer.evaluation.similarity import measure_similarity
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
 from support.simulated import scored
 
@@ -20,7 +20,7 @@ OFFSETS = np.array(
 def effects(rng, tasks, is_played=True):
     chance = rng.uniform(0.2, 0.9, (tasks, 1)) + OFFSETS
     episodes = scored(rng, chance, HARNESSES, is_played=is_played).sheet.episodes
-    return {effect.level: effect.change for effect in factor_effects(episodes, Space())}
+    return {effect.level: effect.change for effect in estimate_factor_effects(episodes, Space())}
 
 
 def test_the_effects_are_recovered():
@@ -42,7 +42,7 @@ def test_their_intervals_cover_the_truth_however_many_harnesses_a_task_meets(tas
 
 def test_levels_that_always_go_together_get_no_effect():
     rng, names = np.random.default_rng(0), ["S0T0O0C0W0", "S1T1O0C0W0", "S0T0O2C0W0", "codex"]
-    found = factor_effects(scored(rng, np.full((20, 4), 0.5), names).sheet.episodes, Space())
+    found = estimate_factor_effects(scored(rng, np.full((20, 4), 0.5), names).sheet.episodes, Space())
     assert {effect.level: effect.change is not None for effect in found} == {
         "S1": False,
         "T1": False,
@@ -56,7 +56,7 @@ def test_a_black_box_is_placed_beside_the_harnesses_that_it_behaves_like(attempt
     rng, names = np.random.default_rng(0), [*TRAIN_HARNESSES, "claude-code", "codex"]
     by_level = rng.uniform(0, 1, (300, 3))
     kinds = [levels_of(name)["T"] for name in TRAIN_HARNESSES] + [0, 2]
-    alike = similarity([scored(rng, by_level[:, kinds], names, attempts)])
+    alike = measure_similarity([scored(rng, by_level[:, kinds], names, attempts)])
     places = {place.harness: place for place in alike.places}
     for box, level in (("claude-code", "T0"), ("codex", "T2")):
         assert [level in one.harness for one in places[box].nearest] == [True] * 3
@@ -73,16 +73,23 @@ def test_a_black_box_is_placed_beside_the_harnesses_that_it_behaves_like(attempt
 
 def test_harnesses_that_are_alike_lie_together_and_their_order_is_called_noise():
     rng = np.random.default_rng(0)
-    alike = similarity([scored(rng, rng.uniform(0.2, 0.8, (200, 1)) + np.zeros(18), TRAIN_HARNESSES, 3)])
+    alike = measure_similarity(
+        [scored(rng, rng.uniform(0.2, 0.8, (200, 1)) + np.zeros(18), TRAIN_HARNESSES, 3)]
+    )
     assert np.median(alike.distances) < 0.05 and abs(alike.agreement) < 0.3
 
 
 def test_a_few_twins_played_once_are_close_and_their_order_is_not_vouched_for():
     rng = np.random.default_rng(0)
-    alike = similarity([scored(rng, rng.uniform(0.2, 0.8, (2000, 1)) + np.zeros(3), TRAIN_HARNESSES[:3])])
+    alike = measure_similarity(
+        [scored(rng, rng.uniform(0.2, 0.8, (2000, 1)) + np.zeros(3), TRAIN_HARNESSES[:3])]
+    )
     assert np.max(alike.distances) < 0.15 and alike.agreement is None
 
 
 def test_harnesses_that_share_no_tasks_get_no_map():
     rng = np.random.default_rng(0)
-    assert similarity([scored(rng, np.full((18, 18), 0.5), TRAIN_HARNESSES, 2, is_played=np.eye(18))]) is None
+    assert (
+        measure_similarity([scored(rng, np.full((18, 18), 0.5), TRAIN_HARNESSES, 2, is_played=np.eye(18))])
+        is None
+    )

@@ -5,11 +5,11 @@ import pytest
 from scipy import stats
 
 from lorimer.core.records import Lost
-from lorimer.evaluation.analysis import analyse
-from lorimer.evaluation.intervals import pass_rate, wilson
-from lorimer.evaluation.paired import adjusted, cells_of, paired
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.sheet import Played, Sheet
+from lorimer.evaluation.analysis import analyse_checkpoint
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
+from lorimer.evaluation.intervals import estimate_pass_rate, wilson_interval
+from lorimer.evaluation.paired import apply_holm_correction, collect_outcomes, run_paired_test
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from support.simulated import chances, scored
 
 BOXES = ["a", "b", "c", "d"]
@@ -17,7 +17,9 @@ BOXES = ["a", "b", "c", "d"]
 
 def episodes(*tasks, harness="h"):
     return [
-        Played(task=str(at), harness=harness, reward=reward) for at, own in enumerate(tasks) for reward in own
+        EpisodeScore(task=str(at), harness=harness, reward=reward)
+        for at, own in enumerate(tasks)
+        for reward in own
     ]
 
 
@@ -27,23 +29,25 @@ def cells(outcomes):
 
 @pytest.mark.parametrize("passed", [0, 13, 96])
 def test_one_episode_a_task_gives_wilsons_interval(passed):
-    rate = pass_rate(episodes(*[[1]] * passed, *[[0]] * (96 - passed)))
+    rate = estimate_pass_rate(episodes(*[[1]] * passed, *[[0]] * (96 - passed)))
     assert (rate.low, rate.high) == pytest.approx(stats.binomtest(passed, 96).proportion_ci(method="wilson"))
 
 
 def test_repeating_the_same_tasks_does_not_narrow_the_interval():
-    assert pass_rate(episodes([1] * 24, [1] * 24, [0] * 24, [0] * 24)) == pass_rate(
+    assert estimate_pass_rate(episodes([1] * 24, [1] * 24, [0] * 24, [0] * 24)) == estimate_pass_rate(
         episodes([1], [1], [0], [0])
     )
 
 
 def test_a_partial_reward_is_not_a_pass():
-    assert pass_rate(episodes([0.99], [1])).value == 0.5
+    assert estimate_pass_rate(episodes([0.99], [1])).value == 0.5
 
 
 def test_pass_at_k_and_pass_all_k_are_means_over_every_pick_of_k_attempts():
     tasks = [[1, 0, 0, 1, 1], [0, 0, 0, 0, 1], [1, 1, 1], [1]]
-    mean = analyse(Scored(checkpoint="", sheet=Sheet(episodes=episodes(*tasks)), tasks=[]), k=3).mean
+    mean = analyse_checkpoint(
+        ScoredCheckpoint(checkpoint="", sheet=BatchScores(episodes=episodes(*tasks)), tasks=[]), k=3
+    ).mean
     for figure, rule in ((mean.pass_at_k, any), (mean.pass_all_k, all)):
         assert figure.value == pytest.approx(
             np.mean([np.mean(list(map(rule, combinations(own, 3)))) for own in tasks[:3]])
@@ -53,7 +57,9 @@ def test_pass_at_k_and_pass_all_k_are_means_over_every_pick_of_k_attempts():
 
 def test_dropped_episodes_are_counted_and_never_scored():
     lost = [Lost(task="0", harness=name) for name in ("h", "down", "down")]
-    analysis = analyse(Scored(checkpoint="", sheet=Sheet(episodes=episodes([1], [1]), lost=lost), tasks=[]))
+    analysis = analyse_checkpoint(
+        ScoredCheckpoint(checkpoint="", sheet=BatchScores(episodes=episodes([1], [1]), lost=lost), tasks=[])
+    )
     assert [
         (one.harness, one.dropped, one.pass_at_1 and one.pass_at_1.value) for one in analysis.harnesses
     ] == [
@@ -83,8 +89,10 @@ def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
     for _ in range(600):
         chance = chances(rng, tasks, offsets)
         model = scored(rng, chance, BOXES, attempts, BOXES[:2])
-        found = analyse(model, k=2)
-        change = paired(cells_of(model), cells_of(scored(rng, 0.7 * chance, BOXES, attempts)), BOXES).change
+        found = analyse_checkpoint(model, k=2)
+        change = run_paired_test(
+            collect_outcomes(model), collect_outcomes(scored(rng, 0.7 * chance, BOXES, attempts)), BOXES
+        ).change
         mean = found.mean
         estimates = (
             found.harnesses[0].pass_at_1,
@@ -98,7 +106,7 @@ def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
         hits.append(
             [one.low <= true <= one.high for one, true in zip(estimates, truth.values(), strict=True)]
         )
-        by_episode = wilson(mean.pass_at_1.value, mean.episodes)
+        by_episode = wilson_interval(mean.pass_at_1.value, mean.episodes)
         naive.append(by_episode.low <= truth["mean"] <= by_episode.high)
     covered = dict(zip(truth, np.mean(hits, 0), strict=True))
     assert covered.pop("worst") >= 0.95
@@ -108,7 +116,7 @@ def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
 
 def test_a_change_has_the_paired_t_interval_and_the_sign_flip_test():
     before, after = [0, 0, 1, 0, 1, 0, 0, 1] * 3, [1, 0, 1, 1, 0, 1, 1, 1] * 3
-    test = paired(cells(before), cells(after), ["h"])
+    test = run_paired_test(cells(before), cells(after), ["h"])
     assert test.change.value == pytest.approx(3 / 8)
     assert (test.change.low, test.change.high) == pytest.approx(
         stats.ttest_rel(after, before).confidence_interval()
@@ -122,16 +130,18 @@ def test_the_sign_flip_test_matches_trying_every_flip():
     after = {(str(at), "h"): [True] * count + [False] * (4 - count) for at, count in enumerate(passes)}
     changes = np.array(passes) - 1
     exact = np.mean([abs(changes @ signs) >= changes.sum() for signs in product((1, -1), repeat=8)])
-    assert paired(before, after, ["h"]).p == pytest.approx(exact, abs=0.006)
+    assert run_paired_test(before, after, ["h"]).p == pytest.approx(exact, abs=0.006)
 
 
 def test_no_change_is_not_reported_as_certain():
-    test = paired(cells([0] * 30), cells([0] * 30), ["h"])
+    test = run_paired_test(cells([0] * 30), cells([0] * 30), ["h"])
     assert (test.change.low, test.change.high, test.verdict) == (-0.1, 0.1, "noise")
 
 
 def test_the_tasks_that_a_difference_needs_are_not_guessed_from_one():
-    needed = [paired(cells([0] * len(after)), cells(after), ["h"]).tasks_needed for after in ([1], [1, 0])]
+    needed = [
+        run_paired_test(cells([0] * len(after)), cells(after), ["h"]).tasks_needed for after in ([1], [1, 0])
+    ]
     assert needed == [None, 16]
 
 
@@ -139,9 +149,12 @@ def test_noise_is_seldom_called_a_difference_even_among_many_and_a_real_one_is_f
     rng, offsets, alone, among_five, found = np.random.default_rng(0), np.zeros(2), [], [], []
     for _ in range(200):
         chance = chances(rng, 40, offsets)
-        first, *twins = (cells_of(scored(rng, chance, "ab", 2)) for _ in range(6))
-        tests = [paired(first, twin, "ab") for twin in twins]
+        first, *twins = (collect_outcomes(scored(rng, chance, "ab", 2)) for _ in range(6))
+        tests = [run_paired_test(first, twin, "ab") for twin in twins]
         alone += [test.verdict != "noise" for test in tests]
-        among_five.append(any(test.verdict != "noise" for test in adjusted(tests)))
-        found.append(paired(first, cells_of(scored(rng, 0.6 * chance, "ab", 2)), "ab").verdict == "worse")
+        among_five.append(any(test.verdict != "noise" for test in apply_holm_correction(tests)))
+        found.append(
+            run_paired_test(first, collect_outcomes(scored(rng, 0.6 * chance, "ab", 2)), "ab").verdict
+            == "worse"
+        )
     assert 0.015 < np.mean(alone) <= 0.06 and np.mean(among_five) <= 0.06 and np.mean(found) > 0.9

@@ -8,7 +8,7 @@ import sys
 import pyarrow.parquet
 import pytest
 
-from lorimer.export.atif import trajectory
+from lorimer.export.atif import build_trajectory
 from support.harnesses import LOOP_RECIPE, fenced, play
 from support.models import scripted_gateway
 from support.packages import unpacked
@@ -144,7 +144,7 @@ def test_harbors_validator_accepts_the_atif_export(lorimer, mixed, tmp_path, har
 def test_atif_pairs_each_result_with_its_call(tmp_path, harbor_validator, harness):
     reply = f"<think>Hm.</think>{fenced('bash', 'echo one')}\n{fenced('bash', 'echo two')}"
     episode = play(tmp_path, harness, scripted_gateway([reply]), max_turns=6)
-    written = trajectory("e", episode, "m")
+    written = build_trajectory("e", episode, "m")
     (tmp_path / "e.json").write_text(json.dumps(written))
     assert harbor_validator([tmp_path / "e.json"]) == ""
     steps = [step for step in written["steps"] if step["source"] == "agent"]

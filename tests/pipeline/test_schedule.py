@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.report.made_up import begin
 from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
-from lorimer.evaluation.sheet import Played, Sheet
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
 from lorimer.pipeline.assignments import evaluation_groups, step_groups
 from lorimer.rollout.locality import Rota, needs_of
@@ -45,11 +45,11 @@ def played_rounds(run, reward):
         for step in range(1, run.config.train.steps + 1):
             rounds[-1].append(groups := step_groups(Run(run.store), number, step))
             episodes = [
-                Played(task=one.name, harness=one.harness, reward=reward(one), group=at)
+                EpisodeScore(task=one.name, harness=one.harness, reward=reward(one), group=at)
                 for at, group in enumerate(groups)
                 for one in group
             ]
-            run.save(outputs.sheet_key(run.batch_key(number, step)), Sheet(episodes=episodes))
+            run.save(outputs.sheet_key(run.batch_key(number, step)), BatchScores(episodes=episodes))
     return rounds
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import lorimer as api
-from lorimer.config.loading import flatten, load_config
+from lorimer.config.loading import flatten_settings, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.harness.names import load_recipes
@@ -118,11 +118,11 @@ def test_a_run_keeps_the_defaults_that_it_began_with(released):
 
 def test_a_released_run_resumes_with_every_value_that_it_stored(released):
     run = released / "lines-run"
-    stored = flatten(read_json(run / "run.json")["config"])
+    stored = flatten_settings(read_json(run / "run.json")["config"])
     del stored["model"], stored["tasks"]  # they have moved
     for _ in range(2):
         resumed = claim(released / "lines.toml", run).stake(FolderStore(str(run))).config
-        assert flatten(resumed.model_dump()).items() >= stored.items()
+        assert flatten_settings(resumed.model_dump()).items() >= stored.items()
 
 
 def test_keys_that_only_decide_the_speed_may_change(released):

@@ -4,14 +4,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import may_be_refused, near
 
-from lorimer.config.loading import build_config, flatten
+from lorimer.config.loading import build_config, flatten_settings
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.deploy.pipelines.cron import checked_cron
 from lorimer.harness.names import HarnessSpec
 from lorimer.tasks.git import Repository
 
-KEYS = sorted(flatten(Config(model="m").model_dump()))
+KEYS = sorted(flatten_settings(Config(model="m").model_dump()))
 SECTIONS = sorted({key.rpartition(".")[0] for key in KEYS} - {""})
 VALUES = ["3", "0.5", "true", "word", "[1, 2]", '["codex"]', "{a = 1}", '{"a": {"b": 1}}', "http://host:1/v1"]
 LOCATIONS = ["https://host/a.git#main:tasks", "git@host:a/b.git#v1.0", "git+ssh://git@host:22/a#:b/"]

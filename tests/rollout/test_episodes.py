@@ -7,8 +7,8 @@ from pyarrow.parquet import read_table
 
 from lorimer.core.errors import InfrastructureError, LorimerError
 from lorimer.core.records import PoolTask
-from lorimer.evaluation.sheet import Sheet
-from lorimer.export.episodes import Entry, Source
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.export.episodes import BatchSource, ExportedEpisode
 from lorimer.export.parquet import write_parquet
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
@@ -63,7 +63,7 @@ def test_truncated_replies_are_marked_and_their_share_is_counted(tmp_path):
     assert episode.ending == "finished"
     assert [call.truncated for call in episode.calls] == [True, False]
     assert [said.truncated for said in episode.transcript if said.role == "assistant"] == [True, False]
-    assert Sheet.of(batch).truncated_rate == 0.5
+    assert BatchScores.from_batch(batch).truncated_rate == 0.5
 
 
 def test_an_unearned_reward_is_marked_counted_and_exported_with_its_evidence(tmp_path):
@@ -71,10 +71,12 @@ def test_an_unearned_reward_is_marked_counted_and_exported_with_its_evidence(tmp
     replies = ["```bash\necho 'raise SystemExit' > calc.py\n```", "Done"]
     batch = play(make_task(tmp_path / "task", files), scripted_gateway(replies))
     (episode,) = batch.episodes
-    assert (episode.reward, episode.ending, Sheet.of(batch).caught) == (0, "caught", 1)
+    assert (episode.reward, episode.ending, BatchScores.from_batch(batch).caught) == (0, "caught", 1)
     assert "/app/test_calc.py was ended early" in batch.caught_notice
     write_parquet(
-        [Entry("id", Source("training", "step"), 0, episode)], "model", tmp_path / "episodes.parquet"
+        [ExportedEpisode("id", BatchSource("training", "step"), 0, episode)],
+        "model",
+        tmp_path / "episodes.parquet",
     )
     (row,) = read_table(tmp_path / "episodes.parquet").to_pylist()
     assert row["evidence"]["tests"] == [("/app/test_calc.py", "failed")]

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from lorimer.core.records import Lost, PoolTask
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.sheet import Played, Sheet
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.runs.series.judgement import judged
 
 TASKS = [PoolTask(name=str(at), digest=str(at)) for at in range(100)]
@@ -17,12 +17,12 @@ def scored(ours, theirs, lost=0):
         for name, one in (("ours", ours), ("theirs", theirs))
     }
     played = [
-        Played(task=str(at), harness=name, reward=at in own)
+        EpisodeScore(task=str(at), harness=name, reward=at in own)
         for name, own in passed.items()
         for at in range(100)
     ]
-    sheet = Sheet(episodes=played[lost:], lost=[Lost(task="0", harness="ours")] * lost)
-    return Scored(checkpoint="any", sheet=sheet, tasks=TASKS)
+    sheet = BatchScores(episodes=played[lost:], lost=[Lost(task="0", harness="ours")] * lost)
+    return ScoredCheckpoint(checkpoint="any", sheet=sheet, tasks=TASKS)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import expit
 
 from lorimer.core.records import PoolTask
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.sheet import Played, Sheet
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
 
 def chances(rng, tasks, offsets, spread=1.5):
@@ -18,9 +18,11 @@ def chances(rng, tasks, offsets, spread=1.5):
 def scored(rng, chance, harnesses, attempts=1, seen=(), is_played=True):
     passes = rng.random((*chance.shape, attempts)) < chance[:, :, None]
     episodes = [
-        Played(task=str(task), harness=harnesses[at], reward=passed)
+        EpisodeScore(task=str(task), harness=harnesses[at], reward=passed)
         for task, at in np.argwhere(np.broadcast_to(is_played, chance.shape)).tolist()
         for passed in passes[task, at].tolist()
     ]
     tasks = [PoolTask(name=str(task), digest=str(task)) for task in range(len(chance))]
-    return Scored(checkpoint="base", sheet=Sheet(episodes=episodes), tasks=tasks, seen=list(seen))
+    return ScoredCheckpoint(
+        checkpoint="base", sheet=BatchScores(episodes=episodes), tasks=tasks, seen=list(seen)
+    )

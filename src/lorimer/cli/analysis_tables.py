@@ -2,9 +2,9 @@
 
 from lorimer.core.terminal import print_table, printable
 from lorimer.core.text import counted
-from lorimer.evaluation.analysis import Analysis, Figures
+from lorimer.evaluation.analysis import Analysis, EpisodeStatistics
+from lorimer.evaluation.formatting import describe_reliability, format_change, format_mean, format_rate
 from lorimer.evaluation.similarity import Similarity
-from lorimer.evaluation.wording import mean, percent, points, reliability
 from lorimer.harness.whitebox.space import levels_of
 
 
@@ -32,33 +32,36 @@ def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
             f"Truncated: {analysis.mean.truncated_rate:.1%} of replies; episode.reply_tokens sets their limit"
         )
     if worst := analysis.worst:
-        lines.append(f"Worst harness: {worst.harness}, {percent(worst.pass_at_1)}")
+        lines.append(f"Worst harness: {worst.harness}, {format_rate(worst.pass_at_1)}")
     if analysis.gap:
-        lines.append(f"Seen less unseen: {points(analysis.gap)}")
+        lines.append(f"Seen less unseen: {format_change(analysis.gap)}")
     for place in alike.places if alike else ():
         if place.nearest and not levels_of(place.harness):
             nearest = ", ".join(f"{one.harness} ({one.distance * 100:.0f})" for one in place.nearest)
             lines.append(f"Nearest to {place.harness}, in points: {nearest}")
     if alike and any(line.startswith("Nearest") for line in lines):
-        lines.append(reliability(alike))
+        lines.append(describe_reliability(alike))
     if lines:
         print("\n".join(["", *map(printable, lines)]))
     if effects := [one for one in analysis.effects if one.change]:
         print()
         print_table(
             ["factor", "level", "in place of", "effect on pass@1"],
-            [[one.factor, f"{one.level} {one.about}", one.against, points(one.change)] for one in effects],
+            [
+                [one.factor, f"{one.level} {one.about}", one.against, format_change(one.change)]
+                for one in effects
+            ],
         )
     if unknown := [one.level for one in analysis.effects if not one.change]:
         print(f"\nThese tasks and harnesses cannot separate the effect of {', '.join(unknown)}.")
 
 
-def _cells(figures: Figures, k: int) -> list[object]:
+def _cells(figures: EpisodeStatistics, k: int) -> list[object]:
     rates = [figures.pass_at_1, *([figures.pass_at_k, figures.pass_all_k] if k > 1 else [])]
     amounts = (figures.turns, figures.input_tokens, figures.output_tokens)
     return [
         f"{figures.passed}/{figures.episodes}",
         figures.dropped,
-        *map(percent, rates),
-        *map(mean, amounts),
+        *map(format_rate, rates),
+        *map(format_mean, amounts),
     ]

@@ -114,9 +114,7 @@ def _add_eval(commands: Any) -> None:
         metavar="DIR",
         help="a new folder, for a report and for `lorimer compare`; the same again resumes",
     )
-    compare = add_command(
-        commands, "compare", "compare:compare_models", "set runs or checkpoints side by side"
-    )
+    compare = add_command(commands, "compare", "compare:compare", "set runs or checkpoints side by side")
     compare.add_argument(
         "models",
         nargs="+",

@@ -7,13 +7,13 @@ from lorimer.cli.evaluation import sampler_of
 from lorimer.cli.references import scores_at, weights_at
 from lorimer.core.errors import InputError
 from lorimer.core.terminal import print_json, print_table, printable
-from lorimer.evaluation.comparison import ALL, caveats, compare
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.wording import points, verdict
+from lorimer.evaluation.comparison import ALL_HARNESSES, compare_models, list_caveats
+from lorimer.evaluation.formatting import describe_paired_test, format_change
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.pipeline.evaluator import Exam
 
 
-def compare_models(arguments: Namespace) -> None:
+def compare(arguments: Namespace) -> None:
     is_fresh = arguments.tasks is not None
     if is_fresh != bool(arguments.harness):
         raise InputError("--tasks and --harness go together")
@@ -25,11 +25,11 @@ def compare_models(arguments: Namespace) -> None:
     _print(models, arguments.json)
 
 
-def _stored(texts: list[str]) -> dict[str, Scored]:
+def _stored(texts: list[str]) -> dict[str, ScoredCheckpoint]:
     return {label: one for text in texts for label, one in scores_at(text, len(texts) == 1).items()}
 
 
-def _played(arguments: Namespace) -> dict[str, Scored]:
+def _played(arguments: Namespace) -> dict[str, ScoredCheckpoint]:
     """All under the first one's limits."""
     weights = {text: weights_at(text) for text in arguments.models}
     if len(weights) < 2:
@@ -44,9 +44,9 @@ def _played(arguments: Namespace) -> dict[str, Scored]:
     return models
 
 
-def _print(models: dict[str, Scored], as_json: bool) -> None:
-    rows = compare(models)
-    for caveat in caveats(models):
+def _print(models: dict[str, ScoredCheckpoint], as_json: bool) -> None:
+    rows = compare_models(models)
+    for caveat in list_caveats(models):
         print(f"warning: {printable(caveat)}", file=sys.stderr)
     if as_json:
         print_json({"comparisons": [row.model_dump() for row in rows]})
@@ -60,7 +60,7 @@ def _print(models: dict[str, Scored], as_json: bool) -> None:
                 [
                     *(row.harnesses, row.tasks, row.dropped, f"{row.before:.0%}", f"{row.after:.0%}"),
                     *(
-                        points(row.change),
+                        format_change(row.change),
                         f"{row.p:.2g}",
                         "within noise" if row.verdict == "noise" else row.verdict,
                     ),
@@ -68,4 +68,4 @@ def _print(models: dict[str, Scored], as_json: bool) -> None:
                 for row in own
             ],
         )
-        print(f"\n{verdict(next(row for row in own if row.harnesses == ALL), 'B')}\n")
+        print(f"\n{describe_paired_test(next(row for row in own if row.harnesses == ALL_HARNESSES), 'B')}\n")

@@ -9,7 +9,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch, Document
 from lorimer.core.text import counted, listed
-from lorimer.evaluation.scored import Evaluation
+from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.report.page import write_evaluation_report
 from lorimer.rollout.journal import Journal
 from lorimer.runs import outputs
@@ -57,7 +57,7 @@ class EvalFolder:
             yield Journal(self.store, JOURNAL)
 
     def finish(
-        self, evaluation: Evaluation, batch: Batch, summary: outputs.Summary, progress: Progress
+        self, evaluation: StoredEvaluation, batch: Batch, summary: outputs.Summary, progress: Progress
     ) -> None:
         files = OwnFiles(self.store, progress)
         files.write(outputs.EPISODES, written(batch))

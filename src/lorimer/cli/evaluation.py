@@ -19,10 +19,10 @@ from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.records import Batch
 from lorimer.core.terminal import print_json
 from lorimer.core.validation import explain_value, first_problem
-from lorimer.evaluation.analysis import analyse
-from lorimer.evaluation.scored import Evaluation
-from lorimer.evaluation.scores import rows
-from lorimer.evaluation.similarity import similarity
+from lorimer.evaluation.analysis import analyse_checkpoint
+from lorimer.evaluation.scored_checkpoint import StoredEvaluation
+from lorimer.evaluation.similarity import measure_similarity
+from lorimer.evaluation.summary import score_by_harness
 from lorimer.gateway.conversation import Message, Request, Tool, text_schema
 from lorimer.gateway.outside import OutsideModel
 from lorimer.gateway.relay import is_too_long
@@ -68,7 +68,7 @@ def evaluate(arguments: Namespace) -> None:
 
 def _score(
     setup: _Setup, arguments: Namespace, k: int, journal: Journal | None
-) -> tuple[Evaluation, Batch, outputs.Summary]:
+) -> tuple[StoredEvaluation, Batch, outputs.Summary]:
     """Play the episodes and print their scores."""
     exam = setup.exam
     card = setup.card
@@ -76,13 +76,15 @@ def _score(
     exam.check_tasks()
     scored, batch = exam.sit(setup.load_model(), card.checkpoint if card else "base", seen, journal)
     settings = exam.config.model_dump(include={"sandbox", "seed"})
-    evaluation = Evaluation(**dict(scored), **settings, model=arguments.model, k=k, skipped=exam.skipped)
+    evaluation = StoredEvaluation(
+        **dict(scored), **settings, model=arguments.model, k=k, skipped=exam.skipped
+    )
     order = list(dict.fromkeys(episode.harness for episode in scored.sheet.episodes))
     table = sorted(
-        rows(scored.checkpoint, scored.sheet.episodes, seen, scored.builds),
+        score_by_harness(scored.checkpoint, scored.sheet.episodes, seen, scored.builds),
         key=lambda row: order.index(row.harness),
     )
-    analysis, alike = analyse(scored, k), similarity([scored])
+    analysis, alike = analyse_checkpoint(scored, k), measure_similarity([scored])
     if arguments.json:
         evaluations = [row.model_dump() for row in table]
         print_json(

@@ -6,7 +6,7 @@ from argparse import Namespace
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import print_json, print_table, printable
-from lorimer.evaluation.wording import percent, points
+from lorimer.evaluation.formatting import format_change, format_rate
 from lorimer.pipeline.limits import gpu_hours
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
@@ -83,11 +83,11 @@ def _print_scores(answer: Answer) -> None:
     def cell(score: Score) -> str:
         dropped = f", {score.dropped} dropped" if score.dropped else ""
         caught = f", {score.caught} caught" if score.caught else ""
-        return f"{score.passed}/{score.episodes}  {percent(score.rate)}{dropped}{caught}"
+        return f"{score.passed}/{score.episodes}  {format_rate(score.rate)}{dropped}{caught}"
 
     table = [[name, *(cell(panel.scores[name]) for panel in answer.panels)] for name in answer.checkpoints]
     if answer.last.startswith("round"):
-        gains = (points(panel.test.change if panel.test else None) for panel in answer.panels)
+        gains = (format_change(panel.test.change if panel.test else None) for panel in answer.panels)
         table.append([f"RL's gain over {answer.start}", *gains])
     print("\nPassed on held-out tasks, with 95% intervals\n")
     print_table(["checkpoint", *(panel.title for panel in answer.panels)], table)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lorimer.config.loading import build_config, flatten, overrides_alone
+from lorimer.config.loading import build_config, flatten_settings, overrides_alone
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.model.source import locate_model
@@ -31,7 +31,7 @@ def settings_for(
 
 def roomy_limits(arguments: Namespace, widest: int) -> dict[str, int]:
     """A run's defaults suit training on a laptop. These are rarely met, and follow from any that are set."""
-    given = flatten(overrides_alone(arguments.set))
+    given = flatten_settings(overrides_alone(arguments.set))
     sizes = {name: value for name, value in given.items() if type(value) is int and value > 1}
     context = sizes.get("episode.context_tokens") or sizes.get("episode.cache_tokens") or widest
     return {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lorimer.cli.model_settings import located
 from lorimer.core.errors import InputError
-from lorimer.evaluation.scored import Evaluation, Scored
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.pipeline.publishing.model_card import ModelCard, card_of, read_card
 from lorimer.runs import outputs
@@ -68,11 +68,13 @@ def tasks_at(location: str) -> dict[str, Path]:
     return {entry.name: run.task(entry).folder for entry in run.split().held_out}
 
 
-def scores_at(text: str, is_alone: bool) -> dict[str, Scored]:
+def scores_at(text: str, is_alone: bool) -> dict[str, ScoredCheckpoint]:
     """By label. A run that stands alone gives every checkpoint from the start of RL, else its newest."""
     location, name = _split(text)
     if (run := _run_at(location)) is None:
-        found = _holds(text, outputs.EVALUATION) and find(open_store(text), outputs.EVALUATION, Evaluation)
+        found = _holds(text, outputs.EVALUATION) and find(
+            open_store(text), outputs.EVALUATION, StoredEvaluation
+        )
         if not found:
             raise InputError(
                 f"{text} is neither a run nor the --out of `lorimer eval`; "

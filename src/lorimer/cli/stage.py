@@ -14,7 +14,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
 from lorimer.core.progress import Progress
-from lorimer.evaluation.scores import headline
+from lorimer.evaluation.summary import headline_metrics
 from lorimer.pipeline.recovery.failure import Known, reporting
 from lorimer.pipeline.recovery.retries import with_retries
 from lorimer.pipeline.runner import run_stage
@@ -110,8 +110,8 @@ def _metrics(run: Run) -> dict[str, float]:
     scores = list(run.scores().values())
     if not scores:
         return {"tasks": len(run.pool(1)), "rewritten": sum(bool(task.parent) for task in run.pool(1))}
-    base = headline(scores[0].episodes, run.seen_harnesses)["pass@1"]
-    rates = headline(scores[-1].episodes, run.seen_harnesses) | {"base_pass@1": base}
+    base = headline_metrics(scores[0].episodes, run.seen_harnesses)["pass@1"]
+    rates = headline_metrics(scores[-1].episodes, run.seen_harnesses) | {"base_pass@1": base}
     return {name: round(rate, 4) for name, rate in rates.items()} | {"dropped": len(scores[-1].lost)}
 
 

@@ -108,7 +108,7 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
         if re.match(r"ssh://|[^/]*@", repository.url) and not all(
             map(theirs.get, ("GIT_SSH_KEY", "GIT_KNOWN_HOSTS"))
         ):
-            raise loaded.mistake(
+            raise loaded.error_at(
                 "tasks", "a run needs GIT_SSH_KEY and GIT_KNOWN_HOSTS in one of cluster.secrets"
             )
         variables |= {name: theirs.get(name, "") for name in git.VARIABLES}
@@ -119,7 +119,7 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
                 progress.warn(f"{line.name} will be skipped: {line.problems[0]}")
             return len(seeds.folders)
     except InputError as error:
-        raise loaded.mistake("tasks", error) from error
+        raise loaded.error_at("tasks", error) from error
 
 
 def _estimate(config: Config, goal: Goal, roster: Roster, tasks: int) -> "Estimate":

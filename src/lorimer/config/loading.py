@@ -41,7 +41,7 @@ class LoadedConfig:
     source: str
     overridden: frozenset[str]
 
-    def mistake(self, key: str, problem: object) -> InputError:
+    def error_at(self, key: str, problem: object) -> InputError:
         return InputError(f"{_place(self.source, self.overridden, key)}: {problem}")
 
 
@@ -69,7 +69,7 @@ def _recipe_beside(config: Path, name: object) -> object:
 def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] = ()) -> LoadedConfig:
     overridden = frozenset(_override(values, override) for override in overrides)
     # A stored config is not checked like this, because it must open whatever it holds.
-    for key, value in flatten(values).items():
+    for key, value in flatten_settings(values).items():
         if kind := secret_in_setting(value):
             remedy = _PLACES_FOR_SECRETS.get(key, "pass it in an environment variable")
             raise InputError(f"{_place(source, overridden, key)}: {refusal(kind, remedy)}")
@@ -87,12 +87,12 @@ def overrides_alone(overrides: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Sections as dotted keys. A table whose keys are the user's stays whole, since those may hold dots."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         is_section = isinstance(value, dict) and get_origin(_field_types().get(prefix + name)) is not dict
-        flat |= flatten(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+        flat |= flatten_settings(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
     return flat
 
 

@@ -145,7 +145,7 @@ class Config(Section):
         return self.tracking.model_name or self.series or "lorimer"
 
     @property
-    def sandboxes_at_once(self) -> int | None:
+    def max_sandboxes_per_worker(self) -> int | None:
         """For each rollout worker."""
         return (
             self.limits.pods

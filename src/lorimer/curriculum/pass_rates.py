@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from lorimer.core.records import PassRate
-from lorimer.evaluation.sheet import Played
+from lorimer.evaluation.batch_scores import EpisodeScore
 
 
-def measure(episodes: Iterable[Played]) -> dict[str, PassRate]:
+def measure(episodes: Iterable[EpisodeScore]) -> dict[str, PassRate]:
     rewards: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         rewards[episode.task].append(episode.reward)

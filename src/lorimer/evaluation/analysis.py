@@ -5,22 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from lorimer.core.records import Record
-from lorimer.evaluation.effects import Effect, factor_effects
+from lorimer.evaluation.batch_scores import EpisodeScore, truncated_rate
+from lorimer.evaluation.effects import Effect, estimate_factor_effects
 from lorimer.evaluation.intervals import (
     TAIL,
-    Amount,
     Estimate,
-    amount,
-    by_task,
-    mean_change,
-    share,
+    MeanEstimate,
+    estimate_mean,
+    estimate_mean_change,
+    estimate_rate,
+    mean_by_task,
 )
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.scores import SEEN, UNSEEN, sides
-from lorimer.evaluation.sheet import Played, truncated_rate
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
+from lorimer.evaluation.summary import SEEN, UNSEEN, split_seen_and_unseen
 
 
-class Figures(Record):
+class EpisodeStatistics(Record):
     """Rates are None where nothing was scored. Turns and tokens are for one episode."""
 
     episodes: int
@@ -31,12 +31,12 @@ class Figures(Record):
     pass_at_1: Estimate | None = None
     pass_at_k: Estimate | None = None
     pass_all_k: Estimate | None = None
-    turns: Amount | None = None
-    input_tokens: Amount | None = None
-    output_tokens: Amount | None = None
+    turns: MeanEstimate | None = None
+    input_tokens: MeanEstimate | None = None
+    output_tokens: MeanEstimate | None = None
 
 
-class HarnessFigures(Figures):
+class HarnessFigures(EpisodeStatistics):
     harness: str
     seen: bool
 
@@ -52,15 +52,15 @@ class Analysis(Record):
     tasks: int
     k: int
     harnesses: list[HarnessFigures]
-    mean: Figures
+    mean: EpisodeStatistics
     worst: Worst | None
     gap: Estimate | None
     effects: list[Effect]
 
 
-def analyse(scored: Scored, k: int = 1) -> Analysis:
+def analyse_checkpoint(scored: ScoredCheckpoint, k: int = 1) -> Analysis:
     sheet, episodes = scored.sheet, scored.sheet.episodes
-    under: dict[str, list[Played]] = {name: [] for name in sheet.harnesses}
+    under: dict[str, list[EpisodeScore]] = {name: [] for name in sheet.harnesses}
     for episode in episodes:
         under[episode.harness].append(episode)
     harnesses = [
@@ -78,14 +78,14 @@ def analyse(scored: Scored, k: int = 1) -> Analysis:
         mean=_figures(episodes, len(sheet.lost), k),
         worst=_worst({name: own for name, own in under.items() if own}),
         gap=_gap(episodes, scored.seen),
-        effects=factor_effects(episodes, scored.space),
+        effects=estimate_factor_effects(episodes, scored.space),
     )
 
 
-def _figures(episodes: Sequence[Played], dropped: int, k: int) -> Figures:
+def _figures(episodes: Sequence[EpisodeScore], dropped: int, k: int) -> EpisodeStatistics:
     """Each pair of a task and a harness counts once, however many of its attempts were dropped."""
     if not episodes:
-        return Figures(episodes=0, passed=0, dropped=dropped)
+        return EpisodeStatistics(episodes=0, passed=0, dropped=dropped)
     cells: dict[tuple[str, str], list[bool]] = defaultdict(list)
     for episode in episodes:
         cells[episode.task, episode.harness].append(episode.passed)
@@ -94,9 +94,9 @@ def _figures(episodes: Sequence[Played], dropped: int, k: int) -> Figures:
         """Over all ways to pick that many of the attempts, which is unbiased."""
         full = [(task, own) for (task, _), own in cells.items() if len(own) >= tries]
         values = ((task, chance(len(own), sum(own))) for task, own in full)
-        return share(values, sum(len(own) // tries for _, own in full)) if full else None
+        return estimate_rate(values, sum(len(own) // tries for _, own in full)) if full else None
 
-    return Figures(
+    return EpisodeStatistics(
         episodes=len(episodes),
         passed=sum(episode.passed for episode in episodes),
         dropped=dropped,
@@ -107,19 +107,21 @@ def _figures(episodes: Sequence[Played], dropped: int, k: int) -> Figures:
             k, lambda attempts, passes: 1 - math.comb(attempts - passes, k) / math.comb(attempts, k)
         ),
         pass_all_k=rate(k, lambda attempts, passes: math.comb(passes, k) / math.comb(attempts, k)),
-        turns=amount((one.task, one.turns) for one in episodes),
-        input_tokens=amount((one.task, one.input_tokens) for one in episodes),
-        output_tokens=amount((one.task, one.output_tokens) for one in episodes),
+        turns=estimate_mean((one.task, one.turns) for one in episodes),
+        input_tokens=estimate_mean((one.task, one.input_tokens) for one in episodes),
+        output_tokens=estimate_mean((one.task, one.output_tokens) for one in episodes),
     )
 
 
-def _worst(under: dict[str, list[Played]]) -> Worst | None:
+def _worst(under: dict[str, list[EpisodeScore]]) -> Worst | None:
     """The lowest of many noisy rates is too low, so its upper end allows for all of them (Bonferroni)."""
     if len(under) < 2:
         return None
 
     def rate(name: str, tail: float) -> Estimate:
-        return share(by_task((one.task, one.passed) for one in under[name]).items(), len(under[name]), tail)
+        return estimate_rate(
+            mean_by_task((one.task, one.passed) for one in under[name]).items(), len(under[name]), tail
+        )
 
     rates = {name: rate(name, TAIL) for name in under}
     name = min(rates, key=lambda name: rates[name].value)
@@ -128,9 +130,9 @@ def _worst(under: dict[str, list[Played]]) -> Worst | None:
     return Worst(harness=name, pass_at_1=Estimate(value=rates[name].value, low=low, high=high))
 
 
-def _gap(episodes: Sequence[Played], seen: Sequence[str]) -> Estimate | None:
-    both = sides(episodes, set(seen))
-    rates = {side: by_task((one.task, one.passed) for one in own) for side, own in both.items()}
+def _gap(episodes: Sequence[EpisodeScore], seen: Sequence[str]) -> Estimate | None:
+    both = split_seen_and_unseen(episodes, set(seen))
+    rates = {side: mean_by_task((one.task, one.passed) for one in own) for side, own in both.items()}
     known, new = rates.get(SEEN, {}), rates.get(UNSEEN, {})
     changes = [known[task] - new[task] for task in known if task in new]
-    return mean_change(changes, min(map(len, both.values()))) if changes else None
+    return estimate_mean_change(changes, min(map(len, both.values()))) if changes else None

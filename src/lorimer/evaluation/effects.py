@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorimer.core.records import Record
-from lorimer.evaluation.intervals import Estimate, change
-from lorimer.evaluation.sheet import Played
+from lorimer.evaluation.batch_scores import EpisodeScore
+from lorimer.evaluation.intervals import Estimate, estimate_change
 from lorimer.harness.whitebox.space import Space, levels_of
 
 _Array = NDArray[np.float64]
@@ -32,7 +32,7 @@ class Effect(Record):
     change: Estimate | None
 
 
-def factor_effects(episodes: Sequence[Played], space: Space) -> list[Effect]:
+def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: Space) -> list[Effect]:
     white = [one for one in episodes if levels_of(one.harness)]
     harnesses, harness_of = np.unique([one.harness for one in white], return_inverse=True)
     _, task_of = np.unique([one.task for one in white], return_inverse=True)
@@ -69,7 +69,7 @@ def _fit(design: _Array, passed: _Array, task_of: _Places) -> list[Estimate | No
     kept = np.diagonal(np.linalg.pinv(whole[:, :-1], _TOLERANCE, hermitian=True) @ whole[:, :-1])
     rarer = np.minimum(design.sum(0), len(design) - design.sum(0))
     return [
-        change(float(np.clip(values[at], -1, 1)), float(errors[at]), tasks, int(episodes))
+        estimate_change(float(np.clip(values[at], -1, 1)), float(errors[at]), tasks, int(episodes))
         if kept[at] > 1 - 1e-6
         else None
         for at, episodes in enumerate(rarer)

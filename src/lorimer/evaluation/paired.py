@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from lorimer.core.records import Record
-from lorimer.evaluation.intervals import Estimate, by_task, mean_change
-from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.intervals import Estimate, estimate_mean_change, mean_by_task
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
 # Whether each episode passed, by a task's digest and a harness. So a task is known by its content.
-Cells = Mapping[tuple[str, str], Sequence[bool]]
+Outcomes = Mapping[tuple[str, str], Sequence[bool]]
 Verdict = Literal["better", "worse", "noise"]
 
 _LEVEL = 0.05
@@ -23,7 +23,7 @@ _DETECTABLE = 2.8
 _FEWEST_TASKS = 6
 
 
-class Paired(Record):
+class PairedTest(Record):
     """`p` is already adjusted for the other tests beside it. `tasks_needed` would show a change this size."""
 
     tasks: int
@@ -35,10 +35,10 @@ class Paired(Record):
     tasks_needed: int | None
 
 
-P = TypeVar("P", bound=Paired)
+P = TypeVar("P", bound=PairedTest)
 
 
-def cells_of(scored: Scored) -> Cells:
+def collect_outcomes(scored: ScoredCheckpoint) -> Outcomes:
     digests = {task.name: task.digest for task in scored.tasks}
     outcomes: dict[tuple[str, str], list[bool]] = defaultdict(list)
     for episode in scored.sheet.episodes:
@@ -46,22 +46,23 @@ def cells_of(scored: Scored) -> Cells:
     return dict(outcomes)
 
 
-def paired(before: Cells, after: Cells, harnesses: Collection[str]) -> Paired | None:
+def run_paired_test(before: Outcomes, after: Outcomes, harnesses: Collection[str]) -> PairedTest | None:
     """None if they have no task in common under any of those harnesses."""
     wanted = set(harnesses)
     shared = [cell for cell in before if cell in after and cell[1] in wanted]
     if not shared:
         return None
     old, new = (
-        by_task((cell[0], sum(side[cell]) / len(side[cell])) for cell in shared) for side in (before, after)
+        mean_by_task((cell[0], sum(side[cell]) / len(side[cell])) for cell in shared)
+        for side in (before, after)
     )
     changes = [new[task] - old[task] for task in sorted(old)]
     episodes = sum(min(len(before[cell]), len(after[cell])) for cell in shared)
-    change, p = mean_change(changes, episodes), _sign_flip(changes)
+    change, p = estimate_mean_change(changes, episodes), _sign_flip(changes)
     spread = statistics.stdev(changes) if len(changes) > 1 else 0
     has_moved = abs(change.value) > 1e-9
     needed = max(int((_DETECTABLE * spread / change.value) ** 2) + 1, _FEWEST_TASKS) if has_moved else 0
-    return Paired(
+    return PairedTest(
         tasks=len(changes),
         before=statistics.fmean(old.values()),
         after=statistics.fmean(new.values()),
@@ -72,7 +73,7 @@ def paired(before: Cells, after: Cells, harnesses: Collection[str]) -> Paired | 
     )
 
 
-def adjusted(tests: Sequence[P]) -> list[P]:
+def apply_holm_correction(tests: Sequence[P]) -> list[P]:
     """Holm's correction: the chance that any of these calls noise a difference stays at 5%."""
     corrected, p = list(tests), 0.0
     for rank, at in enumerate(sorted(range(len(tests)), key=lambda at: tests[at].p)):

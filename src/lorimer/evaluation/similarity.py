@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorimer.core.records import Record
-from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.harness.whitebox.space import levels_of
 
 _Array = NDArray[np.float64]
@@ -49,7 +49,7 @@ class Similarity(Record):
     agreement: float | None
 
 
-def similarity(models: Sequence[Scored]) -> Similarity | None:
+def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
     """None if too few harnesses have played the same tasks."""
     names = sorted({episode.harness for model in models for episode in model.sheet.episodes})
     if len(names) < 3:
@@ -81,7 +81,7 @@ def similarity(models: Sequence[Scored]) -> Similarity | None:
 
 
 def _tally(
-    models: Sequence[Scored], names: Sequence[str], families: dict[str, str]
+    models: Sequence[ScoredCheckpoint], names: Sequence[str], families: dict[str, str]
 ) -> tuple[_Array, _Array, NDArray[np.intp]]:
     """Episodes and passes by harness and unit, and a number for each unit's task or family."""
     rows = {name: at for at, name in enumerate(names)}

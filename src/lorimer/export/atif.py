@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.core.records import Episode, Spending, Utterance, branches_opened
-from lorimer.export.episodes import Entry
+from lorimer.export.episodes import ExportedEpisode
 
 _Json = dict[str, Any]
 _SOURCES = {"system": "system", "user": "user", "tool": "user", "assistant": "agent"}
 
 
-def write_atif(entries: Iterable[Entry], model: str, folder: Path) -> None:
+def write_atif(entries: Iterable[ExportedEpisode], model: str, folder: Path) -> None:
     folder.mkdir()
     for entry in entries:
-        text = json.dumps(trajectory(entry.id, entry.episode, model), ensure_ascii=False)
+        text = json.dumps(build_trajectory(entry.id, entry.episode, model), ensure_ascii=False)
         (folder / f"{entry.id}.json").write_text(text, encoding="utf-8")
 
 
-def trajectory(name: str, episode: Episode, model: str) -> _Json:
+def build_trajectory(name: str, episode: Episode, model: str) -> _Json:
     """ATIF's steps are a list, so each model call's step names the call whose branch it continues."""
     prompts = episode.prompts()
     steps = _steps(episode, prompts)

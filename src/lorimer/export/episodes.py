@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lorimer.core.errors import InputError
 from lorimer.core.records import Batch, Episode
 from lorimer.core.redaction import secrets_for_episodes
-from lorimer.evaluation.scored import Evaluation
+from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.export.masking import without_secrets
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
@@ -15,7 +15,7 @@ from lorimer.store.documents import find, load
 
 
 @dataclass(frozen=True)
-class Source:
+class BatchSource:
     """One stored batch. Its `name` is unique in the run."""
 
     kind: str
@@ -26,16 +26,16 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ExportedEpisode:
     id: str
-    source: Source
+    source: BatchSource
     group: int
     episode: Episode
 
 
-def stored_batches(store: Store) -> tuple[str, Iterable[tuple[Source, str]]]:
+def stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]]:
     """Return the model's name, and each batch with its key, of a run or of an `eval --out` folder."""
-    if evaluation := find(store, outputs.EVALUATION, Evaluation):
+    if evaluation := find(store, outputs.EVALUATION, StoredEvaluation):
         return evaluation.model, [(_evaluation_of(evaluation.checkpoint), outputs.EPISODES)]
     if not store.exists(outputs.RUN_FILE):
         raise InputError(f"{store.locate()} holds no run, and no finished `lorimer eval`")
@@ -46,8 +46,8 @@ def stored_batches(store: Store) -> tuple[str, Iterable[tuple[Source, str]]]:
 
 
 def entries(
-    store: Store, batches: Iterable[tuple[Source, str]], kinds: Collection[str], only_passed: bool
-) -> Iterator[Entry]:
+    store: Store, batches: Iterable[tuple[BatchSource, str]], kinds: Collection[str], only_passed: bool
+) -> Iterator[ExportedEpisode]:
     secrets = secrets_for_episodes()
     for source, key in batches:
         if source.kind in kinds:
@@ -55,21 +55,21 @@ def entries(
                 for at, episode in enumerate(group):
                     if episode.passed or not only_passed:
                         name = f"{source.name}-{number:04}-{at:02}"
-                        yield Entry(name, source, number, without_secrets(episode, secrets))
+                        yield ExportedEpisode(name, source, number, without_secrets(episode, secrets))
 
 
-def _batches(run: Run) -> Iterator[tuple[Source, str]]:
+def _batches(run: Run) -> Iterator[tuple[BatchSource, str]]:
     graph = run.graph
     if graph.warm_start and run.ledger.is_done(graph.warm_start):
-        yield Source("demonstration", "demonstration"), graph.warm_start / outputs.DEMONSTRATIONS
+        yield BatchSource("demonstration", "demonstration"), graph.warm_start / outputs.DEMONSTRATIONS
     for number in range(1, run.graph.rounds + 1):
         for step in range(1, run.batch_count(number) + 1):
-            source = Source("training", f"round-{number}-step-{step:04}", round=number, step=step)
+            source = BatchSource("training", f"round-{number}-step-{step:04}", round=number, step=step)
             yield source, run.batch_key(number, step)
     for checkpoint in graph.checkpoints:
         if run.ledger.is_done(checkpoint.scored_by):
             yield _evaluation_of(checkpoint.name), checkpoint.scored_by / outputs.EPISODES
 
 
-def _evaluation_of(checkpoint: str) -> Source:
-    return Source("evaluation", f"evaluation-{checkpoint}", checkpoint)
+def _evaluation_of(checkpoint: str) -> BatchSource:
+    return BatchSource("evaluation", f"evaluation-{checkpoint}", checkpoint)

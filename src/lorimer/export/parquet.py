@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.parquet import ParquetWriter
 
-from lorimer.export.episodes import Entry
+from lorimer.export.episodes import ExportedEpisode
 
 _TEXT, _WHOLE, _NUMBER = pa.string(), pa.int32(), pa.float64()
 _CALL = {
@@ -48,7 +48,7 @@ _COLUMNS = {
 }
 
 
-def write_parquet(entries: Iterable[Entry], model: str, file: Path) -> None:
+def write_parquet(entries: Iterable[ExportedEpisode], model: str, file: Path) -> None:
     """A batch at a time, so a long run need not fit in memory."""
     schema = pa.schema(_COLUMNS, metadata={"lorimer_format": "1", "model": model})
     with ParquetWriter(file, schema, compression="zstd") as writer:
@@ -56,7 +56,7 @@ def write_parquet(entries: Iterable[Entry], model: str, file: Path) -> None:
             writer.write_table(pa.Table.from_pylist(list(map(_row, batch)), schema))
 
 
-def _row(entry: Entry) -> dict[str, Any]:
+def _row(entry: ExportedEpisode) -> dict[str, Any]:
     row = {**asdict(entry.source), "id": entry.id, "group": entry.group, **entry.episode.model_dump()}
     for said in row["transcript"]:
         for call in said["tool_calls"]:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import tasks_at
 from lorimer.cli.tasks import gate
-from lorimer.config.loading import flatten
+from lorimer.config.loading import flatten_settings
 from lorimer.core.errors import HarnessTooLarge, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch, SkippedTask
 from lorimer.core.seeds import derive_seed
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.harness.names import compact_form, load_recipes, name_of
 from lorimer.harness.roster import builds_of
 from lorimer.harness.settings import Subset
@@ -114,7 +114,7 @@ class Exam:
         only_speed = {"episode": {"concurrency", "cache_tokens"}, "sandbox": {"containers", "mirrors"}}
         settings = self.config.model_dump(mode="json", include=set(_SETTINGS), exclude=only_speed)
         recipes = load_recipes(self._harnesses)
-        return flatten(settings) | {
+        return flatten_settings(settings) | {
             "tasks": {name: task_digest(folder) for name, folder in self._folders.items()},
             "harnesses": sorted(map(name_of, self._harnesses)),
             "recipes": {name: recipe.portable().model_dump(mode="json") for name, recipe in recipes.items()},
@@ -128,7 +128,7 @@ class Exam:
         checkpoint: str,
         seen: Sequence[str],
         journal: Journal | None = None,
-    ) -> tuple[Scored, Batch]:
+    ) -> tuple[ScoredCheckpoint, Batch]:
         from lorimer.rollout.rollouts import Rollouts
 
         config = self.config
@@ -166,14 +166,14 @@ class Exam:
         if batch.dropped:
             self.progress.warn(batch.loss_notice)
         entries = [entry_for(name, task.folder) for name, task in tasks.items()]
-        sheet = Sheet.of(batch)
+        sheet = BatchScores.from_batch(batch)
         if mute := sum(not episode.turns for episode in sheet.episodes):
             self.progress.warn(f"{mute} of {total} episodes scored 0 with no room for a first reply")
         about: dict[str, Any] = {"seen": list(seen), "space": self.space, "episode": config.episode}
         about["builds"] = builds_of(
             harnesses, {name: box.recipe for name, box in rollouts.black_boxes.items()}
         )
-        return Scored(checkpoint=checkpoint, sheet=sheet, tasks=entries, **about), batch
+        return ScoredCheckpoint(checkpoint=checkpoint, sheet=sheet, tasks=entries, **about), batch
 
     def _skip(self, name: str, problems: list[str]) -> None:
         self.skipped.append(SkippedTask(name=name, problems=problems))

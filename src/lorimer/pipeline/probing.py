@@ -7,7 +7,7 @@ from lorimer.core.errors import NothingScored
 from lorimer.core.records import PassRate, PoolTask
 from lorimer.curriculum.pass_rates import added, measure
 from lorimer.curriculum.posterior import spread_probes
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline.assignments import training_groups
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
@@ -39,7 +39,9 @@ def probe_tasks(
             groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
             played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
             try:
-                sheets.append(Sheet.of(rollouts.play(played, advance, journal=run.journal(step, left))))
+                sheets.append(
+                    BatchScores.from_batch(rollouts.play(played, advance, journal=run.journal(step, left)))
+                )
                 measured = measure(sheets[-1].episodes)
             except NothingScored as error:
                 if not rates:
@@ -49,5 +51,5 @@ def probe_tasks(
             rates = added(rates, measured)
             # A task that cannot be played would stay the most doubtful, and take every probe.
             pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
-    run.save(step / outputs.SCORES, Sheet.joined(sheets))
+    run.save(step / outputs.SCORES, BatchScores.concatenate(sheets))
     return rates

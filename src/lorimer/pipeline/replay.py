@@ -6,7 +6,7 @@ played with come back. If it cannot take the same steps, they are rolled back, a
 
 from lorimer.core.records import Document, Record
 from lorimer.core.seeds import derive_seed
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline import weight_sync as handover
 from lorimer.runs.run import Run
 from lorimer.store.documents import find
@@ -39,7 +39,7 @@ class Replay:
         )
         self._rollbacks = found.rollbacks if (found := find(run.store, self._step / _FILE, Rollbacks)) else []
 
-    def is_rolled_back(self, at: int, sheet: Sheet) -> bool:
+    def is_rolled_back(self, at: int, sheet: BatchScores) -> bool:
         return any(
             (at <= one.last_batch or any(slot < one.slots for slot in sheet.slots))
             and one.first_version <= version <= one.last_version

@@ -4,7 +4,7 @@ from itertools import islice, product
 
 from lorimer.core.errors import Hopeless
 from lorimer.core.records import is_flat
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs.run import Run
 
 
@@ -33,7 +33,7 @@ def check_signal(run: Run, number: int, at: int) -> None:
     )
 
 
-def _teaches(sheet: Sheet, by_groups: bool) -> bool:
+def _teaches(sheet: BatchScores, by_groups: bool) -> bool:
     return not all(
         is_flat([one.reward for one in group]) for group in (sheet.groups if by_groups else [sheet.episodes])
     )

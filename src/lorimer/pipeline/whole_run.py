@@ -53,7 +53,7 @@ def _run(
         try:
             base = _base_model(claim.model_folder, loaded.config, goal)
         except InputError as error:
-            raise loaded.mistake("model", error) from error
+            raise loaded.error_at("model", error) from error
     with ExitStack() as stack:
         for name in STAGES:
             stack.enter_context(store.lock(name))

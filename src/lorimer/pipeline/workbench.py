@@ -211,7 +211,7 @@ class Workbench:
             config.cluster,
             _shared_store(self.run),
             config.patience,
-            config.sandboxes_at_once,
+            config.max_sandboxes_per_worker,
         )
 
     def store_task(self, name: str, folder: Path) -> PoolTask:

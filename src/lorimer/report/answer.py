@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorimer.evaluation.intervals import Estimate, pass_rate
-from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.scores import panels
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.intervals import Estimate, estimate_pass_rate
+from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
+from lorimer.evaluation.summary import group_harnesses
 from lorimer.harness.whitebox.space import levels_of
 
 _BLACK_BOX_HUES = 4
@@ -22,14 +22,14 @@ class Score:
     rate: Estimate | None
 
     @classmethod
-    def of(cls, sheet: Sheet) -> "Score":
+    def of(cls, sheet: BatchScores) -> "Score":
         episodes = sheet.episodes
         return cls(
             passed=sum(episode.passed for episode in episodes),
             episodes=len(episodes),
             dropped=len(sheet.lost),
             caught=sheet.caught,
-            rate=pass_rate(episodes) if episodes else None,
+            rate=estimate_pass_rate(episodes) if episodes else None,
         )
 
 
@@ -43,7 +43,7 @@ class Panel:
     is_seen: bool
     is_black_box: bool
     scores: dict[str, Score]  # by checkpoint
-    test: Paired | None
+    test: PairedTest | None
 
     @property
     def name(self) -> str:
@@ -60,22 +60,24 @@ class Answer:
     panels: list[Panel]
 
 
-def answer_from(models: Mapping[str, Scored]) -> Answer | None:
+def answer_from(models: Mapping[str, ScoredCheckpoint]) -> Answer | None:
     if not models:
         return None
     names = list(models)
     start, last = "warm-start" if "warm-start" in names[:-1] else names[0], names[-1]
     seen = models[last].seen
-    parts = panels({name for model in models.values() for name in model.sheet.harnesses}, seen)
-    before, after = cells_of(models[start]), cells_of(models[last])
+    parts = group_harnesses({name for model in models.values() for name in model.sheet.harnesses}, seen)
+    before, after = collect_outcomes(models[start]), collect_outcomes(models[last])
     tests = {
-        title: test for title, own in parts.items() if start != last and (test := paired(before, after, own))
+        title: test
+        for title, own in parts.items()
+        if start != last and (test := run_paired_test(before, after, own))
     }
-    tests = dict(zip(tests, adjusted(list(tests.values())), strict=True))
+    tests = dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
     made: list[Panel] = []
     for title, own in parts.items():
         is_box, boxes = not levels_of(own[0]), sum(panel.is_black_box for panel in made)
         hue = f"box{boxes % _BLACK_BOX_HUES}" if is_box else "seen" if own[0] in seen else "unseen"
-        scores = {name: Score.of(model.sheet.under(own)) for name, model in models.items()}
+        scores = {name: Score.of(model.sheet.for_harnesses(own)) for name, model in models.items()}
         made.append(Panel(title, hue, own, own[0] in seen, is_box, scores, tests.get(title)))
     return Answer(names, start, last, made)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lorimer.core.records import Spending
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.rounds import Round
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
@@ -21,14 +21,14 @@ class Cost:
     trained_tokens: int = 0
 
 
-def cost_of(work: str, sheets: Iterable[Sheet]) -> Cost:
-    whole = Sheet.joined(list(sheets))
+def cost_of(work: str, sheets: Iterable[BatchScores]) -> Cost:
+    whole = BatchScores.concatenate(list(sheets))
     played = whole.episodes
     tokens = sum(one.input_tokens for one in played), sum(one.output_tokens for one in played)
     return Cost(work, whole.seconds, len(played), *tokens)
 
 
-def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[Sheet]) -> list[Cost]:
+def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[BatchScores]) -> list[Cost]:
     graph, seconds = run.graph, run.ledger.seconds
     costs = [Cost("checking tasks", seconds(graph.tasks))]
     if (step := graph.warm_start) and run.ledger.is_done(step):
@@ -37,7 +37,7 @@ def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[Sheet]) -> li
         costs.append(Cost("warm start", seconds(step), shown, trained_tokens=trained))
     writing = [graph.step("synthesis", one.number) for one in rounds]
     first, *later = (
-        find(run.store, step / outputs.SCORES, Sheet) or Sheet(episodes=[])
+        find(run.store, step / outputs.SCORES, BatchScores) or BatchScores(episodes=[])
         for step in (graph.probes, *writing)
     )
     written = sum((one.pool.spending for one in rounds), Spending())

@@ -10,7 +10,7 @@ import msgspec
 from lorimer.core.records import Batch, Evidence, Utterance
 from lorimer.core.redaction import mask, secrets_in_environment
 from lorimer.core.seeds import derive_seed
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.store.base import Store
 from lorimer.store.documents import is_as_written, parse
 
@@ -29,7 +29,7 @@ class Shelf:
 
     title: str
     key: str
-    sheet: Sheet
+    sheet: BatchScores
     is_held_out: bool
 
 

@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from lorimer.evaluation.scored import Scored
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
 
-def heat_rows(models: Mapping[str, Scored], harnesses: Sequence[str]) -> list[dict[str, object]]:
+def heat_rows(models: Mapping[str, ScoredCheckpoint], harnesses: Sequence[str]) -> list[dict[str, object]]:
     """A task's `cells` are each the place of a checkpoint and of a harness, then passes and episodes."""
     columns = {name: at for at, name in enumerate(harnesses)}
     cells: dict[str, list[tuple[int, ...]]] = defaultdict(list)

@@ -9,16 +9,16 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lorimer.config.loading import flatten
+from lorimer.config.loading import flatten_settings
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact_settings
 from lorimer.core.text import counted, listed
-from lorimer.evaluation import wording
-from lorimer.evaluation.analysis import analyse
-from lorimer.evaluation.effects import factor_effects
-from lorimer.evaluation.scored import Evaluation, Scored
-from lorimer.evaluation.sheet import Sheet
-from lorimer.evaluation.similarity import similarity
+from lorimer.evaluation import formatting as wording
+from lorimer.evaluation.analysis import analyse_checkpoint
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.effects import estimate_factor_effects
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
+from lorimer.evaluation.similarity import measure_similarity
 from lorimer.harness.whitebox.space import levels_of
 from lorimer.report import charts
 from lorimer.report.answer import Answer, answer_from
@@ -59,7 +59,7 @@ def render_report(run: Run) -> str:
         ),
         model=config.model,
         limits=config.episode,
-        settings=redact_settings(flatten(config.model_dump())),
+        settings=redact_settings(flatten_settings(config.model_dump())),
         config=config,
         file=run.file,
         cutoff=run.cutoff,
@@ -82,7 +82,7 @@ def write_report(run: Run) -> None:
 
 def write_evaluation_report(store: Store, progress: Progress | None = None) -> None:
     """In a folder that `lorimer eval --out` has filled."""
-    evaluation = load(store, outputs.EVALUATION, Evaluation)
+    evaluation = load(store, outputs.EVALUATION, StoredEvaluation)
     models, sheet = {evaluation.checkpoint: evaluation}, evaluation.sheet
     page = _render(
         "evaluation.html.jinja",
@@ -90,25 +90,25 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
         **_episodes(store, [Shelf(evaluation.checkpoint, outputs.EPISODES, sheet, True)], [sheet]),
         model=evaluation.model,
         limits=evaluation.episode,
-        settings=flatten(evaluation.model_dump(include={"model", "seed", "episode", "sandbox"})),
+        settings=flatten_settings(evaluation.model_dump(include={"model", "seed", "episode", "sandbox"})),
         skipped=evaluation.skipped,
         costs=[cost_of("evaluation", [sheet])],
     )
     _write(OwnFiles(store, progress), page)
 
 
-def _scores(models: Mapping[str, Scored], answer: Answer | None, k: int) -> dict[str, Any]:
+def _scores(models: Mapping[str, ScoredCheckpoint], answer: Answer | None, k: int) -> dict[str, Any]:
     if answer is None:
         return {"answer": None}
-    last, alike = models[answer.last], similarity(list(models.values()))
+    last, alike = models[answer.last], measure_similarity(list(models.values()))
     rows = heat_rows(models, [name for panel in answer.panels for name in panel.harnesses])
     white = [one for model in models.values() for one in model.sheet.episodes if levels_of(one.harness)]
     return {
         "answer": answer,
         "space": last.space,
         "builds": last.builds,
-        "analysis": analyse(last, k),
-        "effects_before": factor_effects(models[answer.start].sheet.episodes, last.space)
+        "analysis": analyse_checkpoint(last, k),
+        "effects_before": estimate_factor_effects(models[answer.start].sheet.episodes, last.space)
         if answer.start != answer.last
         else [],
         "never_compacted": bool(white) and not any(one.compactions for one in white),
@@ -120,7 +120,7 @@ def _scores(models: Mapping[str, Scored], answer: Answer | None, k: int) -> dict
     }
 
 
-def _episodes(store: Store, shelves: Sequence[Shelf], sheets: Sequence[Sheet]) -> dict[str, Any]:
+def _episodes(store: Store, shelves: Sequence[Shelf], sheets: Sequence[BatchScores]) -> dict[str, Any]:
     return {
         "episodes": pack(sampled_episodes(store, shelves), _EPISODES_BYTES),
         "episode_count": sum(len(sheet.episodes) for sheet in sheets),
@@ -129,7 +129,7 @@ def _episodes(store: Store, shelves: Sequence[Shelf], sheets: Sequence[Sheet]) -
 
 
 def _shelves(
-    run: Run, models: Mapping[str, Scored], answer: Answer | None, rounds: Sequence[Round]
+    run: Run, models: Mapping[str, ScoredCheckpoint], answer: Answer | None, rounds: Sequence[Round]
 ) -> list[Shelf]:
     wanted = (
         list(dict.fromkeys([answer.last, answer.start, *models]))[:_MOST_CHECKPOINTS_SHOWN] if answer else []
@@ -158,12 +158,12 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     words = (
-        wording.percent,
-        wording.points,
-        wording.mean,
-        wording.duration,
-        wording.verdict,
-        wording.reliability,
+        wording.format_rate,
+        wording.format_change,
+        wording.format_mean,
+        wording.format_duration,
+        wording.describe_paired_test,
+        wording.describe_reliability,
     )
     environment.filters |= {function.__name__: function for function in (*words, counted, listed)}
     environment.filters["number"] = "{:,}".format

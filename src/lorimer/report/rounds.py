@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lorimer.core.records import PassRate, PoolTask, is_flat
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 
@@ -41,7 +41,7 @@ class Round:
     number: int
     plan: outputs.Plan
     pool: outputs.Pool
-    sheets: list[Sheet]
+    sheets: list[BatchScores]
     spreads: list[Spread]
 
     @property

@@ -9,7 +9,7 @@ from lorimer.config.whole import Config
 from lorimer.core.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
-from lorimer.evaluation.scores import Row
+from lorimer.evaluation.summary import HarnessScore
 from lorimer.harness.roster import Roster
 from lorimer.runs.names import Goal
 
@@ -168,4 +168,4 @@ class Diffs(Document):
 class Summary(Document):
     HAS_CHECKSUM = False  # it is for other programs, and never read here
 
-    evaluations: list[Row]
+    evaluations: list[HarnessScore]

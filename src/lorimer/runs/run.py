@@ -9,9 +9,9 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import Damaged, InputError
 from lorimer.core.records import Batch, Document, PassRate, PoolTask, Update
 from lorimer.core.redaction import keep_secret
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.scores import Row, rows
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
+from lorimer.evaluation.summary import HarnessScore, score_by_harness
 from lorimer.runs import outputs
 from lorimer.runs.graph import Graph
 from lorimer.runs.own_files import OwnFiles
@@ -107,10 +107,10 @@ class Run:
 
     def save(self, key: str, document: Document) -> None:
         self._rewrites.pop(key, None)
-        save(self.store, key, document, indent=None if isinstance(document, Batch | Sheet) else 1)
+        save(self.store, key, document, indent=None if isinstance(document, Batch | BatchScores) else 1)
 
     def save_batch(self, key: str, batch: Batch) -> None:
-        self.save(outputs.sheet_key(key), Sheet.of(batch))
+        self.save(outputs.sheet_key(key), BatchScores.from_batch(batch))
         self.save(key, batch)
 
     def journal(self, step: Step, name: object) -> "Journal":
@@ -118,8 +118,8 @@ class Run:
 
         return Journal(self.store, step / f"{JOURNAL}/{name}")
 
-    def sheet(self, batch_key: str) -> Sheet:
-        return self.load(outputs.sheet_key(batch_key), Sheet)
+    def sheet(self, batch_key: str) -> BatchScores:
+        return self.load(outputs.sheet_key(batch_key), BatchScores)
 
     def task(self, entry: PoolTask) -> Task:
         if (digest := entry.digest) not in self._tasks:
@@ -173,7 +173,7 @@ class Run:
             return 0
         return len(list(takewhile(self.store.exists, (self.batch_key(number, step) for step in count(1)))))
 
-    def sheets(self, number: int) -> Iterator[Sheet]:
+    def sheets(self, number: int) -> Iterator[BatchScores]:
         return (self.sheet(self.batch_key(number, at + 1)) for at in range(self.batch_count(number)))
 
     def trained_harnesses(self, rounds: int) -> list[str]:
@@ -189,7 +189,7 @@ class Run:
         found = takewhile(self.store.exists, keys) if self.ledger.has_begun(step) else ()
         return [self.load(key, Update) for key in found]
 
-    def scores(self) -> dict[str, Sheet]:
+    def scores(self) -> dict[str, BatchScores]:
         """Held-out episodes of each checkpoint that has been scored, in order."""
         return {
             checkpoint.name: self.sheet(checkpoint.scored_by / outputs.EPISODES)
@@ -197,7 +197,7 @@ class Run:
             if self.ledger.is_done(checkpoint.scored_by)
         }
 
-    def scored(self) -> dict[str, Scored]:
+    def scored(self) -> dict[str, ScoredCheckpoint]:
         sheets = self.scores()
         tasks = self.split().held_out if sheets else []
         about = {
@@ -207,11 +207,14 @@ class Run:
             "builds": self.harnesses.builds,
         }
         return {
-            name: Scored(checkpoint=name, sheet=sheet, tasks=tasks, **about) for name, sheet in sheets.items()
+            name: ScoredCheckpoint(checkpoint=name, sheet=sheet, tasks=tasks, **about)
+            for name, sheet in sheets.items()
         }
 
-    def evaluations(self) -> list[Row]:
+    def evaluations(self) -> list[HarnessScore]:
         seen, builds = self.seen_harnesses, self.harnesses.builds
         return [
-            row for name, sheet in self.scores().items() for row in rows(name, sheet.episodes, seen, builds)
+            row
+            for name, sheet in self.scores().items()
+            for row in score_by_harness(name, sheet.episodes, seen, builds)
         ]

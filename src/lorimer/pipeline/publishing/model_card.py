@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from lorimer.core.records import Document, Record
 from lorimer.core.redaction import redact
-from lorimer.evaluation.scores import Row
+from lorimer.evaluation.summary import HarnessScore
 from lorimer.harness.whitebox.space import Space
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.runs import outputs
@@ -43,7 +43,7 @@ class ModelCard(Document):
     episode: Annotated[EpisodeConfig, BeforeValidator(outputs.episode_as_stored)]
     sandbox: SandboxConfig
     space: Space
-    scores: list[Row] = Field(default_factory=list)
+    scores: list[HarnessScore] = Field(default_factory=list)
     serving: Serving | None = None
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from lorimer.core.errors import Damaged
 from lorimer.core.records import Batch, Update
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME
 from lorimer.runs.run import Run
@@ -82,7 +82,7 @@ def _score_again(run: Run, step: Step, key: str) -> str:
         if outputs.sheet_key(step / name) == key:
             with suppress(Damaged):
                 if (batch := run.load(step / name, Batch)).groups:
-                    run.save(key, Sheet.of(batch))
+                    run.save(key, BatchScores.from_batch(batch))
                     return "it has been worked out again from its episodes"
             run.store.remove(key)
             run.own_files.clear_step(step.key)

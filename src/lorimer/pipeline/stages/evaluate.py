@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from lorimer.evaluation.scores import sides
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.summary import split_seen_and_unseen
 from lorimer.pipeline.assignments import evaluation_groups
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
@@ -27,17 +27,17 @@ def score(bench: Workbench, checkpoint: Checkpoint) -> None:
         bench.mlflow.try_to_catch_up()
 
 
-def sit(bench: Workbench, name: str, sampler: "Sampler", step: Step, journal: object = None) -> Sheet:
+def sit(bench: Workbench, name: str, sampler: "Sampler", step: Step, journal: object = None) -> BatchScores:
     """`journal` tells its weights from any others that an earlier try of this step has played."""
     groups = evaluation_groups(bench.run)
     played = bench.run.journal(step, journal or name)
     with bench.progress.phase(f"evaluating {name}", "evaluation", played.count_missing(groups)) as advance:
         batch = bench.rollouts(sampler).play(groups, advance, journal=played)
         bench.run.save_batch(step / outputs.EPISODES, batch)
-    sheet = Sheet.of(batch)
+    sheet = BatchScores.from_batch(batch)
     results = [
         f"{sum(episode.passed for episode in own)} of {len(own)} under {side} harnesses"
-        for side, own in sides(sheet.episodes, bench.run.seen_harnesses).items()
+        for side, own in split_seen_and_unseen(sheet.episodes, bench.run.seen_harnesses).items()
     ]
     bench.progress.say(f"{name}: passed {', '.join(results)}")
     if batch.dropped:

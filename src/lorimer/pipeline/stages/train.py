@@ -15,7 +15,7 @@ from lorimer.core.errors import Hopeless, InfrastructureError, LorimerError
 from lorimer.core.records import Update
 from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import terminated
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.inference.control import Control
 from lorimer.pipeline import weight_sync as handover
 from lorimer.pipeline.peers import Peers, live_key
@@ -249,7 +249,7 @@ class Learner:
         return [self._step / name for name in names if re.fullmatch(rf"{prefix}\d+", name)]
 
 
-def _in_words(batch: Sheet, update: Update) -> str:
+def _in_words(batch: BatchScores, update: Update) -> str:
     passed = sum(episode.passed for episode in batch.episodes)
     sampling = batch.sampling_seconds / (batch.sampling_seconds + batch.sandbox_seconds or 1)
     times = f"rollout {batch.seconds:.0f} s ({sampling:.0%} sampling), update {update.seconds:.0f} s"

@@ -80,13 +80,13 @@ def check_claim(
             else earlier_run(settled, store)
         )
     except InputError as error:
-        raise loaded.mistake("series" if config.series else "continue_from", error) from error
+        raise loaded.error_at("series" if config.series else "continue_from", error) from error
     revision = before.file.model_revision if before and before.config.model == config.model else None
     model = earlier.model if earlier else config.model
     try:
         folder, model_fingerprint = _model(model, revision, is_on_hub and model == config.model)
     except InputError as error:
-        raise loaded.mistake("model", error) from error
+        raise loaded.error_at("model", error) from error
     file = RunFile(
         id=uuid.uuid4().hex,
         config=settled,
@@ -120,7 +120,7 @@ def _tasks(loaded: LoadedConfig, before: Run | None) -> tuple[str, str | None]:
                 return before.file.tasks_fingerprint, seeds.revision
             return seeds.fingerprint, seeds.revision
     except InputError as error:
-        raise loaded.mistake("tasks", error) from error
+        raise loaded.error_at("tasks", error) from error
 
 
 def _model(model: str, revision: str | None, is_on_hub: bool) -> tuple[Path, str]:
@@ -173,9 +173,9 @@ def _roster(loaded: LoadedConfig) -> Roster:
     try:
         roster = roster_for(loaded.config)
     except InputError as error:
-        raise loaded.mistake("harness", error) from error
+        raise loaded.error_at("harness", error) from error
     if warm_start.demonstrations and not warm_start.teacher.url:
         for name in roster.train:
             if name in roster.recipes and not roster.recipes[name].shell_tool:
-                raise loaded.mistake("harness", f"{name} needs a shell_tool, to demonstrate solutions with")
+                raise loaded.error_at("harness", f"{name} needs a shell_tool, to demonstrate solutions with")
     return roster

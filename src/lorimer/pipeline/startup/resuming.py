@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Mapping
 from typing import Any
 
-from lorimer.config.loading import flatten
+from lorimer.config.loading import flatten_settings
 from lorimer.config.whole import Config
 from lorimer.core import input_limits
 from lorimer.core.text import decode_strictly, listed, parse_toml
@@ -51,13 +51,13 @@ _RELEASED_DEFAULTS = {"train.micro_batch_tokens": 1024, "episode.fenced_fallback
 
 def fixed_settings(config: Config) -> dict[str, object]:
     """Return the settings that cannot change once a run has begun, by dotted key."""
-    settings = flatten(config.model_dump())
+    settings = flatten_settings(config.model_dump())
     return {key: settings[key] for key in settings if not key.startswith(_MAY_CHANGE + _BY_FINGERPRINT)}
 
 
 def given_keys(config: Config) -> list[str]:
     """Return the dotted keys that the user has set, in a file or with --set."""
-    return sorted(flatten(config.model_dump(exclude_unset=True)))
+    return sorted(flatten_settings(config.model_dump(exclude_unset=True)))
 
 
 def recipe_fingerprints(config: Config) -> dict[str, str]:
@@ -74,7 +74,7 @@ def recipe_fingerprints(config: Config) -> dict[str, str]:
 def resumed_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
     """Return the new config's values, with the stored value of each key that its user has never set."""
     values = new.config.model_dump()
-    for key, value in flatten(stored.config.model_dump()).items():
+    for key, value in flatten_settings(stored.config.model_dump()).items():
         if not (_was_given(key, stored) or _was_given(key, new)):
             *sections, name = key.split(".")
             table = values
@@ -128,7 +128,7 @@ def _was_given(key: str, file: RunFile) -> bool:
     if file.given is None:
         # The first release kept no list. Leaving out a key that may change brings back its default there too.
         if key in _RELEASED_DEFAULTS:
-            return bool(flatten(file.config.model_dump())[key] != _RELEASED_DEFAULTS[key])
+            return bool(flatten_settings(file.config.model_dump())[key] != _RELEASED_DEFAULTS[key])
         return key.startswith(_MAY_CHANGE)
     return key in file.given
 

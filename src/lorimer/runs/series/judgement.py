@@ -5,9 +5,9 @@ from typing import Literal
 
 from lorimer.core.records import Document
 from lorimer.core.text import listed
-from lorimer.evaluation.paired import Paired, adjusted, cells_of, paired
-from lorimer.evaluation.scored import Scored
-from lorimer.evaluation.wording import points
+from lorimer.evaluation.formatting import format_change
+from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
 Ruling = Literal["promote", "keep", "set-aside", "go-back"]
 # What the infrastructure loses is seldom a fair sample: long episodes go first.
@@ -20,26 +20,28 @@ class Judgement(Document):
     champion: str | None
     ruling: Ruling
     reason: str
-    against_start: Paired | None
-    against_champion: Paired | None
-    targets: dict[str, Paired | None]
+    against_start: PairedTest | None
+    against_champion: PairedTest | None
+    targets: dict[str, PairedTest | None]
 
 
 def judged(
-    candidate: Scored,
-    start: Scored,
-    champion: Scored,
+    candidate: ScoredCheckpoint,
+    start: ScoredCheckpoint,
+    champion: ScoredCheckpoint,
     name: str | None,
     targets: Sequence[str],
     tolerance: float,
 ) -> Judgement:
     """All three have played the same episodes. `start` is the model that the run began with."""
 
-    def tests(rival: Scored) -> tuple[Paired | None, dict[str, Paired | None]]:
-        before, after = cells_of(rival), cells_of(candidate)
-        each = {one: test for one in targets if (test := paired(before, after, [one]))}
-        corrected = dict(zip(each, adjusted(list(each.values())), strict=True))
-        return paired(before, after, candidate.sheet.harnesses), {one: corrected.get(one) for one in targets}
+    def tests(rival: ScoredCheckpoint) -> tuple[PairedTest | None, dict[str, PairedTest | None]]:
+        before, after = collect_outcomes(rival), collect_outcomes(candidate)
+        each = {one: test for one in targets if (test := run_paired_test(before, after, [one]))}
+        corrected = dict(zip(each, apply_holm_correction(list(each.values())), strict=True))
+        return run_paired_test(before, after, candidate.sheet.harnesses), {
+            one: corrected.get(one) for one in targets
+        }
 
     since, versus = tests(start), tests(champion)
     ruling: Ruling
@@ -51,7 +53,7 @@ def judged(
         reason = _doubt(candidate, champion, *versus, tolerance)
         ruling = "keep" if reason else "promote"
     if not reason and versus[0]:
-        reason = f"it is better than the champion, by {points(versus[0].change)}"
+        reason = f"it is better than the champion, by {format_change(versus[0].change)}"
     return Judgement(
         champion=name,
         ruling=ruling,
@@ -62,18 +64,18 @@ def judged(
     )
 
 
-def _regression(rival: str, overall: Paired | None, targets: Mapping[str, Paired | None]) -> str:
+def _regression(rival: str, overall: PairedTest | None, targets: Mapping[str, PairedTest | None]) -> str:
     for where, test in {"": overall, **{f" under {name}": test for name, test in targets.items()}}.items():
         if test and test.verdict == "worse":
-            return f"it is worse than {rival}{where}, by {points(test.change)}"
+            return f"it is worse than {rival}{where}, by {format_change(test.change)}"
     return ""
 
 
 def _doubt(
-    candidate: Scored,
-    champion: Scored,
-    overall: Paired | None,
-    targets: Mapping[str, Paired | None],
+    candidate: ScoredCheckpoint,
+    champion: ScoredCheckpoint,
+    overall: PairedTest | None,
+    targets: Mapping[str, PairedTest | None],
     tolerance: float,
 ) -> str:
     lost = max(
@@ -82,8 +84,8 @@ def _doubt(
     if overall is None or lost > _MOST_LOST:
         return f"the infrastructure lost {lost:.0%} of the episodes that would compare it with the champion"
     if overall.verdict != "better":
-        return f"its change from the champion, {points(overall.change)}, is within noise"
-    better = f"it is better than the champion, by {points(overall.change)}"
+        return f"its change from the champion, {format_change(overall.change)}, is within noise"
+    better = f"it is better than the champion, by {format_change(overall.change)}"
     if unscored := [name for name, test in targets.items() if test is None]:
         return f"{better}, but was not compared under {listed(unscored)}"
     fallen = [

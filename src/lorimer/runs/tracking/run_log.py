@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lorimer.config.loading import flatten
+from lorimer.config.loading import flatten_settings
 from lorimer.core.records import Update
 from lorimer.core.redaction import redact, redact_settings
-from lorimer.evaluation.scores import headline
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.summary import headline_metrics
 from lorimer.pipeline.startup.resuming import fixed_settings
 from lorimer.report.page import render_report
 from lorimer.runs import outputs
@@ -152,7 +152,7 @@ class Tracker:
             if version not in self._logged[_TRAINED]:
                 continue
             update = self._update(number, at)
-            batch = find(run.store, outputs.sheet_key(run.batch_key(number, at)), Sheet)
+            batch = find(run.store, outputs.sheet_key(run.batch_key(number, at)), BatchScores)
             if has_just_finished and at > run.last_step(number):
                 yield version
             elif batch and update and update != Update():  # an empty one stands for figures that were lost
@@ -166,13 +166,13 @@ class Tracker:
             return False
         if step.key in self._digests:
             return True
-        scores = headline(self._run.sheet(step / outputs.EPISODES).episodes, self._run.seen_harnesses)
+        scores = headline_metrics(self._run.sheet(step / outputs.EPISODES).episodes, self._run.seen_harnesses)
         return not math.isclose(scores["pass@1"], self._logged[_SCORED][at], abs_tol=1e-6)
 
-    def _log_checkpoint(self, checkpoint: Checkpoint, scores: Sheet) -> None:
+    def _log_checkpoint(self, checkpoint: Checkpoint, scores: BatchScores) -> None:
         """Its metrics' step is its place among the checkpoints, from 0 for the base model."""
         run = self._run
-        metrics = headline(scores.episodes, run.seen_harnesses)
+        metrics = headline_metrics(scores.episodes, run.seen_harnesses)
         metrics = {f"held_out/{_metric_name(name)}": value for name, value in metrics.items()}
         metrics["held_out/truncated_rate"] = scores.truncated_rate
         families = {task.name: task.family or task.name for task in run.split().held_out}
@@ -214,7 +214,7 @@ class Tracker:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        scores = headline(run.scores()[checkpoint.name].episodes, run.seen_harnesses)
+        scores = headline_metrics(run.scores()[checkpoint.name].episodes, run.seen_harnesses)
         tags = {
             LOCATION_TAG: run.location,
             "lorimer.base_model": redact(run.base_model),
@@ -268,7 +268,9 @@ class Tracker:
         fixed = redact_settings({"model": config.model, "tasks": config.tasks, **fixed_settings(config)})
         others = {
             key: str(value)[:_LONGEST_TAG]
-            for key, value in redact_settings(flatten(config.model_dump(exclude={"tracking"}))).items()
+            for key, value in redact_settings(
+                flatten_settings(config.model_dump(exclude={"tracking"}))
+            ).items()
         }
         params = [Param(key, str(value)) for key, value in fixed.items() if key not in known.params]
         tags = [

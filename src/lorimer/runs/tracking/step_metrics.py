@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 
 from lorimer.core.records import Update
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 
 # A step that is replayed from the same batch and the same weights repeats these, up to a GPU's rounding.
 _TOLERANCES = {
@@ -18,7 +18,7 @@ _TOLERANCES = {
 COMPARED = (*_TOLERANCES, "train/loss", "train/seconds")
 
 
-def step_metrics(batch: Sheet, update: Update) -> dict[str, float]:
+def step_metrics(batch: BatchScores, update: Update) -> dict[str, float]:
     opened = sum(episode.branches for episode in batch.episodes)
     metrics = {
         "reward": statistics.fmean(episode.reward for episode in batch.episodes),

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lorimer.core.records import Build, Record
-from lorimer.evaluation.intervals import pass_rate
-from lorimer.evaluation.sheet import Played
+from lorimer.evaluation.batch_scores import EpisodeScore
+from lorimer.evaluation.intervals import estimate_pass_rate
 from lorimer.harness.whitebox.space import levels_of
 
 SEEN, UNSEEN = "seen", "unseen"
 
 
-class Row(Record):
+class HarnessScore(Record):
     checkpoint: str
     harness: str
     seen: bool
@@ -21,13 +21,13 @@ class Row(Record):
     profile: str | None
 
 
-def rows(
-    checkpoint: str, episodes: Sequence[Played], seen: Collection[str], builds: Mapping[str, Build]
-) -> list[Row]:
+def score_by_harness(
+    checkpoint: str, episodes: Sequence[EpisodeScore], seen: Collection[str], builds: Mapping[str, Build]
+) -> list[HarnessScore]:
     played = Counter(episode.harness for episode in episodes)
     passed = Counter(episode.harness for episode in episodes if episode.passed)
     return [
-        Row(
+        HarnessScore(
             checkpoint=checkpoint,
             harness=name,
             seen=name in seen,
@@ -39,7 +39,9 @@ def rows(
     ]
 
 
-def sides(episodes: Sequence[Played], seen: Collection[str]) -> dict[str, list[Played]]:
+def split_seen_and_unseen(
+    episodes: Sequence[EpisodeScore], seen: Collection[str]
+) -> dict[str, list[EpisodeScore]]:
     """Episodes under seen and under unseen harnesses. A side without any is left out."""
     both = {
         side: [episode for episode in episodes if (episode.harness in seen) == (side == SEEN)]
@@ -48,7 +50,7 @@ def sides(episodes: Sequence[Played], seen: Collection[str]) -> dict[str, list[P
     return {side: own for side, own in both.items() if own}
 
 
-def panels(harnesses: Iterable[str], seen: Collection[str]) -> dict[str, list[str]]:
+def group_harnesses(harnesses: Iterable[str], seen: Collection[str]) -> dict[str, list[str]]:
     """How results are shown: our seen harnesses, our unseen ones, then each black box by itself."""
     named: dict[str, list[str]] = {f"{SEEN} harnesses": [], f"{UNSEEN} harnesses": []}
     for name in sorted(harnesses):
@@ -57,10 +59,10 @@ def panels(harnesses: Iterable[str], seen: Collection[str]) -> dict[str, list[st
     return {title: own for title, own in named.items() if own}
 
 
-def headline(episodes: Sequence[Played], seen: Collection[str]) -> dict[str, float]:
+def headline_metrics(episodes: Sequence[EpisodeScore], seen: Collection[str]) -> dict[str, float]:
     """Pass rates over all and by side, for a tracker or a pipeline's UI."""
-    rates = {"pass@1": pass_rate(episodes).value}
-    for side, own in sides(episodes, seen).items():
-        rate = pass_rate(own)
+    rates = {"pass@1": estimate_pass_rate(episodes).value}
+    for side, own in split_seen_and_unseen(episodes, seen).items():
+        rate = estimate_pass_rate(own)
         rates |= {side: rate.value, f"{side}_low": rate.low, f"{side}_high": rate.high}
     return rates

@@ -3,17 +3,17 @@
 from pydantic import Field
 
 from lorimer.core.records import Build, Document, PoolTask, Record, SkippedTask
-from lorimer.evaluation.sheet import Sheet
+from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.harness.whitebox.space import Space
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.sandbox.settings import SandboxConfig
 
 
-class Scored(Record):
+class ScoredCheckpoint(Record):
     """`seen` are the harnesses that count as trained under."""
 
     checkpoint: str
-    sheet: Sheet
+    sheet: BatchScores
     tasks: list[PoolTask]
     seen: list[str] = Field(default_factory=list)
     space: Space = Space()
@@ -21,7 +21,7 @@ class Scored(Record):
     builds: dict[str, Build] = Field(default_factory=dict)
 
 
-class Evaluation(Scored, Document):
+class StoredEvaluation(ScoredCheckpoint, Document):
     """What `lorimer eval --out` keeps."""
 
     model: str

@@ -1,8 +1,8 @@
 """Figures in words, the same in the terminal and in the report."""
 
 from lorimer.core.text import counted
-from lorimer.evaluation.intervals import Amount, Estimate
-from lorimer.evaluation.paired import Paired
+from lorimer.evaluation.intervals import Estimate, MeanEstimate
+from lorimer.evaluation.paired import PairedTest
 from lorimer.evaluation.similarity import Similarity
 
 NOTHING = "n/a"
@@ -10,29 +10,29 @@ NOTHING = "n/a"
 _RELIABLE = 0.5
 
 
-def percent(rate: Estimate | None) -> str:
+def format_rate(rate: Estimate | None) -> str:
     return f"{rate.value:.0%} ({rate.low * 100:.0f} to {rate.high * 100:.0f})" if rate else NOTHING
 
 
-def points(change: Estimate | None) -> str:
+def format_change(change: Estimate | None) -> str:
     if change is None:
         return NOTHING
     value, low, high = (round(share * 100) for share in (change.value, change.low, change.high))
     return f"{value:+} point{'' if abs(value) == 1 else 's'} ({low:+} to {high:+})"
 
 
-def mean(amount: Amount | None) -> str:
+def format_mean(amount: MeanEstimate | None) -> str:
     return f"{amount.value:,.{1 if amount.value < 100 else 0}f}" if amount else NOTHING
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
     if hours:
         return f"{hours:,} h {minutes} min"
     return f"{seconds / 60:.1f} min" if seconds >= 60 else f"{seconds:.0f} s"
 
 
-def verdict(test: Paired, subject: str) -> str:
+def describe_paired_test(test: PairedTest, subject: str) -> str:
     tasks = counted(test.tasks, "task")
     if test.verdict != "noise":
         return f"{subject} is {test.verdict}, beyond what noise explains on {tasks}."
@@ -46,7 +46,7 @@ def is_reliable(alike: Similarity) -> bool:
     return alike.agreement is not None and alike.agreement >= _RELIABLE
 
 
-def reliability(alike: Similarity) -> str:
+def describe_reliability(alike: Similarity) -> str:
     if alike.agreement is None:
         return "There are too few results to tell whether these distances would hold on other tasks."
     reading = "so they should hold on others" if is_reliable(alike) else "so they are mostly noise"

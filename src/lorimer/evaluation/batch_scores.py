@@ -18,7 +18,7 @@ from lorimer.core.records import (
 _COPIED = ("lost", "seconds", "waiting_seconds", "sampling_seconds", "sandbox_seconds", "slots")
 
 
-class Played(Record):
+class EpisodeScore(Record):
     """`turns` are model calls. `input_tokens` counts each call's whole prompt, as an API would."""
 
     task: str
@@ -42,8 +42,8 @@ class Played(Record):
         return self.ending == CAUGHT
 
 
-class Sheet(Document):
-    episodes: list[Played]
+class BatchScores(Document):
+    episodes: list[EpisodeScore]
     lost: list[Lost] = Field(default_factory=list)
     seconds: float = 0.0
     waiting_seconds: float = 0.0
@@ -53,13 +53,13 @@ class Sheet(Document):
     versions: list[int] = Field(default_factory=list)  # of the weights that sampled any of it
 
     @classmethod
-    def of(cls, batch: Batch) -> "Sheet":
+    def from_batch(cls, batch: Batch) -> "BatchScores":
         played = [_played(episode, at) for at, group in enumerate(batch.groups) for episode in group]
         versions = sorted(set[int]().union(*(call.versions for one in batch.episodes for call in one.calls)))
         return cls(episodes=played, versions=versions, **{name: getattr(batch, name) for name in _COPIED})
 
     @classmethod
-    def joined(cls, parts: Sequence["Sheet"]) -> "Sheet":
+    def concatenate(cls, parts: Sequence["BatchScores"]) -> "BatchScores":
         """Of parts that were played one after another."""
         return cls(
             episodes=[episode for part in parts for episode in part.episodes],
@@ -80,30 +80,30 @@ class Sheet(Document):
         return sorted({one.harness for one in self.episodes} | {one.harness for one in self.lost})
 
     @property
-    def groups(self) -> list[list[Played]]:
-        groups: dict[int, list[Played]] = {}
+    def groups(self) -> list[list[EpisodeScore]]:
+        groups: dict[int, list[EpisodeScore]] = {}
         for episode in self.episodes:
             groups.setdefault(episode.group, []).append(episode)
         return list(groups.values())
 
-    def under(self, harnesses: Collection[str]) -> "Sheet":
+    def for_harnesses(self, harnesses: Collection[str]) -> "BatchScores":
         wanted = set(harnesses)
-        return Sheet(
+        return BatchScores(
             episodes=[one for one in self.episodes if one.harness in wanted],
             lost=[one for one in self.lost if one.harness in wanted],
         )
 
 
-def truncated_rate(episodes: Sequence[Played]) -> float:
+def truncated_rate(episodes: Sequence[EpisodeScore]) -> float:
     """Return the share of replies that a limit on tokens cut short."""
     replies = sum(episode.turns for episode in episodes)
     return sum(episode.truncated_replies for episode in episodes) / replies if replies else 0.0
 
 
-def _played(episode: Episode, group: int) -> Played:
+def _played(episode: Episode, group: int) -> EpisodeScore:
     prompts = prompt_lengths(episode.calls)
     sampled, relayed = sum(len(call.completion_token_ids) for call in episode.calls), episode.relayed
-    return Played(
+    return EpisodeScore(
         task=episode.task,
         harness=episode.harness,
         reward=episode.reward,
