@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+import tenacity
 from hypothesis import settings
 
 from lorimer.cli.main import main
@@ -58,7 +59,7 @@ def no_real_services(tmp_path_factory):
 def short_pauses():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lorimer.pipeline.recovery.retries._RETRY_SECONDS", 0.1)
-        patch.setattr("lorimer.rollout.collect._PAUSES", (0, 0, 0))
+        patch.setattr("lorimer.rollout.collect._BACKOFF", tenacity.wait_none())
         yield
 
 

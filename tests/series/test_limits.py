@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import tenacity
 
 from lorimer.config.whole import Config
 from lorimer.core.progress import Progress
@@ -83,7 +84,7 @@ def test_pods_are_shared_out_among_workers():
 
 
 def test_a_webhook_is_tried_again_and_its_failure_stops_nothing(monkeypatch):
-    monkeypatch.setattr("lorimer.runs.series.webhook._PAUSES", (0, 0))
+    monkeypatch.setattr("lorimer.runs.series.webhook._BACKOFF", tenacity.wait_none())
     (progress := Progress()).warn = (warnings := []).append
     with webhook(statuses=[503]) as (url, heard):
         monkeypatch.setenv("LORIMER_WEBHOOK", url)

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import pytest
+import tenacity
 
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.store.bucket import Bucket
@@ -124,7 +125,9 @@ def test_an_index_cannot_write_outside_its_folder(s3):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr("lorimer.store.bucket._RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("lorimer.store.bucket._BACKOFF", tenacity.wait_none())
+    monkeypatch.setattr("lorimer.store.bucket._MAX_ATTEMPTS", 4)
+    monkeypatch.setattr("lorimer.store.bucket._FIRST_CONTACT_ATTEMPTS", 4)
     monkeypatch.setenv("AWS_REGION", "us-east-1")
 
 

@@ -26,6 +26,8 @@ _UPLOAD = re.compile(rb"PUT (?!\S*/\.(?:locks|live|engine))\S+ HTTP")
 
 def _stage(words, variables):
     """With every wait cut short, so that a hundred faults take minutes."""
+    import tenacity
+
     import lorimer.inference.remote
     import lorimer.pipeline.recovery.retries
     import lorimer.rollout.collect
@@ -36,7 +38,8 @@ def _stage(words, variables):
     os.environ.update(variables)
     tempfile.tempdir = variables["TMPDIR"]
     lorimer.store.lease._RENEW_SECONDS, lorimer.store.lease._EXPIRY_SECONDS = 0.5, 3
-    lorimer.pipeline.recovery.retries._RETRY_SECONDS, lorimer.rollout.collect._PAUSES = 2, (0, 0.5, 2)
+    lorimer.pipeline.recovery.retries._RETRY_SECONDS = 2
+    lorimer.rollout.collect._BACKOFF = tenacity.wait_exponential(multiplier=0.5, exp_base=4)
     sys.exit(main(words))
 
 

@@ -1,6 +1,5 @@
 """The engine behind a vLLM server's completions route."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 import orjson
+import tenacity
 
 from lorimer.core.errors import EngineChanged, InfrastructureError, InputError
 from lorimer.core.seeds import derive_seed
@@ -16,7 +16,8 @@ from lorimer.inference.engine import Generation, Sampling
 from lorimer.inference.weights import MARK_HEADER, VERSION_HEADER
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart.
-_RETRY_SECONDS = (0.1, 1, 5, 15, 30)
+_MAX_ATTEMPTS = 6
+_BACKOFF = tenacity.wait_exponential(multiplier=0.25, exp_base=4, max=30)  # about 50 s in all
 _PROMPT_ECHO = b'"prompt_token_ids":['
 _CONNECT_SECONDS = 10
 _REPLY_SECONDS = 1800
@@ -24,9 +25,20 @@ _REPLY_SECONDS = 1800
 _PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
+class _NoAnswer(InfrastructureError):
+    """The engine could not be reached, or did not reply in time."""
+
+
 class _ErrorAnswer(InfrastructureError):
     def __init__(self, status: int, answer: bytes) -> None:
         super().__init__(f"the engine answered {status}: {answer[:300].decode(errors='replace')}")
+        self.status = status
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, _ErrorAnswer):
+        return error.status >= 500 or error.status == 429
+    return isinstance(error, _NoAnswer)
 
 
 class _Replica:
@@ -90,27 +102,33 @@ class _Replica:
 
     async def _post(self, route: str, body: bytes) -> tuple[bytes, str | None]:
         """Once one call has waited in vain, the others try only once, until the engine is back."""
-        for pause in (0,) if self._loss else (0, *_RETRY_SECONDS):
-            if pause:
-                await asyncio.sleep(pause)
-            try:
-                async with self._session.post(self._base + route, data=body) as response:
-                    answer = await response.read()
-            except (aiohttp.ClientError, TimeoutError) as error:
-                failure = InfrastructureError(f"the engine did not answer: {str(error) or 'it timed out'}")
-                continue
-            if response.ok:
-                if self._mark and response.headers.get(MARK_HEADER, self._mark) != self._mark:
-                    raise EngineChanged(
-                        f"the model server at {self._base} has been restarted, or given other weights"
-                    )
-                self._loss = None
-                return answer, response.headers.get(VERSION_HEADER)
-            failure = _ErrorAnswer(response.status, answer)
-            if response.status < 500 and response.status != 429:
-                raise failure
-        self._loss = failure
-        raise failure
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            wait=_BACKOFF,
+            stop=tenacity.stop_after_attempt(1 if self._loss else _MAX_ATTEMPTS),
+            reraise=True,
+        )
+        try:
+            return await retrying(self._post_once, route, body)
+        except InfrastructureError as error:
+            if _is_transient(error):
+                self._loss = error
+            raise
+
+    async def _post_once(self, route: str, body: bytes) -> tuple[bytes, str | None]:
+        try:
+            async with self._session.post(self._base + route, data=body) as response:
+                answer = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _NoAnswer(f"the engine did not answer: {str(error) or 'it timed out'}") from error
+        if not response.ok:
+            raise _ErrorAnswer(response.status, answer)
+        if self._mark and response.headers.get(MARK_HEADER, self._mark) != self._mark:
+            raise EngineChanged(
+                f"the model server at {self._base} has been restarted, or given other weights"
+            )
+        self._loss = None
+        return answer, response.headers.get(VERSION_HEADER)
 
 
 def _without_prompt(answer: bytes) -> bytes:

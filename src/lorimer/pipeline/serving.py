@@ -1,11 +1,12 @@
 """Sampling from model servers: those at `engine.url`, or else ones that the stage starts."""
 
 import os
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+
+import tenacity
 
 from lorimer.cluster.site import own_site
 from lorimer.core.errors import InfrastructureError, InputError
@@ -18,7 +19,8 @@ from lorimer.pipeline.limits import metered
 from lorimer.rollout.samplers import Endpoint
 from lorimer.runs.run import Run
 
-_RESTART_PAUSES = (1, 2, 4, 8, 15, 30, 60)
+_RESTART_ATTEMPTS = 8
+_RESTART_BACKOFF = tenacity.wait_exponential(max=60)  # about two minutes in all
 
 
 class Serving:
@@ -54,16 +56,22 @@ class Serving:
         """A server of the user's that has worked for this run may be starting again."""
         run = self._run
         has_worked = run.config.engine.url and run.ledger.is_done(run.graph.checkpoints[0].scored_by)
-        for pause in _RESTART_PAUSES if has_worked else ():
-            try:
-                return control.load(weights)
-            except InfrastructureError as error:
-                if "did not answer" not in str(error):
-                    raise
-                if pause == _RESTART_PAUSES[0]:
-                    self._progress.warn(f"{error}; waiting for it")
-            time.sleep(pause)
-        return control.load(weights)
+
+        def is_unreachable(error: BaseException) -> bool:
+            return isinstance(error, InfrastructureError) and "did not answer" in str(error)
+
+        def warn_once(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                self._progress.warn(f"{state.outcome.exception()}; waiting for it")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_unreachable),
+            wait=_RESTART_BACKOFF,
+            stop=tenacity.stop_after_attempt(_RESTART_ATTEMPTS if has_worked else 1),
+            before_sleep=warn_once,
+            reraise=True,
+        )
+        retrying(control.load, weights)
 
     @contextmanager
     def _own_servers(self, weights: Weights) -> Iterator[Endpoint]:

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+import tenacity
+
 from lorimer.core.concurrency import all_of
 from lorimer.core.errors import InfrastructureError, LorimerError, NothingScored, Unplayable
 from lorimer.core.records import Batch, Episode, Lost
@@ -11,8 +13,9 @@ from lorimer.core.redaction import redact
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.journal import Journal
 
-# Before each try. What has failed one episode often fails the next too.
-_PAUSES = (0, 1, 5)
+_MAX_ATTEMPTS = 3
+# It waits 1 s, then 5 s, because what has failed one episode often fails the next too.
+_BACKOFF = tenacity.wait_exponential(exp_base=5)
 
 
 class Collector:
@@ -49,13 +52,20 @@ class Collector:
         )
 
     async def _play(self, assignment: Assignment, failures: list[LorimerError]) -> Episode | None:
-        for pause in _PAUSES:
-            await asyncio.sleep(pause)
+        async def attempt() -> Episode:
             try:
                 return await self.player.play(assignment)
             except (InfrastructureError, Unplayable) as error:
                 failures.append(error)
-        return None
+                raise
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type((InfrastructureError, Unplayable)),
+            wait=_BACKOFF,
+            stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
+            retry_error_callback=lambda _: None,
+        )
+        return await retrying(attempt)
 
 
 def scored(batch: Batch) -> Batch:

@@ -5,7 +5,6 @@ import io
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from datetime import datetime
@@ -15,6 +14,7 @@ from typing import BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
 import certifi
+import tenacity
 import urllib3
 from minio import Minio
 from minio.commonconfig import CopySource
@@ -29,9 +29,11 @@ T = TypeVar("T")
 PARALLEL_FILES = 8
 _PART_BYTES = 32 << 20
 _MOST_PARTS = 10_000
-# Long enough for a store to restart. One that has never answered gets only the first few.
-_RETRY_SECONDS = (0.2, 1, 2, 4, 8, 15, 30, 30)
-_FIRST_CONTACT_RETRIES = 3
+# The waits add up to about 90 s, which is long enough for a store to restart.
+_MAX_ATTEMPTS = 10
+_BACKOFF = tenacity.wait_exponential(multiplier=0.25, max=30)
+# A store that has never answered is more likely to have the wrong address.
+_FIRST_CONTACT_ATTEMPTS = 5
 _PASSING_CODES = {"InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown", "NoSuchUpload"}
 _PASSING_STATUSES = (429, 500, 502, 503, 504)
 _ROLE_VARIABLES = (
@@ -41,6 +43,10 @@ _ROLE_VARIABLES = (
 )
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _WHERE = "(on a cluster, in the Secret lorimer-credentials)"
+
+
+class _TransientError(Exception):
+    """A request failed in a way that a retry may fix. The message continues "the store at ..."."""
 
 
 class _Unfinished(Exception):
@@ -170,39 +176,46 @@ class Bucket:
         self._ask(attempt)
 
     def _ask(self, request: Callable[[], T]) -> T:
-        pauses = iter(_RETRY_SECONDS if self._has_answered else _RETRY_SECONDS[:_FIRST_CONTACT_RETRIES])
-        while True:
-            try:
-                answer = request()
-            except S3Error as error:
-                if not self._may_pass(error):
-                    raise self._refusal(error) from None
-                problem = f"answered {error.code}"
-            except (urllib3.exceptions.HTTPError, ServerError, InvalidResponseError) as error:
-                cause = getattr(error, "reason", None) or error
-                if "CERTIFICATE_VERIFY_FAILED" in str(cause):
-                    remedy = "name the file of its authority in AWS_CA_BUNDLE"
-                    raise InputError(
-                        f"the certificate of {self._endpoint} is not trusted; {remedy}"
-                    ) from None
-                problem = f"did not answer as S3 does: {first_line(cause)[:200]}"
-            except _Unfinished:
-                problem = "did not finish a request that it had taken"
-            except ValueError as error:
-                # A failed request for a role's keys quotes its address, which holds the role's token.
-                problem = re.sub(r"\?\S+", "", str(error))
-                if not re.search(r"status code (429|5\d\d)", problem):
-                    raise InputError(f"s3://{self.name}: {problem}") from None
-                problem = f"could not be given keys: {problem}"
-            else:
-                self._has_answered = True
-                return answer
-            if (pause := next(pauses, None)) is None:
-                message = f"the store at {self._endpoint} {problem}"
-                if self._has_answered:
-                    raise InfrastructureError(message)
-                raise InfrastructureError(f"{message}; check AWS_ENDPOINT_URL")
-            time.sleep(pause)
+        """Send a request, and retry it after transient failures."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_TransientError),
+            wait=_BACKOFF,
+            stop=tenacity.stop_after_attempt(
+                _MAX_ATTEMPTS if self._has_answered else _FIRST_CONTACT_ATTEMPTS
+            ),
+            reraise=True,
+        )
+        try:
+            return retrying(self._ask_once, request)
+        except _TransientError as error:
+            advice = "" if self._has_answered else "; check AWS_ENDPOINT_URL"
+            raise InfrastructureError(f"the store at {self._endpoint} {error}{advice}") from None
+
+    def _ask_once(self, request: Callable[[], T]) -> T:
+        """Send a request, and translate the client's errors into ours."""
+        try:
+            answer = request()
+        except S3Error as error:
+            if self._may_pass(error):
+                raise _TransientError(f"answered {error.code}") from None
+            raise self._refusal(error) from None
+        except (urllib3.exceptions.HTTPError, ServerError, InvalidResponseError) as error:
+            cause = getattr(error, "reason", None) or error
+            if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+                remedy = "name the file of its authority in AWS_CA_BUNDLE"
+                raise InputError(f"the certificate of {self._endpoint} is not trusted; {remedy}") from None
+            raise _TransientError(f"did not answer as S3 does: {first_line(cause)[:200]}") from None
+        except _Unfinished:
+            raise _TransientError("did not finish a request that it had taken") from None
+        except ValueError as error:
+            # A failed request for a role's keys quotes its address, which holds the role's token.
+            problem = re.sub(r"\?\S+", "", str(error))
+            if re.search(r"status code (429|5\d\d)", problem):
+                raise _TransientError(f"could not be given keys: {problem}") from None
+            raise InputError(f"s3://{self.name}: {problem}") from None
+
+        self._has_answered = True
+        return answer
 
     def _may_pass(self, error: S3Error) -> bool:
         """A role's keys can expire during a request, and are then renewed. To HEAD, that is a BadRequest."""

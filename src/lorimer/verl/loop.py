@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import tenacity
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
@@ -21,7 +22,8 @@ from lorimer.verl.rows import rows_of
 from lorimer.verl.settings import read_settings
 from lorimer.verl.worker import worker_on
 
-_PAUSES = (1, 5)
+_MAX_ATTEMPTS = 3
+_BACKOFF = tenacity.wait_exponential(exp_base=5)  # 1 s, then 5 s
 _log = logging.getLogger(__name__)
 
 
@@ -70,14 +72,19 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
                 )
             return self._outputs(episode, engine)
 
+        def log_retry(state: tenacity.RetryCallState) -> None:
+            if state.outcome:
+                _log.warning("playing %s again, because %s", assignment.name, state.outcome.exception())
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(InfrastructureError),
+            wait=_BACKOFF,
+            stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
+            before_sleep=log_retry,
+            reraise=True,
+        )
         async with bench.slots:
-            for pause in _PAUSES:
-                try:
-                    return await attempt()
-                except InfrastructureError as error:
-                    _log.warning("playing %s again, because %s", assignment.name, error)
-                    await asyncio.sleep(pause)
-            return await attempt()
+            return await retrying(attempt)
 
     def _outputs(self, episode: Episode, engine: ServerEngine) -> list[AgentLoopOutput]:
         rows = rows_of(episode.calls, self.rollout_config.prompt_length, self.rollout_config.response_length)

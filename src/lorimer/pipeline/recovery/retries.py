@@ -1,9 +1,10 @@
 """Trying a stage again. It does that by itself: some releases of Kubeflow ignore retries inside a loop."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
+
+import tenacity
 
 from lorimer.core.errors import Hopeless, InputError, LorimerError, Preempted
 from lorimer.core.progress import Progress
@@ -48,22 +49,38 @@ def with_retries(
     work: Callable[[], T], name: str, retries: int, progress: Progress, done: Callable[[], int] = lambda: 0
 ) -> T:
     """`done` measures what is stored. Only failures with nothing more done between them add up."""
-    failures, preemptions, seen = 0, 0, {0}
-    while True:
-        try:
-            return work()
-        except (LorimerError, OSError) as error:
-            if not retries or isinstance(error, InputError | Hopeless):
-                raise
-            if (now := done()) not in seen:
-                failures = preemptions = 0
-                seen.add(now)
-            preemptions += isinstance(error, Preempted)
-            failures += not isinstance(error, Preempted)
-            if failures > retries or preemptions > _MOST_PREEMPTIONS:
-                raise
-            progress.warn(f"{name} failed, and will try again: {error}")
-        time.sleep(_RETRY_SECONDS * max(failures, 1))
+    failures = 0
+    preemptions = 0
+    amounts_done = {0}
+
+    def should_retry(error: BaseException) -> bool:
+        nonlocal failures, preemptions
+        is_transient = isinstance(error, LorimerError | OSError) and not isinstance(
+            error, InputError | Hopeless
+        )
+        if not retries or not is_transient:
+            return False
+
+        amount_done = done()
+        if amount_done not in amounts_done:
+            amounts_done.add(amount_done)
+            failures = 0
+            preemptions = 0
+
+        if isinstance(error, Preempted):
+            preemptions += 1
+        else:
+            failures += 1
+        if failures > retries or preemptions > _MOST_PREEMPTIONS:
+            return False
+
+        progress.warn(f"{name} failed, and will try again: {error}")
+        return True
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(should_retry), wait=lambda _: _RETRY_SECONDS * max(failures, 1)
+    )
+    return retrying(work)
 
 
 def files_stored(run: Run) -> int:

@@ -1,10 +1,10 @@
 """Telling someone who is not watching. The address is a secret, so it comes from a variable."""
 
 import os
-import time
 from typing import Any, Literal
 
 import requests
+import tenacity
 
 from lorimer.config.series import WebhookConfig
 from lorimer.config.whole import Config
@@ -13,7 +13,8 @@ from lorimer.core.progress import Progress
 from lorimer.core.redaction import keep_secret, redact
 from lorimer.runs.series.state import Kind
 
-_PAUSES = (0, 2, 10)
+_MAX_ATTEMPTS = 3
+_BACKOFF = tenacity.wait_exponential(multiplier=2, exp_base=5)  # 2 s, then 10 s
 _ANSWER_SECONDS = 10
 
 
@@ -38,16 +39,28 @@ def notify(
     body["text"] = (
         words.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     )  # or it could ping a channel
-    for pause in _PAUSES:
-        time.sleep(pause)
-        try:
-            status = requests.post(url, json=body, timeout=_ANSWER_SECONDS, allow_redirects=False).status_code
-        except requests.RequestException as error:
-            problem = f"did not answer ({type(error).__name__})"  # its words would hold the address
-            continue
-        if status < 300:
-            return
-        problem = f"answered {status}"
-        if status < 500 and status != 429:
-            break
-    progress.warn(f"the webhook in {variable} {problem}")
+    try:
+        status = _post_with_retries(url, body)
+    except requests.RequestException as error:
+        # The error's own message would hold the secret address.
+        progress.warn(f"the webhook in {variable} did not answer ({type(error).__name__})")
+        return
+    if status >= 300:
+        progress.warn(f"the webhook in {variable} answered {status}")
+
+
+def _post_with_retries(url: str, body: dict[str, Any]) -> int:
+    """Post the body, and return the HTTP status of the last attempt."""
+
+    def post() -> int:
+        return requests.post(url, json=body, timeout=_ANSWER_SECONDS, allow_redirects=False).status_code
+
+    is_unreachable = tenacity.retry_if_exception_type(requests.RequestException)
+    is_overloaded = tenacity.retry_if_result(lambda status: status >= 500 or status == 429)
+    retrying = tenacity.Retrying(
+        retry=is_unreachable | is_overloaded,
+        wait=_BACKOFF,
+        stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
+    return retrying(post)
