@@ -54,7 +54,7 @@ def tokens_table(arms: Arms) -> str:
             curve[-1][1],
         )
         rows.append((name, f"{curve[-1][0]:,.0f}", *(f"{share:.0%}" for share in shares)))
-    spent = ("tokens", "on probes and the writer", "groups that teach")
+    spent = ("tokens", "on probes and the writer", "groups with mixed rewards")
     passed = ("passed before RL", f"at {budget:,.0f} tokens, interpolated", "at the end")
     return _table(("arm", *spent, *passed), rows)
 
