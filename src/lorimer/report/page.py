@@ -13,7 +13,7 @@ from lorimer.config.loading import flatten_settings
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact_settings
 from lorimer.core.text import counted, listed
-from lorimer.evaluation import formatting as wording
+from lorimer.evaluation import formatting
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.effects import estimate_factor_effects
@@ -158,16 +158,16 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     words = (
-        wording.format_rate,
-        wording.format_change,
-        wording.format_mean,
-        wording.format_duration,
-        wording.describe_paired_test,
-        wording.describe_reliability,
+        formatting.format_rate,
+        formatting.format_change,
+        formatting.format_mean,
+        formatting.format_duration,
+        formatting.describe_paired_test,
+        formatting.describe_reliability,
     )
     environment.filters |= {function.__name__: function for function in (*words, counted, listed)}
     environment.filters["number"] = "{:,}".format
-    environment.tests["reliable"] = wording.is_reliable
+    environment.tests["reliable"] = formatting.is_reliable
     folder = files("lorimer.report") / "scripts"
     script = "\n".join((folder / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
