@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from argparse import Namespace
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext, suppress
 from pathlib import Path
 
 from aiohttp import web
@@ -19,7 +19,7 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import weights_at
 from lorimer.config.whole import Config
 from lorimer.core.mounts import load_mounted_variables
-from lorimer.inference.lease import current_lease, wait_until_lapsed
+from lorimer.inference.lease import current_lease, reporting_damage, wait_until_lapsed
 from lorimer.inference.server import Backend, Server
 from lorimer.inference.vllm import vllm_backend
 from lorimer.inference.weights import KEY_VARIABLE
@@ -35,12 +35,14 @@ _GRACE_SECONDS = 15
 
 def engine(arguments: Namespace) -> None:
     load_mounted_variables()
+    reporting: AbstractContextManager[None] = nullcontext()
     if arguments.run:
         run = Run(open_store(arguments.run))
         if (lease := current_lease(run.store)) is None or lease.server != arguments.lease:
             print("no stage wants this server any more", file=sys.stderr)
             return
         config, key = run.config, lease.key
+        reporting = reporting_damage(run.store, lease.server)
         threading.Thread(target=_stop_with_lease, args=[run.store, lease.server], daemon=True).start()
     else:
         config, key = (
@@ -48,7 +50,7 @@ def engine(arguments: Namespace) -> None:
             key_from(KEY_VARIABLE, "key"),
         )
     allow_many_files()
-    with listen(arguments.host, arguments.port) as listener, suppress(KeyboardInterrupt):
+    with reporting, listen(arguments.host, arguments.port) as listener, suppress(KeyboardInterrupt):
         if arguments.run or arguments.revision:
             folder = locate_model(arguments.model, arguments.revision)
         else:

@@ -14,10 +14,16 @@ class InputError(LorimerError):
 
 
 class Damaged(InputError):
-    """A stored file is not as it was written. stages/mending.py finds these words in other errors too."""
+    """A stored file is not as it was written.
 
-    def __init__(self, place: str, problem: str = "") -> None:
-        super().__init__(f"{place} is damaged: {problem}" if problem else place)
+    `location` is the file's key joined to its store's root, as `Store.locate` gives it. Recovery acts on it,
+    also when this error is only the `__cause__` of another.
+    """
+
+    def __init__(self, location: str, problem: str = "") -> None:
+        super().__init__(f"{location} is damaged: {problem}" if problem else location)
+        self.location = location
+        self.problem = problem
 
 
 class Busy(InputError):

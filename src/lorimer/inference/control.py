@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import orjson
 import urllib3
 
-from lorimer.core.errors import InfrastructureError, InputError, first_line
+from lorimer.core.errors import Damaged, InfrastructureError, InputError, first_line
 from lorimer.inference.weights import Weights
 
 T = TypeVar("T")
@@ -20,6 +20,10 @@ _TIMEOUT = urllib3.Timeout(connect=10, read=3600)
 
 class CannotReload(InputError):
     """The server has no route for changing its weights."""
+
+
+class ServerUnreachable(InfrastructureError):
+    """The server did not answer at all."""
 
 
 def replicas_in(url: str) -> list[str]:
@@ -66,7 +70,7 @@ class Control:
             with urllib3.PoolManager(retries=False, timeout=_TIMEOUT, blocksize=1 << 20) as pool:
                 answer = pool.request(method, base + route, body=body, headers=headers)
         except urllib3.exceptions.HTTPError as error:
-            raise InfrastructureError(
+            raise ServerUnreachable(
                 f"the model server at {base} did not answer: {first_line(error)}"
             ) from error
         if answer.status == 404:
@@ -74,5 +78,16 @@ class Control:
         if answer.status >= 300:
             said = answer.data[:400].decode(errors="replace")
             kind = InputError if answer.status == 401 else InfrastructureError
-            raise kind(f"the model server at {base} answered {answer.status}: {said}")
+            raise kind(f"the model server at {base} answered {answer.status}: {said}") from _damage_in(
+                answer.data
+            )
         return orjson.loads(answer.data)
+
+
+def _damage_in(error_body: bytes) -> Damaged | None:
+    """Return the damaged file that a server's error names, so that the run can recover from it."""
+    try:
+        damaged = orjson.loads(error_body)["error"]["damaged"]
+        return Damaged(str(damaged["location"]), str(damaged["problem"]))
+    except (ValueError, LookupError, TypeError):
+        return None

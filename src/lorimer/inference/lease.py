@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from lorimer.core.errors import LorimerError
+from lorimer.core.errors import Damaged, LorimerError
 from lorimer.core.records import Document
 from lorimer.core.repeat import repeating
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 
 _KEY = ".engine.json"
+_DAMAGE_KEY = ".engine-damage.json"
 _RENEW_SECONDS = 5.0
 _EXPIRY_SECONDS = 60.0
 
@@ -23,6 +24,44 @@ class Lease(Document):
     server: str
     key: str
     renewals: int
+
+
+class DamageReport(Document):
+    """A server leaves this in the store when a damaged file stops it, since only its log would say so."""
+
+    server: str
+    location: str
+    problem: str
+
+
+@contextmanager
+def reporting_damage(store: Store, server: str) -> Iterator[None]:
+    """In the server's process, tell the lease's holder of a damaged file that ends this block."""
+    try:
+        yield
+    except Damaged as error:
+        with suppress(LorimerError, OSError):
+            save(
+                store,
+                _DAMAGE_KEY,
+                DamageReport(server=server, location=error.location, problem=error.problem),
+            )
+        raise
+
+
+@contextmanager
+def linking_reported_damage(store: Store, server: str) -> Iterator[None]:
+    """In the stage's process, make the damage that the server reported the cause of this block's error."""
+    try:
+        yield
+    except LorimerError as error:
+        report = None
+        with suppress(LorimerError, OSError):
+            report = find(store, _DAMAGE_KEY, DamageReport)
+            store.remove(_DAMAGE_KEY)
+        if report and report.server == server:
+            raise error from Damaged(report.location, report.problem)
+        raise
 
 
 @contextmanager

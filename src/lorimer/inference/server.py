@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import orjson
 from aiohttp import web
 
-from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.errors import Damaged, InputError, LorimerError
 from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.gateway.dialects.base import MODEL_NAME
 from lorimer.gateway.template import ChatTemplate
@@ -77,6 +77,9 @@ class Server:
             return _error(401, "the key is wrong; set LORIMER_ENGINE_KEY")
         try:
             return await handler(request)
+        except Damaged as error:
+            damaged = {"location": error.location, "problem": error.problem}
+            return json_response({"error": {"message": str(error), "damaged": damaged}}, 400)
         except (InputError, ValueError, LookupError, TypeError) as error:
             return _error(400, str(error))
         except (LorimerError, OSError) as error:

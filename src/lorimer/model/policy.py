@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from lorimer.core.errors import InputError
+from lorimer.core.errors import Damaged
 from lorimer.core.memory import explaining_memory, keep_freed_memory
 from lorimer.model.architecture import auto_class_for, modules_for_other_media, why_no_tree
 from lorimer.model.attention import TREE_ATTENTION, Plan
@@ -130,7 +130,7 @@ def _check_finite(model: PreTrainedModel, folder: Path) -> None:
     for name, parameter in model.named_parameters():
         # torch cannot add up a quantised model's 8-bit floats.
         if parameter.element_size() > 1 and not parameter.detach().sum().isfinite():
-            raise InputError(f"{folder} is damaged: {name} holds values that are not finite")
+            raise Damaged(str(folder), f"{name} holds values that are not finite")
 
 
 class _SmallPlan:

@@ -12,7 +12,7 @@ from lorimer.cluster.site import own_site
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.progress import Progress
 from lorimer.inference.control import CannotReload, Control
-from lorimer.inference.lease import current_lease, granted
+from lorimer.inference.lease import current_lease, granted, linking_reported_damage
 from lorimer.inference.local import local_servers
 from lorimer.inference.weights import KEY_VARIABLE, Weights
 from lorimer.pipeline.limits import metered
@@ -86,6 +86,7 @@ class Serving:
             servers = local_servers(arguments, run.config, self._progress.warn)
         say(f"starting the model server {name}")
         with (
+            linking_reported_damage(run.store, name),
             granted(run.store, name) as key,
             servers as url,
             metered(run, run.config.engine.gpus * run.config.engine.replicas),
