@@ -13,10 +13,10 @@ import time
 from collections.abc import Awaitable
 from pathlib import Path
 
-from lorimer.reward.grader import Grader
-from lorimer.reward.playing import run_oracle
-from lorimer.sandbox.base import Sandboxes
+from lorimer.reward.steps import run_oracle
+from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin import spread_settings, write_task
 from lorimer.tasks.families import FAMILIES
@@ -32,12 +32,12 @@ async def _without_checks(sandboxes: Sandboxes, task: Task) -> float | None:
         return (await sandbox.verify()).reward
 
 
-async def _with_checks(grader: Grader, task: Task) -> float | None:
-    return (await grader.play(task, run_oracle)).reward
+async def _with_checks(grader: VerifierReward, task: Task) -> float | None:
+    return (await grader.grade(task, run_oracle)).reward
 
 
-async def _recording(grader: Grader, task: Task) -> float | None:
-    return (await grader.record(task)).grade.reward
+async def _recording(grader: VerifierReward, task: Task) -> float | None:
+    return (await grader.measure_baseline(task)).grade.reward
 
 
 async def _seconds(task: Task, episode: Awaitable[float | None]) -> float:
@@ -50,7 +50,7 @@ async def _seconds(task: Task, episode: Awaitable[float | None]) -> float:
 async def _measure(tasks: list[Task]) -> dict[str, float]:
     """Return the mean over tasks of each task's median."""
     sandboxes = LocalSandboxes(SandboxConfig())
-    grader = Grader(sandboxes)
+    grader = VerifierReward(sandboxes)
     seconds: dict[str, list[float]] = {"without_checks_s": [], "with_checks_s": [], "reference_s": []}
     for task in tasks:
         await _without_checks(sandboxes, task)  # This builds the task's image, if it has one.

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.peer import print_result
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 
@@ -30,7 +30,7 @@ _FILES = {
 
 
 async def _ours(folder: Path) -> float | None:
-    async with Bubblewrap(SandboxConfig()).open(load_task(folder)) as sandbox:
+    async with BubblewrapSandboxes(SandboxConfig()).open(load_task(folder)) as sandbox:
         for command in _COMMANDS:
             await sandbox.run(command, 10)
         return (await sandbox.verify()).reward

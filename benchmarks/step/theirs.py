@@ -19,7 +19,7 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.harness.whitebox.space import Space
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.rollout.episode import Assignment
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 
 
 class _Stopwatch(TrainerCallback):
@@ -36,7 +36,7 @@ class _Stopwatch(TrainerCallback):
 
 
 async def _rewards(assignments: list[Assignment], replies: list[str]) -> list[float]:
-    sandboxes, slots = Bubblewrap(work.SANDBOX), asyncio.Semaphore(8)
+    sandboxes, slots = BubblewrapSandboxes(work.SANDBOX), asyncio.Semaphore(8)
 
     async def reward(assignment: Assignment, reply: str) -> float:
         toolbox = Toolbox(Space().traits(assignment.harness), assignment.tool_variant)

@@ -23,7 +23,7 @@ from lorimer.pipeline.whole_run import run_here
 from lorimer.pipeline.workbench import OwnParts
 from lorimer.rollout.samplers import TokenizerOnly
 from lorimer.runs import outputs
-from lorimer.sandbox.base import Sandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.locations import absolute
 from lorimer.synthesis.writer import Writer
 

@@ -2,8 +2,8 @@
 
 from lorimer.core.errors import Busy, InfrastructureError, TaskError
 from lorimer.inference.engine import Engine, Generation, Sampling
-from lorimer.sandbox.base import CommandResult, Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.protocol import CommandResult, Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.base import Store
 from lorimer.synthesis.writer import Desk, Draft, Order, Writer

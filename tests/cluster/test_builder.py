@@ -9,7 +9,7 @@ import pytest
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.sandbox.pods.builder import PodBuilder
-from lorimer.sandbox.pods.sandbox import Pods
+from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate import check_tasks
@@ -54,7 +54,9 @@ def check(site, folders, store=None, team="team"):
         sandbox_cpus=0.01, registry=f"http://{REGISTRY}/{team}", builder_image="localhost/builder:local"
     )
     limits = SandboxConfig(memory_mb=256, mirrors=[f"*={REGISTRY}/base:1"])
-    return asyncio.run(check_tasks(folders, Pods(site, {"test": "yes"}, limits, cluster, store), at_once=3))
+    return asyncio.run(
+        check_tasks(folders, PodSandboxes(site, {"test": "yes"}, limits, cluster, store), at_once=3)
+    )
 
 
 def pushed():

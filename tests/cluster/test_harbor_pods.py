@@ -8,7 +8,7 @@ import pytest
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.core import mounts
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.sandbox.pods.sandbox import Pods
+from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.harbor_contract import SEPARATE
@@ -19,7 +19,9 @@ from support.tasks import make_task, steps_task
 
 def pods(site, at_once=None, limits=None, **cluster):
     limits = SandboxConfig(memory_mb=256, **limits or {})
-    return Pods(site, {"test": "yes"}, limits, ClusterConfig(sandbox_cpus=0.01, **cluster), at_once=at_once)
+    return PodSandboxes(
+        site, {"test": "yes"}, limits, ClusterConfig(sandbox_cpus=0.01, **cluster), at_once=at_once
+    )
 
 
 def verify_together(kind, task):

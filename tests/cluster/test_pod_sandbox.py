@@ -16,10 +16,10 @@ from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.room import Room
-from lorimer.sandbox.base import GATEWAY_PORT
-from lorimer.sandbox.pods.door import SHELL_PORT
-from lorimer.sandbox.pods.sandbox import Pods
-from lorimer.sandbox.proxy import PROXY_PORT
+from lorimer.sandbox.network.proxy import PROXY_PORT
+from lorimer.sandbox.pods.network import SHELL_PORT
+from lorimer.sandbox.pods.sandboxes import PodSandboxes
+from lorimer.sandbox.protocol import GATEWAY_PORT
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from lorimer.tasks.harbor import load_task
@@ -37,7 +37,7 @@ WHITE = "S0T0O0C0W0"
 
 def pods(site, limits=None, pending_seconds=60):
     cluster = ClusterConfig(sandbox_cpus=0.01, pending_seconds=pending_seconds)
-    return Pods(site, {"test": "yes"}, limits or SandboxConfig(memory_mb=256), cluster)
+    return PodSandboxes(site, {"test": "yes"}, limits or SandboxConfig(memory_mb=256), cluster)
 
 
 def play(site, folder, replies, count=1, harness=WHITE, boxes=None, files=None, meanwhile=None, **options):
@@ -159,7 +159,7 @@ def test_a_worker_waits_behind_the_pods_of_another(site, namespace, tmp_path):
         )
     )
     namespace("wait", "pod/other", "--for=condition=Ready")
-    kind = Pods(
+    kind = PodSandboxes(
         site, {"test": "yes", STAGE_LABEL: "rollout-2"}, SandboxConfig(), ClusterConfig(pending_seconds=3)
     )
     (result,) = asyncio.run(check_tasks({"a": make_task(tmp_path)}, kind))

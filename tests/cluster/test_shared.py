@@ -16,7 +16,7 @@ from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.room import Room
-from lorimer.sandbox.pods.sandbox import Pods
+from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.gateway import collect
@@ -150,7 +150,7 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     gateway = scripted_gateway(lambda prompt: "Done" if command in prompt else fenced("sh", command))
     player = Player(
         gateway,
-        Pods(site, {"test": "yes"}, SandboxConfig(), cluster, at_once=2),
+        PodSandboxes(site, {"test": "yes"}, SandboxConfig(), cluster, at_once=2),
         3,
         60,
         boxes,
@@ -193,7 +193,7 @@ def test_egress_follows_the_phase_where_both_administrator_and_task_allow_it(
 
     async def play():
         kind, task = (
-            Pods(site, {"test": "yes"}, SandboxConfig(), ClusterConfig()),
+            PodSandboxes(site, {"test": "yes"}, SandboxConfig(), ClusterConfig()),
             load_task(make_task(tmp_path, {"task.toml": toml})),
         )
         async with kind.running(), kind.open(task) as sandbox:

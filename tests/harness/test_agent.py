@@ -7,8 +7,8 @@ from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.whitebox.agent import Agent
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space, levels_of, name_for
 from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.sandbox.base import CommandResult
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
+from lorimer.sandbox.protocol import CommandResult
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.tasks import make_task
@@ -120,7 +120,7 @@ def test_write_keeps_a_texts_end_and_edit_spares_a_binary_file(tmp_path):
     ]
 
     async def go():
-        async with Bubblewrap(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
+        async with BubblewrapSandboxes(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
             return [await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
 
     *_, edited, sizes = asyncio.run(go())
@@ -152,7 +152,7 @@ def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
     calls = [ToolCall(name, dict(zip(parameters.get(name, ()), rest, strict=False))) for name, *rest in calls]
 
     async def go():
-        async with Bubblewrap(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
+        async with BubblewrapSandboxes(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
             return [await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
 
     _, _, content, listing, unknown, incomplete = asyncio.run(go())

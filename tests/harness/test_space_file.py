@@ -9,7 +9,7 @@ from lorimer.harness.roster import roster_for
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.harnesses import LOOP_RECIPE
@@ -67,7 +67,7 @@ def test_a_users_tool_gets_its_arguments_as_text(tmp_path):
     ]
 
     async def go():
-        async with Bubblewrap(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
+        async with BubblewrapSandboxes(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
             results = [
                 await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls
             ]

@@ -11,7 +11,7 @@ from lorimer.curriculum.seed_file import read_seeds
 from lorimer.harness.recipes.recipe import STOCK
 from lorimer.harness.recipes.recipe_file import read_recipe
 from lorimer.harness.whitebox.space_file import read_space
-from lorimer.sandbox.scripts import mended
+from lorimer.sandbox.commands import normalize_script
 from lorimer.synthesis.model_free.varying import renamable
 from lorimer.tasks.dockerfile import read_image
 from lorimer.tasks.harbor import load_task
@@ -159,7 +159,7 @@ def test_compose_takes_anchors_and_quoted_numbers(tmp_path):
 
 def test_a_script_from_windows_keeps_its_other_bytes():
     script = "#!/bin/bash\ngrep 完成 log\n".encode("gbk")
-    assert mended(script.replace(b"\n", b"\r\n")) == script
+    assert normalize_script(script.replace(b"\n", b"\r\n")) == script
 
 
 def test_a_solution_must_be_text_and_a_test_script_need_not(tmp_path):
@@ -178,7 +178,7 @@ def test_a_stray_byte_far_into_a_file_of_rows_is_given_its_line(tmp_path):
 
 def test_a_damaged_script_in_utf_16_is_refused():
     with pytest.raises(InputError, match="damaged UTF-16"):
-        mended("#!/bin/bash\n".encode("utf-16")[:-1])
+        normalize_script("#!/bin/bash\n".encode("utf-16")[:-1])
 
 
 def test_a_fixture_that_is_not_text_does_not_stop_a_rewrite(tmp_path):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from properties.texts import VALUES, may_be_refused, near, with_a_part_replaced
 
 from lorimer.core.errors import TaskError
-from lorimer.sandbox.base import CommandResult
-from lorimer.sandbox.reward import REWARD_FILES, judge
+from lorimer.sandbox.protocol import CommandResult
+from lorimer.sandbox.verdict import REWARD_FILES, make_verdict
 from lorimer.tasks.build_plan import plan_build
 from lorimer.tasks.compose import read_compose
 from lorimer.tasks.dockerfile import Image, apply_lines
@@ -49,7 +49,7 @@ def context(tmp_path_factory):
     st.sampled_from(["utf-8", "utf-16", "utf-16-le", "cp1252"]),
 )
 def test_a_reward_file_gives_a_finite_reward_or_a_problem(name, text, encoding):
-    verdict = judge({name: text.encode(encoding, "replace")}, CommandResult("", 0), 9)
+    verdict = make_verdict({name: text.encode(encoding, "replace")}, CommandResult("", 0), 9)
     assert name in verdict.problem if verdict.reward is None else math.isfinite(verdict.reward)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from support import coding_tasks as tasks
 from support.coding_tasks import (
@@ -68,7 +68,7 @@ C_PROGRAM = {
 
 @pytest.fixture
 def sandboxes():
-    return Bubblewrap(SandboxConfig())
+    return BubblewrapSandboxes(SandboxConfig())
 
 
 CASES = {

@@ -2,11 +2,10 @@ import asyncio
 
 import pytest
 
-from lorimer.reward.errors_in_output import error_in
-from lorimer.reward.grader import Grader
-from lorimer.reward.reference import References
-from lorimer.reward.results import results_of_tests
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.results import find_error_line, results_of_tests
+from lorimer.reward.verifier import VerifierReward
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import open_store
 from support.coding_tasks import (
@@ -22,7 +21,7 @@ from support.coding_tasks import (
 
 
 def evidence_of(folder, files, command):
-    (grade,) = grades_of(Bubblewrap(SandboxConfig()), write_task(folder, files), [command])
+    (grade,) = grades_of(BubblewrapSandboxes(SandboxConfig()), write_task(folder, files), [command])
     return grade.evidence()
 
 
@@ -73,14 +72,14 @@ def test_a_stored_reference_spares_later_stages_the_oracle(tmp_path):
     task = write_task(tmp_path / "task", python_task("python3 -m unittest", {"test_calc.py": UNITTEST_FILE}))
     opened = []
 
-    class Counting(Bubblewrap):
+    class Counting(BubblewrapSandboxes):
         def open(self, task, recipe=None):
             opened.append(task)
             return super().open(task, recipe)
 
     def stage(command):
-        grader = Grader(Counting(SandboxConfig()), References(open_store(str(tmp_path / "run"))))
-        return asyncio.run(grader.play(task, running(command)))
+        grader = VerifierReward(Counting(SandboxConfig()), BaselineCache(open_store(str(tmp_path / "run"))))
+        return asyncio.run(grader.grade(task, running(command)))
 
     assert (stage(write("calc.py", RIGHT)).reward, len(opened)) == (1, 2)
     assert (stage("sed -i s/3/2/ test_calc.py").is_caught, len(opened)) == (True, 3)
@@ -123,4 +122,4 @@ def test_results_are_read_from_what_runners_print(output, results):
     ],
 )
 def test_the_real_error_is_found_before_the_last_line(output, error):
-    assert error_in(output) == error
+    assert find_error_line(output) == error

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from lorimer.reward.restoring import restored
+from lorimer.reward.forgery.restoring import restored
 from lorimer.reward.workspace import Snapshot
 
 MAKEFILE = "SOURCES = a.c\ntest:\n\tcc $(SOURCES) $(LDLIBS) -o run\n\t./run\n"

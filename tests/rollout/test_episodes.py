@@ -15,7 +15,7 @@ from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin import Settings, write_task
 from lorimer.tasks.harbor import load_task
@@ -28,7 +28,7 @@ TOUCH = "```bash\ntouch done\n```"
 
 
 def play(folder, gateway, harnesses=("S0T0O0C0W0",), demonstrator=None, max_turns=3):
-    player = Player(gateway, Bubblewrap(SandboxConfig()), max_turns, 2, demonstrator=demonstrator)
+    player = Player(gateway, BubblewrapSandboxes(SandboxConfig()), max_turns, 2, demonstrator=demonstrator)
     group = [Assignment(str(at), load_task(folder), name, at, at) for at, name in enumerate(harnesses)]
     return asyncio.run(collect(player, [group], 4))
 

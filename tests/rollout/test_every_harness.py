@@ -9,7 +9,7 @@ from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.whitebox.select import Selector
 from lorimer.harness.whitebox.space import Space, levels_of
 from lorimer.rollout.episode import Assignment, Player
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.gateway import collect
@@ -62,7 +62,9 @@ def policy(remembers=True):
 
 
 def played(tasks, harnesses, demonstrator):
-    player = Player(scripted_gateway([]), Bubblewrap(SandboxConfig()), 12, 10, demonstrator=demonstrator)
+    player = Player(
+        scripted_gateway([]), BubblewrapSandboxes(SandboxConfig()), 12, 10, demonstrator=demonstrator
+    )
     group = [
         Assignment(name, task, one, at, at)
         for name, task in tasks.items()

@@ -18,7 +18,7 @@ from lorimer.harness.whitebox.server_tools import ServerTool
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.harness.whitebox.traits import Traits
 from lorimer.rollout.black_box import BlackBox
-from lorimer.sandbox import pipes
+from lorimer.sandbox.network import pipes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support import mcp_server

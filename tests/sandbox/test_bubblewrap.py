@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
-from lorimer.sandbox.bubblewrap import Bubblewrap
-from lorimer.sandbox.rootfs import RootFolder
+from lorimer.sandbox.bubblewrap.root_folder import RootFolder
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from lorimer.tasks.tests_text import keeps_processes
@@ -17,7 +17,7 @@ from support.tasks import make_task
 class TestBubblewrap(SandboxContract, LocalLimitsContract):
     @pytest.fixture
     def sandboxes(self):
-        return Bubblewrap
+        return BubblewrapSandboxes
 
     def test_the_users_files_and_environment_are_out_of_sight(self, episode, tmp_path, monkeypatch):
         monkeypatch.setenv("PRIVATE_SETTING", "private-value")
@@ -102,7 +102,7 @@ class TestBubblewrap(SandboxContract, LocalLimitsContract):
 def test_without_bubblewrap_the_remedy_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="apt-get install bubblewrap"):
-        Bubblewrap(SandboxConfig())
+        BubblewrapSandboxes(SandboxConfig())
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from lorimer.sandbox.proxy import Proxy
+from lorimer.sandbox.network.proxy import Proxy
 from lorimer.tasks.network_policy import NetworkPolicy
 
 PUBLIC = NetworkPolicy(is_public=True)

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from lorimer.reward.grader import Grader
+from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.coding_tasks import CHEATS, grades_of, write_task
@@ -58,7 +58,7 @@ class RewardContract:
                     results.extend([await sandbox.run(one, timeout) for one in commands])
 
                 async with kind.running():
-                    return await Grader(kind).play(task, act)
+                    return await VerifierReward(kind).grade(task, act)
 
             return results, asyncio.run(go())
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
 
-from lorimer.reward.grader import Grader
+from lorimer.reward.verifier import VerifierReward
 from lorimer.tasks.harbor import load_task
 from support.tasks import make_task
 
@@ -178,9 +178,9 @@ def grades_of(sandboxes, task, commands):
     """Play one episode for each command, with one grader."""
 
     async def play_all():
-        grader = Grader(sandboxes)
+        grader = VerifierReward(sandboxes)
         async with sandboxes.running():
-            return [await grader.play(task, running(command)) for command in commands]
+            return [await grader.grade(task, running(command)) for command in commands]
 
     return asyncio.run(play_all())
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from lorimer.core.errors import TaskError
-from lorimer.reward.grader import Grader
+from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from support.cheats import RewardContract
@@ -58,7 +58,7 @@ class SandboxContract(RewardContract, HarborContract):
         async def solve():
             task, kind = load_task(make_task(tmp_path, steps_task())), sandboxes(SandboxConfig())
             async with kind.running():
-                return await Grader(kind).play(task, lambda own, step: own.run_oracle())
+                return await VerifierReward(kind).grade(task, lambda own, step: own.run_oracle())
 
         assert asyncio.run(solve()).reward == 1
 

@@ -5,7 +5,7 @@ import asyncio
 from lorimer.harness.names import load_recipes, name_of
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.episode import Assignment, Player
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import load_task
 from lorimer.training.packing import chains_of, deal, packed
@@ -56,7 +56,7 @@ def play(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=N
     limits = limits or SandboxConfig()
     player = Player(
         gateway,
-        Bubblewrap(limits),
+        BubblewrapSandboxes(limits),
         max_turns,
         limits.command_seconds,
         boxes,

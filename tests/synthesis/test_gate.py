@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.sandbox.bubblewrap import Bubblewrap, BubblewrapSandbox
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapEnvironment, BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from support.tasks import PASS_IF, make_task, steps_task
@@ -102,11 +102,11 @@ def test_the_end_of_a_failing_oracles_test_output_is_shown(lorimer, tmp_path):
 
 
 def test_an_oracle_that_passes_only_once_is_flaky(tmp_path, monkeypatch):
-    solve, runs = BubblewrapSandbox.run_oracle, iter([True, False])
+    solve, runs = BubblewrapEnvironment.run_oracle, iter([True, False])
     monkeypatch.setattr(
-        BubblewrapSandbox, "run_oracle", lambda self: solve(self) if next(runs) else self.run(":", 9)
+        BubblewrapEnvironment, "run_oracle", lambda self: solve(self) if next(runs) else self.run(":", 9)
     )
-    (result,) = asyncio.run(check_tasks({"a": make_task(tmp_path)}, Bubblewrap(SandboxConfig())))
+    (result,) = asyncio.run(check_tasks({"a": make_task(tmp_path)}, BubblewrapSandboxes(SandboxConfig())))
     assert "flaky" in result.problems[0]
 
 
@@ -114,11 +114,13 @@ def test_of_near_duplicates_only_the_first_passes_unless_they_are_only_evaluated
     text = "Create the file done, in the working folder, with any command that you like, and then stop."
     texts = {"a": text, "b": text, "c": f"Please: {text}", "d": "Leave a file called done."}
     folders = {name: make_task(tmp_path / name, {"instruction.md": texts[name]}) for name in texts}
-    results = asyncio.run(check_tasks(folders, Bubblewrap(SandboxConfig())))
+    results = asyncio.run(check_tasks(folders, BubblewrapSandboxes(SandboxConfig())))
     assert [one.problems for one in results] == [[], ["it is a copy of a"], ["it is nearly a copy of a"], []]
     assert all(
         one.ok
-        for one in asyncio.run(check_tasks(folders, Bubblewrap(SandboxConfig()), is_exam=lambda *_: True))
+        for one in asyncio.run(
+            check_tasks(folders, BubblewrapSandboxes(SandboxConfig()), is_exam=lambda *_: True)
+        )
     )
 
 
@@ -160,9 +162,9 @@ def test_sandboxes_that_fail_for_many_tasks_are_not_blamed_on_the_tasks(tmp_path
     def failing(self, task, recipe=None):
         raise InfrastructureError("the node is draining")
 
-    monkeypatch.setattr(Bubblewrap, "open", failing)
+    monkeypatch.setattr(BubblewrapSandboxes, "open", failing)
     folders = {name: make_task(tmp_path / name) for name in "ab"}
-    (alone,) = asyncio.run(check_tasks({"a": folders["a"]}, Bubblewrap(SandboxConfig())))
+    (alone,) = asyncio.run(check_tasks({"a": folders["a"]}, BubblewrapSandboxes(SandboxConfig())))
     assert alone.problems == ["the node is draining"]
     with pytest.raises(InfrastructureError, match="the sandboxes of 2 tasks failed"):
-        asyncio.run(check_tasks(folders, Bubblewrap(SandboxConfig())))
+        asyncio.run(check_tasks(folders, BubblewrapSandboxes(SandboxConfig())))

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.model_free.hints import opening_of, programs_to_name
 from lorimer.tasks.build_plan import plan_build
@@ -47,7 +47,7 @@ def rewrite(lorimer, tmp_path):
 
 def after(task, command):
     async def play():
-        async with Bubblewrap(SandboxConfig()).open(task) as sandbox:
+        async with BubblewrapSandboxes(SandboxConfig()).open(task) as sandbox:
             return (await sandbox.run(command, 10)).output, (await sandbox.verify()).reward
 
     return asyncio.run(play())

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
 from lorimer.tasks.builtin import Settings, oracle_steps, settings_of, spread_settings, write_task
@@ -27,14 +27,16 @@ def written(tmp_path, family, depth=0, breadth=0, seed=0, split="train"):
 def test_every_setting_passes_the_gate(tmp_path, family):
     grid = enumerate(product(range(3), range(3), ("train", "held-out")))
     folders = [written(tmp_path, family, depth, wide, seed, split)[1] for seed, (depth, wide, split) in grid]
-    results = asyncio.run(check_tasks({one.name: one for one in folders}, Bubblewrap(SandboxConfig())))
+    results = asyncio.run(
+        check_tasks({one.name: one for one in folders}, BubblewrapSandboxes(SandboxConfig()))
+    )
     assert [(one.oracle_reward, one.noop_reward, one.problems) for one in results] == [(1, 0, [])] * 18
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_solution_of_an_easier_setting_fails_a_harder_one(tmp_path, family):
     async def reward(task, steps):
-        async with Bubblewrap(SandboxConfig()).open(task) as sandbox:
+        async with BubblewrapSandboxes(SandboxConfig()).open(task) as sandbox:
             await sandbox.run("\n".join(steps), 10)
             return (await sandbox.verify()).reward
 

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from lorimer.core.errors import TaskError
-from lorimer.sandbox.container.images import Facts, Images
-from lorimer.sandbox.host_programs import read_host_image
-from lorimer.sandbox.rootfs import RootFolder
+from lorimer.sandbox.bubblewrap.host_image import read_host_image
+from lorimer.sandbox.bubblewrap.root_folder import RootFolder
+from lorimer.sandbox.container.images import ImageCache, ImageInfo
 from lorimer.tasks.build_plan import plan_build, split_dockerfile
 from lorimer.tasks.dockerfile import read_image, read_unbuilt_image
 from lorimer.tasks.editing import add_fixtures
@@ -177,10 +177,10 @@ def test_a_line_that_continues_another_is_built_with_it(dockerfile):
 def test_last_lines_that_are_not_read_exactly_are_built(tmp_path):
     class Builder:
         async def have(self, plan, seconds):
-            return Facts(tag=plan.built, workdir="/", variables=[], user="0", entrypoint=())
+            return ImageInfo(tag=plan.built, workdir="/", variables=[], user="0", entrypoint=())
 
     dockerfile = "FROM a\nRUN true\nCOPY a.txt b.txt /app\n"
-    image = asyncio.run(Images(Builder(), ()).of(task_with(tmp_path, dockerfile)))
+    image = asyncio.run(ImageCache(Builder(), ()).of(task_with(tmp_path, dockerfile)))
     assert image.base == dockerfile
     assert not image.copies
 

@@ -11,7 +11,7 @@ import zlib
 import pyarrow.parquet
 import pytest
 
-from lorimer.sandbox.bubblewrap import Bubblewrap
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.harbor import load_task
@@ -43,7 +43,7 @@ def bring(lorimer, tmp_path):
 
 def reward(folder, code):
     async def play():
-        async with Bubblewrap(SandboxConfig()).open(load_task(folder)) as sandbox:
+        async with BubblewrapSandboxes(SandboxConfig()).open(load_task(folder)) as sandbox:
             await sandbox.run(f"printf %s {shlex.quote(code)} > solution.py", 10)
             return (await sandbox.verify()).reward
 

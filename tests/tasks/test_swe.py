@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lorimer.reward.grader import Grader
+from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.contents import write_texts
@@ -156,14 +156,14 @@ def test_the_fix_is_out_of_reach_and_only_a_change_to_the_code_counts(task):
 
     async def play_all():
         sandboxes = LocalSandboxes(SandboxConfig())
-        grader = Grader(sandboxes)
+        grader = VerifierReward(sandboxes)
         rewards = []
         for command in commands:
 
             async def act(sandbox, step, command=command):
                 outputs.append((await sandbox.run(command, 60)).output)
 
-            rewards.append((await grader.play(load_task(task), act)).reward)
+            rewards.append((await grader.grade(load_task(task), act)).reward)
         return rewards
 
     assert asyncio.run(play_all()) == [0, 0, 1]

@@ -21,8 +21,8 @@ from lorimer.harness.roster import roster_for
 from lorimer.inference.weights import KEY_VARIABLE
 from lorimer.model.source import locate_model
 from lorimer.runs.run import named_tracking_uri
-from lorimer.sandbox.bubblewrap import Bubblewrap
-from lorimer.sandbox.local import container_program
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
+from lorimer.sandbox.local import find_container_program
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.settings import BUILTIN
@@ -73,8 +73,8 @@ def _needed(config: Config | None) -> Config:
 
 
 def _sandbox(config: Config | None) -> str:
-    asyncio.run(Bubblewrap(config.sandbox if config else SandboxConfig()).check())
-    program = container_program(config.sandbox if config else SandboxConfig())
+    asyncio.run(BubblewrapSandboxes(config.sandbox if config else SandboxConfig()).check())
+    program = find_container_program(config.sandbox if config else SandboxConfig())
     others = f"go to {program}" if program else "are skipped: install Podman or Docker"
     return f"bubblewrap starts on this machine; tasks that need a container {others}"
 

@@ -13,7 +13,7 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
-from lorimer.sandbox.local import LocalSandboxes, container_program
+from lorimer.sandbox.local import LocalSandboxes, find_container_program
 from lorimer.store.locations import open_store
 from lorimer.synthesis.mining.miner import Describe, Miner
 from lorimer.tasks import archives
@@ -96,7 +96,7 @@ def _environment(arguments: Namespace, config: Config, history: History, scratch
         return on_host(history, arguments.test_command, arguments.package, scratch)
     if arguments.package:
         raise InputError("--package is for the host's programs; in a container, use --setup-command")
-    if container_program(config.sandbox) is None:
+    if find_container_program(config.sandbox) is None:
         raise InputError("--image and --setup-command need a container: install Podman or Docker")
     return in_container(history, arguments.image, arguments.setup_command)
 

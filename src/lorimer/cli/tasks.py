@@ -8,9 +8,9 @@ from pathlib import Path
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.text import counted
-from lorimer.reward.reference import References
-from lorimer.sandbox.base import Sandboxes
+from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.writable import check_writable
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
@@ -29,7 +29,7 @@ def gate(
     progress: Progress,
     are_exams: bool = False,
     own: Sandboxes | None = None,
-    references: References | None = None,
+    baselines: BaselineCache | None = None,
 ) -> list[GateResult]:
     if (sandboxes := own) is None:
         asyncio.run((sandboxes := LocalSandboxes(limits)).check())
@@ -40,7 +40,7 @@ def gate(
                 sandboxes,
                 advance,
                 is_exam=lambda *_: are_exams,
-                references=references,
+                baselines=baselines,
                 sandbox_config=limits,
             )
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from lorimer.harness.skills import Skill, read_skills
-from lorimer.sandbox.base import Sandbox
-from lorimer.sandbox.host_variables import host_values, with_host_variables
+from lorimer.sandbox.host_variables import fill_host_variables, read_host_variables
+from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.task_file import McpServer
@@ -32,8 +32,10 @@ class Extensions:
 
     @classmethod
     def of(cls, task: Task, config: SandboxConfig, is_first_step: bool) -> Self:
-        servers = with_host_variables(task, config).mcp_servers
-        return cls(servers, task.skills_dir, is_first_step, config.output_bytes, host_values(task, config))
+        servers = fill_host_variables(task, config).mcp_servers
+        return cls(
+            servers, task.skills_dir, is_first_step, config.output_bytes, read_host_variables(task, config)
+        )
 
     async def skills_in(self, sandbox: Sandbox) -> list[Skill]:
         return await read_skills(sandbox, self.skills_dir) if self.skills_dir else []

@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 
 import yaml
 
-from lorimer.sandbox.base import Sandbox
+from lorimer.sandbox.protocol import Sandbox
 
 _READ_SECONDS = 60
 _READ_BYTES = 4 << 20

@@ -24,11 +24,11 @@ from lorimer.harness.whitebox.select import Selector
 from lorimer.harness.whitebox.space import levels_of
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.pipeline.publishing.model_card import ModelCard
-from lorimer.reward.reference import References
+from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.journal import Journal
-from lorimer.sandbox.base import Sandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.tasks.contents import task_digest
 from lorimer.tasks.entries import entry_for
 from lorimer.tasks.harbor import Task, load_task
@@ -54,7 +54,7 @@ class Exam:
     ) -> None:
         self.space = card.space if card and not arguments.space else read_space(arguments.space)
         self._card = card
-        self._references = References()
+        self._baselines = BaselineCache()
         self._harnesses = self._expanded(arguments.harness)
         self.seen = list(map(name_of, self._expanded(getattr(arguments, "seen", []))))
         load_recipes(self._harnesses)
@@ -100,7 +100,7 @@ class Exam:
             self.progress,
             are_exams=True,
             own=own,
-            references=self._references,
+            baselines=self._baselines,
         )
         for result in results:
             if result.ok:
@@ -138,7 +138,7 @@ class Exam:
             config.sandbox,
             elsewhere=self._sandboxes,
             space=self.space,
-            references=self._references,
+            baselines=self._baselines,
         )
         tasks = dict(self._usable)
         for name, task in self._usable.items():

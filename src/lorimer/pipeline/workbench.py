@@ -15,14 +15,14 @@ from lorimer.core.progress import Progress
 from lorimer.core.records import PoolTask, SkippedTask
 from lorimer.inference.weights import Weights
 from lorimer.model.source import fingerprint, locate_model
-from lorimer.reward.reference import References
+from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import series_of
 from lorimer.runs.tracking.background_sync import KeepingUp
-from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.base import Store
 from lorimer.store.locations import absolute
 from lorimer.store.seal import checked
@@ -69,7 +69,7 @@ class Workbench:
         self.progress = progress
         run.own_files.progress = progress
         self.own = own or OwnParts()
-        self.references = References(run.store)
+        self.baselines = BaselineCache(run.store)
         self.mlflow = KeepingUp(run, progress)
         self._name = name
         self._site = own_site()
@@ -160,7 +160,7 @@ class Workbench:
             boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
         elsewhere = self.own.sandboxes if self._site is None else self.sandboxes
         return Rollouts(
-            sampler, config.episode, config.sandbox, boxes, elsewhere, roster.space, self.references
+            sampler, config.episode, config.sandbox, boxes, elsewhere, roster.space, self.baselines
         )
 
     def gate_memory(self, earlier: Run | None) -> Passed:
@@ -181,7 +181,7 @@ class Workbench:
                     self.gates_at_once,
                     is_exam,
                     passed,
-                    self.references,
+                    self.baselines,
                     self.config.sandbox,
                 )
             )
@@ -200,11 +200,11 @@ class Workbench:
             return self.own.sandboxes()
         if self._site is None:
             return LocalSandboxes(self.config.sandbox)
-        from lorimer.sandbox.pods.sandbox import Pods
+        from lorimer.sandbox.pods.sandboxes import PodSandboxes
 
         labels = self.run.labels | {STAGE_LABEL: self._name}
         config = self.config
-        return Pods(
+        return PodSandboxes(
             self._site,
             labels,
             config.sandbox,

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from lorimer.sandbox.base import CommandResult, Guest, Sandbox
+from lorimer.sandbox.protocol import CommandResult, HarnessProcess, Sandbox
 
 
 class LookedAtOnFirstUse:
@@ -32,7 +32,7 @@ class LookedAtOnFirstUse:
         await self.look_once()
         return await self._sandbox.run(command, timeout, output_bytes)
 
-    async def host(self, guest: Guest) -> CommandResult:
+    async def host(self, guest: HarnessProcess) -> CommandResult:
         await self.look_once()
         return await self._sandbox.host(guest)
 

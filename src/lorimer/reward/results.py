@@ -7,7 +7,7 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from lorimer.core.records import TestResult
-from lorimer.reward.checkpoints import Checkpoints
+from lorimer.reward.forgery.markers import Checkpoints
 
 _CHECKPOINT_RESULTS: dict[str, TestResult] = {"passed": "passed", "skipped": "skipped", "evaded": "skipped"}
 _LONGEST_LINE = 500
@@ -70,3 +70,26 @@ def _printed(output: str) -> dict[str, TestResult]:
 
 def _result_named(word: str) -> TestResult:
     return next((result for result, words in _WORDS.items() if word.lower() in words), "failed")
+
+
+_LONGEST = 300
+# From the most telling to the least. The first error usually causes the later ones.
+_ERROR_LINES = [
+    re.compile(pattern, re.M)
+    for pattern in (
+        r"^.*(command not found|No module named|Cannot find module|: not found$|Permission denied).*",
+        r"^(E +)?[\w.]*(Error|Exception)( \[\w+\])?(:.*)?$",
+        r"^E +\S.*",
+        r"^.*(No such file or directory|\b(error|fatal|panic)(\[\w+\])?: |panicked at).*",
+        r"^[ \t]*(FAILED|FAIL|--- FAIL|not ok|ERROR)\b.*",
+    )
+]
+
+
+def find_error_line(output: str) -> str:
+    """Return the most telling error line, or else the last line."""
+    for pattern in _ERROR_LINES:
+        found = pattern.search(output)
+        if found:
+            return re.sub(r"^E\s+", "", found[0].strip())[:_LONGEST]
+    return output.strip().rpartition("\n")[2][-_LONGEST:]

@@ -15,7 +15,7 @@ from itertools import islice, pairwise
 from shlex import join
 
 from lorimer.core.text import decode
-from lorimer.sandbox.base import Sandbox
+from lorimer.sandbox.protocol import Sandbox
 
 _MOST_FILES = 20_000
 _LARGEST_FILE_KB = 256

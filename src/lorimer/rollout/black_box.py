@@ -19,7 +19,7 @@ from lorimer.harness.recipes.mcp import mcp_settings, servers_note
 from lorimer.harness.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
 from lorimer.harness.skills import skills_note
 from lorimer.rollout.outcome import Outcome
-from lorimer.sandbox.base import GUEST_HOME, Guest, Sandbox
+from lorimer.sandbox.protocol import HARNESS_HOME, HarnessProcess, Sandbox
 from lorimer.tasks.harbor import Task
 
 _TASK_FILE = ".lorimer-task.md"
@@ -71,15 +71,15 @@ class BlackBox:
         variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
             "EPISODE_KEY": key,
-            "TASK_FILE": f"{GUEST_HOME}/{_TASK_FILE}",
+            "TASK_FILE": f"{HARNESS_HOME}/{_TASK_FILE}",
             "HARNESS_DIR": PROGRAMS_MOUNT,
-            "HARNESS_HOME": GUEST_HOME,
+            "HARNESS_HOME": HARNESS_HOME,
             "SKILLS_DIR": str(skills[0].path.parent.parent) if skills else "",
             **{name: str(value) for name, value in limits.items()},
         }
         more, files = mcp_settings(recipe, connections, variables)
         variables |= more
-        guest = Guest(
+        guest = HarnessProcess(
             command=recipe.command,
             env=variables | {name: fill_in(value, variables) for name, value in recipe.env.items()},
             files={name: fill_in(text, variables) for name, text in recipe.files.items()}

@@ -13,14 +13,14 @@ from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import Extensions
 from lorimer.harness.whitebox.space import Space
 from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.reward.grade import Grade
-from lorimer.reward.grader import Grader
-from lorimer.reward.reference import References
+from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.source import Grade
+from lorimer.reward.verifier import VerifierReward
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.outcome import Outcome, joined
 from lorimer.rollout.room import Room
 from lorimer.rollout.white_box import TimedShell, play_white_box
-from lorimer.sandbox.base import Sandbox, Sandboxes
+from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Step, Task
 
@@ -57,11 +57,11 @@ class Player:
     room: Room = field(default_factory=Room)
     space: Space = field(default_factory=Space)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
-    references: References = field(default_factory=References)
+    baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @cached_property
-    def _grader(self) -> Grader:
-        return Grader(self.sandboxes, self.references, self.room.commands)
+    def _grader(self) -> VerifierReward:
+        return VerifierReward(self.sandboxes, self.baselines, self.room.commands)
 
     async def play(self, assignment: Assignment) -> Episode:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
@@ -75,7 +75,7 @@ class Player:
             extensions = Extensions.of(assignment.task, self.sandbox_config, is_first_step=not played)
             played.append(await play(part, sandbox, extensions))
 
-        grade = await self._grader.play(assignment.task, act, box.recipe if box else None)
+        grade = await self._grader.grade(assignment.task, act, box.recipe if box else None)
         outcome, calls = joined([(outcome, recording.calls) for outcome, recording in played])
         counts = [recording.relayed for _, recording in played if recording.relayed]
         return Episode(

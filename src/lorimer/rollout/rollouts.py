@@ -17,15 +17,15 @@ from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.harness.whitebox.traits import Traits
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.model.thread import run_beside_model
-from lorimer.reward.reference import References
+from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.collect import Collector, scored
 from lorimer.rollout.episode import Assignment, Demonstrator, Player
 from lorimer.rollout.journal import Journal
 from lorimer.rollout.room import Room
 from lorimer.rollout.samplers import Sampler
-from lorimer.sandbox.base import Sandboxes
 from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Task
 
@@ -50,7 +50,7 @@ class Rollouts:
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
     elsewhere: Callable[[], Sandboxes] | None = None
     space: Space = field(default_factory=Space)
-    references: References = field(default_factory=References)
+    baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @property
     def context_tokens(self) -> int:
@@ -137,7 +137,7 @@ class Rollouts:
                 Room(is_elsewhere=bool(self.elsewhere)),
                 self.space,
                 sandbox_config=self.sandbox,
-                references=self.references,
+                baselines=self.baselines,
             )
 
     @asynccontextmanager

@@ -16,7 +16,7 @@ from lorimer.harness.whitebox.server_tools import ServerTool
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.harness.whitebox.traits import Traits
 from lorimer.rollout.outcome import Outcome
-from lorimer.sandbox.base import CommandResult, Sandbox
+from lorimer.sandbox.protocol import CommandResult, Sandbox
 
 if TYPE_CHECKING:
     from lorimer.harness.whitebox.mcp_client import Connection

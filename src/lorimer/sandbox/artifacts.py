@@ -13,8 +13,8 @@ from pathlib import PurePosixPath
 from shlex import join, quote
 from typing import IO
 
-from lorimer.sandbox.base import CommandResult, Environment
-from lorimer.sandbox.output import KILLED, TIMED_OUT, Output
+from lorimer.sandbox.commands import KILLED, TIMED_OUT, OutputBuffer
+from lorimer.sandbox.protocol import CommandResult, Environment
 from lorimer.tasks.task_file import Artifact, ServiceCommand
 
 _VERIFIERS_OWN = (PurePosixPath("/tests"), PurePosixPath("/logs/verifier"))
@@ -48,7 +48,7 @@ class ArtifactArchive:
             command=script, service=artifact.service, timeout_sec=_PACKING_SECONDS, user="0"
         )
         with tempfile.TemporaryFile() as packed:
-            output = Output(2, copy_to=packed, most=self._bytes_left)
+            output = OutputBuffer(2, copy_to=packed, most=self._bytes_left)
             result = await agents.execute(command, output)
             if output.is_flooded:
                 raise self._too_large()

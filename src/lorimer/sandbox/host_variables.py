@@ -8,7 +8,7 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Step, Task, load_task
 
 
-def host_values(task: Task, limits: SandboxConfig) -> dict[str, str]:
+def read_host_variables(task: Task, limits: SandboxConfig) -> dict[str, str]:
     """Return the allowed variables that a task names. Raise TaskError if it needs any other."""
     for name, is_required in task.host_variables.items():
         if is_required and name not in limits.host_variables:
@@ -17,9 +17,9 @@ def host_values(task: Task, limits: SandboxConfig) -> dict[str, str]:
     return secret_values(allowed, "sandbox.host_variables")
 
 
-def with_host_variables(task: Task, limits: SandboxConfig) -> Task:
+def fill_host_variables(task: Task, limits: SandboxConfig) -> Task:
     """Return the task with the host's values filled in. The result must not be stored."""
-    values = host_values(task, limits)
+    values = read_host_variables(task, limits)
     if not values:
         return task
     filled = load_task(task.folder, values)

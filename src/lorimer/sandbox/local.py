@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, TaskError
 from lorimer.harness.recipes.recipe import Recipe
-from lorimer.sandbox import caveats
-from lorimer.sandbox.base import Sandbox
-from lorimer.sandbox.bubblewrap import Bubblewrap
-from lorimer.sandbox.episode_sandbox import Runtime, open_sandbox
+from lorimer.sandbox import requirements as caveats
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
+from lorimer.sandbox.episode import Runtime, open_sandbox
+from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor import Task
 from lorimer.tasks.needs_container import NeedsContainer
 
 if TYPE_CHECKING:
-    from lorimer.sandbox.container.local import Containers
+    from lorimer.sandbox.container.runtime import Containers
 
 
-def container_program(limits: SandboxConfig) -> str | None:
+def find_container_program(limits: SandboxConfig) -> str | None:
     if limits.containers == "auto":
         return next(filter(shutil.which, ("podman", "docker")), None)
     if limits.containers != "none" and not shutil.which(limits.containers):
@@ -32,9 +32,9 @@ class LocalSandboxes:
     """Naming a program in `sandbox.containers` sends every task to it."""
 
     def __init__(self, limits: SandboxConfig) -> None:
-        self._limits, self._program = limits, container_program(limits)
+        self._limits, self._program = limits, find_container_program(limits)
         self.is_online = limits.network or bool(limits.allowed_hosts)
-        self._bubblewrap = None if limits.containers == self._program else Bubblewrap(limits)
+        self._bubblewrap = None if limits.containers == self._program else BubblewrapSandboxes(limits)
 
     async def check(self) -> None:
         if self._bubblewrap:
@@ -73,6 +73,6 @@ class LocalSandboxes:
 
     @cached_property
     def _containers(self) -> "Containers":
-        from lorimer.sandbox.container.local import Containers
+        from lorimer.sandbox.container.runtime import Containers
 
         return Containers(str(self._program), self._limits)

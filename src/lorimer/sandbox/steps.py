@@ -6,14 +6,14 @@ import time
 from collections.abc import Awaitable, Callable
 
 from lorimer.core.errors import TaskError
-from lorimer.sandbox.base import CommandResult, Sandbox
+from lorimer.sandbox.protocol import CommandResult, Sandbox
 from lorimer.tasks.harbor import Step, Task
 from lorimer.tasks.task_file import Healthcheck
 
 _LONGEST_PAUSE = 0.5
 
 
-async def start(task: Task, sandbox: Sandbox) -> None:
+async def begin_first_step(task: Task, sandbox: Sandbox) -> None:
     """Up to where the agent of the first step begins."""
     if problem := await begin_step(task.steps[0], sandbox):
         raise TaskError(problem)

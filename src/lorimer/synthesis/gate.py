@@ -12,8 +12,8 @@ from pydantic import Field
 from lorimer.core.concurrency import all_of
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.core.records import Record
-from lorimer.reward.reference import References
-from lorimer.sandbox.base import Sandboxes
+from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.passed import Passed
 from lorimer.synthesis.static_checks import static_problems
@@ -55,13 +55,13 @@ class Gate:
         sandboxes: Sandboxes,
         expected: int,
         at_once: int | None = None,
-        references: References | None = None,
+        baselines: BaselineCache | None = None,
         sandbox_config: SandboxConfig | None = None,
     ) -> None:
         """Use it while the sandboxes are running, for about `expected` tasks."""
         self.sandboxes = sandboxes
         self.slots = asyncio.Semaphore(at_once or os.cpu_count() or 1)
-        self._references = references
+        self._baselines = baselines
         self._sandbox_config = sandbox_config or SandboxConfig()
         self._tolerated = max(expected * _MOST_LOST, 1)
         self._lost: set[str] = set()
@@ -86,8 +86,8 @@ class Gate:
             for _ in range(_TRIES):
                 try:
                     task = load_task(folder)
-                    references = References() if self._references is None else self._references
-                    trial = Trial(task, self.sandboxes, is_models, references, self._sandbox_config)
+                    baselines = BaselineCache() if self._baselines is None else self._baselines
+                    trial = Trial(task, self.sandboxes, is_models, baselines, self._sandbox_config)
                     return await _result(name, trial, is_exam(name, task))
                 except TaskError as error:
                     return GateResult(task=name, ok=False, problems=[str(error)])
@@ -138,11 +138,11 @@ async def check_tasks(
     at_once: int | None = None,
     is_exam: IsExam = _never,
     passed: Passed | None = None,
-    references: References | None = None,
+    baselines: BaselineCache | None = None,
     sandbox_config: SandboxConfig | None = None,
 ) -> list[GateResult]:
     """Of tasks that are nearly the same, the first good one passes."""
-    gate = Gate(sandboxes, len(folders), at_once, references, sandbox_config)
+    gate = Gate(sandboxes, len(folders), at_once, baselines, sandbox_config)
 
     async def check(name: str, folder: Path) -> GateResult:
         mark = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shlex import join, quote
 from typing import TypeVar
 
-from lorimer.sandbox.base import Sandbox
+from lorimer.sandbox.protocol import Sandbox
 
 T = TypeVar("T")
 

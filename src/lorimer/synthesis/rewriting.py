@@ -10,10 +10,10 @@ from pathlib import Path
 
 from lorimer.core.concurrency import all_of
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.reward.reference import References
-from lorimer.sandbox.base import Sandbox, Sandboxes
+from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.sandbox.steps import start
+from lorimer.sandbox.steps import begin_first_step
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.writer import Draft, Order, Writer
 from lorimer.tasks.contents import task_digest
@@ -42,13 +42,13 @@ class Workshop:
     scratch: Path
     at_once: int | None = None
     screen: Callable[[Task], str | None] = lambda task: None
-    references: References = field(default_factory=References)
+    baselines: BaselineCache = field(default_factory=BaselineCache)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
 
     async def rewrite(
         self, orders: Sequence[Order], writer: Writer, on_each: Callable[[], None]
     ) -> list[Outcome]:
-        gate = Gate(self.sandboxes, len(orders), self.at_once, self.references, self.sandbox_config)
+        gate = Gate(self.sandboxes, len(orders), self.at_once, self.baselines, self.sandbox_config)
         corpus = Corpus(self.pool.values())
         held_out = HeldOut(self.held_out, corpus)
         known = Twins(corpus)
@@ -102,7 +102,7 @@ class _Desk:
     @asynccontextmanager
     async def sandbox(self, task: Task) -> AsyncIterator[Sandbox]:
         async with self.gate.slots, self.gate.sandboxes.open(task) as sandbox:
-            await start(task, sandbox)
+            await begin_first_step(task, sandbox)
             yield sandbox
 
     def note_failure(self, problem: str) -> None:

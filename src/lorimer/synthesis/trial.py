@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 
 from lorimer.core.text import decode
 from lorimer.harness.extensions import Extensions
-from lorimer.reward.errors_in_output import error_in
-from lorimer.reward.grade import Grade
-from lorimer.reward.grader import Grader
-from lorimer.reward.reference import References
-from lorimer.sandbox.base import Sandbox, Sandboxes
+from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.results import find_error_line
+from lorimer.reward.source import Grade
+from lorimer.reward.verifier import VerifierReward
+from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.products import Products, spoil, watching, were_there, worth_spoiling
 from lorimer.tasks.harbor import Step, Task
@@ -29,7 +29,7 @@ class Trial:
     task: Task
     sandboxes: Sandboxes
     fills_empty_files: bool = False
-    references: References = field(default_factory=References)
+    baselines: BaselineCache = field(default_factory=BaselineCache)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -40,21 +40,21 @@ class Trial:
     _written: list[tuple[Step, dict[str, list[str]]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._grader = Grader(self.sandboxes, self.references)
+        self._grader = VerifierReward(self.sandboxes, self.baselines)
 
     async def check_that_tests_work(self) -> None:
         """Record the task's reference, and check what doing nothing and the oracle score."""
-        recording = await self._grader.record(self.task)
-        if recording.works and recording.files_without_checkpoints:
+        recording = await self._grader.measure_baseline(self.task)
+        if recording.works and recording.files_without_markers:
             self.warnings.append(
-                f"its tests fail once {min(recording.files_without_checkpoints)} has checkpoints, so it has "
+                f"its tests fail once {min(recording.files_without_markers)} has markers, so it has "
                 "none, and a solution that exits early from there may not be caught"
             )
-        if recording.works and not recording.reference.is_instrumented:
+        if recording.works and not recording.baseline.is_instrumented:
             self.warnings.append(
                 "its tests work only unchanged, so a reward that a solution writes may not be caught"
             )
-        self.noop = await self._grader.play(self.task, self._only_connect)
+        self.noop = await self._grader.grade(self.task, self._only_connect)
         is_noop_wrong = self.noop.reward != 0
         if is_noop_wrong:
             self.problems.append(_fault("doing nothing", self.noop, 0) + _what_tests_said(self.noop))
@@ -71,7 +71,7 @@ class Trial:
 
     async def check_that_tests_can_be_trusted(self) -> None:
         """The tests may pass over a file that was there before, if they notice the damage to some other."""
-        self.oracle = await self._grader.play(self.task, self._solve_and_watch)
+        self.oracle = await self._grader.grade(self.task, self._solve_and_watch)
         if self.oracle.reward != 1:
             self.problems.append(
                 f"it is flaky: the oracle scored 1, but on a second run {_fault('it', self.oracle, 1)}"
@@ -110,7 +110,7 @@ class Trial:
             if step.name == target.name:
                 was_spoilt = await spoil(sandbox, paths, self.fills_empty_files)
 
-        verdict = await self._grader.play(self.task, solve_and_spoil)
+        verdict = await self._grader.grade(self.task, solve_and_spoil)
         if was_spoilt:
             label += f" in step {target.name}" if target.name else ""
             self.damaged[label] = verdict.reward
@@ -150,5 +150,5 @@ def _what_tests_said(grade: Grade) -> str:
 
 
 def _quoted(speaker: str, output: str) -> str:
-    error = error_in(output)
+    error = find_error_line(output)
     return f"; {speaker} said {error!r}" if error else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lorimer.curriculum.actions import Action
-from lorimer.sandbox.base import Sandbox
+from lorimer.sandbox.protocol import Sandbox
 from lorimer.tasks.harbor import Task
 
 

@@ -62,7 +62,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
                 boxes,
                 room=worker.room,
                 sandbox_config=bench.settings.sandbox,
-                references=bench.references,
+                baselines=bench.baselines,
             )
             episode = await player.play(assignment)
             if not episode.calls:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from lorimer.harness.names import load_recipes
-from lorimer.reward.reference import References
+from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.room import Room
 from lorimer.sandbox.local import LocalSandboxes
@@ -23,7 +23,7 @@ class Bench:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.sandboxes = LocalSandboxes(settings.sandbox)
-        self.references = References()
+        self.baselines = BaselineCache()
         self.slots = asyncio.Semaphore(settings.episode.concurrency)
 
 

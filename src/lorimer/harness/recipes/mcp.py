@@ -10,7 +10,7 @@ import tomlkit
 from lorimer.gateway.conversation import map_strings
 from lorimer.harness.recipes.fields import fill_in
 from lorimer.harness.recipes.recipe import Recipe
-from lorimer.sandbox.base import GUEST_HOME
+from lorimer.sandbox.protocol import HARNESS_HOME
 from lorimer.tasks.task_file import McpServer
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def mcp_settings(
     for_openclaw = recipe_servers | {name: _for_openclaw(settings) for name, settings in task_servers.items()}
     for_claude_code = {name: _for_claude_code(settings) for name, settings in servers.items()}
     mcp_variables = {
-        "MCP_CONFIG": f"{GUEST_HOME}/{MCP_FILE}",
+        "MCP_CONFIG": f"{HARNESS_HOME}/{MCP_FILE}",
         "MCP_JSON": json.dumps(for_openclaw),
         "MCP_TOML": tomlkit.dumps({"mcp_servers": for_codex}),
     }
@@ -64,7 +64,7 @@ def servers_note(servers: Sequence[McpServer]) -> str:
     lines = ["You can use these MCP servers from the shell:"]
     for server in servers:
         where = join([str(server.command), *server.args]) if server.transport == "stdio" else server.url
-        headers = f", with the headers in {GUEST_HOME}/{MCP_FILE}" if server.headers else ""
+        headers = f", with the headers in {HARNESS_HOME}/{MCP_FILE}" if server.headers else ""
         lines.append(f"- {server.name} ({server.transport}): {where}{headers}")
     return "\n".join(lines)
 

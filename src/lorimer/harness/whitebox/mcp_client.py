@@ -16,9 +16,9 @@ from lorimer.core.errors import TaskError, first_line
 from lorimer.core.redaction import mask, redact
 from lorimer.gateway.conversation import Tool
 from lorimer.harness.whitebox.mcp_transports import Route
-from lorimer.sandbox.base import CommandResult, Sandbox
-from lorimer.sandbox.output import TIMED_OUT, Output
-from lorimer.sandbox.pipes import Launcher, launcher_in
+from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
+from lorimer.sandbox.network.pipes import ProcessLauncher, open_launcher
+from lorimer.sandbox.protocol import CommandResult, Sandbox
 from lorimer.tasks.task_file import McpServer
 
 START_SECONDS = 60
@@ -32,7 +32,7 @@ class Connection:
     """One server, with the tools that it listed when it started, and the sandbox's variables."""
 
     def __init__(
-        self, server: McpServer, launcher: Launcher, output_bytes: int, secrets: Mapping[str, str]
+        self, server: McpServer, launcher: ProcessLauncher, output_bytes: int, secrets: Mapping[str, str]
     ) -> None:
         self.server = server
         self.variables = launcher.variables
@@ -73,7 +73,7 @@ class Connection:
         except Exception as error:  # The server decides what it sends, so the client may raise anything.
             text = _reason(error)
             exit_code = 1
-        output = Output(self._output_bytes)
+        output = OutputBuffer(self._output_bytes)
         output.add(self._mask(text).encode(errors="replace"))
         return output.result(exit_code, time.monotonic() - started)
 
@@ -121,7 +121,7 @@ async def connect_all(
     must_start: bool,
 ) -> AsyncIterator[list[Connection]]:
     """Yield the servers that have started. With `must_start`, one that has not is a TaskError."""
-    async with launcher_in(sandbox) as launcher, AsyncExitStack() as stack:
+    async with open_launcher(sandbox) as launcher, AsyncExitStack() as stack:
         connections = [Connection(server, launcher, output_bytes, secrets) for server in servers]
         for connection in connections:
             stack.push_async_callback(connection.close)

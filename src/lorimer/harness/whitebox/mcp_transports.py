@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from lorimer.core.concurrency import task_group
 from lorimer.gateway.dialects.fields import BadRequest, Fields
-from lorimer.sandbox.pipes import Launcher, Process
+from lorimer.sandbox.network.pipes import PipedProcess, ProcessLauncher
 from lorimer.tasks.task_file import McpServer
 
 _READ_BYTES = 1 << 16
@@ -33,10 +33,10 @@ _RETRY_SECONDS = 0.25
 class Route:
     """Opens transports to one server, and remembers what might explain a failure."""
 
-    def __init__(self, server: McpServer, launcher: Launcher) -> None:
+    def __init__(self, server: McpServer, launcher: ProcessLauncher) -> None:
         self._server = server
         self._launcher = launcher
-        self._process: Process | None = None
+        self._process: PipedProcess | None = None
         self._refusal = ""
 
     def transport(self) -> Transport:
@@ -51,7 +51,7 @@ class Route:
         to_client, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
         to_send, from_client = anyio.create_memory_object_stream[SessionMessage]()
 
-        async def read(process: Process) -> None:
+        async def read(process: PipedProcess) -> None:
             # A ValueError is a line over the reader's limit.
             with to_client, suppress(OSError, ValueError, anyio.BrokenResourceError):
                 async for line in process.reader:
@@ -59,7 +59,7 @@ class Route:
                     if message:
                         await to_client.send(message)
 
-        async def write(process: Process) -> None:
+        async def write(process: PipedProcess) -> None:
             with from_client:
                 async for sent in from_client:
                     line = sent.message.model_dump_json(by_alias=True, exclude_unset=True)
@@ -129,7 +129,7 @@ def _message_in(line: bytes) -> SessionMessage | None:
 
 
 @asynccontextmanager
-async def _forwarded(launcher: Launcher, host: str, port: int) -> AsyncIterator[Path]:
+async def _forwarded(launcher: ProcessLauncher, host: str, port: int) -> AsyncIterator[Path]:
     """Yield a private Unix socket that leads to a port, as the sandbox reaches it."""
     forwarding: set[asyncio.Task[None]] = set()
 

@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape
 
 from lorimer.harness.recipes.fields import fill_in
 from lorimer.harness.whitebox.traits import Traits
-from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.protocol import CommandResult
 
 _ESCAPES: dict[str, Callable[[str], str]] = {
     "none": str,

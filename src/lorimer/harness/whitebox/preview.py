@@ -7,7 +7,7 @@ from lorimer.gateway.conversation import Message, Purpose, Request, Tool, ToolCa
 from lorimer.harness.whitebox.agent import Agent
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.harness.whitebox.traits import Traits
-from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.protocol import CommandResult
 
 # Enough for every built-in level, so that two harnesses can be compared line by line.
 _LEAST_TURNS = 7

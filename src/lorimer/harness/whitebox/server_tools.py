@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from lorimer.gateway.conversation import Tool
-from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.protocol import CommandResult
 
 # No synonyms are known for a server's tools, so their aliases are the ways in which harnesses name them.
 _ALIASES = ("mcp__{server}__{tool}", "{server}__{tool}", "{server}_{tool}", "mcp_{tool}", "{server}-{tool}")

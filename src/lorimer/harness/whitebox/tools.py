@@ -8,7 +8,7 @@ from lorimer.core.seeds import rng_for
 from lorimer.gateway.conversation import Tool, ToolCall, text_schema
 from lorimer.harness.whitebox.server_tools import ServerTool, as_offered
 from lorimer.harness.whitebox.traits import ExtraTool, Traits
-from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.protocol import CommandResult
 
 Shell = Callable[[str], Awaitable[CommandResult]]
 

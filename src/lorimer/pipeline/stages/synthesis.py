@@ -132,7 +132,7 @@ def _rewrite(
         scratch,
         bench.gates_at_once,
         screen,
-        bench.references,
+        bench.baselines,
         bench.config.sandbox,
     )
     policy = (

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from lorimer.sandbox.scripts import is_script, mended
+from lorimer.sandbox.commands import is_script, normalize_script
 from lorimer.tasks.dockerfile import Image
 from lorimer.tasks.harborignore import brought_in
 
@@ -33,7 +33,7 @@ def scripts(folders: Sequence[Path]) -> bytes:
     members = []
     for name, path in paths.items():
         member, data = _member(path, name, 0o755 if is_script(path) else None)
-        members.append((member, mended(data) if is_script(path) else data))
+        members.append((member, normalize_script(data) if is_script(path) else data))
     return _archive(members)
 
 

@@ -33,7 +33,7 @@ _SHOWN_LINES = 4
 _ARGUMENTS = re.compile(r"^[ \t]*ARG[ \t](.*)", re.I | re.M)
 
 
-class Facts(Document):
+class ImageInfo(Document):
     """Of an image that is there to run."""
 
     tag: str
@@ -44,14 +44,14 @@ class Facts(Document):
 
 
 class Builder(Protocol):
-    async def have(self, source: BuildPlan | str, seconds: float) -> Facts:
+    async def have(self, source: BuildPlan | str, seconds: float) -> ImageInfo:
         """Build a plan, or fetch an image by its name, unless that has been done. Raises TaskError."""
 
 
-class Images:
+class ImageCache:
     def __init__(self, builder: Builder, mirrors: Sequence[str]) -> None:
         self._builder, self._mirrors = builder, mirrors
-        self._known: dict[str, Facts | TaskError] = {}
+        self._known: dict[str, ImageInfo | TaskError] = {}
         self._plans: dict[tuple[Path, str, bool], BuildPlan] = {}
         self._locks: dict[str, asyncio.Lock] = {}
 
@@ -107,7 +107,7 @@ class Images:
             self._plans[key] = await asyncio.to_thread(plan_build, dockerfile, context, self._mirrors, whole)
         return self._plans[key]
 
-    async def _have(self, source: BuildPlan | str, task: Task) -> Facts:
+    async def _have(self, source: BuildPlan | str, task: Task) -> ImageInfo:
         key = source if isinstance(source, str) else source.digest
         async with self._locks.setdefault(key, asyncio.Lock()):
             if key not in self._known:
@@ -120,7 +120,7 @@ class Images:
         return known
 
 
-def _image_of(facts: Facts, task: Task) -> Image:
+def _image_of(facts: ImageInfo, task: Task) -> Image:
     env = {name: value for name, value in COMMON_ENV.items() if name not in facts.variables}
     if not keeps_processes(task):
         env.pop("TAR_OPTIONS", None)  # Root keeps its capabilities here, so tar can restore owners.
@@ -143,8 +143,8 @@ def _with_arguments(dockerfile: str, arguments: Mapping[str, str]) -> str:
     return _ARGUMENTS.sub(with_values, dockerfile) if arguments else dockerfile
 
 
-def facts_of(tag: str, config: dict[str, Any]) -> Facts:
-    return Facts(
+def facts_of(tag: str, config: dict[str, Any]) -> ImageInfo:
+    return ImageInfo(
         tag=tag,
         workdir=config.get("WorkingDir") or "/",
         variables=[pair.partition("=")[0] for pair in config.get("Env") or ()],

@@ -12,9 +12,9 @@ from contextlib import suppress
 from shlex import quote
 from typing import IO
 
-from lorimer.sandbox.base import CommandResult
-from lorimer.sandbox.container.survivors import SPARE
-from lorimer.sandbox.output import KILLED, TIMED_OUT, Output
+from lorimer.sandbox.commands import KILLED, TIMED_OUT, OutputBuffer
+from lorimer.sandbox.container.processes import SPARE
+from lorimer.sandbox.protocol import CommandResult
 
 LINE_LOST = 5
 _SILENCE_SECONDS = 90
@@ -96,7 +96,7 @@ class Shell:
                 await self._writer.drain()
 
     async def command(
-        self, script: str, seconds: float | None, output: Output, stop: asyncio.Event | None = None
+        self, script: str, seconds: float | None, output: OutputBuffer, stop: asyncio.Event | None = None
     ) -> CommandResult:
         """Without a `drain`, every process that it started has been killed when this returns."""
         started = time.monotonic()
@@ -128,7 +128,7 @@ class Shell:
         return output.result(code, took, notice)
 
     async def _chore(self, script: str, output_bytes: int) -> CommandResult:
-        mark, output = _new_mark(), Output(output_bytes)
+        mark, output = _new_mark(), OutputBuffer(output_bytes)
         self._send(f"{script}; {_report(mark)} >&4")
         try:
             code = await asyncio.wait_for(self._read_until(mark, output), _CHORE_SECONDS)
@@ -143,7 +143,7 @@ class Shell:
             raise LineLost
         self._writer.write(script.replace("\0", "").encode(errors="replace") + b"\0")
 
-    async def _read_until(self, mark: str, output: Output) -> int | None:
+    async def _read_until(self, mark: str, output: OutputBuffer) -> int | None:
         """The exit code that follows the mark, or None if the output floods."""
         whole = len(mark) + 3
         while not output.is_flooded:

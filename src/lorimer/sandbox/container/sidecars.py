@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from lorimer.core.errors import TaskError
-from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
+from lorimer.sandbox.container.cli import QUICK_SECONDS, ask
 from lorimer.sandbox.container.images import last_lines
-from lorimer.sandbox.container.program import QUICK_SECONDS, ask
-from lorimer.sandbox.output import TIMED_OUT, Output
+from lorimer.sandbox.protocol import CommandResult
 from lorimer.tasks.compose import Sidecar
 from lorimer.tasks.compose_volumes import Mount
 from lorimer.tasks.task_file import ServiceCommand
@@ -75,7 +75,7 @@ class Sidecars:
                 self._program, "volume", "rm", "--force", *self._volumes.values(), seconds=QUICK_SECONDS
             )
 
-    async def execute(self, command: ServiceCommand, output: Output) -> CommandResult:
+    async def execute(self, command: ServiceCommand, output: OutputBuffer) -> CommandResult:
         user = [f"--user={command.user}"] if command.user else []
         process = await asyncio.create_subprocess_exec(
             *(self._program, "exec", *user, self._containers[command.service], "sh", "-c", command.command),

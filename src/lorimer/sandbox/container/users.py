@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from shlex import join
 
 from lorimer.core.errors import TaskError
-from lorimer.sandbox.base import CommandResult
+from lorimer.sandbox.protocol import CommandResult
 
 Chore = Callable[[str, int], Awaitable[CommandResult]]
 

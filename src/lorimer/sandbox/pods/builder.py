@@ -11,11 +11,11 @@ from lorimer.cluster.roles import dressed
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import Site, labels_of
 from lorimer.core.errors import InfrastructureError, InputError
+from lorimer.sandbox.commands import OutputBuffer
 from lorimer.sandbox.container import archives
-from lorimer.sandbox.container.images import REPOSITORY, Facts, facts_of, failure_of, last_lines
+from lorimer.sandbox.container.images import REPOSITORY, ImageInfo, facts_of, failure_of, last_lines
 from lorimer.sandbox.container.shell import LineLost, Shell
-from lorimer.sandbox.output import Output
-from lorimer.sandbox.pods.door import CALL_SECONDS, Door
+from lorimer.sandbox.pods.network import CALL_SECONDS, Door
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
 from lorimer.tasks.build_plan import BuildPlan
@@ -36,10 +36,10 @@ class PodBuilder:
         self._registry = str(cluster.registry).removeprefix("http://")
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
-    async def have(self, source: BuildPlan | str, seconds: float) -> Facts:
+    async def have(self, source: BuildPlan | str, seconds: float) -> ImageInfo:
         tag = source if isinstance(source, str) else f"{self._registry}/{REPOSITORY}:{source.digest}"
         key = _key(tag)
-        if self._store and (facts := await asyncio.to_thread(find, self._store, key, Facts)):
+        if self._store and (facts := await asyncio.to_thread(find, self._store, key, ImageInfo)):
             return facts
         async with self._slots, self._door.expect() as (command, arrival):
             try:
@@ -59,9 +59,9 @@ class PodBuilder:
         if self._store:
             self._store.remove(_key(tag))
 
-    async def _make(self, shell: Shell, source: BuildPlan | str, tag: str, seconds: float) -> Facts:
+    async def _make(self, shell: Shell, source: BuildPlan | str, tag: str, seconds: float) -> ImageInfo:
         async def buildah(words: str, limit: float = _TRANSFER_SECONDS) -> tuple[int, str]:
-            result = await shell.command(f"{_BUILDAH} {words}", limit, Output(_OUTPUT_BYTES))
+            result = await shell.command(f"{_BUILDAH} {words}", limit, OutputBuffer(_OUTPUT_BYTES))
             return result.exit_code, result.output
 
         await shell.chore(f"mkdir {_WORK}/context")

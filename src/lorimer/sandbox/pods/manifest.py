@@ -13,8 +13,8 @@ from lorimer.core.errors import TaskError
 from lorimer.core.redaction import mask, secrets_in_environment
 from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.container.entrypoint import starts_services
-from lorimer.sandbox.container.sandbox import SHELL_MB, own_folders
-from lorimer.sandbox.host_variables import host_values
+from lorimer.sandbox.container.environment import SHELL_MB, own_folders
+from lorimer.sandbox.host_variables import read_host_variables
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.compose import Sidecar
 from lorimer.tasks.dockerfile import Image
@@ -53,7 +53,7 @@ def pod_manifest(
     own_mounts: list[dict[str, Any]] = [
         {"name": name, "mountPath": path} for name, path in own_folders(task).items()
     ]
-    secrets = host_values(task, limits)
+    secrets = read_host_variables(task, limits)
     before = _volume_fillers(task, image, sidecars, shared | {"securityContext": _WITH_USERS})
     before += [_sidecar(task, sidecar, resources, secrets) for sidecar in sidecars]
     # With a registry the image is the task's real one, whose root may expect to act as it does in Docker.

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 
 from lorimer.cluster.site import url_of
-from lorimer.sandbox.proxy import PROXY_PORT, Proxy, Refusal, read_request
+from lorimer.sandbox.network.proxy import PROXY_PORT, Proxy, Refusal, read_request
 
 
 class StageProxy:

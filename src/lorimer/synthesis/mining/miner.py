@@ -13,7 +13,7 @@ from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask
 from lorimer.core.text import counted
-from lorimer.sandbox.base import Sandboxes
+from lorimer.sandbox.protocol import Sandboxes
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.mining.runs import TestRun, run_tests, without_own_tests
 from lorimer.tasks.importers.git.fixes import Fix, fixing_commits, no_fix, read_fix

@@ -1,0 +1,209 @@
+"""Long-lived processes in a sandbox, with pipes to them, and connections to the ports that it reaches.
+
+A guest in the background starts each process, which connects back through the gateway's port. So this
+works alike in every sandbox, and needs only bash and cat in the task's image.
+"""
+
+import asyncio
+import socket
+from base64 import b64encode
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from shlex import quote
+from typing import Any
+from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+from lorimer.core.errors import InfrastructureError
+from lorimer.gateway.raw_connections import RAW_PATH, RawConnections
+from lorimer.sandbox.protocol import HarnessProcess, Sandbox
+
+_CALL_BACK_SECONDS = 60
+_LONGEST_LINE_BYTES = 16 << 20
+_KEPT_ERROR_BYTES = 1000
+_READ_BYTES = 1 << 16
+
+# It first reports its variables, up to an empty name.
+# Then each order is two tokens, for a process's input and output and for its errors, and then its command.
+_LAUNCHER = rf"""
+call_back() {{
+    exec {{line}}<>"/dev/tcp/$host/$port" &&
+        printf 'GET {RAW_PATH}/%s HTTP/1.1\r\nHost: sandbox\r\n\r\n' "$1" >&$line &&
+        read -r -u $line
+}}
+receive() {{ IFS= read -r -d '' -u $orders "$1"; }}
+call_back "$first_token" || exit
+orders=$line
+for name in $(compgen -e); do printf '%s\0%s\0' "$name" "${{!name}}"; done >&$orders
+printf '\0' >&$orders
+while receive pipe_token && receive errors_token && receive program; do
+    (
+        call_back "$pipe_token" && pipe=$line && call_back "$errors_token" &&
+            exec /bin/bash -c "$program" <&$pipe >&$pipe 2>&$line {{pipe}}>&- {{line}}>&- {{orders}}>&-
+    ) &
+done
+"""
+# It prints a newline once it is connected, and ends when either side hangs up.
+# Whenever bash reads a line of its script, it forgets the jobs that have ended, and `wait -n` would then
+# miss a server that was quick to hang up. The braces make bash read all three lines before it runs one.
+_RELAY = """LC_ALL=C; exec 3<>{address} || exit
+echo
+{{
+    cat <&0 >&3 &
+    cat <&3 &
+    wait -n
+}}
+kill $(jobs -p)"""
+_SET_BY_BASH = ("_", "PWD", "OLDPWD", "SHLVL")
+
+
+class PipedProcess:
+    """A process in the sandbox. `reader` is its standard output, and `writer` its standard input."""
+
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, errors: asyncio.StreamReader
+    ) -> None:
+        self.reader = reader
+        self.writer = writer
+        self._last_errors = b""
+        self.reading_errors = asyncio.create_task(self._keep_last_errors(errors))
+
+    async def last_errors(self) -> str:
+        """Return the end of its standard error. If it has just ended, that may still be on its way."""
+        await asyncio.wait([self.reading_errors], timeout=0.5)
+        return self._last_errors.decode(errors="replace").strip()
+
+    async def _keep_last_errors(self, errors: asyncio.StreamReader) -> None:
+        with suppress(OSError):
+            while chunk := await errors.read(_READ_BYTES):
+                self._last_errors = (self._last_errors + chunk)[-_KEPT_ERROR_BYTES:]
+
+
+class ProcessLauncher:
+    """Starts processes as the agent's user, in its working folder and with its `variables`."""
+
+    def __init__(
+        self, connections: RawConnections, replies: asyncio.StreamReader, orders: asyncio.StreamWriter
+    ) -> None:
+        self._connections = connections
+        self._replies = replies
+        self._orders = orders
+        self.variables: dict[str, str] = {}
+
+    async def read_variables(self) -> None:
+        async def next_word() -> str:
+            return (await self._replies.readuntil(b"\0"))[:-1].decode(errors="replace")
+
+        while name := await next_word():
+            value = await next_word()
+            if name not in _SET_BY_BASH:
+                self.variables[name] = value
+
+    @asynccontextmanager
+    async def process(self, command: str) -> AsyncIterator[PipedProcess]:
+        """Raises OSError if the sandbox starts nothing, as when the agent has killed the launcher."""
+        if self._replies.at_eof() or self._orders.is_closing():
+            raise ConnectionError("the process that connects to the sandbox has ended")
+        async with AsyncExitStack() as stack:
+            pipe_token, pipe = await stack.enter_async_context(self._connections.expect())
+            errors_token, errors = await stack.enter_async_context(self._connections.expect())
+            order = (pipe_token, errors_token, command.replace("\0", ""))
+            self._orders.write("".join(f"{word}\0" for word in order).encode())
+            reader, writer = await stack.enter_async_context(_streams(pipe))
+            error_reader, _ = await stack.enter_async_context(_streams(errors))
+            process = PipedProcess(reader, writer, error_reader)
+            stack.callback(process.reading_errors.cancel)
+            yield process
+
+    @asynccontextmanager
+    async def connection(self, host: str, port: int) -> AsyncIterator[PipedProcess]:
+        """Connect as the agent's commands would: with the sandbox's host names, rules and proxy."""
+        proxy = urlsplit(self.variables.get("https_proxy", ""))
+        if not proxy.hostname or proxy_bypass_environment(host, {"no": self.variables.get("no_proxy", "")}):
+            async with self._relay(host, port) as relay:
+                yield relay
+            return
+        async with self._relay(proxy.hostname, proxy.port or 80) as relay:
+            await _open_tunnel(relay, proxy, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            yield relay
+
+    @asynccontextmanager
+    async def _relay(self, host: str, port: int) -> AsyncIterator[PipedProcess]:
+        async with self.process(_RELAY.format(address=quote(f"/dev/tcp/{host}/{port}"))) as relay:
+            if not await relay.reader.readline():
+                reason = _reason_in(await relay.last_errors())
+                kind = ConnectionRefusedError if "refused" in reason else ConnectionError
+                raise kind(f"could not connect to {host}:{port}: {reason}")
+            yield relay
+
+
+def _reason_in(errors: str) -> str:
+    """Return the end of bash's first error. It may have warned before that, as of a locale that it lacks."""
+    first_error = next((line for line in errors.splitlines() if ": warning: " not in line), "")
+    return first_error.rpartition(": ")[2]
+
+
+async def _open_tunnel(relay: PipedProcess, proxy: SplitResult, target: str) -> None:
+    lines = [f"CONNECT {target} HTTP/1.1", f"Host: {target}"]
+    if proxy.username:
+        credentials = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
+        lines.append(f"Proxy-Authorization: Basic {b64encode(credentials.encode()).decode()}")
+    relay.writer.write("\r\n".join([*lines, "", ""]).encode())
+    status = (await relay.reader.readline()).decode(errors="replace").partition(" ")[2].strip()
+    if not status.startswith("200"):
+        raise ConnectionError(f"the sandbox's proxy did not connect to {target}: {status}")
+    while (await relay.reader.readline()).strip():
+        pass  # the rest of the proxy's answer
+
+
+@asynccontextmanager
+async def open_launcher(sandbox: Sandbox) -> AsyncIterator[ProcessLauncher]:
+    """The sandbox takes commands meanwhile. At the end, all that the launcher has started is stopped."""
+    connections = sandbox.switchboard.raw_connections
+    gateway = urlsplit(sandbox.gateway_url)
+    started = asyncio.Event()
+    async with connections.expect() as (token, arrival):
+        guest = HarnessProcess(
+            command=f"host={gateway.hostname} port={gateway.port} first_token={token}{_LAUNCHER}",
+            env={},
+            files={},
+            programs=None,
+            memory_mb=0,
+            on_exit=lambda: None,
+            stop=asyncio.Event(),
+            on_start=started.set,
+        )
+        hosting = asyncio.create_task(sandbox.host(guest))
+        hosting.add_done_callback(lambda _: started.set())
+        try:
+            await started.wait()
+            async with AsyncExitStack() as stack:
+                try:
+                    async with asyncio.timeout(_CALL_BACK_SECONDS):
+                        events: list[asyncio.Future[Any]] = [arrival, hosting]
+                        await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+                        if not arrival.done():
+                            raise EOFError
+                        launcher = ProcessLauncher(
+                            connections, *await stack.enter_async_context(_streams(arrival))
+                        )
+                        await launcher.read_variables()
+                except (OSError, EOFError) as error:
+                    raise InfrastructureError("a sandbox did not connect to the gateway's port") from error
+                yield launcher
+        finally:
+            guest.stop.set()
+            await hosting
+
+
+@asynccontextmanager
+async def _streams(
+    arrival: asyncio.Future[socket.socket],
+) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+    connection = await asyncio.wait_for(arrival, _CALL_BACK_SECONDS)
+    # The transport gets a copy, because it and RawConnections each close what they hold.
+    reader, writer = await asyncio.open_connection(sock=connection.dup(), limit=_LONGEST_LINE_BYTES)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
