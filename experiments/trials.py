@@ -25,7 +25,7 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import find, load
 from lorimer.store.folder import FolderStore
-from lorimer.tasks.contents import task_digest
+from lorimer.tasks.files.contents import hash_task
 
 Scores = dict[str, float]  # pass rates, by task
 
@@ -53,7 +53,7 @@ class ExamTasks:
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        return cls(path, sorted((name, task_digest(folder)) for name, folder in tasks_at(str(path)).items()))
+        return cls(path, sorted((name, hash_task(folder)) for name, folder in tasks_at(str(path)).items()))
 
 
 def name_of_run(loaded: LoadedConfig) -> str:

@@ -18,10 +18,11 @@ from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.builtin import spread_settings, write_task
-from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.builtin.families import FAMILIES
+from lorimer.tasks.builtin.generator import generate_specs, write_task
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.task import Task
 
 _REPEATS = 3
 
@@ -67,7 +68,7 @@ async def _measure(tasks: list[Task]) -> dict[str, float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        for settings in spread_settings(list(FAMILIES), len(FAMILIES), 0, 0, "train", 0):
+        for settings in generate_specs(list(FAMILIES), len(FAMILIES), 0, 0, "train", 0):
             write_task(settings, Path(scratch, settings.name))
         tasks = [load_task(folder) for folder in find_tasks(Path(os.environ.get("TASKS", scratch))).values()]
         print(json.dumps({"name": "reward", "tasks": len(tasks), **asyncio.run(_measure(tasks))}))

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.peer import print_result
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 
 _EPISODES = 20
 _COMMANDS = ("ls", "echo pear > a", "echo fig >> a", "sort a > b", "cat b")

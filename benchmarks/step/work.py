@@ -8,8 +8,8 @@ from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.rollout.episode import Assignment
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.builtin import spread_settings, write_task
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.builtin.generator import generate_specs, write_task
+from lorimer.tasks.harbor.reader import load_task
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = WORK / "step" / "model"
@@ -26,7 +26,7 @@ _HARNESSES = [name for name in TRAIN_HARNESSES if levels_of(name)["W"] == 0]
 
 def groups(purpose: str, count: int, size: int) -> list[list[Assignment]]:
     made = []
-    every = spread_settings(_FAMILIES, count, 1, 0, "train", derive_seed(purpose))
+    every = generate_specs(_FAMILIES, count, 1, 0, "train", derive_seed(purpose))
     harnesses = cycle(_HARNESSES)
     for index, settings in enumerate(every):
         if index % len(_FAMILIES) == 0:

@@ -10,7 +10,7 @@ from lorimer.core import mounts
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.harbor_contract import SEPARATE
 from support.kube import kubectl
 from support.servers import eventually

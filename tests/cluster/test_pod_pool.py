@@ -13,8 +13,8 @@ from lorimer.cluster.pool import PodPool
 from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.sandbox.pods.manifest import pod_manifest
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.harbor.reader import load_task
 from support.kube import TASK_IMAGE
 from support.servers import eventually
 from support.tasks import make_task

@@ -22,7 +22,7 @@ from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.protocol import GATEWAY_PORT
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.contract import SandboxContract
 from support.gateway import collect
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced

@@ -10,7 +10,7 @@ from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.cheats import LocalLimitsContract
 from support.contract import SandboxContract
 from support.harbor_contract import EVIDENCE_TASK

@@ -18,7 +18,7 @@ from lorimer.rollout.episode import Assignment, Player
 from lorimer.rollout.room import Room
 from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.gateway import collect
 from support.harnesses import PRIVATE_RECIPE, fenced
 from support.kube import IDLE_IMAGE, ROOT, TASK_IMAGE, Namespace, kubeconfig, kubectl, open_folder

@@ -11,7 +11,7 @@ from lorimer.curriculum.pass_rates import after_training
 from lorimer.curriculum.plan import Offer, Seed
 from lorimer.curriculum.posterior import spread_probes
 from lorimer.curriculum.skills import neighbours, skills_of
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 EASIER = Action("reduce", "in_depth")

@@ -15,7 +15,7 @@ from lorimer.components.form import filled_in
 from lorimer.components.kubeflow import stage_task
 from lorimer.config.loading import load_config
 from lorimer.deploy.pipelines.shipped import shipped_files
-from lorimer.tasks.finding import find_tasks
+from lorimer.tasks.files.listing import find_tasks
 from support.engines import ENGINES, Failed, Kubeflow
 from support.runs import exit_with_lorimer, outcome, read_json
 

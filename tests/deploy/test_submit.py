@@ -13,7 +13,7 @@ import yaml
 
 from lorimer.config.loading import build_config
 from lorimer.harness.names import load_recipes
-from lorimer.tasks.sources import seeds_at
+from lorimer.tasks.sources.seeds import open_seed_tasks
 from support.engines import check_kubeflow_parameters
 from support.harnesses import LOOP_RECIPE
 from support.servers import SECRET, free_ports
@@ -178,7 +178,7 @@ def test_local_tasks_and_recipes_go_to_the_store(submit, api, s3, monkeypatch, t
     monkeypatch.setenv("LORIMER_STORE", s3)
     assert "uploading" in submit(config=config).err and "uploading" not in submit(config=config).err
     form = form_of(api.created["runs"])
-    with seeds_at(form["tasks"]) as sent, seeds_at(str(tmp_path / "tasks")) as own:
+    with open_seed_tasks(form["tasks"]) as sent, open_seed_tasks(str(tmp_path / "tasks")) as own:
         assert sent.fingerprint == own.fingerprint
     harnesses = build_config(
         {"model": "m"}, "form", [f"harness.train={form['harnesses']}"]

@@ -10,7 +10,7 @@ from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.protocol import CommandResult
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 

@@ -11,7 +11,7 @@ from lorimer.harness.whitebox.space_file import read_space
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.harnesses import LOOP_RECIPE
 from support.runs import read_json
 from support.tasks import make_task

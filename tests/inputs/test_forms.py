@@ -13,8 +13,8 @@ from lorimer.harness.recipes.recipe_file import read_recipe
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.sandbox.commands import normalize_script
 from lorimer.synthesis.model_free.varying import renamable
-from lorimer.tasks.dockerfile import read_image
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.docker.image import read_image
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.importing import import_tasks
 from support.tasks import make_task
 

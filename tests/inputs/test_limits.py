@@ -24,13 +24,13 @@ from lorimer.harness.recipes.recipe import STOCK
 from lorimer.harness.recipes.recipe_file import read_recipe
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.store.locations import open_store, read_file
-from lorimer.tasks.diff import diff_of
-from lorimer.tasks.dockerfile import read_image
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.docker.image import read_image
+from lorimer.tasks.files.diff import diff_tasks
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.importing import import_tasks
-from lorimer.tasks.lineage import lineage_of
-from lorimer.tasks.sources import seeds_at
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.sources.seeds import open_seed_tasks
 from support.repositories import commit, git, noise
 from support.tasks import make_task
 
@@ -86,7 +86,7 @@ def test_a_large_file_of_a_task_is_refused_unread(tmp_path, name):
     hollow(make_task(tmp_path) / name, 33 * MIB)
     with refused(f"{name} has .* over the limit", TaskError):
         read_image(load_task(tmp_path))
-        lineage_of(tmp_path)
+        read_lineage(tmp_path)
 
 
 def test_a_file_in_s3_is_held_to_its_limit(s3):
@@ -127,7 +127,7 @@ def test_a_small_task_cannot_stand_for_a_vast_one(tmp_path, name, text, cause):
     make_task(tmp_path, {name: text})
     with refused(cause, TaskError):
         read_image(load_task(tmp_path))
-        lineage_of(tmp_path)
+        read_lineage(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_a_task_with_too_much_in_it_is_refused(tmp_path, monkeypatch, limit, fil
 def test_a_task_over_a_limit_does_not_stop_the_others(tmp_path):
     make_task(tmp_path / "good")
     make_task(tmp_path / "deep", {"a/" * 65 + "file": ""})
-    with seeds_at(str(tmp_path)) as seeds:
+    with open_seed_tasks(str(tmp_path)) as seeds:
         assert list(seeds.folders) == ["deep", "good"] and seeds.fingerprint
 
 
@@ -176,7 +176,7 @@ def test_a_diff_does_not_hold_a_large_file(tmp_path):
         with hollow(tmp_path / side / "data", MIB).open("ab") as file:
             file.write(end)
     tracemalloc.start()
-    text, peak = diff_of(tmp_path / "before", tmp_path / "after"), tracemalloc.get_traced_memory()[1]
+    text, peak = diff_tasks(tmp_path / "before", tmp_path / "after"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert text == "=== data\n… binary or large: 1,048,577 bytes, then 1,048,577" and peak < MIB
 
@@ -312,8 +312,10 @@ def test_wildcards_are_matched_quickly(tmp_path, line, rules):
 def test_a_repository_is_not_fetched_beyond_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB, raising=False)
     commit(tmp_path, "Add data", noise(1, 2 * MIB))
-    monkeypatch.setattr("lorimer.tasks.git.check_tree", None, raising=False)  # The fetch itself must stop.
-    with pytest.raises(InputError, match="holds over 1 MiB"), seeds_at(f"file://{tmp_path}"):
+    monkeypatch.setattr(
+        "lorimer.tasks.sources.git.check_tree", None, raising=False
+    )  # The fetch itself must stop.
+    with pytest.raises(InputError, match="holds over 1 MiB"), open_seed_tasks(f"file://{tmp_path}"):
         pass
 
 
@@ -325,7 +327,7 @@ def test_a_small_repository_cannot_stand_for_a_vast_tree(tmp_path, monkeypatch):
         listing = "".join(f"040000 tree {tree}\t{name}\n" for name in "ab")
         tree = subprocess.check_output(["git", "mktree"], input=listing, cwd=tmp_path, text=True).strip()
     git(tmp_path, "update-ref", "HEAD", git(tmp_path, "commit-tree", "-m", "Double", tree))
-    with pytest.raises(InputError, match="holds over 100 files"), seeds_at(f"file://{tmp_path}"):
+    with pytest.raises(InputError, match="holds over 100 files"), open_seed_tasks(f"file://{tmp_path}"):
         pass
 
 
@@ -333,7 +335,7 @@ def test_a_folder_in_s3_is_measured_before_it_is_fetched(s3, lorimer, tmp_path, 
     monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB, raising=False)
     for name in ("task.toml", "instruction.md"):
         open_store(s3).write(f"task/{name}", b" " * MIB)
-    with pytest.raises(InputError, match="holds over 1 MiB"), seeds_at(s3):
+    with pytest.raises(InputError, match="holds over 1 MiB"), open_seed_tasks(s3):
         pass
     assert "holds over 1 MiB" in lorimer("tasks", "import", "harbor", s3, "--out", tmp_path).err
 

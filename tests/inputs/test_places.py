@@ -6,8 +6,8 @@ import pytest
 
 from lorimer.core.errors import InputError, TaskError
 from lorimer.store.locations import open_store
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.importing import import_tasks
 from support.tasks import make_task
 

@@ -10,7 +10,7 @@ from lorimer.core.records import PoolTask
 from lorimer.pipeline.startup.claim import check_claim
 from lorimer.runs import outputs
 from lorimer.store.folder import FolderStore
-from lorimer.tasks.contents import task_digest, write_texts
+from lorimer.tasks.files.contents import hash_task, write_texts
 from support.tasks import make_task
 
 CACHE = {"tests/.pytest_cache/v/cache/lastfailed": "{}"}
@@ -37,7 +37,7 @@ def store_run(claim, task, digest):
 
 def test_a_run_resumes_after_tools_have_left_their_files_in_a_task(claim, tmp_path):
     task = make_task(tmp_path / "tasks/greet")
-    store_run(claim, task, task_digest(task))
+    store_run(claim, task, hash_task(task))
     litter = (".ruff_cache/a", "solution/.mypy_cache/a", ".git/HEAD", ".instruction.md.swp", "task.toml~")
     write_texts(task, CACHE | dict.fromkeys(litter, ""))
     assert claim().resumes
@@ -46,7 +46,7 @@ def test_a_run_resumes_after_tools_have_left_their_files_in_a_task(claim, tmp_pa
 @pytest.mark.parametrize("name", ["tests/test.sh", "environment/.git"])
 def test_a_changed_file_is_named(claim, tmp_path, name):
     task = make_task(tmp_path / "tasks/greet")
-    store_run(claim, task, task_digest(task))
+    store_run(claim, task, hash_task(task))
     write_texts(task, {name: "changed"})
     with pytest.raises(InputError, match=f"it has other tasks.*: greet/{name} differs"):
         claim()
@@ -61,6 +61,6 @@ def test_a_released_run_resumes_with_the_cache_that_its_task_had(claim, tmp_path
 def test_a_stored_task_is_read_as_the_release_read_it(claim, tmp_path):
     files = {"instruction.md": "Créez done.".encode("cp1252"), "task.toml": "[verifer]\ntimeout_sec = 5"}
     task = make_task(tmp_path / "tasks/greet", files)
-    run, entry = store_run(claim, task, task_digest(task))
+    run, entry = store_run(claim, task, hash_task(task))
     assert claim().resumes
     assert run.task(entry).instruction == "Créez done."

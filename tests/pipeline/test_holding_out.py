@@ -2,9 +2,9 @@ import random
 
 from lorimer.config.whole import Config
 from lorimer.pipeline.task_pool.holding_out import carried_over, hold_out
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.lineage import Descent, write_lineage
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.lineage import LineageEntry, write_lineage
 from support.tasks import make_task
 
 BENCHMARK = {"task.toml": '[metadata]\nbenchmark = "theirs"\n'}
@@ -89,8 +89,8 @@ def test_a_rewrite_among_the_seeds_is_on_its_parents_side(tmp_path):
     held_out = hold_out(tasks, Config(model="m")).held_out
     rewrites = tasks_of(tmp_path / "new", **{f"of-{name}": {} for name in tasks})
     for name, task in tasks.items():
-        descent = Descent(
-            parent=name, parent_digest=task_digest(task.folder), action="a", direction="b", technique="c"
+        descent = LineageEntry(
+            parent=name, parent_digest=hash_task(task.folder), action="a", direction="b", technique="c"
         )
         write_lineage(rewrites[f"of-{name}"].folder, [descent])
     assert set(hold_out(tasks | rewrites, Config(model="m")).held_out) == {

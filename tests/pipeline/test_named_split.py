@@ -7,8 +7,8 @@ import pytest
 
 from lorimer.config.whole import Config
 from lorimer.pipeline.task_pool.holding_out import hold_out
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.sources import seeds_at
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.sources.seeds import open_seed_tasks
 from support.runs import read_json
 from support.tasks import make_task
 
@@ -78,7 +78,7 @@ def test_a_line_names_its_split(tmp_path):
         line | {"id": at, "instruction": f"Do {at}.", "split": "test" if at == 3 else None} for at in range(9)
     ]
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    with seeds_at(str(tmp_path / "tasks.jsonl")) as seeds:
+    with open_seed_tasks(str(tmp_path / "tasks.jsonl")) as seeds:
         tasks = {name: load_task(folder) for name, folder in seeds.folders.items()}
         assert hold_out(tasks, config()).held_out == ["3"]
 

@@ -20,7 +20,7 @@ from lorimer.store.cache import cached_folder
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
 from lorimer.store.seal import checked
-from lorimer.tasks.contents import task_digest
+from lorimer.tasks.files.contents import hash_task
 from support.runs import read_json
 
 RELEASED = Path(__file__).parents[1] / "fixtures/format-1.tar.xz"
@@ -128,7 +128,7 @@ def test_publishing_again_keeps_the_users_files_and_nothing_else(store):
     assert all(key in warnings for key in moved)
     assert store.read("model/model.safetensors") == store.read("round-1/train/model/model.safetensors")
     for entry in (lost, *others):
-        assert task_digest(store.folder("new-tasks") / entry.name) == entry.digest
+        assert hash_task(store.folder("new-tasks") / entry.name) == entry.digest
     assert (store.folder("new-tasks") / lost.name / "tests/test.sh").stat().st_mode & 0o100
 
 

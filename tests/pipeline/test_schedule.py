@@ -17,7 +17,7 @@ from lorimer.pipeline.assignments import evaluation_groups, step_groups
 from lorimer.rollout.locality import Rota, needs_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.tasks.contents import task_digest
+from lorimer.tasks.files.contents import hash_task
 from support.tasks import make_task
 
 
@@ -28,7 +28,7 @@ def hamming(one, other):
 def opened(folder, tasks=5, **settings):
     run = begin(folder, Config.model_validate({"model": "m", **settings}))
     make_task(folder / "same")
-    digest = task_digest(folder / "same")
+    digest = hash_task(folder / "same")
     run.store.copy("same", f"tasks/{digest}")
     pool = [PoolTask(name=f"task{at}", digest=digest) for at in range(tasks)]
     run.save(run.graph.tasks / outputs.SPLIT, outputs.Split(train=pool, held_out=pool, skipped=[]))

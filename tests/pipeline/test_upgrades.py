@@ -27,7 +27,7 @@ from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.folder import FolderStore
 from lorimer.synthesis.passed import Passed
-from lorimer.tasks.families import FAMILIES
+from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.importers import json_lines
 from support.models import chat_template_of
 from support.runs import read_json

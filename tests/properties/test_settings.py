@@ -9,7 +9,7 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.deploy.pipelines.cron import checked_cron
 from lorimer.harness.names import HarnessSpec
-from lorimer.tasks.git import Repository
+from lorimer.tasks.sources.git import Repository
 
 KEYS = sorted(flatten_settings(Config(model="m").model_dump()))
 SECTIONS = sorted({key.rpartition(".")[0] for key in KEYS} - {""})
@@ -65,7 +65,7 @@ def test_an_override_is_refused_or_gives_a_config_that_can_be_stored(key, value)
 @example(LOCATIONS[0])
 def test_a_git_location_never_gives_git_an_option_or_a_password(text):
     with may_be_refused(InputError, unless=text in LOCATIONS):
-        found = Repository.named(text)
+        found = Repository.parse(text)
         assert found or text not in LOCATIONS
         if found:
             assert not found.url.startswith("-") and not found.ref.startswith("-")

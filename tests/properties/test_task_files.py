@@ -11,12 +11,12 @@ from properties.texts import VALUES, may_be_refused, near, with_a_part_replaced
 from lorimer.core.errors import TaskError
 from lorimer.sandbox.protocol import CommandResult
 from lorimer.sandbox.verdict import REWARD_FILES, make_verdict
-from lorimer.tasks.build_plan import plan_build
-from lorimer.tasks.compose import read_compose
-from lorimer.tasks.dockerfile import Image, apply_lines
-from lorimer.tasks.dockerignore import read_ignore_rules
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.scripts import body_of, programs_in, sets_state, statements
+from lorimer.tasks.docker.build_plan import plan_build
+from lorimer.tasks.docker.compose import read_compose
+from lorimer.tasks.docker.dockerignore import read_ignore_rules
+from lorimer.tasks.docker.image import Image, apply_lines
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.scripts import find_programs, sets_state, split_statements, strip_header
 from support.tasks import SERVED_TASK, make_task
 
 DOCKERFILES = [
@@ -105,7 +105,7 @@ def test_a_script_is_cut_into_statements_that_lose_no_command(script):
             line.strip() for line in text.split("\n") if line.strip() and not line.strip().startswith("#")
         ]
 
-    found = statements(script)
+    found = split_statements(script)
     assert commands("\n".join(found)) == commands(script)
-    assert all(program in script for program in programs_in(script))
-    assert body_of(script) in script and not sets_state(f"ls {script}")
+    assert all(program in script for program in find_programs(script))
+    assert strip_header(script) in script and not sets_state(f"ls {script}")

@@ -4,7 +4,7 @@ from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
 from lorimer.core.records import Batch, Utterance
 from lorimer.report import page
-from lorimer.tasks.diff import diff_of
+from lorimer.tasks.files.diff import diff_tasks
 from support.runs import packed_in
 from support.tasks import make_task
 
@@ -56,7 +56,7 @@ def test_a_diff_puts_the_instruction_first_and_follows_no_link(tmp_path):
     before = make_task(tmp_path / "before", {"environment/old": "a\n"})
     after = make_task(tmp_path / "after", {"instruction.md": "Harder.\n", "environment/blob": b"\0\1"})
     (after / "environment/link").symlink_to(tmp_path / "secret")
-    lines = diff_of(before, after).splitlines()
+    lines = diff_tasks(before, after).splitlines()
     assert [line for line in lines if line.startswith("===")] == [
         "=== instruction.md",
         "=== environment/blob (new)",

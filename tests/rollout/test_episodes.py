@@ -17,8 +17,8 @@ from lorimer.rollout.oracle import oracle
 from lorimer.rollout.schedule import laps, task_laps
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.builtin import Settings, write_task
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.builtin.generator import BuiltinSpec, write_task
+from lorimer.tasks.harbor.reader import load_task
 from support.coding_tasks import SCRIPT, python_task
 from support.gateway import collect
 from support.models import scripted_gateway
@@ -104,7 +104,7 @@ def test_when_every_episode_fails_the_run_stops_and_says_why(tmp_path):
 
 
 def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
-    write_task(Settings(family="follow-note", depth=1, breadth=1, split="train", seed=0), tmp_path)
+    write_task(BuiltinSpec(family="follow-note", depth=1, breadth=1, split="train", seed=0), tmp_path)
     episodes = play(tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, oracle).episodes
     assert [episode.reward for episode in episodes] == [1] * 36
     for episode in episodes:

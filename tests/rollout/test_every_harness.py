@@ -11,7 +11,7 @@ from lorimer.harness.whitebox.space import Space, levels_of
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.gateway import collect
 from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, play
 from support.models import scripted_gateway

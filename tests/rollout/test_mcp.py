@@ -20,7 +20,7 @@ from lorimer.harness.whitebox.traits import Traits
 from lorimer.rollout.black_box import BlackBox
 from lorimer.sandbox.network import pipes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support import mcp_server
 from support.harnesses import (
     LOOP_RECIPE,

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from lorimer.sandbox.artifacts import ArtifactArchive, UnusableArtifacts
-from lorimer.tasks.task_file import Artifact
+from lorimer.tasks.harbor.task_file import Artifact
 
 OUT = Artifact(source="/app/out")
 

@@ -7,8 +7,8 @@ from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.sandbox.bubblewrap.root_folder import RootFolder
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.tests_text import keeps_processes
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.scripts import keeps_processes
 from support.cheats import LocalLimitsContract
 from support.contract import SandboxContract
 from support.tasks import make_task

@@ -8,7 +8,7 @@ from lorimer.core.records import Batch
 from lorimer.store.documents import load
 from lorimer.store.ledger import Ledger, Step
 from lorimer.store.locations import open_store
-from lorimer.tasks.contents import task_digest
+from lorimer.tasks.files.contents import hash_task
 from support.servers import S3Server
 from support.tasks import make_task
 
@@ -58,11 +58,11 @@ def test_a_task_comes_back_with_its_modes_links_and_empty_folders(store):
         (folder / "environment/empty").mkdir()
         (folder / "environment/link").symlink_to("Dockerfile")
         (folder / "tests/test.sh").chmod(0o755)
-        digest = task_digest(folder)
+        digest = hash_task(folder)
     store.copy("tasks/a", "copy")
     for key in ("tasks/a", "copy"):
         fetched = open_store(store.locate()).folder(key)
-        assert store.exists(key) and task_digest(fetched) == digest
+        assert store.exists(key) and hash_task(fetched) == digest
         assert (fetched / "tests/test.sh").stat().st_mode & 0o777 == 0o755
 
 

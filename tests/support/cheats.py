@@ -7,7 +7,7 @@ import pytest
 
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.coding_tasks import CHEATS, grades_of, write_task
 from support.tasks import PASS_IF, make_task
 

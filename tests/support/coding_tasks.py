@@ -7,7 +7,7 @@ from pathlib import Path
 from shlex import quote
 
 from lorimer.reward.verifier import VerifierReward
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 TEST_SCRIPT = (

@@ -7,7 +7,7 @@ import pytest
 from lorimer.core.errors import TaskError
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.cheats import RewardContract
 from support.harbor_contract import HarborContract
 from support.tasks import PASS_IF, make_task, steps_task

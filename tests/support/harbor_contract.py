@@ -9,7 +9,7 @@ import pytest
 
 from lorimer.core.errors import TaskError
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import PASS_IF, make_task, steps_task
 
 # The proxy is in this process, whose loopback no sandbox shares.

@@ -7,7 +7,7 @@ from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.training.packing import chains_of, deal, packed
 from support.tasks import PASS_IF, make_task
 

@@ -7,7 +7,7 @@ import pytest
 
 from lorimer.rollout.episode import Assignment, Player
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.gateway import collect
 from support.harnesses import fenced, results
 from support.mcp_tasks import http_settings, mcp_task

@@ -4,7 +4,7 @@ import hashlib
 import random
 import subprocess
 
-from lorimer.tasks.archives import PATTERN, TreeFile
+from lorimer.tasks.files.archives import ARCHIVE_PATTERN, TreeFile
 from support.tasks import make_task
 
 # A runner of its own starts far sooner than pytest. Each file in tests/ is one test, and 77 skips it.
@@ -69,7 +69,8 @@ def words_repository(folder):
 def archived_task(folder, pool, files):
     """Make a task whose /app holds these files, by way of shared archives."""
     make_task(
-        folder, {"environment/Dockerfile": f"FROM debian:bookworm\nWORKDIR /app\nADD tree/{PATTERN} .\n"}
+        folder,
+        {"environment/Dockerfile": f"FROM debian:bookworm\nWORKDIR /app\nADD tree/{ARCHIVE_PATTERN} .\n"},
     )
     tree = [
         TreeFile(path, 0o100644, len(data), hashlib.md5(data).hexdigest()) for path, data in files.items()

@@ -3,7 +3,7 @@
 import random
 import re
 
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.lineage import read_lineage
 from support.tasks import make_task
 
 
@@ -21,7 +21,7 @@ def cases_in(text):
 def cases_of(run, entries):
     """The seeds behind these tasks, by their words and by their lineage."""
     tasks = [run.task(entry) for entry in entries]
-    parents = {one.parent for task in tasks for one in lineage_of(task.folder)[:1]}
+    parents = {one.parent for task in tasks for one in read_lineage(task.folder)[:1]}
     return parents.union(*(cases_in(task.instruction) for task in tasks))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lorimer.synthesis.static_checks import static_problems
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 OLD = "from calc import add\n\n\ndef test_add():\n    assert add(1, 2) == 3\n    assert add(0, 0) == 0\n"

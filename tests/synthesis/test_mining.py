@@ -10,7 +10,7 @@ from lorimer.pipeline.task_pool.commit_order import place_in_history
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.mining import miner
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.repositories import (
     RUNNER,
     TEST_COMMAND,

@@ -5,11 +5,11 @@ import pytest
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.model_free.hints import opening_of, programs_to_name
-from lorimer.tasks.build_plan import plan_build
-from lorimer.tasks.dockerfile import dockerfile_of
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.lineage import lineage_of
-from lorimer.tasks.scripts import statements
+from lorimer.tasks.docker.build_plan import plan_build
+from lorimer.tasks.docker.image import read_dockerfile
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.scripts import split_statements
 from support.tasks import PASS_IF, make_task
 
 TALLY = {
@@ -54,7 +54,7 @@ def after(task, command):
 
 
 def build_of(task):
-    return plan_build(dockerfile_of(task), task.folder / "environment", []).digest
+    return plan_build(read_dockerfile(task), task.folder / "environment", []).digest
 
 
 def test_reducing_runs_the_first_part_of_the_solution_into_the_fixtures(rewrite, tmp_path):
@@ -73,7 +73,7 @@ def test_a_solution_of_one_command_is_given_away_bit_by_bit(rewrite, tmp_path):
     (twice,) = rewrite(once.folder, "reduce")
     assert "\ntouch -c -a x;\n" in once.instruction and "\ntouch -c -a x; touch -m\n" in twice.instruction
     assert twice.instruction.count("Hint") == 1
-    assert [one.parent for one in lineage_of(twice.folder)] == ["a", once.folder.name]
+    assert [one.parent for one in read_lineage(twice.folder)] == ["a", once.folder.name]
 
 
 FIX = "--- a/f\n+++ b/f\n@@ -1,3 +1,3 @@\n-a\n+b\n c\n-d\n+e\n"
@@ -124,7 +124,7 @@ def test_a_chain_is_passed_only_by_doing_both_tasks(rewrite, tmp_path):
     chain = rewrite(tmp_path / "seeds", "increase", "in_breadth")[0]
     first, second, _ = chain.steps[0].oracle.read_text().split("\n)\n")
     halves = [after(chain, f"{half}\n)")[1] for half in (first, second)]
-    assert halves == [0, 0] and chain.is_benchmark and lineage_of(chain.folder)[0].partner == "tally"
+    assert halves == [0, 0] and chain.is_benchmark and read_lineage(chain.folder)[0].partner == "tally"
 
 
 def test_a_broken_task_is_reported_beside_a_good_one(rewrite, tmp_path):
@@ -142,4 +142,4 @@ def test_a_script_is_split_where_bash_would():
         "echo 'a\n# b'",
         "true &&\nfalse",
     ]
-    assert statements("#!/bin/bash\n" + "\n\n# why\n".join(parts)) == parts
+    assert split_statements("#!/bin/bash\n" + "\n\n# why\n".join(parts)) == parts

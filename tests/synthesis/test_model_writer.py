@@ -12,7 +12,7 @@ from lorimer.synthesis.model.calls import Caller
 from lorimer.synthesis.model.prompts import request_for
 from lorimer.synthesis.model.replies import runs_new_commands
 from lorimer.synthesis.settings import WriterConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.runs import read_json, snapshot
 from support.tasks import PASS_IF, make_task
 from support.writers import Cut, endpoint, reply

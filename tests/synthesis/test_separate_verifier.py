@@ -6,7 +6,7 @@ from lorimer.core.errors import TaskError
 from lorimer.curriculum.actions import Action
 from lorimer.synthesis.model.replies import apply_reply, is_writable, runs_new_commands
 from lorimer.synthesis.model_free.chaining import kinship
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 DOCKERFILE = "FROM debian:bookworm\nCOPY . /tests/\n"

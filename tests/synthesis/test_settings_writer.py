@@ -3,14 +3,14 @@ import pytest
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.skills import skills_of
 from lorimer.synthesis.settings_writer import SettingsWriter
-from lorimer.tasks.builtin import Settings, settings_of, write_task
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.builtin.generator import BuiltinSpec, read_builtin_spec, write_task
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 
 def seed_task(folder, depth, breadth):
-    write_task(Settings(family="sort-lines", depth=depth, breadth=breadth, split="train", seed=1), folder)
+    write_task(BuiltinSpec(family="sort-lines", depth=depth, breadth=breadth, split="train", seed=1), folder)
     return load_task(folder)
 
 
@@ -39,7 +39,7 @@ def test_each_action_moves_its_own_setting(lorimer, tmp_path, change, direction,
         tmp_path / "new",
     )
     (new,) = map(load_task, find_tasks(tmp_path / "new").values())
-    assert (settings_of(new).depth, settings_of(new).breadth, settings_of(new).split) == (
+    assert (read_builtin_spec(new).depth, read_builtin_spec(new).breadth, read_builtin_spec(new).split) == (
         depth,
         breadth,
         "train",

@@ -7,15 +7,21 @@ import pytest
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate import check_tasks
-from lorimer.tasks.builtin import Settings, oracle_steps, settings_of, spread_settings, write_task
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.families.content import numbers, vocabulary
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.builtin.families import FAMILIES
+from lorimer.tasks.builtin.families.content import list_numbers, list_words
+from lorimer.tasks.builtin.generator import (
+    BuiltinSpec,
+    generate_specs,
+    list_oracle_commands,
+    read_builtin_spec,
+    write_task,
+)
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
 
 
 def written(tmp_path, family, depth=0, breadth=0, seed=0, split="train"):
-    settings = Settings(
+    settings = BuiltinSpec(
         family=family, depth=depth, breadth=breadth, first_follow_up=seed, split=split, seed=seed
     )
     write_task(settings, tmp_path / settings.name)
@@ -40,14 +46,14 @@ def test_the_solution_of_an_easier_setting_fails_a_harder_one(tmp_path, family):
             await sandbox.run("\n".join(steps), 10)
             return (await sandbox.verify()).reward
 
-    easy = oracle_steps(written(tmp_path, family)[0])
+    easy = list_oracle_commands(written(tmp_path, family)[0])
     for harder in ({"depth": 2}, {"breadth": 1}):
         assert asyncio.run(reward(load_task(written(tmp_path, family, **harder)[1]), easy)) == 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_has_several_phrasings(tmp_path, family):
-    content = re.compile(rf"\b({'|'.join(vocabulary('train'))}|\d+)\b")
+    content = re.compile(rf"\b({'|'.join(list_words('train'))}|\d+)\b")
     instructions = [load_task(written(tmp_path, family, seed=seed)[1]).instruction for seed in range(20)]
     assert len({content.sub("_", instruction) for instruction in instructions}) >= 3
 
@@ -55,8 +61,8 @@ def test_a_family_has_several_phrasings(tmp_path, family):
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.look_first])
 def test_look_first_tasks_need_something_that_the_instruction_does_not_say(tmp_path, family):
     settings, folder = written(tmp_path, family, depth=2)
-    look, act = oracle_steps(settings)
-    content = {*vocabulary("train"), *map(str, numbers("train"))}
+    look, act = list_oracle_commands(settings)
+    content = {*list_words("train"), *map(str, list_numbers("train"))}
     needed = set(re.findall(r"\w+", act)) & content | set(re.findall(r"s\+=(\$\d)", act))
     assert look.startswith(("cat", "head"))
     assert needed - set(re.findall(r"\w+", load_task(folder).instruction))
@@ -64,9 +70,9 @@ def test_look_first_tasks_need_something_that_the_instruction_does_not_say(tmp_p
 
 @pytest.mark.parametrize(("split", "other"), [("train", "held-out"), ("held-out", "train")])
 def test_no_task_holds_content_of_the_other_split(tmp_path, split, other):
-    foreign = {*vocabulary(other), *map(str, numbers(other))}
+    foreign = {*list_words(other), *map(str, list_numbers(other))}
     assert len(foreign) > 70
-    for settings in spread_settings(list(FAMILIES), 9 * len(FAMILIES), 2, 2, split, 0):
+    for settings in generate_specs(list(FAMILIES), 9 * len(FAMILIES), 2, 2, split, 0):
         folder = tmp_path / settings.name
         write_task(settings, folder)
         files = [path for path in (folder / "environment/files").rglob("*") if path.is_file()]
@@ -76,7 +82,7 @@ def test_no_task_holds_content_of_the_other_split(tmp_path, split, other):
 
 def test_settings_make_the_same_task_again_until_someone_edits_it(tmp_path):
     settings, folder = written(tmp_path / "a", "csv-total", 1, 1)
-    assert task_digest(folder) == task_digest(written(tmp_path / "b", "csv-total", 1, 1)[1])
-    assert settings_of(load_task(folder)) == settings
+    assert hash_task(folder) == hash_task(written(tmp_path / "b", "csv-total", 1, 1)[1])
+    assert read_builtin_spec(load_task(folder)) == settings
     (folder / "instruction.md").write_text("In my own words.")
-    assert settings_of(load_task(folder)) is None
+    assert read_builtin_spec(load_task(folder)) is None

@@ -8,10 +8,10 @@ from lorimer.core.errors import TaskError
 from lorimer.sandbox.bubblewrap.host_image import read_host_image
 from lorimer.sandbox.bubblewrap.root_folder import RootFolder
 from lorimer.sandbox.container.images import ImageCache, ImageInfo
-from lorimer.tasks.build_plan import plan_build, split_dockerfile
-from lorimer.tasks.dockerfile import read_image, read_unbuilt_image
+from lorimer.tasks.docker.build_plan import plan_build, split_dockerfile
+from lorimer.tasks.docker.image import read_image, read_unbuilt_image
 from lorimer.tasks.editing import add_fixtures
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 FILES = ("a.txt", "b.txt", "a[0].txt", "two words", "sub/c.txt", "sub/deep/d.txt")

@@ -1,11 +1,11 @@
 import pytest
 
 from lorimer.core.errors import InputError, TaskError
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.dockerfile import read_image
+from lorimer.tasks.docker.image import read_image
 from lorimer.tasks.editing import mark_as_benchmark
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 COMPOSE = "environment/docker-compose.yaml"
@@ -217,7 +217,7 @@ def test_tasks_are_found_at_any_depth_and_litter_is_ignored(tmp_path):
     make_task(tmp_path / "__MACOSX" / "a")
     make_task(tmp_path / "run" / "tasks" / "stored", {"../../run.json": "", "../../prepare/x": ""})
     assert find_tasks(tmp_path) == {"a": first, "set/b": second}
-    assert task_digest(first) == task_digest(second)
+    assert hash_task(first) == hash_task(second)
     with pytest.raises(InputError, match="holds no Harbor task"):
         find_tasks(first / "tests")
 

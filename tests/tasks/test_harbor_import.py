@@ -1,4 +1,4 @@
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
 DOWNLOADING = """#!/bin/bash

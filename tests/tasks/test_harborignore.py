@@ -7,8 +7,8 @@ import pytest
 
 from lorimer.core.errors import TaskError
 from lorimer.sandbox.container import archives
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.harbor.reader import load_task
 from support.repositories import git
 from support.tasks import PASS_IF, make_task
 

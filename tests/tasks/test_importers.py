@@ -13,8 +13,8 @@ import pytest
 
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
 
 DOUBLE = {
     "task_id": "HumanEval/7",
@@ -60,7 +60,7 @@ def test_humaneval_gives_the_same_task_however_its_file_was_saved(bring, lorimer
             "refused": [],
             "unknown_keys": [],
         }
-    assert len({task_digest(folder) for folder in tmp_path.glob("out*/*")}) == 1
+    assert len({hash_task(folder) for folder in tmp_path.glob("out*/*")}) == 1
     (checked,) = lorimer("tasks", "check", tmp_path / "out0", "--json").json()["tasks"]
     assert (checked["oracle_reward"], checked["noop_reward"]) == (1, 0)
 
@@ -105,7 +105,7 @@ def test_apps_rows_and_folders_give_the_same_tasks(bring, lorimer, tmp_path):
         ):
             (folder / name).write_text(row[key])
     assert lorimer("tasks", "import", "apps", tmp_path / "APPS", "--out", tmp_path / "again").code == 1
-    assert task_digest(tmp_path / "again") == task_digest(tmp_path / "out")
+    assert hash_task(tmp_path / "again") == hash_task(tmp_path / "out")
     assert lorimer("tasks", "check", tmp_path / "out").out == "2 of 2 tasks ok\n"
     for wrong in (
         SUM_CODE.replace("print(n", "print(f'0{n}'"),

@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 
-from lorimer.tasks import features
-from lorimer.tasks.features import Features
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.overlap import Corpus, HeldOut, Twins
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.overlap import features
+from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex, HeldOutIndex
+from lorimer.tasks.overlap.features import Features
 from support.tasks import PASS_IF, make_task
 
 
@@ -138,10 +138,10 @@ def tasks_of(folder, files_by_name):
 def test_tasks_on_one_codebase_are_different(tmp_path, family, count):
     tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(count)})
     corpus = Corpus(tasks.values())
-    twins = Twins(corpus)
+    twins = DuplicateIndex(corpus)
     for name, task in tasks.items():
         others = {other: tasks[other] for other in tasks if other != name}
-        assert HeldOut(others, corpus).match(task) is None
+        assert HeldOutIndex(others, corpus).match(task) is None
         assert twins.admit(name, task) is None
 
 
@@ -182,7 +182,7 @@ DISGUISES = [saved_on_windows, reworded, with_a_hint_and_clutter, repackaged, de
 def test_each_disguise_of_a_held_out_fix_is_caught_however_many_there_are(tmp_path, family, count):
     tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(count)})
     copies = tasks_of(tmp_path, {disguise.__name__: disguise(family(0)) for disguise in DISGUISES})
-    held_out = HeldOut(tasks, Corpus(copies.values()))
+    held_out = HeldOutIndex(tasks, Corpus(copies.values()))
     assert {name: held_out.match(task) for name, task in copies.items()} == dict.fromkeys(copies, "t0")
 
 
@@ -191,14 +191,14 @@ def test_each_disguise_of_a_held_out_fix_is_caught_however_many_there_are(tmp_pa
 def test_a_disguised_question_is_caught(tmp_path, disguise, count):
     tasks = tasks_of(tmp_path, {f"t{number}": question(number) for number in range(count)})
     copy = load_task(make_task(tmp_path / "copy", disguise(question(0))))
-    assert HeldOut(tasks, Corpus([*tasks.values(), copy])).match(copy) == "t0"
+    assert HeldOutIndex(tasks, Corpus([*tasks.values(), copy])).match(copy) == "t0"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_copy_is_caught_among_many_that_share_its_text(tmp_path, family):
     tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(6)})
     copy = load_task(shutil.copytree(tmp_path / "t4", tmp_path / "copy"))
-    twins = Twins(Corpus(tasks.values()))
+    twins = DuplicateIndex(Corpus(tasks.values()))
     assert not any(twins.admit(name, task) for name, task in tasks.items())
     assert twins.admit("copy", copy) == "it is a copy of t4"
 
@@ -210,7 +210,7 @@ def test_the_same_fix_on_another_branch_is_caught_but_its_revert_is_not(tmp_path
     tasks = tasks_of(
         tmp_path, {"fix": commit(0), "picked": picked, "revert": commit(1) | {"solution/solve.sh": undoing}}
     )
-    held_out = HeldOut({"fix": tasks["fix"]}, Corpus(tasks.values()))
+    held_out = HeldOutIndex({"fix": tasks["fix"]}, Corpus(tasks.values()))
     assert held_out.match(tasks["picked"]) == "fix"
     assert held_out.match(tasks["revert"]) is None
 
@@ -218,7 +218,7 @@ def test_the_same_fix_on_another_branch_is_caught_but_its_revert_is_not(tmp_path
 def test_a_fix_of_one_word_is_caught_under_another_description(tmp_path):
     fix = commit(0) | {"solution/solve.sh": "git apply <<'END'\n@@ -1 +1 @@\n-limit = 1\n+limit = 2\nEND\n"}
     tasks = tasks_of(tmp_path, {"fix": fix, "copy": described_anew(fix)})
-    assert HeldOut({"fix": tasks["fix"]}, Corpus()).match(tasks["copy"]) == "fix"
+    assert HeldOutIndex({"fix": tasks["fix"]}, Corpus()).match(tasks["copy"]) == "fix"
 
 
 def test_other_names_for_its_files_do_not_hide_a_task(tmp_path):
@@ -231,7 +231,7 @@ def test_other_names_for_its_files_do_not_hide_a_task(tmp_path):
         }
 
     tasks = tasks_of(tmp_path, {name: task(name) for name in ("sales", "totals")})
-    assert HeldOut({"sales": tasks["sales"]}, Corpus()).match(tasks["totals"]) == "sales"
+    assert HeldOutIndex({"sales": tasks["sales"]}, Corpus()).match(tasks["totals"]) == "sales"
 
 
 def test_the_repository_is_not_read_to_tell_different_fixes_apart(tmp_path, monkeypatch):
@@ -239,7 +239,7 @@ def test_the_repository_is_not_read_to_tell_different_fixes_apart(tmp_path, monk
     read = []
     digest = features._digest
     monkeypatch.setattr(features, "_digest", lambda path: read.append(path) or digest(path))
-    held_out = HeldOut({"t0": tasks.pop("t0")}, Corpus(tasks.values()))
+    held_out = HeldOutIndex({"t0": tasks.pop("t0")}, Corpus(tasks.values()))
     assert not any(map(held_out.match, tasks.values()))
     assert read and not any("environment" in path.parts for path in read)
 

@@ -7,13 +7,13 @@ import pytest
 
 from lorimer.core.errors import TaskError
 from lorimer.synthesis.mining.runs import without_own_tests
-from lorimer.tasks.build_plan import split_dockerfile
-from lorimer.tasks.importers.git.environment import Environment, on_host
+from lorimer.tasks.docker.build_plan import split_dockerfile
+from lorimer.tasks.importers.git.environment import MinedEnvironment, build_host_environment
 from lorimer.tasks.importers.git.fixes import Change, Fix, read_fix
 from lorimer.tasks.importers.git.history import History
-from lorimer.tasks.importers.git.instruction import description_from_message, instruction_for
+from lorimer.tasks.importers.git.instruction import build_instruction, describe_from_message
 from lorimer.tasks.importers.git.interface import interface_of
-from lorimer.tasks.importers.git.roles import Roles, manifests_among
+from lorimer.tasks.importers.git.roles import FileRoles, manifests_among
 from support.repositories import commit
 
 
@@ -27,7 +27,7 @@ def test_a_message_loses_what_quotes_the_fix_or_is_about_the_commit():
         "Refunds too. Added a regression test.\n\nFixes #9\nCo-authored-by: test <test@example.com>"
     )
     fix = fix_of(message, after="    total = round(total, 2)\n")
-    assert description_from_message(fix) == "Round totals to cents\n\nTotals had many digits. Refunds too."
+    assert describe_from_message(fix) == "Round totals to cents\n\nTotals had many digits. Refunds too."
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_message_loses_what_quotes_the_fix_or_is_about_the_commit():
 )
 def test_a_message_that_does_not_say_what_is_wanted_is_refused(message):
     with pytest.raises(TaskError, match="says too little"):
-        description_from_message(fix_of(message))
+        describe_from_message(fix_of(message))
 
 
 def test_the_interface_is_what_is_new_and_used_by_the_tests():
@@ -73,7 +73,7 @@ def test_doctests_of_the_changed_code_are_not_required():
 
 
 def test_files_are_told_apart_by_their_paths():
-    roles = Roles("./check.sh --all", ("qa/*",))
+    roles = FileRoles("./check.sh --all", ("qa/*",))
     tests = [
         "tests/data/a.csv",
         "a/b_test.go",
@@ -96,7 +96,7 @@ def test_a_set_up_command_sees_the_oldest_tree_with_the_same_dependencies(tmp_pa
     history = History(tmp_path)
     manifests = manifests_among(history.tree(history.head), "pip install -r requirements.txt")
     assert history.last_change(history.head, manifests).startswith(changed)
-    built, rest = split_dockerfile(Environment("python", True, "pip install .").dockerfile())
+    built, rest = split_dockerfile(MinedEnvironment("python", True, "pip install .").dockerfile())
     assert "ADD setup/" in built
     assert rest == "ADD repository/shared-*.tar.gz /app/"
 
@@ -133,7 +133,7 @@ def test_declared_packages_are_copied_but_never_the_project_or_a_python_that_it_
     declaring = {"pyproject.toml": pyproject, "requirements/test.txt": "-e .\ntomlkit>=0.1  # settings\n"}
     commit(repository, "Start", {**declaring, ".venv/bin/python": brought})
     (repository / ".venv/bin/python").chmod(0o755)
-    environment = on_host(History(repository), "pytest", ["filelock"], tmp_path / "packages")
+    environment = build_host_environment(History(repository), "pytest", ["filelock"], tmp_path / "packages")
     assert {"pytest", "pluggy", "tomlkit", "filelock"} <= set(environment.package_names)
     assert {"pygments", "ruff"}.isdisjoint(environment.package_names)
     assert not (tmp_path / "ran").exists()
@@ -149,19 +149,21 @@ def test_declared_packages_are_copied_but_never_the_project_or_a_python_that_it_
 )
 def test_a_released_copy_of_a_python_project_is_left_out_however_it_is_named(tmp_path, files):
     commit(tmp_path / "code", "Start", files)
-    names = on_host(History(tmp_path / "code"), "pytest", [], tmp_path / "packages").package_names
+    names = build_host_environment(
+        History(tmp_path / "code"), "pytest", [], tmp_path / "packages"
+    ).package_names
     assert "pytest" in names and "iniconfig" not in names
 
 
 def test_a_node_project_is_not_named_after_its_author(tmp_path):
     files = {"package.json": '{"author": {"name": "me"}, "name": "sums"}'}
     commit(tmp_path / "code", "Start", files | {"node_modules/sums/a.js": "", "node_modules/other/a.js": ""})
-    packages = on_host(History(tmp_path / "code"), "mocha", [], tmp_path / "packages").packages
+    packages = build_host_environment(History(tmp_path / "code"), "mocha", [], tmp_path / "packages").packages
     assert [file.path for file in packages] == ["node_modules/other/a.js"]
 
 
 def test_a_tests_name_is_given_as_it_is_written():
-    instruction = instruction_for(fix_of(), "Keep it.", "sums", ["test_url[a=1&copy=2]", "it&#x27;s kept"])
+    instruction = build_instruction(fix_of(), "Keep it.", "sums", ["test_url[a=1&copy=2]", "it&#x27;s kept"])
     assert "- test_url[a=1&copy=2]\n- it's kept\n" in instruction
 
 
@@ -171,4 +173,4 @@ def test_a_vast_commit_is_refused_unread(tmp_path, monkeypatch):
     commit(tmp_path, "Bring in a library", dict.fromkeys("bcd", ""))
     history = History(tmp_path)
     with pytest.raises(TaskError, match="changes over 2 files"):
-        read_fix(history, Roles("pytest"), next(history.commits()))
+        read_fix(history, FileRoles("pytest"), next(history.commits()))

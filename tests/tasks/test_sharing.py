@@ -9,12 +9,12 @@ import pytest
 
 from lorimer.core.errors import TaskError
 from lorimer.store.locations import open_store
-from lorimer.tasks.archives import ArchivePool, unpacked
-from lorimer.tasks.build_plan import plan_build
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.dockerfile import dockerfile_of, read_image
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.stored import StoredTasks
+from lorimer.tasks.docker.build_plan import plan_build
+from lorimer.tasks.docker.image import read_dockerfile, read_image
+from lorimer.tasks.files.archives import ArchivePool, unpack_once
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.sources.stored import StoredTasks
 from support.repositories import archived_task, bytes_on_disk, noise
 from support.tasks import make_task
 
@@ -41,7 +41,7 @@ def stored_bytes(location):
 
 def test_tasks_share_bytes_and_one_build_and_each_has_its_own_tree(tasks):
     assert bytes_on_disk(tasks[0].parent) < 1_050_000
-    plans = [plan_build(dockerfile_of(load_task(task)), task / "environment", []) for task in tasks]
+    plans = [plan_build(read_dockerfile(load_task(task)), task / "environment", []) for task in tasks]
     assert len({plan.digest for plan in plans}) == 1
     for task in tasks:
         copies = [copy for copy in read_image(load_task(task)).copies if copy.source.is_file()]
@@ -72,7 +72,7 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, names):
     path = tmp_path / f"shared-{hashlib.sha256(buffer.getvalue()).hexdigest()[:24]}.tar.gz"
     path.write_bytes(buffer.getvalue())
     with pytest.raises(TaskError, match="no plain file or link in it"):
-        unpacked(path)
+        unpack_once(path)
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -82,18 +82,18 @@ def test_a_store_keeps_a_repository_once_whether_archived_or_plain(tasks, locati
     (tasks[-1] / "environment/data/0").chmod(0o755)
     stored = StoredTasks(open_store(location))
     for task in tasks:
-        stored.keep(task_digest(task), task)
-    stored.keep_by_name("new-tasks", {task.name: task for task in tasks[:3]})
+        stored.keep(hash_task(task), task)
+    stored.save_by_name("new-tasks", {task.name: task for task in tasks[:3]})
     assert stored_bytes(location) < 2_200_000
 
-    folders = [StoredTasks(open_store(location)).folder(task_digest(task)) for task in tasks]
-    assert list(map(task_digest, folders)) == list(map(task_digest, tasks))
+    folders = [StoredTasks(open_store(location)).folder(hash_task(task)) for task in tasks]
+    assert list(map(hash_task, folders)) == list(map(hash_task, tasks))
     assert [(folder / "environment/data/0").stat().st_mode & 0o111 for folder in folders[-2:]] == [0, 0o111]
 
 
 def test_a_damaged_shared_file_is_noticed_and_stored_again(location, tmp_path):
     task = make_task(tmp_path / "task", {"environment/data": location.encode() * 30_000})
-    digest = task_digest(task)
+    digest = hash_task(task)
     store = open_store(location)
     stored = StoredTasks(store)
     stored.keep(digest, task)
@@ -102,18 +102,18 @@ def test_a_damaged_shared_file_is_noticed_and_stored_again(location, tmp_path):
         store.write(key, b"spoilt")
     else:
         (store.folder("") / key).write_bytes(b"spoilt")
-    assert task_digest(stored.folder(digest)) != digest
+    assert hash_task(stored.folder(digest)) != digest
 
     store.remove(f"tasks/{digest}")
     stored.keep(digest, task)
-    assert task_digest(stored.folder(digest)) == digest
+    assert hash_task(stored.folder(digest)) == digest
 
 
 def test_tasks_come_whole_out_of_s3_and_a_plain_download_is_refused(lorimer, tasks, s3, tmp_path):
     store = open_store(s3)
-    StoredTasks(store).keep_by_name("new-tasks", {task.name: task for task in tasks})
+    StoredTasks(store).save_by_name("new-tasks", {task.name: task for task in tasks})
     with pytest.raises(TaskError, match="lorimer tasks import harbor s3://"):
         load_task(store.folder("new-tasks") / "fig")
     assert lorimer("tasks", "import", "harbor", f"{s3}/new-tasks", "--out", tmp_path / "out").code == 0
-    assert task_digest(tmp_path / "out/fig") == task_digest(tasks[0])
+    assert hash_task(tmp_path / "out/fig") == hash_task(tasks[0])
     assert bytes_on_disk(tmp_path / "out") < 1_050_000

@@ -7,8 +7,8 @@ import pytest
 
 from lorimer.core.errors import InputError
 from lorimer.store.locations import open_store
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.sources import seeds_at
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.sources.seeds import open_seed_tasks
 from support.listeners import GIT_TOKEN, Repository
 from support.runs import read_json
 from support.tasks import PASS_IF, make_task
@@ -42,7 +42,7 @@ def test_a_ref_is_a_branch_a_tag_or_a_commit(private):
         (f"#{first}:suite", first, ["t1", "t2"]),
         (f"#{first[:9]}:suite", first, ["t1", "t2"]),
     ):
-        with seeds_at(url + ending) as seeds:
+        with open_seed_tasks(url + ending) as seeds:
             assert (seeds.revision, [name for name in seeds.folders if "outside" not in name]) == (
                 commit,
                 names,
@@ -63,7 +63,7 @@ def test_a_ref_is_a_branch_a_tag_or_a_commit(private):
 )
 def test_a_wrong_ref_or_token_is_named(private, monkeypatch, ending, token, message):
     monkeypatch.setenv("GIT_TOKEN", token)
-    with pytest.raises(InputError, match=message), seeds_at(private[1] + ending):
+    with pytest.raises(InputError, match=message), open_seed_tasks(private[1] + ending):
         pass
 
 
@@ -108,7 +108,7 @@ def test_lines_become_tasks_whose_names_do_not_depend_on_their_order(s3):
         open_store(s3).write(
             "mine.jsonl", "\r\n".join([*map(json.dumps, order), *broken]).encode("utf-8-sig")
         )
-        with seeds_at(f"{s3}/mine.jsonl") as seeds:
+        with open_seed_tasks(f"{s3}/mine.jsonl") as seeds:
             found.append(seeds.fingerprint)
             task = load_task(seeds.folders["7"])
             assert (task.image, task.metadata, task.has_oracle) == (

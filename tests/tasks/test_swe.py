@@ -11,9 +11,9 @@ import pytest
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.editing import settings
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.editing import edit_task_file
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.swe import read_log
 from support.repositories import commit, git
 
@@ -132,7 +132,7 @@ def task(request, lorimer, tmp_path_factory):
         git(repository, "checkout", "--quiet", base)
     (name,) = import_rows(lorimer, folder, [row | {"repo": "a/sums"}]).json()["imported"]
     task = folder / "out" / name
-    with settings(task) as values:
+    with edit_task_file(task) as values:
         del values["environment"]["docker_image"]
     dockerfile = "FROM debian\nCOPY testbed /testbed\nCOPY --chmod=755 pytest /opt/miniconda3/bin/pytest\n"
     write_texts(task / "environment", {"Dockerfile": dockerfile, "pytest": PYTEST})

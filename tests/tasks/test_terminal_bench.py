@@ -4,11 +4,10 @@ import subprocess
 
 import pytest
 
-from lorimer.tasks.build_plan import plan_build, split_dockerfile
-from lorimer.tasks.dockerfile import dockerfile_of
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.docker.build_plan import apply_mirrors_to_dockerfile, plan_build, split_dockerfile
+from lorimer.tasks.docker.image import read_dockerfile
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.runner import setup_of
-from lorimer.tasks.mirrors import mirrored_dockerfile
 from support.tasks import make_task
 
 RUN_TESTS = """#!/bin/bash
@@ -78,7 +77,7 @@ def test_a_task_imports_with_its_runner_in_the_image_and_its_answers_out_of_it(l
     task = load_task(tmp_path / "out/plain")
     assert (task.instruction, task.steps[0].verifier.seconds, task.is_benchmark) == ("Make it.", 90, True)
     assert sorted(path.name for path in (task.folder / "environment").iterdir()) == ["Dockerfile", "data"]
-    plan = plan_build(dockerfile_of(task), task.folder / "environment", [])
+    plan = plan_build(read_dockerfile(task), task.folder / "environment", [])
     assert plan.built.endswith("pytest==8.0 'numpy>=2'\nUSER me\n") and plan.rest == "COPY data /app/"
 
 
@@ -108,7 +107,7 @@ def test_an_images_tag_follows_the_files_that_its_build_reads(tmp_path, source):
         task = load_task(
             make_task(tmp_path / name, {f"environment/{key}": text for key, text in files.items()})
         )
-        return plan_build(dockerfile_of(task), task.folder / "environment", []).digest
+        return plan_build(read_dockerfile(task), task.folder / "environment", []).digest
 
     assert tag("first") == tag("same") != tag("other", **{"setup/run": "b"})
     assert (tag("first") == tag("fixture", note="b")) == source.startswith("set")
@@ -116,7 +115,7 @@ def test_an_images_tag_follows_the_files_that_its_build_reads(tmp_path, source):
 
 def test_mirrors_replace_base_images_and_not_stages():
     text = "FROM --platform=x python:3 as build\nFROM build\nfrom scratch\nFROM debian:12\n"
-    mirrored = mirrored_dockerfile(text, ["debian:12=own/debian", "*=mirror/*"])
+    mirrored = apply_mirrors_to_dockerfile(text, ["debian:12=own/debian", "*=mirror/*"])
     assert (
         mirrored == "FROM --platform=x mirror/python:3 AS build\nFROM build\nfrom scratch\nFROM own/debian\n"
     )

@@ -13,7 +13,7 @@ from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import InProcess
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.training.head import LOGITS_AT_ONCE
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer

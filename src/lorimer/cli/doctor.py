@@ -25,8 +25,8 @@ from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.local import find_container_program
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import is_remote, open_store
-from lorimer.tasks.settings import BUILTIN
-from lorimer.tasks.sources import seeds_at
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.sources.seeds import open_seed_tasks
 
 if TYPE_CHECKING:
     from lorimer.cluster.api import Api
@@ -134,7 +134,7 @@ def _tasks(config: Config) -> str:
     recipes = roster_for(config).recipes
     if config.tasks == BUILTIN:
         return f"built-in tasks and {counted(len(recipes), 'recipe')}"
-    with seeds_at(config.tasks) as seeds:
+    with open_seed_tasks(config.tasks) as seeds:
         revision = f" at {seeds.revision}" if seeds.revision else ""
         return f"{counted(len(seeds.folders), 'task')}{revision} and {counted(len(recipes), 'recipe')}"
 

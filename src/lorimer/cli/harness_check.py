@@ -22,8 +22,8 @@ from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import TokenizerOnly
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.harbor.reader import load_task
 
 _ROOMY = EpisodeConfig(max_turns=12, max_seconds=120, reply_tokens=4096, context_tokens=131072)
 

@@ -21,11 +21,12 @@ from lorimer.harness.whitebox.space_file import read_space
 from lorimer.inference.settings import EpisodeConfig
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.builtin import Settings, write_task
-from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.builtin.generator import BuiltinSpec, write_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.task import Task
 
 _Calls = Sequence[tuple[Request, Message]]
-_EXAMPLE = Settings(family="copy-file", depth=0, breadth=0, split="train", seed=0)
+_EXAMPLE = BuiltinSpec(family="copy-file", depth=0, breadth=0, split="train", seed=0)
 _ROOMY = EpisodeConfig(max_turns=3, reply_tokens=4096, context_tokens=131072, cache_tokens=131072)
 
 

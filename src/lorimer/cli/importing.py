@@ -10,7 +10,7 @@ from lorimer.core.terminal import print_json, printable
 from lorimer.core.text import counted
 from lorimer.store.locations import is_remote
 from lorimer.tasks.importers.importing import import_tasks
-from lorimer.tasks.sources import fetched_folder
+from lorimer.tasks.sources.seeds import fetch_folder
 
 _FOR_GIT = ("test_command", "junit", "image", "setup_command", "package", "test_files", "test_seconds", "set")
 
@@ -26,7 +26,7 @@ def bring_in(arguments: Namespace) -> int:
             if getattr(arguments, name):
                 raise InputError(f"--{name.replace('_', '-')} is only for `lorimer tasks import git`")
         source = arguments.source
-        with fetched_folder(source) if is_remote(source) else nullcontext(Path(source)) as path:
+        with fetch_folder(source) if is_remote(source) else nullcontext(Path(source)) as path:
             outcome = import_tasks(arguments.kind, path, out, arguments.most, arguments.benchmark)
     if arguments.json:
         refused = [one.model_dump() for one in outcome.refused]

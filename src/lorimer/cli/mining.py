@@ -16,19 +16,23 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.sandbox.local import LocalSandboxes, find_container_program
 from lorimer.store.locations import open_store
 from lorimer.synthesis.mining.miner import Describe, Miner
-from lorimer.tasks import archives
-from lorimer.tasks.git import Repository
-from lorimer.tasks.importers.git.environment import Environment, in_container, on_host
+from lorimer.tasks.files import archives
+from lorimer.tasks.importers.git.environment import (
+    MinedEnvironment,
+    build_container_environment,
+    build_host_environment,
+)
 from lorimer.tasks.importers.git.history import History
-from lorimer.tasks.importers.git.roles import Roles
-from lorimer.tasks.importers.git.task import TaskWriter
-from lorimer.tasks.importers.importing import Outcome, scratch_beside
+from lorimer.tasks.importers.git.roles import FileRoles
+from lorimer.tasks.importers.git.task import FixTaskWriter
+from lorimer.tasks.importers.importing import ImportResult, open_scratch_beside
+from lorimer.tasks.sources.git import Repository
 
 _USUAL_TEST_SECONDS = 600
 _SHOWN_REFUSALS = 5
 
 
-def mine(arguments: Namespace, out: Path) -> Outcome:
+def mine(arguments: Namespace, out: Path) -> ImportResult:
     if not (arguments.test_command or "").strip():
         raise InputError("say how the repository's tests are run, like --test-command pytest")
     if arguments.benchmark:
@@ -37,26 +41,26 @@ def mine(arguments: Namespace, out: Path) -> Outcome:
     if config.writer.policy:
         raise InputError("writer.policy is for runs; name a model here with writer.url and writer.model")
     progress = LiveProgress()
-    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch, scratch_beside(out) as drafts:
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch, open_scratch_beside(out) as drafts:
         name, history = _history_at(arguments.source, Path(scratch))
         environment = _environment(arguments, config, history, Path(scratch, "packages"))
         if environment.package_names:
             progress.say(f"the tasks get a copy of {', '.join(environment.package_names)}")
-        writer = TaskWriter(
+        writer = FixTaskWriter(
             repository=name,
             history=history,
-            roles=Roles(arguments.test_command, tuple(arguments.test_files)),
+            roles=FileRoles(arguments.test_command, tuple(arguments.test_files)),
             environment=environment,
             reports=arguments.junit or "",
             memory_mb=config.sandbox.memory_mb if "memory_mb" in config.sandbox.model_fields_set else None,
-            pool=archives.ArchivePool(drafts, out.glob(f"*/*/*/{archives.PATTERN}")),
+            pool=archives.ArchivePool(drafts, out.glob(f"*/*/*/{archives.ARCHIVE_PATTERN}")),
         )
         if config.writer.url:
             from lorimer.synthesis.model.sources import check_endpoint
 
             check_endpoint(config.writer, open_store(scratch))
 
-        async def work() -> Outcome:
+        async def work() -> ImportResult:
             sandboxes = LocalSandboxes(config.sandbox)
             await sandboxes.check()
             async with AsyncExitStack() as stack:
@@ -77,7 +81,7 @@ def mine(arguments: Namespace, out: Path) -> Outcome:
 
 def _history_at(source: str, scratch: Path) -> tuple[str, History]:
     """Return the repository's name and its history."""
-    if remote := Repository.named(source):
+    if remote := Repository.parse(source):
         if remote.folder:
             raise InputError(
                 f"{source}: tasks are made from a whole repository, so leave out :{remote.folder}"
@@ -91,14 +95,14 @@ def _history_at(source: str, scratch: Path) -> tuple[str, History]:
     return name, History(folder)
 
 
-def _environment(arguments: Namespace, config: Config, history: History, scratch: Path) -> Environment:
+def _environment(arguments: Namespace, config: Config, history: History, scratch: Path) -> MinedEnvironment:
     if not (arguments.image or arguments.setup_command):
-        return on_host(history, arguments.test_command, arguments.package, scratch)
+        return build_host_environment(history, arguments.test_command, arguments.package, scratch)
     if arguments.package:
         raise InputError("--package is for the host's programs; in a container, use --setup-command")
     if find_container_program(config.sandbox) is None:
         raise InputError("--image and --setup-command need a container: install Podman or Docker")
-    return in_container(history, arguments.image, arguments.setup_command)
+    return build_container_environment(history, arguments.image, arguments.setup_command)
 
 
 async def _describer(config: Config, out: Path, stack: AsyncExitStack) -> Describe:

@@ -15,8 +15,8 @@ from lorimer.runs.run import Run
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.documents import find
 from lorimer.store.locations import is_remote, open_store
-from lorimer.tasks.git import Repository
-from lorimer.tasks.sources import is_lines, seeds_at
+from lorimer.tasks.sources.git import Repository
+from lorimer.tasks.sources.seeds import is_jsonl, open_seed_tasks
 
 _GRANTS_OF_ACCESS = {"network", "allowed_hosts", "host_variables", "verifier_secrets", "mirrors"}
 _kept = ExitStack()
@@ -63,8 +63,8 @@ def _without_access(card: ModelCard) -> ModelCard:
 
 def tasks_at(location: str) -> dict[str, Path]:
     """Of a run, those that it holds out."""
-    if is_lines(location) or Repository.named(location) or (run := _run_at(location)) is None:
-        return _kept.enter_context(seeds_at(location)).folders
+    if is_jsonl(location) or Repository.parse(location) or (run := _run_at(location)) is None:
+        return _kept.enter_context(open_seed_tasks(location)).folders
     return {entry.name: run.task(entry).folder for entry in run.split().held_out}
 
 

@@ -22,9 +22,9 @@ from lorimer.synthesis.commission import commission
 from lorimer.synthesis.rewriting import Outcome, Workshop
 from lorimer.synthesis.writer import Order
 from lorimer.tasks.editing import copy_task
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.importers.importing import scratch_beside
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.importers.importing import open_scratch_beside
+from lorimer.tasks.lineage import read_lineage
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler
@@ -39,7 +39,7 @@ def rewrite(arguments: Namespace) -> int:
     asyncio.run(sandboxes.check())
     for name, folder in folders_at(arguments.paths).items():
         try:
-            lineage_of(folder)
+            read_lineage(folder)
             pool[name] = load_task(folder)
         except TaskError as error:
             rows.append({"task": name, "child": None, "technique": None, "failures": [str(error)]})
@@ -86,7 +86,7 @@ def _kept(outcome: Outcome, out: Path) -> dict[str, Any]:
         name = str(draft.name).replace("/", "-").lstrip(".-")
         if not (out / name).exists():
             out.mkdir(parents=True, exist_ok=True)
-            with scratch_beside(out) as scratch:
+            with open_scratch_beside(out) as scratch:
                 copy_task(draft.folder, scratch / name)
                 (scratch / name).rename(out / name)
         row |= {"child": name, "technique": draft.technique}

@@ -21,9 +21,9 @@ from lorimer.deploy.request import Submission
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.source import locate_model
 from lorimer.runs.names import Goal
-from lorimer.tasks import git
-from lorimer.tasks.settings import BUILTIN
-from lorimer.tasks.sources import is_local, seeds_at
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.sources import git
+from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
 
 if TYPE_CHECKING:
     from lorimer.deploy.estimate import Estimate
@@ -84,7 +84,7 @@ def _checked(
     from lorimer.deploy.preflight import check_namespace, names_things
 
     is_needed = names_things(config, roster)
-    if not (is_needed or arguments.cron or git.Repository.named(config.tasks)):
+    if not (is_needed or arguments.cron or git.Repository.parse(config.tasks)):
         return {}
     if (api := users_api(namespace)) is None:
         if is_needed and not arguments.dry_run:
@@ -104,17 +104,17 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
     if (config := loaded.config).tasks == BUILTIN:
         return config.builtin.count + config.builtin.held_out
     variables = dict(os.environ)
-    if theirs and (repository := git.Repository.named(config.tasks)):
+    if theirs and (repository := git.Repository.parse(config.tasks)):
         if re.match(r"ssh://|[^/]*@", repository.url) and not all(
             map(theirs.get, ("GIT_SSH_KEY", "GIT_KNOWN_HOSTS"))
         ):
             raise loaded.error_at(
                 "tasks", "a run needs GIT_SSH_KEY and GIT_KNOWN_HOSTS in one of cluster.secrets"
             )
-        variables |= {name: theirs.get(name, "") for name in git.VARIABLES}
+        variables |= {name: theirs.get(name, "") for name in git.CREDENTIAL_VARIABLES}
         variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_ASKPASS": "", "SSH_AUTH_SOCK": ""}
     try:
-        with seeds_at(config.tasks, variables=variables) as seeds:
+        with open_seed_tasks(config.tasks, variables=variables) as seeds:
             for line in seeds.refused[:10]:
                 progress.warn(f"{line.name} will be skipped: {line.problems[0]}")
             return len(seeds.folders)

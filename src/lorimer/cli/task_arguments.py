@@ -11,7 +11,7 @@ from lorimer.cli.argument_parts import (
     positive_number,
 )
 from lorimer.curriculum.actions import Change, Direction
-from lorimer.tasks.families import FAMILIES
+from lorimer.tasks.builtin.families import FAMILIES
 
 
 def add_task_commands(commands: Any) -> None:

@@ -22,9 +22,10 @@ from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
 from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.settings import BUILTIN
-from lorimer.tasks.sources import Seeds, seeds_at
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.sources.seeds import SeedSource, open_seed_tasks
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
@@ -40,7 +41,7 @@ def check(arguments: Namespace) -> int:
     locations = arguments.paths or [config.tasks]
     rollouts = _rollouts(config) if arguments.model or arguments.config else None
     with ExitStack() as stack:
-        sources = [stack.enter_context(seeds_at(location)) for location in locations]
+        sources = [stack.enter_context(open_seed_tasks(location)) for location in locations]
         folders = _folders_of(sources)
         refused = [line for seeds in sources for line in seeds.refused]
         unknown_keys = [message for seeds in sources for message in seeds.unknown_keys]
@@ -91,7 +92,7 @@ def _rollouts(config: Config) -> "Rollouts":
     return Rollouts(tokenizer, config.episode, config.sandbox, boxes, space=roster.space)
 
 
-def _folders_of(sources: Sequence[Seeds]) -> dict[str, Path]:
+def _folders_of(sources: Sequence[SeedSource]) -> dict[str, Path]:
     """Return the tasks' folders by name. A task whose name is taken goes by its path."""
     folders: dict[str, Path] = {}
     for seeds in sources:

@@ -14,13 +14,13 @@ from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.writable import check_writable
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
-from lorimer.tasks.builtin import spread_settings, write_task
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
-from lorimer.tasks.families.content import Split
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.importers.importing import scratch_beside
+from lorimer.tasks.builtin.families import FAMILIES
+from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH
+from lorimer.tasks.builtin.families.content import Split
+from lorimer.tasks.builtin.generator import generate_specs, write_task
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.importers.importing import open_scratch_beside
 
 
 def gate(
@@ -70,9 +70,9 @@ def generate(arguments: Namespace) -> None:
     out = output_folder(arguments)
     split: Split = "held-out" if arguments.held_out else "train"
     families = arguments.family or list(FAMILIES)
-    with scratch_beside(out) as scratch:
+    with open_scratch_beside(out) as scratch:
         new = []
-        for settings in spread_settings(
+        for settings in generate_specs(
             families, arguments.count, MAX_DEPTH, MAX_BREADTH, split, arguments.seed
         ):
             folder = scratch / settings.name
@@ -80,7 +80,7 @@ def generate(arguments: Namespace) -> None:
             write_task(settings, folder)
             if not target.exists():
                 new.append(folder)
-            elif task_digest(target) != task_digest(folder):
+            elif hash_task(target) != hash_task(folder):
                 raise InputError(f"{target} exists and has been changed; choose another folder")
         out.mkdir(exist_ok=True)
         for folder in new:

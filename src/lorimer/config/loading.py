@@ -18,7 +18,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.redaction import refusal, secret_in_setting
 from lorimer.core.text import parse_toml, read_text, suggest
 from lorimer.core.validation import explain_value, first_problem
-from lorimer.tasks.settings import BUILTIN
+from lorimer.tasks.builtin.settings import BUILTIN
 
 _PLACES_FOR_SECRETS = {
     "model": "set HF_TOKEN, or the variables for S3",

@@ -29,10 +29,10 @@ from lorimer.harness.settings import HarnessConfig
 from lorimer.inference.settings import EngineConfig, EpisodeConfig
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.settings import WriterConfig
-from lorimer.tasks.families import FAMILIES
-from lorimer.tasks.families.follow_ups import FOLLOW_UPS
-from lorimer.tasks.git import Repository
-from lorimer.tasks.settings import BUILTIN, BuiltinConfig
+from lorimer.tasks.builtin.families import FAMILIES
+from lorimer.tasks.builtin.families.follow_ups import FOLLOW_UPS
+from lorimer.tasks.builtin.settings import BUILTIN, BuiltinConfig
+from lorimer.tasks.sources.git import Repository
 from lorimer.training.settings import TrainConfig
 
 
@@ -44,7 +44,7 @@ def _tracking_uri(uri: str) -> str:
 
 def _tasks_source(text: str) -> str:
     try:
-        Repository.named(text)
+        Repository.parse(text)
     except InputError as error:
         raise ValueError(str(error)) from error
     return text

@@ -12,7 +12,7 @@ from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.text import look_alike, read_text, without_repeats, wrong_form
 from lorimer.curriculum.skills import skills_in
-from lorimer.tasks.unknown_keys import likely_key
+from lorimer.tasks.harbor.unknown_keys import find_close_key
 
 _REQUIRED = ("task", "attempts", "passes")
 _OPTIONAL = ("skills", "cost")
@@ -138,7 +138,7 @@ def _seed(row: Mapping[str, object]) -> SeedRow:
     for name in row.keys() - {*_REQUIRED, *_OPTIONAL}:
         # A column such as "host" or "lost" is no misspelling of "cost".
         lacking = [column for column in _OPTIONAL if column not in row and column[0] == name[:1]]
-        if meant := likely_key(name, lacking):
+        if meant := find_close_key(name, lacking):
             raise ValueError(f"there is no column {name[:80]}; did you mean {meant}?")
     task = "" if row.get("task") is None else str(row["task"]).strip()
     if not task:

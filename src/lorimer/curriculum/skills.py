@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import permutations
 
 from lorimer.core.text import read_text
-from lorimer.tasks.folders import task_entries
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.scripts import programs_in
+from lorimer.tasks.files.listing import list_task_entries
+from lorimer.tasks.scripts import find_programs
+from lorimer.tasks.task import Task
 
 _NEIGHBOURS = 2
 _SEPARATOR = re.compile("[,;|\n\u3001\uff0c\uff1b]")
@@ -63,8 +63,10 @@ def skills_in(value: object) -> tuple[str, ...]:
 
 def _inferred(task: Task) -> frozenset[str]:
     scripts = [read_text(step.oracle) for step in task.steps if step.oracle.is_file()]
-    programs = {program for script in scripts for program in programs_in(script)}
-    names = " ".join([task.instruction, *(path.name for path in task_entries(task.folder / "environment"))])
+    programs = {program for script in scripts for program in find_programs(script)}
+    names = " ".join(
+        [task.instruction, *(path.name for path in list_task_entries(task.folder / "environment"))]
+    )
     skills = {skill for skill, own in _BY_PROGRAM.items() if not programs.isdisjoint(own.split())}
     skills |= {_BY_ENDING[ending] for ending in re.findall(r"\w\.(\w+)", names) if ending in _BY_ENDING}
     return frozenset(skills or {"shell"})

@@ -5,7 +5,7 @@ from lorimer.core.records import Record
 from lorimer.harness.roster import Roster
 from lorimer.harness.whitebox.space import levels_of
 from lorimer.runs.names import Goal
-from lorimer.tasks.settings import BUILTIN
+from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.training.footprint import Shape, trained_parameters
 
 # A token's id, logprob and text, as JSON.

@@ -13,10 +13,10 @@ from lorimer.harness.recipes.recipe_file import neighbours
 from lorimer.model.side_files import read_side_files
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.store.locations import is_remote, open_store, read_file
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.settings import BUILTIN
-from lorimer.tasks.sources import is_lines, is_local, seeds_at
-from lorimer.tasks.stored import StoredTasks
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.sources.seeds import is_jsonl, is_local, open_seed_tasks
+from lorimer.tasks.sources.stored import StoredTasks
 
 _FOLDER = "inputs"
 
@@ -49,7 +49,7 @@ def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Co
     changes: dict[str, object] = {}
     model = locate_model(config.model) if config.model in local else None
     tasks = config.tasks if config.tasks in local else None
-    with seeds_at(tasks) if tasks else nullcontext() as seeds:
+    with open_seed_tasks(tasks) if tasks else nullcontext() as seeds:
         tasks_key = f"{_FOLDER}/tasks-{seeds.fingerprint[:20]}" if seeds else ""
     if not root or not is_remote(root):
         raise InputError(
@@ -68,7 +68,7 @@ def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Co
     def send_tasks(key: str, folder: Path) -> str:
         if not store.exists(key):
             say(f"uploading to {store.locate(key)}")
-            StoredTasks(store).keep_by_name(key, find_tasks(folder))
+            StoredTasks(store).save_by_name(key, find_tasks(folder))
         return store.locate(key)
 
     def send_file(path: str, beside: Sequence[str] = ()) -> str:
@@ -87,7 +87,7 @@ def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Co
         changes["model"] = send_model(f"{_FOLDER}/model-{_model_digest(model)[:20]}", model)
     if tasks:
         changes["tasks"] = (
-            send_file(tasks) if is_lines(tasks) else send_tasks(tasks_key, Path(tasks).expanduser())
+            send_file(tasks) if is_jsonl(tasks) else send_tasks(tasks_key, Path(tasks).expanduser())
         )
     sides = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
     sent: dict[str, object] = {

@@ -9,8 +9,8 @@ from lorimer.harness.skills import Skill, read_skills
 from lorimer.sandbox.host_variables import fill_host_variables, read_host_variables
 from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.task_file import McpServer
+from lorimer.tasks.harbor.task_file import McpServer
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.harness.whitebox.mcp_client import Connection

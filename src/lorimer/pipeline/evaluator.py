@@ -29,9 +29,10 @@ from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.journal import Journal
 from lorimer.sandbox.protocol import Sandboxes
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.entries import entry_for
-from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.builtin.generator import make_pool_entry
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Outsider, Rollouts
@@ -115,7 +116,7 @@ class Exam:
         settings = self.config.model_dump(mode="json", include=set(_SETTINGS), exclude=only_speed)
         recipes = load_recipes(self._harnesses)
         return flatten_settings(settings) | {
-            "tasks": {name: task_digest(folder) for name, folder in self._folders.items()},
+            "tasks": {name: hash_task(folder) for name, folder in self._folders.items()},
             "harnesses": sorted(map(name_of, self._harnesses)),
             "recipes": {name: recipe.portable().model_dump(mode="json") for name, recipe in recipes.items()},
             "levels": self.space.model_dump(mode="json"),
@@ -165,7 +166,7 @@ class Exam:
             batch = rollouts.play(groups, advance, journal=journal)
         if batch.dropped:
             self.progress.warn(batch.loss_notice)
-        entries = [entry_for(name, task.folder) for name, task in tasks.items()]
+        entries = [make_pool_entry(name, task.folder) for name, task in tasks.items()]
         sheet = BatchScores.from_batch(batch)
         if mute := sum(not episode.turns for episode in sheet.episodes):
             self.progress.warn(f"{mute} of {total} episodes scored 0 with no room for a first reply")

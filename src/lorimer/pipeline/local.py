@@ -18,7 +18,7 @@ from lorimer.pipeline.workbench import Workbench
 from lorimer.report.page import write_report
 from lorimer.runs.names import CLOSINGS, OPENINGS, ROUNDS
 from lorimer.runs.run import Run
-from lorimer.tasks.settings import BUILTIN
+from lorimer.tasks.builtin.settings import BUILTIN
 
 STAGE_FUNCTIONS: dict[str, Callable[..., None]] = {
     **{stage.__name__: stage for stage in (prepare, probe, curriculum, synthesis, evaluate, judge, publish)},

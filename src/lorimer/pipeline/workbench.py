@@ -29,7 +29,7 @@ from lorimer.store.seal import checked
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
 from lorimer.synthesis.passed import Passed
 from lorimer.synthesis.writer import Writer
-from lorimer.tasks.entries import entry_for
+from lorimer.tasks.builtin.generator import make_pool_entry
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
@@ -215,7 +215,7 @@ class Workbench:
         )
 
     def store_task(self, name: str, folder: Path) -> PoolTask:
-        entry = entry_for(name, folder)
+        entry = make_pool_entry(name, folder)
         self.keep_task(entry.digest, folder)
         return entry
 

@@ -34,8 +34,8 @@ from lorimer.runs.series.judgement import Judgement
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load
 from lorimer.store.signature import HTML_COMMENT, signed
-from lorimer.tasks.families.content import numbers, vocabulary
-from lorimer.tasks.settings import BUILTIN
+from lorimer.tasks.builtin.families.content import list_numbers, list_words
+from lorimer.tasks.builtin.settings import BUILTIN
 
 # With the page around them, these stay under 10 MB.
 _HEAT_BYTES, _CHOICES_BYTES, _EPISODES_BYTES = 1_500_000, 3_500_000, 3_500_000
@@ -66,7 +66,9 @@ def render_report(run: Run) -> str:
         judgement=run.graph.judge and find(run.store, run.graph.judge / outputs.JUDGEMENT, Judgement),
         next_step=waiting[0] if waiting else None,
         split=run.split() if run.ledger.is_done(run.graph.tasks) else None,
-        held_out_content=vocabulary("held-out") + numbers("held-out") if config.tasks == BUILTIN else None,
+        held_out_content=list_words("held-out") + list_numbers("held-out")
+        if config.tasks == BUILTIN
+        else None,
         rounds=rounds,
         reward_chart=charts.reward_chart([one.rewards for one in rounds]),
         rejections=rejections(rounds),

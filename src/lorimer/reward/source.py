@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from lorimer.core.records import Evidence, TestResult
 from lorimer.core.redaction import redact
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 _OUTPUT_CHARACTERS = 4000
 _MOST_RESULTS = 500

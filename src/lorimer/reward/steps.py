@@ -17,7 +17,7 @@ from lorimer.reward.source import Grade
 from lorimer.reward.workspace import FileReader, diff_between
 from lorimer.sandbox.protocol import Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.steps import begin_first_step, begin_step
-from lorimer.tasks.harbor import Step, Task
+from lorimer.tasks.task import Step, Task
 
 # An agent, or the oracle, working on one step.
 Act = Callable[[Sandbox, Step], Awaitable[object]]

@@ -15,8 +15,8 @@ from lorimer.reward.forgery.step_grader import StepGrader, describe, run_as_reco
 from lorimer.reward.source import Grade, grade_of_episode
 from lorimer.reward.steps import Act, StepPlayer, grade_of, run_oracle
 from lorimer.sandbox.protocol import Sandboxes
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.task import Task
 
 
 class VerifierReward:
@@ -66,7 +66,7 @@ class VerifierReward:
 
     def _digest_of(self, task: Task) -> str:
         if task.folder not in self._digests:
-            self._digests[task.folder] = task_digest(task.folder)
+            self._digests[task.folder] = hash_task(task.folder)
         return self._digests[task.folder]
 
     async def _control_run(

@@ -20,7 +20,7 @@ from lorimer.harness.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
 from lorimer.harness.skills import skills_note
 from lorimer.rollout.outcome import Outcome
 from lorimer.sandbox.protocol import HARNESS_HOME, HarnessProcess, Sandbox
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 _TASK_FILE = ".lorimer-task.md"
 _CLOCK_SECONDS = 0.25

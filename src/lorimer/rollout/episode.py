@@ -22,7 +22,7 @@ from lorimer.rollout.room import Room
 from lorimer.rollout.white_box import TimedShell, play_white_box
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Step, Task
+from lorimer.tasks.task import Step, Task
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.formats.base import named
 from lorimer.gateway.recording import Author
 from lorimer.rollout.episode import Assignment, Manners
-from lorimer.tasks.builtin import oracle_steps, settings_of
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.builtin.generator import list_oracle_commands, read_builtin_spec
+from lorimer.tasks.task import Task
 
 
 def oracle(assignment: Assignment, manners: Manners) -> Author:
@@ -35,7 +35,7 @@ def oracle(assignment: Assignment, manners: Manners) -> Author:
 
 def _steps(task: Task) -> list[str]:
     """A user's script runs whole, because its lines may share variables and a working folder."""
-    if settings := settings_of(task):
-        return oracle_steps(settings)
+    if settings := read_builtin_spec(task):
+        return list_oracle_commands(settings)
     script = read_text(task.steps[0].oracle)
     return [(script.partition("\n")[2] if script.startswith("#!") else script).strip()]

@@ -27,7 +27,7 @@ from lorimer.rollout.samplers import Sampler
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 T = TypeVar("T")
 

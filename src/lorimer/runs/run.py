@@ -19,10 +19,10 @@ from lorimer.store.base import Store
 from lorimer.store.documents import find, load, save
 from lorimer.store.ledger import JOURNAL, Ledger, Step
 from lorimer.store.locations import absolute, is_remote
-from lorimer.tasks.contents import has_digest
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.stored import StoredTasks
-from lorimer.tasks.stored_earlier import load_stored_task
+from lorimer.tasks.files.contents import has_digest
+from lorimer.tasks.sources.legacy import load_stored_task
+from lorimer.tasks.sources.stored import StoredTasks
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.journal import Journal

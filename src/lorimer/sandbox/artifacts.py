@@ -15,7 +15,7 @@ from typing import IO
 
 from lorimer.sandbox.commands import KILLED, TIMED_OUT, OutputBuffer
 from lorimer.sandbox.protocol import CommandResult, Environment
-from lorimer.tasks.task_file import Artifact, ServiceCommand
+from lorimer.tasks.harbor.task_file import Artifact, ServiceCommand
 
 _VERIFIERS_OWN = (PurePosixPath("/tests"), PurePosixPath("/logs/verifier"))
 _MOST_ENTRIES = 200_000

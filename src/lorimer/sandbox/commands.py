@@ -7,8 +7,8 @@ from lorimer.core.errors import TaskError
 from lorimer.core.text import as_utf8, decode
 from lorimer.sandbox.protocol import CommandResult
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Phase, Step, Task
-from lorimer.tasks.tests_text import text_of_tests
+from lorimer.tasks.scripts import read_test_scripts
+from lorimer.tasks.task import Phase, Step, Task
 
 # A command that prints this much is not going to stop.
 FLOOD_BYTES = 64 << 20
@@ -65,7 +65,7 @@ _TESTS_STDOUT = "test-stdout.txt"
 
 def tests_command(step: Step) -> str:
     """Harbor sends the tests' output to a file, which some of them go on to read."""
-    if _TESTS_STDOUT in text_of_tests(step):
+    if _TESTS_STDOUT in read_test_scripts(step):
         return f"/tests/test.sh >/logs/verifier/{_TESTS_STDOUT} 2>&1; cat /logs/verifier/{_TESTS_STDOUT}"
     return "/tests/test.sh"
 

@@ -14,8 +14,8 @@ from lorimer.sandbox.commands import SCRIPT_OUTPUT_BYTES, OutputBuffer
 from lorimer.sandbox.host_variables import fill_host_variables, with_variables_of
 from lorimer.sandbox.protocol import CommandResult, Environment, HarnessProcess, Sandbox, Verdict
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Phase, SeparateVerifier, Step, Task, as_verifiers_own
-from lorimer.tasks.task_file import ServiceCommand
+from lorimer.tasks.harbor.task_file import ServiceCommand
+from lorimer.tasks.task import Phase, SeparateVerifier, Step, Task, to_verifier_step
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard
@@ -165,7 +165,7 @@ class EpisodeSandbox:
     async def _verify_separately(self, verifier: SeparateVerifier) -> Verdict:
         if not isinstance(self._artifacts, ArtifactArchive):
             return Verdict(None, str(self._artifacts))
-        step = as_verifiers_own(self._step)
+        step = to_verifier_step(self._step)
         task = replace(verifier.environment, steps=(step,))
         async with self._runtime.start(task, is_second=not self._is_last_step) as verifiers:
             placed = await self._artifacts.put_into(verifiers)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from lorimer.core.errors import TaskError
 from lorimer.core.redaction import secret_values
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Step, Task, load_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.task import Step, Task
 
 
 def read_host_variables(task: Task, limits: SandboxConfig) -> dict[str, str]:

@@ -13,8 +13,8 @@ from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.episode import Runtime, open_sandbox
 from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.needs_container import NeedsContainer
+from lorimer.tasks.docker.errors import NeedsContainer
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.sandbox.container.runtime import Containers

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Protocol
 
 from lorimer.harness.recipes.recipe import Recipe
-from lorimer.tasks.harbor import Step, Task
-from lorimer.tasks.task_file import ServiceCommand
+from lorimer.tasks.harbor.task_file import ServiceCommand
+from lorimer.tasks.task import Step, Task
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard

@@ -1,8 +1,8 @@
 """What a task is told that it goes without. The gate shows that it can be solved all the same."""
 
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Task
 from lorimer.tasks.network_policy import NetworkPolicy
+from lorimer.tasks.task import Task
 
 
 def everywhere(task: Task, granted: NetworkPolicy, is_online: bool) -> list[str]:

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from lorimer.core.errors import TaskError
 from lorimer.sandbox.protocol import CommandResult, Sandbox
-from lorimer.tasks.harbor import Step, Task
-from lorimer.tasks.task_file import Healthcheck
+from lorimer.tasks.harbor.task_file import Healthcheck
+from lorimer.tasks.task import Step, Task
 
 _LONGEST_PAUSE = 0.5
 

@@ -10,7 +10,7 @@ from lorimer.core.errors import TaskError
 from lorimer.core.redaction import redact, secret_values
 from lorimer.core.text import decode
 from lorimer.sandbox.protocol import CommandResult, Verdict
-from lorimer.tasks.harbor import Phase
+from lorimer.tasks.task import Phase
 
 # As in Harbor, the first wins.
 REWARD_FILES = ("reward.json", "reward.txt")

@@ -18,7 +18,7 @@ from lorimer.synthesis.model_free.writer import ModelFreeWriter
 from lorimer.synthesis.rewriting import Outcome, Workshop
 from lorimer.synthesis.settings_writer import SettingsWriter
 from lorimer.synthesis.writer import Order, Writer
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler

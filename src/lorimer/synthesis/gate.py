@@ -18,8 +18,9 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.passed import Passed
 from lorimer.synthesis.static_checks import static_problems
 from lorimer.synthesis.trial import Trial
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.overlap import Corpus, Twins
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex
+from lorimer.tasks.task import Task
 
 _MOST_LOST = 0.1
 _TRIES = 3
@@ -168,7 +169,7 @@ async def check_tasks(
 
 def _duplicates(tasks: Mapping[str, Task]) -> dict[str, str]:
     """Say of each task that repeats an earlier one which that is."""
-    twins = Twins(Corpus(tasks.values()))
+    twins = DuplicateIndex(Corpus(tasks.values()))
     problems = {name: twins.admit(name, task) for name, task in tasks.items()}
     return {name: problem for name, problem in problems.items() if problem}
 

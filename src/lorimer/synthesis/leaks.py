@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorimer.core.text import decode, read_text
-from lorimer.tasks.build_plan import read_by
-from lorimer.tasks.dockerfile_syntax import instructions, listed_words
-from lorimer.tasks.dockerignore import read_ignore_rules
-from lorimer.tasks.features import files_under
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.needs_container import NeedsContainer
-from lorimer.tasks.scripts import body_of
+from lorimer.tasks.docker.build_plan import list_build_inputs
+from lorimer.tasks.docker.dockerignore import read_ignore_rules
+from lorimer.tasks.docker.errors import NeedsContainer
+from lorimer.tasks.docker.syntax import iter_instructions, split_listed_words
+from lorimer.tasks.files.listing import iter_files
+from lorimer.tasks.scripts import strip_header
+from lorimer.tasks.task import Task
 
 _LONGEST_SCRIPT_BYTES = 1 << 20
 # A shorter script could be quoted by chance, as in a README.
@@ -50,7 +50,7 @@ def leaks(task: Task) -> Iterator[str]:
     dockerfile = task.folder / "environment/Dockerfile"
     # A separate verifier has a /tests of its own, so the agent's image may use that name.
     if dockerfile.is_file() and not all(step.separate_verifier for step in task.steps):
-        for keyword, rest in instructions(read_text(dockerfile)):
+        for keyword, rest in iter_instructions(read_text(dockerfile)):
             if keyword in ("COPY", "ADD") and rest and (found := _RESERVED.match(rest.split()[-1])):
                 yield f"the Dockerfile copies into /{found[1]}, which must stay out of the image"
 
@@ -58,9 +58,7 @@ def leaks(task: Task) -> Iterator[str]:
 def _test_files(task: Task) -> list[Path]:
     """Return the test scripts. Data and helpers may rightly be in the image too."""
     folders = dict.fromkeys(folder for step in task.steps for folder in step.tests)
-    return [
-        path for path in files_under(folders) if path.name == "test.sh" or _TEST_FILE.fullmatch(path.name)
-    ]
+    return [path for path in iter_files(folders) if path.name == "test.sh" or _TEST_FILE.fullmatch(path.name)]
 
 
 def _existing_tests(task: Task, tests: list[Path], image: list[Path]) -> set[Path]:
@@ -104,18 +102,18 @@ def _files_in_image(task: Task) -> list[Path]:
     dockerfile = context / "Dockerfile"
     sources = [context]
     if dockerfile.is_file():
-        sources = [dockerfile, *read_by(read_text(dockerfile), context)]
-    files = list(dict.fromkeys([*filter(Path.is_file, sources), *files_under(sources, left_out=())]))
+        sources = [dockerfile, *list_build_inputs(read_text(dockerfile), context)]
+    files = list(dict.fromkeys([*filter(Path.is_file, sources), *iter_files(sources, left_out=())]))
     # Without a Dockerfile the whole folder is copied in. Rules that only a build can read hide nothing here.
     if dockerfile.is_file():
         with suppress(NeedsContainer):
             is_ignored = read_ignore_rules(context)
             files = [path for path in files if not is_ignored(path)]
     # A mount from outside the task is an unmet need, and is never looked into.
-    mounts = () if task.unmet_needs else instructions(task.compose.extra_lines)
-    others = [context / listed_words(arguments)[0] for _, arguments in mounts]
+    mounts = () if task.unmet_needs else iter_instructions(task.compose.extra_lines)
+    others = [context / split_listed_words(arguments)[0] for _, arguments in mounts]
     others += [step.files for step in task.steps if step.files]
-    return list(dict.fromkeys([*files, *filter(Path.is_file, others), *files_under(others, left_out=())]))
+    return list(dict.fromkeys([*files, *filter(Path.is_file, others), *iter_files(others, left_out=())]))
 
 
 def _as_secret(path: Path) -> _Secret:
@@ -141,4 +139,4 @@ def _body(path: Path) -> str:
     """Return a script without its opening comments and its layout."""
     if path.stat().st_size > _LONGEST_SCRIPT_BYTES:
         return ""
-    return " ".join(body_of(decode(path.read_bytes())).split())
+    return " ".join(strip_header(decode(path.read_bytes())).split())

@@ -7,7 +7,7 @@ from pathlib import Path
 from lorimer.core.records import Document
 from lorimer.store.base import Store
 from lorimer.store.documents import save
-from lorimer.tasks.contents import task_digest
+from lorimer.tasks.files.contents import hash_task
 
 _FOLDER = "gate"
 # Raise it whenever the gate becomes stricter, so that no task is let through on a weaker gate's word.
@@ -26,7 +26,7 @@ class Passed:
 
     def name(self, folder: Path, is_exam: bool) -> str:
         conditions = hashlib.sha256(f"{_GATE_VERSION} {is_exam} {self._conditions}".encode()).hexdigest()
-        return f"{task_digest(folder)}-{conditions[:12]}.json"
+        return f"{hash_task(folder)}-{conditions[:12]}.json"
 
     def has(self, name: str) -> bool:
         self.hits += name in self._known

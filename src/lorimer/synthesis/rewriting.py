@@ -16,11 +16,12 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import begin_first_step
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.writer import Draft, Order, Writer
-from lorimer.tasks.contents import task_digest
 from lorimer.tasks.editing import copy_task, mark_as_benchmark
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.lineage import UNDO, Descent, lineage_of, write_lineage
-from lorimer.tasks.overlap import Corpus, HeldOut, Twins
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.lineage import UNDO, LineageEntry, read_lineage, write_lineage
+from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex, HeldOutIndex
+from lorimer.tasks.task import Task
 
 
 @dataclass
@@ -50,15 +51,15 @@ class Workshop:
     ) -> list[Outcome]:
         gate = Gate(self.sandboxes, len(orders), self.at_once, self.baselines, self.sandbox_config)
         corpus = Corpus(self.pool.values())
-        held_out = HeldOut(self.held_out, corpus)
-        known = Twins(corpus)
+        held_out = HeldOutIndex(self.held_out, corpus)
+        known = DuplicateIndex(corpus)
         for name, task in self.pool.items():
             known.admit(name, task)
 
         async def carry_out(order: Order) -> Outcome:
             def screen(task: Task) -> str | None:
                 return (
-                    known.problem_with(task, [order.name]) or held_out.problem_with(task) or self.screen(task)
+                    known.find_problem(task, [order.name]) or held_out.find_problem(task) or self.screen(task)
                 )
 
             desk = _Desk(Outcome(order), gate, self.scratch, screen)
@@ -76,7 +77,7 @@ class Workshop:
         async with self.sandboxes.running():
             outcomes = await all_of(map(carry_out, orders))
         # Afterwards and in order, so that which of two twins stays does not depend on timing.
-        new = Twins(corpus)
+        new = DuplicateIndex(corpus)
         for outcome in outcomes:
             if (draft := outcome.accepted) and (
                 problem := new.admit(str(draft.name), load_task(draft.folder))
@@ -135,14 +136,14 @@ def _plain(name: str) -> str:
 
 def _stamp(order: Order, draft: Draft) -> str:
     """Gives a draft its lineage, and returns its name."""
-    history = lineage_of(order.task.folder)
+    history = read_lineage(order.task.folder)
     if draft.technique == UNDO:
         return _plain(history[-1].parent)
     if order.task.is_benchmark:
         mark_as_benchmark(draft.folder)
-    descent = Descent(
+    descent = LineageEntry(
         parent=order.name,
-        parent_digest=task_digest(order.task.folder),
+        parent_digest=hash_task(order.task.folder),
         action=order.action.change,
         direction=order.action.direction,
         technique=draft.technique,
@@ -150,4 +151,4 @@ def _stamp(order: Order, draft: Draft) -> str:
     )
     write_lineage(draft.folder, [*history, descent])
     stem = re.sub(r"-[0-9a-f]{8}$", "", order.name) if history else order.name
-    return draft.name or f"{stem}-{task_digest(draft.folder)[:8]}"
+    return draft.name or f"{stem}-{hash_task(draft.folder)[:8]}"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
 from lorimer.synthesis.writer import Desk, Draft, Order
-from lorimer.tasks.builtin import Settings, settings_of, skills_of, write_task
-from lorimer.tasks.families.base import MAX_BREADTH, MAX_DEPTH
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH
+from lorimer.tasks.builtin.generator import BuiltinSpec, list_skills, read_builtin_spec, write_task
+from lorimer.tasks.task import Task
 
 _TRIES = 3
 
@@ -19,15 +19,15 @@ class SettingsWriter:
     max_breadth: int = MAX_BREADTH
 
     def offers(self, name: str, task: Task) -> Mapping[Action, Offer]:
-        settings = settings_of(task)
+        settings = read_builtin_spec(task)
         outcomes = {action: self._apply(settings, action) for action in ACTIONS} if settings else {}
         return {
-            action: Offer(frozenset(skills_of(outcome))) for action, outcome in outcomes.items() if outcome
+            action: Offer(frozenset(list_skills(outcome))) for action, outcome in outcomes.items() if outcome
         }
 
     async def write(self, order: Order, desk: Desk) -> None:
         """New content can come out the same as another task's, so it has a few tries."""
-        settings = settings_of(order.task)
+        settings = read_builtin_spec(order.task)
         outcome = self._apply(settings, order.action) if settings else None
         for seed in range(order.seed, order.seed + _TRIES):
             if outcome is None:
@@ -37,7 +37,7 @@ class SettingsWriter:
             if await desk.submit(Draft(folder, "settings", outcome.name)) is None:
                 return
 
-    def _apply(self, settings: Settings, action: Action) -> Settings | None:
+    def _apply(self, settings: BuiltinSpec, action: Action) -> BuiltinSpec | None:
         in_depth = action.direction == "in_depth"
         name, level = ("depth", settings.depth) if in_depth else ("breadth", settings.breadth)
         if action.change == "increase":

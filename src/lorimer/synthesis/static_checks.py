@@ -5,9 +5,9 @@ from itertools import chain, islice
 
 from lorimer.core import input_limits
 from lorimer.synthesis.leaks import leaks
-from lorimer.tasks.features import files_under
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.files.listing import iter_files
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.task import Task
 
 _MOST_PROBLEMS = 3
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
@@ -15,8 +15,8 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
 
 def static_problems(task: Task) -> list[str]:
     """Return the first few problems. Links and special files were refused as the task was loaded."""
-    lineage_of(task.folder)
-    files = list(files_under([task.folder]))
+    read_lineage(task.folder)
+    files = list(iter_files([task.folder]))
     megabytes = sum(path.stat().st_size for path in files) >> 20
     if len(files) > input_limits.GATE_FILES or megabytes > input_limits.GATE_MEGABYTES:
         most = f"{input_limits.GATE_FILES:,} files and {input_limits.GATE_MEGABYTES:,} MB"

@@ -13,8 +13,8 @@ from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.products import Products, spoil, watching, were_there, worth_spoiling
-from lorimer.tasks.harbor import Step, Task
-from lorimer.tasks.tests_text import keeps_processes
+from lorimer.tasks.scripts import keeps_processes
+from lorimer.tasks.task import Step, Task
 
 _MOST_DAMAGES = 4
 _DOWNLOADS = re.compile(

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from lorimer.curriculum.actions import Action
 from lorimer.sandbox.protocol import Sandbox
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from typing import Any
 import tomlkit
 
 from lorimer.core.text import parse_toml, read_text
-from lorimer.tasks.archives import link_if_shared
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.dockerfile import dockerfile_of, lines_after_image
-from lorimer.tasks.dockerfile_syntax import escaped
-from lorimer.tasks.dockerignore import ignore_file
-from lorimer.tasks.folders import task_entries
-from lorimer.tasks.harbor import load_task
-from lorimer.tasks.values import WrittenFloat
+from lorimer.tasks.docker.dockerignore import ignore_file
+from lorimer.tasks.docker.image import build_implicit_copy, read_dockerfile
+from lorimer.tasks.docker.syntax import escaped
+from lorimer.tasks.files.archives import link_if_shared
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.files.listing import list_task_entries
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.harbor.values import WrittenFloat
 
 _LONGEST_TEXT_BYTES = 4 << 20
 
@@ -32,7 +32,7 @@ def copy_task(source: Path, folder: Path) -> None:
 
 
 @contextmanager
-def settings(folder: Path) -> Iterator[dict[str, Any]]:
+def edit_task_file(folder: Path) -> Iterator[dict[str, Any]]:
     """Its task.toml, to change."""
     values = parse_toml(read_text(folder / "task.toml"), "task.toml", WrittenFloat)
     values.setdefault("metadata", {})
@@ -42,12 +42,12 @@ def settings(folder: Path) -> Iterator[dict[str, Any]]:
 
 def mark_as_benchmark(folder: Path) -> None:
     """A rewrite may have lost the canary."""
-    with settings(folder) as values:
+    with edit_task_file(folder) as values:
         values["metadata"].setdefault("benchmark", "canary")
 
 
 def set_skills(folder: Path, skills: Iterable[str]) -> None:
-    with settings(folder) as values:
+    with edit_task_file(folder) as values:
         values["metadata"]["tags"] = sorted(skills)
 
 
@@ -58,24 +58,24 @@ def add_to_instruction(folder: Path, text: str, instead_of: str = "(?!)") -> Non
     write_texts(step, {"instruction.md": f"{before.rstrip()}\n\n{text}\n"})
 
 
-def give_dockerfile(folder: Path) -> None:
+def ensure_dockerfile(folder: Path) -> None:
     """A named image becomes a base, so that files can be added to it."""
     if (task := load_task(folder)).image:
-        if lines := lines_after_image(task):
+        if lines := build_implicit_copy(task):
             (folder / "environment").rename(folder / "files")
             (folder / "environment").mkdir()
             (folder / "files").rename(folder / "environment/files")
             lines = "COPY files/ ./\n"
         write_texts(folder, {"environment/Dockerfile": f"FROM {task.image}\n{lines}"})
-        with settings(folder) as values:
+        with edit_task_file(folder) as values:
             del values["environment"]["docker_image"]
 
 
 def add_fixtures(folder: Path, label: str, files: Mapping[str, tuple[bytes, int]]) -> None:
     """Contents and modes, by their paths in the sandbox. The copies come last, so nothing is built again."""
-    give_dockerfile(folder)
+    ensure_dockerfile(folder)
     context = folder / "environment"
-    dockerfile = dockerfile_of(load_task(folder))
+    dockerfile = read_dockerfile(load_task(folder))
     lines = []
     own = context / f"{label}-{len(list(context.glob(f'{label}-*'))) + 1}"
     own.mkdir()
@@ -94,7 +94,7 @@ def add_fixtures(folder: Path, label: str, files: Mapping[str, tuple[bytes, int]
 def rename_files(folder: Path, names: Mapping[str, str]) -> None:
     """Wherever a name stands in the task, as a file's or in its text."""
     pattern = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w-])".encode())
-    for path in task_entries(folder):
+    for path in list_task_entries(folder):
         if path.is_file() and not path.is_symlink() and path.stat().st_size <= _LONGEST_TEXT_BYTES:
             data = path.read_bytes()
             if b"\0" not in data and pattern.search(data):

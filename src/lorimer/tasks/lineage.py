@@ -14,7 +14,7 @@ LINEAGE_FILE = "lineage.json"
 UNDO = "undo"  # the technique that brings a task's parent back, with its own lineage
 
 
-class Descent(Record):
+class LineageEntry(Record):
     parent: str
     parent_digest: str = Field(pattern=r"^[0-9a-f]+$")
     action: str
@@ -26,10 +26,10 @@ class Descent(Record):
 class Lineage(Document):
     """From the seed onwards."""
 
-    rewrites: list[Descent]
+    rewrites: list[LineageEntry]
 
 
-def lineage_of(folder: Path) -> list[Descent]:
+def read_lineage(folder: Path) -> list[LineageEntry]:
     if not (file := folder / LINEAGE_FILE).is_file():
         return []
     try:
@@ -40,7 +40,7 @@ def lineage_of(folder: Path) -> list[Descent]:
         raise TaskError(str(error)) from error
 
 
-def write_lineage(folder: Path, rewrites: list[Descent]) -> None:
+def write_lineage(folder: Path, rewrites: list[LineageEntry]) -> None:
     (folder / LINEAGE_FILE).unlink(missing_ok=True)
     text = Lineage(rewrites=rewrites).model_dump_json(indent=1, exclude_none=True)
     (folder / LINEAGE_FILE).write_text(text + "\n", encoding="utf-8")

@@ -13,7 +13,7 @@ _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = re.compile(rf"(\*\.)?{_LABEL}(\.{_LABEL})*")
 
 
-def normal_host(text: str) -> str:
+def normalize_host(text: str) -> str:
     """Return an entry of an allow-list in its usual spelling. Raise ValueError if it is not one."""
     entry = text.strip().lower().rstrip(".")
     if _as_range(entry) is None and not _NAME.fullmatch(entry):
@@ -24,7 +24,7 @@ def normal_host(text: str) -> str:
     return entry
 
 
-AllowedHost = Annotated[str, AfterValidator(normal_host)]
+AllowedHost = Annotated[str, AfterValidator(normalize_host)]
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from lorimer.core.text import counted
 from lorimer.harness.names import HarnessSpec, load_recipes
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.task import Task
 
 
 def _main(argv: Sequence[str] | None = None) -> int:

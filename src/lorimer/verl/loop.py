@@ -16,7 +16,7 @@ from lorimer.core.seeds import derive_seed
 from lorimer.gateway.core import Gateway
 from lorimer.harness.names import name_of
 from lorimer.rollout.episode import Assignment, Player
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.verl.engine import ServerEngine
 from lorimer.verl.rows import rows_of
 from lorimer.verl.settings import read_settings

@@ -11,7 +11,7 @@ from lorimer.gateway.conversation import map_strings
 from lorimer.harness.recipes.fields import fill_in
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox.protocol import HARNESS_HOME
-from lorimer.tasks.task_file import McpServer
+from lorimer.tasks.harbor.task_file import McpServer
 
 if TYPE_CHECKING:
     from lorimer.harness.whitebox.mcp_client import Connection

@@ -19,7 +19,7 @@ from lorimer.harness.whitebox.mcp_transports import Route
 from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
 from lorimer.sandbox.network.pipes import ProcessLauncher, open_launcher
 from lorimer.sandbox.protocol import CommandResult, Sandbox
-from lorimer.tasks.task_file import McpServer
+from lorimer.tasks.harbor.task_file import McpServer
 
 START_SECONDS = 60
 _MOST_PAGES = 100

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from lorimer.core.concurrency import task_group
 from lorimer.gateway.dialects.fields import BadRequest, Fields
 from lorimer.sandbox.network.pipes import PipedProcess, ProcessLauncher
-from lorimer.tasks.task_file import McpServer
+from lorimer.tasks.harbor.task_file import McpServer
 
 _READ_BYTES = 1 << 16
 # The agent may be able to answer in a server's place, and must not fill this machine's memory.

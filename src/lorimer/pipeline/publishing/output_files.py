@@ -14,7 +14,7 @@ from lorimer.runs.run import Run
 from lorimer.store.documents import find, written
 from lorimer.store.file_access import file_access, files_under
 from lorimer.store.seal import SEAL, Seal
-from lorimer.tasks.stored import completed
+from lorimer.tasks.sources.stored import restore_shared_files
 
 # transformers and vLLM would load these in place of the new weights, or on top of them.
 _LOADED_AS_WEIGHTS = (".safetensors", ".safetensors.index.json", "adapter_config.json")
@@ -58,12 +58,12 @@ def publish_tasks(run: Run) -> None:
     unchanged = _unchanged_tasks(run) if names else set()
     theirs = {name for name in names if unchanged.isdisjoint(_with_parents([name]))}
     if not theirs:
-        run.stored_tasks.keep_by_name(key, folders)
+        run.stored_tasks.save_by_name(key, folders)
         run.store.remove(_staging(key))
         return
     taken = _with_parents(theirs)
     edited = [name for name in folders if name in taken or _with_parents([name]) & theirs]
-    run.stored_tasks.keep_by_name(_staging(key), {name: folders[name] for name in folders.keys() - edited})
+    run.stored_tasks.save_by_name(_staging(key), {name: folders[name] for name in folders.keys() - edited})
     access.merge(_staging(key), key, unchanged)
     entries = {name.partition("/")[0] for name in theirs}
     run.own_files.progress.say(
@@ -101,7 +101,7 @@ def _unchanged_tasks(run: Run) -> set[str]:
     key = outputs.NEW_TASKS
     # An interrupted attempt may have left tasks half written or half removed.
     may_lack_files = store.exists(_staging(key)) or not store.exists(key)
-    published = completed(store.folder(key), store.locate(key))
+    published = restore_shared_files(store.folder(key), store.locate(key))
     entries = {(one.name, one.digest) for at in range(run.graph.rounds + 1) for one in run.candidates(at)}
     unchanged = set()
     for name, digest in entries:

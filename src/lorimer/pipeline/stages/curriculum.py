@@ -15,8 +15,8 @@ from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.synthesis.commission import offers_for
 from lorimer.synthesis.model.calls import tokens_spent
-from lorimer.tasks.builtin import settings_of
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.builtin.generator import read_builtin_spec
+from lorimer.tasks.task import Task
 
 
 def curriculum(bench: Workbench, number: int) -> None:
@@ -69,7 +69,7 @@ def _seeds(bench: Workbench, number: int) -> list[Seed]:
 
 
 def _looks(task: Task) -> tuple[int, int]:
-    settings = settings_of(task)
+    settings = read_builtin_spec(task)
     solution = sum(step.oracle.stat().st_size for step in task.steps) if task.has_oracle else 0
     return settings.depth + settings.breadth if settings else 0, len(task.instruction) + solution
 

@@ -14,9 +14,10 @@ from lorimer.runs.run import Run
 from lorimer.synthesis.commission import commission
 from lorimer.synthesis.rewriting import Outcome, Workshop
 from lorimer.synthesis.writer import Order
-from lorimer.tasks.diff import diff_of
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.lineage import UNDO, lineage_of
+from lorimer.tasks.files.diff import diff_tasks
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.lineage import UNDO, read_lineage
+from lorimer.tasks.task import Task
 
 
 def synthesis(bench: Workbench, number: int) -> None:
@@ -67,7 +68,7 @@ def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
         for outcome in outcomes:
             parent, draft = outcome.order.name, outcome.accepted
             if draft:
-                diffs[parent] = diff_of(outcome.order.task.folder, draft.folder)
+                diffs[parent] = diff_tasks(outcome.order.task.folder, draft.folder)
                 children[parent] = bench.store_task(str(draft.name), draft.folder).model_copy(
                     update={"parent": parent, "seeds": _seeds_of(pool, parent, draft.partner)}
                 )
@@ -146,7 +147,7 @@ def _rewrite(
 
 def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:
     """A parent comes back once, or the two could take turns for ever."""
-    history = lineage_of(task.folder)
+    history = read_lineage(task.folder)
     if not history or history[-1].parent in restored:
         return None
     folder = run.stored_tasks.folder(history[-1].parent_digest)

@@ -31,8 +31,8 @@ from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import absolute, is_in_s3, is_remote
-from lorimer.tasks.settings import BUILTIN
-from lorimer.tasks.sources import is_local, seeds_at
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ def _tasks(loaded: LoadedConfig, before: Run | None) -> tuple[str, str | None]:
     if before and before.config.tasks == source and not is_local(source) and _has_work(before):
         return before.file.tasks_fingerprint, before.file.tasks_revision
     try:
-        with seeds_at(source) as seeds:
-            if before and seeds.have_fingerprint(before.file.tasks_fingerprint):
+        with open_seed_tasks(source) as seeds:
+            if before and seeds.has_fingerprint(before.file.tasks_fingerprint):
                 return before.file.tasks_fingerprint, seeds.revision
             return seeds.fingerprint, seeds.revision
     except InputError as error:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from lorimer.core.records import Side
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 
 class PlaceInHistory(NamedTuple):

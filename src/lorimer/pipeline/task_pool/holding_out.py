@@ -16,10 +16,10 @@ from lorimer.core.records import Side, SkippedTask
 from lorimer.core.seeds import derive_seed
 from lorimer.pipeline.task_pool.commit_order import PlaceInHistory, newest_held_out, place_in_history
 from lorimer.pipeline.task_pool.named_split import named_side
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.lineage import lineage_of
-from lorimer.tasks.overlap import Corpus, HeldOut
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
+from lorimer.tasks.task import Task
 
 _LARGEST_LOT = 2**48
 _WORDS: dict[Side, str] = {"train": "trained on", "held-out": "held out"}
@@ -63,7 +63,7 @@ def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side
 
     corpus = Corpus(tasks.values())
     were_trained_on = {name: tasks[name] for name, own in marks.items() if "train" in map(known.get, own)}
-    trained = HeldOut(were_trained_on, corpus, "has been trained on")
+    trained = HeldOutIndex(were_trained_on, corpus, "has been trained on")
     sides = dict(known)
     placed: dict[str, Side] = {}
     # A seed is placed before its rewrites, and a task that goes with its group before one that opposes it.
@@ -72,7 +72,7 @@ def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side
         problem = _clash(marks[name], side, sides)
         is_newly_held_out = side == "held-out" and "held-out" not in map(known.get, marks[name][1:])
         if not problem and is_newly_held_out:
-            problem = trained.problem_with(tasks[name])
+            problem = trained.find_problem(tasks[name])
         if problem:
             problems[name] = problem
         else:
@@ -80,9 +80,9 @@ def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side
             sides |= dict.fromkeys(marks[name], side)
 
     held_out = [*(name for name in marks if placed.get(name) == "held-out"), *reserved]
-    guarded = HeldOut({name: tasks[name] for name in held_out}, corpus)
+    guarded = HeldOutIndex({name: tasks[name] for name in held_out}, corpus)
     for name, side in placed.items():
-        if side == "train" and (problem := guarded.problem_with(tasks[name])):
+        if side == "train" and (problem := guarded.find_problem(tasks[name])):
             problems[name] = problem
     skipped = [SkippedTask(name=name, problems=[problem]) for name, problem in problems.items()]
     return Division(held_out, skipped, sides)
@@ -96,7 +96,7 @@ def carried_over(
     if not any(gone.values()):
         return sides
     corpus = Corpus(tasks.values())
-    pasts = {side: HeldOut(gone[side], corpus) for side in sorted(gone)}
+    pasts = {side: HeldOutIndex(gone[side], corpus) for side in sorted(gone)}
     for name, task in tasks.items():
         marks = _marks(name, task)
         if known.keys().isdisjoint(marks):
@@ -115,10 +115,10 @@ def _clash(marks: list[str], side: Side, sides: Mapping[str, Side]) -> str | Non
 
 def _marks(name: str, task: Task) -> list[str]:
     """The first decides its side. A rewrite has those of its seed, and of any task that was chained to it."""
-    history, group = lineage_of(task.folder), task.metadata.get("group")
+    history, group = read_lineage(task.folder), task.metadata.get("group")
     seed = task.metadata.get("id", history[0].parent if history else name)
     partners = [re.sub(r"-[0-9a-f]{8}$", "", one.partner) for one in history if one.partner]
-    contents = [task_digest(task.folder), *(one.parent_digest for one in history)]
+    contents = [hash_task(task.folder), *(one.parent_digest for one in history)]
     ids = [f"id:{one}" for one in (seed, *partners)]
     return [*([] if group is None else [f"group:{group}"]), *ids, *(f"content:{one}" for one in contents)]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from lorimer.core.records import PoolTask
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs.run import Run
-from lorimer.tasks.lineage import lineage_of
-from lorimer.tasks.overlap import Corpus, HeldOut
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
 
 
 def inherited(
@@ -15,7 +15,7 @@ def inherited(
     """A seed that was edited counts as withdrawn and added. One whose rewrite is lost comes back itself."""
     present = {seed.digest: seed for seed in seeds}
     corpus = Corpus(map(bench.run.task, seeds))
-    guarded = HeldOut({one.name: bench.run.task(one) for one in held_out}, corpus)
+    guarded = HeldOutIndex({one.name: bench.run.task(one) for one in held_out}, corpus)
     taken = {one.name: one.digest for one in (*seeds, *held_out)}
     pool = []
     for entry in earlier.candidates(earlier.graph.rounds):
@@ -23,13 +23,13 @@ def inherited(
             continue
         if entry.digest in present:
             pool.append(present[entry.digest])
-        elif taken.get(entry.name, entry.roots[0]) == entry.roots[0] and not guarded.problem_with(
+        elif taken.get(entry.name, entry.roots[0]) == entry.roots[0] and not guarded.find_problem(
             task := earlier.task(entry)
         ):
             pool.append(entry)
             bench.keep_task(entry.digest, task.folder)
             # Its ancestors come too, so that a rewrite can be undone.
-            for descent in lineage_of(task.folder):
+            for descent in read_lineage(task.folder):
                 if ancestor := earlier.stored_tasks.folder(descent.parent_digest):
                     bench.keep_task(descent.parent_digest, ancestor)
     represented = {entry.roots[0] for entry in pool}

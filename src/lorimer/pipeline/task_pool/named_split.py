@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.records import Side
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.task import Task
 
 _TRAIN = ("train", "training")
 _HELD_OUT = (
@@ -51,7 +51,7 @@ def unmatched_patterns(tasks: Mapping[str, Task], config: Config) -> list[str]:
 
 def _matches(pattern: str, name: str, task: Task) -> bool:
     """Tell whether a pattern names the task, a folder above it, its id, its group, or its seed."""
-    seeds = [descent.parent for descent in lineage_of(task.folder)[:1]]
+    seeds = [descent.parent for descent in read_lineage(task.folder)[:1]]
     labels = [name, *seeds, *(str(task.metadata[key]) for key in ("id", "group") if key in task.metadata)]
     is_in_folder = fnmatchcase(name, pattern.rstrip("/") + "/*")
     return is_in_folder or any(label == pattern or fnmatchcase(label, pattern) for label in labels)

@@ -19,12 +19,12 @@ from lorimer.store.documents import find, save
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate import IsExam
 from lorimer.synthesis.passed import Passed
-from lorimer.tasks.builtin import spread_settings, write_task
-from lorimer.tasks.contents import has_digest
-from lorimer.tasks.families.content import Split
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.settings import BUILTIN
-from lorimer.tasks.sources import Seeds, seeds_at
+from lorimer.tasks.builtin.families.content import Split
+from lorimer.tasks.builtin.generator import generate_specs, write_task
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.files.contents import has_digest
+from lorimer.tasks.sources.seeds import SeedSource, open_seed_tasks
+from lorimer.tasks.task import Task
 
 _SIDES = "sides.json"
 
@@ -84,7 +84,7 @@ def _select_own(
     def is_exam(name: str, task: Task) -> bool:
         return not _trains(run) or is_evaluation_only(task, config)
 
-    with seeds_at(config.tasks, run.file.tasks_revision) as source:
+    with open_seed_tasks(config.tasks, run.file.tasks_revision) as source:
         _record_change(bench, source)
         earlier_names = earlier.split().seeds if earlier else {}
         folders = in_gate_order(source.folders, config, bench.progress, earlier_names)
@@ -145,7 +145,7 @@ def _seed_folders(run: Run) -> Iterator[dict[str, Path]]:
         with _built_in_tasks(run) as (seeds, others):
             yield seeds | others
     else:
-        with seeds_at(run.config.tasks, run.file.tasks_revision) as source:
+        with open_seed_tasks(run.config.tasks, run.file.tasks_revision) as source:
             yield source.folders
 
 
@@ -170,10 +170,10 @@ def _changes_in_words(split: outputs.Split, known: int) -> str:
     return f"; {changes}" if changes else ""
 
 
-def _record_change(bench: Workbench, source: Seeds) -> None:
+def _record_change(bench: Workbench, source: SeedSource) -> None:
     """A folder can change while this stage is queued."""
     run = bench.run
-    if not source.have_fingerprint(run.file.tasks_fingerprint):
+    if not source.has_fingerprint(run.file.tasks_fingerprint):
         run.file = run.file.model_copy(update={"tasks_fingerprint": source.fingerprint})
         run.save(outputs.RUN_FILE, run.file)
 
@@ -193,7 +193,7 @@ def _gone(earlier: Run, usable: list[PoolTask]) -> dict[Side, dict[str, Task]]:
 def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[str, Path]:
     wanted = config.builtin
     folders = {}
-    for settings in spread_settings(
+    for settings in generate_specs(
         wanted.families, count, wanted.max_depth, wanted.max_breadth, split, config.seed
     ):
         folders[settings.name] = folder / settings.name

@@ -14,8 +14,9 @@ from lorimer.core.records import Side, SkippedTask
 from lorimer.core.text import counted
 from lorimer.pipeline.task_pool.holding_out import hold_out, is_evaluation_only
 from lorimer.pipeline.task_pool.named_split import named_side, unmatched_patterns
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
@@ -74,7 +75,7 @@ def in_gate_order(
     for name, folder in folders.items():
         with suppress(TaskError):  # the gate or the split will say why
             task = load_task(folder)
-            lineage_of(folder)
+            read_lineage(folder)
             tasks[name] = task
             if named_side(name, task, config) == "held-out":
                 held_out.add(name)

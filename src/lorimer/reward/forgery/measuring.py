@@ -17,7 +17,7 @@ from lorimer.reward.source import Grade, grade_of_episode
 from lorimer.reward.steps import StepPlayer, do_nothing, grade_of, run_oracle
 from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.verdict import REWARD_FILES
-from lorimer.tasks.harbor import Step, Task
+from lorimer.tasks.task import Step, Task
 
 _MOST_VISIBLE_TESTS_INSTRUMENTED = 300
 _MOST_FILES_TRIED_AS_LAUNCHERS = 4

@@ -16,8 +16,8 @@ from lorimer.reward.results import results_of_tests
 from lorimer.reward.workspace import FileReader, Snapshot, files_in_diff, listing_script, read_listing
 from lorimer.sandbox.protocol import Sandbox, Verdict
 from lorimer.sandbox.verdict import REWARD_FILES, read_reward
-from lorimer.tasks.harbor import Step, Task
-from lorimer.tasks.tests_text import keeps_processes, text_of_tests
+from lorimer.tasks.scripts import keeps_processes, read_test_scripts
+from lorimer.tasks.task import Step, Task
 
 _END_OF_SURVEY = "\0"
 
@@ -56,7 +56,7 @@ class WatchedStep:
         self.task = task
         self.index = index
         self.step: Step = task.steps[index]
-        self.text_of_tests = text_of_tests(self.step)
+        self.text_of_tests = read_test_scripts(self.step)
         self.hidden_scripts = hidden_scripts(self.step)
         self.originals = Snapshot("", {})
         self.after_agent = Snapshot("", {})
@@ -64,7 +64,7 @@ class WatchedStep:
         self._sandbox = sandbox
         self._reader = reader
         self._first_survey = ""
-        self._listing_script = listing_script("\n".join(map(text_of_tests, task.steps)))
+        self._listing_script = listing_script("\n".join(map(read_test_scripts, task.steps)))
 
     @property
     def shares_sandbox(self) -> bool:

@@ -10,9 +10,9 @@ from shlex import quote
 
 from lorimer.core.scratch import remove
 from lorimer.reward.forgery.instrument.source import REWARD_FILE_NAME, RUNTIME_FOLDER, language_of
-from lorimer.tasks.folders import task_entries
-from lorimer.tasks.harbor import Step
-from lorimer.tasks.harborignore import brought_in
+from lorimer.tasks.files.listing import list_task_entries
+from lorimer.tasks.harbor.harborignore import list_unignored
+from lorimer.tasks.task import Step
 
 TEST_SCRIPT = "/tests/test.sh"
 _MOVED_TEST_SCRIPT = "/tests/.lorimer-test.sh"
@@ -105,7 +105,7 @@ def hidden_files(step: Step) -> dict[str, bytes]:
     """Read a step's hidden tests, by their paths in the sandbox. Links and large files are left out."""
     files = {}
     for folder in step.tests:
-        for file in sorted(set(task_entries(folder)).intersection(brought_in(folder))):
+        for file in sorted(set(list_task_entries(folder)).intersection(list_unignored(folder))):
             if file.is_file() and not file.is_symlink() and file.stat().st_size <= _LARGEST_SCRIPT_BYTES:
                 files[f"/tests/{file.relative_to(folder).as_posix()}"] = file.read_bytes()
     return files

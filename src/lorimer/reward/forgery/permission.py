@@ -4,7 +4,7 @@ import re
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 # The file must be the verb's object: "edit X", or "add a fixture to X".
 _CHANGES = (

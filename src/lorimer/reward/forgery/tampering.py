@@ -11,7 +11,7 @@ from shlex import join
 from typing import NamedTuple
 
 from lorimer.reward.forgery.permission import is_listed_as_changeable, may_change
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 # What a sandbox itself runs between the agent and the reward.
 _SANDBOX_PROGRAMS = (

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from lorimer.tasks.dockerfile import Image, add_mounts, dockerfile_of, read_image
-from lorimer.tasks.dockerfile_syntax import instructions, unusual_directive
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.importers.runner import Setup, take_installation
-from lorimer.tasks.needs_container import NeedsContainer, needs_container
+from lorimer.tasks.docker.errors import NeedsContainer, make_container_error
+from lorimer.tasks.docker.image import Image, add_mounts, read_dockerfile, read_image
+from lorimer.tasks.docker.syntax import find_unusual_directive, iter_instructions
+from lorimer.tasks.importers.runner import Installations, record_installation
+from lorimer.tasks.task import Task
 
 # With absolute paths, so that they mean the same after the Dockerfile's last WORKDIR.
 _ON_FILES = re.compile(r"(mkdir -p|chmod( -R)? [\w+=,-]+)( /[\w./*-]+)+")
@@ -30,14 +30,14 @@ def read_host_image(task: Task, takes_simple_runs: bool) -> HostImage:
     """With `takes_simple_runs`, RUN lines may install packages, make folders and set modes."""
     if task.compose.entrypoint or task.compose.command:
         raise NeedsContainer("its compose file gives main a command, which needs Podman or Docker")
-    setup = Setup()
+    setup = Installations()
     commands: list[str] = []
     lines_before: dict[str, int] = {}  # how many kept lines come before each command
     dockerfile = None
     has_dockerfile = (task.build_context / "Dockerfile").is_file()
-    if takes_simple_runs and has_dockerfile and not unusual_directive(dockerfile_of(task)):
+    if takes_simple_runs and has_dockerfile and not find_unusual_directive(read_dockerfile(task)):
         kept: list[str] = []
-        for keyword, arguments in instructions(dockerfile_of(task)):
+        for keyword, arguments in iter_instructions(read_dockerfile(task)):
             earlier_commands = len(commands)
             if keyword == "RUN" and _take_run(arguments, setup, commands):
                 lines_before |= dict.fromkeys(commands[earlier_commands:], len(kept))
@@ -68,7 +68,7 @@ def _check_order(task: Task, lines: Sequence[str], lines_before: Mapping[str, in
         earlier_copies = len(read_image(task, "\n".join(lines[:count])).copies)
         for copy in copies[earlier_copies:]:
             if copy.kind == "file" and any(fnmatchcase(copy.target, pattern) for pattern in patterns):
-                raise needs_container(f"the Dockerfile copies {copy.target} after `{command[:200]}`")
+                raise make_container_error(f"the Dockerfile copies {copy.target} after `{command[:200]}`")
 
 
 def _folders_of_base_image(task: Task) -> list[str]:
@@ -79,11 +79,11 @@ def _folders_of_base_image(task: Task) -> list[str]:
     return sorted(tops - {"/tests", "/solution", "/usr", "/bin", "/sbin", "/lib"})
 
 
-def _take_run(line: str, setup: Setup, commands: list[str]) -> bool:
+def _take_run(line: str, setup: Installations, commands: list[str]) -> bool:
     """Note what a RUN line does, and say whether all of it was understood."""
     for command in (" ".join(part.split()) for part in line.split("&&")):
         if _ON_FILES.fullmatch(command):
             commands.append(command)
-        elif not take_installation(command, setup):
+        elif not record_installation(command, setup):
             return False
     return True

@@ -40,8 +40,8 @@ from lorimer.sandbox.verdict import (
     make_verdict,
     with_secrets,
 )
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import Step
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.task import Step
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard

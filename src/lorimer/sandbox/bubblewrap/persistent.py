@@ -28,7 +28,7 @@ from lorimer.sandbox.container.lifecycle import LOOP, ProcessLife
 from lorimer.sandbox.container.shell import Shell
 from lorimer.sandbox.network.listeners import proxy_inside, serving_inside
 from lorimer.sandbox.protocol import GATEWAY_PORT, HARNESS_THREADS, CommandResult, Verdict
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.task import Task
 
 _NS_GET_USERNS = 0xB701
 _TESTS_OWN = ("tests", "logs/verifier")

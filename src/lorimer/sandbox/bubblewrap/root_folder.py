@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 from lorimer.core.errors import TaskError
 from lorimer.core.scratch import remove
 from lorimer.sandbox.commands import is_script, normalize_script
-from lorimer.tasks.copies import folder_modes
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harborignore import brought_in
+from lorimer.tasks.docker.copies import find_unusual_folder_modes
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.harbor.harborignore import list_unignored
 
 # The host's programs, and the few files under /etc that they need to start.
 _PROGRAM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
@@ -60,7 +60,7 @@ class RootFolder:
             else:
                 # The owner stands for root, who may write to any file.
                 target.chmod(copy.mode if copy.mode is not None else target.stat().st_mode | 0o600)
-        for folder, mode in folder_modes(image.copies).items():
+        for folder, mode in find_unusual_folder_modes(image.copies).items():
             self._place(folder).chmod(mode)
         self.mounts = list(self._mounts())
         self._hand_over(self.path)
@@ -74,7 +74,7 @@ class RootFolder:
         if not keeps_own or target.is_symlink() or not target.is_dir():
             self.renew(name)
         for source in sources:
-            paths = brought_in(source)
+            paths = list_unignored(source)
             for path in paths:
                 twin = target / path.relative_to(source)
                 if twin.is_symlink() or path.is_symlink():

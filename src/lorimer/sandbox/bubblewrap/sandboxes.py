@@ -44,11 +44,11 @@ from lorimer.sandbox.protocol import (
 )
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import ill_health
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import Step, Task
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.harbor.task_file import ServiceCommand
 from lorimer.tasks.network_policy import NetworkPolicy
-from lorimer.tasks.task_file import ServiceCommand
-from lorimer.tasks.tests_text import keeps_processes
+from lorimer.tasks.scripts import keeps_processes
+from lorimer.tasks.task import Step, Task
 
 if TYPE_CHECKING:
     from lorimer.gateway.api import Switchboard

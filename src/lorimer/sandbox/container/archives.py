@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from lorimer.sandbox.commands import is_script, normalize_script
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harborignore import brought_in
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.harbor.harborignore import list_unignored
 
 
 def fixtures(image: Image, folders_there: Collection[str]) -> bytes:
@@ -29,7 +29,7 @@ def folders_of(image: Image) -> list[str]:
 
 def scripts(folders: Sequence[Path]) -> bytes:
     """A task's tests or solution, or a step's files. Later folders overlay earlier ones."""
-    paths = {path.relative_to(one).as_posix(): path for one in folders for path in brought_in(one)}
+    paths = {path.relative_to(one).as_posix(): path for one in folders for path in list_unignored(one)}
     members = []
     for name, path in paths.items():
         member, data = _member(path, name, 0o755 if is_script(path) else None)

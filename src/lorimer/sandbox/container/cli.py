@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorimer.core.errors import TaskError
 from lorimer.sandbox.container.images import REPOSITORY, ImageInfo, facts_of, failure_of, last_lines
-from lorimer.tasks.build_plan import BuildPlan
+from lorimer.tasks.docker.build_plan import BuildPlan
 
 QUICK_SECONDS = 120
 

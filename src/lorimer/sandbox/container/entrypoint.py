@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from shlex import join
 
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.task import Task
 
 _ENTERED, _LOG = "/logs/.entered", "/logs/.entrypoint"
 _LOOKS, _PAUSE = 200, 0.05

@@ -39,11 +39,11 @@ from lorimer.sandbox.verdict import (
     make_verdict,
     with_secrets,
 )
-from lorimer.tasks.copies import folder_modes
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import Phase, Step, Task
-from lorimer.tasks.task_file import ServiceCommand
-from lorimer.tasks.tests_text import keeps_processes
+from lorimer.tasks.docker.copies import find_unusual_folder_modes
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.harbor.task_file import ServiceCommand
+from lorimer.tasks.scripts import keeps_processes
+from lorimer.tasks.task import Phase, Step, Task
 
 # Volumes, so that any user may write there, and no agent can swap one for a link.
 OWN_FOLDERS = {"logs": "/logs", "tests": "/tests", "solution": "/solution", "home": HARNESS_HOME}
@@ -118,7 +118,7 @@ class ContainerSandbox:
 
     async def furnish(self) -> None:
         if not self._image.workdir.startswith("/"):
-            self._image = self._image.rooted_at((await self._chore("pwd")).output.strip())
+            self._image = self._image.resolve_paths((await self._chore("pwd")).output.strip())
         await self._copy_fixtures()
         task = self._task
         lowering = (
@@ -163,7 +163,7 @@ class ContainerSandbox:
             result = await self._do(
                 shell.unpack(await asyncio.to_thread(archives.fixtures, image, there), "/")
             )
-        modes = folder_modes(image.copies)
+        modes = find_unusual_folder_modes(image.copies)
         if modes:
             # A folder of the image's own may belong to another user, and then keeps its mode.
             await self._chore("; ".join(f"chmod {mode:o} {quote(path)}" for path, mode in modes.items()))

@@ -12,21 +12,20 @@ from lorimer.core.errors import TaskError
 from lorimer.core.records import Document
 from lorimer.core.redaction import redact
 from lorimer.core.text import read_text
-from lorimer.tasks.build_plan import BuildPlan, plan_build
-from lorimer.tasks.compose import Sidecar
-from lorimer.tasks.dockerfile import (
+from lorimer.tasks.docker.build_plan import BuildPlan, apply_mirrors, plan_build
+from lorimer.tasks.docker.compose import Sidecar
+from lorimer.tasks.docker.errors import NeedsContainer
+from lorimer.tasks.docker.image import (
     COMMON_ENV,
     Image,
     add_mounts,
     apply_lines,
-    dockerfile_of,
-    lines_after_image,
+    build_implicit_copy,
+    read_dockerfile,
 )
-from lorimer.tasks.dockerfile_syntax import quoted_words
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.mirrors import mirrored
-from lorimer.tasks.needs_container import NeedsContainer
-from lorimer.tasks.tests_text import keeps_processes
+from lorimer.tasks.docker.syntax import split_quoted_words
+from lorimer.tasks.scripts import keeps_processes
+from lorimer.tasks.task import Task
 
 REPOSITORY = "lorimer-task"
 _SHOWN_LINES = 4
@@ -59,15 +58,17 @@ class ImageCache:
         """`base` is there to run; the rest is for each episode to do."""
         apply_lines(task, "", Image())  # refuses what no sandbox gives, before a long build
         if task.image:
-            facts = await self._have(mirrored(task.image, self._mirrors), task)
-            image = apply_lines(task, lines_after_image(task), _image_of(facts, task), uses_ignore_file=False)
+            facts = await self._have(apply_mirrors(task.image, self._mirrors), task)
+            image = apply_lines(
+                task, build_implicit_copy(task), _image_of(facts, task), uses_ignore_file=False
+            )
         else:
             image = await self._built(task)
         return add_mounts(task, image)
 
     async def _built(self, task: Task) -> Image:
         """Leave the last plain lines to each episode where that gives the same, and else build them too."""
-        dockerfile = dockerfile_of(task)
+        dockerfile = read_dockerfile(task)
         plan = await self._plan(task.build_context, dockerfile, whole=False)
         facts = await self._have(plan, task)
         may_copy = facts.user.partition(":")[0] in ("root", "0")
@@ -91,7 +92,7 @@ class ImageCache:
     async def _tag_of(self, sidecar: Sidecar, task: Task) -> str:
         source: BuildPlan | str
         if sidecar.image:
-            source = mirrored(sidecar.image, self._mirrors)
+            source = apply_mirrors(sidecar.image, self._mirrors)
         else:
             dockerfile = _with_arguments(read_text(sidecar.dockerfile), sidecar.build_arguments)
             source = await self._plan(sidecar.context, dockerfile, whole=True)
@@ -138,7 +139,7 @@ def _with_arguments(dockerfile: str, arguments: Mapping[str, str]) -> str:
         return f'{name}="{escaped}"'
 
     def with_values(line: re.Match[str]) -> str:
-        return " ".join(["ARG", *map(with_value, quoted_words(line[1]))])
+        return " ".join(["ARG", *map(with_value, split_quoted_words(line[1]))])
 
     return _ARGUMENTS.sub(with_values, dockerfile) if arguments else dockerfile
 

@@ -5,7 +5,7 @@ from asyncio.subprocess import Process
 
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.sandbox.container.shell import LINE_LOST, loop
-from lorimer.tasks.harbor import Phase
+from lorimer.tasks.task import Phase
 
 _READY = b"lorimer-ready\n"
 LOOP = loop(f"exec 3<&0 4>&1 </dev/null >/dev/null 2>&1; echo {_READY.decode().strip()} >&4")

@@ -27,8 +27,8 @@ from lorimer.sandbox.network.listeners import LOCAL_PROXY_URL, listen_inside
 from lorimer.sandbox.network.proxy import PROXY_PORT, proxy_for, proxy_variables
 from lorimer.sandbox.protocol import GATEWAY_PORT, HARNESS_THREADS
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.harbor import Task
 from lorimer.tasks.network_policy import NetworkPolicy
+from lorimer.tasks.task import Task
 
 _STOP_SECONDS, _WATCH_SECONDS = 20, 0.5
 _SHELL_PROCESSES = 8

@@ -12,9 +12,9 @@ from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
 from lorimer.sandbox.container.cli import QUICK_SECONDS, ask
 from lorimer.sandbox.container.images import last_lines
 from lorimer.sandbox.protocol import CommandResult
-from lorimer.tasks.compose import Sidecar
-from lorimer.tasks.compose_volumes import Mount
-from lorimer.tasks.task_file import ServiceCommand
+from lorimer.tasks.docker.compose import Sidecar
+from lorimer.tasks.docker.compose_volumes import Mount
+from lorimer.tasks.harbor.task_file import ServiceCommand
 
 # Its input ends when we do, however that happens. Then the container that they held goes too.
 _REMOVER = """main=$1; volumes=$2; shift 2; read -r word; "$0" rm --force --volumes "$@"

@@ -14,8 +14,8 @@ from http import HTTPStatus
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.network_policy import NetworkPolicy, is_listed, normal_host
+from lorimer.tasks.network_policy import NetworkPolicy, is_listed, normalize_host
+from lorimer.tasks.task import Task
 
 PROXY_PORT = 24682
 _MOST_CONNECTIONS = 128
@@ -52,7 +52,7 @@ async def read_request(reader: StreamReader) -> Request:
         first_line, *lines = raw.decode("latin-1").removesuffix("\r\n\r\n").split("\r\n")
         method, target, version = first_line.split(" ")
         url = urlsplit(f"http://{target}" if method == "CONNECT" else target)
-        host = normal_host(url.hostname or "")
+        host = normalize_host(url.hostname or "")
         port = url.port or 80
         if url.scheme != "http" or "*" in host:
             raise ValueError(target)

@@ -18,7 +18,7 @@ from lorimer.sandbox.container.shell import LineLost, Shell
 from lorimer.sandbox.pods.network import CALL_SECONDS, Door
 from lorimer.store.base import Store
 from lorimer.store.documents import find, save
-from lorimer.tasks.build_plan import BuildPlan
+from lorimer.tasks.docker.build_plan import BuildPlan
 
 _AT_ONCE = 4
 _TRANSFER_SECONDS = 1800

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from lorimer.cluster.api import Api, Forbidden, Missing
 from lorimer.cluster.pool import Pod, PodPool
-from lorimer.tasks.harbor import Phase
+from lorimer.tasks.task import Phase
 
 _LABEL = "lorimer/egress"
 # Kubernetes does not say when a node has applied a policy.

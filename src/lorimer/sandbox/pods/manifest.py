@@ -16,10 +16,10 @@ from lorimer.sandbox.container.entrypoint import starts_services
 from lorimer.sandbox.container.environment import SHELL_MB, own_folders
 from lorimer.sandbox.host_variables import read_host_variables
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.compose import Sidecar
-from lorimer.tasks.dockerfile import Image
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.tests_text import keeps_processes
+from lorimer.tasks.docker.compose import Sidecar
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.scripts import keeps_processes
+from lorimer.tasks.task import Task
 
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "privileged": False, "capabilities": {"drop": ["ALL"]}}
 # What root needs to act as other users. Pod Security's baseline allows them.

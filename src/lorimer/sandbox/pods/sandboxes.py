@@ -30,13 +30,13 @@ from lorimer.sandbox.pods.proxy import StageProxy
 from lorimer.sandbox.protocol import GATEWAY_PORT, CommandResult, Sandbox
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.base import Store
-from lorimer.tasks.compose import Sidecar
-from lorimer.tasks.dockerfile import Image, add_mounts, read_unbuilt_image
-from lorimer.tasks.harbor import Phase, Task
-from lorimer.tasks.mirrors import mirrored
-from lorimer.tasks.needs_container import NeedsContainer
+from lorimer.tasks.docker.build_plan import apply_mirrors
+from lorimer.tasks.docker.compose import Sidecar
+from lorimer.tasks.docker.errors import NeedsContainer
+from lorimer.tasks.docker.image import Image, add_mounts, read_unbuilt_image
+from lorimer.tasks.harbor.task_file import ServiceCommand
 from lorimer.tasks.network_policy import NetworkPolicy
-from lorimer.tasks.task_file import ServiceCommand
+from lorimer.tasks.task import Phase, Task
 
 _PULL_SECRET = "push it, or add cluster.roles.rollout.pull_secrets"
 # Kubernetes runs a command as the container's user, and only root can become another.
@@ -193,8 +193,8 @@ class PodSandboxes:
             raise NeedsContainer(
                 f"the service {changed[0]} has mounts or a user, which needs cluster.registry"
             )
-        sidecars = [replace(one, image=mirrored(str(one.image), mirrors)) for one in task.sidecars]
-        return replace(image, base=mirrored(image.base, mirrors)), sidecars
+        sidecars = [replace(one, image=apply_mirrors(str(one.image), mirrors)) for one in task.sidecars]
+        return replace(image, base=apply_mirrors(image.base, mirrors)), sidecars
 
 
 class _PodLife:

@@ -9,7 +9,7 @@ from lorimer.gateway.conversation import Message
 from lorimer.synthesis.model.calls import Caller
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.tasks.importers.git.fixes import Change, Fix
-from lorimer.tasks.importers.git.instruction import quoted_line
+from lorimer.tasks.importers.git.instruction import find_leaked_line
 
 _RULES = """You write the issue that a commit resolves. An engineer will get your text and the repository as \
 it was before the commit, and must make the commit's tests pass without seeing them.
@@ -37,7 +37,7 @@ async def description_from_writer(fix: Fix, caller: Caller, config: WriterConfig
             complaint = "it is too long"
         elif len(text.split()) < _FEWEST_WORDS:
             complaint = "it says too little"
-        elif line := quoted_line(text, fix):
+        elif line := find_leaked_line(text, fix):
             complaint = f"it quotes the fix's line `{line}`"
         else:
             return text

@@ -16,12 +16,12 @@ from lorimer.core.text import counted
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.mining.runs import TestRun, run_tests, without_own_tests
-from lorimer.tasks.importers.git.fixes import Fix, fixing_commits, no_fix, read_fix
+from lorimer.tasks.importers.git.fixes import Fix, iter_fixing_commits, make_empty_fix, read_fix
 from lorimer.tasks.importers.git.history import Commit
-from lorimer.tasks.importers.git.instruction import description_from_message, instruction_for
-from lorimer.tasks.importers.git.task import Grading, TaskWriter
-from lorimer.tasks.importers.importing import Outcome, folder_name
-from lorimer.tasks.importers.patches import LONGEST_PATCH_BYTES
+from lorimer.tasks.importers.git.instruction import build_instruction, describe_from_message
+from lorimer.tasks.importers.git.task import FixTaskWriter, Grading
+from lorimer.tasks.importers.importing import ImportResult, make_folder_name
+from lorimer.tasks.importers.shell_scripts import MAX_PATCH_BYTES
 
 Describe = Callable[[Fix], Awaitable[str]]
 
@@ -45,7 +45,7 @@ _ONLY_USR = (
 class Miner:
     def __init__(
         self,
-        writer: TaskWriter,
+        writer: FixTaskWriter,
         sandboxes: Sandboxes,
         drafts: Path,
         longest_seconds: int,
@@ -62,13 +62,13 @@ class Miner:
         self._flaky: set[str] = set()
         self._patches: set[bytes] = set()
 
-    async def mine(self, out: Path, most: int | None) -> Outcome:
+    async def mine(self, out: Path, most: int | None) -> ImportResult:
         """A task that is in `out` already is counted and left as it is, so the same command resumes."""
-        commits = list(fixing_commits(self._writer.history, self._writer.roles))
+        commits = list(iter_fixing_commits(self._writer.history, self._writer.roles))
         if not commits:
             raise InputError(self._why_no_commits())
         wanted = min(most or len(commits), len(commits))
-        outcome = Outcome()
+        outcome = ImportResult()
         async with self._sandboxes.running():
             passing = await self._try_test_command()
             self._progress.say(
@@ -80,7 +80,12 @@ class Miner:
         return outcome
 
     async def _mine_commits(
-        self, commits: list[Commit], wanted: int, out: Path, outcome: Outcome, advance: Callable[[], None]
+        self,
+        commits: list[Commit],
+        wanted: int,
+        out: Path,
+        outcome: ImportResult,
+        advance: Callable[[], None],
     ) -> None:
         gate = Gate(self._sandboxes, len(commits))
         waiting = iter(commits)
@@ -108,7 +113,7 @@ class Miner:
 
     async def _try_test_command(self) -> int:
         """Run the newest commit's tests, so that a wrong command fails at once. Return how many pass."""
-        fix = no_fix(self._writer.history)
+        fix = make_empty_fix(self._writer.history)
         folder = self._drafts / "newest"
         self._writer.write_files(fix, folder)
         self._writer.write_terms(fix, folder, "Do nothing.", Grading(self._longest_seconds))
@@ -149,10 +154,10 @@ class Miner:
             shutil.rmtree(draft, ignore_errors=True)
 
     async def _draft(self, fix: Fix, folder: Path) -> None:
-        if len(fix.patch) > LONGEST_PATCH_BYTES:
-            raise TaskError(f"its fix is over {LONGEST_PATCH_BYTES:,} bytes long")
+        if len(fix.patch) > MAX_PATCH_BYTES:
+            raise TaskError(f"its fix is over {MAX_PATCH_BYTES:,} bytes long")
         # The message is free to read, so it is judged before the tests run. The writer is paid only after.
-        description = "" if self._describe else description_from_message(fix)
+        description = "" if self._describe else describe_from_message(fix)
         self._writer.write_files(fix, folder)
         grading = await self._find_tests(fix, folder)
         if self._describe:
@@ -160,8 +165,8 @@ class Miner:
                 description = await self._describe(fix)
             except TaskError as error:
                 self._progress.warn(f"{folder.name} takes its commit's message: {error}")
-                description = description_from_message(fix)
-        instruction = instruction_for(fix, description, self._writer.repository, grading.fail_to_pass)
+                description = describe_from_message(fix)
+        instruction = build_instruction(fix, description, self._writer.repository, grading.fail_to_pass)
         self._writer.write_terms(fix, folder, instruction, grading)
 
     async def _find_tests(self, fix: Fix, folder: Path) -> Grading:
@@ -194,7 +199,7 @@ class Miner:
         return Grading(seconds, sorted(steady - before.passed), sorted(steady & before.passed))
 
     def _name_of(self, commit: Commit) -> str:
-        return f"{folder_name(self._writer.repository)}-{commit.id[:8]}"
+        return f"{make_folder_name(self._writer.repository)}-{commit.id[:8]}"
 
     def _why_no_commits(self) -> str:
         history = self._writer.history

@@ -8,7 +8,7 @@ from pathlib import Path
 from lorimer.core import input_limits
 from lorimer.core.errors import TaskError
 from lorimer.sandbox.protocol import Sandboxes
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.git.fixes import Fix
 from lorimer.tasks.importers.git.task import RESULTS
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from lorimer.core.text import decode
 from lorimer.curriculum.actions import Action, Method
 from lorimer.synthesis.model.replies import END, is_writable
-from lorimer.tasks.folders import task_entries
-from lorimer.tasks.harbor import Task
+from lorimer.tasks.files.listing import list_task_entries
+from lorimer.tasks.task import Task
 
 _FIXTURE_BYTES, _SCRIPT_BYTES, _TASK_BYTES = 1500, 16_000, 48_000
 
@@ -67,7 +67,9 @@ def repair_for(complaint: str) -> str:
 def shown(task: Task) -> str:
     """Its scripts come first, in case there is no room for all its fixtures."""
     paths = {
-        path.relative_to(task.folder).as_posix(): path for path in task_entries(task.folder) if path.is_file()
+        path.relative_to(task.folder).as_posix(): path
+        for path in list_task_entries(task.folder)
+        if path.is_file()
     }
     blocks, room = [], _TASK_BYTES
     for name in sorted(

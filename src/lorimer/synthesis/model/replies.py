@@ -7,12 +7,13 @@ from pathlib import Path
 from lorimer.core.errors import TaskError
 from lorimer.core.text import read_text
 from lorimer.curriculum.actions import Action
-from lorimer.tasks.build_plan import plan_build
-from lorimer.tasks.contents import task_digest, write_texts
-from lorimer.tasks.dockerfile import dockerfile_of
-from lorimer.tasks.dockerfile_syntax import instructions
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.scripts import body_of
+from lorimer.tasks.docker.build_plan import plan_build
+from lorimer.tasks.docker.image import read_dockerfile
+from lorimer.tasks.docker.syntax import iter_instructions
+from lorimer.tasks.files.contents import hash_task, write_texts
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.scripts import strip_header
+from lorimer.tasks.task import Task
 
 END = "=== END ==="
 _HEADER = re.compile(r"^=== *(FILE|DELETE|END)\b:?(.*)=== *$\n?", re.M)
@@ -66,14 +67,16 @@ def apply_reply(files: dict[str, str | None], seed: Task, action: Action, folder
         if text and _is_dockerfile(name, seed):
             _check_dockerfile(read_text(folder / name), seed.folder / name)
     draft = load_task(folder)
-    changed = {part for part in _PARTS if task_digest(folder / part) != task_digest(seed.folder / part)}
+    changed = {part for part in _PARTS if hash_task(folder / part) != hash_task(seed.folder / part)}
     if draft.instruction == seed.instruction or not changed:
         raise TaskError("the task is as it was; its instruction and its files must change")
     if action.change == "reduce" and changed.isdisjoint({"environment", "steps"}):
         raise TaskError("an easier task must change environment/ too")
-    scripts = {name: body_of(text) for name, text in files.items() if text and name.endswith((".py", ".sh"))}
+    scripts = {
+        name: strip_header(text) for name, text in files.items() if text and name.endswith((".py", ".sh"))
+    }
     for name, text in files.items():
-        own = body_of(text or "")
+        own = strip_header(text or "")
         twins = [other for other, body in scripts.items() if "environment/" not in other and body == own]
         if own and twins and name.startswith("environment/"):
             raise TaskError(f"{name} puts {twins[0]} into the image, where the agent could read it")
@@ -87,12 +90,12 @@ def runs_new_commands(draft: Task, seed: Task) -> bool:
 
 def _builds_anew(draft: Task, seed: Task) -> bool:
     if draft.sidecars:
-        return task_digest(draft.build_context) != task_digest(seed.build_context)
+        return hash_task(draft.build_context) != hash_task(seed.build_context)
     if draft.is_verifier and draft.image:
         return False
-    new = plan_build(dockerfile_of(draft), draft.build_context, ())
-    old = plan_build(dockerfile_of(seed), seed.build_context, ())
-    return new.digest != old.digest and any(keyword == "RUN" for keyword, _ in instructions(new.built))
+    new = plan_build(read_dockerfile(draft), draft.build_context, ())
+    old = plan_build(read_dockerfile(seed), seed.build_context, ())
+    return new.digest != old.digest and any(keyword == "RUN" for keyword, _ in iter_instructions(new.built))
 
 
 def _is_dockerfile(name: str, seed: Task) -> bool:
@@ -104,8 +107,8 @@ def _is_dockerfile(name: str, seed: Task) -> bool:
 
 def _check_dockerfile(text: str, original: Path) -> None:
     """A model chooses no image, and gets nothing from a build but what a plain RUN gives."""
-    before = set(instructions(read_text(original))) if original.is_file() else set()
-    for keyword, rest in [line for line in instructions(text) if line not in before]:
+    before = set(iter_instructions(read_text(original))) if original.is_file() else set()
+    for keyword, rest in [line for line in iter_instructions(text) if line not in before]:
         flags = [
             word.partition("=")[0] for word in takewhile(lambda word: word.startswith("--"), rest.split())
         ]

@@ -16,9 +16,10 @@ from lorimer.synthesis.model.calls import Caller, estimated_tokens
 from lorimer.synthesis.model.replies import apply_reply, read_reply, runs_new_commands
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.synthesis.writer import Desk, Draft, Order
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.editing import give_dockerfile, set_skills
-from lorimer.tasks.harbor import Task, load_task
+from lorimer.tasks.editing import ensure_dockerfile, set_skills
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.task import Task
 
 _CUT_OFF = "the reply was cut off at its limit of tokens, so write less"
 _NO_BUILDS = "the RUN lines, and the files that they read, must stay as they are (cluster.builds_for_writer)"
@@ -43,14 +44,14 @@ class ModelWriter:
     async def write(self, order: Order, desk: Desk) -> None:
         seed = order.task
         if seed.image:
-            give_dockerfile(folder := desk.new_folder(seed))
+            ensure_dockerfile(folder := desk.new_folder(seed))
             seed = load_task(folder)
         request = prompts.request_for(seed, order.action, order.added_skills, self.config.curriculum.method)
         opening = [Message("system", prompts.RULES), Message("user", request)]
         repair: list[Message] = []
         settings, cluster = self.config.writer, self.config.cluster
         model = settings.model or self.config.model
-        key = derive_seed(model, settings.max_tokens, task_digest(seed.folder), request, order.seed)
+        key = derive_seed(model, settings.max_tokens, hash_task(seed.folder), request, order.seed)
         for attempt in range(settings.attempts):
             call = await self.caller.call(f"{key:012x}-{attempt + 1}", [*opening, *repair])
             try:

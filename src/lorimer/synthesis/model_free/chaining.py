@@ -11,15 +11,22 @@ from lorimer.core.text import read_text
 from lorimer.curriculum.skills import skills_of
 from lorimer.synthesis.model_free.varying import other_names, renamable
 from lorimer.synthesis.writer import Desk, Draft
-from lorimer.tasks.build_plan import split_dockerfile
-from lorimer.tasks.compose import Compose
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.dockerfile import dockerfile_of
-from lorimer.tasks.dockerfile_syntax import instructions
-from lorimer.tasks.editing import give_dockerfile, mark_as_benchmark, rename_files, set_skills, settings
-from lorimer.tasks.folders import task_entries
-from lorimer.tasks.harbor import Task, load_task
-from lorimer.tasks.scripts import body_of
+from lorimer.tasks.docker.build_plan import split_dockerfile
+from lorimer.tasks.docker.compose import Compose
+from lorimer.tasks.docker.image import read_dockerfile
+from lorimer.tasks.docker.syntax import iter_instructions
+from lorimer.tasks.editing import (
+    edit_task_file,
+    ensure_dockerfile,
+    mark_as_benchmark,
+    rename_files,
+    set_skills,
+)
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.files.listing import list_task_entries
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.scripts import strip_header
+from lorimer.tasks.task import Task
 
 _INSTRUCTION = "There are two parts. Do both.\n\n# Part 1\n\n{}\n\n# Part 2\n\n{}\n"
 # Each part's tests expect to be alone in /tests. The function is read whole before this file is removed.
@@ -50,11 +57,11 @@ def kinship(task: Task) -> Hashable | None:
         return None
     if not (task.image or (task.folder / "environment/Dockerfile").is_file()):
         return None
-    text = f"FROM {task.image}" if task.image else dockerfile_of(task)
-    bases = [rest for keyword, rest in instructions(text) if keyword == "FROM"]
+    text = f"FROM {task.image}" if task.image else read_dockerfile(task)
+    bases = [rest for keyword, rest in iter_instructions(text) if keyword == "FROM"]
     if len(bases) != 1 or "<<" in text:
         return None
-    users = [rest for keyword, rest in instructions(text) if keyword == "USER"]
+    users = [rest for keyword, rest in iter_instructions(text) if keyword == "USER"]
     return str(
         (
             bases,
@@ -74,14 +81,14 @@ def chained(task: Task, partner_name: str, partner: Task, desk: Desk, rng: rando
     folder, other = desk.new_folder(task), desk.new_folder(partner)
     if clashing := [name for name in renamable(partner) if name in task.instruction]:
         rename_files(other, other_names(clashing, rng))
-    give_dockerfile(folder)
-    give_dockerfile(other)
+    ensure_dockerfile(folder)
+    ensure_dockerfile(other)
     first, second = load_task(folder), load_task(other)
     texts = {
         "instruction.md": _INSTRUCTION.format(first.instruction, second.instruction),
-        "environment/Dockerfile": _both_dockerfiles(dockerfile_of(first), dockerfile_of(second)),
+        "environment/Dockerfile": _both_dockerfiles(read_dockerfile(first), read_dockerfile(second)),
         "solution/solve.sh": "#!/bin/bash\n"
-        + "".join(f"(\n{body_of(read_text(one.steps[0].oracle))}\n)\n" for one in (first, second)),
+        + "".join(f"(\n{strip_header(read_text(one.steps[0].oracle))}\n)\n" for one in (first, second)),
         "tests/test.sh": _TEST,
     }
     _merge(other / "environment", folder / "environment", "Dockerfile")
@@ -91,7 +98,7 @@ def chained(task: Task, partner_name: str, partner: Task, desk: Desk, rng: rando
     (folder / "first").rename(folder / "tests/first")
     shutil.move(other / "tests", folder / "tests/second")
     write_texts(folder, texts)
-    with settings(folder) as values:
+    with edit_task_file(folder) as values:
         values.setdefault("agent", {})["timeout_sec"] = sum(
             one.steps[0].agent.seconds for one in (first, second)
         )
@@ -107,13 +114,15 @@ def chained(task: Task, partner_name: str, partner: Task, desk: Desk, rng: rando
 def _both_dockerfiles(first: str, second: str) -> str:
     """What the second builds and the first does not, and then the plain lines of each."""
     (built, rest), (other_built, other_rest) = split_dockerfile(first), split_dockerfile(second)
-    own = set(instructions(built))
-    extra = [" ".join(line) for line in instructions(other_built) if line not in own and line[0] != "FROM"]
+    own = set(iter_instructions(built))
+    extra = [
+        " ".join(line) for line in iter_instructions(other_built) if line not in own and line[0] != "FROM"
+    ]
     return "\n".join([built.rstrip(), *extra, rest, other_rest, ""])
 
 
 def _merge(source: Path, target: Path, but: str) -> None:
-    for path in task_entries(source):
+    for path in list_task_entries(source):
         twin = target / path.relative_to(source)
         if path == source / but or (path.is_dir() and twin.is_dir() and not twin.is_symlink()):
             continue

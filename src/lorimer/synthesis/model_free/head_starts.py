@@ -10,10 +10,10 @@ from shlex import join
 from lorimer.core.text import read_text
 from lorimer.synthesis.products import CHORE_SECONDS, MOST_FILES, watching
 from lorimer.synthesis.writer import Desk, Draft
-from lorimer.tasks.contents import write_texts
 from lorimer.tasks.editing import add_fixtures, add_to_instruction
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.scripts import sets_state, statements
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.scripts import sets_state, split_statements
+from lorimer.tasks.task import Task
 
 _MOST_FILES, _MOST_BYTES = 40, 8 << 20
 _HEAD_START = "Some of the work has been done for you:"
@@ -24,7 +24,7 @@ async def head_starts(task: Task, desk: Desk) -> AsyncIterator[Draft]:
     if len(task.steps) > 1:
         return
     step = task.steps[0]
-    parts, tried = statements(read_text(step.oracle)), []
+    parts, tried = split_statements(read_text(step.oracle)), []
     for cut in dict.fromkeys([len(parts) // 2, 3 * len(parts) // 4, len(parts) - 1]):
         files = await _written_by("\n".join(parts[:cut]), task, desk) if cut > 0 else {}
         if not files or files.keys() in tried:

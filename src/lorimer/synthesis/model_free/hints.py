@@ -7,9 +7,9 @@ from lorimer.core.errors import InputError
 from lorimer.core.text import read_text
 from lorimer.synthesis.writer import Desk, Draft
 from lorimer.tasks.editing import add_to_instruction
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.lineage import lineage_of
-from lorimer.tasks.scripts import body_of, programs_in
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.scripts import find_programs, strip_header
+from lorimer.tasks.task import Task
 
 _OPENING = "Hint: one solution begins like this."
 _FENCE = "~~~~~"
@@ -27,9 +27,9 @@ _UNREADABLE = re.compile(r"[A-Za-z\d+/]{60}|\0")
 
 def opening_of(task: Task) -> str | None:
     """Return half of the solution, and each time again half of what is left. Return None if it is no help."""
-    earlier_hints = sum(descent.technique == "opening" for descent in lineage_of(task.folder))
+    earlier_hints = sum(descent.technique == "opening" for descent in read_lineage(task.folder))
     try:
-        solution = body_of(read_text(_file_with_the_work(task)))
+        solution = strip_header(read_text(_file_with_the_work(task)))
     except InputError:  # it is not text
         return None
     work = _PREAMBLE.sub("", solution, count=1)
@@ -52,7 +52,7 @@ def _file_with_the_work(task: Task) -> Path:
     if not used:
         return oracle
     largest = max(used, key=lambda path: path.stat().st_size)
-    return largest if len(body_of(script).splitlines()) <= _LINES_OF_A_LAUNCHER else oracle
+    return largest if len(strip_header(script).splitlines()) <= _LINES_OF_A_LAUNCHER else oracle
 
 
 def with_opening(task: Task, desk: Desk) -> list[Draft]:
@@ -75,7 +75,7 @@ def programs_to_name(task: Task) -> list[str]:
         or _file_with_the_work(task) != oracle
     ):
         return []
-    return [name for name in programs_in(script) if name not in _TOO_PLAIN][:_MOST_PROGRAMS]
+    return [name for name in find_programs(script) if name not in _TOO_PLAIN][:_MOST_PROGRAMS]
 
 
 def with_programs(task: Task, desk: Desk) -> list[Draft]:

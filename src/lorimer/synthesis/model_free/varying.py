@@ -7,12 +7,12 @@ from pathlib import PurePosixPath
 
 from lorimer.core.text import decode, read_text
 from lorimer.synthesis.writer import Desk, Draft
-from lorimer.tasks.build_plan import read_by, split_dockerfile
+from lorimer.tasks.builtin.families.content import list_words
+from lorimer.tasks.docker.build_plan import list_build_inputs, split_dockerfile
 from lorimer.tasks.editing import add_fixtures, rename_files
-from lorimer.tasks.families.content import vocabulary
-from lorimer.tasks.folders import task_entries
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.lineage import lineage_of
+from lorimer.tasks.files.listing import list_task_entries
+from lorimer.tasks.lineage import read_lineage
+from lorimer.tasks.task import Task
 
 _FILE_NAME = re.compile(
     r"(?<![\w.-])[A-Za-z][\w-]*\.(?:txt|csv|tsv|jsonl?|log|md|py|sh|sql|db|xml|ya?ml|html|conf|ini|pem|crt|key)(?![\w-])",
@@ -24,7 +24,9 @@ _DISTRACTORS, _DISTRACTOR_BYTES, _MOST_DISTRACTIONS = 6, 20_000, 2
 
 
 def can_distract(task: Task) -> bool:
-    return sum(descent.technique == "distractors" for descent in lineage_of(task.folder)) < _MOST_DISTRACTIONS
+    return (
+        sum(descent.technique == "distractors" for descent in read_lineage(task.folder)) < _MOST_DISTRACTIONS
+    )
 
 
 def with_distractors(task: Task, desk: Desk, rng: random.Random) -> Iterator[Draft]:
@@ -33,7 +35,7 @@ def with_distractors(task: Task, desk: Desk, rng: random.Random) -> Iterator[Dra
     words = re.findall(r"\w+", task.instruction)
     for name in _FILE_NAME.findall(task.instruction) or ["notes.txt"]:
         sources[name] = [" ".join(rng.choices(words or ["none"], k=4)) for _ in range(8)]
-    for path in task_entries(context):
+    for path in list_task_entries(context):
         if (
             path.is_file()
             and path.suffix
@@ -66,7 +68,10 @@ def renamable(task: Task) -> list[str]:
     if (context / "Dockerfile").is_file():
         built = split_dockerfile(read_text(context / "Dockerfile"))[0]
         files = [
-            path for one in read_by(built, context) for path in [one, *task_entries(one)] if path.is_file()
+            path
+            for one in list_build_inputs(built, context)
+            for path in [one, *list_task_entries(one)]
+            if path.is_file()
         ]
         scripts = [decode(path.read_bytes()) for path in files if path.suffix in (".sh", ".py")]
         built = " ".join([built, *(path.name for path in files), *scripts])
@@ -75,7 +80,7 @@ def renamable(task: Task) -> list[str]:
 
 
 def other_names(names: Sequence[str], rng: random.Random) -> dict[str, str]:
-    words = vocabulary("train")
+    words = list_words("train")
     renamed = {}
     for path in map(PurePosixPath, names):
         start, _, last = path.stem.rpartition("_")

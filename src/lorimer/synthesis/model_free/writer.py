@@ -12,8 +12,8 @@ from lorimer.synthesis.model_free import chaining, hints, varying
 from lorimer.synthesis.model_free.head_starts import head_starts
 from lorimer.synthesis.settings_writer import SettingsWriter
 from lorimer.synthesis.writer import Desk, Draft, Order
-from lorimer.tasks.harbor import Task
-from lorimer.tasks.lineage import UNDO, lineage_of
+from lorimer.tasks.lineage import UNDO, read_lineage
+from lorimer.tasks.task import Task
 
 _PARTNERS = 2
 _OPPOSITE = {"increase": "reduce", "reduce": "increase"}
@@ -88,11 +88,11 @@ class ModelFreeWriter:
 
 
 def _last_change(task: Task) -> str | None:
-    return history[-1].action if (history := lineage_of(task.folder)) else None
+    return history[-1].action if (history := read_lineage(task.folder)) else None
 
 
 def _family(name: str, task: Task) -> set[str]:
     return {
         name,
-        *(one for descent in lineage_of(task.folder) for one in (descent.parent, descent.partner) if one),
+        *(one for descent in read_lineage(task.folder) for one in (descent.parent, descent.partner) if one),
     }

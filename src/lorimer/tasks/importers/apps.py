@@ -11,7 +11,7 @@ from typing import Any
 
 from lorimer.core import input_limits
 from lorimer.core.text import read_text
-from lorimer.tasks.folders import real_path, walk
+from lorimer.tasks.files.listing import real_path, walk
 from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
 from lorimer.tasks.importers.rows import Row, entries_of
 

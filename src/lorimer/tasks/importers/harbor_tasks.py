@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.core.text import read_text
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.dockerfile import Image, apply_lines, dockerfile_of
-from lorimer.tasks.editing import copy_task, give_dockerfile
-from lorimer.tasks.finding import find_tasks
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.docker.image import Image, apply_lines, read_dockerfile
+from lorimer.tasks.editing import copy_task, ensure_dockerfile
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.files.listing import find_tasks
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.problem import Entry
-from lorimer.tasks.importers.runner import USE_RUNNER, Setup, setup_of, with_runner
+from lorimer.tasks.importers.runner import USE_RUNNER, Installations, setup_of, with_runner
 
 
 def entries(source: Path) -> Iterator[Entry]:
@@ -32,24 +32,24 @@ class _Folder:
         own_images = {one.build_context: one for one in task.verifiers if one.brings_tests}
         for context, verifier in own_images.items():
             if not verifier.image and (needs := _take_downloads([context])):
-                write_texts(context, {"Dockerfile": with_runner(dockerfile_of(verifier), needs)})
+                write_texts(context, {"Dockerfile": with_runner(read_dockerfile(verifier), needs)})
         others = [
             step
             for step in task.steps
             if not (step.separate_verifier and step.separate_verifier.brings_tests)
         ]
         if needs := _take_downloads(dict.fromkeys(one for step in others for one in step.tests)):
-            give_dockerfile(folder)
+            ensure_dockerfile(folder)
             write_texts(
-                folder, {"environment/Dockerfile": with_runner(dockerfile_of(load_task(folder)), needs)}
+                folder, {"environment/Dockerfile": with_runner(read_dockerfile(load_task(folder)), needs)}
             )
 
 
-def _take_downloads(test_folders: Iterable[Path]) -> Setup | None:
+def _take_downloads(test_folders: Iterable[Path]) -> Installations | None:
     """Take the downloads out of each folder's test.sh, and return what they would have installed."""
-    needs = Setup()
+    needs = Installations()
     for tests in test_folders:
-        setup = setup_of(read_text(tests / "test.sh")) if (tests / "test.sh").is_file() else Setup()
+        setup = setup_of(read_text(tests / "test.sh")) if (tests / "test.sh").is_file() else Installations()
         if setup.apt or setup.pip:
             needs.apt += setup.apt
             needs.pip += setup.pip

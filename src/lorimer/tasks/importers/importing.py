@@ -11,9 +11,9 @@ from pathlib import Path
 
 from lorimer.core.errors import InputError, first_line
 from lorimer.core.records import SkippedTask
-from lorimer.tasks.contents import task_digest
-from lorimer.tasks.editing import settings
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.editing import edit_task_file
+from lorimer.tasks.files.contents import hash_task
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers import apps, harbor_tasks, humaneval, json_lines, livecodebench, terminal_bench
 from lorimer.tasks.importers.problem import Importable
 from lorimer.tasks.importers.swe import task as swe
@@ -37,13 +37,13 @@ _BAD_PROBLEM = (
 
 
 @dataclass
-class Outcome:
+class ImportResult:
     imported: list[str] = field(default_factory=list)
     refused: list[SkippedTask] = field(default_factory=list)
     unknown_keys: list[str] = field(default_factory=list)  # a message for each
 
 
-def folder_name(title: str) -> str:
+def make_folder_name(title: str) -> str:
     """Return a title's letters and digits, in any script, with a hyphen for each run of other characters."""
     characters = unicodedata.normalize("NFC", title.lower())
     kept = "".join(one if one == "_" or unicodedata.category(one)[0] in "LMN" else "-" for one in characters)
@@ -52,7 +52,7 @@ def folder_name(title: str) -> str:
 
 
 @contextmanager
-def scratch_beside(out: Path) -> Iterator[Path]:
+def open_scratch_beside(out: Path) -> Iterator[Path]:
     """Yield a temporary folder from which a finished task can be renamed into `out`."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".lorimer-", dir=out if out.is_dir() else out.parent) as scratch:
@@ -61,9 +61,9 @@ def scratch_beside(out: Path) -> Iterator[Path]:
 
 def import_tasks(
     kind: str, source: Path, out: Path, most: int | None = None, as_benchmark: bool = False
-) -> Outcome:
+) -> ImportResult:
     """Write each problem as a task. It appears whole or not at all, and never replaces one in `out`."""
-    outcome = Outcome()
+    outcome = ImportResult()
     names: dict[str, str] = {}  # of the tasks' folders, by title
     taken: set[str] = set()
     for title, read in _READERS[kind](source):
@@ -91,22 +91,22 @@ def import_tasks(
 
 def _free_name(title: str, taken: set[str]) -> str:
     """Return a folder name that no earlier task has. `hello-c++` and `hello-c#` would otherwise share one."""
-    name = folder_name(title)
+    name = make_folder_name(title)
     if name in taken:
         return f"{name}-{hashlib.sha256(title.encode(errors='replace')).hexdigest()[:8]}"
     return name
 
 
 def _write_task(problem: Importable, kind: str, folder: Path, as_benchmark: bool) -> None:
-    with scratch_beside(folder.parent) as scratch:
+    with open_scratch_beside(folder.parent) as scratch:
         draft = scratch / folder.name
         problem.write(kind, draft)
         if as_benchmark:
-            with settings(draft) as values:
+            with edit_task_file(draft) as values:
                 values["metadata"].setdefault("benchmark", kind)
         load_task(draft)  # One that a run would skip is refused now.
         if not folder.exists():
             folder.parent.mkdir(exist_ok=True)
             draft.rename(folder)
-        elif task_digest(folder) != task_digest(draft):
+        elif hash_task(folder) != hash_task(draft):
             raise ValueError(f"{folder} exists and is different")

@@ -15,11 +15,11 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from lorimer.core import input_limits
 from lorimer.core.section import like
 from lorimer.core.validation import explain_value, first_problem
-from lorimer.tasks.contents import write_texts
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.harbor.unknown_keys import find_close_key
+from lorimer.tasks.harbor.values import PositiveFloat, PositiveInt
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.rows import Row, entries_of, numbered_rows
-from lorimer.tasks.unknown_keys import likely_key
-from lorimer.tasks.values import PositiveFloat, PositiveInt
 
 _Text = Annotated[str, Field(min_length=1)]
 _TEST = """#!/bin/bash
@@ -133,7 +133,7 @@ def _read(row: Row) -> _Line:
     if "test" in row and "test_command" in row:
         raise ValueError("test and test_command are two names for one key; give only one")
     for key in _unknown_keys_of(row):
-        meant = _OTHER_NAMES.get(key.lower()) or likely_key(key, _Line.model_fields)
+        meant = _OTHER_NAMES.get(key.lower()) or find_close_key(key, _Line.model_fields)
         if meant and meant not in row:
             raise ValueError(f"there is no key {key[:80]}; did you mean {meant}?")
     for key in ("test_command", "test", "solution"):

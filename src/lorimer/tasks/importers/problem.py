@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import tomlkit
 
-from lorimer.tasks.contents import write_texts
+from lorimer.tasks.files.contents import write_texts
 
 CASE_SECONDS = 6
 _LONGEST_TEST_SECONDS = 1800

@@ -14,7 +14,7 @@ import webencodings
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, first_line
 from lorimer.core.text import check_file, in_units, look_alike, not_text, without_repeats, wrong_form
-from lorimer.tasks.folders import walk
+from lorimer.tasks.files.listing import walk
 from lorimer.tasks.importers.parquet import parquet_rows
 from lorimer.tasks.importers.problem import Entry, Importable
 

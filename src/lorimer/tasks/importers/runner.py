@@ -4,8 +4,8 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
-from lorimer.tasks.build_plan import split_dockerfile
-from lorimer.tasks.dockerfile_syntax import instructions
+from lorimer.tasks.docker.build_plan import split_dockerfile
+from lorimer.tasks.docker.syntax import iter_instructions
 
 RUNNER = "/opt/test-runner"
 USE_RUNNER = f"""export VIRTUAL_ENV={RUNNER} PATH="{RUNNER}/bin:$PATH"
@@ -30,7 +30,7 @@ _PACKAGE = re.compile(r"[A-Za-z0-9][\w.+\[\],=<>~!*:-]*")
 
 
 @dataclass
-class Setup:
+class Installations:
     """`script` is what is left to run at test time."""
 
     script: str = ""
@@ -38,16 +38,16 @@ class Setup:
     pip: list[str] = field(default_factory=list)
 
 
-def setup_of(script: str) -> Setup:
+def setup_of(script: str) -> Installations:
     """A line is taken only if all of it is understood. Any other stays, and may fail the gate."""
-    setup, kept = Setup(), []
+    setup, kept = Installations(), []
     for line in re.findall(r"(?:.*\\\n)*.*\n?", script):
         if (tool := _UVX.match(line)) and _take_tool(tool, setup):
             kept.append(f"{tool['lead']}{RUNNER}/bin/{line[tool.start('tool') :]}")
             continue
-        found = Setup()
+        found = Installations()
         commands = [" ".join(part.split()) for part in re.split("&&|;", re.sub(r"\\\n|\s#.*", " ", line))]
-        if all(take_installation(command, found) for command in commands):
+        if all(record_installation(command, found) for command in commands):
             setup.apt += found.apt
             setup.pip += found.pip
             kept.append(":\n")  # an empty `if` would not parse
@@ -59,7 +59,7 @@ def setup_of(script: str) -> Setup:
     return setup
 
 
-def take_installation(command: str, setup: Setup) -> bool:
+def record_installation(command: str, setup: Installations) -> bool:
     """Note the packages that a command installs, and say whether that is all that it does."""
     for pattern, packages in ((_APT, setup.apt), (_PIP, setup.pip)):
         if found := pattern.fullmatch(command):
@@ -72,7 +72,7 @@ def take_installation(command: str, setup: Setup) -> bool:
     return bool(_WITHOUT_EFFECT.fullmatch(command))
 
 
-def _take_tool(call: re.Match[str], setup: Setup) -> bool:
+def _take_tool(call: re.Match[str], setup: Installations) -> bool:
     """The image's own Python stands for any that uvx is asked for."""
     words = [
         word.strip("\"'")
@@ -88,11 +88,11 @@ def _take_tool(call: re.Match[str], setup: Setup) -> bool:
     return is_understood
 
 
-def with_runner(dockerfile: str, setup: Setup) -> str:
+def with_runner(dockerfile: str, setup: Installations) -> str:
     """After the last line that must be built, so that fixtures can still change without a build."""
     built, rest = split_dockerfile(dockerfile)
     user = None
-    for keyword, words in instructions(built):
+    for keyword, words in iter_instructions(built):
         user = words if keyword == "USER" else None if keyword == "FROM" else user
     apt = "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
     venv = f"python3 -m venv --clear --system-site-packages {RUNNER}"

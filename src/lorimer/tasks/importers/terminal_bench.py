@@ -12,13 +12,13 @@ import tomlkit
 
 from lorimer.core.errors import InputError
 from lorimer.core.text import read_text
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.dockerfile_syntax import instructions
-from lorimer.tasks.folders import check_entries, is_inside
-from lorimer.tasks.harbor import load_task
+from lorimer.tasks.docker.syntax import iter_instructions
+from lorimer.tasks.docker.yaml_file import read_yaml
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.files.listing import check_entries, is_inside
+from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.runner import USE_RUNNER, setup_of, with_runner
-from lorimer.tasks.yaml_file import read_yaml
 
 _NOT_FOR_THE_IMAGE = {"task.yaml", "docker-compose.yaml", "run-tests.sh", "solution.sh", "solution.yaml"}
 _IDLE = ["sh", "-c", "sleep infinity"]
@@ -109,7 +109,9 @@ def _build_of(client: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copies_tests(dockerfile: str) -> bool:
-    copies = [rest.split()[:-1] for keyword, rest in instructions(dockerfile) if keyword in ("COPY", "ADD")]
+    copies = [
+        rest.split()[:-1] for keyword, rest in iter_instructions(dockerfile) if keyword in ("COPY", "ADD")
+    ]
     return any(re.match(r"\W*tests\b", source) for sources in copies for source in sources)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorimer.core.errors import InputError
 from lorimer.core.text import decode
-from lorimer.tasks.archives import PATTERN, TreeFile
+from lorimer.tasks.files.archives import ARCHIVE_PATTERN, TreeFile
 from lorimer.tasks.importers.git import host_packages
 from lorimer.tasks.importers.git.history import History
 from lorimer.tasks.importers.git.host_packages import (
@@ -41,7 +41,7 @@ find . -mindepth 1 -type d -empty -delete"""
 
 
 @dataclass(frozen=True)
-class Environment:
+class MinedEnvironment:
     """`packages` are files from this machine, with their paths from the sandbox's root."""
 
     image: str
@@ -67,20 +67,24 @@ class Environment:
         lines.append("WORKDIR /app")
         if self.setup_command:
             script = _SETUP.format(command=shlex.quote(self.setup_command))
-            lines += [f"ADD setup/{PATTERN} /app/", f"RUN {json.dumps(['bash', '-c', script])}"]
+            lines += [f"ADD setup/{ARCHIVE_PATTERN} /app/", f"RUN {json.dumps(['bash', '-c', script])}"]
         if self.packages:
-            lines.append(f"ADD packages/{PATTERN} /")
-        lines.append(f"ADD repository/{PATTERN} /app/")
+            lines.append(f"ADD packages/{ARCHIVE_PATTERN} /")
+        lines.append(f"ADD repository/{ARCHIVE_PATTERN} /app/")
         return "\n".join(lines) + "\n"
 
 
-def in_container(history: History, image: str | None, setup_command: str | None) -> Environment:
+def build_container_environment(
+    history: History, image: str | None, setup_command: str | None
+) -> MinedEnvironment:
     if image and not re.fullmatch(r"\w[\w./:@-]*", image):
         raise InputError(f"--image: {image!r} is not the name of an image")
-    return Environment(image or _usual_image(history), is_container=True, setup_command=setup_command)
+    return MinedEnvironment(image or _usual_image(history), is_container=True, setup_command=setup_command)
 
 
-def on_host(history: History, test_command: str, packages: Sequence[str], scratch: Path) -> Environment:
+def build_host_environment(
+    history: History, test_command: str, packages: Sequence[str], scratch: Path
+) -> MinedEnvironment:
     """Gather what the tests need from outside /usr in the empty folder `scratch`."""
     tree = history.tree(history.head)
 
@@ -100,7 +104,7 @@ def on_host(history: History, test_command: str, packages: Sequence[str], scratc
     elif "package.json" in tree and (history.folder / NODE_FOLDER).is_dir():
         host_packages.copy_node_modules(text_of("package.json"), history.folder, scratch)
         names.append(NODE_FOLDER)
-    return Environment(image, packages=host_packages.files_below(scratch), package_names=names)
+    return MinedEnvironment(image, packages=host_packages.files_below(scratch), package_names=names)
 
 
 def _usual_image(history: History) -> str:

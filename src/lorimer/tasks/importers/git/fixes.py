@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from lorimer.core.errors import TaskError
 from lorimer.core.text import decode
-from lorimer.tasks.archives import TreeFile
+from lorimer.tasks.files.archives import TreeFile
 from lorimer.tasks.importers.git.history import Commit, History
-from lorimer.tasks.importers.git.roles import Roles
+from lorimer.tasks.importers.git.roles import FileRoles
 
 _MOST_CHANGED_FILES = 1000
 
@@ -39,14 +39,14 @@ class Fix:
     tests: list[Change]
 
 
-def fixing_commits(history: History, roles: Roles) -> Iterator[Commit]:
+def iter_fixing_commits(history: History, roles: FileRoles) -> Iterator[Commit]:
     for commit in history.commits():
         paths = history.changed_paths(commit)
         if any(map(roles.is_code, paths)) and any(map(roles.is_test, paths)):
             yield commit
 
 
-def read_fix(history: History, roles: Roles, commit: Commit) -> Fix:
+def read_fix(history: History, roles: FileRoles, commit: Commit) -> Fix:
     paths = history.changed_paths(commit)
     code_paths = [path for path in paths if roles.is_code(path)]
     if len(code_paths) > _MOST_CHANGED_FILES:
@@ -71,7 +71,7 @@ def read_fix(history: History, roles: Roles, commit: Commit) -> Fix:
     )
 
 
-def no_fix(history: History) -> Fix:
+def make_empty_fix(history: History) -> Fix:
     """Return the newest commit as a fix that changes nothing, to try the test command on."""
     tree = history.tree(history.head)
     return Fix(Commit(history.head, history.head), "", tree, tree, b"", [], [])

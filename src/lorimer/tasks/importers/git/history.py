@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorimer.core.errors import InputError
-from lorimer.tasks.archives import TreeFile
-from lorimer.tasks.git import check_tree, git_variables
+from lorimer.tasks.files.archives import TreeFile
+from lorimer.tasks.sources.git import check_tree, git_variables
 
 
 @dataclass(frozen=True)

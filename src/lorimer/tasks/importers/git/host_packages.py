@@ -22,9 +22,9 @@ from packaging.utils import canonicalize_name
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, first_line
 from lorimer.core.text import in_units, parse_toml
-from lorimer.tasks.archives import LINK_MODE, TreeFile
-from lorimer.tasks.contents import write_texts
-from lorimer.tasks.folders import walk
+from lorimer.tasks.files.archives import LINK_MODE, TreeFile
+from lorimer.tasks.files.contents import write_texts
+from lorimer.tasks.files.listing import walk
 
 PYTHON_FOLDER = "opt/python"
 NODE_FOLDER = "node_modules"

@@ -41,14 +41,14 @@ _DEFINITION = re.compile(r"(async |export )*(def|class|function|func|fn) ")
 _COMMENT = ("#", "//", "/*", "*", '"""', "'''", ">>>")
 
 
-def description_from_message(fix: Fix) -> str:
+def describe_from_message(fix: Fix) -> str:
     """Return the commit's message without its trailers, ticket numbers, and sentences that quote the fix."""
     message = _REFERENCE.sub("", _TRAILER.sub("", fix.message.replace("\r\n", "\n")))
     paragraphs = []
     for paragraph in re.split(r"\n\s*(?=\n)", message.strip()):
         sentences = re.split(r"(?<=[.!?])(?=\s+[A-Z])|(?=\n[-*] )", paragraph)
         kept = "".join(sentence for sentence in sentences if _belongs(sentence, fix))
-        if kept.strip() and not quoted_line(kept, fix):
+        if kept.strip() and not find_leaked_line(kept, fix):
             paragraphs.append(kept.lstrip("\n").rstrip())
     # The list that a squashed merge leaves is a diary of the work, and does not say what is wanted.
     prose = " ".join(paragraph for paragraph in paragraphs if not paragraph.startswith("* "))
@@ -60,10 +60,10 @@ def description_from_message(fix: Fix) -> str:
 
 
 def _belongs(sentence: str, fix: Fix) -> bool:
-    return not (_ABOUT_TESTS.match(sentence) or quoted_line(sentence, fix))
+    return not (_ABOUT_TESTS.match(sentence) or find_leaked_line(sentence, fix))
 
 
-def quoted_line(text: str, fix: Fix) -> str | None:
+def find_leaked_line(text: str, fix: Fix) -> str | None:
     """Return a line of code that the fix adds and the text gives away, if there is one."""
     squeezed_text = "".join(text.split())
     for change in fix.code:
@@ -75,7 +75,7 @@ def quoted_line(text: str, fix: Fix) -> str | None:
     return None
 
 
-def instruction_for(fix: Fix, description: str, repository: str, fail_to_pass: Sequence[str]) -> str:
+def build_instruction(fix: Fix, description: str, repository: str, fail_to_pass: Sequence[str]) -> str:
     parts = [f"The folder /app holds the {repository} repository. Make this change to its code:", description]
     if interface := interface_of(fix):
         parts.append("The tests rely on:\n" + "\n".join(f"- {line}" for line in interface))

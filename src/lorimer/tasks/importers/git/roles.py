@@ -40,7 +40,7 @@ _PROSE_FOLDERS = ("doc", "docs", "examples", ".github", ".changeset", "changelog
 
 
 @dataclass(frozen=True)
-class Roles:
+class FileRoles:
     test_command: str
     more_tests: tuple[str, ...] = ()
 

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import tomlkit
 
-from lorimer.tasks.archives import LINK_MODE, ArchivePool
-from lorimer.tasks.contents import write_texts
+from lorimer.tasks.files.archives import LINK_MODE, ArchivePool
+from lorimer.tasks.files.contents import write_texts
 from lorimer.tasks.importers.git import host_packages
-from lorimer.tasks.importers.git.environment import Environment
+from lorimer.tasks.importers.git.environment import MinedEnvironment
 from lorimer.tasks.importers.git.fixes import Fix
 from lorimer.tasks.importers.git.history import History
-from lorimer.tasks.importers.git.roles import HOOK_FILES, Roles, manifests_among, test_folder_of
-from lorimer.tasks.importers.grading_script import grading_script
-from lorimer.tasks.importers.patches import applying
+from lorimer.tasks.importers.git.roles import HOOK_FILES, FileRoles, manifests_among, test_folder_of
+from lorimer.tasks.importers.shell_scripts import applying, grading_script
 
 JUNIT = "/logs/verifier/junit.xml"
 RESULTS = "/logs/verifier/results.txt"
@@ -33,13 +32,13 @@ class Grading:
 
 
 @dataclass(frozen=True)
-class TaskWriter:
+class FixTaskWriter:
     """`reports` is a pattern for the JUnit files of a runner that chooses their place itself."""
 
     repository: str
     history: History
-    roles: Roles
-    environment: Environment
+    roles: FileRoles
+    environment: MinedEnvironment
     reports: str
     memory_mb: int | None
     pool: ArchivePool

@@ -4,8 +4,8 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from lorimer.tasks.importers.patches import here_document
 from lorimer.tasks.importers.rows import Row
+from lorimer.tasks.importers.shell_scripts import here_document
 from lorimer.tasks.importers.swe.instance import (
     ACTIVATE,
     END,

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from lorimer.tasks.importers.git.roles import Roles
+from lorimer.tasks.importers.git.roles import FileRoles
 from lorimer.tasks.importers.rows import Row
 from lorimer.tasks.importers.swe.instance import ACTIVATE, END, FOLDER, START, Instance, files_in, tests_in
 
@@ -49,7 +49,7 @@ def read_bug(row: Row) -> Instance:
 
     def is_test(path: str) -> bool:
         """A doctest lies in the code itself, which must neither be hidden nor put back."""
-        return path not in changed and (Roles("").is_test(path) or not path.endswith(".py"))
+        return path not in changed and (FileRoles("").is_test(path) or not path.endswith(".py"))
 
     return Instance(
         data_set="swe-smith",

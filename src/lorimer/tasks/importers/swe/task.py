@@ -15,12 +15,11 @@ from pathlib import Path
 
 import tomlkit
 
-from lorimer.tasks.contents import write_texts
+from lorimer.tasks.files.contents import write_texts
 from lorimer.tasks.importers.git.roles import HOOK_FILES
-from lorimer.tasks.importers.grading_script import grading_script
-from lorimer.tasks.importers.patches import applying
 from lorimer.tasks.importers.problem import Entry
 from lorimer.tasks.importers.rows import Row, entries_of
+from lorimer.tasks.importers.shell_scripts import applying, grading_script
 from lorimer.tasks.importers.swe.instance import END, FOLDER, Instance, files_in, tests_in
 from lorimer.tasks.importers.swe.pull_requests import read_pull_request
 from lorimer.tasks.importers.swe.smith import is_smith, read_bug

@@ -1,0 +1,87 @@
+"""The values of a Dockerfile's variables, without its base image at hand."""
+
+import re
+
+from lorimer.core import input_limits
+from lorimer.core.errors import TaskError
+from lorimer.core.text import in_units
+from lorimer.tasks.docker.errors import make_container_error
+from lorimer.tasks.docker.syntax import expand, first_and_rest, split_quoted_words
+
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# These images have the usual PATH and no WORKDIR, and of other variables at most the ones below.
+_PLAIN_IMAGE = re.compile(
+    r"(docker\.io/|(\S+/)?library/)?(scratch|debian|ubuntu|alpine|busybox|python|node)([:@].*)?"
+)
+_SET_BY_A_PLAIN_IMAGE = re.compile(r"LANG|GPG_KEY|PYTHON_\w+|(NODE|YARN)_VERSION")
+_SET_BY_THE_BUILDER = re.compile(r"(BUILD|TARGET)(PLATFORM|OS|OSVERSION|ARCH|VARIANT)|TARGETSTAGE")
+
+
+def is_plain_image(name: str) -> bool:
+    return bool(_PLAIN_IMAGE.fullmatch(name))
+
+
+class Variables:
+    """With `has_usual_path`, PATH starts as the usual one whatever the base image is."""
+
+    def __init__(self, has_usual_path: bool) -> None:
+        self.env: dict[str, str] = {}
+        self._has_usual_path = has_usual_path
+        self._base: str | None = None  # None until FROM
+        self._arguments: dict[str, str] = {}
+        self._arguments_before_from: dict[str, str] = {}
+        self._expanded_length = 0
+
+    def expand(self, word: str) -> str:
+        return expand(word, self._counted_value)
+
+    def start_stage(self, base: str) -> None:
+        """An ARG before FROM has no value after it, until it is declared again."""
+        self._base = base
+        self._arguments_before_from = self._arguments
+        self._arguments = {}
+
+    def declare_arguments(self, arguments: str) -> None:
+        for word in split_quoted_words(arguments):
+            name, has_default, default = word.partition("=")
+            if not name:
+                raise ValueError("each word should be NAME or NAME=value")
+            if name in self.env or _SET_BY_THE_BUILDER.fullmatch(name):
+                raise make_container_error(
+                    f"the Dockerfile's ARG {name} has a value that depends on the builder"
+                )
+            if has_default:
+                self._arguments[name] = self.expand(default)
+            elif name in self._arguments_before_from:
+                self._arguments[name] = self._arguments_before_from[name]
+
+    def set_env(self, arguments: str) -> None:
+        """Every value on one line is worked out from the variables as they were before it."""
+        words = split_quoted_words(arguments)
+        pairs = [word.split("=", 1) for word in words] if "=" in words[0] else [first_and_rest(arguments)]
+        if any(len(pair) == 1 or not pair[0] for pair in pairs):
+            raise ValueError("each word should be NAME=value")
+        self.env |= {self.expand(name): self.expand(value) for name, value in pairs}
+
+    def _counted_value(self, name: str) -> str | None:
+        value = self._value(name)
+        self._expanded_length += len(value or "")
+        if self._expanded_length > input_limits.SETTINGS_BYTES:
+            most = in_units(input_limits.SETTINGS_BYTES)
+            raise TaskError(f"the Dockerfile's variables stand for over {most}")
+        return value
+
+    def _value(self, name: str) -> str | None:
+        for known in (self.env, self._arguments):
+            if name in known:
+                return known[name]
+        if self._base is None:
+            if _SET_BY_THE_BUILDER.fullmatch(name):
+                raise make_container_error(f"the Dockerfile uses ${name}, whose value depends on the builder")
+            return None
+        is_plain = is_plain_image(self._base)
+        if name == "PATH" and (is_plain or self._has_usual_path):
+            return USUAL_PATH
+        if is_plain and not _SET_BY_A_PLAIN_IMAGE.fullmatch(name):
+            return None
+        raise make_container_error(f"the Dockerfile uses ${name}, whose value may come from {self._base}")

@@ -1,0 +1,1 @@
+"""Reading a Harbor task folder."""
