@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 from benchmarks import recorded
 from lorimer.core.records import Episode
-from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread, run_beside_model

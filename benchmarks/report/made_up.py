@@ -23,7 +23,7 @@ from lorimer.curriculum.plan import Choice
 from lorimer.harness.roster import roster_for
 from lorimer.harness.whitebox.space import levels_of
 from lorimer.pipeline.assignments import evaluated_sides
-from lorimer.rollout.schedule import crossed
+from lorimer.rollout.schedule import cycle_pairs
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import save
@@ -133,7 +133,7 @@ class MadeUp:
             [self._episode(*pair, number)]
             for side in evaluated_sides(run)
             for _, pair in zip(
-                range(run.config.evaluation.episodes), crossed(self._held_out, side), strict=False
+                range(run.config.evaluation.episodes), cycle_pairs(self._held_out, side), strict=False
             )
         ]
         (lost,) = groups.pop()

@@ -8,9 +8,9 @@ from pathlib import Path
 from benchmarks.step import work
 from lorimer.model.policy import Policy
 from lorimer.model.source import locate_model
-from lorimer.rollout.oracle import oracle
+from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.rollout.rollouts import Rollouts
-from lorimer.rollout.samplers import InProcess
+from lorimer.rollout.samplers import EmbeddedSampler
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from lorimer.training.weights import write_model
@@ -21,8 +21,10 @@ _DEMONSTRATIONS, _DEMONSTRATION_BATCH, _WARM_START_RATE = 36, 6, 1e-4
 def warm_start() -> None:
     """The base model fails every task. All its groups would be flat, and Lorimer would skip the update."""
     policy = Policy(locate_model(work.BASE_MODEL))
-    rollouts = Rollouts(InProcess(policy), work.EPISODE, work.SANDBOX)
-    episodes = rollouts.play(work.groups("warm start", _DEMONSTRATIONS, 1), demonstrator=oracle).episodes
+    rollouts = Rollouts(EmbeddedSampler(policy), work.EPISODE, work.SANDBOX)
+    episodes = rollouts.run(
+        work.groups("warm start", _DEMONSTRATIONS, 1), demonstrator=demonstrate_oracle
+    ).episodes
     trainer = Trainer(policy, TrainConfig(learning_rate=_WARM_START_RATE))
     for start in range(0, len(episodes), _DEMONSTRATION_BATCH):
         trainer.imitate(episodes[start : start + _DEMONSTRATION_BATCH])
@@ -34,7 +36,7 @@ def warm_start() -> None:
 
 def time_steps(skip_flat: bool) -> list[dict[str, object]]:
     policy = Policy(work.MODEL, precision="float32")
-    rollouts = Rollouts(InProcess(policy), work.EPISODE, work.SANDBOX)
+    rollouts = Rollouts(EmbeddedSampler(policy), work.EPISODE, work.SANDBOX)
     trainer = Trainer(
         policy,
         TrainConfig(learning_rate=work.LEARNING_RATE, skip_flat=skip_flat, activation_checkpointing=False),
@@ -42,7 +44,7 @@ def time_steps(skip_flat: bool) -> list[dict[str, object]]:
     steps: list[dict[str, object]] = []
     for groups in work.steps():
         started = time.perf_counter()
-        batch = rollouts.play(groups)
+        batch = rollouts.run(groups)
         update = trainer.reinforce(batch, work.EPISODE.temperature)
         steps.append(
             {

@@ -4,8 +4,8 @@ from itertools import cycle
 
 from benchmarks.peer import WORK
 from lorimer.core.seeds import derive_seed
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.rollout.episode import Assignment
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin.generator import generate_specs, write_task

@@ -21,7 +21,7 @@ from lorimer.inference.engine import Engine
 from lorimer.pipeline.evaluator import Exam
 from lorimer.pipeline.whole_run import run_here
 from lorimer.pipeline.workbench import OwnParts
-from lorimer.rollout.samplers import TokenizerOnly
+from lorimer.rollout.samplers import TokenizerOnlySampler
 from lorimer.runs import outputs
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.locations import absolute
@@ -101,7 +101,9 @@ def evaluate(
     exam = Exam("evaluate", asked, card := weights.card, {}, _progress(quiet), sandboxes)
     exam.check_tasks()
     sampler = (
-        TokenizerOnly(weights.folder, engine) if engine else sampler_of(weights, name, exam.config.episode)
+        TokenizerOnlySampler(weights.folder, engine)
+        if engine
+        else sampler_of(weights, name, exam.config.episode)
     )
     scored, _ = exam.sit(sampler, card.checkpoint if card else "base", card.seen_harnesses if card else [])
     return _scores(score_by_harness(scored.checkpoint, scored.sheet.episodes, scored.seen, scored.builds))

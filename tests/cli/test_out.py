@@ -5,7 +5,7 @@ import json
 import pyarrow.parquet
 import pytest
 
-from lorimer.rollout.episode import Player
+from lorimer.rollout.episode import EpisodeRunner
 from support.runs import read_json
 from support.tasks import make_task
 from support.writers import endpoint
@@ -27,7 +27,7 @@ def test_an_interrupted_evaluation_plays_only_the_other_episodes(
     lorimer, evaluation, tmp_path, monkeypatch, request, place
 ):
     out = request.getfixturevalue("s3") if place == "s3" else tmp_path / "out"
-    play = Player.play
+    play = EpisodeRunner.run
     started = []
 
     async def stop_at_the_fourth(player, assignment):
@@ -36,7 +36,7 @@ def test_an_interrupted_evaluation_plays_only_the_other_episodes(
             raise KeyboardInterrupt
         return await play(player, assignment)
 
-    monkeypatch.setattr(Player, "play", stop_at_the_fourth)
+    monkeypatch.setattr(EpisodeRunner, "run", stop_at_the_fourth)
     assert lorimer(*evaluation, "--out", out).code == 130
     other = lorimer(*evaluation, "--out", out, "--model=small", "--set=episode.temperature=0.1")
     assert other.code == 2 and "differs in its model and episode.temperature" in other.err

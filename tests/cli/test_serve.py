@@ -142,7 +142,7 @@ def test_a_remote_engines_failure_is_the_infrastructures(monkeypatch, answers, w
     monkeypatch.setattr(remote, "_MAX_ATTEMPTS", 3)
 
     async def generate(url):
-        async with remote.connect(url, None, "m", frozenset([1])) as engine:
+        async with remote.connect_engine(url, None, "m", frozenset([1])) as engine:
             await engine.generate([5], Sampling(4, 1.0, 0))
 
     with serving(like_vllm(answers, [])) as url, pytest.raises(InfrastructureError, match=words):

@@ -14,8 +14,8 @@ from lorimer.cluster.site import STAGE_LABEL, labels_of
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.episode import Assignment, Player
-from lorimer.rollout.room import Room
+from lorimer.rollout.episode import Assignment, EpisodeRunner
+from lorimer.rollout.resources import ResourceLimiter
 from lorimer.sandbox.network.proxy import PROXY_PORT
 from lorimer.sandbox.pods.network import SHELL_PORT
 from lorimer.sandbox.pods.sandboxes import PodSandboxes
@@ -41,7 +41,9 @@ def pods(site, limits=None, pending_seconds=60):
 
 
 def play(site, folder, replies, count=1, harness=WHITE, boxes=None, files=None, meanwhile=None, **options):
-    player = Player(scripted_gateway(replies), pods(site, **options), 3, 60, boxes or {}, room=Room(True))
+    player = EpisodeRunner(
+        scripted_gateway(replies), pods(site, **options), 3, 60, boxes or {}, resources=ResourceLimiter(True)
+    )
     task = load_task(make_task(folder / "task", files))
     groups = [[Assignment("task", task, harness, 0, seed) for seed in range(count)]]
 

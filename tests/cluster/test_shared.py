@@ -14,8 +14,8 @@ from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.episode import Assignment, Player
-from lorimer.rollout.room import Room
+from lorimer.rollout.episode import Assignment, EpisodeRunner
+from lorimer.rollout.resources import ResourceLimiter
 from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
@@ -148,13 +148,13 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     monkeypatch.setattr(site.api, "create", counted)
     command = "grep -q plum /notes/rollout/word && test -s $SSL_CERT_FILE && touch done"
     gateway = scripted_gateway(lambda prompt: "Done" if command in prompt else fenced("sh", command))
-    player = Player(
+    player = EpisodeRunner(
         gateway,
         PodSandboxes(site, {"test": "yes"}, SandboxConfig(), cluster, at_once=2),
         3,
         60,
         boxes,
-        room=Room(True),
+        resources=ResourceLimiter(True),
     )
     task = load_task(make_task(tmp_path / "task"))
     batch = asyncio.run(

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from lorimer.core.errors import Busy, InfrastructureError, Preempted
 from lorimer.core.progress import Progress
 from lorimer.pipeline.recovery.retries import with_retries
-from lorimer.rollout.episode import Player
+from lorimer.rollout.episode import EpisodeRunner
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
 from support.model_servers import KEY, model_server
@@ -58,7 +58,7 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
 ):
     """It comes back with the model that it was started with, here just as the warm start is to be scored."""
     monkeypatch.setenv("LORIMER_ENGINE_KEY", KEY)
-    play, (port,), restarts = Player.play, free_ports(1), []
+    play, (port,), restarts = EpisodeRunner.run, free_ports(1), []
     first, second = (model_server(tiny_model, port=port) for _ in range(2))
     control = first.__enter__()[1]
 
@@ -67,7 +67,7 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
             restarts.append(first.__exit__(None, None, None) or second.__enter__())
         return await play(player, assignment)
 
-    monkeypatch.setattr(Player, "play", restarting)
+    monkeypatch.setattr(EpisodeRunner, "run", restarting)
     try:
         result = run(
             f"engine.url={control.url}",
@@ -87,7 +87,7 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
 
 
 def test_when_most_episodes_are_lost_the_run_stops_and_a_resume_plays_only_those(run, monkeypatch):
-    play, played = Player.play, []
+    play, played = EpisodeRunner.run, []
 
     async def mostly_failing(player, assignment):
         if played[:1] not in ([], [assignment.seed]) and is_down:
@@ -95,7 +95,7 @@ def test_when_most_episodes_are_lost_the_run_stops_and_a_resume_plays_only_those
         played.append(assignment.seed)
         return await play(player, assignment)
 
-    monkeypatch.setattr(Player, "play", mostly_failing)
+    monkeypatch.setattr(EpisodeRunner, "run", mostly_failing)
     is_down = True
     result = run(*SHORT, "rounds=1")
     assert result.code == 1 and "3 of 4 episodes failed; the last one because the node is gone" in result.err

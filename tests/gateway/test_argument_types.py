@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.gateway.conversation import Tool, ToolCall, text_schema
+from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import Glm, QwenXml
-from lorimer.gateway.replies import ReplyFormat
+from lorimer.gateway.formats.replies import ReplyFormat
 
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 DEFINITIONS = {
@@ -144,14 +144,14 @@ def test_a_pattern_that_would_backtrack_is_matched_quickly():
 @pytest.mark.parametrize("tool_format", list(CALLS)[:2], ids=lambda one: one.name)
 def test_a_value_may_hold_the_formats_own_closing_tags(tool_format):
     text = "sed 's|</parameter>|</arg_value>|; s|</function></tool_call>||' parser.py"
-    assert read(text, text_schema("value"), tool_format) == text
+    assert read(text, make_text_schema("value"), tool_format) == text
 
 
 @pytest.mark.parametrize(
     ("tool_format", "closing"), [(QwenXml(), "</parameter>"), (Glm("glm47", ""), "</arg_value>")]
 )
 def test_a_value_without_its_closing_tag_does_not_swallow_the_next(tool_format, closing):
-    tools = [Tool("write", "", text_schema("path", "text"))]
+    tools = [Tool("write", "", make_text_schema("path", "text"))]
     whole = ToolCall("write", {"path": "a", "text": "b"})
     written = tool_format.write(whole, tools)
     for broken in (written.replace(closing, "", 1), "".join(written.rsplit(closing, 1))):
@@ -159,7 +159,7 @@ def test_a_value_without_its_closing_tag_does_not_swallow_the_next(tool_format, 
         assert (reply.content, reply.calls) == (broken, (whole,))
 
 
-@pytest.mark.parametrize("schema", [text_schema("command"), {"additionalProperties": True}])
+@pytest.mark.parametrize("schema", [make_text_schema("command"), {"additionalProperties": True}])
 def test_a_fenced_object_may_hold_an_argument_that_the_tool_does_not_list(schema):
     reply = ReplyFormat(Fenced()).read('```run\n{"command": "ls", "wait": 5}\n```', [Tool("run", "", schema)])
     assert reply.calls[0].arguments == {"command": "ls", "wait": 5}

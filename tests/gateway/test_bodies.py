@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.gateway.dialects.bodies import BodyReader
-from lorimer.gateway.dialects.fields import BadRequest
+from lorimer.gateway.apis.bodies import BodyReader
+from lorimer.gateway.apis.fields import BadRequest
 
 VALUES = st.recursive(
     st.integers(0, 20) | st.text('],["\\', max_size=3), lambda inner: st.lists(inner, max_size=3)

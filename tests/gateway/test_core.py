@@ -5,12 +5,11 @@ import pytest
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import branches_opened, prompts_of
-from lorimer.gateway.budget import Budget, BudgetSpent
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.recording import ContextFull, EpisodeEnded
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
+from lorimer.gateway.recording import Budget, BudgetSpent, ContextFull, EpisodeEnded
 from support.models import CHATML, scripted_gateway, tiny_tokenizer
 
-TOOLS = (Tool("bash", "run it", text_schema("command")),)
+TOOLS = (Tool("bash", "run it", make_text_schema("command")),)
 OPENING = [Message("system", "Be brief."), Message("user", "Go.")]
 STRIPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
 NO_SYSTEM_ROLE = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHATML
@@ -176,7 +175,7 @@ def test_budgets_on_calls_and_tokens(budget, lengths, ending):
 
 def test_the_time_budget_leaves_out_start_up_and_the_wait_for_the_engine(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("lorimer.gateway.budget.monotonic", lambda: now[0])
+    monkeypatch.setattr("lorimer.gateway.recording.monotonic", lambda: now[0])
 
     def slow_reply(prompt):
         now[0] += 100

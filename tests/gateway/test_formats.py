@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.core import Gateway
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import NATIVE_FORMATS, Glm, Llama, QwenJson, QwenXml
-from lorimer.gateway.replies import ReplyFormat
+from lorimer.gateway.formats.replies import ReplyFormat
+from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.template import ChatTemplate
 from support.models import ScriptedEngine, chat_template_of, tiny_tokenizer
 
 KINDS = {"path": "string", "lines": "array", "count": "integer", "force": "boolean"}
 EDIT = Tool("edit", "change a file", {"properties": {name: {"type": kind} for name, kind in KINDS.items()}})
-BASH = Tool("bash", "run it", text_schema("command"))
+BASH = Tool("bash", "run it", make_text_schema("command"))
 TOOLS = (EDIT, BASH)
 CALL = ToolCall("edit", {"path": "12", "lines": ["a", "é"], "count": 12, "force": True})
 IM, LLAMA, GLM = ["<|im_end|>"], ["<|eot_id|>"], ["<|user|>", "<|observation|>"]

@@ -6,15 +6,18 @@ from functools import cache
 import pytest
 
 from lorimer.core.records import prompts_of
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.core import Gateway
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.pipeline.publishing.model_card import serving_of
 from support.gateway import episode_of
 from support.models import ScriptedEngine, chat_template_of, tiny_tokenizer
 
-TOOLS = (Tool("bash", "run it", text_schema("command")), Tool("read", "read it", text_schema("path")))
+TOOLS = (
+    Tool("bash", "run it", make_text_schema("command")),
+    Tool("read", "read it", make_text_schema("path")),
+)
 SCHEMAS = [
     {
         "type": "function",

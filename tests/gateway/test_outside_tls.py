@@ -5,7 +5,7 @@ import pytest
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.outside import OutsideModel
+from lorimer.gateway.external import ExternalModel
 from lorimer.gateway.settings import EndpointConfig
 from support.servers import sign_for_loopback
 from support.writers import endpoint
@@ -16,7 +16,7 @@ def test_an_endpoint_needs_a_trusted_certificate(api, tmp_path, monkeypatch):
     sign_for_loopback(certificate := tmp_path / "public.crt", key := tmp_path / "private.key")
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     with endpoint(["Hello."], tls) as server:
-        model = OutsideModel(EndpointConfig(url=server.url, model="m", api=api), "writer")
+        model = ExternalModel(EndpointConfig(url=server.url, model="m", api=api), "writer")
         request = Request([Message("user", "Hi.")])
         with pytest.raises(InfrastructureError):
             asyncio.run(model.ask(request, retries=0))

@@ -5,15 +5,15 @@ import asyncio
 import pytest
 
 from lorimer.core.errors import InputError
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.core import Gateway
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import QwenXml
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.settings import EpisodeConfig
 from support.models import chat_template_of, scripted_gateway, tiny_tokenizer
 
-TOOLS = (Tool("bash", "run it", text_schema("command")),)
+TOOLS = (Tool("bash", "run it", make_text_schema("command")),)
 
 
 def call(command):
@@ -100,12 +100,12 @@ def test_a_template_whose_answers_cannot_be_read_is_refused(family, stop, cause)
 def test_a_tool_format_that_cannot_be_read_is_refused_unless_fenced_blocks_are_accepted(family):
     template = template_of(family)
     with pytest.raises(InputError, match=r"cannot read the tool calls.*look.*episode\.fenced_fallback"):
-        Gateway.within(EpisodeConfig(), None, template, None)
-    gateway = Gateway.within(EpisodeConfig(fenced_fallback=True), None, template, None)
+        Gateway.from_config(EpisodeConfig(), None, template, None)
+    gateway = Gateway.from_config(EpisodeConfig(fenced_fallback=True), None, template, None)
     assert isinstance(gateway.template.replies.tool_format, Fenced)
 
 
 @pytest.mark.parametrize("family", ["smollm2", "gemma3", "phi4_mini", "qwen3_6", "glm5_3", "gptoss"])
 def test_a_template_with_a_known_tool_format_or_with_none_is_accepted(family):
     template = template_of(family)
-    assert Gateway.within(EpisodeConfig(), None, template, None).template is template
+    assert Gateway.from_config(EpisodeConfig(), None, template, None).template is template

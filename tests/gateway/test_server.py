@@ -10,9 +10,9 @@ import httpx2
 import openai
 import pytest
 
-from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.core import Gateway
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.recording import Budget
 from support.gateway import ADMIN, OpenEpisode, episode_of
 from support.models import scripted_gateway
 

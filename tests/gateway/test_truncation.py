@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from lorimer.gateway.conversation import Message, Request, Tool, text_schema
-from lorimer.gateway.outside import OutsideModel
+from lorimer.gateway.conversation import Message, Request, Tool, make_text_schema
+from lorimer.gateway.external import ExternalModel
 from lorimer.gateway.relay import Relay
 from lorimer.gateway.settings import EndpointConfig
 from support.gateway import serving
@@ -15,7 +15,7 @@ from support.models import scripted_gateway
 WHOLE = "```bash\nls\n```\n"
 TWO_CALLS = f"{WHOLE}```bash\nrm -r /tmp/build\n```"
 CAP = len(WHOLE) + 12
-SCHEMA = text_schema("command")
+SCHEMA = make_text_schema("command")
 GO = [{"role": "user", "content": "Go."}]
 
 
@@ -90,7 +90,7 @@ def test_an_outside_models_cut_call_is_not_passed_on_or_taught_as_an_ending(api,
     application.router.add_post("/v1/{route:.*}", respond)
     request = Request([Message("user", "Go.")], (Tool("bash", "", SCHEMA),))
     with serving(application) as url:
-        model = OutsideModel(EndpointConfig(url=f"{url}/v1", model="any", api=api), "endpoint")
+        model = ExternalModel(EndpointConfig(url=f"{url}/v1", model="any", api=api), "endpoint")
 
         async def teacher(request):
             return (await model.ask(request)).message

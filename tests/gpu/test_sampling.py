@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model

@@ -10,7 +10,7 @@ from lorimer.cluster.images import harness_image
 from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
-from lorimer.rollout.locality import Rota
+from lorimer.rollout.schedule import HarnessSchedule
 from support.harnesses import LOOP_RECIPE
 
 MCP_SERVER = """
@@ -202,8 +202,8 @@ def test_a_recipe_that_holds_a_secret_is_refused(tmp_path, monkeypatch, text, ke
 
 def test_weights_give_each_harness_its_share_of_the_groups():
     everyone = ["claude-code", "mine.toml", "S0T0O0C0W0", "S1T0O0C0W0"]
-    rota = Rota(everyone, 2, "nearest", 0, 0, {"claude-code": 5, "mine.toml": 3})
-    groups = Counter(name for draw in range(100) for name in rota.harnesses_of(draw))
+    rota = HarnessSchedule(everyone, 2, "nearest", 0, 0, {"claude-code": 5, "mine.toml": 3})
+    groups = Counter(name for draw in range(100) for name in rota.draw_harnesses(draw))
     assert [groups[name] for name in everyone] == [100, 60, 20, 20]
 
 

@@ -3,7 +3,7 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.gateway.conversation import Message
 from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model

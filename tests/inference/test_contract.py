@@ -17,11 +17,11 @@ import urllib3
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.gateway.conversation import Message, Tool, ToolCall, text_schema
+from lorimer.gateway.conversation import Message, Tool, ToolCall, make_text_schema
+from lorimer.gateway.settings import EpisodeConfig
+from lorimer.gateway.template import load_template
 from lorimer.inference.engine import Sampling
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.inference.weights import Weights
-from lorimer.model.tokenizer import load_template
+from lorimer.inference.weight_sync import WeightsRef
 from lorimer.pipeline.publishing.model_card import serving_of
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
@@ -150,7 +150,7 @@ class TestFullWeights:
             yield started
 
     def test_the_whole_distribution_is_sampled_and_logprobs_are_after_temperature(self, served, base):
-        served.control.load(Weights(model=str(base), keeps_model=True))
+        served.control.load(WeightsRef(model=str(base), keeps_model=True))
         for temperature, another in ((1.0, 0.6), (0.5, 1.0)):
             reply = served.reply(temperature=temperature)
             assert gap(base, reply, temperature=temperature) < SAME["float32"]
@@ -179,7 +179,7 @@ class TestFullWeights:
     ):
         control = served.control
         trainer = trained(base, tmp_path, seed=1)
-        control.load(Weights(model=str(base), keeps_model=True))
+        control.load(WeightsRef(model=str(base), keeps_model=True))
         served.assert_sampled(served.reply(), by=base, not_by=tmp_path / "model")
         assert trainer.send_model(control.url, control.key, 7, is_vllm=served.engine != "embedded") is None
         reply = served.reply()
@@ -189,9 +189,9 @@ class TestFullWeights:
     def test_replies_that_new_weights_cut_go_on_with_them(self, served, base, tmp_path):
         trained(base, tmp_path, seed=2)
         new = tmp_path / "model"
-        served.control.load(Weights(model=str(base), version=3))
+        served.control.load(WeightsRef(model=str(base), version=3))
         served.assert_cut_and_continued(
-            lambda: served.control.load(Weights(model=str(new), version=4)), base, new
+            lambda: served.control.load(WeightsRef(model=str(new), version=4)), base, new
         )
 
     def test_nothing_is_sampled_after_weights_fail_to_load_until_others_do(
@@ -202,10 +202,10 @@ class TestFullWeights:
         broken = save_model(tmp_path / "broken", "qwen3")
         (broken / "model.safetensors").write_bytes(b"not tensors")
         with pytest.raises(InfrastructureError):
-            served.control.load(Weights(model=str(broken)))
+            served.control.load(WeightsRef(model=str(broken)))
         with pytest.raises(InfrastructureError, match="its weights did not load"):
             served.reply()
-        served.control.load(Weights(model=str(tmp_path / "model")))
+        served.control.load(WeightsRef(model=str(tmp_path / "model")))
         served.assert_sampled(served.reply(), by=tmp_path / "model", not_by=base)
 
     def test_weights_that_lack_a_tensor_are_refused(self, served, base, tmp_path):
@@ -215,13 +215,13 @@ class TestFullWeights:
             tmp_path, lambda tensors: {name: tensors[name] for name in tensors if "1.mlp.up" not in name}
         )
         with pytest.raises(InfrastructureError, match=r"missing: model\.layers\.1\.mlp\.up_proj\.weight"):
-            served.control.load(Weights(model=str(tmp_path)))
+            served.control.load(WeightsRef(model=str(tmp_path)))
 
     def test_a_stray_file_of_weights_is_never_sampled(self, served, base, tmp_path):
         """vLLM itself would load each file in the folder, one over the other."""
         trained(base, tmp_path, seed=4)
         shutil.copy(base / "model.safetensors", tmp_path / "model/old.safetensors")
-        weights = Weights(model=str(tmp_path / "model"))
+        weights = WeightsRef(model=str(tmp_path / "model"))
         if served.engine == "embedded":
             served.control.load(weights)
             served.assert_sampled(served.reply(), by=tmp_path / "model", not_by=base)
@@ -267,7 +267,7 @@ class TestAdapters:
     @staticmethod
     def put_on(served, model, store, version=None):
         adapter = str(store / "adapter")
-        served.control.load(Weights(model=str(model), adapter=adapter, version=version, keeps_model=True))
+        served.control.load(WeightsRef(model=str(model), adapter=adapter, version=version, keeps_model=True))
 
     def test_an_adapter_is_put_on_replaced_and_taken_off(self, served, base, stores):
         first, second = stores
@@ -275,14 +275,14 @@ class TestAdapters:
         served.assert_sampled(served.reply(), by=first / "model", not_by=base)
         self.put_on(served, base, second)
         served.assert_sampled(served.reply(), by=second / "model", not_by=first / "model")
-        served.control.load(Weights(model=str(base), keeps_model=True))
+        served.control.load(WeightsRef(model=str(base), keeps_model=True))
         served.assert_sampled(served.reply(), by=base, not_by=second / "model")
 
     def test_a_merged_model_is_scored_between_two_adapters(self, served, base, stores):
         """A run does this at the end of each round."""
         first, second = stores
         self.put_on(served, base, first)
-        served.control.load(Weights(model=str(first / "model"), keeps_model=True))
+        served.control.load(WeightsRef(model=str(first / "model"), keeps_model=True))
         served.assert_sampled(served.reply(), by=first / "model", not_by=base)
         self.put_on(served, base, second)
         served.assert_sampled(served.reply(), by=second / "model", not_by=first / "model")
@@ -296,7 +296,7 @@ class TestAdapters:
 
     def test_a_folder_that_holds_no_adapter_is_refused(self, served, base, stores):
         with pytest.raises(InfrastructureError, match="adapter"):
-            served.control.load(Weights(model=str(base), adapter=str(base), keeps_model=True))
+            served.control.load(WeightsRef(model=str(base), adapter=str(base), keeps_model=True))
         self.put_on(served, base, stores[0])
         served.assert_sampled(served.reply(), by=stores[0] / "model", not_by=base)
 
@@ -328,7 +328,7 @@ class TestMultimodal:
             yield started
 
     def test_the_export_that_it_started_on_is_sampled(self, served, base, export):
-        served.control.load(Weights(model=str(export), keeps_model=True))
+        served.control.load(WeightsRef(model=str(export), keeps_model=True))
         served.assert_sampled(served.reply(), by=export, not_by=base)
 
     def test_weights_that_the_trainer_sends_are_sampled(self, served, base, tmp_path):
@@ -347,13 +347,13 @@ class TestMultimodal:
                 lambda tensors: {name: tensors[name] for name in tensors if "language_model" not in name},
                 "adapter_model.safetensors",
             )
-        served.control.load(Weights(model=str(base), adapter=str(adapter), keeps_model=True))
+        served.control.load(WeightsRef(model=str(base), adapter=str(adapter), keeps_model=True))
         served.assert_sampled(served.reply(), by=tmp_path / "model", not_by=base)
 
     def test_vllm_itself_takes_the_adapter_as_it_is_stored(self, served, base, tmp_path):
         """This goes past Lorimer's server, as a user who deploys the adapter does."""
         trained(base, tmp_path, seed=3, lora_rank=8)
-        served.control.load(Weights(model=str(base), keeps_model=True))
+        served.control.load(WeightsRef(model=str(base), keeps_model=True))
         command = psutil.Process(served.server.pid).children()[0].cmdline()
         url = f"http://127.0.0.1:{command[command.index('--port') + 1]}"
         adapter = {"lora_name": "stored", "lora_path": str(tmp_path / "adapter")}
@@ -376,7 +376,7 @@ class TestMultimodal:
         shorter = text_config | {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
         edit_json(tmp_path / "config.json", text_config=shorter)
         with pytest.raises(InfrastructureError, match=r"missing: model\.layers\.1\."):
-            served.control.load(Weights(model=str(tmp_path)))
+            served.control.load(WeightsRef(model=str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -413,7 +413,7 @@ def teach(model, prompt, reply):
 def test_a_cards_command_serves_the_model_as_it_was_trained(base, variables, tmp_path):
     """The server gives it the prompt that training did, and parses the tool call that it learnt."""
     template = load_template(base).with_thinking(False)
-    tool = Tool("bash", "Runs a command.", text_schema("command"))
+    tool = Tool("bash", "Runs a command.", make_text_schema("command"))
     call = ToolCall("bash", {"command": "touch done"})
     prompt = template.opening([Message("user", "Create the file.")], [tool])
     model = AutoModelForCausalLM.from_pretrained(base)

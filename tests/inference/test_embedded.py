@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import LorimerError
-from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.cpu import OneDnnLinear, keeping_layouts
 from lorimer.model.thread import run_beside_model

@@ -8,14 +8,12 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.inference.control import CannotReload, Control
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.inference.engine import Sampling
-from lorimer.inference.local import local_servers
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.inference.weights import Weights
-from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly
+from lorimer.inference.server.local import run_local_servers
+from lorimer.inference.weight_sync import CannotReload, WeightsRef, WeightSyncClient
+from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint, TokenizerOnlySampler
 from support.model_servers import before_a_stand_in, model_server, replies
 from support.models import plain_logprobs
 from support.servers import eventually
@@ -43,8 +41,8 @@ def assert_sampled_by(folder, said):
 
 
 def test_an_episode_stays_on_one_replica(embedded, vllm, tiny_model):
-    embedded.load(Weights(model=str(tiny_model)))
-    both = Control(f"{embedded.url},{vllm[1].url}/v1", embedded.key)
+    embedded.load(WeightsRef(model=str(tiny_model)))
+    both = WeightSyncClient(f"{embedded.url},{vllm[1].url}/v1", embedded.key)
     samplings = [Sampling(3, 1.0, episode * 10 + call, episode) for episode in (10, 11) for call in range(4)]
     replies(both, PROMPT, samplings)
     seeds = [body["seed"] for route, body in vllm[2]() if route == "/v1/completions"]
@@ -52,13 +50,13 @@ def test_an_episode_stays_on_one_replica(embedded, vllm, tiny_model):
 
 
 def test_wrong_keys_names_and_weights_are_refused_and_it_serves_on(embedded, tiny_model, tmp_path):
-    embedded.load(Weights(model=str(tiny_model)))
+    embedded.load(WeightsRef(model=str(tiny_model)))
     with pytest.raises(InputError, match="the key is wrong"):
-        Control(embedded.url, "wrong").load(Weights(model=str(tiny_model)))
+        WeightSyncClient(embedded.url, "wrong").load(WeightsRef(model=str(tiny_model)))
     with pytest.raises(InfrastructureError, match="not a plain file name"):
         embedded.call(embedded.url, "PUT", "/weights/..%2Fout", b"")
     with pytest.raises(InfrastructureError, match="there is no folder"):
-        embedded.load(Weights(model=str(tmp_path / "absent")))
+        embedded.load(WeightsRef(model=str(tmp_path / "absent")))
     with pytest.raises(CannotReload):
         embedded.post_to_each("/collective_rpc")
     assert_sampled_by(tiny_model, *replies(embedded, PROMPT, [Sampling(8, 1.0, 0)]))
@@ -66,9 +64,9 @@ def test_wrong_keys_names_and_weights_are_refused_and_it_serves_on(embedded, tin
 
 def test_an_engine_with_another_tokenizer_is_caught_before_any_episode(embedded, real_model):
     async def start():
-        async with Served(Endpoint(embedded.url, embedded.key, "m"), TokenizerOnly(real_model)).engine(
-            EpisodeConfig(context_tokens=512)
-        ):
+        async with RemoteSampler(
+            ServerEndpoint(embedded.url, embedded.key, "m"), TokenizerOnlySampler(real_model)
+        ).engine(EpisodeConfig(context_tokens=512)):
             pass
 
     with pytest.raises(InputError, match="has another tokenizer"):
@@ -86,7 +84,7 @@ def test_vllm_is_started_on_loopback_for_exact_logprobs(vllm):
 
 def test_vllm_is_paused_while_it_takes_full_weights_and_the_server_ends_with_it(vllm, tiny_model):
     server, control, calls = vllm
-    control.load(Weights(model=str(tiny_model)))
+    control.load(WeightsRef(model=str(tiny_model)))
     control.post_to_each("/transfer/start")
 
     def finish():
@@ -112,7 +110,9 @@ def test_without_vllm_the_remedy_is_named(lorimer, tiny_model, tmp_path, monkeyp
 def test_vllm_is_found_beside_our_python_and_a_kill_is_explained(lorimer, tiny_model, tmp_path, monkeypatch):
     (tmp_path / "vllm").write_text("#!/bin/sh\nkill -KILL $$")
     (tmp_path / "vllm").chmod(0o755)
-    monkeypatch.setattr("lorimer.inference.vllm_process.sysconfig.get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(
+        "lorimer.inference.server.vllm_process.sysconfig.get_path", lambda name: str(tmp_path)
+    )
     result = lorimer("engine", "--model", tiny_model, "--port", 0, "--set", "engine.gpus=1")
     assert result.code == 1
     assert "vLLM was killed" in result.err and "engine.memory_mb" in result.err
@@ -124,10 +124,10 @@ def test_a_run_is_told_why_a_server_of_its_own_stopped(tmp_path, monkeypatch):
     server = tmp_path / "server"
     server.write_text(f"#!/bin/sh\necho serving m at http://127.0.0.1:1\ncat '{stop}'\nexit 1")
     server.chmod(0o755)
-    monkeypatch.setattr("lorimer.inference.local.sys.executable", str(server))
+    monkeypatch.setattr("lorimer.inference.server.local.sys.executable", str(server))
     warnings = []
     before = set(psutil.Process().children())
-    with local_servers([], Config(model="m"), warnings.append):
+    with run_local_servers([], [{}], warnings.append):
         (started,) = set(psutil.Process().children()) - before
         stop.write_text("the real cause\n")
         eventually(lambda: started.status() == psutil.STATUS_ZOMBIE)

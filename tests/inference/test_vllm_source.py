@@ -10,11 +10,10 @@ import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.control import Control
 from lorimer.inference.engine import Sampling
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.inference.weights import Weights
+from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
 from lorimer.model.adapters import adapter_of, add_adapter, save_adapter
 from lorimer.model.policy import Policy
 from lorimer.pipeline.publishing.model_card import serving_of
@@ -47,7 +46,7 @@ def replicas(tiny_model, tmp_path_factory):
         ),
         before_a_stand_in(tiny_model, tmp_path_factory.mktemp("two")) as (_, two, to_two),
     ):
-        yield Control(f"{one.url},{two.url}", one.key), (to_one, to_two)
+        yield WeightSyncClient(f"{one.url},{two.url}", one.key), (to_one, to_two)
 
 
 def bodies(calls, route):
@@ -88,9 +87,9 @@ def test_adapters_are_loaded_and_unloaded_in_its_words(replicas, tiny_model, tmp
     policy = Policy(tiny_model)
     add_adapter(policy.model, rank=8, alpha=8)
     save_adapter(adapter_of(policy.model), policy.layout, tmp_path, str(tiny_model))
-    with_lora = Control(replicas[0].replicas[0], replicas[0].key)
+    with_lora = WeightSyncClient(replicas[0].replicas[0], replicas[0].key)
     for _ in range(2):
-        with_lora.load(Weights(model=str(tiny_model), adapter=str(tmp_path), keeps_model=True))
+        with_lora.load(WeightsRef(model=str(tiny_model), adapter=str(tmp_path), keeps_model=True))
     for route, model in (("load", LoadLoRAAdapterRequest), ("unload", UnloadLoRAAdapterRequest)):
         model.model_validate(bodies(replicas[1][0], f"/v1/{route}_lora_adapter")[0], extra="forbid")
 

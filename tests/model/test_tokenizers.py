@@ -5,8 +5,9 @@ import json
 import pytest
 
 from lorimer.core.errors import InputError
+from lorimer.gateway.template import load_template
 from lorimer.model.policy import Policy
-from lorimer.model.tokenizer import load_template, load_tokenizer
+from lorimer.model.tokenizer import load_tokenizer
 from support.models import CHATML, chat_template_of, tiny_tokenizer
 from support.multimodal import edit_json, save_multimodal
 from support.training import save_model

@@ -7,7 +7,7 @@ import pytest
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import PassRate
-from lorimer.rollout.episode import Player
+from lorimer.rollout.episode import EpisodeRunner
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
@@ -88,7 +88,7 @@ def test_a_writer_that_does_not_answer_stops_the_run_before_any_work(lorimer, ti
 
 
 def test_a_task_that_cannot_be_played_takes_no_later_probes(lorimer, tiny_config, tmp_path, monkeypatch):
-    play, tries = Player.play, Counter()
+    play, tries = EpisodeRunner.run, Counter()
 
     async def losing_rewrites(self, assignment):
         if "-" in assignment.name:
@@ -96,7 +96,7 @@ def test_a_task_that_cannot_be_played_takes_no_later_probes(lorimer, tiny_config
             raise InfrastructureError("its harness does not start")
         return await play(self, assignment)
 
-    monkeypatch.setattr(Player, "play", losing_rewrites)
+    monkeypatch.setattr(EpisodeRunner, "run", losing_rewrites)
     result = lorimer("run", tiny_config, "--out", tmp_path, "--goal=synthesize", "--set=curriculum.select=1")
     assert result.code == 0 and "its harness does not start" in result.err and len(tries) == 1
 

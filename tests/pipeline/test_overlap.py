@@ -66,14 +66,14 @@ def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
     play_group, run = Stream._play_group, tmp_path / "run"
 
     class Slow(Collector):
-        async def play(self, groups, journal):
-            played = await super().play(groups, journal)
+        async def collect(self, groups, journal):
+            played = await super().collect(groups, journal)
             while not (run / "round-1/train/update-0002.json").exists():
                 await asyncio.sleep(0.05)
             return played
 
     async def first_is_slow(stream, collector, slot, group):
-        await play_group(stream, Slow(collector.player, 6) if slot == 0 else collector, slot, group)
+        await play_group(stream, Slow(collector.runner, 6) if slot == 0 else collector, slot, group)
 
     monkeypatch.setattr(Stream, "_play_group", first_is_slow)
     result = start(run, server, "rounds=1", "train.steps=5", "train.max_staleness=1", "train.skip_flat=false")

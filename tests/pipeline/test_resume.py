@@ -19,7 +19,7 @@ from lorimer.pipeline.peers import Peers
 from lorimer.pipeline.runner import run_stage
 from lorimer.pipeline.serving import Serving
 from lorimer.rollout.collect import Collector
-from lorimer.rollout.samplers import Endpoint, Served
+from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.runs import outcome, read_json, snapshot
@@ -154,9 +154,11 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
         return Batch(groups=[groups[is_second]])
 
     second_seed = step_groups(run, 1, 1)[1][0].seed
-    monkeypatch.setattr(Collector, "play", play)
-    monkeypatch.setattr(Serving, "endpoint", lambda serving, weights: Endpoint("http://127.0.0.1", None, "m"))
-    monkeypatch.setattr(Served, "engine", lambda served, limits: nullcontext())
+    monkeypatch.setattr(Collector, "collect", play)
+    monkeypatch.setattr(
+        Serving, "endpoint", lambda serving, weights: ServerEndpoint("http://127.0.0.1", None, "m")
+    )
+    monkeypatch.setattr(RemoteSampler, "engine", lambda served, limits: nullcontext())
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda worker: run_stage(run, "rollout", 1, worker, 2 - worker, Progress()), (1, 2)))
     assert asked.count(True) == 2 and run.batch_count(1) == 1

@@ -14,7 +14,7 @@ from lorimer.core.records import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
 from lorimer.pipeline.assignments import evaluation_groups, step_groups
-from lorimer.rollout.locality import Rota, needs_of
+from lorimer.rollout.schedule import HarnessSchedule, estimate_needs
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.tasks.files.contents import hash_task
@@ -82,15 +82,18 @@ def test_a_task_meets_its_anchors_nearest_neighbours_on_successive_steps(seed, k
 
 @given(st.integers(0, 99), st.sampled_from([0, 0.25, 0.5, 0.9]))
 def test_every_harness_is_an_anchor_in_turn_whatever_the_needs(seed, share):
-    rota, needs = Rota(TRAIN_HARNESSES, 2, "nearest", share, seed), dict.fromkeys(TRAIN_HARNESSES, 0)
+    rota, needs = (
+        HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", share, seed),
+        dict.fromkeys(TRAIN_HARNESSES, 0),
+    )
     draws = round(2 * 18 / (1 - share))
-    anchors = Counter(rota.harnesses_of(draw, needs | {"S0T0O0C0W0": 1})[0] for draw in range(draws))
+    anchors = Counter(rota.draw_harnesses(draw, needs | {"S0T0O0C0W0": 1})[0] for draw in range(draws))
     assert anchors == dict.fromkeys(TRAIN_HARNESSES, 2) | {"S0T0O0C0W0": draws - 34}
 
 
 def test_ties_are_shared_evenly():
-    rota = Rota(TRAIN_HARNESSES, 2, "nearest", 0, 0)
-    pairs = Counter(tuple(rota.harnesses_of(draw)) for draw in range(18 * 200))
+    rota = HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", 0, 0)
+    pairs = Counter(tuple(rota.draw_harnesses(draw)) for draw in range(18 * 200))
     tied = 0
     for anchor in TRAIN_HARNESSES:
         distances = {name: hamming(anchor, name) for name in TRAIN_HARNESSES if name != anchor}
@@ -104,16 +107,16 @@ def test_ties_are_shared_evenly():
 
 def test_the_ablations_repeat_the_anchor_or_take_any_other():
     def distances(assignment):
-        rota = Rota(TRAIN_HARNESSES, 2, assignment, 0, 0)
-        return {hamming(*rota.harnesses_of(draw)) for draw in range(200)}
+        rota = HarnessSchedule(TRAIN_HARNESSES, 2, assignment, 0, 0)
+        return {hamming(*rota.draw_harnesses(draw)) for draw in range(200)}
 
     assert distances("same") == {0} and max(distances("nearest")) <= 3 and distances("random") == {2, 3, 4, 5}
-    assert Rota(["codex"], 2, "nearest", 0, 0).harnesses_of(0) == ["codex"]
+    assert HarnessSchedule(["codex"], 2, "nearest", 0, 0).draw_harnesses(0) == ["codex"]
 
 
 def test_a_black_box_is_the_furthest_neighbour():
-    rota = Rota(["codex", "S0T0O0C0W0", "S2T2O2C2W2"], 2, "nearest", 0, 0)
-    assert {tuple(rota.harnesses_of(draw)) for draw in range(60)} == {
+    rota = HarnessSchedule(["codex", "S0T0O0C0W0", "S2T2O2C2W2"], 2, "nearest", 0, 0)
+    assert {tuple(rota.draw_harnesses(draw)) for draw in range(60)} == {
         *(("codex", "S0T0O0C0W0"), ("codex", "S2T2O2C2W2")),
         *(("S0T0O0C0W0", "S2T2O2C2W2"), ("S2T2O2C2W2", "S0T0O0C0W0")),
     }
@@ -137,9 +140,9 @@ def test_adaptive_sampling_moves_groups_to_where_rewards_still_differ(tmp_path):
 
 
 def test_an_unplayed_harness_takes_its_need_from_its_levels_and_old_groups_fade():
-    needs = needs_of(["S1T2O0C0W0", "S1T1O0C0W0"], [[("S0T2O0C0W0", 0.5), ("S0T1O0C0W0", 0)]], 10)
+    needs = estimate_needs(["S1T2O0C0W0", "S1T1O0C0W0"], [[("S0T2O0C0W0", 0.5), ("S0T1O0C0W0", 0)]], 10)
     assert needs["S1T2O0C0W0"] > needs["S1T1O0C0W0"]
-    needs = needs_of("ab", [[("a", 0.5), ("b", 0)], [("a", 0), ("b", 0.5)]], 1)
+    needs = estimate_needs("ab", [[("a", 0.5), ("b", 0)], [("a", 0), ("b", 0.5)]], 1)
     assert needs["b"] > needs["a"]
 
 

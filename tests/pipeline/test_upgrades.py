@@ -14,9 +14,9 @@ import lorimer as api
 from lorimer.config.loading import flatten_settings, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
+from lorimer.gateway.template import load_template
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
-from lorimer.model.tokenizer import load_template
 from lorimer.pipeline.publishing.model_card import ModelCard, read_card
 from lorimer.pipeline.recovery.damaged_files import mend
 from lorimer.pipeline.startup.claim import check_claim
@@ -139,9 +139,9 @@ def test_a_released_run_keeps_fenced_blocks_for_a_template_that_is_now_refused(r
     run = released / "lines-run"
     for _ in range(2):
         resumed = claim(released / "lines.toml", run).stake(FolderStore(str(run))).config
-        assert template.for_episodes(resumed.episode).replies.tool_parser == "fenced"
+        assert template.configure(resumed.episode).replies.tool_parser == "fenced"
     with pytest.raises(InputError, match="cannot read the tool calls"):
-        template.for_episodes(claim(released / "lines.toml", released / "new").file.config.episode)
+        template.configure(claim(released / "lines.toml", released / "new").file.config.episode)
 
 
 def test_a_new_default_for_rounds_adds_no_round(released):

@@ -9,12 +9,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import NAMES, VALUES, near, with_a_part_replaced
 
-from lorimer.gateway.conversation import Message, Reply, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.dialects.bodies import BodyReader
-from lorimer.gateway.dialects.chat import Chat
-from lorimer.gateway.dialects.fields import BadRequest, Fields
-from lorimer.gateway.dialects.messages import Messages
-from lorimer.gateway.dialects.responses import Responses
+from lorimer.gateway.apis.bodies import BodyReader
+from lorimer.gateway.apis.chat import Chat
+from lorimer.gateway.apis.fields import BadRequest, Fields
+from lorimer.gateway.apis.messages import Messages
+from lorimer.gateway.apis.responses import Responses
+from lorimer.gateway.conversation import Message, Reply, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.recording import ContextFull
 from support.models import scripted_gateway
 
@@ -30,7 +30,7 @@ USUAL = Request(
         Message("assistant", "So.", (ToolCall("run", {"command": "ls"}, "one"),)),
         Message("tool", "a b", answers="one"),
     ],
-    (Tool("run", "run it", text_schema("command")),),
+    (Tool("run", "run it", make_text_schema("command")),),
     max_tokens=9,
 )
 

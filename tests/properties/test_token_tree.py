@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lorimer.core.records import prompts_of
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.stops import cut_at_stop
+from lorimer.gateway.gateway import cut_at_stop
 from lorimer.inference.engine import Generation
 from lorimer.model.tree import TokenTree
 from support.models import ScriptedEngine, scripted_gateway

@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from properties.texts import NAMES, VALUES, near
 
-from lorimer.gateway.conversation import Message, Tool, ToolCall, text_schema
+from lorimer.gateway.conversation import Message, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS, Llama, QwenJson
-from lorimer.gateway.replies import ReplyFormat
+from lorimer.gateway.formats.replies import ReplyFormat
 
 FORMATS = {one.name: one for one in (Fenced(), *NATIVE_FORMATS)}
-TOOLS = (Tool("run", "run it", text_schema("command")),)
+TOOLS = (Tool("run", "run it", make_text_schema("command")),)
 CALL = ToolCall("run", {"command": "ls"})
 KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 WORDS = (*MARKERS, *'{}[]":,;', "```", "````", "run", "<function=run>", "</function>", "<parameter=command>")
@@ -42,7 +42,7 @@ def test_arguments_of_any_type_survive_being_written_and_read(tool_format, calls
 @in_each_format
 @given(data=st.data(), schema=st.dictionaries(st.sampled_from(["properties", "required"]), VALUES))
 def test_any_reply_is_words_and_calls_that_can_be_sent_on(tool_format, data, schema):
-    written, tools = tool_format.write(CALL, TOOLS), [Tool("run", "", text_schema("command") | schema)]
+    written, tools = tool_format.write(CALL, TOOLS), [Tool("run", "", make_text_schema("command") | schema)]
     text = data.draw(near([written, f"{written}\nAnd:\n{written}"], *WORDS))
     whole, first = (ReplyFormat(tool_format).read(text, tools, most) for most in (None, 1))
     assert first.calls == whole.calls[:1] and whole.written == text

@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from lorimer.core.errors import HarnessError, InfrastructureError, InputError
-from lorimer.gateway.budget import Budget
-from lorimer.rollout.oracle import oracle
-from lorimer.rollout.room import Room
+from lorimer.gateway.recording import Budget
+from lorimer.rollout.demonstrations import demonstrate_oracle
+from lorimer.rollout.resources import ResourceLimiter
 from support.cheats import SERVE, SERVED
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced, parents, play, results
 from support.models import scripted_gateway
@@ -115,14 +115,14 @@ def test_an_engine_that_fails_midway_leaves_the_episode_without_a_score(tmp_path
 
 
 def test_the_oracle_demonstrates_through_a_recipes_shell_tool(tmp_path):
-    episode = play(tmp_path, recipe(tmp_path), scripted_gateway([]), demonstrator=oracle)
+    episode = play(tmp_path, recipe(tmp_path), scripted_gateway([]), demonstrator=demonstrate_oracle)
     assert episode.reward == 1 and [said.written for said in episode.transcript if said.written] == [
         SOLVE,
         "Done",
     ]
     unnamed = recipe(tmp_path, LOOP_RECIPE.replace('shell_tool = "sh"', ""))
     with pytest.raises(InputError, match=r"shell_tool must name.*offers sh"):
-        play(tmp_path, unnamed, scripted_gateway([]), demonstrator=oracle)
+        play(tmp_path, unnamed, scripted_gateway([]), demonstrator=demonstrate_oracle)
 
 
 def test_harnesses_too_large_to_run_together_take_turns():
@@ -136,7 +136,7 @@ def test_harnesses_too_large_to_run_together_take_turns():
             inside.append("out")
 
     async def three():
-        room = Room()
+        room = ResourceLimiter()
         await asyncio.gather(stay(room), stay(room), stay(room))
 
     asyncio.run(three())

@@ -12,9 +12,9 @@ from lorimer.export.episodes import BatchSource, ExportedEpisode
 from lorimer.export.parquet import write_parquet
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
-from lorimer.rollout.episode import Assignment, Player
-from lorimer.rollout.oracle import oracle
-from lorimer.rollout.schedule import laps, task_laps
+from lorimer.rollout.demonstrations import demonstrate_oracle
+from lorimer.rollout.episode import Assignment, EpisodeRunner
+from lorimer.rollout.schedule import cycle_shuffled, cycle_tasks
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin.generator import BuiltinSpec, write_task
@@ -28,7 +28,9 @@ TOUCH = "```bash\ntouch done\n```"
 
 
 def play(folder, gateway, harnesses=("S0T0O0C0W0",), demonstrator=None, max_turns=3):
-    player = Player(gateway, BubblewrapSandboxes(SandboxConfig()), max_turns, 2, demonstrator=demonstrator)
+    player = EpisodeRunner(
+        gateway, BubblewrapSandboxes(SandboxConfig()), max_turns, 2, demonstrator=demonstrator
+    )
     group = [Assignment(str(at), load_task(folder), name, at, at) for at, name in enumerate(harnesses)]
     return asyncio.run(collect(player, [group], 4))
 
@@ -105,7 +107,9 @@ def test_when_every_episode_fails_the_run_stops_and_says_why(tmp_path):
 
 def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
     write_task(BuiltinSpec(family="follow-note", depth=1, breadth=1, split="train", seed=0), tmp_path)
-    episodes = play(tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, oracle).episodes
+    episodes = play(
+        tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, demonstrate_oracle
+    ).episodes
     assert [episode.reward for episode in episodes] == [1] * 36
     for episode in episodes:
         assert "Delete" in next(said.text for said in episode.transcript if said.role == "tool")
@@ -119,9 +123,9 @@ def test_compaction_branches_the_recording(tmp_path):
 
 
 def test_laps_use_everything_equally_and_mix_families():
-    assert Counter(islice(laps("abc", 0), 30)) == {"a": 10, "b": 10, "c": 10}
+    assert Counter(islice(cycle_shuffled("abc", 0), 30)) == {"a": 10, "b": 10, "c": 10}
     tasks = [PoolTask(name=f"{family}{at}", digest="", family=family) for family in "xyz" for at in range(4)]
-    lap = list(islice(task_laps(tasks, 0), 12))
+    lap = list(islice(cycle_tasks(tasks, 0), 12))
     assert sorted(lap, key=lambda task: task.name) == tasks
     assert all({task.family for task in lap[start : start + 3]} == set("xyz") for start in range(0, 12, 3))
 

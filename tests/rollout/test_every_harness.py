@@ -8,7 +8,7 @@ import pytest
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.whitebox.select import Selector
 from lorimer.harness.whitebox.space import Space, levels_of
-from lorimer.rollout.episode import Assignment, Player
+from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
@@ -62,7 +62,7 @@ def policy(remembers=True):
 
 
 def played(tasks, harnesses, demonstrator):
-    player = Player(
+    player = EpisodeRunner(
         scripted_gateway([]), BubblewrapSandboxes(SandboxConfig()), 12, 10, demonstrator=demonstrator
     )
     group = [

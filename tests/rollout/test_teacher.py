@@ -6,7 +6,7 @@ import pytest
 
 from lorimer.core.errors import InputError
 from lorimer.gateway.settings import EndpointConfig
-from lorimer.rollout.teacher import Teacher
+from lorimer.rollout.demonstrations import Teacher
 from support.gateway import episode_of
 from support.harnesses import LOOP_RECIPE, fenced, parents, play
 from support.models import chat_template_of, scripted_gateway

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.pipeline.publishing.model_card import read_card, serving_of
 from support.models import chat_template_of, tiny_tokenizer
 from support.servers import free_ports, process

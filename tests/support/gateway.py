@@ -10,8 +10,8 @@ import httpx2
 import openai
 from aiohttp import web
 
-from lorimer.gateway.admin import gateway_application
-from lorimer.rollout.collect import Collector, scored
+from lorimer.gateway.server import create_episode_app
+from lorimer.rollout.collect import Collector, require_enough_episodes
 
 ADMIN = {"authorization": "Bearer admin"}
 
@@ -69,7 +69,7 @@ class OpenEpisode:
 @contextmanager
 def episode_of(gateway, keep_finished=8):
     with (
-        serving(gateway_application(gateway, "admin", keep_finished)) as url,
+        serving(create_episode_app(gateway, "admin", keep_finished)) as url,
         httpx2.Client(base_url=url) as http,
     ):
         yield OpenEpisode.at(http)
@@ -77,4 +77,4 @@ def episode_of(gateway, keep_finished=8):
 
 async def collect(player, groups, concurrency):
     async with player.sandboxes.running():
-        return scored(await Collector(player, concurrency).play(groups))
+        return require_enough_episodes(await Collector(player, concurrency).collect(groups))

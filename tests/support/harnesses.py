@@ -4,7 +4,7 @@ import asyncio
 
 from lorimer.harness.names import load_recipes, name_of
 from lorimer.rollout.black_box import install_black_boxes
-from lorimer.rollout.episode import Assignment, Player
+from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
@@ -54,7 +54,7 @@ def fenced(tool, body):
 def play(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=None, limits=None):
     boxes = install_black_boxes(load_recipes([str(harness)]), print)
     limits = limits or SandboxConfig()
-    player = Player(
+    player = EpisodeRunner(
         gateway,
         BubblewrapSandboxes(limits),
         max_turns,
@@ -64,7 +64,7 @@ def play(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=N
         sandbox_config=limits,
     )
     task = load_task(make_task(folder / "task", files))
-    return asyncio.run(player.play(Assignment("note", task, name_of(str(harness)), 0, 0)))
+    return asyncio.run(player.run(Assignment("note", task, name_of(str(harness)), 0, 0)))
 
 
 def parents(episode):

@@ -9,7 +9,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from lorimer.inference.weights import VERSION_HEADER
+from lorimer.inference.weight_sync import VERSION_HEADER
 from support.harnesses import fenced
 from support.models import tiny_tokenizer
 from support.weeks import cases_in

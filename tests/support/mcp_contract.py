@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from lorimer.rollout.episode import Assignment, Player
+from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
 from support.gateway import collect
@@ -23,7 +23,7 @@ class McpContract:
     def play_white_box(self, sandboxes, tmp_path):
         def play(files, *replies):
             gateway = scripted_gateway([*replies, "Done"])
-            player = Player(gateway, sandboxes(SandboxConfig(memory_mb=256)), 9, 60)
+            player = EpisodeRunner(gateway, sandboxes(SandboxConfig(memory_mb=256)), 9, 60)
             task = load_task(make_task(tmp_path / "task", files))
             batch = asyncio.run(collect(player, [[Assignment("sums", task, "S0T0O0C0W0", 0, 0)]], 1))
             return batch.episodes[0]

@@ -6,8 +6,8 @@ import os
 import sys
 from contextlib import contextmanager
 
-from lorimer.inference.control import Control
-from lorimer.inference.remote import connect
+from lorimer.inference.remote import connect_engine
+from lorimer.inference.weight_sync import WeightSyncClient
 from support import vllm_stand_in
 from support.servers import free_ports, process
 
@@ -22,7 +22,7 @@ def model_server(model, *settings, port=None, seconds=120, **variables):
     command += [f"--set={one}" for one in settings]
     url = f"http://127.0.0.1:{port}"
     with process(command, f"{url}/health", seconds, LORIMER_ENGINE_KEY=KEY, **variables) as server:
-        yield server, Control(url, KEY)
+        yield server, WeightSyncClient(url, KEY)
 
 
 def stand_in_variables(folder):
@@ -43,7 +43,7 @@ def before_a_stand_in(model, folder, *settings):
 
 def replies(control, prompt, samplings, meanwhile=lambda: None):
     async def ask():
-        async with connect(control.url, control.key, "any", frozenset([1])) as engine:
+        async with connect_engine(control.url, control.key, "any", frozenset([1])) as engine:
             asked = asyncio.gather(*(engine.generate(prompt, one) for one in samplings))
             await asyncio.to_thread(meanwhile)
             return await asked

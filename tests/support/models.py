@@ -6,9 +6,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from lorimer.gateway.budget import Budget
-from lorimer.gateway.core import Gateway
 from lorimer.gateway.formats.fenced import Fenced
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.recording import Budget
 from lorimer.gateway.template import ChatTemplate
 from lorimer.harness.whitebox.space import Space
 from lorimer.harness.whitebox.tools import Toolbox

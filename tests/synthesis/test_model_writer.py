@@ -6,7 +6,7 @@ import pytest
 
 from lorimer.curriculum.actions import ACTIONS
 from lorimer.gateway.conversation import Message
-from lorimer.gateway.outside import Answer
+from lorimer.gateway.external import ExternalReply
 from lorimer.store.locations import open_store
 from lorimer.synthesis.model.calls import Caller
 from lorimer.synthesis.model.prompts import request_for
@@ -175,7 +175,7 @@ def test_calls_keep_to_their_limits(tmp_path, limits, most_at_once, least_second
         under_way.append(under_way[-1] + 1)
         await asyncio.sleep(0.05)
         under_way.append(under_way[-1] - 1)
-        return Answer(Message("assistant", ""), 108, 1, False)
+        return ExternalReply(Message("assistant", ""), 108, 1, False)
 
     async def four_calls():
         caller = Caller(ask, WriterConfig(**limits), open_store(str(tmp_path)))

@@ -7,11 +7,11 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import Hopeless, InputError
 from lorimer.core.records import Batch
-from lorimer.inference.settings import EpisodeConfig
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.model.policy import Policy
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
-from lorimer.rollout.samplers import InProcess
+from lorimer.rollout.samplers import EmbeddedSampler
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.training.head import LOGITS_AT_ONCE
@@ -36,7 +36,7 @@ def play(policy, folder, temperature=1.0, rewards=REWARDS):
         [Assignment("task", task, harness, 0, seed) for seed in range(len(own))]
         for harness, own in zip(harnesses, rewards, strict=False)
     ]
-    played = Rollouts(InProcess(policy), limits, SandboxConfig()).play(groups).groups
+    played = Rollouts(EmbeddedSampler(policy), limits, SandboxConfig()).run(groups).groups
     return Batch(
         groups=[
             [episode.model_copy(update={"reward": reward}) for episode, reward in zip(*pair, strict=True)]

@@ -5,7 +5,7 @@ from pathlib import Path
 import ray
 from verl.workers.rollout.replica import TokenOutput
 
-from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import run_beside_model

@@ -18,7 +18,7 @@ from lorimer.core.redaction import redact
 from lorimer.core.terminal import print_json, printable
 from lorimer.core.text import counted
 from lorimer.harness.roster import roster_for
-from lorimer.inference.weights import KEY_VARIABLE
+from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.source import locate_model
 from lorimer.runs.run import named_tracking_uri
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
@@ -106,15 +106,17 @@ def _tracking(config: Config | None) -> str:
 
 def _model(config: Config) -> str:
     from lorimer.model.checks import checked_layout
-    from lorimer.rollout.samplers import Endpoint, Served, TokenizerOnly
+    from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint, TokenizerOnlySampler
 
-    tokenizer = TokenizerOnly(locate_model(config.model, weights=False))
+    tokenizer = TokenizerOnlySampler(locate_model(config.model, weights=False))
     if Path(config.model).expanduser().is_dir():  # other weights would have to be downloaded
         checked_layout(locate_model(config.model))
     found = f"{config.model} has a tokenizer, and takes {tokenizer.longest_context or 'any number of'} tokens"
     if not config.engine.url:
         return found
-    served = Served(Endpoint(config.engine.url, os.environ.get(KEY_VARIABLE), config.model), tokenizer)
+    served = RemoteSampler(
+        ServerEndpoint(config.engine.url, os.environ.get(KEY_VARIABLE), config.model), tokenizer
+    )
 
     async def connect() -> None:
         async with served.engine(config.episode):

@@ -19,13 +19,13 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import weights_at
 from lorimer.config.whole import Config
 from lorimer.core.mounts import load_mounted_variables
-from lorimer.inference.lease import current_lease, reporting_damage, wait_until_lapsed
-from lorimer.inference.server import Backend, Server
-from lorimer.inference.vllm import vllm_backend
-from lorimer.inference.weights import KEY_VARIABLE
+from lorimer.gateway.template import load_template
+from lorimer.inference.server.app import Backend, ModelServer
+from lorimer.inference.server.lease import find_lease, reporting_damage, wait_for_expiry
+from lorimer.inference.server.vllm_backend import run_vllm_backend
+from lorimer.inference.settings import KEY_VARIABLE, BackendOptions
 from lorimer.model.source import locate_model
 from lorimer.model.thread import run_beside_model
-from lorimer.model.tokenizer import load_template
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.locations import open_store
@@ -38,7 +38,7 @@ def engine(arguments: Namespace) -> None:
     reporting: AbstractContextManager[None] = nullcontext()
     if arguments.run:
         run = Run(open_store(arguments.run))
-        if (lease := current_lease(run.store)) is None or lease.server != arguments.lease:
+        if (lease := find_lease(run.store)) is None or lease.server != arguments.lease:
             print("no stage wants this server any more", file=sys.stderr)
             return
         config, key = run.config, lease.key
@@ -60,18 +60,30 @@ def engine(arguments: Namespace) -> None:
 
 
 def _embedded(folder: Path, config: Config) -> Backend:
-    from lorimer.inference.embedded_backend import EmbeddedBackend
+    from lorimer.inference.server.embedded_backend import EmbeddedBackend
 
-    return EmbeddedBackend(folder, config)
+    return EmbeddedBackend(folder, _backend_options(config))
+
+
+def _backend_options(config: Config) -> BackendOptions:
+    return BackendOptions(
+        context_tokens=config.episode.context_tokens,
+        cache_tokens=config.episode.cache_tokens,
+        temperature=config.episode.temperature,
+        precision=config.train.precision,
+        lora_rank=config.train.lora_rank,
+    )
 
 
 async def _serve(
     listener: socket.socket, backend: Backend | None, folder: Path, config: Config, location: str, key: str
 ) -> None:
     async with AsyncExitStack() as stack:
-        backend = backend or await stack.enter_async_context(vllm_backend(folder, config))
+        backend = backend or await stack.enter_async_context(
+            run_vllm_backend(folder, config.engine, _backend_options(config))
+        )
         inbox = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lorimer-")), "sent")
-        server = Server(backend, load_template(folder), location, key, inbox)
+        server = ModelServer(backend, load_template(folder).encode_text, location, key, inbox)
         runner = web.AppRunner(server.application(), access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -83,7 +95,7 @@ async def _serve(
 
 def _stop_with_lease(store: Store, server: str) -> None:
     try:
-        wait_until_lapsed(store, server)
+        wait_for_expiry(store, server)
     finally:
         print("no stage renews this server's lease", file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGTERM)

@@ -11,7 +11,7 @@ from lorimer.core.records import Batch, Document
 from lorimer.core.text import counted, listed
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.report.page import write_evaluation_report
-from lorimer.rollout.journal import Journal
+from lorimer.rollout.collect import Journal
 from lorimer.runs import outputs
 from lorimer.runs.own_files import OwnFiles
 from lorimer.store.documents import find, save, written

@@ -23,20 +23,19 @@ from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.evaluation.similarity import measure_similarity
 from lorimer.evaluation.summary import score_by_harness
-from lorimer.gateway.conversation import Message, Request, Tool, text_schema
-from lorimer.gateway.outside import OutsideModel
-from lorimer.gateway.relay import is_too_long
-from lorimer.gateway.settings import EndpointConfig
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.inference.weights import KEY_VARIABLE
+from lorimer.gateway.conversation import Message, Request, Tool, make_text_schema
+from lorimer.gateway.external import ExternalModel
+from lorimer.gateway.relay import is_context_overflow
+from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
+from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.source import fingerprint
 from lorimer.pipeline.evaluator import Exam
 from lorimer.pipeline.publishing.model_card import ModelCard
-from lorimer.rollout.journal import Journal
+from lorimer.rollout.collect import Journal
 from lorimer.runs import outputs
 
 if TYPE_CHECKING:
-    from lorimer.rollout.rollouts import Outsider
+    from lorimer.rollout.rollouts import ExternalSampler
     from lorimer.rollout.samplers import Sampler
 
 _ENDPOINT_CONTEXT, _ENDPOINT_CONCURRENCY = 131072, 8
@@ -46,7 +45,7 @@ _TOKENIZER_FILES = ("chat_template.jinja", "tokenizer_config.json", "tokenizer.j
 @dataclass(frozen=True)
 class _Setup:
     exam: Exam
-    load_model: Callable[[], "Sampler | Outsider"]
+    load_model: Callable[[], "Sampler | ExternalSampler"]
     identify_model: Callable[[], object]
     card: ModelCard | None
 
@@ -98,23 +97,26 @@ def _score(
 def sampler_of(
     weights: Weights, name: str, limits: EpisodeConfig, engine_url: str | None = None
 ) -> "Sampler":
-    from lorimer.rollout.samplers import Endpoint, InProcess, Served, TokenizerOnly
+    from lorimer.rollout.samplers import EmbeddedSampler, RemoteSampler, ServerEndpoint, TokenizerOnlySampler
 
     if engine_url:
-        return Served(Endpoint(engine_url, os.environ.get(KEY_VARIABLE), name), TokenizerOnly(weights.folder))
+        return RemoteSampler(
+            ServerEndpoint(engine_url, os.environ.get(KEY_VARIABLE), name),
+            TokenizerOnlySampler(weights.folder),
+        )
     from lorimer.model.policy import Policy
 
-    return InProcess(Policy(weights.folder, limits.context_tokens))
+    return EmbeddedSampler(Policy(weights.folder, limits.context_tokens))
 
 
 def _with_weights(arguments: Namespace) -> _Setup:
     if arguments.api or arguments.api_key_env:
         raise InputError("--api and --api-key-env go with --endpoint")
     weights = weights_at(arguments.model, are_loaded=not arguments.engine_url)
-    from lorimer.model.tokenizer import load_template
+    from lorimer.gateway.template import load_template
 
     exam = Exam("eval", arguments, weights.card, {})
-    load_template(weights.folder).for_episodes(exam.config.episode)  # refuses a template that we cannot read
+    load_template(weights.folder).configure(exam.config.episode)  # refuses a template that we cannot read
     return _Setup(
         exam,
         partial(sampler_of, weights, arguments.model, exam.config.episode, arguments.engine_url),
@@ -150,18 +152,20 @@ def _endpoint(arguments: Namespace) -> EndpointConfig:
         raise InputError(f"--endpoint: {explain_value(first_problem(error)[1])}") from error
 
 
-def _outsider(endpoint: EndpointConfig, limits: EpisodeConfig) -> "Outsider":
+def _outsider(endpoint: EndpointConfig, limits: EpisodeConfig) -> "ExternalSampler":
     """One call with a tool, so that a wrong address or key, or a server without tool calls, is found now."""
-    from lorimer.rollout.rollouts import Outsider
+    from lorimer.rollout.rollouts import ExternalSampler
 
     model, tool = (
-        OutsideModel(endpoint, "--endpoint", limits.temperature),
-        Tool("bash", "run it", text_schema("command")),
+        ExternalModel(endpoint, "--endpoint", limits.temperature),
+        Tool("bash", "run it", make_text_schema("command")),
     )
     request = Request([Message("user", "Say OK.")], (tool,), max_tokens=limits.reply_tokens)
     try:
         asyncio.run(model.ask(request, retries=1))
     except InfrastructureError as error:
-        remedy = f"; --set episode.reply_tokens below {limits.reply_tokens}" if is_too_long(error) else ""
+        remedy = (
+            f"; --set episode.reply_tokens below {limits.reply_tokens}" if is_context_overflow(error) else ""
+        )
         raise InputError(f"{error}{remedy}") from error
-    return Outsider(model.ask)
+    return ExternalSampler(model.ask)

@@ -13,14 +13,14 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.records import Episode
 from lorimer.core.redaction import redact, secret_values
 from lorimer.core.terminal import print_json, printable
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.checkup import TASK, Findings, Script, findings
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.rollouts import Rollouts
-from lorimer.rollout.samplers import TokenizerOnly
+from lorimer.rollout.samplers import TokenizerOnlySampler
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.tasks.files.contents import write_texts
 from lorimer.tasks.harbor.reader import load_task
@@ -37,7 +37,7 @@ def check(arguments: Namespace) -> int:
     config = settings_for("harness check", arguments, ["episode", "sandbox"], {})
     secret_values(recipe.secrets, spec.name)
     asyncio.run(LocalSandboxes(config.sandbox).check())
-    tokenizer = TokenizerOnly(
+    tokenizer = TokenizerOnlySampler(
         weights_at(arguments.model or str(FORM["model"].default), are_loaded=False).folder
     )
     limits = [tokenizer.longest_context if arguments.model else None]
@@ -50,11 +50,11 @@ def check(arguments: Namespace) -> int:
 
         async def play(collector: Collector) -> Episode | str:
             try:
-                return await collector.player.play(assignment)
+                return await collector.runner.run(assignment)
             except HarnessError as error:
                 return redact(str(error))
 
-        episode = Rollouts(tokenizer, _ROOMY, config.sandbox, boxes).stream(
+        episode = Rollouts(tokenizer, _ROOMY, config.sandbox, boxes).run_with_collector(
             play, lambda: None, lambda *_: script
         )
     found = findings(spec.name, spec.profile, script, episode, min(filter(None, limits), default=None))

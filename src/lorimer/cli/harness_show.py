@@ -12,13 +12,13 @@ from lorimer.cli.references import weights_at
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import print_json, printable
 from lorimer.gateway.conversation import Message, Request, ToolCall
-from lorimer.gateway.outside import Answer
+from lorimer.gateway.external import ExternalReply
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.harness.whitebox.preview import white_box_calls
 from lorimer.harness.whitebox.space import Space, levels_of
 from lorimer.harness.whitebox.space_file import read_space
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin.generator import BuiltinSpec, write_task
@@ -54,17 +54,17 @@ def _played_calls(name: str, recipe: Recipe | None, space: Space, task: Task) ->
     """Play the task in its sandbox, with a model that says Done at once."""
     from lorimer.rollout.black_box import install_black_boxes
     from lorimer.rollout.episode import Assignment
-    from lorimer.rollout.rollouts import Outsider, Rollouts
+    from lorimer.rollout.rollouts import ExternalSampler, Rollouts
 
     calls = []
 
-    async def say_done(request: Request) -> Answer:
+    async def say_done(request: Request) -> ExternalReply:
         calls.append((request, Message("assistant", "Done")))
-        return Answer(Message("assistant", "Done"), 0, 0, False)
+        return ExternalReply(Message("assistant", "Done"), 0, 0, False)
 
     asyncio.run(LocalSandboxes(SandboxConfig()).check())
     boxes = install_black_boxes({name: recipe} if recipe else {}, LiveProgress().say)
-    Rollouts(Outsider(say_done), _ROOMY, SandboxConfig(), boxes, space=space).play(
+    Rollouts(ExternalSampler(say_done), _ROOMY, SandboxConfig(), boxes, space=space).run(
         [[Assignment("show", task, name, 0, 0)]]
     )
     return calls
@@ -104,7 +104,7 @@ def _as_messages(calls: _Calls) -> Iterator[str]:
 
 def _as_tokenised(calls: _Calls, model: Path) -> Iterator[str]:
     """Through the model's chat template, as the gateway puts the tokens together."""
-    from lorimer.model.tokenizer import load_template
+    from lorimer.gateway.template import load_template
 
     template, branches = load_template(model), list[list[int]]()
     last_calls: tuple[ToolCall, ...] = ()

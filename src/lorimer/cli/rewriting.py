@@ -74,9 +74,9 @@ def _policy(arguments: Namespace, config: Config) -> "Sampler | None":
         raise InputError("writer.policy needs --model")
     folder = weights_at(arguments.model).folder
     from lorimer.model.policy import Policy
-    from lorimer.rollout.samplers import InProcess
+    from lorimer.rollout.samplers import EmbeddedSampler
 
-    return InProcess(Policy(folder, config.episode.context_tokens))
+    return EmbeddedSampler(Policy(folder, config.episode.context_tokens))
 
 
 def _kept(outcome: Outcome, out: Path) -> dict[str, Any]:

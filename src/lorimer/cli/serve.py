@@ -16,13 +16,12 @@ from lorimer.cli.listening import BACKLOG, allow_many_files, key_from, listen
 from lorimer.cli.model_settings import roomy_limits, settings_for
 from lorimer.cli.references import weights_at
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.gateway.admin import gateway_application
-from lorimer.gateway.core import Gateway
-from lorimer.gateway.plain import plain_application
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.server import create_episode_app, create_plain_app
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
 from lorimer.inference.engine import Engine
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.inference.weights import KEY_VARIABLE
+from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.thread import run_beside_model
 
 # A long request makes more short-lived objects than Python's default.
@@ -55,7 +54,7 @@ def _limits(arguments: Namespace, trained_with: dict[str, object]) -> EpisodeCon
 
 
 def _embedded(folder: Path, limits: EpisodeConfig) -> tuple[ChatTemplate, Engine, int | None]:
-    from lorimer.inference.embedded import EmbeddedEngine
+    from lorimer.inference.embedded.engine import EmbeddedEngine
     from lorimer.model.policy import Policy
 
     policy = Policy(folder, limits.context_tokens)
@@ -64,7 +63,7 @@ def _embedded(folder: Path, limits: EpisodeConfig) -> tuple[ChatTemplate, Engine
 
 
 def _template(folder: Path) -> ChatTemplate:
-    from lorimer.model.tokenizer import load_template
+    from lorimer.gateway.template import load_template
 
     return load_template(folder)
 
@@ -79,10 +78,10 @@ async def _serve(
 ) -> None:
     async with AsyncExitStack() as stack:
         if engine is None:
-            from lorimer.inference.remote import connect
+            from lorimer.inference.remote import connect_engine
 
             engine_key = os.environ.get(KEY_VARIABLE)
-            remote = connect(
+            remote = connect_engine(
                 arguments.engine_url,
                 engine_key,
                 arguments.engine_model or arguments.model,
@@ -94,13 +93,13 @@ async def _serve(
                 raise InputError(str(error)) from error
             longest_context = engine.longest_context
             print(f"sampling from the engine's model {engine.model}", file=sys.stderr)
-        gateway = Gateway.within(limits, engine, template, longest_context)
+        gateway = Gateway.from_config(limits, engine, template, longest_context)
         if arguments.plain:
-            application = plain_application(
+            application = create_plain_app(
                 gateway, key_from("LORIMER_API_KEY", "key"), Path(arguments.model).name
             )
         else:
-            application = gateway_application(
+            application = create_episode_app(
                 gateway, key_from("LORIMER_ADMIN_KEY", "admin key"), arguments.keep_finished
             )
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)

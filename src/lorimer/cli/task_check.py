@@ -84,9 +84,9 @@ def _rollouts(config: Config) -> "Rollouts":
     """Return the run's harnesses with its tokenizer, without loading weights or installing anything."""
     from lorimer.rollout.black_box import BlackBox
     from lorimer.rollout.rollouts import Rollouts
-    from lorimer.rollout.samplers import TokenizerOnly
+    from lorimer.rollout.samplers import TokenizerOnlySampler
 
-    tokenizer = TokenizerOnly(locate_model(config.model, weights=False))
+    tokenizer = TokenizerOnlySampler(locate_model(config.model, weights=False))
     roster = roster_for(config)
     boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
     return Rollouts(tokenizer, config.episode, config.sandbox, boxes, space=roster.space)

@@ -24,9 +24,9 @@ from lorimer.core.errors import InputError
 from lorimer.core.section import Count, CountOrZero, Section
 from lorimer.core.text import suggest
 from lorimer.curriculum.settings import CurriculumConfig
-from lorimer.gateway.settings import EndpointConfig
+from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.harness.settings import HarnessConfig
-from lorimer.inference.settings import EngineConfig, EpisodeConfig
+from lorimer.inference.settings import EngineConfig
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.tasks.builtin.families import FAMILIES

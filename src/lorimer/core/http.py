@@ -1,11 +1,12 @@
 """What the gateway and the model server both need of HTTP."""
 
 import hashlib
+from typing import Any
 
 import orjson
 from aiohttp import web
 
-from lorimer.gateway.dialects.base import Json
+Json = dict[str, Any]
 
 LARGEST_BODY = 32 << 20
 

@@ -4,8 +4,8 @@ from pydantic import Field
 
 from lorimer.core.records import Build, Document, PoolTask, Record, SkippedTask
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import Space
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.sandbox.settings import SandboxConfig
 
 

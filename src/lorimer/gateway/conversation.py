@@ -1,6 +1,6 @@
 """The one conversation type that every harness and every API speaks to the gateway."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -42,7 +42,7 @@ def map_strings(value: Any, change: Callable[[str], str], keys: bool = False) ->
     return change(value) if isinstance(value, str) else value
 
 
-def text_schema(*parameters: str) -> dict[str, Any]:
+def make_text_schema(*parameters: str) -> dict[str, Any]:
     properties = {name: {"type": "string"} for name in parameters}
     return {"type": "object", "properties": properties, "required": list(parameters)}
 
@@ -84,7 +84,7 @@ class Request:
     stop: tuple[str, ...] = ()
     max_tool_calls: int | None = None
     purpose: Purpose = "act"
-    dialect: str = ""  # the API in which it came
+    api: str = ""  # the API in which it came
 
 
 @dataclass(frozen=True)
@@ -106,3 +106,7 @@ class Reply:
         if self.message.calls:
             return "tool_calls"
         return "stop_sequence" if self.stop_sequence else "end"
+
+
+def find_tool(name: str, tools: Sequence[Tool]) -> Tool | None:
+    return next((tool for tool in tools if tool.name == name), None)

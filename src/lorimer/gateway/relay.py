@@ -6,19 +6,25 @@ from dataclasses import dataclass, field, replace
 
 from lorimer.core.records import Spending
 from lorimer.core.seeds import derive_seed
-from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Reply, Request
+from lorimer.gateway.external import ExternalReply, RequestRefused
 from lorimer.gateway.history import Place
-from lorimer.gateway.outside import Answer, Refused
-from lorimer.gateway.recording import USUAL_CHARACTERS_A_TOKEN, Author, ContextFull, Recording, name_calls
+from lorimer.gateway.recording import (
+    USUAL_CHARACTERS_A_TOKEN,
+    Budget,
+    ContextFull,
+    Recording,
+    ReplyWriter,
+    name_calls,
+)
 
-Ask = Callable[[Request], Awaitable[Answer]]
+Ask = Callable[[Request], Awaitable[ExternalReply]]
 
 # As OpenAI, Anthropic, vLLM, SGLang and llama.cpp put it.
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|prompt is too long|maximum model length", re.I)
 
 
-def is_too_long(refusal: Exception) -> bool:
+def is_context_overflow(refusal: Exception) -> bool:
     return bool(_TOO_LONG.search(str(refusal)))
 
 
@@ -30,13 +36,13 @@ class Relay:
     budget: Budget = field(default_factory=Budget)
 
     def open_episode(
-        self, seed: int, budget: Budget | None = None, author: Author | None = None
+        self, seed: int, budget: Budget | None = None, author: ReplyWriter | None = None
     ) -> Recording:
         return _Relayed(self, seed, budget or self.budget, author)
 
 
 class _Relayed(Recording):
-    def __init__(self, relay: Relay, seed: int, budget: Budget, author: Author | None) -> None:
+    def __init__(self, relay: Relay, seed: int, budget: Budget, author: ReplyWriter | None) -> None:
         super().__init__(budget, relay.reply_tokens)
         self._relay, self._seed, self._author = relay, seed, author
         self._answers = self._input_tokens = 0
@@ -56,11 +62,13 @@ class _Relayed(Recording):
         try:
             with self.meter.paused():
                 if self._author:
-                    answer = Answer(await self._author(asked), await self.count_tokens(asked), 0, False)
+                    answer = ExternalReply(
+                        await self._author(asked), await self.count_tokens(asked), 0, False
+                    )
                 else:
                     answer = await self._relay.ask(asked)
-        except Refused as error:
-            if is_too_long(error):
+        except RequestRefused as error:
+            if is_context_overflow(error):
                 raise ContextFull(max(await self.count_tokens(request), limit + 1), limit, request) from error
             raise
         if answer.input_tokens > limit:

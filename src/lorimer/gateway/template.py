@@ -2,20 +2,39 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import InputError, first_line
-from lorimer.gateway.conversation import Message, Tool, ToolCall, map_strings, text_schema
-from lorimer.gateway.encoding import encoder_of
+from lorimer.gateway.conversation import Message, Tool, ToolCall, make_text_schema, map_strings
 from lorimer.gateway.formats.base import ToolFormat
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.harmony import CALL, END, FINAL, RETURN, Harmony, harmony_turns
 from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS
-from lorimer.gateway.replies import END_THINK, THINK, ReplyFormat
-from lorimer.inference.settings import EpisodeConfig
+from lorimer.gateway.formats.replies import END_THINK, THINK, ReplyFormat
+from lorimer.gateway.settings import EpisodeConfig
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def encoder_of(tokenizer: "PreTrainedTokenizerBase") -> Callable[[str], list[int]]:
+    def plain(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def without_offsets(text: str) -> list[int]:
+        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+    probe = f" Some\n\ntext, é 12 {tokenizer.eos_token} more"
+    # `plain` goes first: it also turns off any truncation that the backend was saved with.
+    if hasattr(backend, "encode_batch_fast") and plain(probe) == without_offsets(probe):
+        return without_offsets
+    return plain
+
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,7 +43,7 @@ if TYPE_CHECKING:
 _REPLY = f"reply{uuid.uuid4().hex}"
 _CUT = f"cut{uuid.uuid4().hex}"
 _QUESTION = {"role": "user", "content": "a"}
-_TOOL = Tool("look", f"tool{_CUT}", text_schema("place"))
+_TOOL = Tool("look", f"tool{_CUT}", make_text_schema("place"))
 _TOOL_CALL = ToolCall("look", {"place": f"place{_CUT}"})
 
 _Turns = list[dict[str, Any]]
@@ -54,7 +73,7 @@ class ChatTemplate:
         self._check_that_replies_are_read()
         self._result_frame = self._frame_of_a_result()
 
-    def for_episodes(self, limits: EpisodeConfig) -> "ChatTemplate":
+    def configure(self, limits: EpisodeConfig) -> "ChatTemplate":
         """Apply the episodes' settings, and refuse a model whose own tool calls would go unread."""
         template = self.with_thinking(limits.thinking)
         call = None if limits.fenced_fallback else template._unreadable_call()
@@ -79,7 +98,7 @@ class ChatTemplate:
             )
         return wanted
 
-    def plain_tokens(self, text: str) -> list[int]:
+    def encode_text(self, text: str) -> list[int]:
         return self._encode(text)
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
@@ -268,7 +287,7 @@ class ChatTemplate:
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
-    parameters = tool.schema or text_schema()
+    parameters = tool.schema or make_text_schema()
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -294,3 +313,16 @@ def _defuse_json(value: Any, tokens: re.Pattern[str]) -> Any:
 def _defuse(text: str, tokens: re.Pattern[str]) -> str:
     """Mark a cut inside each control token, so that a file which holds one cannot forge a turn."""
     return tokens.sub(lambda token: token[0][0] + _CUT + token[0][1:], text)
+
+
+def load_template(folder: Path) -> ChatTemplate:
+    """For a model whose weights are elsewhere."""
+    # transformers is slow to import.
+    from lorimer.model.tokenizer import find_stop_tokens, load_generation_config, load_tokenizer
+
+    try:
+        tokenizer = load_tokenizer(folder)
+        generation = load_generation_config(folder)
+    except Exception as error:  # each file format raises errors of its own
+        raise InputError(f"{folder} holds no usable tokenizer: {first_line(error)}") from error
+    return ChatTemplate(tokenizer, find_stop_tokens(tokenizer, generation))

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+MODEL_NAME = "policy"
+
 
 @dataclass(frozen=True)
 class Sampling:

@@ -11,9 +11,8 @@ import tenacity
 
 from lorimer.core.errors import EngineChanged, InfrastructureError, InputError
 from lorimer.core.seeds import derive_seed
-from lorimer.inference.control import headers_for, replicas_in
 from lorimer.inference.engine import Generation, Sampling
-from lorimer.inference.weights import MARK_HEADER, VERSION_HEADER
+from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, headers_for, replicas_in
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart.
 _MAX_ATTEMPTS = 6
@@ -153,7 +152,7 @@ class RemoteEngine:
 
 
 @asynccontextmanager
-async def connect(
+async def connect_engine(
     url: str, key: str | None, model: str, stop_tokens: frozenset[int], mark: str | None = None
 ) -> AsyncIterator[RemoteEngine]:
     """Samples from each replica's model of that name, or else from its only one."""

@@ -22,7 +22,7 @@ from lorimer.core.errors import InputError, LorimerError, first_line
 from lorimer.model.architecture import empty_model
 from lorimer.model.source import weight_files
 from lorimer.model.tensor_files import map_tensors, read_header
-from lorimer.model.tokenizer import config_in
+from lorimer.model.tokenizer import load_model_config
 from lorimer.model.whole import Shape, refuse_faults
 
 # Early versions of transformers stored these constants of attention beside the weights.
@@ -38,7 +38,7 @@ class Layout:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = config_in(folder)
+        self.config = load_model_config(folder)
         self._headers = {file: read_header(file) for file in weight_files(folder)}
         self.stored = {name: tensor for header in self._headers.values() for name, tensor in header.items()}
         self._check_causal()

@@ -20,10 +20,10 @@ from lorimer.model.segment_attention import SegmentPlan
 from lorimer.model.side_files import read_side_files
 from lorimer.model.tokenizer import (
     check_vocabulary,
-    generation_config_in,
+    find_stop_tokens,
+    get_longest_context,
+    load_generation_config,
     load_tokenizer,
-    longest_context_of,
-    stop_tokens_of,
 )
 from lorimer.model.whole import refuse_faults
 from lorimer.training.settings import Precision
@@ -56,7 +56,7 @@ class Policy:
         with explaining_load(folder), explaining_memory(TOO_LARGE):
             self.tokenizer = load_tokenizer(folder)
             check_vocabulary(self.tokenizer, self.layout.config)
-            self._generation = generation_config_in(folder)
+            self._generation = load_generation_config(folder)
             self.side_files = read_side_files(folder)
             self.unloaded_tensors = self.layout.map_unloaded()
             self.model = _load_model(self.layout, self.dtype)
@@ -77,11 +77,11 @@ class Policy:
 
     @property
     def stop_tokens(self) -> frozenset[int]:
-        return stop_tokens_of(self.tokenizer, self._generation)
+        return find_stop_tokens(self.tokenizer, self._generation)
 
     @property
     def longest_context(self) -> int | None:
-        return longest_context_of(self.model.config)
+        return get_longest_context(self.model.config)
 
     def plan_for(self, ends: np.typing.NDArray[np.int64], spare_bytes: float = 0) -> Plan:
         """The plan may spend `spare_bytes` to spare a checkpointed layer from attending twice."""

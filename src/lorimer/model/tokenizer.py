@@ -12,8 +12,6 @@ from transformers import (
 )
 
 from lorimer.core.errors import InputError, first_line
-from lorimer.gateway.formats.harmony import harmony_stop_tokens
-from lorimer.gateway.template import ChatTemplate
 
 # For base models, which come without a template. It is saved with the trained model.
 _PLAIN_TEMPLATE = (
@@ -70,31 +68,31 @@ def check_vocabulary(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfi
         raise ValueError(f"its tokenizer needs {needed:,} embeddings, and the model has only {size:,}")
 
 
-def generation_config_in(folder: Path) -> GenerationConfig:
+def load_generation_config(folder: Path) -> GenerationConfig:
     """transformers passes over a damaged generation_config.json, and so loses the stop tokens in it."""
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
-    return GenerationConfig.from_model_config(config_in(folder))
+    return GenerationConfig.from_model_config(load_model_config(folder))
 
 
-def stop_tokens_of(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig) -> frozenset[int]:
+def find_stop_tokens(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig) -> frozenset[int]:
     declared = generation.eos_token_id
     tokens = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     # Not every copy of gpt-oss declares the token that ends a call.
-    tokens += harmony_stop_tokens(tokenizer)
+    tokens += _find_harmony_stop_tokens(tokenizer)
     return frozenset(token for token in tokens if isinstance(token, int))
 
 
-def longest_context_of(config: PreTrainedConfig) -> int | None:
+def get_longest_context(config: PreTrainedConfig) -> int | None:
     longest: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
     return longest
 
 
-def longest_context_in(folder: Path) -> int | None:
-    return longest_context_of(config_in(folder))
+def load_longest_context(folder: Path) -> int | None:
+    return get_longest_context(load_model_config(folder))
 
 
-def config_in(folder: Path) -> PreTrainedConfig:
+def load_model_config(folder: Path) -> PreTrainedConfig:
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # a wrong value raises whatever its config class does
@@ -102,11 +100,9 @@ def config_in(folder: Path) -> PreTrainedConfig:
     return config
 
 
-def load_template(folder: Path) -> ChatTemplate:
-    """For a model whose weights are elsewhere."""
-    try:
-        tokenizer = load_tokenizer(folder)
-        generation = generation_config_in(folder)
-    except Exception as error:  # each file format raises errors of its own
-        raise InputError(f"{folder} holds no usable tokenizer: {first_line(error)}") from error
-    return ChatTemplate(tokenizer, stop_tokens_of(tokenizer, generation))
+def _find_harmony_stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the ids of the tokens that end a reply in gpt-oss's format, or none for other models."""
+    if "<|channel|>final<|message|>" not in str(tokenizer.chat_template):
+        return []
+    added = tokenizer.get_added_vocab()
+    return [added[token] for token in ("<|call|>", "<|return|>") if token in added]

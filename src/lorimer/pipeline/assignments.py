@@ -9,8 +9,7 @@ from lorimer.core.records import PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.harness.whitebox.space import levels_of
 from lorimer.rollout.episode import Assignment
-from lorimer.rollout.locality import Rota, needs_of
-from lorimer.rollout.schedule import crossed, laps, task_laps
+from lorimer.rollout.schedule import HarnessSchedule, cycle_pairs, cycle_shuffled, cycle_tasks, estimate_needs
 from lorimer.runs.run import Run
 
 WARM_START = "warm start"
@@ -23,7 +22,9 @@ def training_groups(
 ) -> Iterator[list[Assignment]]:
     """Endless groups for demonstrations and probes, under one training harness after another."""
     seed = run.config.seed
-    pairs = zip(task_laps(pool, seed, purpose), laps(run.harnesses.train, seed, purpose), strict=False)
+    pairs = zip(
+        cycle_tasks(pool, seed, purpose), cycle_shuffled(run.harnesses.train, seed, purpose), strict=False
+    )
     for index, (entry, harness) in enumerate(pairs):
         yield _group(run, entry, harness, size, derive_seed(seed, purpose, index))
 
@@ -33,14 +34,14 @@ def step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
     seed, train, rota = run.config.seed, run.config.train, _rota(run)
     purpose = f"round {number}" + (f" of generation {run.generation}" if run.generation else "")
     block, place = divmod(step - 1, rota.length)
-    tasks = islice(task_laps(run.pool(number), seed, purpose), block * train.tasks_per_step, None)
+    tasks = islice(cycle_tasks(run.pool(number), seed, purpose), block * train.tasks_per_step, None)
     known = max(block * rota.length - train.max_staleness, 0)
     needs = _needs(run, number, known) if rota.adaptive_share else None
     return [
         _group(
             run,
             entry,
-            rota.harnesses_of(draw, needs)[place],
+            rota.draw_harnesses(draw, needs)[place],
             train.group_size,
             derive_seed(seed, purpose, draw, place),
         )
@@ -54,14 +55,14 @@ def evaluation_groups(run: Run) -> list[list[Assignment]]:
     # Each run of a series draws anew, or a champion could owe its place to one lucky draw.
     lot = derive_seed(config.seed, run.generation) if run.generation else config.seed
     episodes = max(config.evaluation.episodes, len(held_out) if run.file.goal == "evaluate" else 0)
-    entries = list(islice(task_laps(held_out, lot), min(episodes, len(held_out))))
+    entries = list(islice(cycle_tasks(held_out, lot), min(episodes, len(held_out))))
     tasks = {entry.name: run.task(entry) for entry in entries}
     groups = []
     for side in evaluated_sides(run):
         # An order for each side, or a seen harness would always share its tasks with the same unseen one.
-        order = list(islice(task_laps(entries, lot, *side), len(entries)))
-        harnesses = list(islice(laps(side, lot, "evaluation"), len(side)))
-        for index, (entry, harness) in enumerate(islice(crossed(order, harnesses), episodes)):
+        order = list(islice(cycle_tasks(entries, lot, *side), len(entries)))
+        harnesses = list(islice(cycle_shuffled(side, lot, "evaluation"), len(side)))
+        for index, (entry, harness) in enumerate(islice(cycle_pairs(order, harnesses), episodes)):
             seed = derive_seed(lot, harness, index)
             groups.append([Assignment(entry.name, tasks[entry.name], harness, derive_seed(harness), seed)])
     return sorted(groups, key=lambda group: group[0].harness)  # neighbours share a prompt in the cache
@@ -82,11 +83,11 @@ def _surely_trained(run: Run) -> list[str]:
     """By the end of the first round: all training harnesses, unless it is short or they are many."""
     config, rota = run.config, _rota(run)
     demonstrations = config.warm_start.demonstrations if run.graph.warm_start else 0
-    used = set(islice(laps(rota.harnesses, config.seed, WARM_START), demonstrations))
+    used = set(islice(cycle_shuffled(rota.harnesses, config.seed, WARM_START), demonstrations))
     for start in range(0, config.train.steps, rota.length):
         for draw in _draws(run, 1, start // rota.length):
             if not rota.is_adaptive(draw):
-                used.update(rota.harnesses_of(draw)[: config.train.steps - start])
+                used.update(rota.draw_harnesses(draw)[: config.train.steps - start])
     return [name for name in rota.harnesses if name in used]
 
 
@@ -96,9 +97,9 @@ def _group(run: Run, entry: PoolTask, harness: str, size: int, variant: int) -> 
     return [Assignment(entry.name, task, harness, variant, derive_seed(variant, at)) for at in range(size)]
 
 
-def _rota(run: Run) -> Rota:
+def _rota(run: Run) -> HarnessSchedule:
     wanted, seed = run.config.harness, derive_seed(run.config.seed, run.generation)
-    return Rota(
+    return HarnessSchedule(
         run.harnesses.train,
         wanted.per_task,
         wanted.assignment,
@@ -124,4 +125,4 @@ def _needs(run: Run, number: int, steps_done: int) -> dict[str, float]:
         [(group[0].harness, statistics.pstdev(one.reward for one in group)) for group in sheet.groups]
         for sheet in sheets
     ]
-    return needs_of(run.harnesses.train, signals, half_life)
+    return estimate_needs(run.harnesses.train, signals, half_life)

@@ -26,8 +26,8 @@ from lorimer.harness.whitebox.space_file import read_space
 from lorimer.pipeline.publishing.model_card import ModelCard
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
+from lorimer.rollout.collect import Journal
 from lorimer.rollout.episode import Assignment
-from lorimer.rollout.journal import Journal
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.tasks.builtin.generator import make_pool_entry
 from lorimer.tasks.files.contents import hash_task
@@ -35,7 +35,7 @@ from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
-    from lorimer.rollout.rollouts import Outsider, Rollouts
+    from lorimer.rollout.rollouts import ExternalSampler, Rollouts
     from lorimer.rollout.samplers import Sampler
 
 _SETTINGS = ("seed", "episode", "sandbox")
@@ -125,7 +125,7 @@ class Exam:
 
     def sit(
         self,
-        model: "Sampler | Outsider",
+        model: "Sampler | ExternalSampler",
         checkpoint: str,
         seen: Sequence[str],
         journal: Journal | None = None,
@@ -137,13 +137,13 @@ class Exam:
             model,
             config.episode,
             config.sandbox,
-            elsewhere=self._sandboxes,
+            create_sandboxes=self._sandboxes,
             space=self.space,
             baselines=self._baselines,
         )
         tasks = dict(self._usable)
         for name, task in self._usable.items():
-            if why := rollouts.why_too_long(task):
+            if why := rollouts.find_length_problem(task):
                 self._skip(name, [why])
                 del tasks[name]
         self._check_any(tasks)
@@ -163,7 +163,7 @@ class Exam:
         missing = journal.count_missing(groups) if journal else total
         self.progress.expect({"evaluation": missing})
         with self.progress.phase("evaluating", "evaluation", missing) as advance:
-            batch = rollouts.play(groups, advance, journal=journal)
+            batch = rollouts.run(groups, advance, journal=journal)
         if batch.dropped:
             self.progress.warn(batch.loss_notice)
         entries = [make_pool_entry(name, task.folder) for name, task in tasks.items()]
@@ -193,7 +193,7 @@ class Exam:
             text = pending.pop(0)
             box = install_black_boxes(load_recipes([text]), self.progress.say)
             try:
-                replace(rollouts, black_boxes=box).try_harnesses(task)
+                replace(rollouts, black_boxes=box).check_harnesses(task)
             except HarnessTooLarge:
                 if not (compact := compact_form(text)):
                     raise

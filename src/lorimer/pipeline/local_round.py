@@ -26,7 +26,7 @@ def rollout_and_train(bench: Workbench, number: int) -> None:
 
 def _in_turn(bench: Workbench, number: int) -> None:
     """On one copy of the model, in this process."""
-    from lorimer.rollout.samplers import InProcess
+    from lorimer.rollout.samplers import EmbeddedSampler
 
     run, settings, step = bench.run, bench.config.train, bench.run.graph.step("rollout", number)
     with learning(bench, number) as learner:
@@ -34,10 +34,10 @@ def _in_turn(bench: Workbench, number: int) -> None:
             if at > run.batch_count(number):
                 label = f"round {number}, step {at}/{settings.steps}: rollout"
                 groups = step_groups(run, number, at)
-                rollouts = bench.rollouts(InProcess(learner.worker.policy, learner.version))
+                rollouts = bench.rollouts(EmbeddedSampler(learner.worker.policy, learner.version))
                 journal = run.journal(step, f"step-{at}")
                 with bench.progress.phase(label, "rollout", journal.count_missing(groups)) as advance:
-                    batch = rollouts.play(groups, advance, journal=journal)
+                    batch = rollouts.run(groups, advance, journal=journal)
                 if batch.dropped:
                     bench.progress.warn(f"{label}: {batch.loss_notice}")
                 if batch.caught_notice:

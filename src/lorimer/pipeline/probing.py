@@ -40,7 +40,7 @@ def probe_tasks(
             played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
             try:
                 sheets.append(
-                    BatchScores.from_batch(rollouts.play(played, advance, journal=run.journal(step, left)))
+                    BatchScores.from_batch(rollouts.run(played, advance, journal=run.journal(step, left)))
                 )
                 measured = measure(sheets[-1].episodes)
             except NothingScored as error:

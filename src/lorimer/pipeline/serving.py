@@ -11,12 +11,13 @@ import tenacity
 from lorimer.cluster.site import own_site
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.progress import Progress
-from lorimer.inference.control import CannotReload, Control
-from lorimer.inference.lease import current_lease, granted, linking_reported_damage
-from lorimer.inference.local import local_servers
-from lorimer.inference.weights import KEY_VARIABLE, Weights
+from lorimer.inference.server.lease import find_lease, grant_lease, linking_reported_damage
+from lorimer.inference.server.local import run_local_servers
+from lorimer.inference.settings import KEY_VARIABLE
+from lorimer.inference.weight_sync import CannotReload, WeightsRef, WeightSyncClient
+from lorimer.model.gpus import engine_variables
 from lorimer.pipeline.limits import metered
-from lorimer.rollout.samplers import Endpoint
+from lorimer.rollout.samplers import ServerEndpoint
 from lorimer.runs.run import Run
 
 _RESTART_ATTEMPTS = 8
@@ -27,16 +28,16 @@ class Serving:
     def __init__(self, run: Run, progress: Progress, stack: ExitStack) -> None:
         """Servers that it starts are removed when `stack` closes."""
         self._run, self._progress, self._stack = run, progress, stack
-        self._endpoint: Endpoint | None = None
-        self._loaded: Weights | None = None
+        self._endpoint: ServerEndpoint | None = None
+        self._loaded: WeightsRef | None = None
 
-    def endpoint(self, weights: Weights) -> Endpoint:
+    def endpoint(self, weights: WeightsRef) -> ServerEndpoint:
         """Has those weights loaded when it returns. If they have a version, a trainer will change them."""
         if self._endpoint is None and (url := self._run.config.engine.url):
             self._endpoint = endpoint_at(self._run, url)
         elif self._endpoint is None:
             self._endpoint = self._stack.enter_context(self._own_servers(weights))
-            self._loaded = Weights(model=weights.model, revision=weights.revision)
+            self._loaded = WeightsRef(model=weights.model, revision=weights.revision)
         if self._loaded != weights or weights.version is not None:
             self._endpoint = replace(self._endpoint, mark=uuid.uuid4().hex)
             changes = {"keeps_model": self._loaded is not None, "mark": self._endpoint.mark}
@@ -44,15 +45,15 @@ class Serving:
             self._loaded = weights
         return self._endpoint
 
-    def _load(self, endpoint: Endpoint, weights: Weights) -> None:
+    def _load(self, endpoint: ServerEndpoint, weights: WeightsRef) -> None:
         try:
-            self._load_patiently(Control(endpoint.url, endpoint.key), weights)
+            self._load_patiently(WeightSyncClient(endpoint.url, endpoint.key), weights)
         except CannotReload as error:
             if self._run.file.goal == "train" or self._run.file.earlier:
                 raise InputError(f"engine.url: {error}") from error
             self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
 
-    def _load_patiently(self, control: Control, weights: Weights) -> None:
+    def _load_patiently(self, control: WeightSyncClient, weights: WeightsRef) -> None:
         """A server of the user's that has worked for this run may be starting again."""
         run = self._run
         has_worked = run.config.engine.url and run.ledger.is_done(run.graph.checkpoints[0].scored_by)
@@ -74,7 +75,7 @@ class Serving:
         retrying(control.load, weights)
 
     @contextmanager
-    def _own_servers(self, weights: Weights) -> Iterator[Endpoint]:
+    def _own_servers(self, weights: WeightsRef) -> Iterator[ServerEndpoint]:
         run, name, say = self._run, f"lorimer-engine-{uuid.uuid4().hex[:12]}", self._progress.say
         arguments = [f"--model={weights.model}", f"--run={run.store.locate()}", f"--lease={name}"]
         arguments += [f"--revision={weights.revision}"] if weights.revision else []
@@ -83,17 +84,20 @@ class Serving:
 
             servers = model_server(site, name, arguments, run.labels, run.config, say)
         else:
-            servers = local_servers(arguments, run.config, self._progress.warn)
+            variables = [
+                engine_variables(run.config, replica) for replica in range(run.config.engine.replicas)
+            ]
+            servers = run_local_servers(arguments, variables, self._progress.warn)
         say(f"starting the model server {name}")
         with (
             linking_reported_damage(run.store, name),
-            granted(run.store, name) as key,
+            grant_lease(run.store, name) as key,
             servers as url,
             metered(run, run.config.engine.gpus * run.config.engine.replicas),
         ):
-            yield Endpoint(url, key, run.config.model)
+            yield ServerEndpoint(url, key, run.config.model)
 
 
-def endpoint_at(run: Run, url: str) -> Endpoint:
-    lease = None if run.config.engine.url else current_lease(run.store)
-    return Endpoint(url, lease.key if lease else os.environ.get(KEY_VARIABLE), run.config.model)
+def endpoint_at(run: Run, url: str) -> ServerEndpoint:
+    lease = None if run.config.engine.url else find_lease(run.store)
+    return ServerEndpoint(url, lease.key if lease else os.environ.get(KEY_VARIABLE), run.config.model)

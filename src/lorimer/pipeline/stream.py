@@ -19,7 +19,7 @@ from lorimer.pipeline.assignments import step_groups
 from lorimer.pipeline.limits import end_if_spent
 from lorimer.pipeline.peers import Peers, process_name
 from lorimer.pipeline.workbench import Workbench
-from lorimer.rollout.collect import Collector, scored
+from lorimer.rollout.collect import Collector, require_enough_episodes
 from lorimer.rollout.episode import Assignment
 from lorimer.store.ledger import JOURNAL
 
@@ -69,10 +69,10 @@ class Stream:
                     tasks.create_task(self._play_group(collector, slot, groups[slot % size]))
 
     async def _play_group(self, collector: Collector, slot: int, group: Sequence[Assignment]) -> None:
-        part = await collector.play([group], await asyncio.to_thread(self._run.journal, self._step, slot))
+        part = await collector.collect([group], await asyncio.to_thread(self._run.journal, self._step, slot))
         # A group that lost its engine part-way would hold only the episodes that were quick.
         if part.lost and isinstance(
-            engine := getattr(collector.player.gateway, "engine", None), RemoteEngine
+            engine := getattr(collector.runner.gateway, "engine", None), RemoteEngine
         ):
             engine.raise_if_lost()
         await asyncio.to_thread(self._run.save, self._key(slot), part.model_copy(update={"slots": [slot]}))
@@ -112,7 +112,7 @@ class Stream:
         run, keys = self._run, list(map(self._key, slots))
         batch = Batch.joined([run.load(key, Batch) for key in keys]).model_copy(update=times)
         try:
-            scored(batch)
+            require_enough_episodes(batch)
         except NothingScored:
             for key in keys:
                 run.store.remove(key)  # so that a retry plays them again

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from lorimer.core.records import Document
 from lorimer.core.redaction import redact
-from lorimer.inference.weights import Weights
+from lorimer.inference.weight_sync import WeightsRef
 from lorimer.pipeline.peers import live_key
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
@@ -76,7 +76,7 @@ def model_to_train(bench: Workbench, number: int) -> str:
     )
 
 
-def first_weights(bench: Workbench, number: int) -> Weights:
+def first_weights(bench: Workbench, number: int) -> WeightsRef:
     run, adapter = bench.run, None
     if bench.config.train.lora_rank and number > 1:
         adapter = bench.location(run.graph.step("train", number - 1) / outputs.ADAPTER)

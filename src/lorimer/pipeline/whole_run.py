@@ -85,11 +85,11 @@ def _run(
 
 def _base_model(folder: Path, config: Config, goal: Goal) -> "Policy | None":
     """Refuses a model that the run could not use. Gives None if other processes will hold it."""
+    from lorimer.gateway.template import load_template
     from lorimer.model.checks import checked_layout
     from lorimer.model.policy import Policy
-    from lorimer.model.tokenizer import load_template
 
-    load_template(folder).for_episodes(config.episode)
+    load_template(folder).configure(config.episode)
     if config.engine.url and goal != "train":  # only that server loads the weights
         return None
     layout = checked_layout(folder)

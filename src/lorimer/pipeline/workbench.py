@@ -13,7 +13,7 @@ from lorimer.cluster.site import STAGE_LABEL, own_site
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import PoolTask, SkippedTask
-from lorimer.inference.weights import Weights
+from lorimer.inference.weight_sync import WeightsRef
 from lorimer.model.source import fingerprint, locate_model
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.runs import outputs
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from lorimer.model.policy import Policy
     from lorimer.pipeline.serving import Serving
     from lorimer.rollout.rollouts import Rollouts
-    from lorimer.rollout.samplers import Sampler, Served
+    from lorimer.rollout.samplers import RemoteSampler, Sampler
 
 _BASE = "base"
 
@@ -105,40 +105,40 @@ class Workbench:
         """Where another machine finds those weights."""
         return self.run.base_model if key == _BASE else absolute(self.run.store.locate(key))
 
-    def weights(self, key: str) -> Weights:
-        return Weights(
+    def weights(self, key: str) -> WeightsRef:
+        return WeightsRef(
             model=self.location(key), revision=self.run.file.model_revision if key == _BASE else None
         )
 
     def sampler(self, key: str) -> "Sampler":
-        from lorimer.rollout.samplers import InProcess
+        from lorimer.rollout.samplers import EmbeddedSampler
 
-        return self.served(self.weights(key)) if self.is_served else InProcess(self.policy(key))
+        return self.served(self.weights(key)) if self.is_served else EmbeddedSampler(self.policy(key))
 
-    def other_sampler(self, weights: Weights) -> "Sampler":
+    def other_sampler(self, weights: WeightsRef) -> "Sampler":
         """For a model that is not this run's, but has its tokenizer."""
         if self.is_served:
             return self.served(weights)
         from lorimer.model.policy import Policy
-        from lorimer.rollout.samplers import InProcess
+        from lorimer.rollout.samplers import EmbeddedSampler
 
         self._policy, config = None, self.config
         folder = locate_model(str(weights.model), weights.revision)
-        return InProcess(Policy(folder, config.episode.context_tokens, config.train.precision))
+        return EmbeddedSampler(Policy(folder, config.episode.context_tokens, config.train.precision))
 
-    def served(self, weights: Weights) -> "Served":
+    def served(self, weights: WeightsRef) -> "RemoteSampler":
         """A server that this starts stays until `release_server`."""
         from lorimer.pipeline.serving import Serving
-        from lorimer.rollout.samplers import Served
+        from lorimer.rollout.samplers import RemoteSampler
 
         self._serving = self._serving or Serving(self.run, self.progress, self._servers)
-        return Served(self._serving.endpoint(weights), self.tokenizer)
+        return RemoteSampler(self._serving.endpoint(weights), self.tokenizer)
 
     @cached_property
     def tokenizer(self) -> "Sampler":
-        from lorimer.rollout.samplers import TokenizerOnly
+        from lorimer.rollout.samplers import TokenizerOnlySampler
 
-        return TokenizerOnly(self.base_files)
+        return TokenizerOnlySampler(self.base_files)
 
     @property
     def base_files(self) -> Path:

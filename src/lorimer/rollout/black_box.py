@@ -8,17 +8,16 @@ from pathlib import Path
 from lorimer.core.errors import HarnessError, HarnessTooLarge, InfrastructureError, LorimerError
 from lorimer.core.redaction import secret_values
 from lorimer.core.text import counted
-from lorimer.gateway.api import Line
-from lorimer.gateway.budget import BudgetSpent
-from lorimer.gateway.dialects.base import Fault
-from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
+from lorimer.gateway.apis.base import Fault
+from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
+from lorimer.gateway.router import Session
 from lorimer.harness.extensions import Extensions
 from lorimer.harness.recipes.fields import fill_in
 from lorimer.harness.recipes.install import installed
 from lorimer.harness.recipes.mcp import mcp_settings, servers_note
 from lorimer.harness.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
 from lorimer.harness.skills import skills_note
-from lorimer.rollout.outcome import Outcome
+from lorimer.rollout.outcome import HarnessResult
 from lorimer.sandbox.protocol import HARNESS_HOME, HarnessProcess, Sandbox
 from lorimer.tasks.task import Task
 
@@ -51,7 +50,7 @@ class BlackBox:
         extensions: Extensions,
         limits: Mapping[str, int],
         on_call: Callable[[], None],
-    ) -> Outcome:
+    ) -> HarnessResult:
         """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
         recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), sandbox.switchboard
         secrets = secret_values(recipe.secrets, self.name)
@@ -66,7 +65,7 @@ class BlackBox:
         instruction = "\n\n".join([instruction, *filter(None, notes)])
         masked = {**secrets, **extensions.secrets}
         key = switchboard.connect(
-            Line(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked)
+            Session(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked)
         )
         variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
@@ -102,7 +101,7 @@ class BlackBox:
             raise HarnessTooLarge(self.name, f"does not fit: {full}; {remedy}", result.output)
         if problem := watch.harness_problem(result.exit_code, recipe.start_seconds):
             raise HarnessError(self.name, problem, result.output)
-        return Outcome(watch.ending(result.exit_code), recording.transcript)
+        return HarnessResult(watch.ending(result.exit_code), recording.transcript)
 
 
 def install_black_boxes(recipes: Mapping[str, Recipe], say: Callable[[str], None]) -> dict[str, BlackBox]:

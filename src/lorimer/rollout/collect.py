@@ -1,17 +1,49 @@
 """Many episodes at once, so that the engine can batch their calls."""
 
 import asyncio
+import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tenacity
 
 from lorimer.core.concurrency import all_of
-from lorimer.core.errors import InfrastructureError, LorimerError, NothingScored, Unplayable
+from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, NothingScored, Unplayable
 from lorimer.core.records import Batch, Episode, Lost
 from lorimer.core.redaction import redact
-from lorimer.rollout.episode import Assignment, Player
-from lorimer.rollout.journal import Journal
+from lorimer.rollout.episode import Assignment, EpisodeRunner
+from lorimer.store.base import Store
+from lorimer.store.documents import find, save
+
+
+class Journal:
+    """All that one folder holds must be played with the same weights, or carry their versions."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self._folder, self._names = store, folder, set(store.names(folder))
+
+    def has(self, assignment: Assignment) -> bool:
+        return _name(assignment) in self._names
+
+    def count_missing(self, groups: Iterable[Iterable[Assignment]]) -> int:
+        """Return how many of these episodes are still to be played."""
+        return sum(not self.has(assignment) for group in groups for assignment in group)
+
+    def read(self, assignment: Assignment) -> Episode | None:
+        try:
+            batch = find(self._store, f"{self._folder}/{_name(assignment)}", Batch)
+        except Damaged:
+            return None
+        return batch.episodes[0] if batch else None
+
+    def write(self, assignment: Assignment, episode: Episode) -> None:
+        save(self._store, f"{self._folder}/{_name(assignment)}", Batch(groups=[[episode]]), indent=None)
+
+
+def _name(one: Assignment) -> str:
+    identity = ascii((one.name, one.harness, one.tool_variant, one.seed))
+    return f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+
 
 _MAX_ATTEMPTS = 3
 # It waits 1 s, then 5 s, because what has failed one episode often fails the next too.
@@ -21,10 +53,12 @@ _BACKOFF = tenacity.wait_exponential(exp_base=5)
 class Collector:
     """An episode that the infrastructure keeps failing is dropped and counted. It never becomes a zero."""
 
-    def __init__(self, player: Player, concurrency: int, on_each: Callable[[], None] = lambda: None) -> None:
-        self.player, self._slots, self._on_each = player, asyncio.Semaphore(concurrency), on_each
+    def __init__(
+        self, player: EpisodeRunner, concurrency: int, on_each: Callable[[], None] = lambda: None
+    ) -> None:
+        self.runner, self._slots, self._on_each = player, asyncio.Semaphore(concurrency), on_each
 
-    async def play(self, groups: Sequence[Sequence[Assignment]], journal: Journal | None = None) -> Batch:
+    async def collect(self, groups: Sequence[Sequence[Assignment]], journal: Journal | None = None) -> Batch:
         """While the player's sandboxes are running. Episodes start in the order asked for."""
         started = time.monotonic()
         failures: list[LorimerError] = []
@@ -54,7 +88,7 @@ class Collector:
     async def _play(self, assignment: Assignment, failures: list[LorimerError]) -> Episode | None:
         async def attempt() -> Episode:
             try:
-                return await self.player.play(assignment)
+                return await self.runner.run(assignment)
             except (InfrastructureError, Unplayable) as error:
                 failures.append(error)
                 raise
@@ -68,7 +102,7 @@ class Collector:
         return await retrying(attempt)
 
 
-def scored(batch: Batch) -> Batch:
+def require_enough_episodes(batch: Batch) -> Batch:
     """What is left when most are lost would be no fair sample."""
     if batch.dropped > (played := len(batch.episodes)):
         share = f"{batch.dropped} of {batch.dropped + played} episodes" if played else "every episode"

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from lorimer.core.records import CAUGHT, REPLY_TRUNCATED, Episode, Spending
 from lorimer.core.seeds import derive_seed
-from lorimer.gateway.core import Gateway
-from lorimer.gateway.recording import Author, Recording
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.recording import Recording, ReplyWriter
 from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import Extensions
 from lorimer.harness.whitebox.space import Space
@@ -17,8 +17,8 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.source import Grade
 from lorimer.reward.verifier import VerifierReward
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.outcome import Outcome, joined
-from lorimer.rollout.room import Room
+from lorimer.rollout.outcome import HarnessResult, joined
+from lorimer.rollout.resources import ResourceLimiter
 from lorimer.rollout.white_box import TimedShell, play_white_box
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
@@ -35,7 +35,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Manners:
+class ShellConventions:
     """How a harness wants a command run, and whether it takes one to finish."""
 
     shell_tool: str | None
@@ -43,31 +43,31 @@ class Manners:
 
 
 # Gives whoever demonstrates an episode in the policy's place.
-Demonstrator = Callable[[Assignment, Manners], Author]
+Demonstrator = Callable[[Assignment, ShellConventions], ReplyWriter]
 
 
 @dataclass(frozen=True)
-class Player:
+class EpisodeRunner:
     gateway: Gateway | Relay
     sandboxes: Sandboxes
     max_turns: int
     command_seconds: float
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
     demonstrator: Demonstrator | None = None
-    room: Room = field(default_factory=Room)
+    resources: ResourceLimiter = field(default_factory=ResourceLimiter)
     space: Space = field(default_factory=Space)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
     baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @cached_property
     def _grader(self) -> VerifierReward:
-        return VerifierReward(self.sandboxes, self.baselines, self.room.commands)
+        return VerifierReward(self.sandboxes, self.baselines, self.resources.commands)
 
-    async def play(self, assignment: Assignment) -> Episode:
+    async def run(self, assignment: Assignment) -> Episode:
         """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
         started, box = time.monotonic(), self.black_boxes.get(assignment.harness)
         play = self._black_box if box else self._white_box
-        played: list[tuple[Outcome, Recording]] = []
+        played: list[tuple[HarnessResult, Recording]] = []
 
         async def act(sandbox: Sandbox, step: Step) -> None:
             seed = derive_seed(assignment.seed, step.name) if played else assignment.seed
@@ -95,13 +95,16 @@ class Player:
 
     async def _white_box(
         self, assignment: Assignment, sandbox: Sandbox, extensions: Extensions
-    ) -> tuple[Outcome, Recording]:
+    ) -> tuple[HarnessResult, Recording]:
         task, traits, budget = assignment.task, self.space.traits(assignment.harness), self.gateway.budget
         toolbox = Toolbox(traits, assignment.tool_variant)
-        author = self._author(assignment, Manners(toolbox.shell_name))
+        author = self._author(assignment, ShellConventions(toolbox.shell_name))
         recording = self.gateway.open_episode(assignment.seed, replace(budget, seconds=None), author)
         shell = TimedShell(
-            sandbox, self.room.commands, self.command_seconds, budget.seconds or task.steps[0].agent.seconds
+            sandbox,
+            self.resources.commands,
+            self.command_seconds,
+            budget.seconds or task.steps[0].agent.seconds,
         )
         try:
             outcome = await play_white_box(
@@ -113,7 +116,7 @@ class Player:
 
     async def _black_box(
         self, assignment: Assignment, sandbox: Sandbox, extensions: Extensions
-    ) -> tuple[Outcome, Recording]:
+    ) -> tuple[HarnessResult, Recording]:
         """Its turns cannot be told from its other calls, so `max_turns` counts them all."""
         task, box, gateway = assignment.task, self.black_boxes[assignment.harness], self.gateway
         budget = replace(
@@ -121,22 +124,22 @@ class Player:
             calls=gateway.budget.calls or self.max_turns,
             seconds=gateway.budget.seconds or task.steps[0].agent.seconds,
         )
-        author = self._author(assignment, Manners(box.recipe.shell_tool, box.recipe.finish_command))
+        author = self._author(assignment, ShellConventions(box.recipe.shell_tool, box.recipe.finish_command))
         recording = gateway.open_episode(assignment.seed, budget, author)
         limits = {
             "CONTEXT_TOKENS": gateway.context_tokens,
             "REPLY_TOKENS": gateway.reply_tokens,
             "COMMAND_MS": round(self.command_seconds * 1000),
         }
-        async with self.room.for_harness(box.recipe.memory_mb) as has_started:
+        async with self.resources.for_harness(box.recipe.memory_mb) as has_started:
             outcome = await box.play(sandbox, recording, task.instruction, extensions, limits, has_started)
         return outcome, recording
 
-    def _author(self, assignment: Assignment, manners: Manners) -> Author | None:
+    def _author(self, assignment: Assignment, manners: ShellConventions) -> ReplyWriter | None:
         return self.demonstrator(assignment, manners) if self.demonstrator else None
 
 
-def _ending(grade: Grade, outcome: Outcome) -> str:
+def _ending(grade: Grade, outcome: HarnessResult) -> str:
     if grade.is_caught:
         return CAUGHT
     if grade.problem:

@@ -8,7 +8,7 @@ from lorimer.gateway.conversation import Message
 
 
 @dataclass(frozen=True)
-class Outcome:
+class HarnessResult:
     ending: str
     transcript: list[Message]
     compactions: int = 0
@@ -37,7 +37,7 @@ class Outcome:
         ]
 
 
-def joined(steps: Sequence[tuple[Outcome, list[Call]]]) -> tuple[Outcome, list[Call]]:
+def joined(steps: Sequence[tuple[HarnessResult, list[Call]]]) -> tuple[HarnessResult, list[Call]]:
     """Each step is a conversation of its own, so its calls are a branch of the episode's."""
     (first, calls), *later = steps
     transcript = first.transcript
@@ -51,4 +51,4 @@ def joined(steps: Sequence[tuple[Outcome, list[Call]]]) -> tuple[Outcome, list[C
             one if one.call_index is None else replace(one, call_index=one.call_index + start)
             for one in outcome.transcript
         ]
-    return Outcome(steps[-1][0].ending, transcript, sum(one.compactions for one, _ in steps)), calls
+    return HarnessResult(steps[-1][0].ending, transcript, sum(one.compactions for one, _ in steps)), calls

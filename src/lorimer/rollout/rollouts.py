@@ -7,22 +7,21 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from lorimer.core.records import Batch
-from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.core import Gateway
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.recording import Budget
 from lorimer.gateway.relay import Ask, Relay
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.agent import opening
 from lorimer.harness.whitebox.space import Space, name_for
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.harness.whitebox.traits import Traits
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.model.thread import run_beside_model
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.collect import Collector, scored
-from lorimer.rollout.episode import Assignment, Demonstrator, Player
-from lorimer.rollout.journal import Journal
-from lorimer.rollout.room import Room
+from lorimer.rollout.collect import Collector, Journal, require_enough_episodes
+from lorimer.rollout.episode import Assignment, Demonstrator, EpisodeRunner
+from lorimer.rollout.resources import ResourceLimiter
 from lorimer.rollout.samplers import Sampler
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
@@ -33,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Outsider:
+class ExternalSampler:
     """A model behind a chat API, whose tokenizer we do not have."""
 
     ask: Ask
@@ -44,19 +43,19 @@ class Outsider:
 class Rollouts:
     """`elsewhere` makes sandboxes that are not on this machine."""
 
-    sampler: Sampler | Outsider
+    sampler: Sampler | ExternalSampler
     episode: EpisodeConfig
     sandbox: SandboxConfig
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
-    elsewhere: Callable[[], Sandboxes] | None = None
+    create_sandboxes: Callable[[], Sandboxes] | None = None
     space: Space = field(default_factory=Space)
     baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @property
     def context_tokens(self) -> int:
-        return self.episode.context_within(self.sampler.longest_context)
+        return self.episode.clamp_context(self.sampler.longest_context)
 
-    def play(
+    def run(
         self,
         groups: Sequence[Sequence[Assignment]],
         on_each: Callable[[], None] = lambda: None,
@@ -64,11 +63,11 @@ class Rollouts:
         journal: Journal | None = None,
     ) -> Batch:
         async def play_all(collector: Collector) -> Batch:
-            return scored(await collector.play(groups, journal))
+            return require_enough_episodes(await collector.collect(groups, journal))
 
-        return self.stream(play_all, on_each, demonstrator)
+        return self.run_with_collector(play_all, on_each, demonstrator)
 
-    def stream(
+    def run_with_collector(
         self,
         work: Callable[[Collector], Awaitable[T]],
         on_each: Callable[[], None],
@@ -82,7 +81,7 @@ class Rollouts:
 
         return run_beside_model(play_all())
 
-    def try_harnesses(self, task: Task) -> None:
+    def check_harnesses(self, task: Task) -> None:
         """Start each black-box harness once, so that one which cannot work says so before any training."""
 
         async def say_done(request: Request) -> Message:
@@ -95,7 +94,7 @@ class Rollouts:
             ):
                 player = replace(player, gateway=replace(player.gateway, budget=Budget(calls=1)))
                 for name in self.black_boxes:
-                    await player.play(Assignment("trial", task, name, 0, 0))
+                    await player.run(Assignment("trial", task, name, 0, 0))
 
         if self.black_boxes:
             run_beside_model(try_each())
@@ -104,8 +103,8 @@ class Rollouts:
         """Return a warning for each black-box harness that goes without something that the tasks give."""
         return list(filter(None, (box.caveat(tasks) for box in self.black_boxes.values())))
 
-    def why_too_long(self, task: Task) -> str | None:
-        if isinstance(self.sampler, Outsider):
+    def find_length_problem(self, task: Task) -> str | None:
+        if isinstance(self.sampler, ExternalSampler):
             return None
         traits = self._wordiest
         length = len(
@@ -125,16 +124,16 @@ class Rollouts:
         return self.space.traits(name_for(longest))
 
     @asynccontextmanager
-    async def _player(self, demonstrator: Demonstrator | None) -> AsyncIterator[Player]:
+    async def _player(self, demonstrator: Demonstrator | None) -> AsyncIterator[EpisodeRunner]:
         async with self._gateway() as gateway:
-            yield Player(
+            yield EpisodeRunner(
                 gateway,
-                self.elsewhere() if self.elsewhere else LocalSandboxes(self.sandbox),
+                self.create_sandboxes() if self.create_sandboxes else LocalSandboxes(self.sandbox),
                 self.episode.max_turns,
                 self.sandbox.command_seconds,
                 self.black_boxes,
                 demonstrator,
-                Room(is_elsewhere=bool(self.elsewhere)),
+                ResourceLimiter(is_elsewhere=bool(self.create_sandboxes)),
                 self.space,
                 sandbox_config=self.sandbox,
                 baselines=self.baselines,
@@ -143,8 +142,8 @@ class Rollouts:
     @asynccontextmanager
     async def _gateway(self) -> AsyncIterator[Gateway | Relay]:
         limits, sampler = self.episode, self.sampler
-        if isinstance(sampler, Outsider):
-            yield Relay(sampler.ask, limits.reply_tokens, limits.context_tokens, Budget.of(limits))
+        if isinstance(sampler, ExternalSampler):
+            yield Relay(sampler.ask, limits.reply_tokens, limits.context_tokens, Budget.from_config(limits))
         else:
             async with sampler.engine(limits) as engine:
-                yield Gateway.within(limits, engine, sampler.template, sampler.longest_context)
+                yield Gateway.from_config(limits, engine, sampler.template, sampler.longest_context)

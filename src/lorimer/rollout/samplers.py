@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Protocol
 
 from lorimer.core.errors import InputError, LorimerError, NothingScored
 from lorimer.core.memory import release_freed_memory
-from lorimer.gateway.template import ChatTemplate
+from lorimer.gateway.settings import EpisodeConfig
+from lorimer.gateway.template import ChatTemplate, load_template
 from lorimer.inference.engine import Engine, Generation, Sampling
-from lorimer.inference.remote import connect
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.model.tokenizer import load_template, longest_context_in
+from lorimer.inference.remote import connect_engine
+from lorimer.model.tokenizer import load_longest_context
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
@@ -28,7 +28,7 @@ class Sampler(Protocol):
         """With the weights as they are now: no cached prefix outlives the block."""
 
 
-class InProcess:
+class EmbeddedSampler:
     def __init__(self, policy: "Policy", version: int | None = None) -> None:
         self._policy, self._version = policy, version
         self.template = ChatTemplate(policy.tokenizer, policy.stop_tokens)
@@ -36,7 +36,7 @@ class InProcess:
 
     @asynccontextmanager
     async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
-        from lorimer.inference.embedded import EmbeddedEngine
+        from lorimer.inference.embedded.engine import EmbeddedEngine
 
         release_freed_memory()
         engine = EmbeddedEngine(self._policy, limits.cache_tokens, self._version)
@@ -47,12 +47,12 @@ class InProcess:
             release_freed_memory()  # or what sampling and training have freed would add up
 
 
-class TokenizerOnly:
+class TokenizerOnlySampler:
     """For episodes whose replies someone else writes, or samples."""
 
     def __init__(self, folder: Path, engine: Engine | None = None) -> None:
         self.template, self._engine = load_template(folder), engine
-        self.longest_context = longest_context_in(folder)
+        self.longest_context = load_longest_context(folder)
 
     def engine(self, limits: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
         return nullcontext(self._engine or self)
@@ -62,7 +62,7 @@ class TokenizerOnly:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ServerEndpoint:
     """`url` names each replica, with commas between."""
 
     url: str
@@ -71,20 +71,20 @@ class Endpoint:
     mark: str | None = None
 
 
-class Served:
-    def __init__(self, endpoint: Endpoint, tokenizer: Sampler) -> None:
+class RemoteSampler:
+    def __init__(self, endpoint: ServerEndpoint, tokenizer: Sampler) -> None:
         self.endpoint = endpoint
         self.template, self.longest_context = tokenizer.template, tokenizer.longest_context
 
     @asynccontextmanager
     async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
         url, key, model = self.endpoint.url, self.endpoint.key, self.endpoint.model
-        wanted = limits.context_within(self.longest_context)
-        async with connect(url, key, model, self.template.stop_tokens, self.endpoint.mark) as engine:
+        wanted = limits.clamp_context(self.longest_context)
+        async with connect_engine(url, key, model, self.template.stop_tokens, self.endpoint.mark) as engine:
             if (engine.longest_context or wanted) < wanted:
                 raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")
             for replica in engine.replicas:
-                if await replica.tokens_of(_SAMPLE) not in (None, self.template.plain_tokens(_SAMPLE)):
+                if await replica.tokens_of(_SAMPLE) not in (None, self.template.encode_text(_SAMPLE)):
                     raise InputError(f"the engine at {url} has another tokenizer than {model}")
             try:
                 yield engine

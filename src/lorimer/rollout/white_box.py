@@ -6,16 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import TaskError
-from lorimer.gateway.budget import BudgetSpent
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool
-from lorimer.gateway.recording import ContextFull, Recording
+from lorimer.gateway.recording import BudgetSpent, ContextFull, Recording
 from lorimer.harness.extensions import Extensions
 from lorimer.harness.skills import skills_note
 from lorimer.harness.whitebox.agent import Agent
 from lorimer.harness.whitebox.server_tools import ServerTool
 from lorimer.harness.whitebox.tools import Toolbox
 from lorimer.harness.whitebox.traits import Traits
-from lorimer.rollout.outcome import Outcome
+from lorimer.rollout.outcome import HarnessResult
 from lorimer.sandbox.protocol import CommandResult, Sandbox
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ async def play_white_box(
     instruction: str,
     extensions: Extensions,
     max_turns: int,
-) -> Outcome:
+) -> HarnessResult:
     async def speak(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
         request = Request(list(messages), tuple(tools), max_tool_calls=1, purpose=purpose)
         return (await recording.complete(request)).message
@@ -58,7 +57,7 @@ async def play_white_box(
             ending = "context full"
         except BudgetSpent as spent:
             ending = str(spent)
-    return Outcome(ending, agent.transcript, agent.compactions)
+    return HarnessResult(ending, agent.transcript, agent.compactions)
 
 
 class TimedShell:

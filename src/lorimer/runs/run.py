@@ -25,7 +25,7 @@ from lorimer.tasks.sources.stored import StoredTasks
 from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
-    from lorimer.rollout.journal import Journal
+    from lorimer.rollout.collect import Journal
 
 D = TypeVar("D", bound=Document)
 
@@ -114,7 +114,7 @@ class Run:
         self.save(key, batch)
 
     def journal(self, step: Step, name: object) -> "Journal":
-        from lorimer.rollout.journal import Journal
+        from lorimer.rollout.collect import Journal
 
         return Journal(self.store, step / f"{JOURNAL}/{name}")
 

@@ -18,7 +18,7 @@ from lorimer.tasks.harbor.task_file import ServiceCommand
 from lorimer.tasks.task import Phase, SeparateVerifier, Step, Task, to_verifier_step
 
 if TYPE_CHECKING:
-    from lorimer.gateway.api import Switchboard
+    from lorimer.gateway.router import Router
 
 # The test.sh of a verifier's own image may lack its run bit, or have been saved on Windows.
 _MEND_TEST_SCRIPT = ServiceCommand(
@@ -81,7 +81,7 @@ class EpisodeSandbox:
         _connect(agents, self._step.agent)
 
     @property
-    def switchboard(self) -> "Switchboard":
+    def switchboard(self) -> "Router":
         return self._agents.switchboard
 
     @property

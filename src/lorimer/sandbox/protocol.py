@@ -13,7 +13,7 @@ from lorimer.tasks.harbor.task_file import ServiceCommand
 from lorimer.tasks.task import Step, Task
 
 if TYPE_CHECKING:
-    from lorimer.gateway.api import Switchboard
+    from lorimer.gateway.router import Router
     from lorimer.sandbox.commands import OutputBuffer
     from lorimer.sandbox.network.proxy import Proxy
 
@@ -65,7 +65,7 @@ class Sandbox(Protocol):
     """One task's environment, used for one episode."""
 
     @property
-    def switchboard(self) -> "Switchboard":
+    def switchboard(self) -> "Router":
         """What answers at `gateway_url`, the one address that a guest can reach."""
 
     @property

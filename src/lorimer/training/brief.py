@@ -1,7 +1,7 @@
 """What a trainer is started with."""
 
 from lorimer.core.records import Record
-from lorimer.inference.weights import Weights
+from lorimer.inference.weight_sync import WeightsRef
 from lorimer.model.source import locate_model
 from lorimer.training.settings import TrainConfig
 
@@ -19,7 +19,7 @@ class Brief(Record):
     model: str
     reference: str | None = None
     revision: str | None = None
-    origin: Weights | None = None
+    origin: WeightsRef | None = None
     settings: TrainConfig
     temperature: float
     context_tokens: int

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, first_line
 from lorimer.model.architecture import decoder_layers, empty_model, expert_blocks, layers_to_adapt
-from lorimer.model.tokenizer import config_in
+from lorimer.model.tokenizer import load_model_config
 from lorimer.training.head import LOGITS_AT_ONCE
 from lorimer.training.settings import TrainConfig
 
@@ -50,7 +50,7 @@ class Need:
 
 
 def shape_in(folder: Path) -> Shape:
-    model_config = config_in(folder)
+    model_config = load_model_config(folder)
     try:
         return shape_from(model_config)
     except ValueError as error:

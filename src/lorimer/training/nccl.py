@@ -15,7 +15,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
 
 from lorimer.core.errors import LorimerError
-from lorimer.inference.control import Control
+from lorimer.inference.weight_sync import WeightSyncClient
 from lorimer.model.policy import Policy
 from lorimer.training.weights import published_shapes, published_tensors
 
@@ -23,12 +23,12 @@ from lorimer.training.weights import published_shapes, published_tensors
 class NcclSender:
     """Every rank makes one and calls `send`. The first rank and all the replicas' GPUs form one group."""
 
-    def __init__(self, policy: Policy, control: Control, rank: int) -> None:
+    def __init__(self, policy: Policy, control: WeightSyncClient, rank: int) -> None:
         self.control = control
         sizes = (
             []
             if rank
-            else control.at_each(lambda base: control.call(base, "POST", "/transfer/size")["world_size"])
+            else control.map_replicas(lambda base: control.call(base, "POST", "/transfer/size")["world_size"])
         )
         self._client = _Client(control, sizes)
         address, port = _own_address(control.replicas[0])
@@ -67,7 +67,7 @@ def _finish_gpu_work() -> None:
 class _Client:
     """vLLM's own knows one server, and no key."""
 
-    def __init__(self, control: Control, sizes: list[int]) -> None:
+    def __init__(self, control: WeightSyncClient, sizes: list[int]) -> None:
         self.version = 0
         self._control = control
         self._offsets = dict(zip(control.replicas, accumulate(sizes, initial=1), strict=False))
@@ -78,7 +78,7 @@ class _Client:
             self._control.call(base, "POST", "/transfer/init", orjson.dumps(body))
 
         self._control.post_to_each("/transfer/shutdown")  # of an earlier trainer's group
-        self._control.at_each(init)
+        self._control.map_replicas(init)
 
     def start_weight_update(self) -> None:
         self._control.post_to_each("/transfer/start")

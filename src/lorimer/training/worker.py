@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import Batch, Episode, Update
-from lorimer.inference.control import Control
-from lorimer.inference.weights import Weights
+from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
 from lorimer.model.layout import Layout
 from lorimer.model.policy import Policy
 from lorimer.store.documents import load
@@ -95,7 +94,7 @@ class Worker:
             return
         adapter = adapter_of(self.policy.model, whole)
         if self._is_first:
-            origin = self._brief.origin or Weights(model=self._brief.model)
+            origin = self._brief.origin or WeightsRef(model=self._brief.model)
             with self._store.new_folder(key) as folder:
                 save_adapter(adapter, self.policy.layout, folder, str(origin.model), origin.revision)
                 seal(folder)
@@ -105,7 +104,7 @@ class Worker:
 
         Gives why they did not take the files, which is no reason for the trainer to end.
         """
-        control = Control(url, key)
+        control = WeightSyncClient(url, key)
         if is_vllm and self.policy.device.type == "cuda":
             from lorimer.training.nccl import NcclSender
 
@@ -122,7 +121,7 @@ class Worker:
                         if file.parent == Path(folder):  # a server needs no further chat templates
                             control.send(file)
                         file.unlink()
-                    control.load(Weights(model=None, version=version))
+                    control.load(WeightsRef(model=None, version=version))
                 except InfrastructureError as error:
                     deque(map(Path.unlink, files), 0)  # the other ranks go through them all
                     return str(error)

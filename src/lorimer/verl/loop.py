@@ -13,9 +13,9 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetr
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.records import Episode
 from lorimer.core.seeds import derive_seed
-from lorimer.gateway.core import Gateway
+from lorimer.gateway.gateway import Gateway
 from lorimer.harness.names import name_of
-from lorimer.rollout.episode import Assignment, Player
+from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.verl.engine import ServerEngine
 from lorimer.verl.rows import rows_of
@@ -53,18 +53,18 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         async def attempt() -> list[AgentLoopOutput]:
             # A new request id frees a retry from the server that failed.
             engine = ServerEngine(self.server_manager, sampling_params)
-            gateway = Gateway.within(limits, engine, bench.settings.template, None)
-            player = Player(
+            gateway = Gateway.from_config(limits, engine, bench.settings.template, None)
+            player = EpisodeRunner(
                 gateway,
                 bench.sandboxes,
                 limits.max_turns,
                 command_seconds,
                 boxes,
-                room=worker.room,
+                resources=worker.room,
                 sandbox_config=bench.settings.sandbox,
                 baselines=bench.baselines,
             )
-            episode = await player.play(assignment)
+            episode = await player.run(assignment)
             if not episode.calls:
                 raise InputError(
                     f"{episode.task} under {episode.harness} ended before any reply ({episode.ending}); "

@@ -12,9 +12,9 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 
 from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.settings import EpisodeConfig
-from lorimer.model.tokenizer import stop_tokens_of
+from lorimer.model.tokenizer import find_stop_tokens
 from lorimer.sandbox.settings import SandboxConfig
 
 _SET_BY_VERL = {
@@ -68,4 +68,4 @@ def _template(model: Any, data: DictConfig) -> ChatTemplate:
             f"{model.path} has no chat template; set actor_rollout_ref.model.custom_chat_template"
         )
     tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, **data.apply_chat_template_kwargs)
-    return ChatTemplate(tokenizer, stop_tokens_of(tokenizer, model.generation_config or GenerationConfig()))
+    return ChatTemplate(tokenizer, find_stop_tokens(tokenizer, model.generation_config or GenerationConfig()))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lorimer.harness.names import load_recipes
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
-from lorimer.rollout.room import Room
+from lorimer.rollout.resources import ResourceLimiter
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.verl.settings import Settings
 
@@ -29,7 +29,7 @@ class Bench:
 
 class Worker:
     def __init__(self) -> None:
-        self.room = Room()
+        self.room = ResourceLimiter()
         self._made: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def bench(self, name: str, read_settings: Callable[[], Settings]) -> Bench:

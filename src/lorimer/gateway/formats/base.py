@@ -38,7 +38,3 @@ def fits_in_a_response(value: Any) -> bool:
     except orjson.JSONEncodeError:
         return False
     return True
-
-
-def named(name: str, tools: Sequence[Tool]) -> Tool | None:
-    return next((tool for tool in tools if tool.name == name), None)

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from lorimer.gateway.conversation import Tool, ToolCall
-from lorimer.gateway.formats.base import Found, named, read_json
+from lorimer.gateway.conversation import Tool, ToolCall, find_tool
+from lorimer.gateway.formats.base import Found, read_json
 from lorimer.gateway.formats.schemas import argument_schema, reduced, resolved, types_of
 from lorimer.gateway.formats.values import read_value
 
@@ -41,7 +41,7 @@ class Fenced:
         )
 
     def write(self, call: ToolCall, tools: Sequence[Tool]) -> str:
-        tool = named(call.name, tools)
+        tool = find_tool(call.name, tools)
         values = [call.arguments.get(name, "") for name in (tool.required if tool else call.arguments)]
         body = "\n".join(value if isinstance(value, str) else json.dumps(value) for value in values)
         if _arguments(body, tool) != call.arguments:
@@ -74,7 +74,7 @@ class Fenced:
 def _tool_for(label: str, tools: Sequence[Tool]) -> Tool | None:
     """Models write `bash` for a tool called `Bash`."""
     alike = (tool for tool in tools if tool.name.lower() == label.lower())
-    return named(label, tools) or next(alike, None)
+    return find_tool(label, tools) or next(alike, None)
 
 
 def _blocks(text: str) -> Iterator[_Block]:

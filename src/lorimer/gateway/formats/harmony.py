@@ -7,13 +7,10 @@ a recipient. The prompt has already opened the first message.
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lorimer.gateway.conversation import Message, Tool, ToolCall
 from lorimer.gateway.formats.base import read_json
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 FINAL = "<|channel|>final<|message|>"
@@ -96,14 +93,6 @@ def harmony_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
             role = "system" if message.role == "system" and not turns else "user"
             turns.append({"role": role, "content": message.content})
     return turns
-
-
-def harmony_stop_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    """Return the ids of the tokens that end a reply, or none if the model does not use Harmony."""
-    if FINAL not in str(tokenizer.chat_template):
-        return []
-    added = tokenizer.get_added_vocab()
-    return [added[token] for token in (CALL, RETURN) if token in added]
 
 
 def _messages(text: str) -> Iterator[tuple[str, str]]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
 from lorimer.core.records import Episode, Record, branches_opened, prompt_lengths
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall
-from lorimer.gateway.formats.base import named
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, find_tool
 from lorimer.harness.recipes.recipe import Recipe
 
 TASK = {
@@ -59,7 +58,9 @@ class Script:
         self.requests.append(request)
         commands = [*_COMMANDS, *filter(None, [self.recipe.finish_command])]
         takers = [tool for tool in request.tools if tool.properties]
-        shell = named(self.recipe.shell_tool or "", takers) or next(filter(_looks_like_a_shell, takers), None)
+        shell = find_tool(self.recipe.shell_tool or "", takers) or next(
+            filter(_looks_like_a_shell, takers), None
+        )
         if shell is None or self._said == len(commands):
             return Message("assistant", "Done")
         call = ToolCall(shell.name, {_first_parameter(shell): commands[self._said]})
@@ -105,7 +106,7 @@ def findings(
         version=recipe.full_version,
         profile=profile,
         ok=not problems,
-        dialects=list(dict.fromkeys(one.dialect for one in script.requests)),
+        dialects=list(dict.fromkeys(one.api for one in script.requests)),
         prompt_tokens=next(iter(lengths), None),
         tools=tools,
         calls=len(calls),

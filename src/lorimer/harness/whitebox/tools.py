@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shlex import quote
 
 from lorimer.core.seeds import rng_for
-from lorimer.gateway.conversation import Tool, ToolCall, text_schema
+from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
 from lorimer.harness.whitebox.server_tools import ServerTool, as_offered
 from lorimer.harness.whitebox.traits import ExtraTool, Traits
 from lorimer.sandbox.protocol import CommandResult
@@ -87,7 +87,7 @@ class Toolbox:
         self.shell_name = names[traits.tools.index("bash")]
         is_shown = traits.tool_example == "command"
         self.tools = tuple(
-            Tool(name, one.description, text_schema(*one.parameters), one.example if is_shown else None)
+            Tool(name, one.description, make_text_schema(*one.parameters), one.example if is_shown else None)
             for name, one in self._abilities.items()
         )
 

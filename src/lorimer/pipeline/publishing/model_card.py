@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field
 from lorimer.core.records import Document, Record
 from lorimer.core.redaction import redact
 from lorimer.evaluation.summary import HarnessScore
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import Space
-from lorimer.inference.settings import EpisodeConfig
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run

@@ -32,7 +32,7 @@ def sit(bench: Workbench, name: str, sampler: "Sampler", step: Step, journal: ob
     groups = evaluation_groups(bench.run)
     played = bench.run.journal(step, journal or name)
     with bench.progress.phase(f"evaluating {name}", "evaluation", played.count_missing(groups)) as advance:
-        batch = bench.rollouts(sampler).play(groups, advance, journal=played)
+        batch = bench.rollouts(sampler).run(groups, advance, journal=played)
         bench.run.save_batch(step / outputs.EPISODES, batch)
     sheet = BatchScores.from_batch(batch)
     results = [

@@ -1,7 +1,7 @@
 """The judge stage: a series' champion plays the episodes that the run's last checkpoint has played."""
 
 from lorimer.core.seeds import derive_seed
-from lorimer.inference.weights import Weights
+from lorimer.inference.weight_sync import WeightsRef
 from lorimer.pipeline.stages.evaluate import sit
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
@@ -20,11 +20,11 @@ def judge(bench: Workbench) -> None:
 def _judge(bench: Workbench, step: Step, series: Series) -> None:
     run, state = bench.run, series.state()
     start, *_, candidate = run.scored().values()
-    champion, weights = start, Weights(model=run.base_model)
+    champion, weights = start, WeightsRef(model=run.base_model)
     if state.champion:
-        weights = Weights(model=Run(open_store(series.locate(state.champion))).last_model)
+        weights = WeightsRef(model=Run(open_store(series.locate(state.champion))).last_model)
     elif state.origin:
-        weights = Weights(**dict(state.origin))
+        weights = WeightsRef(**dict(state.origin))
     if weights.model != run.base_model:  # which this run has scored already
         sheet = sit(bench, "champion", bench.other_sampler(weights), step, derive_seed(weights.model))
         champion = start.model_copy(update={"sheet": sheet})

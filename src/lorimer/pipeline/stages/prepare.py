@@ -14,7 +14,7 @@ def prepare(bench: Workbench) -> None:
         bench.mlflow.check()
     teacher = bench.config.warm_start.teacher
     if teacher.url and graph.warm_start and not ledger.is_done(graph.warm_start):
-        from lorimer.rollout.teacher import Teacher
+        from lorimer.rollout.demonstrations import Teacher
 
         Teacher(teacher).check()
     if bench.config.writer.url and graph.rounds and not ledger.is_done(graph.tasks):

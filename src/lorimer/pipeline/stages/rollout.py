@@ -50,7 +50,7 @@ def lead(bench: Workbench, number: int, workers: int) -> None:
 
 def _follow(bench: Workbench, number: int, worker: int) -> None:
     from lorimer.pipeline.serving import endpoint_at
-    from lorimer.rollout.samplers import Served
+    from lorimer.rollout.samplers import RemoteSampler
 
     run, heeded = bench.run, list[handover.Cue | None]([None])
     is_over = partial(run.ledger.is_done, run.graph.step("rollout", number))
@@ -64,7 +64,7 @@ def _follow(bench: Workbench, number: int, worker: int) -> None:
             continue
         heeded.append(cue)
         try:
-            sampler = Served(replace(endpoint_at(run, cue.url), mark=cue.mark), bench.tokenizer)
+            sampler = RemoteSampler(replace(endpoint_at(run, cue.url), mark=cue.mark), bench.tokenizer)
             play_share(bench, number, cue, sampler, worker, bench.config.cluster.workers)
         except (InputError, UpstreamFailure):
             raise
@@ -81,7 +81,7 @@ def play_share(
     stream = Stream(bench, number, cue, worker, workers)
     episodes = len(stream.slots) * bench.config.train.group_size
     with bench.progress.phase(f"round {number}: rollouts", "rollout", episodes) as advance:
-        bench.rollouts(sampler).stream(stream.play, advance)
+        bench.rollouts(sampler).run_with_collector(stream.play, advance)
 
 
 def finish_rollout(bench: Workbench, number: int) -> None:

@@ -125,7 +125,7 @@ def _rewrite(
         if choice.rewrite
     ]
     held_out = {entry.name: run.task(entry) for entry in run.split().held_out}
-    screen = bench.rollouts(bench.tokenizer).why_too_long
+    screen = bench.rollouts(bench.tokenizer).find_length_problem
     workshop = Workshop(
         pool,
         held_out,

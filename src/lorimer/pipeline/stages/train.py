@@ -16,7 +16,7 @@ from lorimer.core.records import Update
 from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import terminated
 from lorimer.evaluation.batch_scores import BatchScores
-from lorimer.inference.control import Control
+from lorimer.inference.weight_sync import WeightSyncClient
 from lorimer.pipeline import weight_sync as handover
 from lorimer.pipeline.peers import Peers, live_key
 from lorimer.pipeline.replay import Replay
@@ -130,7 +130,7 @@ class Learner:
                 return
             problem: str | None = "the trainer failed while sending them"
             try:
-                problem = self._send(Control(cue.url, endpoint_at(run, cue.url).key))
+                problem = self._send(WeightSyncClient(cue.url, endpoint_at(run, cue.url).key))
             finally:
                 if problem:
                     handover.complain(run, number, cue, f"the new weights did not arrive: {problem}")
@@ -212,7 +212,7 @@ class Learner:
         ]:
             bench.run.own_files.clear(key)
 
-    def _send(self, control: Control) -> str | None:
+    def _send(self, control: WeightSyncClient) -> str | None:
         """Gives why the servers did not take them."""
         bench = self._bench
         if not bench.config.train.lora_rank:

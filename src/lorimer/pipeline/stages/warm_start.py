@@ -8,7 +8,7 @@ from lorimer.core.text import counted
 from lorimer.pipeline.assignments import WARM_START, training_groups
 from lorimer.pipeline.trainers import keep_model, trainer_of
 from lorimer.pipeline.workbench import Workbench
-from lorimer.rollout.oracle import oracle
+from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.runs import outputs
 from lorimer.store.ledger import Step
 
@@ -19,7 +19,7 @@ def warm_start(bench: Workbench) -> None:
 
 
 def _imitate(bench: Workbench, step: Step) -> None:
-    from lorimer.rollout.teacher import Teacher
+    from lorimer.rollout.demonstrations import Teacher
 
     run, config, wanted = bench.run, bench.config, bench.config.warm_start
     teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
@@ -29,8 +29,8 @@ def _imitate(bench: Workbench, step: Step) -> None:
         )
     groups = list(islice(training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
     with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
-        played = bench.rollouts(bench.tokenizer).play(
-            groups, demonstrator=teacher or oracle, journal=run.journal(step, "all")
+        played = bench.rollouts(bench.tokenizer).run(
+            groups, demonstrator=teacher or demonstrate_oracle, journal=run.journal(step, "all")
         )
         passed = [episode for episode in played.episodes if episode.passed]
         if teacher and not passed:

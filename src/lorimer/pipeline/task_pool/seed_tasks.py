@@ -209,5 +209,5 @@ def _screen(
     tasks = {entry.name: bench.run.task(entry) for entry in admitted}
     fitting, too_long = that_fit(tasks, rollouts, bench.progress)
     if fitting:
-        rollouts.try_harnesses(next(iter(fitting.values())))
+        rollouts.check_harnesses(next(iter(fitting.values())))
     return {entry.name: entry for entry in admitted if entry.name in fitting}, skipped + too_long

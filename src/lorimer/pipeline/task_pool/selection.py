@@ -95,7 +95,7 @@ def that_fit(
     fitting = {}
     skipped = []
     for name, task in tasks.items():
-        if problem := rollouts.why_too_long(task):
+        if problem := rollouts.find_length_problem(task):
             skipped.append(SkippedTask(name=name, problems=[problem]))
         else:
             fitting[name] = task

@@ -44,7 +44,7 @@ from lorimer.tasks.docker.image import Image
 from lorimer.tasks.task import Step
 
 if TYPE_CHECKING:
-    from lorimer.gateway.api import Switchboard
+    from lorimer.gateway.router import Router
 
 _MEGABYTE = 1 << 20
 _GUEST_WATCH_SECONDS = 1.0
@@ -127,7 +127,7 @@ class Namespaces:
         return await self._run_with(self._servers, command, env, ulimits, limits, pass_fds=pass_fds)
 
     async def host(
-        self, guest: HarnessProcess, env: Mapping[str, str], switchboard: "Switchboard"
+        self, guest: HarnessProcess, env: Mapping[str, str], switchboard: "Router"
     ) -> CommandResult:
         """Its memory is only watched: JavaScript runtimes reserve far more than they use."""
 

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.gateway.api import Switchboard
+from lorimer.gateway.router import Router
 from lorimer.harness.recipes.install import installed
 from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.bubblewrap.namespaces import Namespaces
@@ -87,7 +87,7 @@ async def lasting(
         memory = (limits.memory_mb + (recipe.memory_mb if recipe else 0) + SHELL_MB) << 20
         stack.callback(asyncio.create_task(_watch(process, life, plain, memory)).cancel)
 
-        pid, switchboard = json.loads(os.pread(status.fileno(), 4096, 0))["child-pid"], Switchboard()
+        pid, switchboard = json.loads(os.pread(status.fileno(), 4096, 0))["child-pid"], Router()
         stack.callback(os.close, network := os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
         stack.callback(os.close, users := fcntl.ioctl(network, _NS_GET_USERNS))
         gateway = Reach(

@@ -51,7 +51,7 @@ from lorimer.tasks.scripts import keeps_processes
 from lorimer.tasks.task import Step, Task
 
 if TYPE_CHECKING:
-    from lorimer.gateway.api import Switchboard
+    from lorimer.gateway.router import Router
 
 _NOBODY = 65534
 _HOW_TO_INSTALL = "install it with: sudo apt-get install bubblewrap (or dnf, pacman, zypper)"
@@ -171,10 +171,10 @@ class BubblewrapEnvironment:
         self.proxy = shell.proxy
 
     @cached_property
-    def switchboard(self) -> "Switchboard":
-        from lorimer.gateway.api import Switchboard  # slow to import, and the gate has no use for it
+    def switchboard(self) -> "Router":
+        from lorimer.gateway.router import Router  # slow to import, and the gate has no use for it
 
-        return Switchboard()
+        return Router()
 
     async def turn_to(self, step: Step) -> CommandResult:
         root = self._shell.root

@@ -9,7 +9,7 @@ from shlex import join, quote
 from typing import IO, Literal, Protocol
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.gateway.api import Switchboard
+from lorimer.gateway.router import Router
 from lorimer.sandbox.commands import (
     EVALUATE,
     INSPECT_BYTES,
@@ -85,7 +85,7 @@ class Life(Protocol):
 class Reach:
     """How a guest gets to the gateway, within `opened`."""
 
-    switchboard: Switchboard
+    switchboard: Router
     url: str
     opened: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.gateway.api import Switchboard
+from lorimer.gateway.router import Router
 from lorimer.harness.recipes.install import installed
 from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.commands import limits_for, refuse_gpus
@@ -75,7 +75,7 @@ class Containers:
         watching = asyncio.create_task(self._watch_disk(name, life, limits.disk_mb << 20))
         try:
             await life.wait_until_ready()
-            shell, switchboard = Shell(process.stdout, process.stdin), Switchboard()
+            shell, switchboard = Shell(process.stdout, process.stdin), Router()
             gateway = Reach(
                 switchboard, f"http://127.0.0.1:{GATEWAY_PORT}", partial(self._serving, name, switchboard)
             )
@@ -118,7 +118,7 @@ class Containers:
             await ask(self._program, "kill", name, seconds=_STOP_SECONDS)
 
     @asynccontextmanager
-    async def _serving(self, name: str, switchboard: Switchboard) -> AsyncIterator[None]:
+    async def _serving(self, name: str, switchboard: Router) -> AsyncIterator[None]:
         with await self._listen(name, GATEWAY_PORT, "a black-box harness") as listener:
             async with switchboard.serving(listener):
                 yield

@@ -13,7 +13,7 @@ from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
 from lorimer.core.errors import InfrastructureError, InputError, TaskError, Unplayable
 from lorimer.core.text import counted
-from lorimer.gateway.api import Switchboard
+from lorimer.gateway.router import Router
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import requirements as caveats
 from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer, limits_for
@@ -63,7 +63,7 @@ class PodSandboxes:
         self._granted = NetworkPolicy(allowed_hosts=tuple(limits.allowed_hosts))
         self._proxy = StageProxy(site.address)
         self._may_exec = False
-        self._switchboard = Switchboard()
+        self._switchboard = Router()
         self._builder = PodBuilder(site, self._pool, self._door, cluster, store)
         self._images = ImageCache(self._builder, limits.mirrors) if cluster.registry else None
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.core.records import Document, Spending
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.outside import Answer
+from lorimer.gateway.external import ExternalReply
 from lorimer.store.base import Store
 from lorimer.store.documents import find, load, save
 from lorimer.synthesis.settings import WriterConfig
@@ -16,7 +16,7 @@ CALLS = "writer-calls"
 _BYTES_A_TOKEN = 3
 _SHORTEST_USEFUL_REPLY = 256
 
-Ask = Callable[[Request], Awaitable[Answer]]
+Ask = Callable[[Request], Awaitable[ExternalReply]]
 
 
 class StoredCall(Document):

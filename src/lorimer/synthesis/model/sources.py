@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.seeds import derive_seed
-from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Request
-from lorimer.gateway.core import Gateway
-from lorimer.gateway.outside import Answer, OutsideModel, Refused
-from lorimer.gateway.recording import ContextFull
+from lorimer.gateway.external import ExternalModel, ExternalReply, RequestRefused
+from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.recording import Budget, ContextFull
 from lorimer.store.base import Store
 from lorimer.synthesis.model.calls import Ask, Caller
 from lorimer.synthesis.settings import WriterConfig
@@ -27,19 +26,19 @@ async def asking(config: Config, policy: "Sampler | None") -> AsyncIterator[Ask]
     """A request that will not do for one task raises TaskError."""
     if policy is None:
 
-        async def ask_endpoint(request: Request) -> Answer:
+        async def ask_endpoint(request: Request) -> ExternalReply:
             try:
-                return await OutsideModel(config.writer, "writer").ask(request)
-            except Refused as error:
+                return await ExternalModel(config.writer, "writer").ask(request)
+            except RequestRefused as error:
                 raise TaskError(str(error)) from error
 
         yield ask_endpoint
         return
     async with policy.engine(config.episode) as engine:
-        gateway = Gateway.within(config.episode, engine, policy.template, policy.longest_context)
+        gateway = Gateway.from_config(config.episode, engine, policy.template, policy.longest_context)
         gateway = replace(gateway, reply_tokens=config.writer.max_tokens, budget=Budget())
 
-        async def ask_policy(request: Request) -> Answer:
+        async def ask_policy(request: Request) -> ExternalReply:
             recording = gateway.open_episode(derive_seed(config.seed, request.messages))
             try:
                 reply = await recording.complete(request)
@@ -47,7 +46,7 @@ async def asking(config: Config, policy: "Sampler | None") -> AsyncIterator[Ask]
                 raise TaskError(f"the policy cannot write it: {full} (episode.context_tokens)") from full
             finally:
                 recording.end()
-            return Answer(
+            return ExternalReply(
                 reply.message, reply.prompt_tokens, reply.completion_tokens, reply.finish == "length"
             )
 
@@ -56,7 +55,7 @@ async def asking(config: Config, policy: "Sampler | None") -> AsyncIterator[Ask]
 
 def check_endpoint(config: WriterConfig, store: Store) -> None:
     """One short call, so that a wrong address, key or name is found before any other work."""
-    model, brief = OutsideModel(config, "writer"), config.model_copy(update={"max_tokens": 16})
+    model, brief = ExternalModel(config, "writer"), config.model_copy(update={"max_tokens": 16})
     caller = Caller(lambda request: model.ask(request, retries=0), brief, store)
     try:
         asyncio.run(

@@ -9,9 +9,9 @@ from typing import Any
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.core.redaction import redact
-from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, text_schema
-from lorimer.gateway.dialects.fields import BadRequest, Fields
-from lorimer.gateway.dialects.openai_tools import arguments_text
+from lorimer.gateway.apis.fields import BadRequest, Fields
+from lorimer.gateway.apis.openai_tools import arguments_text
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.base import read_json
 from lorimer.gateway.settings import EndpointConfig
 
@@ -21,12 +21,12 @@ _ABOUT_THE_REQUEST = (400, 403, 413, 422)
 _Json = dict[str, Any]
 
 
-class Refused(InfrastructureError):
+class RequestRefused(InfrastructureError):
     """Other requests may well get an answer."""
 
 
 @dataclass(frozen=True)
-class Answer:
+class ExternalReply:
     """Counts are 0 if the endpoint gave none."""
 
     message: Message
@@ -36,14 +36,14 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class OutsideModel:
+class ExternalModel:
     """`section` is where its settings are. The clients retry 408, 409, 429 and 5xx, and heed Retry-After."""
 
     config: EndpointConfig
     section: str
     temperature: float = 1.0
 
-    async def ask(self, request: Request, retries: int = _RETRIES) -> Answer:
+    async def ask(self, request: Request, retries: int = _RETRIES) -> ExternalReply:
         import anthropic
         import openai
 
@@ -55,7 +55,7 @@ class OutsideModel:
         except (openai.APIError, anthropic.APIError, BadRequest) as error:
             is_odd = isinstance(error, BadRequest | openai.APITimeoutError | anthropic.APITimeoutError)
             kind = (
-                Refused
+                RequestRefused
                 if is_odd or getattr(error, "status_code", 0) in _ABOUT_THE_REQUEST
                 else InfrastructureError
             )
@@ -74,7 +74,7 @@ class OutsideModel:
         fields: _Json = {} if self.temperature == 1 else {"temperature": self.temperature}
         return {"extra_body": fields | ({stop_field: list(request.stop)} if request.stop else {})}
 
-    async def _ask_openai(self, request: Request, connection: _Json) -> Answer:
+    async def _ask_openai(self, request: Request, connection: _Json) -> ExternalReply:
         from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
         asked = self._sampling(request, "stop")
@@ -101,13 +101,13 @@ class OutsideModel:
             functions.pop()
         calls = tuple(ToolCall(one.need("name", str), one.arguments("arguments")) for one in functions)
         reasoning = said.get("reasoning_content", str) or said.get("reasoning", str) or ""
-        return Answer(
+        return ExternalReply(
             Message("assistant", said.text("content"), calls, reasoning, truncated=is_cut),
             *_counts(answer, "prompt_tokens", "completion_tokens"),
             is_cut,
         )
 
-    async def _ask_anthropic(self, request: Request, connection: _Json) -> Answer:
+    async def _ask_anthropic(self, request: Request, connection: _Json) -> ExternalReply:
         from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient
 
         messages = list(_answered(request.messages))
@@ -141,7 +141,7 @@ class OutsideModel:
             "\n".join(block.need("thinking", str) for kind, block in blocks if kind == "thinking"),
             truncated=is_cut,
         )
-        return Answer(message, *_counts(answer, "input_tokens", "output_tokens"), is_cut)
+        return ExternalReply(message, *_counts(answer, "input_tokens", "output_tokens"), is_cut)
 
 
 def _authorities() -> ssl.SSLContext:
@@ -177,7 +177,11 @@ def _answered(messages: list[Message]) -> Iterator[Message]:
 
 
 def _described(tool: Tool, schema_field: str) -> _Json:
-    return {"name": tool.name, "description": tool.description, schema_field: tool.schema or text_schema()}
+    return {
+        "name": tool.name,
+        "description": tool.description,
+        schema_field: tool.schema or make_text_schema(),
+    }
 
 
 def _for_openai(message: Message) -> _Json:

@@ -12,9 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.model.gpus import engine_variables
 
 _LOG_LINES = 20
 _SECONDS_TO_STOP = 30
@@ -54,7 +52,9 @@ class _Replica:
 
 
 @contextmanager
-def local_servers(arguments: list[str], config: Config, warn: Callable[[str], None]) -> Iterator[str]:
+def run_local_servers(
+    arguments: list[str], replica_variables: list[dict[str, str]], warn: Callable[[str], None]
+) -> Iterator[str]:
     """Yields the servers' addresses once they answer. If this process is killed, their lease ends them.
 
     Their logs are deleted afterwards, so `warn` is given the end of the log of each one that has failed.
@@ -62,9 +62,9 @@ def local_servers(arguments: list[str], config: Config, warn: Callable[[str], No
     replicas: list[_Replica] = []
     with tempfile.TemporaryDirectory(prefix="lorimer-") as folder:
         try:
-            for number in range(config.engine.replicas):
+            for number, variables in enumerate(replica_variables):
                 log = Path(folder, f"{number}.log")
-                replicas.append(_Replica(arguments, engine_variables(config, number), log))
+                replicas.append(_Replica(arguments, variables, log))
             addresses = [replica.wait_for_address() for replica in replicas]
             try:
                 yield ",".join(addresses)

@@ -14,7 +14,7 @@ _MEGABYTE = 1 << 20
 _SHARE_FOR_HARNESSES = 0.7
 
 
-class Room:
+class ResourceLimiter:
     def __init__(self, is_elsewhere: bool = False) -> None:
         """Sandboxes that are elsewhere take nothing of this machine, and their cluster shares out its own."""
         cores = sys.maxsize if is_elsewhere else len(os.sched_getaffinity(0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lorimer.gateway.dialects.base import Json
+from lorimer.core.http import Json
 
 # For each kind of item: the field that is streamed, and the stem of the events that stream it.
 _STREAMED = {

@@ -10,7 +10,25 @@ import orjson
 import urllib3
 
 from lorimer.core.errors import Damaged, InfrastructureError, InputError, first_line
-from lorimer.inference.weights import Weights
+from lorimer.core.records import Record
+
+VERSION_HEADER, MARK_HEADER = "lorimer-version", "lorimer-mark"
+
+
+class WeightsRef(Record):
+    """Locations. Without a `model`, it is the one whose files were just sent to the server.
+
+    With `keeps_model`, a server that has the model of that name need not read it again. A server
+    answers with the last `mark` that it was given, so one that has been restarted shows.
+    """
+
+    model: str | None
+    revision: str | None = None
+    adapter: str | None = None
+    version: int | None = None
+    keeps_model: bool = False
+    mark: str | None = None
+
 
 T = TypeVar("T")
 
@@ -35,7 +53,7 @@ def headers_for(key: str | None) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Control:
+class WeightSyncClient:
     """`url` names each replica, with commas between."""
 
     url: str
@@ -45,7 +63,7 @@ class Control:
     def replicas(self) -> Sequence[str]:
         return replicas_in(self.url)
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: WeightsRef) -> None:
         self.post_to_each("/weights", weights.model_dump())
 
     def send(self, file: Path) -> None:
@@ -55,12 +73,12 @@ class Control:
             with file.open("rb") as body:
                 self.call(base, "PUT", f"/weights/{file.name}", body)
 
-        self.at_each(put)
+        self.map_replicas(put)
 
     def post_to_each(self, route: str, body: object = None) -> None:
-        self.at_each(lambda base: self.call(base, "POST", route, orjson.dumps(body or {})))
+        self.map_replicas(lambda base: self.call(base, "POST", route, orjson.dumps(body or {})))
 
-    def at_each(self, work: Callable[[str], T]) -> list[T]:
+    def map_replicas(self, work: Callable[[str], T]) -> list[T]:
         with ThreadPoolExecutor(len(self.replicas)) as pool:
             return list(pool.map(work, self.replicas))
 

@@ -18,9 +18,8 @@ from aiohttp import web
 
 from lorimer.core.errors import Damaged, InputError, LorimerError
 from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
-from lorimer.gateway.dialects.base import MODEL_NAME
-from lorimer.gateway.template import ChatTemplate
-from lorimer.inference.weights import MARK_HEADER, VERSION_HEADER, Weights
+from lorimer.inference.engine import MODEL_NAME
+from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, WeightsRef
 from lorimer.model.source import locate_model
 from lorimer.store.locations import forget, local_folder
 from lorimer.store.seal import checked
@@ -43,14 +42,14 @@ class Backend(Protocol):
         """One stage of taking weights from the trainer's GPUs."""
 
 
-class Server:
+class ModelServer:
     """Files that it is sent wait in `inbox`."""
 
     def __init__(
-        self, backend: Backend, template: ChatTemplate, location: str, key: str, inbox: Path
+        self, backend: Backend, encode: Callable[[str], list[int]], location: str, key: str, inbox: Path
     ) -> None:
-        self._backend, self._template, self._key, self._inbox = backend, template, digest(key), inbox
-        self._weights: Weights | None = Weights(model=location)  # None after a change that failed
+        self._backend, self._encode, self._key, self._inbox = backend, encode, digest(key), inbox
+        self._weights: WeightsRef | None = WeightsRef(model=location)  # None after a change that failed
         self._changing = asyncio.Lock()
         self._is_open = asyncio.Event()
         self._is_open.set()
@@ -94,9 +93,7 @@ class Server:
         return json_response({"object": "list", "data": [card]})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        return json_response(
-            {"tokens": self._template.plain_tokens(orjson.loads(await request.read())["prompt"])}
-        )
+        return json_response({"tokens": self._encode(orjson.loads(await request.read())["prompt"])})
 
     async def _complete(self, request: web.Request) -> web.Response:
         body = await request.read()
@@ -124,7 +121,7 @@ class Server:
         return json_response({})
 
     async def _load(self, request: web.Request) -> web.Response:
-        wanted = Weights.model_validate_json(await request.read())
+        wanted = WeightsRef.model_validate_json(await request.read())
         async with self._changing:
             try:
                 model, adapter = await asyncio.to_thread(self._fetch, wanted)
@@ -138,7 +135,7 @@ class Server:
                 shutil.rmtree(self._inbox, ignore_errors=True)
         return json_response({})
 
-    def _fetch(self, wanted: Weights) -> tuple[Path | None, Path | None]:
+    def _fetch(self, wanted: WeightsRef) -> tuple[Path | None, Path | None]:
         adapter = checked(local_folder(wanted.adapter), wanted.adapter) if wanted.adapter else None
         if wanted.keeps_model and self._weights and wanted.model == self._weights.model:
             return None, adapter
@@ -154,7 +151,7 @@ class Server:
             self._is_open.set()
             raise
         if stage == "finish":
-            self._weights = Weights(model=None, version=int(orjson.loads(body)["weight_version"]))
+            self._weights = WeightsRef(model=None, version=int(orjson.loads(body)["weight_version"]))
             self._is_open.set()
         return json_response(answer)
 

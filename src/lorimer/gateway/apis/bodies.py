@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.apis.fields import Fields
 
 _UNPARSED_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 # A larger body holds images or too much text, which are not worth keeping.

@@ -6,10 +6,9 @@ from functools import partial
 
 from lorimer.core.errors import LorimerError
 from lorimer.core.memory import explaining_memory
-from lorimer.inference.chain_scheduler import ChainScheduler
+from lorimer.inference.embedded.sampling import SamplingRequest
+from lorimer.inference.embedded.scheduler import ChainScheduler, Scheduler
 from lorimer.inference.engine import Generation, Sampling
-from lorimer.inference.requests import Request
-from lorimer.inference.scheduler import Scheduler
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 
@@ -34,7 +33,7 @@ class EmbeddedEngine:
         self._version, self._is_interrupted = version, False
         self._scheduler = self._new_scheduler()
         self._cache_tokens = cache_tokens
-        self._replies: dict[Request, asyncio.Future[Generation]] = {}
+        self._replies: dict[SamplingRequest, asyncio.Future[Generation]] = {}
         self._pump: asyncio.Task[None] | None = None
 
     @property
@@ -44,7 +43,7 @@ class EmbeddedEngine:
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         if not prompt or sampling.max_tokens < 1 or len(prompt) + sampling.max_tokens > self._cache_tokens:
             raise ValueError(f"prompt and reply must be non-empty and fit in {self._cache_tokens} tokens")
-        request = Request(list(prompt), sampling)
+        request = SamplingRequest(list(prompt), sampling)
         reply: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._replies[request] = reply
         self._scheduler.waiting.append(request)

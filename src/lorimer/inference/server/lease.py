@@ -65,7 +65,7 @@ def linking_reported_damage(store: Store, server: str) -> Iterator[None]:
 
 
 @contextmanager
-def granted(store: Store, server: str) -> Iterator[str]:
+def grant_lease(store: Store, server: str) -> Iterator[str]:
     """Yields the key."""
     key, renewals = secrets.token_urlsafe(24), count()
     try:
@@ -78,15 +78,15 @@ def granted(store: Store, server: str) -> Iterator[str]:
             store.remove(_KEY)
 
 
-def current_lease(store: Store) -> Lease | None:
+def find_lease(store: Store) -> Lease | None:
     return find(store, _KEY, Lease)
 
 
-def wait_until_lapsed(store: Store, server: str) -> None:
+def wait_for_expiry(store: Store, server: str) -> None:
     last, renewed = None, time.monotonic()
     while time.monotonic() - renewed < _EXPIRY_SECONDS:
         with suppress(LorimerError):
-            lease = current_lease(store)
+            lease = find_lease(store)
             if lease is None or lease.server != server:
                 return
             if lease != last:

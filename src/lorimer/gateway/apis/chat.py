@@ -4,17 +4,19 @@ import time
 
 import orjson
 
-from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
-from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, new_id, openai_error
-from lorimer.gateway.dialects.fields import Fields, Memo
-from lorimer.gateway.dialects.openai_tools import (
+from lorimer.core.http import Json
+from lorimer.gateway.apis.base import Fault, new_id, openai_error
+from lorimer.gateway.apis.fields import Fields, Memo
+from lorimer.gateway.apis.openai_tools import (
     arguments_text,
     freeform_text,
     freeform_tool,
     function_tool,
     max_tool_calls,
 )
+from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.recording import ContextFull
+from lorimer.inference.engine import MODEL_NAME
 
 _ROLES: dict[str, Role] = {
     "system": "system",

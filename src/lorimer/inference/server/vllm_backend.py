@@ -14,15 +14,15 @@ import aiohttp
 import orjson
 from aiohttp import web
 
-from lorimer.config.whole import Config
 from lorimer.core.concurrency import task_group
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.gateway.dialects.base import MODEL_NAME
-from lorimer.inference.vllm_process import VllmProcess, vllm_process
+from lorimer.inference.engine import MODEL_NAME
+from lorimer.inference.server.vllm_process import VllmProcess, vllm_process
+from lorimer.inference.settings import BackendOptions, EngineConfig
 from lorimer.model.checks import checked_layout
 from lorimer.model.layout import Layout
 from lorimer.model.source import SINGLE_FILE, WEIGHTS_INDEX, weight_files
-from lorimer.model.tokenizer import longest_context_of
+from lorimer.model.tokenizer import get_longest_context
 from lorimer.model.whole import check_shapes
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -153,15 +153,17 @@ def _layout_for_vllm(folder: Path) -> Layout:
     return layout
 
 
-def _serve_arguments(layout: Layout, port: int, config: Config, context: int) -> list[str]:
-    options: dict[str, object] = {
+def _serve_arguments(
+    layout: Layout, port: int, config: EngineConfig, options: BackendOptions, context: int
+) -> list[str]:
+    flags: dict[str, object] = {
         "--served-model-name": MODEL_NAME,
         "--host": "127.0.0.1",
         "--port": port,
-        "--tensor-parallel-size": max(config.engine.gpus, 1),
+        "--tensor-parallel-size": max(config.gpus, 1),
         "--max-model-len": context,
-        "--gpu-memory-utilization": config.engine.gpu_share,
-        "--dtype": config.train.precision or "bfloat16",
+        "--gpu-memory-utilization": config.gpu_share,
+        "--dtype": options.precision or "bfloat16",
         "--generation-config": "vllm",  # the model's own would narrow what is sampled
         "--logprobs-mode": "processed_logprobs",  # after temperature, as the trainer computes them
         # Beside Mistral's own files, vLLM would choose those, whose names are not the trainer's.
@@ -169,25 +171,27 @@ def _serve_arguments(layout: Layout, port: int, config: Config, context: int) ->
         "--load-format": "hf",
     }
     if not layout.config.architectures:
-        options["--hf-overrides"] = json.dumps({"architectures": [layout.architecture]})
+        flags["--hf-overrides"] = json.dumps({"architectures": [layout.architecture]})
     # A vision tower would take memory, and updates by NCCL may lack it. The access log has a line per reply.
     switches = ["--language-model-only", "--disable-uvicorn-access-log"]
-    if config.train.lora_rank:
-        options["--max-lora-rank"] = min(rank for rank in _LORA_RANKS if rank >= config.train.lora_rank)
+    if options.lora_rank:
+        flags["--max-lora-rank"] = min(rank for rank in _LORA_RANKS if rank >= options.lora_rank)
         switches.append("--enable-lora")
     else:
-        options["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
-    words = [str(word) for option in options.items() for word in option]
-    return ["serve", str(layout.folder), *words, *switches, *config.engine.arguments]
+        flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    words = [str(word) for option in flags.items() for word in option]
+    return ["serve", str(layout.folder), *words, *switches, *config.arguments]
 
 
 @asynccontextmanager
-async def vllm_backend(folder: Path, config: Config) -> AsyncIterator[VllmBackend]:
+async def run_vllm_backend(
+    folder: Path, config: EngineConfig, options: BackendOptions
+) -> AsyncIterator[VllmBackend]:
     """If vLLM ends by itself, so does the block, with an error."""
-    if config.episode.temperature > _HIGHEST_TEMPERATURE:
+    if options.temperature > _HIGHEST_TEMPERATURE:
         raise InputError(f"episode.temperature: vLLM samples at temperatures up to {_HIGHEST_TEMPERATURE}")
     layout = _layout_for_vllm(folder)
-    context = config.episode.context_within(longest_context_of(layout.config))
+    context = options.clamp_context(get_longest_context(layout.config))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -196,7 +200,7 @@ async def vllm_backend(folder: Path, config: Config) -> AsyncIterator[VllmBacken
         headers={"content-type": "application/json"},
         timeout=aiohttp.ClientTimeout(total=None),
     )
-    arguments = _serve_arguments(layout, port, config, context)
+    arguments = _serve_arguments(layout, port, config, options, context)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         async with session, vllm_process(arguments, _VARIABLES) as process, task_group() as group:
             watching = group.create_task(_fail_when_it_ends(process))

@@ -1,14 +1,42 @@
 """Continuous batching over a prefix tree: a node is computed once, whoever asks for it."""
 
 from collections import deque
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from lorimer.inference.requests import Request, sample
+from lorimer.inference.embedded.sampling import SamplingRequest, sample
 from lorimer.model.cached_attention import KeyValuePool, tree_logits
 from lorimer.model.cpu import keeping_layouts
 from lorimer.model.tree import Span, TokenTree
+
+_CACHE_NAMES = ("past_key_values", "cache_params", "cache")
+
+
+class ChainScheduler:
+    """One reply at a time, so it is slow. vLLM serves these models well."""
+
+    def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int], cache_tokens: int) -> None:
+        self.waiting: deque[SamplingRequest] = deque()
+        self.tokens_computed = 0
+        self._model, self._stop_tokens = model, stop_tokens
+        self._cache: dict[str, Any] = {}
+
+    @torch.inference_mode()
+    def step(self) -> list[SamplingRequest]:
+        request = self.waiting[0]
+        fresh = request.tokens[-1:] if self._cache else request.tokens
+        tokens = torch.tensor([fresh], device=self._model.device)
+        output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **self._cache)
+        self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        self.tokens_computed += len(fresh)
+        sample([request], output.logits[0, -1:].float(), [0])
+        if not request.is_finished(self._stop_tokens):
+            return []
+        self._cache = {}
+        return [self.waiting.popleft()]
+
 
 # Bounds the activations of one pass; longer prompts are read over several.
 _TOKENS_PER_PASS = 768
@@ -18,9 +46,9 @@ class Scheduler:
     """Holds a cache, so it serves one version of the weights only."""
 
     def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int], cache_tokens: int) -> None:
-        self.waiting: deque[Request] = deque()
+        self.waiting: deque[SamplingRequest] = deque()
         self.tokens_computed = 0
-        self._running: list[Request] = []
+        self._running: list[SamplingRequest] = []
         self._model = model
         self._stop_tokens = stop_tokens
         self._capacity = cache_tokens
@@ -29,7 +57,7 @@ class Scheduler:
         self._layouts: dict[torch.nn.Module, torch.Tensor] = {}
 
     @torch.inference_mode()
-    def step(self) -> list[Request]:
+    def step(self) -> list[SamplingRequest]:
         """One forward pass. Returns the requests that it finished."""
         self._admit()
         spans, ready = self._next_work()
@@ -58,7 +86,7 @@ class Scheduler:
                     return
             self._running.append(self.waiting.popleft())
 
-    def _next_work(self) -> tuple[list[Span], list[Request]]:
+    def _next_work(self) -> tuple[list[Span], list[SamplingRequest]]:
         """The spans to compute now, and the requests that will then have logits to sample from."""
         self._running.sort(key=lambda request: request.tokens)  # puts shared prefixes side by side
         spans, ready = [], []

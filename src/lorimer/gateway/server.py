@@ -8,14 +8,36 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from lorimer.core.http import bearer_token, digest, json_response
+from lorimer.core.http import Json, bearer_token, digest, json_response
 from lorimer.core.memory import release_freed_memory
 from lorimer.core.records import Call, branches_opened, prompts_of
-from lorimer.gateway.api import Line, Switchboard, body_of, refuse
-from lorimer.gateway.core import Gateway
-from lorimer.gateway.dialects.base import Fault, Json
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.apis.base import Fault
+from lorimer.gateway.apis.fields import Fields
+from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording
+from lorimer.gateway.router import Router, Session, body_of, refuse
+
+
+def create_plain_app(gateway: Gateway, key: str, model: str) -> web.Application:
+    switchboard = Router()
+    switchboard.admit(key, lambda: gateway.open_episode(secrets.randbits(63)))
+
+    async def health(request: web.Request) -> web.Response:
+        return json_response({"status": "ready"})
+
+    async def models(request: web.Request) -> web.Response:
+        return json_response(
+            {
+                "object": "list",
+                "data": [{"id": model, "object": "model", "created": 0, "owned_by": "lorimer"}],
+            }
+        )
+
+    application = switchboard.application()
+    application.router.add_get("/health", health)
+    application.router.add_get("/v1/models", models)
+    return application
+
 
 _RELEASE_SECONDS = 1
 _Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -33,8 +55,8 @@ class _Finished:
     reward: float
 
 
-def gateway_application(gateway: Gateway, admin_key: str, keep_finished: int) -> web.Application:
-    switchboard = Switchboard()
+def create_episode_app(gateway: Gateway, admin_key: str, keep_finished: int) -> web.Application:
+    switchboard = Router()
     episodes = _Episodes(gateway, switchboard, keep_finished)
 
     def for_admin(handler: _Handler) -> _Handler:
@@ -59,7 +81,7 @@ def gateway_application(gateway: Gateway, admin_key: str, keep_finished: int) ->
 
 
 class _Episodes:
-    def __init__(self, gateway: Gateway, switchboard: Switchboard, keep_finished: int) -> None:
+    def __init__(self, gateway: Gateway, switchboard: Router, keep_finished: int) -> None:
         self._gateway = gateway
         self._switchboard = switchboard
         self._keep_finished = keep_finished
@@ -70,7 +92,7 @@ class _Episodes:
     async def open(self, request: web.Request) -> web.Response:
         seed = Fields.parse(await body_of(request)).get("seed", int) if request.can_read_body else None
         recording = self._gateway.open_episode(secrets.randbits(63) if seed is None else seed)
-        name, key = uuid.uuid4().hex, self._switchboard.connect(Line(recording))
+        name, key = uuid.uuid4().hex, self._switchboard.connect(Session(recording))
         self._open[name] = _Open(recording, key)
         return json_response({"id": name, "api_key": key})
 

@@ -15,7 +15,7 @@ _BLOCK = 256
 
 
 @dataclass(eq=False)
-class Request:
+class SamplingRequest:
     tokens: list[int]
     sampling: Sampling
     path: list[int] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Request:
         return self.is_abandoned or self.tokens[-1] in stop_tokens or len(self.tokens) == self.longest
 
 
-def sample(requests: Sequence[Request], logits: Tensor, rows: Sequence[int]) -> None:
+def sample(requests: Sequence[SamplingRequest], logits: Tensor, rows: Sequence[int]) -> None:
     """Append one token to each request, by inverting the distribution in its row at one uniform draw."""
     pairs = [(row, request.sampling.temperature) for row, request in zip(rows, requests, strict=True)]
     kinds = {pair: at for at, pair in enumerate(dict.fromkeys(pairs))}

@@ -3,16 +3,14 @@
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import orjson
 
+from lorimer.core.http import Json
+from lorimer.gateway.apis.fields import Fields, Memo
 from lorimer.gateway.conversation import Reply, Request
-from lorimer.gateway.dialects.fields import Fields, Memo
 from lorimer.gateway.recording import ContextFull
-
-Json = dict[str, Any]
-MODEL_NAME = "policy"
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,115 @@ call's ids and tokenises only what is new; any other call opens a branch.
 
 import asyncio
 import math
+from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Final
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import Call
 from lorimer.core.seeds import derive_seed
-from lorimer.gateway.budget import Budget
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import Place
-from lorimer.gateway.recording import USUAL_CHARACTERS_A_TOKEN, Author, ContextFull, Recording, name_calls
-from lorimer.gateway.stops import cut_at_stop, length_through
+from lorimer.gateway.recording import (
+    USUAL_CHARACTERS_A_TOKEN,
+    Budget,
+    ContextFull,
+    Recording,
+    ReplyWriter,
+    name_calls,
+)
+from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.gateway.turns import Turns
 from lorimer.inference.engine import Engine, Generation, Sampling
-from lorimer.inference.settings import EpisodeConfig
+
+
+def cut_at_stop(
+    generation: Generation, stops: Sequence[str], template: ChatTemplate
+) -> tuple[Generation, str, str | None]:
+    """Keeps the tokens up to the one that completes a stop sequence, and the text before that sequence."""
+    tokens = generation.tokens
+    text = template.reply_text(tokens)
+    if not (met := [stop for stop in stops if stop in text]):
+        return generation, text, None
+
+    length = min(length_through(stop, tokens, template) for stop in met)
+    text = template.reply_text(tokens[:length])
+    at, stop = min((text.index(stop), stop) for stop in met if stop in text)
+    kept = Generation(tokens[:length], generation.logprobs[:length], generation.versions[:length])
+    return kept, text[:at], stop
+
+
+def length_through(text: str, tokens: list[int], template: ChatTemplate) -> int:
+    """How many tokens it takes to get past `text`; all of them if it never comes."""
+    return bisect_left(
+        range(len(tokens)), True, lo=1, key=lambda end: text in template.reply_text(tokens[:end])
+    )
+
+
+_TOKEN: Final = "i"
+_CHUNK_BYTES = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    parent: int | None
+    added: tuple[bytes, ...]
+    completion: bytes
+    logprobs: "array[float]"
+    versions: bytes
+    reply: Message
+
+
+class Turns:
+    """Equal chunks are kept once, so branches that start alike share that start."""
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+        self._chunks: dict[bytes, bytes] = {}
+
+    def add(self, parent: int | None, added: Sequence[int], generation: Generation, reply: Message) -> int:
+        data = array(_TOKEN, added).tobytes()
+        chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+        shared = tuple(self._chunks.setdefault(chunk, chunk) for chunk in chunks)
+        completion = array(_TOKEN, generation.tokens).tobytes()
+        logprobs, versions = array("d", generation.logprobs), array(_TOKEN, generation.versions).tobytes()
+        self._turns.append(_Turn(parent, shared, completion, logprobs, versions, reply))
+        return len(self._turns) - 1
+
+    def through(self, call: int | None) -> "array[int]":
+        """That call's prompt and completion."""
+        pieces: list[bytes] = []
+        while call is not None:
+            turn = self._turns[call]
+            pieces += [turn.completion, *reversed(turn.added)]
+            call = turn.parent
+        return array(_TOKEN, b"".join(reversed(pieces)))
+
+    def last_token(self, call: int) -> int:
+        return memoryview(self._turns[call].completion).cast(_TOKEN)[-1]
+
+    def reply(self, call: int) -> Message:
+        return self._turns[call].reply
+
+    def calls(self) -> list[Call]:
+        return [
+            Call(
+                parent=turn.parent,
+                added_token_ids=_tokens(turn.added),
+                completion_token_ids=_tokens([turn.completion]),
+                logprobs=turn.logprobs.tolist(),
+                versions=_tokens([turn.versions]),
+                truncated=turn.reply.truncated,
+            )
+            for turn in self._turns
+        ]
+
+
+def _tokens(pieces: Sequence[bytes]) -> list[int]:
+    return array(_TOKEN, b"".join(pieces)).tolist()
+
 
 # What some servers report in place of a missing logprob.
 _PLACEHOLDER_LOGPROB = -9999.0
@@ -41,15 +135,15 @@ class Gateway:
     budget: Budget = field(default_factory=Budget)
 
     @classmethod
-    def within(
+    def from_config(
         cls, limits: EpisodeConfig, engine: Engine, template: ChatTemplate, longest_context: int | None
     ) -> "Gateway":
-        budget, context = Budget.of(limits), limits.context_within(longest_context)
-        template = template.for_episodes(limits)
+        budget, context = Budget.from_config(limits), limits.clamp_context(longest_context)
+        template = template.configure(limits)
         return cls(engine, template, limits.temperature, limits.reply_tokens, context, budget)
 
     def open_episode(
-        self, seed: int, budget: Budget | None = None, author: Author | None = None
+        self, seed: int, budget: Budget | None = None, author: ReplyWriter | None = None
     ) -> Recording:
         return _TokenRecording(self, seed, budget or self.budget, author)
 
@@ -57,7 +151,7 @@ class Gateway:
 class _TokenRecording(Recording):
     """One episode's calls, as a tree."""
 
-    def __init__(self, gateway: Gateway, seed: int, budget: Budget, author: Author | None) -> None:
+    def __init__(self, gateway: Gateway, seed: int, budget: Budget, author: ReplyWriter | None) -> None:
         super().__init__(budget, gateway.reply_tokens)
         self._gateway = gateway
         self._seed = seed

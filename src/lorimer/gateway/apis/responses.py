@@ -5,18 +5,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
-from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, named_events, new_id, openai_error
-from lorimer.gateway.dialects.fields import Fields, Memo
-from lorimer.gateway.dialects.openai_tools import (
+from lorimer.core.http import Json
+from lorimer.gateway.apis.base import Fault, named_events, new_id, openai_error
+from lorimer.gateway.apis.fields import Fields, Memo
+from lorimer.gateway.apis.openai_tools import (
     arguments_text,
     freeform_text,
     freeform_tool,
     function_tool,
     max_tool_calls,
 )
-from lorimer.gateway.dialects.responses_events import item_events
+from lorimer.gateway.apis.responses_events import item_events
+from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.recording import ContextFull
+from lorimer.inference.engine import MODEL_NAME
 
 _NOT_STORED = "this server stores no responses; send the whole history as input"
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 
 import orjson
 
+from lorimer.core.http import Json
+from lorimer.gateway.apis.base import Fault, named_events, new_id
+from lorimer.gateway.apis.fields import Fields, Memo
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
-from lorimer.gateway.dialects.base import MODEL_NAME, Fault, Json, named_events, new_id
-from lorimer.gateway.dialects.fields import Fields, Memo
 from lorimer.gateway.recording import ContextFull
+from lorimer.inference.engine import MODEL_NAME
 
 # Claude Code starts its system prompt with a line that differs from request to request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")

@@ -2,8 +2,8 @@
 
 import orjson
 
-from lorimer.gateway.conversation import Tool, ToolCall, text_schema
-from lorimer.gateway.dialects.fields import Fields
+from lorimer.gateway.apis.fields import Fields
+from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
 
 
 def function_tool(tool: Fields) -> Tool:
@@ -15,7 +15,7 @@ def freeform_tool(tool: Fields, grammar: Fields) -> Tool:
     description = tool.get("description", str) or ""
     if definition := grammar.get("definition", str):
         description += f"\nThe input follows this grammar:\n{definition}"
-    return Tool(tool.need("name", str), description, text_schema("input"))
+    return Tool(tool.need("name", str), description, make_text_schema("input"))
 
 
 def max_tool_calls(body: Fields) -> int | None:

@@ -7,11 +7,11 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.http import json_response
-from lorimer.inference.embedded import EmbeddedEngine
+from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
+from lorimer.inference.settings import BackendOptions
 from lorimer.model.policy import Policy
 from lorimer.model.thread import on_model_thread
 
@@ -24,9 +24,9 @@ class _Completion(BaseModel):
 
 
 class _Loaded:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._cache_tokens, self._has_adapter = config.episode.cache_tokens, False
-        self.policy = Policy(folder, config.episode.context_tokens, config.train.precision)
+    def __init__(self, folder: Path, options: BackendOptions) -> None:
+        self._cache_tokens, self._has_adapter = options.cache_tokens, False
+        self.policy = Policy(folder, options.context_tokens, options.precision)
         self.engine = EmbeddedEngine(self.policy, self._cache_tokens)
 
     def adapt(self, adapter: Path | None) -> None:
@@ -39,10 +39,10 @@ class _Loaded:
 
 
 class EmbeddedBackend:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._config = config
-        self._loaded: _Loaded | None = _Loaded(folder, config)
-        self.longest_context = config.episode.context_within(self._loaded.policy.longest_context)
+    def __init__(self, folder: Path, options: BackendOptions) -> None:
+        self._options = options
+        self._loaded: _Loaded | None = _Loaded(folder, options)
+        self.longest_context = options.clamp_context(self._loaded.policy.longest_context)
 
     async def complete(self, body: bytes) -> web.Response:
         asked, loaded = _Completion.model_validate_json(body), self._present()
@@ -75,7 +75,7 @@ class EmbeddedBackend:
         if model:
             self._loaded = None  # two models may not fit
             gc.collect()
-            self._loaded = _Loaded(model, self._config)
+            self._loaded = _Loaded(model, self._options)
         self._present().adapt(adapter)
 
     def _present(self) -> _Loaded:

@@ -14,16 +14,15 @@ from aiohttp.http import HttpProcessingError
 from lorimer.core.errors import LorimerError
 from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.core.redaction import mask
-from lorimer.gateway.budget import BudgetSpent
+from lorimer.gateway.apis.base import Exchange, Fault
+from lorimer.gateway.apis.bodies import BodyReader
+from lorimer.gateway.apis.chat import Chat
+from lorimer.gateway.apis.fields import BadRequest, Memo
+from lorimer.gateway.apis.messages import Messages
+from lorimer.gateway.apis.responses import Responses
 from lorimer.gateway.conversation import Request
-from lorimer.gateway.dialects.base import Exchange, Fault
-from lorimer.gateway.dialects.bodies import BodyReader
-from lorimer.gateway.dialects.chat import Chat
-from lorimer.gateway.dialects.fields import BadRequest, Memo
-from lorimer.gateway.dialects.messages import Messages
-from lorimer.gateway.dialects.responses import Responses
 from lorimer.gateway.raw_connections import RAW_PATH, RawConnections
-from lorimer.gateway.recording import ContextFull, EpisodeEnded, Recording
+from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.template import TemplateRefusal
 
 _BACKLOG = 4096
@@ -38,7 +37,7 @@ _ROUTES: dict[str, type[Exchange]] = {
 
 
 @dataclass(frozen=True)
-class Line:
+class Session:
     """An open episode. `on_call` hears of each model call as it arrives, and `on_refusal` of each refused.
 
     The values of `secrets` are masked before the model reads them, so that no stored text or token holds one.
@@ -53,11 +52,11 @@ class Line:
     memo: Memo = field(default_factory=dict)
 
 
-class Switchboard:
+class Router:
     """Keys are looked up by their hash, so the time that takes says nothing about them."""
 
     def __init__(self) -> None:
-        self._lines: dict[bytes, Line] = {}
+        self._lines: dict[bytes, Session] = {}
         self._standing: dict[bytes, Callable[[], Recording]] = {}
         self.raw_connections = RawConnections()
 
@@ -65,7 +64,7 @@ class Switchboard:
         """With this key, each call stands alone, as at any plain endpoint."""
         self._standing[digest(key)] = open_episode
 
-    def connect(self, line: Line) -> str:
+    def connect(self, line: Session) -> str:
         key = f"lorimer-{secrets.token_hex(24)}"
         self._lines[digest(key)] = line
         return key
@@ -99,13 +98,13 @@ class Switchboard:
             open_episode := self._standing.get(digest(keys[0])) or self._standing.get(digest(keys[1]))
         ) is None:
             return refuse(request, _WRONG_KEY if self._standing else _NO_KEY)
-        line = Line(open_episode())
+        line = Session(open_episode())
         try:
             return await self._answer(request, line)
         finally:
             line.recording.end()
 
-    async def _answer(self, request: web.Request, line: Line) -> web.StreamResponse:
+    async def _answer(self, request: web.Request, line: Session) -> web.StreamResponse:
         try:
             line.on_body(b"")  # until it has arrived whole
             line.on_body(body := await body_of(request))
@@ -119,12 +118,12 @@ class Switchboard:
             return refuse(request, fault)
 
 
-async def _converse(request: web.Request, exchange: Exchange, line: Line) -> web.Response:
+async def _converse(request: web.Request, exchange: Exchange, line: Session) -> web.Response:
     if exchange.request.messages[-1].role == "assistant":
         raise BadRequest(None, "the conversation ends with an assistant's message, which cannot be continued")
     try:
         reply = await line.recording.complete(
-            replace(_masked(exchange.request, line.secrets), dialect=type(exchange).__name__.lower())
+            replace(_masked(exchange.request, line.secrets), api=type(exchange).__name__.lower())
         )
     except ContextFull as full:
         line.on_refusal(full, Fault(400, "context_length_exceeded", str(full)))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lorimer.gateway.conversation import Message, Tool, ToolCall
-from lorimer.gateway.formats.base import Found, ToolFormat, named
+from lorimer.gateway.conversation import Message, Tool, ToolCall, find_tool
+from lorimer.gateway.formats.base import Found, ToolFormat
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import OPEN_CALL, Llama
 
@@ -103,7 +103,7 @@ class ReplyFormat:
         found = self._calls_in(thought, tools)
         if isinstance(self.tool_format, Fenced):
             # Any labelled block would be a call, and thoughts often hold code samples.
-            found = [(span, call) for span, call in found if named(call.name, tools)]
+            found = [(span, call) for span, call in found if find_tool(call.name, tools)]
         if not found:
             return len(thought), len(thought)
         start, end = found[-1][0]
