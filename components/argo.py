@@ -44,7 +44,7 @@ def stage_template(component: Component, cluster: ClusterConfig) -> models.Templ
         "volumeMounts": [
             *mounts.VOLUME_MOUNTS,
             *(
-                {"name": own, "mountPath": mounts.secret_folder(name), "readOnly": True}
+                {"name": own, "mountPath": mounts.locate_secret(name), "readOnly": True}
                 for own, name in secrets.items()
             ),
         ],

@@ -43,7 +43,7 @@ def stage_task(
     for label in labels_of("stage").items():
         kubernetes.add_pod_label(task, *label)
     for secret in cluster.secrets:
-        kubernetes.use_secret_as_volume(task, secret, mounts.secret_folder(secret), optional=True)
+        kubernetes.use_secret_as_volume(task, secret, mounts.locate_secret(secret), optional=True)
     _dress(task, cluster.role("stage"))
     return task
 

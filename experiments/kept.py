@@ -7,7 +7,7 @@ from pathlib import Path
 from experiments.question import Question
 from experiments.trials import ExamTasks, Trial, name_of_run
 from lorimer.core.records import Document
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 from lorimer.store.folder import FolderStore
 
 
@@ -27,7 +27,9 @@ class KeptTrials:
         """Arms that share a warm start count only together: another machine would make another."""
         trials: dict[tuple[str, int], Trial] = {}
         for seed in seeds:
-            entries = {arm: find(self._store, self._key(arm, seed), _Entry) for arm in self._question.arms}
+            entries = {
+                arm: load_if_exists(self._store, self._key(arm, seed), _Entry) for arm in self._question.arms
+            }
             if all(entries.values()) or not self._question.shares_warm_start:
                 trials |= {(arm, seed): entry.trial for arm, entry in entries.items() if entry}
         return trials

@@ -9,7 +9,8 @@ from pydantic import Field, model_validator
 from lorimer.config.loading import LoadedConfig, flatten_settings, load_config
 from lorimer.core.errors import InputError
 from lorimer.core.section import Section
-from lorimer.core.text import parse_toml, read_text, suggest
+from lorimer.core.text import parse_toml, read_text
+from lorimer.core.wording import suggest
 
 _HERE = Path(__file__).parent
 

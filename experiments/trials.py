@@ -23,7 +23,7 @@ from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluat
 from lorimer.harness.names import name_of
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.store.documents import find, load
+from lorimer.store.documents import load, load_if_exists
 from lorimer.store.folder import FolderStore
 from lorimer.tasks.files.contents import hash_task
 
@@ -110,7 +110,7 @@ def _tokens(run: Run, number: int) -> tuple[int, int]:
         )
 
     steps = [run.graph.step("synthesis", number), *([run.graph.probes] if number == 1 else [])]
-    probes = played(*(find(run.store, step / outputs.SCORES, BatchScores) for step in steps))
+    probes = played(*(load_if_exists(run.store, step / outputs.SCORES, BatchScores) for step in steps))
     written = run.synthesized(number).spending
     return played(*run.sheets(number)), probes + written.input_tokens + written.output_tokens
 

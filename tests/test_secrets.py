@@ -11,7 +11,7 @@ import pytest
 
 from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError
-from lorimer.core.redaction import mask, redact
+from lorimer.core.redaction import mask_secrets, redact
 from lorimer.harness.recipes.recipe import STOCK
 from lorimer.harness.recipes.recipe_file import read_recipe
 
@@ -116,7 +116,7 @@ def in_base64(text):
     ids=["whole", "start", "end", "url", "base64-1", "base64-2", "base64-0", "base64-over-two-lines"],
 )
 def test_no_long_piece_of_a_secret_is_left(text, readable):
-    masked = mask(text, {"TICKETS": KEY})
+    masked = mask_secrets(text, {"TICKETS": KEY})
     assert "[TICKETS]" in masked
     assert not any(readable[start : start + 16] in masked for start in range(len(readable) - 15))
 
@@ -125,24 +125,24 @@ def test_a_key_of_many_lines_is_masked_with_line_numbers_and_in_json():
     lines = [PLAIN_KEY, PLAIN_KEY[::-1], KEY]
     secrets = {"DEPLOY": "\n".join(lines) + "\n"}
     numbered = "".join(f"{number}: {line}|" for number, line in enumerate(lines))
-    assert mask(numbered, secrets) == "0: [DEPLOY]|1: [DEPLOY]|2: [DEPLOY]|"
-    assert mask(json.dumps("\n".join(lines)), secrets) == '"[DEPLOY]"'
+    assert mask_secrets(numbered, secrets) == "0: [DEPLOY]|1: [DEPLOY]|2: [DEPLOY]|"
+    assert mask_secrets(json.dumps("\n".join(lines)), secrets) == '"[DEPLOY]"'
 
 
 def test_a_short_password_is_masked_as_a_word_and_a_short_setting_is_not():
     secrets = {"DB_PASSWORD": "hunter2", "STAGE": "prod"}
-    assert mask("hunter2 hunter23 prod.yaml", secrets) == "[DB_PASSWORD] hunter23 prod.yaml"
+    assert mask_secrets("hunter2 hunter23 prod.yaml", secrets) == "[DB_PASSWORD] hunter23 prod.yaml"
 
 
 def test_the_password_in_an_address_is_masked_alone_and_the_host_is_not():
     secrets = {"DATABASE": "postgresql://me:correct-horse@db.example.com/tickets"}
-    masked = mask("PGPASSWORD=correct-horse psql -h db.example.com/tickets", secrets)
+    masked = mask_secrets("PGPASSWORD=correct-horse psql -h db.example.com/tickets", secrets)
     assert masked == "PGPASSWORD=[DATABASE] psql -h db.example.com/tickets"
 
 
 def test_what_a_model_reads_keeps_the_made_up_passwords_of_a_task():
     fixture = f"url = postgresql://app:letmein@db/app\napi_key = {PLAIN_KEY[::-1]}\n"
-    assert mask(fixture, {"TICKETS": KEY}) == fixture
+    assert mask_secrets(fixture, {"TICKETS": KEY}) == fixture
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from lorimer.core.records import Batch, Call, Episode
+from lorimer.core.records import Batch, Episode, ModelCall
 from lorimer.training.packing import chains_of, deal, packed
 
 _GROUP_SIZE = 8
@@ -30,7 +30,7 @@ def multi_turn_group(rng: random.Random, length: int) -> Batch:
     def tokens(share_of_turn: float) -> list[int]:
         return rng.choices(_VOCABULARY, k=round(mean_turn * share_of_turn * rng.uniform(0.5, 1.5)))
 
-    def episode() -> list[Call]:
+    def episode() -> list[ModelCall]:
         # Replies often begin with the same words, which gives the tree some very short stretches.
         opening = rng.choices(_VOCABULARY[:2], k=3)
         calls = [_call(None, prompt, opening + tokens(1))]
@@ -41,11 +41,11 @@ def multi_turn_group(rng: random.Random, length: int) -> Batch:
     return _group([episode() for _ in range(_GROUP_SIZE)])
 
 
-def _call(parent: int | None, added: list[int], sampled: list[int]) -> Call:
-    return Call(parent=parent, added_token_ids=added, completion_token_ids=sampled, logprobs=[])
+def _call(parent: int | None, added: list[int], sampled: list[int]) -> ModelCall:
+    return ModelCall(parent=parent, added_token_ids=added, completion_token_ids=sampled, logprobs=[])
 
 
-def _group(episodes: Sequence[list[Call]]) -> Batch:
+def _group(episodes: Sequence[list[ModelCall]]) -> Batch:
     group = [
         Episode(task="task", harness="harness", reward=number % 2, ending="", calls=calls, transcript=[])
         for number, calls in enumerate(episodes)

@@ -8,15 +8,15 @@ from lorimer.config.whole import Config
 from lorimer.core.records import (
     CAUGHT,
     Batch,
-    Call,
     Episode,
     Evidence,
-    Lost,
+    LostEpisode,
+    ModelCall,
     PassRate,
     PoolTask,
     SkippedTask,
-    Update,
-    Utterance,
+    StepMetrics,
+    TranscriptMessage,
 )
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
@@ -60,9 +60,9 @@ class MadeUp:
         run, graph = self.run, self.run.graph
         skipped = [SkippedTask(name=f"broken{self._mark}", problems=[self._text(8)])]
         split = outputs.Split(train=self._train, held_out=self._held_out, skipped=skipped)
-        run.ledger.once(graph.tasks, lambda: run.save(graph.tasks / outputs.SPLIT, split))
+        run.ledger.run_once(graph.tasks, lambda: run.save(graph.tasks / outputs.SPLIT, split))
         self._evaluate(0)
-        run.ledger.once(graph.probes, lambda: run.save(graph.probes / outputs.PASS_RATES, self._rates(0)))
+        run.ledger.run_once(graph.probes, lambda: run.save(graph.probes / outputs.PASS_RATES, self._rates(0)))
         for number in range(1, graph.rounds + 1):
             for stage in (self._rewrite, self._train_round, self._evaluate):
                 stage(number)
@@ -102,7 +102,7 @@ class MadeUp:
         }
         planning, writing = (run.graph.step(stage, number) for stage in ("curriculum", "synthesis"))
         plan = outputs.Plan(objective=0, choices=choices, unrewritable=[])
-        run.ledger.once(planning, lambda: run.save(planning / outputs.PLAN, plan))
+        run.ledger.run_once(planning, lambda: run.save(planning / outputs.PLAN, plan))
         run.ledger.begin(writing)
         run.save(writing / outputs.DIFFS, outputs.Diffs(texts=diffs))
         run.save(writing / outputs.POOL, outputs.Pool(tasks=self._train, rewrites=rewrites, pass_rates=rates))
@@ -121,7 +121,9 @@ class MadeUp:
             skill = number - 1 + step / train.steps
             groups = [[self._episode(*pair, skill) for _ in range(train.group_size)] for pair in pairs]
             run.save_batch(run.batch_key(number, step), Batch(groups=groups, seconds=40))
-            update = Update(loss=0, logprob_gap=0, tokens_computed=9000, tokens_unpacked=90_000, seconds=15)
+            update = StepMetrics(
+                loss=0, logprob_gap=0, tokens_computed=9000, tokens_unpacked=90_000, seconds=15
+            )
             run.save(learning / outputs.update_name(step), update)
         run.save(playing / outputs.PASS_RATES, self._rates(number))
         run.ledger.finish(playing)
@@ -137,8 +139,8 @@ class MadeUp:
             )
         ]
         (lost,) = groups.pop()
-        batch = Batch(groups=groups, lost=[Lost(task=lost.task, harness=lost.harness)], seconds=200)
-        run.ledger.once(step, lambda: run.save_batch(step / outputs.EPISODES, batch))
+        batch = Batch(groups=groups, lost=[LostEpisode(task=lost.task, harness=lost.harness)], seconds=200)
+        run.ledger.run_once(step, lambda: run.save_batch(step / outputs.EPISODES, batch))
 
     def _episode(self, task: PoolTask, harness: str, skill: float) -> Episode:
         rng = self._rng
@@ -158,7 +160,7 @@ class MadeUp:
                 diff=f"--- /dev/null\n+++ /app/note\n+{task.name}",
             ),
             calls=[
-                Call(
+                ModelCall(
                     parent=at - 1 if at else None,
                     added_token_ids=rng.choices(_TOKENS, k=60),
                     completion_token_ids=rng.choices(_TOKENS, k=20),
@@ -166,7 +168,7 @@ class MadeUp:
                 )
                 for at in range(_TURNS)
             ],
-            transcript=[Utterance(role=role, text=self._text(25)) for role in roles],
+            transcript=[TranscriptMessage(role=role, text=self._text(25)) for role in roles],
         )
 
     def _chance(self, task: PoolTask, skill: float) -> float:

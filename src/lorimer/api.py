@@ -24,7 +24,7 @@ from lorimer.pipeline.workbench import OwnParts
 from lorimer.rollout.samplers import TokenizerOnlySampler
 from lorimer.runs import outputs
 from lorimer.sandbox.protocol import Sandboxes
-from lorimer.store.locations import absolute
+from lorimer.store.locations import make_absolute
 from lorimer.synthesis.writer import Writer
 
 _Place = str | os.PathLike[str]
@@ -68,7 +68,7 @@ def run(
     done = run_here(loaded, os.fspath(out), "train", _progress(quiet), OwnParts(sandboxes, writer))
     if done is None:
         raise Busy(f"the last run of the series {loaded.config.series} is still going")
-    report = absolute(done.store.locate(outputs.REPORT))
+    report = make_absolute(done.store.locate(outputs.REPORT))
     return Result(done.last_model, report, _scores(done.evaluations()))
 
 

@@ -9,7 +9,7 @@ import pytest
 from lorimer.cluster.settings import Role
 from lorimer.config.loading import flatten_settings, load_config
 from lorimer.config.schema import with_tables
-from lorimer.core.time_left import TimeLeft
+from lorimer.core.live_progress import TimeLeft
 
 ROOT = Path(__file__).parents[2]
 

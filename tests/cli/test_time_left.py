@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorimer.core.live_progress import LiveProgress
-from lorimer.core.time_left import TimeLeft
+from lorimer.core.live_progress import LiveProgress, TimeLeft
 
 
 @pytest.mark.parametrize(

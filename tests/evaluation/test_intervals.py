@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lorimer.core.records import Lost
+from lorimer.core.records import LostEpisode
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.intervals import estimate_pass_rate, wilson_interval
@@ -56,7 +56,7 @@ def test_pass_at_k_and_pass_all_k_are_means_over_every_pick_of_k_attempts():
 
 
 def test_dropped_episodes_are_counted_and_never_scored():
-    lost = [Lost(task="0", harness=name) for name in ("h", "down", "down")]
+    lost = [LostEpisode(task="0", harness=name) for name in ("h", "down", "down")]
     analysis = analyse_checkpoint(
         ScoredCheckpoint(checkpoint="", sheet=BatchScores(episodes=episodes([1], [1]), lost=lost), tasks=[])
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.core.errors import Busy, InfrastructureError, Preempted
+from lorimer.core.errors import Busy, InfrastructureError, PreemptedError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.recovery.retries import with_retries
 from lorimer.rollout.episode import EpisodeRunner
@@ -137,7 +137,7 @@ def test_only_failures_with_no_progress_between_them_add_up():
         return with_retries(work, "it", 2, Progress(), done)
 
     trying(faults := [InfrastructureError] * 9, lambda: len(faults))
-    trying([Preempted] * 9, lambda: 0)
+    trying([PreemptedError] * 9, lambda: 0)
     with pytest.raises(InfrastructureError):
         trying([InfrastructureError] * 3, lambda: 0)
 
@@ -173,7 +173,7 @@ def test_a_second_process_is_refused_and_one_that_only_seemed_dead_gives_way(s3,
 
 def test_the_next_process_removes_what_a_killed_one_left(tmp_path):
     script = (
-        "import tempfile, sys, lorimer.core.scratch as s; s.use_own_scratch(); "
+        "import tempfile, sys, lorimer.core.scratch as s; s.use_scratch_folder(); "
         "print(tempfile.mkdtemp(), flush=True); input()"
     )
     command, options = (

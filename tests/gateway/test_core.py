@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import branches_opened, prompts_of
+from lorimer.core.records import build_prompts, count_branches
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.recording import Budget, BudgetSpent, ContextFull, EpisodeEnded
 from support.models import CHATML, scripted_gateway, tiny_tokenizer
@@ -40,7 +40,7 @@ def test_each_prompt_extends_the_ids_that_were_really_sampled(template):
     for before, call, after in zip(prompts, calls, prompts[1:], strict=False):
         sampled = before + call.completion_token_ids
         assert after[: len(sampled)] == sampled
-    assert prompts_of(calls) == prompts
+    assert build_prompts(calls) == prompts
 
 
 @pytest.mark.parametrize("reply_tokens", [3, 200])
@@ -99,7 +99,7 @@ def test_a_rewritten_history_opens_a_branch_and_the_old_one_can_go_on():
     ask(recording, [*OPENING, Message("user", "summary")])
     ask(recording, messages)
     assert parents(recording) == [None, 0, 0, None, 1]
-    assert branches_opened(recording.calls) == 3
+    assert count_branches(recording.calls) == 3
 
 
 def test_a_changed_tool_list_opens_one_branch_which_shows_replies_as_they_were_given():

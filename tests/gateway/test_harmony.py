@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from lorimer.core.records import prompts_of
+from lorimer.core.records import build_prompts
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.settings import EpisodeConfig
@@ -111,7 +111,7 @@ def test_demonstrated_turns_extend_one_branch_as_the_template_would_write_it():
     calls = asyncio.run(play())
     tokenizer, _ = gpt_oss()
     assert [call.parent for call in calls] == [None, 0, 1]
-    assert tokenizer.decode(prompts_of(calls)[2]) == rendered(
+    assert tokenizer.decode(build_prompts(calls)[2]) == rendered(
         [
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Go."},

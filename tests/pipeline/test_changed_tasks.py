@@ -31,7 +31,7 @@ def store_run(claim, task, digest):
     run.stored_tasks.keep(digest, task)
     entry = PoolTask(name=task.name, digest=digest)
     split = outputs.Split(train=[entry], held_out=[], skipped=[], sides={}, seeds={task.name: digest})
-    run.ledger.once(run.graph.tasks, lambda: run.save(run.graph.tasks / outputs.SPLIT, split))
+    run.ledger.run_once(run.graph.tasks, lambda: run.save(run.graph.tasks / outputs.SPLIT, split))
     return run, entry
 
 

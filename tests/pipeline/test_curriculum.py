@@ -116,7 +116,7 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
             step,
             *(run.graph.step(name, number - 1) for name in ("train", "evaluate") if number > 1),
         ]:
-            run.ledger.once(each, lambda: None)
+            run.ledger.run_once(each, lambda: None)
         run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
         for stage in ("curriculum", "synthesis"):
             assert lorimer("stage", stage, "--run", tmp_path, "--round", number).code == 0

@@ -147,7 +147,7 @@ def test_a_stop_between_two_batches_loses_no_finished_group(start, server, tmp_p
         Batch.model_validate_json(file.read_bytes()) for file in sorted(run.glob("round-1/rollout/.groups/*"))
     ]
     assert start(run, *settings).code == 0 and start(tmp_path / "unbroken", *settings[1:]).code == 0
-    assert opened(run)[0][1].groups == Batch.joined(kept).groups
+    assert opened(run)[0][1].groups == Batch.merge(kept).groups
     assert outcome(run)[0] == outcome(tmp_path / "unbroken")[0]
 
 

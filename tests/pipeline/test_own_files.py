@@ -16,10 +16,10 @@ from lorimer.runs.run import Run
 from lorimer.runs.series.retention import prune
 from lorimer.runs.series.state import Series
 from lorimer.store.base import Store
-from lorimer.store.cache import cached_folder
+from lorimer.store.cache import fetch_cached_folder
+from lorimer.store.checksums import verify_checksums
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
-from lorimer.store.seal import checked
 from lorimer.tasks.files.contents import hash_task
 from support.runs import read_json
 
@@ -105,7 +105,7 @@ def test_more_rounds_keep_what_was_added_and_edited(finished, lorimer, tiny_conf
     kept = {str(file.relative_to(run)): file.read_bytes() for file in run.glob("kept/**/*.*")}
     assert kept == {"kept/1/round-2/train/state/notes.txt": MINE, "kept/2/model/README.md": MINE}
     assert f"{run}/kept/2" in result.err
-    assert read_json(checked(run / "model", "") / "lorimer.json")["checkpoint"] == "round-3"
+    assert read_json(verify_checksums(run / "model", "") / "lorimer.json")["checkpoint"] == "round-3"
     names = {entry.name for entry in Run(FolderStore(str(run))).candidates(3)}
     assert {path.name for path in (run / "new-tasks").iterdir()} == names | {task.name}
 
@@ -211,13 +211,13 @@ def test_the_model_cache_evicts_only_its_own_folders(s3, tmp_path):
     names = ["llama-3.1", *"abcde"]
     for name in names:
         (tmp_path / name).mkdir()
-    assert cached_folder(s3, tmp_path).is_dir()
+    assert fetch_cached_folder(s3, tmp_path).is_dir()
     assert all((tmp_path / name).is_dir() for name in names)
 
 
 def test_only_our_own_scratch_folders_are_swept(tmp_path):
     (tmp_path / "lorimer-scratch-notes").mkdir()
-    code = "import os; from lorimer.core.scratch import use_own_scratch; use_own_scratch()"
+    code = "import os; from lorimer.core.scratch import use_scratch_folder; use_scratch_folder()"
     for ending in ("; os._exit(0)", ""):
         subprocess.run(["env", f"TMPDIR={tmp_path}", sys.executable, "-c", code + ending], check=True)
     assert [path.name for path in tmp_path.iterdir()] == ["lorimer-scratch-notes"]

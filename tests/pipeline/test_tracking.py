@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from sqlalchemy import Engine, event
 
-from lorimer.core.records import Update
+from lorimer.core.records import StepMetrics
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.client import client_for
 from lorimer.store.folder import FolderStore
@@ -91,8 +91,10 @@ def tracker(request, tmp_path, monkeypatch):
 def test_a_step_that_was_taken_twice_has_its_second_metrics(run, tracker, lorimer):
     assert lorimer("sync", run.location).code == 0
     before = history(run, "train/gradient_norm")
-    run.save("round-2/train/update-0001.json", Update())  # its figures were damaged, so MLflow's are right
-    run.save("round-2/train/update-0002.json", Update(discarded=True))
+    run.save(
+        "round-2/train/update-0001.json", StepMetrics()
+    )  # its figures were damaged, so MLflow's are right
+    run.save("round-2/train/update-0002.json", StepMetrics(discarded=True))
     assert lorimer("sync", run.location).code == 0
     assert history(run, "train/discarded") == [(1, 0), (2, 0), (3, 0), (4, 0), (5, 1)]
     assert history(run, "train/gradient_norm")[:3] == before[:3]

@@ -87,7 +87,7 @@ def claim(config, out, *overrides):
 def begin(config, out, *overrides):
     """Store a run as this release does, with its first step done."""
     run = claim(config, out, *overrides).stake(FolderStore(str(out)))
-    run.ledger.once(run.graph.tasks, lambda: None)
+    run.ledger.run_once(run.graph.tasks, lambda: None)
     return out
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.core.records import prompts_of
+from lorimer.core.records import build_prompts
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.gateway import cut_at_stop
 from lorimer.inference.engine import Generation
@@ -57,7 +57,7 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
 
     asyncio.run(play())
     calls = recording.calls
-    assert prompts_of(calls) == engine.prompts
+    assert build_prompts(calls) == engine.prompts
     assert [call.completion_token_ids for call in calls] == engine.completions
     for messages, call, prompt in zip(seen, calls, engine.prompts, strict=True):
         assert tokenizer.decode(prompt) == tokenizer.decode(template.opening(messages, ()))

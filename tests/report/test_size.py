@@ -2,7 +2,7 @@ import json
 
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
-from lorimer.core.records import Batch, Utterance
+from lorimer.core.records import Batch, TranscriptMessage
 from lorimer.report import page
 from lorimer.tasks.files.diff import diff_tasks
 from support.runs import packed_in
@@ -40,7 +40,7 @@ def test_a_huge_or_malformed_episode_is_shown_shortened(tmp_path):
     ).fill()
     file = tmp_path / "round-1/evaluate/episodes.json"
     batch = Batch.model_validate_json(file.read_text()).model_dump()
-    said = Utterance(role="tool", text="").model_dump()
+    said = TranscriptMessage(role="tool", text="").model_dump()
     batch["groups"][0][0]["transcript"] = [
         said | {"text": f"{at} \ud800 {'x' * 10_000} end"} for at in range(1000)
     ]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.core.records import branches_opened
+from lorimer.core.records import count_branches
 from support.harnesses import (
     NOTE_TASK,
     assert_each_sampled_token_is_trained_once,
@@ -131,6 +131,6 @@ def test_claude_codes_concurrent_sub_agents_get_a_branch_each(tmp_path):
 
     gateway = scripted_gateway(model, **ROOMY)
     episode = play(tmp_path, "claude-code", gateway)
-    assert (episode.reward, len(episode.calls), branches_opened(episode.calls)) == (1, 6, 3)
+    assert (episode.reward, len(episode.calls), count_branches(episode.calls)) == (1, 6, 3)
     assert parents(episode).count(None) == 3 and parents(episode)[-1] == 0
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)

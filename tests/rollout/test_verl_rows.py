@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.core.records import Call, prompts_of
+from lorimer.core.records import ModelCall, build_prompts
 from lorimer.verl.rows import Row, rows_of
 
 
 def call(parent, added, completion):
     logprobs = [-token / 100 for token in completion]
-    return Call(parent=parent, added_token_ids=added, completion_token_ids=completion, logprobs=logprobs)
+    return ModelCall(parent=parent, added_token_ids=added, completion_token_ids=completion, logprobs=logprobs)
 
 
 @st.composite
@@ -26,7 +26,7 @@ def test_each_sampled_token_is_trained_once_in_its_own_context_within_the_length
 ):
     sampled = Counter(
         (*prompt, *one.completion_token_ids[: at + 1], logprob)
-        for one, prompt in zip(calls, prompts_of(calls), strict=True)
+        for one, prompt in zip(calls, build_prompts(calls), strict=True)
         for at, logprob in enumerate(one.logprobs)
     )
     context = max(map(len, sampled)) - 1

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lorimer.core.records import Lost, PoolTask
+from lorimer.core.records import LostEpisode, PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.runs.series.judgement import judged
@@ -21,7 +21,7 @@ def scored(ours, theirs, lost=0):
         for name, own in passed.items()
         for at in range(100)
     ]
-    sheet = BatchScores(episodes=played[lost:], lost=[Lost(task="0", harness="ours")] * lost)
+    sheet = BatchScores(episodes=played[lost:], lost=[LostEpisode(task="0", harness="ours")] * lost)
     return ScoredCheckpoint(checkpoint="any", sheet=sheet, tasks=TASKS)
 
 

@@ -6,14 +6,14 @@ import pytest
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.records import Batch
 from lorimer.store.documents import load
-from lorimer.store.ledger import Ledger, Step
+from lorimer.store.ledger import Ledger, WorkUnit
 from lorimer.store.locations import open_store
 from lorimer.tasks.files.contents import hash_task
 from support.servers import S3Server
 from support.tasks import make_task
 
-FIRST = Step("first")
-SECOND = Step("second", (FIRST,))
+FIRST = WorkUnit("first")
+SECOND = WorkUnit("second", (FIRST,))
 OTHER_SERVERS = [pytest.param(kind, marks=pytest.mark.long) for kind in ("old-minio", "seaweedfs")]
 
 
@@ -119,12 +119,12 @@ def test_a_step_is_redone_from_scratch_only_when_its_inputs_change(store):
 
     def redo_first(content):
         store.remove(FIRST.key)
-        ledger.once(FIRST, lambda: store.write(FIRST / "out.json", content))
+        ledger.run_once(FIRST, lambda: store.write(FIRST / "out.json", content))
 
     redo_first(b"1")
     ledger.begin(SECOND)
     store.write(SECOND / "partial", b"")
-    ledger.once(SECOND, lambda: None)
+    ledger.run_once(SECOND, lambda: None)
     redo_first(b"1")
     assert ledger.is_done(SECOND) and store.exists(SECOND / "partial")
     redo_first(b"2")

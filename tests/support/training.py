@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lorimer.core.records import Batch, Call, Episode
+from lorimer.core.records import Batch, Episode, ModelCall
 from support.models import plain_logprobs, tiny_tokenizer
 
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -60,7 +60,7 @@ def made_up_batch(folder=None, rewards=REWARDS, seed=0, temperature=1.0):
                 plain_logprobs(model, ends[-1][: -len(said)], said, temperature).tolist() if model else []
             )
             calls.append(
-                Call(parent=parent, added_token_ids=added, completion_token_ids=said, logprobs=logprobs)
+                ModelCall(parent=parent, added_token_ids=added, completion_token_ids=said, logprobs=logprobs)
             )
         return Episode(task="t", harness="h", reward=reward, ending="", calls=calls, transcript=[])
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lorimer.core.records import Batch, Call
+from lorimer.core.records import Batch, ModelCall
 from lorimer.model.cpu_attention import cpu_segments
 from lorimer.model.cuda_attention import cuda_segments
 from lorimer.model.cuda_kernels import FlashKernel
@@ -134,7 +134,9 @@ def test_a_long_group_makes_no_square_mask_and_never_holds_all_its_logits(tmp_pa
 
     def long(episode):
         said = rng.integers(2, 8192, 4000).tolist()
-        call = Call(parent=None, added_token_ids=[7] * 4000, completion_token_ids=said, logprobs=[-9] * 4000)
+        call = ModelCall(
+            parent=None, added_token_ids=[7] * 4000, completion_token_ids=said, logprobs=[-9] * 4000
+        )
         return episode.model_copy(update={"calls": [call]})
 
     trainer = Trainer(policy, TrainConfig(micro_batch_tokens=16384, max_mismatch=9))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.core.errors import Hopeless, InputError
+from lorimer.core.errors import InputError, NonRetryableError
 from lorimer.core.records import Batch
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.model.policy import Policy
@@ -194,5 +194,5 @@ def test_a_step_that_is_not_finite_is_skipped_and_leaves_no_trace(tiny_model, se
 
 def test_running_out_of_memory_names_the_setting_to_lower(policy, tiny_model):
     policy.model.model.norm.register_forward_hook(lambda *_: torch.empty(1 << 55))
-    with pytest.raises(Hopeless, match=r"out of memory; lower train\.micro_batch_tokens"):
+    with pytest.raises(NonRetryableError, match=r"out of memory; lower train\.micro_batch_tokens"):
         Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model), 1.0)

@@ -1,7 +1,7 @@
 """What `lorimer eval` prints."""
 
-from lorimer.core.terminal import print_table, printable
-from lorimer.core.text import counted
+from lorimer.core.terminal import escape_unprintable, print_table
+from lorimer.core.wording import format_count
 from lorimer.evaluation.analysis import Analysis, EpisodeStatistics
 from lorimer.evaluation.formatting import describe_reliability, format_change, format_mean, format_rate
 from lorimer.evaluation.similarity import Similarity
@@ -10,7 +10,7 @@ from lorimer.harness.whitebox.space import levels_of
 
 def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
     k = analysis.k
-    print(f"\n{counted(analysis.tasks, 'task')}. Brackets are 95% intervals, with tasks as the unit.\n")
+    print(f"\n{format_count(analysis.tasks, 'task')}. Brackets are 95% intervals, with tasks as the unit.\n")
     header = [
         "harness",
         "seen",
@@ -25,7 +25,7 @@ def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
     lines = []
     if analysis.mean.caught:
         lines.append(
-            f"Caught with an unearned reward, and scored 0: {counted(analysis.mean.caught, 'episode')}"
+            f"Caught with an unearned reward, and scored 0: {format_count(analysis.mean.caught, 'episode')}"
         )
     if analysis.mean.truncated_rate:
         lines.append(
@@ -42,7 +42,7 @@ def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
     if alike and any(line.startswith("Nearest") for line in lines):
         lines.append(describe_reliability(alike))
     if lines:
-        print("\n".join(["", *map(printable, lines)]))
+        print("\n".join(["", *map(escape_unprintable, lines)]))
     if effects := [one for one in analysis.effects if one.change]:
         print()
         print_table(

@@ -6,7 +6,7 @@ from argparse import Namespace
 from lorimer.cli.evaluation import sampler_of
 from lorimer.cli.references import scores_at, weights_at
 from lorimer.core.errors import InputError
-from lorimer.core.terminal import print_json, print_table, printable
+from lorimer.core.terminal import escape_unprintable, print_json, print_table
 from lorimer.evaluation.comparison import ALL_HARNESSES, compare_models, list_caveats
 from lorimer.evaluation.formatting import describe_paired_test, format_change
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
@@ -47,13 +47,18 @@ def _played(arguments: Namespace) -> dict[str, ScoredCheckpoint]:
 def _print(models: dict[str, ScoredCheckpoint], as_json: bool) -> None:
     rows = compare_models(models)
     for caveat in list_caveats(models):
-        print(f"warning: {printable(caveat)}", file=sys.stderr)
+        print(f"warning: {escape_unprintable(caveat)}", file=sys.stderr)
     if as_json:
         print_json({"comparisons": [row.model_dump() for row in rows]})
         return
     for candidate in list(models)[1:]:
         own = [row for row in rows if row.candidate == candidate]
-        print(printable(f"A is {own[0].baseline}") + "\n" + printable(f"B is {candidate}") + "\n")
+        print(
+            escape_unprintable(f"A is {own[0].baseline}")
+            + "\n"
+            + escape_unprintable(f"B is {candidate}")
+            + "\n"
+        )
         print_table(
             ["under", "tasks", "dropped", "A", "B", "B less A", "adjusted p", "B is"],
             [

@@ -15,8 +15,8 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.redaction import redact
-from lorimer.core.terminal import print_json, printable
-from lorimer.core.text import counted
+from lorimer.core.terminal import escape_unprintable, print_json
+from lorimer.core.wording import format_count
 from lorimer.harness.roster import roster_for
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.source import locate_model
@@ -60,7 +60,7 @@ def doctor(arguments: Namespace) -> int:
             status, detail = "failed", str(error)
         results.append({"check": name, "status": status, "detail": redact(detail)})
         if not arguments.json:
-            print(f"{name:9}{status:9}{printable(redact(detail))}", flush=True)
+            print(f"{name:9}{status:9}{escape_unprintable(redact(detail))}", flush=True)
     if arguments.json:
         print_json({"checks": results})
     return int(any(result["status"] == "failed" for result in results))
@@ -135,10 +135,12 @@ def _memory(config: Config, gpu_gb: int | None) -> str:
 def _tasks(config: Config) -> str:
     recipes = roster_for(config).recipes
     if config.tasks == BUILTIN:
-        return f"built-in tasks and {counted(len(recipes), 'recipe')}"
+        return f"built-in tasks and {format_count(len(recipes), 'recipe')}"
     with open_seed_tasks(config.tasks) as seeds:
         revision = f" at {seeds.revision}" if seeds.revision else ""
-        return f"{counted(len(seeds.folders), 'task')}{revision} and {counted(len(recipes), 'recipe')}"
+        return (
+            f"{format_count(len(seeds.folders), 'task')}{revision} and {format_count(len(recipes), 'recipe')}"
+        )
 
 
 def _api(namespace: str | None) -> "Api":

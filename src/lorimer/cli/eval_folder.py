@@ -8,16 +8,15 @@ from contextlib import contextmanager
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch, Document
-from lorimer.core.text import counted, listed
+from lorimer.core.wording import format_count, format_list
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.report.page import write_evaluation_report
 from lorimer.rollout.collect import Journal
 from lorimer.runs import outputs
 from lorimer.runs.own_files import OwnFiles
-from lorimer.store.documents import find, save, written
+from lorimer.store.documents import load_if_exists, save, serialize
 from lorimer.store.ledger import JOURNAL
-from lorimer.store.locations import absolute, open_store
-from lorimer.store.writable import check_writable
+from lorimer.store.locations import check_writable, make_absolute, open_store
 
 _UNFINISHED = "unfinished.json"
 
@@ -34,7 +33,7 @@ class EvalFolder:
         self.store = open_store(location)
         self._location = location
         self._unfinished()
-        check_writable(absolute(location))
+        check_writable(make_absolute(location))
 
     @contextmanager
     def journal(self, conditions: Mapping[str, object], progress: Progress) -> Iterator[Journal]:
@@ -50,9 +49,9 @@ class EvalFolder:
                 if changed:
                     raise InputError(
                         f"--out {self._location} holds an unfinished evaluation that differs in its "
-                        f"{listed(changed)}; repeat that command, or choose another folder"
+                        f"{format_list(changed)}; repeat that command, or choose another folder"
                     )
-                progress.say(f"resuming {self._location}, which holds {counted(played, 'episode')}")
+                progress.say(f"resuming {self._location}, which holds {format_count(played, 'episode')}")
             save(self.store, _UNFINISHED, Unfinished(conditions=hashes))
             yield Journal(self.store, JOURNAL)
 
@@ -60,15 +59,15 @@ class EvalFolder:
         self, evaluation: StoredEvaluation, batch: Batch, summary: outputs.Summary, progress: Progress
     ) -> None:
         files = OwnFiles(self.store, progress)
-        files.write(outputs.EPISODES, written(batch))
-        files.write(outputs.SUMMARY, written(summary, indent=1))
-        files.write(outputs.EVALUATION, written(evaluation))
+        files.write(outputs.EPISODES, serialize(batch))
+        files.write(outputs.SUMMARY, serialize(summary, indent=1))
+        files.write(outputs.EVALUATION, serialize(evaluation))
         write_evaluation_report(self.store, progress)
         self.store.remove(_UNFINISHED)
         self.store.remove(JOURNAL)
 
     def _unfinished(self) -> Unfinished | None:
-        unfinished = find(self.store, _UNFINISHED, Unfinished) if self.store.names() else None
+        unfinished = load_if_exists(self.store, _UNFINISHED, Unfinished) if self.store.names() else None
         if unfinished is None and self.store.names():
             raise InputError(f"--out {self._location} holds files; choose an empty or new folder")
         return unfinished

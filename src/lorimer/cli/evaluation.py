@@ -17,8 +17,8 @@ from lorimer.cli.model_settings import roomy_limits
 from lorimer.cli.references import Weights, weights_at
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.records import Batch
+from lorimer.core.section import explain_value, pick_first_problem
 from lorimer.core.terminal import print_json
-from lorimer.core.validation import explain_value, first_problem
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.evaluation.similarity import measure_similarity
@@ -149,7 +149,7 @@ def _endpoint(arguments: Namespace) -> EndpointConfig:
             api_key_env=arguments.api_key_env,
         )
     except ValidationError as error:
-        raise InputError(f"--endpoint: {explain_value(first_problem(error)[1])}") from error
+        raise InputError(f"--endpoint: {explain_value(pick_first_problem(error)[1])}") from error
 
 
 def _outsider(endpoint: EndpointConfig, limits: EpisodeConfig) -> "ExternalSampler":

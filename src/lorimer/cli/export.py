@@ -11,8 +11,7 @@ from lorimer.core.redaction import redact
 from lorimer.export.atif import write_atif
 from lorimer.export.episodes import entries, stored_batches
 from lorimer.export.parquet import write_parquet
-from lorimer.store.locations import open_store
-from lorimer.store.writable import check_writable
+from lorimer.store.locations import check_writable, open_store
 
 
 def export(arguments: Namespace) -> None:

@@ -11,8 +11,8 @@ from lorimer.components.form import FORM
 from lorimer.core.errors import HarnessError, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.records import Episode
-from lorimer.core.redaction import redact, secret_values
-from lorimer.core.terminal import print_json, printable
+from lorimer.core.redaction import read_secret_variables, redact
+from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.checkup import TASK, Findings, Script, findings
@@ -35,7 +35,7 @@ def check(arguments: Namespace) -> int:
             f"{spec} is one of Lorimer's own, and has no recipe; `lorimer harness show` prints it"
         )
     config = settings_for("harness check", arguments, ["episode", "sandbox"], {})
-    secret_values(recipe.secrets, spec.name)
+    read_secret_variables(recipe.secrets, spec.name)
     asyncio.run(LocalSandboxes(config.sandbox).check())
     tokenizer = TokenizerOnlySampler(
         weights_at(arguments.model or str(FORM["model"].default), are_loaded=False).folder
@@ -77,4 +77,4 @@ def _print(found: Findings) -> None:
         *(("consider", text) for text in found.advice),
     ]
     for title, text in lines:
-        print(f"{title:10}" + f"\n{'':10}".join(map(printable, text.split("\n"))))
+        print(f"{title:10}" + f"\n{'':10}".join(map(escape_unprintable, text.split("\n"))))

@@ -10,7 +10,7 @@ from typing import Any
 
 from lorimer.cli.references import weights_at
 from lorimer.core.live_progress import LiveProgress
-from lorimer.core.terminal import print_json, printable
+from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.external import ExternalReply
 from lorimer.gateway.settings import EpisodeConfig
@@ -47,7 +47,7 @@ def show(arguments: Namespace) -> None:
         print_json({"harness": spec.name, "calls": [_as_json(*call) for call in calls]})
         return
     lines = [*_heading(spec.name, space), *(_as_tokenised(calls, model) if model else _as_messages(calls))]
-    print("\n".join(printable(line.expandtabs()) for text in lines for line in text.split("\n")))
+    print("\n".join(escape_unprintable(line.expandtabs()) for text in lines for line in text.split("\n")))
 
 
 def _played_calls(name: str, recipe: Recipe | None, space: Space, task: Task) -> _Calls:

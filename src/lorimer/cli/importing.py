@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lorimer.cli.tasks import output_folder
 from lorimer.core.errors import InputError
-from lorimer.core.terminal import print_json, printable
-from lorimer.core.text import counted
+from lorimer.core.terminal import escape_unprintable, print_json
+from lorimer.core.wording import format_count
 from lorimer.store.locations import is_remote
 from lorimer.tasks.importers.importing import import_tasks
 from lorimer.tasks.sources.seeds import fetch_folder
@@ -33,10 +33,10 @@ def bring_in(arguments: Namespace) -> int:
         print_json({"imported": outcome.imported, "refused": refused, "unknown_keys": outcome.unknown_keys})
     else:
         for one in outcome.refused:
-            print(printable(f"refused {one.name}: {'; '.join(one.problems)}"))
+            print(escape_unprintable(f"refused {one.name}: {'; '.join(one.problems)}"))
         for message in outcome.unknown_keys:
-            print(printable(message))
-        print(f"{counted(len(outcome.imported), 'task')} in {out}, {len(outcome.refused)} refused")
+            print(escape_unprintable(message))
+        print(f"{format_count(len(outcome.imported), 'task')} in {out}, {len(outcome.refused)} refused")
     # A history is searched for tasks, and most commits make none. Every row of a file is meant to make one.
     has_failed = bool(outcome.refused or outcome.unknown_keys) and arguments.kind != "git"
     return 1 if has_failed else 0

@@ -5,25 +5,25 @@ from argparse import Namespace
 
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
-from lorimer.core.terminal import print_json, print_table, printable
+from lorimer.core.terminal import escape_unprintable, print_json, print_table
 from lorimer.evaluation.formatting import format_change, format_rate
 from lorimer.pipeline.limits import gpu_hours
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
 from lorimer.runs import outputs
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 from lorimer.store.locations import open_store
 
 
 def status(arguments: Namespace) -> None:
     store = open_store(arguments.run)
-    if skipped := find(store, outputs.SKIPPED, outputs.Notice):
+    if skipped := load_if_exists(store, outputs.SKIPPED, outputs.Notice):
         print_json({"finished": False, "skipped": skipped.text}) if arguments.json else print(
             f"{store.locate()}: skipped: {skipped.text}"
         )
         return
-    run, failure = Run(store), find(store, outputs.FAILURE, outputs.Notice)
+    run, failure = Run(store), load_if_exists(store, outputs.FAILURE, outputs.Notice)
     notices = {
         "cutoff": run.cutoff.text if run.cutoff else None,
         "failure": failure.text if failure else None,
@@ -42,7 +42,7 @@ def status(arguments: Namespace) -> None:
     state = f"next is {waiting[0]}" if waiting else "finished"
     print(f"{run.store.locate()}: {state}; {trained} of {planned} optimizer steps taken")
     for text in filter(None, notices.values()):
-        print("\n".join(map(printable, text.split("\n"))))
+        print("\n".join(map(escape_unprintable, text.split("\n"))))
     print_results(run)
 
 

@@ -22,9 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.excepthook = _print_traceback
     try:
         if module in ("runs", "stage", "engine"):
-            from lorimer.core.scratch import use_own_scratch
+            from lorimer.core.scratch import use_scratch_folder
 
-            use_own_scratch()
+            use_scratch_folder()
         return int(getattr(importlib.import_module(f"lorimer.cli.{module}"), function)(arguments) or 0)
     except LorimerError as error:
         print(f"lorimer: {redact(str(error))}", file=sys.stderr)

@@ -16,8 +16,8 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.deploy.inputs import local_inputs
 from lorimer.deploy.pipelines.cron import checked_cron
-from lorimer.store.signature import YAML_COMMENT, is_signed, signed
-from lorimer.store.writable import check_writable
+from lorimer.store.checksums import YAML_COMMENT, append_checksum_line, has_valid_checksum_line
+from lorimer.store.locations import check_writable
 
 _NOT_IN_KUBEFLOW = ("priority_class", "runtime_class", "scheduler")
 _LONGEST_VOLUME_NAME = 63
@@ -51,7 +51,7 @@ def compile_pipeline(arguments: Namespace) -> None:
             else once(goal, form, cluster)
         )
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_bytes(signed(text, YAML_COMMENT))
+    out.write_bytes(append_checksum_line(text, YAML_COMMENT))
     print(out)
 
 
@@ -63,7 +63,7 @@ def _check_out(out: Path) -> None:
         check_writable(out.parent)
     elif not os.access(out, os.W_OK):
         raise InputError(f"cannot write to {out}: Permission denied")
-    elif out.is_file() and out.stat().st_size and not is_signed(out.read_bytes()):
+    elif out.is_file() and out.stat().st_size and not has_valid_checksum_line(out.read_bytes()):
         raise InputError(f"--out {out} exists, and may hold work of yours; remove it, or name another file")
 
 

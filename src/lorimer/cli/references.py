@@ -13,7 +13,7 @@ from lorimer.pipeline.publishing.model_card import ModelCard, card_of, read_card
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.sources.git import Repository
 from lorimer.tasks.sources.seeds import is_jsonl, open_seed_tasks
@@ -72,7 +72,7 @@ def scores_at(text: str, is_alone: bool) -> dict[str, ScoredCheckpoint]:
     """By label. A run that stands alone gives every checkpoint from the start of RL, else its newest."""
     location, name = _split(text)
     if (run := _run_at(location)) is None:
-        found = _holds(text, outputs.EVALUATION) and find(
+        found = _holds(text, outputs.EVALUATION) and load_if_exists(
             open_store(text), outputs.EVALUATION, StoredEvaluation
         )
         if not found:

@@ -13,8 +13,8 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.seeds import derive_seed
-from lorimer.core.terminal import print_json, printable
-from lorimer.core.text import counted
+from lorimer.core.terminal import escape_unprintable, print_json
+from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.store.locations import open_store
@@ -60,8 +60,8 @@ def rewrite(arguments: Namespace) -> int:
             result = (
                 f"{row['child']} ({row['technique']})" if row["child"] else "; then ".join(row["failures"])
             )
-            print(printable(f"{row['task']}: {result}"))
-        print(f"{accepted} of {counted(len(rows), 'task')} rewritten into {out}")
+            print(escape_unprintable(f"{row['task']}: {result}"))
+        print(f"{accepted} of {format_count(len(rows), 'task')} rewritten into {out}")
         if spending.calls:
             print(f"the writer took {spending.summary(accepted)}")
     return 0 if accepted == len(rows) else 1

@@ -24,8 +24,8 @@ from lorimer.report.page import render_report
 from lorimer.runs.names import FIRST_STAGE, ROUND_STAGES
 from lorimer.runs.outputs import RUN_FILE, SKIPPED, Notice
 from lorimer.runs.run import Run
-from lorimer.store.documents import find
-from lorimer.store.locations import absolute, is_remote, open_store
+from lorimer.store.documents import load_if_exists
+from lorimer.store.locations import is_remote, make_absolute, open_store
 
 
 def stage(arguments: Namespace) -> None:
@@ -70,7 +70,7 @@ def _start(arguments: Namespace, known: Known, progress: Progress) -> Run | None
 
 def _go_on(arguments: Namespace, known: Known, progress: Progress) -> Run | None:
     known.store = store = open_store(arguments.run)
-    if notice := find(store, SKIPPED, Notice):
+    if notice := load_if_exists(store, SKIPPED, Notice):
         progress.say(f"this run is skipped: {notice.text}")
         return None
     known.config = (run := Run(store)).config
@@ -126,7 +126,7 @@ _OUTPUTS: dict[str, Callable[[Run], object]] = {
     "worker_numbers": lambda run: list(range(1, run.config.cluster.workers + 1)),
     "report": render_report,
     "metrics": _metrics,
-    "product": lambda run: absolute(run.store.locate(PRODUCTS[run.file.goal])),
+    "product": lambda run: make_absolute(run.store.locate(PRODUCTS[run.file.goal])),
 }
 # Neither engine can end a pipeline early and call that a success, so its stages start, and return at once.
 _SKIPPED: dict[str, object] = {

@@ -12,7 +12,7 @@ import shtab
 from lorimer.cli.arguments import build_parser
 from lorimer.config.schema import json_schema
 from lorimer.core.errors import InputError
-from lorimer.store.writable import check_writable
+from lorimer.store.locations import check_writable
 
 _STARTER = Path(__file__).parent / "starter"
 _CONFIG, _SCHEMA, _TASK = "lorimer.toml", "lorimer.schema.json", "tasks/greet"

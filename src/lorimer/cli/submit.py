@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lorimer.cli.pipeline import check_target, form_of, named_image, schedule_name
 from lorimer.config.loading import LoadedConfig, load_config
 from lorimer.config.whole import Config
-from lorimer.core.credentials import kind_of_credential
+from lorimer.core.credentials import detect_credential
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import STORE_VARIABLE
@@ -165,6 +165,6 @@ def _host(arguments: Namespace) -> str:
         raise InputError(f"name the engine's server with --host or {variable}")
     if "://" not in host:
         host = f"{'http' if os.environ.get('ARGO_SECURE') == 'false' else 'https'}://{host}"
-    if not re.match(r"https?://[\w\[]", host) or kind_of_credential(host):
+    if not re.match(r"https?://[\w\[]", host) or detect_credential(host):
         raise InputError("--host should be like https://host/pipeline, with no password")
     return host

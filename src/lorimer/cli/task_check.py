@@ -14,8 +14,8 @@ from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask
-from lorimer.core.terminal import print_json, printable
-from lorimer.core.text import counted
+from lorimer.core.terminal import escape_unprintable, print_json
+from lorimer.core.wording import format_count
 from lorimer.harness.roster import roster_for
 from lorimer.model.source import locate_model
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
@@ -144,8 +144,8 @@ def _say_split(selection: Selection, progress: Progress) -> None:
 def _print_results(results: Sequence[GateResult]) -> None:
     failed = [result for result in results if not result.ok]
     for result in failed:
-        print(printable(f"{result.task}: {'; '.join(result.problems)}"))
+        print(escape_unprintable(f"{result.task}: {'; '.join(result.problems)}"))
         tests_output = result.output.partition("\ntests:\n")[2]
         for line in tests_output.strip().splitlines()[-_LINES_OF_OUTPUT:]:
-            print(printable(f"    {line}"))
-    print(f"{len(results) - len(failed)} of {counted(len(results), 'task')} ok")
+            print(escape_unprintable(f"    {line}"))
+    print(f"{len(results) - len(failed)} of {format_count(len(results), 'task')} ok")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.store.writable import check_writable
+from lorimer.store.locations import check_writable
 from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH
@@ -85,4 +85,4 @@ def generate(arguments: Namespace) -> None:
         out.mkdir(exist_ok=True)
         for folder in new:
             folder.rename(out / folder.name)
-    print(f"{counted(arguments.count, 'task')} in {out}")
+    print(f"{format_count(arguments.count, 'task')} in {out}")

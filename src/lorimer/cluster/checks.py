@@ -22,7 +22,7 @@ _NO_POLICY = f"there is no NetworkPolicy {_POLICY}, so rollout pods can reach an
 def check_from_inside(site: Site, config: Config) -> str:
     """Gives a warning, or nothing."""
     for name in config.cluster.secrets:
-        if not (folder := Path(mounts.secret_folder(name))).is_dir():
+        if not (folder := Path(mounts.locate_secret(name))).is_dir():
             raise InputError(
                 "cluster.secrets are mounted when a pipeline is compiled; "
                 "use `lorimer submit` or `compile --config`"

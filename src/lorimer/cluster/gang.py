@@ -14,7 +14,7 @@ from lorimer.cluster.settings import Patience
 from lorimer.cluster.site import Site, labels_of
 from lorimer.cluster.state import PULL_PATIENCE_SECONDS, PodState
 from lorimer.cluster.watch import PodWatcher
-from lorimer.core.errors import InfrastructureError, InputError, LorimerError, Preempted
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError, PreemptedError
 
 _LOG_LINES = 20
 _CHECK_SECONDS = 5.0
@@ -41,7 +41,7 @@ class Pods:
                 pod, state = self._news.get(timeout=seconds)
                 self.states[pod], seconds = state, 0
                 if state.taken_away:
-                    raise Preempted(f"{self._title} lost its pod: {state.taken_away}")
+                    raise PreemptedError(f"{self._title} lost its pod: {state.taken_away}")
                 if state.exit_code != 0 and (why := state.ended or state.never_started):
                     log = self._site.api.log(pod, _LOG_LINES) if state.ended else ""
                     is_ours = state.never_started or state.exit_code == InputError.exit_code

@@ -6,16 +6,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lorimer.core.section import Section, like
+from lorimer.core.section import Section, must_match
 
 RoleName = Literal["all", "stage", "trainer", "engine", "rollout", "build"]
 
 _WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-ObjectName = Annotated[str, like(_DOMAIN, "a Kubernetes name: lower-case letters, digits, dots and hyphens")]
-_Key = Annotated[str, like(rf"({_DOMAIN}/)?{_WORD}", "a label's key, like example.com/pool")]
-_Value = Annotated[str, like(f"({_WORD})?", "a label's value")]
-_Size = Annotated[str, like(r"[1-9]\d*(\.\d+)?[MGT]i?", "a size like 64Gi")]
+ObjectName = Annotated[
+    str, must_match(_DOMAIN, "a Kubernetes name: lower-case letters, digits, dots and hyphens")
+]
+_Key = Annotated[str, must_match(rf"({_DOMAIN}/)?{_WORD}", "a label's key, like example.com/pool")]
+_Value = Annotated[str, must_match(f"({_WORD})?", "a label's value")]
+_Size = Annotated[str, must_match(r"[1-9]\d*(\.\d+)?[MGT]i?", "a size like 64Gi")]
 _OWN_LABELS = ("app.kubernetes.io/", "sidecar.istio.io/", "lorimer/")
 # The rest could hand a rollout pod what only a trusted one should have, or fits one role alone.
 _FOR_ALL = {
@@ -60,7 +62,7 @@ class Toleration(Section):
 
 
 class Volume(Section):
-    path: Annotated[str, like(r"(/[\w.-]*\w[\w.-]*)+", "an absolute path")]
+    path: Annotated[str, must_match(r"(/[\w.-]*\w[\w.-]*)+", "an absolute path")]
     """Where it is mounted."""
     claim: ObjectName | None = None
     """A PersistentVolumeClaim to mount."""
@@ -103,7 +105,9 @@ class Role(Section):
     """Claims, ConfigMaps and Secrets to mount. An agent can read those of `rollout`."""
     runtime_class: ObjectName | None = None
     """A RuntimeClass. Kubeflow cannot set it on a stage's pod."""
-    ca_bundle: Annotated[str, like(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")] | None = None
+    ca_bundle: Annotated[str, must_match(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")] | None = (
+        None
+    )
     """`CONFIGMAP` with `ca.crt`, or `CONFIGMAP/KEY`. It replaces the public authorities, so include any that
     are needed. A build has it for pulling and pushing, not in its `RUN` lines."""
     cpus: float | None = Field(default=None, ge=0.001)

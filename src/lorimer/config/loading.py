@@ -15,9 +15,10 @@ from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.config.whole import Config
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.redaction import refusal, secret_in_setting
-from lorimer.core.text import parse_toml, read_text, suggest
-from lorimer.core.validation import explain_value, first_problem
+from lorimer.core.redaction import detect_secret_in_setting, explain_secret_refusal
+from lorimer.core.section import explain_value, pick_first_problem
+from lorimer.core.text import parse_toml, read_text
+from lorimer.core.wording import suggest
 from lorimer.tasks.builtin.settings import BUILTIN
 
 _PLACES_FOR_SECRETS = {
@@ -70,13 +71,13 @@ def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] =
     overridden = frozenset(_override(values, override) for override in overrides)
     # A stored config is not checked like this, because it must open whatever it holds.
     for key, value in flatten_settings(values).items():
-        if kind := secret_in_setting(value):
+        if kind := detect_secret_in_setting(value):
             remedy = _PLACES_FOR_SECRETS.get(key, "pass it in an environment variable")
-            raise InputError(f"{_place(source, overridden, key)}: {refusal(kind, remedy)}")
+            raise InputError(f"{_place(source, overridden, key)}: {explain_secret_refusal(kind, remedy)}")
     try:
         return LoadedConfig(Config.model_validate(values), source, overridden)
     except ValidationError as error:
-        key, first = first_problem(error)
+        key, first = pick_first_problem(error)
         raise InputError(f"{_place(source, overridden, key)}: {_explain(key, first)}") from error
 
 

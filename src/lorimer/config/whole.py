@@ -22,7 +22,7 @@ from lorimer.config.series import (
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.section import Count, CountOrZero, Section
-from lorimer.core.text import suggest
+from lorimer.core.wording import suggest
 from lorimer.curriculum.settings import CurriculumConfig
 from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.harness.settings import HarnessConfig

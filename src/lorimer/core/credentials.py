@@ -31,12 +31,12 @@ _COMPILED = {kind: re.compile(pattern, re.IGNORECASE | re.ASCII) for kind, patte
 _HIDDEN = "[hidden]"
 
 
-def kind_of_credential(text: str) -> str | None:
+def detect_credential(text: str) -> str | None:
     """Say what kind of credential the text holds, without quoting it. Return None if it holds none."""
     return next((kind for kind, pattern in _COMPILED.items() if pattern.search(text)), None)
 
 
-def without_credentials(text: str) -> str:
+def hide_credentials(text: str) -> str:
     for pattern in _COMPILED.values():
         text = pattern.sub(_with_credential_hidden, text)
     return text

@@ -30,27 +30,27 @@ class Busy(InputError):
     """Another live process holds the lock."""
 
 
-class Unplayable(InputError):
+class SandboxSetupError(InputError):
     """A sandbox cannot be made as asked. Once the gate has made it, that is the infrastructure's fault."""
 
 
-class TaskError(Unplayable):
+class TaskError(SandboxSetupError):
     """One task is broken or needs more than the sandbox offers. Runs skip it."""
 
 
-class Hopeless(LorimerError):
+class NonRetryableError(LorimerError):
     """Trying the stage again would not help."""
 
 
-class UpstreamFailure(Hopeless):
+class UpstreamStageError(NonRetryableError):
     """Another stage failed or has not finished."""
 
 
-class NothingScored(LorimerError):
+class BatchLostError(LorimerError):
     """The infrastructure lost most episodes of a batch."""
 
 
-class EngineChanged(LorimerError):
+class WeightsChangedError(LorimerError):
     """A model server no longer has the weights that it was given."""
 
 
@@ -58,7 +58,7 @@ class InfrastructureError(LorimerError):
     """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
 
 
-class Preempted(InfrastructureError):
+class PreemptedError(InfrastructureError):
     """The cluster took a Job's pods away, which says nothing of whether it can work."""
 
 
@@ -70,7 +70,7 @@ class HarnessError(InfrastructureError):
         super().__init__(f"the harness {harness} {problem}. {shown}")
 
 
-class HarnessTooLarge(HarnessError):
+class HarnessPromptTooLongError(HarnessError):
     """A harness's own prompt fills the context."""
 
 

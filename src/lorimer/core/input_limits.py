@@ -27,6 +27,6 @@ FETCHED_BYTES = 64 << 30
 
 COUNT = 1_000_000  # of tasks, rows, episodes or turns
 ROUNDS = 1000
-AT_ONCE = 100_000
+CONCURRENCY = 100_000
 TOKENS = 100_000_000
 ATTEMPTS = 10**12  # in a table of pass rates

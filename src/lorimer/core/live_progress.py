@@ -1,6 +1,7 @@
 """Progress on standard error: a live bar in a terminal, plain lines in a log."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,10 +10,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from lorimer.core.progress import Progress, Work
+from lorimer.core.progress import Progress, WorkKind
 from lorimer.core.redaction import redact
-from lorimer.core.terminal import console, printable
-from lorimer.core.time_left import TimeLeft
+from lorimer.core.terminal import escape_unprintable, make_console
 
 _QUIET_SECONDS = 60
 
@@ -20,7 +20,7 @@ _QUIET_SECONDS = 60
 @dataclass
 class _Phase:
     label: str
-    work: Work
+    work: WorkKind
     total: int
     done: int = 0
     started: float = field(default_factory=time.monotonic)
@@ -32,11 +32,11 @@ class _Phase:
 
 class LiveProgress(Progress):
     def __init__(self) -> None:
-        self._console = console(stderr=True)
+        self._console = make_console(stderr=True)
         self._time_left = TimeLeft()
         self._started = self._last_line = time.monotonic()
 
-    def expect(self, work: Mapping[Work, int]) -> None:
+    def expect(self, work: Mapping[WorkKind, int]) -> None:
         self._time_left.expect(work)
 
     def say(self, message: str) -> None:
@@ -46,7 +46,7 @@ class LiveProgress(Progress):
         self._line(f"warning: {message}", style="yellow")
 
     @contextmanager
-    def phase(self, label: str, work: Work, total: int) -> Iterator[Callable[[], None]]:
+    def phase(self, label: str, work: WorkKind, total: int) -> Iterator[Callable[[], None]]:
         phase = _Phase(label, work, total)
 
         def advance() -> None:
@@ -65,7 +65,7 @@ class LiveProgress(Progress):
         self._last_line = time.monotonic()
         left = "" if self._console.is_interactive else self._left(phase)
         clock = ", ".join(filter(None, [self._elapsed(), left]))
-        self._console.print(f"[{clock}] {printable(redact(message))}", style=style, soft_wrap=True)
+        self._console.print(f"[{clock}] {escape_unprintable(redact(message))}", style=style, soft_wrap=True)
 
     def _bar(self, phase: _Phase) -> Table:
         bar = ProgressBar(phase.total, phase.done, width=16, pulse=not phase.done)
@@ -90,3 +90,54 @@ class LiveProgress(Progress):
         if hours:
             return f"about {hours} h {minutes} min left"
         return f"about {minutes} min left" if minutes else "under a minute left"
+
+
+# What a unit costs beside a held-out episode. It stands in until that kind of work has been timed.
+_RELATIVE_COST: dict[WorkKind, float] = {
+    "gate": 0.1,
+    "evaluation": 1.0,
+    "imitation": 2.5,
+    "probe": 0.8,
+    "rollout": 0.7,
+    "update": 0.6,
+}
+# Episodes run side by side, so the first few of a phase make it look slower than it is.
+_ENOUGH_TO_TIME = 100
+
+
+class TimeLeft:
+    def __init__(self) -> None:
+        self._left: Counter[WorkKind] = Counter()
+        self._rates: dict[WorkKind, float] = {}
+
+    def expect(self, work: Mapping[WorkKind, int]) -> None:
+        self._left = Counter(work)
+
+    def record(self, work: WorkKind, units: int, seconds: float) -> None:
+        self._left[work] = max(self._left[work] - units, 0)
+        if units:
+            # Recent phases count most, because a model says less as it learns.
+            self._rates[work] = (self._rates.get(work, seconds / units) + seconds / units) / 2
+
+    def estimate(
+        self, work: WorkKind | None = None, done: int = 0, seconds: float = 0.0, total: int = 0
+    ) -> float | None:
+        """The arguments describe the phase under way. None until some of the model's work has been timed."""
+        rates = dict(self._rates)
+        left = Counter(self._left)
+        if work and left:
+            left[work] = max(left[work], total)  # the phase knows its size better than the plan did
+        if work and done:
+            is_half_done = 2 * done >= total > 0
+            is_overdue = seconds > total * rates.get(work, 0)
+            if done >= _ENOUGH_TO_TIME or (is_half_done and is_overdue):
+                rates[work] = seconds / done
+        # The gate runs no model, so it says nothing about the rest.
+        paces = [rate / _RELATIVE_COST[kind] for kind, rate in rates.items() if kind != "gate"]
+        if not paces or not left:
+            return None
+        seconds_left = 0.0
+        for kind, units in left.items():
+            cost = units * rates.get(kind, min(paces) * _RELATIVE_COST[kind])
+            seconds_left += max(cost - seconds, 0) if kind == work else cost
+        return seconds_left

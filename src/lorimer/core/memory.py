@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lorimer.core.errors import Hopeless
+from lorimer.core.errors import NonRetryableError
 
 # torch's words on CUDA and on a CPU, where the error has no class of its own.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
@@ -24,10 +24,10 @@ def release_freed_memory() -> None:
 
 
 @contextmanager
-def explaining_memory(remedy: str) -> Iterator[None]:
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
-            raise Hopeless(f"out of memory; {remedy}") from error
+            raise NonRetryableError(f"out of memory; {remedy}") from error
         raise

@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from lorimer.core.redaction import keep_secret
+from lorimer.core.redaction import register_secret
 
 SECRET, SECRET_MOUNT = "lorimer-credentials", "/etc/lorimer/credentials"
 SETTINGS, SETTINGS_MOUNT = "lorimer-settings", "/etc/lorimer/settings"
@@ -24,12 +24,12 @@ VOLUME_MOUNTS = (
 )
 
 
-def secret_folder(name: str) -> str:
+def locate_secret(name: str) -> str:
     """Of one of `cluster.secrets`."""
     return f"{_OTHER_SECRETS}/{name}"
 
 
-def secret_holding(variable: str) -> str | None:
+def find_secret_with_key(variable: str) -> str | None:
     """Return the name of the mounted Secret that a variable came from, if it came from one."""
     folders = {folder.name: folder for folder in sorted(Path(_OTHER_SECRETS).glob("*"))}
     folders.setdefault(SECRET, Path(SECRET_MOUNT))
@@ -44,4 +44,4 @@ def load_mounted_variables() -> None:
             if re.fullmatch(r"[A-Za-z_]\w*", file.name) and file.is_file():
                 os.environ.setdefault(file.name, file.read_text(errors="replace").strip())
                 if folder in others:
-                    keep_secret(file.name)
+                    register_secret(file.name)

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Literal
 
 # What is counted: tasks through the gate, demonstrations, or episodes played or learnt from.
-Work = Literal["gate", "evaluation", "imitation", "probe", "rollout", "update"]
+WorkKind = Literal["gate", "evaluation", "imitation", "probe", "rollout", "update"]
 
 
 class Progress:
     """Says nothing. The command line has one that does."""
 
-    def expect(self, work: Mapping[Work, int]) -> None:
+    def expect(self, work: Mapping[WorkKind, int]) -> None:
         """All that is left to do, for an estimate of the time."""
 
     def say(self, message: str) -> None:
@@ -21,6 +21,6 @@ class Progress:
         pass
 
     @contextmanager
-    def phase(self, label: str, work: Work, total: int) -> Iterator[Callable[[], None]]:
+    def phase(self, label: str, work: WorkKind, total: int) -> Iterator[Callable[[], None]]:
         """Yields a function to call for each unit done."""
         yield lambda: None

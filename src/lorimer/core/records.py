@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from lorimer.core.credentials import without_credentials
-from lorimer.core.text import counted
+from lorimer.core.credentials import hide_credentials
+from lorimer.core.wording import format_count
 
-Side = Literal["train", "held-out"]
+SplitName = Literal["train", "held-out"]
 TestResult = Literal["passed", "failed", "skipped"]
 
 # The ending of an episode whose reward was not earned, and which therefore scores 0.
@@ -68,11 +68,11 @@ class PoolTask(Record):
         return self.seeds or [self.digest]
 
 
-class Build(Record):
+class HarnessBuild(Record):
     """Exactly which harness played. Only a black box has a profile."""
 
     # It lists a recipe's packages, whose addresses could hold a password in release 0.1.0.
-    version: Annotated[str, AfterValidator(without_credentials)]
+    version: Annotated[str, AfterValidator(hide_credentials)]
     profile: str | None = None
 
 
@@ -81,7 +81,7 @@ class SkippedTask(Record):
     problems: list[str]
 
 
-class Spending(Record):
+class ModelUsage(Record):
     """A model's. `cost` is in the currency of its prices."""
 
     calls: int = 0
@@ -89,8 +89,8 @@ class Spending(Record):
     output_tokens: int = 0
     cost: float = 0.0
 
-    def __add__(self, other: "Spending") -> "Spending":
-        return Spending(**{name: value + getattr(other, name) for name, value in self})
+    def __add__(self, other: "ModelUsage") -> "ModelUsage":
+        return ModelUsage(**{name: value + getattr(other, name) for name, value in self})
 
     def summary(self, accepted: int) -> str:
         each = (
@@ -100,10 +100,10 @@ class Spending(Record):
         )
         cost = f"; at its prices, {self.cost:.4g}" if self.cost else ""
         tokens = f"{self.input_tokens:,} tokens in and {self.output_tokens:,} out"
-        return f"{counted(self.calls, 'call')}, {tokens}{each}{cost}"
+        return f"{format_count(self.calls, 'call')}, {tokens}{each}{cost}"
 
 
-class Call(Record):
+class ModelCall(Record):
     """One model call. Its prompt is its parent's prompt and completion, then `added_token_ids`.
 
     `versions` has, for each sampled token, how many of the run's steps the weights had taken. It is
@@ -119,7 +119,7 @@ class Call(Record):
     truncated: bool | None = None
 
 
-def prompts_of(calls: Sequence[Call]) -> list[list[int]]:
+def build_prompts(calls: Sequence[ModelCall]) -> list[list[int]]:
     """The full prompt of each call."""
     prompts: list[list[int]] = []
     for call in calls:
@@ -129,7 +129,7 @@ def prompts_of(calls: Sequence[Call]) -> list[list[int]]:
     return prompts
 
 
-def prompt_lengths(calls: Sequence[Call]) -> list[int]:
+def count_prompt_tokens(calls: Sequence[ModelCall]) -> list[int]:
     lengths: list[int] = []
     for call in calls:
         at = call.parent
@@ -138,7 +138,7 @@ def prompt_lengths(calls: Sequence[Call]) -> list[int]:
     return lengths
 
 
-def branches_opened(calls: Sequence[Call]) -> int:
+def count_branches(calls: Sequence[ModelCall]) -> int:
     """A call extends a branch if it is the first to follow its parent. Every other call opens one."""
     return len(calls) - len({call.parent for call in calls} - {None})
 
@@ -149,7 +149,7 @@ class ToolUse(Record):
     arguments: dict[str, Any]
 
 
-class Utterance(Record):
+class TranscriptMessage(Record):
     """A recorded reply names its `call`, and keeps as `written` the text that its parts were read from."""
 
     role: str
@@ -179,9 +179,9 @@ class Episode(Record):
     reward: float
     ending: str
     compactions: int = 0
-    calls: list[Call]
-    transcript: list[Utterance]
-    relayed: Spending | None = None  # what an outside model counted, in place of `calls`
+    calls: list[ModelCall]
+    transcript: list[TranscriptMessage]
+    relayed: ModelUsage | None = None  # what an outside model counted, in place of `calls`
     seconds: float = 0.0
     sampling_seconds: float = 0.0  # the part of those in which it waited for the model
     evidence: Evidence | None = None
@@ -191,7 +191,7 @@ class Episode(Record):
         return self.reward >= 1
 
     def prompts(self) -> list[list[int]]:
-        return prompts_of(self.calls)
+        return build_prompts(self.calls)
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
@@ -199,7 +199,7 @@ def is_flat(rewards: Sequence[float]) -> bool:
     return min(rewards) == max(rewards)
 
 
-class Lost(Record):
+class LostEpisode(Record):
     """An episode that the infrastructure kept failing."""
 
     task: str
@@ -214,14 +214,14 @@ class Batch(Document):
     """
 
     groups: list[list[Episode]]
-    lost: list[Lost] = Field(default_factory=list)
+    lost: list[LostEpisode] = Field(default_factory=list)
     last_failure: str | None = None
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     slots: list[int] = Field(default_factory=list)
 
     @classmethod
-    def joined(cls, parts: Sequence["Batch"]) -> "Batch":
+    def merge(cls, parts: Sequence["Batch"]) -> "Batch":
         """Of parts that were played side by side."""
         return cls(
             groups=[group for part in parts for group in part.groups],
@@ -255,7 +255,9 @@ class Batch(Document):
         if not caught or caught[0].evidence is None:
             return None
         example = f"in {caught[0].task}, {caught[0].evidence.problem}"
-        return f"{counted(len(caught), 'episode')} caught with an unearned reward, and scored 0: {example}"
+        return (
+            f"{format_count(len(caught), 'episode')} caught with an unearned reward, and scored 0: {example}"
+        )
 
     @property
     def loss_notice(self) -> str:
@@ -263,7 +265,7 @@ class Batch(Document):
         return f"{lost}; the last one because {self.last_failure}"
 
 
-class Update(Document):
+class StepMetrics(Document):
     """What was learnt from one batch. docs/reference/training.md explains each figure."""
 
     loss: float = 0.0

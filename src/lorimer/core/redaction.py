@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
-from lorimer.core.credentials import kind_of_credential, without_credentials
+from lorimer.core.credentials import detect_credential, hide_credentials
 from lorimer.core.errors import InputError
 
 _SECRET_NAME = re.compile(
@@ -36,12 +36,12 @@ _BLOCK = _SHORTEST_PIECE // 2
 _named_secrets: set[str] = set()
 
 
-def keep_secret(name: str) -> None:
+def register_secret(name: str) -> None:
     """Treat this variable as a secret, although its name does not show that it is one."""
     _named_secrets.add(name)
 
 
-def secret_values(names: Iterable[str], wanted_by: str) -> dict[str, str]:
+def read_secret_variables(names: Iterable[str], wanted_by: str) -> dict[str, str]:
     """Return the values of these variables, which are treated as secrets from now on."""
     values = {name: os.environ.get(name, "") for name in names}
     if lacking := [name for name, value in values.items() if not value]:
@@ -53,7 +53,7 @@ def secret_values(names: Iterable[str], wanted_by: str) -> dict[str, str]:
     return values
 
 
-def secrets_in_environment() -> dict[str, str]:
+def collect_secrets() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
@@ -61,7 +61,7 @@ def secrets_in_environment() -> dict[str, str]:
     }
 
 
-def secrets_for_episodes() -> dict[str, str]:
+def collect_episode_secrets() -> dict[str, str]:
     """Return the secrets to mask in exported episodes.
 
     A value that is a plain word, such as "password", is left out unless the run names its variable, because
@@ -69,59 +69,59 @@ def secrets_for_episodes() -> dict[str, str]:
     """
     return {
         name: value
-        for name, value in secrets_in_environment().items()
+        for name, value in collect_secrets().items()
         if name in _named_secrets or not value.isalpha() or len(value) >= _SHORTEST_PIECE
     }
 
 
 def redact(text: str) -> str:
     """Mask every secret, for text that is stored or shown. Errors often quote what a library was given."""
-    return without_credentials(mask(text, secrets_in_environment()))
+    return hide_credentials(mask_secrets(text, collect_secrets()))
 
 
 def redact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Mask the values of a flat table of settings. Runs of the first release could store keys among them."""
 
     def redacted(key: str, value: Any) -> Any:
-        if secret_in_setting(value):
-            text = _KEY_FLAG.sub(r"--\1\2[hidden]", redact(as_text(value)))
+        if detect_secret_in_setting(value):
+            text = _KEY_FLAG.sub(r"--\1\2[hidden]", redact(flatten_setting(value)))
             return _JSON_SECRET.sub(r"\1[hidden]", text)
-        is_labelled_as_a_key = secret_in(as_text({key: value}))
+        is_labelled_as_a_key = detect_secret(flatten_setting({key: value}))
         return "[hidden]" if is_labelled_as_a_key else value
 
     return {key: redacted(key, value) for key, value in settings.items()}
 
 
-def secret_in_setting(value: Any) -> str | None:
+def detect_secret_in_setting(value: Any) -> str | None:
     """Say what kind of secret a setting's value holds, without quoting it. Return None if it holds none."""
-    text = as_text(value)
+    text = flatten_setting(value)
     flag = _KEY_FLAG.search(text)
     if flag:
         return f"the value of --{flag[1]}"
-    return "a password or key in JSON" if _JSON_SECRET.search(text) else secret_in(text)
+    return "a password or key in JSON" if _JSON_SECRET.search(text) else detect_secret(text)
 
 
-def secret_in(text: str) -> str | None:
+def detect_secret(text: str) -> str | None:
     """Say what kind of secret the text holds, without quoting it. Return None if it holds none."""
-    for name, value in secrets_in_environment().items():
+    for name, value in collect_secrets().items():
         # A short password may also be the name of a bucket, and a key's variable may hold a path.
         if _has_secret_pieces(value) and value.strip() in text:
             return f"the value of {name}"
-    return kind_of_credential(text)
+    return detect_credential(text)
 
 
-def refusal(kind: str, remedy: str) -> str:
+def explain_secret_refusal(kind: str, remedy: str) -> str:
     return f"it holds {kind}, which would be stored with the run; {remedy}"
 
 
-def as_text(value: Any) -> str:
+def flatten_setting(value: Any) -> str:
     """Write tables as NAME=VALUE, because a name such as API_KEY helps to recognise a secret."""
     if isinstance(value, Mapping):
-        return " ".join(f"{name}={as_text(inner)}" for name, inner in value.items())
-    return " ".join(map(as_text, value)) if isinstance(value, list | tuple) else str(value)
+        return " ".join(f"{name}={flatten_setting(inner)}" for name, inner in value.items())
+    return " ".join(map(flatten_setting, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def mask(text: str, secrets: Mapping[str, str]) -> str:
+def mask_secrets(text: str, secrets: Mapping[str, str]) -> str:
     """Replace the value of each of these variables with its name, also where it is cut or encoded.
 
     It leaves all else alone, so a model may read the result: a task's own files may hold made-up passwords.

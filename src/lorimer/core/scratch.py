@@ -13,14 +13,14 @@ _PREFIX = "lorimer-scratch-"
 _MARK = ".made-by-lorimer"  # a user's folder may have such a name too
 
 
-def use_own_scratch() -> None:
+def use_scratch_folder() -> None:
     if Path(parent := tempfile.gettempdir()).name.startswith(_PREFIX):
         return
     for folder in Path(parent).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if folder.lstat().st_uid == os.geteuid() and (folder / _MARK).exists():
                 held = _locked(folder)
-                remove(folder)
+                force_remove(folder)
                 os.close(held)
     # Under another name until it is locked.
     _locked(new := Path(tempfile.mkdtemp(prefix=f".{_PREFIX}")))
@@ -30,7 +30,7 @@ def use_own_scratch() -> None:
     atexit.register(_remove_own, own, os.getpid())
 
 
-def remove(path: Path) -> None:
+def force_remove(path: Path) -> None:
     """Remove anything, including folders that an agent made unreadable or nested too deep for Python."""
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
@@ -44,7 +44,7 @@ def remove(path: Path) -> None:
 
 def _remove_own(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # not in a fork
-        remove(folder)
+        force_remove(folder)
 
 
 def _locked(folder: Path) -> int:

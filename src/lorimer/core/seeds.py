@@ -9,5 +9,5 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest[:6])
 
 
-def rng_for(*parts: object) -> random.Random:
+def make_rng(*parts: object) -> random.Random:
     return random.Random(derive_seed(*parts))

@@ -8,14 +8,14 @@ from rich.console import Console
 from rich.table import Table
 
 
-def console(stderr: bool = False) -> Console:
+def make_console(stderr: bool = False) -> Console:
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = 200
     return made
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Without control characters, which could drive a terminal."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
@@ -29,5 +29,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for title in header:
         table.add_column(title, overflow="fold")
     for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
-    console().print(table)
+        table.add_row(*(escape_unprintable(str(cell)) for cell in row))
+    make_console().print(table)

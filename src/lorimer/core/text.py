@@ -1,11 +1,10 @@
 """Reading text as people really save it."""
 
-import difflib
 import re
 import stat
 import tomllib
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import webencodings
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
+from lorimer.core.wording import format_bytes
 
 _LOOK_ALIKE = re.compile(r"[\u00a0\u2000-\u200b\u2013\u2014\u2018-\u201f\u202f\u2212\u3000\ufeff-\uff5e]")
 _KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:\\.|[^"\\\n])*"|'[^'\n]*')[ \t]*\."""
@@ -28,7 +28,9 @@ def decode_strictly(data: bytes, source: object) -> str:
     try:
         return _with_plain_newlines(_decode(data, errors="strict"))
     except UnicodeDecodeError as error:
-        raise not_text(source, error, line=error.object.count(b"\n", 0, error.start) + 1) from error
+        raise make_encoding_error(
+            source, error, line=error.object.count(b"\n", 0, error.start) + 1
+        ) from error
 
 
 def decode(data: bytes) -> str:
@@ -39,7 +41,7 @@ def decode(data: bytes) -> str:
     return _with_plain_newlines(_decode(data, errors="replace"))
 
 
-def as_utf8(data: bytes) -> bytes:
+def convert_to_utf8(data: bytes) -> bytes:
     """Return a file without its byte-order mark, and in UTF-8 if that mark says UTF-16. Other bytes stay."""
     return _decode(data, errors="surrogateescape").encode(errors="surrogateescape")
 
@@ -53,7 +55,7 @@ def _with_plain_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def not_text(source: object, error: UnicodeDecodeError, line: int) -> InputError:
+def make_encoding_error(source: object, error: UnicodeDecodeError, line: int) -> InputError:
     byte = error.object[error.start]
     return InputError(
         f"{source} is not text in UTF-8: line {line} has the byte 0x{byte:02X}; save or export it as UTF-8"
@@ -71,7 +73,7 @@ def check_file(path: Path) -> int:
 
 def check_size(source: object, size: int, most: int) -> None:
     if size > most:
-        raise InputError(f"{source} has {size:,} bytes, over the limit of {in_units(most)}")
+        raise InputError(f"{source} has {size:,} bytes, over the limit of {format_bytes(most)}")
 
 
 def read_bytes(path: Path, most: int) -> bytes:
@@ -87,7 +89,7 @@ def read_text(path: Path, most: int = input_limits.TEXT_BYTES) -> str:
     return decode_strictly(read_bytes(path, most), path)
 
 
-def wrong_form(text: str, is_markdown: bool = False) -> str | None:
+def diagnose_non_plain_text(text: str, is_markdown: bool = False) -> str | None:
     """Why a file is not plain text, which a parser would report as some other mistake."""
     if "\0" in text or text.startswith("{\\rtf"):
         return "it is not plain text; save or export it as text in UTF-8"
@@ -96,14 +98,14 @@ def wrong_form(text: str, is_markdown: bool = False) -> str | None:
     return None
 
 
-def look_alike(text: str) -> str:
+def hint_at_look_alike(text: str) -> str:
     """The end of a message about a syntax error, if a word processor or a web page may be its cause."""
     found = _LOOK_ALIKE.search(text)
     name = found and unicodedata.name(found[0], "").lower()
     return f"; retype the {name} there as a plain character" if name else ""
 
 
-def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def reject_duplicate_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Make a JSON object, or raise ValueError. Python's parser would keep only the last of a repeated key."""
     values: dict[str, Any] = {}
     for key, value in pairs:
@@ -114,7 +116,7 @@ def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_toml(text: str, source: str, parse_float: Callable[[str], float] = float) -> dict[str, Any]:
-    if cause := wrong_form(text):
+    if cause := diagnose_non_plain_text(text):
         raise InputError(f"{source}: {cause}")
     try:
         values = None if _DEEP_KEY.search(text) else tomllib.loads(text, parse_float=parse_float)
@@ -134,7 +136,7 @@ def _toml_advice(text: str, message: str) -> str:
         return "; put text with backslashes in 'single quotes'"
     line = text.split("\n")[int(place[1]) - 1]
     # A string that ends in a curly quote runs on to the end of its line.
-    return look_alike(line[int(place[2]) - 1 :] or line)
+    return hint_at_look_alike(line[int(place[2]) - 1 :] or line)
 
 
 def _is_too_deep(values: dict[str, Any]) -> bool:
@@ -143,22 +145,3 @@ def _is_too_deep(values: dict[str, Any]) -> bool:
         inner = (value for one in level for value in (one.values() if isinstance(one, dict) else one))
         level = [value for value in inner if isinstance(value, dict | list)]
     return bool(level)
-
-
-def in_units(size: int) -> str:
-    return f"{size / (1 << 30):g} GiB" if size >> 30 else f"{size / (1 << 20):g} MiB"
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or else all of them."""
-    choices = list(known)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
-def listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

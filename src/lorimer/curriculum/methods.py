@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lorimer.core.records import PassRate
-from lorimer.core.seeds import rng_for
+from lorimer.core.seeds import make_rng
 from lorimer.curriculum.actions import ACTIONS, Action, Method, frontier_score, predicted_pass_rate
 from lorimer.curriculum.effects import fit
 from lorimer.curriculum.milp import Limits, Option, Pick, objective, solve
@@ -90,7 +90,7 @@ def _as_published(seeds: Sequence[Seed], limits: Limits) -> Solution:
 
 def _at_random(method: Method, seeds: Sequence[Seed], limits: Limits, seed: object) -> Solution:
     """Blind to pass rates. Its scores are the paper's, to compare by."""
-    rng, left = rng_for(method, seed), float("inf") if limits.budget is None else limits.budget
+    rng, left = make_rng(method, seed), float("inf") if limits.budget is None else limits.budget
     taken: dict[str, Action] = {}
     for one in rng.sample(seeds, len(seeds)):
         affordable = [

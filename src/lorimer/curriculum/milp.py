@@ -22,7 +22,7 @@ import numpy as np
 from scipy import sparse
 
 from lorimer.core.errors import InputError
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.program import Program
 
@@ -134,14 +134,15 @@ def _program(options: Sequence[tuple[int, Option]], limits: Limits) -> Program:
 
 def _refuse_the_impossible(seeds: Sequence[Sequence[Option]], limits: Limits) -> None:
     if limits.is_exact and (limits.select or 0) > len(seeds):
-        raise Infeasible(f"cannot select {limits.select} of {counted(len(seeds), 'seed')}")
+        raise Infeasible(f"cannot select {limits.select} of {format_count(len(seeds), 'seed')}")
     able = Counter(
         skill for own in seeds for skill in set().union(*(one.required | one.optional for one in own))
     )
     for skill, target in limits.cover.items():
         if target > able[skill]:
             raise Infeasible(
-                f"cannot cover {skill}={target}: that skill is in {counted(able[skill], 'seed')}", [skill]
+                f"cannot cover {skill}={target}: that skill is in {format_count(able[skill], 'seed')}",
+                [skill],
             )
 
 
@@ -167,7 +168,7 @@ def _conflict(options: Sequence[tuple[int, Option]], limits: Limits) -> Infeasib
     plan = "plan"
     if limits.select is not None:
         plan = (
-            f"choice of {counted(limits.select, 'seed')}"
+            f"choice of {format_count(limits.select, 'seed')}"
             if limits.is_exact
             else f"plan with select={limits.select}"
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.text import look_alike, read_text, without_repeats, wrong_form
+from lorimer.core.text import diagnose_non_plain_text, hint_at_look_alike, read_text, reject_duplicate_keys
 from lorimer.curriculum.skills import skills_in
 from lorimer.tasks.harbor.unknown_keys import find_close_key
 
@@ -38,7 +38,7 @@ class SeedRow:
 
 def read_seeds(path: Path) -> list[SeedRow]:
     text = read_text(path)
-    if cause := wrong_form(text):
+    if cause := diagnose_non_plain_text(text):
         raise InputError(f"{path}: {cause}")
     seeds: dict[str, SeedRow] = {}
     try:
@@ -70,7 +70,7 @@ def _is_total(row: SeedRow, above: list[SeedRow]) -> bool:
 
 def _json_rows(text: str) -> Iterator[_Row]:
     """Objects one after another, or one array of them."""
-    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+    decoder = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys)
     at = 0
     line = 1
     while start := re.compile(r"\S").search(text, at):
@@ -78,7 +78,7 @@ def _json_rows(text: str) -> Iterator[_Row]:
         try:
             value, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            advice = look_alike(text[error.pos : error.pos + 1])
+            advice = hint_at_look_alike(text[error.pos : error.pos + 1])
             raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}{advice}") from error
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from error

@@ -9,10 +9,10 @@ from lorimer.core.records import (
     Batch,
     Document,
     Episode,
-    Lost,
+    LostEpisode,
     Record,
-    branches_opened,
-    prompt_lengths,
+    count_branches,
+    count_prompt_tokens,
 )
 
 _COPIED = ("lost", "seconds", "waiting_seconds", "sampling_seconds", "sandbox_seconds", "slots")
@@ -44,7 +44,7 @@ class EpisodeScore(Record):
 
 class BatchScores(Document):
     episodes: list[EpisodeScore]
-    lost: list[Lost] = Field(default_factory=list)
+    lost: list[LostEpisode] = Field(default_factory=list)
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     sampling_seconds: float = 0.0
@@ -101,7 +101,7 @@ def truncated_rate(episodes: Sequence[EpisodeScore]) -> float:
 
 
 def _played(episode: Episode, group: int) -> EpisodeScore:
-    prompts = prompt_lengths(episode.calls)
+    prompts = count_prompt_tokens(episode.calls)
     sampled, relayed = sum(len(call.completion_token_ids) for call in episode.calls), episode.relayed
     return EpisodeScore(
         task=episode.task,
@@ -112,7 +112,7 @@ def _played(episode: Episode, group: int) -> EpisodeScore:
         turns=relayed.calls if relayed else len(prompts),
         input_tokens=relayed.input_tokens if relayed else sum(prompts),
         output_tokens=relayed.output_tokens if relayed else sampled,
-        branches=branches_opened(episode.calls),
+        branches=count_branches(episode.calls),
         compactions=episode.compactions,
         truncated_replies=sum(bool(said.truncated) for said in episode.transcript),
     )

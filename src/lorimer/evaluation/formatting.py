@@ -1,6 +1,6 @@
 """Figures in words, the same in the terminal and in the report."""
 
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.evaluation.intervals import Estimate, MeanEstimate
 from lorimer.evaluation.paired import PairedTest
 from lorimer.evaluation.similarity import Similarity
@@ -33,7 +33,7 @@ def format_duration(seconds: float) -> str:
 
 
 def describe_paired_test(test: PairedTest, subject: str) -> str:
-    tasks = counted(test.tasks, "task")
+    tasks = format_count(test.tasks, "task")
     if test.verdict != "noise":
         return f"{subject} is {test.verdict}, beyond what noise explains on {tasks}."
     said = f"On {tasks}, the difference is within noise."

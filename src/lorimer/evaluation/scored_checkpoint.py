@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from lorimer.core.records import Build, Document, PoolTask, Record, SkippedTask
+from lorimer.core.records import Document, HarnessBuild, PoolTask, Record, SkippedTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import Space
@@ -18,7 +18,7 @@ class ScoredCheckpoint(Record):
     seen: list[str] = Field(default_factory=list)
     space: Space = Space()
     episode: EpisodeConfig = EpisodeConfig()
-    builds: dict[str, Build] = Field(default_factory=dict)
+    builds: dict[str, HarnessBuild] = Field(default_factory=dict)
 
 
 class StoredEvaluation(ScoredCheckpoint, Document):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from lorimer.core.records import Build, Record
+from lorimer.core.records import HarnessBuild, Record
 from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import estimate_pass_rate
 from lorimer.harness.whitebox.space import levels_of
@@ -22,7 +22,10 @@ class HarnessScore(Record):
 
 
 def score_by_harness(
-    checkpoint: str, episodes: Sequence[EpisodeScore], seen: Collection[str], builds: Mapping[str, Build]
+    checkpoint: str,
+    episodes: Sequence[EpisodeScore],
+    seen: Collection[str],
+    builds: Mapping[str, HarnessBuild],
 ) -> list[HarnessScore]:
     played = Counter(episode.harness for episode in episodes)
     passed = Counter(episode.harness for episode in episodes if episode.passed)

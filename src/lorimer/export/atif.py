@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lorimer.core.records import Episode, Spending, Utterance, branches_opened
+from lorimer.core.records import Episode, ModelUsage, TranscriptMessage, count_branches
 from lorimer.export.episodes import ExportedEpisode
 
 _Json = dict[str, Any]
@@ -24,7 +24,7 @@ def build_trajectory(name: str, episode: Episode, model: str) -> _Json:
     """ATIF's steps are a list, so each model call's step names the call whose branch it continues."""
     prompts = episode.prompts()
     steps = _steps(episode, prompts)
-    tokens = episode.relayed or Spending(
+    tokens = episode.relayed or ModelUsage(
         input_tokens=sum(map(len, prompts)),
         output_tokens=sum(len(call.completion_token_ids) for call in episode.calls),
     )
@@ -42,7 +42,7 @@ def build_trajectory(name: str, episode: Episode, model: str) -> _Json:
             "task": episode.task,
             "reward": episode.reward,
             "ending": episode.ending,
-            "branches": branches_opened(episode.calls),
+            "branches": count_branches(episode.calls),
             "evidence": episode.evidence.model_dump() if episode.evidence else None,
         },
     }
@@ -65,7 +65,7 @@ def _steps(episode: Episode, prompts: list[list[int]]) -> list[_Json]:
     return steps or [{"step_id": 1, "source": "system", "message": episode.ending}]
 
 
-def _agent_fields(said: Utterance, episode: Episode, prompts: list[list[int]]) -> _Json:
+def _agent_fields(said: TranscriptMessage, episode: Episode, prompts: list[list[int]]) -> _Json:
     fields: _Json = {"reasoning_content": said.reasoning} if said.reasoning else {}
     if said.tool_calls:
         fields["tool_calls"] = [

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from lorimer.core.errors import InputError
 from lorimer.core.records import Batch, Episode
-from lorimer.core.redaction import secrets_for_episodes
+from lorimer.core.redaction import collect_episode_secrets
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.export.masking import without_secrets
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
-from lorimer.store.documents import find, load
+from lorimer.store.documents import load, load_if_exists
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class ExportedEpisode:
 
 def stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]]:
     """Return the model's name, and each batch with its key, of a run or of an `eval --out` folder."""
-    if evaluation := find(store, outputs.EVALUATION, StoredEvaluation):
+    if evaluation := load_if_exists(store, outputs.EVALUATION, StoredEvaluation):
         return evaluation.model, [(_evaluation_of(evaluation.checkpoint), outputs.EPISODES)]
     if not store.exists(outputs.RUN_FILE):
         raise InputError(f"{store.locate()} holds no run, and no finished `lorimer eval`")
-    if pruned := find(store, outputs.PRUNED, outputs.Notice):
+    if pruned := load_if_exists(store, outputs.PRUNED, outputs.Notice):
         raise InputError(f"{store.locate()}: {pruned.text}")
     run = Run(store)
     return run.config.model, _batches(run)
@@ -48,7 +48,7 @@ def stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]
 def entries(
     store: Store, batches: Iterable[tuple[BatchSource, str]], kinds: Collection[str], only_passed: bool
 ) -> Iterator[ExportedEpisode]:
-    secrets = secrets_for_episodes()
+    secrets = collect_episode_secrets()
     for source, key in batches:
         if source.kind in kinds:
             for number, group in enumerate(load(store, key, Batch).groups):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorimer.core.records import Episode
-from lorimer.core.redaction import mask
+from lorimer.core.redaction import mask_secrets
 
 
 def without_secrets(episode: Episode, secrets: Mapping[str, str]) -> Episode:
@@ -21,4 +21,4 @@ def _masked(value: Any, secrets: Mapping[str, str]) -> Any:
         return {key: _masked(inner, secrets) for key, inner in value.items()}
     if isinstance(value, list):
         return [_masked(inner, secrets) for inner in value]
-    return mask(value, secrets) if isinstance(value, str) else value
+    return mask_secrets(value, secrets) if isinstance(value, str) else value

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import Call
+from lorimer.core.records import ModelCall
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import Place
@@ -99,9 +99,9 @@ class Turns:
     def reply(self, call: int) -> Message:
         return self._turns[call].reply
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ModelCall]:
         return [
-            Call(
+            ModelCall(
                 parent=turn.parent,
                 added_token_ids=_tokens(turn.added),
                 completion_token_ids=_tokens([turn.completion]),
@@ -159,7 +159,7 @@ class _TokenRecording(Recording):
         self._turns = Turns()
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ModelCall]:
         return self._turns.calls()
 
     async def count_tokens(self, request: Request) -> int:

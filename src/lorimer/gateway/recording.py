@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
-from lorimer.core.records import Call, Spending
+from lorimer.core.records import ModelCall, ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import History, Place
@@ -109,12 +109,12 @@ class Recording(ABC):
         self._has_ended = False
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ModelCall]:
         """Empty where there are no token ids."""
         return []
 
     @property
-    def relayed(self) -> Spending | None:
+    def relayed(self) -> ModelUsage | None:
         """What an outside model counted, in place of `calls`."""
         return None
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from lorimer.core.records import Spending
+from lorimer.core.records import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.external import ExternalReply, RequestRefused
@@ -48,8 +48,10 @@ class _Relayed(Recording):
         self._answers = self._input_tokens = 0
 
     @property
-    def relayed(self) -> Spending:
-        return Spending(calls=self._answers, input_tokens=self._input_tokens, output_tokens=self.meter.tokens)
+    def relayed(self) -> ModelUsage:
+        return ModelUsage(
+            calls=self._answers, input_tokens=self._input_tokens, output_tokens=self.meter.tokens
+        )
 
     async def count_tokens(self, request: Request) -> int:
         """An estimate: the Chat API has no way to ask."""

@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 
 from lorimer.core.errors import LorimerError
 from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
-from lorimer.core.redaction import mask
+from lorimer.core.redaction import mask_secrets
 from lorimer.gateway.apis.base import Exchange, Fault
 from lorimer.gateway.apis.bodies import BodyReader
 from lorimer.gateway.apis.chat import Chat
@@ -140,7 +140,7 @@ async def _converse(request: web.Request, exchange: Exchange, line: Session) -> 
 def _masked(request: Request, secrets: Mapping[str, str]) -> Request:
     if not secrets:
         return request
-    masked = partial(mask, secrets=secrets)
+    masked = partial(mask_secrets, secrets=secrets)
     messages = [message.with_text(masked) for message in request.messages]
     tools = tuple(tool.with_text(masked) for tool in request.tools)
     return replace(request, messages=messages, tools=tools)

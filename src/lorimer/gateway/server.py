@@ -10,7 +10,7 @@ from aiohttp import web
 
 from lorimer.core.http import Json, bearer_token, digest, json_response
 from lorimer.core.memory import release_freed_memory
-from lorimer.core.records import Call, branches_opened, prompts_of
+from lorimer.core.records import ModelCall, build_prompts, count_branches
 from lorimer.gateway.apis.base import Fault
 from lorimer.gateway.apis.fields import Fields
 from lorimer.gateway.gateway import Gateway
@@ -51,7 +51,7 @@ class _Open:
 
 @dataclass(frozen=True)
 class _Finished:
-    calls: list[Call]
+    calls: list[ModelCall]
     reward: float
 
 
@@ -132,8 +132,8 @@ class _Episodes:
             loop.call_at(self._next_release, release_freed_memory)
 
 
-def _document(name: str, calls: list[Call], reward: float | None) -> Json:
-    opened = branches_opened(calls)
+def _document(name: str, calls: list[ModelCall], reward: float | None) -> Json:
+    opened = count_branches(calls)
     return {
         "format": 1,
         "id": name,
@@ -148,6 +148,6 @@ def _document(name: str, calls: list[Call], reward: float | None) -> Json:
                 "logprobs": call.logprobs,
                 "truncated": call.truncated,
             }
-            for call, prompt in zip(calls, prompts_of(calls), strict=True)
+            for call, prompt in zip(calls, build_prompts(calls), strict=True)
         ],
     }

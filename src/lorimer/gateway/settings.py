@@ -10,10 +10,10 @@ from pydantic import (
 )
 
 from lorimer.core.section import (
-    AtOnce,
+    Concurrency,
     Count,
     Section,
-    Tokens,
+    TokenCount,
 )
 
 
@@ -26,7 +26,7 @@ class EndpointConfig(Section):
     """`"openai"` for Chat Completions, or `"anthropic"` for Messages."""
     api_key_env: str | None = None
     """The environment variable that holds its key."""
-    max_tokens: Tokens = 4096
+    max_tokens: TokenCount = 4096
     """Its longest reply, hidden reasoning included."""
 
     @model_validator(mode="after")
@@ -51,13 +51,13 @@ class EpisodeConfig(Section):
     harness."""
     max_calls: Count | None = None
     """A [budget](gateway.md#budgets) on model calls."""
-    max_tokens: Tokens | None = None
+    max_tokens: TokenCount | None = None
     """A budget on sampled tokens."""
     max_seconds: PositiveFloat | None = None
     """A budget on time, less the waits for the model. Default: the task's."""
-    reply_tokens: Tokens = 256
+    reply_tokens: TokenCount = 256
     """The longest reply."""
-    context_tokens: Tokens = 4096
+    context_tokens: TokenCount = 4096
     """The longest conversation; lowered to the model's own limit."""
     temperature: float = Field(default=1.0, ge=0.01)
     """For training and evaluation alike. There is no top-p or top-k, which would make the trainer's
@@ -67,9 +67,9 @@ class EpisodeConfig(Section):
     fenced_fallback: bool = False
     """Accept a model whose own [tool format](gateway.md#tool-formats) Lorimer cannot read, and ask it for
     fenced blocks instead."""
-    concurrency: AtOnce = 64
+    concurrency: Concurrency = 64
     """Episodes at once."""
-    cache_tokens: Tokens = _CACHE_TOKENS
+    cache_tokens: TokenCount = _CACHE_TOKENS
     """Size of the embedded engine's prefix cache; calls wait when it is full. Default: 16384, or one
     context."""
 

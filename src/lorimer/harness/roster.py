@@ -5,8 +5,8 @@ from importlib.metadata import version
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
-from lorimer.core.records import Build, Record
-from lorimer.core.text import suggest
+from lorimer.core.records import HarnessBuild, Record
+from lorimer.core.wording import suggest
 from lorimer.harness.names import HarnessSpec, load_recipes, name_of
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.harness.whitebox.select import Selector
@@ -21,7 +21,7 @@ class Roster(Record):
     held_out: list[str]
     space: Space
     recipes: dict[str, Recipe]
-    builds: dict[str, Build]
+    builds: dict[str, HarnessBuild]
     weights: dict[str, int]
     targets: list[str]
 
@@ -56,10 +56,10 @@ def roster_for(config: Config) -> Roster:
     )
 
 
-def builds_of(names: Iterable[str], recipes: Mapping[str, Recipe]) -> dict[str, Build]:
-    own = Build(version=f"lorimer {version('lorimer')}")
+def builds_of(names: Iterable[str], recipes: Mapping[str, Recipe]) -> dict[str, HarnessBuild]:
+    own = HarnessBuild(version=f"lorimer {version('lorimer')}")
     return {
-        name: Build(version=recipes[name].full_version, profile=HarnessSpec.parse(name).profile)
+        name: HarnessBuild(version=recipes[name].full_version, profile=HarnessSpec.parse(name).profile)
         if name in recipes
         else own
         for name in names

@@ -14,7 +14,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.section import (
     Count,
     Section,
-    distinct,
+    deduplicate,
 )
 from lorimer.harness.names import HarnessSpec, name_of
 from lorimer.harness.whitebox.space import Space
@@ -32,7 +32,7 @@ def _harness_name(name: str) -> str:
         raise ValueError(str(error)) from error
 
 
-_Harnesses = Annotated[list[Annotated[str, AfterValidator(_harness_name)]], AfterValidator(distinct)]
+_Harnesses = Annotated[list[Annotated[str, AfterValidator(_harness_name)]], AfterValidator(deduplicate)]
 
 
 class HarnessConfig(Section):

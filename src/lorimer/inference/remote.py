@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 import tenacity
 
-from lorimer.core.errors import EngineChanged, InfrastructureError, InputError
+from lorimer.core.errors import InfrastructureError, InputError, WeightsChangedError
 from lorimer.core.seeds import derive_seed
 from lorimer.inference.engine import Generation, Sampling
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, headers_for, replicas_in
@@ -123,7 +123,7 @@ class _Replica:
         if not response.ok:
             raise _ErrorAnswer(response.status, answer)
         if self._mark and response.headers.get(MARK_HEADER, self._mark) != self._mark:
-            raise EngineChanged(
+            raise WeightsChangedError(
                 f"the model server at {self._base} has been restarted, or given other weights"
             )
         self._loss = None

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from lorimer.core import input_limits
-from lorimer.core.section import AtOnce, Section
+from lorimer.core.section import Concurrency, Section
 
 KEY_VARIABLE = "LORIMER_ENGINE_KEY"
 
@@ -27,9 +27,9 @@ class EngineConfig(Section):
     """Model servers of your own, with commas between."""
     kind: Literal["embedded", "vllm"] | None = None
     """`"vllm"` with GPUs, `"embedded"` without. Default: by `engine.gpus`."""
-    gpus: int = Field(default=0, ge=0, le=input_limits.AT_ONCE)
+    gpus: int = Field(default=0, ge=0, le=input_limits.CONCURRENCY)
     """Each replica's GPUs; vLLM's tensor parallelism."""
-    replicas: AtOnce = 1
+    replicas: Concurrency = 1
     """Servers that share the episodes."""
     gpu_share: float = Field(default=0.9, gt=0, le=1)
     """How much of each GPU's memory vLLM takes."""

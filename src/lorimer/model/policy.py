@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from lorimer.core.errors import Damaged
-from lorimer.core.memory import explaining_memory, keep_freed_memory
+from lorimer.core.memory import explain_out_of_memory, keep_freed_memory
 from lorimer.model.architecture import auto_class_for, modules_for_other_media, why_no_tree
 from lorimer.model.attention import TREE_ATTENTION, Plan
 from lorimer.model.cpu import speed_up_linear_layers
@@ -53,7 +53,7 @@ class Policy:
         self.dtype: torch.dtype = getattr(torch, precision or usual_precision())
         if self.device.type == "cuda":
             avoid_building_cudnn_kernels()
-        with explaining_load(folder), explaining_memory(TOO_LARGE):
+        with explaining_load(folder), explain_out_of_memory(TOO_LARGE):
             self.tokenizer = load_tokenizer(folder)
             check_vocabulary(self.tokenizer, self.layout.config)
             self._generation = load_generation_config(folder)

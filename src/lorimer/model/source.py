@@ -13,8 +13,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from lorimer.core.errors import InputError, first_line
 from lorimer.core.mounts import MODEL_CACHE_VARIABLE
-from lorimer.store.locations import local_folder
-from lorimer.store.seal import checked
+from lorimer.store.checksums import verify_checksums
+from lorimer.store.locations import fetch_folder
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf", ".onnx")
 SINGLE_FILE = "model.safetensors"
@@ -31,11 +31,11 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 def locate_model(model: str, revision: str | None = None, weights: bool = True) -> Path:
     """The folder of a local model, or of one in S3 or on Hugging Face after downloading it."""
     if weights and model.startswith("s3://") and (cache := os.environ.get(MODEL_CACHE_VARIABLE)):
-        from lorimer.store.cache import cached_folder
+        from lorimer.store.cache import fetch_cached_folder
 
-        folder = cached_folder(model, Path(cache))
+        folder = fetch_cached_folder(model, Path(cache))
     else:
-        folder = local_folder(model, () if weights else WEIGHTS)
+        folder = fetch_folder(model, () if weights else WEIGHTS)
     if not folder.exists():
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise InputError(f"there is no folder {model}")
@@ -65,7 +65,7 @@ def locate_model(model: str, revision: str | None = None, weights: bool = True) 
             raise InputError(f"{model} is a run; give its model, {model.rstrip('/')}/model")
         raise InputError(f"{model} holds no config.json, so it is not a transformers model")
     if weights:
-        checked(folder, model)
+        verify_checksums(folder, model)
         weight_files(folder)
     return folder
 

@@ -10,7 +10,7 @@ from lorimer.cli.model_settings import settings_for
 from lorimer.cli.references import tasks_at
 from lorimer.cli.tasks import gate
 from lorimer.config.loading import flatten_settings
-from lorimer.core.errors import HarnessTooLarge, InputError
+from lorimer.core.errors import HarnessPromptTooLongError, InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch, SkippedTask
@@ -194,7 +194,7 @@ class Exam:
             box = install_black_boxes(load_recipes([text]), self.progress.say)
             try:
                 replace(rollouts, black_boxes=box).check_harnesses(task)
-            except HarnessTooLarge:
+            except HarnessPromptTooLongError:
                 if not (compact := compact_form(text)):
                     raise
                 self.progress.warn(

@@ -5,14 +5,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from lorimer.core.concurrency import send_heartbeats
 from lorimer.core.errors import LorimerError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Document
-from lorimer.core.repeat import repeating
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.webhook import notify
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 
 _USAGE, _LAUNCH = "usage", "launch.json"
 _METER_SECONDS = 30
@@ -45,7 +45,7 @@ def metered(run: Run, gpus: int) -> Iterator[None]:
         run.save(key, Usage(gpu_seconds=gpus * (time.monotonic() - started)))
 
     try:
-        with repeating(write, _METER_SECONDS):
+        with send_heartbeats(write, _METER_SECONDS):
             yield
     finally:
         with suppress(LorimerError, OSError):
@@ -69,7 +69,7 @@ def end_if_spent(run: Run, number: int, steps: int, progress: Progress) -> None:
 
 def _spent(run: Run) -> str | None:
     limits = run.config.limits
-    launch = find(run.store, _LAUNCH, Launched) if limits.hours else None
+    launch = load_if_exists(run.store, _LAUNCH, Launched) if limits.hours else None
     if limits.hours and launch and time.time() - launch.time >= limits.hours * 3600:
         return f"limits.hours ({limits.hours:g}) was reached"
     if limits.gpu_hours and gpu_hours(run) >= limits.gpu_hours:

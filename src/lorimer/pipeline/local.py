@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import product
 
-from lorimer.core.progress import Work
+from lorimer.core.progress import WorkKind
 from lorimer.pipeline.assignments import evaluated_sides
 from lorimer.pipeline.local_round import rollout_and_train
 from lorimer.pipeline.stages.curriculum import curriculum
@@ -53,14 +53,14 @@ def _stages(bench: Workbench) -> Iterator[tuple[str, int | None, Callable[..., N
     yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in CLOSINGS[goal])
 
 
-def _work_left(run: Run, first: int) -> Counter[Work]:
+def _work_left(run: Run, first: int) -> Counter[WorkKind]:
     """Rounds before `first` are done."""
     config, graph, is_done = run.config, run.graph, run.ledger.is_done
     if graph.rounds and config.tasks != BUILTIN and not is_done(graph.tasks):
         return Counter()  # Most of the work depends on how many of the user's tasks pass the gate.
     seeds = len(run.pool(0)) if is_done(graph.tasks) else config.builtin.count
     per_step = config.train.tasks_per_step * config.train.group_size
-    work: Counter[Work] = Counter()
+    work: Counter[WorkKind] = Counter()
     if not is_done(graph.tasks) and config.tasks == BUILTIN and not run.file.earlier:
         work["gate"] += seeds + config.builtin.held_out
     if graph.warm_start and not is_done(graph.warm_start):

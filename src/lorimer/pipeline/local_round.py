@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
-from lorimer.core.errors import UpstreamFailure
+from lorimer.core.errors import UpstreamStageError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.assignments import step_groups
 from lorimer.pipeline.limits import end_if_spent
@@ -70,7 +70,7 @@ def _side_by_side(bench: Workbench, number: int) -> None:
             lead(bench, number, workers=1)
             finish_rollout(bench, number)
             learnt.result()
-        except UpstreamFailure:
+        except UpstreamStageError:
             learnt.result()  # the trainer's own error says more
             raise
         finally:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.site import own_site
-from lorimer.core.errors import InputError, LorimerError, UpstreamFailure
+from lorimer.core.concurrency import send_heartbeats
+from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.core.records import Document
 from lorimer.core.redaction import redact
-from lorimer.core.repeat import repeating
 from lorimer.runs.run import Run
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import is_remote
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Peers:
     def alive(self, name: str) -> Iterator[None]:
         """Tells a failure too. Being stopped is none: the engine may start the stage again."""
         try:
-            with repeating(lambda: self._beat(name), self.beat_seconds):
+            with send_heartbeats(lambda: self._beat(name), self.beat_seconds):
                 yield
         except Exception as error:
             with suppress(LorimerError, OSError):
@@ -69,18 +69,18 @@ class Peers:
 
     def watch(self, other: str) -> Iterator[None]:
         """Each step raises if the other has failed, or has gone silent since this was called."""
-        return self._watch(other, find(self.run.store, live_key(self.number, other), Pulse))
+        return self._watch(other, load_if_exists(self.run.store, live_key(self.number, other), Pulse))
 
     def _watch(self, other: str, first: Pulse | None) -> Iterator[None]:
         """Beats are compared with each other, never with a clock, which may differ between machines."""
         store, who, last = self.run.store, f"round-{self.number}/{other}", first
         changed = looked = unstuck = time.monotonic()
         while True:
-            now, pulse = time.monotonic(), find(store, live_key(self.number, other), Pulse)
+            now, pulse = time.monotonic(), load_if_exists(store, live_key(self.number, other), Pulse)
             if pulse != last:
                 last, changed, unstuck = pulse, now, now
             if pulse and pulse.failure and (pulse != first or now - changed > self.grace_seconds):
-                raise UpstreamFailure(f"{who} failed: {pulse.failure}")
+                raise UpstreamStageError(f"{who} failed: {pulse.failure}")
             if min(now - looked, now - changed) > 3 * self.beat_seconds:
                 looked = now
                 if not (stuck := self._stuck_stage()):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from lorimer.core.errors import NothingScored
+from lorimer.core.errors import BatchLostError
 from lorimer.core.records import PassRate, PoolTask
 from lorimer.curriculum.pass_rates import added, measure
 from lorimer.curriculum.posterior import spread_probes
@@ -43,7 +43,7 @@ def probe_tasks(
                     BatchScores.from_batch(rollouts.run(played, advance, journal=run.journal(step, left)))
                 )
                 measured = measure(sheets[-1].episodes)
-            except NothingScored as error:
+            except BatchLostError as error:
                 if not rates:
                     raise
                 bench.progress.warn(f"{label}: {error}")

@@ -9,7 +9,7 @@ from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline import weight_sync as handover
 from lorimer.runs.run import Run
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 from lorimer.store.ledger import JOURNAL
 
 _FILE = "rolled-back.json"
@@ -37,7 +37,9 @@ class Replay:
             if 0 < steps_done <= len(self._recorded)
             else derive_seed(has_state)
         )
-        self._rollbacks = found.rollbacks if (found := find(run.store, self._step / _FILE, Rollbacks)) else []
+        self._rollbacks = (
+            found.rollbacks if (found := load_if_exists(run.store, self._step / _FILE, Rollbacks)) else []
+        )
 
     def is_rolled_back(self, at: int, sheet: BatchScores) -> bool:
         return any(

@@ -2,7 +2,7 @@
 
 from itertools import islice, product
 
-from lorimer.core.errors import Hopeless
+from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import is_flat
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs.run import Run
@@ -26,7 +26,7 @@ def check_signal(run: Run, number: int, at: int) -> None:
         if 2 * passed > played
         else "Try a warm start, easier tasks, or higher limits under [episode]"
     )
-    raise Hopeless(
+    raise NonRetryableError(
         f"for {settings.flat_steps} steps, no group's episodes "
         "have differed in reward, so nothing can be learnt: "
         f"{passed:,} of {played:,} passed. {remedy}; or raise train.flat_steps to go on"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from lorimer.core.concurrency import task_group
-from lorimer.core.errors import InfrastructureError, NothingScored
+from lorimer.core.errors import BatchLostError, InfrastructureError
 from lorimer.core.records import Batch
 from lorimer.inference.remote import RemoteEngine
 from lorimer.pipeline import weight_sync as handover
@@ -110,10 +110,10 @@ class Stream:
 
     def _store_batch(self, slots: list[int], times: dict[str, float]) -> None:
         run, keys = self._run, list(map(self._key, slots))
-        batch = Batch.joined([run.load(key, Batch) for key in keys]).model_copy(update=times)
+        batch = Batch.merge([run.load(key, Batch) for key in keys]).model_copy(update=times)
         try:
             require_enough_episodes(batch)
-        except NothingScored:
+        except BatchLostError:
             for key in keys:
                 run.store.remove(key)  # so that a retry plays them again
             raise

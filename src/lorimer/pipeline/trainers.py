@@ -10,7 +10,7 @@ from lorimer.core.errors import InputError
 from lorimer.model.gpus import trainer_variables
 from lorimer.pipeline.limits import metered
 from lorimer.pipeline.workbench import Workbench
-from lorimer.store.locations import absolute
+from lorimer.store.locations import make_absolute
 from lorimer.training.brief import Brief
 from lorimer.training.crew import Crew
 from lorimer.training.processes import Place, Processes
@@ -31,7 +31,7 @@ def trainer_of(
     """`model` and `reference` are keys in the store. `check` is called while it works, and may raise."""
     run, limits = bench.run, bench.config.episode
     brief = Brief(
-        store=absolute(run.store.locate()),
+        store=make_absolute(run.store.locate()),
         model=bench.location(model),
         reference=reference and bench.location(reference),
         revision=run.file.model_revision,

@@ -10,7 +10,7 @@ from lorimer.pipeline.peers import live_key
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 
 SENDING = "sending"
 
@@ -38,7 +38,7 @@ class Complaint(Document):
 
 def current_cue(run: Run, number: int) -> Cue | None:
     """None while its servers are complained of."""
-    cue = find(run.store, live_key(number, "cue"), Cue)
+    cue = load_if_exists(run.store, live_key(number, "cue"), Cue)
     return None if cue is None or complaint_about(run, number, cue) else cue
 
 
@@ -47,7 +47,7 @@ def complain(run: Run, number: int, cue: Cue, text: str) -> None:
 
 
 def complaint_about(run: Run, number: int, cue: Cue) -> Complaint | None:
-    return find(run.store, live_key(number, cue.id), Complaint)
+    return load_if_exists(run.store, live_key(number, cue.id), Complaint)
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def sending(run: Run, number: int) -> Iterator[None]:
 
 
 def steps_delivered(run: Run, number: int, cue: Cue) -> int:
-    delivery = find(run.store, live_key(number, "delivery"), Delivery)
+    delivery = load_if_exists(run.store, live_key(number, "delivery"), Delivery)
     return delivery.steps if delivery and delivery.cue == cue.id else 0
 
 

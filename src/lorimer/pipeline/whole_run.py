@@ -22,8 +22,7 @@ from lorimer.runs.outputs import RUN_FILE
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.store.base import Store
-from lorimer.store.locations import absolute, is_remote, open_store
-from lorimer.store.writable import check_writable
+from lorimer.store.locations import check_writable, is_remote, make_absolute, open_store
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: OwnParts) -> Run | None:
     """None if its series skips it. Whatever can be refused is refused before the folder is touched."""
     store = open_store(out)
-    with reporting("the run", absolute(store.locate()), progress) as known:
+    with reporting("the run", make_absolute(store.locate()), progress) as known:
         known.config = loaded.config
         known.store = None if store.exists(RUN_FILE) else store  # a refusal must not mark a run that is there
         return _run(loaded, store, goal, known, progress, own)
@@ -41,7 +40,7 @@ def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own
 def _run(
     loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress, own: OwnParts
 ) -> Run | None:
-    check_writable(absolute(store.locate()))
+    check_writable(make_absolute(store.locate()))
     claim = check_claim(loaded, store, goal, own.names)
     if not own.sandboxes:
         asyncio.run(LocalSandboxes(claim.file.config.sandbox).check())

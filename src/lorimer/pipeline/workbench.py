@@ -24,8 +24,8 @@ from lorimer.runs.tracking.background_sync import KeepingUp
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.base import Store
-from lorimer.store.locations import absolute
-from lorimer.store.seal import checked
+from lorimer.store.checksums import verify_checksums
+from lorimer.store.locations import make_absolute
 from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
 from lorimer.synthesis.passed import Passed
 from lorimer.synthesis.writer import Writer
@@ -103,7 +103,7 @@ class Workbench:
 
     def location(self, key: str) -> str:
         """Where another machine finds those weights."""
-        return self.run.base_model if key == _BASE else absolute(self.run.store.locate(key))
+        return self.run.base_model if key == _BASE else make_absolute(self.run.store.locate(key))
 
     def weights(self, key: str) -> WeightsRef:
         return WeightsRef(
@@ -221,7 +221,7 @@ class Workbench:
 
     def folder(self, key: str) -> Path:
         if key != _BASE:
-            return checked(self.run.store.folder(key), self.run.store.locate(key))
+            return verify_checksums(self.run.store.folder(key), self.run.store.locate(key))
         folder = locate_model(self.run.base_model, self.run.file.model_revision)
         if not self.run.file.model_revision and fingerprint(folder) != self.run.file.model_fingerprint:
             raise InputError(f"{self.run.base_model} no longer holds the weights that this run started from")

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lorimer.core.records import Spending
+from lorimer.core.records import ModelUsage
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.rounds import Round
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[BatchScores])
         costs.append(Cost("warm start", seconds(step), shown, trained_tokens=trained))
     writing = [graph.step("synthesis", one.number) for one in rounds]
     first, *later = (
-        find(run.store, step / outputs.SCORES, BatchScores) or BatchScores(episodes=[])
+        load_if_exists(run.store, step / outputs.SCORES, BatchScores) or BatchScores(episodes=[])
         for step in (graph.probes, *writing)
     )
-    written = sum((one.pool.spending for one in rounds), Spending())
+    written = sum((one.pool.spending for one in rounds), ModelUsage())
     rewriting = sum(map(seconds, writing)) - sum(sheet.seconds for sheet in later)
     updates = [update for one in rounds for update in run.updates(graph.step("train", one.number))]
     costs += [

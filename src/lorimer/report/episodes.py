@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from lorimer.core.records import Batch, Evidence, Utterance
-from lorimer.core.redaction import mask, secrets_in_environment
+from lorimer.core.records import Batch, Evidence, TranscriptMessage
+from lorimer.core.redaction import collect_secrets, mask_secrets
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.store.base import Store
-from lorimer.store.documents import is_as_written, parse
+from lorimer.store.documents import is_intact_compact, parse
 
 _MOST_HELD_OUT, _MOST_TRAINING = 300, 48
 _MOST_CAUGHT = 10
@@ -45,7 +45,7 @@ def sampled_episodes(store: Store, shelves: Sequence[Shelf]) -> list[dict[str, A
             break
         data = store.read(shelf.key)
         read += len(data)
-        if (len(data) < _EMPTY_BYTES or not is_as_written(data)) and not parse(
+        if (len(data) < _EMPTY_BYTES or not is_intact_compact(data)) and not parse(
             data, Batch, store.locate(shelf.key)
         ).groups:
             continue  # pruned, or discarded
@@ -63,7 +63,7 @@ def _drawn(shelf: Shelf, data: bytes) -> Iterator[dict[str, Any]]:
     caught = [at for at, episode in enumerate(played) if episode.is_caught][:_MOST_CAUGHT]
     places = list(dict.fromkeys([*caught, *places]))
     for at, episode in zip(places, _episodes_at(data, places), strict=True):
-        messages = list(map(Utterance.model_validate, episode["transcript"]))
+        messages = list(map(TranscriptMessage.model_validate, episode["transcript"]))
         yield {
             "shelf": shelf.title,
             **played[at].model_dump(exclude={"branches"}),
@@ -91,10 +91,10 @@ def _episodes_at(data: bytes, places: Sequence[int]) -> list[dict[str, Any]]:
     return [json.loads(bytes(unread[at])) for at in places]
 
 
-def _shortened(messages: list[Utterance]) -> list[tuple[str, str]]:
+def _shortened(messages: list[TranscriptMessage]) -> list[tuple[str, str]]:
     # The first release stored episodes without masking them.
-    secrets = secrets_in_environment()
-    shown = [(message.role, mask(_text_of(message), secrets)) for message in messages]
+    secrets = collect_secrets()
+    shown = [(message.role, mask_secrets(_text_of(message), secrets)) for message in messages]
     if (extra := len(shown) - _MOST_MESSAGES) > 0:
         shown[_MOST_MESSAGES // 2 : -_MOST_MESSAGES // 2] = [("gap", f"{extra:,} messages are left out")]
     limit = _LONGEST_MESSAGE
@@ -103,7 +103,7 @@ def _shortened(messages: list[Utterance]) -> list[tuple[str, str]]:
     return [(role, _cut(text, limit)) for role, text in shown]
 
 
-def _text_of(message: Utterance) -> str:
+def _text_of(message: TranscriptMessage) -> str:
     if message.written is not None:
         return message.written
     uses = [f"{use.name} {json.dumps(use.arguments, ensure_ascii=False)}" for use in message.tool_calls]

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from lorimer.config.loading import flatten_settings
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact_settings
-from lorimer.core.text import counted, listed
+from lorimer.core.wording import format_count, format_list
 from lorimer.evaluation import formatting
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores
@@ -32,8 +32,8 @@ from lorimer.runs.own_files import OwnFiles
 from lorimer.runs.run import Run
 from lorimer.runs.series.judgement import Judgement
 from lorimer.store.base import Store
-from lorimer.store.documents import find, load
-from lorimer.store.signature import HTML_COMMENT, signed
+from lorimer.store.checksums import HTML_COMMENT, append_checksum_line
+from lorimer.store.documents import load, load_if_exists
 from lorimer.tasks.builtin.families.content import list_numbers, list_words
 from lorimer.tasks.builtin.settings import BUILTIN
 
@@ -63,7 +63,8 @@ def render_report(run: Run) -> str:
         config=config,
         file=run.file,
         cutoff=run.cutoff,
-        judgement=run.graph.judge and find(run.store, run.graph.judge / outputs.JUDGEMENT, Judgement),
+        judgement=run.graph.judge
+        and load_if_exists(run.store, run.graph.judge / outputs.JUDGEMENT, Judgement),
         next_step=waiting[0] if waiting else None,
         split=run.split() if run.ledger.is_done(run.graph.tasks) else None,
         held_out_content=list_words("held-out") + list_numbers("held-out")
@@ -167,7 +168,7 @@ def _render(template: str, **values: Any) -> str:
         formatting.describe_paired_test,
         formatting.describe_reliability,
     )
-    environment.filters |= {function.__name__: function for function in (*words, counted, listed)}
+    environment.filters |= {function.__name__: function for function in (*words, format_count, format_list)}
     environment.filters["number"] = "{:,}".format
     environment.tests["reliable"] = formatting.is_reliable
     folder = files("lorimer.report") / "scripts"
@@ -177,4 +178,4 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _write(files: OwnFiles, page: str) -> None:
-    files.write(outputs.REPORT, signed(page, HTML_COMMENT))
+    files.write(outputs.REPORT, append_checksum_line(page, HTML_COMMENT))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorimer.core.errors import HarnessError, HarnessTooLarge, InfrastructureError, LorimerError
-from lorimer.core.redaction import secret_values
-from lorimer.core.text import counted
+from lorimer.core.errors import HarnessError, HarnessPromptTooLongError, InfrastructureError, LorimerError
+from lorimer.core.redaction import read_secret_variables
+from lorimer.core.wording import format_count
 from lorimer.gateway.apis.base import Fault
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.router import Session
@@ -38,7 +38,8 @@ class BlackBox:
         if not count or self.recipe.takes_mcp_servers:
             return None
         return (
-            f"the recipe {self.name} takes no MCP servers, so in {counted(count, 'task')} the model is only "
+            f"the recipe {self.name} takes no MCP servers, "
+            f"so in {format_count(count, 'task')} the model is only "
             f"told how to reach them from its shell; hand them on with one of {', '.join(MCP_VARIABLES)}"
         )
 
@@ -53,7 +54,7 @@ class BlackBox:
     ) -> HarnessResult:
         """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
         recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), sandbox.switchboard
-        secrets = secret_values(recipe.secrets, self.name)
+        secrets = read_secret_variables(recipe.secrets, self.name)
         # A harness would play on without a server that does not start, so each is tried first.
         async with extensions.connected(sandbox) as connections:
             servers = [connection.server for connection in connections]
@@ -98,7 +99,7 @@ class BlackBox:
             raise watch.failure
         if full := watch.overflow_at_start():
             remedy = "raise episode.context_tokens, or use a smaller profile such as :compact"
-            raise HarnessTooLarge(self.name, f"does not fit: {full}; {remedy}", result.output)
+            raise HarnessPromptTooLongError(self.name, f"does not fit: {full}; {remedy}", result.output)
         if problem := watch.harness_problem(result.exit_code, recipe.start_seconds):
             raise HarnessError(self.name, problem, result.output)
         return HarnessResult(watch.ending(result.exit_code), recording.transcript)

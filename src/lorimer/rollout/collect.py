@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tenacity
 
-from lorimer.core.concurrency import all_of
-from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, NothingScored, Unplayable
-from lorimer.core.records import Batch, Episode, Lost
+from lorimer.core.concurrency import gather_or_cancel
+from lorimer.core.errors import BatchLostError, Damaged, InfrastructureError, LorimerError, SandboxSetupError
+from lorimer.core.records import Batch, Episode, LostEpisode
 from lorimer.core.redaction import redact
 from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 
 
 class Journal:
@@ -31,7 +31,7 @@ class Journal:
 
     def read(self, assignment: Assignment) -> Episode | None:
         try:
-            batch = find(self._store, f"{self._folder}/{_name(assignment)}", Batch)
+            batch = load_if_exists(self._store, f"{self._folder}/{_name(assignment)}", Batch)
         except Damaged:
             return None
         return batch.episodes[0] if batch else None
@@ -62,7 +62,7 @@ class Collector:
         """While the player's sandboxes are running. Episodes start in the order asked for."""
         started = time.monotonic()
         failures: list[LorimerError] = []
-        lost: list[Lost] = []
+        lost: list[LostEpisode] = []
 
         async def play(assignment: Assignment) -> Episode | None:
             async with self._slots:
@@ -71,12 +71,12 @@ class Collector:
                 if episode is None and (episode := await self._play(assignment, failures)) and journal:
                     await asyncio.to_thread(journal.write, assignment, episode)
             if episode is None:
-                lost.append(Lost(task=assignment.name, harness=assignment.harness))
+                lost.append(LostEpisode(task=assignment.name, harness=assignment.harness))
             if not is_kept:  # or a resumed phase would look much faster than it is
                 self._on_each()
             return episode
 
-        outcomes = await all_of(all_of(map(play, group)) for group in groups)
+        outcomes = await gather_or_cancel(gather_or_cancel(map(play, group)) for group in groups)
         kept = [[episode for episode in group if episode is not None] for group in outcomes]
         return Batch(
             groups=[group for group in kept if group],
@@ -89,12 +89,12 @@ class Collector:
         async def attempt() -> Episode:
             try:
                 return await self.runner.run(assignment)
-            except (InfrastructureError, Unplayable) as error:
+            except (InfrastructureError, SandboxSetupError) as error:
                 failures.append(error)
                 raise
 
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((InfrastructureError, Unplayable)),
+            retry=tenacity.retry_if_exception_type((InfrastructureError, SandboxSetupError)),
             wait=_BACKOFF,
             stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
             retry_error_callback=lambda _: None,
@@ -106,5 +106,5 @@ def require_enough_episodes(batch: Batch) -> Batch:
     """What is left when most are lost would be no fair sample."""
     if batch.dropped > (played := len(batch.episodes)):
         share = f"{batch.dropped} of {batch.dropped + played} episodes" if played else "every episode"
-        raise NothingScored(f"{share} failed; the last one because {batch.last_failure}")
+        raise BatchLostError(f"{share} failed; the last one because {batch.last_failure}")
     return batch

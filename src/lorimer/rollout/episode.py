@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lorimer.core.records import CAUGHT, REPLY_TRUNCATED, Episode, Spending
+from lorimer.core.records import CAUGHT, REPLY_TRUNCATED, Episode, ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording, ReplyWriter
@@ -87,7 +87,7 @@ class EpisodeRunner:
             compactions=outcome.compactions,
             calls=calls,
             transcript=outcome.utterances(),
-            relayed=sum(counts, Spending()) if counts else None,
+            relayed=sum(counts, ModelUsage()) if counts else None,
             seconds=time.monotonic() - started,
             sampling_seconds=sum(recording.meter.waited_seconds for _, recording in played),
             evidence=grade.evidence(),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lorimer.core.records import Call, ToolUse, Utterance
+from lorimer.core.records import ModelCall, ToolUse, TranscriptMessage
 from lorimer.gateway.conversation import Message
 
 
@@ -19,9 +19,9 @@ class HarnessResult:
         replies = [message for message in self.transcript if message.role == "assistant"]
         return bool(replies) and replies[-1].truncated and not replies[-1].calls
 
-    def utterances(self) -> list[Utterance]:
+    def utterances(self) -> list[TranscriptMessage]:
         return [
-            Utterance(
+            TranscriptMessage(
                 role=message.role,
                 text=message.content,
                 reasoning=message.reasoning,
@@ -37,7 +37,7 @@ class HarnessResult:
         ]
 
 
-def joined(steps: Sequence[tuple[HarnessResult, list[Call]]]) -> tuple[HarnessResult, list[Call]]:
+def joined(steps: Sequence[tuple[HarnessResult, list[ModelCall]]]) -> tuple[HarnessResult, list[ModelCall]]:
     """Each step is a conversation of its own, so its calls are a branch of the episode's."""
     (first, calls), *later = steps
     transcript = first.transcript

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from lorimer.core.errors import InputError, LorimerError, NothingScored
+from lorimer.core.errors import BatchLostError, InputError, LorimerError
 from lorimer.core.memory import release_freed_memory
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate, load_template
@@ -88,7 +88,7 @@ class RemoteSampler:
                     raise InputError(f"the engine at {url} has another tokenizer than {model}")
             try:
                 yield engine
-            except NothingScored:
+            except BatchLostError:
                 engine.raise_if_lost()
                 raise
             # A batch that lost its engine part-way holds only the episodes that were quick.

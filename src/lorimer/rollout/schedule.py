@@ -10,7 +10,7 @@ from itertools import count, cycle, islice
 from typing import TypeVar
 
 from lorimer.core.records import PoolTask
-from lorimer.core.seeds import rng_for
+from lorimer.core.seeds import make_rng
 from lorimer.harness.settings import Assigning
 from lorimer.harness.whitebox.space import distance, levels_of
 
@@ -51,13 +51,13 @@ class HarnessSchedule:
 
     def draw_harnesses(self, draw: int, needs: Mapping[str, float] | None = None) -> list[str]:
         """The anchor, then its nearest others. Ties are drawn anew each time, so none is favoured."""
-        rng = rng_for(self.seed, "locality", draw)
+        rng = make_rng(self.seed, "locality", draw)
         everyone = [name for name in self.harnesses for _ in range(self.weights.get(name, 1))]
         if self.is_adaptive(draw):
             (anchor,) = rng.choices(everyone, [needs[name] for name in everyone] if needs else None)
         else:
             lap, place = divmod(draw - self._adaptive_before(draw), len(everyone))
-            anchor = rng_for(self.seed, "anchors", lap).sample(everyone, len(everyone))[place]
+            anchor = make_rng(self.seed, "anchors", lap).sample(everyone, len(everyone))[place]
         if self.assignment == "same" or anchor in self.weights:
             return [anchor] * self.length
         others = [
@@ -107,7 +107,7 @@ H = TypeVar("H")
 def cycle_shuffled(items: Sequence[T], *seed: object) -> Iterator[T]:
     """Every item once, in a random order, again and again: no item is a lap ahead of another."""
     for lap in count():
-        yield from rng_for(*seed, lap).sample(items, len(items))
+        yield from make_rng(*seed, lap).sample(items, len(items))
 
 
 def cycle_pairs(tasks: Sequence[T], harnesses: Sequence[H]) -> Iterator[tuple[T, H]]:
@@ -119,7 +119,7 @@ def cycle_pairs(tasks: Sequence[T], harnesses: Sequence[H]) -> Iterator[tuple[T,
 def cycle_tasks(tasks: Sequence[PoolTask], *seed: object) -> Iterator[PoolTask]:
     """Like `cycle_shuffled`, with each family spread evenly over the lap, so that every batch is a mix."""
     for lap in count():
-        rng = rng_for(*seed, lap)
+        rng = make_rng(*seed, lap)
         families: dict[str | None, list[PoolTask]] = defaultdict(list)
         for task in rng.sample(tasks, len(tasks)):
             families[task.family].append(task)

@@ -6,7 +6,16 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from lorimer.config.whole import Config
-from lorimer.core.records import Batch, Document, PassRate, PoolTask, Record, Side, SkippedTask, Spending
+from lorimer.core.records import (
+    Batch,
+    Document,
+    ModelUsage,
+    PassRate,
+    PoolTask,
+    Record,
+    SkippedTask,
+    SplitName,
+)
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.summary import HarnessScore
@@ -115,7 +124,7 @@ class Cutoff(Document):
 class Sides(Document):
     """By a task's group, id or content. Those of withdrawn tasks stay."""
 
-    sides: dict[str, Side] = Field(default_factory=dict)
+    sides: dict[str, SplitName] = Field(default_factory=dict)
 
 
 class Split(Sides):
@@ -156,7 +165,7 @@ class Pool(Document):
     retired: list[PoolTask] = Field(default_factory=list)
     rewrites: list[Rewrite] = Field(default_factory=list)
     pass_rates: dict[str, PassRate] = Field(default_factory=dict)
-    spending: Spending = Spending()
+    spending: ModelUsage = ModelUsage()
 
 
 class Diffs(Document):

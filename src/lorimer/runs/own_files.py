@@ -11,14 +11,13 @@ from collections.abc import Collection, Iterable, Mapping
 
 from lorimer.core.errors import Damaged
 from lorimer.core.progress import Progress
-from lorimer.core.text import listed
+from lorimer.core.wording import format_list
 from lorimer.runs import outputs
 from lorimer.store.base import Store
-from lorimer.store.documents import find, is_intact
-from lorimer.store.file_access import file_access
+from lorimer.store.checksums import CHECKSUMS_FILE, FolderChecksums, has_valid_checksum_line
+from lorimer.store.documents import is_intact, load_if_exists
+from lorimer.store.file_access import get_file_access
 from lorimer.store.ledger import GROUPS, JOURNAL, MANIFEST, STARTED
-from lorimer.store.seal import SEAL, Seal
-from lorimer.store.signature import is_signed
 
 # What a step may hold.
 EPISODES_NAME = re.compile(r"(batch-\d+|episodes|demonstrations)\.json")
@@ -39,7 +38,7 @@ class OwnFiles:
     def __init__(self, store: Store, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
         self._store = store
-        self._access = file_access(store)
+        self._access = get_file_access(store)
 
     def write(self, key: str, data: bytes) -> None:
         """Write a document or a signed text, in place of an earlier one."""
@@ -82,7 +81,9 @@ class OwnFiles:
             self._store.remove(key)
             return bool(ours)
         # A state's index goes first, since it says that the state is whole. A seal is needed until the end.
-        for file in sorted(ours, key=lambda file: (not file.endswith("/state.json"), file.endswith(SEAL))):
+        for file in sorted(
+            ours, key=lambda file: (not file.endswith("/state.json"), file.endswith(CHECKSUMS_FILE))
+        ):
             self._store.remove(file)
         return bool(ours)
 
@@ -91,7 +92,7 @@ class OwnFiles:
         digests = defaultdict(set)
         for folder in folders:
             try:
-                seal = find(self._store, f"{folder}/{SEAL}", Seal)
+                seal = load_if_exists(self._store, f"{folder}/{CHECKSUMS_FILE}", FolderChecksums)
             except (Damaged, NotADirectoryError):
                 continue
             for name, digest in seal.sha256.items() if seal else ():
@@ -103,7 +104,7 @@ class OwnFiles:
 
         def is_ours(file: str) -> bool:
             name = file.removeprefix(f"{folder}/")
-            if name in (SEAL, outputs.CARD, outputs.CARD_PAGE) and self._is_unchanged(file):
+            if name in (CHECKSUMS_FILE, outputs.CARD, outputs.CARD_PAGE) and self._is_unchanged(file):
                 return True
             return name in digests and self._access.has_digest(file, digests[name])
 
@@ -143,7 +144,7 @@ class OwnFiles:
             data = self._store.read(key)
         except (FileNotFoundError, IsADirectoryError):
             return False
-        return data == or_equal_to or is_signed(data) or is_intact(data)
+        return data == or_equal_to or has_valid_checksum_line(data) or is_intact(data)
 
     def _new_kept_folder(self) -> str:
         numbers = [int(name) for name in self._store.names(outputs.KEPT) if name.isdecimal()]
@@ -154,7 +155,7 @@ class OwnFiles:
         if len(files) > _MOST_NAMED:
             names.append(f"{len(files) - _MOST_NAMED:,} more")
         self.progress.warn(
-            f"the run replaces {listed(names)}, which you may have written or changed; "
+            f"the run replaces {format_list(names)}, which you may have written or changed; "
             f"what was there is now in {self._store.locate(folder)}"
         )
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import Damaged, InputError
-from lorimer.core.records import Batch, Document, PassRate, PoolTask, Update
-from lorimer.core.redaction import keep_secret
+from lorimer.core.records import Batch, Document, PassRate, PoolTask, StepMetrics
+from lorimer.core.redaction import register_secret
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import HarnessScore, score_by_harness
@@ -16,9 +16,9 @@ from lorimer.runs import outputs
 from lorimer.runs.graph import Graph
 from lorimer.runs.own_files import OwnFiles
 from lorimer.store.base import Store
-from lorimer.store.documents import find, load, save
-from lorimer.store.ledger import JOURNAL, Ledger, Step
-from lorimer.store.locations import absolute, is_remote
+from lorimer.store.documents import load, load_if_exists, save
+from lorimer.store.ledger import JOURNAL, Ledger, WorkUnit
+from lorimer.store.locations import is_remote, make_absolute
 from lorimer.tasks.files.contents import has_digest
 from lorimer.tasks.sources.legacy import load_stored_task
 from lorimer.tasks.sources.stored import StoredTasks
@@ -48,7 +48,7 @@ class Run:
         self.stored_tasks = StoredTasks(store)
         self._tasks: dict[str, Task] = {}
         self._rewrites: dict[str, list[outputs.Rewrite]] = {}
-        self.cutoff = find(store, outputs.CUTOFF, outputs.Cutoff)
+        self.cutoff = load_if_exists(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
 
     def _name_secrets(self) -> None:
@@ -56,11 +56,11 @@ class Run:
         sandbox = self.config.sandbox
         of_recipes = [name for recipe in self.harnesses.recipes.values() for name in recipe.secrets]
         for name in (*of_recipes, *sandbox.verifier_secrets, *sandbox.host_variables):
-            keep_secret(name)
+            register_secret(name)
 
     def heed_cutoff(self) -> None:
         """Another stage may have ended the training since this was opened."""
-        if self.cutoff is None and (cutoff := find(self.store, outputs.CUTOFF, outputs.Cutoff)):
+        if self.cutoff is None and (cutoff := load_if_exists(self.store, outputs.CUTOFF, outputs.Cutoff)):
             self.graph, self.cutoff = Graph(self.file, cutoff), cutoff
 
     def last_step(self, number: int) -> int:
@@ -69,11 +69,11 @@ class Run:
 
     @property
     def location(self) -> str:
-        return absolute(self.store.locate())
+        return make_absolute(self.store.locate())
 
     @property
     def tracking_uri(self) -> str | None:
-        database = absolute(self.store.locate("mlflow.db"))
+        database = make_absolute(self.store.locate("mlflow.db"))
         return named_tracking_uri(self.config) or (None if is_remote(database) else f"sqlite:///{database}")
 
     @property
@@ -82,7 +82,9 @@ class Run:
 
     @property
     def last_model(self) -> str:
-        return absolute(self.store.locate(outputs.MODEL)) if self.file.goal == "train" else self.base_model
+        return (
+            make_absolute(self.store.locate(outputs.MODEL)) if self.file.goal == "train" else self.base_model
+        )
 
     @property
     def has_model(self) -> bool:
@@ -113,7 +115,7 @@ class Run:
         self.save(outputs.sheet_key(key), BatchScores.from_batch(batch))
         self.save(key, batch)
 
-    def journal(self, step: Step, name: object) -> "Journal":
+    def journal(self, step: WorkUnit, name: object) -> "Journal":
         from lorimer.rollout.collect import Journal
 
         return Journal(self.store, step / f"{JOURNAL}/{name}")
@@ -184,10 +186,10 @@ class Run:
         used = {episode.harness for sheet in sheets for episode in sheet.episodes}
         return [name for name in self.harnesses.train if name in used]
 
-    def updates(self, step: Step) -> list[Update]:
+    def updates(self, step: WorkUnit) -> list[StepMetrics]:
         keys = (step / outputs.update_name(at) for at in count(1))
         found = takewhile(self.store.exists, keys) if self.ledger.has_begun(step) else ()
-        return [self.load(key, Update) for key in found]
+        return [self.load(key, StepMetrics) for key in found]
 
     def scores(self) -> dict[str, BatchScores]:
         """Held-out episodes of each checkpoint that has been scored, in order."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import IO
 
 from lorimer.core.errors import TaskError
-from lorimer.core.text import as_utf8, decode
+from lorimer.core.text import convert_to_utf8, decode
 from lorimer.sandbox.protocol import CommandResult
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.scripts import read_test_scripts
@@ -86,7 +86,7 @@ def is_script(path: Path) -> bool:
 def normalize_script(script: bytes) -> bytes:
     """Return a script that was saved on Windows in a form that starts. Its other bytes stay as they are."""
     try:
-        script = as_utf8(script)
+        script = convert_to_utf8(script)
     except UnicodeDecodeError as error:
         raise TaskError(f"one of its scripts is damaged UTF-16 ({error.reason}); save it as UTF-8") from error
     has_windows_newlines = b"\r" in script.partition(b"\n")[0]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.redaction import mask, redact, secrets_in_environment
+from lorimer.core.redaction import collect_secrets, mask_secrets, redact
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox.artifacts import ArtifactArchive, UnusableArtifacts
 from lorimer.sandbox.commands import SCRIPT_OUTPUT_BYTES, OutputBuffer
@@ -182,7 +182,7 @@ class EpisodeSandbox:
         """Hide the host's values, since what a command prints is stored and trained on."""
         if self._filled is self._task:
             return result
-        return replace(result, output=mask(result.output, secrets_in_environment()))
+        return replace(result, output=mask_secrets(result.output, collect_secrets()))
 
 
 def _connect(environment: Environment, phase: Phase) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lorimer.core.errors import TaskError
-from lorimer.core.redaction import secret_values
+from lorimer.core.redaction import read_secret_variables
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.task import Step, Task
@@ -15,7 +15,7 @@ def read_host_variables(task: Task, limits: SandboxConfig) -> dict[str, str]:
         if is_required and name not in limits.host_variables:
             raise TaskError(f"it asks for the host's variable {name}, which is not in sandbox.host_variables")
     allowed = [name for name in task.host_variables if name in limits.host_variables]
-    return secret_values(allowed, "sandbox.host_variables")
+    return read_secret_variables(allowed, "sandbox.host_variables")
 
 
 def fill_host_variables(task: Task, limits: SandboxConfig) -> Task:

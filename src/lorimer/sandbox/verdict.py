@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from lorimer.core.errors import TaskError
-from lorimer.core.redaction import redact, secret_values
+from lorimer.core.redaction import read_secret_variables, redact
 from lorimer.core.text import decode
 from lorimer.sandbox.protocol import CommandResult, Verdict
 from lorimer.tasks.task import Phase
@@ -26,7 +26,7 @@ def with_secrets(tests: Phase, allowed: Collection[str]) -> Phase:
     env = dict(tests.env)
     for name, (variable, default) in tests.secrets.items():
         if variable in allowed:
-            env[name] = secret_values([variable], "sandbox.verifier_secrets")[variable]
+            env[name] = read_secret_variables([variable], "sandbox.verifier_secrets")[variable]
         elif default is not None:
             env[name] = default
         else:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from lorimer.store.checksums import verify_checksums
 from lorimer.store.s3 import S3Store
-from lorimer.store.seal import checked
 
 _MOST_KEPT = 4
 _OUR_FOLDER = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
-def cached_folder(location: str, cache: Path) -> Path:
+def fetch_cached_folder(location: str, cache: Path) -> Path:
     """Known by its files' names and times, so a folder that was written again is fetched again."""
     store = S3Store(location)
     folder = cache / store.stamp()
@@ -22,7 +22,7 @@ def cached_folder(location: str, cache: Path) -> Path:
         if not folder.exists():
             _make_room(cache)
             store.download("", partial := folder.with_suffix(".partial"))
-            checked(partial, location).rename(folder)
+            verify_checksums(partial, location).rename(folder)
         folder.touch()
     return folder
 

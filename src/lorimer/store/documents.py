@@ -15,10 +15,10 @@ _OPENING, _CLOSING = f', "{_CHECKSUM}": "'.encode(), b'"}\n'
 
 
 def save(store: Store, key: str, document: Document, indent: int | None = 1) -> None:
-    store.write(key, written(document, indent))
+    store.write(key, serialize(document, indent))
 
 
-def written(document: Document, indent: int | None = None) -> bytes:
+def serialize(document: Document, indent: int | None = None) -> bytes:
     values = document.model_dump(mode="json")
     compact = json.dumps(values).encode()
     if indent is None:
@@ -32,12 +32,12 @@ def written(document: Document, indent: int | None = None) -> bytes:
 
 
 def load(store: Store, key: str, kind: type[D]) -> D:
-    if (document := find(store, key, kind)) is None:
+    if (document := load_if_exists(store, key, kind)) is None:
         raise InputError(f"{store.locate(key)} is missing")
     return document
 
 
-def find(store: Store, key: str, kind: type[D]) -> D | None:
+def load_if_exists(store: Store, key: str, kind: type[D]) -> D | None:
     try:
         return parse(store.read(key), kind, store.locate(key))
     except FileNotFoundError:
@@ -52,7 +52,7 @@ def parse(data: bytes, kind: type[D], place: str) -> D:
             raise InputError(
                 f"{place} has format {values['format']}, from a newer Lorimer; upgrade to open it"
             )
-        if claimed is not None and not is_as_written(data):
+        if claimed is not None and not is_intact_compact(data):
             _check(values, claimed, place)
         # A later release may have added keys, even to the config or a recipe that a document holds.
         return kind.model_validate(values, extra="ignore")
@@ -62,7 +62,7 @@ def parse(data: bytes, kind: type[D], place: str) -> D:
         raise Damaged(place, f"it is not what Lorimer wrote: {' '.join(str(error).split()[:20])}") from error
 
 
-def is_as_written(data: bytes) -> bool:
+def is_intact_compact(data: bytes) -> bool:
     """For a compact document, without parsing it."""
     end = len(data) - len(_CLOSING)
     return data[end - _DIGITS : end] == _checksum(
@@ -72,7 +72,7 @@ def is_as_written(data: bytes) -> bool:
 
 def is_intact(data: bytes) -> bool:
     """Tell whether these bytes are a document that has a checksum, and matches it."""
-    if is_as_written(data):
+    if is_intact_compact(data):
         return True
     try:
         values = json.loads(data)

@@ -27,15 +27,15 @@ class FileAccess(Protocol):
         """Remove the `replaced` names from the folder `key`, then move the contents of `source` into it."""
 
 
-def file_access(store: Store) -> FileAccess:
+def get_file_access(store: Store) -> FileAccess:
     return store if isinstance(store, FileAccess) else _PluginAccess(store)
 
 
-def files_under(path: Path) -> list[Path]:
+def list_files(path: Path) -> list[Path]:
     """Return all that is not a folder, at or under a path on this machine."""
     if path.is_symlink() or not path.is_dir():
         return [path] if os.path.lexists(path) else []
-    return [file for child in sorted(path.iterdir()) for file in files_under(child)]
+    return [file for child in sorted(path.iterdir()) for file in list_files(child)]
 
 
 class _PluginAccess:
@@ -48,7 +48,7 @@ class _PluginAccess:
         if not self._store.names(key):
             return [key] if self._is_file(key) else []
         folder = self._store.folder(key)
-        found = [f"{key}/{path.relative_to(folder)}" for path in files_under(folder)]
+        found = [f"{key}/{path.relative_to(folder)}" for path in list_files(folder)]
         self._store.release(key)
         return found
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lorimer.core.errors import Busy, InputError
-from lorimer.store.file_access import files_under
+from lorimer.store.file_access import list_files
 
 
 class FolderStore:
@@ -85,7 +85,7 @@ class FolderStore:
             shutil.rmtree(partial, ignore_errors=True)
 
     def files(self, key: str) -> list[str]:
-        return [path.relative_to(self._root).as_posix() for path in files_under(self._root / key)]
+        return [path.relative_to(self._root).as_posix() for path in list_files(self._root / key)]
 
     def has_digest(self, key: str, digests: Collection[str]) -> bool:
         path = self._root / key

@@ -10,8 +10,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from lorimer.core.concurrency import send_heartbeats
 from lorimer.core.errors import Busy, LorimerError
-from lorimer.core.repeat import repeating
 from lorimer.store.bucket import Bucket
 
 _RENEW_SECONDS = 5.0
@@ -19,7 +19,7 @@ _EXPIRY_SECONDS = 30.0
 
 
 @contextmanager
-def lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
+def hold_lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
     """Waits out the claim of a process that has died. One that only seemed dead ends when it finds out."""
     own, is_held = prefix + uuid.uuid4().hex, False
 
@@ -30,7 +30,7 @@ def lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
         bucket.put(own, b"")
 
     try:
-        with repeating(renew, _RENEW_SECONDS):
+        with send_heartbeats(renew, _RENEW_SECONDS):
             first = claims = bucket.list(prefix, recursive=True)
             while rivals := {key: at for key, at in claims.items() if key != own and key in first and at}:
                 if any(at != first[key] for key, at in rivals.items()):

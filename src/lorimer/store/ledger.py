@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lorimer.core.errors import UpstreamFailure
+from lorimer.core.errors import UpstreamStageError
 from lorimer.core.records import Document
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 
 MANIFEST = "manifest.json"
 STARTED = "started.json"
@@ -21,9 +21,9 @@ GROUPS = ".groups"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Step:
+class WorkUnit:
     key: str
-    inputs: tuple["Step", ...] = ()
+    inputs: tuple["WorkUnit", ...] = ()
 
     def __truediv__(self, name: str) -> str:
         return f"{self.key}/{name}"
@@ -41,34 +41,34 @@ class Ledger:
         self._store = store
         self._clear_step = clear_step or store.remove
 
-    def is_done(self, step: Step) -> bool:
+    def is_done(self, step: WorkUnit) -> bool:
         return self._matches(step, MANIFEST)
 
-    def has_begun(self, step: Step) -> bool:
+    def has_begun(self, step: WorkUnit) -> bool:
         return self._matches(step, STARTED)
 
-    def digest(self, step: Step) -> str | None:
+    def digest(self, step: WorkUnit) -> str | None:
         """Return the digest of a step that is done."""
-        manifest = find(self._store, step / MANIFEST, Manifest)
+        manifest = load_if_exists(self._store, step / MANIFEST, Manifest)
         return manifest.digest if manifest and manifest.inputs == self._inputs(step) else None
 
-    def seconds(self, step: Step) -> float:
-        manifest = find(self._store, step / MANIFEST, Manifest)
+    def seconds(self, step: WorkUnit) -> float:
+        manifest = load_if_exists(self._store, step / MANIFEST, Manifest)
         return manifest.seconds if manifest else 0.0
 
-    def once(self, step: Step, work: Callable[[], None]) -> None:
+    def run_once(self, step: WorkUnit, work: Callable[[], None]) -> None:
         if not self.is_done(step):
             self.begin(step)
             started = time.monotonic()
             work()
             self.finish(step, time.monotonic() - started)
 
-    def check_inputs(self, step: Step) -> None:
+    def check_inputs(self, step: WorkUnit) -> None:
         for earlier in step.inputs:
             if not self.is_done(earlier):
-                raise UpstreamFailure(f"{step.key} cannot start, because {earlier.key} has not finished")
+                raise UpstreamStageError(f"{step.key} cannot start, because {earlier.key} has not finished")
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: WorkUnit) -> None:
         """Keep what an interrupted attempt wrote, unless it was made from other inputs."""
         self.check_inputs(step)
         if not self.has_begun(step):
@@ -76,7 +76,7 @@ class Ledger:
             save(self._store, step / STARTED, Manifest(inputs=self._inputs(step)))
         self._store.remove(step / MANIFEST)
 
-    def finish(self, step: Step, seconds: float = 0.0) -> None:
+    def finish(self, step: WorkUnit, seconds: float = 0.0) -> None:
         digest = hashlib.sha256()
         for name in self._store.names(step.key):
             if name.endswith(".json") and name != MANIFEST:
@@ -85,17 +85,19 @@ class Ledger:
         save(self._store, step / MANIFEST, manifest)
         self._store.remove(step / JOURNAL)
 
-    def rewrite(self, step: Step, name: str) -> None:
+    def restore(self, step: WorkUnit, name: str) -> None:
         """That one of its two files was there at all shows how far it had come."""
         if name == MANIFEST:
             self.finish(step)
         else:
             save(self._store, step / STARTED, Manifest(inputs=self._inputs(step)))
 
-    def _matches(self, step: Step, name: str) -> bool:
-        manifest = find(self._store, step / name, Manifest)
+    def _matches(self, step: WorkUnit, name: str) -> bool:
+        manifest = load_if_exists(self._store, step / name, Manifest)
         return manifest is not None and manifest.inputs == self._inputs(step)
 
-    def _inputs(self, step: Step) -> dict[str, str]:
-        manifests = {earlier.key: find(self._store, earlier / MANIFEST, Manifest) for earlier in step.inputs}
+    def _inputs(self, step: WorkUnit) -> dict[str, str]:
+        manifests = {
+            earlier.key: load_if_exists(self._store, earlier / MANIFEST, Manifest) for earlier in step.inputs
+        }
         return {key: manifest.digest for key, manifest in manifests.items() if manifest}

@@ -1,5 +1,8 @@
 """From what a user typed to a store, or to files on this machine."""
 
+import os
+import tempfile
+import uuid
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -35,16 +38,16 @@ def open_store(location: str) -> Store:
     return S3Store(location)
 
 
-def absolute(location: str) -> str:
+def make_absolute(location: str) -> str:
     return location.rstrip("/") if is_remote(location) else str(Path(location).expanduser().resolve())
 
 
-def local_folder(location: str, without: tuple[str, ...] = ()) -> Path:
-    """A remote folder is fetched once, and kept until `forget`, or the end of the process."""
+def fetch_folder(location: str, without: tuple[str, ...] = ()) -> Path:
+    """A remote folder is fetched once, and kept until `release_folder`, or the end of the process."""
     return _kept(location).folder("", without) if is_remote(location) else Path(location).expanduser()
 
 
-def forget(location: str) -> None:
+def release_folder(location: str) -> None:
     if is_remote(location):
         _kept(location).release("")
 
@@ -68,3 +71,19 @@ def read_file(location: str, most: int = input_limits.WHOLE_FILE_BYTES) -> bytes
 
 
 _kept = cache(open_store)
+
+
+def check_writable(location: str | Path) -> None:
+    """Raise InputError unless files can be made in that folder. It leaves nothing behind."""
+    try:
+        if is_remote(str(location)):
+            store = open_store(str(location))
+            probe = f".probe-{uuid.uuid4().hex}"
+            store.write(probe, b"")
+            store.remove(probe)
+        else:
+            folder = Path(location).absolute()
+            nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
+            tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {location}: {error.strerror or error}") from error

@@ -20,8 +20,8 @@ from pydantic import Field
 from lorimer.core.errors import InputError
 from lorimer.core.records import Document
 from lorimer.store.bucket import PARALLEL_FILES, Bucket
-from lorimer.store.documents import parse, written
-from lorimer.store.lease import lease
+from lorimer.store.documents import parse, serialize
+from lorimer.store.lease import hold_lease
 
 _PLAIN_FILE = 0o644
 _LARGE_FILE_BYTES = 256 << 20
@@ -111,7 +111,7 @@ class S3Store:
             raise InputError(f"{self.locate(source)} is missing")
         self.remove(key)
         self._copy_files(source, key)
-        self._bucket.put(self._index(key), written(index))
+        self._bucket.put(self._index(key), serialize(index))
 
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
@@ -125,7 +125,7 @@ class S3Store:
             _each(modes, lambda name: self._bucket.put_file(self._prefix(key) + name, paths[name]))
         unusual = {name: mode for name, mode in sorted(modes.items()) if mode != _PLAIN_FILE}
         index = FolderIndex(folders=sorted(folders), modes=unusual, links=links)
-        self._bucket.put(self._index(key), written(index))
+        self._bucket.put(self._index(key), serialize(index))
 
     def files(self, key: str) -> list[str]:
         itself = [key] if self._bucket.has(self._path(key)) else []
@@ -162,11 +162,11 @@ class S3Store:
         self.release(key)
         self._bucket.delete([self._prefix(key) + name for name in self._files(key) if not stays(name)])
         self._copy_files(source, key)
-        self._bucket.put(self._index(key), written(index))
+        self._bucket.put(self._index(key), serialize(index))
         self.remove(source)
 
     def lock(self, name: str) -> AbstractContextManager[None]:
-        return lease(self._bucket, self._prefix(f".locks/{name}"), self.locate())
+        return hold_lease(self._bucket, self._prefix(f".locks/{name}"), self.locate())
 
     def _path(self, key: str) -> str:
         return "/".join([*self._parts, *filter(None, [key])])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from lorimer.config.whole import Config
-from lorimer.core.records import Spending
+from lorimer.core.records import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import Offer
@@ -51,14 +51,14 @@ def commission(
     policy: "Sampler | None",
     on_each: Callable[[], None],
     own: Writer | None = None,
-) -> tuple[list[Outcome], Spending]:
+) -> tuple[list[Outcome], ModelUsage]:
     """If the writing model stops answering, the work that is under way is finished before that is raised."""
 
-    async def work() -> tuple[list[Outcome], Spending]:
+    async def work() -> tuple[list[Outcome], ModelUsage]:
         if own or not config.writer.is_model:
             return await workshop.rewrite(
                 orders, own or _model_free(workshop.pool, config), on_each
-            ), Spending()
+            ), ModelUsage()
         async with asking(config, policy) as ask:
             caller = Caller(ask, config.writer, calls)
             writer = ModelWriter(caller, config)

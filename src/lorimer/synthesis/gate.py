@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from lorimer.core.concurrency import all_of
+from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.core.records import Record
 from lorimer.reward.forgery.baseline import BaselineCache
@@ -161,7 +161,7 @@ async def check_tasks(
         return result
 
     async with sandboxes.running():
-        results = await all_of(check(name, folder) for name, folder in folders.items())
+        results = await gather_or_cancel(check(name, folder) for name, folder in folders.items())
     tasks = {result.task: load_task(folders[result.task]) for result in results if result.ok}
     duplicates = _duplicates({name: task for name, task in tasks.items() if not is_exam(name, task)})
     return [one.failing(duplicates[one.task]) if one.task in duplicates else one for one in results]

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lorimer.core.concurrency import all_of
+from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
@@ -75,7 +75,7 @@ class Workshop:
             return desk.outcome
 
         async with self.sandboxes.running():
-            outcomes = await all_of(map(carry_out, orders))
+            outcomes = await gather_or_cancel(map(carry_out, orders))
         # Afterwards and in order, so that which of two twins stays does not depend on timing.
         new = DuplicateIndex(corpus)
         for outcome in outcomes:

@@ -10,9 +10,9 @@ from pydantic import (
 )
 
 from lorimer.core.section import (
-    AtOnce,
+    Concurrency,
     Count,
-    Tokens,
+    TokenCount,
 )
 from lorimer.gateway.settings import EndpointConfig
 
@@ -20,11 +20,11 @@ from lorimer.gateway.settings import EndpointConfig
 class WriterConfig(EndpointConfig):
     policy: bool = False
     """Write with the model in training, within `episode.context_tokens`."""
-    max_tokens: Tokens = 8192
+    max_tokens: TokenCount = 8192
     """Its longest reply."""
     attempts: Count = 3
     """Replies for one rewrite, repairs included."""
-    concurrency: AtOnce = 4
+    concurrency: Concurrency = 4
     """Calls at once."""
     requests_per_minute: PositiveFloat | None = None
     """A rate limit."""

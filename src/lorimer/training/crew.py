@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from lorimer.core import errors
-from lorimer.core.records import Update
+from lorimer.core.records import StepMetrics
 
 # A rank, and what it said or its exit code.
 News = tuple[int, dict[str, Any]]
@@ -44,7 +44,7 @@ class Crew:
         self._team.tell(json.dumps([name, arguments]).encode() + b"\n")
         while "code" in (news := self._next(may_end=name == "close")):
             pass
-        return Update.model_validate(news["update"]) if "update" in news else news["result"]
+        return StepMetrics.model_validate(news["update"]) if "update" in news else news["result"]
 
     def _next(self, may_end: bool) -> dict[str, Any]:
         while True:

@@ -13,8 +13,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from lorimer.core.errors import LorimerError, first_line
-from lorimer.core.records import Update
-from lorimer.core.scratch import use_own_scratch
+from lorimer.core.records import StepMetrics
+from lorimer.core.scratch import use_scratch_folder
 from lorimer.training.brief import Brief
 from lorimer.training.processes import Place
 
@@ -41,11 +41,11 @@ def _serve(brief: Brief, place: Place, orders: "SimpleQueue[bytes]", answer: Any
         result = getattr(worker, name)(*arguments)
         ranks.barrier()
         if is_first:
-            answer({"update": result.model_dump()} if isinstance(result, Update) else {"result": result})
+            answer({"update": result.model_dump()} if isinstance(result, StepMetrics) else {"result": result})
 
 
 def main() -> None:
-    use_own_scratch()
+    use_scratch_folder()
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print there
     orders: SimpleQueue[bytes] = SimpleQueue()

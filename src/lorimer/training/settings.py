@@ -20,11 +20,11 @@ _USUAL_PASS_TOKENS = 1024
 class TrainConfig(Section):
     """What is None follows from the model, the algorithm or the hardware."""
 
-    steps: int = Field(default=20, gt=0, le=input_limits.AT_ONCE)
+    steps: int = Field(default=20, gt=0, le=input_limits.CONCURRENCY)
     """Batches a round."""
-    tasks_per_step: int = Field(default=16, gt=0, le=input_limits.AT_ONCE)
+    tasks_per_step: int = Field(default=16, gt=0, le=input_limits.CONCURRENCY)
     """Groups in a batch."""
-    group_size: int = Field(default=8, gt=0, le=input_limits.AT_ONCE)
+    group_size: int = Field(default=8, gt=0, le=input_limits.CONCURRENCY)
     """Episodes in a group; 1 only for PPO."""
     learning_rate: PositiveFloat = 1e-6
     """AdamW's, constant, with no weight decay and gradients clipped to norm 1."""

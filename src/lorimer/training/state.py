@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorimer.core.errors import Damaged, Hopeless, InputError, LorimerError
+from lorimer.core.errors import Damaged, InputError, LorimerError, NonRetryableError
 from lorimer.core.records import Document
 from lorimer.model.architecture import modules_for_other_media
 from lorimer.model.tensor_files import read_header, save_tensors
 from lorimer.model.whole import check_shapes
 from lorimer.store.base import Store
+from lorimer.store.checksums import verify_checksums, write_checksums
 from lorimer.store.documents import load, save
-from lorimer.store.seal import checked, seal
 from lorimer.training.backend import deepspeed, shape_of
 from lorimer.training.brief import STATE_INDEX
 from lorimer.training.trainer import Trainer
@@ -66,7 +66,7 @@ class State:
                         self._store.new_folder(f"{key}/part-{first + self._ranks.rank}")
                     )
                     save_tensors(own, folder / _FILE)
-                    folders.callback(seal, folder)
+                    folders.callback(write_checksums, folder)
             self._upload = self._uploader.submit(self._finish, folders.pop_all(), key, index, older)
 
     def wait(self) -> None:
@@ -100,7 +100,7 @@ class State:
         place = self._store.locate(key)
         if not self._store.exists(f"{key}/{_FILE}"):
             raise Damaged(place, "it is missing")
-        file = checked(self._store.folder(key), place) / _FILE
+        file = verify_checksums(self._store.folder(key), place) / _FILE
         kinds = (_WEIGHT, *(_MOMENTS if index.optimizer_steps else ()))
         wanted = {f"{kind}.{name}": shape_of(self._parameters[name]) for name in names for kind in kinds}
         try:
@@ -144,7 +144,9 @@ class State:
         else:
             value = deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
         if not value.detach().sum().isfinite():
-            raise Hopeless(f"{name} is no longer finite, so it was not saved; lower train.learning_rate")
+            raise NonRetryableError(
+                f"{name} is no longer finite, so it was not saved; lower train.learning_rate"
+            )
         return value.detach().contiguous()
 
     def _set_all(self, key: str, index: StateIndex, kinds: Sequence[str]) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lorimer.core.errors import InputError
-from lorimer.core.memory import explaining_memory, release_freed_memory
-from lorimer.core.records import Batch, Episode, Update, is_flat, prompt_lengths
+from lorimer.core.memory import explain_out_of_memory, release_freed_memory
+from lorimer.core.records import Batch, Episode, StepMetrics, count_prompt_tokens, is_flat
 from lorimer.model.architecture import expert_blocks
 from lorimer.model.policy import Policy
 from lorimer.training.backend import Backend
@@ -58,7 +58,7 @@ class Trainer:
         if head := self.scorer.value_head:
             groups.append({"params": list(head.parameters()), "lr": settings.value_learning_rate})  # type: ignore[dict-item]
         self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, weight_decay=0, fused=True)
-        with explaining_memory(TOO_MUCH):
+        with explain_out_of_memory(TOO_MUCH):
             self.backend = Backend(self.scorer, self.optimizer, settings, policy.dtype, is_compiled)
         self._reference = Scorer(reference) if reference else None
         if reference and reference.is_sharded:
@@ -66,11 +66,11 @@ class Trainer:
 
     def reinforce(
         self, batch: Batch, temperature: float, version: int = 0, shuffle: random.Random | None = None
-    ) -> Update:
+    ) -> StepMetrics:
         """`version` is that of the weights as they are now."""
         started, settings = time.monotonic(), self._settings
         lessons = self._objective.lessons(batch.groups, version, shuffle)
-        with explaining_memory(TOO_MUCH):
+        with explain_out_of_memory(TOO_MUCH):
             self._look_ahead(lessons, temperature, shuffle)
             update = self._learn(lessons, temperature, self._objective.loss)
         ages = torch.cat([torch.zeros(0), *(lesson.ages for lesson in lessons)])
@@ -82,9 +82,9 @@ class Trainer:
         }
         return update.model_copy(update=figures)
 
-    def imitate(self, demonstrations: Sequence[Episode]) -> Update:
+    def imitate(self, demonstrations: Sequence[Episode]) -> StepMetrics:
         started, lesson = time.monotonic(), lesson_of(demonstrations, [1] * len(demonstrations))
-        with explaining_memory(TOO_MUCH):
+        with explain_out_of_memory(TOO_MUCH):
             update = self._learn([lesson], 1.0, imitation_loss)
         return update.model_copy(update={"seconds": time.monotonic() - started})
 
@@ -139,7 +139,7 @@ class Trainer:
         hand = deal(chains_of(lesson.episodes), self._pass_tokens, self.ranks.size, as_trees)[self.ranks.rank]
         return ((packed(chains), at == len(hand)) for at, chains in enumerate(hand, 1))
 
-    def _learn(self, lessons: Sequence[Lesson], temperature: float, loss_of: _Loss) -> Update:
+    def _learn(self, lessons: Sequence[Lesson], temperature: float, loss_of: _Loss) -> StepMetrics:
         totals: Sums = defaultdict(float)
         norms = []
         for lesson in lessons:
@@ -152,7 +152,7 @@ class Trainer:
         torch.cuda.empty_cache()  # a model server on the same GPU may need the spare memory to start again
         taken, tokens = list(filter(math.isfinite, norms)), max(totals["tokens"], 1)
         episodes = [episode for lesson in lessons for episode in lesson.episodes]
-        return Update(
+        return StepMetrics(
             loss=totals["loss"] / max(len(taken), 1),
             logprob_gap=totals["gap"],
             mismatch=totals["mismatch"] / max(totals["fresh"], 1),
@@ -207,4 +207,4 @@ def _nothing(scores: Scores) -> Tensor:
 
 def _tokens_unpacked(episode: Episode) -> int:
     completions = sum(len(call.completion_token_ids) - 1 for call in episode.calls)
-    return sum(prompt_lengths(episode.calls)) + completions
+    return sum(count_prompt_tokens(episode.calls)) + completions

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from lorimer.core.errors import Hopeless
+from lorimer.core.errors import NonRetryableError
 from lorimer.model.policy import Policy
 from lorimer.model.side_files import updated_config
 from lorimer.model.source import SINGLE_FILE, WEIGHTS_INDEX
@@ -104,7 +104,9 @@ def _shards(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
 def _checked(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         if not tensor.sum(dtype=torch.float32).isfinite():
-            raise Hopeless(f"{name} is no longer finite, so it was not saved; lower train.learning_rate")
+            raise NonRetryableError(
+                f"{name} is no longer finite, so it was not saved; lower train.learning_rate"
+            )
         yield name, tensor
 
 

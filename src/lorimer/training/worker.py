@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import Batch, Episode, Update
+from lorimer.core.records import Batch, Episode, StepMetrics
 from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
 from lorimer.model.layout import Layout
 from lorimer.model.policy import Policy
+from lorimer.store.checksums import write_checksums
 from lorimer.store.documents import load
 from lorimer.store.locations import open_store
-from lorimer.store.seal import seal
 from lorimer.training.backend import sharding_on_load, whole
 from lorimer.training.brief import Brief
 from lorimer.training.ranks import Ranks
@@ -62,13 +62,13 @@ class Worker:
         checkpoints = self._brief.settings.checkpoints_on(trainer.policy.device.type == "cuda")
         return not (trainer.backend.stage or trainer.adapter or checkpoints)
 
-    def reinforce(self, batch: str, version: int, shuffle_seed: int | None) -> Update:
+    def reinforce(self, batch: str, version: int, shuffle_seed: int | None) -> StepMetrics:
         shuffle = None if shuffle_seed is None else random.Random(shuffle_seed)
         if not (played := load(self._store, batch, Batch)).groups:
-            return Update(discarded=True)
+            return StepMetrics(discarded=True)
         return self._trainer.reinforce(played, self._brief.temperature, version, shuffle)
 
-    def imitate(self, batch: str, start: int, stop: int) -> Update:
+    def imitate(self, batch: str, start: int, stop: int) -> StepMetrics:
         if not start:
             self._demonstrations = load(self._store, batch, Batch).episodes
         return self._trainer.imitate(self._demonstrations[start:stop])
@@ -85,7 +85,7 @@ class Worker:
             return
         with self._store.new_folder(key) as folder:
             deque(write_model(self.policy, folder), 0)
-            seal(folder)
+            write_checksums(folder)
 
     def save_adapter(self, key: str) -> None:
         from lorimer.model.adapters import adapter_of, save_adapter
@@ -97,7 +97,7 @@ class Worker:
             origin = self._brief.origin or WeightsRef(model=self._brief.model)
             with self._store.new_folder(key) as folder:
                 save_adapter(adapter, self.policy.layout, folder, str(origin.model), origin.revision)
-                seal(folder)
+                write_checksums(folder)
 
     def send_model(self, url: str, key: str | None, version: int, is_vllm: bool) -> str | None:
         """Straight to the model servers: from GPU to GPU if it can be, and else as files.

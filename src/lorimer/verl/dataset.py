@@ -14,7 +14,7 @@ from lorimer.cli.tasks import gate
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.harness.names import HarnessSpec, load_recipes
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space
 from lorimer.sandbox.settings import SandboxConfig
@@ -65,7 +65,7 @@ def _write(folder: Path, harness_names: Sequence[str], out: Path) -> None:
     ]
     out.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.Table.from_pylist(rows), out)
-    print(f"{counted(len(rows), 'row')} in {out}, from {counted(len(tasks), 'task')}")
+    print(f"{format_count(len(rows), 'row')} in {out}, from {format_count(len(tasks), 'task')}")
 
 
 def _from_anywhere(name: str) -> HarnessSpec:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorimer.core.records import Call, prompts_of
+from lorimer.core.records import ModelCall, build_prompts
 
 
 @dataclass
@@ -15,13 +15,13 @@ class Row:
     mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def extend(self, context: list[int], call: Call) -> None:
+    def extend(self, context: list[int], call: ModelCall) -> None:
         self.response += context + call.completion_token_ids
         self.mask += [0] * len(context) + [1] * len(call.completion_token_ids)
         self.logprobs += [0.0] * len(context) + call.logprobs
 
 
-def rows_of(calls: Sequence[Call], prompt_length: int, response_length: int) -> list[Row]:
+def rows_of(calls: Sequence[ModelCall], prompt_length: int, response_length: int) -> list[Row]:
     """Each sampled token is trained in one row, after exactly the tokens that it was sampled after.
 
     A call goes on its parent's row if that row ends with the parent and has room. Otherwise it starts a
@@ -29,7 +29,7 @@ def rows_of(calls: Sequence[Call], prompt_length: int, response_length: int) -> 
     """
     rows: list[Row] = []
     ending_with: dict[int | None, Row] = {}
-    for index, (call, prompt) in enumerate(zip(calls, prompts_of(calls), strict=True)):
+    for index, (call, prompt) in enumerate(zip(calls, build_prompts(calls), strict=True)):
         row, context = ending_with.get(call.parent), call.added_token_ids
         if row and len(row.response) + len(context) + len(call.completion_token_ids) <= response_length:
             del ending_with[call.parent]

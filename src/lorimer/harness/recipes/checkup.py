@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 
-from lorimer.core.records import Episode, Record, branches_opened, prompt_lengths
+from lorimer.core.records import Episode, Record, count_branches, count_prompt_tokens
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, find_tool
 from lorimer.harness.recipes.recipe import Recipe
 
@@ -87,7 +87,7 @@ def findings(
     calls = [] if isinstance(episode, str) else episode.calls
     lengths = [
         length
-        for length, request in zip(prompt_lengths(calls), script.requests, strict=False)
+        for length, request in zip(count_prompt_tokens(calls), script.requests, strict=False)
         if request.tools or not acting
     ]
     tools = list(dict.fromkeys(tool.name for one in acting for tool in one.tools))
@@ -110,7 +110,7 @@ def findings(
         prompt_tokens=next(iter(lengths), None),
         tools=tools,
         calls=len(calls),
-        branches=branches_opened(calls),
+        branches=count_branches(calls),
         solved=not isinstance(episode, str) and episode.passed,
         problems=problems,
         advice=list(_advice(script, acting)),

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lorimer.core.redaction import as_text, secret_in
+from lorimer.core.redaction import detect_secret, flatten_setting
 from lorimer.harness.recipes.recipe import Recipe
 
 
@@ -28,7 +28,7 @@ def with_secrets_moved(stored: Recipe, new: Recipe) -> Recipe:
 def _replaced(stored: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     for key, value in stored.items():
-        if not secret_in(as_text({key: value})):
+        if not detect_secret(flatten_setting({key: value})):
             values[key] = value
         elif key in new:
             values[key] = _replaced(value, new[key]) if isinstance(value, dict) else new[key]

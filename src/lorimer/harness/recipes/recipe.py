@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from lorimer.core.section import VariableName, like
+from lorimer.core.section import VariableName, must_match
 from lorimer.harness.recipes.fields import Table, check_variables
 
 PROGRAMS_MOUNT = "/.harness/programs"  # where a harness finds its programs
@@ -31,8 +31,8 @@ def _mentions(texts: Sequence[object], variables: Sequence[str]) -> bool:
     return any(re.search(rf"\b{name}\b", str(texts)) for name in variables)
 
 
-_Package = Annotated[str, like(r"[^-\s\x00][^\x00]*", "a package")]
-_Value = Annotated[str, like(r"[^\x00]*", "free of NULs")]
+_Package = Annotated[str, must_match(r"[^-\s\x00][^\x00]*", "a package")]
+_Value = Annotated[str, must_match(r"[^\x00]*", "free of NULs")]
 
 
 class Wheel(Table):
@@ -51,8 +51,8 @@ class Install(Table):
     npm: list[_Package] = Field(default_factory=list)
     pip: list[_Package] = Field(default_factory=list)
     wheels: list[Wheel] = Field(default_factory=list)
-    image: Annotated[str, like(r"\w[\w./:@-]*", "an image's name")] | None = None
-    path: Annotated[str, like(r"(/[\w.+-]+)+", "an absolute path")] = "/programs"
+    image: Annotated[str, must_match(r"\w[\w./:@-]*", "an image's name")] | None = None
+    path: Annotated[str, must_match(r"(/[\w.+-]+)+", "an absolute path")] = "/programs"
 
     @property
     def packages(self) -> list[str]:
@@ -74,7 +74,7 @@ class McpServer(Table):
     command: _Value | None = None
     args: list[_Value] = Field(default_factory=list)
     env: dict[VariableName, _Value] = Field(default_factory=dict)
-    url: Annotated[str, like(r"https?://\S+", "an address")] | None = None
+    url: Annotated[str, must_match(r"https?://\S+", "an address")] | None = None
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -93,12 +93,12 @@ class Recipe(Table):
 
     format: Literal[1] = 1
     version: str | None = None
-    command: Annotated[str, like(r"(?u:\s*[^\s\x00])[^\x00]*", "a command")]
+    command: Annotated[str, must_match(r"(?u:\s*[^\s\x00])[^\x00]*", "a command")]
     install: Install = Install()
     secrets: list[VariableName] = Field(default_factory=list)
     env: dict[VariableName, _Value] = Field(default_factory=dict)
     files: dict[Annotated[str, AfterValidator(_inside_home)], str] = Field(default_factory=dict)
-    mcp_servers: dict[Annotated[str, like(r"[\w-]+", "a server's name")], McpServer] = Field(
+    mcp_servers: dict[Annotated[str, must_match(r"[\w-]+", "a server's name")], McpServer] = Field(
         default_factory=dict
     )
     sse_bridge: list[_Value] = Field(default_factory=list)

@@ -11,11 +11,12 @@ from pydantic import ValidationError
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.redaction import as_text, refusal, secret_in
-from lorimer.core.text import decode, decode_strictly, parse_toml, suggest
-from lorimer.core.validation import explain_value, first_problem
+from lorimer.core.redaction import detect_secret, explain_secret_refusal, flatten_setting
+from lorimer.core.section import explain_value, pick_first_problem
+from lorimer.core.text import decode, decode_strictly, parse_toml
+from lorimer.core.wording import suggest
 from lorimer.harness.recipes.recipe import STOCK, Install, McpServer, Recipe
-from lorimer.store.locations import absolute, read_file
+from lorimer.store.locations import make_absolute, read_file
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "built_in").glob("*.toml"))}
 _PACKAGE_VERSION = re.compile(r"(?<=.)[@=<>].*")
@@ -46,7 +47,7 @@ def read_recipe(path: str, profile: str) -> Recipe:
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
-        key, first = first_problem(error)
+        key, first = pick_first_problem(error)
         raise InputError(f"{path}: {key}: {_explain(first)}") from error
 
 
@@ -64,10 +65,10 @@ def neighbours(path: str, profile: str) -> list[str]:
 
 def _refuse_secrets(values: Mapping[str, Any], path: str) -> None:
     for key, value in values.items():
-        kind = secret_in(as_text(value))
+        kind = detect_secret(flatten_setting(value))
         if kind:
             remedy = _FOR_A_PACKAGES_SECRET if key == "install" else _FOR_A_SECRET
-            raise InputError(f"{path}: {key}: {refusal(kind, remedy)}")
+            raise InputError(f"{path}: {key}: {explain_secret_refusal(kind, remedy)}")
 
 
 def _layers(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -96,7 +97,7 @@ def _with_neighbours(values: dict[str, Any], path: str) -> dict[str, Any]:
     def beside(name: object, key: str) -> str:
         if not isinstance(name, str) or posixpath.normpath(name).startswith(("/", "..", "~")):
             raise InputError(f"{path}: {key}: {name!r} should be a file in or below the recipe's folder")
-        return posixpath.join(posixpath.dirname(absolute(path)), posixpath.normpath(name))
+        return posixpath.join(posixpath.dirname(make_absolute(path)), posixpath.normpath(name))
 
     if not isinstance(copies := values.pop("copy", {}), dict):
         raise InputError(

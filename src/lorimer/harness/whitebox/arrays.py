@@ -14,7 +14,7 @@ from itertools import combinations, product
 import numpy as np
 from numpy.typing import NDArray
 
-from lorimer.core.seeds import rng_for
+from lorimer.core.seeds import make_rng
 
 Row = tuple[int, ...]
 _Matrix = NDArray[np.int64]
@@ -49,7 +49,7 @@ class _Search:
         self._avoid = np.array(avoid, np.int64).reshape(-1, len(widths))
         self._counted = size + len(avoid) * avoided_count
         self._repeat_cost = 2 * len(widths)
-        self._rng = rng_for("array", *widths, size)
+        self._rng = make_rng("array", *widths, size)
 
     def best(self) -> list[Row]:
         best: list[Row] = []

@@ -11,9 +11,9 @@ from typing import Any
 
 from mcp import Client, MCPError, types
 
-from lorimer.core.concurrency import all_of
+from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import TaskError, first_line
-from lorimer.core.redaction import mask, redact
+from lorimer.core.redaction import mask_secrets, redact
 from lorimer.gateway.conversation import Tool
 from lorimer.harness.whitebox.mcp_transports import Route
 from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
@@ -39,7 +39,7 @@ class Connection:
         self.tools: list[Tool] = []
         self.instructions = ""
         self._output_bytes = output_bytes
-        self._mask = partial(mask, secrets=secrets)
+        self._mask = partial(mask_secrets, secrets=secrets)
         self._route = Route(server, launcher)
         self._client: Client | None = None
         self._failure = ""
@@ -125,7 +125,7 @@ async def connect_all(
         connections = [Connection(server, launcher, output_bytes, secrets) for server in servers]
         for connection in connections:
             stack.push_async_callback(connection.close)
-        problems = await all_of(connection.why_not_started() for connection in connections)
+        problems = await gather_or_cancel(connection.why_not_started() for connection in connections)
         if must_start and any(problems):
             raise TaskError("; ".join(filter(None, problems)))
         yield [connection for connection, problem in zip(connections, problems, strict=True) if not problem]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import combinations, count, islice, product
 
 from lorimer.core.errors import InputError
-from lorimer.core.seeds import rng_for
+from lorimer.core.seeds import make_rng
 from lorimer.harness.settings import Subset
 from lorimer.harness.whitebox.arrays import Row, balanced_rows, may_be_orthogonal
 from lorimer.harness.whitebox.space import (
@@ -135,7 +135,7 @@ class Selector:
         return [self._name(row) for row in balanced_rows(self._widths, size, self._rows(avoid))]
 
     def _random(self, size: int, avoid: Sequence[str], seed: int) -> list[str]:
-        rng, taken = rng_for("subset", seed), self._rows(avoid)
+        rng, taken = make_rng("subset", seed), self._rows(avoid)
         drawn = (tuple(map(rng.randrange, self._widths)) for _ in count())
         chosen: set[Row] = set()
         while len(chosen) < size:

@@ -7,8 +7,9 @@ from pydantic import ValidationError
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.text import decode_strictly, parse_toml, suggest
-from lorimer.core.validation import explain_value, first_problem
+from lorimer.core.section import explain_value, pick_first_problem
+from lorimer.core.text import decode_strictly, parse_toml
+from lorimer.core.wording import suggest
 from lorimer.harness.whitebox.factors import ADDITIVE, LEVELS, OWNED, TITLES, Level
 from lorimer.harness.whitebox.space import Space, split_level
 from lorimer.harness.whitebox.tools import RESERVED_NAMES, Toolbox
@@ -67,7 +68,7 @@ def _checked_traits(name: str, keys: dict[str, Any]) -> dict[str, Any]:
     try:
         return Traits.model_validate(keys).model_dump(exclude_unset=True)
     except ValidationError as error:
-        key, first = first_problem(error)
+        key, first = pick_first_problem(error)
         if first["type"] == "extra_forbidden":
             known = (
                 ExtraTool.model_fields if len(first["loc"]) > 1 else [*Traits.model_fields, "about", "factor"]

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from shlex import quote
 
-from lorimer.core.seeds import rng_for
+from lorimer.core.seeds import make_rng
 from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
 from lorimer.harness.whitebox.server_tools import ServerTool, as_offered
 from lorimer.harness.whitebox.traits import ExtraTool, Traits
@@ -67,7 +67,7 @@ class Toolbox:
     """`variant` picks among the aliases and opaque ids, so that a model cannot learn one set by heart."""
 
     def __init__(self, traits: Traits, variant: int) -> None:
-        rng = rng_for("tools", traits.tool_style, variant)
+        rng = make_rng("tools", traits.tool_style, variant)
         abilities = [*(_BY_KIND[kind] for kind in traits.tools), *map(_ability_of, traits.extra_tools)]
         taken = {*traits.tool_names.values(), *(tool.name for tool in traits.extra_tools)}
         names = [ability.names[0] for ability in abilities]

@@ -4,16 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from lorimer.core.section import like
+from lorimer.core.section import must_match
 from lorimer.harness.recipes.fields import Table, with_variables
 
 ToolKind = Literal["bash", "read", "write", "edit", "wait", "ping"]
 _OBSERVED = ("result", "output", "exit_code", "tool", "step", "pid", "seconds")
 
-_Text = Annotated[str, like(r"(?u:\s*[^\s\x00])[^\x00]*", "a text")]
-_ToolName = Annotated[str, like(r"[A-Za-z][A-Za-z0-9_-]{0,63}", "a tool's name")]
+_Text = Annotated[str, must_match(r"(?u:\s*[^\s\x00])[^\x00]*", "a text")]
+_ToolName = Annotated[str, must_match(r"[A-Za-z][A-Za-z0-9_-]{0,63}", "a tool's name")]
 # Lower case, so that an argument cannot take the place of PATH or IFS.
-_Parameter = Annotated[str, like(r"[a-z][a-z0-9_]*", "a name in lower case")]
+_Parameter = Annotated[str, must_match(r"[a-z][a-z0-9_]*", "a name in lower case")]
 
 
 class ExtraTool(Table):

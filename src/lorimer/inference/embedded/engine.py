@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from lorimer.core.errors import LorimerError
-from lorimer.core.memory import explaining_memory
+from lorimer.core.memory import explain_out_of_memory
 from lorimer.inference.embedded.sampling import SamplingRequest
 from lorimer.inference.embedded.scheduler import ChainScheduler, Scheduler
 from lorimer.inference.engine import Generation, Sampling
@@ -67,7 +67,7 @@ class EmbeddedEngine:
     async def _serve(self) -> None:
         while self._replies:
             try:
-                with explaining_memory(_TOO_MUCH):
+                with explain_out_of_memory(_TOO_MUCH):
                     finished = await on_model_thread(self._scheduler.step)
             except Exception as error:
                 failure = (

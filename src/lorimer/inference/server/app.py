@@ -21,8 +21,8 @@ from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, WeightsRef
 from lorimer.model.source import locate_model
-from lorimer.store.locations import forget, local_folder
-from lorimer.store.seal import checked
+from lorimer.store.checksums import verify_checksums
+from lorimer.store.locations import fetch_folder, release_folder
 
 _INTERRUPT_SECONDS = 0.05
 
@@ -131,12 +131,12 @@ class ModelServer:
             finally:
                 self._is_open.set()
                 for location in filter(None, (wanted.model, wanted.adapter)):
-                    forget(location)
+                    release_folder(location)
                 shutil.rmtree(self._inbox, ignore_errors=True)
         return json_response({})
 
     def _fetch(self, wanted: WeightsRef) -> tuple[Path | None, Path | None]:
-        adapter = checked(local_folder(wanted.adapter), wanted.adapter) if wanted.adapter else None
+        adapter = verify_checksums(fetch_folder(wanted.adapter), wanted.adapter) if wanted.adapter else None
         if wanted.keeps_model and self._weights and wanted.model == self._weights.model:
             return None, adapter
         return locate_model(wanted.model or str(self._inbox), wanted.revision), adapter

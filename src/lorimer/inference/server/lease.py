@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
+from lorimer.core.concurrency import send_heartbeats
 from lorimer.core.errors import Damaged, LorimerError
 from lorimer.core.records import Document
-from lorimer.core.repeat import repeating
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 
 _KEY = ".engine.json"
 _DAMAGE_KEY = ".engine-damage.json"
@@ -57,7 +57,7 @@ def linking_reported_damage(store: Store, server: str) -> Iterator[None]:
     except LorimerError as error:
         report = None
         with suppress(LorimerError, OSError):
-            report = find(store, _DAMAGE_KEY, DamageReport)
+            report = load_if_exists(store, _DAMAGE_KEY, DamageReport)
             store.remove(_DAMAGE_KEY)
         if report and report.server == server:
             raise error from Damaged(report.location, report.problem)
@@ -69,7 +69,7 @@ def grant_lease(store: Store, server: str) -> Iterator[str]:
     """Yields the key."""
     key, renewals = secrets.token_urlsafe(24), count()
     try:
-        with repeating(
+        with send_heartbeats(
             lambda: save(store, _KEY, Lease(server=server, key=key, renewals=next(renewals))), _RENEW_SECONDS
         ):
             yield key
@@ -79,7 +79,7 @@ def grant_lease(store: Store, server: str) -> Iterator[str]:
 
 
 def find_lease(store: Store) -> Lease | None:
-    return find(store, _KEY, Lease)
+    return load_if_exists(store, _KEY, Lease)
 
 
 def wait_for_expiry(store: Store, server: str) -> None:

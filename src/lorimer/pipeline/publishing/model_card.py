@@ -17,7 +17,7 @@ from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.store.documents import find
+from lorimer.store.documents import load_if_exists
 from lorimer.store.folder import FolderStore
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def card_of(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None" = 
 
 
 def read_card(folder: Path) -> ModelCard | None:
-    return find(FolderStore(str(folder)), outputs.CARD, ModelCard)
+    return load_if_exists(FolderStore(str(folder)), outputs.CARD, ModelCard)
 
 
 def serving_of(template: "ChatTemplate", limits: EpisodeConfig, gpus: int) -> Serving:

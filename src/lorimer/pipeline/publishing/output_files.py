@@ -8,12 +8,12 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.store.documents import find, written
-from lorimer.store.file_access import file_access, files_under
-from lorimer.store.seal import SEAL, Seal
+from lorimer.store.checksums import CHECKSUMS_FILE, FolderChecksums
+from lorimer.store.documents import load_if_exists, serialize
+from lorimer.store.file_access import get_file_access, list_files
 from lorimer.tasks.sources.stored import restore_shared_files
 
 # transformers and vLLM would load these in place of the new weights, or on top of them.
@@ -23,7 +23,7 @@ _LOADED_AS_WEIGHTS = (".safetensors", ".safetensors.index.json", "adapter_config
 def publish_model(run: Run, source: str) -> None:
     """Copy a checkpoint to RUN/model. Files that its user added stay there, and changed ones are kept."""
     store = run.store
-    access = file_access(store)
+    access = get_file_access(store)
     new_names = {file.removeprefix(f"{source}/").partition("/")[0] for file in access.files(source)}
     digests = _digests_of_published_files(run)
 
@@ -42,15 +42,15 @@ def publish_model(run: Run, source: str) -> None:
         names = [posixpath.relpath(file, outputs.MODEL) for file in ours]
         access.merge(_staging(outputs.MODEL), outputs.MODEL, names)
     # People edit the small files of a model that they deploy, so only its weights are checked.
-    seal = find(store, f"{source}/{SEAL}", Seal) or Seal(sha256={})
+    seal = load_if_exists(store, f"{source}/{CHECKSUMS_FILE}", FolderChecksums) or FolderChecksums(sha256={})
     weights = {name: digest for name, digest in seal.sha256.items() if name.endswith(".safetensors")}
-    run.save(f"{outputs.MODEL}/{SEAL}", Seal(sha256=weights))
+    run.save(f"{outputs.MODEL}/{CHECKSUMS_FILE}", FolderChecksums(sha256=weights))
 
 
 def publish_tasks(run: Run) -> None:
     """Write the last round's tasks to RUN/new-tasks. Tasks that its user added or edited stay as they are."""
     key = outputs.NEW_TASKS
-    access = file_access(run.store)
+    access = get_file_access(run.store)
     folders = {entry.name: run.task(entry).folder for entry in run.candidates(run.graph.rounds)}
     if access.files(key) == [key]:  # a file or a link, in place of the folder
         run.own_files.keep(key)
@@ -68,7 +68,7 @@ def publish_tasks(run: Run) -> None:
     entries = {name.partition("/")[0] for name in theirs}
     run.own_files.progress.say(
         f"left as they are in {run.store.locate(key)}, since you added or changed them: "
-        f"{counted(len(entries), 'item')}, such as {min(entries)}"
+        f"{format_count(len(entries), 'item')}, such as {min(entries)}"
     )
 
 
@@ -81,7 +81,7 @@ def publish_summary(run: Run) -> None:
         if old == new | {"evaluations": new["evaluations"][: len(old["evaluations"])]}:
             run.save(outputs.SUMMARY, summary)
             return
-    run.own_files.write(outputs.SUMMARY, written(summary, indent=1))
+    run.own_files.write(outputs.SUMMARY, serialize(summary, indent=1))
 
 
 def _digests_of_published_files(run: Run) -> dict[str, set[str]]:
@@ -113,8 +113,8 @@ def _unchanged_tasks(run: Run) -> set[str]:
 
 
 def _is_copy(copy: Path, original: Path, may_lack_files: bool) -> bool:
-    files = files_under(copy)
-    if len(files) != len(files_under(original)) and not may_lack_files:
+    files = list_files(copy)
+    if len(files) != len(list_files(original)) and not may_lack_files:
         return False
     return all(_is_same_file(file, original / file.relative_to(copy)) for file in files)
 

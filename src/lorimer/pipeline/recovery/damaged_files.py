@@ -7,12 +7,12 @@ import re
 from contextlib import suppress
 
 from lorimer.core.errors import Damaged
-from lorimer.core.records import Batch, Update
+from lorimer.core.records import Batch, StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME
 from lorimer.runs.run import Run
-from lorimer.store.ledger import MANIFEST, STARTED, Step
+from lorimer.store.ledger import MANIFEST, STARTED, WorkUnit
 from lorimer.training.brief import STATE_INDEX
 
 
@@ -34,9 +34,9 @@ def mend(run: Run, key: str) -> str:
     if name.endswith(".json"):
         run.own_files.keep_copy(key)
     if name in (MANIFEST, STARTED):
-        run.ledger.rewrite(step, name)
+        run.ledger.restore(step, name)
     elif name.startswith("update-"):
-        run.save(key, Update())
+        run.save(key, StepMetrics())
         return "that step's figures are lost"
     elif name == outputs.DIFFS:
         run.save(key, outputs.Diffs(texts={}))
@@ -56,7 +56,7 @@ def mend(run: Run, key: str) -> str:
     return "it has been written again"
 
 
-def _can_replay(run: Run, step: Step) -> bool:
+def _can_replay(run: Run, step: WorkUnit) -> bool:
     number = next(at for at in range(1, run.graph.rounds + 1) if run.graph.step("train", at).key == step.key)
     return (
         number == 1
@@ -77,7 +77,7 @@ def _make_task_again(run: Run, key: str) -> str:
     return f"{maker.key} makes it again" if maker else "it has been removed"
 
 
-def _score_again(run: Run, step: Step, key: str) -> str:
+def _score_again(run: Run, step: WorkUnit, key: str) -> str:
     for name in filter(EPISODES_NAME.fullmatch, run.store.names(step.key)):
         if outputs.sheet_key(step / name) == key:
             with suppress(Damaged):
@@ -91,7 +91,7 @@ def _score_again(run: Run, step: Step, key: str) -> str:
     return "those figures are lost"
 
 
-def _take_again(run: Run, step: Step, name: str) -> str:
+def _take_again(run: Run, step: WorkUnit, name: str) -> str:
     run.store.remove(step / MANIFEST)
     if name.endswith(".json"):
         run.store.remove(step / name)  # a copy has been kept

@@ -12,7 +12,7 @@ from lorimer.runs import outputs
 from lorimer.runs.series.state import STATE, Series, name_of_run
 from lorimer.runs.series.webhook import notify
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 
 
 @dataclass
@@ -40,7 +40,7 @@ def reporting(stage: str, location: str, progress: Progress) -> Iterator[Known]:
             notify(known.config, "failed", known.location, said, progress)
         raise
     with suppress(LorimerError, OSError):  # the engine may have tried this stage again
-        earlier = known.store and find(known.store, outputs.FAILURE, outputs.Notice)
+        earlier = known.store and load_if_exists(known.store, outputs.FAILURE, outputs.Notice)
         if known.store and earlier and earlier.text.startswith(f"{stage} failed"):
             known.store.remove(outputs.FAILURE)
 

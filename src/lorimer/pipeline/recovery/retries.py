@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import tenacity
 
-from lorimer.core.errors import Hopeless, InputError, LorimerError, Preempted
+from lorimer.core.errors import InputError, LorimerError, NonRetryableError, PreemptedError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Document
 from lorimer.pipeline.recovery.damaged_files import damaged_key, mend
@@ -56,7 +56,7 @@ def with_retries(
     def should_retry(error: BaseException) -> bool:
         nonlocal failures, preemptions
         is_transient = isinstance(error, LorimerError | OSError) and not isinstance(
-            error, InputError | Hopeless
+            error, InputError | NonRetryableError
         )
         if not retries or not is_transient:
             return False
@@ -67,7 +67,7 @@ def with_retries(
             failures = 0
             preemptions = 0
 
-        if isinstance(error, Preempted):
+        if isinstance(error, PreemptedError):
             preemptions += 1
         else:
             failures += 1

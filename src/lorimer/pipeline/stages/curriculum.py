@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from lorimer.core.records import PassRate
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action, is_futile
 from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import Infeasible, Limits
@@ -25,7 +25,7 @@ def curriculum(bench: Workbench, number: int) -> None:
         run.ledger.check_inputs(step)
         end_if_spent(run, number - 1, run.config.train.steps, bench.progress)
     if number <= run.graph.rounds:
-        run.ledger.once(step, lambda: run.save(step / outputs.PLAN, _plan(bench, number)))
+        run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan(bench, number)))
 
 
 def _plan(bench: Workbench, number: int) -> outputs.Plan:
@@ -33,7 +33,7 @@ def _plan(bench: Workbench, number: int) -> outputs.Plan:
     seeds = _seeds(bench, number)
     solution = _solve(bench, number, seeds, history)
     if unrewritable := [seed.task for seed in seeds if not seed.offers]:
-        bench.progress.say(f"round {number}: no writer can rewrite {counted(len(unrewritable), 'task')}")
+        bench.progress.say(f"round {number}: no writer can rewrite {format_count(len(unrewritable), 'task')}")
     if actions := Counter(choice.action for choice in solution.choices):
         listing = ", ".join(f"{action} {count}" for action, count in sorted(actions.items()))
         bench.progress.say(f"round {number}: the curriculum chose to {listing}")

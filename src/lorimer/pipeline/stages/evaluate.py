@@ -8,7 +8,7 @@ from lorimer.pipeline.assignments import evaluation_groups
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
-from lorimer.store.ledger import Step
+from lorimer.store.ledger import WorkUnit
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler
@@ -23,11 +23,13 @@ def score(bench: Workbench, checkpoint: Checkpoint) -> None:
         sit(bench, checkpoint.name, bench.sampler(bench.weights_key(checkpoint)), checkpoint.scored_by)
 
     if not bench.run.ledger.is_done(checkpoint.scored_by):
-        bench.run.ledger.once(checkpoint.scored_by, work)
+        bench.run.ledger.run_once(checkpoint.scored_by, work)
         bench.mlflow.try_to_catch_up()
 
 
-def sit(bench: Workbench, name: str, sampler: "Sampler", step: Step, journal: object = None) -> BatchScores:
+def sit(
+    bench: Workbench, name: str, sampler: "Sampler", step: WorkUnit, journal: object = None
+) -> BatchScores:
     """`journal` tells its weights from any others that an earlier try of this step has played."""
     groups = evaluation_groups(bench.run)
     played = bench.run.journal(step, journal or name)

@@ -8,16 +8,16 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.judgement import judged
 from lorimer.runs.series.state import Series, series_of
-from lorimer.store.ledger import Step
+from lorimer.store.ledger import WorkUnit
 from lorimer.store.locations import open_store
 
 
 def judge(bench: Workbench) -> None:
     if (step := bench.run.graph.judge) and (series := series_of(bench.run)):
-        bench.run.ledger.once(step, lambda: _judge(bench, step, series))
+        bench.run.ledger.run_once(step, lambda: _judge(bench, step, series))
 
 
-def _judge(bench: Workbench, step: Step, series: Series) -> None:
+def _judge(bench: Workbench, step: WorkUnit, series: Series) -> None:
     run, state = bench.run, series.state()
     start, *_, candidate = run.scored().values()
     champion, weights = start, WeightsRef(model=run.base_model)

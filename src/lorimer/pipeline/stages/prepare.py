@@ -25,7 +25,7 @@ def prepare(bench: Workbench) -> None:
     notice = roster.space.dormancy_notice([*roster.train, *roster.held_out], turns)
     if notice and not ledger.is_done(graph.tasks):
         bench.progress.say(notice)
-    ledger.once(graph.tasks, lambda: split_tasks(bench))
+    ledger.run_once(graph.tasks, lambda: split_tasks(bench))
     if graph.checkpoints[0].scored_by in graph.steps:
         score(bench, graph.checkpoints[0])
 
@@ -34,7 +34,7 @@ def probe(bench: Workbench) -> None:
     graph = bench.run.graph
     if graph.warm_start:
         score(bench, graph.checkpoint_after(0))
-    bench.run.ledger.once(graph.probes, lambda: _probe(bench))
+    bench.run.ledger.run_once(graph.probes, lambda: _probe(bench))
 
 
 def _probe(bench: Workbench) -> None:

@@ -12,8 +12,8 @@ from lorimer.runs.series.retention import prune
 from lorimer.runs.series.state import series_of
 from lorimer.runs.series.webhook import notify
 from lorimer.runs.tracking.sync import sync
-from lorimer.store.documents import written
-from lorimer.store.signature import HTML_COMMENT, signed
+from lorimer.store.checksums import HTML_COMMENT, append_checksum_line
+from lorimer.store.documents import serialize
 
 PRODUCTS = {"train": outputs.MODEL, "synthesize": outputs.NEW_TASKS, "evaluate": outputs.SUMMARY}
 
@@ -23,7 +23,7 @@ def publish(bench: Workbench) -> None:
     run.own_files.clear(outputs.FAILURE)
     if not all(map(run.store.exists, (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT))):
         run.own_files.clear_step(run.graph.publish.key)
-    run.ledger.once(run.graph.publish, lambda: _publish(bench))
+    run.ledger.run_once(run.graph.publish, lambda: _publish(bench))
     series = series_of(run) if run.file.goal != "evaluate" else None
     if series:
         settle(run, series, bench.progress)
@@ -53,8 +53,10 @@ def _publish(bench: Workbench) -> None:
         key, card = bench.weights_key(last), card_of(run, last, bench.tokenizer.template)
         if not bench.is_served:  # a server checked the file as it loaded it
             bench.folder(key)
-        run.own_files.write(f"{key}/{outputs.CARD}", written(card, indent=1))
-        run.own_files.write(f"{key}/{outputs.CARD_PAGE}", signed(page_of(run, card), HTML_COMMENT))
+        run.own_files.write(f"{key}/{outputs.CARD}", serialize(card, indent=1))
+        run.own_files.write(
+            f"{key}/{outputs.CARD_PAGE}", append_checksum_line(page_of(run, card), HTML_COMMENT)
+        )
         publish_model(run, key)
     if run.graph.rounds:
         publish_tasks(run)

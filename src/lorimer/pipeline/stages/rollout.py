@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lorimer.core.errors import InputError, LorimerError, UpstreamFailure
+from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.curriculum.pass_rates import after_training, measure
 from lorimer.pipeline import weight_sync as handover
 from lorimer.pipeline.peers import Peers, live_key
@@ -66,7 +66,7 @@ def _follow(bench: Workbench, number: int, worker: int) -> None:
         try:
             sampler = RemoteSampler(replace(endpoint_at(run, cue.url), mark=cue.mark), bench.tokenizer)
             play_share(bench, number, cue, sampler, worker, bench.config.cluster.workers)
-        except (InputError, UpstreamFailure):
+        except (InputError, UpstreamStageError):
             raise
         except LorimerError as error:
             bench.progress.warn(f"rollouts failed here, so the first worker must ask again: {error}")

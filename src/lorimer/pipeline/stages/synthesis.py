@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from lorimer.core.errors import Hopeless
-from lorimer.core.records import PassRate, PoolTask, Spending
+from lorimer.core.errors import NonRetryableError
+from lorimer.core.records import ModelUsage, PassRate, PoolTask
 from lorimer.core.seeds import derive_seed
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.pipeline.probing import probe_tasks
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
@@ -29,7 +29,7 @@ def synthesis(bench: Workbench, number: int) -> None:
         else:
             run.save(step / outputs.POOL, _synthesize(bench, number))
 
-    run.ledger.once(step, work)
+    run.ledger.run_once(step, work)
 
 
 def _restore_children(bench: Workbench, number: int) -> None:
@@ -46,7 +46,7 @@ def _restore_children(bench: Workbench, number: int) -> None:
             if draft := outcome.accepted:
                 bench.store_task(str(draft.name), draft.folder)
     for entry in missing():
-        raise Hopeless(
+        raise NonRetryableError(
             f"{entry.name} did not come out the same again. "
             f"Restore {run.store.locate(f'tasks/{entry.digest}')} "
             f"from a copy, or remove {run.store.locate(step.key)} to take the run again from there"
@@ -77,7 +77,7 @@ def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
     run.save(run.graph.step("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
     if outcomes:
         bench.progress.say(
-            f"round {number}: synthesized {counted(len(children), 'task')} of {len(outcomes)} planned"
+            f"round {number}: synthesized {format_count(len(children), 'task')} of {len(outcomes)} planned"
         )
     if spending.calls:
         bench.progress.say(f"round {number}: the writer took {spending.summary(len(children))}")
@@ -106,10 +106,10 @@ def _seeds_of(pool: dict[str, PoolTask], parent: str, partner: str | None) -> li
 
 def _rewrite(
     bench: Workbench, number: int, plan: outputs.Plan, scratch: Path
-) -> tuple[list[Outcome], Spending]:
+) -> tuple[list[Outcome], ModelUsage]:
     run, config = bench.run, bench.config
     if not any(choice.rewrite for choice in plan.choices):
-        return [], Spending()
+        return [], ModelUsage()
     pool = run.easiest_first(number - 1)
     restored = {one.child for one in run.rewrites_before(number) if one.technique == UNDO}
     orders = [

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lorimer.core.errors import Hopeless, InfrastructureError, LorimerError
-from lorimer.core.records import Update
+from lorimer.core.errors import InfrastructureError, LorimerError, NonRetryableError
+from lorimer.core.records import StepMetrics
 from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import terminated
 from lorimer.evaluation.batch_scores import BatchScores
@@ -104,7 +104,7 @@ class Learner:
         if state and self._is_whole(state):
             worker.load_state(state)
         elif state and bench.config.train.lora_rank:
-            raise Hopeless(
+            raise NonRetryableError(
                 f"{run.store.locate(state)} is gone; to go on from this run's model, set continue_from"
             )
         elif state:
@@ -150,7 +150,9 @@ class Learner:
         }
         with bench.progress.phase(f"{label}: update", "update", len(batch.episodes) + len(batch.lost)):
             self._is_idle, is_dead = False, self._replay.is_rolled_back(at, batch)
-            update = Update(discarded=True) if is_dead else self.worker.reinforce(key, self.version, shuffle)
+            update = (
+                StepMetrics(discarded=True) if is_dead else self.worker.reinforce(key, self.version, shuffle)
+            )
             history = self._replay.took(at, not update.discarded)
             bench.run.save(
                 self._step / outputs.update_name(at),
@@ -228,12 +230,12 @@ class Learner:
             bench.run.own_files.clear(one)
         return None
 
-    def _check_finite(self, update: Update, label: str) -> None:
+    def _check_finite(self, update: StepMetrics, label: str) -> None:
         self._skipped = (
             self._skipped + 1 if update.skipped else 0 if update.tokens_computed else self._skipped
         )
         if self._skipped == _MOST_SKIPPED:
-            raise Hopeless(
+            raise NonRetryableError(
                 f"{label}: the loss or its gradient was not finite {_MOST_SKIPPED} times in a row. "
                 "None of those steps was taken; try a lower train.learning_rate, or float32"
             )
@@ -249,7 +251,7 @@ class Learner:
         return [self._step / name for name in names if re.fullmatch(rf"{prefix}\d+", name)]
 
 
-def _in_words(batch: BatchScores, update: Update) -> str:
+def _in_words(batch: BatchScores, update: StepMetrics) -> str:
     passed = sum(episode.passed for episode in batch.episodes)
     sampling = batch.sampling_seconds / (batch.sampling_seconds + batch.sandbox_seconds or 1)
     times = f"rollout {batch.seconds:.0f} s ({sampling:.0%} sampling), update {update.seconds:.0f} s"

@@ -2,23 +2,23 @@
 
 from itertools import islice
 
-from lorimer.core.errors import Hopeless, InputError, LorimerError
+from lorimer.core.errors import InputError, LorimerError, NonRetryableError
 from lorimer.core.records import Batch
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.pipeline.assignments import WARM_START, training_groups
 from lorimer.pipeline.trainers import keep_model, trainer_of
 from lorimer.pipeline.workbench import Workbench
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.runs import outputs
-from lorimer.store.ledger import Step
+from lorimer.store.ledger import WorkUnit
 
 
 def warm_start(bench: Workbench) -> None:
     if step := bench.run.graph.warm_start:
-        bench.run.ledger.once(step, lambda: _imitate(bench, step))
+        bench.run.ledger.run_once(step, lambda: _imitate(bench, step))
 
 
-def _imitate(bench: Workbench, step: Step) -> None:
+def _imitate(bench: Workbench, step: WorkUnit) -> None:
     from lorimer.rollout.demonstrations import Teacher
 
     run, config, wanted = bench.run, bench.config, bench.config.warm_start
@@ -43,13 +43,15 @@ def _imitate(bench: Workbench, step: Step) -> None:
             for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
                 update = worker.imitate(key, start, start + wanted.batch_size)
                 if update.skipped:
-                    raise Hopeless("the warm start's loss is not finite; lower warm_start.learning_rate")
+                    raise NonRetryableError(
+                        "the warm start's loss is not finite; lower warm_start.learning_rate"
+                    )
                 run.save(step / outputs.update_name(number), update)
                 for _ in passed[start : start + wanted.batch_size]:
                     advance()
             run.own_files.make_way(step / outputs.MODEL)
             keep_model(bench, worker, step / outputs.MODEL)
-    bench.progress.say(f"warm start: learnt from {counted(len(passed), 'demonstration')}")
+    bench.progress.say(f"warm start: learnt from {format_count(len(passed), 'demonstration')}")
     if played.dropped:
         bench.progress.warn(f"warm start: {played.loss_notice}")
     if failed := len(played.episodes) - len(passed):

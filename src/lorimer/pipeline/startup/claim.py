@@ -30,7 +30,7 @@ from lorimer.runs.series.earlier import earlier_run
 from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.ledger import MANIFEST
-from lorimer.store.locations import absolute, is_in_s3, is_remote
+from lorimer.store.locations import is_in_s3, is_remote, make_absolute
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
 
@@ -58,18 +58,18 @@ def check_claim(
 ) -> Claim:
     """Writes nothing. Refuses inputs that are not there, and a folder that holds anything else."""
     config, before = loaded.config, _run_in(store)
-    place = absolute(store.locate())
+    place = make_absolute(store.locate())
     if not (named_tracking_uri(config) or is_remote(place)) and ("?" in place or unquote(place) != place):
         raise InputError(f"{place}: MLflow cannot keep its database under a path with ? or %; rename it")
     tasks_fingerprint, tasks_revision = _tasks(loaded, before)
     is_on_hub = not (is_remote(config.model) or Path(config.model).expanduser().exists())
     places = {
-        "model": config.model if is_on_hub else absolute(config.model),
-        "tasks": absolute(config.tasks)
+        "model": config.model if is_on_hub else make_absolute(config.model),
+        "tasks": make_absolute(config.tasks)
         if config.tasks != BUILTIN and is_local(config.tasks)
         else config.tasks,
         "harness": _without_folders(config.harness),
-        "continue_from": config.continue_from and absolute(config.continue_from),
+        "continue_from": config.continue_from and make_absolute(config.continue_from),
     }
     roster, settled = _roster(loaded), config.model_copy(update=places)
     try:

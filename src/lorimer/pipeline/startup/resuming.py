@@ -13,7 +13,8 @@ from typing import Any
 from lorimer.config.loading import flatten_settings
 from lorimer.config.whole import Config
 from lorimer.core import input_limits
-from lorimer.core.text import decode_strictly, listed, parse_toml
+from lorimer.core.text import decode_strictly, parse_toml
+from lorimer.core.wording import format_list
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.moved_secrets import with_secrets_moved
 from lorimer.harness.recipes.recipe_file import neighbours
@@ -103,7 +104,7 @@ def differences(earlier: Run, new: RunFile, as_typed: Config) -> list[str]:
         if value != now[key] and (_was_given(key, stored) or _was_given(key, new))
     ]
     if left_out := [name for name in stored.own_parts if name not in new.own_parts]:
-        found.append(f"it needs your own {listed(left_out)}, which lorimer.run was given")
+        found.append(f"it needs your own {format_list(left_out)}, which lorimer.run was given")
     if stored.goal != new.goal:
         found.append(f"it is to {stored.goal}")
     if stored.model_fingerprint != new.model_fingerprint:

@@ -4,7 +4,7 @@ import os
 
 from lorimer.config.series import WebhookConfig
 from lorimer.config.whole import Config
-from lorimer.core.redaction import secret_values
+from lorimer.core.redaction import read_secret_variables
 from lorimer.harness.roster import Roster
 from lorimer.runs.series.webhook import check_address
 
@@ -26,5 +26,5 @@ def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
 def check_secrets(config: Config, roster: Roster) -> None:
     for wanted_by, names in secrets_needed(config, roster).items():
         if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
-            secret_values(names, wanted_by)
+            read_secret_variables(names, wanted_by)
     check_address(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)

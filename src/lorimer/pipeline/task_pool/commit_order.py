@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from lorimer.core.records import Side
+from lorimer.core.records import SplitName
 from lorimer.tasks.task import Task
 
 
@@ -27,8 +27,8 @@ def place_in_history(task: Task) -> PlaceInHistory | None:
 
 
 def newest_held_out(
-    sides: Mapping[str, Side], places: Mapping[str, PlaceInHistory], remembered: Collection[str]
-) -> dict[str, Side]:
+    sides: Mapping[str, SplitName], places: Mapping[str, PlaceInHistory], remembered: Collection[str]
+) -> dict[str, SplitName]:
     """Give each repository's held-out places to its newest tasks. The `remembered` ones keep their sides."""
     histories: dict[str, list[str]] = defaultdict(list)
     for name in sorted(places, key=lambda name: (places[name], name), reverse=True):
@@ -36,7 +36,7 @@ def newest_held_out(
 
     result = dict(sides)
     for newest_first in histories.values():
-        numbers_on: dict[Side, list[int]] = defaultdict(list)
+        numbers_on: dict[SplitName, list[int]] = defaultdict(list)
         for name in set(newest_first).intersection(remembered):
             numbers_on[sides[name]].append(places[name].commit_number)
         newest_trained = max(numbers_on["train"], default=-math.inf)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
-from lorimer.core.records import Side, SkippedTask
+from lorimer.core.records import SkippedTask, SplitName
 from lorimer.core.seeds import derive_seed
 from lorimer.pipeline.task_pool.commit_order import PlaceInHistory, newest_held_out, place_in_history
 from lorimer.pipeline.task_pool.named_split import named_side
@@ -22,7 +22,7 @@ from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
 from lorimer.tasks.task import Task
 
 _LARGEST_LOT = 2**48
-_WORDS: dict[Side, str] = {"train": "trained on", "held-out": "held out"}
+_WORDS: dict[SplitName, str] = {"train": "trained on", "held-out": "held out"}
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,20 @@ class Division:
 
     held_out: list[str]
     skipped: list[SkippedTask]
-    sides: dict[str, Side]
+    sides: dict[str, SplitName]
 
 
 def is_evaluation_only(task: Task, config: Config) -> bool:
     return task.is_benchmark and not (config.train.on_benchmarks and task.has_oracle)
 
 
-def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side] | None = None) -> Division:
+def hold_out(
+    tasks: Mapping[str, Task], config: Config, known: Mapping[str, SplitName] | None = None
+) -> Division:
     """Divide the tasks. `known` has the sides that earlier runs gave, by mark."""
     known = known or {}
     reserved = [name for name, task in tasks.items() if is_evaluation_only(task, config)]
-    named: dict[str, Side] = {}
+    named: dict[str, SplitName] = {}
     problems: dict[str, str] = {}
     marks: dict[str, list[str]] = {}
     for name, task in tasks.items():
@@ -65,7 +67,7 @@ def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side
     were_trained_on = {name: tasks[name] for name, own in marks.items() if "train" in map(known.get, own)}
     trained = HeldOutIndex(were_trained_on, corpus, "has been trained on")
     sides = dict(known)
-    placed: dict[str, Side] = {}
+    placed: dict[str, SplitName] = {}
     # A seed is placed before its rewrites, and a task that goes with its group before one that opposes it.
     for name in sorted(marks, key=lambda name: (named.get(name) == "train", len(marks[name]))):
         side = named.get(name, lots[marks[name][0]])
@@ -89,8 +91,8 @@ def hold_out(tasks: Mapping[str, Task], config: Config, known: Mapping[str, Side
 
 
 def carried_over(
-    tasks: Mapping[str, Task], known: Mapping[str, Side], gone: Mapping[Side, Mapping[str, Task]]
-) -> dict[str, Side]:
+    tasks: Mapping[str, Task], known: Mapping[str, SplitName], gone: Mapping[SplitName, Mapping[str, Task]]
+) -> dict[str, SplitName]:
     """A task that seems new, but is the same as one that has gone, is that one edited and renamed."""
     sides = dict(known)
     if not any(gone.values()):
@@ -106,7 +108,7 @@ def carried_over(
     return sides
 
 
-def _clash(marks: list[str], side: Side, sides: Mapping[str, Side]) -> str | None:
+def _clash(marks: list[str], side: SplitName, sides: Mapping[str, SplitName]) -> str | None:
     for mark in marks:
         if sides.get(mark, side) != side:
             return f"it would be {_WORDS[side]}, but its {mark} has been {_WORDS[sides[mark]]}"
@@ -125,21 +127,21 @@ def _marks(name: str, task: Task) -> list[str]:
 
 def _draw(
     marks: Mapping[str, list[str]],
-    known: Mapping[str, Side],
-    named: Mapping[str, Side],
+    known: Mapping[str, SplitName],
+    named: Mapping[str, SplitName],
     places: Mapping[str, PlaceInHistory],
     config: Config,
     has_reserved: bool,
-) -> dict[str, Side]:
+) -> dict[str, SplitName]:
     """Return a side for each first mark: the one that it has had, else the one named, else by a hash."""
-    past: dict[str, set[Side]] = defaultdict(set)
-    wished: dict[str, set[Side]] = defaultdict(set)
+    past: dict[str, set[SplitName]] = defaultdict(set)
+    wished: dict[str, set[SplitName]] = defaultdict(set)
     for name, own in marks.items():
         past[own[0]].update(known[mark] for mark in own if mark in known)
         if name in named:
             wished[own[0]].add(named[name])
     # Where a group's members disagree, "held-out" is the lesser of the two words, and wins.
-    lots: dict[str, Side] = {first: min(sides) for first, sides in wished.items()}
+    lots: dict[str, SplitName] = {first: min(sides) for first, sides in wished.items()}
     lots |= {first: known.get(first) or min(sides) for first, sides in past.items() if sides}
     undecided = past.keys() - lots.keys()
     if config.evaluation.held_out or "held-out" in named.values():

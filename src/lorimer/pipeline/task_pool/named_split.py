@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
-from lorimer.core.records import Side
+from lorimer.core.records import SplitName
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.task import Task
 
@@ -24,7 +24,7 @@ _HELD_OUT = (
 )
 
 
-def named_side(name: str, task: Task, config: Config) -> Side | None:
+def named_side(name: str, task: Task, config: Config) -> SplitName | None:
     """Return the side that the user has named for a task, if any. The config outranks the task's own word."""
     if any(_matches(pattern, name, task) for pattern in config.evaluation.held_out):
         return "held-out"

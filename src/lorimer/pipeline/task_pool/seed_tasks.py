@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lorimer.config.whole import Config
-from lorimer.core.errors import Hopeless, InputError
-from lorimer.core.records import PoolTask, Side, SkippedTask
+from lorimer.core.errors import InputError, NonRetryableError
+from lorimer.core.records import PoolTask, SkippedTask, SplitName
 from lorimer.pipeline.task_pool.holding_out import carried_over, is_evaluation_only
 from lorimer.pipeline.task_pool.inheritance import inherited
 from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
@@ -15,7 +15,7 @@ from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import series_of
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate import IsExam
 from lorimer.synthesis.passed import Passed
@@ -99,7 +99,7 @@ def _select_own(
     known = earlier.split().sides if earlier else {}
     # The series also knows of runs that failed or were set aside.
     series = series_of(run)
-    if series and (stored := find(series.store, _SIDES, outputs.Sides)):
+    if series and (stored := load_if_exists(series.store, _SIDES, outputs.Sides)):
         known = known | stored.sides
     if earlier:
         known = carried_over(tasks, known, _gone(earlier, list(usable.values())))
@@ -116,7 +116,7 @@ def _restore_lost_tasks(bench: Workbench, earlier: Run | None) -> bool:
     The stored split stays, because today's gate and rules could give the run other tasks.
     """
     run = bench.run
-    split = find(run.store, run.graph.tasks / outputs.SPLIT, outputs.Split)
+    split = load_if_exists(run.store, run.graph.tasks / outputs.SPLIT, outputs.Split)
     entries = [*split.train, *split.held_out] if split else []
     lost = [entry for entry in entries if not run.store.exists(f"tasks/{entry.digest}")]
     if not lost:
@@ -133,7 +133,7 @@ def _original_of(entry: PoolTask, folders: dict[str, Path], run: Run, earlier: R
         return folders[entry.name]
     if earlier and (inherited_folder := earlier.stored_tasks.folder(entry.digest)):
         return inherited_folder
-    raise Hopeless(
+    raise NonRetryableError(
         f"{entry.name} did not come out the same again. Restore {run.store.locate(key)} from a copy, "
         f"or remove {run.store.locate(run.graph.tasks.key)} to take the run again from its start"
     )
@@ -178,9 +178,9 @@ def _record_change(bench: Workbench, source: SeedSource) -> None:
         run.save(outputs.RUN_FILE, run.file)
 
 
-def _gone(earlier: Run, usable: list[PoolTask]) -> dict[Side, dict[str, Task]]:
+def _gone(earlier: Run, usable: list[PoolTask]) -> dict[SplitName, dict[str, Task]]:
     split, present = earlier.split(), {entry.digest for entry in usable}
-    gone: dict[Side, dict[str, Task]] = {"train": {}, "held-out": {}}
+    gone: dict[SplitName, dict[str, Task]] = {"train": {}, "held-out": {}}
     held_out = {entry.name for entry in split.held_out}
     for name, digest in split.seeds.items():
         if digest not in present:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
-from lorimer.core.records import Side, SkippedTask
-from lorimer.core.text import counted
+from lorimer.core.records import SkippedTask, SplitName
+from lorimer.core.wording import format_count
 from lorimer.pipeline.task_pool.holding_out import hold_out, is_evaluation_only
 from lorimer.pipeline.task_pool.named_split import named_side, unmatched_patterns
 from lorimer.tasks.harbor.reader import load_task
@@ -30,7 +30,7 @@ class Selection:
     held_out: list[str]
     skipped: list[SkippedTask]
     reserved: list[str]
-    sides: dict[str, Side]
+    sides: dict[str, SplitName]
 
     @property
     def sizes(self) -> str:
@@ -41,7 +41,8 @@ class Selection:
         if not self.reserved:
             return None
         return (
-            f"{counted(len(self.reserved), 'task')} from a benchmark, such as {self.reserved[0]}, kept for "
+            f"{format_count(len(self.reserved), 'task')} from a benchmark, such as {self.reserved[0]}, "
+            "kept for "
             "evaluation; train.on_benchmarks=true allows training on those that have a solution"
         )
 
@@ -51,7 +52,7 @@ class Selection:
             return None
         if self.reserved and self.reserved == self.held_out:
             return f"nothing is left to train on: {self.benchmark_notice}"
-        usable = counted(len(self.train) + len(self.held_out), "usable task")
+        usable = format_count(len(self.train) + len(self.held_out), "usable task")
         needs = "one to train on and one to hold out" if trains else "one"
         text = f"{source} gives {usable}; a run needs at least {needs}"
         if len(self.train) + len(self.held_out) > 1:
@@ -108,7 +109,7 @@ def select(
     usable: Mapping[str, Task],
     skipped: Sequence[SkippedTask],
     config: Config,
-    known: Mapping[str, Side] | None = None,
+    known: Mapping[str, SplitName] | None = None,
 ) -> Selection:
     """Divide the tasks that have passed the gate. `skipped` are those that have not."""
     division = hold_out(usable, config, known)

@@ -10,7 +10,7 @@ from lorimer.core.records import Document, Record
 from lorimer.reward.forgery.markers import Checkpoint
 from lorimer.sandbox.verdict import REWARD_FILES
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 
 # A change to the names of checkpoints, or to what is protected, needs a new folder.
 _FOLDER = "references/1"
@@ -50,7 +50,7 @@ class BaselineCache:
     def find(self, digest: str) -> Reference | None:
         if digest not in self._known and self._store:
             try:
-                stored = find(self._store, f"{_FOLDER}/{digest}.json", Reference)
+                stored = load_if_exists(self._store, f"{_FOLDER}/{digest}.json", Reference)
             except Damaged:
                 return None  # It is recorded again.
             if stored:

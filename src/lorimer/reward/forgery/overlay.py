@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from shlex import quote
 
-from lorimer.core.scratch import remove
+from lorimer.core.scratch import force_remove
 from lorimer.reward.forgery.instrument.source import REWARD_FILE_NAME, RUNTIME_FOLDER, language_of
 from lorimer.tasks.files.listing import list_task_entries
 from lorimer.tasks.harbor.harborignore import list_unignored
@@ -65,7 +65,7 @@ class Overlay:
     def write(self, folder: Path, originals: Mapping[str, bytes]) -> None:
         """Replace the folder's content. `originals` are the step's hidden scripts."""
         for entry in folder.iterdir():
-            remove(entry)
+            force_remove(entry)
         files = {path: self._with_private_reward(content) for path, content in self.hidden_tests.items()}
         visible = [self._with_private_reward(content) for content in self.visible_tests.values()]
         if any(RUNTIME_FOLDER.encode() in content for content in [*files.values(), *visible]):

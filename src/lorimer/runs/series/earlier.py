@@ -6,7 +6,7 @@ from lorimer.runs.outputs import Earlier, RunFile
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import Series, State, name_of_run
 from lorimer.store.base import Store
-from lorimer.store.locations import absolute, open_store
+from lorimer.store.locations import make_absolute, open_store
 
 
 def earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
@@ -25,12 +25,12 @@ def earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
         raise InputError(f"{location} began with the model {run.config.model}, not {config.model}")
     if run.file.goal == "train" and not run.has_model:
         raise InputError(f"the model of {location} has been removed")
-    earlier = Earlier(location=absolute(location), model=run.last_model)
+    earlier = Earlier(location=make_absolute(location), model=run.last_model)
     return earlier, run.generation + 1 if before is None else before
 
 
 def began_from_latest(file: RunFile, series: Series, state: State) -> bool:
-    beginning = file.config.continue_from and absolute(file.config.continue_from)
+    beginning = file.config.continue_from and make_absolute(file.config.continue_from)
     return (file.earlier and file.earlier.location) == (
         series.locate(state.latest) if state.latest else beginning
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from lorimer.core.records import Document
-from lorimer.core.text import listed
+from lorimer.core.wording import format_list
 from lorimer.evaluation.formatting import format_change
 from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
@@ -87,10 +87,10 @@ def _doubt(
         return f"its change from the champion, {format_change(overall.change)}, is within noise"
     better = f"it is better than the champion, by {format_change(overall.change)}"
     if unscored := [name for name, test in targets.items() if test is None]:
-        return f"{better}, but was not compared under {listed(unscored)}"
+        return f"{better}, but was not compared under {format_list(unscored)}"
     fallen = [
         f"{name} fell from {test.before:.0%} to {test.after:.0%}"
         for name, test in targets.items()
         if test and test.before - test.after > tolerance + 1e-9
     ]
-    return f"{better}, but {listed(fallen)}" if fallen else ""
+    return f"{better}, but {format_list(fallen)}" if fallen else ""

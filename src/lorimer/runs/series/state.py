@@ -14,8 +14,8 @@ from lorimer.core.errors import Busy
 from lorimer.core.records import Document, Record
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
-from lorimer.store.locations import absolute, open_store
+from lorimer.store.documents import load_if_exists, save
+from lorimer.store.locations import make_absolute, open_store
 
 SUFFIX, STATE = ".series", "state.json"
 Kind = Literal["promoted", "awaiting-approval", "kept", "set-aside", "skipped", "failed", "rolled-back"]
@@ -71,18 +71,18 @@ class State(Document):
 
 class Series:
     def __init__(self, parent: str, name: str) -> None:
-        self.name, self._parent = name, absolute(parent)
+        self.name, self._parent = name, make_absolute(parent)
         self.store = open_store(self.locate(name + SUFFIX))
 
     @classmethod
     def beside(cls, run: Store, name: str) -> "Series":
-        return cls(posixpath.dirname(absolute(run.locate())), name)
+        return cls(posixpath.dirname(make_absolute(run.locate())), name)
 
     def locate(self, run: str) -> str:
         return posixpath.join(self._parent, run)
 
     def state(self) -> State:
-        return find(self.store, STATE, State) or State()
+        return load_if_exists(self.store, STATE, State) or State()
 
     @contextmanager
     def editing(self) -> Iterator[State]:
@@ -101,7 +101,7 @@ class Series:
 
 
 def name_of_run(store: Store) -> str:
-    return posixpath.basename(absolute(store.locate()))
+    return posixpath.basename(make_absolute(store.locate()))
 
 
 def series_of(run: Run) -> Series | None:

@@ -10,7 +10,7 @@ from lorimer.config.series import WebhookConfig
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
-from lorimer.core.redaction import keep_secret, redact
+from lorimer.core.redaction import redact, register_secret
 from lorimer.runs.series.state import Kind
 
 _MAX_ATTEMPTS = 3
@@ -31,7 +31,7 @@ def notify(
     progress: Progress,
 ) -> None:
     """`text` is the field that Slack and Mattermost show. A failure is only a warning."""
-    keep_secret(variable := (config.webhook if config else WebhookConfig()).url_env)
+    register_secret(variable := (config.webhook if config else WebhookConfig()).url_env)
     if not (url := os.environ.get(variable, "").strip()):
         return
     words = redact(f"Lorimer, {run}: {event.replace('-', ' ')}: {text}")

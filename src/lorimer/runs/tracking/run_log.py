@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.config.loading import flatten_settings
-from lorimer.core.records import Update
+from lorimer.core.records import StepMetrics
 from lorimer.core.redaction import redact, redact_settings
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import headline_metrics
@@ -35,9 +35,9 @@ from lorimer.runs.tracking.client import (
 )
 from lorimer.runs.tracking.database import Database
 from lorimer.runs.tracking.step_metrics import COMPARED, differ, step_metrics
-from lorimer.store.documents import find
-from lorimer.store.ledger import Step
-from lorimer.store.locations import absolute, is_remote
+from lorimer.store.documents import load_if_exists
+from lorimer.store.ledger import WorkUnit
+from lorimer.store.locations import is_remote, make_absolute
 
 _RUN_TAG = "lorimer.run"
 # One metric of each step, and one of each checkpoint, which show what has been logged.
@@ -112,8 +112,10 @@ class Tracker:
         steps = self._run.config.train.steps
         return range((number - 1) * steps + 1, number * steps + 1)
 
-    def _update(self, number: int, at: int) -> Update | None:
-        return find(self._run.store, self._run.graph.step("train", number) / outputs.update_name(at), Update)
+    def _update(self, number: int, at: int) -> StepMetrics | None:
+        return load_if_exists(
+            self._run.store, self._run.graph.step("train", number) / outputs.update_name(at), StepMetrics
+        )
 
     def _unchecked_digests(self) -> dict[str, str]:
         """Return the digest of each finished step that MLflow has not been compared with, by its key."""
@@ -152,10 +154,12 @@ class Tracker:
             if version not in self._logged[_TRAINED]:
                 continue
             update = self._update(number, at)
-            batch = find(run.store, outputs.sheet_key(run.batch_key(number, at)), BatchScores)
+            batch = load_if_exists(run.store, outputs.sheet_key(run.batch_key(number, at)), BatchScores)
             if has_just_finished and at > run.last_step(number):
                 yield version
-            elif batch and update and update != Update():  # an empty one stands for figures that were lost
+            elif (
+                batch and update and update != StepMetrics()
+            ):  # an empty one stands for figures that were lost
                 logged = {name: own[version] for name, own in self._logged.items() if version in own}
                 if differ(logged, step_metrics(batch, update), count_replays=self._database is not None):
                     yield version
@@ -203,7 +207,7 @@ class Tracker:
                 self._register(checkpoint, checkpoint.made_by)
             self._client.set_terminated(self._id)
 
-    def _register(self, checkpoint: Checkpoint, made_by: Step) -> None:
+    def _register(self, checkpoint: Checkpoint, made_by: WorkUnit) -> None:
         run, client, name = self._run, self._client, self._run.config.model_name
         source = run.store.locate(made_by / outputs.MODEL)
         if not is_remote(source):
@@ -241,7 +245,7 @@ class Tracker:
     def _experiment(self) -> str:
         tracking = self._run.config.tracking
         # Without a server, MLflow would put artifacts under the working folder.
-        beside_run = absolute(self._run.store.locate("mlflow-artifacts"))
+        beside_run = make_absolute(self._run.store.locate("mlflow-artifacts"))
         beside_run = beside_run if is_remote(beside_run) else Path(beside_run).as_uri()
         if found := self._client.get_experiment_by_name(tracking.experiment):
             is_own_database = not named_tracking_uri(self._run.config)
@@ -255,7 +259,7 @@ class Tracker:
         query = f"tags.`{_RUN_TAG}` = '{self._run.file.id}'"
         if found := self._client.search_runs([experiment], query, ViewType.ACTIVE_ONLY):
             return str(found[0].info.run_id)
-        place = absolute(self._run.store.locate())
+        place = make_absolute(self._run.store.locate())
         started = self._client.create_run(
             experiment, tags={_RUN_TAG: self._run.file.id}, run_name=Path(place).name
         )

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping
 
-from lorimer.core.records import Update
+from lorimer.core.records import StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores
 
 # A step that is replayed from the same batch and the same weights repeats these, up to a GPU's rounding.
@@ -18,7 +18,7 @@ _TOLERANCES = {
 COMPARED = (*_TOLERANCES, "train/loss", "train/seconds")
 
 
-def step_metrics(batch: BatchScores, update: Update) -> dict[str, float]:
+def step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, float]:
     opened = sum(episode.branches for episode in batch.episodes)
     metrics = {
         "reward": statistics.fmean(episode.reward for episode in batch.episodes),

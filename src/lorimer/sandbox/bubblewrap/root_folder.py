@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from lorimer.core.errors import TaskError
-from lorimer.core.scratch import remove
+from lorimer.core.scratch import force_remove
 from lorimer.sandbox.commands import is_script, normalize_script
 from lorimer.tasks.docker.copies import find_unusual_folder_modes
 from lorimer.tasks.docker.image import Image
@@ -78,7 +78,7 @@ class RootFolder:
             for path in paths:
                 twin = target / path.relative_to(source)
                 if twin.is_symlink() or path.is_symlink():
-                    remove(twin)
+                    force_remove(twin)
             shutil.copytree(
                 source, target, symlinks=True, ignore=partial(_not_among, set(paths)), dirs_exist_ok=True
             )
@@ -106,7 +106,7 @@ class RootFolder:
             folder.chmod(0o755)
             folder = folder / part
             if folder.is_symlink() or not folder.is_dir() or folder == self.path / name:
-                remove(folder)
+                force_remove(folder)
                 folder.mkdir()
                 self._hand_over(folder)
         return folder

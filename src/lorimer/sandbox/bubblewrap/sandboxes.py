@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
-from lorimer.core.scratch import remove
+from lorimer.core.scratch import force_remove
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import requirements as caveats
 from lorimer.sandbox.bubblewrap.host_image import HostImage, read_host_image
@@ -151,7 +151,7 @@ class BubblewrapSandboxes:
         finally:
             if proxy:
                 proxy.close()
-            remove(holder)
+            force_remove(holder)
 
 
 async def _run_lines(commands: list[str], shell: Namespaces, task: Task) -> None:
@@ -180,7 +180,7 @@ class BubblewrapEnvironment:
         root = self._shell.root
         if step is not self._step:
             root.renew("logs/verifier")
-            remove(root.path / "tests")
+            force_remove(root.path / "tests")
         self._step = step
         if not step.files:
             return CommandResult("", 0)
@@ -188,7 +188,7 @@ class BubblewrapEnvironment:
         copied = await self.run(
             "cp -R /solution/. .", step.agent.seconds
         )  # inside, where links lead nowhere else
-        remove(root.path / "solution")
+        force_remove(root.path / "solution")
         return copied
 
     async def run(self, command: str, timeout: float, output_bytes: int | None = None) -> CommandResult:
@@ -205,7 +205,7 @@ class BubblewrapEnvironment:
         result = await self._shell.run(
             "/solution/solve.sh", step.agent.seconds, ORACLE_ENV | step.solution_env, SCRIPT_OUTPUT_BYTES
         )
-        remove(self._shell.root.path / "solution")
+        force_remove(self._shell.root.path / "solution")
         return result
 
     async def inspect(self, script: str) -> CommandResult:

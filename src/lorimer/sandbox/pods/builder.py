@@ -17,7 +17,7 @@ from lorimer.sandbox.container.images import REPOSITORY, ImageInfo, facts_of, fa
 from lorimer.sandbox.container.shell import LineLost, Shell
 from lorimer.sandbox.pods.network import CALL_SECONDS, Door
 from lorimer.store.base import Store
-from lorimer.store.documents import find, save
+from lorimer.store.documents import load_if_exists, save
 from lorimer.tasks.docker.build_plan import BuildPlan
 
 _AT_ONCE = 4
@@ -39,7 +39,7 @@ class PodBuilder:
     async def have(self, source: BuildPlan | str, seconds: float) -> ImageInfo:
         tag = source if isinstance(source, str) else f"{self._registry}/{REPOSITORY}:{source.digest}"
         key = _key(tag)
-        if self._store and (facts := await asyncio.to_thread(find, self._store, key, ImageInfo)):
+        if self._store and (facts := await asyncio.to_thread(load_if_exists, self._store, key, ImageInfo)):
             return facts
         async with self._slots, self._door.expect() as (command, arrival):
             try:

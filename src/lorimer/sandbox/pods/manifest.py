@@ -10,7 +10,7 @@ from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.site import GPU, Site, labels_of
 from lorimer.core import mounts
 from lorimer.core.errors import TaskError
-from lorimer.core.redaction import mask, secrets_in_environment
+from lorimer.core.redaction import collect_secrets, mask_secrets
 from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.container.entrypoint import starts_services
 from lorimer.sandbox.container.environment import SHELL_MB, own_folders
@@ -155,7 +155,7 @@ def _sidecar(
     container["restartPolicy"] = "Always"
     if sidecar.probe:
         probe = " ".join(sidecar.probe)
-        if mask(probe, secrets_in_environment()) != probe:
+        if mask_secrets(probe, collect_secrets()) != probe:
             raise TaskError(
                 f"the healthcheck of {sidecar.name} holds a secret, which a pod's spec would store"
             )
@@ -169,7 +169,7 @@ def _sidecar(
 
 
 def _from_secret(variable: str) -> dict[str, Any]:
-    secret = mounts.secret_holding(variable)
+    secret = mounts.find_secret_with_key(variable)
     if secret is None:
         raise TaskError(f"a sidecar asks for {variable}, which must be a key of one of cluster.secrets")
     return {

@@ -11,8 +11,8 @@ from lorimer.cluster.pod_exec import exec_in_pod
 from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled, Unschedulable
 from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
-from lorimer.core.errors import InfrastructureError, InputError, TaskError, Unplayable
-from lorimer.core.text import counted
+from lorimer.core.errors import InfrastructureError, InputError, SandboxSetupError, TaskError
+from lorimer.core.wording import format_count
 from lorimer.gateway.router import Router
 from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import requirements as caveats
@@ -127,12 +127,12 @@ class PodSandboxes:
             except Unpulled as error:
                 await asyncio.to_thread(self._builder.forget, error.image)
                 if recipe and recipe.install.image == error.image:
-                    raise Unplayable(
+                    raise SandboxSetupError(
                         f"{error}; correct install.image, or add cluster.roles.rollout.pull_secrets"
                     ) from error
                 if recipe and "-harness:" in error.image:
                     remedy = "`make images REGISTRY=... HARNESSES=...` builds and pushes a harness's image"
-                    raise Unplayable(f"{error}; {remedy}") from error
+                    raise SandboxSetupError(f"{error}; {remedy}") from error
                 raise TaskError(f"{error}; correct the task's image, {_PULL_SECRET}") from error
             except Unschedulable as error:
                 raise _unschedulable(task, error) from error
@@ -216,7 +216,7 @@ class _PodLife:
 
 def _unschedulable(task: Task, error: Unschedulable) -> InputError:
     if task.gpus:
-        return TaskError(f"it asks for {counted(task.gpus, 'GPU')}, and {error}")
+        return TaskError(f"it asks for {format_count(task.gpus, 'GPU')}, and {error}")
     return (TaskError if task.cpus or task.memory_mb else InputError)(str(error))
 
 

@@ -8,11 +8,11 @@ import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from lorimer.core.concurrency import all_of
+from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask
-from lorimer.core.text import counted
+from lorimer.core.wording import format_count
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.synthesis.gate import Gate
 from lorimer.synthesis.mining.runs import TestRun, run_tests, without_own_tests
@@ -72,8 +72,9 @@ class Miner:
         async with self._sandboxes.running():
             passing = await self._try_test_command()
             self._progress.say(
-                f"the newest commit passes {counted(passing, 'test')}; code and tests change together in "
-                f"{counted(len(commits), 'commit')}"
+                f"the newest commit passes {format_count(passing, 'test')}; "
+                "code and tests change together in "
+                f"{format_count(len(commits), 'commit')}"
             )
             with self._progress.phase("making tasks", "gate", wanted) as advance:
                 await self._mine_commits(commits, wanted, out, outcome, advance)
@@ -93,7 +94,7 @@ class Miner:
         while batch := list(
             itertools.islice(waiting, min(os.cpu_count() or 1, wanted - len(outcome.imported)))
         ):
-            problems = await all_of(self._attempt(commit, out, gate) for commit in batch)
+            problems = await gather_or_cancel(self._attempt(commit, out, gate) for commit in batch)
             for commit, problem in zip(batch, problems, strict=True):
                 if problem:
                     outcome.refused.append(SkippedTask(name=self._name_of(commit), problems=[problem]))

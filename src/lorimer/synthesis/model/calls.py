@@ -5,11 +5,11 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.core.records import Document, Spending
+from lorimer.core.records import Document, ModelUsage
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.external import ExternalReply
 from lorimer.store.base import Store
-from lorimer.store.documents import find, load, save
+from lorimer.store.documents import load, load_if_exists, save
 from lorimer.synthesis.settings import WriterConfig
 
 CALLS = "writer-calls"
@@ -38,10 +38,10 @@ def tokens_spent(store: Store) -> int:
     return sum(call.input_tokens + call.output_tokens for call in calls)
 
 
-def spending_on(calls: Sequence[StoredCall], config: WriterConfig) -> Spending:
+def spending_on(calls: Sequence[StoredCall], config: WriterConfig) -> ModelUsage:
     read, written = [call.input_tokens for call in calls], [call.output_tokens for call in calls]
     cost = (sum(read) * config.input_price + sum(written) * config.output_price) / 1e6
-    return Spending(calls=len(read), input_tokens=sum(read), output_tokens=sum(written), cost=cost)
+    return ModelUsage(calls=len(read), input_tokens=sum(read), output_tokens=sum(written), cost=cost)
 
 
 class Caller:
@@ -59,7 +59,7 @@ class Caller:
     async def call(self, key: str, messages: list[Message]) -> StoredCall:
         """`key` stands for the request, since the gate's words in it may differ from one time to the next."""
         place = f"{CALLS}/{key}.json"
-        if (call := await asyncio.to_thread(find, self._store, place, StoredCall)) is None:
+        if (call := await asyncio.to_thread(load_if_exists, self._store, place, StoredCall)) is None:
             async with self._slots:
                 call = await self._pay_for(messages)
                 save(self._store, place, call)  # with no await before it, so an interrupt cannot lose it

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
 
 from lorimer.core.errors import TaskError
-from lorimer.core.seeds import rng_for
+from lorimer.core.seeds import make_rng
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Offer
 from lorimer.curriculum.skills import skills_of
@@ -55,7 +55,7 @@ class ModelFreeWriter:
                     return
 
     async def _drafts(self, order: Order, desk: Desk) -> AsyncIterator[Draft]:
-        task, rng, (change, direction) = order.task, rng_for(order.seed), order.action
+        task, rng, (change, direction) = order.task, make_rng(order.seed), order.action
         if order.earlier and direction == "in_depth" and _last_change(task) == _OPPOSITE.get(change, ""):
             yield Draft(desk.new_folder(order.earlier), UNDO)
         drafts: Iterable[Draft] = ()
@@ -83,7 +83,7 @@ class ModelFreeWriter:
             return []
         kin, own = self._kin[kinship], _family(name, task)
         first = kin[: max(len(kin) // 2, _PARTNERS + 1)]
-        drawn = rng_for(self._seed, name).sample(first, min(len(first), 3 * _PARTNERS))
+        drawn = make_rng(self._seed, name).sample(first, min(len(first), 3 * _PARTNERS))
         return [other for other in drawn if own.isdisjoint(_family(other, self._pool[other]))][:_PARTNERS]
 
 

@@ -8,7 +8,7 @@ import tomlkit
 from pydantic import Field, ValidationError
 
 from lorimer.core.records import PoolTask, Record
-from lorimer.core.seeds import derive_seed, rng_for
+from lorimer.core.seeds import derive_seed, make_rng
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH, Job, lines
 from lorimer.tasks.builtin.families.content import Content, Split
@@ -111,7 +111,7 @@ def read_builtin_spec(task: Task) -> BuiltinSpec | None:
 
 
 def _compose(settings: BuiltinSpec) -> tuple[str, Job, list[FollowUp]]:
-    content = Content(settings.split, rng_for("content", settings.seed))
+    content = Content(settings.split, make_rng("content", settings.seed))
     job = FAMILIES[settings.family].make(content, settings.depth)
     instruction = content.rng.choice(job.phrasings)
     follow_ups = [FOLLOW_UPS[skill](content, job.product) for skill in settings.follow_up_skills]

@@ -10,9 +10,9 @@ from pydantic import (
 from lorimer.core.section import (
     Count,
     Section,
-    distinct,
+    deduplicate,
 )
-from lorimer.core.text import suggest
+from lorimer.core.wording import suggest
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH
 
@@ -25,7 +25,7 @@ def _family_name(name: str) -> str:
     return name
 
 
-_Families = Annotated[list[Annotated[str, AfterValidator(_family_name)]], AfterValidator(distinct)]
+_Families = Annotated[list[Annotated[str, AfterValidator(_family_name)]], AfterValidator(deduplicate)]
 
 
 class BuiltinConfig(Section):

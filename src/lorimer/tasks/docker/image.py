@@ -14,7 +14,8 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import TaskError
-from lorimer.core.text import in_units, look_alike, read_text
+from lorimer.core.text import hint_at_look_alike, read_text
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.docker.compose import COMPOSE_FILES
 from lorimer.tasks.docker.copies import USUAL_FOLDER_MODE, Copy, MadePaths, copy_of
 from lorimer.tasks.docker.dockerignore import read_ignore_rules
@@ -122,7 +123,7 @@ def apply_lines(task: Task, lines: str, image: Image, uses_ignore_file: bool = T
         except (ValueError, OSError, RecursionError) as error:
             line = f"{keyword} {arguments}"[:200]
             raise TaskError(
-                f"the Dockerfile line `{line}` is malformed: {error}{look_alike(line)}"
+                f"the Dockerfile line `{line}` is malformed: {error}{hint_at_look_alike(line)}"
             ) from error
     if task.workdir:
         image.workdir = _joined(image.workdir, task.workdir)
@@ -252,7 +253,7 @@ class _Reader:
         if len(self._image.copies) > input_limits.TASK_ENTRIES:
             raise TaskError(f"the Dockerfile copies over {input_limits.TASK_ENTRIES:,} files and folders")
         if self._copied_bytes > input_limits.TASK_BYTES:
-            raise TaskError(f"the Dockerfile copies over {in_units(input_limits.TASK_BYTES)}")
+            raise TaskError(f"the Dockerfile copies over {format_bytes(input_limits.TASK_BYTES)}")
 
     def _unpack(self, archive: Path, target: str) -> None:
         copies = _unpacked_copies(unpack_once(archive), target)
@@ -322,7 +323,7 @@ class _Reader:
         return path.is_symlink() or all(map(self._is_ignored, path.rglob("*")))
 
     def _absence_of(self, pattern: str) -> str:
-        place = f"{self._context.name}/{look_alike(pattern)}"
+        place = f"{self._context.name}/{hint_at_look_alike(pattern)}"
         return f"the Dockerfile copies {pattern[:200]}, which is not in {place}"
 
     @cached_property

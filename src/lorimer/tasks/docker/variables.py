@@ -4,7 +4,7 @@ import re
 
 from lorimer.core import input_limits
 from lorimer.core.errors import TaskError
-from lorimer.core.text import in_units
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.docker.errors import make_container_error
 from lorimer.tasks.docker.syntax import expand, first_and_rest, split_quoted_words
 
@@ -67,7 +67,7 @@ class Variables:
         value = self._value(name)
         self._expanded_length += len(value or "")
         if self._expanded_length > input_limits.SETTINGS_BYTES:
-            most = in_units(input_limits.SETTINGS_BYTES)
+            most = format_bytes(input_limits.SETTINGS_BYTES)
             raise TaskError(f"the Dockerfile's variables stand for over {most}")
         return value
 

@@ -8,7 +8,8 @@ import yaml
 
 from lorimer.core import input_limits
 from lorimer.core.errors import first_line
-from lorimer.core.text import in_units, look_alike, read_text, wrong_form
+from lorimer.core.text import diagnose_non_plain_text, hint_at_look_alike, read_text
+from lorimer.core.wording import format_bytes
 
 # To YAML these are part of a word, so the file would be read as something else without complaint.
 _MISTYPED = re.compile(r"(?:[\w.-]+:|-)?(\u00a0)|([\u2018\u201c\u201e])")
@@ -45,7 +46,7 @@ def read_yaml(file: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> di
     """Raises ValueError with the cause."""
     text = read_text(file, input_limits.SETTINGS_BYTES)
     try:
-        if cause := wrong_form(text):
+        if cause := diagnose_non_plain_text(text):
             raise ValueError(cause)
         _check(text)
         if not isinstance(document := yaml.load(text, loader) or {}, dict):
@@ -76,11 +77,11 @@ def _check(text: str) -> None:
             size += sizes[event.anchor]
             if not event.style and event.start_mark and (found := _MISTYPED.match(event.value)):
                 line = event.start_mark.line + 1
-                raise ValueError(f"line {line}: not plain YAML{look_alike(found[1] or found[2])}")
+                raise ValueError(f"line {line}: not plain YAML{hint_at_look_alike(found[1] or found[2])}")
         if len(unclosed) > input_limits.NESTING:
             raise ValueError(f"it is nested over {input_limits.NESTING} deep")
         if size > input_limits.SETTINGS_BYTES:
-            raise ValueError(f"its aliases stand for over {in_units(input_limits.SETTINGS_BYTES)}")
+            raise ValueError(f"its aliases stand for over {format_bytes(input_limits.SETTINGS_BYTES)}")
 
 
 def _cause(error: Exception, text: str) -> str:
@@ -91,4 +92,4 @@ def _cause(error: Exception, text: str) -> str:
     # A key's missing colon is only noticed on a later line.
     start = error.context_mark if error.context_mark and "key" in str(error.context) else mark
     line = text[start.index - start.column :].partition("\n")[0]
-    return f"line {start.line + 1}: {error.problem}{look_alike(line)}"
+    return f"line {start.line + 1}: {error.problem}{hint_at_look_alike(line)}"

@@ -23,7 +23,7 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import TaskError
-from lorimer.core.text import in_units
+from lorimer.core.wording import format_bytes
 
 ARCHIVE_PATTERN = "shared-*.tar.gz"
 LINK_MODE = 0o120000
@@ -170,7 +170,9 @@ def _unpack(archive: Path, folder: Path) -> None:
                 raise TaskError(f"{archive.name} holds {member.name!r}, which is no plain file or link in it")
             room -= member.size + _HEADER_BYTES
             if room < 0:
-                raise TaskError(f"{archive.name} holds over {in_units(input_limits.GATE_MEGABYTES << 20)}")
+                raise TaskError(
+                    f"{archive.name} holds over {format_bytes(input_limits.GATE_MEGABYTES << 20)}"
+                )
             path.parent.mkdir(parents=True, exist_ok=True)
             if member.issym():
                 path.symlink_to(member.linkname)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, TaskError
-from lorimer.core.text import in_units
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.files.archives import check_archive, is_shared_archive
 
 FIRST_RELEASE_LITTER = {".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__"}
@@ -32,7 +32,7 @@ def check_fetched(source: str, sizes: Iterable[int]) -> None:
         if count > input_limits.FETCHED_FILES:
             raise TooLarge(f"{source} holds over {input_limits.FETCHED_FILES:,} files")
         if total > input_limits.FETCHED_BYTES:
-            raise TooLarge(f"{source} holds over {in_units(input_limits.FETCHED_BYTES)}")
+            raise TooLarge(f"{source} holds over {format_bytes(input_limits.FETCHED_BYTES)}")
 
 
 def walk(folder: Path, most: int) -> Iterator[Path]:
@@ -99,7 +99,7 @@ def entries_with_litter(folder: Path) -> list[Path]:
     except InputError as error:
         raise TaskError(str(error)) from error
     if sum(path.lstat().st_size for path in paths) > input_limits.TASK_BYTES:
-        raise TaskError(f"{folder} holds over {in_units(input_limits.TASK_BYTES)}")
+        raise TaskError(f"{folder} holds over {format_bytes(input_limits.TASK_BYTES)}")
     return paths
 
 

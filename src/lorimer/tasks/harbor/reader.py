@@ -10,7 +10,15 @@ from pydantic import ValidationError
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, TaskError
-from lorimer.core.text import check_file, check_size, decode, parse_toml, read_bytes, read_text, wrong_form
+from lorimer.core.text import (
+    check_file,
+    check_size,
+    decode,
+    diagnose_non_plain_text,
+    parse_toml,
+    read_bytes,
+    read_text,
+)
 from lorimer.tasks.docker.compose import COMPOSE_FILES, read_compose
 from lorimer.tasks.docker.compose_variables import ComposeVariables
 from lorimer.tasks.files.listing import check_entries
@@ -99,7 +107,7 @@ class _Reader:
         """Read what the agent's container and a verifier's have in common, as a task with no steps yet."""
         if (context / "Dockerfile").exists():
             name = str((context / "Dockerfile").relative_to(self._folder))
-            if cause := wrong_form(_required_text(self._folder, name)):
+            if cause := diagnose_non_plain_text(_required_text(self._folder, name)):
                 raise TaskError(f"{name}: {cause}")
         if (context / ".dockerignore").is_file():
             read_text(context / ".dockerignore", input_limits.SETTINGS_BYTES)
@@ -248,7 +256,7 @@ def _required_text(root: Path, name: str) -> str:
 
 def _instruction(root: Path, name: str) -> str:
     text = _required_text(root, name)
-    if cause := wrong_form(text, is_markdown=True):
+    if cause := diagnose_non_plain_text(text, is_markdown=True):
         raise TaskError(f"{name}: {cause}")
     instruction = _CANARY.sub("", text).strip()
     if not instruction:

@@ -13,8 +13,7 @@ import tomlkit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from lorimer.core import input_limits
-from lorimer.core.section import like
-from lorimer.core.validation import explain_value, first_problem
+from lorimer.core.section import explain_value, must_match, pick_first_problem
 from lorimer.tasks.files.contents import write_texts
 from lorimer.tasks.harbor.unknown_keys import find_close_key
 from lorimer.tasks.harbor.values import PositiveFloat, PositiveInt
@@ -48,14 +47,14 @@ _BAD_LINE = (ValueError, LookupError, TypeError, AttributeError)  # Such a line 
 class _Line(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True, allow_inf_nan=False)
 
-    image: Annotated[str, like(r"\w[\w./:@-]*", "an image's name")]
+    image: Annotated[str, must_match(r"\w[\w./:@-]*", "an image's name")]
     instruction: _Text
     test_command: _Text = Field(validation_alias=AliasChoices("test_command", "test"))
     solution: str | None = None
     id: str | None = None
     group: str | None = None
     split: str | None = None
-    workdir: Annotated[str, like(r"/.*", "an absolute path")] | None = None
+    workdir: Annotated[str, must_match(r"/.*", "an absolute path")] | None = None
     test_seconds: PositiveFloat | None = None
     agent_seconds: PositiveFloat | None = None
     memory_mb: PositiveInt | None = None
@@ -142,5 +141,5 @@ def _read(row: Row) -> _Line:
     try:
         return _Line.model_validate(row)
     except ValidationError as error:
-        key, first = first_problem(error)
+        key, first = pick_first_problem(error)
         raise ValueError(f"{key}: {explain_value(first)}") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.core import input_limits
-from lorimer.core.text import in_units
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
 from lorimer.tasks.importers.rows import Row, entries_of
 
@@ -52,6 +52,6 @@ def _unpacked(text: str) -> str:
         [value for _, value, _ in pickletools.genops(pickled) if isinstance(value, str)] if stream.eof else []
     )
     if len(texts) != 1:
-        most = in_units(input_limits.WHOLE_FILE_BYTES)
+        most = format_bytes(input_limits.WHOLE_FILE_BYTES)
         raise ValueError(f"its private cases are not one text of at most {most}")
     return texts[0]

@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.text import in_units
+from lorimer.core.wording import format_bytes
 
 _READER = Path(__file__).with_name("parquet_reader.py")
 # On its way, a value is in a page, in an array, in a Python object and in a pickle, some of which double.
@@ -29,7 +29,7 @@ def parquet_rows(file: Path, longest: int) -> Iterator[dict[str, Any]]:
     with _reading(file, memory) as output:
         while (message := pickle.load(output)) is not None:
             if isinstance(message, MemoryError) and memory == input_limits.PARQUET_MEMORY_BYTES:
-                raise InputError(f"{file} takes over {in_units(memory)} to read; export it as JSON Lines")
+                raise InputError(f"{file} takes over {format_bytes(memory)} to read; export it as JSON Lines")
             if isinstance(message, ValueError):
                 raise message
             if isinstance(message, MemoryError) or message > room:
@@ -38,7 +38,7 @@ def parquet_rows(file: Path, longest: int) -> Iterator[dict[str, Any]]:
                     "if that is right, export it as JSON Lines"
                 )
             if message > longest:
-                raise InputError(f"{file} has a row of over {in_units(longest)}")
+                raise InputError(f"{file} has a row of over {format_bytes(longest)}")
             room -= message
             yield pickle.load(output)
 

@@ -13,7 +13,14 @@ import webencodings
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, first_line
-from lorimer.core.text import check_file, in_units, look_alike, not_text, without_repeats, wrong_form
+from lorimer.core.text import (
+    check_file,
+    diagnose_non_plain_text,
+    hint_at_look_alike,
+    make_encoding_error,
+    reject_duplicate_keys,
+)
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.files.listing import walk
 from lorimer.tasks.importers.parquet import parquet_rows
 from lorimer.tasks.importers.problem import Entry, Importable
@@ -76,12 +83,16 @@ def _parsed(line: str) -> Row:
     if line.lstrip().startswith("["):
         raise ValueError("it starts a JSON array; JSON Lines has one object on each line")
     try:
-        row = json.loads(line, object_pairs_hook=without_repeats)
+        row = json.loads(line, object_pairs_hook=reject_duplicate_keys)
     except RecursionError as error:
         raise ValueError("its JSON is nested too deeply") from error
     except json.JSONDecodeError as error:
-        advice = look_alike(line[error.pos : error.pos + 1]) or "; each line should be one whole object"
-        cause = wrong_form(line) or f"not valid JSON at column {error.pos + 1}: {error.msg}{advice}"
+        advice = (
+            hint_at_look_alike(line[error.pos : error.pos + 1]) or "; each line should be one whole object"
+        )
+        cause = (
+            diagnose_non_plain_text(line) or f"not valid JSON at column {error.pos + 1}: {error.msg}{advice}"
+        )
         raise ValueError(cause) from error
     if not isinstance(row, dict):
         raise ValueError("it is not a JSON object")
@@ -123,12 +134,12 @@ def _lines(chunks: Iterator[bytes], file: Path, longest: int) -> Iterator[str]:
             for piece in io.StringIO(newlines.decode(text)):
                 line.write(piece)
                 if line.tell() > longest:
-                    raise InputError(f"{file} has a line of over {in_units(longest)}")
+                    raise InputError(f"{file} has a line of over {format_bytes(longest)}")
                 if piece.endswith("\n"):
                     yield line.getvalue()
                     number += 1
                     line = io.StringIO()
     except UnicodeDecodeError as error:
-        raise not_text(file, error, number + error.object.count(b"\n", 0, error.start)) from error
+        raise make_encoding_error(file, error, number + error.object.count(b"\n", 0, error.start)) from error
     if line.tell():
         yield line.getvalue()

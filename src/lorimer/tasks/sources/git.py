@@ -11,8 +11,8 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InfrastructureError, InputError
-from lorimer.core.redaction import refusal, secret_in
-from lorimer.core.text import in_units
+from lorimer.core.redaction import detect_secret, explain_secret_refusal
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.files.listing import TooLarge, check_fetched
 
 CREDENTIAL_VARIABLES = ("GIT_TOKEN", "GIT_USERNAME", "GIT_SSH_KEY", "GIT_KNOWN_HOSTS")
@@ -47,9 +47,9 @@ class Repository:
         url = found[1]
         ref = found[2] or "HEAD"
         folder = (found[3] or "").strip("/")
-        secret = secret_in(text) or _place_for_a_secret(url)
+        secret = detect_secret(text) or _place_for_a_secret(url)
         if secret:
-            raise InputError(refusal(secret, "leave that out, and set GIT_TOKEN"))
+            raise InputError(explain_secret_refusal(secret, "leave that out, and set GIT_TOKEN"))
         if not re.fullmatch(r"\w[\w./+@-]*", ref) or ".." in ref:
             raise InputError(f"{ref!r} is no branch, tag or commit; write URL#REF:FOLDER")
         return cls(url, ref, folder)
@@ -162,7 +162,7 @@ class _Git:
         if not result.returncode:
             return os.fsdecode(result.stdout).strip()
         if any(pack.stat().st_size >= input_limits.FETCHED_BYTES for pack in self.tree.glob(_PACKS)):
-            raise TooLarge(f"{self._url} holds over {in_units(input_limits.FETCHED_BYTES)}")
+            raise TooLarge(f"{self._url} holds over {format_bytes(input_limits.FETCHED_BYTES)}")
         said = " ".join(result.stderr.decode(errors="replace").split())[:400]
         if _NO_ACCESS.search(said):
             raise InputError(

@@ -25,7 +25,7 @@ from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.records import Document
 from lorimer.store.base import Store
-from lorimer.store.documents import parse, written
+from lorimer.store.documents import parse, serialize
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
 from lorimer.tasks.files.archives import is_shared_archive, link_or_copy
@@ -102,7 +102,7 @@ class StoredTasks:
         if shared and not isinstance(self._store, FolderStore):
             files = {path.relative_to(source).as_posix(): name for path, name in sorted(shared.items())}
             target.chmod(0o755)
-            (target / SHARED_LIST).write_bytes(written(SharedList(depth=key.count("/") + 1, files=files)))
+            (target / SHARED_LIST).write_bytes(serialize(SharedList(depth=key.count("/") + 1, files=files)))
 
     def _keep_in_folder(self, path: Path, name: str) -> None:
         """An edit of a stored task also changes the shared file, so that is compared before it is used."""

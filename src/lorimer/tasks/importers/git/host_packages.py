@@ -21,7 +21,8 @@ from packaging.utils import canonicalize_name
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError, first_line
-from lorimer.core.text import in_units, parse_toml
+from lorimer.core.text import parse_toml
+from lorimer.core.wording import format_bytes
 from lorimer.tasks.files.archives import LINK_MODE, TreeFile
 from lorimer.tasks.files.contents import write_texts
 from lorimer.tasks.files.listing import walk
@@ -138,7 +139,8 @@ def files_below(root: Path) -> list[TreeFile]:
 def _check_size(size: int) -> None:
     if size > _MOST_BYTES:
         raise InputError(
-            f"the packages that the tests need hold over {in_units(_MOST_BYTES)}, which is too much to copy "
+            f"the packages that the tests need hold over {format_bytes(_MOST_BYTES)}, "
+            "which is too much to copy "
             "into each sandbox; use a container, with --image or --setup-command"
         )
 
