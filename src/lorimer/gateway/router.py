@@ -89,6 +89,14 @@ class Router:
         finally:
             await runner.cleanup()
 
+    async def __call__(self, request: web.Request) -> web.StreamResponse:
+        """Answer a request for any path. This is an aiohttp handler."""
+        if request.path not in _ROUTES:
+            return refuse(request, _fault(request, web.HTTPNotFound()))
+        if request.method != "POST":
+            return refuse(request, _fault(request, web.HTTPMethodNotAllowed(request.method, ["POST"])))
+        return await _errors_in_dialect(request, self._handle)
+
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         keys = (request.headers.get("x-api-key", ""), bearer_token(request))
         line = self._lines.get(digest(keys[0])) or self._lines.get(digest(keys[1]))
