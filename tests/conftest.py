@@ -115,7 +115,7 @@ def policy(tiny_model):
 
 @pytest.fixture(scope="session")
 def real_model():
-    from lorimer.model.source import locate_model
+    from lorimer.model.loading.source import locate_model
     from support.models import REAL_MODEL
 
     return locate_model(REAL_MODEL)

@@ -20,7 +20,7 @@ from lorimer.core.records import Episode
 from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
-from lorimer.model.thread import on_model_thread, run_beside_model
+from lorimer.model.thread import call_on_model_thread, run_beside_model
 
 _GROUPS, _SECONDS_APART, _TOOL_SECONDS = 6, 0.5, 0.05
 _Ask = Callable[[list[int], int], Awaitable[list[int]]]
@@ -71,7 +71,7 @@ def _in_batches(sample: _Many) -> _Ask:
         async with turn:
             if not reply.done():
                 taken, waiting[:] = waiting[:], []
-                said = await on_model_thread(
+                said = await call_on_model_thread(
                     partial(sample, [one[0] for one in taken], max(one[1] for one in taken))
                 )
                 for (_, wanted, future), tokens in zip(taken, said, strict=True):

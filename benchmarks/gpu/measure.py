@@ -24,7 +24,7 @@ def load_policy(folder: Path, side: str) -> Policy:
     """The side called transformers has plain sequences, under the attention that torch picks by default."""
     policy = Policy(folder, precision="bfloat16")
     if side == "transformers":
-        policy.why_chains = "it is the benchmark's baseline"
+        policy.no_tree_reason = "it is the benchmark's baseline"
         policy.model.set_attn_implementation("sdpa")
         torch.backends.cuda.enable_cudnn_sdp(True)
     return policy
@@ -43,7 +43,7 @@ def measure(trainer: Trainer, case: Case) -> dict[str, float]:
         seconds = time.perf_counter() - started
         if update.skipped or not update.gradient_norm:
             raise SystemExit(f"the step on {case.name} had no usable gradient")
-        as_trees = not policy.why_chains
+        as_trees = not policy.no_tree_reason
         operations = model_operations(policy.model, batch, MICRO_BATCH_TOKENS, as_trees)
         return seconds, tokens_in(batch), operations
 

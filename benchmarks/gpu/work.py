@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedModel
 
 from lorimer.core.records import Batch, Episode, ModelCall
-from lorimer.training.packing import chains_of, deal, packed
+from lorimer.training.packing import assign_passes, build_chains, pack_chains
 
 _GROUP_SIZE = 8
 _TURNS = 10
@@ -55,7 +55,7 @@ def _group(episodes: Sequence[list[ModelCall]]) -> Batch:
 
 def tokens_in(batch: Batch) -> int:
     """Count each episode as one sequence, as a trainer does that merges turns but shares no prefixes."""
-    return sum(len(chain.inputs) for chain in chains_of(batch.episodes))
+    return sum(len(chain.inputs) for chain in build_chains(batch.episodes))
 
 
 def model_operations(model: PreTrainedModel, batch: Batch, pass_tokens: int, as_trees: bool) -> float:
@@ -70,8 +70,8 @@ def model_operations(model: PreTrainedModel, batch: Batch, pass_tokens: int, as_
     # A score takes part in two products on the way forward, and in four on the way back.
     operations_a_score = 12 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     operations = 0
-    (passes,) = deal(chains_of(batch.episodes), pass_tokens, 1, as_trees)
-    for pack in map(packed, passes):
+    (passes,) = assign_passes(build_chains(batch.episodes), pass_tokens, 1, as_trees)
+    for pack in map(pack_chains, passes):
         operations += operations_a_token(in_layers) * len(pack.tokens)
         operations += operations_a_token(in_head) * len(set(pack.rows))
         operations += operations_a_score * int((pack.positions + 1).sum())

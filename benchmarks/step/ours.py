@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 
 from benchmarks.step import work
+from lorimer.model.loading.source import locate_model
 from lorimer.model.policy import Policy
-from lorimer.model.source import locate_model
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import EmbeddedSampler
+from lorimer.training.checkpoints.model_files import write_model
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
-from lorimer.training.weights import write_model
 
 _DEMONSTRATIONS, _DEMONSTRATION_BATCH, _WARM_START_RATE = 36, 6, 1e-4
 

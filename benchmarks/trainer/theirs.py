@@ -24,8 +24,8 @@ from trl.trainer.utils import pad
 from benchmarks import recorded
 from benchmarks.trainer import work
 from lorimer.core.records import Episode
-from lorimer.training.grpo import advantages
-from lorimer.training.packing import chains_of
+from lorimer.training.algorithms.grpo import advantages
+from lorimer.training.packing import build_chains
 
 # A prompt, what follows it, which of that was sampled, and the advantage.
 _Row = tuple[list[int], list[int], list[bool], float]
@@ -37,7 +37,7 @@ def _rows(episode: Episode, advantage: float, is_merged: bool) -> list[_Row]:
         pairs = zip(episode.prompts(), (call.completion_token_ids for call in episode.calls), strict=True)
         return [(prompt, said, [True] * len(said), advantage) for prompt, said in pairs]
     rows: list[_Row] = []
-    for chain in chains_of([episode]):
+    for chain in build_chains([episode]):
         start, tokens = chain.positions[0] + 1, chain.tokens.tolist()
         is_sampled = np.isin(np.arange(start, len(tokens)), chain.positions + 1).tolist()
         rows.append((tokens[:start], tokens[start:], is_sampled, advantage))

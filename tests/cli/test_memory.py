@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoConfig
 
 from lorimer.config.loading import load_config
-from lorimer.training.footprint import shape_in
+from lorimer.training.memory import read_dimensions
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples/gpu").glob("*.toml"))
 # From the makers' model cards.
@@ -43,7 +43,7 @@ def test_each_example_fits_as_it_says(lorimer, tmp_path, example):
         re.search(r"Estimated: (\d+ GB)", example.read_text())[1]
         == re.search(r"about (\d+ GB)", check["detail"])[1]
     )
-    assert round(shape_in(tmp_path / "model").parameters / 1e9, 1) in (4.0, 30.5)
+    assert round(read_dimensions(tmp_path / "model").parameters / 1e9, 1) in (4.0, 30.5)
 
 
 def test_what_does_not_fit_names_remedies_that_work(lorimer, tmp_path):

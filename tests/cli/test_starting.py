@@ -74,7 +74,9 @@ def test_bash_completes(lorimer, words, offered):
 
 
 def test_a_first_download_draws_no_bars_in_a_log(tmp_path):
-    script = f"from lorimer.model.source import locate_model; locate_model({REAL_MODEL!r}, weights=False)"
+    script = (
+        f"from lorimer.model.loading.source import locate_model; locate_model({REAL_MODEL!r}, weights=False)"
+    )
     env = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True)
     assert any(tmp_path.rglob("config.json")) and b"\r" not in result.stderr

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.records import Batch
-from lorimer.model.source import fingerprint
+from lorimer.model.loading.source import fingerprint
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from lorimer.training.brief import Brief

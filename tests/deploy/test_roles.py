@@ -11,7 +11,7 @@ from lorimer.cluster.settings import Patience
 from lorimer.cluster.site import Site
 from lorimer.cluster.state import state_of
 from lorimer.config.loading import load_config
-from lorimer.model.source import fingerprint, fingerprint_in_s3, locate_model
+from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.engines import ENGINES, Failed

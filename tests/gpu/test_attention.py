@@ -6,10 +6,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorimer.model.cuda_attention import CudaPlan, cuda_segments, is_cudnn_usable
-from lorimer.model.cuda_kernels import avoid_building_cudnn_kernels
-from lorimer.model.flex_attention import FlexPlan
-from lorimer.model.segment_attention import SegmentPlan
+from lorimer.model.attention.cuda import CudaPlan, cuda_segments, is_cudnn_usable
+from lorimer.model.attention.cuda_kernels import avoid_building_cudnn_kernels
+from lorimer.model.attention.flex import FlexPlan
+from lorimer.model.attention.segments import SegmentPlan
 from support.trees import random_tree, visible
 
 pytestmark = pytest.mark.gpus(1)
@@ -82,7 +82,7 @@ def test_a_cudnn_that_gives_wrong_results_is_not_used(monkeypatch):
     def without_gradients(self, gradient, query, key, value, *others):
         return query * 0, key * 0, value * 0
 
-    monkeypatch.setattr("lorimer.model.cuda_kernels.CudnnKernel.backward", without_gradients)
+    monkeypatch.setattr("lorimer.model.attention.cuda_kernels.CudnnKernel.backward", without_gradients)
     assert not is_cudnn_usable.__wrapped__(*HEADS[0])
 
 

@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu.models import save_random_model
 from benchmarks.gpu.work import plain_sequences
 from lorimer.model.policy import Policy
-from lorimer.training.footprint import pass_need, shape_in
+from lorimer.training.memory import estimate_pass_memory, read_dimensions
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.training import changed, made_up_batch, save_model
@@ -52,7 +52,7 @@ def test_two_steps_fit_in_the_estimate_and_fill_most_of_it(
 ):
     save_random_model(tmp_path, model, **other_sizes)
     settings = TrainConfig(lora_rank=lora_rank, micro_batch_tokens=tokens, importance="none", max_mismatch=99)
-    estimate = pass_need(shape_in(tmp_path), settings, tokens, on_gpu=True).total
+    estimate = estimate_pass_memory(read_dimensions(tmp_path), settings, tokens, on_gpu=True).total
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction((estimate - OUTSIDE_TORCH) / torch.cuda.mem_get_info()[1])

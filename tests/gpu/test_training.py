@@ -11,10 +11,10 @@ from benchmarks.gpu.work import multi_turn_group
 from lorimer.model.adapters import add_adapter
 from lorimer.model.policy import Policy
 from lorimer.store.folder import FolderStore
-from lorimer.training.backend import sharding_on_load
-from lorimer.training.ranks import Ranks
+from lorimer.training.checkpoints.state import State
+from lorimer.training.distributed.ranks import Ranks
+from lorimer.training.distributed.zero import sharding_on_load
 from lorimer.training.settings import TrainConfig
-from lorimer.training.state import State
 from lorimer.training.trainer import Trainer
 from support.training import (
     gradients_seen,

@@ -20,4 +20,4 @@ def test_other_architectures_sample_with_their_own_logprobs(tmp_path, kind):
     reply = run_beside_model(EmbeddedEngine(policy, 200).generate(prompt, Sampling(12, 1.0, 0)))
     expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path), prompt, reply.tokens)
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-    assert (policy.why_chains is None) == (kind in TREES)
+    assert (policy.no_tree_reason is None) == (kind in TREES)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from lorimer.core.errors import LorimerError
 from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
-from lorimer.model.cpu import OneDnnLinear, keeping_layouts
+from lorimer.model.cpu_linear import OneDnnLinear, cache_packed_weights
 from lorimer.model.thread import run_beside_model
 from support.models import plain_logprobs
 
@@ -93,7 +93,7 @@ def test_faster_linear_layers_compute_the_same():
     layer, inputs = torch.nn.Linear(16, 24), torch.randn(1, 9, 16, requires_grad=True)
 
     def results():
-        with torch.no_grad(), keeping_layouts({}):
+        with torch.no_grad(), cache_packed_weights({}):
             sampled = layer(inputs)
         return sampled, *torch.autograd.grad(layer(inputs).square().sum(), [inputs, *layer.parameters()])
 

@@ -14,7 +14,7 @@ from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
 from lorimer.inference.engine import Sampling
 from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
-from lorimer.model.adapters import adapter_of, add_adapter, save_adapter
+from lorimer.model.adapters import add_adapter, extract_adapter, save_adapter
 from lorimer.model.policy import Policy
 from lorimer.pipeline.publishing.model_card import serving_of
 from support.model_servers import before_a_stand_in, replies
@@ -86,7 +86,7 @@ def test_adapters_are_loaded_and_unloaded_in_its_words(replicas, tiny_model, tmp
 
     policy = Policy(tiny_model)
     add_adapter(policy.model, rank=8, alpha=8)
-    save_adapter(adapter_of(policy.model), policy.layout, tmp_path, str(tiny_model))
+    save_adapter(extract_adapter(policy.model), policy.layout, tmp_path, str(tiny_model))
     with_lora = WeightSyncClient(replicas[0].replicas[0], replicas[0].key)
     for _ in range(2):
         with_lora.load(WeightsRef(model=str(tiny_model), adapter=str(tmp_path), keeps_model=True))
@@ -98,7 +98,7 @@ def test_its_own_sender_gives_each_replica_the_published_tensors(replicas, tmp_p
     from vllm.distributed.weight_transfer import nccl_engine
     from vllm.entrypoints.rl.online.api_router import router
 
-    from lorimer.training.nccl import NcclSender
+    from lorimer.training.distributed.nccl import NcclSender
 
     sent, (control, logs) = {}, replicas
     monkeypatch.setattr(nccl_engine, "open_trainer_endpoint", lambda info: object())

@@ -10,9 +10,9 @@ from lorimer.cli.references import weights_at
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.deploy import inputs
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.store.folder import FolderStore
-from lorimer.training.footprint import shape_in
+from lorimer.training.memory import read_dimensions
 from support.multimodal import edit_tensors, save_multimodal
 from support.runs import read_json, write_inputs
 from support.training import save_model, tensors_in
@@ -42,7 +42,7 @@ def test_the_doctor_finds_a_bad_checkpoint(lorimer, compiled_config):
 
 def test_memory_is_estimated_for_a_model_that_has_no_causal_class(tmp_path):
     tensors = tensors_in(save_multimodal(tmp_path, "mistral3"))
-    assert shape_in(tmp_path).parameters == sum(one.numel() for one in tensors.values())
+    assert read_dimensions(tmp_path).parameters == sum(one.numel() for one in tensors.values())
 
 
 def test_a_model_whose_template_was_edited_is_uploaded_again(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from lorimer.core.errors import InputError
 from lorimer.model.adapters import load_adapter
 from lorimer.model.policy import Policy
 from lorimer.training.brief import Brief
-from lorimer.training.weights import write_model
+from lorimer.training.checkpoints.model_files import write_model
 from lorimer.training.worker import Worker
 from support.models import CHATML
 from support.multimodal import MULTIMODAL, edit_json, edit_tensors, save_multimodal
@@ -148,7 +148,7 @@ def test_what_a_model_needs_is_copied_as_it_is_and_nothing_else(tmp_path):
 
 
 def test_a_large_export_is_sharded_and_outlives_its_base(tmp_path, monkeypatch):
-    monkeypatch.setattr("lorimer.training.weights._SHARD_BYTES", 300_000)
+    monkeypatch.setattr("lorimer.training.checkpoints.model_files._SHARD_BYTES", 300_000)
     base = save_multimodal(tmp_path / "base", "qwen3_5")
     expected = {name: one.clone() for name, one in tensors_in(base).items()}
     policy = Policy(base)

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from lorimer.core.errors import InputError
+from lorimer.model.loading.source import locate_model
 from lorimer.model.policy import Policy
-from lorimer.model.source import locate_model
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
 from support.multimodal import edit_json, edit_tensors, save_multimodal

@@ -8,7 +8,7 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.model.source import fingerprint
+from lorimer.model.loading.source import fingerprint
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.runs import outcome, read_json

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.training.packing import _PASS_COST, Chain, deal, packed
+from lorimer.training.packing import _PASS_COST, Chain, assign_passes, pack_chains
 
 # So few tokens that chains repeat, and are each other's starts.
 SEQUENCES = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=5), min_size=1, max_size=7)
@@ -24,7 +24,9 @@ def nodes_in(sequences):
 
 @given(SEQUENCES, st.integers(1, 12), st.integers(1, 3))
 def test_a_pass_holds_each_prefix_once_and_each_chain_is_in_one_pass(sequences, most, ranks):
-    packs = [packed(own) for hand in deal(chains_from(sequences), most, ranks) for own in hand if own]
+    packs = [
+        pack_chains(own) for hand in assign_passes(chains_from(sequences), most, ranks) for own in hand if own
+    ]
     assert sorted(place for pack in packs for place in pack.places) == list(range(len(sequences)))
     for pack in packs:
         own = [sequences[place] for place in pack.places]
@@ -38,7 +40,7 @@ def test_no_other_cuts_of_the_sorted_chains_cost_less(sequences, most):
     def cost(passes):
         return sum(nodes_in(own) * STRETCH + _PASS_COST for own in passes)
 
-    (hand,) = deal(chains_from([np.repeat(one, STRETCH) for one in sequences]), most * STRETCH, 1)
+    (hand,) = assign_passes(chains_from([np.repeat(one, STRETCH) for one in sequences]), most * STRETCH, 1)
     ordered, count = sorted(sequences), len(sequences)
     ways = [
         [ordered[start:stop] for start, stop in pairwise([0, *cuts, count])]
@@ -50,5 +52,5 @@ def test_no_other_cuts_of_the_sorted_chains_cost_less(sequences, most):
 
 
 def test_a_great_many_equal_chains_share_one_pass():
-    ((own,),) = deal(chains_from([[1, 2, 3]] * 30_000), 100, 1)
+    ((own,),) = assign_passes(chains_from([[1, 2, 3]] * 30_000), 100, 1)
     assert len(own) == 30_000

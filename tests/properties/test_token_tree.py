@@ -9,7 +9,7 @@ from lorimer.core.records import build_prompts
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.gateway import cut_at_stop
 from lorimer.inference.engine import Generation
-from lorimer.model.tree import TokenTree
+from lorimer.model.token_tree import TokenTree
 from support.models import ScriptedEngine, scripted_gateway
 
 SEQUENCES = st.lists(st.integers(0, 2), max_size=6)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.model.source import fingerprint
+from lorimer.model.loading.source import fingerprint
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.listeners import ScriptedModel, listening, webhook

@@ -8,7 +8,7 @@ from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
-from lorimer.training.packing import chains_of, deal, packed
+from lorimer.training.packing import assign_passes, build_chains, pack_chains
 from support.tasks import PASS_IF, make_task
 
 NOTE_TASK = {
@@ -78,7 +78,7 @@ def results(episode):
 def assert_each_sampled_token_is_trained_once(episode, engine):
     """What the trainer gets is, token for token, what the engine was given and what it said."""
     trained = []
-    for tree in map(packed, deal(chains_of([episode]), 10**7, 1)[0]):
+    for tree in map(pack_chains, assign_passes(build_chains([episode]), 10**7, 1)[0]):
         for row, target in zip(tree.rows, tree.targets.tolist(), strict=True):
             context = tree.tokens[: row + 1][tree.ends[: row + 1] > row]
             trained.append(hash((*context.tolist(), target)))

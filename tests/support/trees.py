@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lorimer.training.packing import Chain, deal, packed
+from lorimer.training.packing import Chain, assign_passes, pack_chains
 
 
 def visible(ends):
@@ -18,5 +18,7 @@ def random_tree(seed, longest):
         sequences.append(
             earlier[: rng.integers(len(earlier) + 1)] + rng.integers(0, 9, rng.integers(2, longest)).tolist()
         )
-    ((chains,),) = deal([Chain(np.array(one), *np.zeros((2, 1), int)) for one in sequences[1:]], 10**6, 1)
-    return packed(chains)
+    ((chains,),) = assign_passes(
+        [Chain(np.array(one), *np.zeros((2, 1), int)) for one in sequences[1:]], 10**6, 1
+    )
+    return pack_chains(chains)

@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from lorimer.training import compilation
 from lorimer.training.brief import Brief
-from lorimer.training.ranks import Ranks
+from lorimer.training.distributed.ranks import Ranks
 from lorimer.training.worker import Worker
 from support.zero3 import releasing_every_parameter
 

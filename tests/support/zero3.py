@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from lorimer.training import backend
+from lorimer.training.distributed import zero as backend
 
 _KEEP_NOTHING = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.core.records import Batch
 from lorimer.model.policy import Policy
-from lorimer.training import grpo, ppo
+from lorimer.training.algorithms import grpo, ppo
 from lorimer.training.corrections import importance_weights
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer

@@ -5,7 +5,7 @@ import torch
 
 from lorimer.core.errors import InputError
 from lorimer.model.policy import Policy
-from lorimer.training.head import LOGITS_AT_ONCE
+from lorimer.training.lm_head import LOGITS_AT_ONCE
 from lorimer.training.logit_transform import LogitTransform, probe_logits
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer

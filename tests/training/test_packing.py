@@ -14,13 +14,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from lorimer.core.records import Batch, ModelCall
-from lorimer.model.cpu_attention import cpu_segments
-from lorimer.model.cuda_attention import cuda_segments
-from lorimer.model.cuda_kernels import FlashKernel
-from lorimer.model.flex_attention import FlexPlan
+from lorimer.model.attention.cpu import cpu_segments
+from lorimer.model.attention.cuda import cuda_segments
+from lorimer.model.attention.cuda_kernels import FlashKernel
+from lorimer.model.attention.flex import FlexPlan
+from lorimer.model.attention.segments import SegmentPlan
 from lorimer.model.policy import Policy
-from lorimer.model.segment_attention import SegmentPlan
-from lorimer.training.packing import chains_of, deal, packed
+from lorimer.training.packing import assign_passes, build_chains, pack_chains
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.training import made_up_batch, save_model
@@ -30,9 +30,9 @@ from support.trees import random_tree, visible
 @given(st.integers(0, 999), st.sampled_from([1, 60, 150, 10_000]), st.integers(1, 4), st.booleans())
 def test_each_sampled_token_is_a_target_once_in_its_own_context(seed, most, ranks, as_trees):
     episodes, found = made_up_batch(seed=seed).episodes, {}
-    hands = deal(chains_of(episodes), most, ranks, as_trees)
+    hands = assign_passes(build_chains(episodes), most, ranks, as_trees)
     assert len({len(hand) for hand in hands}) == 1
-    for pack in (packed(chains) for hand in hands for chains in hand):
+    for pack in (pack_chains(chains) for hand in hands for chains in hand):
         assert len(pack.tokens) <= max(most, pack.positions.max() + 1)
         for row, target, place in zip(pack.rows, pack.targets, pack.places, strict=False):
             seen = visible(pack.ends)[row].numpy()
@@ -50,8 +50,8 @@ def test_each_sampled_token_is_a_target_once_in_its_own_context(seed, most, rank
 @pytest.mark.parametrize("most", [300, 100_000])
 def test_ranks_get_about_equally_many_unique_tokens(ranks, most):
     rewards = [[0] * size for size in (2, 30, 4, 16, 3, 40, 8, 8, 25)]
-    hands = deal(chains_of(made_up_batch(rewards=rewards).episodes), most, ranks)
-    loads = [sum(len(packed(chains).tokens) for chains in hand) for hand in hands]
+    hands = assign_passes(build_chains(made_up_batch(rewards=rewards).episodes), most, ranks)
+    loads = [sum(len(pack_chains(chains).tokens) for chains in hand) for hand in hands]
     assert max(loads) < 1.1 * np.mean(loads)
 
 

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
-from lorimer.training import weights
 from lorimer.training.brief import Brief
+from lorimer.training.checkpoints import model_files as weights
 from lorimer.training.crew import Crew
 from lorimer.training.processes import Place, Processes
 from lorimer.training.worker import Worker

@@ -14,7 +14,7 @@ from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import EmbeddedSampler
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
-from lorimer.training.head import LOGITS_AT_ONCE
+from lorimer.training.lm_head import LOGITS_AT_ONCE
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.tasks import make_task
@@ -97,7 +97,7 @@ def test_each_architecture_gives_the_same_gradient_packed_and_unpacked(
     if is_thrifty:
         monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 2000)
     policy, batch = Policy(save_model(tmp_path, kind)), made_up_batch(tmp_path)
-    assert why_chains in (policy.why_chains or "") and bool(why_chains) == bool(policy.why_chains)
+    assert why_chains in (policy.no_tree_reason or "") and bool(why_chains) == bool(policy.no_tree_reason)
     gradient, update = gradient_of_a_step(
         policy, batch, algorithm="grpo", activation_checkpointing=is_thrifty
     )
@@ -106,7 +106,7 @@ def test_each_architecture_gives_the_same_gradient_packed_and_unpacked(
 
 
 def test_a_window_that_holds_the_whole_context_is_no_hindrance(tmp_path):
-    assert Policy(save_model(tmp_path, "mistral"), context_tokens=16).why_chains is None
+    assert Policy(save_model(tmp_path, "mistral"), context_tokens=16).no_tree_reason is None
 
 
 def test_checkpointing_keeps_few_activations_and_no_dropout(tmp_path):

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from verl_loop.cluster import PROMPT_LENGTH, TEMPERATURE
 from verl_loop.server import WEIGHTS_STEP
 
-from lorimer.training import grpo
+from lorimer.training.algorithms import grpo
 from support.models import plain_logprobs
 from support.tasks import make_task
 

@@ -19,7 +19,7 @@ from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.core.wording import format_count
 from lorimer.harness.roster import roster_for
 from lorimer.inference.settings import KEY_VARIABLE
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.runs.run import named_tracking_uri
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.local import find_container_program
@@ -105,12 +105,12 @@ def _tracking(config: Config | None) -> str:
 
 
 def _model(config: Config) -> str:
-    from lorimer.model.checks import checked_layout
+    from lorimer.model.loading.layout import inspect_model_folder
     from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint, TokenizerOnlySampler
 
     tokenizer = TokenizerOnlySampler(locate_model(config.model, weights=False))
     if Path(config.model).expanduser().is_dir():  # other weights would have to be downloaded
-        checked_layout(locate_model(config.model))
+        inspect_model_folder(locate_model(config.model))
     found = f"{config.model} has a tokenizer, and takes {tokenizer.longest_context or 'any number of'} tokens"
     if not config.engine.url:
         return found

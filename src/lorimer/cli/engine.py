@@ -24,7 +24,7 @@ from lorimer.inference.server.app import Backend, ModelServer
 from lorimer.inference.server.lease import find_lease, reporting_damage, wait_for_expiry
 from lorimer.inference.server.vllm_backend import run_vllm_backend
 from lorimer.inference.settings import KEY_VARIABLE, BackendOptions
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.model.thread import run_beside_model
 from lorimer.runs.run import Run
 from lorimer.store.base import Store

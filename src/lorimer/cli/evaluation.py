@@ -28,7 +28,7 @@ from lorimer.gateway.external import ExternalModel
 from lorimer.gateway.relay import is_context_overflow
 from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.inference.settings import KEY_VARIABLE
-from lorimer.model.source import fingerprint
+from lorimer.model.loading.source import fingerprint
 from lorimer.pipeline.evaluator import Exam
 from lorimer.pipeline.publishing.model_card import ModelCard
 from lorimer.rollout.collect import Journal

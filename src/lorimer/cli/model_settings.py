@@ -8,7 +8,7 @@ from typing import Any
 from lorimer.config.loading import build_config, flatten_settings, overrides_alone
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 
 _REPLY_TOKENS = 4096
 

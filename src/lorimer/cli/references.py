@@ -8,7 +8,7 @@ from pathlib import Path
 from lorimer.cli.model_settings import located
 from lorimer.core.errors import InputError
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
-from lorimer.model.source import fingerprint, locate_model
+from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.pipeline.publishing.model_card import ModelCard, card_of, read_card
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

@@ -19,7 +19,7 @@ from lorimer.deploy.inputs import uploaded
 from lorimer.deploy.pipelines.cron import checked_cron
 from lorimer.deploy.request import Submission
 from lorimer.harness.roster import Roster, roster_for
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.sources import git
@@ -124,9 +124,9 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
 
 def _estimate(config: Config, goal: Goal, roster: Roster, tasks: int) -> "Estimate":
     from lorimer.deploy.estimate import estimate
-    from lorimer.training.footprint import shape_in
+    from lorimer.training.memory import read_dimensions
 
-    return estimate(config, goal, roster, tasks, shape_in(locate_model(config.model, weights=False)))
+    return estimate(config, goal, roster, tasks, read_dimensions(locate_model(config.model, weights=False)))
 
 
 def _show(found: "Estimate", as_json: bool) -> None:

@@ -17,7 +17,7 @@ from lorimer.core.records import SkippedTask
 from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.core.wording import format_count
 from lorimer.harness.roster import roster_for
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
 from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
 from lorimer.sandbox.local import LocalSandboxes

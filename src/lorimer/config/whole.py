@@ -137,7 +137,7 @@ class Config(Section):
         """Otherwise one process can sample and train in turn, on one copy of the model."""
         engine, train = self.engine, self.train
         is_asked_for = engine.url or engine.kind or engine.gpus or engine.replicas > 1
-        return bool(is_asked_for or train.max_staleness or train.is_spread)
+        return bool(is_asked_for or train.max_staleness or train.is_distributed)
 
     @property
     def model_name(self) -> str:

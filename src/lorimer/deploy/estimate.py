@@ -6,7 +6,7 @@ from lorimer.harness.roster import Roster
 from lorimer.harness.whitebox.space import levels_of
 from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
-from lorimer.training.footprint import Shape, trained_parameters
+from lorimer.training.memory import ModelDimensions, count_trained_parameters
 
 # A token's id, logprob and text, as JSON.
 _BYTES_A_TOKEN = 40
@@ -29,7 +29,7 @@ class Estimate(Record):
     gpus: int
 
 
-def estimate(config: Config, goal: Goal, roster: Roster, tasks: int, shape: Shape) -> Estimate:
+def estimate(config: Config, goal: Goal, roster: Roster, tasks: int, shape: ModelDimensions) -> Estimate:
     train, limits = config.train, config.episode
     rounds, trains = {"train": config.rounds, "synthesize": 1, "evaluate": 0}[goal], goal == "train"
     held_out = (
@@ -54,7 +54,7 @@ def estimate(config: Config, goal: Goal, roster: Roster, tasks: int, shape: Shap
     }
     replies = (limits.max_calls or limits.max_turns) * limits.reply_tokens
     total, on_gpu = sum(episodes.values()), bool(train.gpus)
-    model = shape.parameters * (2 if train.precision_on(on_gpu) == "bfloat16" else 4)
+    model = shape.parameters * (2 if train.resolve_precision(on_gpu) == "bfloat16" else 4)
     return Estimate(
         tasks=tasks,
         episodes=episodes,
@@ -65,7 +65,7 @@ def estimate(config: Config, goal: Goal, roster: Roster, tasks: int, shape: Shap
             "episodes": (total - episodes["probe"]) * limits.context_tokens * _BYTES_A_TOKEN,
             "models": (checkpoints + 1) * model * trains,
             # The last round's, a checkpoint and its successor are there at once.
-            "optimizer": 3 * trained_parameters(shape, train) * _STATE_BYTES * trains,
+            "optimizer": 3 * count_trained_parameters(shape, train) * _STATE_BYTES * trains,
         },
         gpus=(max if train.takes_turns else sum)(
             (

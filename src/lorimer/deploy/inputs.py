@@ -10,8 +10,8 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.recipe_file import neighbours
-from lorimer.model.side_files import read_side_files
-from lorimer.model.source import fingerprint, locate_model
+from lorimer.model.loading.side_files import read_side_files
+from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.store.locations import is_remote, open_store, read_file
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.files.listing import find_tasks

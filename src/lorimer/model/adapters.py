@@ -15,11 +15,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from lorimer.core.errors import InputError, first_line
 from lorimer.model.architecture import auto_class_for, layers_to_adapt, modules_for_other_media
-from lorimer.model.layout import Layout
+from lorimer.model.loading.layout import ModelLayout
+from lorimer.model.loading.source import ADAPTER_CONFIG
+from lorimer.model.loading.tensor_checks import check_shapes
+from lorimer.model.loading.tensor_files import save_tensors
 from lorimer.model.policy import Policy
-from lorimer.model.source import ADAPTER_CONFIG
-from lorimer.model.tensor_files import save_tensors
-from lorimer.model.whole import check_shapes
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -57,7 +57,7 @@ def factors(layer: LoraLayer) -> tuple[Tensor, Tensor, float]:
     return layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight, layer.scaling[_NAME]  # type: ignore[return-value]
 
 
-def adapter_of(model: nn.Module, fetch: Callable[[Tensor], Tensor] = Tensor.detach) -> Adapter:
+def extract_adapter(model: nn.Module, fetch: Callable[[Tensor], Tensor] = Tensor.detach) -> Adapter:
     """Gives a copy, on the CPU, of the adapter that `add_adapter` has added."""
     layers = adapted_layers(model)
     copies = {}
@@ -69,7 +69,7 @@ def adapter_of(model: nn.Module, fetch: Callable[[Tensor], Tensor] = Tensor.deta
 
 
 def save_adapter(
-    adapter: Adapter, layout: Layout, folder: Path, base: str, revision: str | None = None
+    adapter: Adapter, layout: ModelLayout, folder: Path, base: str, revision: str | None = None
 ) -> None:
     """Writes the adapter for the model at `base`.
 
@@ -86,7 +86,7 @@ def save_adapter(
     _write(config, layers, folder)
 
 
-def adapter_for_vllm(folder: Path, layout: Layout, scratch: Path) -> Path:
+def prepare_adapter_for_vllm(folder: Path, layout: ModelLayout, scratch: Path) -> Path:
     """Gives `folder` if it has exactly the names that vLLM looks for, and else a copy in `scratch`."""
     adapter = read_adapter(folder, layout)
     layers = {layout.name_in_whole(name): pair for name, pair in adapter.factors.items()}
@@ -96,7 +96,7 @@ def adapter_for_vllm(folder: Path, layout: Layout, scratch: Path) -> Path:
     return scratch
 
 
-def read_adapter(folder: Path, layout: Layout) -> Adapter:
+def read_adapter(folder: Path, layout: ModelLayout) -> Adapter:
     """Refuses an adapter that does not have exactly the layers that Lorimer adapts in that model."""
     if not (folder / ADAPTER_CONFIG).is_file():
         raise InputError(f"{folder} holds no {ADAPTER_CONFIG}, so it is not an adapter")
@@ -137,7 +137,7 @@ def load_adapter(policy: Policy, folder: Path | None) -> None:
         layer.scaling[_NAME] = adapter.alpha / adapter.rank
 
 
-def _under_own_names(stored: dict[str, Tensor], layout: Layout) -> dict[str, Tensor]:
+def _under_own_names(stored: dict[str, Tensor], layout: ModelLayout) -> dict[str, Tensor]:
     """Drops what text never reaches, because release 0.1.0 also adapted Gemma 3's vision tower."""
     model = layout.skeleton
     unreached = modules_for_other_media(model)

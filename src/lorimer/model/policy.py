@@ -11,13 +11,15 @@ from transformers import PreTrainedModel
 from lorimer.core.errors import Damaged
 from lorimer.core.memory import explain_out_of_memory, keep_freed_memory
 from lorimer.model.architecture import auto_class_for, modules_for_other_media, why_no_tree
-from lorimer.model.attention import TREE_ATTENTION, Plan
-from lorimer.model.cpu import speed_up_linear_layers
-from lorimer.model.cpu_attention import cpu_segments
-from lorimer.model.cuda_kernels import avoid_building_cudnn_kernels
-from lorimer.model.layout import Layout, explaining_load
-from lorimer.model.segment_attention import SegmentPlan
-from lorimer.model.side_files import read_side_files
+from lorimer.model.attention.cpu import cpu_segments
+from lorimer.model.attention.cuda_kernels import avoid_building_cudnn_kernels
+from lorimer.model.attention.plan import TREE_ATTENTION, Plan
+from lorimer.model.attention.segments import SegmentPlan
+from lorimer.model.cpu_linear import speed_up_linear_layers
+from lorimer.model.loading.layout import ModelLayout, explaining_load
+from lorimer.model.loading.side_files import read_side_files
+from lorimer.model.loading.tensor_checks import refuse_faults
+from lorimer.model.settings import Precision
 from lorimer.model.tokenizer import (
     check_vocabulary,
     find_stop_tokens,
@@ -25,8 +27,6 @@ from lorimer.model.tokenizer import (
     load_generation_config,
     load_tokenizer,
 )
-from lorimer.model.whole import refuse_faults
-from lorimer.training.settings import Precision
 
 TOO_LARGE = 'the model does not fit: set train.precision="bfloat16", or more train.gpus and engine.gpus'
 # Tokens, positions and ends: two branches after the second node.
@@ -45,10 +45,10 @@ class Policy:
         folder: Path,
         context_tokens: int | None = None,
         precision: Precision | None = None,
-        layout: Layout | None = None,
+        layout: ModelLayout | None = None,
     ) -> None:
         """Under ZeRO-3, the folder's `layout` must be made beforehand."""
-        self.layout = layout or Layout(folder)
+        self.layout = layout or ModelLayout(folder)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.dtype: torch.dtype = getattr(torch, precision or usual_precision())
         if self.device.type == "cuda":
@@ -68,7 +68,9 @@ class Policy:
             speed_up_linear_layers(self.model)
             keep_freed_memory()
         self.context_tokens = context_tokens
-        self.why_chains = why_no_tree(self.model, context_tokens or self.longest_context) or self._try_tree()
+        self.no_tree_reason = (
+            why_no_tree(self.model, context_tokens or self.longest_context) or self._try_tree()
+        )
 
     @property
     def is_sharded(self) -> bool:
@@ -83,11 +85,11 @@ class Policy:
     def longest_context(self) -> int | None:
         return get_longest_context(self.model.config)
 
-    def plan_for(self, ends: np.typing.NDArray[np.int64], spare_bytes: float = 0) -> Plan:
+    def plan_attention(self, ends: np.typing.NDArray[np.int64], spare_bytes: float = 0) -> Plan:
         """The plan may spend `spare_bytes` to spare a checkpointed layer from attending twice."""
         if self.device.type == "cpu":
             return SegmentPlan(cpu_segments(ends, self.dtype), spare_bytes)
-        from lorimer.model.cuda_attention import CudaPlan
+        from lorimer.model.attention.cuda import CudaPlan
 
         return CudaPlan(ends, spare_bytes)
 
@@ -113,7 +115,7 @@ class Policy:
         return "it gives other results over a prefix tree"
 
 
-def _load_model(layout: Layout, dtype: torch.dtype) -> PreTrainedModel:
+def _load_model(layout: ModelLayout, dtype: torch.dtype) -> PreTrainedModel:
     loaded = auto_class_for(layout.config).from_pretrained(
         layout.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )

@@ -19,7 +19,7 @@ _jobs: ContextVar[_Jobs] = ContextVar("jobs")
 
 
 def run_beside_model(main: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, while this thread does the work handed to `on_model_thread`."""
+    """Like `asyncio.run`, while this thread does the work handed to `call_on_model_thread`."""
     jobs: _Jobs = SimpleQueue()
     started: Future[asyncio.Task[T]] = Future()
 
@@ -42,7 +42,7 @@ def run_beside_model(main: Coroutine[Any, Any, T]) -> T:
     return outcome.result()
 
 
-async def on_model_thread(work: Callable[[], T]) -> T:
+async def call_on_model_thread(work: Callable[[], T]) -> T:
     result: Future[T] = Future()
     _jobs.get().put((work, result))
     return await asyncio.wrap_future(result)

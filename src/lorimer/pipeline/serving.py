@@ -15,7 +15,7 @@ from lorimer.inference.server.lease import find_lease, grant_lease, linking_repo
 from lorimer.inference.server.local import run_local_servers
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.inference.weight_sync import CannotReload, WeightsRef, WeightSyncClient
-from lorimer.model.gpus import engine_variables
+from lorimer.pipeline.devices import engine_variables
 from lorimer.pipeline.limits import metered
 from lorimer.rollout.samplers import ServerEndpoint
 from lorimer.runs.run import Run

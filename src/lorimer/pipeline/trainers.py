@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from lorimer.cluster.site import own_site
 from lorimer.core.errors import InputError
-from lorimer.model.gpus import trainer_variables
+from lorimer.pipeline.devices import trainer_variables
 from lorimer.pipeline.limits import metered
 from lorimer.pipeline.workbench import Workbench
 from lorimer.store.locations import make_absolute
@@ -77,9 +77,11 @@ def _apart(
     config, run = bench.config, bench.run
     if site := own_site():
         from lorimer.cluster.trainer import trainer_job
-        from lorimer.training.footprint import shape_in, trainer_pod_mb
+        from lorimer.training.memory import estimate_trainer_pod_mb, read_dimensions
 
-        memory_mb = trainer_pod_mb(shape_in(bench.base_files), config)
+        memory_mb = estimate_trainer_pod_mb(
+            read_dimensions(bench.base_files), config.train, config.episode.context_tokens
+        )
         with trainer_job(site, brief, memory_mb, run.labels, config, bench.progress.say, check) as crew:
             yield crew
         return

@@ -10,7 +10,7 @@ from lorimer.config.loading import LoadedConfig
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
-from lorimer.model.gpus import check_gpus
+from lorimer.pipeline.devices import check_gpus
 from lorimer.pipeline.local import run_pipeline
 from lorimer.pipeline.recovery.failure import Known, reporting
 from lorimer.pipeline.recovery.retries import files_stored, with_mending, with_retries
@@ -85,13 +85,13 @@ def _run(
 def _base_model(folder: Path, config: Config, goal: Goal) -> "Policy | None":
     """Refuses a model that the run could not use. Gives None if other processes will hold it."""
     from lorimer.gateway.template import load_template
-    from lorimer.model.checks import checked_layout
+    from lorimer.model.loading.layout import inspect_model_folder
     from lorimer.model.policy import Policy
 
     load_template(folder).configure(config.episode)
     if config.engine.url and goal != "train":  # only that server loads the weights
         return None
-    layout = checked_layout(folder)
+    layout = inspect_model_folder(folder)
     if goal == "train":
         layout.check_trainable()
     if config.needs_server:

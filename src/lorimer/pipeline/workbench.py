@@ -14,7 +14,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import PoolTask, SkippedTask
 from lorimer.inference.weight_sync import WeightsRef
-from lorimer.model.source import fingerprint, locate_model
+from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint

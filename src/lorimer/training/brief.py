@@ -2,7 +2,7 @@
 
 from lorimer.core.records import Record
 from lorimer.inference.weight_sync import WeightsRef
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.training.settings import TrainConfig
 
 # A saved state is whole once it has this file.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lorimer.core.records import Episode
-from lorimer.training import grpo, gspo, ppo
+from lorimer.training.algorithms import grpo, gspo, ppo
 from lorimer.training.corrections import importance_weights, kl_estimate
-from lorimer.training.lesson import Lesson, lesson_of
+from lorimer.training.minibatch import Lesson, lesson_of
 from lorimer.training.scorer import Scores
 from lorimer.training.settings import TrainConfig
 

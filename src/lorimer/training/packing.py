@@ -50,7 +50,7 @@ class Pack:
 FILLER = Pack(*(np.array(one, np.int64) for one in ([0], [0], [1], [0], [0], [])))
 
 
-def chains_of(episodes: Sequence[Episode]) -> list[Chain]:
+def build_chains(episodes: Sequence[Episode]) -> list[Chain]:
     """A call that several branches hold is trained in the first."""
     starts = accumulate((len(call.completion_token_ids) for one in episodes for call in one.calls), initial=0)
     return [chain for one in episodes for chain in _branches(one, [next(starts) for _ in one.calls])]
@@ -75,7 +75,7 @@ def _branches(episode: Episode, starts: Sequence[int]) -> Iterator[Chain]:
         yield Chain(np.array(tokens), np.concatenate(positions), np.concatenate(places))
 
 
-def deal(
+def assign_passes(
     chains: Sequence[Chain], most_tokens: int, ranks: int, as_trees: bool = True
 ) -> list[list[list[Chain]]]:
     """For each rank, equally many passes. A pass holds at most `most_tokens` nodes, or one longer chain.
@@ -99,8 +99,8 @@ def deal(
     return hands
 
 
-def packed(chains: Sequence[Chain]) -> Pack:
-    """Of one pass that `deal` gave."""
+def pack_chains(chains: Sequence[Chain]) -> Pack:
+    """Of one pass that `assign_passes` gave."""
     if not chains:
         return FILLER
     ends = np.zeros(sum(len(chain.inputs) for chain in chains), np.int64)

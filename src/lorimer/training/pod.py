@@ -15,7 +15,7 @@ from lorimer.core.errors import LorimerError
 from lorimer.core.mounts import load_mounted_variables
 from lorimer.core.records import Record
 from lorimer.core.redaction import redact
-from lorimer.model.gpus import threads_for
+from lorimer.pipeline.devices import threads_for
 from lorimer.training.brief import Brief
 from lorimer.training.processes import Place, Processes
 

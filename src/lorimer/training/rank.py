@@ -25,7 +25,7 @@ _MEETING_PATIENCE = timedelta(hours=1)
 def _serve(brief: Brief, place: Place, orders: "SimpleQueue[bytes]", answer: Any) -> None:
     import torch.distributed as dist
 
-    from lorimer.training.ranks import Ranks
+    from lorimer.training.distributed.ranks import Ranks
     from lorimer.training.worker import Worker
 
     size, is_first = brief.settings.ranks, place.rank == 0

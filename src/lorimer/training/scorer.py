@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lorimer.model.architecture import decoder_layers
 from lorimer.model.policy import Policy
 from lorimer.training.compilation import compile_layers
-from lorimer.training.head import Choice, answering_with, teach_to_choose
+from lorimer.training.lm_head import Choice, answering_with, teach_to_choose
 from lorimer.training.logit_transform import LogitTransform, probe_logits
 from lorimer.training.packing import Pack
 
@@ -57,9 +57,9 @@ class Scorer(nn.Module):
             return torch.from_numpy(values).to(policy.device)
 
         tree: dict[str, Any] = {}
-        if not policy.why_chains:
+        if not policy.no_tree_reason:
             tree["position_ids"] = tensor(pack.positions)[None]
-            tree["tree_plan"] = policy.plan_for(pack.ends, spare_bytes if self._checkpointed else 0)
+            tree["tree_plan"] = policy.plan_attention(pack.ends, spare_bytes if self._checkpointed else 0)
         # The whole model runs, so that whatever it does before and after its head is seen.
         head = self.model.get_output_embeddings()
         with self._checkpointing(), answering_with(head, self._probe) as inputs_of_head:

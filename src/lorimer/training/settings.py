@@ -6,9 +6,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from lorimer.core import input_limits
 from lorimer.core.section import Section
+from lorimer.model.settings import Precision
 
 Algorithm = Literal["grpo", "gspo", "ppo"]
-Precision = Literal["float32", "bfloat16"]
 AdvantageScale = Literal["group", "batch", "none"]
 Importance = Literal["truncate", "mask", "none"]
 
@@ -108,7 +108,7 @@ class TrainConfig(Section):
         return self.zero_stage == 3 or (self.zero_stage is None and (self.ranks > 1 or self.offload == "all"))
 
     @property
-    def is_spread(self) -> bool:
+    def is_distributed(self) -> bool:
         """Its weights are not simply those of a model in one process."""
         return self.ranks > 1 or self.shards_weights
 
@@ -117,13 +117,13 @@ class TrainConfig(Section):
         """Rollout can play a whole round before train begins."""
         return self.max_staleness >= self.steps - 1
 
-    def precision_on(self, is_gpu: bool) -> Precision:
+    def resolve_precision(self, is_gpu: bool) -> Precision:
         return self.precision or ("bfloat16" if is_gpu else "float32")
 
-    def checkpoints_on(self, is_gpu: bool) -> bool:
+    def uses_activation_checkpointing(self, is_gpu: bool) -> bool:
         return is_gpu if self.activation_checkpointing is None else self.activation_checkpointing
 
-    def pass_tokens(self, is_gpu: bool, context_tokens: int | None) -> int:
+    def resolve_micro_batch_tokens(self, is_gpu: bool, context_tokens: int | None) -> int:
         """Episodes share their prefixes only within a pass, and a GPU needs room for one context anyway."""
         if self.micro_batch_tokens:
             return self.micro_batch_tokens
@@ -131,13 +131,13 @@ class TrainConfig(Section):
             return max(context_tokens, _USUAL_PASS_TOKENS)
         return _USUAL_PASS_TOKENS
 
-    def compiles_on(self, is_gpu: bool) -> bool:
+    def uses_compile(self, is_gpu: bool) -> bool:
         """Without checkpointing, a compiled layer would hold on to the weights that ZeRO-3 gathered."""
-        if self.shards_weights and not self.checkpoints_on(is_gpu):
+        if self.shards_weights and not self.uses_activation_checkpointing(is_gpu):
             return False
         return is_gpu if self.compile is None else self.compile
 
-    def stage_for(self, precision: str) -> int:
+    def resolve_zero_stage(self, precision: str) -> int:
         """0 is for one rank that needs neither float32 copies of its weights nor offloading."""
         if self.shards_weights:
             return 3

@@ -15,12 +15,12 @@ from lorimer.core.memory import explain_out_of_memory, release_freed_memory
 from lorimer.core.records import Batch, Episode, StepMetrics, count_prompt_tokens, is_flat
 from lorimer.model.architecture import expert_blocks
 from lorimer.model.policy import Policy
-from lorimer.training.backend import Backend
-from lorimer.training.footprint import shape_from
-from lorimer.training.lesson import Lesson, lesson_of
+from lorimer.training.distributed.ranks import Ranks
+from lorimer.training.distributed.zero import Backend
+from lorimer.training.memory import measure_dimensions
+from lorimer.training.minibatch import Lesson, lesson_of
 from lorimer.training.objective import SUMS, Objective, Sums, imitation_loss
-from lorimer.training.packing import FILLER, Pack, chains_of, deal, packed
-from lorimer.training.ranks import Ranks
+from lorimer.training.packing import FILLER, Pack, assign_passes, build_chains, pack_chains
 from lorimer.training.scorer import Scorer, Scores
 from lorimer.training.settings import TrainConfig
 from lorimer.training.spare_memory import spare_gpu_bytes
@@ -50,10 +50,12 @@ class Trainer:
 
             self.adapter = add_adapter(policy.model, settings.lora_rank, settings.lora_alpha)
         on_gpu = policy.device.type == "cuda"
-        is_compiled = settings.compiles_on(on_gpu) and not policy.why_chains
-        self.scorer = Scorer(policy, self.algorithm == "ppo", settings.checkpoints_on(on_gpu), is_compiled)
-        self._shape = shape_from(policy.model.config) if on_gpu else None
-        self._pass_tokens = settings.pass_tokens(on_gpu, policy.context_tokens)
+        is_compiled = settings.uses_compile(on_gpu) and not policy.no_tree_reason
+        self.scorer = Scorer(
+            policy, self.algorithm == "ppo", settings.uses_activation_checkpointing(on_gpu), is_compiled
+        )
+        self._shape = measure_dimensions(policy.model.config) if on_gpu else None
+        self._pass_tokens = settings.resolve_micro_batch_tokens(on_gpu, policy.context_tokens)
         groups = [{"params": [one for one in policy.model.parameters() if one.requires_grad]}]
         if head := self.scorer.value_head:
             groups.append({"params": list(head.parameters()), "lr": settings.value_learning_rate})  # type: ignore[dict-item]
@@ -135,9 +137,11 @@ class Trainer:
 
     def _packs(self, lesson: Lesson) -> Iterator[tuple[Pack, bool]]:
         """This rank's, each with whether it is the last."""
-        as_trees = not self.policy.why_chains
-        hand = deal(chains_of(lesson.episodes), self._pass_tokens, self.ranks.size, as_trees)[self.ranks.rank]
-        return ((packed(chains), at == len(hand)) for at, chains in enumerate(hand, 1))
+        as_trees = not self.policy.no_tree_reason
+        hand = assign_passes(build_chains(lesson.episodes), self._pass_tokens, self.ranks.size, as_trees)[
+            self.ranks.rank
+        ]
+        return ((pack_chains(chains), at == len(hand)) for at, chains in enumerate(hand, 1))
 
     def _learn(self, lessons: Sequence[Lesson], temperature: float, loss_of: _Loss) -> StepMetrics:
         totals: Sums = defaultdict(float)

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import Batch, Episode, StepMetrics
 from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
-from lorimer.model.layout import Layout
+from lorimer.model.loading.layout import ModelLayout
 from lorimer.model.policy import Policy
 from lorimer.store.checksums import write_checksums
 from lorimer.store.documents import load
 from lorimer.store.locations import open_store
-from lorimer.training.backend import sharding_on_load, whole
 from lorimer.training.brief import Brief
-from lorimer.training.ranks import Ranks
-from lorimer.training.state import State
+from lorimer.training.checkpoints.model_files import published_tensors, write_model
+from lorimer.training.checkpoints.state import State
+from lorimer.training.distributed.ranks import Ranks
+from lorimer.training.distributed.zero import sharding_on_load, whole
 from lorimer.training.trainer import Trainer
-from lorimer.training.weights import published_tensors, write_model
 
 if TYPE_CHECKING:
-    from lorimer.training.nccl import NcclSender
+    from lorimer.training.distributed.nccl import NcclSender
 
 
 class Worker:
@@ -33,7 +33,7 @@ class Worker:
         self._brief, self._store, self._is_first = brief, open_store(brief.store), ranks.rank == 0
 
         def loaded(folder: str) -> Policy:
-            layout = Layout(Path(folder))
+            layout = ModelLayout(Path(folder))
             layout.check_trainable()
             with sharding_on_load(settings):
                 return Policy(layout.folder, brief.context_tokens, settings.precision, layout)
@@ -53,13 +53,13 @@ class Worker:
         parts = [str(self.policy.dtype).removeprefix("torch."), f"on {self.policy.device.type}"]
         parts += [f"with ZeRO-{trainer.backend.stage}"] if trainer.backend.stage else []
         parts += [f"over {trainer.ranks.size} ranks"] if trainer.ranks.size > 1 else []
-        chains = f", on plain chains because {why}" if (why := self.policy.why_chains) else ""
+        chains = f", on plain chains because {why}" if (why := self.policy.no_tree_reason) else ""
         return f"{trainer.algorithm.upper()} in {' '.join(parts)}{chains}"
 
     def is_plain(self) -> bool:
         """Whether its model is fit to be used again as it is, once it has closed."""
         trainer = self._trainer
-        checkpoints = self._brief.settings.checkpoints_on(trainer.policy.device.type == "cuda")
+        checkpoints = self._brief.settings.uses_activation_checkpointing(trainer.policy.device.type == "cuda")
         return not (trainer.backend.stage or trainer.adapter or checkpoints)
 
     def reinforce(self, batch: str, version: int, shuffle_seed: int | None) -> StepMetrics:
@@ -88,11 +88,11 @@ class Worker:
             write_checksums(folder)
 
     def save_adapter(self, key: str) -> None:
-        from lorimer.model.adapters import adapter_of, save_adapter
+        from lorimer.model.adapters import extract_adapter, save_adapter
 
         if not self._trainer.adapter:
             return
-        adapter = adapter_of(self.policy.model, whole)
+        adapter = extract_adapter(self.policy.model, whole)
         if self._is_first:
             origin = self._brief.origin or WeightsRef(model=self._brief.model)
             with self._store.new_folder(key) as folder:
@@ -106,7 +106,7 @@ class Worker:
         """
         control = WeightSyncClient(url, key)
         if is_vllm and self.policy.device.type == "cuda":
-            from lorimer.training.nccl import NcclSender
+            from lorimer.training.distributed.nccl import NcclSender
 
             if self._sender is None or self._sender.control != control:
                 self._sender = NcclSender(self.policy, control, self._trainer.ranks.rank)

@@ -10,7 +10,7 @@ from lorimer.inference.embedded.sampling import SamplingRequest
 from lorimer.inference.embedded.scheduler import ChainScheduler, Scheduler
 from lorimer.inference.engine import Generation, Sampling
 from lorimer.model.policy import Policy
-from lorimer.model.thread import on_model_thread
+from lorimer.model.thread import call_on_model_thread
 
 _TOO_MUCH = "lower episode.cache_tokens"
 
@@ -25,7 +25,7 @@ class EmbeddedEngine:
         version: int | None = None,
         stop_tokens: frozenset[int] | None = None,
     ) -> None:
-        kind = ChainScheduler if policy.why_chains else Scheduler
+        kind = ChainScheduler if policy.no_tree_reason else Scheduler
         stop_tokens = policy.stop_tokens if stop_tokens is None else stop_tokens
         self._new_scheduler: Callable[[], Scheduler | ChainScheduler] = partial(
             kind, policy.model, stop_tokens, cache_tokens
@@ -68,7 +68,7 @@ class EmbeddedEngine:
         while self._replies:
             try:
                 with explain_out_of_memory(_TOO_MUCH):
-                    finished = await on_model_thread(self._scheduler.step)
+                    finished = await call_on_model_thread(self._scheduler.step)
             except Exception as error:
                 failure = (
                     error

@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedModel
 
 from lorimer.inference.embedded.sampling import SamplingRequest, sample
-from lorimer.model.cached_attention import KeyValuePool, tree_logits
-from lorimer.model.cpu import keeping_layouts
-from lorimer.model.tree import Span, TokenTree
+from lorimer.model.attention.cached import KeyValuePool, compute_tree_logits
+from lorimer.model.cpu_linear import cache_packed_weights
+from lorimer.model.token_tree import Span, TokenTree
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 
@@ -62,9 +62,9 @@ class Scheduler:
         self._admit()
         spans, ready = self._next_work()
         wanted = list(dict.fromkeys(request.path[-1] for request in ready))
-        with keeping_layouts(self._layouts):
-            logits = tree_logits(self._model, self._tree, spans, wanted, self._pool)
-        self.tokens_computed += sum(span.fresh for span in spans)
+        with cache_packed_weights(self._layouts):
+            logits = compute_tree_logits(self._model, self._tree, spans, wanted, self._pool)
+        self.tokens_computed += sum(span.new_count for span in spans)
         if ready:
             row_of = {node: row for row, node in enumerate(wanted)}
             sample(ready, logits, [row_of[request.path[-1]] for request in ready])
@@ -102,5 +102,5 @@ class Scheduler:
                     fresh = max(fresh, 1)  # logits are not cached, so a cached last node runs again
             if fresh:
                 spans.append(Span(request.path, fresh))
-                scheduled.update(spans[-1].fresh_nodes)
+                scheduled.update(spans[-1].new_nodes)
         return spans, ready

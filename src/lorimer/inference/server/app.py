@@ -20,7 +20,7 @@ from lorimer.core.errors import Damaged, InputError, LorimerError
 from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, WeightsRef
-from lorimer.model.source import locate_model
+from lorimer.model.loading.source import locate_model
 from lorimer.store.checksums import verify_checksums
 from lorimer.store.locations import fetch_folder, release_folder
 

@@ -13,7 +13,7 @@ from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.inference.settings import BackendOptions
 from lorimer.model.policy import Policy
-from lorimer.model.thread import on_model_thread
+from lorimer.model.thread import call_on_model_thread
 
 
 class _Completion(BaseModel):
@@ -66,7 +66,7 @@ class EmbeddedBackend:
         self._present().engine.interrupt()
 
     async def load(self, model: Path | None, adapter: Path | None) -> None:
-        await on_model_thread(lambda: self._take(model, adapter))
+        await call_on_model_thread(lambda: self._take(model, adapter))
 
     async def receive(self, stage: str, body: bytes) -> Any:
         raise InputError("only vLLM takes weights from GPUs")

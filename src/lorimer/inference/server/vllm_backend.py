@@ -19,11 +19,10 @@ from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.server.vllm_process import VllmProcess, vllm_process
 from lorimer.inference.settings import BackendOptions, EngineConfig
-from lorimer.model.checks import checked_layout
-from lorimer.model.layout import Layout
-from lorimer.model.source import SINGLE_FILE, WEIGHTS_INDEX, weight_files
+from lorimer.model.loading.layout import ModelLayout, inspect_model_folder
+from lorimer.model.loading.source import SINGLE_FILE, WEIGHTS_INDEX, list_weight_files
+from lorimer.model.loading.tensor_checks import check_shapes
 from lorimer.model.tokenizer import get_longest_context
-from lorimer.model.whole import check_shapes
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _HIGHEST_TEMPERATURE = 2
@@ -51,7 +50,12 @@ class VllmBackend:
     """
 
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, longest_context: int, layout: Layout, scratch: Path
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        longest_context: int,
+        layout: ModelLayout,
+        scratch: Path,
     ) -> None:
         self.longest_context = longest_context
         self._session = session
@@ -105,9 +109,9 @@ class VllmBackend:
         check_shapes(problem, _layout_for_vllm(folder).shapes_in_memory, self._layout.shapes_in_memory)
 
     def _under_vllms_names(self, adapter: Path) -> Path:
-        from lorimer.model.adapters import adapter_for_vllm
+        from lorimer.model.adapters import prepare_adapter_for_vllm
 
-        return adapter_for_vllm(adapter, self._layout, self._scratch)
+        return prepare_adapter_for_vllm(adapter, self._layout, self._scratch)
 
     async def _drop_old_state(self) -> None:
         """Before new weights: cached prefixes, any adapter, and any transfer that was left half done."""
@@ -144,17 +148,17 @@ class VllmBackend:
             raise InfrastructureError(f"vLLM did not answer: {error}") from error
 
 
-def _layout_for_vllm(folder: Path) -> Layout:
+def _layout_for_vllm(folder: Path) -> ModelLayout:
     """Without an index, vLLM loads every .safetensors file, where the trainer loads only the usual one."""
-    layout = checked_layout(folder)
-    others = sorted(set(folder.glob("*.safetensors")) - set(weight_files(folder)))
+    layout = inspect_model_folder(folder)
+    others = sorted(set(folder.glob("*.safetensors")) - set(list_weight_files(folder)))
     if others and not (folder / WEIGHTS_INDEX).is_file():
         raise InputError(f"vLLM would load {others[0]} together with {SINGLE_FILE}; move it elsewhere")
     return layout
 
 
 def _serve_arguments(
-    layout: Layout, port: int, config: EngineConfig, options: BackendOptions, context: int
+    layout: ModelLayout, port: int, config: EngineConfig, options: BackendOptions, context: int
 ) -> list[str]:
     flags: dict[str, object] = {
         "--served-model-name": MODEL_NAME,

@@ -17,7 +17,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NC
 from lorimer.core.errors import LorimerError
 from lorimer.inference.weight_sync import WeightSyncClient
 from lorimer.model.policy import Policy
-from lorimer.training.weights import published_shapes, published_tensors
+from lorimer.training.checkpoints.model_files import published_shapes, published_tensors
 
 
 class NcclSender:

@@ -20,16 +20,16 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from lorimer.core.errors import InputError, LorimerError, first_line
 from lorimer.model.architecture import empty_model
-from lorimer.model.source import weight_files
-from lorimer.model.tensor_files import map_tensors, read_header
-from lorimer.model.tokenizer import load_model_config
-from lorimer.model.whole import Shape, refuse_faults
+from lorimer.model.loading.source import list_weight_files
+from lorimer.model.loading.tensor_checks import Shape, refuse_faults
+from lorimer.model.loading.tensor_files import map_tensors, read_header
+from lorimer.model.tokenizer import check_vocabulary, load_model_config, load_tokenizer
 
 # Early versions of transformers stored these constants of attention beside the weights.
 _OLD_MASKS = re.compile(r"\.(attn|attention)\.(masked_)?bias$")
 
 
-class Layout:
+class ModelLayout:
     """Making one refuses a folder that is not whole. Make it outside ZeRO-3's loading.
 
     `stored` has each tensor of the folder, and `skeleton` is the model that Lorimer runs. Both are on the
@@ -39,7 +39,7 @@ class Layout:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = load_model_config(folder)
-        self._headers = {file: read_header(file) for file in weight_files(folder)}
+        self._headers = {file: read_header(file) for file in list_weight_files(folder)}
         self.stored = {name: tensor for header in self._headers.values() for name, tensor in header.items()}
         self._check_causal()
         with explaining_load(folder):
@@ -236,3 +236,11 @@ def _decoder_path(model: PreTrainedModel) -> str:
     embeddings = model.get_input_embeddings()
     name: str = next(name for name, module in model.named_modules() if module is embeddings)
     return name.rpartition(".")[0] + "."
+
+
+def inspect_model_folder(folder: Path) -> ModelLayout:
+    """Refuses a folder whose tensors or tokenizer do not match its config."""
+    layout = ModelLayout(folder)
+    with explaining_load(folder):
+        check_vocabulary(load_tokenizer(folder), layout.config)
+    return layout

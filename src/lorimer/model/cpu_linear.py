@@ -58,7 +58,7 @@ class OneDnnLinear(nn.Linear):
 
 
 @contextmanager
-def keeping_layouts(layouts: dict[nn.Module, Tensor]) -> Iterator[None]:
+def cache_packed_weights(layouts: dict[nn.Module, Tensor]) -> Iterator[None]:
     """For sampling. `layouts` gets a second copy of the weights, which is good until they change."""
     token = _layouts.set(layouts)
     try:

@@ -34,7 +34,7 @@ def _config(settings: TrainConfig, precision: str, stage: int) -> dict[str, Any]
     zero: dict[str, Any] = {"stage": stage}
     zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), _BUCKET[on_gpu])
     # DeepSpeed's own linear function cannot be compiled. Checkpointing does its job of freeing the weights.
-    zero["memory_efficient_linear"] = not settings.compiles_on(on_gpu)
+    zero["memory_efficient_linear"] = not settings.uses_compile(on_gpu)
     host = {"device": "cpu", "pin_memory": on_gpu}
     zero |= {"offload_optimizer": host} if settings.offload != "none" and stage else {}
     zero |= {"offload_param": host} if settings.offload == "all" else {}
@@ -79,7 +79,7 @@ class Backend:
         is_compiled: bool = False,
     ) -> None:
         precision = str(dtype).removeprefix("torch.")
-        self.stage, self._ranks = settings.stage_for(precision), settings.ranks
+        self.stage, self._ranks = settings.resolve_zero_stage(precision), settings.ranks
         self._module = module
         # Ranks that route to different experts would ask for different weights, and hang. And compiled
         # code cannot stop to gather weights.

@@ -8,14 +8,14 @@ ROOT = -1
 
 @dataclass(frozen=True)
 class Span:
-    """Work for one forward pass: compute the last `fresh` nodes of `path`, which starts at the root."""
+    """Work for one forward pass: compute the last `new_count` nodes of `path`, which starts at the root."""
 
     path: Sequence[int]
-    fresh: int
+    new_count: int
 
     @property
-    def fresh_nodes(self) -> Sequence[int]:
-        return self.path[len(self.path) - self.fresh :]
+    def new_nodes(self) -> Sequence[int]:
+        return self.path[len(self.path) - self.new_count :]
 
 
 class TokenTree:

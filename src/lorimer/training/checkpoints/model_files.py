@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from lorimer.core.errors import NonRetryableError
+from lorimer.model.loading.side_files import updated_config
+from lorimer.model.loading.source import SINGLE_FILE, WEIGHTS_INDEX
+from lorimer.model.loading.tensor_files import save_tensors
 from lorimer.model.policy import Policy
-from lorimer.model.side_files import updated_config
-from lorimer.model.source import SINGLE_FILE, WEIGHTS_INDEX
-from lorimer.model.tensor_files import save_tensors
-from lorimer.training.backend import shape_of, whole
+from lorimer.training.distributed.zero import shape_of, whole
 
 _SHARD_BYTES = 2 << 30
 _BASE = ".base_layer."

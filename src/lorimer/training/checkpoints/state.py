@@ -16,13 +16,13 @@ from torch.nn.functional import pad
 from lorimer.core.errors import Damaged, InputError, LorimerError, NonRetryableError
 from lorimer.core.records import Document
 from lorimer.model.architecture import modules_for_other_media
-from lorimer.model.tensor_files import read_header, save_tensors
-from lorimer.model.whole import check_shapes
+from lorimer.model.loading.tensor_checks import check_shapes
+from lorimer.model.loading.tensor_files import read_header, save_tensors
 from lorimer.store.base import Store
 from lorimer.store.checksums import verify_checksums, write_checksums
 from lorimer.store.documents import load, save
-from lorimer.training.backend import deepspeed, shape_of
 from lorimer.training.brief import STATE_INDEX
+from lorimer.training.distributed.zero import deepspeed, shape_of
 from lorimer.training.trainer import Trainer
 
 _FILE = "tensors.safetensors"

@@ -6,11 +6,10 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedConfig
 
-from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, first_line
 from lorimer.model.architecture import decoder_layers, empty_model, expert_blocks, layers_to_adapt
 from lorimer.model.tokenizer import load_model_config
-from lorimer.training.head import LOGITS_AT_ONCE
+from lorimer.training.lm_head import LOGITS_AT_ONCE
 from lorimer.training.settings import TrainConfig
 
 # Libraries, CUDA's context and buffers for communication.
@@ -20,7 +19,7 @@ _HOST_BYTES_A_GPU = 12e9
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelDimensions:
     """Counts of numbers. A layer has `kept` of a token for the backward pass, and `cached` for sampling."""
 
     parameters: int
@@ -33,7 +32,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryEstimate:
     """Bytes, for one rank or for one of a server's GPUs. `host` is what is offloaded."""
 
     fixed: float
@@ -45,19 +44,19 @@ class Need:
     def total(self) -> float:
         return self.fixed + self.per_token * self.tokens
 
-    def most_tokens(self, capacity: float) -> int:
+    def max_tokens(self, capacity: float) -> int:
         return max(int((capacity - self.fixed) / self.per_token), 0)
 
 
-def shape_in(folder: Path) -> Shape:
+def read_dimensions(folder: Path) -> ModelDimensions:
     model_config = load_model_config(folder)
     try:
-        return shape_from(model_config)
+        return measure_dimensions(model_config)
     except ValueError as error:
         raise InputError(f"{folder} is not a language model: {first_line(error)}") from error
 
 
-def shape_from(model_config: PreTrainedConfig) -> Shape:
+def measure_dimensions(model_config: PreTrainedConfig) -> ModelDimensions:
     model = empty_model(model_config)
     config = model.config.get_text_config()
     if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, whose last layer has the widest heads
@@ -74,7 +73,7 @@ def shape_from(model_config: PreTrainedConfig) -> Shape:
             4 * getattr(config, "moe_intermediate_size", inner) + 3 * hidden
         )
     parts = decoder_layers(model) + [one for one in model.modules() if isinstance(one, nn.Embedding)]
-    return Shape(
+    return ModelDimensions(
         parameters=_size(model),
         largest_part=max(map(_size, parts)),
         adapter_per_rank=sum(one.in_features + one.out_features for one in layers_to_adapt(model).values()),
@@ -85,17 +84,20 @@ def shape_from(model_config: PreTrainedConfig) -> Shape:
     )
 
 
-def trainer_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
+def estimate_trainer_memory(
+    shape: ModelDimensions, train: TrainConfig, context_tokens: int, on_gpu: bool
+) -> MemoryEstimate:
     """Return what one rank needs for the longest pass that the config allows."""
-    context_tokens = config.episode.context_tokens
-    tokens = max(config.train.pass_tokens(on_gpu, context_tokens), context_tokens)
-    return pass_need(shape, config.train, tokens, on_gpu)
+    tokens = max(train.resolve_micro_batch_tokens(on_gpu, context_tokens), context_tokens)
+    return estimate_pass_memory(shape, train, tokens, on_gpu)
 
 
-def pass_need(shape: Shape, train: TrainConfig, tokens: int, on_gpu: bool) -> Need:
+def estimate_pass_memory(
+    shape: ModelDimensions, train: TrainConfig, tokens: int, on_gpu: bool
+) -> MemoryEstimate:
     size = _number_size(train, on_gpu)
-    stage = train.stage_for(train.precision_on(on_gpu))
-    trained = trained_parameters(shape, train)
+    stage = train.resolve_zero_stage(train.resolve_precision(on_gpu))
+    trained = count_trained_parameters(shape, train)
     models = 2 if train.kl and not train.lora_rank else 1
     weights = models * shape.parameters * size / (train.ranks if stage == 3 else 1)
     gradients = trained * (4 / train.ranks if stage > 1 else size)
@@ -104,30 +106,31 @@ def pass_need(shape: Shape, train: TrainConfig, tokens: int, on_gpu: bool) -> Ne
     # ZeRO-3 holds a layer, its gradient and the next layer. At stages 1 and 2, a step copies the gradients.
     passing = 3 * shape.largest_part * size if stage == 3 else gradients * (stage > 0 and not host)
     logits = _COPIES_OF_LOGITS * 4 * LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"]
-    checkpoints = train.checkpoints_on(on_gpu)
+    checkpoints = train.uses_activation_checkpointing(on_gpu)
     per_token = (
         shape.layers * shape.hidden + 2 * shape.kept if checkpoints else (shape.layers + 1) * shape.kept
     )
     fixed = weights + gradients + optimizer - host + passing + logits + _OVERHEAD[on_gpu]
-    return Need(fixed, per_token * size, tokens, host)
+    return MemoryEstimate(fixed, per_token * size, tokens, host)
 
 
-def trainer_pod_mb(shape: Shape, config: Config) -> int:
+def estimate_trainer_pod_mb(shape: ModelDimensions, train: TrainConfig, context_tokens: int) -> int:
     """Beside GPUs, it holds what is offloaded, and the model as it loads."""
-    need = trainer_need(shape, config, on_gpu := bool(config.train.gpus))
-    ranks = (need.host + (_HOST_BYTES_A_GPU if on_gpu else need.total)) * config.train.ranks_per_pod
-    return round((ranks + shape.parameters * _number_size(config.train, on_gpu) * on_gpu) / 2**20)
+    need = estimate_trainer_memory(shape, train, context_tokens, on_gpu := bool(train.gpus))
+    ranks = (need.host + (_HOST_BYTES_A_GPU if on_gpu else need.total)) * train.ranks_per_pod
+    return round((ranks + shape.parameters * _number_size(train, on_gpu) * on_gpu) / 2**20)
 
 
-def trained_parameters(shape: Shape, train: TrainConfig) -> int:
+def count_trained_parameters(shape: ModelDimensions, train: TrainConfig) -> int:
     return shape.adapter_per_rank * train.lora_rank or shape.parameters
 
 
-def engine_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
+def estimate_engine_memory(
+    shape: ModelDimensions, train: TrainConfig, gpus: int, tokens: int, on_gpu: bool
+) -> MemoryEstimate:
     """vLLM needs room for one whole context, and fills the rest of its share with more."""
-    size, parts, limits = _number_size(config.train, on_gpu), max(config.engine.gpus, 1), config.episode
-    tokens = limits.context_tokens if config.engine.is_vllm else limits.cache_tokens
-    return Need(
+    size, parts = _number_size(train, on_gpu), max(gpus, 1)
+    return MemoryEstimate(
         shape.parameters * size / parts + _OVERHEAD[on_gpu],
         shape.layers * shape.cached * size / parts,
         tokens,
@@ -135,7 +138,7 @@ def engine_need(shape: Shape, config: Config, on_gpu: bool) -> Need:
 
 
 def _number_size(train: TrainConfig, on_gpu: bool) -> int:
-    return 2 if train.precision_on(on_gpu) == "bfloat16" else 4
+    return 2 if train.resolve_precision(on_gpu) == "bfloat16" else 4
 
 
 def _size(module: nn.Module) -> int:

@@ -66,11 +66,11 @@ def locate_model(model: str, revision: str | None = None, weights: bool = True) 
         raise InputError(f"{model} holds no config.json, so it is not a transformers model")
     if weights:
         verify_checksums(folder, model)
-        weight_files(folder)
+        list_weight_files(folder)
     return folder
 
 
-def weight_files(folder: Path) -> list[Path]:
+def list_weight_files(folder: Path) -> list[Path]:
     """Gives the files that transformers would read, and refuses a folder that lacks one."""
     single = folder / SINGLE_FILE
     index = folder / WEIGHTS_INDEX

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorimer.model.segment_attention import Segment, unbranched_stretches
+from lorimer.model.attention.segments import Segment, unbranched_stretches
 
 # Short stretches share a call, under a mask. A call costs about as much as this many scores.
 _CALL_COST = 4000

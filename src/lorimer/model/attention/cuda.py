@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorimer.model.attention import Plan
-from lorimer.model.cuda_kernels import CudnnKernel, FlashKernel
-from lorimer.model.flex_attention import FlexPlan
-from lorimer.model.segment_attention import Segment, SegmentPlan, unbranched_stretches
+from lorimer.model.attention.cuda_kernels import CudnnKernel, FlashKernel
+from lorimer.model.attention.flex import FlexPlan
+from lorimer.model.attention.plan import Plan
+from lorimer.model.attention.segments import Segment, SegmentPlan, unbranched_stretches
 
 # Segments compute each score faster than FlexAttention does. It takes about this many scores to make up
 # for one more call of a kernel, and for joining one more result to a query's.

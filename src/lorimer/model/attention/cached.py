@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from lorimer.model.tree import Span, TokenTree
+from lorimer.model.token_tree import Span, TokenTree
 
 # Fetching a key costs about as much as this many queries reading it; a block has a fixed cost too.
 _FETCH_COST = 16
@@ -76,7 +76,7 @@ class _Plan:
         return by_query.transpose(1, 2).flatten(2, 3)
 
 
-def tree_logits(
+def compute_tree_logits(
     model: PreTrainedModel,
     tree: TokenTree,
     spans: Sequence[Span],
@@ -85,8 +85,8 @@ def tree_logits(
 ) -> Tensor:
     """Run the spans' fresh nodes and return the next-token logits of the `wanted` ones, [wanted, vocab]."""
     device = model.device
-    nodes = [node for span in spans for node in span.fresh_nodes]
-    positions = [at for span in spans for at in range(len(span.path) - span.fresh, len(span.path))]
+    nodes = [node for span in spans for node in span.new_nodes]
+    positions = [at for span in spans for at in range(len(span.path) - span.new_count, len(span.path))]
     row_of = {node: row for row, node in enumerate(nodes)}
     plan = _Plan(
         nodes=torch.tensor(nodes, device=device),
@@ -114,23 +114,23 @@ def _group_spans(spans: Sequence[Span]) -> Iterator[list[Span]]:
     queries = 0
     for span in spans:
         merged = keys.union(span.path)
-        apart = _cost(queries, len(keys)) + _cost(span.fresh, len(span.path))
-        if group and _cost(queries + span.fresh, len(merged)) > apart:
+        apart = _cost(queries, len(keys)) + _cost(span.new_count, len(span.path))
+        if group and _cost(queries + span.new_count, len(merged)) > apart:
             yield group
             group, merged, queries = [], set(span.path), 0
         group.append(span)
         keys = merged
-        queries += span.fresh
+        queries += span.new_count
     yield group
 
 
 def _block(spans: Sequence[Span], dtype: torch.dtype, device: torch.device) -> _Block:
     paths = [np.asarray(span.path) for span in spans]
     nodes = np.unique(np.concatenate(paths))
-    mask = np.full((sum(span.fresh for span in spans), len(nodes)), -np.inf, dtype=np.float32)
+    mask = np.full((sum(span.new_count for span in spans), len(nodes)), -np.inf, dtype=np.float32)
     row = 0
     for span, path in zip(spans, paths, strict=True):
-        visible = np.tri(span.fresh, len(path), len(path) - span.fresh, dtype=bool)
-        mask[row : row + span.fresh, np.searchsorted(nodes, path)] = np.where(visible, 0, -np.inf)
-        row += span.fresh
+        visible = np.tri(span.new_count, len(path), len(path) - span.new_count, dtype=bool)
+        mask[row : row + span.new_count, np.searchsorted(nodes, path)] = np.where(visible, 0, -np.inf)
+        row += span.new_count
     return _Block(torch.from_numpy(nodes).to(device), torch.from_numpy(mask).to(device, dtype))
