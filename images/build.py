@@ -63,7 +63,11 @@ def _images(arguments: argparse.Namespace) -> dict[str, _Image]:
                 "STAGE_IMAGE": stage,
                 "INSTALL": recipe.install.portable().model_dump_json(exclude_defaults=True),
             }
-            images[harness_image(stage, recipe.install)] = ("harness", variables, recipe.install.wheels)
+            images[harness_image(stage, recipe.install.digest)] = (
+                "harness",
+                variables,
+                recipe.install.wheels,
+            )
     return images
 
 

@@ -145,7 +145,9 @@ def test_a_private_wheel_is_installed_and_known_by_its_content(check, tmp_path):
             }.items():
                 wheel.writestr(zipfile.ZipInfo(name), text)
         (folder / "mine.toml").write_text(recipe)
-        return harness_image("r/lorimer:1", load_recipes([str(folder / "mine.toml")])["mine.toml"].install)
+        return harness_image(
+            "r/lorimer:1", load_recipes([str(folder / "mine.toml")])["mine.toml"].install.digest
+        )
 
     recipe = 'command = "$HARNESS_DIR/bin/python -m mine"\ninstall.wheels = ["mine-1.0-py3-none-any.whl"]'
     assert build(tmp_path, "plum") == build(tmp_path / "moved", "plum") != build(tmp_path / "other", "fig")

@@ -2,9 +2,7 @@
 
 import logging
 import secrets
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -21,11 +19,9 @@ from lorimer.gateway.apis.fields import BadRequest, Memo
 from lorimer.gateway.apis.messages import Messages
 from lorimer.gateway.apis.responses import Responses
 from lorimer.gateway.conversation import Request
-from lorimer.gateway.raw_connections import RAW_PATH, RawConnections
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.template import TemplateRefusal
 
-_BACKLOG = 4096
 _NO_KEY = Fault(401, "invalid_api_key", "this key opens no episode; a key dies when its episode ends")
 _WRONG_KEY = Fault(401, "invalid_api_key", "send LORIMER_API_KEY as the key")
 _ROUTES: dict[str, type[Exchange]] = {
@@ -58,7 +54,6 @@ class Router:
     def __init__(self) -> None:
         self._lines: dict[bytes, Session] = {}
         self._standing: dict[bytes, Callable[[], Recording]] = {}
-        self.raw_connections = RawConnections()
 
     def admit(self, key: str, open_episode: Callable[[], Recording]) -> None:
         """With this key, each call stands alone, as at any plain endpoint."""
@@ -76,18 +71,7 @@ class Router:
         application = web.Application(client_max_size=LARGEST_BODY, middlewares=[_errors_in_dialect])
         for path in _ROUTES:
             application.router.add_post(path, self._handle)
-        application.router.add_get(f"{RAW_PATH}/{{token}}", self.raw_connections.accept)
         return application
-
-    @asynccontextmanager
-    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        runner = web.AppRunner(self.application(), access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        try:
-            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-            yield
-        finally:
-            await runner.cleanup()
 
     async def __call__(self, request: web.Request) -> web.StreamResponse:
         """Answer a request for any path. This is an aiohttp handler."""

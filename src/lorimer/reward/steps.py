@@ -10,12 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from lorimer.harness.recipes.recipe import Recipe
 from lorimer.reward.first_use import LookedAtOnFirstUse
 from lorimer.reward.forgery.monitored_step import BrokenSandbox, TestRun, WatchedStep
 from lorimer.reward.source import Grade
 from lorimer.reward.workspace import FileReader, diff_between
-from lorimer.sandbox.protocol import Sandbox, Sandboxes, Verdict
+from lorimer.sandbox.protocol import HarnessRecipe, Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.steps import begin_first_step, begin_step
 from lorimer.tasks.task import Step, Task
 
@@ -48,7 +47,7 @@ class StepPlayer:
     reader: FileReader = field(default_factory=FileReader)
 
     async def play(
-        self, task: Task, act: Act, grade_step: GradeStep, recipe: Recipe | None = None
+        self, task: Task, act: Act, grade_step: GradeStep, recipe: HarnessRecipe | None = None
     ) -> list[Grade]:
         """Play the steps in a new sandbox, until one has a problem or misses its `min_reward`."""
         with tempfile.TemporaryDirectory(prefix="lorimer-") as overlay:

@@ -7,14 +7,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from lorimer.harness.recipes.recipe import Recipe
 from lorimer.reward.forgery.baseline import BaselineCache, Reference
 from lorimer.reward.forgery.measuring import ReferencePlay, record_reference
 from lorimer.reward.forgery.monitored_step import WatchedStep
 from lorimer.reward.forgery.step_grader import StepGrader, describe, run_as_recorded
 from lorimer.reward.source import Grade, grade_of_episode
 from lorimer.reward.steps import Act, StepPlayer, grade_of, run_oracle
-from lorimer.sandbox.protocol import Sandboxes
+from lorimer.sandbox.protocol import HarnessRecipe, Sandboxes
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.task import Task
 
@@ -37,7 +36,7 @@ class VerifierReward:
         self._digests: dict[Path, str] = {}
         self._control_rewards: dict[tuple[Path, int, frozenset[str]], float] = {}
 
-    async def grade(self, task: Task, act: Act, recipe: Recipe | None = None) -> Grade:
+    async def grade(self, task: Task, act: Act, recipe: HarnessRecipe | None = None) -> Grade:
         """Let `act` work on each step in a new sandbox, and grade its work."""
         reference = await self._reference_of(task)
         step_grader = StepGrader(reference)

@@ -10,15 +10,15 @@ from lorimer.core.redaction import read_secret_variables
 from lorimer.core.wording import format_count
 from lorimer.gateway.apis.base import Fault
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
-from lorimer.gateway.router import Session
+from lorimer.gateway.router import Router, Session
 from lorimer.harness.extensions import Extensions
 from lorimer.harness.recipes.fields import fill_in
 from lorimer.harness.recipes.install import installed
 from lorimer.harness.recipes.mcp import mcp_settings, servers_note
-from lorimer.harness.recipes.recipe import MCP_VARIABLES, PROGRAMS_MOUNT, Recipe
+from lorimer.harness.recipes.recipe import MCP_VARIABLES, Recipe
 from lorimer.harness.skills import skills_note
 from lorimer.rollout.outcome import HarnessResult
-from lorimer.sandbox.protocol import HARNESS_HOME, HarnessProcess, Sandbox
+from lorimer.sandbox.protocol import HARNESS_HOME, PROGRAMS_MOUNT, HarnessProcess, Sandbox
 from lorimer.tasks.task import Task
 
 _TASK_FILE = ".lorimer-task.md"
@@ -53,7 +53,9 @@ class BlackBox:
         on_call: Callable[[], None],
     ) -> HarnessResult:
         """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
-        recipe, watch, switchboard = self.recipe, _Watch(recording, on_call), sandbox.switchboard
+        recipe = self.recipe
+        watch = _Watch(recording, on_call)
+        router = _attach_router(sandbox)
         secrets = read_secret_variables(recipe.secrets, self.name)
         # A harness would play on without a server that does not start, so each is tried first.
         async with extensions.connected(sandbox) as connections:
@@ -65,9 +67,7 @@ class BlackBox:
         ]
         instruction = "\n\n".join([instruction, *filter(None, notes)])
         masked = {**secrets, **extensions.secrets}
-        key = switchboard.connect(
-            Session(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked)
-        )
+        key = router.connect(Session(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked))
         variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
             "EPISODE_KEY": key,
@@ -94,7 +94,7 @@ class BlackBox:
             result = await sandbox.host(guest)
         finally:
             clock.cancel()
-            switchboard.disconnect(key)
+            router.disconnect(key)
         if watch.failure:
             raise watch.failure
         if full := watch.overflow_at_start():
@@ -107,6 +107,14 @@ class BlackBox:
 
 def install_black_boxes(recipes: Mapping[str, Recipe], say: Callable[[str], None]) -> dict[str, BlackBox]:
     return {name: BlackBox(name, recipe, installed(recipe.install, say)) for name, recipe in recipes.items()}
+
+
+def _attach_router(sandbox: Sandbox) -> Router:
+    """Return the router that answers the sandbox's model calls. Sandboxes that share a port share it."""
+    port = sandbox.switchboard
+    if not isinstance(port.handler, Router):
+        port.handler = Router()
+    return port.handler
 
 
 class _Watch:

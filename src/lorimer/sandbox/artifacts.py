@@ -14,7 +14,8 @@ from shlex import join, quote
 from typing import IO
 
 from lorimer.sandbox.commands import KILLED, TIMED_OUT, OutputBuffer
-from lorimer.sandbox.protocol import CommandResult, Environment
+from lorimer.sandbox.protocol import CommandResult
+from lorimer.sandbox.runtime import Environment
 from lorimer.tasks.harbor.task_file import Artifact, ServiceCommand
 
 _VERIFIERS_OWN = (PurePosixPath("/tests"), PurePosixPath("/logs/verifier"))

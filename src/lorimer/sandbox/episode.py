@@ -2,23 +2,23 @@
 
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.redaction import collect_secrets, mask_secrets, redact
-from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox.artifacts import ArtifactArchive, UnusableArtifacts
 from lorimer.sandbox.commands import SCRIPT_OUTPUT_BYTES, OutputBuffer
 from lorimer.sandbox.host_variables import fill_host_variables, with_variables_of
-from lorimer.sandbox.protocol import CommandResult, Environment, HarnessProcess, Sandbox, Verdict
+from lorimer.sandbox.protocol import CommandResult, HarnessProcess, HarnessRecipe, Sandbox, Verdict
+from lorimer.sandbox.runtime import Environment, Runtime
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.task_file import ServiceCommand
 from lorimer.tasks.task import Phase, SeparateVerifier, Step, Task, to_verifier_step
 
 if TYPE_CHECKING:
-    from lorimer.gateway.router import Router
+    from lorimer.sandbox.network.gateway_port import GatewayPort
 
 # The test.sh of a verifier's own image may lack its run bit, or have been saved on Windows.
 _MEND_TEST_SCRIPT = ServiceCommand(
@@ -28,21 +28,9 @@ _MEND_TEST_SCRIPT = ServiceCommand(
 )
 
 
-class Runtime(Protocol):
-    """One way to run a task's containers: bubblewrap, a container program, or pods."""
-
-    async def prepare(self, task: Task) -> None:
-        """Make ready what it takes to start the task's container, or raise TaskError."""
-
-    def start(
-        self, task: Task, recipe: Recipe | None = None, is_second: bool = False
-    ) -> AbstractAsyncContextManager[Environment]:
-        """With `is_second`, the episode holds another container while it waits for this one."""
-
-
 @asynccontextmanager
 async def open_sandbox(
-    runtime: Runtime, task: Task, recipe: Recipe | None, limits: SandboxConfig
+    runtime: Runtime, task: Task, recipe: HarnessRecipe | None, limits: SandboxConfig
 ) -> AsyncIterator[Sandbox]:
     filled = fill_host_variables(task, limits)
     if filled.verifiers:
@@ -81,7 +69,7 @@ class EpisodeSandbox:
         _connect(agents, self._step.agent)
 
     @property
-    def switchboard(self) -> "Router":
+    def switchboard(self) -> "GatewayPort":
         return self._agents.switchboard
 
     @property

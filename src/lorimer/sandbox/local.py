@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, TaskError
-from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import requirements as caveats
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
-from lorimer.sandbox.episode import Runtime, open_sandbox
-from lorimer.sandbox.protocol import Sandbox
+from lorimer.sandbox.episode import open_sandbox
+from lorimer.sandbox.protocol import HarnessRecipe, Sandbox
+from lorimer.sandbox.runtime import Runtime
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.docker.errors import NeedsContainer
 from lorimer.tasks.task import Task
@@ -49,7 +49,7 @@ class LocalSandboxes:
         return nullcontext()
 
     @asynccontextmanager
-    async def open(self, task: Task, recipe: Recipe | None = None) -> AsyncIterator[Sandbox]:
+    async def open(self, task: Task, recipe: HarnessRecipe | None = None) -> AsyncIterator[Sandbox]:
         async with open_sandbox(await self._runtime_for(task), task, recipe, self._limits) as sandbox:
             yield sandbox
 

@@ -19,7 +19,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from lorimer.core.errors import InputError, LorimerError, first_line
-from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Install, Wheel
+from lorimer.harness.recipes.recipe import Install, Wheel
+from lorimer.sandbox.protocol import PROGRAMS_MOUNT
 from lorimer.store.locations import read_file
 
 _FORMAT = "1"

@@ -1,16 +1,15 @@
 """A recipe says how to install and start a black-box harness. docs/reference/harnesses.md has the format."""
 
+import hashlib
 import re
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from lorimer.core.section import VariableName, must_match
 from lorimer.harness.recipes.fields import Table, check_variables
-
-PROGRAMS_MOUNT = "/.harness/programs"  # where a harness finds its programs
 
 STOCK = "stock"
 MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML")
@@ -57,6 +56,12 @@ class Install(Table):
     @property
     def packages(self) -> list[str]:
         return [*self.conda, *self.npm, *self.pip, *(wheel.name for wheel in self.wheels)]
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is installed, which tags the harness's image."""
+        content = self.portable().model_dump_json(exclude_defaults=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def portable(self) -> "Install":
         """The same on any machine."""
@@ -121,6 +126,12 @@ class Recipe(Table):
     @property
     def takes_skills(self) -> bool:
         return _mentions([self.command, self.env, self.files], ["SKILLS_DIR"])
+
+    def install_programs(self) -> Path | None:
+        """Install the harness's programs unless they are cached, and return their folder, if it has any."""
+        from lorimer.harness.recipes.install import installed
+
+        return installed(self.install)
 
     def portable(self) -> "Recipe":
         return self.model_copy(update={"install": self.install.portable()})

@@ -12,7 +12,6 @@ from shlex import quote
 from typing import TYPE_CHECKING, BinaryIO
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT
 from lorimer.sandbox.bubblewrap.process import Limits, run_limited
 from lorimer.sandbox.bubblewrap.root_folder import RootFolder
 from lorimer.sandbox.commands import (
@@ -30,7 +29,7 @@ from lorimer.sandbox.disk import OUT_OF_DISK, DiskWatch
 from lorimer.sandbox.host_variables import secrets_for_tests
 from lorimer.sandbox.network.listeners import proxy_inside, serving_inside
 from lorimer.sandbox.network.proxy import Proxy
-from lorimer.sandbox.protocol import HARNESS_THREADS, CommandResult, HarnessProcess, Verdict
+from lorimer.sandbox.protocol import HARNESS_THREADS, PROGRAMS_MOUNT, CommandResult, HarnessProcess, Verdict
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.verdict import (
     LOG_PATTERNS,
@@ -44,7 +43,7 @@ from lorimer.tasks.docker.image import Image
 from lorimer.tasks.task import Step
 
 if TYPE_CHECKING:
-    from lorimer.gateway.router import Router
+    from lorimer.sandbox.network.gateway_port import GatewayPort
 
 _MEGABYTE = 1 << 20
 _GUEST_WATCH_SECONDS = 1.0
@@ -127,7 +126,7 @@ class Namespaces:
         return await self._run_with(self._servers, command, env, ulimits, limits, pass_fds=pass_fds)
 
     async def host(
-        self, guest: HarnessProcess, env: Mapping[str, str], switchboard: "Router"
+        self, guest: HarnessProcess, env: Mapping[str, str], switchboard: "GatewayPort"
     ) -> CommandResult:
         """Its memory is only watched: JavaScript runtimes reserve far more than they use."""
 

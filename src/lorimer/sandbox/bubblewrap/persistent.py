@@ -17,17 +17,22 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.gateway.router import Router
-from lorimer.harness.recipes.install import installed
-from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.bubblewrap.namespaces import Namespaces
 from lorimer.sandbox.bubblewrap.process import kill_tree, memory_used
 from lorimer.sandbox.bubblewrap.root_folder import RootFolder
 from lorimer.sandbox.container.environment import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach
 from lorimer.sandbox.container.lifecycle import LOOP, ProcessLife
 from lorimer.sandbox.container.shell import Shell
+from lorimer.sandbox.network.gateway_port import GatewayPort
 from lorimer.sandbox.network.listeners import proxy_inside, serving_inside
-from lorimer.sandbox.protocol import GATEWAY_PORT, HARNESS_THREADS, CommandResult, Verdict
+from lorimer.sandbox.protocol import (
+    GATEWAY_PORT,
+    HARNESS_THREADS,
+    PROGRAMS_MOUNT,
+    CommandResult,
+    HarnessRecipe,
+    Verdict,
+)
 from lorimer.tasks.task import Task
 
 _NS_GET_USERNS = 0xB701
@@ -52,7 +57,7 @@ class _Lasting(ContainerSandbox):
 
 @asynccontextmanager
 async def lasting(
-    task: Task, recipe: Recipe | None, plain: Namespaces, holder: Path
+    task: Task, recipe: HarnessRecipe | None, plain: Namespaces, holder: Path
 ) -> AsyncIterator[ContainerSandbox]:
     """Each place where the tests have a mount is one of the agent's too, who so cannot swap it for a link."""
     if (nsenter := shutil.which("nsenter")) is None:
@@ -64,7 +69,7 @@ async def lasting(
         private.renew(place)
     places = [*OWN_FOLDERS.values(), "/logs/verifier"]
     mounts = [word for place in places for word in ("--bind", str(own.renew(place[1:])), place)]
-    if recipe and (programs := installed(recipe.install)):
+    if recipe and (programs := recipe.install_programs()):
         mounts += ["--ro-bind", str(programs), PROGRAMS_MOUNT]
     limits = plain.limits
     processes = limits.processes + _SHELL_PROCESSES + (HARNESS_THREADS if recipe else 0)
@@ -87,7 +92,7 @@ async def lasting(
         memory = (limits.memory_mb + (recipe.memory_mb if recipe else 0) + SHELL_MB) << 20
         stack.callback(asyncio.create_task(_watch(process, life, plain, memory)).cancel)
 
-        pid, switchboard = json.loads(os.pread(status.fileno(), 4096, 0))["child-pid"], Router()
+        pid, switchboard = json.loads(os.pread(status.fileno(), 4096, 0))["child-pid"], GatewayPort()
         stack.callback(os.close, network := os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
         stack.callback(os.close, users := fcntl.ioctl(network, _NS_GET_USERNS))
         gateway = Reach(

@@ -17,7 +17,6 @@ from typing import IO, TYPE_CHECKING
 
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.scratch import force_remove
-from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import requirements as caveats
 from lorimer.sandbox.bubblewrap.host_image import HostImage, read_host_image
 from lorimer.sandbox.bubblewrap.namespaces import Namespaces
@@ -37,11 +36,12 @@ from lorimer.sandbox.protocol import (
     GATEWAY_PORT,
     HARNESS_HOME,
     CommandResult,
-    Environment,
     HarnessProcess,
+    HarnessRecipe,
     Sandbox,
     Verdict,
 )
+from lorimer.sandbox.runtime import Environment
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import ill_health
 from lorimer.tasks.docker.image import Image
@@ -51,7 +51,7 @@ from lorimer.tasks.scripts import keeps_processes
 from lorimer.tasks.task import Step, Task
 
 if TYPE_CHECKING:
-    from lorimer.gateway.router import Router
+    from lorimer.sandbox.network.gateway_port import GatewayPort
 
 _NOBODY = 65534
 _HOW_TO_INSTALL = "install it with: sudo apt-get install bubblewrap (or dnf, pacman, zypper)"
@@ -101,7 +101,7 @@ class BubblewrapSandboxes:
     def running(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
-    def open(self, task: Task, recipe: Recipe | None = None) -> AbstractAsyncContextManager[Sandbox]:
+    def open(self, task: Task, recipe: HarnessRecipe | None = None) -> AbstractAsyncContextManager[Sandbox]:
         return open_sandbox(self, task, recipe, self._limits)
 
     async def prepare(self, task: Task) -> None:
@@ -114,7 +114,7 @@ class BubblewrapSandboxes:
 
     @asynccontextmanager
     async def start(
-        self, task: Task, recipe: Recipe | None = None, is_second: bool = False
+        self, task: Task, recipe: HarnessRecipe | None = None, is_second: bool = False
     ) -> AsyncIterator[Environment]:
         host_image = self._image_of(task)
         image = host_image.image
@@ -171,10 +171,12 @@ class BubblewrapEnvironment:
         self.proxy = shell.proxy
 
     @cached_property
-    def switchboard(self) -> "Router":
-        from lorimer.gateway.router import Router  # slow to import, and the gate has no use for it
+    def switchboard(self) -> "GatewayPort":
+        from lorimer.sandbox.network.gateway_port import (
+            GatewayPort,
+        )  # slow to import, and the gate has no use for it
 
-        return Router()
+        return GatewayPort()
 
     async def turn_to(self, step: Step) -> CommandResult:
         root = self._shell.root

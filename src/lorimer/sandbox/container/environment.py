@@ -9,7 +9,6 @@ from shlex import join, quote
 from typing import IO, Literal, Protocol
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.gateway.router import Router
 from lorimer.sandbox.commands import (
     EVALUATE,
     INSPECT_BYTES,
@@ -27,6 +26,7 @@ from lorimer.sandbox.container import processes as survivors
 from lorimer.sandbox.container.shell import LineLost, Shell
 from lorimer.sandbox.container.users import Account, accounts_of
 from lorimer.sandbox.host_variables import secrets_for_tests
+from lorimer.sandbox.network.gateway_port import GatewayPort
 from lorimer.sandbox.network.proxy import Proxy
 from lorimer.sandbox.protocol import HARNESS_HOME, CommandResult, HarnessProcess, Verdict
 from lorimer.sandbox.settings import SandboxConfig
@@ -85,7 +85,7 @@ class Life(Protocol):
 class Reach:
     """How a guest gets to the gateway, within `opened`."""
 
-    switchboard: Router
+    switchboard: GatewayPort
     url: str
     opened: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
 

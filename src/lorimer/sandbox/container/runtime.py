@@ -12,9 +12,6 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.gateway.router import Router
-from lorimer.harness.recipes.install import installed
-from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.commands import limits_for, refuse_gpus
 from lorimer.sandbox.container.cli import LocalBuilder, ask
 from lorimer.sandbox.container.environment import SHELL_MB, ContainerSandbox, Reach, own_folders
@@ -23,9 +20,10 @@ from lorimer.sandbox.container.lifecycle import LOOP, START_SECONDS, ProcessLife
 from lorimer.sandbox.container.shell import Shell
 from lorimer.sandbox.container.sidecars import Sidecars
 from lorimer.sandbox.disk import DiskWatch
+from lorimer.sandbox.network.gateway_port import GatewayPort
 from lorimer.sandbox.network.listeners import LOCAL_PROXY_URL, listen_inside
 from lorimer.sandbox.network.proxy import PROXY_PORT, proxy_for, proxy_variables
-from lorimer.sandbox.protocol import GATEWAY_PORT, HARNESS_THREADS
+from lorimer.sandbox.protocol import GATEWAY_PORT, HARNESS_THREADS, PROGRAMS_MOUNT, HarnessRecipe
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.network_policy import NetworkPolicy
 from lorimer.tasks.task import Task
@@ -48,7 +46,7 @@ class Containers:
 
     @asynccontextmanager
     async def start(
-        self, task: Task, recipe: Recipe | None = None, is_second: bool = False
+        self, task: Task, recipe: HarnessRecipe | None = None, is_second: bool = False
     ) -> AsyncIterator[ContainerSandbox]:
         refuse_gpus(task)
         image = await self._images.of(task)
@@ -75,7 +73,7 @@ class Containers:
         watching = asyncio.create_task(self._watch_disk(name, life, limits.disk_mb << 20))
         try:
             await life.wait_until_ready()
-            shell, switchboard = Shell(process.stdout, process.stdin), Router()
+            shell, switchboard = Shell(process.stdout, process.stdin), GatewayPort()
             gateway = Reach(
                 switchboard, f"http://127.0.0.1:{GATEWAY_PORT}", partial(self._serving, name, switchboard)
             )
@@ -118,7 +116,7 @@ class Containers:
             await ask(self._program, "kill", name, seconds=_STOP_SECONDS)
 
     @asynccontextmanager
-    async def _serving(self, name: str, switchboard: Router) -> AsyncIterator[None]:
+    async def _serving(self, name: str, switchboard: GatewayPort) -> AsyncIterator[None]:
         with await self._listen(name, GATEWAY_PORT, "a black-box harness") as listener:
             async with switchboard.serving(listener):
                 yield
@@ -149,7 +147,7 @@ def _has_own_network(task: Task, limits: SandboxConfig) -> bool:
     return limits.network and all(policy.is_public for policy in task.network_policies)
 
 
-def _options(task: Task, recipe: Recipe | None, limits: SandboxConfig) -> list[str]:
+def _options(task: Task, recipe: HarnessRecipe | None, limits: SandboxConfig) -> list[str]:
     memory = limits.memory_mb + (recipe.memory_mb if recipe else 0) + SHELL_MB
     processes = limits.processes + _SHELL_PROCESSES + (HARNESS_THREADS if recipe else 0)
     options = ["--pull=never", "--log-driver=none", "--hostname=sandbox", "--security-opt=no-new-privileges"]
@@ -160,6 +158,6 @@ def _options(task: Task, recipe: Recipe | None, limits: SandboxConfig) -> list[s
         options.append("--user=0:0")
     if not _has_own_network(task, limits):
         options.append("--network=none")
-    if recipe and (programs := installed(recipe.install)):
+    if recipe and (programs := recipe.install_programs()):
         options.append(f"--volume={programs}:{PROGRAMS_MOUNT}:ro")
     return options

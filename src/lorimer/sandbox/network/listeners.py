@@ -15,7 +15,7 @@ from lorimer.sandbox.network.proxy import PROXY_PORT, Proxy
 from lorimer.sandbox.protocol import GATEWAY_PORT
 
 if TYPE_CHECKING:
-    from lorimer.gateway.router import Router
+    from lorimer.sandbox.network.gateway_port import GatewayPort
 
 LOCAL_PROXY_URL = f"http://127.0.0.1:{PROXY_PORT}"
 # A process with threads cannot join a user namespace, so a small one does it and hands the socket back.
@@ -62,7 +62,7 @@ async def proxy_inside(pid: int, proxy: Proxy) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def serving_inside(pid: int, switchboard: "Router") -> AsyncIterator[None]:
+async def serving_inside(pid: int, switchboard: "GatewayPort") -> AsyncIterator[None]:
     with await listen_inside(pid, GATEWAY_PORT) as listener:
         async with switchboard.serving(listener):
             yield

@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.gateway.raw_connections import RAW_PATH, RawConnections
+from lorimer.sandbox.network.gateway_port import RAW_PATH, RawConnections
 from lorimer.sandbox.protocol import HarnessProcess, Sandbox
 
 _CALL_BACK_SECONDS = 60

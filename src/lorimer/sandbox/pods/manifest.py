@@ -11,10 +11,10 @@ from lorimer.cluster.site import GPU, Site, labels_of
 from lorimer.core import mounts
 from lorimer.core.errors import TaskError
 from lorimer.core.redaction import collect_secrets, mask_secrets
-from lorimer.harness.recipes.recipe import PROGRAMS_MOUNT, Recipe
 from lorimer.sandbox.container.entrypoint import starts_services
 from lorimer.sandbox.container.environment import SHELL_MB, own_folders
 from lorimer.sandbox.host_variables import read_host_variables
+from lorimer.sandbox.protocol import PROGRAMS_MOUNT, HarnessRecipe
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.docker.compose import Sidecar
 from lorimer.tasks.docker.image import Image
@@ -36,7 +36,7 @@ def pod_manifest(
     sidecars: Sequence[Sidecar],
     command: list[str],
     task: Task,
-    recipe: Recipe | None,
+    recipe: HarnessRecipe | None,
     limits: SandboxConfig,
     cluster: ClusterConfig,
 ) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def pod_manifest(
         before.append(
             {
                 "name": "harness",
-                "image": recipe.install.image or harness_image(site.image, recipe.install),
+                "image": recipe.install.image or harness_image(site.image, recipe.install.digest),
                 "command": ["cp", "-dR", f"{recipe.install.path}/.", PROGRAMS_MOUNT],
                 "volumeMounts": [{"name": "programs", "mountPath": PROGRAMS_MOUNT}],
                 "terminationMessagePolicy": "FallbackToLogsOnError",

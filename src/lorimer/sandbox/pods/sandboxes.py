@@ -13,21 +13,20 @@ from lorimer.cluster.settings import ClusterConfig, Patience
 from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
 from lorimer.core.errors import InfrastructureError, InputError, SandboxSetupError, TaskError
 from lorimer.core.wording import format_count
-from lorimer.gateway.router import Router
-from lorimer.harness.recipes.recipe import Recipe
 from lorimer.sandbox import requirements as caveats
 from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer, limits_for
 from lorimer.sandbox.container.environment import ContainerSandbox, Reach
 from lorimer.sandbox.container.images import ImageCache
 from lorimer.sandbox.container.shell import LINE_LOST
 from lorimer.sandbox.episode import open_sandbox
+from lorimer.sandbox.network.gateway_port import GatewayPort
 from lorimer.sandbox.network.proxy import Proxy, proxy_for, proxy_variables
 from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.egress import Egress, allowed_phases
 from lorimer.sandbox.pods.manifest import container_of, pod_manifest
 from lorimer.sandbox.pods.network import CALL_SECONDS, Door
 from lorimer.sandbox.pods.proxy import StageProxy
-from lorimer.sandbox.protocol import GATEWAY_PORT, CommandResult, Sandbox
+from lorimer.sandbox.protocol import GATEWAY_PORT, CommandResult, HarnessRecipe, Sandbox
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.base import Store
 from lorimer.tasks.docker.build_plan import apply_mirrors
@@ -63,7 +62,7 @@ class PodSandboxes:
         self._granted = NetworkPolicy(allowed_hosts=tuple(limits.allowed_hosts))
         self._proxy = StageProxy(site.address)
         self._may_exec = False
-        self._switchboard = Router()
+        self._switchboard = GatewayPort()
         self._builder = PodBuilder(site, self._pool, self._door, cluster, store)
         self._images = ImageCache(self._builder, limits.mirrors) if cluster.registry else None
 
@@ -91,7 +90,7 @@ class PodSandboxes:
             await stack.enter_async_context(self._pool.running())
             yield
 
-    def open(self, task: Task, recipe: Recipe | None = None) -> AbstractAsyncContextManager[Sandbox]:
+    def open(self, task: Task, recipe: HarnessRecipe | None = None) -> AbstractAsyncContextManager[Sandbox]:
         return open_sandbox(self, task, recipe, self._limits)
 
     async def prepare(self, task: Task) -> None:
@@ -99,7 +98,7 @@ class PodSandboxes:
 
     @asynccontextmanager
     async def start(
-        self, task: Task, recipe: Recipe | None = None, is_second: bool = False
+        self, task: Task, recipe: HarnessRecipe | None = None, is_second: bool = False
     ) -> AsyncIterator[ContainerSandbox]:
         await self._check_sidecar_commands(task)
         if self._limits.network and task.may_use_network and not self._online:
