@@ -5,9 +5,9 @@ import json
 from hera.workflows import models
 
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.roles import dressed
+from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.site import POD_FIELDS, labels_of
+from lorimer.cluster.stage_pod import POD_FIELDS, make_labels
 from lorimer.components.stages import Component
 from lorimer.core import mounts
 
@@ -53,8 +53,8 @@ def stage_template(component: Component, cluster: ClusterConfig) -> models.Templ
         *mounts.VOLUMES,
         *({"name": own, "secret": {"secretName": name, "optional": True}} for own, name in secrets.items()),
     ]
-    metadata = {"labels": labels_of("stage"), "annotations": {"description": component.description}}
-    spec = dressed(
+    metadata = {"labels": make_labels("stage"), "annotations": {"description": component.description}}
+    spec = apply_role(
         {"metadata": metadata, "spec": {"containers": [container], "volumes": volumes}}, cluster.role("stage")
     )["spec"]
     del spec["containers"]

@@ -53,15 +53,15 @@ FORM = {
 }
 
 
-def form_for(goal: Goal) -> dict[str, FormField]:
+def select_fields(goal: Goal) -> dict[str, FormField]:
     return {name: field for name, field in FORM.items() if goal in field.goals}
 
 
-def filled_in(config: Config | None, goal: Goal) -> dict[str, str | int]:
+def fill_form(config: Config | None, goal: Goal) -> dict[str, str | int]:
     """The form that asks for the same run as a config."""
     given = flatten_settings(config.model_dump(exclude_unset=True, exclude_none=True)) if config else {}
     values: dict[str, str | int] = {}
-    for name, field in form_for(goal).items():
+    for name, field in select_fields(goal).items():
         value = given.pop(field.key, field.default) if field.key else field.default
         values[name] = value if isinstance(value, int | str) else _text(value)
     values["settings"] = shlex.join(f"{key}={_text(value)}" for key, value in given.items())

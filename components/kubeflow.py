@@ -7,9 +7,9 @@ from typing import Any
 from kfp import dsl, kubernetes
 
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.roles import requests_of, variables_of, volumes_of
+from lorimer.cluster.roles import build_requests, build_variables, list_volumes
 from lorimer.cluster.settings import ClusterConfig, Role
-from lorimer.cluster.site import POD_FIELDS, labels_of
+from lorimer.cluster.stage_pod import POD_FIELDS, make_labels
 from lorimer.components.stages import COMPONENTS, RETRIES, Component
 from lorimer.core import mounts
 
@@ -30,7 +30,7 @@ def stage_task(
     defaults = {key: one.default for key, one in component.inputs.items() if one.default is not None}
     task = _container_component(name)(**defaults | inputs).set_container_image(image)
     cluster = cluster or ClusterConfig()
-    requests = {"cpu": component.cpus, "memory": component.memory} | requests_of(cluster.role("stage"))
+    requests = {"cpu": component.cpus, "memory": component.memory} | build_requests(cluster.role("stage"))
     task.set_cpu_request(requests["cpu"]).set_memory_request(requests["memory"])
     # The store decides what is done. Kubeflow's cache would skip a stage whose parameters look the same.
     task.set_caching_options(False)
@@ -40,7 +40,7 @@ def stage_task(
     kubernetes.use_config_map_as_volume(task, mounts.SETTINGS, mounts.SETTINGS_MOUNT, optional=True)
     for variable, path in POD_FIELDS.items():
         kubernetes.use_field_path_as_env(task, variable, path)
-    for label in labels_of("stage").items():
+    for label in make_labels("stage").items():
         kubernetes.add_pod_label(task, *label)
     for secret in cluster.secrets:
         kubernetes.use_secret_as_volume(task, secret, mounts.locate_secret(secret), optional=True)
@@ -60,9 +60,9 @@ def _dress(task: Any, role: Role) -> None:
             add(task, *pair)
     if role.pull_secrets:
         kubernetes.set_image_pull_secrets(task, role.pull_secrets)
-    for variable in variables_of(role).items():
+    for variable in build_variables(role).items():
         task.set_env_variable(*variable)
-    for volume in volumes_of(role):
+    for volume in list_volumes(role):
         mount = (
             kubernetes.mount_pvc
             if volume.claim

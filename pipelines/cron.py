@@ -20,7 +20,7 @@ _MOST_DIGITS = 9
 _RANGE = re.compile(r"(?:\*|(\w+)(?:-(\w+))?)(?:/[1-9]\d*)?", re.ASCII)
 
 
-def checked_cron(text: str) -> str:
+def parse_cron(text: str) -> str:
     """The usual five fields, in UTC."""
     words = _SHORTHANDS.get(text.strip(), text).lower().split()
     if len(words) != len(_FIELDS):

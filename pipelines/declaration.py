@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lorimer.components.form import FORM, form_for
+from lorimer.components.form import FORM, select_fields
 from lorimer.runs.names import CLOSINGS, FIRST_STAGE, OPENINGS, ROUND_STAGES, ROUNDS, Goal
 
 SUMMARIES: dict[Goal, str] = {
@@ -49,7 +49,7 @@ def pipeline_name(goal: Goal) -> str:
 
 
 def tasks_of(goal: Goal) -> list[Task]:
-    form: dict[str, Value] = {name: Given(name) for name in (*form_for(goal), "image")}
+    form: dict[str, Value] = {name: Given(name) for name in (*select_fields(goal), "image")}
     tasks = [Task(FIRST_STAGE, {"goal": goal, **form})]
     for task in _after_start(goal):
         tasks.append(Task(task.name, task.inputs, (tasks[-1].name,), task.each, task.tasks))

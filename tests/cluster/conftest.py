@@ -4,8 +4,8 @@ import os
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.cluster.api import Api
-from lorimer.cluster.site import Site
+from lorimer.cluster.api import KubernetesApi
+from lorimer.cluster.stage_pod import StagePod
 from support.kube import (
     CONTROL_PLANE,
     KEYS,
@@ -41,8 +41,8 @@ def site(namespace, tmp_path):
     """This process as a stage: our service account's rights, and an idle pod to stand for it."""
     spec = {"schedulerName": "none", "containers": [{"name": "main", "image": TASK_IMAGE}]}
     pod = namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "stage"}, "spec": spec})
-    api = Api.from_kubeconfig(namespace.kubeconfig_of("lorimer", tmp_path), namespace.name)
-    return Site(api, "stage", pod["metadata"]["uid"], CONTROL_PLANE, STAGE_IMAGE)
+    api = KubernetesApi.from_kubeconfig(namespace.kubeconfig_of("lorimer", tmp_path), namespace.name)
+    return StagePod(api, "stage", pod["metadata"]["uid"], CONTROL_PLANE, STAGE_IMAGE)
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lorimer.components.form import filled_in
+from lorimer.components.form import fill_form
 from lorimer.config.loading import load_config
-from lorimer.deploy.inputs import uploaded
+from lorimer.deploy.uploads import upload_inputs
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.engines import Argo
@@ -33,7 +33,7 @@ WANTED = {"sandbox": 8, "engine": 2, "trainer": 2, "stage": 3}
 
 def test_a_run_survives_and_loses_nothing(trial, finished, tiny_config):
     config = load_config(tiny_config, [*SETTINGS, f"model={finished[0]}/prepare/warm-start/model"]).config
-    form = filled_in(uploaded(config, STORE, print), "train") | {"image": STAGE_IMAGE}
+    form = fill_form(upload_inputs(config, STORE, print), "train") | {"image": STAGE_IMAGE}
     launcher, rng, done = PodLauncher(trial), random.Random(0), Counter()
     witness = Witness(store := open_store(f"{STORE}/{launcher.run_name}"))
     with ThreadPoolExecutor(1) as pool:

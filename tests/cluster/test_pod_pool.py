@@ -8,9 +8,9 @@ from collections import Counter
 import pytest
 from kubernetes.client import ApiException
 
-from lorimer.cluster.api import Missing
+from lorimer.cluster.api import NotFoundError
 from lorimer.cluster.pool import PodPool
-from lorimer.cluster.settings import ClusterConfig, Patience
+from lorimer.cluster.settings import ClusterConfig, PendingTimeouts
 from lorimer.sandbox.pods.manifest import pod_manifest
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.docker.image import Image
@@ -52,7 +52,7 @@ def requests(site, monkeypatch):
 
 async def hold(site, manifest, count, while_held):
     pool, release, made = (
-        PodPool(site.api, {"test": "yes"}, Patience(600, 600, 600), {"test": "yes"}),
+        PodPool(site.api, {"test": "yes"}, PendingTimeouts(600, 600, 600), {"test": "yes"}),
         asyncio.Event(),
         [],
     )
@@ -124,13 +124,13 @@ def test_a_pod_that_goes_while_the_watch_is_down_is_missed_by_no_one(site, names
         watches.append(watch(labels, version))
         if len(watches) == 2:
             namespace("delete", "pods", "-l", "test=yes")
-            raise Missing("too old resource version")
+            raise NotFoundError("too old resource version")
         return watches[-1]
 
     def break_the_watch(made):
         eventually(lambda: made)
         watches[0].interrupt()
-        return eventually(lambda: made[0].state.taken_away, 30)
+        return eventually(lambda: made[0].state.disruption, 30)
 
     monkeypatch.setattr(site.api, "watch", expiring)
     assert asyncio.run(hold(site, manifest, 1, break_the_watch)) == "it was deleted"

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.site import STAGE_LABEL, labels_of
+from lorimer.cluster.stage_pod import STAGE_LABEL, make_labels
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.rollout.black_box import BlackBox
@@ -93,7 +93,7 @@ def test_a_pod_has_the_tasks_resources_and_nothing_of_ours(site, namespace, tmp_
     assert "KUBERNETES" not in seen and "AWS" not in seen
     (container,) = pod["spec"]["containers"]
     assert container["image"] == "python:3.12-bookworm" and pod["metadata"]["ownerReferences"] == [
-        site.as_owner
+        site.owner_reference
     ]
     size = {"cpu": "500m", "memory": "332Mi"}
     assert container["resources"] == {
@@ -104,7 +104,7 @@ def test_a_pod_has_the_tasks_resources_and_nothing_of_ours(site, namespace, tmp_
     assert policy["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     assert policy["policyTypes"] == ["Ingress", "Egress"] and "ingress" not in policy
     ((target,), ports) = [rule[key] for rule in policy["egress"] for key in ("to", "ports")]
-    assert target["podSelector"]["matchLabels"].items() <= labels_of("stage").items()
+    assert target["podSelector"]["matchLabels"].items() <= make_labels("stage").items()
     assert [one["port"] for one in ports] == [GATEWAY_PORT, SHELL_PORT, PROXY_PORT]
 
 
@@ -154,7 +154,7 @@ def test_a_pod_that_loses_its_line_is_not_scored(site, tmp_path):
 @pytest.mark.long
 def test_a_worker_waits_behind_the_pods_of_another(site, namespace, tmp_path):
     namespace("create", "quota", "few", "--hard=pods=2")
-    labels = ",".join(map("=".join, (labels_of("sandbox") | {"test": "yes"}).items()))
+    labels = ",".join(map("=".join, (make_labels("sandbox") | {"test": "yes"}).items()))
     eventually(
         lambda: namespace(
             "run", "other", f"--image={TASK_IMAGE}", f"--labels={labels}", "--restart=Never", "sleep", "8"
@@ -196,7 +196,7 @@ def test_a_pod_that_no_node_can_take_is_named(site, namespace, tmp_path):
 
 
 def test_a_task_whose_image_is_of_no_use_is_named_and_the_others_pass(site, tmp_path, monkeypatch):
-    monkeypatch.setattr("lorimer.cluster.pool.PULL_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("lorimer.cluster.pool.PULL_TIMEOUT_SECONDS", 1)
     images = {"absent": "localhost/absent:1", "no-bash": "localhost/pause:local", "fine": "debian:bookworm"}
     folders = {
         name: make_task(tmp_path / name, {"environment/Dockerfile": f"FROM {image}\nWORKDIR /app"})
@@ -221,7 +221,7 @@ def test_a_pod_has_its_sidecars_and_its_users_without_a_build(site, tmp_path):
 
 
 def test_a_harness_whose_image_was_never_built_stops_the_run(site, tmp_path, monkeypatch):
-    monkeypatch.setattr("lorimer.cluster.pool.PULL_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("lorimer.cluster.pool.PULL_TIMEOUT_SECONDS", 1)
     boxes = {"codex": BlackBox("codex", load_recipes(["codex"])["codex"], None)}
     with pytest.raises(LorimerError, match=r"lorimer-harness:\w+ cannot be pulled.*make images"):
         play(site, tmp_path, ["Done"], harness="codex", boxes=boxes)
@@ -229,7 +229,7 @@ def test_a_harness_whose_image_was_never_built_stops_the_run(site, tmp_path, mon
 
 def test_a_missing_permission_is_named(site, namespace, tmp_path):
     namespace("delete", "rolebinding", "lorimer")
-    eventually(lambda: not site.api.may("create", "pods"))
+    eventually(lambda: not site.api.is_allowed("create", "pods"))
     with pytest.raises(InputError, match=r"cannot deletecollection.*manifests/overlays"):
         play(site, tmp_path, ["Done"])
 

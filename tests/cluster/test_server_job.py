@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorimer.cluster.server import model_server
+from lorimer.cluster.model_servers import run_model_servers
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from support.kube import TASK_IMAGE
@@ -21,12 +21,21 @@ from support.servers import eventually
     ],
 )
 def test_it_says_what_to_change_and_leaves_no_job(site, namespace, monkeypatch, image, engine, quota, remedy):
-    monkeypatch.setattr("lorimer.cluster.gang.PULL_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("lorimer.cluster.gang.PULL_TIMEOUT_SECONDS", 1)
     monkeypatch.setattr("lorimer.cluster.gang._CHECK_SECONDS", 0.5)
     if quota:
         namespace("create", "quota", "gpus", f"--hard={quota}")
     config = Config(model="m", engine=engine | {"memory_mb": 64}, cluster={"pending_seconds": 2})
-    server = model_server(replace(site, image=image), "server", [], {"test": "yes"}, config, print)
+    server = run_model_servers(
+        replace(site, image=image),
+        "server",
+        [],
+        {"test": "yes"},
+        config.engine,
+        config.cluster.role("engine"),
+        config.pending_timeouts,
+        print,
+    )
     with pytest.raises(InputError, match=remedy), server:
         pass
     eventually(lambda: not namespace.ours("engine", "jobs") + namespace.ours("engine"), 30)

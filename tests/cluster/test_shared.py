@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from lorimer.cluster.gang import running
+from lorimer.cluster.gang import run_job
 from lorimer.cluster.jobs import Job
-from lorimer.cluster.settings import ClusterConfig, Patience, Role
+from lorimer.cluster.settings import ClusterConfig, PendingTimeouts, Role
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
@@ -217,14 +217,14 @@ def test_a_job_in_a_queue_waits_for_longer_than_one_that_fits_nowhere(site, name
     monkeypatch.setattr(site.api, "create", suspended)
     with (
         pytest.raises(InputError, match=r"is in its queue.*cluster\.queue_hours"),
-        running(site, idle_job(1), {}, Patience(0.5, 0.5, 1.5), said.append),
+        run_job(site, idle_job(1), {}, PendingTimeouts(0.5, 0.5, 1.5), said.append),
     ):
         pass
     eventually(lambda: not namespace.ours("trainer", "jobs"), 30)
     threading.Timer(
         4, namespace, ["patch", "job", "gang-0", "--patch", '{"spec": {"suspend": false}}']
     ).start()
-    with running(site, idle_job(1), {}, Patience(1, 1, 60), said.append) as pods:
+    with run_job(site, idle_job(1), {}, PendingTimeouts(1, 1, 60), said.append) as pods:
         assert [state.is_ready for state in pods.states.values()] == [True]
     assert said[-1] == "the trainer is in its queue; it waits for up to 60 s"
 
@@ -255,11 +255,11 @@ def test_pods_that_cannot_all_start_give_their_places_back_and_start_together_la
             eventually(lambda: not namespace.ours("trainer"), 30)
             namespace("delete", "pod", "theirs", "--ignore-not-found")
 
-    with running(site, job, {}, Patience(3, 120, 120), say) as pods:
+    with run_job(site, job, {}, PendingTimeouts(3, 120, 120), say) as pods:
         assert [state.is_ready for state in pods.states.values()] == [True, True]
     assert f"Insufficient {SLOT}; it waits for up to 120 s" in said[0] and "give it back" in said[1]
     with (
         pytest.raises(InputError, match=r"ask for less.*pending_seconds"),
-        running(site, replace(job, name="huge", gpus=3), {}, Patience(1, 120, 120), said.append),
+        run_job(site, replace(job, name="huge", gpus=3), {}, PendingTimeouts(1, 120, 120), said.append),
     ):
         pass

@@ -11,10 +11,10 @@ import yaml
 from kfp import compiler, dsl
 from safetensors.torch import load
 
-from lorimer.components.form import filled_in
+from lorimer.components.form import fill_form
 from lorimer.components.kubeflow import stage_task
 from lorimer.config.loading import load_config
-from lorimer.deploy.pipelines.shipped import shipped_files
+from lorimer.deploy.pipelines.shipped import compile_shipped_files
 from lorimer.tasks.files.listing import find_tasks
 from support.engines import ENGINES, Failed, Kubeflow
 from support.runs import exit_with_lorimer, outcome, read_json
@@ -61,7 +61,7 @@ def as_a_process(words):
 
 def test_the_committed_yaml_is_what_the_code_compiles():
     committed = {file.name: file.read_text() for file in COMPILED.iterdir()}
-    assert committed == shipped_files(), "run `make pipelines`"
+    assert committed == compile_shipped_files(), "run `make pipelines`"
 
 
 @pytest.mark.parametrize("goal", ["train", "evaluate", "synthesize"])
@@ -117,7 +117,7 @@ def test_a_failed_stage_fails_the_run_and_no_later_round_takes_a_gpu(target):
 @pytest.mark.slow
 def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(finished, tiny_config, tmp_path):
     pipeline = engine("kfp", "train", really(as_a_process))
-    form = filled_in(load_config(tiny_config).config, "train")
+    form = fill_form(load_config(tiny_config).config, "train")
     pipeline.run(**form | {"run": str(tmp_path / "run"), "workers": 2})
     summary, weights = outcome(tmp_path / "run")
     assert summary == outcome(finished[0])[0]

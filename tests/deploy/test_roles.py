@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.cluster.api import QuotaFull
+from lorimer.cluster.api import QuotaExceededError
 from lorimer.cluster.jobs import Job
-from lorimer.cluster.settings import Patience
-from lorimer.cluster.site import Site
-from lorimer.cluster.state import state_of
+from lorimer.cluster.pod_state import read_pod_state
+from lorimer.cluster.settings import PendingTimeouts
+from lorimer.cluster.stage_pod import StagePod
 from lorimer.config.loading import load_config
 from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.runs.run import Run
@@ -18,7 +18,7 @@ from support.engines import ENGINES, Failed
 from support.roles import ROLES, assert_is_dressed
 
 WEEKLY = Path(__file__).parents[2] / "examples/weekly/weekly.toml"
-PATIENCE = Patience(pending=1, busy=2, queue=3)
+PATIENCE = PendingTimeouts(pending=1, busy=2, queue=3)
 
 
 @pytest.fixture
@@ -45,8 +45,8 @@ def test_stages_get_their_role_and_pass_the_others_on(lorimer, config, tmp_path,
 
 
 def test_a_gpu_pod_has_sized_shared_memory_and_a_model_cache(config):
-    role, site = load_config(config).config.cluster.role("trainer"), Site(None, "stage", "1", "", "image")
-    job = Job("a", "trainer", "", "", 2, 8, 1024, {"args": []}, role).manifest(site, {})
+    role, site = load_config(config).config.cluster.role("trainer"), StagePod(None, "stage", "1", "", "image")
+    job = Job("a", "trainer", "", "", 2, 8, 1024, {"args": []}, role).build_manifest(site, {})
     assert_is_dressed(pod := job["spec"]["template"], "trainer")
     assert job["metadata"]["labels"]["example.com/queue"] == "night"
     assert {"medium": "Memory", "sizeLimit": "32Gi"} in [
@@ -111,7 +111,7 @@ def test_a_wrong_scheduling_field_is_refused_at_submit(lorimer, tiny_config, set
 )
 def test_queued_and_busy_are_told_from_impossible(reason, message, seconds):
     status = {"conditions": [{"type": "PodScheduled", "reason": reason, "message": message}]}
-    assert state_of({"metadata": {}, "status": status}).may_wait(PATIENCE) == seconds
+    assert read_pod_state({"metadata": {}, "status": status}).choose_timeout(PATIENCE) == seconds
 
 
 def test_so_is_a_quota_that_others_are_using():
@@ -119,7 +119,10 @@ def test_so_is_a_quota_that_others_are_using():
         "exceeded quota: a, requested: pods=1,requests.memory={}, used: "
         "pods=9, limited: pods=9,requests.memory=1Gi"
     )
-    assert [QuotaFull(said.format(size)).may_wait(PATIENCE) for size in ("900Mi", "2Gi")] == [2, 1]
+    assert [QuotaExceededError(said.format(size)).choose_timeout(PATIENCE) for size in ("900Mi", "2Gi")] == [
+        2,
+        1,
+    ]
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from lorimer.components.form import filled_in
+from lorimer.components.form import fill_form
 from lorimer.config.loading import load_config
 from lorimer.runs.names import STAGES
 from lorimer.runs.run import Run
@@ -38,7 +38,7 @@ def test_every_run_completes_and_loses_nothing(
         for number in count():
             settings = [f"engine.url={world.engine_url}", f"seed={SEED}", f"cluster.workers={1 + number % 2}"]
             settings += [] if FAULTS else [*QUICK, f"model={finished[0]}/prepare/warm-start/model"]
-            form = filled_in(load_config(tiny_config, settings).config, "train")
+            form = fill_form(load_config(tiny_config, settings).config, "train")
             witness = Witness(open_store(location := world.store.use(monkeypatch)))
             world.doomed = set(STAGES) - set(world.killed) if FAULTS else {"train"}
             pipeline = pool.submit(Argo(PIPELINE.read_text(), world.launch).run, **form | {"run": location})

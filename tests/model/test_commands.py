@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 from lorimer.cli.references import weights_at
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
-from lorimer.deploy import inputs
+from lorimer.deploy import uploads as inputs
 from lorimer.model.loading.source import locate_model
 from lorimer.store.folder import FolderStore
 from lorimer.training.memory import read_dimensions
@@ -50,7 +50,7 @@ def test_a_model_whose_template_was_edited_is_uploaded_again(tmp_path, monkeypat
     model = save_model(tmp_path / "model", "llama")
     for template in ("first", "second"):
         (model / "chat_template.jinja").write_text(template)
-        sent = inputs.uploaded(Config(model=str(model)), "s3://bucket", print)
+        sent = inputs.upload_inputs(Config(model=str(model)), "s3://bucket", print)
         assert (locate_model(sent.model) / "chat_template.jinja").read_text() == template
 
 

@@ -83,7 +83,7 @@ def publish_again(store):
 
 def prune_all(store):
     series = Series.beside(store, "weekly")
-    with series.editing() as state:
+    with series.edit_state() as state:
         state.runs = ["run", "newest"]
     newest = Mock()
     newest.config.retention.episodes = newest.config.retention.checkpoints = 1

@@ -7,7 +7,7 @@ from properties.texts import may_be_refused, near
 from lorimer.config.loading import build_config, flatten_settings
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
-from lorimer.deploy.pipelines.cron import checked_cron
+from lorimer.deploy.pipelines.cron import parse_cron
 from lorimer.harness.names import HarnessSpec
 from lorimer.tasks.sources.git import Repository
 
@@ -33,9 +33,9 @@ def accepted(parse, text):
 @example(CRON_LINES[0])
 def test_a_cron_line_is_refused_or_comes_out_in_a_form_that_stays(text):
     with may_be_refused(InputError, unless=text in CRON_LINES):
-        line = checked_cron(text)
+        line = parse_cron(text)
         assert len(line.split(" ")) == 5 and line.isascii()
-        assert accepted(checked_cron, line) == line
+        assert accepted(parse_cron, line) == line
 
 
 @given(near(HARNESSES, *"STOCWX019:/", ".toml", "claude-code"))

@@ -5,7 +5,7 @@ import pytest
 from lorimer.core.records import LostEpisode, PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
-from lorimer.runs.series.judgement import judged
+from lorimer.runs.series.judgement import judge_candidate
 
 TASKS = [PoolTask(name=str(at), digest=str(at)) for at in range(100)]
 
@@ -39,13 +39,14 @@ def scored(ours, theirs, lost=0):
     ],
 )
 def test_rulings(candidate, start, tolerance, ruling, reason):
-    judgement = judged(candidate, start, scored(50, 50), "old", ["theirs"], tolerance)
+    judgement = judge_candidate(candidate, start, scored(50, 50), "old", ["theirs"], tolerance)
     assert judgement.ruling == ruling and reason in judgement.reason
 
 
 def test_a_target_that_was_not_played_holds_promotion_back():
     assert (
-        "not compared under other" in judged(scored(90, 90), *[scored(50, 50)] * 2, None, ["other"], 0).reason
+        "not compared under other"
+        in judge_candidate(scored(90, 90), *[scored(50, 50)] * 2, None, ["other"], 0).reason
     )
 
 
@@ -55,5 +56,5 @@ def test_equal_models_are_seldom_promoted_or_set_aside():
     def draw():
         return scored(*({at for at in range(100) if rng.random() < at / 100} for _ in range(2)))
 
-    rulings = [judged(draw(), *[draw()] * 2, None, ["theirs"], 0).ruling for _ in range(200)]
+    rulings = [judge_candidate(draw(), *[draw()] * 2, None, ["theirs"], 0).ruling for _ in range(200)]
     assert rulings.count("promote") <= 8 and rulings.count("set-aside") <= 16

@@ -29,7 +29,7 @@ from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.sources.seeds import open_seed_tasks
 
 if TYPE_CHECKING:
-    from lorimer.cluster.api import Api
+    from lorimer.cluster.api import KubernetesApi
 
 _ANY_PYTHON = "python:3.12-slim-bookworm"
 
@@ -143,19 +143,19 @@ def _tasks(config: Config) -> str:
         )
 
 
-def _api(namespace: str | None) -> "Api":
-    from lorimer.cluster.api import users_api
+def _api(namespace: str | None) -> "KubernetesApi":
+    from lorimer.cluster.api import connect_as_user
 
-    if (api := users_api(namespace)) is None:
+    if (api := connect_as_user(namespace)) is None:
         raise (InputError if namespace else _Skipped)("there is no kubeconfig; KUBECONFIG names one")
     return api
 
 
 def _cluster(namespace: str | None, config: Config | None) -> str:
-    from lorimer.cluster.checks import problems_from_outside
+    from lorimer.cluster.checks import find_namespace_problems
     from lorimer.deploy.preflight import check_namespace
 
-    if problems := problems_from_outside(api := _api(namespace)):
+    if problems := find_namespace_problems(api := _api(namespace)):
         raise InputError(f"in the namespace {api.namespace}: {'. Also, '.join(problems)}")
     notes: list[str] = []
     if config:
@@ -169,15 +169,15 @@ def _cluster(namespace: str | None, config: Config | None) -> str:
 
 
 def _network(namespace: str | None, image: str | None, config: Config | None) -> str:
-    from lorimer.cluster.api import Missing
-    from lorimer.cluster.enforcement import is_enforced
+    from lorimer.cluster.api import NotFoundError
+    from lorimer.cluster.network_check import is_network_policy_enforced
 
     try:
         (api := _api(namespace)).get("networkpolicies", "lorimer-sandbox")
-    except (Missing, InputError):
+    except (NotFoundError, InputError):
         raise _Skipped("it takes a namespace with Lorimer's NetworkPolicy") from None
     image = image or os.environ.get("LORIMER_IMAGE") or _ANY_PYTHON
-    if not is_enforced(api, image, config.cluster if config else ClusterConfig()):
+    if not is_network_policy_enforced(api, image, config.cluster if config else ClusterConfig()):
         raise InputError(
             "NetworkPolicy is not enforced: "
             "a pod labelled as a rollout pod reached another pod. So an agent can reach "

@@ -6,16 +6,16 @@ from argparse import Namespace
 from pathlib import Path
 
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.roles import volumes_of
+from lorimer.cluster.roles import list_volumes
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.components.form import filled_in
+from lorimer.components.form import fill_form
 from lorimer.config.loading import load_config
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
-from lorimer.deploy.inputs import local_inputs
-from lorimer.deploy.pipelines.cron import checked_cron
+from lorimer.deploy.pipelines.cron import parse_cron
+from lorimer.deploy.uploads import list_local_inputs
 from lorimer.store.checksums import YAML_COMMENT, append_checksum_line, has_valid_checksum_line
 from lorimer.store.locations import check_writable
 
@@ -25,12 +25,12 @@ _LONGEST_VOLUME_NAME = 63
 
 def compile_pipeline(arguments: Namespace) -> None:
     out: Path = arguments.out
-    goal, cron = arguments.goal, arguments.cron is not None and checked_cron(arguments.cron)
+    goal, cron = arguments.goal, arguments.cron is not None and parse_cron(arguments.cron)
     if arguments.target == "kfp" and (cron or arguments.template):
         raise InputError("--template and --cron are for Argo; for Kubeflow, `lorimer submit` takes --cron")
     _check_out(out)
     config = load_config(arguments.config).config if arguments.config else None
-    if config and (local := local_inputs(config)):
+    if config and (local := list_local_inputs(config)):
         LiveProgress().warn(f"a cluster cannot reach {local[0]}; `lorimer submit` uploads such inputs")
     cluster = config.cluster if config else ClusterConfig()
     if config:
@@ -72,7 +72,7 @@ def check_target(config: Config, target: str, progress: Progress) -> None:
     if target != "kfp":
         return
     stage = config.cluster.role("stage")
-    mounted = [one.claim or one.secret or one.config_map for one in volumes_of(stage)]
+    mounted = [one.claim or one.secret or one.config_map for one in list_volumes(stage)]
     for name in map(str, (*config.cluster.secrets, *mounted)):
         # It names each volume after what is mounted.
         if "." in name or len(name) > _LONGEST_VOLUME_NAME:
@@ -93,7 +93,7 @@ def schedule_name(config: Config | None, file: Path | None) -> str:
 
 
 def form_of(config: Config | None, arguments: Namespace, name: str) -> dict[str, str | int]:
-    form = filled_in(config, arguments.goal)
+    form = fill_form(config, arguments.goal)
     if arguments.cron and "series" in form:
         form["series"] = name
     return form | {"image": named_image(arguments) or DEFAULT_IMAGE}

@@ -11,12 +11,12 @@ from lorimer.core.terminal import print_json, print_table
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series import promotion
-from lorimer.runs.series.state import STATE, SUFFIX, Series
+from lorimer.runs.series.state import STATE_FILE, SUFFIX, Series
 from lorimer.store.locations import open_store
 
 
 def status(arguments: Namespace) -> None:
-    state = (series := _series(arguments.series)).state()
+    state = (series := _series(arguments.series)).load_state()
 
     def model(run: str | None) -> str | None:
         if run and (store := open_store(series.locate(run))).exists(outputs.RUN_FILE):
@@ -55,7 +55,7 @@ def rollback(arguments: Namespace) -> None:
 def _series(text: str) -> Series:
     parent, name = posixpath.split(text.rstrip("/").removesuffix(SUFFIX))
     series = Series(parent or os.environ.get(STORE_VARIABLE) or ".", name)
-    if not series.store.exists(STATE):
+    if not series.store.exists(STATE_FILE):
         raise InputError(
             f"there is no series at {series.locate(name)}; write the folder of its runs, then its name"
         )

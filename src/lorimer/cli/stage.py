@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lorimer.cli.listening import allow_many_files
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.config.loading import LoadedConfig, build_config, load_config, overrides_alone
 from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
@@ -93,13 +93,13 @@ def _config(arguments: Namespace) -> LoadedConfig:
 
 
 def _location(arguments: Namespace) -> str:
-    location, site = str(arguments.run).strip(), own_site()
+    location, site = str(arguments.run).strip(), get_stage_pod()
     if site and not location:
         if not (root := os.environ.get(STORE_VARIABLE)):
             raise InputError(
                 f"set {STORE_VARIABLE}=s3://bucket/folder in the ConfigMap {SETTINGS}, or fill in `run`"
             )
-        location = f"{root.rstrip('/')}/{site.launch}"
+        location = f"{root.rstrip('/')}/{site.pipeline_run_name}"
     if site and not is_remote(location):
         raise InputError(f"{location}: on a cluster, a run is like s3://bucket/folder")
     return location

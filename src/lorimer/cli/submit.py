@@ -15,9 +15,9 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.progress import Progress
 from lorimer.core.terminal import print_json, print_table
-from lorimer.deploy.inputs import uploaded
-from lorimer.deploy.pipelines.cron import checked_cron
-from lorimer.deploy.request import Submission
+from lorimer.deploy.pipelines.cron import parse_cron
+from lorimer.deploy.submission import Submission
+from lorimer.deploy.uploads import upload_inputs
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.model.loading.source import locate_model
 from lorimer.runs.names import Goal
@@ -32,7 +32,7 @@ _HOST_VARIABLES = {"kfp": "KF_PIPELINES_ENDPOINT", "argo": "ARGO_SERVER"}
 
 
 def submit(arguments: Namespace) -> None:
-    cron, progress = None if arguments.cron is None else checked_cron(arguments.cron), LiveProgress()
+    cron, progress = None if arguments.cron is None else parse_cron(arguments.cron), LiveProgress()
     if cron and arguments.out:
         raise InputError("--out names one run, and a schedule makes many; each goes under LORIMER_STORE")
     if arguments.out and not arguments.out.startswith("s3://"):
@@ -66,7 +66,7 @@ def submit(arguments: Namespace) -> None:
         progress.warn(
             "every run gets the tasks as they are now; to have new ones picked up, keep them in S3 or git"
         )
-    config = uploaded(config, os.environ.get(STORE_VARIABLE), progress.say)
+    config = upload_inputs(config, os.environ.get(STORE_VARIABLE), progress.say)
     form = form_of(config, arguments, name) | {"run": arguments.out or ""}
     if arguments.target == "kfp":
         from lorimer.deploy.kubeflow import submit as send
@@ -80,13 +80,13 @@ def _checked(
     config: Config, roster: Roster, namespace: str | None, arguments: Namespace, progress: Progress
 ) -> dict[str, str]:
     """The variables that the run's stages will have."""
-    from lorimer.cluster.api import users_api
-    from lorimer.deploy.preflight import check_namespace, names_things
+    from lorimer.cluster.api import connect_as_user
+    from lorimer.deploy.preflight import check_namespace, needs_namespace_check
 
-    is_needed = names_things(config, roster)
+    is_needed = needs_namespace_check(config, roster)
     if not (is_needed or arguments.cron or git.Repository.parse(config.tasks)):
         return {}
-    if (api := users_api(namespace)) is None:
+    if (api := connect_as_user(namespace)) is None:
         if is_needed and not arguments.dry_run:
             raise InputError(
                 "checking its Secrets and roles takes a kubeconfig; set KUBECONFIG, or add --unchecked"
@@ -123,10 +123,12 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
 
 
 def _estimate(config: Config, goal: Goal, roster: Roster, tasks: int) -> "Estimate":
-    from lorimer.deploy.estimate import estimate
+    from lorimer.deploy.estimate import estimate_run
     from lorimer.training.memory import read_dimensions
 
-    return estimate(config, goal, roster, tasks, read_dimensions(locate_model(config.model, weights=False)))
+    return estimate_run(
+        config, goal, roster, tasks, read_dimensions(locate_model(config.model, weights=False))
+    )
 
 
 def _show(found: "Estimate", as_json: bool) -> None:

@@ -14,7 +14,7 @@ import urllib3
 from kubernetes import client, config
 from kubernetes.utils import parse_quantity
 
-from lorimer.cluster.settings import Patience
+from lorimer.cluster.settings import PendingTimeouts
 from lorimer.core.errors import InfrastructureError, InputError, first_line
 
 Json = dict[str, Any]
@@ -36,18 +36,18 @@ _CONNECT_SECONDS, _ANSWER_SECONDS, _WATCH_SECONDS = 5, 90, 300
 APPLY_MANIFESTS = "apply the overlay for your engine from manifests/overlays in this namespace"
 
 
-class Forbidden(InputError):
+class ForbiddenError(InputError):
     """The account lacks a right."""
 
 
-class Missing(InfrastructureError):
+class NotFoundError(InfrastructureError):
     """The object is not there, or the version to watch from is no longer kept."""
 
 
-class QuotaFull(InfrastructureError):
+class QuotaExceededError(InfrastructureError):
     """There may be room later."""
 
-    def may_wait(self, patience: Patience) -> float:
+    def choose_timeout(self, patience: PendingTimeouts) -> float:
         found = re.search(r"requested: (\S+), used: \S+, limited: (\S+)", str(self))
         asked, most = (
             dict(re.findall(r"([^=,]+)=([^,]+)", part)) for part in (found.groups() if found else ("", ""))
@@ -56,7 +56,7 @@ class QuotaFull(InfrastructureError):
         return patience.busy if would_fit else patience.pending
 
 
-class Api:
+class KubernetesApi:
     def __init__(self, settings: Any, namespace: str, retries: int = len(_RETRY_SECONDS)) -> None:
         self.namespace = namespace
         self.settings = settings
@@ -66,7 +66,7 @@ class Api:
         self._client = client.ApiClient(settings)
 
     @classmethod
-    def from_inside(cls) -> "Api":
+    def from_inside(cls) -> "KubernetesApi":
         settings = client.Configuration()
         try:
             config.load_incluster_config(settings)
@@ -75,7 +75,9 @@ class Api:
         return cls(settings, _OWN_NAMESPACE.read_text().strip())
 
     @classmethod
-    def from_kubeconfig(cls, file: str, namespace: str | None, retries: int = len(_RETRY_SECONDS)) -> "Api":
+    def from_kubeconfig(
+        cls, file: str, namespace: str | None, retries: int = len(_RETRY_SECONDS)
+    ) -> "KubernetesApi":
         settings = client.Configuration()
         try:
             config.load_kube_config(file, client_configuration=settings)
@@ -87,7 +89,7 @@ class Api:
     def get(self, kind: str, name: str) -> Json:
         try:
             return self._json("GET", f"{kind}/{name}")
-        except Missing:
+        except NotFoundError:
             if kind not in _OLDER_GROUPS:
                 raise
         answer: Json = orjson.loads(self._send("GET", f"{kind}/{name}", None, {}, groups=_OLDER_GROUPS).data)
@@ -104,7 +106,7 @@ class Api:
         self._json("PATCH", f"pods/{pod}", {"metadata": {"labels": dict(labels)}})
 
     def delete(self, kind: str, name: str) -> None:
-        with suppress(Missing):
+        with suppress(NotFoundError):
             self._json("DELETE", f"{kind}/{name}", propagationPolicy="Background")
 
     def delete_pods(self, labels: Mapping[str, str]) -> None:
@@ -118,7 +120,7 @@ class Api:
         query |= {"allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         return Watch(self._send("GET", "pods", None, query, _WATCH_SECONDS + _ANSWER_SECONDS))
 
-    def may(self, verb: str, resource: str, group: str = "") -> bool:
+    def is_allowed(self, verb: str, resource: str, group: str = "") -> bool:
         resource, _, part = resource.partition("/")
         asked = {"verb": verb, "resource": resource, "subresource": part, "group": group}
         review = {"spec": {"resourceAttributes": {"namespace": self.namespace, **asked}}}
@@ -181,7 +183,7 @@ class Watch:
             for line in self._response:
                 event = orjson.loads(line)
                 if event["type"] == "ERROR":
-                    raise Missing(event["object"].get("message", "the watch failed"))
+                    raise NotFoundError(event["object"].get("message", "the watch failed"))
                 yield event
 
     def interrupt(self) -> None:
@@ -202,26 +204,26 @@ def _status_of(error: Any) -> Json:
 
 def _refusal(code: int, message: str) -> Exception:
     if code in (404, 410):
-        return Missing(message)
+        return NotFoundError(message)
     if "exceeded quota" in message:
-        return QuotaFull(message)
+        return QuotaExceededError(message)
     if "violates PodSecurity" in message:
         remedy = "tasks run as their image's user, so the namespace must allow the baseline profile"
         return InputError(f"Kubernetes refused a pod: {message}; {remedy}")
     if code == 403 and " cannot " in message:
-        return Forbidden(f"Kubernetes refused: {message}; {APPLY_MANIFESTS}")
+        return ForbiddenError(f"Kubernetes refused: {message}; {APPLY_MANIFESTS}")
     return InputError(f"Kubernetes refused: {message}")
 
 
-def users_api(namespace: str | None) -> Api | None:
+def connect_as_user(namespace: str | None) -> KubernetesApi | None:
     """By a kubeconfig, or in a notebook by its service account. None if there is neither."""
     file = os.environ.get("KUBECONFIG") or str(Path.home() / ".kube/config")
     if any(Path(one).is_file() for one in file.split(os.pathsep)):
-        return Api.from_kubeconfig(file, namespace, retries=1)
+        return KubernetesApi.from_kubeconfig(file, namespace, retries=1)
     if "KUBECONFIG" in os.environ or not (
         os.environ.get("KUBERNETES_SERVICE_HOST") and _OWN_NAMESPACE.exists()
     ):
         return None
-    api = Api.from_inside()
+    api = KubernetesApi.from_inside()
     api.namespace = namespace or api.namespace
     return api

@@ -3,9 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from lorimer.cluster.api import APPLY_MANIFESTS, Api, Forbidden, Missing
-from lorimer.cluster.site import Site
-from lorimer.config.whole import Config
+from lorimer.cluster.api import APPLY_MANIFESTS, ForbiddenError, KubernetesApi, NotFoundError
+from lorimer.cluster.stage_pod import StagePod
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 
@@ -19,9 +18,9 @@ _POLICY = "lorimer-sandbox"
 _NO_POLICY = f"there is no NetworkPolicy {_POLICY}, so rollout pods can reach anything; {APPLY_MANIFESTS}"
 
 
-def check_from_inside(site: Site, config: Config) -> str:
+def check_stage_pod(site: StagePod, secrets: list[str]) -> str:
     """Gives a warning, or nothing."""
-    for name in config.cluster.secrets:
+    for name in secrets:
         if not (folder := Path(mounts.locate_secret(name))).is_dir():
             raise InputError(
                 "cluster.secrets are mounted when a pipeline is compiled; "
@@ -33,7 +32,7 @@ def check_from_inside(site: Site, config: Config) -> str:
             )
     api = site.api
     if lacking := [
-        f"{verb} {resource}" for verb, resource, group in _RIGHTS if not api.may(verb, resource, group)
+        f"{verb} {resource}" for verb, resource, group in _RIGHTS if not api.is_allowed(verb, resource, group)
     ]:
         raise InputError(
             f"the service account {site.account} may not {', '.join(lacking)} in {api.namespace}; "
@@ -41,14 +40,14 @@ def check_from_inside(site: Site, config: Config) -> str:
         )
     try:
         api.get("networkpolicies", _POLICY)
-    except Missing:
+    except NotFoundError:
         return _NO_POLICY
     except InputError:
         return f"could not see whether the NetworkPolicy {_POLICY} is there"
     return ""
 
 
-def problems_from_outside(api: Api) -> list[str]:
+def find_namespace_problems(api: KubernetesApi) -> list[str]:
     wanted = {
         ("rolebindings", "lorimer"): f"there is no RoleBinding lorimer; {APPLY_MANIFESTS}",
         ("networkpolicies", _POLICY): _NO_POLICY,
@@ -64,11 +63,11 @@ def problems_from_outside(api: Api) -> list[str]:
     for (kind, name), problem in wanted.items():
         try:
             keys |= set(api.get(kind, name).get("data", ()))
-        except Missing:
+        except NotFoundError:
             problems.append(problem)
     if not problems and (lacking := {mounts.STORE_VARIABLE, *needed_keys} - keys):
         problems.append(f"add {' and '.join(sorted(lacking))} to {mounts.SETTINGS} or {mounts.SECRET}")
-    with suppress(Forbidden):
+    with suppress(ForbiddenError):
         counted = {
             name
             for quota in api.list("resourcequotas", {})["items"]
@@ -84,8 +83,8 @@ def problems_from_outside(api: Api) -> list[str]:
     return problems
 
 
-def _has_cloud_role(api: Api) -> bool:
-    with suppress(Forbidden):
+def _has_cloud_role(api: KubernetesApi) -> bool:
+    with suppress(ForbiddenError):
         accounts = api.list("serviceaccounts", {})["items"]
         return any(_ROLE_ANNOTATION in one["metadata"].get("annotations", ()) for one in accounts)
     return False

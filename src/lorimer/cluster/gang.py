@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
 
-from lorimer.cluster.api import Json, QuotaFull
+from lorimer.cluster.api import Json, QuotaExceededError
 from lorimer.cluster.jobs import Job
-from lorimer.cluster.settings import Patience
-from lorimer.cluster.site import Site, labels_of
-from lorimer.cluster.state import PULL_PATIENCE_SECONDS, PodState
+from lorimer.cluster.pod_state import PULL_TIMEOUT_SECONDS, PodState
+from lorimer.cluster.settings import PendingTimeouts
+from lorimer.cluster.stage_pod import StagePod, make_labels
 from lorimer.cluster.watch import PodWatcher
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError, PreemptedError
 
@@ -23,10 +23,10 @@ _START_SECONDS = 3600
 _LONGEST_PAUSE = 900
 
 
-class Pods:
+class JobPods:
     """What is known of a Job's pods."""
 
-    def __init__(self, site: Site, job: Job) -> None:
+    def __init__(self, site: StagePod, job: Job) -> None:
         self.states: dict[str, PodState] = {}
         self._news: queue.SimpleQueue[tuple[str, PodState]] = queue.SimpleQueue()
         self._site, self._title = site, job.title
@@ -40,8 +40,8 @@ class Pods:
             while True:
                 pod, state = self._news.get(timeout=seconds)
                 self.states[pod], seconds = state, 0
-                if state.taken_away:
-                    raise PreemptedError(f"{self._title} lost its pod: {state.taken_away}")
+                if state.disruption:
+                    raise PreemptedError(f"{self._title} lost its pod: {state.disruption}")
                 if state.exit_code != 0 and (why := state.ended or state.never_started):
                     log = self._site.api.log(pod, _LOG_LINES) if state.ended else ""
                     is_ours = state.never_started or state.exit_code == InputError.exit_code
@@ -51,16 +51,16 @@ class Pods:
 
 
 @contextmanager
-def running(
-    site: Site, job: Job, labels: Mapping[str, str], patience: Patience, say: Callable[[str], None]
-) -> Iterator[Pods]:
+def run_job(
+    site: StagePod, job: Job, labels: Mapping[str, str], patience: PendingTimeouts, say: Callable[[str], None]
+) -> Iterator[JobPods]:
     """Yields once every pod is ready. An earlier Job of this kind with the run's `labels` is removed."""
-    labels = {**labels_of(job.component), **labels}
+    labels = {**make_labels(job.component), **labels}
     for earlier in site.api.list("jobs", labels)["items"]:
         site.api.delete("jobs", earlier["metadata"]["name"])
     waiter = _Waiter(site, job, patience, say)
     for attempt in count():
-        manifest = replace(job, name=f"{job.name}-{attempt}").manifest(site, labels)
+        manifest = replace(job, name=f"{job.name}-{attempt}").build_manifest(site, labels)
         with _made(site, job, manifest) as pods:
             if waiter.are_ready(manifest, pods):
                 yield pods
@@ -75,8 +75,8 @@ def running(
 
 
 @contextmanager
-def _made(site: Site, job: Job, manifest: Json) -> Iterator[Pods]:
-    name, pods = manifest["metadata"]["name"], Pods(site, job)
+def _made(site: StagePod, job: Job, manifest: Json) -> Iterator[JobPods]:
+    name, pods = manifest["metadata"]["name"], JobPods(site, job)
     watcher = PodWatcher(site.api, {"job-name": name}, pods.hear, list)
     watcher.start()
     try:
@@ -98,11 +98,13 @@ class _Obstacle:
 class _Waiter:
     """Its clocks go on from one try to the next."""
 
-    def __init__(self, site: Site, job: Job, patience: Patience, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, site: StagePod, job: Job, patience: PendingTimeouts, say: Callable[[str], None]
+    ) -> None:
         self._site, self._job, self._patience, self._say = site, job, patience, say
         self._since: dict[object, float] = {}
 
-    def are_ready(self, manifest: Json, pods: Pods) -> bool:
+    def are_ready(self, manifest: Json, pods: JobPods) -> bool:
         """False if only some have had a node for too long."""
         job = self._job
         for clock in ("made", "split", "pull"):
@@ -128,7 +130,7 @@ class _Waiter:
     def _check_start(self, state: PodState) -> None:
         if state.ended:
             raise InfrastructureError(f"{self._job.title} stopped ({state.ended})")
-        if state.unpulled_image and not state.pull_may_pass and self._waited("pull") > PULL_PATIENCE_SECONDS:
+        if state.unpulled_image and not state.pull_may_pass and self._waited("pull") > PULL_TIMEOUT_SECONDS:
             raise InputError(
                 f"the image of {self._job.title}, {state.unpulled_image}, cannot be pulled "
                 f"({state.pull_failure[:300]}); `make images REGISTRY=...` builds and pushes it"
@@ -144,12 +146,12 @@ class _Waiter:
                 f"{obstacle.remedy}, or raise cluster.{key} if room will come"
             )
 
-    def _obstacle(self, manifest: Json, pods: Pods) -> _Obstacle | None:
+    def _obstacle(self, manifest: Json, pods: JobPods) -> _Obstacle | None:
         job, patience, api = self._job, self._patience, self._site.api
         for state in pods.states.values():
             if state.unschedulable:
                 return _Obstacle(
-                    f"cannot be scheduled: {state.unschedulable}", state.may_wait(patience), job.remedy
+                    f"cannot be scheduled: {state.unschedulable}", state.choose_timeout(patience), job.remedy
                 )
         if len(pods.states) == job.pods or self._waited("made") < _CHECK_SECONDS:
             return None
@@ -159,6 +161,6 @@ class _Waiter:
                 return _Obstacle("is in its queue", patience.queue, job.remedy)
         try:  # a Job hides the refusal of its pod in an event, and a dry run meets the same refusal
             api.create("pods", manifest["spec"]["template"] | {"metadata": {"name": name}}, dryRun="All")
-        except QuotaFull as full:
-            return _Obstacle(f"does not fit: {full}", full.may_wait(patience), "raise the quota")
+        except QuotaExceededError as full:
+            return _Obstacle(f"does not fit: {full}", full.choose_timeout(patience), "raise the quota")
         return None

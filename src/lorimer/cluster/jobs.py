@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorimer.cluster.api import Json
-from lorimer.cluster.roles import dressed
+from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import Role
-from lorimer.cluster.site import GPU, Site
+from lorimer.cluster.stage_pod import GPU, StagePod
 from lorimer.core import mounts
 
 _KEPT_SECONDS = 60
@@ -28,7 +28,7 @@ class Job:
     container: Json
     role: Role
 
-    def manifest(self, site: Site, labels: Mapping[str, str]) -> Json:
+    def build_manifest(self, site: StagePod, labels: Mapping[str, str]) -> Json:
         shared = self.role.shared_memory or f"{_SHARED_GIB_A_GPU * self.gpus or 1}Gi"
         container = self.container | {
             "name": self.component,
@@ -55,8 +55,8 @@ class Job:
                 {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": shared}},
             ],
         }
-        template = dressed({"metadata": {"labels": dict(labels)}, "spec": pod}, self.role)
-        owners = site.owners or [site.as_owner]
+        template = apply_role({"metadata": {"labels": dict(labels)}, "spec": pod}, self.role)
+        owners = site.owners or [site.owner_reference]
         return {
             "apiVersion": "batch/v1",
             "kind": "Job",

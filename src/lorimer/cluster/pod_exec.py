@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from lorimer.cluster.api import Api
+from lorimer.cluster.api import KubernetesApi
 from lorimer.core.errors import InfrastructureError, first_line
 
 # In this protocol, each message's first byte names its stream.
@@ -18,7 +18,7 @@ _STATUS = b"\3"
 
 
 async def exec_in_pod(
-    api: Api, pod: str, container: str, words: Sequence[str], take: Callable[[bytes], bool]
+    api: KubernetesApi, pod: str, container: str, words: Sequence[str], take: Callable[[bytes], bool]
 ) -> bool:
     """Pass the command's output to `take` for as long as that returns True. Say whether it succeeded."""
     settings = api.settings
@@ -49,7 +49,7 @@ async def exec_in_pod(
     raise InfrastructureError("the connection to a pod's sidecar broke")
 
 
-def _has_stopped(api: Api, pod: str, container: str) -> bool:
+def _has_stopped(api: KubernetesApi, pod: str, container: str) -> bool:
     statuses = api.get("pods", pod)["status"].get("initContainerStatuses", ())
     return any(one["name"] == container and "running" not in one["state"] for one in statuses)
 

@@ -11,9 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from lorimer.cluster.api import PARALLEL_REQUESTS, Api, Json, QuotaFull
-from lorimer.cluster.settings import Patience
-from lorimer.cluster.state import PULL_PATIENCE_SECONDS, PodState
+from lorimer.cluster.api import PARALLEL_REQUESTS, Json, KubernetesApi, QuotaExceededError
+from lorimer.cluster.pod_state import PULL_TIMEOUT_SECONDS, PodState
+from lorimer.cluster.settings import PendingTimeouts
 from lorimer.cluster.watch import PodWatcher
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 
@@ -24,17 +24,17 @@ _CREATION_SECONDS = 1200  # with the pull of a large image
 _WAIT_LONGER = "raise cluster.pending_seconds if room will come, as from an autoscaler"
 
 
-class Unpulled(InputError):
+class ImagePullError(InputError):
     def __init__(self, image: str, cause: str) -> None:
         super().__init__(f"the image {image} cannot be pulled ({cause[:300]})")
         self.image = image
 
 
-class NeverStarted(InputError):
+class ContainerStartError(InputError):
     """A pod's image does not run its command."""
 
 
-class Unschedulable(InputError):
+class UnschedulableError(InputError):
     """No node has had room for a pod in time."""
 
 
@@ -55,9 +55,9 @@ class PodPool:
 
     def __init__(
         self,
-        api: Api,
+        api: KubernetesApi,
         labels: Mapping[str, str],
-        patience: Patience,
+        patience: PendingTimeouts,
         kin: Mapping[str, str],
         most: int | None = None,
     ) -> None:
@@ -103,7 +103,7 @@ class PodPool:
         """A second pod is for an episode that holds one already. It goes first, and is not among `most`."""
         for image in _images(manifest):
             if image in self._unpulled:
-                raise Unpulled(image, self._unpulled[image])
+                raise ImagePullError(image, self._unpulled[image])
         pod = Pod(f"lorimer-sandbox-{uuid.uuid4().hex[:16]}", _images(manifest))
         manifest["metadata"] |= {"name": pod.name, "labels": manifest["metadata"]["labels"] | self._labels}
         if is_second:
@@ -138,11 +138,11 @@ class PodPool:
             pod.changed.clear()
             state, now = pod.state, time.monotonic()
             if state.never_started:
-                raise NeverStarted(state.never_started)
-            if state.taken_away or state.ended:
-                raise InfrastructureError(f"a sandbox's pod was lost: {state.taken_away or state.ended}")
+                raise ContainerStartError(state.never_started)
+            if state.disruption or state.ended:
+                raise InfrastructureError(f"a sandbox's pod was lost: {state.disruption or state.ended}")
             if state.unpulled_image and not state.pull_may_pass:
-                patience = since.setdefault("pull", now) + PULL_PATIENCE_SECONDS - now
+                patience = since.setdefault("pull", now) + PULL_TIMEOUT_SECONDS - now
                 if patience <= 0 or state.unpulled_image in self._unpulled:
                     raise self._pull_failure(state)
             elif state.unschedulable:
@@ -150,11 +150,11 @@ class PodPool:
                 patience = await self._patience(
                     pod.name,
                     since.setdefault(f"schedule {state.is_queued}", now),
-                    state.may_wait(self._waits),
+                    state.choose_timeout(self._waits),
                 )
                 if patience <= 0:
                     remedy = "lower the task's cpus or memory_mb, sandbox.memory_mb or cluster.sandbox_cpus"
-                    raise Unschedulable(
+                    raise UnschedulableError(
                         f"a sandbox's pod cannot be scheduled: {state.unschedulable}; "
                         f"{remedy}, or {_WAIT_LONGER}"
                     )
@@ -174,7 +174,7 @@ class PodPool:
     def _pull_failure(self, state: PodState) -> LorimerError:
         if state.unpulled_image in self._pulled:
             return InfrastructureError(f"a node could not pull {state.unpulled_image}: {state.pull_failure}")
-        return Unpulled(
+        return ImagePullError(
             state.unpulled_image, self._unpulled.setdefault(state.unpulled_image, state.pull_failure)
         )
 
@@ -210,7 +210,7 @@ class PodPool:
         async with self._making:
             await self._no_second_waits.wait()
             if not self._at_quota.locked():
-                with suppress(QuotaFull):
+                with suppress(QuotaExceededError):
                     await self._call(self._api.create, "pods", manifest)
                     return
             async with self._at_quota:
@@ -227,8 +227,8 @@ class PodPool:
             try:
                 await self._call(self._api.create, "pods", manifest)
                 return
-            except QuotaFull as full:
-                if await self._patience(name, since, full.may_wait(self._waits)) <= 0:
+            except QuotaExceededError as full:
+                if await self._patience(name, since, full.choose_timeout(self._waits)) <= 0:
                     raise InputError(f"{full}; raise the quota, or {_WAIT_LONGER}") from full
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._freed.wait(), pause * random.uniform(1, 1.5))
@@ -253,7 +253,7 @@ class PodPool:
                 self._unpulled = {
                     image: why for image, why in self._unpulled.items() if image not in pod.images
                 }
-            if state.taken_away or state.ended:
+            if state.disruption or state.ended:
                 pod.is_over.set()
 
     def _free(self, name: str) -> None:

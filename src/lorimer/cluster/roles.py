@@ -13,27 +13,27 @@ _CA_VARIABLES = (
 _IMAGE_USER = 1000
 
 
-def volumes_of(role: Role) -> list[Volume]:
+def list_volumes(role: Role) -> list[Volume]:
     volumes = list(role.volumes)
     if role.ca_bundle:
-        volumes.append(Volume(path=_CA_FOLDER, config_map=ca_source(role)[0]))
+        volumes.append(Volume(path=_CA_FOLDER, config_map=parse_ca_bundle(role)[0]))
     if role.model_cache:
         volumes.append(Volume(path=_CACHE_FOLDER, claim=role.model_cache, writable=True))
     return volumes
 
 
-def ca_source(role: Role) -> tuple[str, str]:
+def parse_ca_bundle(role: Role) -> tuple[str, str]:
     name, _, key = str(role.ca_bundle).partition("/")
     return name, key or "ca.crt"
 
 
-def variables_of(role: Role) -> dict[str, str]:
-    trust = dict.fromkeys(_CA_VARIABLES, f"{_CA_FOLDER}/{ca_source(role)[1]}") if role.ca_bundle else {}
+def build_variables(role: Role) -> dict[str, str]:
+    trust = dict.fromkeys(_CA_VARIABLES, f"{_CA_FOLDER}/{parse_ca_bundle(role)[1]}") if role.ca_bundle else {}
     caches = {"HF_HOME": f"{_CACHE_FOLDER}/hub", mounts.MODEL_CACHE_VARIABLE: f"{_CACHE_FOLDER}/store"}
     return trust | (caches if role.model_cache else {})
 
 
-def requests_of(role: Role) -> dict[str, str]:
+def build_requests(role: Role) -> dict[str, str]:
     asked = {
         "cpu": role.cpus and f"{round(role.cpus * 1000)}m",
         "memory": role.memory,
@@ -42,7 +42,7 @@ def requests_of(role: Role) -> dict[str, str]:
     return {name: amount for name, amount in asked.items() if amount}
 
 
-def dressed(pod: dict[str, Any], role: Role) -> dict[str, Any]:
+def apply_role(pod: dict[str, Any], role: Role) -> dict[str, Any]:
     """Changes a pod, or a template for one. Volumes, variables and requests are its first container's."""
     metadata, spec = pod["metadata"], pod["spec"]
     container = spec["containers"][0]
@@ -58,11 +58,11 @@ def dressed(pod: dict[str, Any], role: Role) -> dict[str, Any]:
     metadata |= (
         {"annotations": role.annotations | metadata.get("annotations", {})} if role.annotations else {}
     )
-    container["resources"]["requests"] |= requests_of(role)
+    container["resources"]["requests"] |= build_requests(role)
     _extend(spec, "tolerations", list(map(_toleration, role.tolerations)))
     _extend(spec, "imagePullSecrets", [{"name": name} for name in role.pull_secrets])
-    _extend(container, "env", [{"name": name, "value": text} for name, text in variables_of(role).items()])
-    for at, volume in enumerate(volumes_of(role)):
+    _extend(container, "env", [{"name": name, "value": text} for name, text in build_variables(role).items()])
+    for at, volume in enumerate(list_volumes(role)):
         mount = {"name": f"role-{at}", "mountPath": volume.path, "readOnly": not volume.writable}
         _extend(spec, "volumes", [{"name": mount["name"], **_source(volume)}])
         _extend(container, "volumeMounts", [mount])

@@ -132,7 +132,7 @@ class Role(Section):
 
 
 @dataclass(frozen=True)
-class Patience:
+class PendingTimeouts:
     """Seconds for a pod that no node could take, for one whose nodes or quota are in use, and in a queue."""
 
     pending: float
@@ -175,10 +175,10 @@ class ClusterConfig(Section):
         }
         return shared.model_copy(update=changes)
 
-    def patience(self, is_unattended: bool = False) -> Patience:
+    def pending_timeouts(self, is_unattended: bool = False) -> PendingTimeouts:
         """What is busy may be held by the run itself, which someone who is watching should soon be told."""
         queue = max(self.queue_hours * 3600, self.pending_seconds)
-        return Patience(self.pending_seconds, queue if is_unattended else self.pending_seconds, queue)
+        return PendingTimeouts(self.pending_seconds, queue if is_unattended else self.pending_seconds, queue)
 
     @model_validator(mode="after")
     def _roles_take_their_keys(self) -> Self:

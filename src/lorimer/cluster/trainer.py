@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from queue import SimpleQueue
 
-from lorimer.cluster.gang import Pods, running
+from lorimer.cluster.gang import JobPods, run_job
 from lorimer.cluster.images import gpu_image
 from lorimer.cluster.jobs import Job
-from lorimer.cluster.site import POD_FIELDS, Site
+from lorimer.cluster.stage_pod import POD_FIELDS, StagePod
 from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError
 from lorimer.training.brief import Brief
@@ -47,7 +47,7 @@ class _Lines:
 
 @contextmanager
 def trainer_job(
-    site: Site,
+    site: StagePod,
     brief: Brief,
     memory_mb: int,
     labels: Mapping[str, str],
@@ -81,7 +81,7 @@ def trainer_job(
             role,
         )
         say(f"starting the trainer {name}")
-        pods = stack.enter_context(running(site, job, labels, config.patience, say))
+        pods = stack.enter_context(run_job(site, job, labels, config.pending_timeouts, say))
         calls = _answered(door, token, pods, stack)
         place = Place(address=calls[0][0].address, port=_MEETING_PORT)
         for _, line, _ in calls:
@@ -95,7 +95,7 @@ def trainer_job(
 
 
 def _answered(
-    door: socket.socket, token: str, pods: Pods, stack: ExitStack
+    door: socket.socket, token: str, pods: JobPods, stack: ExitStack
 ) -> list[tuple[Call, socket.socket, BufferedReader]]:
     """Pods that gave their node back may have called too."""
     calls: list[tuple[Call, socket.socket, BufferedReader]] = []

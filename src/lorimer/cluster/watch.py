@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable, Collection, Mapping
 
-from lorimer.cluster.api import Api, Missing, Watch
-from lorimer.cluster.state import DELETED, PodState, state_of
+from lorimer.cluster.api import KubernetesApi, NotFoundError, Watch
+from lorimer.cluster.pod_state import DELETED, PodState, read_pod_state
 from lorimer.core.errors import LorimerError
 
 _PAUSE_SECONDS = 1.0
@@ -15,7 +15,7 @@ class PodWatcher:
 
     def __init__(
         self,
-        api: Api,
+        api: KubernetesApi,
         labels: Mapping[str, str],
         hear: Callable[[str, PodState], None],
         expected: Callable[[], Collection[str]],
@@ -47,9 +47,10 @@ class PodWatcher:
                         return
                     if event["type"] != "BOOKMARK":
                         self._hear(
-                            pod["metadata"]["name"], DELETED if event["type"] == "DELETED" else state_of(pod)
+                            pod["metadata"]["name"],
+                            DELETED if event["type"] == "DELETED" else read_pod_state(pod),
                         )
-            except Missing:
+            except NotFoundError:
                 version = None
             except LorimerError:
                 pass  # whoever makes or deletes a pod will meet the same failure, and report it
@@ -62,7 +63,7 @@ class PodWatcher:
             page = self._api.list("pods", self._labels, **query)
             for pod in page["items"]:
                 unseen.discard(pod["metadata"]["name"])
-                self._hear(pod["metadata"]["name"], state_of(pod))
+                self._hear(pod["metadata"]["name"], read_pod_state(pod))
             if not page["metadata"].get("continue"):
                 break
             query["continue"] = page["metadata"]["continue"]

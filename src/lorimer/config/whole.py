@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from lorimer.cluster.settings import ClusterConfig, Patience
+from lorimer.cluster.settings import ClusterConfig, PendingTimeouts
 from lorimer.config.series import (
     LimitsConfig,
     PromotionConfig,
@@ -154,8 +154,8 @@ class Config(Section):
         )
 
     @property
-    def patience(self) -> Patience:
-        return self.cluster.patience(is_unattended=bool(self.series))
+    def pending_timeouts(self) -> PendingTimeouts:
+        return self.cluster.pending_timeouts(is_unattended=bool(self.series))
 
     @field_validator("curriculum")
     @classmethod

@@ -8,7 +8,7 @@ from hera.workflows import WorkflowsService, models
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.deploy.pipelines import argo
-from lorimer.deploy.request import Receipt, Submission, refusal
+from lorimer.deploy.submission import Receipt, Submission, explain_http_error
 
 _SIGN_IN = "put what `argo auth token` prints in ARGO_TOKEN"
 
@@ -38,7 +38,9 @@ def submit(wanted: Submission) -> Receipt:
         remedy = f"to replace it, first run `argo cron delete lorimer-{wanted.name}`"
         raise InputError(f"the schedule lorimer-{wanted.name} already exists; {remedy}") from None
     except HeraException as error:
-        raise refusal("Argo", wanted.host, getattr(error, "status_code", 500), str(error), _SIGN_IN) from None
+        raise explain_http_error(
+            "Argo", wanted.host, getattr(error, "status_code", 500), str(error), _SIGN_IN
+        ) from None
     except requests.JSONDecodeError:
         raise InputError(f"{wanted.host} did not answer as an Argo server does") from None
     except requests.RequestException as error:

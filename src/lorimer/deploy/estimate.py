@@ -29,7 +29,7 @@ class Estimate(Record):
     gpus: int
 
 
-def estimate(config: Config, goal: Goal, roster: Roster, tasks: int, shape: ModelDimensions) -> Estimate:
+def estimate_run(config: Config, goal: Goal, roster: Roster, tasks: int, shape: ModelDimensions) -> Estimate:
     train, limits = config.train, config.episode
     rounds, trains = {"train": config.rounds, "synthesize": 1, "evaluate": 0}[goal], goal == "train"
     held_out = (

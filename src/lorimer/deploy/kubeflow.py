@@ -14,7 +14,7 @@ import urllib3
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.deploy.pipelines.kubeflow import compile_kfp
-from lorimer.deploy.request import Receipt, Submission, refusal
+from lorimer.deploy.submission import Receipt, Submission, explain_http_error
 
 _EXPERIMENT = "lorimer"
 _SIGN_IN = (
@@ -31,7 +31,7 @@ def submit(wanted: Submission) -> Receipt:
             return _send(wanted, str(file))
         except kfp_server_api.ApiException as error:
             body = error.body.decode(errors="replace") if isinstance(error.body, bytes) else error.body
-            raise refusal(
+            raise explain_http_error(
                 "Kubeflow", wanted.host, error.status or 500, body or error.reason, _SIGN_IN
             ) from None
         except (urllib3.exceptions.HTTPError, TimeoutError) as error:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import get_args
 
-from lorimer.cluster.api import Api, Forbidden, Missing, QuotaFull
-from lorimer.cluster.roles import ca_source, dressed, volumes_of
+from lorimer.cluster.api import ForbiddenError, KubernetesApi, NotFoundError, QuotaExceededError
+from lorimer.cluster.roles import apply_role, list_volumes, parse_ca_bundle
 from lorimer.cluster.settings import Role, RoleName
 from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 from lorimer.harness.roster import Roster
 from lorimer.pipeline.startup.secrets import secrets_needed
-from lorimer.runs.series.webhook import check_address
+from lorimer.runs.series.webhook import check_webhook_url
 
 _KINDS = {
     "secrets": "Secret",
@@ -25,7 +25,7 @@ _KINDS = {
 _KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
-def names_things(config: Config, roster: Roster) -> bool:
+def needs_namespace_check(config: Config, roster: Roster) -> bool:
     cluster = config.cluster
     return bool(
         cluster.secrets
@@ -35,7 +35,9 @@ def names_things(config: Config, roster: Roster) -> bool:
     )
 
 
-def check_namespace(api: Api, config: Config, roster: Roster, warn: Callable[[str], None]) -> dict[str, str]:
+def check_namespace(
+    api: KubernetesApi, config: Config, roster: Roster, warn: Callable[[str], None]
+) -> dict[str, str]:
     """Gives the variables that its stages will have, or none if this account may not read them all."""
     look, variables = _Looker(api, warn), dict[str, str]()
     sources = [
@@ -54,7 +56,7 @@ def check_namespace(api: Api, config: Config, roster: Roster, warn: Callable[[st
                 f"of {mounts.SECRET} or of any of cluster.secrets"
             )
     are_known = not look.was_refused
-    check_address(variables.get(config.webhook.url_env, ""), config.webhook.url_env)
+    check_webhook_url(variables.get(config.webhook.url_env, ""), config.webhook.url_env)
     if secret := config.cluster.registry_secret:
         _has_key(look("secrets", secret, "cluster.registry_secret"), secret, ".dockerconfigjson")
     for name in get_args(RoleName)[1:]:
@@ -64,7 +66,7 @@ def check_namespace(api: Api, config: Config, roster: Roster, warn: Callable[[st
 
 
 class _Looker:
-    def __init__(self, api: Api, warn: Callable[[str], None]) -> None:
+    def __init__(self, api: KubernetesApi, warn: Callable[[str], None]) -> None:
         self._api, self._warn, self.was_refused = api, warn, False
         self._seen: dict[tuple[str, str], dict[str, str] | None] = {}
 
@@ -73,24 +75,24 @@ class _Looker:
         if (kind, name) not in self._seen:
             try:
                 self._seen[kind, name] = self._api.get(kind, name).get("data", {})
-            except Missing:
+            except NotFoundError:
                 raise InputError(
                     f"{wanted_by} needs the {_KINDS[kind]} {name}, which is not in {self._api.namespace}"
                 ) from None
-            except Forbidden:
+            except ForbiddenError:
                 self._warn(f"the {_KINDS[kind]} {name} is not checked: you may not read it")
                 self._seen[kind, name], self.was_refused = None, True
         return self._seen[kind, name]
 
 
-def _check_role(api: Api, look: _Looker, name: str, role: Role) -> None:
+def _check_role(api: KubernetesApi, look: _Looker, name: str, role: Role) -> None:
     place = f"cluster.roles.{name}"
     for kind, thing in _things(role):
         look(kind, thing, place)
     if role.ca_bundle:
-        _has_key(look("configmaps", ca_source(role)[0], place), *ca_source(role))
+        _has_key(look("configmaps", parse_ca_bundle(role)[0], place), *parse_ca_bundle(role))
     if name == "stage" and role.service_account:
-        with suppress(Forbidden, Missing):
+        with suppress(ForbiddenError, NotFoundError):
             if role.service_account not in (
                 one["name"] for one in api.get("rolebindings", "lorimer").get("subjects", ())
             ):
@@ -100,12 +102,12 @@ def _check_role(api: Api, look: _Looker, name: str, role: Role) -> None:
         raise InputError(f"{place}: {refusal}")
 
 
-def _refusal(api: Api, role: Role) -> str | None:
+def _refusal(api: KubernetesApi, role: Role) -> str | None:
     container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
     pod = {"metadata": {"name": "lorimer-trial", "labels": {}}, "spec": {"containers": [container]}}
     try:
-        api.create("pods", dressed(pod, role), dryRun="All")
-    except (QuotaFull, Forbidden):
+        api.create("pods", apply_role(pod, role), dryRun="All")
+    except (QuotaExceededError, ForbiddenError):
         return None
     except InputError as error:
         return None if "failed quota" in str(error) else str(error)
@@ -115,7 +117,7 @@ def _refusal(api: Api, role: Role) -> str | None:
 def _things(role: Role) -> Iterator[tuple[str, str]]:
     named = [("serviceaccounts", role.service_account), ("localqueues", role.labels.get(_KUEUE_LABEL))]
     named += [("secrets", name) for name in role.pull_secrets]
-    for volume in volumes_of(role):
+    for volume in list_volumes(role):
         named += [
             ("persistentvolumeclaims", volume.claim),
             ("configmaps", volume.config_map),

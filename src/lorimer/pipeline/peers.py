@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.core.concurrency import send_heartbeats
 from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.core.records import Document
@@ -17,7 +17,7 @@ from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import is_remote
 
 if TYPE_CHECKING:
-    from lorimer.cluster.siblings import Stuck
+    from lorimer.cluster.stage_pod import StuckStage
 
 
 class Pulse(Document):
@@ -94,9 +94,9 @@ class Peers:
                 raise LorimerError(f"{who} was silent for {limit:g} s")
             yield
 
-    def _stuck_stage(self) -> "Stuck | None":
-        if (site := own_site()) is None:
+    def _stuck_stage(self) -> "StuckStage | None":
+        if (site := get_stage_pod()) is None:
             return None
-        from lorimer.cluster.siblings import stuck_stage
+        from lorimer.cluster.stage_pod import find_stuck_stage
 
-        return stuck_stage(site, self.run.config.patience)
+        return find_stuck_stage(site, self.run.config.pending_timeouts)

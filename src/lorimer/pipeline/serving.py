@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import tenacity
 
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.progress import Progress
 from lorimer.inference.server.lease import find_lease, grant_lease, linking_reported_damage
@@ -79,10 +79,19 @@ class Serving:
         run, name, say = self._run, f"lorimer-engine-{uuid.uuid4().hex[:12]}", self._progress.say
         arguments = [f"--model={weights.model}", f"--run={run.store.locate()}", f"--lease={name}"]
         arguments += [f"--revision={weights.revision}"] if weights.revision else []
-        if site := own_site():
-            from lorimer.cluster.server import model_server
+        if site := get_stage_pod():
+            from lorimer.cluster.model_servers import run_model_servers
 
-            servers = model_server(site, name, arguments, run.labels, run.config, say)
+            servers = run_model_servers(
+                site,
+                name,
+                arguments,
+                run.labels,
+                run.config.engine,
+                run.config.cluster.role("engine"),
+                run.config.pending_timeouts,
+                say,
+            )
         else:
             variables = [
                 engine_variables(run.config, replica) for replica in range(run.config.engine.replicas)

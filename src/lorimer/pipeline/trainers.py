@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.core.errors import InputError
 from lorimer.pipeline.devices import trainer_variables
 from lorimer.pipeline.limits import metered
@@ -75,7 +75,7 @@ def _apart(
     bench: Workbench, brief: Brief, model: str, reference: str | None, check: Callable[[], None]
 ) -> Iterator[Crew]:
     config, run = bench.config, bench.run
-    if site := own_site():
+    if site := get_stage_pod():
         from lorimer.cluster.trainer import trainer_job
         from lorimer.training.memory import estimate_trainer_pod_mb, read_dimensions
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorimer.cluster.site import STAGE_LABEL, own_site
+from lorimer.cluster.stage_pod import STAGE_LABEL, get_stage_pod
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import PoolTask, SkippedTask
@@ -19,7 +19,7 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
-from lorimer.runs.series.state import series_of
+from lorimer.runs.series.state import find_series
 from lorimer.runs.tracking.background_sync import KeepingUp
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
@@ -72,7 +72,7 @@ class Workbench:
         self.baselines = BaselineCache(run.store)
         self.mlflow = KeepingUp(run, progress)
         self._name = name
-        self._site = own_site()
+        self._site = get_stage_pod()
         self._policy: Policy | None = base
         self._servers = ExitStack()
         self._serving: Serving | None = None
@@ -210,7 +210,7 @@ class Workbench:
             config.sandbox,
             config.cluster,
             _shared_store(self.run),
-            config.patience,
+            config.pending_timeouts,
             config.max_sandboxes_per_worker,
         )
 
@@ -230,4 +230,4 @@ class Workbench:
 
 def _shared_store(run: Run) -> Store:
     """For what later runs need not work out again."""
-    return series.store if (series := series_of(run)) else run.store
+    return series.store if (series := find_series(run)) else run.store

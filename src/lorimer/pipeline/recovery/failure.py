@@ -9,7 +9,7 @@ from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact
 from lorimer.runs import outputs
-from lorimer.runs.series.state import STATE, Series, name_of_run
+from lorimer.runs.series.state import STATE_FILE, Series, get_run_name
 from lorimer.runs.series.webhook import notify
 from lorimer.store.base import Store
 from lorimer.store.documents import load_if_exists, save
@@ -55,8 +55,8 @@ def _is_news(known: Known, text: str) -> bool:
             store
             and known.config
             and known.config.series
-            and (series := Series.beside(store, known.config.series)).store.exists(STATE)
+            and (series := Series.beside(store, known.config.series)).store.exists(STATE_FILE)
         ):
-            with series.editing() as state:
-                state.note(name_of_run(store), "failed", text.partition("\n")[0])
+            with series.edit_state() as state:
+                state.add_event(get_run_name(store), "failed", text.partition("\n")[0])
     return True

@@ -6,19 +6,19 @@ from lorimer.pipeline.stages.evaluate import sit
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.runs.series.judgement import judged
-from lorimer.runs.series.state import Series, series_of
+from lorimer.runs.series.judgement import judge_candidate
+from lorimer.runs.series.state import Series, find_series
 from lorimer.store.ledger import WorkUnit
 from lorimer.store.locations import open_store
 
 
 def judge(bench: Workbench) -> None:
-    if (step := bench.run.graph.judge) and (series := series_of(bench.run)):
+    if (step := bench.run.graph.judge) and (series := find_series(bench.run)):
         bench.run.ledger.run_once(step, lambda: _judge(bench, step, series))
 
 
 def _judge(bench: Workbench, step: WorkUnit, series: Series) -> None:
-    run, state = bench.run, series.state()
+    run, state = bench.run, series.load_state()
     start, *_, candidate = run.scored().values()
     champion, weights = start, WeightsRef(model=run.base_model)
     if state.champion:
@@ -31,5 +31,5 @@ def _judge(bench: Workbench, step: WorkUnit, series: Series) -> None:
     tolerance = bench.config.promotion.tolerance
     run.save(
         step / outputs.JUDGEMENT,
-        judged(candidate, start, champion, state.champion, run.harnesses.targets, tolerance),
+        judge_candidate(candidate, start, champion, state.champion, run.harnesses.targets, tolerance),
     )

@@ -7,9 +7,9 @@ from lorimer.pipeline.workbench import Workbench
 from lorimer.report.page import write_report
 from lorimer.runs import outputs
 from lorimer.runs.run import named_tracking_uri
-from lorimer.runs.series.promotion import settle
+from lorimer.runs.series.promotion import record_outcome
 from lorimer.runs.series.retention import prune
-from lorimer.runs.series.state import series_of
+from lorimer.runs.series.state import find_series
 from lorimer.runs.series.webhook import notify
 from lorimer.runs.tracking.sync import sync
 from lorimer.store.checksums import HTML_COMMENT, append_checksum_line
@@ -24,9 +24,9 @@ def publish(bench: Workbench) -> None:
     if not all(map(run.store.exists, (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT))):
         run.own_files.clear_step(run.graph.publish.key)
     run.ledger.run_once(run.graph.publish, lambda: _publish(bench))
-    series = series_of(run) if run.file.goal != "evaluate" else None
+    series = find_series(run) if run.file.goal != "evaluate" else None
     if series:
-        settle(run, series, bench.progress)
+        record_outcome(run, series, bench.progress)
     try:
         sync(run, bench.progress, only_if_behind=named_tracking_uri(run.config) is not None)
     except LorimerError as error:

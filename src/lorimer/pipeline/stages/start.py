@@ -2,7 +2,7 @@
 
 import asyncio
 
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.config.loading import LoadedConfig
 from lorimer.core.progress import Progress
 from lorimer.pipeline.startup.claim import check_claim
@@ -16,10 +16,10 @@ from lorimer.store.base import Store
 
 def start(loaded: LoadedConfig, store: Store, goal: Goal, progress: Progress) -> Run | None:
     """None if it is skipped, because the last run of its series is still going."""
-    if site := own_site():
-        from lorimer.cluster.checks import check_from_inside
+    if site := get_stage_pod():
+        from lorimer.cluster.checks import check_stage_pod
 
-        if warning := check_from_inside(site, loaded.config):
+        if warning := check_stage_pod(site, loaded.config.cluster.secrets):
             progress.warn(warning)
     else:
         asyncio.run(LocalSandboxes(loaded.config.sandbox).check())

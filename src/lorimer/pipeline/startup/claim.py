@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.config.loading import LoadedConfig, build_config
 from lorimer.core.errors import Damaged, InputError
 from lorimer.harness.names import name_of
@@ -26,7 +26,7 @@ from lorimer.pipeline.startup.secrets import check_secrets
 from lorimer.runs.names import Goal
 from lorimer.runs.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.runs.series.earlier import earlier_run
+from lorimer.runs.series.earlier import find_earlier_run
 from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.ledger import MANIFEST
@@ -77,7 +77,7 @@ def check_claim(
         earlier, generation = (
             (before.file.earlier, before.generation)
             if before and _has_work(before)
-            else earlier_run(settled, store)
+            else find_earlier_run(settled, store)
         )
     except InputError as error:
         raise loaded.error_at("series" if config.series else "continue_from", error) from error
@@ -125,10 +125,10 @@ def _tasks(loaded: LoadedConfig, before: Run | None) -> tuple[str, str | None]:
 
 def _model(model: str, revision: str | None, is_on_hub: bool) -> tuple[Path, str]:
     """With its fingerprint. A stage on a cluster has no use for the weights, nor room."""
-    folder = locate_model(model, revision, weights=own_site() is None)
+    folder = locate_model(model, revision, weights=get_stage_pod() is None)
     if is_on_hub:
         return folder, folder.name  # its commit
-    return folder, fingerprint_in_s3(model) if own_site() and is_in_s3(model) else fingerprint(folder)
+    return folder, fingerprint_in_s3(model) if get_stage_pod() and is_in_s3(model) else fingerprint(folder)
 
 
 def _compared(loaded: LoadedConfig, file: RunFile, model_folder: Path, store: Store) -> Claim:

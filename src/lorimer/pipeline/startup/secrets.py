@@ -6,7 +6,7 @@ from lorimer.config.series import WebhookConfig
 from lorimer.config.whole import Config
 from lorimer.core.redaction import read_secret_variables
 from lorimer.harness.roster import Roster
-from lorimer.runs.series.webhook import check_address
+from lorimer.runs.series.webhook import check_webhook_url
 
 
 def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
@@ -27,4 +27,4 @@ def check_secrets(config: Config, roster: Roster) -> None:
     for wanted_by, names in secrets_needed(config, roster).items():
         if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
             read_secret_variables(names, wanted_by)
-    check_address(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)
+    check_webhook_url(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)

@@ -2,14 +2,14 @@
 
 from contextlib import ExitStack, suppress
 
-from lorimer.cluster.site import WORKFLOW_LABEL, Site, own_site
+from lorimer.cluster.stage_pod import WORKFLOW_LABEL, StagePod, get_stage_pod
 from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.startup.claim import Claim
 from lorimer.runs import outputs
 from lorimer.runs.names import STAGES
 from lorimer.runs.series.earlier import began_from_latest
-from lorimer.runs.series.state import Launch, Origin, Series, State, name_of_run
+from lorimer.runs.series.state import ActiveRun, Origin, Series, SeriesState, get_run_name
 from lorimer.runs.series.webhook import notify
 from lorimer.store.base import Store
 from lorimer.store.documents import save
@@ -20,21 +20,23 @@ _ENDED = ("Succeeded", "Failed", "Error")
 
 def take_turn(claim: Claim, store: Store, progress: Progress) -> bool:
     """Call it under the run's lock. False, with a note in its folder, if the run is skipped."""
-    file, config, name = claim.file, claim.file.config, name_of_run(store)
+    file, config, name = claim.file, claim.file.config, get_run_name(store)
     if not config.series or file.goal == "evaluate" or claim.is_finished:
         return True
     series, news = Series.beside(store, config.series), []
-    with series.editing() as state:
+    with series.edit_state() as state:
         other = state.active.run if state.active and state.active.run != name else None
         if other and state.active and _is_going(series, state.active):
-            news.append(state.note(name, "skipped", f"{other} was still running"))
+            news.append(state.add_event(name, "skipped", f"{other} was still running"))
         elif not claim.resumes and not began_from_latest(file, series, state):
             news.append(
-                state.note(name, "skipped", "the last run ended only after this one had chosen its model")
+                state.add_event(
+                    name, "skipped", "the last run ended only after this one had chosen its model"
+                )
             )
         else:
             if other and not open_store(series.locate(other)).exists(outputs.FAILURE):
-                news.append(state.note(other, "failed", "it was stopped or killed before it finished"))
+                news.append(state.add_event(other, "failed", "it was stopped or killed before it finished"))
             if not (state.latest or state.champion or state.pending):
                 _begin(file, series, state)
             state.runs += [] if name in state.runs else [name]
@@ -48,7 +50,7 @@ def take_turn(claim: Claim, store: Store, progress: Progress) -> bool:
     return not is_skipped
 
 
-def _begin(file: outputs.RunFile, series: Series, state: State) -> None:
+def _begin(file: outputs.RunFile, series: Series, state: SeriesState) -> None:
     state.origin = Origin(model=file.base_model, revision=file.model_revision)
     if file.earlier:
         with suppress(LorimerError, OSError):  # it may be someone else's, and read-only
@@ -56,17 +58,17 @@ def _begin(file: outputs.RunFile, series: Series, state: State) -> None:
             save(open_store(file.earlier.location), outputs.PINNED, notice)
 
 
-def _own_launch(run: str) -> Launch:
-    site = own_site()
+def _own_launch(run: str) -> ActiveRun:
+    site = get_stage_pod()
     owner = next((one for one in site.owners if one["kind"] == "Workflow"), None) if site else None
-    return Launch(
+    return ActiveRun(
         run=run, workflow=(site.api.namespace, owner["name"], owner["uid"]) if site and owner else None
     )
 
 
-def _is_going(series: Series, launch: Launch) -> bool:
+def _is_going(series: Series, launch: ActiveRun) -> bool:
     """Between two stages, or while one is queued, nothing holds a lock. Then only its Workflow can tell."""
-    site = own_site()
+    site = get_stage_pod()
     if (
         site
         and launch.workflow
@@ -86,13 +88,13 @@ def _is_going(series: Series, launch: Launch) -> bool:
     return False
 
 
-def _is_running(site: Site, name: str, uid: str) -> bool:
-    from lorimer.cluster.api import Forbidden, Missing
+def _is_running(site: StagePod, name: str, uid: str) -> bool:
+    from lorimer.cluster.api import ForbiddenError, NotFoundError
 
-    with suppress(Forbidden):
+    with suppress(ForbiddenError):
         try:
             workflow = site.api.get("workflows", name)
-        except Missing:
+        except NotFoundError:
             return False
         return workflow["metadata"]["uid"] == uid and workflow.get("status", {}).get("phase") not in _ENDED
     pods = site.api.list("pods", {WORKFLOW_LABEL: name})["items"]

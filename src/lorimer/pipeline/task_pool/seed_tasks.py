@@ -14,7 +14,7 @@ from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, selec
 from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.runs.series.state import series_of
+from lorimer.runs.series.state import find_series
 from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate import IsExam
@@ -98,7 +98,7 @@ def _select_own(
     tasks = {name: run.task(entry) for name, entry in usable.items()}
     known = earlier.split().sides if earlier else {}
     # The series also knows of runs that failed or were set aside.
-    series = series_of(run)
+    series = find_series(run)
     if series and (stored := load_if_exists(series.store, _SIDES, outputs.Sides)):
         known = known | stored.sides
     if earlier:

@@ -4,16 +4,16 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.runs.outputs import Earlier, RunFile
 from lorimer.runs.run import Run
-from lorimer.runs.series.state import Series, State, name_of_run
+from lorimer.runs.series.state import Series, SeriesState, get_run_name
 from lorimer.store.base import Store
 from lorimer.store.locations import make_absolute, open_store
 
 
-def earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
+def find_earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
     """With the number of runs before this one. `continue_from` says where a series begins."""
     location, before = config.continue_from, None
     if config.series:
-        state, name = (series := Series.beside(store, config.series)).state(), name_of_run(store)
+        state, name = (series := Series.beside(store, config.series)).load_state(), get_run_name(store)
         before = len(state.runs) - (name in state.runs)
         location = series.locate(state.latest) if state.latest and state.latest != name else location
     if location is None:
@@ -29,7 +29,7 @@ def earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
     return earlier, run.generation + 1 if before is None else before
 
 
-def began_from_latest(file: RunFile, series: Series, state: State) -> bool:
+def began_from_latest(file: RunFile, series: Series, state: SeriesState) -> bool:
     beginning = file.config.continue_from and make_absolute(file.config.continue_from)
     return (file.earlier and file.earlier.location) == (
         series.locate(state.latest) if state.latest else beginning

@@ -25,7 +25,7 @@ class Judgement(Document):
     targets: dict[str, PairedTest | None]
 
 
-def judged(
+def judge_candidate(
     candidate: ScoredCheckpoint,
     start: ScoredCheckpoint,
     champion: ScoredCheckpoint,

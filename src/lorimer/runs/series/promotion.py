@@ -6,18 +6,18 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run, named_tracking_uri
 from lorimer.runs.series.earlier import began_from_latest
 from lorimer.runs.series.judgement import Judgement
-from lorimer.runs.series.state import Event, Kind, Series, State, name_of_run
+from lorimer.runs.series.state import Event, EventKind, Series, SeriesState, get_run_name
 from lorimer.runs.series.webhook import notify
 from lorimer.store.locations import open_store
 
 
-def settle(run: Run, series: Series, progress: Progress) -> None:
+def record_outcome(run: Run, series: Series, progress: Progress) -> None:
     """Once a run has published. A second time does nothing."""
-    name = name_of_run(run.store)
-    with series.editing() as state:
+    name = get_run_name(run.store)
+    with series.edit_state() as state:
         if any(event.run == name and event.kind not in ("failed", "skipped") for event in state.history):
             return
-        event = state.note(name, *_apply(run, series, state))
+        event = state.add_event(name, *_apply(run, series, state))
         state.active = None if state.active and state.active.run == name else state.active
         if run.file.goal == "train" and named_tracking_uri(run.config):
             state.registered_as = run.config.model_name
@@ -25,14 +25,14 @@ def settle(run: Run, series: Series, progress: Progress) -> None:
 
 
 def approve(series: Series, wanted: str | None, progress: Progress) -> Event:
-    with series.editing() as state:
+    with series.edit_state() as state:
         if (name := state.pending) is None:
             raise InputError(f"no model of {series.name} is waiting for approval")
         if wanted not in (None, name):
             raise InputError(f"the run that is waiting for approval is {name}, not {wanted}")
         run = _with_model(series, name)
         state.promote(name)
-        event = state.note(name, "promoted", "it was approved")
+        event = state.add_event(name, "promoted", "it was approved")
         move_aliases(run, series, state)
     _tell(run, series, event, progress)
     return event
@@ -40,14 +40,14 @@ def approve(series: Series, wanted: str | None, progress: Progress) -> Event:
 
 def roll_back(series: Series, progress: Progress) -> Event:
     """Training goes back too, or the next run would start from the model that was taken down."""
-    with series.editing() as state:
+    with series.edit_state() as state:
         if (name := state.champion) is None:
             raise InputError(f"{series.name} has promoted no model, so there is nothing to roll back")
         run = Run(open_store(series.locate(name)))
         if restored := state.former.pop():
             _with_model(series, restored)
         state.champion, state.latest, state.pending = restored, restored, None
-        event = state.note(
+        event = state.add_event(
             name, "rolled-back", f"the champion is {restored or 'the model that the series began with'} again"
         )
         move_aliases(run, series, state)
@@ -55,8 +55,8 @@ def roll_back(series: Series, progress: Progress) -> Event:
     return event
 
 
-def _apply(run: Run, series: Series, state: State) -> tuple[Kind, str]:
-    name = name_of_run(run.store)
+def _apply(run: Run, series: Series, state: SeriesState) -> tuple[EventKind, str]:
+    name = get_run_name(run.store)
     if not began_from_latest(run.file, series, state):
         return "set-aside", "the series has moved on, or been rolled back, since it began"
     if run.graph.judge is None:
@@ -89,7 +89,7 @@ def _with_model(series: Series, name: str) -> Run:
     return run
 
 
-def move_aliases(run: Run, series: Series, state: State) -> None:
+def move_aliases(run: Run, series: Series, state: SeriesState) -> None:
     if state.registered_as is None:
         return
     if not (uri := named_tracking_uri(run.config)):

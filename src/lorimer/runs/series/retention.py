@@ -7,7 +7,7 @@ from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME, STATE_NAME, WEIGHTS_NAME
 from lorimer.runs.run import Run, named_tracking_uri
-from lorimer.runs.series.state import Series, State
+from lorimer.runs.series.state import Series, SeriesState
 from lorimer.store.ledger import GROUPS, JOURNAL
 from lorimer.store.locations import open_store
 
@@ -18,7 +18,7 @@ def prune(newest: Run, series: Series, progress: Progress) -> None:
     if wanted.episodes is None and wanted.checkpoints is None:
         return
     try:
-        with series.editing() as state:  # so that no rollback meets a half-removed model
+        with series.edit_state() as state:  # so that no rollback meets a half-removed model
             for run in _older(series, state, wanted.episodes):
                 if _prune_episodes(run):
                     progress.say(f"pruned the episodes of {run.store.locate()}")
@@ -30,7 +30,7 @@ def prune(newest: Run, series: Series, progress: Progress) -> None:
         progress.warn(f"pruning stopped: {error}")
 
 
-def _older(series: Series, state: State, kept: int | None) -> Iterator[Run]:
+def _older(series: Series, state: SeriesState, kept: int | None) -> Iterator[Run]:
     for name in state.runs[: max(len(state.runs) - kept, 0)] if kept is not None else ():
         store = open_store(series.locate(name))
         if store.exists(outputs.RUN_FILE) and not (state.active and state.active.run == name):
@@ -50,7 +50,7 @@ def _prune_episodes(run: Run) -> bool:
     return True
 
 
-def _spared(series: Series, state: State) -> set[str]:
+def _spared(series: Series, state: SeriesState) -> set[str]:
     """Models that are in use, and the one that a rollback would restore."""
     names = filter(None, (state.latest, state.champion, state.pending, *state.former[-1:]))
     return {Run(open_store(series.locate(name))).last_model for name in names}

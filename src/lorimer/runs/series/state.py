@@ -17,19 +17,19 @@ from lorimer.store.base import Store
 from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import make_absolute, open_store
 
-SUFFIX, STATE = ".series", "state.json"
-Kind = Literal["promoted", "awaiting-approval", "kept", "set-aside", "skipped", "failed", "rolled-back"]
+SUFFIX, STATE_FILE = ".series", "state.json"
+EventKind = Literal["promoted", "awaiting-approval", "kept", "set-aside", "skipped", "failed", "rolled-back"]
 _LOCK_TRIES = 30
 
 
 class Event(Record):
     time: datetime
     run: str
-    kind: Kind
+    kind: EventKind
     text: str
 
 
-class Launch(Record):
+class ActiveRun(Record):
     """`workflow` is the engine's object for it, as namespace, name and uid."""
 
     run: str
@@ -43,14 +43,14 @@ class Origin(Record):
     revision: str | None = None
 
 
-class State(Document):
+class SeriesState(Document):
     """`former` are the champions before this one, with None for the origin."""
 
     model_config = ConfigDict(frozen=False)
 
     origin: Origin | None = None
     runs: list[str] = Field(default_factory=list)
-    active: Launch | None = None
+    active: ActiveRun | None = None
     latest: str | None = None
     champion: str | None = None
     pending: str | None = None
@@ -58,7 +58,7 @@ class State(Document):
     registered_as: str | None = None  # in MLflow
     history: list[Event] = Field(default_factory=list)
 
-    def note(self, run: str, kind: Kind, text: str) -> Event:
+    def add_event(self, run: str, kind: EventKind, text: str) -> Event:
         self.history.append(
             event := Event(time=datetime.now(UTC).replace(microsecond=0), run=run, kind=kind, text=text)
         )
@@ -81,11 +81,11 @@ class Series:
     def locate(self, run: str) -> str:
         return posixpath.join(self._parent, run)
 
-    def state(self) -> State:
-        return load_if_exists(self.store, STATE, State) or State()
+    def load_state(self) -> SeriesState:
+        return load_if_exists(self.store, STATE_FILE, SeriesState) or SeriesState()
 
     @contextmanager
-    def editing(self) -> Iterator[State]:
+    def edit_state(self) -> Iterator[SeriesState]:
         """The state is saved if the block ends without an error."""
         with ExitStack() as stack:
             for left in reversed(range(_LOCK_TRIES)):
@@ -96,13 +96,13 @@ class Series:
                     if not left:
                         raise
                     time.sleep(random.uniform(0.5, 3))
-            yield (state := self.state())
-            save(self.store, STATE, state)
+            yield (state := self.load_state())
+            save(self.store, STATE_FILE, state)
 
 
-def name_of_run(store: Store) -> str:
+def get_run_name(store: Store) -> str:
     return posixpath.basename(make_absolute(store.locate()))
 
 
-def series_of(run: Run) -> Series | None:
+def find_series(run: Run) -> Series | None:
     return Series.beside(run.store, run.config.series) if run.config.series else None

@@ -11,21 +11,21 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact, register_secret
-from lorimer.runs.series.state import Kind
+from lorimer.runs.series.state import EventKind
 
 _MAX_ATTEMPTS = 3
 _BACKOFF = tenacity.wait_exponential(multiplier=2, exp_base=5)  # 2 s, then 10 s
 _ANSWER_SECONDS = 10
 
 
-def check_address(url: str, variable: str) -> None:
+def check_webhook_url(url: str, variable: str) -> None:
     if url and not url.startswith(("http://", "https://")):
         raise InputError(f"{variable} should be like https://host/path")
 
 
 def notify(
     config: Config | None,
-    event: Kind | Literal["limit", "untracked"],
+    event: EventKind | Literal["limit", "untracked"],
     run: str,
     text: str,
     progress: Progress,

@@ -6,10 +6,10 @@ import json
 from shlex import quote
 from typing import Any
 
-from lorimer.cluster.pool import NeverStarted, PodPool, Unpulled
-from lorimer.cluster.roles import dressed
+from lorimer.cluster.pool import ContainerStartError, ImagePullError, PodPool
+from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.site import Site, labels_of
+from lorimer.cluster.stage_pod import StagePod, make_labels
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.sandbox.commands import OutputBuffer
 from lorimer.sandbox.container import archives
@@ -30,7 +30,7 @@ _BUILDAH = f"buildah --root {_WORK}/layers --runroot {_WORK}/run --storage-drive
 
 class PodBuilder:
     def __init__(
-        self, site: Site, pool: PodPool, door: Door, cluster: ClusterConfig, store: Store | None
+        self, site: StagePod, pool: PodPool, door: Door, cluster: ClusterConfig, store: Store | None
     ) -> None:
         self._site, self._pool, self._door, self._cluster, self._store = site, pool, door, cluster, store
         self._registry = str(cluster.registry).removeprefix("http://")
@@ -46,7 +46,7 @@ class PodBuilder:
                 async with self._pool.pod(self._manifest(command)) as pod:
                     await self._pool.wait_until(pod, arrival, CALL_SECONDS)
                     facts = await self._make(arrival.result(), source, tag, seconds)
-            except (Unpulled, NeverStarted) as error:
+            except (ImagePullError, ContainerStartError) as error:
                 raise InputError(f"cluster.builder_image: {error}") from error
             except LineLost as error:
                 raise InfrastructureError("a builder's pod was lost") from error
@@ -105,7 +105,7 @@ class PodBuilder:
         pod = {
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {"labels": labels_of("builder"), "ownerReferences": [self._site.as_owner]},
+            "metadata": {"labels": make_labels("builder"), "ownerReferences": [self._site.owner_reference]},
             "spec": {
                 "restartPolicy": "Never",
                 "terminationGracePeriodSeconds": 1,
@@ -116,7 +116,7 @@ class PodBuilder:
                 "volumes": volumes,
             },
         }
-        return dressed(pod, self._cluster.role("build"))
+        return apply_role(pod, self._cluster.role("build"))
 
 
 def _key(tag: str) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from lorimer.cluster.api import Api, Forbidden, Missing
+from lorimer.cluster.api import ForbiddenError, KubernetesApi, NotFoundError
 from lorimer.cluster.pool import Pod, PodPool
 from lorimer.tasks.task import Phase
 
@@ -12,10 +12,10 @@ _LABEL = "lorimer/egress"
 _SETTLE_SECONDS = 2.0
 
 
-def allowed_phases(api: Api) -> set[str]:
+def allowed_phases(api: KubernetesApi) -> set[str]:
     allowed = set()
     for role in ("agent", "verifier"):
-        with suppress(Missing, Forbidden):
+        with suppress(NotFoundError, ForbiddenError):
             api.get("networkpolicies", f"lorimer-egress-{role}")
             allowed.add(role)
     return allowed

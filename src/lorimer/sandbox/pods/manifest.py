@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lorimer.cluster.images import harness_image
-from lorimer.cluster.roles import dressed
+from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.site import GPU, Site, labels_of
+from lorimer.cluster.stage_pod import GPU, StagePod, make_labels
 from lorimer.core import mounts
 from lorimer.core.errors import TaskError
 from lorimer.core.redaction import collect_secrets, mask_secrets
@@ -31,7 +31,7 @@ _FILL_VOLUME = 'ls -A /.volume | read -r entry || cp -a "$0/." /.volume || true'
 
 
 def pod_manifest(
-    site: Site,
+    site: StagePod,
     image: Image,
     sidecars: Sequence[Sidecar],
     command: list[str],
@@ -79,7 +79,7 @@ def pod_manifest(
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"labels": labels_of("sandbox"), "ownerReferences": [site.as_owner]},
+        "metadata": {"labels": make_labels("sandbox"), "ownerReferences": [site.owner_reference]},
         "spec": {
             "restartPolicy": "Never",
             # With 0, a pod's object would vanish under the kubelet, which crashed one of release 1.34.
@@ -108,7 +108,7 @@ def pod_manifest(
             **_gpu_placement(task, cluster),
         },
     }
-    return dressed(pod, cluster.role("rollout"))
+    return apply_role(pod, cluster.role("rollout"))
 
 
 def container_of(task: Task, service: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from http import HTTPStatus
 
-from lorimer.cluster.site import url_of
+from lorimer.cluster.stage_pod import format_url
 from lorimer.sandbox.network.proxy import PROXY_PORT, Proxy, Refusal, read_request
 
 
@@ -31,7 +31,7 @@ class StageProxy:
         authorization = f"Basic {base64.b64encode(credentials.encode()).decode()}"
         self._proxies[authorization] = proxy
         try:
-            yield url_of(self._address, PROXY_PORT).replace("://", f"://{credentials}@")
+            yield format_url(self._address, PROXY_PORT).replace("://", f"://{credentials}@")
         finally:
             del self._proxies[authorization]
             proxy.close()

@@ -8,9 +8,9 @@ from functools import partial
 from socket import AF_INET, AF_INET6, create_server
 
 from lorimer.cluster.pod_exec import exec_in_pod
-from lorimer.cluster.pool import NeverStarted, Pod, PodPool, Unpulled, Unschedulable
-from lorimer.cluster.settings import ClusterConfig, Patience
-from lorimer.cluster.site import STAGE_LABEL, Site, labels_of, url_of
+from lorimer.cluster.pool import ContainerStartError, ImagePullError, Pod, PodPool, UnschedulableError
+from lorimer.cluster.settings import ClusterConfig, PendingTimeouts
+from lorimer.cluster.stage_pod import STAGE_LABEL, StagePod, format_url, make_labels
 from lorimer.core.errors import InfrastructureError, InputError, SandboxSetupError, TaskError
 from lorimer.core.wording import format_count
 from lorimer.sandbox import requirements as caveats
@@ -46,17 +46,19 @@ then exec su -s /bin/sh -c "$1" "$(id -nu "${0%:*}")"; else exec sh -c "$1"; fi"
 class PodSandboxes:
     def __init__(
         self,
-        site: Site,
+        site: StagePod,
         labels: Mapping[str, str],
         limits: SandboxConfig,
         cluster: ClusterConfig,
         store: Store | None = None,
-        patience: Patience | None = None,
+        patience: PendingTimeouts | None = None,
         at_once: int | None = None,
     ) -> None:
         """The `store` remembers which images have been built."""
         self._site, self._limits, self._cluster = site, limits, cluster
-        self._pool = PodPool(site.api, labels, patience or cluster.patience(), _kin_of(labels), at_once)
+        self._pool = PodPool(
+            site.api, labels, patience or cluster.pending_timeouts(), _kin_of(labels), at_once
+        )
         self._online: set[str] = set()
         self._door = Door(site.address)
         self._granted = NetworkPolicy(allowed_hosts=tuple(limits.allowed_hosts))
@@ -123,7 +125,7 @@ class PodSandboxes:
                 manifest["metadata"]["labels"] |= egress.labels
                 pod = await stack.enter_async_context(self._pool.pod(manifest, is_second))
                 await self._pool.wait_until(pod, arrival, CALL_SECONDS)
-            except Unpulled as error:
+            except ImagePullError as error:
                 await asyncio.to_thread(self._builder.forget, error.image)
                 if recipe and recipe.install.image == error.image:
                     raise SandboxSetupError(
@@ -133,12 +135,12 @@ class PodSandboxes:
                     remedy = "`make images REGISTRY=... HARNESSES=...` builds and pushes a harness's image"
                     raise SandboxSetupError(f"{error}; {remedy}") from error
                 raise TaskError(f"{error}; correct the task's image, {_PULL_SECRET}") from error
-            except Unschedulable as error:
+            except UnschedulableError as error:
                 raise _unschedulable(task, error) from error
-            except NeverStarted as error:
+            except ContainerStartError as error:
                 hint = "" if "sidecar" in str(error) else "; it needs /bin/bash"
                 raise TaskError(f"{image.base} did not start{hint} ({error})") from error
-            gateway = Reach(self._switchboard, url_of(site.address, GATEWAY_PORT))
+            gateway = Reach(self._switchboard, format_url(site.address, GATEWAY_PORT))
             life = _PodLife(pod, egress)
             run_in_sidecar = partial(self._run_in_sidecar, task, pod)
             sandbox = ContainerSandbox(
@@ -158,7 +160,7 @@ class PodSandboxes:
         services |= {artifact.service for verifier in verifiers for artifact in verifier.artifacts}
         if services <= {"main"} or self._may_exec:
             return
-        self._may_exec = await asyncio.to_thread(self._site.api.may, "create", "pods/exec")
+        self._may_exec = await asyncio.to_thread(self._site.api.is_allowed, "create", "pods/exec")
         if not self._may_exec:
             raise TaskError(
                 f"it collects from the service {min(services - {'main'})}, "
@@ -208,12 +210,12 @@ class _PodLife:
         state = self._pod.state
         if not state.ended or state.exit_code == LINE_LOST:
             raise InfrastructureError(
-                f"a sandbox's pod was lost: {state.taken_away or 'it stopped answering'}"
+                f"a sandbox's pod was lost: {state.disruption or 'it stopped answering'}"
             )
         return state.ended
 
 
-def _unschedulable(task: Task, error: Unschedulable) -> InputError:
+def _unschedulable(task: Task, error: UnschedulableError) -> InputError:
     if task.gpus:
         return TaskError(f"it asks for {format_count(task.gpus, 'GPU')}, and {error}")
     return (TaskError if task.cpus or task.memory_mb else InputError)(str(error))
@@ -221,4 +223,4 @@ def _unschedulable(task: Task, error: Unschedulable) -> InputError:
 
 def _kin_of(labels: Mapping[str, str]) -> dict[str, str]:
     """What the sandboxes of all the run's stages carry."""
-    return labels_of("sandbox") | {name: value for name, value in labels.items() if name != STAGE_LABEL}
+    return make_labels("sandbox") | {name: value for name, value in labels.items() if name != STAGE_LABEL}

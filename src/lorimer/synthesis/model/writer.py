@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorimer.cluster.site import own_site
+from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.seeds import derive_seed
@@ -60,7 +60,7 @@ class ModelWriter:
                 files = read_reply(call.text)
                 apply_reply(files, seed, order.action, folder := desk.new_folder(seed))
                 if (
-                    own_site()
+                    get_stage_pod()
                     and not cluster.builds_for_writer
                     and runs_new_commands(load_task(folder), seed)
                 ):

@@ -21,7 +21,7 @@ from lorimer.tasks.sources.stored import StoredTasks
 _FOLDER = "inputs"
 
 
-def local_inputs(config: Config) -> list[str]:
+def list_local_inputs(config: Config) -> list[str]:
     recipes = [spec.source for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
     model = [config.model] if config.model.startswith(("/", ".", "~")) or Path(config.model).exists() else []
     tasks = [] if config.tasks == BUILTIN or not is_local(config.tasks) else [config.tasks]
@@ -40,11 +40,11 @@ def _model_digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def uploaded(config: Config, root: str | None, say: Callable[[str], None]) -> Config:
+def upload_inputs(config: Config, root: str | None, say: Callable[[str], None]) -> Config:
     """The same config, naming copies in the store. They are named by content, so each is sent once."""
     if config.continue_from and not is_remote(config.continue_from):
         raise InputError(f"continue_from: a cluster cannot reach {config.continue_from}; name a run in S3")
-    if not (local := local_inputs(config)):
+    if not (local := list_local_inputs(config)):
         return config
     changes: dict[str, object] = {}
     model = locate_model(config.model) if config.model in local else None

@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
-from lorimer.cluster.api import Json
-from lorimer.cluster.settings import Patience
+from lorimer.cluster.settings import PendingTimeouts
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff"}
 _BAD_IMAGES = {"InvalidImageName", "ErrImageNeverPull"}
@@ -12,7 +12,7 @@ _PASSING = re.compile(
     r"\b(429|50\d) [A-Z]|toomanyrequests|connection reset|unexpected EOF|handshake timeout|QPS"
 )
 # The kubelet tries again after 10 s, so this allows for one failed pull.
-PULL_PATIENCE_SECONDS = 20.0
+PULL_TIMEOUT_SECONDS = 20.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class PodState:
     unpulled_image: str = ""
     pull_failure: str = ""
     never_started: str = ""
-    taken_away: str = ""  # by the cluster or its users
+    disruption: str = ""  # by the cluster or its users
     ended: str = ""  # by what ran in it
     exit_code: int | None = None
 
@@ -37,15 +37,15 @@ class PodState:
         """The registry is there, but failed. The kubelet shows that for as long as its next try takes."""
         return bool(_PASSING.search(self.pull_failure))
 
-    def may_wait(self, patience: Patience) -> float:
+    def choose_timeout(self, patience: PendingTimeouts) -> float:
         """While it is unschedulable."""
         return patience.queue if self.is_queued else patience.busy if self.would_fit else patience.pending
 
 
-DELETED = PodState(taken_away="it was deleted")
+DELETED = PodState(disruption="it was deleted")
 
 
-def state_of(pod: Json) -> PodState:
+def read_pod_state(pod: dict[str, Any]) -> PodState:
     status = pod.get("status", {})
     conditions = {one["type"]: one for one in status.get("conditions", ())}
     if pod["metadata"].get("deletionTimestamp"):
@@ -55,7 +55,7 @@ def state_of(pod: Json) -> PodState:
         return PodState(is_placed=True, ended=message)  # it filled its own disk
     disruption = conditions.get("DisruptionTarget", {})
     if disruption.get("status") == "True" or status.get("reason"):
-        return PodState(taken_away=message or disruption.get("reason") or status.get("reason", "evicted"))
+        return PodState(disruption=message or disruption.get("reason") or status.get("reason", "evicted"))
     if (scheduled := conditions.get("PodScheduled", {})).get("reason") == "SchedulingGated":
         return PodState(unschedulable="it is in its queue", is_queued=True)
     if scheduled.get("reason") == "Unschedulable":
@@ -73,7 +73,7 @@ def state_of(pod: Json) -> PodState:
     for container in status.get("initContainerStatuses", ()):
         end = container["state"].get("terminated")
         if container["name"] == "harness" and end and end["exitCode"]:
-            return PodState(taken_away=f"its harness was not copied in: {_how_it_ended(end)}")
+            return PodState(disruption=f"its harness was not copied in: {_how_it_ended(end)}")
         if (
             end
             and end["exitCode"]
@@ -96,7 +96,7 @@ def state_of(pod: Json) -> PodState:
                 return PodState(is_placed=True, never_started=_how_it_ended(end))
             # The node restarted, or lost the container.
             if end.get("reason") in ("Unknown", "ContainerStatusUnknown"):
-                return PodState(taken_away=_how_it_ended(end))
+                return PodState(disruption=_how_it_ended(end))
             return PodState(is_placed=True, ended=_how_it_ended(end), exit_code=end["exitCode"])
     return PodState(
         is_placed=bool(pod["spec"].get("nodeName")),
@@ -105,6 +105,6 @@ def state_of(pod: Json) -> PodState:
     )
 
 
-def _how_it_ended(end: Json) -> str:
+def _how_it_ended(end: dict[str, Any]) -> str:
     said = end.get("message", "").strip()[-300:]
     return f"{end.get('reason', 'Error')}, exit code {end['exitCode']}" + (f": {said}" if said else "")

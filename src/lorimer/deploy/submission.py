@@ -24,7 +24,9 @@ class Receipt:
     url: str
 
 
-def refusal(engine: str, host: str, status: int, message: str, how_to_sign_in: str) -> LorimerError:
+def explain_http_error(
+    engine: str, host: str, status: int, message: str, how_to_sign_in: str
+) -> LorimerError:
     text = f"{engine} at {host} answered {status}: {' '.join(message.split())[:400]}"
     if status >= 500:
         return InfrastructureError(text)

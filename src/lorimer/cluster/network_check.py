@@ -4,11 +4,11 @@ import time
 import uuid
 from contextlib import suppress
 
-from lorimer.cluster.api import Api, Json
-from lorimer.cluster.roles import dressed
+from lorimer.cluster.api import Json, KubernetesApi
+from lorimer.cluster.pod_state import PULL_TIMEOUT_SECONDS, read_pod_state
+from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.site import labels_of
-from lorimer.cluster.state import PULL_PATIENCE_SECONDS, state_of
+from lorimer.cluster.stage_pod import make_labels
 from lorimer.core.errors import InfrastructureError, LorimerError
 
 _PORT, _SECONDS, _BLOCKED = 8000, 300, 3
@@ -30,7 +30,7 @@ sys.exit({_BLOCKED})
 """
 
 
-def is_enforced(api: Api, image: str, cluster: ClusterConfig) -> bool:
+def is_network_policy_enforced(api: KubernetesApi, image: str, cluster: ClusterConfig) -> bool:
     """Two pods call a third: one labelled as a rollout pod, and one that shows that the call can be made."""
     own = {"lorimer/doctor": uuid.uuid4().hex[:12], "sidecar.istio.io/inject": "false"}
 
@@ -51,13 +51,20 @@ def is_enforced(api: Api, image: str, cluster: ClusterConfig) -> bool:
         }
         name = f"lorimer-doctor-{name}-{own['lorimer/doctor']}"
         role = cluster.role("rollout").model_copy(update={"labels": {}, "volumes": []})
-        api.create("pods", dressed({"metadata": {"name": name, "labels": labels | own}, "spec": spec}, role))
+        api.create(
+            "pods", apply_role({"metadata": {"name": name, "labels": labels | own}, "spec": spec}, role)
+        )
         return name
 
     try:
         address = _wait(api, start("target", _LISTEN, {}), ("Running",))["status"]["podIP"]
-        callers = [start("plain", _CALL, {}, address), start("sandbox", _CALL, labels_of("sandbox"), address)]
-        plain, sandbox = (state_of(_wait(api, name, ("Succeeded", "Failed"))).exit_code for name in callers)
+        callers = [
+            start("plain", _CALL, {}, address),
+            start("sandbox", _CALL, make_labels("sandbox"), address),
+        ]
+        plain, sandbox = (
+            read_pod_state(_wait(api, name, ("Succeeded", "Failed"))).exit_code for name in callers
+        )
     finally:
         with suppress(LorimerError):
             api.delete_pods(own)
@@ -68,16 +75,16 @@ def is_enforced(api: Api, image: str, cluster: ClusterConfig) -> bool:
     return sandbox == _BLOCKED
 
 
-def _wait(api: Api, name: str, phases: tuple[str, ...]) -> Json:
+def _wait(api: KubernetesApi, name: str, phases: tuple[str, ...]) -> Json:
     started = time.monotonic()
     while (pod := api.get("pods", name))["status"]["phase"] not in phases:
-        state, waited = state_of(pod), time.monotonic() - started
+        state, waited = read_pod_state(pod), time.monotonic() - started
         if state.exit_code is not None and "Failed" in phases:  # the phase follows a moment later
             return pod
         if (
             state.ended
             or state.never_started
-            or waited > (PULL_PATIENCE_SECONDS if state.unpulled_image else _SECONDS)
+            or waited > (PULL_TIMEOUT_SECONDS if state.unpulled_image else _SECONDS)
         ):
             why = (
                 state.ended
