@@ -47,7 +47,7 @@ def test_each_prompt_extends_the_ids_that_were_really_sampled(template):
 def test_the_chain_reads_as_the_template_would_write_it_even_after_a_cut_reply(reply_tokens):
     gateway, tokenizer = scripted_gateway(["touch done"], reply_tokens=reply_tokens), tiny_tokenizer()
     _, messages = converse(gateway, "one", "two")
-    assert gateway.engine.text(1) == tokenizer.decode(gateway.template.opening(messages[:4], TOOLS))
+    assert gateway.engine.text(1) == tokenizer.decode(gateway.template.encode_prompt(messages[:4], TOOLS))
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_any_result_is_tokenised_as_the_template_and_the_tokenizer_would(name):
         text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True).partition(
             "SAID"
         )[2]
-        assert template.continuation([Message("tool", result)], (), -1) == tokenizer.encode(text)
+        assert template.encode_continuation([Message("tool", result)], (), -1) == tokenizer.encode(text)
 
 
 def test_qwen3_keeps_old_reasoning_in_the_chain_although_its_template_strips_it():
@@ -158,7 +158,10 @@ def test_thinking_is_switched_through_the_template():
     template = ChatTemplate(tokenizer, frozenset([tokenizer.eos_token_id]))
     for thinking in (True, False):
         own, asked = template.with_thinking(thinking), [Message("user", "Go.")]
-        for tokens in (own.opening(asked, []), own.continuation(asked, [], tokenizer.eos_token_id)):
+        for tokens in (
+            own.encode_prompt(asked, []),
+            own.encode_continuation(asked, [], tokenizer.eos_token_id),
+        ):
             assert tokenizer.decode(tokens).endswith("</think>\n\n") != thinking
 
 

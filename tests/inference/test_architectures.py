@@ -16,7 +16,7 @@ TREES = ["gpt2", "gpt_neox", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "phi3
 @pytest.mark.parametrize("kind", [*TREES, "mistral", "qwen3_next", "mamba"])
 def test_other_architectures_sample_with_their_own_logprobs(tmp_path, kind):
     policy = Policy(save_model(tmp_path, kind), 200)
-    prompt = ChatTemplate(policy.tokenizer, policy.stop_tokens).opening([Message("user", "Hello")], [])
+    prompt = ChatTemplate(policy.tokenizer, policy.stop_tokens).encode_prompt([Message("user", "Hello")], [])
     reply = run_beside_model(EmbeddedEngine(policy, 200).generate(prompt, Sampling(12, 1.0, 0)))
     expected = plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path), prompt, reply.tokens)
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

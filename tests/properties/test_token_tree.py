@@ -60,7 +60,7 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
     assert build_prompts(calls) == engine.prompts
     assert [call.completion_token_ids for call in calls] == engine.completions
     for messages, call, prompt in zip(seen, calls, engine.prompts, strict=True):
-        assert tokenizer.decode(prompt) == tokenizer.decode(template.opening(messages, ()))
+        assert tokenizer.decode(prompt) == tokenizer.decode(template.encode_prompt(messages, ()))
         extended = [at for at, history in enumerate(histories[1:]) if messages[: len(history)] == history]
         assert call.parent == max(extended, key=lambda at: len(histories[at + 1]), default=None)
 
@@ -73,7 +73,7 @@ def test_a_stop_keeps_the_fewest_tokens_that_complete_it(said, stops):
     template, tokenizer = gateway().template, gateway().engine.tokenizer
     tokens = [*tokenizer.encode(said), tokenizer.eos_token_id]
     kept, text, stop = cut_at_stop(Generation(tokens, [-1.0] * len(tokens)), stops, template)
-    texts = [template.reply_text(tokens[: end + 1]) for end in range(len(tokens))]
+    texts = [template.decode_reply(tokens[: end + 1]) for end in range(len(tokens))]
     length = next((at + 1 for at, one in enumerate(texts) if any(stop in one for stop in stops)), len(tokens))
     assert kept.tokens == tokens[:length] and len(kept.logprobs) == length
     assert said.startswith(text + stop) if stop else text == said

@@ -99,7 +99,7 @@ def test_plans_checks_and_summaries_are_sampled_and_trained_on(tmp_path):
 
     gateway = scripted_gateway(reply)
     episode = play(tmp_path, "S0T0O0C1W2", gateway, max_turns=8)
-    sampled = [gateway.template.reply_text(call.completion_token_ids) for call in episode.calls]
+    sampled = [gateway.template.decode_reply(call.completion_token_ids) for call in episode.calls]
     assert [text for text in sampled if text.startswith("My")] == [
         "My plan.",
         "My check.",

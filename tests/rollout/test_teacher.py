@@ -38,7 +38,7 @@ def test_a_teachers_episode_is_recorded_in_the_policys_own_format(tmp_path, monk
         episode = play(tmp_path, harness, student, demonstrator=teacher_at(served, api, monkeypatch))
     assert (episode.reward, parents(episode)) == (1, [None, 0, 1])
     assert "<tool_response>\nWrite plum to out.txt" in big.engine.text(1)
-    learnt = [student.template.reply_text(call.completion_token_ids) for call in episode.calls]
+    learnt = [student.template.decode_reply(call.completion_token_ids) for call in episode.calls]
     assert learnt == [*(fenced(tool[0], one) for one in commands), "Done"]
     assert not student.engine.prompts and not any(call.logprobs for call in episode.calls)
 

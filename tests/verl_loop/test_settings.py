@@ -48,7 +48,9 @@ def test_verls_template_and_its_arguments_apply(tiny_model):
     config.actor_rollout_ref.model.custom_chat_template = "{{ mood }}" + CHATML
     template = read_settings(config, {"episode": {}, "sandbox": {}}).template
     assert (
-        tiny_tokenizer().decode(template.opening([Message("user", "a")], ())).startswith("calm<|im_start|>")
+        tiny_tokenizer()
+        .decode(template.encode_prompt([Message("user", "a")], ()))
+        .startswith("calm<|im_start|>")
     )
 
 

@@ -110,14 +110,14 @@ def _as_tokenised(calls: _Calls, model: Path) -> Iterator[str]:
     last_calls: tuple[ToolCall, ...] = ()
     for request, added, reply, is_fresh in _news(calls):
         if is_fresh:
-            branches.append(template.opening(added, request.tools))
+            branches.append(template.encode_prompt(added, request.tools))
         else:
-            branches[-1] += template.continuation(added, request.tools, branches[-1][-1], last_calls)
-        branches[-1] += template.reply_tokens(reply, request.tools)
+            branches[-1] += template.encode_continuation(added, request.tools, branches[-1][-1], last_calls)
+        branches[-1] += template.encode_reply(reply, request.tools)
         last_calls = reply.calls
     for at, tokens in enumerate(branches):
         yield f"\n=== {'The history then becomes this' if at else 'The text'}: {len(tokens):,} tokens ==="
-        yield template.reply_text(tokens)
+        yield template.decode_reply(tokens)
 
 
 def _as_json(request: Request, reply: Message) -> dict[str, Any]:

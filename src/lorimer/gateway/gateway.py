@@ -36,12 +36,12 @@ def cut_at_stop(
 ) -> tuple[Generation, str, str | None]:
     """Keeps the tokens up to the one that completes a stop sequence, and the text before that sequence."""
     tokens = generation.tokens
-    text = template.reply_text(tokens)
+    text = template.decode_reply(tokens)
     if not (met := [stop for stop in stops if stop in text]):
         return generation, text, None
 
     length = min(length_through(stop, tokens, template) for stop in met)
-    text = template.reply_text(tokens[:length])
+    text = template.decode_reply(tokens[:length])
     at, stop = min((text.index(stop), stop) for stop in met if stop in text)
     kept = Generation(tokens[:length], generation.logprobs[:length], generation.versions[:length])
     return kept, text[:at], stop
@@ -50,7 +50,7 @@ def cut_at_stop(
 def length_through(text: str, tokens: list[int], template: ChatTemplate) -> int:
     """How many tokens it takes to get past `text`; all of them if it never comes."""
     return bisect_left(
-        range(len(tokens)), True, lo=1, key=lambda end: text in template.reply_text(tokens[:end])
+        range(len(tokens)), True, lo=1, key=lambda end: text in template.decode_reply(tokens[:end])
     )
 
 
@@ -181,7 +181,7 @@ class _TokenRecording(Recording):
         sampling = Sampling(self.meter.admit(min(room, cap)), gateway.temperature, seed, self._seed)
         with self.meter.paused():
             if self._author:
-                generation = Generation(template.reply_tokens(await self._author(request), request.tools), [])
+                generation = Generation(template.encode_reply(await self._author(request), request.tools), [])
             else:
                 generation = await self._sample(prompt, sampling)
         if len(generation.tokens) > room:
@@ -220,10 +220,10 @@ class _TokenRecording(Recording):
 
         def tokenise() -> list[int]:
             if place.parent is None:
-                return template.opening(place.rest, request.tools)
+                return template.encode_prompt(place.rest, request.tools)
             last_token = self._turns.last_token(place.parent)
             calls = self._turns.reply(place.parent).calls
-            return template.continuation(place.rest, request.tools, last_token, calls)
+            return template.encode_continuation(place.rest, request.tools, last_token, calls)
 
         return tokenise() if characters < _QUICK_CHARACTERS else await asyncio.to_thread(tokenise)
 

@@ -101,7 +101,7 @@ class ChatTemplate:
     def encode_text(self, text: str) -> list[int]:
         return self._encode(text)
 
-    def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+    def encode_prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """The prompt for a conversation that extends no earlier call."""
         leading = next((at for at, one in enumerate(messages) if one.role != "system"), len(messages))
         system = [message.content for message in messages[:leading]]
@@ -111,7 +111,7 @@ class ChatTemplate:
         schemas = None if self._is_fenced else self._schemas(tools)
         return self._encode(self._apply(self._turns([*preamble, *messages[leading:]], tools), schemas))
 
-    def continuation(
+    def encode_continuation(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool],
@@ -132,7 +132,7 @@ class ChatTemplate:
         closes_twice = last_sampled in self.stop_tokens and tokens and tokens[0] in self.stop_tokens
         return tokens[1:] if closes_twice else tokens
 
-    def reply_tokens(self, message: Message, tools: Sequence[Tool]) -> list[int]:
+    def encode_reply(self, message: Message, tools: Sequence[Tool]) -> list[int]:
         """What a model would have sampled to say this, and then to stop unless the reply was truncated."""
         tokens = self._encode(self.replies.write(_defused(message, self._not_for_replies), tools))
         if message.truncated and tokens:
@@ -141,11 +141,13 @@ class ChatTemplate:
         if isinstance(self.replies, Harmony):
             after_reply = self._encode(CALL if message.calls else RETURN)
         else:
-            after_reply = self.continuation([Message("tool" if message.calls else "user", "b")], (), -1)
+            after_reply = self.encode_continuation(
+                [Message("tool" if message.calls else "user", "b")], (), -1
+            )
         stop = next((token for token in after_reply if token in self.stop_tokens), min(self.stop_tokens))
         return [*tokens, stop]
 
-    def reply_text(self, tokens: Sequence[int]) -> str:
+    def decode_reply(self, tokens: Sequence[int]) -> str:
         spoken = tokens[:-1] if tokens[-1] in self.stop_tokens else tokens
         return str(self._tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
 
@@ -274,7 +276,7 @@ class ChatTemplate:
         opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
         between_turns = self._encode(after.partition(_CUT)[0])
         stop = next((at for at, token in enumerate(between_turns) if token in self.stop_tokens), 0)
-        answer = f"{opening}ANSWER{self.reply_text(between_turns[: stop + 1]) if stop else ''}"
+        answer = f"{opening}ANSWER{self.decode_reply(between_turns[: stop + 1]) if stop else ''}"
         read = self.replies.read(answer, ())
         if (read.content or read.reasoning).strip() != "ANSWER":
             raise InputError(

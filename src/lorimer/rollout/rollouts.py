@@ -108,7 +108,7 @@ class Rollouts:
             return None
         traits = self._wordiest
         length = len(
-            self.sampler.template.opening(opening(traits, task.instruction), Toolbox(traits, 0).tools)
+            self.sampler.template.encode_prompt(opening(traits, task.instruction), Toolbox(traits, 0).tools)
         )
         if length < self.context_tokens:
             return None
