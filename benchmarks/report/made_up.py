@@ -22,7 +22,7 @@ from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
 from lorimer.harness.roster import roster_for
 from lorimer.harness.whitebox.space import levels_of
-from lorimer.pipeline.assignments import evaluated_sides
+from lorimer.pipeline.episodes.assignments import evaluated_sides
 from lorimer.rollout.schedule import cycle_pairs
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

@@ -5,9 +5,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from lorimer.pipeline.loop.replay import Replay
 from lorimer.pipeline.recovery.damaged_files import mend
 from lorimer.pipeline.recovery.retries import with_mending
-from lorimer.pipeline.replay import Replay
 from lorimer.runs.outputs import Plan
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore

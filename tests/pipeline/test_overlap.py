@@ -9,11 +9,11 @@ import torch
 
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch
-from lorimer.pipeline import weight_sync as handover
-from lorimer.pipeline.peers import live_key
+from lorimer.pipeline.context.run_context import build_context
+from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop.peers import live_key
+from lorimer.pipeline.loop.rollout_loop import Stream
 from lorimer.pipeline.stages.train import Learner
-from lorimer.pipeline.stream import Stream
-from lorimer.pipeline.workbench import Workbench
 from lorimer.rollout.collect import Collector
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
@@ -124,7 +124,7 @@ def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finish
     for key in ("round-1/rollout/batch-0002.json", "round-1/rollout/batch-0003.json"):
         run.store.remove(key)
     run.save(live_key(1, "cue"), cue := handover.Cue(id="a", url=f"http://127.0.0.1:{free_ports(1)[0]}"))
-    learner = Learner(Workbench(run, Progress()), 1, worker)
+    learner = Learner(build_context(run, Progress()), 1, worker)
     learner.steps_done = 1
     learner.deliver()
     assert "did not arrive" in handover.complaint_about(run, 1, cue).text

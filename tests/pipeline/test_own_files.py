@@ -9,9 +9,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.recovery.damaged_files import mend
 from lorimer.pipeline.stages.publish import publish
-from lorimer.pipeline.workbench import Workbench
 from lorimer.runs.run import Run
 from lorimer.runs.series.retention import prune
 from lorimer.runs.series.state import Series
@@ -77,7 +77,7 @@ def publish_again(store):
     """Return what it warned of."""
     store.remove("publish/manifest.json")
     progress = Mock()
-    publish(Workbench(Run(store), progress))
+    publish(build_context(Run(store), progress))
     return " ".join(call.args[0] for call in progress.warn.call_args_list)
 
 

@@ -14,10 +14,10 @@ from mlflow import MlflowClient
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch
-from lorimer.pipeline.assignments import step_groups
-from lorimer.pipeline.peers import Peers
-from lorimer.pipeline.runner import run_stage
-from lorimer.pipeline.serving import Serving
+from lorimer.pipeline.context.model_servers import ModelServers
+from lorimer.pipeline.drivers.single_stage import run_stage
+from lorimer.pipeline.episodes.assignments import step_groups
+from lorimer.pipeline.loop.peers import Peers
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint
 from lorimer.runs.run import Run
@@ -156,7 +156,7 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
     second_seed = step_groups(run, 1, 1)[1][0].seed
     monkeypatch.setattr(Collector, "collect", play)
     monkeypatch.setattr(
-        Serving, "endpoint", lambda serving, weights: ServerEndpoint("http://127.0.0.1", None, "m")
+        ModelServers, "load", lambda serving, weights: ServerEndpoint("http://127.0.0.1", None, "m")
     )
     monkeypatch.setattr(RemoteSampler, "engine", lambda served, limits: nullcontext())
     with ThreadPoolExecutor(2) as pool:

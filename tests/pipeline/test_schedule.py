@@ -13,7 +13,7 @@ from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
-from lorimer.pipeline.assignments import evaluation_groups, step_groups
+from lorimer.pipeline.episodes.assignments import evaluation_groups, step_groups
 from lorimer.rollout.schedule import HarnessSchedule, estimate_needs
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

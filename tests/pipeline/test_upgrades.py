@@ -17,11 +17,11 @@ from lorimer.core.progress import Progress
 from lorimer.gateway.template import load_template
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
+from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.publishing.model_card import ModelCard, read_card
 from lorimer.pipeline.recovery.damaged_files import mend
 from lorimer.pipeline.startup.claim import check_claim
 from lorimer.pipeline.task_pool.seed_tasks import split_tasks
-from lorimer.pipeline.workbench import Workbench
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
@@ -300,6 +300,6 @@ def test_a_lost_task_is_put_back_without_dividing_the_tasks_again(released):
     before = run.split()
     mend(run, f"tasks/{before.held_out[0].digest}")
     make_task(released / "tasks/skipped-by-that-release")
-    split_tasks(Workbench(run, Progress()))
+    split_tasks(build_context(run, Progress()))
     assert run.split() == before
     assert run.task(before.held_out[0]).has_oracle

@@ -7,7 +7,7 @@ import tenacity
 
 from lorimer.config.whole import Config
 from lorimer.core.progress import Progress
-from lorimer.pipeline.limits import gpu_hours, metered
+from lorimer.pipeline.loop.limits import gpu_hours, metered
 from lorimer.runs.run import Run
 from lorimer.runs.series.webhook import notify
 from lorimer.store.locations import open_store

@@ -7,7 +7,7 @@ from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import escape_unprintable, print_json, print_table
 from lorimer.evaluation.formatting import format_change, format_rate
-from lorimer.pipeline.limits import gpu_hours
+from lorimer.pipeline.loop.limits import gpu_hours
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
 from lorimer.runs import outputs

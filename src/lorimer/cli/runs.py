@@ -5,11 +5,11 @@ from argparse import Namespace
 from lorimer.cli.inspect import print_results
 from lorimer.config.loading import load_config
 from lorimer.core.live_progress import LiveProgress
-from lorimer.pipeline.whole_run import run_here
-from lorimer.pipeline.workbench import OwnParts
+from lorimer.pipeline.context.run_context import CustomParts
+from lorimer.pipeline.drivers.whole_run import run_here
 
 
 def run(arguments: Namespace) -> None:
     loaded = load_config(arguments.config, arguments.set)
-    if done := run_here(loaded, arguments.out, arguments.goal, LiveProgress(), OwnParts()):
+    if done := run_here(loaded, arguments.out, arguments.goal, LiveProgress(), CustomParts()):
         print_results(done)

@@ -15,9 +15,9 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
 from lorimer.core.progress import Progress
 from lorimer.evaluation.summary import headline_metrics
+from lorimer.pipeline.drivers.single_stage import run_stage
 from lorimer.pipeline.recovery.failure import Known, reporting
 from lorimer.pipeline.recovery.retries import with_retries
-from lorimer.pipeline.runner import run_stage
 from lorimer.pipeline.stages.publish import PRODUCTS
 from lorimer.pipeline.stages.start import start
 from lorimer.report.page import render_report

@@ -10,8 +10,8 @@ from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import Infeasible, Limits
 from lorimer.curriculum.plan import Seed, Solution
 from lorimer.curriculum.skills import skill_name, skills_of
-from lorimer.pipeline.limits import end_if_spent
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.loop.limits import end_if_spent
 from lorimer.runs import outputs
 from lorimer.synthesis.commission import offers_for
 from lorimer.synthesis.model.calls import tokens_spent
@@ -19,31 +19,33 @@ from lorimer.tasks.builtin.generator import read_builtin_spec
 from lorimer.tasks.task import Task
 
 
-def curriculum(bench: Workbench, number: int) -> None:
-    run, step = bench.run, bench.run.graph.step("curriculum", number)
+def curriculum(context: RunContext, number: int) -> None:
+    run, step = context.run, context.run.graph.step("curriculum", number)
     if number > 1 and not run.ledger.has_begun(step):
         run.ledger.check_inputs(step)
-        end_if_spent(run, number - 1, run.config.train.steps, bench.progress)
+        end_if_spent(run, number - 1, run.config.train.steps, context.progress)
     if number <= run.graph.rounds:
-        run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan(bench, number)))
+        run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan(context, number)))
 
 
-def _plan(bench: Workbench, number: int) -> outputs.Plan:
-    history = bench.run.rewrites_before(number)
-    seeds = _seeds(bench, number)
-    solution = _solve(bench, number, seeds, history)
+def _plan(context: RunContext, number: int) -> outputs.Plan:
+    history = context.run.rewrites_before(number)
+    seeds = _seeds(context, number)
+    solution = _solve(context, number, seeds, history)
     if unrewritable := [seed.task for seed in seeds if not seed.offers]:
-        bench.progress.say(f"round {number}: no writer can rewrite {format_count(len(unrewritable), 'task')}")
+        context.progress.say(
+            f"round {number}: no writer can rewrite {format_count(len(unrewritable), 'task')}"
+        )
     if actions := Counter(choice.action for choice in solution.choices):
         listing = ", ".join(f"{action} {count}" for action, count in sorted(actions.items()))
-        bench.progress.say(f"round {number}: the curriculum chose to {listing}")
+        context.progress.say(f"round {number}: the curriculum chose to {listing}")
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 
 
-def _seeds(bench: Workbench, number: int) -> list[Seed]:
-    run, config, rates = bench.run, bench.config, bench.run.pass_rates(number - 1)
+def _seeds(context: RunContext, number: int) -> list[Seed]:
+    run, config, rates = context.run, context.config, context.run.pass_rates(number - 1)
     tasks = run.easiest_first(number - 1)
-    offers = offers_for(tasks, config, bench.own.writer)
+    offers = offers_for(tasks, config, context.custom.writer)
     # Without a model, what failed in the last round would most likely fail again.
     history = run.synthesized(number - 1).rewrites if number > 1 else []
     failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
@@ -74,8 +76,8 @@ def _looks(task: Task) -> tuple[int, int]:
     return settings.depth + settings.breadth if settings else 0, len(task.instruction) + solution
 
 
-def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outputs.Rewrite]) -> Solution:
-    config, wanted = bench.config, bench.config.curriculum
+def _solve(context: RunContext, number: int, seeds: list[Seed], history: list[outputs.Rewrite]) -> Solution:
+    config, wanted = context.config, context.config.curriculum
     measured: dict[Action, list[tuple[PassRate, PassRate]]] = defaultdict(list)
     for one in history:
         if one.after.attempts and one.before.attempts:
@@ -89,8 +91,8 @@ def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outpu
     if wanted.method == "easy-to-hard":
         limits = replace(limits, retire=len(seeds) * (config.rounds - number) // config.rounds)
     if config.writer.token_budget and wanted.method != "paper":
-        left = max(config.writer.token_budget - tokens_spent(bench.run.store), 0)
-        limits = replace(limits, budget=left / (bench.run.graph.rounds - number + 1))
+        left = max(config.writer.token_budget - tokens_spent(context.run.store), 0)
+        limits = replace(limits, budget=left / (context.run.graph.rounds - number + 1))
     while True:
         try:
             return make_plan(wanted.method, seeds, limits, measured, (config.seed, number))
@@ -98,5 +100,5 @@ def _solve(bench: Workbench, number: int, seeds: list[Seed], history: list[outpu
             if not error.skills:
                 raise
             dropped = error.skills[-1]
-            bench.progress.warn(f"round {number}: planning without curriculum.cover.{dropped}: {error}")
+            context.progress.warn(f"round {number}: planning without curriculum.cover.{dropped}: {error}")
             limits = replace(limits, cover={name: n for name, n in limits.cover.items() if name != dropped})

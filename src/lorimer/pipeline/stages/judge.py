@@ -2,8 +2,8 @@
 
 from lorimer.core.seeds import derive_seed
 from lorimer.inference.weight_sync import WeightsRef
+from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.stages.evaluate import sit
-from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.judgement import judge_candidate
@@ -12,13 +12,13 @@ from lorimer.store.ledger import WorkUnit
 from lorimer.store.locations import open_store
 
 
-def judge(bench: Workbench) -> None:
-    if (step := bench.run.graph.judge) and (series := find_series(bench.run)):
-        bench.run.ledger.run_once(step, lambda: _judge(bench, step, series))
+def judge(context: RunContext) -> None:
+    if (step := context.run.graph.judge) and (series := find_series(context.run)):
+        context.run.ledger.run_once(step, lambda: _judge(context, step, series))
 
 
-def _judge(bench: Workbench, step: WorkUnit, series: Series) -> None:
-    run, state = bench.run, series.load_state()
+def _judge(context: RunContext, step: WorkUnit, series: Series) -> None:
+    run, state = context.run, series.load_state()
     start, *_, candidate = run.scored().values()
     champion, weights = start, WeightsRef(model=run.base_model)
     if state.champion:
@@ -26,9 +26,11 @@ def _judge(bench: Workbench, step: WorkUnit, series: Series) -> None:
     elif state.origin:
         weights = WeightsRef(**dict(state.origin))
     if weights.model != run.base_model:  # which this run has scored already
-        sheet = sit(bench, "champion", bench.other_sampler(weights), step, derive_seed(weights.model))
+        sheet = sit(
+            context, "champion", context.engine.sampler_for(weights), step, derive_seed(weights.model)
+        )
         champion = start.model_copy(update={"sheet": sheet})
-    tolerance = bench.config.promotion.tolerance
+    tolerance = context.config.promotion.tolerance
     run.save(
         step / outputs.JUDGEMENT,
         judge_candidate(candidate, start, champion, state.champion, run.harnesses.targets, tolerance),

@@ -1,9 +1,9 @@
 """The publish stage: the model, its tasks, the summary, the report, MLflow's version, and the series."""
 
 from lorimer.core.errors import LorimerError
+from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.publishing.model_card import card_of, page_of
 from lorimer.pipeline.publishing.output_files import publish_model, publish_summary, publish_tasks
-from lorimer.pipeline.workbench import Workbench
 from lorimer.report.page import write_report
 from lorimer.runs import outputs
 from lorimer.runs.run import named_tracking_uri
@@ -18,41 +18,40 @@ from lorimer.store.documents import serialize
 PRODUCTS = {"train": outputs.MODEL, "synthesize": outputs.NEW_TASKS, "evaluate": outputs.SUMMARY}
 
 
-def publish(bench: Workbench) -> None:
-    run = bench.run
+def publish(context: RunContext) -> None:
+    run = context.run
     run.own_files.clear(outputs.FAILURE)
     if not all(map(run.store.exists, (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT))):
         run.own_files.clear_step(run.graph.publish.key)
-    run.ledger.run_once(run.graph.publish, lambda: _publish(bench))
+    run.ledger.run_once(run.graph.publish, lambda: _publish(context))
     series = find_series(run) if run.file.goal != "evaluate" else None
     if series:
-        record_outcome(run, series, bench.progress)
+        record_outcome(run, series, context.progress)
     try:
-        sync(run, bench.progress, only_if_behind=named_tracking_uri(run.config) is not None)
+        sync(run, context.progress, only_if_behind=named_tracking_uri(run.config) is not None)
     except LorimerError as error:
         remedy = (
             f"`lorimer sync {run.location}`{', or the next run of the series,' if series else ''} "
             "brings it up to date"
         )
-        bench.progress.warn(f"{error}; {remedy}")
+        context.progress.warn(f"{error}; {remedy}")
         if series:
             notify(
                 run.config,
                 "untracked",
                 run.location,
                 f"MLflow is behind, and its aliases have not moved; {remedy}",
-                bench.progress,
+                context.progress,
             )
     if series:
-        prune(run, series, bench.progress)
+        prune(run, series, context.progress)
 
 
-def _publish(bench: Workbench) -> None:
-    run, last = bench.run, bench.run.graph.checkpoints[-1]
+def _publish(context: RunContext) -> None:
+    run, last = context.run, context.run.graph.checkpoints[-1]
     if run.file.goal == "train":
-        key, card = bench.weights_key(last), card_of(run, last, bench.tokenizer.template)
-        if not bench.is_served:  # a server checked the file as it loaded it
-            bench.folder(key)
+        key, card = context.checkpoints.key(last), card_of(run, last, context.checkpoints.tokenizer.template)
+        context.engine.verify(key)
         run.own_files.write(f"{key}/{outputs.CARD}", serialize(card, indent=1))
         run.own_files.write(
             f"{key}/{outputs.CARD_PAGE}", append_checksum_line(page_of(run, card), HTML_COMMENT)

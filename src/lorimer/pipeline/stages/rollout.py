@@ -11,48 +11,50 @@ from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.curriculum.pass_rates import after_training, measure
-from lorimer.pipeline import weight_sync as handover
-from lorimer.pipeline.peers import Peers, live_key
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.model_servers import ModelServers
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.runs import outputs
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler
 
 
-def rollout(bench: Workbench, number: int, worker: int = 1) -> None:
+def rollout(context: RunContext, number: int, worker: int = 1) -> None:
     """Beside a train stage, which sends the servers new weights."""
-    if bench.run.ledger.is_done(bench.run.graph.step("rollout", number)):
+    if context.run.ledger.is_done(context.run.graph.step("rollout", number)):
         return
     if worker > 1:
-        _follow(bench, number, worker)
+        _follow(context, number, worker)
         return
-    lead(bench, number, bench.config.cluster.workers)
-    bench.release_server()
-    finish_rollout(bench, number)
+    lead(context, number, context.config.cluster.workers)
+    context.engine.release()
+    finish_rollout(context, number)
 
 
-def lead(bench: Workbench, number: int, workers: int) -> None:
-    run = bench.run
+def lead(context: RunContext, number: int, workers: int) -> None:
+    run = context.run
     run.ledger.begin(run.graph.step("rollout", number))
     run.store.remove(live_key(number, "cue"))  # that of a first worker which was killed
     if run.batch_count(number) == run.last_step(number):
         return
     try:
-        sampler = bench.served(handover.first_weights(bench, number))
+        assert isinstance(context.engine, ModelServers)
+        sampler = context.engine.sampler_for(handover.first_weights(context, number))
         cue = handover.Cue(id=uuid.uuid4().hex, url=sampler.endpoint.url, mark=sampler.endpoint.mark)
         run.save(live_key(number, "cue"), cue)
-        play_share(bench, number, cue, sampler, 1, workers)
+        play_share(context, number, cue, sampler, 1, workers)
     finally:
         run.store.remove(live_key(number, "cue"))
     Peers(run, number).wait("train", lambda: not run.store.exists(live_key(number, handover.SENDING)))
 
 
-def _follow(bench: Workbench, number: int, worker: int) -> None:
-    from lorimer.pipeline.serving import endpoint_at
+def _follow(context: RunContext, number: int, worker: int) -> None:
+    from lorimer.pipeline.context.model_servers import endpoint_at
     from lorimer.rollout.samplers import RemoteSampler
 
-    run, heeded = bench.run, list[handover.Cue | None]([None])
+    run, heeded = context.run, list[handover.Cue | None]([None])
     is_over = partial(run.ledger.is_done, run.graph.step("rollout", number))
     while True:
         Peers(run, number).wait(
@@ -64,29 +66,31 @@ def _follow(bench: Workbench, number: int, worker: int) -> None:
             continue
         heeded.append(cue)
         try:
-            sampler = RemoteSampler(replace(endpoint_at(run, cue.url), mark=cue.mark), bench.tokenizer)
-            play_share(bench, number, cue, sampler, worker, bench.config.cluster.workers)
+            sampler = RemoteSampler(
+                replace(endpoint_at(run, cue.url), mark=cue.mark), context.checkpoints.tokenizer
+            )
+            play_share(context, number, cue, sampler, worker, context.config.cluster.workers)
         except (InputError, UpstreamStageError):
             raise
         except LorimerError as error:
-            bench.progress.warn(f"rollouts failed here, so the first worker must ask again: {error}")
+            context.progress.warn(f"rollouts failed here, so the first worker must ask again: {error}")
             handover.complain(run, number, cue, f"worker {worker}: {error}")
 
 
 def play_share(
-    bench: Workbench, number: int, cue: handover.Cue, sampler: "Sampler", worker: int, workers: int
+    context: RunContext, number: int, cue: handover.Cue, sampler: "Sampler", worker: int, workers: int
 ) -> None:
-    from lorimer.pipeline.stream import Stream
+    from lorimer.pipeline.loop.rollout_loop import Stream
 
-    stream = Stream(bench, number, cue, worker, workers)
-    episodes = len(stream.slots) * bench.config.train.group_size
-    with bench.progress.phase(f"round {number}: rollouts", "rollout", episodes) as advance:
-        bench.rollouts(sampler).run_with_collector(stream.play, advance)
+    stream = Stream(context, number, cue, worker, workers)
+    episodes = len(stream.slots) * context.config.train.group_size
+    with context.progress.phase(f"round {number}: rollouts", "rollout", episodes) as advance:
+        context.rollouts(sampler).run_with_collector(stream.play, advance)
 
 
-def finish_rollout(bench: Workbench, number: int) -> None:
+def finish_rollout(context: RunContext, number: int) -> None:
     """Training episodes refresh the pass rates at no cost."""
-    run, step = bench.run, bench.run.graph.step("rollout", number)
+    run, step = context.run, context.run.graph.step("rollout", number)
     batches = [measure(sheet.episodes) for sheet in run.sheets(number)]
     rates = after_training(run.synthesized(number).pass_rates, batches, run.config.curriculum.half_life_steps)
     run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

@@ -7,8 +7,9 @@ from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import ModelUsage, PassRate, PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.core.wording import format_count
-from lorimer.pipeline.probing import probe_tasks
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.episodes.probing import probe_tasks
+from lorimer.pipeline.task_pool.admission import store_task
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.synthesis.commission import commission
@@ -20,21 +21,21 @@ from lorimer.tasks.lineage import UNDO, read_lineage
 from lorimer.tasks.task import Task
 
 
-def synthesis(bench: Workbench, number: int) -> None:
-    run, step = bench.run, bench.run.graph.step("synthesis", number)
+def synthesis(context: RunContext, number: int) -> None:
+    run, step = context.run, context.run.graph.step("synthesis", number)
 
     def work() -> None:
         if run.store.exists(step / outputs.POOL):
-            _restore_children(bench, number)
+            _restore_children(context, number)
         else:
-            run.save(step / outputs.POOL, _synthesize(bench, number))
+            run.save(step / outputs.POOL, _synthesize(context, number))
 
     run.ledger.run_once(step, work)
 
 
-def _restore_children(bench: Workbench, number: int) -> None:
+def _restore_children(context: RunContext, number: int) -> None:
     """Those that were removed as damaged. The step's result stays, or all later rounds would be void."""
-    run, step = bench.run, bench.run.graph.step("synthesis", number)
+    run, step = context.run, context.run.graph.step("synthesis", number)
 
     def missing() -> list[PoolTask]:
         return [entry for entry in run.pool(number) if not run.store.exists(f"tasks/{entry.digest}")]
@@ -42,9 +43,9 @@ def _restore_children(bench: Workbench, number: int) -> None:
     parents, plan = {entry.parent for entry in missing()}, _plan(run, number)
     plan = plan.model_copy(update={"choices": [one for one in plan.choices if one.task in parents]})
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        for outcome in _rewrite(bench, number, plan, Path(scratch))[0]:
+        for outcome in _rewrite(context, number, plan, Path(scratch))[0]:
             if draft := outcome.accepted:
-                bench.store_task(str(draft.name), draft.folder)
+                store_task(context.run, str(draft.name), draft.folder)
     for entry in missing():
         raise NonRetryableError(
             f"{entry.name} did not come out the same again. "
@@ -57,34 +58,34 @@ def _plan(run: Run, number: int) -> outputs.Plan:
     return run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
 
 
-def _synthesize(bench: Workbench, number: int) -> outputs.Pool:
-    run, before = bench.run, bench.run.pass_rates(number - 1)
+def _synthesize(context: RunContext, number: int) -> outputs.Pool:
+    run, before = context.run, context.run.pass_rates(number - 1)
     plan = _plan(run, number)
     pool = {entry.name: entry for entry in run.candidates(number - 1)}
     children: dict[str, PoolTask] = {}
     diffs: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        outcomes, spending = _rewrite(bench, number, plan, Path(scratch))
+        outcomes, spending = _rewrite(context, number, plan, Path(scratch))
         for outcome in outcomes:
             parent, draft = outcome.order.name, outcome.accepted
             if draft:
                 diffs[parent] = diff_tasks(outcome.order.task.folder, draft.folder)
-                children[parent] = bench.store_task(str(draft.name), draft.folder).model_copy(
+                children[parent] = store_task(context.run, str(draft.name), draft.folder).model_copy(
                     update={"parent": parent, "seeds": _seeds_of(pool, parent, draft.partner)}
                 )
             else:
-                bench.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
+                context.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
     run.save(run.graph.step("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
     if outcomes:
-        bench.progress.say(
+        context.progress.say(
             f"round {number}: synthesized {format_count(len(children), 'task')} of {len(outcomes)} planned"
         )
     if spending.calls:
-        bench.progress.say(f"round {number}: the writer took {spending.summary(len(children))}")
+        context.progress.say(f"round {number}: the writer took {spending.summary(len(children))}")
     retired = [pool.pop(choice.task) for choice in plan.choices if choice.action == "retire"]
     tasks = list((pool | children).values())
     known = {name: rate for name, rate in before.items() if name not in children}
-    rates = probe_tasks(bench, number, tasks, known, len(children))
+    rates = probe_tasks(context, number, tasks, known, len(children))
     rewrites = [
         outputs.Rewrite(
             parent=(parent := outcome.order.name),
@@ -105,9 +106,9 @@ def _seeds_of(pool: dict[str, PoolTask], parent: str, partner: str | None) -> li
 
 
 def _rewrite(
-    bench: Workbench, number: int, plan: outputs.Plan, scratch: Path
+    context: RunContext, number: int, plan: outputs.Plan, scratch: Path
 ) -> tuple[list[Outcome], ModelUsage]:
-    run, config = bench.run, bench.config
+    run, config = context.run, context.config
     if not any(choice.rewrite for choice in plan.choices):
         return [], ModelUsage()
     pool = run.easiest_first(number - 1)
@@ -125,24 +126,24 @@ def _rewrite(
         if choice.rewrite
     ]
     held_out = {entry.name: run.task(entry) for entry in run.split().held_out}
-    screen = bench.rollouts(bench.tokenizer).find_length_problem
+    screen = context.rollouts(context.checkpoints.tokenizer).find_length_problem
     workshop = Workshop(
         pool,
         held_out,
-        bench.sandboxes(),
+        context.sandboxes(),
         scratch,
-        bench.gates_at_once,
+        context.platform.gate_concurrency,
         screen,
-        bench.baselines,
-        bench.config.sandbox,
+        context.baselines,
+        context.config.sandbox,
     )
     policy = (
-        bench.sampler(bench.weights_key(run.graph.checkpoint_after(number - 1)))
+        context.engine.sampler(context.checkpoints.key(run.graph.checkpoint_after(number - 1)))
         if config.writer.policy
         else None
     )
-    with bench.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
-        return commission(workshop, orders, config, run.store, policy, advance, bench.own.writer)
+    with context.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
+        return commission(workshop, orders, config, run.store, policy, advance, context.custom.writer)
 
 
 def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:

@@ -17,13 +17,13 @@ from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import terminated
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.inference.weight_sync import WeightSyncClient
-from lorimer.pipeline import weight_sync as handover
-from lorimer.pipeline.peers import Peers, live_key
-from lorimer.pipeline.replay import Replay
-from lorimer.pipeline.serving import endpoint_at
-from lorimer.pipeline.signal_watch import check_signal
-from lorimer.pipeline.trainers import keep_model, trainer_of
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.model_servers import endpoint_at
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop.flat_rewards import check_signal
+from lorimer.pipeline.loop.peers import Peers, live_key
+from lorimer.pipeline.loop.replay import Replay
+from lorimer.pipeline.loop.trainers import keep_model, trainer_of
 from lorimer.runs import outputs
 from lorimer.training.brief import STATE_INDEX
 
@@ -35,9 +35,9 @@ _CHECKPOINT = "checkpoint-"
 _MOST_SKIPPED = 3
 
 
-def train(bench: Workbench, number: int, check: Callable[[], None] = lambda: None) -> None:
+def train(context: RunContext, number: int, check: Callable[[], None] = lambda: None) -> None:
     """Beside a rollout stage, which hands it batches through the store. `check` may raise, to stop it."""
-    run, step, peers = bench.run, bench.run.graph.step("train", number), Peers(bench.run, number)
+    run, step, peers = context.run, context.run.graph.step("train", number), Peers(context.run, number)
     if run.ledger.is_done(step):
         return
     run.ledger.begin(step)
@@ -50,7 +50,7 @@ def train(bench: Workbench, number: int, check: Callable[[], None] = lambda: Non
             run.graph.step("rollout", number)
         )
 
-    with learning(bench, number, check) as learner:
+    with learning(context, number, check) as learner:
         while (at := learner.steps_done + 1) <= run.last_step(number):
             started = time.monotonic()
             peers.wait("rollout", partial(has_batch, at))
@@ -58,22 +58,24 @@ def train(bench: Workbench, number: int, check: Callable[[], None] = lambda: Non
         learner.finish()
 
 
-def train_when_fed(bench: Workbench, number: int) -> None:
+def train_when_fed(context: RunContext, number: int) -> None:
     """A trainer that started first could take the only GPU, and wait for ever for a batch."""
-    run = bench.run
+    run = context.run
     run.ledger.check_inputs(run.graph.step("train", number))
     has_ended = partial(run.ledger.is_done, run.graph.step("rollout", number))
-    is_fed = has_ended if bench.config.train.takes_turns else lambda: run.batch_count(number) > 0
+    is_fed = has_ended if context.config.train.takes_turns else lambda: run.batch_count(number) > 0
     Peers(run, number).wait("rollout", is_fed)
-    train(bench, number)
+    train(context, number)
 
 
 @contextmanager
-def learning(bench: Workbench, number: int, check: Callable[[], None] = lambda: None) -> Iterator["Learner"]:
-    settings, start = bench.config.train, bench.weights_key(bench.run.graph.checkpoint_after(0))
+def learning(
+    context: RunContext, number: int, check: Callable[[], None] = lambda: None
+) -> Iterator["Learner"]:
+    settings, start = context.config.train, context.checkpoints.key(context.run.graph.checkpoint_after(0))
     reference = start if settings.kl and not settings.lora_rank else None
-    with trainer_of(bench, handover.model_to_train(bench, number), settings, reference, check) as worker:
-        learner = Learner(bench, number, worker)
+    with trainer_of(context, handover.model_to_train(context, number), settings, reference, check) as worker:
+        learner = Learner(context, number, worker)
         try:
             yield learner
         except KeyboardInterrupt:
@@ -84,11 +86,11 @@ def learning(bench: Workbench, number: int, check: Callable[[], None] = lambda: 
 
 
 class Learner:
-    def __init__(self, bench: Workbench, number: int, worker: "Worker") -> None:
-        run = bench.run
-        self.worker, self._bench, self._number, self._step = (
+    def __init__(self, context: RunContext, number: int, worker: "Worker") -> None:
+        run = context.run
+        self.worker, self._context, self._number, self._step = (
             worker,
-            bench,
+            context,
             number,
             run.graph.step("train", number),
         )
@@ -103,22 +105,22 @@ class Learner:
         self._replay = Replay(run, number, self.steps_done, bool(state and self._is_whole(state)))
         if state and self._is_whole(state):
             worker.load_state(state)
-        elif state and bench.config.train.lora_rank:
+        elif state and context.config.train.lora_rank:
             raise NonRetryableError(
                 f"{run.store.locate(state)} is gone; to go on from this run's model, set continue_from"
             )
         elif state:
-            bench.progress.warn(f"{run.store.locate(state)} is gone, so the optimizer starts afresh")
+            context.progress.warn(f"{run.store.locate(state)} is gone, so the optimizer starts afresh")
         if number == 1:
-            bench.progress.say(f"training by {worker.describe()}")
+            context.progress.say(f"training by {worker.describe()}")
 
     @property
     def version(self) -> int:
-        return handover.version_after(self._bench.run, self._number, self.steps_done)
+        return handover.version_after(self._context.run, self._number, self.steps_done)
 
     def deliver(self) -> None:
         """Unless the servers have these weights or newer ones, or they are too old for the next batch."""
-        run, number, settings = self._bench.run, self._number, self._bench.config.train
+        run, number, settings = self._context.run, self._number, self._context.config.train
         cue = handover.current_cue(run, number)
         if cue is None or self.steps_done <= handover.steps_delivered(run, number, cue):
             return
@@ -140,21 +142,21 @@ class Learner:
         self._is_idle = True
 
     def learn(self, seconds_since_last: float = 0) -> None:
-        bench, config, at = self._bench, self._bench.config, self.steps_done + 1
-        batch = bench.run.sheet(key := bench.run.batch_key(self._number, at))
+        context, config, at = self._context, self._context.config, self.steps_done + 1
+        batch = context.run.sheet(key := context.run.batch_key(self._number, at))
         label = f"round {self._number}, step {at}/{config.train.steps}"
         shuffle = derive_seed(config.seed, "control", label) if config.train.shuffle_advantages else None
         times = {
             "sending_seconds": self._sending_seconds,
             "waiting_seconds": seconds_since_last - self._sending_seconds,
         }
-        with bench.progress.phase(f"{label}: update", "update", len(batch.episodes) + len(batch.lost)):
+        with context.progress.phase(f"{label}: update", "update", len(batch.episodes) + len(batch.lost)):
             self._is_idle, is_dead = False, self._replay.is_rolled_back(at, batch)
             update = (
                 StepMetrics(discarded=True) if is_dead else self.worker.reinforce(key, self.version, shuffle)
             )
             history = self._replay.took(at, not update.discarded)
-            bench.run.save(
+            context.run.save(
                 self._step / outputs.update_name(at),
                 update := update.model_copy(update=times | {"history": history}),
             )
@@ -163,20 +165,20 @@ class Learner:
             if at % config.train.checkpoint_steps == 0 and at < config.train.steps:
                 self.deliver()
                 self._save()
-        bench.mlflow.try_to_catch_up()
+        context.mlflow.try_to_catch_up()
         if update.discarded:
             cause = (
                 "it was played with weights that have been rolled back" if is_dead else "its file was damaged"
             )
-            bench.progress.warn(f"{label}: the batch is discarded, because {cause}")
+            context.progress.warn(f"{label}: the batch is discarded, because {cause}")
         else:
-            bench.progress.say(f"{label}: {_in_words(batch, update)}")
-        check_signal(bench.run, self._number, at)
+            context.progress.say(f"{label}: {_in_words(batch, update)}")
+        check_signal(context.run, self._number, at)
 
     def save_if_idle(self) -> None:
         """In the middle of a step, its weights are of neither version."""
         if self._is_idle and self.steps_done > self._saved:
-            self._bench.progress.say(f"saving a checkpoint after step {self.steps_done}")
+            self._context.progress.say(f"saving a checkpoint after step {self.steps_done}")
             self._save()
             self.worker.wait()
 
@@ -185,49 +187,51 @@ class Learner:
         self.worker.wait()
         older = [one for one in self._keys(_CHECKPOINT) if one != checkpoint]
         for key in (checkpoint, *older):
-            self._bench.run.own_files.make_way(key)
+            self._context.run.own_files.make_way(key)
         self.worker.save_state(checkpoint, older)
         self._saved, self._is_idle = self.steps_done, True
 
     def finish(self) -> None:
-        bench = self._bench
+        context = self._context
         self._is_idle = False
         for name in (_STATE, outputs.MODEL, outputs.ADAPTER):
-            bench.run.own_files.make_way(self._step / name)
+            context.run.own_files.make_way(self._step / name)
         if not self._is_whole(self._step / _STATE):
             self.worker.save_state(self._step / _STATE, [])
-        keep_model(bench, self.worker, self._step / outputs.MODEL)
-        if bench.config.train.lora_rank:
+        keep_model(context, self.worker, self._step / outputs.MODEL)
+        if context.config.train.lora_rank:
             self.worker.save_adapter(self._step / outputs.ADAPTER)
         self.worker.wait()
-        if not any(update.tokens_computed for update in bench.run.updates(self._step)):
-            bench.progress.warn(
+        if not any(update.tokens_computed for update in context.run.updates(self._step)):
+            context.progress.warn(
                 f"round {self._number} taught nothing: within each group, every episode got the same reward. "
                 "If none passed, try a warm start, easier tasks, or higher limits under [episode]"
             )
-        bench.run.ledger.finish(self._step)
+        context.run.ledger.finish(self._step)
         # A state is three times the size of the model, and only the newest is of use.
         for key in [
             *self._keys(_CHECKPOINT),
             *self._keys(f"{outputs.ADAPTER}-"),
             *filter(None, [self._earlier_state]),
         ]:
-            bench.run.own_files.clear(key)
+            context.run.own_files.clear(key)
 
     def _send(self, control: WeightSyncClient) -> str | None:
         """Gives why the servers did not take them."""
-        bench = self._bench
-        if not bench.config.train.lora_rank:
-            return self.worker.send_model(control.url, control.key, self.version, bench.config.engine.is_vllm)
+        context = self._context
+        if not context.config.train.lora_rank:
+            return self.worker.send_model(
+                control.url, control.key, self.version, context.config.engine.is_vllm
+            )
         older, key = self._keys(f"{outputs.ADAPTER}-"), self._step / f"{outputs.ADAPTER}-{self.steps_done}"
         self.worker.save_adapter(key)
-        changes = {"adapter": bench.location(key), "version": self.version, "keeps_model": True}
+        changes = {"adapter": context.checkpoints.location(key), "version": self.version, "keeps_model": True}
         try:
-            control.load(handover.first_weights(bench, self._number).model_copy(update=changes))
+            control.load(handover.first_weights(context, self._number).model_copy(update=changes))
         except InfrastructureError as error:
             return str(error)
         for one in set(older) - {key}:
-            bench.run.own_files.clear(one)
+            context.run.own_files.clear(one)
         return None
 
     def _check_finite(self, update: StepMetrics, label: str) -> None:
@@ -240,14 +244,14 @@ class Learner:
                 "None of those steps was taken; try a lower train.learning_rate, or float32"
             )
         if update.skipped:
-            self._bench.progress.warn(f"{label} was skipped: its loss or gradient was not finite")
+            self._context.progress.warn(f"{label} was skipped: its loss or gradient was not finite")
 
     def _is_whole(self, key: str) -> bool:
-        return self._bench.run.store.exists(f"{key}/{STATE_INDEX}")
+        return self._context.run.store.exists(f"{key}/{STATE_INDEX}")
 
     def _keys(self, prefix: str) -> list[str]:
         """Return the step's folders whose names are this prefix and a number."""
-        names = self._bench.run.store.names(self._step.key)
+        names = self._context.run.store.names(self._step.key)
         return [self._step / name for name in names if re.fullmatch(rf"{prefix}\d+", name)]
 
 

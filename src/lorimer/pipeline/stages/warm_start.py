@@ -5,31 +5,31 @@ from itertools import islice
 from lorimer.core.errors import InputError, LorimerError, NonRetryableError
 from lorimer.core.records import Batch
 from lorimer.core.wording import format_count
-from lorimer.pipeline.assignments import WARM_START, training_groups
-from lorimer.pipeline.trainers import keep_model, trainer_of
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.episodes.assignments import WARM_START, training_groups
+from lorimer.pipeline.loop.trainers import keep_model, trainer_of
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.runs import outputs
 from lorimer.store.ledger import WorkUnit
 
 
-def warm_start(bench: Workbench) -> None:
-    if step := bench.run.graph.warm_start:
-        bench.run.ledger.run_once(step, lambda: _imitate(bench, step))
+def warm_start(context: RunContext) -> None:
+    if step := context.run.graph.warm_start:
+        context.run.ledger.run_once(step, lambda: _imitate(context, step))
 
 
-def _imitate(bench: Workbench, step: WorkUnit) -> None:
+def _imitate(context: RunContext, step: WorkUnit) -> None:
     from lorimer.rollout.demonstrations import Teacher
 
-    run, config, wanted = bench.run, bench.config, bench.config.warm_start
+    run, config, wanted = context.run, context.config, context.config.warm_start
     teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
     if not (pool := [entry for entry in run.pool(0) if teacher or entry.verified]):
         raise InputError(
             "warm_start.demonstrations: no task has a solution to show; name a teacher, or set it to 0"
         )
     groups = list(islice(training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
-    with bench.progress.phase("warm start", "imitation", len(groups)) as advance:
-        played = bench.rollouts(bench.tokenizer).run(
+    with context.progress.phase("warm start", "imitation", len(groups)) as advance:
+        played = context.rollouts(context.checkpoints.tokenizer).run(
             groups, demonstrator=teacher or demonstrate_oracle, journal=run.journal(step, "all")
         )
         passed = [episode for episode in played.episodes if episode.passed]
@@ -38,7 +38,7 @@ def _imitate(bench: Workbench, step: WorkUnit) -> None:
         run.save_batch(key := step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
         plain = {"learning_rate": wanted.learning_rate, "algorithm": "grpo"}  # no value head
         with trainer_of(
-            bench, bench.weights_key(run.graph.checkpoints[0]), config.train.model_copy(update=plain)
+            context, context.checkpoints.key(run.graph.checkpoints[0]), config.train.model_copy(update=plain)
         ) as worker:
             for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
                 update = worker.imitate(key, start, start + wanted.batch_size)
@@ -50,19 +50,19 @@ def _imitate(bench: Workbench, step: WorkUnit) -> None:
                 for _ in passed[start : start + wanted.batch_size]:
                     advance()
             run.own_files.make_way(step / outputs.MODEL)
-            keep_model(bench, worker, step / outputs.MODEL)
-    bench.progress.say(f"warm start: learnt from {format_count(len(passed), 'demonstration')}")
+            keep_model(context, worker, step / outputs.MODEL)
+    context.progress.say(f"warm start: learnt from {format_count(len(passed), 'demonstration')}")
     if played.dropped:
-        bench.progress.warn(f"warm start: {played.loss_notice}")
+        context.progress.warn(f"warm start: {played.loss_notice}")
     if failed := len(played.episodes) - len(passed):
         cause = "the teacher did" if teacher else "typed as commands, their solutions do"
-        bench.progress.warn(
+        context.progress.warn(
             f"{failed} of {len(groups)} demonstrations were left out: "
             f"{cause} not pass within an episode's limits"
         )
     longest = max((len(call.completion_token_ids) for one in passed for call in one.calls), default=0)
     if longest > config.episode.reply_tokens:
-        bench.progress.warn(
+        context.progress.warn(
             f"a demonstration has a reply of {longest} tokens, which the model cannot repeat while "
             f"episode.reply_tokens is {config.episode.reply_tokens}"
         )

@@ -13,7 +13,7 @@ from lorimer.harness.names import name_of
 from lorimer.harness.roster import Roster, roster_for
 from lorimer.harness.settings import HarnessConfig
 from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
-from lorimer.pipeline.limits import start_clock
+from lorimer.pipeline.loop.limits import start_clock
 from lorimer.pipeline.publishing.model_card import read_card
 from lorimer.pipeline.startup.resuming import (
     differences,

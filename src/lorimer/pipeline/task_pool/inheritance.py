@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from lorimer.core.records import PoolTask
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
 from lorimer.runs.run import Run
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
 
 
 def inherited(
-    bench: Workbench, earlier: Run, seeds: Sequence[PoolTask], held_out: Sequence[PoolTask]
+    context: RunContext, earlier: Run, seeds: Sequence[PoolTask], held_out: Sequence[PoolTask]
 ) -> list[PoolTask]:
     """A seed that was edited counts as withdrawn and added. One whose rewrite is lost comes back itself."""
     present = {seed.digest: seed for seed in seeds}
-    corpus = Corpus(map(bench.run.task, seeds))
-    guarded = HeldOutIndex({one.name: bench.run.task(one) for one in held_out}, corpus)
+    corpus = Corpus(map(context.run.task, seeds))
+    guarded = HeldOutIndex({one.name: context.run.task(one) for one in held_out}, corpus)
     taken = {one.name: one.digest for one in (*seeds, *held_out)}
     pool = []
     for entry in earlier.candidates(earlier.graph.rounds):
@@ -27,10 +27,10 @@ def inherited(
             task := earlier.task(entry)
         ):
             pool.append(entry)
-            bench.keep_task(entry.digest, task.folder)
+            context.run.stored_tasks.keep(entry.digest, task.folder)
             # Its ancestors come too, so that a rewrite can be undone.
             for descent in read_lineage(task.folder):
                 if ancestor := earlier.stored_tasks.folder(descent.parent_digest):
-                    bench.keep_task(descent.parent_digest, ancestor)
+                    context.run.stored_tasks.keep(descent.parent_digest, ancestor)
     represented = {entry.roots[0] for entry in pool}
     return pool + [seed for seed in seeds if seed.digest not in represented]

@@ -8,10 +8,11 @@ from pathlib import Path
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, NonRetryableError
 from lorimer.core.records import PoolTask, SkippedTask, SplitName
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.task_pool.admission import admit_tasks, open_gate_cache
 from lorimer.pipeline.task_pool.holding_out import carried_over, is_evaluation_only
 from lorimer.pipeline.task_pool.inheritance import inherited
 from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
-from lorimer.pipeline.workbench import Workbench
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import find_series
@@ -29,29 +30,29 @@ from lorimer.tasks.task import Task
 _SIDES = "sides.json"
 
 
-def split_tasks(bench: Workbench) -> None:
-    run = bench.run
+def split_tasks(context: RunContext) -> None:
+    run = context.run
     earlier = Run(open_store(run.file.earlier.location)) if run.file.earlier else None
-    if _restore_lost_tasks(bench, earlier):
+    if _restore_lost_tasks(context, earlier):
         return
-    passed = bench.gate_memory(earlier)
-    if bench.config.tasks == BUILTIN:
-        usable, selection = _select_built_in(bench, passed)
+    passed = open_gate_cache(context, earlier)
+    if context.config.tasks == BUILTIN:
+        usable, selection = _select_built_in(context, passed)
     else:
-        usable, selection = _select_own(bench, passed, earlier)
+        usable, selection = _select_own(context, passed, earlier)
     for task in selection.skipped:
-        bench.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
-    if problem := selection.why_too_few(bench.config.tasks, _trains(run)):
+        context.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
+    if problem := selection.why_too_few(context.config.tasks, _trains(run)):
         raise InputError(f"tasks: {problem}")
     if notice := selection.benchmark_notice:
-        bench.progress.say(notice)
+        context.progress.say(notice)
 
     train = [usable[name] for name in selection.train]
     held_out = [usable[name] for name in selection.held_out]
     now = {task.name: task.digest for task in (*train, *held_out)}
     before = earlier.split().seeds if earlier else now
     split = outputs.Split(
-        train=inherited(bench, earlier, train, held_out) if earlier else train,
+        train=inherited(context, earlier, train, held_out) if earlier else train,
         held_out=held_out,
         skipped=selection.skipped,
         sides=selection.sides,
@@ -60,38 +61,38 @@ def split_tasks(bench: Workbench) -> None:
         withdrawn=[name for name in before if before[name] != now.get(name)],
     )
     run.save(run.graph.tasks / outputs.SPLIT, split)
-    bench.progress.say(f"tasks: {selection.sizes}{_changes_in_words(split, passed.hits)}")
+    context.progress.say(f"tasks: {selection.sizes}{_changes_in_words(split, passed.hits)}")
 
 
 def _trains(run: Run) -> bool:
     return run.file.goal != "evaluate"
 
 
-def _select_built_in(bench: Workbench, passed: Passed) -> tuple[dict[str, PoolTask], Selection]:
-    with _built_in_tasks(bench.run) as (seeds, others):
-        usable, skipped = _screen(bench, seeds | others, lambda name, _: name in others, passed)
+def _select_built_in(context: RunContext, passed: Passed) -> tuple[dict[str, PoolTask], Selection]:
+    with _built_in_tasks(context.run) as (seeds, others):
+        usable, skipped = _screen(context, seeds | others, lambda name, _: name in others, passed)
     train = [name for name in usable if name not in others]
     held_out = [name for name in usable if name in others]
     return usable, Selection(train, held_out, skipped, reserved=[], sides={})
 
 
 def _select_own(
-    bench: Workbench, passed: Passed, earlier: Run | None
+    context: RunContext, passed: Passed, earlier: Run | None
 ) -> tuple[dict[str, PoolTask], Selection]:
-    run = bench.run
-    config = bench.config
+    run = context.run
+    config = context.config
 
     def is_exam(name: str, task: Task) -> bool:
         return not _trains(run) or is_evaluation_only(task, config)
 
     with open_seed_tasks(config.tasks, run.file.tasks_revision) as source:
-        _record_change(bench, source)
+        _record_change(context, source)
         earlier_names = earlier.split().seeds if earlier else {}
-        folders = in_gate_order(source.folders, config, bench.progress, earlier_names)
-        usable, skipped = _screen(bench, folders, is_exam, passed)
+        folders = in_gate_order(source.folders, config, context.progress, earlier_names)
+        usable, skipped = _screen(context, folders, is_exam, passed)
         skipped += source.refused
         for notice in source.unknown_keys:
-            bench.progress.warn(notice)
+            context.progress.warn(notice)
     if not (_trains(run) or earlier):
         return usable, Selection([], list(usable), skipped, reserved=[], sides={})
 
@@ -110,12 +111,12 @@ def _select_own(
     return usable, selection
 
 
-def _restore_lost_tasks(bench: Workbench, earlier: Run | None) -> bool:
+def _restore_lost_tasks(context: RunContext, earlier: Run | None) -> bool:
     """Put back seeds that were removed as damaged, and tell whether that was all there was to do.
 
     The stored split stays, because today's gate and rules could give the run other tasks.
     """
-    run = bench.run
+    run = context.run
     split = load_if_exists(run.store, run.graph.tasks / outputs.SPLIT, outputs.Split)
     entries = [*split.train, *split.held_out] if split else []
     lost = [entry for entry in entries if not run.store.exists(f"tasks/{entry.digest}")]
@@ -123,7 +124,7 @@ def _restore_lost_tasks(bench: Workbench, earlier: Run | None) -> bool:
         return False
     with _seed_folders(run) as folders:
         for entry in lost:
-            bench.keep_task(entry.digest, _original_of(entry, folders, run, earlier))
+            context.run.stored_tasks.keep(entry.digest, _original_of(entry, folders, run, earlier))
     return True
 
 
@@ -170,9 +171,9 @@ def _changes_in_words(split: outputs.Split, known: int) -> str:
     return f"; {changes}" if changes else ""
 
 
-def _record_change(bench: Workbench, source: SeedSource) -> None:
+def _record_change(context: RunContext, source: SeedSource) -> None:
     """A folder can change while this stage is queued."""
-    run = bench.run
+    run = context.run
     if not source.has_fingerprint(run.file.tasks_fingerprint):
         run.file = run.file.model_copy(update={"tasks_fingerprint": source.fingerprint})
         run.save(outputs.RUN_FILE, run.file)
@@ -202,12 +203,12 @@ def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[st
 
 
 def _screen(
-    bench: Workbench, folders: dict[str, Path], is_exam: IsExam, passed: Passed
+    context: RunContext, folders: dict[str, Path], is_exam: IsExam, passed: Passed
 ) -> tuple[dict[str, PoolTask], list[SkippedTask]]:
-    admitted, skipped = bench.admit("checking tasks", folders, is_exam, passed)
-    rollouts = bench.rollouts(bench.tokenizer)
-    tasks = {entry.name: bench.run.task(entry) for entry in admitted}
-    fitting, too_long = that_fit(tasks, rollouts, bench.progress)
+    admitted, skipped = admit_tasks(context, "checking tasks", folders, is_exam, passed)
+    rollouts = context.rollouts(context.checkpoints.tokenizer)
+    tasks = {entry.name: context.run.task(entry) for entry in admitted}
+    fitting, too_long = that_fit(tasks, rollouts, context.progress)
     if fitting:
         rollouts.check_harnesses(next(iter(fitting.values())))
     return {entry.name: entry for entry in admitted if entry.name in fitting}, skipped + too_long

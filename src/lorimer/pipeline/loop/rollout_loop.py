@@ -14,11 +14,11 @@ from lorimer.core.concurrency import task_group
 from lorimer.core.errors import BatchLostError, InfrastructureError
 from lorimer.core.records import Batch
 from lorimer.inference.remote import RemoteEngine
-from lorimer.pipeline import weight_sync as handover
-from lorimer.pipeline.assignments import step_groups
-from lorimer.pipeline.limits import end_if_spent
-from lorimer.pipeline.peers import Peers, process_name
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.episodes.assignments import step_groups
+from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop.limits import end_if_spent
+from lorimer.pipeline.loop.peers import Peers, process_name
 from lorimer.rollout.collect import Collector, require_enough_episodes
 from lorimer.rollout.episode import Assignment
 from lorimer.store.ledger import JOURNAL
@@ -27,14 +27,16 @@ from lorimer.store.ledger import JOURNAL
 class Stream:
     """One worker's part. The first also makes the batches."""
 
-    def __init__(self, bench: Workbench, number: int, cue: handover.Cue, worker: int, workers: int) -> None:
-        self._bench, self._run, self._number, self._cue = bench, bench.run, number, cue
-        self._worker, self._workers, self._peers = worker, workers, Peers(bench.run, number)
-        self._step = bench.run.graph.step("rollout", number)
+    def __init__(
+        self, context: RunContext, number: int, cue: handover.Cue, worker: int, workers: int
+    ) -> None:
+        self._context, self._run, self._number, self._cue = context, context.run, number, cue
+        self._worker, self._workers, self._peers = worker, workers, Peers(context.run, number)
+        self._step = context.run.graph.step("rollout", number)
         self._folder = self._step / ".groups"
-        self._settings = settings = bench.config.train
+        self._settings = settings = context.config.train
         finished = self._finished()  # first, because a group is removed after its batch is stored
-        sheets = list(bench.run.sheets(number))
+        sheets = list(context.run.sheets(number))
         self._batches, self._taken = len(sheets), {slot for sheet in sheets for slot in sheet.slots}
         own = range(worker - 1, settings.steps * settings.tasks_per_step, workers)
         self.slots = [slot for slot in own if slot not in finished and slot not in self._taken]
@@ -117,16 +119,16 @@ class Stream:
             for key in keys:
                 run.store.remove(key)  # so that a retry plays them again
             raise
-        end_if_spent(run, self._number, self._batches + 1, self._bench.progress)
+        end_if_spent(run, self._number, self._batches + 1, self._context.progress)
         run.save_batch(run.batch_key(self._number, self._batches + 1), batch)
         self._batches += 1
         self._taken.update(slots)
         for key in (*keys, *(self._step / f"{JOURNAL}/{slot}" for slot in slots)):
             run.store.remove(key)
         if batch.dropped:
-            self._bench.progress.warn(f"round {self._number}, step {self._batches}: {batch.loss_notice}")
+            self._context.progress.warn(f"round {self._number}, step {self._batches}: {batch.loss_notice}")
         if batch.caught_notice:
-            self._bench.progress.warn(f"round {self._number}, step {self._batches}: {batch.caught_notice}")
+            self._context.progress.warn(f"round {self._number}, step {self._batches}: {batch.caught_notice}")
 
     async def _pause(self, check: Callable[[], None]) -> None:
         await asyncio.to_thread(check)

@@ -6,12 +6,12 @@ from functools import partial
 
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
-from lorimer.pipeline.local import STAGE_FUNCTIONS, run_pipeline
-from lorimer.pipeline.peers import Peers, live_key, process_name
+from lorimer.pipeline.context.run_context import RunContext, build_context
+from lorimer.pipeline.drivers.sequence import STAGE_FUNCTIONS, run_pipeline
+from lorimer.pipeline.loop.peers import Peers, live_key, process_name
 from lorimer.pipeline.recovery.retries import files_stored, with_mending, with_retries
 from lorimer.pipeline.stages.rollout import rollout
 from lorimer.pipeline.stages.train import train_when_fed
-from lorimer.pipeline.workbench import Workbench
 from lorimer.runs.names import ROUNDS
 from lorimer.runs.run import Run
 
@@ -35,12 +35,12 @@ def run_stage(
         if number is not None and stage in ("rollout", "train"):
             stack.enter_context(Peers(run, number).alive(name))
 
-        def on_a_new_bench(work: Callable[[Workbench], None]) -> None:
-            bench = Workbench(run, progress, name=name)
+        def on_a_new_bench(work: Callable[[RunContext], None]) -> None:
+            context = build_context(run, progress, name)
             try:
-                work(bench)
+                work(context)
             finally:
-                bench.release_server()
+                context.engine.release()
 
         def go_back() -> None:
             """Stages that run side by side cannot both take earlier steps again."""

@@ -10,13 +10,14 @@ from lorimer.config.loading import LoadedConfig
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
+from lorimer.pipeline.context.engines import InProcessEngine
+from lorimer.pipeline.context.run_context import CustomParts, build_context
 from lorimer.pipeline.devices import check_gpus
-from lorimer.pipeline.local import run_pipeline
+from lorimer.pipeline.drivers.sequence import run_pipeline
 from lorimer.pipeline.recovery.failure import Known, reporting
 from lorimer.pipeline.recovery.retries import files_stored, with_mending, with_retries
 from lorimer.pipeline.startup.claim import check_claim
 from lorimer.pipeline.startup.series_lock import take_turn
-from lorimer.pipeline.workbench import OwnParts, Workbench
 from lorimer.runs.names import STAGES, Goal
 from lorimer.runs.outputs import RUN_FILE
 from lorimer.runs.run import Run
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from lorimer.model.policy import Policy
 
 
-def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: OwnParts) -> Run | None:
+def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: CustomParts) -> Run | None:
     """None if its series skips it. Whatever can be refused is refused before the folder is touched."""
     store = open_store(out)
     with reporting("the run", make_absolute(store.locate()), progress) as known:
@@ -38,7 +39,7 @@ def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own
 
 
 def _run(
-    loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress, own: OwnParts
+    loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress, own: CustomParts
 ) -> Run | None:
     check_writable(make_absolute(store.locate()))
     claim = check_claim(loaded, store, goal, own.names)
@@ -59,27 +60,27 @@ def _run(
         if not take_turn(claim, store, progress):
             return None
         known.store = store
-        bench = Workbench(claim.stake(store), progress, base, own=own)
+        context = build_context(claim.stake(store), progress, custom=own, base_policy=base)
         del base  # or it would stay in memory beside each model that replaces it
         if claim.resumes:
             progress.say(f"resuming {store.locate()}")
 
         def work() -> None:
             try:
-                run_pipeline(bench)
+                run_pipeline(context)
             finally:
-                bench.release_server()
+                context.engine.release()
 
         # Only another process can fail and then be well again.
-        retries = 2 if bench.is_served or is_remote(store.locate()) else 0
+        retries = 2 if not isinstance(context.engine, InProcessEngine) or is_remote(store.locate()) else 0
         with_retries(
-            partial(with_mending, bench.run, work, progress),
+            partial(with_mending, context.run, work, progress),
             "the run",
             retries,
             progress,
-            partial(files_stored, bench.run),
+            partial(files_stored, context.run),
         )
-    return bench.run
+    return context.run
 
 
 def _base_model(folder: Path, config: Config, goal: Goal) -> "Policy | None":

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import product
 
 from lorimer.core.progress import WorkKind
-from lorimer.pipeline.assignments import evaluated_sides
-from lorimer.pipeline.local_round import rollout_and_train
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.drivers.local_round import rollout_and_train
+from lorimer.pipeline.episodes.assignments import evaluated_sides
 from lorimer.pipeline.stages.curriculum import curriculum
 from lorimer.pipeline.stages.evaluate import evaluate
 from lorimer.pipeline.stages.judge import judge
@@ -14,7 +15,6 @@ from lorimer.pipeline.stages.prepare import prepare, probe
 from lorimer.pipeline.stages.publish import publish
 from lorimer.pipeline.stages.synthesis import synthesis
 from lorimer.pipeline.stages.warm_start import warm_start
-from lorimer.pipeline.workbench import Workbench
 from lorimer.report.page import write_report
 from lorimer.runs.names import CLOSINGS, OPENINGS, ROUNDS
 from lorimer.runs.run import Run
@@ -28,19 +28,19 @@ STAGE_FUNCTIONS: dict[str, Callable[..., None]] = {
 _REPORT_GROWTH = 1.3
 
 
-def run_pipeline(bench: Workbench, until: tuple[str, int | None] | None = None) -> None:
+def run_pipeline(context: RunContext, until: tuple[str, int | None] | None = None) -> None:
     """`until` is a stage and its round, which is left out with all that follow."""
-    for stage, number, work in _stages(bench):
+    for stage, number, work in _stages(context):
         if (stage, number) == until:
             return
         # The number of tasks is known only after prepare, and that of rewrites only after synthesis.
         if stage in ("prepare", "warm-start", "probe", "curriculum", "rollout"):
-            bench.progress.expect(_work_left(bench.run, number or 1))
-        work(bench) if number is None else work(bench, number)
+            context.progress.expect(_work_left(context.run, number or 1))
+        work(context) if number is None else work(context, number)
 
 
-def _stages(bench: Workbench) -> Iterator[tuple[str, int | None, Callable[..., None]]]:
-    run, goal = bench.run, bench.run.file.goal
+def _stages(context: RunContext) -> Iterator[tuple[str, int | None, Callable[..., None]]]:
+    run, goal = context.run, context.run.file.goal
     yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in OPENINGS[goal])
     reported = 0
     for number, stage in product(range(1, run.graph.rounds + 1), ROUNDS[goal]):

@@ -7,7 +7,7 @@ played with come back. If it cannot take the same steps, they are rolled back, a
 from lorimer.core.records import Document, Record
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
-from lorimer.pipeline import weight_sync as handover
+from lorimer.pipeline.loop import weight_sync as handover
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
 from lorimer.store.ledger import JOURNAL

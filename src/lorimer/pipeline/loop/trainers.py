@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, cast
 
 from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.core.errors import InputError
+from lorimer.pipeline.context.engines import InProcessEngine
+from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.devices import trainer_variables
-from lorimer.pipeline.limits import metered
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.loop.limits import metered
 from lorimer.store.locations import make_absolute
 from lorimer.training.brief import Brief
 from lorimer.training.crew import Crew
@@ -22,72 +23,76 @@ if TYPE_CHECKING:
 
 @contextmanager
 def trainer_of(
-    bench: Workbench,
+    context: RunContext,
     model: str,
     settings: TrainConfig,
     reference: str | None = None,
     check: Callable[[], None] = lambda: None,
 ) -> Iterator["Worker"]:
     """`model` and `reference` are keys in the store. `check` is called while it works, and may raise."""
-    run, limits = bench.run, bench.config.episode
+    run, limits = context.run, context.config.episode
     brief = Brief(
         store=make_absolute(run.store.locate()),
-        model=bench.location(model),
-        reference=reference and bench.location(reference),
+        model=context.checkpoints.location(model),
+        reference=reference and context.checkpoints.location(reference),
         revision=run.file.model_revision,
-        origin=bench.weights(model),
+        origin=context.checkpoints.weights(model),
         settings=settings,
         temperature=limits.temperature,
         context_tokens=limits.context_tokens,
     )
-    if bench.is_served:
+    if not isinstance(context.engine, InProcessEngine):
         with (
-            _apart(bench, brief, model, reference, check) as crew,
+            _apart(context, brief, model, reference, check) as crew,
             metered(run, settings.gpus * settings.pods),
         ):
             yield cast("Worker", crew)
             crew.close()
     else:
-        with _here(bench, brief, model, reference) as worker, metered(run, settings.gpus):
+        with _here(context, brief, model, reference) as worker, metered(run, settings.gpus):
             yield worker
 
 
 @contextmanager
-def _here(bench: Workbench, brief: Brief, model: str, reference: str | None) -> Iterator["Worker"]:
+def _here(context: RunContext, brief: Brief, model: str, reference: str | None) -> Iterator["Worker"]:
     from lorimer.training.worker import Worker
 
-    here = brief.model_copy(update={"reference": reference and str(bench.folder(reference))})
-    worker, bench.loaded = Worker(here, policy=bench.policy(model)), None
+    assert isinstance(context.engine, InProcessEngine)
+    here = brief.model_copy(update={"reference": reference and str(context.checkpoints.folder(reference))})
+    worker, context.engine.loaded_key = Worker(here, policy=context.engine.policy(model)), None
     try:
         yield worker
     finally:
         worker.close()
 
 
-def keep_model(bench: Workbench, worker: "Worker", key: str) -> None:
+def keep_model(context: RunContext, worker: "Worker", key: str) -> None:
     worker.save_model(key)
-    if not bench.is_served and worker.is_plain():
-        bench.loaded = key
+    if isinstance(context.engine, InProcessEngine) and worker.is_plain():
+        context.engine.loaded_key = key
 
 
 @contextmanager
 def _apart(
-    bench: Workbench, brief: Brief, model: str, reference: str | None, check: Callable[[], None]
+    context: RunContext, brief: Brief, model: str, reference: str | None, check: Callable[[], None]
 ) -> Iterator[Crew]:
-    config, run = bench.config, bench.run
+    config, run = context.config, context.run
     if site := get_stage_pod():
         from lorimer.cluster.trainer import trainer_job
         from lorimer.training.memory import estimate_trainer_pod_mb, read_dimensions
 
         memory_mb = estimate_trainer_pod_mb(
-            read_dimensions(bench.base_files), config.train, config.episode.context_tokens
+            read_dimensions(context.checkpoints.base_files), config.train, config.episode.context_tokens
         )
-        with trainer_job(site, brief, memory_mb, run.labels, config, bench.progress.say, check) as crew:
+        with trainer_job(site, brief, memory_mb, run.labels, config, context.progress.say, check) as crew:
             yield crew
         return
     if config.train.pods > 1:
         raise InputError("train.pods is for a cluster")
-    folders = {"model": str(bench.folder(model)), "reference": reference and str(bench.folder(reference))}
+    folders = {
+        "model": str(context.checkpoints.folder(model)),
+        "reference": reference and str(context.checkpoints.folder(reference)),
+    }
     with (
         tempfile.TemporaryDirectory(prefix="lorimer-") as scratch,
         Processes(

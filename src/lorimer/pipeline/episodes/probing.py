@@ -8,28 +8,28 @@ from lorimer.core.records import PassRate, PoolTask
 from lorimer.curriculum.pass_rates import added, measure
 from lorimer.curriculum.posterior import spread_probes
 from lorimer.evaluation.batch_scores import BatchScores
-from lorimer.pipeline.assignments import training_groups
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.episodes.assignments import training_groups
 from lorimer.runs import outputs
 
 
 def probe_tasks(
-    bench: Workbench, number: int, pool: Sequence[PoolTask], known: Mapping[str, PassRate], new: int
+    context: RunContext, number: int, pool: Sequence[PoolTask], known: Mapping[str, PassRate], new: int
 ) -> dict[str, PassRate]:
     """What is known once the probes for `new` tasks are spent, on the weights that the round starts from.
 
     Each wave spends half of what is left, where the waves before it leave the most doubt.
     """
-    run, left = bench.run, bench.config.curriculum.probes
+    run, left = context.run, context.config.curriculum.probes
     rates, sheets = dict(known), []
     if not (left and new):
         return rates
-    rollouts = bench.rollouts(
-        bench.sampler(bench.weights_key(run.graph.checkpoint_after(max(number - 1, 0))))
+    rollouts = context.rollouts(
+        context.engine.sampler(context.checkpoints.key(run.graph.checkpoint_after(max(number - 1, 0))))
     )
     step = run.graph.step("synthesis", number) if number else run.graph.probes
     label = f"round {number}: probing new tasks" if number else "measuring pass rates"
-    with bench.progress.phase(label, "probe", left * new) as advance:
+    with context.progress.phase(label, "probe", left * new) as advance:
         while left and pool:
             wave, left = left - left // 2, left // 2
             counts = spread_probes(
@@ -46,7 +46,7 @@ def probe_tasks(
             except BatchLostError as error:
                 if not rates:
                     raise
-                bench.progress.warn(f"{label}: {error}")
+                context.progress.warn(f"{label}: {error}")
                 measured = {}
             rates = added(rates, measured)
             # A task that cannot be played would stay the most doubtful, and take every probe.

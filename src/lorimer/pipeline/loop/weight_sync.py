@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from lorimer.core.records import Document
 from lorimer.core.redaction import redact
 from lorimer.inference.weight_sync import WeightsRef
-from lorimer.pipeline.peers import live_key
-from lorimer.pipeline.workbench import Workbench
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.loop.peers import live_key
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
@@ -69,16 +69,16 @@ def version_after(run: Run, number: int, steps: int) -> int:
     return (number - 1) * run.config.train.steps + steps
 
 
-def model_to_train(bench: Workbench, number: int) -> str:
+def model_to_train(context: RunContext, number: int) -> str:
     """An adapter stays over one model in all rounds. Merging it in 16 bits would lose small changes."""
-    return bench.weights_key(
-        bench.run.graph.checkpoint_after(0 if bench.config.train.lora_rank else number - 1)
+    return context.checkpoints.key(
+        context.run.graph.checkpoint_after(0 if context.config.train.lora_rank else number - 1)
     )
 
 
-def first_weights(bench: Workbench, number: int) -> WeightsRef:
-    run, adapter = bench.run, None
-    if bench.config.train.lora_rank and number > 1:
-        adapter = bench.location(run.graph.step("train", number - 1) / outputs.ADAPTER)
+def first_weights(context: RunContext, number: int) -> WeightsRef:
+    run, adapter = context.run, None
+    if context.config.train.lora_rank and number > 1:
+        adapter = context.checkpoints.location(run.graph.step("train", number - 1) / outputs.ADAPTER)
     changes = {"adapter": adapter, "version": version_after(run, number, 0)}
-    return bench.weights(model_to_train(bench, number)).model_copy(update=changes)
+    return context.checkpoints.weights(model_to_train(context, number)).model_copy(update=changes)

@@ -1,0 +1,129 @@
+"""This module samples from model servers: the user's at `engine.url`, or ones that the stage starts."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import tenacity
+
+from lorimer.core.errors import InputError
+from lorimer.core.progress import Progress
+from lorimer.inference.server.lease import find_lease, grant_lease, linking_reported_damage
+from lorimer.inference.settings import KEY_VARIABLE
+from lorimer.inference.weight_sync import CannotReload, ServerUnreachable, WeightsRef, WeightSyncClient
+from lorimer.pipeline.context.checkpoints import Checkpoints
+from lorimer.pipeline.context.platforms import Platform
+from lorimer.pipeline.loop.limits import metered
+from lorimer.runs.run import Run
+
+if TYPE_CHECKING:  # it imports transformers, which several stages never need
+    from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint
+
+_RESTART_ATTEMPTS = 8
+_RESTART_BACKOFF = tenacity.wait_exponential(max=60)  # about two minutes in all
+
+
+class ModelServers:
+    """A ModelServers object keeps the wanted weights loaded on the run's model servers.
+
+    Without `engine.url` it starts servers when they are first needed, and they stay until `release`.
+    """
+
+    def __init__(self, run: Run, checkpoints: Checkpoints, platform: Platform, progress: Progress) -> None:
+        self._run = run
+        self._checkpoints = checkpoints
+        self._platform = platform
+        self._progress = progress
+        self._started_servers = ExitStack()
+        self._endpoint: ServerEndpoint | None = None
+        self._loaded: WeightsRef | None = None
+
+    def sampler(self, key: str) -> "RemoteSampler":
+        return self.sampler_for(self._checkpoints.weights(key))
+
+    def sampler_for(self, weights: WeightsRef) -> "RemoteSampler":
+        from lorimer.rollout.samplers import RemoteSampler
+
+        return RemoteSampler(self.load(weights), self._checkpoints.tokenizer)
+
+    def verify(self, key: str) -> None:
+        pass  # a server checked the files when it loaded them for their evaluation
+
+    def release(self) -> None:
+        self._endpoint = None
+        self._loaded = None
+        self._started_servers.close()
+
+    def load(self, weights: WeightsRef) -> "ServerEndpoint":
+        """Have the servers load these weights, and return their address."""
+        if self._endpoint is None:
+            self._endpoint = self._connect(weights)
+
+        # Weights with a version are in training, so the trainer may have replaced them since.
+        if self._loaded != weights or weights.version is not None:
+            # A server repeats the mark in each reply. One that has restarted no longer does.
+            self._endpoint = replace(self._endpoint, mark=uuid.uuid4().hex)
+            changes = {"keeps_model": self._loaded is not None, "mark": self._endpoint.mark}
+            self._send(self._endpoint, weights.model_copy(update=changes))
+            self._loaded = weights
+        return self._endpoint
+
+    def _connect(self, weights: WeightsRef) -> "ServerEndpoint":
+        url = self._run.config.engine.url
+        if url:
+            return endpoint_at(self._run, url)
+
+        endpoint = self._started_servers.enter_context(self._start(weights))
+        self._loaded = WeightsRef(model=weights.model, revision=weights.revision)
+        return endpoint
+
+    @contextmanager
+    def _start(self, weights: WeightsRef) -> Iterator["ServerEndpoint"]:
+        from lorimer.rollout.samplers import ServerEndpoint
+
+        run = self._run
+        name = f"lorimer-engine-{uuid.uuid4().hex[:12]}"
+        arguments = [f"--model={weights.model}", f"--run={run.store.locate()}", f"--lease={name}"]
+        if weights.revision:
+            arguments.append(f"--revision={weights.revision}")
+
+        self._progress.say(f"starting the model server {name}")
+        with (
+            linking_reported_damage(run.store, name),
+            grant_lease(run.store, name) as key,
+            self._platform.start_servers(name, arguments) as url,
+            metered(run, run.config.engine.gpus * run.config.engine.replicas),
+        ):
+            yield ServerEndpoint(url, key, run.config.model)
+
+    def _send(self, endpoint: "ServerEndpoint", weights: WeightsRef) -> None:
+        def warn_once(state: tenacity.RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                self._progress.warn(f"{state.outcome.exception()}; waiting for it")
+
+        # The user's server answered at start-up, so it is probably restarting. Nothing restarts our own.
+        attempts = _RESTART_ATTEMPTS if self._run.config.engine.url else 1
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(ServerUnreachable),
+            wait=_RESTART_BACKOFF,
+            stop=tenacity.stop_after_attempt(attempts),
+            before_sleep=warn_once,
+            reraise=True,
+        )
+        try:
+            retrying(WeightSyncClient(endpoint.url, endpoint.key).load, weights)
+        except CannotReload as error:
+            if self._run.file.goal == "train" or self._run.file.earlier:
+                raise InputError(f"engine.url: {error}") from error
+            self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
+
+
+def endpoint_at(run: Run, url: str) -> "ServerEndpoint":
+    """Return the servers at this URL with their API key, which is in the lease if the run started them."""
+    from lorimer.rollout.samplers import ServerEndpoint
+
+    lease = None if run.config.engine.url else find_lease(run.store)
+    return ServerEndpoint(url, lease.key if lease else os.environ.get(KEY_VARIABLE), run.config.model)

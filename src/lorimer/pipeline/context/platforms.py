@@ -1,0 +1,108 @@
+"""This module says where a run's sandboxes and model servers run: on this machine, or in a cluster's pods."""
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol
+
+from lorimer.cluster.stage_pod import STAGE_LABEL, StagePod
+from lorimer.core.progress import Progress
+from lorimer.runs.run import Run
+from lorimer.runs.series.state import find_series
+from lorimer.sandbox.local import LocalSandboxes
+from lorimer.sandbox.protocol import Sandboxes
+from lorimer.store.base import Store
+
+if TYPE_CHECKING:
+    from lorimer.rollout.black_box import BlackBox
+
+
+class Platform(Protocol):
+    """A Platform starts whatever a stage needs outside its own process."""
+
+    # How many tasks the gate checks at once. None leaves that to the gate, which goes by this machine's size.
+    gate_concurrency: int | None
+
+    def sandboxes(self) -> Sandboxes: ...
+
+    def black_boxes(self) -> dict[str, "BlackBox"]:
+        """Return the run's black-box harnesses by name, ready to start in a sandbox."""
+
+    def start_servers(self, name: str, arguments: list[str]) -> AbstractContextManager[str]:
+        """Run `lorimer engine` with these arguments. The block gets the replicas' addresses."""
+
+
+class LocalPlatform:
+    """A LocalPlatform runs everything on this machine."""
+
+    def __init__(self, run: Run, progress: Progress) -> None:
+        self._run = run
+        self._progress = progress
+        self.gate_concurrency: int | None = None
+
+    def sandboxes(self) -> Sandboxes:
+        return LocalSandboxes(self._run.config.sandbox)
+
+    def black_boxes(self) -> dict[str, "BlackBox"]:
+        from lorimer.rollout.black_box import install_black_boxes
+
+        return install_black_boxes(self._run.harnesses.recipes, self._progress.say)
+
+    def start_servers(self, name: str, arguments: list[str]) -> AbstractContextManager[str]:
+        from lorimer.inference.server.local import run_local_servers
+        from lorimer.pipeline.devices import engine_variables
+
+        config = self._run.config
+        variables = [engine_variables(config, replica) for replica in range(config.engine.replicas)]
+        return run_local_servers(arguments, variables, self._progress.warn)
+
+
+class ClusterPlatform:
+    """A ClusterPlatform starts pods in the Kubernetes cluster that this process runs in."""
+
+    def __init__(self, run: Run, progress: Progress, stage_pod: StagePod, process_name: str) -> None:
+        """`process_name` tells this process's pods from those of the run's other stages."""
+        self._run = run
+        self._progress = progress
+        self._process_name = process_name
+        self.stage_pod = stage_pod
+        self.gate_concurrency: int | None = run.config.episode.concurrency
+
+    def sandboxes(self) -> Sandboxes:
+        from lorimer.sandbox.pods.sandboxes import PodSandboxes
+
+        config = self._run.config
+        return PodSandboxes(
+            self.stage_pod,
+            self._run.labels | {STAGE_LABEL: self._process_name},
+            config.sandbox,
+            config.cluster,
+            cache_store(self._run),
+            config.pending_timeouts,
+            config.max_sandboxes_per_worker,
+        )
+
+    def black_boxes(self) -> dict[str, "BlackBox"]:
+        from lorimer.rollout.black_box import BlackBox
+
+        # Nothing is installed here, because each harness reaches its pods in an image.
+        return {name: BlackBox(name, recipe, None) for name, recipe in self._run.harnesses.recipes.items()}
+
+    def start_servers(self, name: str, arguments: list[str]) -> AbstractContextManager[str]:
+        from lorimer.cluster.model_servers import run_model_servers
+
+        run = self._run
+        return run_model_servers(
+            self.stage_pod,
+            name,
+            arguments,
+            run.labels,
+            run.config.engine,
+            run.config.cluster.role("engine"),
+            run.config.pending_timeouts,
+            self._progress.say,
+        )
+
+
+def cache_store(run: Run) -> Store:
+    """Return the store for results that later runs can reuse: the series' store, or else the run's."""
+    series = find_series(run)
+    return series.store if series else run.store
