@@ -20,7 +20,7 @@ from lorimer.core.errors import LorimerError
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.intervals import mean_by_task
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
-from lorimer.harness.names import name_of
+from lorimer.harness.names import normalize_harness_name
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import load, load_if_exists
@@ -87,7 +87,7 @@ def trial_of(run: Run, exams: Sequence[str], tasks: ExamTasks | None, jobs: int)
     tokens = list(accumulate(map(sum, zip(training, others, strict=True)), initial=0))
     curve = list(zip(tokens, (fmean(one.values()) for one in scores), strict=True))
     if exams:
-        unseen = [name for name in exams if name_of(name) not in run.harnesses.train]
+        unseen = [name for name in exams if normalize_harness_name(name) not in run.harnesses.train]
         finals = {name: _sit(run, [name], tasks, jobs) for name in unseen}
     elif tasks:
         finals = {tasks.path.resolve().name: _sit(run, side, tasks, jobs)}
@@ -123,7 +123,9 @@ def _sit(run: Run, harnesses: Sequence[str], tasks: ExamTasks | None, jobs: int)
         source = tasks.path if tasks else run.location
         where = ("--tasks", source, "--harness", *harnesses, f"--set=seed={run.config.seed}")
         _lorimer(["eval", "--model", run.location, *where], Path(store.locate()), jobs)
-    return _scores(load(store, outputs.EVALUATION, StoredEvaluation), list(map(name_of, harnesses)))
+    return _scores(
+        load(store, outputs.EVALUATION, StoredEvaluation), list(map(normalize_harness_name, harnesses))
+    )
 
 
 def _scores(scored: ScoredCheckpoint, harnesses: Sequence[str]) -> Scores:

@@ -11,7 +11,7 @@ from pathlib import Path
 from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image, harness_image
 from lorimer.core.errors import LorimerError
 from lorimer.harness.names import load_recipes
-from lorimer.harness.recipes.install import fetched
+from lorimer.harness.recipes.install import fetch_wheel
 from lorimer.harness.recipes.recipe import Wheel
 
 _ROOT = Path(__file__).parent.parent
@@ -45,7 +45,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as context:
             Path(context, "README").touch()  # COPY refuses an empty folder
             for wheel in wheels:
-                fetched(wheel, Path(context))
+                fetch_wheel(wheel, Path(context))
             _run(*builder, "build", *options, context if file == "harness" else ".")
         if not arguments.no_push:
             _run(*builder, "push", tag)

@@ -20,8 +20,8 @@ from lorimer.core.records import (
 )
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
-from lorimer.harness.roster import roster_for
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.harness_set import resolve_harnesses
+from lorimer.harness.whitebox.space import parse_levels
 from lorimer.pipeline.episodes.assignments import evaluated_sides
 from lorimer.rollout.schedule import cycle_pairs
 from lorimer.runs import outputs
@@ -40,7 +40,7 @@ def begin(folder: Path, config: Config) -> Run:
         model_fingerprint="",
         model_revision=None,
         tasks_fingerprint="",
-        harnesses=roster_for(config),
+        harnesses=resolve_harnesses(config.harness, config.seed, config.promotion.targets),
     )
     save(store := FolderStore(str(folder)), outputs.RUN_FILE, file)
     return Run(store)
@@ -144,7 +144,7 @@ class MadeUp:
 
     def _episode(self, task: PoolTask, harness: str, skill: float) -> Episode:
         rng = self._rng
-        chance = self._chance(task, skill) - 0.25 * (levels_of(harness).get("T", 2) == 2)
+        chance = self._chance(task, skill) - 0.25 * (parse_levels(harness).get("T", 2) == 2)
         roles = ["system", "user", *["assistant", "tool"] * _TURNS]
         has_passed = rng.random() < chance
         is_caught = not has_passed and task.name.startswith("held-2")

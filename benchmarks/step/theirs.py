@@ -16,8 +16,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.step import work
 from lorimer.gateway.formats.fenced import Fenced
-from lorimer.harness.whitebox.space import Space
-from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.space import HarnessSpace
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.rollout.episode import Assignment
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 
@@ -39,7 +39,7 @@ async def _rewards(assignments: list[Assignment], replies: list[str]) -> list[fl
     sandboxes, slots = BubblewrapSandboxes(work.SANDBOX), asyncio.Semaphore(8)
 
     async def reward(assignment: Assignment, reply: str) -> float:
-        toolbox = Toolbox(Space().traits(assignment.harness), assignment.tool_variant)
+        toolbox = ToolSet(HarnessSpace().build_options(assignment.harness), assignment.tool_variant)
         async with slots, sandboxes.open(assignment.task) as sandbox:
             for _, call in islice(Fenced().find(reply, toolbox.tools), 1):
                 await toolbox.execute(

@@ -5,7 +5,7 @@ from itertools import cycle
 from benchmarks.peer import WORK
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, parse_levels
 from lorimer.rollout.episode import Assignment
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.builtin.generator import generate_specs, write_task
@@ -21,7 +21,7 @@ SANDBOX = SandboxConfig(command_seconds=3)
 
 _FAMILIES = ("create-file", "copy-file", "move-file", "delete-file", "sort-lines", "filter-lines")
 # TRL's trainer makes one call an episode, so these are the harnesses that do not ask for a plan first.
-_HARNESSES = [name for name in TRAIN_HARNESSES if levels_of(name)["W"] == 0]
+_HARNESSES = [name for name in TRAIN_HARNESSES if parse_levels(name)["W"] == 0]
 
 
 def groups(purpose: str, count: int, size: int) -> list[list[Assignment]]:

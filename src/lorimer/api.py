@@ -25,7 +25,7 @@ from lorimer.rollout.samplers import TokenizerOnlySampler
 from lorimer.runs import outputs
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.locations import make_absolute
-from lorimer.synthesis.writer import Writer
+from lorimer.synthesis.writers.base import Writer
 
 _Place = str | os.PathLike[str]
 

@@ -6,7 +6,7 @@ from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import CommandResult, Sandbox, Sandboxes, Verdict
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.base import Store
-from lorimer.synthesis.writer import Desk, Draft, Order, Writer
+from lorimer.synthesis.writers.base import Desk, Draft, Order, Writer
 
 __all__ = [
     "Busy",

@@ -12,7 +12,7 @@ from lorimer.sandbox.pods.builder import PodBuilder
 from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import open_store
-from lorimer.synthesis.gate import check_tasks
+from lorimer.synthesis.gate.check import check_tasks
 from support.harbor_contract import EVIDENCE_TASK
 from support.kube import CONTROL_PLANE, ROOT, cluster_folder
 from support.servers import process
@@ -55,7 +55,7 @@ def check(site, folders, store=None, team="team"):
     )
     limits = SandboxConfig(memory_mb=256, mirrors=[f"*={REGISTRY}/base:1"])
     return asyncio.run(
-        check_tasks(folders, PodSandboxes(site, {"test": "yes"}, limits, cluster, store), at_once=3)
+        check_tasks(folders, PodSandboxes(site, {"test": "yes"}, limits, cluster, store), concurrency=3)
     )
 
 

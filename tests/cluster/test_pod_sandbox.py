@@ -21,7 +21,7 @@ from lorimer.sandbox.pods.network import SHELL_PORT
 from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.protocol import GATEWAY_PORT
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.gate import check_tasks
+from lorimer.synthesis.gate.check import check_tasks
 from lorimer.tasks.harbor.reader import load_task
 from support.contract import SandboxContract
 from support.gateway import collect
@@ -202,7 +202,7 @@ def test_a_task_whose_image_is_of_no_use_is_named_and_the_others_pass(site, tmp_
         name: make_task(tmp_path / name, {"environment/Dockerfile": f"FROM {image}\nWORKDIR /app"})
         for name, image in images.items()
     }
-    absent, no_bash, fine = asyncio.run(check_tasks(folders, pods(site), at_once=3))
+    absent, no_bash, fine = asyncio.run(check_tasks(folders, pods(site), concurrency=3))
     assert (
         "localhost/absent:1 cannot be pulled" in absent.problems[0] and "pull_secrets" in absent.problems[0]
     )

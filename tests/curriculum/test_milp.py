@@ -7,19 +7,21 @@ import pytest
 from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.methods import make_plan
-from lorimer.curriculum.milp import Infeasible, Limits, Option, objective, solve
-from lorimer.curriculum.plan import Offer, Seed
+from lorimer.curriculum.milp import InfeasiblePlan, Option, PlanLimits, objective, solve
+from lorimer.curriculum.plan import Candidate, RewriteOffer
 
 SKILLS = "xyz"
 
 
 def seed(name, pass_rate, actions=ACTIONS, optional=()):
     rate = PassRate() if pass_rate is None else PassRate(attempts=1, reward_sum=pass_rate)
-    return Seed(name, rate, frozenset(), dict.fromkeys(actions, Offer(frozenset(), frozenset(optional))))
+    return Candidate(
+        name, rate, frozenset(), dict.fromkeys(actions, RewriteOffer(frozenset(), frozenset(optional)))
+    )
 
 
 def best(pass_rate, actions=ACTIONS):
-    (choice,) = make_plan("paper", [seed("seed", pass_rate, actions)], Limits()).choices
+    (choice,) = make_plan("paper", [seed("seed", pass_rate, actions)], PlanLimits()).choices
     return choice
 
 
@@ -46,7 +48,7 @@ def test_breadth_moves_the_pass_rate_less():
 
 def test_an_optional_skill_is_taken_only_to_meet_a_target():
     solution = make_plan(
-        "paper", [seed(name, 0.5, optional=["git"]) for name in "abc"], Limits(cover={"git": 2})
+        "paper", [seed(name, 0.5, optional=["git"]) for name in "abc"], PlanLimits(cover={"git": 2})
     )
     assert sorted(choice.added_skills for choice in solution.choices) == [[], ["git"], ["git"]]
     assert solution.objective == pytest.approx(3 - 2e-6, abs=1e-9)
@@ -72,7 +74,7 @@ def random_case(number):
     seeds = [options() for _ in range(rng.randint(1, 5))]
     cover = {skill: rng.randint(0, len(seeds)) for skill in rng.sample(SKILLS, rng.randint(0, 3))}
     select = rng.randint(0, len(seeds))
-    return seeds, Limits(select, True, cover=cover) if is_paper else Limits(
+    return seeds, PlanLimits(select, True, cover=cover) if is_paper else PlanLimits(
         select, False, rng.randint(0, 12), 1, cover
     )
 
@@ -98,12 +100,12 @@ def worth(chosen, limits):
 
 @pytest.mark.parametrize("first_core", [1, 300])
 def test_it_equals_trying_everything_and_sometimes_beats_each_seeds_own_best(monkeypatch, first_core):
-    monkeypatch.setattr("lorimer.curriculum.program._FIRST_CORE", first_core)
+    monkeypatch.setattr("lorimer.curriculum.solver._FIRST_CORE", first_core)
     kinds = Counter()
     for seeds, limits in map(random_case, range(160)):
         totals = [total for chosen in product(*seeds) if (total := worth(chosen, limits)) is not None]
         if not totals:
-            with pytest.raises(Infeasible):
+            with pytest.raises(InfeasiblePlan):
                 solve(seeds, limits)
             kinds["infeasible"] += 1
             continue
@@ -122,7 +124,7 @@ def test_a_conflict_names_only_the_limits_that_cause_it():
         [Option("keep", 1, frozenset("k")), Option(ACTIONS[0], 1, frozenset(own), cost=5)] for own in "abcd"
     ]
     cover = {"k": 1, "a": 1, "b": 1}
-    with pytest.raises(Infeasible, match=r"^no plan covers a=1, b=1 within the budget of 9$"):
-        solve(seeds, Limits(select=3, budget=9, cover=cover))
-    with pytest.raises(Infeasible, match=r"^no plan with select=1 covers a=1, b=1$"):
-        solve(seeds, Limits(select=1, budget=99, cover=cover))
+    with pytest.raises(InfeasiblePlan, match=r"^no plan covers a=1, b=1 within the budget of 9$"):
+        solve(seeds, PlanLimits(select=3, budget=9, cover=cover))
+    with pytest.raises(InfeasiblePlan, match=r"^no plan with select=1 covers a=1, b=1$"):
+        solve(seeds, PlanLimits(select=1, budget=99, cover=cover))

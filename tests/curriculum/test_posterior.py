@@ -6,11 +6,11 @@ from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.effects import fit
 from lorimer.curriculum.methods import make_plan
-from lorimer.curriculum.milp import Limits
-from lorimer.curriculum.pass_rates import after_training
-from lorimer.curriculum.plan import Offer, Seed
-from lorimer.curriculum.posterior import spread_probes
-from lorimer.curriculum.skills import neighbours, skills_of
+from lorimer.curriculum.milp import PlanLimits
+from lorimer.curriculum.pass_rates import decay_pass_rates
+from lorimer.curriculum.plan import Candidate, RewriteOffer
+from lorimer.curriculum.posterior import allocate_probes
+from lorimer.curriculum.skills import find_related_skills, find_skills
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
@@ -22,9 +22,9 @@ def rate(passes, attempts):
 
 
 def plan(rates, actions=ACTIONS, measured=None, method="posterior", **limits):
-    offers = dict.fromkeys(actions, Offer(frozenset(), cost=10))
-    seeds = [Seed(f"t{at}", one, frozenset([f"s{at}"]), offers) for at, one in enumerate(rates)]
-    return make_plan(method, seeds, Limits(**limits), measured).choices
+    offers = dict.fromkeys(actions, RewriteOffer(frozenset(), cost=10))
+    seeds = [Candidate(f"t{at}", one, frozenset([f"s{at}"]), offers) for at, one in enumerate(rates)]
+    return make_plan(method, seeds, PlanLimits(**limits), measured).choices
 
 
 def test_tasks_move_towards_the_frontier_and_those_on_it_are_kept():
@@ -42,7 +42,7 @@ def test_the_same_mean_scores_less_when_it_is_less_sure():
 
 def test_a_hopeless_task_retires_until_what_is_known_of_it_has_faded():
     hopeless = rate(0, 40)
-    faded = after_training({"t": hopeless}, [{}] * 50, half_life=10)["t"]
+    faded = decay_pass_rates({"t": hopeless}, [{}] * 50, half_life=10)["t"]
     assert faded.attempts == pytest.approx(1.25)
     assert [one.action for one in plan([hopeless, faded], actions=())] == ["retire", "keep"]
 
@@ -70,14 +70,14 @@ def test_each_limit_binds_and_is_given_as_the_reason():
 
 
 def test_newer_batches_count_for_more():
-    rates = after_training({}, [{"t": rate(0, 8)}, {}, {"t": rate(8, 8)}], half_life=1)
+    rates = decay_pass_rates({}, [{"t": rate(0, 8)}, {}, {"t": rate(8, 8)}], half_life=1)
     assert (rates["t"].attempts, rates["t"].mean) == (5, 0.8)
 
 
 def test_probes_go_to_untried_tasks_and_then_to_the_most_doubtful():
     rates = {"sure": rate(0, 30), "never": rate(0, 2), "mixed": rate(1, 2), "new": PassRate()}
-    assert spread_probes(rates, 1) == {"new": 1}
-    given = spread_probes(rates, 12)
+    assert allocate_probes(rates, 1) == {"new": 1}
+    given = allocate_probes(rates, 12)
     assert given.total() == 12 and given["mixed"] > given["never"] > given["sure"] == 0
 
 
@@ -124,6 +124,9 @@ def test_skills_come_from_metadata_or_else_from_the_solution(tmp_path):
         "environment/a.csv": "",
     }
     declared = {"task.toml": '[task]\nkeywords = ["Version Control"]\n[metadata]\ntags = ["git"]'}
-    assert skills_of(load_task(make_task(tmp_path / "a", solution))) == {"git", "text", "csv"}
-    assert skills_of(load_task(make_task(tmp_path / "b", solution | declared))) == {"git", "version-control"}
-    assert neighbours([frozenset("a"), frozenset("ab"), frozenset("c")]) == [{"b"}, set(), set()]
+    assert find_skills(load_task(make_task(tmp_path / "a", solution))) == {"git", "text", "csv"}
+    assert find_skills(load_task(make_task(tmp_path / "b", solution | declared))) == {
+        "git",
+        "version-control",
+    }
+    assert find_related_skills([frozenset("a"), frozenset("ab"), frozenset("c")]) == [{"b"}, set(), set()]

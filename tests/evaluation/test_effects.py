@@ -3,7 +3,7 @@ import pytest
 
 from lorimer.evaluation.effects import estimate_factor_effects
 from lorimer.evaluation.similarity import measure_similarity
-from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, HarnessSpace, parse_levels
 from support.simulated import scored
 
 HARNESSES = TRAIN_HARNESSES + HELD_OUT_HARNESSES
@@ -13,14 +13,14 @@ TRUTH = {f"{factor}{level}": 0 for factor in "STOCW" for level in (1, 2)} | {
     "W1": 0.1,
 }
 OFFSETS = np.array(
-    [sum(TRUTH.get(f"{one}{at}", 0) for one, at in levels_of(name).items()) for name in HARNESSES]
+    [sum(TRUTH.get(f"{one}{at}", 0) for one, at in parse_levels(name).items()) for name in HARNESSES]
 )
 
 
 def effects(rng, tasks, is_played=True):
     chance = rng.uniform(0.2, 0.9, (tasks, 1)) + OFFSETS
     episodes = scored(rng, chance, HARNESSES, is_played=is_played).sheet.episodes
-    return {effect.level: effect.change for effect in estimate_factor_effects(episodes, Space())}
+    return {effect.level: effect.change for effect in estimate_factor_effects(episodes, HarnessSpace())}
 
 
 def test_the_effects_are_recovered():
@@ -42,7 +42,7 @@ def test_their_intervals_cover_the_truth_however_many_harnesses_a_task_meets(tas
 
 def test_levels_that_always_go_together_get_no_effect():
     rng, names = np.random.default_rng(0), ["S0T0O0C0W0", "S1T1O0C0W0", "S0T0O2C0W0", "codex"]
-    found = estimate_factor_effects(scored(rng, np.full((20, 4), 0.5), names).sheet.episodes, Space())
+    found = estimate_factor_effects(scored(rng, np.full((20, 4), 0.5), names).sheet.episodes, HarnessSpace())
     assert {effect.level: effect.change is not None for effect in found} == {
         "S1": False,
         "T1": False,
@@ -55,7 +55,7 @@ def test_a_black_box_is_placed_beside_the_harnesses_that_it_behaves_like(attempt
     """Each level of T suits other tasks. All pass about as often, so a mean could not tell them apart."""
     rng, names = np.random.default_rng(0), [*TRAIN_HARNESSES, "claude-code", "codex"]
     by_level = rng.uniform(0, 1, (300, 3))
-    kinds = [levels_of(name)["T"] for name in TRAIN_HARNESSES] + [0, 2]
+    kinds = [parse_levels(name)["T"] for name in TRAIN_HARNESSES] + [0, 2]
     alike = measure_similarity([scored(rng, by_level[:, kinds], names, attempts)])
     places = {place.harness: place for place in alike.places}
     for box, level in (("claude-code", "T0"), ("codex", "T2")):

@@ -5,8 +5,8 @@ import pytest
 
 from lorimer.gateway.conversation import Message, ToolCall
 from lorimer.harness.whitebox.agent import Agent
-from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space, levels_of, name_for
-from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, HarnessSpace, format_harness_name, parse_levels
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.protocol import CommandResult
 from lorimer.sandbox.settings import SandboxConfig
@@ -16,8 +16,8 @@ from support.tasks import make_task
 
 def trace(name, turns, output="a<b"):
     """Every request to a model that always runs a command, and every command."""
-    traits, requests, commands = Space().traits(name), [], []
-    toolbox = Toolbox(traits, 0)
+    traits, requests, commands = HarnessSpace().build_options(name), [], []
+    toolbox = ToolSet(traits, 0)
 
     async def speaker(messages, tools, purpose):
         requests.append((purpose, [message.content for message in messages], tools, messages))
@@ -62,7 +62,9 @@ def by_factor(name):
 @pytest.mark.parametrize("pair", list(combinations(range(3), 2)), ids=str)
 def test_two_levels_differ_in_their_own_factor_and_in_nothing_else(factor, pair):
     for background in TRAIN_HARNESSES:
-        one, other = (by_factor(name_for({**levels_of(background), factor: level})) for level in pair)
+        one, other = (
+            by_factor(format_harness_name({**parse_levels(background), factor: level})) for level in pair
+        )
         assert [part for part in one if one[part] != other[part]] == [factor]
 
 
@@ -97,8 +99,8 @@ def test_an_empty_summary_loses_nothing():
     async def shell(command):
         return CommandResult("", 0)
 
-    traits = Space().traits("S0T0O0C2W0")
-    asyncio.run(Agent(traits, Toolbox(traits, 0), speaker, shell).run("task", 7))
+    traits = HarnessSpace().build_options("S0T0O0C2W0")
+    asyncio.run(Agent(traits, ToolSet(traits, 0), speaker, shell).run("task", 7))
     assert seen[-4:] == [("summary", 5), ("act", 5), ("summary", 6), ("act", 6)]
 
 
@@ -106,11 +108,11 @@ def test_an_empty_summary_loses_nothing():
 def test_a_level_is_called_dormant_just_when_it_changes_nothing(level, plainer):
     for turns in range(1, 10):
         one, other = ([seen[:2] for seen in trace(f"S0T0O0{end}", turns)[0]] for end in (level, plainer))
-        assert bool(Space().dormancy_notice([f"S0T0O0{level}"], turns)) == (one == other)
+        assert bool(HarnessSpace().describe_inactive_levels([f"S0T0O0{level}"], turns)) == (one == other)
 
 
 def test_write_keeps_a_texts_end_and_edit_spares_a_binary_file(tmp_path):
-    toolbox = Toolbox(Space().traits("S0T0O0C0W0"), 0)
+    toolbox = ToolSet(HarnessSpace().build_options("S0T0O0C0W0"), 0)
     calls = [
         ToolCall("write", {"path": "ended", "text": "a\n"}),
         ToolCall("write", {"path": "empty", "text": ""}),
@@ -136,7 +138,7 @@ def test_xml_observations_escape_the_output():
 
 @pytest.mark.parametrize("level", range(3))
 def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
-    toolbox = Toolbox(Space().traits(f"S0T{level}O0C0W0"), 5)
+    toolbox = ToolSet(HarnessSpace().build_options(f"S0T{level}O0C0W0"), 5)
     shell, read, write, edit, *distractors = (tool.name for tool in toolbox.tools)
     path, text = "new folder/-it's.txt", "$(touch x) * old\nold"
     calls = [

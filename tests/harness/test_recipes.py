@@ -5,9 +5,9 @@ import pytest
 
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError, LorimerError
-from lorimer.harness.names import load_recipes, name_of
+from lorimer.harness.names import load_recipes, normalize_harness_name
+from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes import install
-from lorimer.harness.recipes.fields import fill_in
 from lorimer.harness.recipes.recipe import Install
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -39,7 +39,7 @@ def read(folder, text, profile=""):
     ],
 )
 def test_each_harness_has_one_name(typed, name):
-    assert name_of(typed) == name
+    assert normalize_harness_name(typed) == name
 
 
 @pytest.mark.parametrize("harness", ["claude-code", "codex", "openclaw"])
@@ -105,7 +105,7 @@ def test_two_different_recipes_cannot_share_a_name(tmp_path):
 
 
 def test_a_scripts_own_variables_are_left_alone():
-    assert fill_in("${A} ${B} $A", {"A": "${B}"}) == "${B} ${B} $A"
+    assert fill_placeholders("${A} ${B} $A", {"A": "${B}"}) == "${B} ${B} $A"
 
 
 @pytest.mark.parametrize("harness", ["claude-code", "codex"])

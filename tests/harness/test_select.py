@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.harness.whitebox.arrays import balanced_rows
-from lorimer.harness.whitebox.select import Selector, coverage
-from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, Space, levels_of
+from lorimer.harness.whitebox.orthogonal_arrays import balanced_rows
+from lorimer.harness.whitebox.selection import HarnessSelector, measure_coverage
+from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, HarnessSpace, parse_levels
 
-PAPERS = Space().factors
+PAPERS = HarnessSpace().factors
 
 
 def rows_of(names, factors):
-    return [tuple(levels_of(name).get(factor, 0) for factor in factors) for name in names]
+    return [tuple(parse_levels(name).get(factor, 0) for factor in factors) for name in names]
 
 
 def counts(rows, widths, order):
@@ -44,7 +44,7 @@ def test_select_prints_the_papers_sets_and_what_they_cover(lorimer):
 
 @pytest.mark.parametrize("size", range(18, 226, 9))
 def test_every_size_that_has_an_orthogonal_array_gets_one(size):
-    train, held_out = Selector(PAPERS).select(size)
+    train, held_out = HarnessSelector(PAPERS).select(size)
     assert len({*train, *held_out}) == size + 18
     assert (
         unevenness(rows_of(train, PAPERS), [3] * 5, 2)
@@ -92,20 +92,20 @@ def test_any_selection_is_balanced_and_apart_from_a_balanced_held_out_set(widths
     factors = {factor: list(range(width)) for factor, width in zip("STOCWL", widths, strict=False)}
     total = len(list(product(*factors.values())))
     size = min(max(widths) + extra, total // 2)
-    train, held_out = Selector(factors).select(size)
+    train, held_out = HarnessSelector(factors).select(size)
     assert len(set(train)) == size and held_out and set(train).isdisjoint(held_out)
     for names in (train, held_out):
         rows = rows_of(names, factors)
         assert unevenness(rows, widths, 1) <= 1
-        assert coverage(names, factors).orthogonal == (unevenness(rows, widths, 2) == 0)
+        assert measure_coverage(names, factors).orthogonal == (unevenness(rows, widths, 2) == 0)
 
 
 @given(st.integers(1, 225), st.integers(0, 99))
 def test_a_random_subset_follows_its_seed_and_leaves_the_held_out_set_alone(size, seed):
-    train, held_out = Selector(PAPERS).select(size, "random", seed)
+    train, held_out = HarnessSelector(PAPERS).select(size, "random", seed)
     assert len(set(train) - set(HELD_OUT_HARNESSES)) == size and held_out == list(HELD_OUT_HARNESSES)
-    assert train == Selector(PAPERS).select(size, "random", seed)[0]
-    assert size > 200 or size < 3 or train != Selector(PAPERS).select(size, "random", seed + 1)[0]
+    assert train == HarnessSelector(PAPERS).select(size, "random", seed)[0]
+    assert size > 200 or size < 3 or train != HarnessSelector(PAPERS).select(size, "random", seed + 1)[0]
 
 
 def test_narrowed_factors_take_only_the_levels_named(lorimer):

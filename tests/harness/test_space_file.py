@@ -5,10 +5,10 @@ import pytest
 
 from lorimer.config.loading import build_config
 from lorimer.gateway.conversation import ToolCall
-from lorimer.harness.roster import roster_for
+from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES
 from lorimer.harness.whitebox.space_file import read_space
-from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
@@ -24,7 +24,8 @@ def shown(lorimer, name, *flags):
 
 
 def roster(*overrides):
-    return roster_for(build_config({"model": "m"}, "config", [f"harness.{one}" for one in overrides]).config)
+    config = build_config({"model": "m"}, "config", [f"harness.{one}" for one in overrides]).config
+    return resolve_harnesses(config.harness, config.seed)
 
 
 def test_show_prints_what_a_users_levels_make_the_model_see(lorimer, tmp_path):
@@ -60,7 +61,7 @@ def test_show_runs_a_black_box_to_see_its_prompt(lorimer, tmp_path):
 
 
 def test_a_users_tool_gets_its_arguments_as_text(tmp_path):
-    toolbox = Toolbox(read_space(str(EXAMPLE)).traits("S0T3O0C0W0"), 0)
+    toolbox = ToolSet(read_space(str(EXAMPLE)).build_options("S0T3O0C0W0"), 0)
     calls = [
         ToolCall("Terminal", {"command": "echo '$(touch x);' > a"}),
         ToolCall("Search", {"pattern": "$(touch x);"}),

@@ -12,7 +12,7 @@ from lorimer.harness.recipes.recipe import STOCK
 from lorimer.harness.recipes.recipe_file import read_recipe
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.sandbox.commands import normalize_script
-from lorimer.synthesis.model_free.varying import renamable
+from lorimer.synthesis.writers.model_free.varying import list_renamable_files
 from lorimer.tasks.docker.image import read_image
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.importing import import_tasks
@@ -187,4 +187,4 @@ def test_a_fixture_that_is_not_text_does_not_stop_a_rewrite(tmp_path):
         "environment/Dockerfile": "FROM a\nCOPY make.sh /\nRUN /make.sh",
         "environment/make.sh": "echo café > notes.txt".encode("cp1252"),
     }
-    assert renamable(load_task(make_task(tmp_path, files))) == ["report.txt"]
+    assert list_renamable_files(load_task(make_task(tmp_path, files))) == ["report.txt"]

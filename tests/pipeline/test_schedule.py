@@ -12,7 +12,7 @@ from benchmarks.report.made_up import begin
 from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
-from lorimer.harness.whitebox.space import TRAIN_HARNESSES, levels_of
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, parse_levels
 from lorimer.pipeline.episodes.assignments import evaluation_groups, step_groups
 from lorimer.rollout.schedule import HarnessSchedule, estimate_needs
 from lorimer.runs import outputs
@@ -131,7 +131,7 @@ def test_adaptive_sampling_moves_groups_to_where_rewards_still_differ(tmp_path):
             {"steps": 9, "tasks_per_step": 12, "group_size": 4},
         )
         run = opened(tmp_path / str(adaptive), harness=harness, train=train)
-        last = played_rounds(run, lambda one: [1, 0, one.seed % 2][levels_of(one.harness)["T"]])[-1]
+        last = played_rounds(run, lambda one: [1, 0, one.seed % 2][parse_levels(one.harness)["T"]])[-1]
         used = [group[0].harness for batch in last for group in batch]
         assert set(used) == set(TRAIN_HARNESSES)
         return sum("T2" in name for name in used) / len(used)

@@ -26,7 +26,7 @@ from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.folder import FolderStore
-from lorimer.synthesis.passed import Passed
+from lorimer.synthesis.gate.cache import GateCache
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.importers import json_lines
 from support.models import chat_template_of
@@ -289,10 +289,10 @@ def test_a_pass_by_the_released_gate_is_not_believed(released):
         "file_mb=256, disk_mb=4096, output_bytes=2000, containers='none', mirrors=[], network=False, "
         "verifier_secrets=[])"
     )
-    passed = Passed([run.store], conditions)
+    passed = GateCache([run.store], conditions)
     folder = run.task(run.split().train[0]).folder
     assert any(name.startswith(folder.name) for name in run.store.names("gate"))
-    assert not passed.has(passed.name(folder, is_exam=False))
+    assert not passed.has(passed.make_key(folder, is_eval_only=False))
 
 
 def test_a_lost_task_is_put_back_without_dividing_the_tasks_again(released):

@@ -8,7 +8,7 @@ from properties.texts import may_be_refused, near
 
 from lorimer.core.errors import TaskError
 from lorimer.curriculum.actions import Action
-from lorimer.synthesis.model.replies import END, apply_reply, read_reply
+from lorimer.synthesis.writers.model.replies import END, apply_reply, read_reply
 from lorimer.tasks.harbor.reader import load_task
 from support.runs import snapshot
 from support.tasks import make_task

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from lorimer.gateway.conversation import Message, ToolCall
-from lorimer.harness.whitebox.select import Selector
-from lorimer.harness.whitebox.space import Space, levels_of
+from lorimer.harness.whitebox.selection import HarnessSelector
+from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
@@ -76,13 +76,15 @@ def played(tasks, harnesses, demonstrator):
 @pytest.mark.slow
 def test_a_competent_policy_solves_the_same_tasks_under_all_243_harnesses(tmp_path):
     tasks = {"short": trail(tmp_path / "short", 1, "fig"), "long": trail(tmp_path / "long", 7, "plum")}
-    episodes = played(tasks, Selector(Space().factors).select(subset="all")[0], policy())
+    episodes = played(tasks, HarnessSelector(HarnessSpace().factors).select(subset="all")[0], policy())
     assert (
         len({(one.task, one.harness) for one in episodes if one.passed and one.ending == "finished"})
         == 2 * 243
     )
     for episode in episodes:
-        assert bool(episode.compactions) == (episode.task == "long" and levels_of(episode.harness)["C"] > 0)
+        assert bool(episode.compactions) == (
+            episode.task == "long" and parse_levels(episode.harness)["C"] > 0
+        )
 
 
 def test_a_policy_that_writes_poor_summaries_fails_where_the_context_is_compacted(tmp_path):

@@ -14,9 +14,8 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import NATIVE_FORMATS
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
-from lorimer.harness.whitebox.server_tools import ServerTool
-from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.harness.whitebox.traits import Traits
+from lorimer.harness.whitebox.options import AgentOptions
+from lorimer.harness.whitebox.tools import ServerTool, ToolSet
 from lorimer.rollout.black_box import BlackBox
 from lorimer.sandbox.network import pipes
 from lorimer.sandbox.settings import SandboxConfig
@@ -86,7 +85,7 @@ def test_its_tools_vary_with_the_harness(tmp_path, harness, name, observation):
 def test_every_tool_format_can_call_them(tool_format, style):
     schema = {"properties": {"count": {"type": "integer"}, "tags": {"type": "array"}}, "required": []}
     names = ["bash", "a.b/c d", "a_b_c_d", "x" * 100, "y" + "x" * 100]
-    toolbox = Toolbox(Traits(tool_style=style), 0)
+    toolbox = ToolSet(AgentOptions(tool_style=style), 0)
     toolbox.add(
         [ServerTool(server, Tool(name, "", schema), None) for server in ("a", "b c") for name in names]
     )
@@ -108,7 +107,7 @@ def test_a_server_may_answer_and_hang_up_before_the_relay_waits(tmp_path, monkey
     assert "cat <&3 &" in pipes._RELAY
     paused = pipes._RELAY.replace("cat <&3 &", "cat <&3 & for ((i = 0; i < 40000; i++)); do :; done")
     monkeypatch.setattr(pipes, "_RELAY", paused)
-    monkeypatch.setattr("lorimer.harness.whitebox.mcp_client.START_SECONDS", 20)
+    monkeypatch.setattr("lorimer.harness.mcp.client.START_SECONDS", 20)
     gateway = scripted_gateway([fenced("add", "5"), "Done"])
     assert results(play(tmp_path, PLAIN, gateway, served_task("streamable-http"))) == ["total <35>"]
 
@@ -186,9 +185,7 @@ def test_a_stdio_server_runs_in_the_sandbox_and_has_ended_before_the_tests(tmp_p
     ],
 )
 def test_a_server_that_never_starts_is_the_tasks_failure(tmp_path, monkeypatch, harness, settings, said):
-    monkeypatch.setattr(
-        "lorimer.harness.whitebox.mcp_client.START_SECONDS", 2 if "localhost" in settings else 60
-    )
+    monkeypatch.setattr("lorimer.harness.mcp.client.START_SECONDS", 2 if "localhost" in settings else 60)
     with pytest.raises(TaskError, match=f"its MCP server sums did not start: .*{said}"):
         play(tmp_path, harness, scripted_gateway(["Done"]), mcp_task(settings))
 
@@ -201,7 +198,7 @@ def test_a_server_that_refuses_the_headers_is_the_tasks_failure(tmp_path):
 
 
 def test_a_url_is_never_opened_on_this_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr("lorimer.harness.whitebox.mcp_client.START_SECONDS", 1)
+    monkeypatch.setattr("lorimer.harness.mcp.client.START_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         settings = f'transport = "http"\nurl = "http://127.0.0.1:{listener.getsockname()[1]}/mcp"'
         with pytest.raises(TaskError):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from lorimer.harness.names import load_recipes, name_of
+from lorimer.harness.names import load_recipes, normalize_harness_name
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
@@ -64,7 +64,7 @@ def play(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=N
         sandbox_config=limits,
     )
     task = load_task(make_task(folder / "task", files))
-    return asyncio.run(player.run(Assignment("note", task, name_of(str(harness)), 0, 0)))
+    return asyncio.run(player.run(Assignment("note", task, normalize_harness_name(str(harness)), 0, 0)))
 
 
 def parents(episode):

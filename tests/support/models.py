@@ -10,9 +10,9 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Budget
 from lorimer.gateway.template import ChatTemplate
-from lorimer.harness.whitebox.space import Space
-from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.harness.whitebox.traits import Traits
+from lorimer.harness.whitebox.options import AgentOptions
+from lorimer.harness.whitebox.space import HarnessSpace
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.inference.engine import Generation
 from support.packages import unpacked
 
@@ -30,8 +30,8 @@ def chat_template_of(family):
 
 def tiny_tokenizer(template=CHATML):
     corpus = [
-        *(Space().traits(f"S{level}T0O0C0W0").system_prompt for level in range(3)),
-        Fenced().describe(Toolbox(Traits(), 0).tools),
+        *(HarnessSpace().build_options(f"S{level}T0O0C0W0").system_prompt for level in range(3)),
+        Fenced().describe(ToolSet(AgentOptions(), 0).tools),
         "system user assistant touch done",
     ]
     core = Tokenizer(models.BPE())

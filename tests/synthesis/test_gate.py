@@ -5,7 +5,7 @@ import pytest
 from lorimer.core.errors import InfrastructureError
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapEnvironment, BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.gate import check_tasks
+from lorimer.synthesis.gate.check import check_tasks
 from support.tasks import PASS_IF, make_task, steps_task
 
 
@@ -119,7 +119,7 @@ def test_of_near_duplicates_only_the_first_passes_unless_they_are_only_evaluated
     assert all(
         one.ok
         for one in asyncio.run(
-            check_tasks(folders, BubblewrapSandboxes(SandboxConfig()), is_exam=lambda *_: True)
+            check_tasks(folders, BubblewrapSandboxes(SandboxConfig()), is_eval_only=lambda *_: True)
         )
     )
 

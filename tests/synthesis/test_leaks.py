@@ -1,6 +1,6 @@
 import pytest
 
-from lorimer.synthesis.static_checks import static_problems
+from lorimer.synthesis.gate.static_checks import static_problems
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 

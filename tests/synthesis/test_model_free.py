@@ -4,7 +4,7 @@ import pytest
 
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.model_free.hints import opening_of, programs_to_name
+from lorimer.synthesis.writers.model_free.hints import opening_of, programs_to_name
 from lorimer.tasks.docker.build_plan import plan_build
 from lorimer.tasks.docker.image import read_dockerfile
 from lorimer.tasks.harbor.reader import load_task

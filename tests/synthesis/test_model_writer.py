@@ -8,10 +8,10 @@ from lorimer.curriculum.actions import ACTIONS
 from lorimer.gateway.conversation import Message
 from lorimer.gateway.external import ExternalReply
 from lorimer.store.locations import open_store
-from lorimer.synthesis.model.calls import Caller
-from lorimer.synthesis.model.prompts import request_for
-from lorimer.synthesis.model.replies import runs_new_commands
 from lorimer.synthesis.settings import WriterConfig
+from lorimer.synthesis.writers.model.client import WriterClient
+from lorimer.synthesis.writers.model.prompts import request_for
+from lorimer.synthesis.writers.model.replies import runs_new_commands
 from lorimer.tasks.harbor.reader import load_task
 from support.runs import read_json, snapshot
 from support.tasks import PASS_IF, make_task
@@ -178,7 +178,7 @@ def test_calls_keep_to_their_limits(tmp_path, limits, most_at_once, least_second
         return ExternalReply(Message("assistant", ""), 108, 1, False)
 
     async def four_calls():
-        caller = Caller(ask, WriterConfig(**limits), open_store(str(tmp_path)))
+        caller = WriterClient(ask, WriterConfig(**limits), open_store(str(tmp_path)))
         await asyncio.gather(*(caller.call(key, [Message("user", "x" * 300)]) for key in "abcd"))
 
     asyncio.run(four_calls())

@@ -4,8 +4,8 @@ import pytest
 
 from lorimer.core.errors import TaskError
 from lorimer.curriculum.actions import Action
-from lorimer.synthesis.model.replies import apply_reply, is_writable, runs_new_commands
-from lorimer.synthesis.model_free.chaining import kinship
+from lorimer.synthesis.writers.model.replies import apply_reply, is_writable, runs_new_commands
+from lorimer.synthesis.writers.model_free.chaining import kinship
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 

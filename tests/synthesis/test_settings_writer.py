@@ -1,8 +1,8 @@
 import pytest
 
 from lorimer.curriculum.actions import Action
-from lorimer.curriculum.skills import skills_of
-from lorimer.synthesis.settings_writer import SettingsWriter
+from lorimer.curriculum.skills import find_skills
+from lorimer.synthesis.writers.built_in import BuiltInWriter
 from lorimer.tasks.builtin.generator import BuiltinSpec, read_builtin_spec, write_task
 from lorimer.tasks.files.listing import find_tasks
 from lorimer.tasks.harbor.reader import load_task
@@ -26,7 +26,7 @@ def seed_task(folder, depth, breadth):
     ],
 )
 def test_each_action_moves_its_own_setting(lorimer, tmp_path, change, direction, depth, breadth, new_skills):
-    seed, action, writer = seed_task(tmp_path / "seed", 1, 1), Action(change, direction), SettingsWriter()
+    seed, action, writer = seed_task(tmp_path / "seed", 1, 1), Action(change, direction), BuiltInWriter()
     lorimer(
         "tasks",
         "rewrite",
@@ -45,12 +45,12 @@ def test_each_action_moves_its_own_setting(lorimer, tmp_path, change, direction,
         "train",
     )
     assert new.instruction != seed.instruction
-    assert skills_of(new) == writer.offers("seed", seed)[action].skills
-    assert skills_of(new) - skills_of(seed) == new_skills
+    assert find_skills(new) == writer.offers("seed", seed)[action].skills
+    assert find_skills(new) - find_skills(seed) == new_skills
 
 
 def test_only_possible_actions_are_offered(tmp_path):
-    writer = SettingsWriter()
+    writer = BuiltInWriter()
     assert {action.change for action in writer.offers("a", seed_task(tmp_path / "a", 0, 0))} == {
         "increase",
         "diversify",
@@ -60,6 +60,6 @@ def test_only_possible_actions_are_offered(tmp_path):
         "diversify",
     }
     assert writer.offers("a", load_task(make_task(tmp_path / "own"))) == {}
-    assert list(SettingsWriter(0, 0).offers("a", seed_task(tmp_path / "c", 0, 0))) == [
+    assert list(BuiltInWriter(0, 0).offers("a", seed_task(tmp_path / "c", 0, 0))) == [
         ("diversify", "in_depth")
     ]

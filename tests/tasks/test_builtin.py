@@ -6,7 +6,7 @@ import pytest
 
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.gate import check_tasks
+from lorimer.synthesis.gate.check import check_tasks
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.content import list_numbers, list_words
 from lorimer.tasks.builtin.generator import (

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 from lorimer.core.errors import TaskError
-from lorimer.synthesis.mining.runs import without_own_tests
+from lorimer.synthesis.mining.running_tests import drop_doctests_of_fix
 from lorimer.tasks.docker.build_plan import split_dockerfile
 from lorimer.tasks.importers.git.environment import MinedEnvironment, build_host_environment
 from lorimer.tasks.importers.git.fixes import Change, Fix, read_fix
@@ -69,7 +69,7 @@ def test_the_interface_of_other_languages_is_its_new_names():
 
 def test_doctests_of_the_changed_code_are_not_required():
     names = {"pkg.sums::pkg.sums.total", "pkg.other::pkg.other.a", "tests.test_sums::test_total"}
-    assert without_own_tests(names, fix_of()) == names - {"pkg.sums::pkg.sums.total"}
+    assert drop_doctests_of_fix(names, fix_of()) == names - {"pkg.sums::pkg.sums.total"}
 
 
 def test_files_are_told_apart_by_their_paths():

@@ -5,7 +5,7 @@ from lorimer.core.wording import format_count
 from lorimer.evaluation.analysis import Analysis, EpisodeStatistics
 from lorimer.evaluation.formatting import describe_reliability, format_change, format_mean, format_rate
 from lorimer.evaluation.similarity import Similarity
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 
 
 def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
@@ -36,7 +36,7 @@ def print_analysis(analysis: Analysis, alike: Similarity | None) -> None:
     if analysis.gap:
         lines.append(f"Seen less unseen: {format_change(analysis.gap)}")
     for place in alike.places if alike else ():
-        if place.nearest and not levels_of(place.harness):
+        if place.nearest and not parse_levels(place.harness):
             nearest = ", ".join(f"{one.harness} ({one.distance * 100:.0f})" for one in place.nearest)
             lines.append(f"Nearest to {place.harness}, in points: {nearest}")
     if alike and any(line.startswith("Nearest") for line in lines):

@@ -8,11 +8,11 @@ from lorimer.core.records import PassRate
 from lorimer.core.terminal import print_json, print_table
 from lorimer.curriculum.actions import ACTIONS
 from lorimer.curriculum.methods import is_baseline, make_plan
-from lorimer.curriculum.milp import Limits
-from lorimer.curriculum.plan import Offer, Seed
+from lorimer.curriculum.milp import PlanLimits
+from lorimer.curriculum.plan import Candidate, RewriteOffer
 from lorimer.curriculum.seed_file import SeedRow, read_seeds
 from lorimer.curriculum.settings import CurriculumConfig
-from lorimer.curriculum.skills import neighbours, skill_name
+from lorimer.curriculum.skills import find_related_skills, normalize_skill
 
 
 def plan(arguments: Namespace) -> None:
@@ -23,7 +23,7 @@ def plan(arguments: Namespace) -> None:
         raise InputError("--budget: the paper's model has none")
     rows = read_seeds(arguments.file)
     retire = int(CurriculumConfig().retire_share * len(rows))
-    limits = Limits(select=arguments.select, budget=arguments.budget, retire=retire, cover=cover)
+    limits = PlanLimits(select=arguments.select, budget=arguments.budget, retire=retire, cover=cover)
     solution = make_plan(method, _seeds(rows, may_add_skills=method == "posterior"), limits)
     if arguments.json:
         print_json(solution.model_dump(exclude={"shifts"}))
@@ -38,14 +38,19 @@ def plan(arguments: Namespace) -> None:
     print(f"objective {solution.objective:.4f}")
 
 
-def _seeds(rows: Sequence[SeedRow], may_add_skills: bool) -> list[Seed]:
+def _seeds(rows: Sequence[SeedRow], may_add_skills: bool) -> list[Candidate]:
     pool = [frozenset(row.skills) for row in rows]
-    nearby = neighbours(pool) if may_add_skills else [frozenset()] * len(pool)
+    nearby = find_related_skills(pool) if may_add_skills else [frozenset()] * len(pool)
     seeds = []
     for row, skills, near in zip(rows, pool, nearby, strict=True):
-        ways = {"in_depth": Offer(skills, cost=row.cost), "in_breadth": Offer(skills, near, row.cost)}
+        ways = {
+            "in_depth": RewriteOffer(skills, cost=row.cost),
+            "in_breadth": RewriteOffer(skills, near, row.cost),
+        }
         rate = PassRate(attempts=row.attempts, reward_sum=row.passes)
-        seeds.append(Seed(row.task, rate, skills, {action: ways[action.direction] for action in ACTIONS}))
+        seeds.append(
+            Candidate(row.task, rate, skills, {action: ways[action.direction] for action in ACTIONS})
+        )
     return seeds
 
 
@@ -53,4 +58,4 @@ def _target(text: str) -> tuple[str, int]:
     skill, _, count = (part.strip() for part in text.rpartition("="))
     if not skill or not count.isdecimal():
         raise InputError(f"--cover {text}: write it as SKILL=COUNT, like git=3")
-    return skill_name(skill), int(count)
+    return normalize_skill(skill), int(count)

@@ -17,7 +17,7 @@ from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.redaction import redact
 from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.core.wording import format_count
-from lorimer.harness.roster import roster_for
+from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
 from lorimer.runs.run import named_tracking_uri
@@ -133,7 +133,7 @@ def _memory(config: Config, gpu_gb: int | None) -> str:
 
 
 def _tasks(config: Config) -> str:
-    recipes = roster_for(config).recipes
+    recipes = resolve_harnesses(config.harness, config.seed, config.promotion.targets).recipes
     if config.tasks == BUILTIN:
         return f"built-in tasks and {format_count(len(recipes), 'recipe')}"
     with open_seed_tasks(config.tasks) as seeds:
@@ -159,7 +159,12 @@ def _cluster(namespace: str | None, config: Config | None) -> str:
         raise InputError(f"in the namespace {api.namespace}: {'. Also, '.join(problems)}")
     notes: list[str] = []
     if config:
-        check_namespace(api, config, roster_for(config), notes.append)
+        check_namespace(
+            api,
+            config,
+            resolve_harnesses(config.harness, config.seed, config.promotion.targets),
+            notes.append,
+        )
     return "; ".join(
         [
             f"the namespace {api.namespace} has Lorimer's rights, NetworkPolicy, settings and credentials",

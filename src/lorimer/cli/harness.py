@@ -5,15 +5,15 @@ from dataclasses import asdict
 
 from lorimer.core.errors import InputError
 from lorimer.core.terminal import print_json
-from lorimer.harness.whitebox.select import Coverage, Selector, coverage
+from lorimer.harness.whitebox.selection import Coverage, HarnessSelector, measure_coverage
 from lorimer.harness.whitebox.space_file import read_space
 
 
 def select(arguments: Namespace) -> None:
     if arguments.subset == "all" and arguments.size:
         raise InputError("--subset all takes no --size")
-    factors = read_space(arguments.space).narrowed(arguments.levels)
-    selector = Selector(factors)
+    factors = read_space(arguments.space).restrict_levels(arguments.levels)
+    selector = HarnessSelector(factors)
     sets = dict(
         zip(
             ("train", "held_out"),
@@ -21,7 +21,7 @@ def select(arguments: Namespace) -> None:
             strict=True,
         )
     )
-    covered = {role: coverage(names, factors) for role, names in sets.items()}
+    covered = {role: measure_coverage(names, factors) for role, names in sets.items()}
     if arguments.json:
         print_json(sets | {"coverage": {role: asdict(own) for role, own in covered.items()}})
         return
@@ -32,7 +32,7 @@ def select(arguments: Namespace) -> None:
             else f"{role}: none"
         )
     if arguments.subset == "balanced" and not covered["train"].orthogonal:
-        sizes = ", ".join(map(str, selector.orthogonal_sizes(3)))
+        sizes = ", ".join(map(str, selector.list_orthogonal_sizes(3)))
         print(f"That is not an orthogonal array. The smallest sizes that could make one are {sizes}.")
 
 

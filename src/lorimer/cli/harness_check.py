@@ -15,7 +15,7 @@ from lorimer.core.redaction import read_secret_variables, redact
 from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.names import HarnessSpec
-from lorimer.harness.recipes.checkup import TASK, Findings, Script, findings
+from lorimer.harness.recipes.diagnosis import CHECK_TASK, Diagnosis, ScriptedModel, diagnose
 from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.episode import Assignment
@@ -30,7 +30,7 @@ _ROOMY = EpisodeConfig(max_turns=12, max_seconds=120, reply_tokens=4096, context
 
 def check(arguments: Namespace) -> int:
     spec = HarnessSpec.parse(arguments.recipe)
-    if (recipe := spec.recipe()) is None:
+    if (recipe := spec.load_recipe()) is None:
         raise InputError(
             f"{spec} is one of Lorimer's own, and has no recipe; `lorimer harness show` prints it"
         )
@@ -43,9 +43,9 @@ def check(arguments: Namespace) -> int:
     limits = [tokenizer.longest_context if arguments.model else None]
     limits += [config.episode.context_tokens] if "context_tokens" in config.episode.model_fields_set else []
     tokenizer.longest_context = None  # a prompt that is too long is measured all the same
-    script, boxes = Script(recipe), install_black_boxes({spec.name: recipe}, LiveProgress().say)
+    script, boxes = ScriptedModel(recipe), install_black_boxes({spec.name: recipe}, LiveProgress().say)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        write_texts(Path(scratch), TASK)
+        write_texts(Path(scratch), CHECK_TASK)
         assignment = Assignment("check", load_task(Path(scratch)), spec.name, 0, 0)
 
         async def play(collector: Collector) -> Episode | str:
@@ -57,12 +57,12 @@ def check(arguments: Namespace) -> int:
         episode = Rollouts(tokenizer, _ROOMY, config.sandbox, boxes).run_with_collector(
             play, lambda: None, lambda *_: script
         )
-    found = findings(spec.name, spec.profile, script, episode, min(filter(None, limits), default=None))
+    found = diagnose(spec.name, spec.profile, script, episode, min(filter(None, limits), default=None))
     print_json(found.model_dump()) if arguments.json else _print(found)
     return int(not found.ok)
 
 
-def _print(found: Findings) -> None:
+def _print(found: Diagnosis) -> None:
     tools = f"the tools {', '.join(found.tools)}" if found.tools else "no tools"
     lines = [
         ("harness", f"{found.harness} ({found.version}, {found.profile})"),

@@ -16,8 +16,8 @@ from lorimer.gateway.external import ExternalReply
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.recipe import Recipe
-from lorimer.harness.whitebox.preview import white_box_calls
-from lorimer.harness.whitebox.space import Space, levels_of
+from lorimer.harness.whitebox.preview import preview_calls
+from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
@@ -32,7 +32,7 @@ _ROOMY = EpisodeConfig(max_turns=3, reply_tokens=4096, context_tokens=131072, ca
 
 def show(arguments: Namespace) -> None:
     spec, space = HarnessSpec.parse(arguments.name), read_space(arguments.space)
-    recipe = spec.recipe()
+    recipe = spec.load_recipe()
     space.check(spec.source)
     model = weights_at(arguments.model, are_loaded=False).folder if arguments.model else None
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
@@ -42,7 +42,7 @@ def show(arguments: Namespace) -> None:
         if recipe or task.mcp_servers or task.skills_dir:
             calls = _played_calls(spec.name, recipe, space, task)
         else:
-            calls = white_box_calls(space.traits(spec.name), task.instruction)
+            calls = preview_calls(space.build_options(spec.name), task.instruction)
     if arguments.json:
         print_json({"harness": spec.name, "calls": [_as_json(*call) for call in calls]})
         return
@@ -50,7 +50,7 @@ def show(arguments: Namespace) -> None:
     print("\n".join(escape_unprintable(line.expandtabs()) for text in lines for line in text.split("\n")))
 
 
-def _played_calls(name: str, recipe: Recipe | None, space: Space, task: Task) -> _Calls:
+def _played_calls(name: str, recipe: Recipe | None, space: HarnessSpace, task: Task) -> _Calls:
     """Play the task in its sandbox, with a model that says Done at once."""
     from lorimer.rollout.black_box import install_black_boxes
     from lorimer.rollout.episode import Assignment
@@ -70,11 +70,12 @@ def _played_calls(name: str, recipe: Recipe | None, space: Space, task: Task) ->
     return calls
 
 
-def _heading(name: str, space: Space) -> Iterator[str]:
+def _heading(name: str, space: HarnessSpace) -> Iterator[str]:
     yield name
-    for factor, level in levels_of(name).items():
-        yield f"  {factor}{level}  {space.title(factor)}: {space.levels[f'{factor}{level}'].about}"
-    yield f"The model's replies{', and the output of its commands,' if levels_of(name) else ''} are made up."
+    for factor, level in parse_levels(name).items():
+        yield f"  {factor}{level}  {space.get_title(factor)}: {space.levels[f'{factor}{level}'].about}"
+    output = ", and the output of its commands," if parse_levels(name) else ""
+    yield f"The model's replies{output} are made up."
 
 
 def _news(calls: _Calls) -> Iterator[tuple[Request, list[Message], Message, bool]]:

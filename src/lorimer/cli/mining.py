@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 from argparse import Namespace
-from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
@@ -56,19 +55,18 @@ def mine(arguments: Namespace, out: Path) -> ImportResult:
             pool=archives.ArchivePool(drafts, out.glob(f"*/*/*/{archives.ARCHIVE_PATTERN}")),
         )
         if config.writer.url:
-            from lorimer.synthesis.model.sources import check_endpoint
+            from lorimer.synthesis.writers.model.backends import check_endpoint
 
             check_endpoint(config.writer, open_store(scratch))
 
         async def work() -> ImportResult:
             sandboxes = LocalSandboxes(config.sandbox)
             await sandboxes.check()
-            async with AsyncExitStack() as stack:
-                describe = await _describer(config, out, stack) if config.writer.url else None
-                seconds = arguments.test_seconds or _USUAL_TEST_SECONDS
-                return await Miner(writer, sandboxes, drafts, seconds, describe, progress).mine(
-                    out, arguments.most
-                )
+            describe = _describer(config, out) if config.writer.url else None
+            seconds = arguments.test_seconds or _USUAL_TEST_SECONDS
+            return await Miner(writer, sandboxes, drafts, seconds, describe, progress).mine(
+                out, arguments.most
+            )
 
         outcome = asyncio.run(work())
     if not outcome.imported:
@@ -105,11 +103,11 @@ def _environment(arguments: Namespace, config: Config, history: History, scratch
     return build_container_environment(history, arguments.image, arguments.setup_command)
 
 
-async def _describer(config: Config, out: Path, stack: AsyncExitStack) -> Describe:
-    from lorimer.synthesis.mining.describing import description_from_writer
-    from lorimer.synthesis.model.calls import Caller
-    from lorimer.synthesis.model.sources import asking
+def _describer(config: Config, out: Path) -> Describe:
+    from lorimer.synthesis.mining.descriptions import write_description
+    from lorimer.synthesis.writers.model.backends import ask_endpoint
+    from lorimer.synthesis.writers.model.client import WriterClient
 
-    ask = await stack.enter_async_context(asking(config, None))
-    caller = Caller(ask, config.writer, open_store(str(out / ".writer")))
-    return partial(description_from_writer, caller=caller, config=config.writer)
+    ask = partial(ask_endpoint, config.writer)
+    caller = WriterClient(ask, config.writer, open_store(str(out / ".writer")))
+    return partial(write_description, caller=caller, config=config.writer)

@@ -18,9 +18,9 @@ from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.store.locations import open_store
-from lorimer.synthesis.commission import commission
-from lorimer.synthesis.rewriting import Outcome, Workshop
-from lorimer.synthesis.writer import Order
+from lorimer.synthesis.writers.base import Order
+from lorimer.synthesis.writers.dispatch import rewrite_tasks
+from lorimer.synthesis.writers.rewriter import Rewriter, RewriteResult
 from lorimer.tasks.editing import copy_task
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.importing import open_scratch_beside
@@ -49,8 +49,10 @@ def rewrite(arguments: Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="lorimer-") as scratch,
         LiveProgress().phase("rewriting tasks", "gate", len(orders)) as advance,
     ):
-        workshop = Workshop(pool, {}, sandboxes, Path(scratch), sandbox_config=config.sandbox)
-        outcomes, spending = commission(workshop, orders, config, calls, policy, advance)
+        workshop = Rewriter(pool, {}, sandboxes, Path(scratch), sandbox_config=config.sandbox)
+        outcomes, spending = rewrite_tasks(
+            workshop, orders, config.synthesis_settings, calls, policy, advance
+        )
         rows += [_kept(outcome, out) for outcome in outcomes]
     accepted = sum(bool(row["child"]) for row in rows)
     if arguments.json:
@@ -79,7 +81,7 @@ def _policy(arguments: Namespace, config: Config) -> "Sampler | None":
     return EmbeddedSampler(Policy(folder, config.episode.context_tokens))
 
 
-def _kept(outcome: Outcome, out: Path) -> dict[str, Any]:
+def _kept(outcome: RewriteResult, out: Path) -> dict[str, Any]:
     """A name ends with a hash, so a folder that has it already holds this task, or its user's edits of it."""
     row: dict[str, Any] = {"task": outcome.order.name, "child": None, "technique": None}
     if draft := outcome.accepted:

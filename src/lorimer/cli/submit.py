@@ -18,7 +18,7 @@ from lorimer.core.terminal import print_json, print_table
 from lorimer.deploy.pipelines.cron import parse_cron
 from lorimer.deploy.submission import Submission
 from lorimer.deploy.uploads import upload_inputs
-from lorimer.harness.roster import Roster, roster_for
+from lorimer.harness.harness_set import HarnessSet, resolve_harnesses
 from lorimer.model.loading.source import locate_model
 from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
@@ -44,7 +44,7 @@ def submit(arguments: Namespace) -> None:
         raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
     check_target(config, arguments.target, progress)
     form_of(config, arguments, name)
-    roster = roster_for(config)
+    roster = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
     namespace = arguments.namespace or (
         os.environ.get("ARGO_NAMESPACE") if arguments.target == "argo" else None
     )
@@ -77,7 +77,7 @@ def submit(arguments: Namespace) -> None:
 
 
 def _checked(
-    config: Config, roster: Roster, namespace: str | None, arguments: Namespace, progress: Progress
+    config: Config, roster: HarnessSet, namespace: str | None, arguments: Namespace, progress: Progress
 ) -> dict[str, str]:
     """The variables that the run's stages will have."""
     from lorimer.cluster.api import connect_as_user
@@ -122,7 +122,7 @@ def _count_tasks(loaded: LoadedConfig, theirs: dict[str, str], progress: Progres
         raise loaded.error_at("tasks", error) from error
 
 
-def _estimate(config: Config, goal: Goal, roster: Roster, tasks: int) -> "Estimate":
+def _estimate(config: Config, goal: Goal, roster: HarnessSet, tasks: int) -> "Estimate":
     from lorimer.deploy.estimate import estimate_run
     from lorimer.training.memory import read_dimensions
 

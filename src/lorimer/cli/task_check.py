@@ -16,12 +16,12 @@ from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask
 from lorimer.core.terminal import escape_unprintable, print_json
 from lorimer.core.wording import format_count
-from lorimer.harness.roster import roster_for
+from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
 from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
+from lorimer.synthesis.gate.check import GateResult, check_tasks, summarize_warnings
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.sources.seeds import SeedSource, open_seed_tasks
@@ -87,7 +87,7 @@ def _rollouts(config: Config) -> "Rollouts":
     from lorimer.rollout.samplers import TokenizerOnlySampler
 
     tokenizer = TokenizerOnlySampler(locate_model(config.model, weights=False))
-    roster = roster_for(config)
+    roster = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
     boxes = {name: BlackBox(name, recipe, None) for name, recipe in roster.recipes.items()}
     return Rollouts(tokenizer, config.episode, config.sandbox, boxes, space=roster.space)
 
@@ -106,13 +106,15 @@ def _gate(folders: Mapping[str, Path], config: Config, progress: Progress) -> li
     sandboxes = LocalSandboxes(config.sandbox)
     asyncio.run(sandboxes.check())
 
-    def is_exam(name: str, task: Task) -> bool:
+    def is_eval_only(name: str, task: Task) -> bool:
         return is_evaluation_only(task, config)
 
     with progress.phase("checking tasks", "gate", len(folders)) as advance:
-        checks = check_tasks(folders, sandboxes, advance, is_exam=is_exam, sandbox_config=config.sandbox)
+        checks = check_tasks(
+            folders, sandboxes, advance, is_eval_only=is_eval_only, sandbox_config=config.sandbox
+        )
         results = asyncio.run(checks)
-    for warning in warnings_of(results):
+    for warning in summarize_warnings(results):
         progress.warn(warning)
     return results
 

@@ -13,7 +13,7 @@ from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import check_writable
-from lorimer.synthesis.gate import GateResult, check_tasks, warnings_of
+from lorimer.synthesis.gate.check import GateResult, check_tasks, summarize_warnings
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH
 from lorimer.tasks.builtin.families.content import Split
@@ -39,12 +39,12 @@ def gate(
                 folders,
                 sandboxes,
                 advance,
-                is_exam=lambda *_: are_exams,
+                is_eval_only=lambda *_: are_exams,
                 baselines=baselines,
                 sandbox_config=limits,
             )
         )
-    for warning in warnings_of(results):
+    for warning in summarize_warnings(results):
         progress.warn(warning)
     return results
 

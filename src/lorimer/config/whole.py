@@ -28,7 +28,7 @@ from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.harness.settings import HarnessConfig
 from lorimer.inference.settings import EngineConfig
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.settings import WriterConfig
+from lorimer.synthesis.settings import SynthesisSettings, WriterConfig
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.follow_ups import FOLLOW_UPS
 from lorimer.tasks.builtin.settings import BUILTIN, BuiltinConfig
@@ -138,6 +138,19 @@ class Config(Section):
         engine, train = self.engine, self.train
         is_asked_for = engine.url or engine.kind or engine.gpus or engine.replicas > 1
         return bool(is_asked_for or train.max_staleness or train.is_distributed)
+
+    @property
+    def synthesis_settings(self) -> SynthesisSettings:
+        """The settings that the writers of tasks need, gathered from their sections."""
+        return SynthesisSettings(
+            writer=self.writer,
+            curriculum=self.curriculum,
+            builtin=self.builtin,
+            episode=self.episode,
+            seed=self.seed,
+            model=self.model,
+            builds_for_writer=self.cluster.builds_for_writer,
+        )
 
     @property
     def model_name(self) -> str:

@@ -10,8 +10,8 @@ from lorimer.core.records import PassRate
 from lorimer.core.seeds import make_rng
 from lorimer.curriculum.actions import ACTIONS, Action, Method, frontier_score, predicted_pass_rate
 from lorimer.curriculum.effects import fit
-from lorimer.curriculum.milp import Limits, Option, Pick, objective, solve
-from lorimer.curriculum.plan import Choice, Seed, Solution
+from lorimer.curriculum.milp import Option, Pick, PlanLimits, objective, solve
+from lorimer.curriculum.plan import Candidate, Choice, Solution
 from lorimer.curriculum.posterior import RATES, SCORES, beliefs
 
 Measured = Mapping[Action, Sequence[tuple[PassRate, PassRate]]]
@@ -35,7 +35,11 @@ def is_baseline(method: Method) -> bool:
 
 
 def make_plan(
-    method: Method, seeds: Sequence[Seed], limits: Limits, measured: Measured | None = None, seed: object = 0
+    method: Method,
+    seeds: Sequence[Candidate],
+    limits: PlanLimits,
+    measured: Measured | None = None,
+    seed: object = 0,
 ) -> Solution:
     if method == "posterior":
         return _by_posterior(seeds, limits, measured or {})
@@ -44,7 +48,7 @@ def make_plan(
     return _as_published(seeds, limits) if method == "paper" else _at_random(method, seeds, limits, seed)
 
 
-def _by_posterior(seeds: Sequence[Seed], limits: Limits, measured: Measured) -> Solution:
+def _by_posterior(seeds: Sequence[Candidate], limits: PlanLimits, measured: Measured) -> Solution:
     now = beliefs([one.rate for one in seeds])
     effects = {action: fit(action, measured.get(action, ())) for action in ACTIONS}
     kept, is_tried = now @ SCORES, [bool(one.rate.attempts) for one in seeds]
@@ -71,7 +75,7 @@ def _by_posterior(seeds: Sequence[Seed], limits: Limits, measured: Measured) -> 
     return solution.model_copy(update={"shifts": {str(action): one.shift for action, one in effects.items()}})
 
 
-def _as_published(seeds: Sequence[Seed], limits: Limits) -> Solution:
+def _as_published(seeds: Sequence[Candidate], limits: PlanLimits) -> Solution:
     options = [
         [
             *_rewrites(one, {action: _published_score(one, action) for action in one.offers}),
@@ -88,7 +92,7 @@ def _as_published(seeds: Sequence[Seed], limits: Limits) -> Solution:
     return _explained(seeds, options, picks, predicted, limits)
 
 
-def _at_random(method: Method, seeds: Sequence[Seed], limits: Limits, seed: object) -> Solution:
+def _at_random(method: Method, seeds: Sequence[Candidate], limits: PlanLimits, seed: object) -> Solution:
     """Blind to pass rates. Its scores are the paper's, to compare by."""
     rng, left = make_rng(method, seed), float("inf") if limits.budget is None else limits.budget
     taken: dict[str, Action] = {}
@@ -110,7 +114,7 @@ def _at_random(method: Method, seeds: Sequence[Seed], limits: Limits, seed: obje
     return Solution(objective=sum(choice.score for choice in choices), choices=choices)
 
 
-def _easiest(seeds: Sequence[Seed], limits: Limits) -> Solution:
+def _easiest(seeds: Sequence[Candidate], limits: PlanLimits) -> Solution:
     waiting = {one.task for one in sorted(seeds, key=lambda one: one.looks, reverse=True)[: limits.retire]}
     choices = []
     for one in seeds:
@@ -121,11 +125,11 @@ def _easiest(seeds: Sequence[Seed], limits: Limits) -> Solution:
     return Solution(objective=sum(choice.score for choice in choices), choices=choices)
 
 
-def _published_score(seed: Seed, action: Action) -> float:
+def _published_score(seed: Candidate, action: Action) -> float:
     return frontier_score(predicted_pass_rate(seed.rate.mean, action))
 
 
-def _rewrites(seed: Seed, scores: Mapping[Action, float]) -> list[Option]:
+def _rewrites(seed: Candidate, scores: Mapping[Action, float]) -> list[Option]:
     return [
         Option(action, scores[action], one.skills, one.optional, one.cost)
         for action, one in seed.offers.items()
@@ -133,11 +137,11 @@ def _rewrites(seed: Seed, scores: Mapping[Action, float]) -> list[Option]:
 
 
 def _explained(
-    seeds: Sequence[Seed],
+    seeds: Sequence[Candidate],
     options: list[list[Option]],
     picks: list[Pick],
     predicted: list[float],
-    limits: Limits,
+    limits: PlanLimits,
 ) -> Solution:
     covered = Counter(skill for pick in picks for skill in (*pick.option.required, *pick.added_skills))
     scarce = {skill for skill, target in limits.cover.items() if covered[skill] <= target}
@@ -177,7 +181,7 @@ def _obstacle(option: Option, rival: Option, lost: list[str], is_full: bool) -> 
     return "the budget buys more elsewhere" if rival.cost > option.cost else "the plan is as good without it"
 
 
-def _choice(seed: Seed, pick: Pick, predicted: float, reason: str) -> Choice:
+def _choice(seed: Candidate, pick: Pick, predicted: float, reason: str) -> Choice:
     move = pick.option.move
     return Choice(
         task=seed.task,

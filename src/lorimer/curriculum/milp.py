@@ -24,7 +24,7 @@ from scipy import sparse
 from lorimer.core.errors import InputError
 from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action
-from lorimer.curriculum.program import Program
+from lorimer.curriculum.solver import Program
 
 OPTIONAL_SKILL_COST = 1e-6
 EXACT = OPTIONAL_SKILL_COST / 10
@@ -45,7 +45,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Limits:
+class PlanLimits:
     """None is no limit. `select` counts rewrites: it is the most, or with `is_exact` their number."""
 
     select: int | None = None
@@ -61,7 +61,7 @@ class Pick:
     added_skills: list[str]
 
 
-class Infeasible(InputError):
+class InfeasiblePlan(InputError):
     """`skills` are the targets that take part in the conflict."""
 
     def __init__(self, message: str, skills: Sequence[str] = ()) -> None:
@@ -69,7 +69,7 @@ class Infeasible(InputError):
         self.skills = skills
 
 
-def solve(seeds: Sequence[Sequence[Option]], limits: Limits, tolerance: float = EXACT) -> list[Pick]:
+def solve(seeds: Sequence[Sequence[Option]], limits: PlanLimits, tolerance: float = EXACT) -> list[Pick]:
     """One pick for each seed's options."""
     _refuse_the_impossible(seeds, limits)
     options = [(at, one) for at, own in enumerate(seeds) for one in _undominated(own, limits)]
@@ -92,7 +92,7 @@ def objective(picks: Sequence[Pick]) -> float:
     return sum(pick.option.score - OPTIONAL_SKILL_COST * len(pick.added_skills) for pick in picks)
 
 
-def _undominated(options: Sequence[Option], limits: Limits) -> Iterator[Option]:
+def _undominated(options: Sequence[Option], limits: PlanLimits) -> Iterator[Option]:
     wanted = limits.cover.keys()
     kept: list[tuple[tuple[bool, bool], float, set[str], set[str]]] = []
     for one in sorted(options, key=lambda one: -one.score):
@@ -104,7 +104,7 @@ def _undominated(options: Sequence[Option], limits: Limits) -> Iterator[Option]:
             yield one
 
 
-def _program(options: Sequence[tuple[int, Option]], limits: Limits) -> Program:
+def _program(options: Sequence[tuple[int, Option]], limits: PlanLimits) -> Program:
     """A skill has two rows: one for its target, and one that holds its optional uses to those on offer."""
     row_of = {skill: 3 + 2 * at for at, skill in enumerate(limits.cover)}
     entries: list[tuple[int, int, float]] = []
@@ -132,26 +132,26 @@ def _program(options: Sequence[tuple[int, Option]], limits: Limits) -> Program:
     )
 
 
-def _refuse_the_impossible(seeds: Sequence[Sequence[Option]], limits: Limits) -> None:
+def _refuse_the_impossible(seeds: Sequence[Sequence[Option]], limits: PlanLimits) -> None:
     if limits.is_exact and (limits.select or 0) > len(seeds):
-        raise Infeasible(f"cannot select {limits.select} of {format_count(len(seeds), 'seed')}")
+        raise InfeasiblePlan(f"cannot select {limits.select} of {format_count(len(seeds), 'seed')}")
     able = Counter(
         skill for own in seeds for skill in set().union(*(one.required | one.optional for one in own))
     )
     for skill, target in limits.cover.items():
         if target > able[skill]:
-            raise Infeasible(
+            raise InfeasiblePlan(
                 f"cannot cover {skill}={target}: that skill is in {format_count(able[skill], 'seed')}",
                 [skill],
             )
 
 
-def _conflict(options: Sequence[tuple[int, Option]], limits: Limits) -> Infeasible:
+def _conflict(options: Sequence[tuple[int, Option]], limits: PlanLimits) -> InfeasiblePlan:
     """Drops each limit without which there is still no plan, for as long as that is quick."""
     deadline = time.monotonic() + _NARROWING_SECONDS
     whole = _program(options, limits).can_be_met(whole=False)
 
-    def without(fewer: Limits) -> Limits:
+    def without(fewer: PlanLimits) -> PlanLimits:
         is_needed = time.monotonic() > deadline or _program(options, fewer).can_be_met(whole)
         return limits if is_needed else fewer
 
@@ -174,4 +174,4 @@ def _conflict(options: Sequence[tuple[int, Option]], limits: Limits) -> Infeasib
         )
     targets = ", ".join(f"{skill}={target}" for skill, target in limits.cover.items())
     within = "" if limits.budget is None else f" within the budget of {limits.budget:,.0f}"
-    return Infeasible(f"no {plan} {f'covers {targets}' if targets else 'is'}{within}", skills)
+    return InfeasiblePlan(f"no {plan} {f'covers {targets}' if targets else 'is'}{within}", skills)

@@ -11,7 +11,7 @@ from lorimer.curriculum.actions import Action, Change, Direction
 
 
 @dataclass(frozen=True)
-class Offer:
+class RewriteOffer:
     """A rewrite that a writer can make, with the skills that it would have and those that it could add."""
 
     skills: frozenset[str]
@@ -20,11 +20,11 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Seed:
+class Candidate:
     task: str
     rate: PassRate
     skills: frozenset[str]
-    offers: Mapping[Action, Offer]
+    offers: Mapping[Action, RewriteOffer]
     looks: tuple[int, ...] = ()  # how hard, before anyone has played it
 
 

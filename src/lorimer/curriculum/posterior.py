@@ -33,7 +33,7 @@ def beliefs(rates: Sequence[PassRate]) -> Chances:
     return chances
 
 
-def spread_probes(rates: Mapping[str, PassRate], probes: int) -> Counter[str]:
+def allocate_probes(rates: Mapping[str, PassRate], probes: int) -> Counter[str]:
     """Each goes where it is expected to take most off a posterior's variance. Untried tasks come first."""
 
     def priority(task: str, planned: int) -> tuple[bool, float, str]:

@@ -37,14 +37,14 @@ _BY_ENDING |= {
 }
 
 
-def skills_of(task: Task) -> frozenset[str]:
+def find_skills(task: Task) -> frozenset[str]:
     declared = [*task.keywords]
     for value in map(task.metadata.get, ("skills", "tags", "category")):
         declared += map(str, value) if isinstance(value, list) else _SEPARATOR.split(str(value or ""))
-    return frozenset(filter(None, map(skill_name, declared))) or _inferred(task)
+    return frozenset(filter(None, map(normalize_skill, declared))) or _inferred(task)
 
 
-def skill_name(text: str) -> str:
+def normalize_skill(text: str) -> str:
     """Return one name for a skill, whatever its case, its letters' width, and the marks typed around it."""
     plain = unicodedata.normalize("NFKC", text).lower()
     return "-".join(plain.split()).strip("'\"`*").rstrip(".")
@@ -58,7 +58,7 @@ def skills_in(value: object) -> tuple[str, ...]:
         # A data frame writes a list into a cell as ['git', 'csv'], and a database as {git,csv}.
         text = str(value or "").strip().strip("[]{}")
         names = _SEPARATOR.split(text) if _SEPARATOR.search(text) else text.split()
-    return tuple(dict.fromkeys(filter(None, map(skill_name, names))))
+    return tuple(dict.fromkeys(filter(None, map(normalize_skill, names))))
 
 
 def _inferred(task: Task) -> frozenset[str]:
@@ -72,7 +72,7 @@ def _inferred(task: Task) -> frozenset[str]:
     return frozenset(skills or {"shell"})
 
 
-def neighbours(pool: Sequence[frozenset[str]]) -> list[frozenset[str]]:
+def find_related_skills(pool: Sequence[frozenset[str]]) -> list[frozenset[str]]:
     """For each task, the skills that other tasks most often have beside its own."""
     beside: dict[str, Counter[str]] = defaultdict(Counter)
     for skills, count in Counter(pool).items():

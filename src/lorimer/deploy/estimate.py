@@ -2,8 +2,8 @@
 
 from lorimer.config.whole import Config
 from lorimer.core.records import Record
-from lorimer.harness.roster import Roster
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.harness_set import HarnessSet
+from lorimer.harness.whitebox.space import parse_levels
 from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.training.memory import ModelDimensions, count_trained_parameters
@@ -29,7 +29,9 @@ class Estimate(Record):
     gpus: int
 
 
-def estimate_run(config: Config, goal: Goal, roster: Roster, tasks: int, shape: ModelDimensions) -> Estimate:
+def estimate_run(
+    config: Config, goal: Goal, roster: HarnessSet, tasks: int, shape: ModelDimensions
+) -> Estimate:
     train, limits = config.train, config.episode
     rounds, trains = {"train": config.rounds, "synthesize": 1, "evaluate": 0}[goal], goal == "train"
     held_out = (
@@ -41,7 +43,7 @@ def estimate_run(config: Config, goal: Goal, roster: Roster, tasks: int, shape: 
     rewrites = rounds * min(seeds, seeds if config.curriculum.select is None else config.curriculum.select)
     demonstrations, is_judged = config.warm_start.demonstrations * trains, bool(config.series and trains)
     checkpoints = (rounds + bool(demonstrations)) * trains
-    alone = {name for name in (*roster.train, *roster.held_out) if not levels_of(name)} | set(
+    alone = {name for name in (*roster.train, *roster.held_out) if not parse_levels(name)} | set(
         roster.targets if is_judged else ()
     )
     sides = len(alone) + sum(bool(set(side) - alone) for side in (roster.train, roster.held_out))

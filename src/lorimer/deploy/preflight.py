@@ -11,7 +11,7 @@ from lorimer.cluster.settings import Role, RoleName
 from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
-from lorimer.harness.roster import Roster
+from lorimer.harness.harness_set import HarnessSet
 from lorimer.pipeline.startup.secrets import secrets_needed
 from lorimer.runs.series.webhook import check_webhook_url
 
@@ -25,7 +25,7 @@ _KINDS = {
 _KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
-def needs_namespace_check(config: Config, roster: Roster) -> bool:
+def needs_namespace_check(config: Config, roster: HarnessSet) -> bool:
     cluster = config.cluster
     return bool(
         cluster.secrets
@@ -36,7 +36,7 @@ def needs_namespace_check(config: Config, roster: Roster) -> bool:
 
 
 def check_namespace(
-    api: KubernetesApi, config: Config, roster: Roster, warn: Callable[[str], None]
+    api: KubernetesApi, config: Config, roster: HarnessSet, warn: Callable[[str], None]
 ) -> dict[str, str]:
     """Gives the variables that its stages will have, or none if this account may not read them all."""
     look, variables = _Looker(api, warn), dict[str, str]()

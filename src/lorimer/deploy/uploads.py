@@ -9,7 +9,7 @@ from pathlib import Path
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.harness.names import HarnessSpec
-from lorimer.harness.recipes.recipe_file import neighbours
+from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.model.loading.side_files import read_side_files
 from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.store.locations import is_remote, open_store, read_file
@@ -81,7 +81,9 @@ def upload_inputs(config: Config, root: str | None, say: Callable[[str], None]) 
     def send_recipe(spec: HarnessSpec) -> str:
         if spec.source not in local:
             return str(spec)
-        return str(HarnessSpec(send_file(spec.source, neighbours(spec.source, spec.profile)), spec.profile))
+        return str(
+            HarnessSpec(send_file(spec.source, list_recipe_files(spec.source, spec.profile)), spec.profile)
+        )
 
     if model:
         changes["model"] = send_model(f"{_FOLDER}/model-{_model_digest(model)[:20]}", model)

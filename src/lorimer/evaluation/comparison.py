@@ -12,7 +12,7 @@ from lorimer.evaluation.paired import (
 )
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import group_harnesses
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 
 ALL_HARNESSES = "all harnesses"
 _NOT_LIMITS = {"concurrency", "cache_tokens", "fenced_fallback"}
@@ -64,7 +64,7 @@ def list_caveats(models: Mapping[str, ScoredCheckpoint]) -> list[str]:
         found += [
             f"{name} was {build.version} for {baseline}, but {scored.builds[name].version} for {candidate}"
             for name, build in first.builds.items()
-            if not levels_of(name) and scored.builds.get(name, build) != build
+            if not parse_levels(name) and scored.builds.get(name, build) != build
         ]
         limits = [one.episode.model_dump(exclude=_NOT_LIMITS) for one in (first, scored)]
         found += [
@@ -80,9 +80,9 @@ def _scopes(shared: set[str], first: ScoredCheckpoint, second: ScoredCheckpoint)
     uneven = shared & (set(first.seen) ^ set(second.seen))
     parts = group_harnesses(shared - uneven, first.seen)
     for name in sorted(uneven):
-        parts.setdefault("harnesses seen by one" if levels_of(name) else f"{name} (seen by one)", []).append(
-            name
-        )
+        parts.setdefault(
+            "harnesses seen by one" if parse_levels(name) else f"{name} (seen by one)", []
+        ).append(name)
     return {ALL_HARNESSES: sorted(shared)} | (parts if len(parts) > 1 else {})
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lorimer.core.records import Record
 from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import Estimate, estimate_change
-from lorimer.harness.whitebox.space import Space, levels_of
+from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 
 _Array = NDArray[np.float64]
 _Places = NDArray[np.intp]
@@ -32,11 +32,11 @@ class Effect(Record):
     change: Estimate | None
 
 
-def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: Space) -> list[Effect]:
-    white = [one for one in episodes if levels_of(one.harness)]
+def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: HarnessSpace) -> list[Effect]:
+    white = [one for one in episodes if parse_levels(one.harness)]
     harnesses, harness_of = np.unique([one.harness for one in white], return_inverse=True)
     _, task_of = np.unique([one.task for one in white], return_inverse=True)
-    levels = [levels_of(name) for name in harnesses]
+    levels = [parse_levels(name) for name in harnesses]
     used = {factor: sorted({one.get(factor, 0) for one in levels}) for factor in space.factors}
     terms = [(factor, level) for factor, own in used.items() for level in own[1:]]
     if not terms:
@@ -45,7 +45,7 @@ def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: Space) -> l
     changes = _fit(design[harness_of], np.array([one.passed for one in white], float), task_of)
     return [
         Effect(
-            factor=space.title(factor),
+            factor=space.get_title(factor),
             level=f"{factor}{level}",
             against=f"{factor}{used[factor][0]}",
             about=space.levels[f"{factor}{level}"].about,

@@ -5,7 +5,7 @@ from pydantic import Field
 from lorimer.core.records import Document, HarnessBuild, PoolTask, Record, SkippedTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.harness.whitebox.space import Space
+from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.sandbox.settings import SandboxConfig
 
 
@@ -16,7 +16,7 @@ class ScoredCheckpoint(Record):
     sheet: BatchScores
     tasks: list[PoolTask]
     seen: list[str] = Field(default_factory=list)
-    space: Space = Space()
+    space: HarnessSpace = HarnessSpace()
     episode: EpisodeConfig = EpisodeConfig()
     builds: dict[str, HarnessBuild] = Field(default_factory=dict)
 

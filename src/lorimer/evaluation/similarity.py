@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lorimer.core.records import Record
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 
 _Array = NDArray[np.float64]
 
@@ -130,7 +130,7 @@ def _nearest(names: Sequence[str], name: str, squares: _Array) -> list[Neighbour
     others = [at for at in np.argsort(squares) if names[at] != name and not np.isnan(squares[at])]
     return [
         Neighbour(harness=names[at], distance=round(max(squares[at], 0) ** 0.5, 4))
-        for at in [at for at in others if levels_of(names[at])][:_NEIGHBOURS]
+        for at in [at for at in others if parse_levels(names[at])][:_NEIGHBOURS]
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from lorimer.core.records import HarnessBuild, Record
 from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import estimate_pass_rate
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 
 SEEN, UNSEEN = "seen", "unseen"
 
@@ -58,7 +58,7 @@ def group_harnesses(harnesses: Iterable[str], seen: Collection[str]) -> dict[str
     named: dict[str, list[str]] = {f"{SEEN} harnesses": [], f"{UNSEEN} harnesses": []}
     for name in sorted(harnesses):
         side = SEEN if name in seen else UNSEEN
-        named.setdefault(f"{side} harnesses" if levels_of(name) else f"{name} ({side})", []).append(name)
+        named.setdefault(f"{side} harnesses" if parse_levels(name) else f"{name} ({side})", []).append(name)
     return {title: own for title, own in named.items() if own}
 
 

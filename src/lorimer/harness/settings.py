@@ -16,10 +16,10 @@ from lorimer.core.section import (
     Section,
     deduplicate,
 )
-from lorimer.harness.names import HarnessSpec, name_of
-from lorimer.harness.whitebox.space import Space
+from lorimer.harness.names import HarnessSpec, normalize_harness_name
+from lorimer.harness.whitebox.space import HarnessSpace
 
-Assigning = Literal["nearest", "random", "same"]
+AssignmentRule = Literal["nearest", "random", "same"]
 
 
 Subset = Literal["balanced", "random", "all"]
@@ -55,7 +55,7 @@ class HarnessConfig(Section):
     per_task: Count = 2
     """The paper's K: under how many harnesses a task is played, [on successive
     steps](scaling.md#the-schedule)."""
-    assignment: Assigning = "nearest"
+    assignment: AssignmentRule = "nearest"
     """What follows a task's first harness: the `"nearest"`, a `"random"` one, or the `"same"`."""
     adaptive_share: float = Field(default=0, ge=0, le=0.9)
     """Up to 0.9: the share of tasks that go to [harnesses which still
@@ -72,7 +72,11 @@ class HarnessConfig(Section):
     @classmethod
     def _levels_exist(cls, names: list[str] | None, info: ValidationInfo) -> list[str] | None:
         """Those of a user's file are checked when that is read."""
-        check = (lambda name: Space().narrowed([name])) if info.field_name == "levels" else Space().check
+        check = (
+            (lambda name: HarnessSpace().restrict_levels([name]))
+            if info.field_name == "levels"
+            else HarnessSpace().check
+        )
         try:
             for name in names or () if info.data.get("space") is None else ():
                 check(name)
@@ -82,7 +86,11 @@ class HarnessConfig(Section):
 
     @model_validator(mode="after")
     def _is_one_choice(self) -> Self:
-        if both := [name for name in self.train or () if name_of(name) in map(name_of, self.held_out or ())]:
+        if both := [
+            name
+            for name in self.train or ()
+            if normalize_harness_name(name) in map(normalize_harness_name, self.held_out or ())
+        ]:
             raise ValueError(f"{', '.join(both)} cannot be in both train and held_out")
         if self.train and (self.size or self.subset != "balanced"):
             raise ValueError("train names the harnesses, so size and subset cannot choose them too")

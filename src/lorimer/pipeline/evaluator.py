@@ -17,11 +17,11 @@ from lorimer.core.records import Batch, SkippedTask
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
-from lorimer.harness.names import compact_form, load_recipes, name_of
-from lorimer.harness.roster import builds_of
+from lorimer.harness.harness_set import describe_builds
+from lorimer.harness.names import find_compact_profile, load_recipes, normalize_harness_name
 from lorimer.harness.settings import Subset
-from lorimer.harness.whitebox.select import Selector
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.selection import HarnessSelector
+from lorimer.harness.whitebox.space import parse_levels
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.pipeline.publishing.model_card import ModelCard
 from lorimer.reward.forgery.baseline import BaselineCache
@@ -57,7 +57,7 @@ class Exam:
         self._card = card
         self._baselines = BaselineCache()
         self._harnesses = self._expanded(arguments.harness)
-        self.seen = list(map(name_of, self._expanded(getattr(arguments, "seen", []))))
+        self.seen = list(map(normalize_harness_name, self._expanded(getattr(arguments, "seen", []))))
         load_recipes(self._harnesses)
         trained_with = card.model_dump(include={"episode", "sandbox"}) if card else defaults
         self.config = settings_for(command, arguments, _SETTINGS, trained_with)
@@ -66,7 +66,7 @@ class Exam:
         self.progress, self._sandboxes = progress or LiveProgress(), sandboxes
         if card:
             self.progress.say("using the episode limits that the model was trained with; --set changes them")
-        if notice := self.space.dormancy_notice(self._harnesses, self.config.episode.max_turns):
+        if notice := self.space.describe_inactive_levels(self._harnesses, self.config.episode.max_turns):
             self.progress.warn(notice)
         self.skipped: list[SkippedTask] = []
         self._usable: dict[str, Task] = {}
@@ -76,7 +76,7 @@ class Exam:
         words = [word for text in typed for word in ([text] if ".toml" in text.lower() else text.split(","))]
         names = [name for word in words if word.strip() for name in self._named_set(word) or [word]]
         for name in names:
-            self.space.check(name_of(name))
+            self.space.check(normalize_harness_name(name))
         if typed and not names:
             raise InputError("name at least one harness")
         return list(dict.fromkeys(names))
@@ -86,11 +86,11 @@ class Exam:
         if name not in ("train", "held_out", "all"):
             return None
         if self._card and name != "all":
-            if own := [one for one in getattr(self._card, name) if levels_of(one)]:
+            if own := [one for one in getattr(self._card, name) if parse_levels(one)]:
                 return own
             raise InputError(f"--harness {word}: the model's run has no white-box harness in that set")
         subset: Subset = "all" if name == "all" else "balanced"
-        train, held_out = Selector(self.space.factors).select(subset=subset)
+        train, held_out = HarnessSelector(self.space.factors).select(subset=subset)
         return held_out if name == "held_out" else train
 
     def check_tasks(self) -> None:
@@ -117,7 +117,7 @@ class Exam:
         recipes = load_recipes(self._harnesses)
         return flatten_settings(settings) | {
             "tasks": {name: hash_task(folder) for name, folder in self._folders.items()},
-            "harnesses": sorted(map(name_of, self._harnesses)),
+            "harnesses": sorted(map(normalize_harness_name, self._harnesses)),
             "recipes": {name: recipe.portable().model_dump(mode="json") for name, recipe in recipes.items()},
             "levels": self.space.model_dump(mode="json"),
             "attempts": self._attempts,
@@ -171,7 +171,7 @@ class Exam:
         if mute := sum(not episode.turns for episode in sheet.episodes):
             self.progress.warn(f"{mute} of {total} episodes scored 0 with no room for a first reply")
         about: dict[str, Any] = {"seen": list(seen), "space": self.space, "episode": config.episode}
-        about["builds"] = builds_of(
+        about["builds"] = describe_builds(
             harnesses, {name: box.recipe for name, box in rollouts.black_boxes.items()}
         )
         return ScoredCheckpoint(checkpoint=checkpoint, sheet=sheet, tasks=entries, **about), batch
@@ -195,14 +195,15 @@ class Exam:
             try:
                 replace(rollouts, black_boxes=box).check_harnesses(task)
             except HarnessPromptTooLongError:
-                if not (compact := compact_form(text)):
+                if not (compact := find_compact_profile(text)):
                     raise
                 self.progress.warn(
-                    f"the stock prompt of {name_of(text)} does not fit in {rollouts.context_tokens} tokens "
+                    f"the stock prompt of {normalize_harness_name(text)} does not fit in "
+                    f"{rollouts.context_tokens} tokens "
                     f"(episode.context_tokens, or the model's limit), so {compact} is scored instead"
                 )
                 pending.insert(0, compact)
             else:
-                names.append(name_of(text))
+                names.append(normalize_harness_name(text))
                 boxes |= box
         return list(dict.fromkeys(names)), replace(rollouts, black_boxes=boxes)

@@ -8,7 +8,7 @@ from lorimer.evaluation.intervals import Estimate, estimate_pass_rate
 from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import group_harnesses
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 
 _BLACK_BOX_HUES = 4
 
@@ -76,7 +76,7 @@ def answer_from(models: Mapping[str, ScoredCheckpoint]) -> Answer | None:
     tests = dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
     made: list[Panel] = []
     for title, own in parts.items():
-        is_box, boxes = not levels_of(own[0]), sum(panel.is_black_box for panel in made)
+        is_box, boxes = not parse_levels(own[0]), sum(panel.is_black_box for panel in made)
         hue = f"box{boxes % _BLACK_BOX_HUES}" if is_box else "seen" if own[0] in seen else "unseen"
         scores = {name: Score.of(model.sheet.for_harnesses(own)) for name, model in models.items()}
         made.append(Panel(title, hue, own, own[0] in seen, is_box, scores, tests.get(title)))

@@ -19,7 +19,7 @@ from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.effects import estimate_factor_effects
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.evaluation.similarity import measure_similarity
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 from lorimer.report import charts
 from lorimer.report.answer import Answer, answer_from
 from lorimer.report.costs import cost_of, costs_of
@@ -105,7 +105,7 @@ def _scores(models: Mapping[str, ScoredCheckpoint], answer: Answer | None, k: in
         return {"answer": None}
     last, alike = models[answer.last], measure_similarity(list(models.values()))
     rows = heat_rows(models, [name for panel in answer.panels for name in panel.harnesses])
-    white = [one for model in models.values() for one in model.sheet.episodes if levels_of(one.harness)]
+    white = [one for model in models.values() for one in model.sheet.episodes if parse_levels(one.harness)]
     return {
         "answer": answer,
         "space": last.space,

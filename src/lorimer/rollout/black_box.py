@@ -11,12 +11,11 @@ from lorimer.core.wording import format_count
 from lorimer.gateway.apis.base import Fault
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.router import Router, Session
-from lorimer.harness.extensions import Extensions
-from lorimer.harness.recipes.fields import fill_in
+from lorimer.harness.extensions import TaskExtensions, describe_skills
+from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes.install import installed
-from lorimer.harness.recipes.mcp import mcp_settings, servers_note
+from lorimer.harness.recipes.mcp_config import build_mcp_config, describe_servers
 from lorimer.harness.recipes.recipe import MCP_VARIABLES, Recipe
-from lorimer.harness.skills import skills_note
 from lorimer.rollout.outcome import HarnessResult
 from lorimer.sandbox.protocol import HARNESS_HOME, PROGRAMS_MOUNT, HarnessProcess, Sandbox
 from lorimer.tasks.task import Task
@@ -48,7 +47,7 @@ class BlackBox:
         sandbox: Sandbox,
         recording: Recording,
         instruction: str,
-        extensions: Extensions,
+        extensions: TaskExtensions,
         limits: Mapping[str, int],
         on_call: Callable[[], None],
     ) -> HarnessResult:
@@ -58,12 +57,12 @@ class BlackBox:
         router = _attach_router(sandbox)
         secrets = read_secret_variables(recipe.secrets, self.name)
         # A harness would play on without a server that does not start, so each is tried first.
-        async with extensions.connected(sandbox) as connections:
+        async with extensions.connect(sandbox) as connections:
             servers = [connection.server for connection in connections]
-        skills = await extensions.skills_in(sandbox)
+        skills = await extensions.load_skills(sandbox)
         notes = [
-            "" if recipe.takes_mcp_servers else servers_note(servers),
-            "" if recipe.takes_skills else skills_note(skills),
+            "" if recipe.takes_mcp_servers else describe_servers(servers),
+            "" if recipe.takes_skills else describe_skills(skills),
         ]
         instruction = "\n\n".join([instruction, *filter(None, notes)])
         masked = {**secrets, **extensions.secrets}
@@ -77,12 +76,12 @@ class BlackBox:
             "SKILLS_DIR": str(skills[0].path.parent.parent) if skills else "",
             **{name: str(value) for name, value in limits.items()},
         }
-        more, files = mcp_settings(recipe, connections, variables)
+        more, files = build_mcp_config(recipe, connections, variables)
         variables |= more
         guest = HarnessProcess(
             command=recipe.command,
-            env=variables | {name: fill_in(value, variables) for name, value in recipe.env.items()},
-            files={name: fill_in(text, variables) for name, text in recipe.files.items()}
+            env=variables | {name: fill_placeholders(value, variables) for name, value in recipe.env.items()},
+            files={name: fill_placeholders(text, variables) for name, text in recipe.files.items()}
             | {**files, _TASK_FILE: instruction},
             programs=self.programs,
             memory_mb=recipe.memory_mb,

@@ -10,9 +10,9 @@ from lorimer.core.seeds import derive_seed
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording, ReplyWriter
 from lorimer.gateway.relay import Relay
-from lorimer.harness.extensions import Extensions
-from lorimer.harness.whitebox.space import Space
-from lorimer.harness.whitebox.tools import Toolbox
+from lorimer.harness.extensions import TaskExtensions
+from lorimer.harness.whitebox.space import HarnessSpace
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.source import Grade
 from lorimer.reward.verifier import VerifierReward
@@ -55,7 +55,7 @@ class EpisodeRunner:
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
     demonstrator: Demonstrator | None = None
     resources: ResourceLimiter = field(default_factory=ResourceLimiter)
-    space: Space = field(default_factory=Space)
+    space: HarnessSpace = field(default_factory=HarnessSpace)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
     baselines: BaselineCache = field(default_factory=BaselineCache)
 
@@ -72,7 +72,9 @@ class EpisodeRunner:
         async def act(sandbox: Sandbox, step: Step) -> None:
             seed = derive_seed(assignment.seed, step.name) if played else assignment.seed
             part = replace(assignment, task=replace(assignment.task, steps=(step,)), seed=seed)
-            extensions = Extensions.of(assignment.task, self.sandbox_config, is_first_step=not played)
+            extensions = TaskExtensions.for_step(
+                assignment.task, self.sandbox_config, is_first_step=not played
+            )
             played.append(await play(part, sandbox, extensions))
 
         grade = await self._grader.grade(assignment.task, act, box.recipe if box else None)
@@ -94,10 +96,14 @@ class EpisodeRunner:
         )
 
     async def _white_box(
-        self, assignment: Assignment, sandbox: Sandbox, extensions: Extensions
+        self, assignment: Assignment, sandbox: Sandbox, extensions: TaskExtensions
     ) -> tuple[HarnessResult, Recording]:
-        task, traits, budget = assignment.task, self.space.traits(assignment.harness), self.gateway.budget
-        toolbox = Toolbox(traits, assignment.tool_variant)
+        task, traits, budget = (
+            assignment.task,
+            self.space.build_options(assignment.harness),
+            self.gateway.budget,
+        )
+        toolbox = ToolSet(traits, assignment.tool_variant)
         author = self._author(assignment, ShellConventions(toolbox.shell_name))
         recording = self.gateway.open_episode(assignment.seed, replace(budget, seconds=None), author)
         shell = TimedShell(
@@ -115,7 +121,7 @@ class EpisodeRunner:
         return outcome, recording
 
     async def _black_box(
-        self, assignment: Assignment, sandbox: Sandbox, extensions: Extensions
+        self, assignment: Assignment, sandbox: Sandbox, extensions: TaskExtensions
     ) -> tuple[HarnessResult, Recording]:
         """Its turns cannot be told from its other calls, so `max_turns` counts them all."""
         task, box, gateway = assignment.task, self.black_boxes[assignment.harness], self.gateway

@@ -12,10 +12,10 @@ from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Budget
 from lorimer.gateway.relay import Ask, Relay
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.harness.whitebox.agent import opening
-from lorimer.harness.whitebox.space import Space, name_for
-from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.harness.whitebox.traits import Traits
+from lorimer.harness.whitebox.agent import build_opening_messages
+from lorimer.harness.whitebox.options import AgentOptions
+from lorimer.harness.whitebox.space import HarnessSpace, format_harness_name
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.model.thread import run_beside_model
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox
@@ -48,7 +48,7 @@ class Rollouts:
     sandbox: SandboxConfig
     black_boxes: Mapping[str, BlackBox] = field(default_factory=dict)
     create_sandboxes: Callable[[], Sandboxes] | None = None
-    space: Space = field(default_factory=Space)
+    space: HarnessSpace = field(default_factory=HarnessSpace)
     baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @property
@@ -108,20 +108,22 @@ class Rollouts:
             return None
         traits = self._wordiest
         length = len(
-            self.sampler.template.encode_prompt(opening(traits, task.instruction), Toolbox(traits, 0).tools)
+            self.sampler.template.encode_prompt(
+                build_opening_messages(traits, task.instruction), ToolSet(traits, 0).tools
+            )
         )
         if length < self.context_tokens:
             return None
         return f"its prompt takes {length} tokens, but an episode's context holds {self.context_tokens}"
 
     @cached_property
-    def _wordiest(self) -> Traits:
+    def _wordiest(self) -> AgentOptions:
         def length(factor: str, level: int) -> int:
-            traits = self.space.traits(name_for({factor: level}))
-            return len(str((opening(traits, ""), Toolbox(traits, 0).tools)))
+            traits = self.space.build_options(format_harness_name({factor: level}))
+            return len(str((build_opening_messages(traits, ""), ToolSet(traits, 0).tools)))
 
         longest = {one: max(own, key=partial(length, one)) for one, own in self.space.factors.items()}
-        return self.space.traits(name_for(longest))
+        return self.space.build_options(format_harness_name(longest))
 
     @asynccontextmanager
     async def _player(self, demonstrator: Demonstrator | None) -> AsyncIterator[EpisodeRunner]:

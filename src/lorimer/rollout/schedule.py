@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from lorimer.core.records import PoolTask
 from lorimer.core.seeds import make_rng
-from lorimer.harness.settings import Assigning
-from lorimer.harness.whitebox.space import distance, levels_of
+from lorimer.harness.settings import AssignmentRule
+from lorimer.harness.whitebox.space import count_differing_factors, parse_levels
 
 # One group: its harness, and the standard deviation of its rewards.
 Signal = tuple[str, float]
@@ -32,7 +32,7 @@ class HarnessSchedule:
 
     harnesses: Sequence[str]
     per_task: int
-    assignment: Assigning
+    assignment: AssignmentRule
     adaptive_share: float
     seed: int
     weights: Mapping[str, int] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class HarnessSchedule:
             if name != anchor and name not in self.weights
         ]
         if self.assignment == "nearest":
-            others.sort(key=lambda name: distance(anchor, name))
+            others.sort(key=lambda name: count_differing_factors(anchor, name))
         return list(islice(cycle([anchor, *others]), self.length))
 
     def _adaptive_before(self, draw: int) -> int:
@@ -85,7 +85,7 @@ def estimate_needs(
     weights: dict[object, float] = defaultdict(float)
     for age, signals in enumerate(reversed(steps)):
         for name, spread in signals:
-            for key in (None, name, *levels_of(name).items()):
+            for key in (None, name, *parse_levels(name).items()):
                 sums[key] += spread * 0.5 ** (age / half_life)
                 weights[key] += 0.5 ** (age / half_life)
 
@@ -95,7 +95,7 @@ def estimate_needs(
     overall = sums[None] / weights[None] if weights[None] else 0.0
     needs = {}
     for name in harnesses:
-        by_level = [blended(level, overall) for level in levels_of(name).items()]
+        by_level = [blended(level, overall) for level in parse_levels(name).items()]
         needs[name] = blended(name, statistics.fmean(by_level or [overall])) + _LEAST_NEED
     return needs
 

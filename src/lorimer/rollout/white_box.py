@@ -8,34 +8,32 @@ from typing import TYPE_CHECKING, Any
 from lorimer.core.errors import TaskError
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool
 from lorimer.gateway.recording import BudgetSpent, ContextFull, Recording
-from lorimer.harness.extensions import Extensions
-from lorimer.harness.skills import skills_note
+from lorimer.harness.extensions import TaskExtensions, describe_skills
 from lorimer.harness.whitebox.agent import Agent
-from lorimer.harness.whitebox.server_tools import ServerTool
-from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.harness.whitebox.traits import Traits
+from lorimer.harness.whitebox.options import AgentOptions
+from lorimer.harness.whitebox.tools import ServerTool, ToolSet
 from lorimer.rollout.outcome import HarnessResult
 from lorimer.sandbox.protocol import CommandResult, Sandbox
 
 if TYPE_CHECKING:
-    from lorimer.harness.whitebox.mcp_client import Connection
+    from lorimer.harness.mcp.client import McpConnection
 
 
 async def play_white_box(
-    traits: Traits,
-    toolbox: Toolbox,
+    traits: AgentOptions,
+    toolbox: ToolSet,
     recording: Recording,
     shell: "TimedShell",
     instruction: str,
-    extensions: Extensions,
+    extensions: TaskExtensions,
     max_turns: int,
 ) -> HarnessResult:
     async def speak(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
         request = Request(list(messages), tuple(tools), max_tool_calls=1, purpose=purpose)
         return (await recording.complete(request)).message
 
-    skills = await extensions.skills_in(shell.sandbox)
-    async with extensions.connected(shell.sandbox) as connections:
+    skills = await extensions.load_skills(shell.sandbox)
+    async with extensions.connect(shell.sandbox) as connections:
         toolbox.add(
             [
                 ServerTool(connection.server.name, tool, partial(shell.call_tool, connection, tool.name))
@@ -43,7 +41,7 @@ async def play_white_box(
                 for tool in connection.tools
             ]
         )
-        notes = [*(connection.instructions for connection in connections), skills_note(skills)]
+        notes = [*(connection.instructions for connection in connections), describe_skills(skills)]
         agent = Agent(traits, toolbox, speak, shell)
         try:
             ending = await agent.run(instruction, max_turns, notes)
@@ -74,7 +72,9 @@ class TimedShell:
     async def __call__(self, command: str) -> CommandResult:
         return await self._timed(partial(self.sandbox.run, command))
 
-    async def call_tool(self, server: "Connection", tool: str, arguments: Mapping[str, Any]) -> CommandResult:
+    async def call_tool(
+        self, server: "McpConnection", tool: str, arguments: Mapping[str, Any]
+    ) -> CommandResult:
         return await self._timed(partial(server.call, tool, arguments))
 
     async def _timed(self, run_within: Callable[[float], Awaitable[CommandResult]]) -> CommandResult:

@@ -19,7 +19,7 @@ from lorimer.core.records import (
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.summary import HarnessScore
-from lorimer.harness.roster import Roster
+from lorimer.harness.harness_set import HarnessSet
 from lorimer.runs.names import Goal
 
 RUN_FILE = "run.json"
@@ -85,7 +85,7 @@ class RunFile(Document):
     model_revision: str | None
     tasks_fingerprint: str
     tasks_revision: str | None = None
-    harnesses: Roster
+    harnesses: HarnessSet
     recipe_fingerprints: dict[str, str] = Field(default_factory=dict)  # of the user's own recipe files
     own_parts: list[str] = Field(default_factory=list)  # what a caller of lorimer.run put in place of ours
     goal: Goal = "train"

@@ -1,5 +1,6 @@
 """The config's [writer] section."""
 
+from dataclasses import dataclass
 from typing import Self
 
 from pydantic import (
@@ -14,7 +15,9 @@ from lorimer.core.section import (
     Count,
     TokenCount,
 )
-from lorimer.gateway.settings import EndpointConfig
+from lorimer.curriculum.settings import CurriculumConfig
+from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
+from lorimer.tasks.builtin.settings import BuiltinConfig
 
 
 class WriterConfig(EndpointConfig):
@@ -46,3 +49,16 @@ class WriterConfig(EndpointConfig):
         if self.url and self.policy:
             raise ValueError("it is either the policy or the model at url")
         return self
+
+
+@dataclass(frozen=True)
+class SynthesisSettings:
+    """These are all the settings that decide how tasks are rewritten."""
+
+    writer: WriterConfig
+    curriculum: CurriculumConfig
+    builtin: BuiltinConfig
+    episode: EpisodeConfig
+    seed: int
+    model: str  # the policy's name, which is part of the key of a stored call when the policy writes
+    builds_for_writer: bool  # whether a cluster may build an image from commands that a model wrote

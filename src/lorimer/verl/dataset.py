@@ -16,7 +16,7 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.core.wording import format_count
 from lorimer.harness.names import HarnessSpec, load_recipes
-from lorimer.harness.whitebox.space import TRAIN_HARNESSES, Space
+from lorimer.harness.whitebox.space import TRAIN_HARNESSES, HarnessSpace
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.files.listing import find_tasks
 from lorimer.tasks.harbor.reader import load_task
@@ -51,7 +51,7 @@ def _write(folder: Path, harness_names: Sequence[str], out: Path) -> None:
         raise InputError(f"{out} must end in .parquet, by which veRL knows the format")
     harnesses = list(dict.fromkeys(map(_from_anywhere, harness_names)))
     for harness in harnesses:
-        Space().check(harness.source)
+        HarnessSpace().check(harness.source)
     load_recipes(map(str, harnesses))  # a broken recipe is refused here, not on a GPU
     tasks = _usable_tasks(folder, LiveProgress())
     rows = [

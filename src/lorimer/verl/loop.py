@@ -14,7 +14,7 @@ from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.records import Episode
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.gateway import Gateway
-from lorimer.harness.names import name_of
+from lorimer.harness.names import normalize_harness_name
 from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.verl.engine import ServerEngine
@@ -111,7 +111,7 @@ def _assignment(row: Mapping[str, Any]) -> Assignment:
         raise InputError(
             "a row needs extra_info.task and extra_info.harness; see python -m lorimer.verl.dataset"
         )
-    folder, harness = Path(about["task"]), name_of(about["harness"])
+    folder, harness = Path(about["task"]), normalize_harness_name(about["harness"])
     try:
         task = load_task(folder)
     except TaskError as error:

@@ -81,7 +81,7 @@ def _install(wanted: Install, home: Path) -> None:
         )
     if wanted.pip or wanted.wheels:
         with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-            wheels = [str(fetched(wheel, Path(scratch))) for wheel in wanted.wheels]
+            wheels = [str(fetch_wheel(wheel, Path(scratch))) for wheel in wanted.wheels]
             _run(
                 "pip",
                 home,
@@ -99,7 +99,7 @@ def _install(wanted: Install, home: Path) -> None:
     subprocess.run(["chmod", "-R", "go+rX", home], check=True)
 
 
-def fetched(wheel: Wheel, folder: Path) -> Path:
+def fetch_wheel(wheel: Wheel, folder: Path) -> Path:
     if hashlib.sha256(data := read_file(wheel.location)).hexdigest() != wheel.sha256:
         raise InputError(f"{wheel.location} has changed since its recipe was read")
     (file := folder / wheel.name).write_bytes(data)

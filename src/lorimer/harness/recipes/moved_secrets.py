@@ -12,7 +12,7 @@ from lorimer.core.redaction import detect_secret, flatten_setting
 from lorimer.harness.recipes.recipe import Recipe
 
 
-def with_secrets_moved(stored: Recipe, new: Recipe) -> Recipe:
+def replace_moved_secrets(stored: Recipe, new: Recipe) -> Recipe:
     """Return the stored recipe, with the new one's value in place of each value that holds a secret."""
     before = stored.model_dump()
     values = _replaced(before, new.model_dump())

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from lorimer.core.section import VariableName, must_match
-from lorimer.harness.recipes.fields import Table, check_variables
+from lorimer.harness.placeholders import Table, check_variables
 
 STOCK = "stock"
 MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML")

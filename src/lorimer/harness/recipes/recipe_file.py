@@ -51,7 +51,7 @@ def read_recipe(path: str, profile: str) -> Recipe:
         raise InputError(f"{path}: {key}: {_explain(first)}") from error
 
 
-def neighbours(path: str, profile: str) -> list[str]:
+def list_recipe_files(path: str, profile: str) -> list[str]:
     """The files that go with a recipe which has been read, relative to its folder."""
     values, profiles = _layers(path)
     values = _merged(values, profiles.get(profile, {}))

@@ -1,13 +1,40 @@
 """The agent loop. It runs beside the gateway and sends only commands into the sandbox."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Protocol
+from xml.sax.saxutils import escape
 
 from lorimer.gateway.conversation import Message, Purpose, Tool
-from lorimer.harness.recipes.fields import fill_in
-from lorimer.harness.whitebox.observations import observe
-from lorimer.harness.whitebox.tools import Shell, Toolbox, write_command
-from lorimer.harness.whitebox.traits import Traits
+from lorimer.harness.placeholders import fill_placeholders
+from lorimer.harness.whitebox.options import AgentOptions
+from lorimer.harness.whitebox.tools import Shell, ToolSet, write_command
+from lorimer.sandbox.protocol import CommandResult
+
+_ESCAPES: dict[str, Callable[[str], str]] = {
+    "none": str,
+    "xml": escape,
+    "json": lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+}
+
+
+def observe(traits: AgentOptions, tool: str, result: CommandResult, step: int) -> str:
+    output, limit, escaped = result.output.rstrip(), traits.output_characters, _ESCAPES[traits.escape]
+    if limit and len(output) > limit:
+        output = f"{output[:limit]}\n({len(output) - limit} more characters)"
+    failure = f"(exit {result.exit_code})" if result.exit_code else ""
+    facts = {
+        "result": escaped("\n".join(filter(None, [output, failure])) or "(no output)"),
+        "output": escaped(output),
+        "exit_code": result.exit_code,
+        "tool": escape(tool, {'"': "&quot;"}) if traits.escape == "xml" else escaped(tool),
+        "step": step,
+        # A nominal pid and whole seconds: episodes that did the same must see the same, or share no prefix.
+        "pid": step + 1,
+        "seconds": int(result.seconds),
+    }
+    return "\n".join(filter(None, [fill_placeholders(traits.observation, facts), traits.reminder]))
+
 
 _GO_ON = "Go on."
 _NOT_RUN = "That was not run. Go on."
@@ -21,16 +48,18 @@ class Speaker(Protocol):
     ) -> Message: ...
 
 
-def opening(traits: Traits, instruction: str, notes: Sequence[str] = ()) -> list[Message]:
+def build_opening_messages(
+    traits: AgentOptions, instruction: str, notes: Sequence[str] = ()
+) -> list[Message]:
     """`notes` tell of the task's skills and servers."""
     system = "\n".join(filter(None, [traits.system_prompt, traits.system_note, *notes]))
-    return [Message("system", system), Message("user", fill_in(traits.task, {"task": instruction}))]
+    return [Message("system", system), Message("user", fill_placeholders(traits.task, {"task": instruction}))]
 
 
 class Agent:
     """One episode. Plans, checks and summaries are model calls too, but do not count as turns."""
 
-    def __init__(self, traits: Traits, toolbox: Toolbox, speaker: Speaker, shell: Shell) -> None:
+    def __init__(self, traits: AgentOptions, toolbox: ToolSet, speaker: Speaker, shell: Shell) -> None:
         self.transcript: list[Message] = []
         self.compactions = 0
         self._toolbox = toolbox
@@ -44,7 +73,7 @@ class Agent:
     async def run(self, instruction: str, max_turns: int, notes: Sequence[str] = ()) -> str:
         """Work on the task, and say how that ended."""
         traits = self._traits
-        self._add(self._opening, *opening(traits, instruction, notes))
+        self._add(self._opening, *build_opening_messages(traits, instruction, notes))
         if traits.plan_request:
             await self._ask(self._opening, traits.plan_request, "plan")
         for step in range(1, max_turns + 1):

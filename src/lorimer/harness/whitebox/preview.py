@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool, ToolCall
 from lorimer.harness.whitebox.agent import Agent
-from lorimer.harness.whitebox.tools import Toolbox
-from lorimer.harness.whitebox.traits import Traits
+from lorimer.harness.whitebox.options import AgentOptions
+from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.sandbox.protocol import CommandResult
 
 # Enough for every built-in level, so that two harnesses can be compared line by line.
@@ -14,9 +14,9 @@ _LEAST_TURNS = 7
 _WORDS = {"plan": "(its plan)", "check": "(its answer)", "summary": "(its summary)"}
 
 
-def white_box_calls(traits: Traits, instruction: str) -> list[tuple[Request, Message]]:
+def preview_calls(traits: AgentOptions, instruction: str) -> list[tuple[Request, Message]]:
     """Each request and its reply. It goes on until every part of the harness has shown."""
-    toolbox, calls = Toolbox(traits, 0), list[tuple[Request, Message]]()
+    toolbox, calls = ToolSet(traits, 0), list[tuple[Request, Message]]()
     compacts_after = traits.kept_turns + traits.compact_every if traits.kept_turns else 0
     turns = max(compacts_after, traits.check_every or 0, _LEAST_TURNS)
 

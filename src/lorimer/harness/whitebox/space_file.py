@@ -10,18 +10,17 @@ from lorimer.core.errors import InputError
 from lorimer.core.section import explain_value, pick_first_problem
 from lorimer.core.text import decode_strictly, parse_toml
 from lorimer.core.wording import suggest
-from lorimer.harness.whitebox.factors import ADDITIVE, LEVELS, OWNED, TITLES, Level
-from lorimer.harness.whitebox.space import Space, split_level
-from lorimer.harness.whitebox.tools import RESERVED_NAMES, Toolbox
-from lorimer.harness.whitebox.traits import ExtraTool, Traits
+from lorimer.harness.whitebox.options import AgentOptions, ExtraTool
+from lorimer.harness.whitebox.space import ADDITIVE, LEVELS, OWNED, TITLES, HarnessSpace, Level, split_level
+from lorimer.harness.whitebox.tools import RESERVED_NAMES, ToolSet
 from lorimer.store.locations import read_file
 
 _FORMAT = 1
 
 
-def read_space(path: str | None) -> Space:
+def read_space(path: str | None) -> HarnessSpace:
     if path is None:
-        return Space()
+        return HarnessSpace()
     sections = parse_toml(decode_strictly(read_file(path, input_limits.SETTINGS_BYTES), path), path)
     try:
         return _space_of(sections)
@@ -29,7 +28,7 @@ def read_space(path: str | None) -> Space:
         raise InputError(f"{path}: {error}") from error
 
 
-def _space_of(sections: dict[str, Any]) -> Space:
+def _space_of(sections: dict[str, Any]) -> HarnessSpace:
     if (version := sections.pop("format", _FORMAT)) != _FORMAT:
         raise InputError(f"format: this Lorimer reads format {_FORMAT}, not {version!r}")
     if not sections:
@@ -42,7 +41,7 @@ def _space_of(sections: dict[str, Any]) -> Space:
         if title is not None and name[0] not in TITLES:
             titles[name[0]] = str(title)
         added[name] = Level(about=about, traits=_checked_traits(name, keys))
-    space = Space(added=added, added_titles=titles)
+    space = HarnessSpace(added=added, added_titles=titles)
     _check_owners(added)
     _check_distinct(space)
     _check_tool_names(added)
@@ -66,12 +65,14 @@ def _level_name(header: str, keys: object, earlier: Mapping[str, Level]) -> str:
 
 def _checked_traits(name: str, keys: dict[str, Any]) -> dict[str, Any]:
     try:
-        return Traits.model_validate(keys).model_dump(exclude_unset=True)
+        return AgentOptions.model_validate(keys).model_dump(exclude_unset=True)
     except ValidationError as error:
         key, first = pick_first_problem(error)
         if first["type"] == "extra_forbidden":
             known = (
-                ExtraTool.model_fields if len(first["loc"]) > 1 else [*Traits.model_fields, "about", "factor"]
+                ExtraTool.model_fields
+                if len(first["loc"]) > 1
+                else [*AgentOptions.model_fields, "about", "factor"]
             )
             raise InputError(f"{name}.{key}: unknown key; {suggest(first['loc'][-1], known)}") from error
         raise InputError(f"{'.'.join(filter(None, [name, key]))}: {explain_value(first)}") from error
@@ -88,11 +89,11 @@ def _check_owners(added: Mapping[str, Level]) -> None:
                 )
 
 
-def _check_distinct(space: Space) -> None:
+def _check_distinct(space: HarnessSpace) -> None:
     for factor, numbers in space.factors.items():
         met: dict[str, str] = {}
         for name in (f"{factor}{number}" for number in numbers):
-            traits = Traits.model_validate(space.levels[name].traits).model_dump_json()
+            traits = AgentOptions.model_validate(space.levels[name].traits).model_dump_json()
             if met.setdefault(traits, name) != name:
                 raise InputError(f"{name} changes nothing: it is the same as {met[traits]}")
 
@@ -101,9 +102,9 @@ def _check_tool_names(added: Mapping[str, Level]) -> None:
     """Levels of different factors meet in one harness, where no two tools may share a name."""
     owners: dict[str, str] = {}
     for name, level in added.items():
-        traits = Traits.model_validate(level.traits)
+        traits = AgentOptions.model_validate(level.traits)
         extra = [tool.name for tool in traits.extra_tools]
-        is_crowded = len(Toolbox(traits, 0).tools) < len(traits.tools) + len(extra)
+        is_crowded = len(ToolSet(traits, 0).tools) < len(traits.tools) + len(extra)
         for tool in (*traits.tool_names.values(), *extra):
             is_reserved = name[0] != "T" and tool in RESERVED_NAMES
             if is_reserved or owners.setdefault(tool, name[0]) != name[0]:

@@ -1,14 +1,58 @@
 """A white-box harness's tools, under original, aliased or opaque names."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from random import Random
 from shlex import quote
+from typing import Any
 
 from lorimer.core.seeds import make_rng
 from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
-from lorimer.harness.whitebox.server_tools import ServerTool, as_offered
-from lorimer.harness.whitebox.traits import ExtraTool, Traits
+from lorimer.harness.whitebox.options import AgentOptions, ExtraTool
 from lorimer.sandbox.protocol import CommandResult
+
+# No synonyms are known for a server's tools, so their aliases are the ways in which harnesses name them.
+_ALIASES = ("mcp__{server}__{tool}", "{server}__{tool}", "{server}_{tool}", "mcp_{tool}", "{server}-{tool}")
+_LONGEST_NAME = 60  # The APIs allow 64, and a number may be added.
+
+
+@dataclass(frozen=True)
+class ServerTool:
+    server: str
+    tool: Tool
+    call: Callable[[Mapping[str, Any]], Awaitable[CommandResult]]
+
+
+def as_offered(tools: Sequence[ServerTool], style: str, built_in: Sequence[str], rng: Random) -> list[Tool]:
+    """Return each tool under a name that every tool format can hold, and that no other tool has."""
+    if style == "opaque":
+        letter = built_in[-1][0]
+        numbers = range(len(built_in) + max(len(tools), 10))
+        free = [f"{letter}{number}" for number in numbers if f"{letter}{number}" not in built_in]
+        # An instruction may ask for a tool by its name, so the description keeps that.
+        return [
+            replace(one.tool, name=name, description=f"{one.tool.description} ({one.tool.name})".lstrip())
+            for one, name in zip(tools, rng.sample(free, len(tools)), strict=True)
+        ]
+    pattern = rng.choice(_ALIASES) if style == "aliases" else "{tool}"
+    taken = set(built_in)
+    offered = []
+    for one in tools:
+        name = _plain(pattern.format(server=one.server, tool=one.tool.name))
+        if name in taken:
+            name = _plain(f"{one.server}_{one.tool.name}")
+        if name in taken:
+            name = next(f"{name}_{number}" for number in count(2) if f"{name}_{number}" not in taken)
+        taken.add(name)
+        offered.append(replace(one.tool, name=name))
+    return offered
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[-_LONGEST_NAME:]
+
 
 Shell = Callable[[str], Awaitable[CommandResult]]
 
@@ -63,10 +107,10 @@ def _ability_of(tool: ExtraTool) -> _Ability:
     return _Ability((tool.name,), tool.description, tuple(tool.parameters), command if tool.command else None)
 
 
-class Toolbox:
+class ToolSet:
     """`variant` picks among the aliases and opaque ids, so that a model cannot learn one set by heart."""
 
-    def __init__(self, traits: Traits, variant: int) -> None:
+    def __init__(self, traits: AgentOptions, variant: int) -> None:
         rng = make_rng("tools", traits.tool_style, variant)
         abilities = [*(_BY_KIND[kind] for kind in traits.tools), *map(_ability_of, traits.extra_tools)]
         taken = {*traits.tool_names.values(), *(tool.name for tool in traits.extra_tools)}

@@ -15,7 +15,7 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.background_sync import KeepingUp
 from lorimer.sandbox.protocol import Sandboxes
-from lorimer.synthesis.writer import Writer
+from lorimer.synthesis.writers.base import Writer
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy

@@ -7,7 +7,7 @@ from itertools import islice, product
 
 from lorimer.core.records import PoolTask
 from lorimer.core.seeds import derive_seed
-from lorimer.harness.whitebox.space import levels_of
+from lorimer.harness.whitebox.space import parse_levels
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.schedule import HarnessSchedule, cycle_pairs, cycle_shuffled, cycle_tasks, estimate_needs
 from lorimer.runs.run import Run
@@ -72,7 +72,7 @@ def evaluated_sides(run: Run) -> list[list[str]]:
     """Sets of harnesses that each get `evaluation.episodes`. A black box or a target is a set of its own."""
     seen = _surely_trained(run) if run.file.goal == "train" else run.harnesses.train
     both, targets = (seen, run.harnesses.held_out), run.harnesses.targets if run.graph.judge else []
-    alone = dict.fromkeys([*(name for side in both for name in side if not levels_of(name)), *targets])
+    alone = dict.fromkeys([*(name for side in both for name in side if not parse_levels(name)), *targets])
     return [
         *filter(None, ([name for name in side if name not in alone] for side in both)),
         *([name] for name in alone),

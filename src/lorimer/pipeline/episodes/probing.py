@@ -5,8 +5,8 @@ from itertools import islice
 
 from lorimer.core.errors import BatchLostError
 from lorimer.core.records import PassRate, PoolTask
-from lorimer.curriculum.pass_rates import added, measure
-from lorimer.curriculum.posterior import spread_probes
+from lorimer.curriculum.pass_rates import measure_pass_rates, merge_pass_rates
+from lorimer.curriculum.posterior import allocate_probes
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import training_groups
@@ -32,7 +32,7 @@ def probe_tasks(
     with context.progress.phase(label, "probe", left * new) as advance:
         while left and pool:
             wave, left = left - left // 2, left // 2
-            counts = spread_probes(
+            counts = allocate_probes(
                 {entry.name: rates.get(entry.name, PassRate()) for entry in pool}, wave * new
             )
             chosen = [entry for entry in pool if counts[entry.name]]
@@ -42,13 +42,13 @@ def probe_tasks(
                 sheets.append(
                     BatchScores.from_batch(rollouts.run(played, advance, journal=run.journal(step, left)))
                 )
-                measured = measure(sheets[-1].episodes)
+                measured = measure_pass_rates(sheets[-1].episodes)
             except BatchLostError as error:
                 if not rates:
                     raise
                 context.progress.warn(f"{label}: {error}")
                 measured = {}
-            rates = added(rates, measured)
+            rates = merge_pass_rates(rates, measured)
             # A task that cannot be played would stay the most doubtful, and take every probe.
             pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
     run.save(step / outputs.SCORES, BatchScores.concatenate(sheets))

@@ -12,7 +12,7 @@ from lorimer.core.records import Document, Record
 from lorimer.core.redaction import redact
 from lorimer.evaluation.summary import HarnessScore
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.harness.whitebox.space import Space
+from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
@@ -42,7 +42,7 @@ class ModelCard(Document):
     held_out: list[str]
     episode: Annotated[EpisodeConfig, BeforeValidator(outputs.episode_as_stored)]
     sandbox: SandboxConfig
-    space: Space
+    space: HarnessSpace
     scores: list[HarnessScore] = Field(default_factory=list)
     serving: Serving | None = None
 

@@ -7,14 +7,14 @@ from lorimer.core.records import PassRate
 from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action, is_futile
 from lorimer.curriculum.methods import make_plan
-from lorimer.curriculum.milp import Infeasible, Limits
-from lorimer.curriculum.plan import Seed, Solution
-from lorimer.curriculum.skills import skill_name, skills_of
+from lorimer.curriculum.milp import InfeasiblePlan, PlanLimits
+from lorimer.curriculum.plan import Candidate, Solution
+from lorimer.curriculum.skills import find_skills, normalize_skill
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop.limits import end_if_spent
 from lorimer.runs import outputs
-from lorimer.synthesis.commission import offers_for
-from lorimer.synthesis.model.calls import tokens_spent
+from lorimer.synthesis.writers.dispatch import list_offers
+from lorimer.synthesis.writers.model.client import count_spent_tokens
 from lorimer.tasks.builtin.generator import read_builtin_spec
 from lorimer.tasks.task import Task
 
@@ -42,10 +42,10 @@ def _plan(context: RunContext, number: int) -> outputs.Plan:
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 
 
-def _seeds(context: RunContext, number: int) -> list[Seed]:
+def _seeds(context: RunContext, number: int) -> list[Candidate]:
     run, config, rates = context.run, context.config, context.run.pass_rates(number - 1)
     tasks = run.easiest_first(number - 1)
-    offers = offers_for(tasks, config, context.custom.writer)
+    offers = list_offers(tasks, config.synthesis_settings, context.custom.writer)
     # Without a model, what failed in the last round would most likely fail again.
     history = run.synthesized(number - 1).rewrites if number > 1 else []
     failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
@@ -59,10 +59,10 @@ def _seeds(context: RunContext, number: int) -> list[Seed]:
             and not (config.curriculum.method == "paper" and is_futile(rate.mean, action))
         }
         seeds.append(
-            Seed(
+            Candidate(
                 name,
                 rate,
-                skills_of(tasks[name]),
+                find_skills(tasks[name]),
                 own,
                 _looks(tasks[name]) if config.curriculum.method == "easy-to-hard" else (),
             )
@@ -76,27 +76,29 @@ def _looks(task: Task) -> tuple[int, int]:
     return settings.depth + settings.breadth if settings else 0, len(task.instruction) + solution
 
 
-def _solve(context: RunContext, number: int, seeds: list[Seed], history: list[outputs.Rewrite]) -> Solution:
+def _solve(
+    context: RunContext, number: int, seeds: list[Candidate], history: list[outputs.Rewrite]
+) -> Solution:
     config, wanted = context.config, context.config.curriculum
     measured: dict[Action, list[tuple[PassRate, PassRate]]] = defaultdict(list)
     for one in history:
         if one.after.attempts and one.before.attempts:
             measured[one.action].append((one.before, one.after))
     rewritable = sum(bool(seed.offers) for seed in seeds)
-    limits = Limits(
+    limits = PlanLimits(
         select=rewritable if wanted.select is None else min(wanted.select, rewritable),
         retire=int(wanted.retire_share * len(seeds)),
-        cover={skill_name(skill): target for skill, target in wanted.cover.items()},
+        cover={normalize_skill(skill): target for skill, target in wanted.cover.items()},
     )
     if wanted.method == "easy-to-hard":
         limits = replace(limits, retire=len(seeds) * (config.rounds - number) // config.rounds)
     if config.writer.token_budget and wanted.method != "paper":
-        left = max(config.writer.token_budget - tokens_spent(context.run.store), 0)
+        left = max(config.writer.token_budget - count_spent_tokens(context.run.store), 0)
         limits = replace(limits, budget=left / (context.run.graph.rounds - number + 1))
     while True:
         try:
             return make_plan(wanted.method, seeds, limits, measured, (config.seed, number))
-        except Infeasible as error:
+        except InfeasiblePlan as error:
             if not error.skills:
                 raise
             dropped = error.skills[-1]

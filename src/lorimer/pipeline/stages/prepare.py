@@ -18,11 +18,11 @@ def prepare(context: RunContext) -> None:
 
         Teacher(teacher).check()
     if context.config.writer.url and graph.rounds and not ledger.is_done(graph.tasks):
-        from lorimer.synthesis.model.sources import check_endpoint
+        from lorimer.synthesis.writers.model.backends import check_endpoint
 
         check_endpoint(context.config.writer, context.run.store)
     roster, turns = context.run.harnesses, context.config.episode.max_turns
-    notice = roster.space.dormancy_notice([*roster.train, *roster.held_out], turns)
+    notice = roster.space.describe_inactive_levels([*roster.train, *roster.held_out], turns)
     if notice and not ledger.is_done(graph.tasks):
         context.progress.say(notice)
     ledger.run_once(graph.tasks, lambda: split_tasks(context))

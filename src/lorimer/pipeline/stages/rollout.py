@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
-from lorimer.curriculum.pass_rates import after_training, measure
+from lorimer.curriculum.pass_rates import decay_pass_rates, measure_pass_rates
 from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop import weight_sync as handover
@@ -91,7 +91,9 @@ def play_share(
 def finish_rollout(context: RunContext, number: int) -> None:
     """Training episodes refresh the pass rates at no cost."""
     run, step = context.run, context.run.graph.step("rollout", number)
-    batches = [measure(sheet.episodes) for sheet in run.sheets(number)]
-    rates = after_training(run.synthesized(number).pass_rates, batches, run.config.curriculum.half_life_steps)
+    batches = [measure_pass_rates(sheet.episodes) for sheet in run.sheets(number)]
+    rates = decay_pass_rates(
+        run.synthesized(number).pass_rates, batches, run.config.curriculum.half_life_steps
+    )
     run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
     run.ledger.finish(step)

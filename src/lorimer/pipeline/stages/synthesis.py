@@ -12,9 +12,9 @@ from lorimer.pipeline.episodes.probing import probe_tasks
 from lorimer.pipeline.task_pool.admission import store_task
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.synthesis.commission import commission
-from lorimer.synthesis.rewriting import Outcome, Workshop
-from lorimer.synthesis.writer import Order
+from lorimer.synthesis.writers.base import Order
+from lorimer.synthesis.writers.dispatch import rewrite_tasks
+from lorimer.synthesis.writers.rewriter import Rewriter, RewriteResult
 from lorimer.tasks.files.diff import diff_tasks
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.lineage import UNDO, read_lineage
@@ -107,7 +107,7 @@ def _seeds_of(pool: dict[str, PoolTask], parent: str, partner: str | None) -> li
 
 def _rewrite(
     context: RunContext, number: int, plan: outputs.Plan, scratch: Path
-) -> tuple[list[Outcome], ModelUsage]:
+) -> tuple[list[RewriteResult], ModelUsage]:
     run, config = context.run, context.config
     if not any(choice.rewrite for choice in plan.choices):
         return [], ModelUsage()
@@ -127,7 +127,7 @@ def _rewrite(
     ]
     held_out = {entry.name: run.task(entry) for entry in run.split().held_out}
     screen = context.rollouts(context.checkpoints.tokenizer).find_length_problem
-    workshop = Workshop(
+    workshop = Rewriter(
         pool,
         held_out,
         context.sandboxes(),
@@ -143,7 +143,9 @@ def _rewrite(
         else None
     )
     with context.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
-        return commission(workshop, orders, config, run.store, policy, advance, context.custom.writer)
+        return rewrite_tasks(
+            workshop, orders, config.synthesis_settings, run.store, policy, advance, context.custom.writer
+        )
 
 
 def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.config.loading import LoadedConfig, build_config
 from lorimer.core.errors import Damaged, InputError
-from lorimer.harness.names import name_of
-from lorimer.harness.roster import Roster, roster_for
+from lorimer.harness.harness_set import HarnessSet, resolve_harnesses
+from lorimer.harness.names import normalize_harness_name
 from lorimer.harness.settings import HarnessConfig
 from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.pipeline.loop.limits import start_clock
@@ -165,13 +165,15 @@ def _has_work(run: Run) -> bool:
 
 def _without_folders(harness: HarnessConfig) -> HarnessConfig:
     sides = harness.model_dump(include={"train", "held_out"}, exclude_none=True)
-    return harness.model_copy(update={side: list(map(name_of, names)) for side, names in sides.items()})
+    return harness.model_copy(
+        update={side: list(map(normalize_harness_name, names)) for side, names in sides.items()}
+    )
 
 
-def _roster(loaded: LoadedConfig) -> Roster:
+def _roster(loaded: LoadedConfig) -> HarnessSet:
     warm_start = loaded.config.warm_start
     try:
-        roster = roster_for(loaded.config)
+        roster = resolve_harnesses(loaded.config.harness, loaded.config.seed, loaded.config.promotion.targets)
     except InputError as error:
         raise loaded.error_at("harness", error) from error
     if warm_start.demonstrations and not warm_start.teacher.url:

@@ -15,10 +15,10 @@ from lorimer.config.whole import Config
 from lorimer.core import input_limits
 from lorimer.core.text import decode_strictly, parse_toml
 from lorimer.core.wording import format_list
+from lorimer.harness.harness_set import HarnessSet
 from lorimer.harness.names import HarnessSpec
-from lorimer.harness.recipes.moved_secrets import with_secrets_moved
-from lorimer.harness.recipes.recipe_file import neighbours
-from lorimer.harness.roster import Roster
+from lorimer.harness.recipes.moved_secrets import replace_moved_secrets
+from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.pipeline.task_pool.changed_tasks import what_changed
 from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
@@ -66,7 +66,7 @@ def recipe_fingerprints(config: Config) -> dict[str, str]:
     fingerprints = {}
     for spec in _recipe_files(config):
         digest = hashlib.sha256(json.dumps(_as_written(spec), sort_keys=True, default=str).encode())
-        for name in neighbours(spec.source, spec.profile):
+        for name in list_recipe_files(spec.source, spec.profile):
             digest.update(read_file(posixpath.join(posixpath.dirname(spec.source), name)))
         fingerprints[spec.name] = digest.hexdigest()
     return fingerprints
@@ -85,10 +85,10 @@ def resumed_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
     return values
 
 
-def resumed_harnesses(stored: RunFile, new: RunFile) -> Roster:
+def resumed_harnesses(stored: RunFile, new: RunFile) -> HarnessSet:
     """Return the stored harnesses, without any secret that their user has since moved out of a recipe."""
     recipes = {
-        name: with_secrets_moved(recipe, new.harnesses.recipes.get(name, recipe))
+        name: replace_moved_secrets(recipe, new.harnesses.recipes.get(name, recipe))
         for name, recipe in stored.harnesses.recipes.items()
     }
     return stored.harnesses.model_copy(update={"recipes": recipes})

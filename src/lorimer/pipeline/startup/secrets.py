@@ -5,11 +5,11 @@ import os
 from lorimer.config.series import WebhookConfig
 from lorimer.config.whole import Config
 from lorimer.core.redaction import read_secret_variables
-from lorimer.harness.roster import Roster
+from lorimer.harness.harness_set import HarnessSet
 from lorimer.runs.series.webhook import check_webhook_url
 
 
-def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
+def secrets_needed(config: Config, roster: HarnessSet) -> dict[str, list[str]]:
     """Variables, by what wants them."""
     endpoints = {"warm_start.teacher": config.warm_start.teacher, "writer": config.writer}
     return {
@@ -23,7 +23,7 @@ def secrets_needed(config: Config, roster: Roster) -> dict[str, list[str]]:
     }
 
 
-def check_secrets(config: Config, roster: Roster) -> None:
+def check_secrets(config: Config, roster: HarnessSet) -> None:
     for wanted_by, names in secrets_needed(config, roster).items():
         if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
             read_secret_variables(names, wanted_by)

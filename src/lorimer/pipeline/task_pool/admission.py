@@ -9,23 +9,23 @@ from lorimer.core.records import PoolTask, SkippedTask
 from lorimer.pipeline.context.platforms import cache_store
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.runs.run import Run
-from lorimer.synthesis.gate import IsExam, check_tasks, warnings_of
-from lorimer.synthesis.passed import Passed
+from lorimer.synthesis.gate.cache import GateCache
+from lorimer.synthesis.gate.check import IsEvalOnly, check_tasks, summarize_warnings
 from lorimer.tasks.builtin.generator import make_pool_entry
 
 
-def open_gate_cache(context: RunContext, earlier: Run | None) -> Passed:
+def open_gate_cache(context: RunContext, earlier: Run | None) -> GateCache:
     """Return the record of tasks that have already passed the gate under the same conditions."""
     config = context.config
     # This text is hashed into the cache's keys: the class of custom sandboxes, or whether they are pods.
     custom = context.custom.sandboxes
     sandbox_kind = type(custom()).__name__ if custom else bool(context.remote_sandboxes)
     conditions = f"{version('lorimer')} {sandbox_kind} {config.cluster.registry} {config.sandbox!r}"
-    return Passed([cache_store(run) for run in (context.run, earlier) if run], conditions)
+    return GateCache([cache_store(run) for run in (context.run, earlier) if run], conditions)
 
 
 def admit_tasks(
-    context: RunContext, label: str, folders: Mapping[str, Path], is_exam: IsExam, passed: Passed
+    context: RunContext, label: str, folders: Mapping[str, Path], is_eval_only: IsEvalOnly, passed: GateCache
 ) -> tuple[list[PoolTask], list[SkippedTask]]:
     """Put tasks through the gate. Store and return those that pass, and return the others as skipped."""
     with context.progress.phase(label, "gate", len(folders)) as advance:
@@ -35,13 +35,13 @@ def admit_tasks(
                 context.sandboxes(),
                 advance,
                 context.platform.gate_concurrency,
-                is_exam,
+                is_eval_only,
                 passed,
                 context.baselines,
                 context.config.sandbox,
             )
         )
-    for warning in warnings_of(results):
+    for warning in summarize_warnings(results):
         context.progress.warn(warning)
 
     admitted = [store_task(context.run, result.task, folders[result.task]) for result in results if result.ok]

@@ -18,8 +18,8 @@ from lorimer.runs.run import Run
 from lorimer.runs.series.state import find_series
 from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import open_store
-from lorimer.synthesis.gate import IsExam
-from lorimer.synthesis.passed import Passed
+from lorimer.synthesis.gate.cache import GateCache
+from lorimer.synthesis.gate.check import IsEvalOnly
 from lorimer.tasks.builtin.families.content import Split
 from lorimer.tasks.builtin.generator import generate_specs, write_task
 from lorimer.tasks.builtin.settings import BUILTIN
@@ -68,7 +68,7 @@ def _trains(run: Run) -> bool:
     return run.file.goal != "evaluate"
 
 
-def _select_built_in(context: RunContext, passed: Passed) -> tuple[dict[str, PoolTask], Selection]:
+def _select_built_in(context: RunContext, passed: GateCache) -> tuple[dict[str, PoolTask], Selection]:
     with _built_in_tasks(context.run) as (seeds, others):
         usable, skipped = _screen(context, seeds | others, lambda name, _: name in others, passed)
     train = [name for name in usable if name not in others]
@@ -77,19 +77,19 @@ def _select_built_in(context: RunContext, passed: Passed) -> tuple[dict[str, Poo
 
 
 def _select_own(
-    context: RunContext, passed: Passed, earlier: Run | None
+    context: RunContext, passed: GateCache, earlier: Run | None
 ) -> tuple[dict[str, PoolTask], Selection]:
     run = context.run
     config = context.config
 
-    def is_exam(name: str, task: Task) -> bool:
+    def is_eval_only(name: str, task: Task) -> bool:
         return not _trains(run) or is_evaluation_only(task, config)
 
     with open_seed_tasks(config.tasks, run.file.tasks_revision) as source:
         _record_change(context, source)
         earlier_names = earlier.split().seeds if earlier else {}
         folders = in_gate_order(source.folders, config, context.progress, earlier_names)
-        usable, skipped = _screen(context, folders, is_exam, passed)
+        usable, skipped = _screen(context, folders, is_eval_only, passed)
         skipped += source.refused
         for notice in source.unknown_keys:
             context.progress.warn(notice)
@@ -203,9 +203,9 @@ def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[st
 
 
 def _screen(
-    context: RunContext, folders: dict[str, Path], is_exam: IsExam, passed: Passed
+    context: RunContext, folders: dict[str, Path], is_eval_only: IsEvalOnly, passed: GateCache
 ) -> tuple[dict[str, PoolTask], list[SkippedTask]]:
-    admitted, skipped = admit_tasks(context, "checking tasks", folders, is_exam, passed)
+    admitted, skipped = admit_tasks(context, "checking tasks", folders, is_eval_only, passed)
     rollouts = context.rollouts(context.checkpoints.tokenizer)
     tasks = {entry.name: context.run.task(entry) for entry in admitted}
     fitting, too_long = that_fit(tasks, rollouts, context.progress)

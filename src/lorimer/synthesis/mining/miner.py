@@ -14,8 +14,8 @@ from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask
 from lorimer.core.wording import format_count
 from lorimer.sandbox.protocol import Sandboxes
-from lorimer.synthesis.gate import Gate
-from lorimer.synthesis.mining.runs import TestRun, run_tests, without_own_tests
+from lorimer.synthesis.gate.check import Gate
+from lorimer.synthesis.mining.running_tests import TestRun, drop_doctests_of_fix, run_tests
 from lorimer.tasks.importers.git.fixes import Fix, iter_fixing_commits, make_empty_fix, read_fix
 from lorimer.tasks.importers.git.history import Commit
 from lorimer.tasks.importers.git.instruction import build_instruction, describe_from_message
@@ -185,7 +185,7 @@ class Miner:
             raise TaskError(f"{_NO_TEST_PASSES}: {_last_error(after.output)}")
         seconds = min(60 * math.ceil(after.seconds * _SLOWDOWN_ALLOWED / 60), 2 * self._longest_seconds)
         before = await run(seconds, with_fix=False)
-        rounds = 1 if without_own_tests(after.passed - before.passed, fix) else 0
+        rounds = 1 if drop_doctests_of_fix(after.passed - before.passed, fix) else 0
         done = 0
         while done < min(rounds, _MOST_ROUNDS):
             flaky = after.passed ^ (await run(seconds, with_fix=True)).passed
@@ -194,7 +194,7 @@ class Miner:
             if flaky - self._flaky:
                 rounds = done + _ROUNDS_AFTER_A_FLAKE
             self._flaky |= flaky
-        steady = without_own_tests(after.passed - self._flaky, fix)
+        steady = drop_doctests_of_fix(after.passed - self._flaky, fix)
         if not steady - before.passed:
             raise TaskError(_NO_TEST_TURNS)
         return Grading(seconds, sorted(steady - before.passed), sorted(steady & before.passed))

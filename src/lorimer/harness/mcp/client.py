@@ -1,0 +1,176 @@
+"""Talking to a task's MCP servers, through the official client."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import Any
+
+from mcp import Client, MCPError, types
+
+from lorimer.core.concurrency import gather_or_cancel
+from lorimer.core.errors import TaskError, first_line
+from lorimer.core.redaction import mask_secrets, redact
+from lorimer.gateway.conversation import Tool
+from lorimer.harness.mcp.transports import Route
+from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
+from lorimer.sandbox.network.pipes import ProcessLauncher, open_launcher
+from lorimer.sandbox.protocol import CommandResult, Sandbox
+from lorimer.tasks.harbor.task_file import McpServer
+
+START_SECONDS = 60
+_MOST_PAGES = 100
+
+# Each failure reaches the model or the user in our words, so the package's tracebacks are not printed too.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+class McpConnection:
+    """One server, with the tools that it listed when it started, and the sandbox's variables."""
+
+    def __init__(
+        self, server: McpServer, launcher: ProcessLauncher, output_bytes: int, secrets: Mapping[str, str]
+    ) -> None:
+        self.server = server
+        self.variables = launcher.variables
+        self.tools: list[Tool] = []
+        self.instructions = ""
+        self._output_bytes = output_bytes
+        self._mask = partial(mask_secrets, secrets=secrets)
+        self._route = Route(server, launcher)
+        self._client: Client | None = None
+        self._failure = ""
+        self._is_settled = asyncio.Event()
+        # In a task of its own, because the client cancels the task that opened it when its transport fails.
+        self._keeping = asyncio.create_task(self._keep_open())
+
+    async def why_not_started(self) -> str | None:
+        """Wait for the server to start. Return None if it has, and otherwise the reason."""
+        try:
+            await asyncio.wait_for(self._is_settled.wait(), START_SECONDS)
+        except TimeoutError:
+            self._failure = f"it did not answer within {START_SECONDS} s"
+        if self._client:
+            return None
+        reasons = "; ".join(filter(None, [self._failure, await self._route.last_words()]))
+        return redact(f"its MCP server {self.server.name} did not start: {self._mask(reasons)}")
+
+    async def call(self, tool: str, arguments: Mapping[str, Any], seconds: float) -> CommandResult:
+        """Every failure is a result for the model to read, as a failed command's is."""
+        started = time.monotonic()
+        if self._client is None:
+            return CommandResult(f"the server {self.server.name} has stopped", exit_code=1)
+        try:
+            async with asyncio.timeout(seconds):
+                result = await self._client.call_tool(tool, dict(arguments))
+            text = _text_of(result)
+            exit_code = int(result.is_error)
+        except TimeoutError:
+            return CommandResult(f"[stopped after {seconds:g} s]", TIMED_OUT, seconds)
+        except Exception as error:  # The server decides what it sends, so the client may raise anything.
+            text = _reason(error)
+            exit_code = 1
+        output = OutputBuffer(self._output_bytes)
+        output.add(self._mask(text).encode(errors="replace"))
+        return output.result(exit_code, time.monotonic() - started)
+
+    async def close(self) -> None:
+        self._keeping.cancel()
+        await asyncio.wait([self._keeping])
+
+    async def _keep_open(self) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                client = await self._shake_hands(stack)
+                self.tools = [tool.with_text(self._mask) for tool in await _tools_of(client)]
+                self.instructions = self._mask(client.instructions or "")
+                self._client = client
+                self._is_settled.set()
+                await asyncio.Future()  # until `close` cancels this task
+        except Exception as error:
+            self._failure = _reason(error)
+        finally:
+            self._client = None
+            self._is_settled.set()
+
+    async def _shake_hands(self, stack: AsyncExitStack) -> Client:
+        """The older handshake comes first, because some older servers crash on the newer one."""
+
+        def client(mode: str) -> Client:
+            # Checking a result would run the server's own schema, patterns and all, on this machine.
+            return Client(self._route.transport(), mode=mode, cache=None, validate_tool_results=False)
+
+        try:
+            return await stack.enter_async_context(client("legacy"))
+        except Exception as error:
+            cause = _first_cause(error)
+            if not isinstance(cause, MCPError) or cause.code == types.CONNECTION_CLOSED:
+                raise
+        return await stack.enter_async_context(client("auto"))
+
+
+@asynccontextmanager
+async def connect_all(
+    sandbox: Sandbox,
+    servers: Sequence[McpServer],
+    output_bytes: int,
+    secrets: Mapping[str, str],
+    must_start: bool,
+) -> AsyncIterator[list[McpConnection]]:
+    """Yield the servers that have started. With `must_start`, one that has not is a TaskError."""
+    async with open_launcher(sandbox) as launcher, AsyncExitStack() as stack:
+        connections = [McpConnection(server, launcher, output_bytes, secrets) for server in servers]
+        for connection in connections:
+            stack.push_async_callback(connection.close)
+        problems = await gather_or_cancel(connection.why_not_started() for connection in connections)
+        if must_start and any(problems):
+            raise TaskError("; ".join(filter(None, problems)))
+        yield [connection for connection, problem in zip(connections, problems, strict=True) if not problem]
+
+
+async def _tools_of(client: Client) -> list[Tool]:
+    if client.server_capabilities.tools is None:
+        return []
+    tools: dict[str, Tool] = {}  # by name, because a server that ignores the cursor repeats its page
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        for tool in page.tools:
+            # In JSON Schema a missing `required` means none, but a Tool would then need all its arguments.
+            schema = {"type": "object", "properties": {}, "required": [], **tool.input_schema}
+            tools[tool.name] = Tool(tool.name, (tool.description or "").strip(), schema)
+        cursor = page.next_cursor
+        if not cursor:
+            break
+    return list(tools.values())
+
+
+def _text_of(result: types.CallToolResult) -> str:
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    return "\n".join(map(_text_of_block, result.content))
+
+
+def _text_of_block(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+            return text
+        case types.ResourceLink():
+            return str(block.uri)
+    return f"[{block.type}, which is not shown]"
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _reason(error: Exception) -> str:
+    cause = _first_cause(error)
+    if isinstance(cause, MCPError):
+        return cause.message
+    return first_line(Exception(cause)) or type(cause).__name__

@@ -1,0 +1,97 @@
+"""The MCP servers of a recipe and of a task, in each of the forms that black-box harnesses take."""
+
+import json
+from collections.abc import Mapping, Sequence
+from shlex import join
+from typing import TYPE_CHECKING, Any
+
+import tomlkit
+
+from lorimer.gateway.conversation import map_strings
+from lorimer.harness.placeholders import fill_placeholders
+from lorimer.harness.recipes.recipe import Recipe
+from lorimer.sandbox.protocol import HARNESS_HOME
+from lorimer.tasks.harbor.task_file import McpServer
+
+if TYPE_CHECKING:
+    from lorimer.harness.mcp.client import McpConnection
+
+MCP_FILE = ".lorimer-mcp.json"
+# Lorimer has just seen the server start, so this only has to outlast a busy machine.
+_START_SECONDS = 120
+
+_Settings = dict[str, Any]
+
+
+def build_mcp_config(
+    recipe: Recipe, connections: Sequence["McpConnection"], variables: Mapping[str, str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the variables, and the files for the harness's home, that tell it of the servers.
+
+    `connections` lead to the task's servers. Each replaces a server of the recipe that has its name.
+    """
+
+    def filled(value: Any) -> Any:
+        return map_strings(value, lambda text: fill_placeholders(text, variables))
+
+    recipe_servers = {
+        name: filled(server.model_dump(exclude_defaults=True)) for name, server in recipe.mcp_servers.items()
+    }
+    task_servers = {
+        connection.server.name: _settings_of(
+            connection.server, connection.variables, filled(recipe.sse_bridge)
+        )
+        for connection in connections
+    }
+    servers = recipe_servers | task_servers
+    if not servers:
+        return {"MCP_CONFIG": "", "MCP_JSON": "{}", "MCP_TOML": ""}, {}
+    for_codex = recipe_servers | {name: _for_codex(settings) for name, settings in task_servers.items()}
+    for_openclaw = recipe_servers | {name: _for_openclaw(settings) for name, settings in task_servers.items()}
+    for_claude_code = {name: _for_claude_code(settings) for name, settings in servers.items()}
+    mcp_variables = {
+        "MCP_CONFIG": f"{HARNESS_HOME}/{MCP_FILE}",
+        "MCP_JSON": json.dumps(for_openclaw),
+        "MCP_TOML": tomlkit.dumps({"mcp_servers": for_codex}),
+    }
+    return mcp_variables, {MCP_FILE: json.dumps({"mcpServers": for_claude_code})}
+
+
+def describe_servers(servers: Sequence[McpServer]) -> str:
+    """Tell a model of the servers, for a harness that has no MCP client."""
+    if not servers:
+        return ""
+    lines = ["You can use these MCP servers from the shell:"]
+    for server in servers:
+        where = join([str(server.command), *server.args]) if server.transport == "stdio" else server.url
+        headers = f", with the headers in {HARNESS_HOME}/{MCP_FILE}" if server.headers else ""
+        lines.append(f"- {server.name} ({server.transport}): {where}{headers}")
+    return "\n".join(lines)
+
+
+def _settings_of(server: McpServer, env: Mapping[str, str], sse_bridge: Sequence[str]) -> _Settings:
+    """`env` is the sandbox's variables, which some harnesses hide from a server that does not list them."""
+    if server.transport == "stdio":
+        return {"command": server.command, "args": list(server.args), "env": dict(env)}
+    if server.transport == "sse" and sse_bridge:
+        bridge_env = {**env, "MCP_URL": server.url, "MCP_HEADERS": json.dumps(server.headers)}
+        return {"command": sse_bridge[0], "args": list(sse_bridge[1:]), "env": bridge_env}
+    return {"url": server.url, "transport": server.transport, "headers": server.headers}
+
+
+def _for_claude_code(settings: _Settings) -> _Settings:
+    typed = {"type": "http" if "url" in settings else "stdio", **settings}
+    if typed.pop("transport", None) == "sse":
+        typed["type"] = "sse"
+    return typed
+
+
+def _for_openclaw(settings: _Settings) -> _Settings:
+    return {"connectionTimeoutMs": _START_SECONDS * 1000, **settings}
+
+
+def _for_codex(settings: _Settings) -> _Settings:
+    if "url" in settings:
+        settings = {"url": settings["url"], "http_headers": settings["headers"]}
+    # Without `required`, Codex would play on without a server that it could not reach.
+    return {"required": True, "startup_timeout_sec": _START_SECONDS, **settings}

@@ -1,0 +1,1 @@
+"""A writer rewrites a task to make it harder, easier or different."""
