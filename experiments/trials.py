@@ -97,7 +97,7 @@ def trial_of(run: Run, exams: Sequence[str], tasks: ExamTasks | None, jobs: int)
 
 
 def _mixed(run: Run) -> float:
-    sheets = (sheet for number in range(run.graph.rounds) for sheet in run.sheets(number + 1))
+    sheets = (sheet for number in range(run.graph.rounds) for sheet in run.load_round_scores(number + 1))
     return fmean(len({one.reward for one in group}) > 1 for sheet in sheets for group in sheet.groups)
 
 
@@ -111,8 +111,8 @@ def _tokens(run: Run, number: int) -> tuple[int, int]:
 
     steps = [run.graph.step("synthesis", number), *([run.graph.probes] if number == 1 else [])]
     probes = played(*(load_if_exists(run.store, step / outputs.SCORES, BatchScores) for step in steps))
-    written = run.synthesized(number).spending
-    return played(*run.sheets(number)), probes + written.input_tokens + written.output_tokens
+    written = run.load_synthesis(number).spending
+    return played(*run.load_round_scores(number)), probes + written.input_tokens + written.output_tokens
 
 
 def _sit(run: Run, harnesses: Sequence[str], tasks: ExamTasks | None, jobs: int) -> Scores:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lorimer.components.form import FORM, select_fields
-from lorimer.runs.names import CLOSINGS, FIRST_STAGE, OPENINGS, ROUND_STAGES, ROUNDS, Goal
+from lorimer.runs.names import FINAL_STAGES, FIRST_STAGE, ROUND_STAGES, ROUNDS, SETUP_STAGES, Goal
 
 SUMMARIES: dict[Goal, str] = {
     "train": "Train a model by reinforcement learning to be a good agent in any harness.",
@@ -59,13 +59,13 @@ def tasks_of(goal: Goal) -> list[Task]:
 def _after_start(goal: Goal) -> Iterator[Task]:
     """One after another."""
     usual: dict[str, Value] = {"run": Planned("location"), "image": Given("image")}
-    yield from (Task(name, usual) for name in OPENINGS[goal])
+    yield from (Task(name, usual) for name in SETUP_STAGES[goal])
     if goal == "train":
         plan = {"worker_numbers": Planned("worker_numbers")}
         yield Task("round", usual | plan, each=("round", Planned("round_numbers")), tasks=_round())
     else:
         yield from (Task(name, usual | {"round": 1}) for name in ROUNDS[goal])
-    yield from (Task(name, usual) for name in CLOSINGS[goal])
+    yield from (Task(name, usual) for name in FINAL_STAGES[goal])
 
 
 def _round() -> list[Task]:

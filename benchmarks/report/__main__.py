@@ -36,7 +36,7 @@ def main() -> None:
         run = MadeUp(folder, Config.model_validate(_COMMON | shape)).fill()
         sheets = [
             *run.scores().values(),
-            *(one for at in range(run.graph.rounds) for one in run.sheets(at + 1)),
+            *(one for at in range(run.graph.rounds) for one in run.load_round_scores(at + 1)),
         ]
         stored = sum(path.stat().st_size for path in folder.rglob("*.json")) / 1e6
         started = time.perf_counter()

@@ -22,7 +22,7 @@ from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.harness.whitebox.space import parse_levels
-from lorimer.pipeline.episodes.assignments import evaluated_sides
+from lorimer.pipeline.episodes.assignments import list_evaluated_harness_sets
 from lorimer.rollout.schedule import cycle_pairs
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
@@ -133,7 +133,7 @@ class MadeUp:
         run, step = self.run, self.run.graph.checkpoint_after(number).scored_by
         groups = [
             [self._episode(*pair, number)]
-            for side in evaluated_sides(run)
+            for side in list_evaluated_harness_sets(run)
             for _, pair in zip(
                 range(run.config.evaluation.episodes), cycle_pairs(self._held_out, side), strict=False
             )

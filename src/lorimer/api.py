@@ -19,7 +19,7 @@ from lorimer.core.progress import Progress
 from lorimer.evaluation.summary import HarnessScore, score_by_harness
 from lorimer.inference.engine import Engine
 from lorimer.pipeline.context.run_context import CustomParts
-from lorimer.pipeline.drivers.whole_run import run_here
+from lorimer.pipeline.drivers.whole_run import run_locally
 from lorimer.pipeline.evaluator import Exam
 from lorimer.rollout.samplers import TokenizerOnlySampler
 from lorimer.runs import outputs
@@ -65,7 +65,7 @@ def run(
     loaded = load_config(Path(config).expanduser(), _overrides(settings))
     if writer and loaded.config.writer.is_model:
         raise InputError("the config names a writing model, so it cannot be given a writer too")
-    done = run_here(loaded, os.fspath(out), "train", _progress(quiet), CustomParts(sandboxes, writer))
+    done = run_locally(loaded, os.fspath(out), "train", _progress(quiet), CustomParts(sandboxes, writer))
     if done is None:
         raise Busy(f"the last run of the series {loaded.config.series} is still going")
     report = make_absolute(done.store.locate(outputs.REPORT))

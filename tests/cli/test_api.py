@@ -28,7 +28,7 @@ def test_the_docs_examples_train_with_their_own_writer_and_sandboxes(tiny_config
     monkeypatch.setattr(Run, "tracking_uri", None)
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)), names := {})
     run, result = Run(FolderStore("runs/hints")), names["result"]
-    assert {one.technique for one in run.synthesized(1).rewrites} == {"hint"}
+    assert {one.technique for one in run.load_synthesis(1).rewrites} == {"hint"}
     assert all("One command is enough" in run.task(entry).instruction for entry in run.pool(1))
     assert {run.task(entry).folder for entry in run.split().held_out} <= set(names["opened"])
     rows = read_json(tmp_path / "runs/hints/summary.json")["evaluations"]

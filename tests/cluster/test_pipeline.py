@@ -116,7 +116,7 @@ def assert_nothing_is_left(namespace):
 def test_a_scheduled_run_goes_to_the_end(first, trial, mlflow):
     launcher, pipeline, run = first
     assert [spec["spec"]["serviceAccountName"] for spec in launcher.specs] == ["lorimer"] * 12
-    episodes = [episode for sheet in run.sheets(1) for episode in sheet.episodes]
+    episodes = [episode for sheet in run.load_round_scores(1) for episode in sheet.episodes]
     assert len(episodes) == 12 and {one.harness for one in episodes} == {"S0T0O0C0W0", "claude-code:compact"}
     demonstrated = run.load("prepare/warm-start/demonstrations.json", Batch).episodes
     assert {one.harness for one in demonstrated if one.passed} == {"S0T0O0C0W0", "claude-code:compact"}

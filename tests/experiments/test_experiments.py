@@ -182,5 +182,5 @@ def test_each_writers_arm_asks_the_writer_and_is_scored_on_a_benchmark(small, lo
         brief = ["--set=rounds=1", "--set=writer.attempts=1", f"--tasks={tmp_path / 'code'}"]
         assert main(["writers", *small, *server.flags, *brief]) == 0
     runs = [Run(FolderStore(str(file.parent))) for file in tmp_path.glob("*/run.json")]
-    assert [bool(run.synthesized(1).spending.calls) for run in runs] == [True] * 4
+    assert [bool(run.load_synthesis(1).spending.calls) for run in runs] == [True] * 4
     assert len(list(tmp_path.glob("*-exam-*/summary.json"))) == 4

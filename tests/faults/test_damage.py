@@ -7,7 +7,7 @@ import pytest
 
 from lorimer.pipeline.loop.replay import Replay
 from lorimer.pipeline.recovery.damaged_files import mend
-from lorimer.pipeline.recovery.retries import with_mending
+from lorimer.pipeline.recovery.retries import run_with_recovery
 from lorimer.runs.outputs import Plan
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
@@ -110,9 +110,11 @@ def test_going_back_is_not_forgotten_when_it_is_cut_short(stopped, tmp_path):
     flip(tmp_path / "run/round-2/curriculum/plan.json")
     go_back = Mock(side_effect=[OSError, None])
     with pytest.raises(OSError):
-        with_mending(run, lambda: run.load("round-2/curriculum/plan.json", Plan), Mock(), "evaluate", go_back)
+        run_with_recovery(
+            run, lambda: run.load("round-2/curriculum/plan.json", Plan), Mock(), "evaluate", go_back
+        )
     for _ in range(2):
-        with_mending(run, lambda: None, Mock(), "evaluate", go_back)
+        run_with_recovery(run, lambda: None, Mock(), "evaluate", go_back)
     assert go_back.call_count == 2
 
 

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 
 from lorimer.core.errors import Busy, InfrastructureError, PreemptedError
 from lorimer.core.progress import Progress
-from lorimer.pipeline.recovery.retries import with_retries
+from lorimer.pipeline.recovery.retries import run_with_retries
 from lorimer.rollout.episode import EpisodeRunner
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
@@ -134,7 +134,7 @@ def test_only_failures_with_no_progress_between_them_add_up():
             if faults:
                 raise faults.pop()("no")
 
-        return with_retries(work, "it", 2, Progress(), done)
+        return run_with_retries(work, "it", 2, Progress(), done)
 
     trying(faults := [InfrastructureError] * 9, lambda: len(faults))
     trying([PreemptedError] * 9, lambda: 0)

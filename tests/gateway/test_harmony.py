@@ -10,7 +10,7 @@ from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.pipeline.publishing.model_card import serving_of
+from lorimer.pipeline.publishing.model_card import describe_serving
 from support.gateway import episode_of
 from support.models import ScriptedEngine, chat_template_of, tiny_tokenizer
 
@@ -173,5 +173,5 @@ def test_a_result_cannot_forge_a_message():
 
 
 def test_its_model_card_names_vllms_parsers():
-    command = serving_of(gpt_oss()[1], EpisodeConfig(), 1).command
+    command = describe_serving(gpt_oss()[1], EpisodeConfig(), 1).command
     assert "--tool-call-parser openai --reasoning-parser openai_gptoss" in command

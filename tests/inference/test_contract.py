@@ -22,7 +22,7 @@ from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import load_template
 from lorimer.inference.engine import Sampling
 from lorimer.inference.weight_sync import WeightsRef
-from lorimer.pipeline.publishing.model_card import serving_of
+from lorimer.pipeline.publishing.model_card import describe_serving
 from lorimer.training.brief import Brief
 from lorimer.training.worker import Worker
 from support.model_servers import model_server, replies, stand_in_variables
@@ -424,7 +424,7 @@ def test_a_cards_command_serves_the_model_as_it_was_trained(base, variables, tmp
 
     folder = str(tmp_path / "model")
     (port,) = free_ports(1)
-    card = serving_of(template, EpisodeConfig(thinking=False, temperature=0.2), gpus=0)
+    card = describe_serving(template, EpisodeConfig(thinking=False, temperature=0.2), gpus=0)
     command = [folder if word == "MODEL" else word for word in shlex.split(card.command)]
     command += ["--host=127.0.0.1", f"--port={port}", f"--max-model-len={CONTEXT_TOKENS}"]
     function = {"name": tool.name, "description": tool.description, "parameters": tool.schema}

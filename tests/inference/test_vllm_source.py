@@ -16,7 +16,7 @@ from lorimer.inference.engine import Sampling
 from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
 from lorimer.model.adapters import add_adapter, extract_adapter, save_adapter
 from lorimer.model.policy import Policy
-from lorimer.pipeline.publishing.model_card import serving_of
+from lorimer.pipeline.publishing.model_card import describe_serving
 from support.model_servers import before_a_stand_in, replies
 from support.models import chat_template_of, tiny_tokenizer
 from support.packages import unpacked
@@ -137,7 +137,7 @@ def test_a_model_cards_command_names_parsers_that_it_has(family, monkeypatch):
     template = ChatTemplate(tiny_tokenizer(chat_template_of(family)), frozenset([1]))
     for thinking in (None, False) if family == "qwen3" else (None,):
         parsed = parser.parse_args(
-            shlex.split(serving_of(template, EpisodeConfig(thinking=thinking), 2).command)[2:]
+            shlex.split(describe_serving(template, EpisodeConfig(thinking=thinking), 2).command)[2:]
         )
         assert (
             parsed.enable_auto_tool_choice and parsed.tool_call_parser in ToolParserManager.list_registered()

@@ -120,7 +120,7 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
         run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
         for stage in ("curriculum", "synthesis"):
             assert lorimer("stage", stage, "--run", tmp_path, "--round", number).code == 0
-        techniques.append({one.technique for one in run.synthesized(number).rewrites})
+        techniques.append({one.technique for one in run.load_synthesis(number).rewrites})
     assert techniques[:3] == [{"opening"}, {"undo"}, {"opening"}] and techniques[3] == {"distractors"}
 
 

@@ -10,7 +10,7 @@ import torch
 from lorimer.core.progress import Progress
 from lorimer.core.records import Batch
 from lorimer.pipeline.context.run_context import build_context
-from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import live_key
 from lorimer.pipeline.loop.rollout_loop import Stream
 from lorimer.pipeline.stages.train import Learner
@@ -123,12 +123,15 @@ def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finish
     run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
     for key in ("round-1/rollout/batch-0002.json", "round-1/rollout/batch-0003.json"):
         run.store.remove(key)
-    run.save(live_key(1, "cue"), cue := handover.Cue(id="a", url=f"http://127.0.0.1:{free_ports(1)[0]}"))
+    run.save(
+        live_key(1, "cue"),
+        cue := weight_sync.ServerAnnouncement(id="a", url=f"http://127.0.0.1:{free_ports(1)[0]}"),
+    )
     learner = Learner(build_context(run, Progress()), 1, worker)
     learner.steps_done = 1
     learner.deliver()
-    assert "did not arrive" in handover.complaint_about(run, 1, cue).text
-    assert handover.current_cue(run, 1) is None and handover.steps_delivered(run, 1, cue) == 0
+    assert "did not arrive" in weight_sync.find_server_failure(run, 1, cue).text
+    assert weight_sync.find_announcement(run, 1) is None and weight_sync.count_synced_steps(run, 1, cue) == 0
 
 
 @pytest.mark.slow

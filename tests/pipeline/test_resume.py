@@ -16,7 +16,7 @@ from lorimer.core.progress import Progress
 from lorimer.core.records import Batch
 from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.drivers.single_stage import run_stage
-from lorimer.pipeline.episodes.assignments import step_groups
+from lorimer.pipeline.episodes.assignments import plan_step_groups
 from lorimer.pipeline.loop.peers import Peers
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint
@@ -106,7 +106,7 @@ def peers(finished, tmp_path):
 
 
 def test_a_stage_notices_that_its_peer_has_died(peers):
-    with peers.alive("train"):
+    with peers.heartbeat("train"):
         pass
     with pytest.raises(LorimerError, match=r"round-1/train was silent for 0\.5 s"):
         peers.wait("train", lambda: False)
@@ -114,7 +114,7 @@ def test_a_stage_notices_that_its_peer_has_died(peers):
 
 def test_a_stage_fails_with_its_peers_reason_less_any_secret(peers, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
-    with pytest.raises(OSError), peers.alive("train"):
+    with pytest.raises(OSError), peers.heartbeat("train"):
         raise OSError("hf_0123456789 was refused")
     with pytest.raises(LorimerError, match=r"round-1/train failed: \[HF_TOKEN\] was refused"):
         peers.wait("train", lambda: False)
@@ -153,7 +153,7 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
             raise InfrastructureError("the engine did not answer")
         return Batch(groups=[groups[is_second]])
 
-    second_seed = step_groups(run, 1, 1)[1][0].seed
+    second_seed = plan_step_groups(run, 1, 1)[1][0].seed
     monkeypatch.setattr(Collector, "collect", play)
     monkeypatch.setattr(
         ModelServers, "load", lambda serving, weights: ServerEndpoint("http://127.0.0.1", None, "m")

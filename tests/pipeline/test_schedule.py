@@ -13,7 +13,7 @@ from lorimer.config.whole import Config
 from lorimer.core.records import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, parse_levels
-from lorimer.pipeline.episodes.assignments import evaluation_groups, step_groups
+from lorimer.pipeline.episodes.assignments import plan_evaluation_groups, plan_step_groups
 from lorimer.rollout.schedule import HarnessSchedule, estimate_needs
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
@@ -43,13 +43,13 @@ def played_rounds(run, reward):
     for number in range(1, run.graph.rounds + 1):
         rounds.append([])
         for step in range(1, run.config.train.steps + 1):
-            rounds[-1].append(groups := step_groups(Run(run.store), number, step))
+            rounds[-1].append(groups := plan_step_groups(Run(run.store), number, step))
             episodes = [
                 EpisodeScore(task=one.name, harness=one.harness, reward=reward(one), group=at)
                 for at, group in enumerate(groups)
                 for one in group
             ]
-            run.save(outputs.sheet_key(run.batch_key(number, step)), BatchScores(episodes=episodes))
+            run.save(outputs.scores_key(run.batch_key(number, step)), BatchScores(episodes=episodes))
     return rounds
 
 
@@ -67,7 +67,7 @@ def test_a_task_meets_its_anchors_nearest_neighbours_on_successive_steps(seed, k
         run = opened(Path(folder), seed=seed, harness=harness, train=train)
         rounds = played_rounds(run, lambda one: one.seed % 2)
         # Laid out again when later batches are stored already.
-        assert rounds[0] == [step_groups(Run(run.store), 1, step) for step in range(1, steps + 1)]
+        assert rounds[0] == [plan_step_groups(Run(run.store), 1, step) for step in range(1, steps + 1)]
     for batches in rounds:
         for group in (group for batch in batches for group in batch):
             assert len({(one.name, one.harness, one.tool_variant) for one in group}) == 1
@@ -151,7 +151,7 @@ def test_evaluation_gives_each_side_and_each_black_box_the_same_tasks(tasks, epi
     harness = {"held_out": ["S0T0O0C0W1", "S0T0O0C0W2", "codex"]}
     with tempfile.TemporaryDirectory() as folder:
         run = opened(Path(folder), tasks, harness=harness, evaluation={"episodes": episodes})
-        played = [(group[0].name, group[0].harness) for group in evaluation_groups(run)]
+        played = [(group[0].name, group[0].harness) for group in plan_evaluation_groups(run)]
     sides = [
         [cell for cell in played if cell[1] in names]
         for names in (TRAIN_HARNESSES, harness["held_out"][:2], ["codex"])

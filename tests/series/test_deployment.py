@@ -7,7 +7,7 @@ import pytest
 
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
-from lorimer.pipeline.publishing.model_card import read_card, serving_of
+from lorimer.pipeline.publishing.model_card import describe_serving, read_card
 from support.models import chat_template_of, tiny_tokenizer
 from support.servers import free_ports, process
 
@@ -50,4 +50,4 @@ def test_the_card_has_its_scores_and_a_command_that_serves_it(lorimer, finished,
 )
 def test_a_model_with_a_tool_format_of_its_own_is_served_by_vllm(family, thinking, words):
     template = ChatTemplate(tiny_tokenizer(chat_template_of(family)), frozenset([1]))
-    assert words in serving_of(template, EpisodeConfig(thinking=thinking), 2).command
+    assert words in describe_serving(template, EpisodeConfig(thinking=thinking), 2).command

@@ -7,7 +7,7 @@ import tenacity
 
 from lorimer.config.whole import Config
 from lorimer.core.progress import Progress
-from lorimer.pipeline.loop.limits import gpu_hours, metered
+from lorimer.pipeline.loop.limits import count_gpu_hours, meter_gpus
 from lorimer.runs.run import Run
 from lorimer.runs.series.webhook import notify
 from lorimer.store.locations import open_store
@@ -68,9 +68,9 @@ def test_gpu_hours_while_rollouts_run_ahead(lorimer, tiny_config, tmp_path):
             ).code
             == 0
         )
-        with metered(run := Run(open_store(str(tmp_path))), gpus=36_000):
+        with meter_gpus(run := Run(open_store(str(tmp_path))), gpus=36_000):
             time.sleep(0.1)
-        assert 1 <= gpu_hours(run) < 100
+        assert 1 <= count_gpu_hours(run) < 100
         result = lorimer("run", tiny_config, "--out", tmp_path, *(f"--set={one}" for one in settings))
     assert result.code == 0, result.err
     assert_ended_after_one_step(lorimer, tmp_path, "limits.gpu_hours")

@@ -69,9 +69,9 @@ def assert_each_batch_counts_once(run):
         0,
     )
     for number in range(1, run.graph.rounds + 1):
-        slots = [slot for sheet in run.sheets(number) for slot in sheet.slots]
+        slots = [slot for sheet in run.load_round_scores(number) for slot in sheet.slots]
         assert sorted(slots) == list(range(train.steps * train.tasks_per_step))
-        for at, sheet in enumerate(run.sheets(number)):
+        for at, sheet in enumerate(run.load_round_scores(number)):
             version = (number - 1) * train.steps + at
             assert sheet.versions == [version]
             update = worker.reinforce(run.batch_key(number, at + 1), version, None)

@@ -20,7 +20,7 @@ from lorimer.core.wording import format_count
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
-from lorimer.runs.run import named_tracking_uri
+from lorimer.runs.run import configured_tracking_uri
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.local import find_container_program
 from lorimer.sandbox.settings import SandboxConfig
@@ -95,7 +95,7 @@ def _store(location: str | None) -> str:
 
 
 def _tracking(config: Config | None) -> str:
-    uri = named_tracking_uri(config) if config else os.environ.get("MLFLOW_TRACKING_URI")
+    uri = configured_tracking_uri(config) if config else os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         raise _Skipped("no tracking.uri or MLFLOW_TRACKING_URI: a run in a folder keeps its own database")
     from lorimer.runs.tracking.client import check_tracking

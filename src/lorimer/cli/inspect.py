@@ -7,11 +7,11 @@ from lorimer.core.errors import InputError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import escape_unprintable, print_json, print_table
 from lorimer.evaluation.formatting import format_change, format_rate
-from lorimer.pipeline.loop.limits import gpu_hours
+from lorimer.pipeline.loop.limits import count_gpu_hours
 from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
 from lorimer.runs import outputs
-from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.store.documents import load_if_exists
 from lorimer.store.locations import open_store
 
@@ -37,7 +37,7 @@ def status(arguments: Namespace) -> None:
     if arguments.json:
         evaluations = [row.model_dump() for row in run.evaluations()]
         progress = {"finished": not waiting, "done": done, "steps": trained, "planned_steps": planned}
-        print_json(progress | {"gpu_hours": gpu_hours(run), **notices, "evaluations": evaluations})
+        print_json(progress | {"gpu_hours": count_gpu_hours(run), **notices, "evaluations": evaluations})
         return
     state = f"next is {waiting[0]}" if waiting else "finished"
     print(f"{run.store.locate()}: {state}; {trained} of {planned} optimizer steps taken")
@@ -58,11 +58,12 @@ def report(arguments: Namespace) -> None:
 
 
 def sync(arguments: Namespace) -> None:
-    from lorimer.runs.tracking.sync import sync
+    from lorimer.report.page import render_report
+    from lorimer.runs.tracking.sync import sync_run
 
     if (run := Run(open_store(arguments.run))).tracking_uri is None:
         raise InputError("name the server in MLFLOW_TRACKING_URI")
-    sync(run, LiveProgress())
+    sync_run(run, LiveProgress(), render_report)
     print(f"MLflow has all of {run.location}")
 
 
@@ -75,7 +76,7 @@ def print_results(run: Run) -> None:
             print(f"Model   {run.store.locate(outputs.MODEL)}")
         if run.file.goal == "synthesize":
             print(f"Tasks   {run.store.locate(outputs.NEW_TASKS)}")
-        if run.tracking_uri and not named_tracking_uri(run.config):
+        if run.tracking_uri and not configured_tracking_uri(run.config):
             print(f"MLflow  mlflow ui --backend-store-uri {shlex.quote(run.tracking_uri)}")
 
 

@@ -9,7 +9,7 @@ from lorimer.cli.model_settings import located
 from lorimer.core.errors import InputError
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.model.loading.source import fingerprint, locate_model
-from lorimer.pipeline.publishing.model_card import ModelCard, card_of, read_card
+from lorimer.pipeline.publishing.model_card import ModelCard, build_card, read_card
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.sandbox.settings import SandboxConfig
@@ -52,7 +52,7 @@ def weights_at(text: str, are_loaded: bool = True) -> Weights:
         folder = locate_model(run.base_model, run.file.model_revision, are_loaded)
         if are_loaded and not run.file.model_revision and fingerprint(folder) != run.file.model_fingerprint:
             raise InputError(f"{run.base_model} no longer holds the weights that {location} started from")
-    return Weights(folder, card_of(run, checkpoint))
+    return Weights(folder, build_card(run, checkpoint))
 
 
 def _without_access(card: ModelCard) -> ModelCard:

@@ -17,7 +17,7 @@ from lorimer.core.progress import Progress
 from lorimer.evaluation.summary import headline_metrics
 from lorimer.pipeline.drivers.single_stage import run_stage
 from lorimer.pipeline.recovery.failure import Known, reporting
-from lorimer.pipeline.recovery.retries import with_retries
+from lorimer.pipeline.recovery.retries import run_with_retries
 from lorimer.pipeline.stages.publish import PRODUCTS
 from lorimer.pipeline.stages.start import start
 from lorimer.report.page import render_report
@@ -65,7 +65,7 @@ def _start(arguments: Namespace, known: Known, progress: Progress) -> Run | None
         known.store = None if store.exists(RUN_FILE) else store
         return start(loaded, store, arguments.goal, progress)
 
-    return with_retries(attempt, FIRST_STAGE, arguments.retries, progress)
+    return run_with_retries(attempt, FIRST_STAGE, arguments.retries, progress)
 
 
 def _go_on(arguments: Namespace, known: Known, progress: Progress) -> Run | None:

@@ -12,7 +12,7 @@ from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
 from lorimer.harness.harness_set import HarnessSet
-from lorimer.pipeline.startup.secrets import secrets_needed
+from lorimer.pipeline.startup.secrets import list_required_secrets
 from lorimer.runs.series.webhook import check_webhook_url
 
 _KINDS = {
@@ -31,7 +31,7 @@ def needs_namespace_check(config: Config, roster: HarnessSet) -> bool:
         cluster.secrets
         or cluster.roles
         or cluster.registry_secret
-        or any(secrets_needed(config, roster).values())
+        or any(list_required_secrets(config, roster).values())
     )
 
 
@@ -49,7 +49,7 @@ def check_namespace(
         data = look(kind, name, "cluster.secrets" if name in config.cluster.secrets else "every run")
         decode = (lambda text: base64.b64decode(text).decode(errors="replace")) if kind == "secrets" else str
         variables |= {key: decode(text).strip() for key, text in (data or {}).items()}
-    for wanted_by, names in secrets_needed(config, roster).items() if not look.was_refused else ():
+    for wanted_by, names in list_required_secrets(config, roster).items() if not look.was_refused else ():
         if lacking := [name for name in names if not variables.get(name)]:
             raise InputError(
                 f"{wanted_by} needs {lacking[0]}, which is no key "

@@ -33,7 +33,7 @@ def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[BatchScores])
     costs = [Cost("checking tasks", seconds(graph.tasks))]
     if (step := graph.warm_start) and run.ledger.is_done(step):
         trained = sum(update.tokens_computed for update in run.updates(step))
-        shown = len(run.sheet(step / outputs.DEMONSTRATIONS).episodes)
+        shown = len(run.load_scores(step / outputs.DEMONSTRATIONS).episodes)
         costs.append(Cost("warm start", seconds(step), shown, trained_tokens=trained))
     writing = [graph.step("synthesis", one.number) for one in rounds]
     first, *later = (

@@ -126,14 +126,16 @@ def choice_rows(run: Run, rounds: Sequence[Round]) -> list[dict[str, object]]:
 
 def _round(run: Run, number: int) -> Round:
     plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
-    pool = run.synthesized(number)
+    pool = run.load_synthesis(number)
     spreads = [
         _spread("before rewriting", run.candidates(number - 1), run.pass_rates(number - 1)),
         _spread("after rewriting", pool.tasks, pool.pass_rates),
     ]
     if run.ledger.is_done(run.graph.step("rollout", number)):
         spreads.append(_spread("after training", pool.tasks, run.pass_rates(number)))
-    return Round(number, plan, pool, list(run.sheets(number)), [one for one in spreads if any(one.counts)])
+    return Round(
+        number, plan, pool, list(run.load_round_scores(number)), [one for one in spreads if any(one.counts)]
+    )
 
 
 def _spread(title: str, tasks: Sequence[PoolTask], rates: Mapping[str, PassRate]) -> Spread:

@@ -17,7 +17,7 @@ ROUND_STAGES: dict[str, tuple[str, ...]] = {
     "evaluate": ("rollout", "train"),
 }
 # Between the first stage and the rounds, one after another.
-OPENINGS: dict[Goal, tuple[str, ...]] = {
+SETUP_STAGES: dict[Goal, tuple[str, ...]] = {
     "train": ("prepare", "warm-start", "probe"),
     "evaluate": ("prepare",),
     "synthesize": ("prepare", "probe"),
@@ -27,9 +27,9 @@ ROUNDS: dict[Goal, tuple[str, ...]] = {
     "evaluate": (),
     "synthesize": ("curriculum", "synthesis"),
 }
-CLOSINGS: dict[Goal, tuple[str, ...]] = {
+FINAL_STAGES: dict[Goal, tuple[str, ...]] = {
     "train": ("judge", LAST_STAGE),
     "evaluate": (LAST_STAGE,),
     "synthesize": (LAST_STAGE,),
 }
-STAGES = (FIRST_STAGE, *OPENINGS["train"], *ROUND_STAGES, *CLOSINGS["train"])
+STAGES = (FIRST_STAGE, *SETUP_STAGES["train"], *ROUND_STAGES, *FINAL_STAGES["train"])

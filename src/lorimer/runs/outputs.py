@@ -54,7 +54,7 @@ def batch_name(step: int) -> str:
     return f"batch-{step:04}.json"
 
 
-def sheet_key(batch_key: str) -> str:
+def scores_key(batch_key: str) -> str:
     """Each file of episodes has its scores beside it."""
     return re.sub(r"[a-z]+(-\d+)?\.json$", r"scores\1.json", batch_key)
 
@@ -63,7 +63,7 @@ def update_name(step: int) -> str:
     return f"update-{step:04}.json"
 
 
-def episode_as_stored(episode: Any) -> Any:
+def upgrade_episode_config(episode: Any) -> Any:
     """Release 0.1.0 had no episode.fenced_fallback, and always fell back on fenced blocks."""
     return {"fenced_fallback": True, **episode} if isinstance(episode, dict) else episode
 
@@ -97,7 +97,7 @@ class RunFile(Document):
     @classmethod
     def _as_stored(cls, config: Any) -> Any:
         if isinstance(config, dict) and "episode" in config:
-            return config | {"episode": episode_as_stored(config["episode"])}
+            return config | {"episode": upgrade_episode_config(config["episode"])}
         return config
 
     @property

@@ -44,7 +44,7 @@ class OwnFiles:
         """Write a document or a signed text, in place of an earlier one."""
         files = self._access.files(key)
         if files and not self._is_unchanged(key, or_equal_to=data):
-            self.keep(key)
+            self.move_to_kept(key)
         self._store.write(key, data)
 
     def clear(self, key: str) -> None:
@@ -52,7 +52,7 @@ class OwnFiles:
         self.set_aside(self._users_files(key))
         self._store.remove(key)
 
-    def make_way(self, key: str) -> None:
+    def protect_user_files(self, key: str) -> None:
         """Call it before the trainer replaces or removes a folder. An unfinished upload is all ours."""
         if self._store.exists(key) or STATE_NAME.fullmatch(posixpath.basename(key)):
             self.set_aside(self._users_files(key))
@@ -75,7 +75,7 @@ class OwnFiles:
     def prune(self, key: str, digests: Mapping[str, Collection[str]]) -> bool:
         """Remove our files from a folder of weights or a state, and tell whether there were any."""
         is_state = STATE_NAME.fullmatch(posixpath.basename(key))
-        theirs = set(self._users_files(key) if is_state else self.users_model_files(key, digests))
+        theirs = set(self._users_files(key) if is_state else self.find_user_model_files(key, digests))
         ours = [file for file in self._access.files(key) if file not in theirs]
         if not theirs:
             self._store.remove(key)
@@ -87,7 +87,7 @@ class OwnFiles:
             self._store.remove(file)
         return bool(ours)
 
-    def sealed_digests(self, folders: Iterable[str]) -> dict[str, set[str]]:
+    def recorded_checksums(self, folders: Iterable[str]) -> dict[str, set[str]]:
         """Return every checksum that these folders of weights record, by file name."""
         digests = defaultdict(set)
         for folder in folders:
@@ -99,7 +99,7 @@ class OwnFiles:
                 digests[name].add(digest)
         return digests
 
-    def users_model_files(self, folder: str, digests: Mapping[str, Collection[str]]) -> list[str]:
+    def find_user_model_files(self, folder: str, digests: Mapping[str, Collection[str]]) -> list[str]:
         """Return the files in a folder of weights that match neither these checksums nor their own."""
 
         def is_ours(file: str) -> bool:
@@ -111,12 +111,12 @@ class OwnFiles:
         files = self._access.files(folder)
         return [file for file in files if not (_is_working_file(file, folder) or is_ours(file))]
 
-    def keep(self, key: str) -> None:
+    def move_to_kept(self, key: str) -> None:
         """Free a key by moving all that is there."""
         self.set_aside(self._access.files(key))
         self._store.remove(key)
 
-    def keep_copy(self, key: str) -> None:
+    def copy_to_kept(self, key: str) -> None:
         """Copy a document that is about to be replaced, but must never be missing."""
         if self._store.exists(key):
             folder = self._new_kept_folder()
@@ -133,7 +133,7 @@ class OwnFiles:
     def _users_files(self, key: str) -> list[str]:
         name = posixpath.basename(key)
         if WEIGHTS_NAME.fullmatch(name):
-            return self.users_model_files(key, self.sealed_digests([key]))
+            return self.find_user_model_files(key, self.recorded_checksums([key]))
         files = [file for file in self._access.files(key) if not _is_working_file(file, key)]
         if STATE_NAME.fullmatch(name):
             return [file for file in files if not _STATE_FILE.fullmatch(file.removeprefix(f"{key}/"))]

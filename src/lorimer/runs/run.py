@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 D = TypeVar("D", bound=Document)
 
 
-def named_tracking_uri(config: Config) -> str | None:
+def configured_tracking_uri(config: Config) -> str | None:
     return config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
@@ -58,13 +58,13 @@ class Run:
         for name in (*of_recipes, *sandbox.verifier_secrets, *sandbox.host_variables):
             register_secret(name)
 
-    def heed_cutoff(self) -> None:
+    def reload_cutoff(self) -> None:
         """Another stage may have ended the training since this was opened."""
         if self.cutoff is None and (cutoff := load_if_exists(self.store, outputs.CUTOFF, outputs.Cutoff)):
             self.graph, self.cutoff = Graph(self.file, cutoff), cutoff
 
     def last_step(self, number: int) -> int:
-        self.heed_cutoff()
+        self.reload_cutoff()
         return self.cutoff.steps if self.cutoff and self.cutoff.round == number else self.config.train.steps
 
     @property
@@ -74,7 +74,9 @@ class Run:
     @property
     def tracking_uri(self) -> str | None:
         database = make_absolute(self.store.locate("mlflow.db"))
-        return named_tracking_uri(self.config) or (None if is_remote(database) else f"sqlite:///{database}")
+        return configured_tracking_uri(self.config) or (
+            None if is_remote(database) else f"sqlite:///{database}"
+        )
 
     @property
     def base_model(self) -> str:
@@ -112,16 +114,16 @@ class Run:
         save(self.store, key, document, indent=None if isinstance(document, Batch | BatchScores) else 1)
 
     def save_batch(self, key: str, batch: Batch) -> None:
-        self.save(outputs.sheet_key(key), BatchScores.from_batch(batch))
+        self.save(outputs.scores_key(key), BatchScores.from_batch(batch))
         self.save(key, batch)
 
-    def journal(self, step: WorkUnit, name: object) -> "Journal":
+    def open_journal(self, step: WorkUnit, name: object) -> "Journal":
         from lorimer.rollout.collect import Journal
 
         return Journal(self.store, step / f"{JOURNAL}/{name}")
 
-    def sheet(self, batch_key: str) -> BatchScores:
-        return self.load(outputs.sheet_key(batch_key), BatchScores)
+    def load_scores(self, batch_key: str) -> BatchScores:
+        return self.load(outputs.scores_key(batch_key), BatchScores)
 
     def task(self, entry: PoolTask) -> Task:
         if (digest := entry.digest) not in self._tasks:
@@ -138,9 +140,9 @@ class Run:
         """The tasks that a round trains on. Round 0 gives the seeds."""
         if number == 0:
             return self.split().train
-        return self.synthesized(number).tasks
+        return self.load_synthesis(number).tasks
 
-    def synthesized(self, number: int) -> outputs.Pool:
+    def load_synthesis(self, number: int) -> outputs.Pool:
         return self.load(self.graph.step("synthesis", number) / outputs.POOL, outputs.Pool)
 
     def rewrites_before(self, number: int) -> list[outputs.Rewrite]:
@@ -152,9 +154,9 @@ class Run:
 
     def candidates(self, number: int) -> list[PoolTask]:
         """For the round after it: its tasks, and the retired ones."""
-        return self.pool(number) + (self.synthesized(number).retired if number else [])
+        return self.pool(number) + (self.load_synthesis(number).retired if number else [])
 
-    def easiest_first(self, number: int) -> dict[str, Task]:
+    def tasks_easiest_first(self, number: int) -> dict[str, Task]:
         """The same, as writers want them."""
         rates = self.pass_rates(number)
         entries = sorted(
@@ -175,14 +177,14 @@ class Run:
             return 0
         return len(list(takewhile(self.store.exists, (self.batch_key(number, step) for step in count(1)))))
 
-    def sheets(self, number: int) -> Iterator[BatchScores]:
-        return (self.sheet(self.batch_key(number, at + 1)) for at in range(self.batch_count(number)))
+    def load_round_scores(self, number: int) -> Iterator[BatchScores]:
+        return (self.load_scores(self.batch_key(number, at + 1)) for at in range(self.batch_count(number)))
 
     def trained_harnesses(self, rounds: int) -> list[str]:
         """Those that it has learnt under, in the warm start and that many rounds."""
-        sheets = [sheet for at in range(rounds) for sheet in self.sheets(at + 1)]
+        sheets = [sheet for at in range(rounds) for sheet in self.load_round_scores(at + 1)]
         if (step := self.graph.warm_start) and self.ledger.is_done(step):
-            sheets.append(self.sheet(step / outputs.DEMONSTRATIONS))
+            sheets.append(self.load_scores(step / outputs.DEMONSTRATIONS))
         used = {episode.harness for sheet in sheets for episode in sheet.episodes}
         return [name for name in self.harnesses.train if name in used]
 
@@ -194,7 +196,7 @@ class Run:
     def scores(self) -> dict[str, BatchScores]:
         """Held-out episodes of each checkpoint that has been scored, in order."""
         return {
-            checkpoint.name: self.sheet(checkpoint.scored_by / outputs.EPISODES)
+            checkpoint.name: self.load_scores(checkpoint.scored_by / outputs.EPISODES)
             for checkpoint in self.graph.checkpoints
             if self.ledger.is_done(checkpoint.scored_by)
         }

@@ -16,7 +16,7 @@ from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.inference.weight_sync import CannotReload, ServerUnreachable, WeightsRef, WeightSyncClient
 from lorimer.pipeline.context.checkpoints import Checkpoints
 from lorimer.pipeline.context.platforms import Platform
-from lorimer.pipeline.loop.limits import metered
+from lorimer.pipeline.loop.limits import meter_gpus
 from lorimer.runs.run import Run
 
 if TYPE_CHECKING:  # it imports transformers, which several stages never need
@@ -74,7 +74,7 @@ class ModelServers:
     def _connect(self, weights: WeightsRef) -> "ServerEndpoint":
         url = self._run.config.engine.url
         if url:
-            return endpoint_at(self._run, url)
+            return resolve_endpoint(self._run, url)
 
         endpoint = self._started_servers.enter_context(self._start(weights))
         self._loaded = WeightsRef(model=weights.model, revision=weights.revision)
@@ -95,7 +95,7 @@ class ModelServers:
             linking_reported_damage(run.store, name),
             grant_lease(run.store, name) as key,
             self._platform.start_servers(name, arguments) as url,
-            metered(run, run.config.engine.gpus * run.config.engine.replicas),
+            meter_gpus(run, run.config.engine.gpus * run.config.engine.replicas),
         ):
             yield ServerEndpoint(url, key, run.config.model)
 
@@ -121,7 +121,7 @@ class ModelServers:
             self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
 
 
-def endpoint_at(run: Run, url: str) -> "ServerEndpoint":
+def resolve_endpoint(run: Run, url: str) -> "ServerEndpoint":
     """Return the servers at this URL with their API key, which is in the lease if the run started them."""
     from lorimer.rollout.samplers import ServerEndpoint
 

@@ -11,9 +11,10 @@ from lorimer.pipeline.context.checkpoints import Checkpoints
 from lorimer.pipeline.context.engines import EngineProvider, InProcessEngine
 from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.context.platforms import ClusterPlatform, LocalPlatform, Platform
+from lorimer.report.page import render_report
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.runs.run import Run
-from lorimer.runs.tracking.background_sync import KeepingUp
+from lorimer.runs.tracking.sync import MlflowSync
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.synthesis.writers.base import Writer
 
@@ -45,7 +46,7 @@ class RunContext:
     checkpoints: Checkpoints
     engine: EngineProvider
     platform: Platform
-    mlflow: KeepingUp
+    mlflow: MlflowSync
     baselines: BaselineCache
     custom: CustomParts
     # This makes sandboxes that may not be on this machine: a cluster's pods, or the caller's own.
@@ -107,7 +108,7 @@ def build_context(
         checkpoints=checkpoints,
         engine=engine,
         platform=platform,
-        mlflow=KeepingUp(run, progress),
+        mlflow=MlflowSync(run, progress, render_report),
         baselines=BaselineCache(run.store),
         custom=custom,
         remote_sandboxes=remote_sandboxes,

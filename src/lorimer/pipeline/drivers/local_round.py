@@ -7,8 +7,8 @@ from lorimer.core.errors import UpstreamStageError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import RunContext, build_context
-from lorimer.pipeline.episodes.assignments import step_groups
-from lorimer.pipeline.loop.limits import end_if_spent
+from lorimer.pipeline.episodes.assignments import plan_step_groups
+from lorimer.pipeline.loop.limits import cut_off_if_limit_reached
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.stages.rollout import finish_rollout, lead
 from lorimer.pipeline.stages.train import learning, train
@@ -34,9 +34,9 @@ def _in_turn(context: RunContext, number: int) -> None:
         while (at := learner.steps_done + 1) <= run.last_step(number):
             if at > run.batch_count(number):
                 label = f"round {number}, step {at}/{settings.steps}: rollout"
-                groups = step_groups(run, number, at)
+                groups = plan_step_groups(run, number, at)
                 rollouts = context.rollouts(EmbeddedSampler(learner.worker.policy, learner.version))
-                journal = run.journal(step, f"step-{at}")
+                journal = run.open_journal(step, f"step-{at}")
                 with context.progress.phase(label, "rollout", journal.count_missing(groups)) as advance:
                     batch = rollouts.run(groups, advance, journal=journal)
                 if batch.dropped:
@@ -44,7 +44,7 @@ def _in_turn(context: RunContext, number: int) -> None:
                 if batch.caught_notice:
                     context.progress.warn(f"{label}: {batch.caught_notice}")
                 slots = list(range((at - 1) * len(groups), at * len(groups)))
-                end_if_spent(run, number, at, context.progress)
+                cut_off_if_limit_reached(run, number, at, context.progress)
                 run.save_batch(run.batch_key(number, at), batch.model_copy(update={"slots": slots}))
                 run.store.remove(step / JOURNAL)
             learner.learn()
@@ -62,10 +62,10 @@ def _side_by_side(context: RunContext, number: int) -> None:
             raise CancelledError
 
     def learn() -> None:
-        with peers.alive("train"):
+        with peers.heartbeat("train"):
             train(build_context(context.run, _WordsOnly(context.progress)), number, check)
 
-    with ThreadPoolExecutor(1, "train") as pool, peers.alive("rollout"):
+    with ThreadPoolExecutor(1, "train") as pool, peers.heartbeat("rollout"):
         learnt = pool.submit(learn)
         try:
             lead(context, number, workers=1)

@@ -7,7 +7,7 @@ from itertools import product
 from lorimer.core.progress import WorkKind
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.drivers.local_round import rollout_and_train
-from lorimer.pipeline.episodes.assignments import evaluated_sides
+from lorimer.pipeline.episodes.assignments import list_evaluated_harness_sets
 from lorimer.pipeline.stages.curriculum import curriculum
 from lorimer.pipeline.stages.evaluate import evaluate
 from lorimer.pipeline.stages.judge import judge
@@ -16,7 +16,7 @@ from lorimer.pipeline.stages.publish import publish
 from lorimer.pipeline.stages.synthesis import synthesis
 from lorimer.pipeline.stages.warm_start import warm_start
 from lorimer.report.page import write_report
-from lorimer.runs.names import CLOSINGS, OPENINGS, ROUNDS
+from lorimer.runs.names import FINAL_STAGES, ROUNDS, SETUP_STAGES
 from lorimer.runs.run import Run
 from lorimer.tasks.builtin.settings import BUILTIN
 
@@ -41,7 +41,7 @@ def run_pipeline(context: RunContext, until: tuple[str, int | None] | None = Non
 
 def _stages(context: RunContext) -> Iterator[tuple[str, int | None, Callable[..., None]]]:
     run, goal = context.run, context.run.file.goal
-    yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in OPENINGS[goal])
+    yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in SETUP_STAGES[goal])
     reported = 0
     for number, stage in product(range(1, run.graph.rounds + 1), ROUNDS[goal]):
         if number <= run.graph.rounds and stage != "train":  # a limit may have ended the rounds
@@ -50,7 +50,7 @@ def _stages(context: RunContext) -> Iterator[tuple[str, int | None, Callable[...
             if stage == "evaluate" and _REPORT_GROWTH * reported <= number < run.graph.rounds:
                 write_report(run)
                 reported = number
-    yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in CLOSINGS[goal])
+    yield from ((stage, None, STAGE_FUNCTIONS[stage]) for stage in FINAL_STAGES[goal])
 
 
 def _work_left(run: Run, first: int) -> Counter[WorkKind]:
@@ -67,7 +67,7 @@ def _work_left(run: Run, first: int) -> Counter[WorkKind]:
         work["imitation"] += config.warm_start.demonstrations
     if graph.rounds and not is_done(graph.probes):
         work["probe"] += seeds * config.curriculum.probes
-    scores = config.evaluation.episodes * len(evaluated_sides(run))
+    scores = config.evaluation.episodes * len(list_evaluated_harness_sets(run))
     openers = [one.scored_by for one in graph.checkpoints if one.scored_by.key.startswith("prepare/")]
     work["evaluation"] += scores * sum(step in graph.steps and not is_done(step) for step in openers)
     has_begun = True  # once one round has not, the store need not be asked about the rest

@@ -9,7 +9,7 @@ from lorimer.core.progress import Progress
 from lorimer.pipeline.context.run_context import RunContext, build_context
 from lorimer.pipeline.drivers.sequence import STAGE_FUNCTIONS, run_pipeline
 from lorimer.pipeline.loop.peers import Peers, live_key, process_name
-from lorimer.pipeline.recovery.retries import files_stored, with_mending, with_retries
+from lorimer.pipeline.recovery.retries import count_stored_files, run_with_recovery, run_with_retries
 from lorimer.pipeline.stages.rollout import rollout
 from lorimer.pipeline.stages.train import train_when_fed
 from lorimer.runs.names import ROUNDS
@@ -33,7 +33,7 @@ def run_stage(
         if number is not None and stage == "curriculum":
             run.store.remove(live_key(number))
         if number is not None and stage in ("rollout", "train"):
-            stack.enter_context(Peers(run, number).alive(name))
+            stack.enter_context(Peers(run, number).heartbeat(name))
 
         def on_a_new_bench(work: Callable[[RunContext], None]) -> None:
             context = build_context(run, progress, name)
@@ -48,9 +48,9 @@ def run_stage(
                 on_a_new_bench(partial(run_pipeline, until=(stage, number)))
 
         def attempt() -> None:
-            with_mending(run, partial(on_a_new_bench, work), progress, name, go_back)
+            run_with_recovery(run, partial(on_a_new_bench, work), progress, name, go_back)
 
-        with_retries(attempt, name, retries, progress, partial(files_stored, run))
+        run_with_retries(attempt, name, retries, progress, partial(count_stored_files, run))
 
 
 def _check_round(run: Run, stage: str, number: int, worker: int) -> None:

@@ -15,7 +15,7 @@ from lorimer.pipeline.context.run_context import CustomParts, build_context
 from lorimer.pipeline.devices import check_gpus
 from lorimer.pipeline.drivers.sequence import run_pipeline
 from lorimer.pipeline.recovery.failure import Known, reporting
-from lorimer.pipeline.recovery.retries import files_stored, with_mending, with_retries
+from lorimer.pipeline.recovery.retries import count_stored_files, run_with_recovery, run_with_retries
 from lorimer.pipeline.startup.claim import check_claim
 from lorimer.pipeline.startup.series_lock import take_turn
 from lorimer.runs.names import STAGES, Goal
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from lorimer.model.policy import Policy
 
 
-def run_here(loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: CustomParts) -> Run | None:
+def run_locally(
+    loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: CustomParts
+) -> Run | None:
     """None if its series skips it. Whatever can be refused is refused before the folder is touched."""
     store = open_store(out)
     with reporting("the run", make_absolute(store.locate()), progress) as known:
@@ -73,12 +75,12 @@ def _run(
 
         # Only another process can fail and then be well again.
         retries = 2 if not isinstance(context.engine, InProcessEngine) or is_remote(store.locate()) else 0
-        with_retries(
-            partial(with_mending, context.run, work, progress),
+        run_with_retries(
+            partial(run_with_recovery, context.run, work, progress),
             "the run",
             retries,
             progress,
-            partial(files_stored, context.run),
+            partial(count_stored_files, context.run),
         )
     return context.run
 

@@ -17,7 +17,7 @@ WARM_START = "warm start"
 _HALF_LIVES = 5
 
 
-def training_groups(
+def plan_training_groups(
     run: Run, pool: Sequence[PoolTask], size: int, purpose: str
 ) -> Iterator[list[Assignment]]:
     """Endless groups for demonstrations and probes, under one training harness after another."""
@@ -29,7 +29,7 @@ def training_groups(
         yield _group(run, entry, harness, size, derive_seed(seed, purpose, index))
 
 
-def step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
+def plan_step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
     """Tasks stay for a block of successive steps, with another harness at each."""
     seed, train, rota = run.config.seed, run.config.train, _rota(run)
     purpose = f"round {number}" + (f" of generation {run.generation}" if run.generation else "")
@@ -49,7 +49,7 @@ def step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
     ]
 
 
-def evaluation_groups(run: Run) -> list[list[Assignment]]:
+def plan_evaluation_groups(run: Run) -> list[list[Assignment]]:
     """The same for every checkpoint, down to the random numbers, so that differences are the model's."""
     config, held_out = run.config, run.split().held_out
     # Each run of a series draws anew, or a champion could owe its place to one lucky draw.
@@ -58,7 +58,7 @@ def evaluation_groups(run: Run) -> list[list[Assignment]]:
     entries = list(islice(cycle_tasks(held_out, lot), min(episodes, len(held_out))))
     tasks = {entry.name: run.task(entry) for entry in entries}
     groups = []
-    for side in evaluated_sides(run):
+    for side in list_evaluated_harness_sets(run):
         # An order for each side, or a seen harness would always share its tasks with the same unseen one.
         order = list(islice(cycle_tasks(entries, lot, *side), len(entries)))
         harnesses = list(islice(cycle_shuffled(side, lot, "evaluation"), len(side)))
@@ -68,7 +68,7 @@ def evaluation_groups(run: Run) -> list[list[Assignment]]:
     return sorted(groups, key=lambda group: group[0].harness)  # neighbours share a prompt in the cache
 
 
-def evaluated_sides(run: Run) -> list[list[str]]:
+def list_evaluated_harness_sets(run: Run) -> list[list[str]]:
     """Sets of harnesses that each get `evaluation.episodes`. A black box or a target is a set of its own."""
     seen = _surely_trained(run) if run.file.goal == "train" else run.harnesses.train
     both, targets = (seen, run.harnesses.held_out), run.harnesses.targets if run.graph.judge else []
@@ -120,7 +120,7 @@ def _needs(run: Run, number: int, steps_done: int) -> dict[str, float]:
     """From the batches that are surely there before a block, so that all its steps agree on the anchors."""
     steps, half_life = run.config.train.steps, run.config.curriculum.half_life_steps
     earlier = list(product(range(1, number + 1), range(1, steps + 1)))[: (number - 1) * steps + steps_done]
-    sheets = (run.sheet(run.batch_key(*at)) for at in earlier[-math.ceil(_HALF_LIVES * half_life) :])
+    sheets = (run.load_scores(run.batch_key(*at)) for at in earlier[-math.ceil(_HALF_LIVES * half_life) :])
     signals = [
         [(group[0].harness, statistics.pstdev(one.reward for one in group)) for group in sheet.groups]
         for sheet in sheets

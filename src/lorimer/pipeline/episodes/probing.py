@@ -9,7 +9,7 @@ from lorimer.curriculum.pass_rates import measure_pass_rates, merge_pass_rates
 from lorimer.curriculum.posterior import allocate_probes
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.episodes.assignments import training_groups
+from lorimer.pipeline.episodes.assignments import plan_training_groups
 from lorimer.runs import outputs
 
 
@@ -36,11 +36,13 @@ def probe_tasks(
                 {entry.name: rates.get(entry.name, PassRate()) for entry in pool}, wave * new
             )
             chosen = [entry for entry in pool if counts[entry.name]]
-            groups = training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
+            groups = plan_training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
             played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
             try:
                 sheets.append(
-                    BatchScores.from_batch(rollouts.run(played, advance, journal=run.journal(step, left)))
+                    BatchScores.from_batch(
+                        rollouts.run(played, advance, journal=run.open_journal(step, left))
+                    )
                 )
                 measured = measure_pass_rates(sheets[-1].episodes)
             except BatchLostError as error:

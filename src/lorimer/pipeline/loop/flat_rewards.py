@@ -8,7 +8,7 @@ from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs.run import Run
 
 
-def check_signal(run: Run, number: int, at: int) -> None:
+def check_rewards_vary(run: Run, number: int, at: int) -> None:
     """Of that batch and those before it, in earlier rounds too."""
     settings = run.config.train
     places = list(product(range(1, number + 1), range(1, settings.steps + 1)))[
@@ -18,7 +18,7 @@ def check_signal(run: Run, number: int, at: int) -> None:
         return
     passed = played = 0
     for place in islice(reversed(places), settings.flat_steps):
-        if _teaches(sheet := run.sheet(run.batch_key(*place)), by_groups=settings.algorithm != "ppo"):
+        if _teaches(sheet := run.load_scores(run.batch_key(*place)), by_groups=settings.algorithm != "ppo"):
             return
         passed, played = passed + sum(one.passed for one in sheet.episodes), played + len(sheet.episodes)
     remedy = (

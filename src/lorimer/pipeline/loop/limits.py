@@ -34,7 +34,7 @@ def start_clock(run: Run) -> None:
 
 
 @contextmanager
-def metered(run: Run, gpus: int) -> Iterator[None]:
+def meter_gpus(run: Run, gpus: int) -> Iterator[None]:
     """Written as it goes, so that a stage which is killed has still been counted."""
     if not gpus:
         yield
@@ -52,17 +52,17 @@ def metered(run: Run, gpus: int) -> Iterator[None]:
             write()
 
 
-def gpu_hours(run: Run) -> float:
+def count_gpu_hours(run: Run) -> float:
     return sum(run.load(f"{_USAGE}/{name}", Usage).gpu_seconds for name in run.store.names(_USAGE)) / 3600
 
 
-def end_if_spent(run: Run, number: int, steps: int, progress: Progress) -> None:
+def cut_off_if_limit_reached(run: Run, number: int, steps: int, progress: Progress) -> None:
     """Makes that step of that round the last. Call it before storing that batch."""
     config = run.config
     if run.cutoff or (number, steps) == (config.rounds, config.train.steps) or not (reason := _spent(run)):
         return
     run.save(outputs.CUTOFF, cutoff := outputs.Cutoff(round=number, steps=steps, reason=reason))
-    run.heed_cutoff()
+    run.reload_cutoff()
     progress.warn(cutoff.text)
     notify(config, "limit", run.location, cutoff.text, progress)
 
@@ -72,6 +72,6 @@ def _spent(run: Run) -> str | None:
     launch = load_if_exists(run.store, _LAUNCH, Launched) if limits.hours else None
     if limits.hours and launch and time.time() - launch.time >= limits.hours * 3600:
         return f"limits.hours ({limits.hours:g}) was reached"
-    if limits.gpu_hours and gpu_hours(run) >= limits.gpu_hours:
+    if limits.gpu_hours and count_gpu_hours(run) >= limits.gpu_hours:
         return f"limits.gpu_hours ({limits.gpu_hours:g}) was reached"
     return None

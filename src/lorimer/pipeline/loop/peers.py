@@ -44,7 +44,7 @@ class Peers:
     start_seconds: float = 3600
 
     @contextmanager
-    def alive(self, name: str) -> Iterator[None]:
+    def heartbeat(self, name: str) -> Iterator[None]:
         """Tells a failure too. Being stopped is none: the engine may start the stage again."""
         try:
             with send_heartbeats(lambda: self._beat(name), self.beat_seconds):

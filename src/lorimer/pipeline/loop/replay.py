@@ -7,7 +7,7 @@ played with come back. If it cannot take the same steps, they are rolled back, a
 from lorimer.core.records import Document, Record
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
-from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop import weight_sync
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
 from lorimer.store.ledger import JOURNAL
@@ -57,9 +57,11 @@ class Replay:
             self._history = self._recorded[at - 1]
         if at <= len(self._recorded) and self._recorded[at - 1] not in (0, self._history):
             # Servers that are still running have one of them, and play on with it until they get the next.
-            ahead = 1 + run.config.train.max_staleness if handover.current_cue(run, self._number) else 0
+            ahead = (
+                1 + run.config.train.max_staleness if weight_sync.find_announcement(run, self._number) else 0
+            )
             first, last = (
-                handover.version_after(run, self._number, one) for one in (at, len(self._recorded))
+                weight_sync.weight_version_after(run, self._number, one) for one in (at, len(self._recorded))
             )
             last_batch = run.batch_count(self._number) + ahead
             slots = last_batch * run.config.train.tasks_per_step if ahead else 0  # a slow one joins any batch

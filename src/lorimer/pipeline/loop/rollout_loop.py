@@ -15,9 +15,9 @@ from lorimer.core.errors import BatchLostError, InfrastructureError
 from lorimer.core.records import Batch
 from lorimer.inference.remote import RemoteEngine
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.episodes.assignments import step_groups
-from lorimer.pipeline.loop import weight_sync as handover
-from lorimer.pipeline.loop.limits import end_if_spent
+from lorimer.pipeline.episodes.assignments import plan_step_groups
+from lorimer.pipeline.loop import weight_sync
+from lorimer.pipeline.loop.limits import cut_off_if_limit_reached
 from lorimer.pipeline.loop.peers import Peers, process_name
 from lorimer.rollout.collect import Collector, require_enough_episodes
 from lorimer.rollout.episode import Assignment
@@ -28,7 +28,7 @@ class Stream:
     """One worker's part. The first also makes the batches."""
 
     def __init__(
-        self, context: RunContext, number: int, cue: handover.Cue, worker: int, workers: int
+        self, context: RunContext, number: int, cue: weight_sync.ServerAnnouncement, worker: int, workers: int
     ) -> None:
         self._context, self._run, self._number, self._cue = context, context.run, number, cue
         self._worker, self._workers, self._peers = worker, workers, Peers(context.run, number)
@@ -36,7 +36,7 @@ class Stream:
         self._folder = self._step / ".groups"
         self._settings = settings = context.config.train
         finished = self._finished()  # first, because a group is removed after its batch is stored
-        sheets = list(context.run.sheets(number))
+        sheets = list(context.run.load_round_scores(number))
         self._batches, self._taken = len(sheets), {slot for sheet in sheets for slot in sheet.slots}
         own = range(worker - 1, settings.steps * settings.tasks_per_step, workers)
         self.slots = [slot for slot in own if slot not in finished and slot not in self._taken]
@@ -53,7 +53,10 @@ class Stream:
         playing = asyncio.ensure_future(self._play_share(collector))
         try:
             while not (await asyncio.wait([playing], timeout=self._peers.poll_seconds))[0]:
-                if await asyncio.to_thread(handover.current_cue, self._run, self._number) != self._cue:
+                if (
+                    await asyncio.to_thread(weight_sync.find_announcement, self._run, self._number)
+                    != self._cue
+                ):
                     return
             playing.result()
         finally:
@@ -65,13 +68,15 @@ class Stream:
         async with task_group() as tasks:
             for step, slots in groupby(self.slots, lambda slot: slot // size + 1):
                 await self._wait_for_weights(max(step - 1, played) - self._settings.max_staleness)
-                groups = await asyncio.to_thread(step_groups, self._run, self._number, step)
+                groups = await asyncio.to_thread(plan_step_groups, self._run, self._number, step)
                 for slot in slots:
                     self._in_flight += 1
                     tasks.create_task(self._play_group(collector, slot, groups[slot % size]))
 
     async def _play_group(self, collector: Collector, slot: int, group: Sequence[Assignment]) -> None:
-        part = await collector.collect([group], await asyncio.to_thread(self._run.journal, self._step, slot))
+        part = await collector.collect(
+            [group], await asyncio.to_thread(self._run.open_journal, self._step, slot)
+        )
         # A group that lost its engine part-way would hold only the episodes that were quick.
         if part.lost and isinstance(
             engine := getattr(collector.runner.gateway, "engine", None), RemoteEngine
@@ -82,7 +87,10 @@ class Stream:
 
     async def _wait_for_weights(self, steps: int) -> None:
         watch, last = self._peers.watch("train"), time.monotonic()
-        while await asyncio.to_thread(handover.steps_delivered, self._run, self._number, self._cue) < steps:
+        while (
+            await asyncio.to_thread(weight_sync.count_synced_steps, self._run, self._number, self._cue)
+            < steps
+        ):
             await self._pause(lambda: next(watch))
             self._idle_seconds += 0 if self._in_flight else time.monotonic() - last
             last = time.monotonic()
@@ -95,7 +103,7 @@ class Stream:
         }
 
         def check() -> None:
-            if complaint := handover.complaint_about(self._run, self._number, self._cue):
+            if complaint := weight_sync.find_server_failure(self._run, self._number, self._cue):
                 raise InfrastructureError(complaint.text)
             have = self._taken | self._finished()
             for worker, watch in watches.items():
@@ -119,7 +127,7 @@ class Stream:
             for key in keys:
                 run.store.remove(key)  # so that a retry plays them again
             raise
-        end_if_spent(run, self._number, self._batches + 1, self._context.progress)
+        cut_off_if_limit_reached(run, self._number, self._batches + 1, self._context.progress)
         run.save_batch(run.batch_key(self._number, self._batches + 1), batch)
         self._batches += 1
         self._taken.update(slots)

@@ -10,7 +10,7 @@ from lorimer.core.errors import InputError
 from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.devices import trainer_variables
-from lorimer.pipeline.loop.limits import metered
+from lorimer.pipeline.loop.limits import meter_gpus
 from lorimer.store.locations import make_absolute
 from lorimer.training.brief import Brief
 from lorimer.training.crew import Crew
@@ -44,12 +44,12 @@ def trainer_of(
     if not isinstance(context.engine, InProcessEngine):
         with (
             _apart(context, brief, model, reference, check) as crew,
-            metered(run, settings.gpus * settings.pods),
+            meter_gpus(run, settings.gpus * settings.pods),
         ):
             yield cast("Worker", crew)
             crew.close()
     else:
-        with _here(context, brief, model, reference) as worker, metered(run, settings.gpus):
+        with _here(context, brief, model, reference) as worker, meter_gpus(run, settings.gpus):
             yield worker
 
 

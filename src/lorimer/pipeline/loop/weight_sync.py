@@ -15,7 +15,7 @@ from lorimer.store.documents import load_if_exists
 SENDING = "sending"
 
 
-class Cue(Document):
+class ServerAnnouncement(Document):
     """From the first rollout worker: servers at `url` have the weights that the round began with."""
 
     id: str
@@ -23,7 +23,7 @@ class Cue(Document):
     mark: str | None = None
 
 
-class Delivery(Document):
+class SyncReceipt(Document):
     """From the trainer: that cue's servers now have the weights after this many of the round's steps."""
 
     cue: str
@@ -36,22 +36,22 @@ class Complaint(Document):
     text: str
 
 
-def current_cue(run: Run, number: int) -> Cue | None:
+def find_announcement(run: Run, number: int) -> ServerAnnouncement | None:
     """None while its servers are complained of."""
-    cue = load_if_exists(run.store, live_key(number, "cue"), Cue)
-    return None if cue is None or complaint_about(run, number, cue) else cue
+    cue = load_if_exists(run.store, live_key(number, "cue"), ServerAnnouncement)
+    return None if cue is None or find_server_failure(run, number, cue) else cue
 
 
-def complain(run: Run, number: int, cue: Cue, text: str) -> None:
+def report_server_failure(run: Run, number: int, cue: ServerAnnouncement, text: str) -> None:
     run.save(live_key(number, cue.id), Complaint(text=redact(text)))
 
 
-def complaint_about(run: Run, number: int, cue: Cue) -> Complaint | None:
+def find_server_failure(run: Run, number: int, cue: ServerAnnouncement) -> Complaint | None:
     return load_if_exists(run.store, live_key(number, cue.id), Complaint)
 
 
 @contextmanager
-def sending(run: Run, number: int) -> Iterator[None]:
+def sync_in_progress(run: Run, number: int) -> Iterator[None]:
     """Servers whose cue is still there inside this block stay until it ends."""
     run.save(live_key(number, SENDING), Document())
     try:
@@ -60,25 +60,25 @@ def sending(run: Run, number: int) -> Iterator[None]:
         run.store.remove(live_key(number, SENDING))
 
 
-def steps_delivered(run: Run, number: int, cue: Cue) -> int:
-    delivery = load_if_exists(run.store, live_key(number, "delivery"), Delivery)
+def count_synced_steps(run: Run, number: int, cue: ServerAnnouncement) -> int:
+    delivery = load_if_exists(run.store, live_key(number, "delivery"), SyncReceipt)
     return delivery.steps if delivery and delivery.cue == cue.id else 0
 
 
-def version_after(run: Run, number: int, steps: int) -> int:
+def weight_version_after(run: Run, number: int, steps: int) -> int:
     return (number - 1) * run.config.train.steps + steps
 
 
-def model_to_train(context: RunContext, number: int) -> str:
+def key_of_model_to_train(context: RunContext, number: int) -> str:
     """An adapter stays over one model in all rounds. Merging it in 16 bits would lose small changes."""
     return context.checkpoints.key(
         context.run.graph.checkpoint_after(0 if context.config.train.lora_rank else number - 1)
     )
 
 
-def first_weights(context: RunContext, number: int) -> WeightsRef:
+def initial_weights(context: RunContext, number: int) -> WeightsRef:
     run, adapter = context.run, None
     if context.config.train.lora_rank and number > 1:
         adapter = context.checkpoints.location(run.graph.step("train", number - 1) / outputs.ADAPTER)
-    changes = {"adapter": adapter, "version": version_after(run, number, 0)}
-    return context.checkpoints.weights(model_to_train(context, number)).model_copy(update=changes)
+    changes = {"adapter": adapter, "version": weight_version_after(run, number, 0)}
+    return context.checkpoints.weights(key_of_model_to_train(context, number)).model_copy(update=changes)

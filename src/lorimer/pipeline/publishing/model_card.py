@@ -40,14 +40,14 @@ class ModelCard(Document):
     seen_harnesses: list[str]
     train: list[str]
     held_out: list[str]
-    episode: Annotated[EpisodeConfig, BeforeValidator(outputs.episode_as_stored)]
+    episode: Annotated[EpisodeConfig, BeforeValidator(outputs.upgrade_episode_config)]
     sandbox: SandboxConfig
     space: HarnessSpace
     scores: list[HarnessScore] = Field(default_factory=list)
     serving: Serving | None = None
 
 
-def card_of(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None" = None) -> ModelCard:
+def build_card(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None" = None) -> ModelCard:
     rounds = run.graph.checkpoints.index(checkpoint) - run.graph.checkpoints.index(
         run.graph.checkpoint_after(0)
     )
@@ -61,7 +61,7 @@ def card_of(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None" = 
         sandbox=run.config.sandbox,
         space=run.harnesses.space,
         scores=[row for row in run.evaluations() if row.checkpoint in ("base", checkpoint.name)],
-        serving=template and serving_of(template, run.config.episode, run.config.engine.gpus),
+        serving=template and describe_serving(template, run.config.episode, run.config.engine.gpus),
     )
 
 
@@ -69,7 +69,7 @@ def read_card(folder: Path) -> ModelCard | None:
     return load_if_exists(FolderStore(str(folder)), outputs.CARD, ModelCard)
 
 
-def serving_of(template: "ChatTemplate", limits: EpisodeConfig, gpus: int) -> Serving:
+def describe_serving(template: "ChatTemplate", limits: EpisodeConfig, gpus: int) -> Serving:
     replies = template.with_thinking(limits.thinking).replies
     if (parser := replies.tool_parser) == _NO_PARSER:
         return Serving(tool_format=parser, command="lorimer serve --plain --model MODEL --port 8000")
@@ -89,7 +89,7 @@ def serving_of(template: "ChatTemplate", limits: EpisodeConfig, gpus: int) -> Se
     return Serving(tool_format=parser, command=shlex.join(words))
 
 
-def page_of(run: Run, card: ModelCard) -> str:
+def render_card_page(run: Run, card: ModelCard) -> str:
     """In the form of Hugging Face's model cards. It quotes no task."""
     return "\n".join(_lines(run, card)) + "\n"
 

@@ -31,7 +31,7 @@ def publish_model(run: Run, source: str) -> None:
         name = file.removeprefix(f"{outputs.MODEL}/").partition("/")[0]
         return file == outputs.MODEL or name in new_names or name.endswith(_LOADED_AS_WEIGHTS)
 
-    theirs = run.own_files.users_model_files(outputs.MODEL, digests)
+    theirs = run.own_files.find_user_model_files(outputs.MODEL, digests)
     run.own_files.set_aside([file for file in theirs if is_in_the_way(file)])
     if all(map(is_in_the_way, theirs)):
         store.copy(source, outputs.MODEL)
@@ -53,7 +53,7 @@ def publish_tasks(run: Run) -> None:
     access = get_file_access(run.store)
     folders = {entry.name: run.task(entry).folder for entry in run.candidates(run.graph.rounds)}
     if access.files(key) == [key]:  # a file or a link, in place of the folder
-        run.own_files.keep(key)
+        run.own_files.move_to_kept(key)
     names = [posixpath.relpath(file, key) for file in access.files(key)]
     unchanged = _unchanged_tasks(run) if names else set()
     theirs = {name for name in names if unchanged.isdisjoint(_with_parents([name]))}
@@ -87,7 +87,7 @@ def publish_summary(run: Run) -> None:
 def _digests_of_published_files(run: Run) -> dict[str, set[str]]:
     """RUN/model is a copy of one of the checkpoints, so their checksums tell which files are still ours."""
     checkpoints = [one.made_by / outputs.MODEL for one in run.graph.checkpoints if one.made_by]
-    digests = run.own_files.sealed_digests([outputs.MODEL, *checkpoints])
+    digests = run.own_files.recorded_checksums([outputs.MODEL, *checkpoints])
     for folder in checkpoints:
         with suppress(FileNotFoundError):  # the first release did not sign this page
             page = run.store.read(f"{folder}/{outputs.CARD_PAGE}")

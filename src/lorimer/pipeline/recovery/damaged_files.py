@@ -29,10 +29,10 @@ def mend(run: Run, key: str) -> str:
         return _make_task_again(run, key)
     step = next((one for one in run.graph.steps if key.startswith(f"{one.key}/")), None)
     if step is None or (name := key.removeprefix(f"{step.key}/").partition("/")[0]).startswith("."):
-        run.own_files.keep(key)
+        run.own_files.move_to_kept(key)
         return "it has been removed"
     if name.endswith(".json"):
-        run.own_files.keep_copy(key)
+        run.own_files.copy_to_kept(key)
     if name in (MANIFEST, STARTED):
         run.ledger.restore(step, name)
     elif name.startswith("update-"):
@@ -66,7 +66,7 @@ def _can_replay(run: Run, step: WorkUnit) -> bool:
 
 
 def _make_task_again(run: Run, key: str) -> str:
-    run.own_files.keep(key)
+    run.own_files.move_to_kept(key)
     digest, split = key.split("/")[1], run.split()
     pools = {run.graph.tasks: [*split.train, *split.held_out]}
     for number in range(1, run.graph.rounds + 1):
@@ -79,7 +79,7 @@ def _make_task_again(run: Run, key: str) -> str:
 
 def _score_again(run: Run, step: WorkUnit, key: str) -> str:
     for name in filter(EPISODES_NAME.fullmatch, run.store.names(step.key)):
-        if outputs.sheet_key(step / name) == key:
+        if outputs.scores_key(step / name) == key:
             with suppress(Damaged):
                 if (batch := run.load(step / name, Batch)).groups:
                     run.save(key, BatchScores.from_batch(batch))

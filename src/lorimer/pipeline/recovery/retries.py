@@ -19,7 +19,7 @@ _RETRY_SECONDS = 10.0
 _MOST_PREEMPTIONS = 20
 
 
-def with_mending(
+def run_with_recovery(
     run: Run,
     work: Callable[[], T],
     progress: Progress,
@@ -45,7 +45,7 @@ def with_mending(
             progress.warn(f"{run.store.locate(key)} is damaged; {mend(run, key)}")
 
 
-def with_retries(
+def run_with_retries(
     work: Callable[[], T], name: str, retries: int, progress: Progress, done: Callable[[], int] = lambda: 0
 ) -> T:
     """`done` measures what is stored. Only failures with nothing more done between them add up."""
@@ -83,7 +83,7 @@ def with_retries(
     return retrying(work)
 
 
-def files_stored(run: Run) -> int:
+def count_stored_files(run: Run) -> int:
     with suppress(LorimerError, OSError):
         folders = [key for step in run.graph.steps for key in (step.key, step / JOURNAL)]
         inner = [f"{key}/{name}" for key in folders[1::2] for name in run.store.names(key)]

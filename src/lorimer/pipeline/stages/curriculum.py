@@ -11,7 +11,7 @@ from lorimer.curriculum.milp import InfeasiblePlan, PlanLimits
 from lorimer.curriculum.plan import Candidate, Solution
 from lorimer.curriculum.skills import find_skills, normalize_skill
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.loop.limits import end_if_spent
+from lorimer.pipeline.loop.limits import cut_off_if_limit_reached
 from lorimer.runs import outputs
 from lorimer.synthesis.writers.dispatch import list_offers
 from lorimer.synthesis.writers.model.client import count_spent_tokens
@@ -23,7 +23,7 @@ def curriculum(context: RunContext, number: int) -> None:
     run, step = context.run, context.run.graph.step("curriculum", number)
     if number > 1 and not run.ledger.has_begun(step):
         run.ledger.check_inputs(step)
-        end_if_spent(run, number - 1, run.config.train.steps, context.progress)
+        cut_off_if_limit_reached(run, number - 1, run.config.train.steps, context.progress)
     if number <= run.graph.rounds:
         run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan(context, number)))
 
@@ -44,10 +44,10 @@ def _plan(context: RunContext, number: int) -> outputs.Plan:
 
 def _seeds(context: RunContext, number: int) -> list[Candidate]:
     run, config, rates = context.run, context.config, context.run.pass_rates(number - 1)
-    tasks = run.easiest_first(number - 1)
+    tasks = run.tasks_easiest_first(number - 1)
     offers = list_offers(tasks, config.synthesis_settings, context.custom.writer)
     # Without a model, what failed in the last round would most likely fail again.
-    history = run.synthesized(number - 1).rewrites if number > 1 else []
+    history = run.load_synthesis(number - 1).rewrites if number > 1 else []
     failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
     seeds = []
     for name in (entry.name for entry in run.candidates(number - 1)):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import split_seen_and_unseen
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.episodes.assignments import evaluation_groups
+from lorimer.pipeline.episodes.assignments import plan_evaluation_groups
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.store.ledger import WorkUnit
@@ -29,15 +29,15 @@ def score(context: RunContext, checkpoint: Checkpoint) -> None:
 
     if not context.run.ledger.is_done(checkpoint.scored_by):
         context.run.ledger.run_once(checkpoint.scored_by, work)
-        context.mlflow.try_to_catch_up()
+        context.mlflow.try_sync()
 
 
 def sit(
     context: RunContext, name: str, sampler: "Sampler", step: WorkUnit, journal: object = None
 ) -> BatchScores:
     """`journal` tells its weights from any others that an earlier try of this step has played."""
-    groups = evaluation_groups(context.run)
-    played = context.run.journal(step, journal or name)
+    groups = plan_evaluation_groups(context.run)
+    played = context.run.open_journal(step, journal or name)
     with context.progress.phase(f"evaluating {name}", "evaluation", played.count_missing(groups)) as advance:
         batch = context.rollouts(sampler).run(groups, advance, journal=played)
         context.run.save_batch(step / outputs.EPISODES, batch)

@@ -5,12 +5,12 @@ from lorimer.pipeline.episodes.probing import probe_tasks
 from lorimer.pipeline.stages.evaluate import score
 from lorimer.pipeline.task_pool.seed_tasks import split_tasks
 from lorimer.runs import outputs
-from lorimer.runs.run import named_tracking_uri
+from lorimer.runs.run import configured_tracking_uri
 
 
 def prepare(context: RunContext) -> None:
     graph, ledger = context.run.graph, context.run.ledger
-    if named_tracking_uri(context.config):
+    if configured_tracking_uri(context.config):
         context.mlflow.check()
     teacher = context.config.warm_start.teacher
     if teacher.url and graph.warm_start and not ledger.is_done(graph.warm_start):

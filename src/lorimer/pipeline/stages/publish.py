@@ -2,16 +2,16 @@
 
 from lorimer.core.errors import LorimerError
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.publishing.model_card import card_of, page_of
+from lorimer.pipeline.publishing.model_card import build_card, render_card_page
 from lorimer.pipeline.publishing.output_files import publish_model, publish_summary, publish_tasks
-from lorimer.report.page import write_report
+from lorimer.report.page import render_report, write_report
 from lorimer.runs import outputs
-from lorimer.runs.run import named_tracking_uri
+from lorimer.runs.run import configured_tracking_uri
 from lorimer.runs.series.promotion import record_outcome
 from lorimer.runs.series.retention import prune
 from lorimer.runs.series.state import find_series
 from lorimer.runs.series.webhook import notify
-from lorimer.runs.tracking.sync import sync
+from lorimer.runs.tracking.sync import sync_run
 from lorimer.store.checksums import HTML_COMMENT, append_checksum_line
 from lorimer.store.documents import serialize
 
@@ -28,7 +28,12 @@ def publish(context: RunContext) -> None:
     if series:
         record_outcome(run, series, context.progress)
     try:
-        sync(run, context.progress, only_if_behind=named_tracking_uri(run.config) is not None)
+        sync_run(
+            run,
+            context.progress,
+            render_report,
+            only_if_behind=configured_tracking_uri(run.config) is not None,
+        )
     except LorimerError as error:
         remedy = (
             f"`lorimer sync {run.location}`{', or the next run of the series,' if series else ''} "
@@ -50,11 +55,14 @@ def publish(context: RunContext) -> None:
 def _publish(context: RunContext) -> None:
     run, last = context.run, context.run.graph.checkpoints[-1]
     if run.file.goal == "train":
-        key, card = context.checkpoints.key(last), card_of(run, last, context.checkpoints.tokenizer.template)
+        key, card = (
+            context.checkpoints.key(last),
+            build_card(run, last, context.checkpoints.tokenizer.template),
+        )
         context.engine.verify(key)
         run.own_files.write(f"{key}/{outputs.CARD}", serialize(card, indent=1))
         run.own_files.write(
-            f"{key}/{outputs.CARD_PAGE}", append_checksum_line(page_of(run, card), HTML_COMMENT)
+            f"{key}/{outputs.CARD_PAGE}", append_checksum_line(render_card_page(run, card), HTML_COMMENT)
         )
         publish_model(run, key)
     if run.graph.rounds:

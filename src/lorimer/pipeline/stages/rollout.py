@@ -13,7 +13,7 @@ from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.curriculum.pass_rates import decay_pass_rates, measure_pass_rates
 from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.loop import weight_sync as handover
+from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.runs import outputs
 
@@ -41,44 +41,51 @@ def lead(context: RunContext, number: int, workers: int) -> None:
         return
     try:
         assert isinstance(context.engine, ModelServers)
-        sampler = context.engine.sampler_for(handover.first_weights(context, number))
-        cue = handover.Cue(id=uuid.uuid4().hex, url=sampler.endpoint.url, mark=sampler.endpoint.mark)
+        sampler = context.engine.sampler_for(weight_sync.initial_weights(context, number))
+        cue = weight_sync.ServerAnnouncement(
+            id=uuid.uuid4().hex, url=sampler.endpoint.url, mark=sampler.endpoint.mark
+        )
         run.save(live_key(number, "cue"), cue)
         play_share(context, number, cue, sampler, 1, workers)
     finally:
         run.store.remove(live_key(number, "cue"))
-    Peers(run, number).wait("train", lambda: not run.store.exists(live_key(number, handover.SENDING)))
+    Peers(run, number).wait("train", lambda: not run.store.exists(live_key(number, weight_sync.SENDING)))
 
 
 def _follow(context: RunContext, number: int, worker: int) -> None:
-    from lorimer.pipeline.context.model_servers import endpoint_at
+    from lorimer.pipeline.context.model_servers import resolve_endpoint
     from lorimer.rollout.samplers import RemoteSampler
 
-    run, heeded = context.run, list[handover.Cue | None]([None])
+    run, heeded = context.run, list[weight_sync.ServerAnnouncement | None]([None])
     is_over = partial(run.ledger.is_done, run.graph.step("rollout", number))
     while True:
         Peers(run, number).wait(
-            "rollout", lambda: handover.current_cue(run, number) not in heeded or is_over()
+            "rollout", lambda: weight_sync.find_announcement(run, number) not in heeded or is_over()
         )
         if is_over():
             return
-        if (cue := handover.current_cue(run, number)) is None:
+        if (cue := weight_sync.find_announcement(run, number)) is None:
             continue
         heeded.append(cue)
         try:
             sampler = RemoteSampler(
-                replace(endpoint_at(run, cue.url), mark=cue.mark), context.checkpoints.tokenizer
+                replace(resolve_endpoint(run, cue.url), mark=cue.mark), context.checkpoints.tokenizer
             )
             play_share(context, number, cue, sampler, worker, context.config.cluster.workers)
         except (InputError, UpstreamStageError):
             raise
         except LorimerError as error:
             context.progress.warn(f"rollouts failed here, so the first worker must ask again: {error}")
-            handover.complain(run, number, cue, f"worker {worker}: {error}")
+            weight_sync.report_server_failure(run, number, cue, f"worker {worker}: {error}")
 
 
 def play_share(
-    context: RunContext, number: int, cue: handover.Cue, sampler: "Sampler", worker: int, workers: int
+    context: RunContext,
+    number: int,
+    cue: weight_sync.ServerAnnouncement,
+    sampler: "Sampler",
+    worker: int,
+    workers: int,
 ) -> None:
     from lorimer.pipeline.loop.rollout_loop import Stream
 
@@ -91,9 +98,9 @@ def play_share(
 def finish_rollout(context: RunContext, number: int) -> None:
     """Training episodes refresh the pass rates at no cost."""
     run, step = context.run, context.run.graph.step("rollout", number)
-    batches = [measure_pass_rates(sheet.episodes) for sheet in run.sheets(number)]
+    batches = [measure_pass_rates(sheet.episodes) for sheet in run.load_round_scores(number)]
     rates = decay_pass_rates(
-        run.synthesized(number).pass_rates, batches, run.config.curriculum.half_life_steps
+        run.load_synthesis(number).pass_rates, batches, run.config.curriculum.half_life_steps
     )
     run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
     run.ledger.finish(step)

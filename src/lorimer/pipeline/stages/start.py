@@ -7,9 +7,10 @@ from lorimer.config.loading import LoadedConfig
 from lorimer.core.progress import Progress
 from lorimer.pipeline.startup.claim import check_claim
 from lorimer.pipeline.startup.series_lock import take_turn
+from lorimer.report.page import render_report
 from lorimer.runs.names import FIRST_STAGE, Goal
 from lorimer.runs.run import Run
-from lorimer.runs.tracking.background_sync import KeepingUp
+from lorimer.runs.tracking.sync import MlflowSync
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.store.base import Store
 
@@ -28,7 +29,7 @@ def start(loaded: LoadedConfig, store: Store, goal: Goal, progress: Progress) ->
         if not take_turn(claim, store, progress):
             return None
         run = claim.stake(store)
-        KeepingUp(run, progress).check()
+        MlflowSync(run, progress, render_report).check()
         if run.tracking_uri is None:
             progress.warn("nothing goes to MLflow: set tracking.uri or MLFLOW_TRACKING_URI")
     progress.say(f"{'resuming' if claim.resumes else 'the run is'} {store.locate()}")

@@ -111,7 +111,7 @@ def _rewrite(
     run, config = context.run, context.config
     if not any(choice.rewrite for choice in plan.choices):
         return [], ModelUsage()
-    pool = run.easiest_first(number - 1)
+    pool = run.tasks_easiest_first(number - 1)
     restored = {one.child for one in run.rewrites_before(number) if one.technique == UNDO}
     orders = [
         Order(

@@ -17,10 +17,10 @@ from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import terminated
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.inference.weight_sync import WeightSyncClient
-from lorimer.pipeline.context.model_servers import endpoint_at
+from lorimer.pipeline.context.model_servers import resolve_endpoint
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.loop import weight_sync as handover
-from lorimer.pipeline.loop.flat_rewards import check_signal
+from lorimer.pipeline.loop import weight_sync
+from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.replay import Replay
 from lorimer.pipeline.loop.trainers import keep_model, trainer_of
@@ -41,7 +41,7 @@ def train(context: RunContext, number: int, check: Callable[[], None] = lambda: 
     if run.ledger.is_done(step):
         return
     run.ledger.begin(step)
-    run.store.remove(live_key(number, handover.SENDING))  # that of a trainer which was killed
+    run.store.remove(live_key(number, weight_sync.SENDING))  # that of a trainer which was killed
 
     def has_batch(at: int) -> bool:
         check()
@@ -74,7 +74,9 @@ def learning(
 ) -> Iterator["Learner"]:
     settings, start = context.config.train, context.checkpoints.key(context.run.graph.checkpoint_after(0))
     reference = start if settings.kl and not settings.lora_rank else None
-    with trainer_of(context, handover.model_to_train(context, number), settings, reference, check) as worker:
+    with trainer_of(
+        context, weight_sync.key_of_model_to_train(context, number), settings, reference, check
+    ) as worker:
         learner = Learner(context, number, worker)
         try:
             yield learner
@@ -116,34 +118,38 @@ class Learner:
 
     @property
     def version(self) -> int:
-        return handover.version_after(self._context.run, self._number, self.steps_done)
+        return weight_sync.weight_version_after(self._context.run, self._number, self.steps_done)
 
     def deliver(self) -> None:
         """Unless the servers have these weights or newer ones, or they are too old for the next batch."""
         run, number, settings = self._context.run, self._number, self._context.config.train
-        cue = handover.current_cue(run, number)
-        if cue is None or self.steps_done <= handover.steps_delivered(run, number, cue):
+        cue = weight_sync.find_announcement(run, number)
+        if cue is None or self.steps_done <= weight_sync.count_synced_steps(run, number, cue):
             return
         if not self.steps_done + settings.max_staleness >= run.batch_count(number) < settings.steps:
             return
         started, self._is_idle = time.monotonic(), False
-        with handover.sending(run, number):
-            if handover.current_cue(run, number) != cue:
+        with weight_sync.sync_in_progress(run, number):
+            if weight_sync.find_announcement(run, number) != cue:
                 return
             problem: str | None = "the trainer failed while sending them"
             try:
-                problem = self._send(WeightSyncClient(cue.url, endpoint_at(run, cue.url).key))
+                problem = self._send(WeightSyncClient(cue.url, resolve_endpoint(run, cue.url).key))
             finally:
                 if problem:
-                    handover.complain(run, number, cue, f"the new weights did not arrive: {problem}")
+                    weight_sync.report_server_failure(
+                        run, number, cue, f"the new weights did not arrive: {problem}"
+                    )
             if not problem:
-                run.save(live_key(number, "delivery"), handover.Delivery(cue=cue.id, steps=self.steps_done))
+                run.save(
+                    live_key(number, "delivery"), weight_sync.SyncReceipt(cue=cue.id, steps=self.steps_done)
+                )
         self._sending_seconds += time.monotonic() - started
         self._is_idle = True
 
     def learn(self, seconds_since_last: float = 0) -> None:
         context, config, at = self._context, self._context.config, self.steps_done + 1
-        batch = context.run.sheet(key := context.run.batch_key(self._number, at))
+        batch = context.run.load_scores(key := context.run.batch_key(self._number, at))
         label = f"round {self._number}, step {at}/{config.train.steps}"
         shuffle = derive_seed(config.seed, "control", label) if config.train.shuffle_advantages else None
         times = {
@@ -165,7 +171,7 @@ class Learner:
             if at % config.train.checkpoint_steps == 0 and at < config.train.steps:
                 self.deliver()
                 self._save()
-        context.mlflow.try_to_catch_up()
+        context.mlflow.try_sync()
         if update.discarded:
             cause = (
                 "it was played with weights that have been rolled back" if is_dead else "its file was damaged"
@@ -173,7 +179,7 @@ class Learner:
             context.progress.warn(f"{label}: the batch is discarded, because {cause}")
         else:
             context.progress.say(f"{label}: {_in_words(batch, update)}")
-        check_signal(context.run, self._number, at)
+        check_rewards_vary(context.run, self._number, at)
 
     def save_if_idle(self) -> None:
         """In the middle of a step, its weights are of neither version."""
@@ -187,7 +193,7 @@ class Learner:
         self.worker.wait()
         older = [one for one in self._keys(_CHECKPOINT) if one != checkpoint]
         for key in (checkpoint, *older):
-            self._context.run.own_files.make_way(key)
+            self._context.run.own_files.protect_user_files(key)
         self.worker.save_state(checkpoint, older)
         self._saved, self._is_idle = self.steps_done, True
 
@@ -195,7 +201,7 @@ class Learner:
         context = self._context
         self._is_idle = False
         for name in (_STATE, outputs.MODEL, outputs.ADAPTER):
-            context.run.own_files.make_way(self._step / name)
+            context.run.own_files.protect_user_files(self._step / name)
         if not self._is_whole(self._step / _STATE):
             self.worker.save_state(self._step / _STATE, [])
         keep_model(context, self.worker, self._step / outputs.MODEL)
@@ -227,7 +233,7 @@ class Learner:
         self.worker.save_adapter(key)
         changes = {"adapter": context.checkpoints.location(key), "version": self.version, "keeps_model": True}
         try:
-            control.load(handover.first_weights(context, self._number).model_copy(update=changes))
+            control.load(weight_sync.initial_weights(context, self._number).model_copy(update=changes))
         except InfrastructureError as error:
             return str(error)
         for one in set(older) - {key}:

@@ -6,7 +6,7 @@ from lorimer.core.errors import InputError, LorimerError, NonRetryableError
 from lorimer.core.records import Batch
 from lorimer.core.wording import format_count
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.episodes.assignments import WARM_START, training_groups
+from lorimer.pipeline.episodes.assignments import WARM_START, plan_training_groups
 from lorimer.pipeline.loop.trainers import keep_model, trainer_of
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.runs import outputs
@@ -27,10 +27,10 @@ def _imitate(context: RunContext, step: WorkUnit) -> None:
         raise InputError(
             "warm_start.demonstrations: no task has a solution to show; name a teacher, or set it to 0"
         )
-    groups = list(islice(training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
+    groups = list(islice(plan_training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
     with context.progress.phase("warm start", "imitation", len(groups)) as advance:
         played = context.rollouts(context.checkpoints.tokenizer).run(
-            groups, demonstrator=teacher or demonstrate_oracle, journal=run.journal(step, "all")
+            groups, demonstrator=teacher or demonstrate_oracle, journal=run.open_journal(step, "all")
         )
         passed = [episode for episode in played.episodes if episode.passed]
         if teacher and not passed:
@@ -49,7 +49,7 @@ def _imitate(context: RunContext, step: WorkUnit) -> None:
                 run.save(step / outputs.update_name(number), update)
                 for _ in passed[start : start + wanted.batch_size]:
                     advance()
-            run.own_files.make_way(step / outputs.MODEL)
+            run.own_files.protect_user_files(step / outputs.MODEL)
             keep_model(context, worker, step / outputs.MODEL)
     context.progress.say(f"warm start: learnt from {format_count(len(passed), 'demonstration')}")
     if played.dropped:

@@ -25,7 +25,7 @@ from lorimer.pipeline.startup.resuming import (
 from lorimer.pipeline.startup.secrets import check_secrets
 from lorimer.runs.names import Goal
 from lorimer.runs.outputs import FAILURE, RUN_FILE, SKIPPED, RunFile
-from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.series.earlier import find_earlier_run
 from lorimer.store.base import Store
 from lorimer.store.documents import save
@@ -59,7 +59,9 @@ def check_claim(
     """Writes nothing. Refuses inputs that are not there, and a folder that holds anything else."""
     config, before = loaded.config, _run_in(store)
     place = make_absolute(store.locate())
-    if not (named_tracking_uri(config) or is_remote(place)) and ("?" in place or unquote(place) != place):
+    if not (configured_tracking_uri(config) or is_remote(place)) and (
+        "?" in place or unquote(place) != place
+    ):
         raise InputError(f"{place}: MLflow cannot keep its database under a path with ? or %; rename it")
     tasks_fingerprint, tasks_revision = _tasks(loaded, before)
     is_on_hub = not (is_remote(config.model) or Path(config.model).expanduser().exists())

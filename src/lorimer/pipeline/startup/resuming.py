@@ -20,40 +20,14 @@ from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.moved_secrets import replace_moved_secrets
 from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.pipeline.task_pool.changed_tasks import what_changed
+from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, fixed_settings
 from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
 from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import read_file
 
-# These decide how much is done, how fast and where it is logged, but not what is learnt.
-_MAY_CHANGE = (
-    *("rounds", "tracking.", "episode.concurrency", "episode.cache_tokens", "episode.fenced_fallback"),
-    *("warm_start.teacher.url", "warm_start.teacher.api_key_env"),
-    *("writer.url", "writer.api_key_env", "writer.concurrency", "writer.token_budget"),
-    *("writer.requests_per_minute", "writer.tokens_per_minute", "writer.input_price", "writer.output_price"),
-    *(
-        "train.micro_batch_tokens",
-        "train.checkpoint_steps",
-        "train.compile",
-        *("train.gpus", "train.pods", "train.cpu_ranks", "train.zero_stage", "train.offload"),
-        *("train.activation_checkpointing", "train.max_mismatch", "train.flat_steps"),
-        "sandbox.containers",
-        "sandbox.mirrors",
-        "engine.",
-        "cluster.",
-        *("limits.", "retention.", "webhook.", "promotion.approval", "sandbox.verifier_secrets"),
-    ),
-)
-# Compared by content, so that moving a folder does not make another run.
-_BY_FINGERPRINT = ("model", "tasks", "harness.space")
-# What release 0.1.0 did if these were not set. Whenever a default in _MAY_CHANGE moves, add the old one.
+# What release 0.1.0 did if these were not set. Whenever a default in MAY_CHANGE moves, add the old one.
 _RELEASED_DEFAULTS = {"train.micro_batch_tokens": 1024, "episode.fenced_fallback": True}
-
-
-def fixed_settings(config: Config) -> dict[str, object]:
-    """Return the settings that cannot change once a run has begun, by dotted key."""
-    settings = flatten_settings(config.model_dump())
-    return {key: settings[key] for key in settings if not key.startswith(_MAY_CHANGE + _BY_FINGERPRINT)}
 
 
 def given_keys(config: Config) -> list[str]:
@@ -124,13 +98,13 @@ def differences(earlier: Run, new: RunFile, as_typed: Config) -> list[str]:
 
 
 def _was_given(key: str, file: RunFile) -> bool:
-    if key.startswith(_BY_FINGERPRINT):
+    if key.startswith(BY_FINGERPRINT):
         return True
     if file.given is None:
         # The first release kept no list. Leaving out a key that may change brings back its default there too.
         if key in _RELEASED_DEFAULTS:
             return bool(flatten_settings(file.config.model_dump())[key] != _RELEASED_DEFAULTS[key])
-        return key.startswith(_MAY_CHANGE)
+        return key.startswith(MAY_CHANGE)
     return key in file.given
 
 

@@ -9,7 +9,7 @@ from lorimer.harness.harness_set import HarnessSet
 from lorimer.runs.series.webhook import check_webhook_url
 
 
-def secrets_needed(config: Config, roster: HarnessSet) -> dict[str, list[str]]:
+def list_required_secrets(config: Config, roster: HarnessSet) -> dict[str, list[str]]:
     """Variables, by what wants them."""
     endpoints = {"warm_start.teacher": config.warm_start.teacher, "writer": config.writer}
     return {
@@ -24,7 +24,7 @@ def secrets_needed(config: Config, roster: HarnessSet) -> dict[str, list[str]]:
 
 
 def check_secrets(config: Config, roster: HarnessSet) -> None:
-    for wanted_by, names in secrets_needed(config, roster).items():
+    for wanted_by, names in list_required_secrets(config, roster).items():
         if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
             read_secret_variables(names, wanted_by)
     check_webhook_url(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)

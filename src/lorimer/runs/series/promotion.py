@@ -3,7 +3,7 @@
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.runs import outputs
-from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.series.earlier import began_from_latest
 from lorimer.runs.series.judgement import Judgement
 from lorimer.runs.series.state import Event, EventKind, Series, SeriesState, get_run_name
@@ -19,7 +19,7 @@ def record_outcome(run: Run, series: Series, progress: Progress) -> None:
             return
         event = state.add_event(name, *_apply(run, series, state))
         state.active = None if state.active and state.active.run == name else state.active
-        if run.file.goal == "train" and named_tracking_uri(run.config):
+        if run.file.goal == "train" and configured_tracking_uri(run.config):
             state.registered_as = run.config.model_name
     _tell(run, series, event, progress)
 
@@ -92,7 +92,7 @@ def _with_model(series: Series, name: str) -> Run:
 def move_aliases(run: Run, series: Series, state: SeriesState) -> None:
     if state.registered_as is None:
         return
-    if not (uri := named_tracking_uri(run.config)):
+    if not (uri := configured_tracking_uri(run.config)):
         raise InputError(f"{series.name} has aliases in MLflow, which must move too; set MLFLOW_TRACKING_URI")
     from lorimer.runs.series.aliases import set_aliases
 

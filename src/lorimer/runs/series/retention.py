@@ -6,7 +6,7 @@ from lorimer.core.errors import LorimerError
 from lorimer.core.progress import Progress
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME, STATE_NAME, WEIGHTS_NAME
-from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.series.state import Series, SeriesState
 from lorimer.store.ledger import GROUPS, JOURNAL
 from lorimer.store.locations import open_store
@@ -71,7 +71,7 @@ def _prune_weights(run: Run, spared: set[str]) -> bool:
     ]
     checkpoints = {one.name for one in run.graph.checkpoints}
     keys += [f"{copy}/{name}" for copy in copies for name in run.store.names(copy) if name in checkpoints]
-    digests = run.own_files.sealed_digests(keys)
+    digests = run.own_files.recorded_checksums(keys)
     published = {
         outputs.MODEL,
         makers[-1] / outputs.MODEL,
@@ -89,5 +89,5 @@ def _has_alias(run: Run) -> bool:
         return False
     from lorimer.runs.series.aliases import aliased_runs
 
-    without = () if named_tracking_uri(run.config) else ("candidate",)
+    without = () if configured_tracking_uri(run.config) else ("candidate",)
     return run.location in aliased_runs(run.tracking_uri, without)

@@ -9,7 +9,7 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,10 @@ from lorimer.core.records import StepMetrics
 from lorimer.core.redaction import redact, redact_settings
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import headline_metrics
-from lorimer.pipeline.startup.resuming import fixed_settings
-from lorimer.report.page import render_report
 from lorimer.runs import outputs
+from lorimer.runs.fixed_settings import fixed_settings
 from lorimer.runs.graph import Checkpoint
-from lorimer.runs.run import Run, named_tracking_uri
+from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.tracking.client import (
     LOCATION_TAG,
     Metric,
@@ -51,7 +50,8 @@ _LONGEST_NAME, _LONGEST_TAG = 200, 5000
 
 
 class Tracker:
-    def __init__(self, run: Run, uri: str) -> None:
+    def __init__(self, run: Run, uri: str, render_report: Callable[[Run], str]) -> None:
+        self._render_report = render_report
         self._run = run
         self._uri = uri
         self._database = Database.at(uri)
@@ -75,10 +75,10 @@ class Tracker:
                 update = self._update(number, at)
                 if update is None:
                     break
-                self._log(step_metrics(run.sheet(run.batch_key(number, at)), update), version)
+                self._log(step_metrics(run.load_scores(run.batch_key(number, at)), update), version)
         for at, checkpoint in enumerate(run.graph.checkpoints):
             if at not in self._logged[_SCORED] and run.ledger.is_done(checkpoint.scored_by):
-                self._log_checkpoint(checkpoint, run.sheet(checkpoint.scored_by / outputs.EPISODES))
+                self._log_checkpoint(checkpoint, run.load_scores(checkpoint.scored_by / outputs.EPISODES))
         with explained(self._uri):
             for key, digest in digests.items():
                 self._client.set_tag(self._id, _DIGEST_TAG + key, digest)
@@ -154,7 +154,7 @@ class Tracker:
             if version not in self._logged[_TRAINED]:
                 continue
             update = self._update(number, at)
-            batch = load_if_exists(run.store, outputs.sheet_key(run.batch_key(number, at)), BatchScores)
+            batch = load_if_exists(run.store, outputs.scores_key(run.batch_key(number, at)), BatchScores)
             if has_just_finished and at > run.last_step(number):
                 yield version
             elif (
@@ -170,7 +170,9 @@ class Tracker:
             return False
         if step.key in self._digests:
             return True
-        scores = headline_metrics(self._run.sheet(step / outputs.EPISODES).episodes, self._run.seen_harnesses)
+        scores = headline_metrics(
+            self._run.load_scores(step / outputs.EPISODES).episodes, self._run.seen_harnesses
+        )
         return not math.isclose(scores["pass@1"], self._logged[_SCORED][at], abs_tol=1e-6)
 
     def _log_checkpoint(self, checkpoint: Checkpoint, scores: BatchScores) -> None:
@@ -196,7 +198,7 @@ class Tracker:
         tasks = {"train": run.pool(run.graph.rounds), "held_out": run.split().held_out}
         with explained(self._uri):
             # The stored report, summary and run.json of the first release may hold a key.
-            self._client.log_text(self._id, render_report(run), outputs.REPORT)
+            self._client.log_text(self._id, self._render_report(run), outputs.REPORT)
             self._client.log_text(self._id, redact(run.store.read(outputs.SUMMARY).decode()), outputs.SUMMARY)
             self._client.log_dict(
                 self._id, _without_secrets(run.file.model_dump(mode="json")), outputs.RUN_FILE
@@ -248,7 +250,7 @@ class Tracker:
         beside_run = make_absolute(self._run.store.locate("mlflow-artifacts"))
         beside_run = beside_run if is_remote(beside_run) else Path(beside_run).as_uri()
         if found := self._client.get_experiment_by_name(tracking.experiment):
-            is_own_database = not named_tracking_uri(self._run.config)
+            is_own_database = not configured_tracking_uri(self._run.config)
             if self._database and is_own_database and found.artifact_location != beside_run:
                 self._database.follow_move(found.artifact_location, beside_run)
             return str(found.experiment_id)
