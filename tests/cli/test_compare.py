@@ -57,7 +57,7 @@ def test_other_limits_and_harnesses_are_pointed_out(lorimer, runs):
     ("words", "cause"),
     [
         ("a other", "have no task in common"),
-        ("a apart", "never played a task under the same harness"),
+        ("a apart", "never ran a task under the same harness"),
         ("a a@round-7", "choose from base, round-1, round-2"),
         ("a@base", "nothing to compare"),
         ("a nowhere", "neither a run nor"),

@@ -55,7 +55,7 @@ def test_a_task_meets_the_other_harness_on_the_next_step(finished):
 
 def test_the_report_holds_the_runs_own_episodes_and_counts_their_tokens(finished):
     run = finished[0]
-    shown = [one for one in packed_in(run / "report.html", "episodes") if one["shelf"] == "round-2"]
+    shown = [one for one in packed_in(run / "report.html", "episodes") if one["source"] == "round-2"]
     stored = Run(open_store(str(run))).load("round-2/evaluate/episodes.json", Batch).episodes
     assert sorted((one["messages"][2][1], one["input_tokens"]) for one in shown) == sorted(
         (one.transcript[2].written or one.transcript[2].text, sum(map(len, one.prompts()))) for one in stored

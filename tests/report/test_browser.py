@@ -160,7 +160,7 @@ def test_the_choices_show_their_diffs_and_rejections_and_the_map_its_factors(bro
         expect(choices.locator(".entry")).to_have_count(16)
         page.get_by_label("colour by").select_option("T")
         expect(page.locator("#similarity .legend")).to_have_text("T0T1T2")
-        expect(page.locator("#similarity .spot.box")).to_have_text("claude-code")
+        expect(page.locator("#similarity .marker.box")).to_have_text("claude-code")
 
 
 @pytest.mark.long

@@ -19,8 +19,12 @@ CONFIG = Config(
 
 def test_what_does_not_fit_is_left_out_and_said_to_be(tmp_path, monkeypatch):
     run = MadeUp(tmp_path, CONFIG).fill()
-    for name, most in {"_HEAT_BYTES": 2000, "_CHOICES_BYTES": 20_000, "_EPISODES_BYTES": 50_000}.items():
-        monkeypatch.setattr(page, name, most)
+    for name, max_bytes in {
+        "_MAX_HEAT_MAP_BYTES": 2000,
+        "_MAX_CHOICES_BYTES": 20_000,
+        "_MAX_EPISODES_BYTES": 50_000,
+    }.items():
+        monkeypatch.setattr(page, name, max_bytes)
     page.write_report(run)
     report = tmp_path / "report.html"
     tasks, choices, episodes = (packed_in(report, section) for section in ("heat", "curriculum", "episodes"))
@@ -30,7 +34,7 @@ def test_what_does_not_fit_is_left_out_and_said_to_be(tmp_path, monkeypatch):
         f"holds {len(episodes)} of the 1,454",
     ):
         assert notice in report.read_text()
-    assert len({episode["shelf"] for episode in episodes}) == 4 and report.stat().st_size < 200_000
+    assert len({episode["source"] for episode in episodes}) == 4 and report.stat().st_size < 200_000
 
 
 def test_a_huge_or_malformed_episode_is_shown_shortened(tmp_path):

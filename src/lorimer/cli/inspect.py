@@ -8,8 +8,8 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.terminal import escape_unprintable, print_json, print_table
 from lorimer.evaluation.formatting import format_change, format_rate
 from lorimer.pipeline.loop.limits import count_gpu_hours
-from lorimer.report.answer import Answer, Score, answer_from
 from lorimer.report.page import write_evaluation_report, write_report
+from lorimer.report.results import HeldOutResults, PassCount, summarize_results
 from lorimer.runs import outputs
 from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.store.documents import load_if_exists
@@ -68,7 +68,7 @@ def sync(arguments: Namespace) -> None:
 
 
 def print_results(run: Run) -> None:
-    if answer := answer_from(run.scored()):
+    if answer := summarize_results(run.scored()):
         _print_scores(answer)
     if run.ledger.is_done(run.graph.publish):
         print(f"\nReport  {run.store.locate(outputs.REPORT)}")
@@ -80,15 +80,15 @@ def print_results(run: Run) -> None:
             print(f"MLflow  mlflow ui --backend-store-uri {shlex.quote(run.tracking_uri)}")
 
 
-def _print_scores(answer: Answer) -> None:
-    def cell(score: Score) -> str:
+def _print_scores(answer: HeldOutResults) -> None:
+    def cell(score: PassCount) -> str:
         dropped = f", {score.dropped} dropped" if score.dropped else ""
         caught = f", {score.caught} caught" if score.caught else ""
         return f"{score.passed}/{score.episodes}  {format_rate(score.rate)}{dropped}{caught}"
 
-    table = [[name, *(cell(panel.scores[name]) for panel in answer.panels)] for name in answer.checkpoints]
+    table = [[name, *(cell(panel.scores[name]) for panel in answer.groups)] for name in answer.checkpoints]
     if answer.last.startswith("round"):
-        gains = (format_change(panel.test.change if panel.test else None) for panel in answer.panels)
+        gains = (format_change(panel.test.change if panel.test else None) for panel in answer.groups)
         table.append([f"RL's gain over {answer.start}", *gains])
     print("\nPassed on held-out tasks, with 95% intervals\n")
-    print_table(["checkpoint", *(panel.title for panel in answer.panels)], table)
+    print_table(["checkpoint", *(panel.title for panel in answer.groups)], table)

@@ -1,11 +1,11 @@
-"""One model across harnesses."""
+"""This module describes how one model does across harnesses: its rates, its worst harness and its gap."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 from lorimer.core.records import Record
-from lorimer.evaluation.batch_scores import EpisodeScore, truncated_rate
+from lorimer.evaluation.batch_scores import EpisodeScore, compute_truncated_rate
 from lorimer.evaluation.effects import Effect, estimate_factor_effects
 from lorimer.evaluation.intervals import (
     TAIL,
@@ -21,7 +21,10 @@ from lorimer.evaluation.summary import SEEN, UNSEEN, split_seen_and_unseen
 
 
 class EpisodeStatistics(Record):
-    """Rates are None where nothing was scored. Turns and tokens are for one episode."""
+    """Episode statistics sum up a set of episodes.
+
+    An estimate is None where nothing was scored. Turns and tokens are means for one episode.
+    """
 
     episodes: int
     passed: int
@@ -30,109 +33,144 @@ class EpisodeStatistics(Record):
     truncated_rate: float = 0.0
     pass_at_1: Estimate | None = None
     pass_at_k: Estimate | None = None
+    """The chance that at least one of k attempts passes."""
     pass_all_k: Estimate | None = None
+    """The chance that all of k attempts pass, which is written pass^k."""
     turns: MeanEstimate | None = None
     input_tokens: MeanEstimate | None = None
     output_tokens: MeanEstimate | None = None
 
 
-class HarnessFigures(EpisodeStatistics):
+class HarnessStatistics(EpisodeStatistics):
+    """Harness statistics sum up the episodes under one harness."""
+
     harness: str
     seen: bool
 
 
-class Worst(Record):
+class WorstHarness(Record):
+    """The worst harness is the one with the lowest pass rate."""
+
     harness: str
     pass_at_1: Estimate
 
 
 class Analysis(Record):
-    """`gap` is the pass rate under seen harnesses less that under unseen ones."""
+    """An analysis holds all that `lorimer eval` says about one model."""
 
     tasks: int
     k: int
-    harnesses: list[HarnessFigures]
+    harnesses: list[HarnessStatistics]
     mean: EpisodeStatistics
-    worst: Worst | None
+    """The statistics over all harnesses together."""
+    worst: WorstHarness | None
     gap: Estimate | None
+    """The pass rate under seen harnesses minus the pass rate under unseen ones."""
     effects: list[Effect]
 
 
 def analyse_checkpoint(scored: ScoredCheckpoint, k: int = 1) -> Analysis:
-    sheet, episodes = scored.sheet, scored.sheet.episodes
-    under: dict[str, list[EpisodeScore]] = {name: [] for name in sheet.harnesses}
+    episodes = scored.sheet.episodes
+    dropped = Counter(lost.harness for lost in scored.sheet.lost)
+    by_harness: dict[str, list[EpisodeScore]] = {harness: [] for harness in scored.sheet.harnesses}
     for episode in episodes:
-        under[episode.harness].append(episode)
-    harnesses = [
-        HarnessFigures(
-            harness=name,
-            seen=name in scored.seen,
-            **dict(_figures(own, sum(lost.harness == name for lost in sheet.lost), k)),
-        )
-        for name, own in under.items()
-    ]
+        by_harness[episode.harness].append(episode)
+
+    harnesses = []
+    for harness, harness_episodes in by_harness.items():
+        statistics = _summarize(harness_episodes, dropped[harness], k)
+        harnesses.append(HarnessStatistics(harness=harness, seen=harness in scored.seen, **dict(statistics)))
+
     return Analysis(
         tasks=len({episode.task for episode in episodes}),
         k=k,
-        harnesses=sorted(harnesses, key=lambda one: not one.seen),
-        mean=_figures(episodes, len(sheet.lost), k),
-        worst=_worst({name: own for name, own in under.items() if own}),
-        gap=_gap(episodes, scored.seen),
+        harnesses=sorted(harnesses, key=lambda statistics: not statistics.seen),
+        mean=_summarize(episodes, dropped.total(), k),
+        worst=_find_worst_harness(by_harness),
+        gap=_estimate_gap(episodes, scored.seen),
         effects=estimate_factor_effects(episodes, scored.space),
     )
 
 
-def _figures(episodes: Sequence[EpisodeScore], dropped: int, k: int) -> EpisodeStatistics:
-    """Each pair of a task and a harness counts once, however many of its attempts were dropped."""
+def _summarize(episodes: Sequence[EpisodeScore], dropped: int, k: int) -> EpisodeStatistics:
     if not episodes:
         return EpisodeStatistics(episodes=0, passed=0, dropped=dropped)
-    cells: dict[tuple[str, str], list[bool]] = defaultdict(list)
-    for episode in episodes:
-        cells[episode.task, episode.harness].append(episode.passed)
 
-    def rate(tries: int, chance: Callable[[int, int], float]) -> Estimate | None:
-        """Over all ways to pick that many of the attempts, which is unbiased."""
-        full = [(task, own) for (task, _), own in cells.items() if len(own) >= tries]
-        values = ((task, chance(len(own), sum(own))) for task, own in full)
-        return estimate_rate(values, sum(len(own) // tries for _, own in full)) if full else None
+    outcomes: dict[tuple[str, str], list[bool]] = defaultdict(list)
+    for episode in episodes:
+        outcomes[episode.task, episode.harness].append(episode.passed)
 
     return EpisodeStatistics(
         episodes=len(episodes),
         passed=sum(episode.passed for episode in episodes),
         dropped=dropped,
         caught=sum(episode.is_caught for episode in episodes),
-        truncated_rate=truncated_rate(episodes),
-        pass_at_1=rate(1, lambda attempts, passes: passes / attempts),
-        pass_at_k=rate(
-            k, lambda attempts, passes: 1 - math.comb(attempts - passes, k) / math.comb(attempts, k)
-        ),
-        pass_all_k=rate(k, lambda attempts, passes: math.comb(passes, k) / math.comb(attempts, k)),
-        turns=estimate_mean((one.task, one.turns) for one in episodes),
-        input_tokens=estimate_mean((one.task, one.input_tokens) for one in episodes),
-        output_tokens=estimate_mean((one.task, one.output_tokens) for one in episodes),
+        truncated_rate=compute_truncated_rate(episodes),
+        pass_at_1=_estimate_over_attempts(outcomes, 1, _chance_that_all_pass),
+        pass_at_k=_estimate_over_attempts(outcomes, k, _chance_that_any_passes),
+        pass_all_k=_estimate_over_attempts(outcomes, k, _chance_that_all_pass),
+        turns=estimate_mean((episode.task, episode.turns) for episode in episodes),
+        input_tokens=estimate_mean((episode.task, episode.input_tokens) for episode in episodes),
+        output_tokens=estimate_mean((episode.task, episode.output_tokens) for episode in episodes),
     )
 
 
-def _worst(under: dict[str, list[EpisodeScore]]) -> Worst | None:
-    """The lowest of many noisy rates is too low, so its upper end allows for all of them (Bonferroni)."""
-    if len(under) < 2:
+def _chance_that_any_passes(attempts: int, passes: int, k: int) -> float:
+    return 1 - math.comb(attempts - passes, k) / math.comb(attempts, k)
+
+
+def _chance_that_all_pass(attempts: int, passes: int, k: int) -> float:
+    return math.comb(passes, k) / math.comb(attempts, k)
+
+
+def _estimate_over_attempts(
+    outcomes: Mapping[tuple[str, str], Sequence[bool]], k: int, chance: Callable[[int, int, int], float]
+) -> Estimate | None:
+    """Estimate a chance over every way to pick k of the attempts, which is unbiased.
+
+    Each pair of a task and a harness counts once, however many of its attempts were dropped. A pair
+    with fewer than k attempts left is skipped.
+    """
+    measurements = []
+    independent_picks = 0
+    for (task, _), attempts in outcomes.items():
+        if len(attempts) >= k:
+            measurements.append((task, chance(len(attempts), sum(attempts), k)))
+            independent_picks += len(attempts) // k
+    return estimate_rate(measurements, independent_picks) if measurements else None
+
+
+def _find_worst_harness(by_harness: Mapping[str, Sequence[EpisodeScore]]) -> WorstHarness | None:
+    """Return the harness with the lowest pass rate, if at least two were scored.
+
+    The lowest of many noisy rates is biased downwards, so the interval's upper end has a Bonferroni
+    correction for the number of harnesses.
+    """
+    harnesses = [harness for harness, episodes in by_harness.items() if episodes]
+    if len(harnesses) < 2:
         return None
 
-    def rate(name: str, tail: float) -> Estimate:
-        return estimate_rate(
-            mean_by_task((one.task, one.passed) for one in under[name]).items(), len(under[name]), tail
-        )
+    def estimate(harness: str, tail: float) -> Estimate:
+        episodes = by_harness[harness]
+        return estimate_rate(_compute_task_rates(episodes).items(), len(episodes), tail)
 
-    rates = {name: rate(name, TAIL) for name in under}
-    name = min(rates, key=lambda name: rates[name].value)
-    low = min(one.low for one in rates.values())
-    high = min(rate(name, TAIL / len(under)).high for name in under)
-    return Worst(harness=name, pass_at_1=Estimate(value=rates[name].value, low=low, high=high))
+    rates = {harness: estimate(harness, TAIL) for harness in harnesses}
+    worst = min(rates, key=lambda harness: rates[harness].value)
+    low = min(rate.low for rate in rates.values())
+    high = min(estimate(harness, TAIL / len(harnesses)).high for harness in harnesses)
+    return WorstHarness(harness=worst, pass_at_1=Estimate(value=rates[worst].value, low=low, high=high))
 
 
-def _gap(episodes: Sequence[EpisodeScore], seen: Sequence[str]) -> Estimate | None:
-    both = split_seen_and_unseen(episodes, set(seen))
-    rates = {side: mean_by_task((one.task, one.passed) for one in own) for side, own in both.items()}
-    known, new = rates.get(SEEN, {}), rates.get(UNSEEN, {})
-    changes = [known[task] - new[task] for task in known if task in new]
-    return estimate_mean_change(changes, min(map(len, both.values()))) if changes else None
+def _estimate_gap(episodes: Sequence[EpisodeScore], seen: Sequence[str]) -> Estimate | None:
+    """Estimate the seen pass rate minus the unseen one, over the tasks that ran under both kinds."""
+    sides = split_seen_and_unseen(episodes, set(seen))
+    seen_rates = _compute_task_rates(sides.get(SEEN, []))
+    unseen_rates = _compute_task_rates(sides.get(UNSEEN, []))
+    gaps = [seen_rates[task] - unseen_rates[task] for task in seen_rates if task in unseen_rates]
+    if not gaps:
+        return None
+    return estimate_mean_change(gaps, min(len(sides[SEEN]), len(sides[UNSEEN])))
+
+
+def _compute_task_rates(episodes: Sequence[EpisodeScore]) -> dict[str, float]:
+    return mean_by_task((episode.task, episode.passed) for episode in episodes)

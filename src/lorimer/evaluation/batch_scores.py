@@ -1,4 +1,7 @@
-"""A batch without its tokens and transcripts: all that statistics need, at a small part of the size."""
+"""This module holds a batch's scores without its tokens and transcripts.
+
+The scores are all that statistics need, at a small fraction of the batch's size.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -15,21 +18,23 @@ from lorimer.core.records import (
     count_prompt_tokens,
 )
 
-_COPIED = ("lost", "seconds", "waiting_seconds", "sampling_seconds", "sandbox_seconds", "slots")
-
 
 class EpisodeScore(Record):
-    """`turns` are model calls. `input_tokens` counts each call's whole prompt, as an API would."""
+    """An episode's score holds its reward, how it ended, and its counts of calls and tokens."""
 
     task: str
     harness: str
     reward: float
     ending: str = ""
     group: int = 0
+    """The index of the episode's group in its batch."""
     turns: int = 0
+    """The number of model calls."""
     input_tokens: int = 0
+    """This counts each call's whole prompt, as an API would."""
     output_tokens: int = 0
     branches: int = 0
+    """The number of calls that opened a new branch of the token tree."""
     compactions: int = 0
     truncated_replies: int = 0
 
@@ -39,28 +44,50 @@ class EpisodeScore(Record):
 
     @property
     def is_caught(self) -> bool:
+        """Whether the episode was caught with a reward that it had not earned."""
         return self.ending == CAUGHT
 
 
 class BatchScores(Document):
+    """A batch's scores hold one `EpisodeScore` for each scored episode, and the batch's timings."""
+
     episodes: list[EpisodeScore]
     lost: list[LostEpisode] = Field(default_factory=list)
+    """The episodes that were dropped because the infrastructure failed."""
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     sampling_seconds: float = 0.0
     sandbox_seconds: float = 0.0
     slots: list[int] = Field(default_factory=list)
-    versions: list[int] = Field(default_factory=list)  # of the weights that sampled any of it
+    versions: list[int] = Field(default_factory=list)
+    """The weight versions that sampled any part of the batch."""
 
     @classmethod
     def from_batch(cls, batch: Batch) -> "BatchScores":
-        played = [_played(episode, at) for at, group in enumerate(batch.groups) for episode in group]
-        versions = sorted(set[int]().union(*(call.versions for one in batch.episodes for call in one.calls)))
-        return cls(episodes=played, versions=versions, **{name: getattr(batch, name) for name in _COPIED})
+        episodes = [
+            _score_episode(episode, group_index)
+            for group_index, group in enumerate(batch.groups)
+            for episode in group
+        ]
+        versions: set[int] = set()
+        for episode in batch.episodes:
+            for call in episode.calls:
+                versions.update(call.versions)
+
+        return cls(
+            episodes=episodes,
+            lost=batch.lost,
+            seconds=batch.seconds,
+            waiting_seconds=batch.waiting_seconds,
+            sampling_seconds=batch.sampling_seconds,
+            sandbox_seconds=batch.sandbox_seconds,
+            slots=batch.slots,
+            versions=sorted(versions),
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence["BatchScores"]) -> "BatchScores":
-        """Of parts that were played one after another."""
+        """Join the scores of batches that ran one after another, so that their times add up."""
         return cls(
             episodes=[episode for part in parts for episode in part.episodes],
             lost=[lost for part in parts for lost in part.lost],
@@ -69,15 +96,19 @@ class BatchScores(Document):
 
     @property
     def caught(self) -> int:
+        """The number of episodes that were caught with an unearned reward."""
         return sum(episode.is_caught for episode in self.episodes)
 
     @property
     def truncated_rate(self) -> float:
-        return truncated_rate(self.episodes)
+        return compute_truncated_rate(self.episodes)
 
     @property
     def harnesses(self) -> list[str]:
-        return sorted({one.harness for one in self.episodes} | {one.harness for one in self.lost})
+        """Every harness in the batch, including those whose episodes were all dropped."""
+        scored = {episode.harness for episode in self.episodes}
+        dropped = {lost.harness for lost in self.lost}
+        return sorted(scored | dropped)
 
     @property
     def groups(self) -> list[list[EpisodeScore]]:
@@ -87,32 +118,41 @@ class BatchScores(Document):
         return list(groups.values())
 
     def for_harnesses(self, harnesses: Collection[str]) -> "BatchScores":
+        """Return only the episodes that ran under these harnesses, without the timings."""
         wanted = set(harnesses)
         return BatchScores(
-            episodes=[one for one in self.episodes if one.harness in wanted],
-            lost=[one for one in self.lost if one.harness in wanted],
+            episodes=[episode for episode in self.episodes if episode.harness in wanted],
+            lost=[lost for lost in self.lost if lost.harness in wanted],
         )
 
 
-def truncated_rate(episodes: Sequence[EpisodeScore]) -> float:
-    """Return the share of replies that a limit on tokens cut short."""
+def compute_truncated_rate(episodes: Sequence[EpisodeScore]) -> float:
+    """Return the share of replies that a token limit cut short."""
     replies = sum(episode.turns for episode in episodes)
-    return sum(episode.truncated_replies for episode in episodes) / replies if replies else 0.0
+    truncated = sum(episode.truncated_replies for episode in episodes)
+    return truncated / replies if replies else 0.0
 
 
-def _played(episode: Episode, group: int) -> EpisodeScore:
-    prompts = count_prompt_tokens(episode.calls)
-    sampled, relayed = sum(len(call.completion_token_ids) for call in episode.calls), episode.relayed
+def _score_episode(episode: Episode, group_index: int) -> EpisodeScore:
+    if episode.relayed:  # A chat endpoint returns no token ids, so its own counts are used.
+        turns = episode.relayed.calls
+        input_tokens = episode.relayed.input_tokens
+        output_tokens = episode.relayed.output_tokens
+    else:
+        turns = len(episode.calls)
+        input_tokens = sum(count_prompt_tokens(episode.calls))
+        output_tokens = sum(len(call.completion_token_ids) for call in episode.calls)
+
     return EpisodeScore(
         task=episode.task,
         harness=episode.harness,
         reward=episode.reward,
         ending=episode.ending,
-        group=group,
-        turns=relayed.calls if relayed else len(prompts),
-        input_tokens=relayed.input_tokens if relayed else sum(prompts),
-        output_tokens=relayed.output_tokens if relayed else sampled,
+        group=group_index,
+        turns=turns,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
         branches=count_branches(episode.calls),
         compactions=episode.compactions,
-        truncated_replies=sum(bool(said.truncated) for said in episode.transcript),
+        truncated_replies=sum(bool(message.truncated) for message in episode.transcript),
     )

@@ -1,6 +1,6 @@
-"""Several models side by side, each against the first."""
+"""This module compares several models, each against the first."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from lorimer.core.errors import InputError
 from lorimer.evaluation.paired import (
@@ -15,80 +15,122 @@ from lorimer.evaluation.summary import group_harnesses
 from lorimer.harness.whitebox.space import parse_levels
 
 ALL_HARNESSES = "all harnesses"
-_NOT_LIMITS = {"concurrency", "cache_tokens", "fenced_fallback"}
+# These episode settings are not limits, so a difference in them gets no warning.
+_IGNORED_SETTINGS = {"concurrency", "cache_tokens", "fenced_fallback"}
+
+
+class NothingInCommon(InputError):
+    """Two models' scores cannot be compared, because they share no task under any harness."""
 
 
 class Comparison(PairedTest):
+    """A comparison is the paired test of one candidate against the baseline, under a group of harnesses."""
+
     baseline: str
     candidate: str
     harnesses: str
+    """The title of the group of harnesses."""
     dropped: int
 
 
 def compare_models(models: Mapping[str, ScoredCheckpoint]) -> list[Comparison]:
-    """Among many tests one would stand out by chance: those over all harnesses are corrected together,
-    and so are the rest.
-    """
-    (baseline, first), *others = models.items()
-    before = collect_outcomes(first)
-    rows: list[Comparison] = []
-    for candidate, scored in others:
-        after = collect_outcomes(scored)
-        _check_overlap(baseline, before, candidate, after)
-        for title, names in _scopes(
-            {harness for _, harness in before.keys() & after.keys()}, first, scored
-        ).items():
-            if test := run_paired_test(before, after, names):
-                sheets = (
-                    one.sheet if title == ALL_HARNESSES else one.sheet.for_harnesses(names)
-                    for one in (first, scored)
+    """Test each model against the first, over all harnesses and under each group of them."""
+    (baseline_name, baseline), *candidates = models.items()
+    before = collect_outcomes(baseline)
+
+    comparisons = []
+    for candidate_name, candidate in candidates:
+        after = collect_outcomes(candidate)
+        _check_overlap(baseline_name, before, candidate_name, after)
+        shared_harnesses = {harness for _, harness in before.keys() & after.keys()}
+        for title, harnesses in _group_shared_harnesses(shared_harnesses, baseline, candidate).items():
+            test = run_paired_test(before, after, harnesses)
+            if test is None:
+                continue
+            dropped = [*baseline.sheet.lost, *candidate.sheet.lost]
+            if title != ALL_HARNESSES:
+                dropped = [episode for episode in dropped if episode.harness in harnesses]
+            comparisons.append(
+                Comparison(
+                    **dict(test),
+                    baseline=baseline_name,
+                    candidate=candidate_name,
+                    harnesses=title,
+                    dropped=len(dropped),
                 )
-                dropped = sum(len(sheet.lost) for sheet in sheets)
-                about = {"baseline": baseline, "candidate": candidate, "harnesses": title, "dropped": dropped}
-                rows.append(Comparison(**dict(test), **about))
-    for is_overall in (True, False):
-        places = [at for at, row in enumerate(rows) if (row.harnesses == ALL_HARNESSES) == is_overall]
-        for at, row in zip(places, apply_holm_correction([rows[at] for at in places]), strict=True):
-            rows[at] = row
-    return rows
+            )
+    return _correct_for_many_tests(comparisons)
 
 
 def list_caveats(models: Mapping[str, ScoredCheckpoint]) -> list[str]:
-    """What keeps a comparison from being of like with like."""
-    (baseline, first), *others = models.items()
-    found = []
-    for candidate, scored in others:
-        played = [{harness for _, harness in collect_outcomes(one)} for one in (first, scored)]
-        if left_out := sorted({*first.sheet.harnesses, *scored.sheet.harnesses} - (played[0] & played[1])):
-            found.append(f"{baseline} and {candidate} were not both scored under {', '.join(left_out)}")
-        found += [
-            f"{name} was {build.version} for {baseline}, but {scored.builds[name].version} for {candidate}"
-            for name, build in first.builds.items()
-            if not parse_levels(name) and scored.builds.get(name, build) != build
-        ]
-        limits = [one.episode.model_dump(exclude=_NOT_LIMITS) for one in (first, scored)]
-        found += [
-            f"episode.{key} was {value} for {baseline}, but {limits[1][key]} for {candidate}"
-            for key, value in limits[0].items()
-            if value != limits[1][key]
-        ]
-    return found
+    """Describe each difference in conditions that keeps the comparison from being like for like."""
+    (baseline_name, baseline), *candidates = models.items()
+    caveats = []
+    for candidate_name, candidate in candidates:
+        attempted = {*baseline.sheet.harnesses, *candidate.sheet.harnesses}
+        left_out = attempted - (_list_scored_harnesses(baseline) & _list_scored_harnesses(candidate))
+        if left_out:
+            names = ", ".join(sorted(left_out))
+            caveats.append(f"{baseline_name} and {candidate_name} were not both scored under {names}")
+
+        for subject, first, second in _find_differences(baseline, candidate):
+            caveats.append(f"{subject} was {first} for {baseline_name}, but {second} for {candidate_name}")
+    return caveats
 
 
-def _scopes(shared: set[str], first: ScoredCheckpoint, second: ScoredCheckpoint) -> dict[str, list[str]]:
-    """A harness that only one of the two trained under is neither seen nor unseen."""
-    uneven = shared & (set(first.seen) ^ set(second.seen))
-    parts = group_harnesses(shared - uneven, first.seen)
-    for name in sorted(uneven):
-        parts.setdefault(
-            "harnesses seen by one" if parse_levels(name) else f"{name} (seen by one)", []
-        ).append(name)
-    return {ALL_HARNESSES: sorted(shared)} | (parts if len(parts) > 1 else {})
+def _list_scored_harnesses(model: ScoredCheckpoint) -> set[str]:
+    return {episode.harness for episode in model.sheet.episodes}
+
+
+def _find_differences(
+    baseline: ScoredCheckpoint, candidate: ScoredCheckpoint
+) -> Iterator[tuple[str, object, object]]:
+    """Yield each black box or episode limit that differs, with its version or value on either side."""
+    for harness, build in baseline.builds.items():
+        candidate_build = candidate.builds.get(harness, build)
+        if candidate_build != build and not parse_levels(harness):
+            yield harness, build.version, candidate_build.version
+
+    candidate_limits = candidate.episode.model_dump()
+    for key, value in baseline.episode.model_dump(exclude=_IGNORED_SETTINGS).items():
+        if value != candidate_limits[key]:
+            yield f"episode.{key}", value, candidate_limits[key]
+
+
+def _correct_for_many_tests(comparisons: list[Comparison]) -> list[Comparison]:
+    """Apply Holm's correction, because among many tests one would stand out by chance.
+
+    The tests over all harnesses are corrected as one family, and the other tests as another.
+    """
+    overall = [index for index, row in enumerate(comparisons) if row.harnesses == ALL_HARNESSES]
+    by_group = [index for index, row in enumerate(comparisons) if row.harnesses != ALL_HARNESSES]
+    corrected = list(comparisons)
+    for family in (overall, by_group):
+        rows = apply_holm_correction([comparisons[index] for index in family])
+        for index, row in zip(family, rows, strict=True):
+            corrected[index] = row
+    return corrected
+
+
+def _group_shared_harnesses(
+    shared: set[str], baseline: ScoredCheckpoint, candidate: ScoredCheckpoint
+) -> dict[str, list[str]]:
+    """Return the groups of harnesses to test under, by title.
+
+    A harness that only one of the two models was trained under counts as neither seen nor unseen.
+    """
+    seen_by_one = shared & (set(baseline.seen) ^ set(candidate.seen))
+    groups = group_harnesses(shared - seen_by_one, baseline.seen)
+    for harness in sorted(seen_by_one):
+        title = "harnesses seen by one" if parse_levels(harness) else f"{harness} (seen by one)"
+        groups.setdefault(title, []).append(harness)
+
+    overall = {ALL_HARNESSES: sorted(shared)}
+    return overall | groups if len(groups) > 1 else overall
 
 
 def _check_overlap(baseline: str, before: Outcomes, candidate: str, after: Outcomes) -> None:
-    remedy = "give --tasks and --harness to score both afresh on the same ones"
     if {task for task, _ in before}.isdisjoint(task for task, _ in after):
-        raise InputError(f"{baseline} and {candidate} have no task in common; {remedy}")
+        raise NothingInCommon(f"{baseline} and {candidate} have no task in common")
     if before.keys().isdisjoint(after):
-        raise InputError(f"{baseline} and {candidate} never played a task under the same harness; {remedy}")
+        raise NothingInCommon(f"{baseline} and {candidate} never ran a task under the same harness")

@@ -1,8 +1,8 @@
-"""What each level of a factor does to the pass rate, the other factors held as they are.
+"""This module estimates what each level of a harness factor does to the pass rate, other factors fixed.
 
-One least-squares fit takes all factors together, with a random intercept for each task. So it leans
-on differences within a task as far as tasks differ, and it works with one episode a task too. Errors
-come from leaving out one task at a time.
+One least-squares fit takes all the factors together, with a random intercept for each task. The more
+the tasks differ, the more the fit relies on differences within a task, and it still works with one
+episode for each task. Standard errors come from a jackknife that leaves out one task at a time.
 """
 
 from collections.abc import Sequence
@@ -15,77 +15,116 @@ from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import Estimate, estimate_change
 from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 
-_Array = NDArray[np.float64]
-_Places = NDArray[np.intp]
-_LEAST_TASKS = 3
-_LEAST_VARIANCE = 0.01
-_TOLERANCE = 1e-10
+_Floats = NDArray[np.float64]
+_Indices = NDArray[np.intp]
+
+_MIN_TASKS = 3
+_MIN_WITHIN_TASK_VARIANCE = 0.01
+_SINGULAR_VALUE_CUTOFF = 1e-10
 
 
 class Effect(Record):
-    """Of `level` in place of `against`. There is no `change` if it cannot be told from other levels."""
+    """An effect is the change in pass rate when a factor takes `level` instead of `against`."""
 
     factor: str
     level: str
     against: str
     about: str
+    """A short description of the level."""
     change: Estimate | None
+    """This is None if the data cannot separate the level from the levels that occur with it."""
 
 
 def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: HarnessSpace) -> list[Effect]:
-    white = [one for one in episodes if parse_levels(one.harness)]
-    harnesses, harness_of = np.unique([one.harness for one in white], return_inverse=True)
-    _, task_of = np.unique([one.task for one in white], return_inverse=True)
-    levels = [parse_levels(name) for name in harnesses]
-    used = {factor: sorted({one.get(factor, 0) for one in levels}) for factor in space.factors}
-    terms = [(factor, level) for factor, own in used.items() for level in own[1:]]
+    """Estimate the effect of each level that occurs, against the lowest level of its factor."""
+    white_box = [episode for episode in episodes if parse_levels(episode.harness)]
+    harnesses, harness_index = np.unique([episode.harness for episode in white_box], return_inverse=True)
+    _, task_index = np.unique([episode.task for episode in white_box], return_inverse=True)
+    harness_levels = [parse_levels(harness) for harness in harnesses]
+
+    lowest_level: dict[str, int] = {}
+    terms: list[tuple[str, int]] = []
+    for factor in space.factors:
+        used_levels = sorted({levels.get(factor, 0) for levels in harness_levels})
+        for level in used_levels[1:]:
+            lowest_level[factor] = used_levels[0]
+            terms.append((factor, level))
     if not terms:
         return []
-    design = np.array([[one.get(factor, 0) == level for factor, level in terms] for one in levels], float)
-    changes = _fit(design[harness_of], np.array([one.passed for one in white], float), task_of)
+
+    # The design has a row for each episode, and a column for each term: 1 if the harness has that level.
+    harness_rows = [[levels.get(factor, 0) == level for factor, level in terms] for levels in harness_levels]
+    design = np.array(harness_rows, float)[harness_index]
+    passed = np.array([episode.passed for episode in white_box], float)
+    changes = _fit(design, passed, task_index)
+
     return [
         Effect(
             factor=space.get_title(factor),
             level=f"{factor}{level}",
-            against=f"{factor}{used[factor][0]}",
+            against=f"{factor}{lowest_level[factor]}",
             about=space.levels[f"{factor}{level}"].about,
-            change=estimate,
+            change=change,
         )
-        for (factor, level), estimate in zip(terms, changes, strict=True)
+        for (factor, level), change in zip(terms, changes, strict=True)
     ]
 
 
-def _fit(design: _Array, passed: _Array, task_of: _Places) -> list[Estimate | None]:
-    sizes = np.bincount(task_of)
-    if (tasks := len(sizes)) < _LEAST_TASKS:
+def _fit(design: _Floats, passed: _Floats, task_index: _Indices) -> list[Estimate | None]:
+    """Return the coefficient of each column of the design, or None where it cannot be identified."""
+    episodes_per_task = np.bincount(task_index)
+    tasks = len(episodes_per_task)
+    if tasks < _MIN_TASKS:
         return [None] * design.shape[1]
+
+    # Subtracting part of each task's mean turns the random-intercept model into ordinary least squares.
     data = np.column_stack([design, np.ones(len(design)), passed])
-    means = np.column_stack([np.bincount(task_of, column) / sizes for column in data.T])
-    columns = (data - (_task_weights(passed, task_of)[:, None] * means)[task_of]).T
-    by_task = np.array([[np.bincount(task_of, one * other) for other in columns] for one in columns[:-1]])
-    whole = by_task.sum(2)
-    values, rest = _solved(whole), whole - by_task.transpose(2, 0, 1)
-    errors = np.sqrt(((_solved(rest) - values) ** 2).sum(0) * (tasks - 1) / tasks)
-    kept = np.diagonal(np.linalg.pinv(whole[:, :-1], _TOLERANCE, hermitian=True) @ whole[:, :-1])
-    rarer = np.minimum(design.sum(0), len(design) - design.sum(0))
-    return [
-        estimate_change(float(np.clip(values[at], -1, 1)), float(errors[at]), tasks, int(episodes))
-        if kept[at] > 1 - 1e-6
-        else None
-        for at, episodes in enumerate(rarer)
-    ]
+    task_means = np.column_stack([np.bincount(task_index, column) / episodes_per_task for column in data.T])
+    shrinkage = _compute_task_shrinkage(passed, task_index)
+    columns = (data - (shrinkage[:, None] * task_means)[task_index]).T
+
+    # Each task's share of the normal equations has the shape [regressor, column, task].
+    equations_by_task = np.array(
+        [[np.bincount(task_index, regressor * column) for column in columns] for regressor in columns[:-1]]
+    )
+    equations = equations_by_task.sum(2)
+    coefficients = _solve_normal_equations(equations)
+
+    leave_one_out = _solve_normal_equations(equations - equations_by_task.transpose(2, 0, 1))
+    errors = np.sqrt(((leave_one_out - coefficients) ** 2).sum(0) * (tasks - 1) / tasks)
+
+    gram = equations[:, :-1]
+    is_identified = np.diagonal(_pseudo_invert(gram) @ gram) > 1 - 1e-6
+    episodes_with_level = design.sum(0)
+    smaller_sides = np.minimum(episodes_with_level, len(design) - episodes_with_level)
+
+    changes: list[Estimate | None] = []
+    for term, episodes in enumerate(smaller_sides):
+        value = float(np.clip(coefficients[term], -1, 1))
+        change = (
+            estimate_change(value, float(errors[term]), tasks, int(episodes)) if is_identified[term] else None
+        )
+        changes.append(change)
+    return changes
 
 
-def _task_weights(passed: _Array, task_of: _Places) -> _Array:
-    """How much of a task's mean to take off its episodes, from the variances within and between tasks."""
-    sizes = np.bincount(task_of)
-    means = np.bincount(task_of, passed) / sizes
-    within = max(((passed - means[task_of]) ** 2).sum() / max(len(passed) - len(sizes), 1), _LEAST_VARIANCE)
-    between = max(means.var(ddof=1) - within * (1 / sizes).mean(), 0) if sizes.max() > 1 else 0
+def _compute_task_shrinkage(passed: _Floats, task_index: _Indices) -> _Floats:
+    """Return the share of each task's mean to subtract, from the variances within and between tasks."""
+    sizes = np.bincount(task_index)
+    means = np.bincount(task_index, passed) / sizes
+
+    degrees_of_freedom = max(len(passed) - len(sizes), 1)
+    within = max(((passed - means[task_index]) ** 2).sum() / degrees_of_freedom, _MIN_WITHIN_TASK_VARIANCE)
+    has_repeats = sizes.max() > 1
+    between = max(means.var(ddof=1) - within * (1 / sizes).mean(), 0) if has_repeats else 0
     return np.asarray(1 - np.sqrt(within / (within + sizes * between)), float)
 
 
-def _solved(equations: _Array) -> _Array:
-    """Normal equations, with their right-hand side as the last column."""
-    inverse = np.linalg.pinv(equations[..., :-1], _TOLERANCE, hermitian=True)
-    return np.asarray((inverse @ equations[..., -1:])[..., 0], float)
+def _solve_normal_equations(equations: _Floats) -> _Floats:
+    """Solve one system, or a stack of them, whose last column is the right-hand side."""
+    solution = _pseudo_invert(equations[..., :-1]) @ equations[..., -1:]
+    return np.asarray(solution[..., 0], float)
+
+
+def _pseudo_invert(gram: _Floats) -> _Floats:
+    return np.asarray(np.linalg.pinv(gram, _SINGULAR_VALUE_CUTOFF, hermitian=True), float)

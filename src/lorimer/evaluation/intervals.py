@@ -1,105 +1,138 @@
-"""Rates, means and changes with 95% intervals. Episodes of one task are alike, so tasks are the unit."""
+"""This module estimates rates, means and changes, each with a 95% confidence interval.
+
+Episodes of one task are correlated, so every interval takes tasks, not episodes, as the independent unit.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 from lorimer.core.records import Record
 from lorimer.evaluation.batch_scores import EpisodeScore
 
+# The probability that a 95% interval leaves out at each end.
 TAIL = 0.025
-_NO_SPREAD = 1e-9
-# A task, and one value measured on it.
+# A standard error below this is zero, apart from rounding.
+_ZERO_ERROR = 1e-9
+
+# A task's name, and one value that was measured on that task.
 Measurement = tuple[str, float]
 
 
 class Estimate(Record):
+    """An estimate is a value with the two ends of its confidence interval."""
+
     value: float
     low: float
     high: float
 
 
 class MeanEstimate(Record):
-    """A mean of counts, such as tokens. Nothing bounds it, so one task gives no interval."""
+    """A mean estimate is a mean of counts, such as tokens.
+
+    Nothing bounds a count, so a single task gives no interval.
+    """
 
     value: float
     low: float | None = None
     high: float | None = None
 
 
+class _ClusteredMean(NamedTuple):
+    mean: float
+    standard_error: float
+    tasks: int
+
+
 def wilson_interval(rate: float, trials: float, tail: float = TAIL) -> Estimate:
+    """Return Wilson's score interval for a rate that was observed over independent trials."""
     z = -float(ndtri(tail))
-    centre = (rate + z**2 / (2 * trials)) / (1 + z**2 / trials)
-    reach = z * math.sqrt(rate * (1 - rate) / trials + z**2 / (4 * trials**2)) / (1 + z**2 / trials)
-    return Estimate(value=rate, low=max(min(centre - reach, rate), 0), high=min(max(centre + reach, rate), 1))
+    denominator = 1 + z**2 / trials
+    centre = (rate + z**2 / (2 * trials)) / denominator
+    half_width = z * math.sqrt(rate * (1 - rate) / trials + z**2 / (4 * trials**2)) / denominator
+
+    # Rounding must not put the rate outside its own interval.
+    low = min(centre - half_width, rate)
+    high = max(centre + half_width, rate)
+    return Estimate(value=rate, low=max(low, 0), high=min(high, 1))
 
 
 def t_quantile(tasks: int, tail: float = TAIL) -> float:
+    """Return the critical value of Student's t distribution for a mean over this many tasks."""
     return -float(stdtrit(tasks - 1, tail))
 
 
-def estimate_rate(values: Iterable[Measurement], episodes: int, tail: float = TAIL) -> Estimate:
-    """The mean of values from 0 to 1.
+def estimate_rate(measurements: Iterable[Measurement], episodes: int, tail: float = TAIL) -> Estimate:
+    """Estimate the mean of values that lie between 0 and 1.
 
-    Wilson's interval, at the number of independent episodes that the spread between tasks suggests,
-    shrunk where few tasks leave that spread in doubt (Korn and Graubard, 1998).
+    This is Wilson's interval at an effective sample size: the number of independent episodes that the
+    variance between tasks suggests. That size is reduced where there are too few tasks to know the
+    variance well (Korn and Graubard, 1998).
     """
-    rate, error, tasks = _mean_and_error(values)
+    rate, error, tasks = _compute_clustered_mean(measurements)
     trials: float = tasks
     if tasks > 1 and 0 < rate < 1:
-        independent = min(rate * (1 - rate) / error**2 if error else math.inf, episodes)
-        trials = max(independent * (float(ndtri(tail)) / t_quantile(tasks, tail)) ** 2, tasks)
+        effective_size = rate * (1 - rate) / error**2 if error else math.inf
+        few_tasks_correction = (float(ndtri(tail)) / t_quantile(tasks, tail)) ** 2
+        trials = max(min(effective_size, episodes) * few_tasks_correction, tasks)
     return wilson_interval(min(max(rate, 0), 1), trials, tail)
 
 
 def estimate_pass_rate(episodes: Sequence[EpisodeScore]) -> Estimate:
-    return estimate_rate(((one.task, one.passed) for one in episodes), len(episodes))
+    return estimate_rate(((episode.task, episode.passed) for episode in episodes), len(episodes))
 
 
-def estimate_mean(values: Iterable[Measurement]) -> MeanEstimate:
-    mean, error, tasks = _mean_and_error(values)
+def estimate_mean(measurements: Iterable[Measurement]) -> MeanEstimate:
+    """Estimate the mean of counts, with Student's interval."""
+    mean, error, tasks = _compute_clustered_mean(measurements)
     if tasks < 2:
         return MeanEstimate(value=mean)
-    reach = t_quantile(tasks) * error
-    return MeanEstimate(value=mean, low=max(mean - reach, 0), high=mean + reach)
+    half_width = t_quantile(tasks) * error
+    return MeanEstimate(value=mean, low=max(mean - half_width, 0), high=mean + half_width)
 
 
 def estimate_change(value: float, error: float, tasks: int, episodes: int) -> Estimate:
-    """A difference of two pass rates, with Student's interval. `episodes` are those of the smaller side.
+    """Put Student's interval around a difference of two pass rates.
 
-    Where outcomes seldom differ, their spread says too little. What did not turn up once in n may
-    still be as common as 3 in n, so the interval reaches at least that far.
+    `error` is the difference's standard error, and `episodes` counts those of the smaller side. Where
+    outcomes seldom differ, their variance understates the uncertainty. An event that did not occur in n
+    trials may still be as common as 3 in n, so the interval is never narrower than that.
     """
-    least = 3 / (episodes if error > _NO_SPREAD else tasks)
-    reach = max(t_quantile(tasks) * error, least) if tasks > 1 else math.inf
-    return Estimate(value=value, low=max(value - reach, -1), high=min(value + reach, 1))
+    min_half_width = 3 / (episodes if error > _ZERO_ERROR else tasks)
+    half_width = max(t_quantile(tasks) * error, min_half_width) if tasks > 1 else math.inf
+    return Estimate(value=value, low=max(value - half_width, -1), high=min(value + half_width, 1))
 
 
 def estimate_mean_change(changes: Sequence[float], episodes: int) -> Estimate:
-    """From each task's own change."""
-    mean, error, tasks = _mean_and_error((str(at), one) for at, one in enumerate(changes))
+    """Estimate a difference of two pass rates from the change on each task."""
+    measurements = ((str(index), change) for index, change in enumerate(changes))
+    mean, error, tasks = _compute_clustered_mean(measurements)
     return estimate_change(mean, error, tasks, episodes)
 
 
-def mean_by_task(values: Iterable[Measurement]) -> dict[str, float]:
-    return {task: sum(own) / len(own) for task, own in _gathered(values).items()}
+def mean_by_task(measurements: Iterable[Measurement]) -> dict[str, float]:
+    return {task: sum(values) / len(values) for task, values in _group_by_task(measurements).items()}
 
 
-def _gathered(values: Iterable[Measurement]) -> dict[str, list[float]]:
-    gathered = defaultdict(list)
-    for task, value in values:
-        gathered[task].append(value)
-    return gathered
+def _group_by_task(measurements: Iterable[Measurement]) -> dict[str, list[float]]:
+    values_by_task = defaultdict(list)
+    for task, value in measurements:
+        values_by_task[task].append(value)
+    return values_by_task
 
 
-def _mean_and_error(values: Iterable[Measurement]) -> tuple[float, float, int]:
-    tasks = _gathered(values).values()
-    sums: NDArray[np.float64] = np.array([sum(own) for own in tasks], float)
-    counts = np.array([len(own) for own in tasks])
+def _compute_clustered_mean(measurements: Iterable[Measurement]) -> _ClusteredMean:
+    """Return the mean of all values, with a standard error that treats each task as one cluster."""
+    clusters = _group_by_task(measurements).values()
+    tasks = len(clusters)
+    sums = np.array([sum(values) for values in clusters], float)
+    counts = np.array([len(values) for values in clusters])
+
     mean = float(sums.sum() / counts.sum())
-    spread = float(((sums - mean * counts) ** 2).sum()) * len(tasks) / max(len(tasks) - 1, 1)
-    return mean, math.sqrt(spread) / int(counts.sum()), len(tasks)
+    squared_residuals = float(((sums - mean * counts) ** 2).sum())
+    variance_of_sum = squared_residuals * tasks / max(tasks - 1, 1)
+    return _ClusteredMean(mean, math.sqrt(variance_of_sum) / int(counts.sum()), tasks)

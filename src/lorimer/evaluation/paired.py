@@ -1,4 +1,4 @@
-"""Whether two models differ, judged on the tasks and harnesses that both have played."""
+"""This module tests whether two models differ, using the tasks and harnesses that both were scored on."""
 
 import statistics
 from collections import defaultdict
@@ -11,89 +11,112 @@ from lorimer.core.records import Record
 from lorimer.evaluation.intervals import Estimate, estimate_mean_change, mean_by_task
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
-# Whether each episode passed, by a task's digest and a harness. So a task is known by its content.
-Outcomes = Mapping[tuple[str, str], Sequence[bool]]
-Verdict = Literal["better", "worse", "noise"]
+# A cell is a task's digest and a harness. The digest matches tasks by content, whatever their names.
+Cell = tuple[str, str]
+# Whether each episode of each cell passed.
+Outcomes = Mapping[Cell, Sequence[bool]]
+Conclusion = Literal["better", "worse", "noise"]
 
-_LEVEL = 0.05
-_FLIPS = 9999
-# A difference of this many standard errors is found four times in five.
-_DETECTABLE = 2.8
-# Fewer cannot reach that level, even if all change the same way.
-_FEWEST_TASKS = 6
+_SIGNIFICANCE_LEVEL = 0.05
+_SIGN_FLIP_DRAWS = 9999
+# A true difference of this many standard errors is detected four times in five.
+_DETECTABLE_ERRORS = 2.8
+# Fewer tasks cannot reach significance, even if all of them change in the same direction.
+_MIN_TASKS = 6
 
 
 class PairedTest(Record):
-    """`p` is already adjusted for the other tests beside it. `tasks_needed` would show a change this size."""
+    """A paired test compares two pass rates task by task."""
 
     tasks: int
     before: float
     after: float
     change: Estimate
     p: float
-    verdict: Verdict
+    """After `apply_holm_correction`, this allows for the other tests that were made with this one."""
+    verdict: Conclusion
     tasks_needed: int | None
+    """How many tasks it would take to detect a change of this size, if that is more than there were."""
 
 
-P = TypeVar("P", bound=PairedTest)
+TestT = TypeVar("TestT", bound=PairedTest)
 
 
 def collect_outcomes(scored: ScoredCheckpoint) -> Outcomes:
     digests = {task.name: task.digest for task in scored.tasks}
-    outcomes: dict[tuple[str, str], list[bool]] = defaultdict(list)
+    outcomes: dict[Cell, list[bool]] = defaultdict(list)
     for episode in scored.sheet.episodes:
         outcomes[digests[episode.task], episode.harness].append(episode.passed)
     return dict(outcomes)
 
 
 def run_paired_test(before: Outcomes, after: Outcomes, harnesses: Collection[str]) -> PairedTest | None:
-    """None if they have no task in common under any of those harnesses."""
+    """Compare two models under these harnesses. Return None if they have no task in common there."""
     wanted = set(harnesses)
-    shared = [cell for cell in before if cell in after and cell[1] in wanted]
+    shared = [(task, harness) for task, harness in before if harness in wanted and (task, harness) in after]
     if not shared:
         return None
-    old, new = (
-        mean_by_task((cell[0], sum(side[cell]) / len(side[cell])) for cell in shared)
-        for side in (before, after)
-    )
-    changes = [new[task] - old[task] for task in sorted(old)]
+
+    rates_before = _compute_task_rates(before, shared)
+    rates_after = _compute_task_rates(after, shared)
+    changes = [rates_after[task] - rates_before[task] for task in sorted(rates_before)]
     episodes = sum(min(len(before[cell]), len(after[cell])) for cell in shared)
-    change, p = estimate_mean_change(changes, episodes), _sign_flip(changes)
-    spread = statistics.stdev(changes) if len(changes) > 1 else 0
-    has_moved = abs(change.value) > 1e-9
-    needed = max(int((_DETECTABLE * spread / change.value) ** 2) + 1, _FEWEST_TASKS) if has_moved else 0
+
+    change = estimate_mean_change(changes, episodes)
+    p = _run_sign_flip_test(changes)
     return PairedTest(
         tasks=len(changes),
-        before=statistics.fmean(old.values()),
-        after=statistics.fmean(new.values()),
+        before=statistics.fmean(rates_before.values()),
+        after=statistics.fmean(rates_after.values()),
         change=change,
         p=p,
-        verdict=_verdict(change, p),
-        tasks_needed=needed if needed > len(changes) > 1 else None,  # one task shows no spread
+        verdict=_conclude(change, p),
+        tasks_needed=_count_tasks_needed(changes, change.value),
     )
 
 
-def apply_holm_correction(tests: Sequence[P]) -> list[P]:
-    """Holm's correction: the chance that any of these calls noise a difference stays at 5%."""
-    corrected, p = list(tests), 0.0
-    for rank, at in enumerate(sorted(range(len(tests)), key=lambda at: tests[at].p)):
-        p = min(max(p, tests[at].p * (len(tests) - rank)), 1)
-        corrected[at] = tests[at].model_copy(update={"p": p, "verdict": _verdict(tests[at].change, p)})
+def apply_holm_correction(tests: Sequence[TestT]) -> list[TestT]:
+    """Adjust p-values so that the chance of any of these tests calling noise a difference stays at 5%."""
+    corrected = list(tests)
+    smallest_p_first = sorted(range(len(tests)), key=lambda index: tests[index].p)
+    p = 0.0
+    for rank, index in enumerate(smallest_p_first):
+        test = tests[index]
+        p = min(max(p, test.p * (len(tests) - rank)), 1)
+        corrected[index] = test.model_copy(update={"p": p, "verdict": _conclude(test.change, p)})
     return corrected
 
 
-def _verdict(change: Estimate, p: float) -> Verdict:
-    if p > _LEVEL or change.low <= 0 <= change.high:
+def _compute_task_rates(outcomes: Outcomes, cells: Sequence[Cell]) -> dict[str, float]:
+    """Return each task's pass rate, with equal weight on each of its harnesses."""
+    return mean_by_task((task, statistics.fmean(outcomes[task, harness])) for task, harness in cells)
+
+
+def _count_tasks_needed(changes: Sequence[float], mean_change: float) -> int | None:
+    has_variance = len(changes) > 1
+    has_changed = abs(mean_change) > 1e-9
+    if not (has_variance and has_changed):
+        return None
+    needed = int((_DETECTABLE_ERRORS * statistics.stdev(changes) / mean_change) ** 2) + 1
+    needed = max(needed, _MIN_TASKS)
+    return needed if needed > len(changes) else None
+
+
+def _conclude(change: Estimate, p: float) -> Conclusion:
+    interval_includes_zero = change.low <= 0 <= change.high
+    if p > _SIGNIFICANCE_LEVEL or interval_includes_zero:
         return "noise"
     return "better" if change.value > 0 else "worse"
 
 
-def _sign_flip(changes: Sequence[float]) -> float:
-    """If the models are alike, each task's change could as well have had the other sign.
+def _run_sign_flip_test(changes: Sequence[float]) -> float:
+    """Return the p-value of a permutation test that flips the sign of each task's change at random.
 
-    Tasks whose changes have one size are flipped together, by a binomial draw, so many tasks cost little.
+    If the models are alike, each change could just as well have had the other sign. Changes of the same
+    size are flipped together by one binomial draw, so many tasks cost little.
     """
     sizes, counts = np.unique(np.round(np.abs(changes), 9), return_counts=True)
-    flipped = np.random.default_rng(0).binomial(counts, 0.5, (_FLIPS, len(counts)))
-    as_large = np.abs((counts - 2 * flipped) @ sizes) >= abs(sum(changes)) - 1e-6
-    return (int(as_large.sum()) + 1) / (_FLIPS + 1)
+    flipped_counts = np.random.default_rng(0).binomial(counts, 0.5, (_SIGN_FLIP_DRAWS, len(counts)))
+    random_totals = (counts - 2 * flipped_counts) @ sizes
+    is_as_extreme = np.abs(random_totals) >= abs(sum(changes)) - 1e-6
+    return (int(is_as_extreme.sum()) + 1) / (_SIGN_FLIP_DRAWS + 1)

@@ -1,4 +1,4 @@
-"""One model's episodes on held-out tasks, with all that is needed to read them."""
+"""This module holds the result of evaluating one checkpoint, with all that is needed to interpret it."""
 
 from pydantic import Field
 
@@ -10,22 +10,28 @@ from lorimer.sandbox.settings import SandboxConfig
 
 
 class ScoredCheckpoint(Record):
-    """`seen` are the harnesses that count as trained under."""
+    """A scored checkpoint holds a model's scores on held-out tasks, and the conditions that they had."""
 
     checkpoint: str
     sheet: BatchScores
+    """The score of each episode. `evaluation.json` stores them under this name."""
     tasks: list[PoolTask]
     seen: list[str] = Field(default_factory=list)
+    """The harnesses that the model counts as trained under."""
     space: HarnessSpace = HarnessSpace()
+    """The factors and levels that the white-box harnesses' names refer to."""
     episode: EpisodeConfig = EpisodeConfig()
+    """The limits that each episode ran under."""
     builds: dict[str, HarnessBuild] = Field(default_factory=dict)
+    """The version and profile of each harness."""
 
 
 class StoredEvaluation(ScoredCheckpoint, Document):
-    """What `lorimer eval --out` keeps."""
+    """A stored evaluation is the `evaluation.json` that `lorimer eval --out` writes."""
 
     model: str
     k: int
+    """The k of pass@k and pass^k."""
     sandbox: SandboxConfig
     seed: int
     skipped: list[SkippedTask]

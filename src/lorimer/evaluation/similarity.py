@@ -1,11 +1,12 @@
-"""How alike harnesses are, from results alone, so that black boxes have a place among our own.
+"""This module measures how alike harnesses are from their results alone, so it can place black boxes too.
 
-A harness's profile is its pass rate on each unit: one checkpoint on one task, or on one family of
-tasks. Two harnesses are as far apart as their profiles, in the root mean square, once the part
-that chance explains is taken off.
+A harness's profile is its pass rate on each unit. A unit is one checkpoint on one subject, and a subject
+is a task or a family of tasks. The distance between two harnesses is the root mean square difference of
+their profiles, after subtracting the part that sampling noise explains.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,25 +15,30 @@ from lorimer.core.records import Record
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.harness.whitebox.space import parse_levels
 
-_Array = NDArray[np.float64]
+_Floats = NDArray[np.float64]
 
-_LEAST_SHARED = 4
-_LEAST_KNOWN = 0.4
+_MIN_HARNESSES = 3
+# Two harnesses need this many units in common to have a distance.
+_MIN_SHARED_UNITS = 4
+# A map needs a distance for at least this share of the pairs of harnesses.
+_MIN_MEASURED_SHARE = 0.4
+# Families replace tasks as subjects if less than this share of the task-harness pairs was run.
+_MIN_DENSITY = 0.5
 _NEIGHBOURS = 3
-_SPLITS = 5
+_SPLIT_HALF_TRIALS = 5
 # Fewer distances often correlate by chance. Five harnesses have this many.
-_LEAST_PAIRS = 10
-# Tasks stand for themselves if at least this share of their pairs with a harness was played.
-_DENSE = 0.5
+_MIN_PAIRS_TO_CORRELATE = 10
 
 
 class Neighbour(Record):
+    """A neighbour is a white-box harness, with its distance from another harness."""
+
     harness: str
     distance: float
 
 
-class Place(Record):
-    """`nearest` are white-box harnesses."""
+class MapPoint(Record):
+    """A map point is a harness's position on the similarity map, with its nearest white-box harnesses."""
 
     harness: str
     x: float
@@ -41,106 +47,149 @@ class Place(Record):
 
 
 class Similarity(Record):
-    """`agreement` is the correlation between the distances that two halves of the tasks give."""
+    """A similarity holds the distances between harnesses, a map of them, and a check of their reliability."""
 
-    places: list[Place]
+    places: list[MapPoint]
     distances: list[list[float | None]]
+    """Rows and columns are in the order of `places`."""
     by_family: bool
     agreement: float | None
+    """The correlation between the distances that two random halves of the subjects give."""
+
+
+class _Counts(NamedTuple):
+    """Both matrices have a row for each harness and a column for each unit."""
+
+    episodes: _Floats
+    passes: _Floats
+    subject_of_unit: NDArray[np.intp]
 
 
 def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
-    """None if too few harnesses have played the same tasks."""
-    names = sorted({episode.harness for model in models for episode in model.sheet.episodes})
-    if len(names) < 3:
+    """Measure the distances between harnesses. Return None if too few of them ran the same tasks."""
+    harnesses = sorted({episode.harness for model in models for episode in model.sheet.episodes})
+    if len(harnesses) < _MIN_HARNESSES:
         return None
-    played = {(one.task, one.harness) for model in models for one in model.sheet.episodes}
-    is_sparse = len(played) < _DENSE * len(names) * len({task for task, _ in played})
-    families = {
-        task.name: task.family for model in models for task in model.tasks if task.family and is_sparse
-    }
-    counts, passes, subjects = _tally(models, names, families)
-    squares = _squared_distances(counts, passes)
-    is_known = ~np.isnan(squares) & ~np.eye(len(names), dtype=bool)
-    kept = np.flatnonzero(is_known.any(1))
-    if len(kept) < 3 or is_known.sum() < _LEAST_KNOWN * len(kept) * (len(kept) - 1):
+
+    families = _find_families_if_sparse(models, len(harnesses))
+    episodes, passes, subject_of_unit = _count_by_unit(models, harnesses, families)
+    squared = _compute_squared_distances(episodes, passes)
+
+    is_measured = ~np.isnan(squared) & ~np.eye(len(harnesses), dtype=bool)
+    kept = np.flatnonzero(is_measured.any(1))
+    if len(kept) < _MIN_HARNESSES or is_measured.sum() < _MIN_MEASURED_SHARE * len(kept) * (len(kept) - 1):
         return None
-    names, counts, passes = [names[at] for at in kept], counts[kept], passes[kept]
-    squares = squares[np.ix_(kept, kept)]
-    distances = np.sqrt(np.maximum(squares, 0))
-    places = [
-        Place(harness=name, x=x, y=y, nearest=_nearest(names, name, squares[at]))
-        for at, (name, (x, y)) in enumerate(zip(names, _flattened(squares).tolist(), strict=True))
-    ]
+    harnesses = [harnesses[index] for index in kept]
+    squared = squared[np.ix_(kept, kept)]
+
+    points = []
+    for harness, (x, y), row in zip(harnesses, _project_to_plane(squared).tolist(), squared, strict=True):
+        points.append(MapPoint(harness=harness, x=x, y=y, nearest=_find_nearest(harness, harnesses, row)))
+
+    distances = np.sqrt(np.maximum(squared, 0)).tolist()
     return Similarity(
-        places=places,
-        distances=[[None if np.isnan(one) else round(one, 4) for one in row] for row in distances.tolist()],
+        places=points,
+        distances=[[None if np.isnan(value) else round(value, 4) for value in row] for row in distances],
         by_family=bool(families),
-        agreement=_agreement(counts, passes, subjects),
+        agreement=_measure_split_half_agreement(_Counts(episodes[kept], passes[kept], subject_of_unit)),
     )
 
 
-def _tally(
-    models: Sequence[ScoredCheckpoint], names: Sequence[str], families: dict[str, str]
-) -> tuple[_Array, _Array, NDArray[np.intp]]:
-    """Episodes and passes by harness and unit, and a number for each unit's task or family."""
-    rows = {name: at for at, name in enumerate(names)}
-    units: dict[tuple[int, str], int] = {}
-    places = [
-        (rows[one.harness], units.setdefault((at, families.get(one.task, one.task)), len(units)), one.passed)
-        for at, model in enumerate(models)
-        for one in model.sheet.episodes
-    ]
-    row, column, passed = np.array(places).T
-    counts, passes = np.zeros((2, len(names), len(units)))
-    np.add.at(counts, (row, column), 1)
-    np.add.at(passes, (row, column), passed)
-    return counts, passes, np.unique([subject for _, subject in units], return_inverse=True)[1]
+def _find_families_if_sparse(models: Sequence[ScoredCheckpoint], harness_count: int) -> dict[str, str]:
+    """Return each task's family, or nothing if the tasks met enough harnesses to be subjects themselves."""
+    pairs = {(episode.task, episode.harness) for model in models for episode in model.sheet.episodes}
+    task_count = len({task for task, _ in pairs})
+    if len(pairs) >= _MIN_DENSITY * harness_count * task_count:
+        return {}
+    return {task.name: task.family for model in models for task in model.tasks if task.family}
 
 
-def _squared_distances(counts: _Array, passes: _Array) -> _Array:
-    """They scatter around the true ones, so those of twins may be negative."""
-    is_played = (counts > 0).astype(float)
-    rates = passes / np.maximum(counts, 1)
-    # One episode shows no spread, so that is taken from how hard its unit and its harness are.
-    units = passes.sum(0) / np.maximum(counts.sum(0), 1)
-    offsets = (passes - counts * units).sum(1) / np.maximum(counts.sum(1), 1)
-    expected = np.clip(units + offsets[:, None], 0, 1)
-    spread = expected * (1 - expected) * counts.sum(0) / np.maximum(counts.sum(0) - 1, 1)
-    chance = np.where(counts > 1, rates * (1 - rates) / np.maximum(counts - 1, 1), spread)
-    own = ((rates**2 - chance) * is_played) @ is_played.T
-    shared = is_played @ is_played.T
-    squares = (own + own.T - 2 * rates @ rates.T) / np.maximum(shared, 1)
-    squares[shared < _LEAST_SHARED] = np.nan
-    np.fill_diagonal(squares, 0)
-    return np.asarray(squares, float)
+def _count_by_unit(
+    models: Sequence[ScoredCheckpoint], harnesses: Sequence[str], families: Mapping[str, str]
+) -> _Counts:
+    row_of_harness = {harness: row for row, harness in enumerate(harnesses)}
+    column_of_unit: dict[tuple[int, str], int] = {}
+    rows = []
+    columns = []
+    passed = []
+    for model_index, model in enumerate(models):
+        for episode in model.sheet.episodes:
+            unit = (model_index, families.get(episode.task, episode.task))
+            rows.append(row_of_harness[episode.harness])
+            columns.append(column_of_unit.setdefault(unit, len(column_of_unit)))
+            passed.append(float(episode.passed))
+
+    episodes = np.zeros((len(harnesses), len(column_of_unit)))
+    passes = np.zeros_like(episodes)
+    np.add.at(episodes, (rows, columns), 1)
+    np.add.at(passes, (rows, columns), passed)
+    _, subject_of_unit = np.unique([subject for _, subject in column_of_unit], return_inverse=True)
+    return _Counts(episodes, passes, subject_of_unit)
 
 
-def _flattened(squares: _Array) -> _Array:
-    """Classical scaling to two dimensions. A pair that shares too little gets the mean distance."""
-    filled = np.where(np.isnan(squares), np.nanmean(squares), squares)
+def _compute_squared_distances(episodes: _Floats, passes: _Floats) -> _Floats:
+    """Return the squared distance of each pair of harnesses, or NaN where they share too few units.
+
+    The estimates scatter around the true values, so those of identical harnesses may be negative.
+    """
+    was_run = (episodes > 0).astype(float)
+    rates = passes / np.maximum(episodes, 1)
+
+    # A single episode shows no variance, so that is predicted from how hard its unit and its harness are.
+    unit_episodes = episodes.sum(0)
+    unit_rates = passes.sum(0) / np.maximum(unit_episodes, 1)
+    harness_offsets = (passes - episodes * unit_rates).sum(1) / np.maximum(episodes.sum(1), 1)
+    expected = np.clip(unit_rates + harness_offsets[:, None], 0, 1)
+    predicted_variance = expected * (1 - expected) * unit_episodes / np.maximum(unit_episodes - 1, 1)
+    observed_variance = rates * (1 - rates) / np.maximum(episodes - 1, 1)
+    noise = np.where(episodes > 1, observed_variance, predicted_variance)
+
+    # (a - b)² = a² + b² - 2ab, averaged over the units that both harnesses ran.
+    sums_of_squares = ((rates**2 - noise) * was_run) @ was_run.T
+    shared_units = was_run @ was_run.T
+    squared = (sums_of_squares + sums_of_squares.T - 2 * rates @ rates.T) / np.maximum(shared_units, 1)
+    squared[shared_units < _MIN_SHARED_UNITS] = np.nan
+    np.fill_diagonal(squared, 0)
+    return np.asarray(squared, float)
+
+
+def _project_to_plane(squared: _Floats) -> _Floats:
+    """Place the harnesses by classical multidimensional scaling. An unknown distance is given the mean."""
+    filled = np.where(np.isnan(squared), np.nanmean(squared), squared)
     centring = np.eye(len(filled)) - 1 / len(filled)
-    values, vectors = np.linalg.eigh(-centring @ filled @ centring / 2)
-    places = vectors[:, [-1, -2]] * np.sqrt(np.maximum(values[[-1, -2]], 0))
-    furthest = places[np.abs(places).argmax(0), [0, 1]]
-    return np.asarray(np.round(places * np.where(furthest < 0, -1, 1), 4), float)  # an axis has no sign
+    eigenvalues, eigenvectors = np.linalg.eigh(-centring @ filled @ centring / 2)
+    points = eigenvectors[:, [-1, -2]] * np.sqrt(np.maximum(eigenvalues[[-1, -2]], 0))
+
+    # An eigenvector's sign is arbitrary, so each axis is turned to put its furthest point on the plus side.
+    furthest = points[np.abs(points).argmax(0), [0, 1]]
+    return np.asarray(np.round(points * np.where(furthest < 0, -1, 1), 4), float)
 
 
-def _nearest(names: Sequence[str], name: str, squares: _Array) -> list[Neighbour]:
-    others = [at for at in np.argsort(squares) if names[at] != name and not np.isnan(squares[at])]
-    return [
-        Neighbour(harness=names[at], distance=round(max(squares[at], 0) ** 0.5, 4))
-        for at in [at for at in others if parse_levels(names[at])][:_NEIGHBOURS]
-    ]
+def _find_nearest(harness: str, harnesses: Sequence[str], squared: _Floats) -> list[Neighbour]:
+    """Return the white-box harnesses that are nearest to one harness, given its row of the distances."""
+    neighbours = []
+    for index in np.argsort(squared):
+        other = harnesses[index]
+        if other != harness and parse_levels(other) and not np.isnan(squared[index]):
+            neighbours.append(Neighbour(harness=other, distance=round(max(squared[index], 0) ** 0.5, 4)))
+        if len(neighbours) == _NEIGHBOURS:
+            break
+    return neighbours
 
 
-def _agreement(counts: _Array, passes: _Array, subjects: NDArray[np.intp]) -> float | None:
-    rng, correlations = np.random.default_rng(0), []
-    for _ in range(_SPLITS):
-        is_first = rng.permutation(subjects.max() + 1)[subjects] % 2 == 0
-        halves = [_squared_distances(counts[:, half], passes[:, half]) for half in (is_first, ~is_first)]
-        pairs = np.array([half[np.triu_indices(len(half), 1)] for half in halves])
+def _measure_split_half_agreement(counts: _Counts) -> float | None:
+    rng = np.random.default_rng(0)
+    upper_triangle = np.triu_indices(len(counts.episodes), 1)
+    correlations = []
+    for _ in range(_SPLIT_HALF_TRIALS):
+        shuffled_subjects = rng.permutation(counts.subject_of_unit.max() + 1)
+        in_first_half = shuffled_subjects[counts.subject_of_unit] % 2 == 0
+        halves = [
+            _compute_squared_distances(counts.episodes[:, half], counts.passes[:, half])[upper_triangle]
+            for half in (in_first_half, ~in_first_half)
+        ]
+        pairs = np.array(halves)
         pairs = pairs[:, ~np.isnan(pairs).any(0)]
-        if pairs.shape[1] >= _LEAST_PAIRS and (pairs.std(1) > 1e-9).all():
+        if pairs.shape[1] >= _MIN_PAIRS_TO_CORRELATE and (pairs.std(1) > 1e-9).all():
             correlations.append(np.corrcoef(pairs)[0, 1])
     return round(float(np.mean(correlations)), 2) if correlations else None

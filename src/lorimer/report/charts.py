@@ -1,24 +1,36 @@
-"""Where the marks of the report's charts go, in percent of a plot's width and height.
+"""This module lays out the report's charts. Positions are percentages of a plot's width and height.
 
-Text is laid over the plot as HTML, so it keeps its size in a narrow panel.
+Text is laid over a plot as HTML, so it keeps its size in a narrow panel. The heat map is the exception:
+the page's script draws it, from the rows that are built here.
 """
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.similarity import Similarity
-from lorimer.report.answer import Answer
+from lorimer.report.results import HeldOutResults
 
-_MOST_LABELS = 5
-_MOST_DOTS = 40
-_MAP_ASPECT = 2
-# The room that a name takes on the map.
-_LABEL_WIDTH, _LABEL_HEIGHT = 9, 4.5
+_MAX_AXIS_LABELS = 5
+_MAX_DOTS = 40
+
+_MAP_ASPECT_RATIO = 2
+# The shares of the map's width and height that the points may cover, which leaves room for their labels.
+_MAP_USABLE_WIDTH = 0.78
+_MAP_USABLE_HEIGHT = 0.8
+_MAP_MIN_SPAN = 0.1
+_MAP_LABEL_WIDTH = 9
+_MAP_LABEL_HEIGHT = 4.5
+_RULER_LENGTHS = (1, 2, 5, 10, 20)
 
 
 @dataclass(frozen=True)
-class Mark:
+class LinePoint:
+    """A point of a line has a whisker from `low` to `high`, and a tooltip."""
+
     x: float
     y: float
     low: float
@@ -27,115 +39,180 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Series:
+class ChartLine:
+    """A chart line joins points, in the colour that its `hue` class gives it."""
+
     hue: str
-    marks: list[Mark]
+    points: list[LinePoint]
     is_faint: bool = False
     has_dots: bool = True
 
 
 @dataclass
-class Chart:
-    places: int
-    least: float = 0.0
-    most: float = 1.0
-    series: list[Series] = field(default_factory=list)
+class LineChart:
+    """A line chart has equally wide columns, one for each checkpoint or step."""
+
+    columns: int
+    min_value: float = 0.0
+    max_value: float = 1.0
+    lines: list[ChartLine] = field(default_factory=list)
     labels: list[tuple[float, str]] = field(default_factory=list)
     dividers: list[float] = field(default_factory=list)
 
-    def x(self, place: float) -> float:
-        return round(100 * (place + 0.5) / self.places, 2)
+    def to_x(self, column: float) -> float:
+        return round(100 * (column + 0.5) / self.columns, 2)
 
-    def y(self, value: float) -> float:
-        return round(100 * (self.most - value) / (self.most - self.least), 1)
+    def to_y(self, value: float) -> float:
+        return round(100 * (self.max_value - value) / (self.max_value - self.min_value), 1)
 
     @property
     def ticks(self) -> list[tuple[float, float]]:
-        values = [self.least + (self.most - self.least) * quarter / 4 for quarter in range(5)]
-        return [(self.y(value), value) for value in values]
+        """The position and the value of each horizontal grid line."""
+        values = [self.min_value + (self.max_value - self.min_value) * quarter / 4 for quarter in range(5)]
+        return [(self.to_y(value), value) for value in values]
 
-    def label(self, candidates: Sequence[tuple[float, str]]) -> None:
-        every = -(-len(candidates) // _MOST_LABELS) or 1
-        self.labels = [(self.x(place), text) for place, text in candidates[::-every]]
+    def set_labels(self, candidates: Sequence[tuple[float, str]]) -> None:
+        """Label the x axis with a few evenly spaced candidates, always including the last."""
+        stride = max(math.ceil(len(candidates) / _MAX_AXIS_LABELS), 1)
+        self.labels = [(self.to_x(column), text) for column, text in candidates[::-stride]]
 
 
 @dataclass(frozen=True)
-class Spot:
+class MapMarker:
+    """A map marker is one harness, as it is drawn on the similarity map."""
+
     harness: str
     hue: str
     x: float
     y: float
     is_black_box: bool
-    is_named: bool
+    has_label: bool
 
 
 @dataclass(frozen=True)
-class Map:
-    """`ruler` is a distance in points, and the width that it takes."""
+class SimilarityMap:
+    """A similarity map holds its markers, and a ruler that shows how wide a distance in points is."""
 
-    spots: list[Spot]
-    ruler: tuple[int, float]
+    markers: list[MapMarker]
+    ruler_points: int
+    ruler_width: float
 
 
-def score_chart(answer: Answer) -> Chart:
-    chart = Chart(len(answer.checkpoints))
-    chart.label(list(enumerate(answer.checkpoints)))
-    for index, panel in enumerate(answer.panels):
-        shift = (index - (len(answer.panels) - 1) / 2) * min(0.07, 0.5 / len(answer.panels))
-        marks = [
-            Mark(
-                chart.x(place + shift),
-                chart.y(score.rate.value),
-                chart.y(score.rate.low),
-                chart.y(score.rate.high),
-                f"{name}, {panel.title}: {score.passed} of {score.episodes}",
+def build_pass_rate_chart(results: HeldOutResults) -> LineChart:
+    """Chart the held-out pass rate at each checkpoint, with a line for each group of harnesses."""
+    chart = LineChart(len(results.checkpoints))
+    chart.set_labels(list(enumerate(results.checkpoints)))
+
+    for index, group in enumerate(results.groups):
+        # Each line is shifted sideways a little, so that the whiskers do not cover one another.
+        spacing = min(0.07, 0.5 / len(results.groups))
+        shift = (index - (len(results.groups) - 1) / 2) * spacing
+        points = [
+            LinePoint(
+                x=chart.to_x(column + shift),
+                y=chart.to_y(score.rate.value),
+                low=chart.to_y(score.rate.low),
+                high=chart.to_y(score.rate.high),
+                title=f"{checkpoint}, {group.title}: {score.passed} of {score.episodes}",
             )
-            for place, (name, score) in enumerate(panel.scores.items())
+            for column, (checkpoint, score) in enumerate(group.scores.items())
             if score.rate
         ]
-        chart.series.append(Series(panel.hue, marks))
+        chart.lines.append(ChartLine(group.hue, points))
     return chart
 
 
-def reward_chart(rounds: Sequence[Sequence[float]]) -> Chart:
-    """Each step, and a moving mean that stays within its round."""
-    rewards = [reward for own in rounds for reward in own]
-    chart = Chart(len(rewards), min([0.0, *rewards]), max([1.0, *rewards]))
+def build_reward_chart(rewards_by_round: Sequence[Sequence[float]]) -> LineChart:
+    """Chart the mean reward of each step, with a moving mean that stays within its round."""
+    all_rewards = [reward for rewards in rewards_by_round for reward in rewards]
+    chart = LineChart(len(all_rewards), min([0.0, *all_rewards]), max([1.0, *all_rewards]))
+    has_dots = len(all_rewards) <= _MAX_DOTS
 
-    def marks(start: int, values: Sequence[float]) -> list[Mark]:
-        return [
-            Mark(chart.x(place), *(y := chart.y(value), y, y), f"step {place + 1}: {value:.2f}")
-            for place, value in enumerate(values, start)
-        ]
+    labels = []
+    first_step = 0
+    trained_rounds = [rewards for rewards in rewards_by_round if rewards]
+    for number, rewards in enumerate(trained_rounds, 1):
+        labels.append((first_step + (len(rewards) - 1) / 2, f"round {number}"))
+        if first_step:
+            chart.dividers.append(chart.to_x(first_step - 0.5))
+        raw = _plot_steps(chart, first_step, rewards)
+        smoothed = _plot_steps(chart, first_step, _compute_moving_mean(rewards))
+        chart.lines.append(ChartLine("plain", raw, is_faint=True, has_dots=has_dots))
+        chart.lines.append(ChartLine("plain", smoothed, has_dots=False))
+        first_step += len(rewards)
 
-    labels, start = [], 0
-    for number, own in enumerate(filter(None, rounds), 1):
-        labels.append((start + (len(own) - 1) / 2, f"round {number}"))
-        chart.dividers += [chart.x(start - 0.5)] if start else []
-        reach = max(len(own) // 10, 2)
-        smooth = [statistics.fmean(own[max(at - reach, 0) : at + reach + 1]) for at in range(len(own))]
-        chart.series.append(Series("plain", marks(start, own), True, len(rewards) <= _MOST_DOTS))
-        chart.series.append(Series("plain", marks(start, smooth), has_dots=False))
-        start += len(own)
-    chart.label(labels)
+    chart.set_labels(labels)
     return chart
 
 
-def similarity_map(alike: Similarity, answer: Answer) -> Map:
-    """Both axes have one scale. A name is left out where it would run into another."""
-    panels = {name: panel for panel in answer.panels for name in panel.harnesses}
-    xs, ys = [place.x for place in alike.places], [place.y for place in alike.places]
-    span = max((max(xs) - min(xs)) / 0.78, (max(ys) - min(ys)) * _MAP_ASPECT / 0.8, 0.1)
-    spots: list[Spot] = []
-    for place in sorted(alike.places, key=lambda place: not panels[place.harness].is_black_box):
-        x = round(50 + 100 * (place.x - (max(xs) + min(xs)) / 2) / span, 1)
-        y = round(52 - 100 * _MAP_ASPECT * (place.y - (max(ys) + min(ys)) / 2) / span, 1)
-        has_room = all(
-            abs(x - other.x) > _LABEL_WIDTH or abs(y - other.y) > _LABEL_HEIGHT
-            for other in spots
-            if other.is_named
+def _plot_steps(chart: LineChart, first_step: int, values: Sequence[float]) -> list[LinePoint]:
+    points = []
+    for step, value in enumerate(values, first_step):
+        y = chart.to_y(value)
+        points.append(LinePoint(chart.to_x(step), y, low=y, high=y, title=f"step {step + 1}: {value:.2f}"))
+    return points
+
+
+def _compute_moving_mean(values: Sequence[float]) -> list[float]:
+    radius = max(len(values) // 10, 2)
+    windows = (values[max(index - radius, 0) : index + radius + 1] for index in range(len(values)))
+    return [statistics.fmean(window) for window in windows]
+
+
+def build_similarity_map(similarity: Similarity, results: HeldOutResults) -> SimilarityMap:
+    """Place harnesses with one scale on both axes. A label is left out where it would overlap another."""
+    group_of = {harness: group for group in results.groups for harness in group.harnesses}
+    xs = [point.x for point in similarity.places]
+    ys = [point.y for point in similarity.places]
+    centre_x = (max(xs) + min(xs)) / 2
+    centre_y = (max(ys) + min(ys)) / 2
+    # The span is the distance that the whole width of the map stands for.
+    span = max(
+        (max(xs) - min(xs)) / _MAP_USABLE_WIDTH,
+        (max(ys) - min(ys)) * _MAP_ASPECT_RATIO / _MAP_USABLE_HEIGHT,
+        _MAP_MIN_SPAN,
+    )
+
+    markers: list[MapMarker] = []
+    black_boxes_first = sorted(similarity.places, key=lambda point: not group_of[point.harness].is_black_box)
+    for point in black_boxes_first:
+        group = group_of[point.harness]
+        x = round(50 + 100 * (point.x - centre_x) / span, 1)
+        y = round(52 - 100 * _MAP_ASPECT_RATIO * (point.y - centre_y) / span, 1)
+        has_label = group.is_black_box or _has_room_for_label(x, y, markers)
+        markers.append(MapMarker(point.harness, group.hue, x, y, group.is_black_box, has_label))
+
+    ruler_points = max(points for points in _RULER_LENGTHS if points / 100 <= span / 4)
+    return SimilarityMap(markers, ruler_points, round(ruler_points / span, 1))
+
+
+def _has_room_for_label(x: float, y: float, markers: Sequence[MapMarker]) -> bool:
+    return all(
+        abs(x - marker.x) > _MAP_LABEL_WIDTH or abs(y - marker.y) > _MAP_LABEL_HEIGHT
+        for marker in markers
+        if marker.has_label
+    )
+
+
+def build_heat_map_rows(
+    models: Mapping[str, ScoredCheckpoint], results: HeldOutResults
+) -> list[dict[str, object]]:
+    """Return a row for each task. A cell is (checkpoint index, harness index, passes, episodes)."""
+    harnesses = [harness for group in results.groups for harness in group.harnesses]
+    harness_index = {harness: index for index, harness in enumerate(harnesses)}
+
+    cells_by_task: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+    for checkpoint_index, model in enumerate(models.values()):
+        episodes = Counter((episode.task, episode.harness) for episode in model.sheet.episodes)
+        passes = Counter(
+            (episode.task, episode.harness) for episode in model.sheet.episodes if episode.passed
         )
-        panel = panels[place.harness]
-        spots.append(Spot(place.harness, panel.hue, x, y, panel.is_black_box, has_room or panel.is_black_box))
-    length = max(points for points in (1, 2, 5, 10, 20) if points / 100 <= span / 4)
-    return Map(spots, (length, round(length / span, 1)))
+        for (task, harness), count in episodes.items():
+            cells_by_task[task].append(
+                (checkpoint_index, harness_index[harness], passes[task, harness], count)
+            )
+
+    families = {task.name: task.family for model in models.values() for task in model.tasks}
+    return [
+        {"task": task, "family": families.get(task), "cells": cells} for task, cells in cells_by_task.items()
+    ]

@@ -1,11 +1,11 @@
-"""Where a run's time and tokens went."""
+"""This module works out where a run's time and tokens went."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorimer.core.records import ModelUsage
 from lorimer.evaluation.batch_scores import BatchScores
-from lorimer.report.rounds import Round
+from lorimer.report.rounds import RoundSummary
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
@@ -13,6 +13,8 @@ from lorimer.store.documents import load_if_exists
 
 @dataclass(frozen=True)
 class Cost:
+    """A cost is the time and the tokens that one kind of work took."""
+
     work: str
     seconds: float
     episodes: int = 0
@@ -21,39 +23,76 @@ class Cost:
     trained_tokens: int = 0
 
 
-def cost_of(work: str, sheets: Iterable[BatchScores]) -> Cost:
-    whole = BatchScores.concatenate(list(sheets))
-    played = whole.episodes
-    tokens = sum(one.input_tokens for one in played), sum(one.output_tokens for one in played)
-    return Cost(work, whole.seconds, len(played), *tokens)
-
-
-def costs_of(run: Run, rounds: Sequence[Round], held_out: Iterable[BatchScores]) -> list[Cost]:
-    graph, seconds = run.graph, run.ledger.seconds
-    costs = [Cost("checking tasks", seconds(graph.tasks))]
-    if (step := graph.warm_start) and run.ledger.is_done(step):
-        trained = sum(update.tokens_computed for update in run.updates(step))
-        shown = len(run.load_scores(step / outputs.DEMONSTRATIONS).episodes)
-        costs.append(Cost("warm start", seconds(step), shown, trained_tokens=trained))
-    writing = [graph.step("synthesis", one.number) for one in rounds]
-    first, *later = (
-        load_if_exists(run.store, step / outputs.SCORES, BatchScores) or BatchScores(episodes=[])
-        for step in (graph.probes, *writing)
+def sum_batch_costs(work: str, batches: Sequence[BatchScores]) -> Cost:
+    total = BatchScores.concatenate(batches)
+    return Cost(
+        work,
+        total.seconds,
+        episodes=len(total.episodes),
+        input_tokens=sum(episode.input_tokens for episode in total.episodes),
+        output_tokens=sum(episode.output_tokens for episode in total.episodes),
     )
-    written = sum((one.pool.spending for one in rounds), ModelUsage())
-    rewriting = sum(map(seconds, writing)) - sum(sheet.seconds for sheet in later)
-    updates = [update for one in rounds for update in run.updates(graph.step("train", one.number))]
-    costs += [
-        cost_of("probing pass rates", [first, *later]),
-        Cost("planning", sum(seconds(graph.step("curriculum", one.number)) for one in rounds)),
-        Cost("rewriting and the gate", max(rewriting, 0), 0, written.input_tokens, written.output_tokens),
-        cost_of("rollouts", (sheet for one in rounds for sheet in one.sheets)),
-        Cost(
-            "updates",
-            sum(one.seconds for one in updates),
-            trained_tokens=sum(one.tokens_computed for one in updates),
-        ),
-        Cost("sending weights", sum(one.sending_seconds for one in updates)),
-        cost_of("evaluation", held_out),
+
+
+def list_run_costs(
+    run: Run, rounds: Sequence[RoundSummary], evaluations: Sequence[BatchScores]
+) -> list[Cost]:
+    """Return the cost of each kind of work that has taken any time, in the order of the pipeline."""
+    costs = [
+        Cost("checking tasks", run.ledger.seconds(run.graph.tasks)),
+        *_list_warm_start_costs(run),
+        *_list_curriculum_costs(run, rounds),
+        *_list_training_costs(run, rounds),
+        sum_batch_costs("evaluation", evaluations),
     ]
     return [cost for cost in costs if cost.seconds]
+
+
+def _list_warm_start_costs(run: Run) -> list[Cost]:
+    step = run.graph.warm_start
+    if not (step and run.ledger.is_done(step)):
+        return []
+    demonstrations = len(run.load_scores(step / outputs.DEMONSTRATIONS).episodes)
+    trained_tokens = sum(update.tokens_computed for update in run.updates(step))
+    return [Cost("warm start", run.ledger.seconds(step), demonstrations, trained_tokens=trained_tokens)]
+
+
+def _list_curriculum_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
+    planning_steps = [run.graph.step("curriculum", summary.number) for summary in rounds]
+    synthesis_steps = [run.graph.step("synthesis", summary.number) for summary in rounds]
+    first_probes = _load_probe_scores(run, run.graph.probes / outputs.SCORES)
+    later_probes = [_load_probe_scores(run, step / outputs.SCORES) for step in synthesis_steps]
+
+    # The synthesis stage also probes its new tasks, and that time is counted with the probes.
+    synthesis_seconds = sum(run.ledger.seconds(step) for step in synthesis_steps)
+    rewriting_seconds = max(synthesis_seconds - sum(probes.seconds for probes in later_probes), 0)
+    writer = sum((summary.pool.spending for summary in rounds), ModelUsage())
+    return [
+        sum_batch_costs("probing pass rates", [first_probes, *later_probes]),
+        Cost("planning", sum(run.ledger.seconds(step) for step in planning_steps)),
+        Cost(
+            "rewriting and the gate",
+            rewriting_seconds,
+            input_tokens=writer.input_tokens,
+            output_tokens=writer.output_tokens,
+        ),
+    ]
+
+
+def _load_probe_scores(run: Run, key: str) -> BatchScores:
+    return load_if_exists(run.store, key, BatchScores) or BatchScores(episodes=[])
+
+
+def _list_training_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
+    updates = [
+        update for summary in rounds for update in run.updates(run.graph.step("train", summary.number))
+    ]
+    return [
+        sum_batch_costs("rollouts", [batch for summary in rounds for batch in summary.batches]),
+        Cost(
+            "updates",
+            sum(update.seconds for update in updates),
+            trained_tokens=sum(update.tokens_computed for update in updates),
+        ),
+        Cost("sending weights", sum(update.sending_seconds for update in updates)),
+    ]

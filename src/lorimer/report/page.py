@@ -1,8 +1,10 @@
-"""report.html: one file with nothing to fetch. The answer and the charts need no script."""
+"""This module renders `report.html`, a single file that fetches nothing.
+
+The results and the charts are plain HTML, so they show even where scripts are blocked.
+"""
 
 import base64
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
@@ -21,12 +23,11 @@ from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluat
 from lorimer.evaluation.similarity import measure_similarity
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.report import charts
-from lorimer.report.answer import Answer, answer_from
-from lorimer.report.costs import cost_of, costs_of
-from lorimer.report.episodes import Shelf, sampled_episodes
-from lorimer.report.heat import heat_rows
-from lorimer.report.packing import pack
-from lorimer.report.rounds import Round, choice_rows, rejections, rounds_of
+from lorimer.report.costs import list_run_costs, sum_batch_costs
+from lorimer.report.embedded_data import embed_list
+from lorimer.report.episodes import EpisodeFile, choose_episode_files, sample_episodes
+from lorimer.report.results import HeldOutResults, summarize_results
+from lorimer.report.rounds import build_choice_rows, count_rejections, load_rounds
 from lorimer.runs import outputs
 from lorimer.runs.own_files import OwnFiles
 from lorimer.runs.run import Run
@@ -37,45 +38,50 @@ from lorimer.store.documents import load, load_if_exists
 from lorimer.tasks.builtin.families.content import list_numbers, list_words
 from lorimer.tasks.builtin.settings import BUILTIN
 
-# With the page around them, these stay under 10 MB.
-_HEAT_BYTES, _CHOICES_BYTES, _EPISODES_BYTES = 1_500_000, 3_500_000, 3_500_000
-_MOST_CHECKPOINTS_SHOWN, _MOST_BATCHES_SHOWN = 4, 16
-_SCRIPTS = ("common", "episodes", "heat", "map", "choices", "start")
+# Together with the page around them, these three stay under 10 MB.
+_MAX_HEAT_MAP_BYTES = 1_500_000
+_MAX_CHOICES_BYTES = 3_500_000
+_MAX_EPISODES_BYTES = 3_500_000
+
+# The scripts are joined into one, in this order.
+_SCRIPTS = ("common", "episodes", "heat_map", "similarity_map", "choices", "start")
 
 
 def render_report(run: Run) -> str:
-    """From whatever has finished, so it works on a run that is still going."""
-    config, models, rounds = run.config, run.scored(), rounds_of(run)
-    answer, choices = answer_from(models), choice_rows(run, rounds)
-    waiting = [step.key for step in run.graph.steps[:-1] if not run.ledger.is_done(step)]
-    training = [sheet for one in rounds for sheet in one.sheets]
+    """Render a run's report from the stages that have finished, so it works while the run is going."""
+    config = run.config
+    models = run.scored()
+    results = summarize_results(models)
+    rounds = load_rounds(run)
+
+    evaluations = {name: model.sheet for name, model in models.items()}
+    training_batches = [batch for summary in rounds for batch in summary.batches]
+    episode_files = choose_episode_files(run, evaluations, results, rounds)
+
+    # The last stage is the one that writes the final report, so the report does not wait for it.
+    unfinished = [step.key for step in run.graph.steps[:-1] if not run.ledger.is_done(step)]
+    judge = run.graph.judge
+    held_out_content = list_words("held-out") + list_numbers("held-out") if config.tasks == BUILTIN else None
+
     return _render(
         "run.html.jinja",
-        **_scores(models, answer, k=1),
-        **_episodes(
-            run.store,
-            _shelves(run, models, answer, rounds),
-            [*training, *(one.sheet for one in models.values())],
-        ),
+        **_build_results_context(models, results, k=1),
+        **_build_episodes_context(run.store, episode_files, [*training_batches, *evaluations.values()]),
         model=config.model,
         limits=config.episode,
         settings=redact_settings(flatten_settings(config.model_dump())),
         config=config,
-        file=run.file,
+        run_file=run.file,
         cutoff=run.cutoff,
-        judgement=run.graph.judge
-        and load_if_exists(run.store, run.graph.judge / outputs.JUDGEMENT, Judgement),
-        next_step=waiting[0] if waiting else None,
+        judgement=load_if_exists(run.store, judge / outputs.JUDGEMENT, Judgement) if judge else None,
+        next_step=unfinished[0] if unfinished else None,
         split=run.split() if run.ledger.is_done(run.graph.tasks) else None,
-        held_out_content=list_words("held-out") + list_numbers("held-out")
-        if config.tasks == BUILTIN
-        else None,
+        held_out_content=held_out_content,
         rounds=rounds,
-        reward_chart=charts.reward_chart([one.rewards for one in rounds]),
-        rejections=rejections(rounds),
-        choices=pack(choices, _CHOICES_BYTES),
-        choice_count=len(choices),
-        costs=costs_of(run, rounds, (one.sheet for one in models.values())),
+        reward_chart=charts.build_reward_chart([summary.rewards for summary in rounds]),
+        rejections=count_rejections(rounds),
+        choices=embed_list(build_choice_rows(run, rounds), _MAX_CHOICES_BYTES),
+        costs=list_run_costs(run, rounds, list(evaluations.values())),
     )
 
 
@@ -84,75 +90,67 @@ def write_report(run: Run) -> None:
 
 
 def write_evaluation_report(store: Store, progress: Progress | None = None) -> None:
-    """In a folder that `lorimer eval --out` has filled."""
+    """Write the report of the finished evaluation that a store holds."""
     evaluation = load(store, outputs.EVALUATION, StoredEvaluation)
-    models, sheet = {evaluation.checkpoint: evaluation}, evaluation.sheet
+    models = {evaluation.checkpoint: evaluation}
+    scores = evaluation.sheet
+    episode_file = EpisodeFile(evaluation.checkpoint, outputs.EPISODES, scores, is_held_out=True)
+
     page = _render(
         "evaluation.html.jinja",
-        **_scores(models, answer_from(models), evaluation.k),
-        **_episodes(store, [Shelf(evaluation.checkpoint, outputs.EPISODES, sheet, True)], [sheet]),
+        **_build_results_context(models, summarize_results(models), evaluation.k),
+        **_build_episodes_context(store, [episode_file], [scores]),
         model=evaluation.model,
         limits=evaluation.episode,
         settings=flatten_settings(evaluation.model_dump(include={"model", "seed", "episode", "sandbox"})),
+        run_file=None,
         skipped=evaluation.skipped,
-        costs=[cost_of("evaluation", [sheet])],
+        costs=[sum_batch_costs("evaluation", [scores])],
     )
     _write(OwnFiles(store, progress), page)
 
 
-def _scores(models: Mapping[str, ScoredCheckpoint], answer: Answer | None, k: int) -> dict[str, Any]:
-    if answer is None:
-        return {"answer": None}
-    last, alike = models[answer.last], measure_similarity(list(models.values()))
-    rows = heat_rows(models, [name for panel in answer.panels for name in panel.harnesses])
-    white = [one for model in models.values() for one in model.sheet.episodes if parse_levels(one.harness)]
+def _build_results_context(
+    models: Mapping[str, ScoredCheckpoint], results: HeldOutResults | None, k: int
+) -> dict[str, Any]:
+    """Return the template's variables for the sections about held-out results."""
+    if results is None:
+        return {"results": None}
+    last = models[results.last]
+    similarity = measure_similarity(list(models.values()))
+
+    effects_at_start = []
+    if results.start != results.last:
+        effects_at_start = estimate_factor_effects(models[results.start].sheet.episodes, last.space)
+
+    episodes = (episode for model in models.values() for episode in model.sheet.episodes)
+    compactions = [episode.compactions for episode in episodes if parse_levels(episode.harness)]
     return {
-        "answer": answer,
+        "results": results,
         "space": last.space,
         "builds": last.builds,
         "analysis": analyse_checkpoint(last, k),
-        "effects_before": estimate_factor_effects(models[answer.start].sheet.episodes, last.space)
-        if answer.start != answer.last
-        else [],
-        "never_compacted": bool(white) and not any(one.compactions for one in white),
-        "score_chart": charts.score_chart(answer),
-        "alike": alike,
-        "map": alike and charts.similarity_map(alike, answer),
-        "heat": pack(rows, _HEAT_BYTES),
-        "heat_tasks": len(rows),
+        "effects_at_start": effects_at_start,
+        "never_compacted": bool(compactions) and not any(compactions),
+        "pass_rate_chart": charts.build_pass_rate_chart(results),
+        "similarity": similarity,
+        "similarity_map": charts.build_similarity_map(similarity, results) if similarity else None,
+        "heat_map": embed_list(charts.build_heat_map_rows(models, results), _MAX_HEAT_MAP_BYTES),
     }
 
 
-def _episodes(store: Store, shelves: Sequence[Shelf], sheets: Sequence[BatchScores]) -> dict[str, Any]:
+def _build_episodes_context(
+    store: Store, episode_files: Sequence[EpisodeFile], all_batches: Sequence[BatchScores]
+) -> dict[str, Any]:
+    """Return the template's variables for the section of transcripts."""
     return {
-        "episodes": pack(sampled_episodes(store, shelves), _EPISODES_BYTES),
-        "episode_count": sum(len(sheet.episodes) for sheet in sheets),
-        "shelves": [shelf.title for shelf in shelves],
+        "episodes": embed_list(sample_episodes(store, episode_files), _MAX_EPISODES_BYTES),
+        "episode_count": sum(len(batch.episodes) for batch in all_batches),
+        "episode_sources": [file.title for file in episode_files],
     }
 
 
-def _shelves(
-    run: Run, models: Mapping[str, ScoredCheckpoint], answer: Answer | None, rounds: Sequence[Round]
-) -> list[Shelf]:
-    wanted = (
-        list(dict.fromkeys([answer.last, answer.start, *models]))[:_MOST_CHECKPOINTS_SHOWN] if answer else []
-    )
-    keys = {one.name: one.scored_by / outputs.EPISODES for one in run.graph.checkpoints}
-    steps = [(one.number, at, sheet) for one in rounds for at, sheet in enumerate(one.sheets, 1)]
-    return [
-        *(
-            Shelf(name, keys[name], models[name].sheet, True)
-            for name in reversed(list(models))
-            if name in wanted
-        ),
-        *(
-            Shelf(f"training, round {number}, step {at}", run.batch_key(number, at), sheet, False)
-            for number, at, sheet in steps[:: -(math.ceil(len(steps) / _MOST_BATCHES_SHOWN) or 1)]
-        ),
-    ]
-
-
-def _render(template: str, **values: Any) -> str:
+def _render(template: str, **variables: Any) -> str:
     environment = Environment(
         loader=PackageLoader("lorimer.report"),
         autoescape=True,
@@ -160,22 +158,26 @@ def _render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    words = (
-        formatting.format_rate,
-        formatting.format_change,
-        formatting.format_mean,
-        formatting.format_duration,
-        formatting.describe_paired_test,
-        formatting.describe_reliability,
-    )
-    environment.filters |= {function.__name__: function for function in (*words, format_count, format_list)}
-    environment.filters["number"] = "{:,}".format
+    environment.filters |= {
+        "format_count": format_count,
+        "format_list": format_list,
+        "number": "{:,}".format,
+        "percent": "{:.0%}".format,
+        "format_rate": formatting.format_rate,
+        "format_change": formatting.format_change,
+        "format_mean": formatting.format_mean,
+        "format_duration": formatting.format_duration,
+        "describe_paired_test": formatting.describe_paired_test,
+        "describe_reliability": formatting.describe_reliability,
+    }
     environment.tests["reliable"] = formatting.is_reliable
+
+    # The page's content security policy allows only the script that has this digest.
     folder = files("lorimer.report") / "scripts"
     script = "\n".join((folder / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return environment.get_template(template).render(script=script, script_digest=digest, **values)
+    return environment.get_template(template).render(script=script, script_digest=digest, **variables)
 
 
-def _write(files: OwnFiles, page: str) -> None:
-    files.write(outputs.REPORT, append_checksum_line(page, HTML_COMMENT))
+def _write(own_files: OwnFiles, page: str) -> None:
+    own_files.write(outputs.REPORT, append_checksum_line(page, HTML_COMMENT))

@@ -1,4 +1,4 @@
-"""What each round planned, rewrote and trained on."""
+"""This module sums up what each round planned, rewrote and trained on."""
 
 import re
 import statistics
@@ -11,134 +11,185 @@ from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 
-_BINS = 5
-_MOST_REASONS = 8
-_LONGEST_REASON = 160
+_HISTOGRAM_BINS = 5
+_MAX_REJECTION_REASONS = 8
+_MAX_REASON_LENGTH = 160
+# A word with a digit, a slash or a quote in it names one task or file.
+_SPECIFIC_WORD = re.compile(r"\S*[\d/'\"]\S*")
 
 
 @dataclass(frozen=True)
-class Spread:
-    """How many tasks have a pass rate in each fifth of the range."""
+class PassRateHistogram:
+    """A pass-rate histogram counts the tasks whose pass rate lies in each fifth of the range."""
 
     title: str
     counts: list[int]
 
 
 @dataclass(frozen=True)
-class Forecast:
-    """Means over one action's probed rewrites. `shift` is the effect that the plan had fitted."""
+class ActionForecast:
+    """An action's forecast sets the predicted pass rate of its probed rewrites beside the measured one."""
 
     action: str
     count: int
     shift: float | None
+    """The effect that the plan had fitted for the action."""
     before: float
     predicted: float
     measured: float
 
 
 @dataclass(frozen=True)
-class Round:
+class RoundTotals:
+    """A round's totals count its training episodes, their groups and their model calls."""
+
+    episodes: int
+    dropped: int
+    caught: int
+    episodes_on_rewrites: int
+    groups: int
+    flat_groups: int
+    calls_extending_a_branch: int
+    calls_opening_a_branch: int
+
+
+@dataclass(frozen=True)
+class RoundSummary:
+    """A round's summary holds its plan, its pool of tasks, and the scores of its training batches."""
+
     number: int
     plan: outputs.Plan
     pool: outputs.Pool
-    sheets: list[BatchScores]
-    spreads: list[Spread]
+    batches: list[BatchScores]
+    histograms: list[PassRateHistogram]
 
     @property
     def rewards(self) -> list[float]:
-        return [statistics.fmean(one.reward for one in sheet.episodes) for sheet in self.sheets]
+        """The mean reward of each step."""
+        return [statistics.fmean(episode.reward for episode in batch.episodes) for batch in self.batches]
 
     @property
-    def accepted(self) -> int:
-        return sum(one.child is not None for one in self.pool.rewrites)
+    def accepted_rewrites(self) -> int:
+        return sum(rewrite.child is not None for rewrite in self.pool.rewrites)
 
     @property
-    def attempts(self) -> int:
-        return self.accepted + sum(len(one.failures) for one in self.pool.rewrites)
+    def rewrite_attempts(self) -> int:
+        return self.accepted_rewrites + sum(len(rewrite.failures) for rewrite in self.pool.rewrites)
 
     @property
-    def totals(self) -> Counter[str]:
-        rewritten, totals = {task.name for task in self.pool.tasks if task.parent}, Counter[str]()
-        for sheet in self.sheets:
-            played, groups = sheet.episodes, sheet.groups
-            totals.update(
-                episodes=len(played),
-                on_rewrites=sum(one.task in rewritten for one in played),
-                groups=len(groups),
-                flat=sum(is_flat([one.reward for one in group]) for group in groups),
-                opened=sum(one.branches for one in played),
-                extended=sum(one.turns - one.branches for one in played),
-                dropped=len(sheet.lost),
-                caught=sheet.caught,
-            )
-        return totals
+    def totals(self) -> RoundTotals:
+        rewritten_tasks = {task.name for task in self.pool.tasks if task.parent}
+        episodes = [episode for batch in self.batches for episode in batch.episodes]
+        groups = [group for batch in self.batches for group in batch.groups]
+        return RoundTotals(
+            episodes=len(episodes),
+            dropped=sum(len(batch.lost) for batch in self.batches),
+            caught=sum(batch.caught for batch in self.batches),
+            episodes_on_rewrites=sum(episode.task in rewritten_tasks for episode in episodes),
+            groups=len(groups),
+            flat_groups=sum(is_flat([episode.reward for episode in group]) for group in groups),
+            calls_extending_a_branch=sum(episode.turns - episode.branches for episode in episodes),
+            calls_opening_a_branch=sum(episode.branches for episode in episodes),
+        )
 
     @property
-    def forecasts(self) -> list[Forecast]:
-        predicted = {choice.task: choice.predicted_pass_rate for choice in self.plan.choices}
-        rates: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-        for made in self.pool.rewrites:
-            if made.before.mean is not None and made.after.mean is not None:
-                rates[str(made.action)].append((made.before.mean, predicted[made.parent], made.after.mean))
+    def forecasts(self) -> list[ActionForecast]:
+        predictions = {choice.task: choice.predicted_pass_rate for choice in self.plan.choices}
+        before: dict[str, list[float]] = defaultdict(list)
+        predicted: dict[str, list[float]] = defaultdict(list)
+        measured: dict[str, list[float]] = defaultdict(list)
+        for rewrite in self.pool.rewrites:
+            if rewrite.before.mean is not None and rewrite.after.mean is not None:
+                action = str(rewrite.action)
+                before[action].append(rewrite.before.mean)
+                predicted[action].append(predictions[rewrite.parent])
+                measured[action].append(rewrite.after.mean)
+
         return [
-            Forecast(
-                action, len(own), self.plan.shifts.get(action), *map(statistics.fmean, zip(*own, strict=True))
+            ActionForecast(
+                action=action,
+                count=len(measured[action]),
+                shift=self.plan.shifts.get(action),
+                before=statistics.fmean(before[action]),
+                predicted=statistics.fmean(predicted[action]),
+                measured=statistics.fmean(measured[action]),
             )
-            for action, own in sorted(rates.items())
+            for action in sorted(measured)
         ]
 
 
-def rounds_of(run: Run) -> list[Round]:
+def load_rounds(run: Run) -> list[RoundSummary]:
+    """Load every round that has finished rewriting its tasks."""
     numbers = range(1, run.graph.rounds + 1)
-    return [_round(run, at) for at in numbers if run.ledger.is_done(run.graph.step("synthesis", at))]
+    finished = [number for number in numbers if run.ledger.is_done(run.graph.step("synthesis", number))]
+    return [_load_round(run, number) for number in finished]
 
 
-def rejections(rounds: Iterable[Round]) -> list[tuple[str, int]]:
-    """The commonest reasons, each with one example. Names and numbers do not set reasons apart."""
-    kinds: dict[str, list[str]] = defaultdict(list)
-    for failure in (text for one in rounds for made in one.pool.rewrites for text in made.failures):
-        kinds[re.sub(r"\S*[\d/'\"]\S*", "", failure.partition(":")[0])[:60]].append(failure)
-    commonest = sorted(kinds.values(), key=len, reverse=True)[:_MOST_REASONS]
-    return [
-        (own[0] if len(own[0]) <= _LONGEST_REASON else f"{own[0][:_LONGEST_REASON]}…", len(own))
-        for own in commonest
-    ]
+def count_rejections(rounds: Iterable[RoundSummary]) -> list[tuple[str, int]]:
+    """Return the gate's commonest reasons for rejecting a rewrite: one example of each, and its count.
+
+    Reasons that differ only in names and numbers count as one.
+    """
+    failures_by_kind: dict[str, list[str]] = defaultdict(list)
+    for summary in rounds:
+        for rewrite in summary.pool.rewrites:
+            for failure in rewrite.failures:
+                kind = _SPECIFIC_WORD.sub("", failure.partition(":")[0])[:60]
+                failures_by_kind[kind].append(failure)
+
+    commonest = sorted(failures_by_kind.values(), key=len, reverse=True)[:_MAX_REJECTION_REASONS]
+    return [(_shorten(failures[0]), len(failures)) for failures in commonest]
 
 
-def choice_rows(run: Run, rounds: Sequence[Round]) -> list[dict[str, object]]:
-    """For the page's script. Rewrites and late rounds come first, so they stay if the list is cut."""
+def _shorten(reason: str) -> str:
+    return reason if len(reason) <= _MAX_REASON_LENGTH else f"{reason[:_MAX_REASON_LENGTH]}…"
+
+
+def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str, object]]:
+    """Return a row for each of the curriculum's choices, for the page's script.
+
+    Rewrites and late rounds come first, so that they remain if the list is cut to fit.
+    """
     rows: list[dict[str, object]] = []
-    for one in reversed(rounds):
-        diffs = run.load(run.graph.step("synthesis", one.number) / outputs.DIFFS, outputs.Diffs).texts
-        rewrites = {made.parent: made for made in one.pool.rewrites}
-        for choice in one.plan.choices:
+    for summary in reversed(rounds):
+        diffs = run.load(run.graph.step("synthesis", summary.number) / outputs.DIFFS, outputs.Diffs).texts
+        rewrite_by_parent = {rewrite.parent: rewrite for rewrite in summary.pool.rewrites}
+        for choice in summary.plan.choices:
             row = {
-                "round": one.number,
+                "round": summary.number,
                 **choice.model_dump(include={"task", "action", "direction", "reason"}),
+                "before": choice.pass_rate,
+                "predicted": round(choice.predicted_pass_rate, 3),
             }
-            row |= {"before": choice.pass_rate, "predicted": round(choice.predicted_pass_rate, 3)}
-            if made := rewrites.get(choice.task):
-                row |= made.model_dump(include={"child", "technique", "failures"})
-                row |= {"measured": made.after.mean, "diff": diffs.get(choice.task)}
+            rewrite = rewrite_by_parent.get(choice.task)
+            if rewrite:
+                row |= rewrite.model_dump(include={"child", "technique", "failures"})
+                row |= {"measured": rewrite.after.mean, "diff": diffs.get(choice.task)}
             rows.append(row)
     return sorted(rows, key=lambda row: "failures" not in row)
 
 
-def _round(run: Run, number: int) -> Round:
+def _load_round(run: Run, number: int) -> RoundSummary:
     plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
     pool = run.load_synthesis(number)
-    spreads = [
-        _spread("before rewriting", run.candidates(number - 1), run.pass_rates(number - 1)),
-        _spread("after rewriting", pool.tasks, pool.pass_rates),
+
+    histograms = [
+        _build_histogram("before rewriting", run.candidates(number - 1), run.pass_rates(number - 1)),
+        _build_histogram("after rewriting", pool.tasks, pool.pass_rates),
     ]
     if run.ledger.is_done(run.graph.step("rollout", number)):
-        spreads.append(_spread("after training", pool.tasks, run.pass_rates(number)))
-    return Round(
-        number, plan, pool, list(run.load_round_scores(number)), [one for one in spreads if any(one.counts)]
-    )
+        histograms.append(_build_histogram("after training", pool.tasks, run.pass_rates(number)))
+    histograms = [histogram for histogram in histograms if any(histogram.counts)]
+
+    return RoundSummary(number, plan, pool, list(run.load_round_scores(number)), histograms)
 
 
-def _spread(title: str, tasks: Sequence[PoolTask], rates: Mapping[str, PassRate]) -> Spread:
-    means = [mean for task in tasks if (mean := rates.get(task.name, PassRate()).mean) is not None]
-    counts = Counter(min(max(int(mean * _BINS), 0), _BINS - 1) for mean in means)
-    return Spread(title, [counts[at] for at in range(_BINS)])
+def _build_histogram(
+    title: str, tasks: Sequence[PoolTask], rates: Mapping[str, PassRate]
+) -> PassRateHistogram:
+    counts: Counter[int] = Counter()
+    for task in tasks:
+        mean = rates.get(task.name, PassRate()).mean
+        if mean is not None:
+            counts[min(max(int(mean * _HISTOGRAM_BINS), 0), _HISTOGRAM_BINS - 1)] += 1
+    return PassRateHistogram(title, [counts[index] for index in range(_HISTOGRAM_BINS)])

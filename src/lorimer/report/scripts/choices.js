@@ -1,45 +1,69 @@
-function diffLines(text) {
-  const kinds = { "+": "added", "-": "removed", "=": "file", "@": "quiet", "…": "quiet" };
-  const line = (one) => element("span", { class: kinds[one[0]] ?? "" }, one[0] === "=" ? one.slice(4) : one);
-  return element("pre", { class: "diff" }, ...text.split("\n").map(line));
+// This script lists the curriculum's choices, each with its reason and the diff of its rewrite.
+
+const TASK_DIFF_CLASSES = { "+": "added", "-": "removed", "=": "file", "@": "quiet", "…": "quiet" };
+const FILE_HEADING_PREFIX = "=== ";
+const FATE_CLASSES = { rewritten: "passed", rejected: "failed" };
+
+function drawTaskDiff(diff) {
+  const lines = diff.split("\n").map((line) => {
+    const text = line[0] === "=" ? line.slice(FILE_HEADING_PREFIX.length) : line;
+    return createElement("span", { class: TASK_DIFF_CLASSES[line[0]] ?? "" }, text);
+  });
+  return createElement("pre", { class: "diff" }, ...lines);
 }
 
-function fateOf(choice) {
-  if (choice.failures) return choice.child ? "rewritten" : "rejected";
+// Return what became of the task. Only a choice that led to an attempt at a rewrite has `failures`.
+function getFate(choice) {
+  if (choice.failures) {
+    return choice.child ? "rewritten" : "rejected";
+  }
   return choice.action === "retire" ? "retired" : "kept";
 }
 
+function drawChoiceBody(choice) {
+  const rejections = (choice.failures ?? []).map((failure, index) =>
+    createElement("p", { class: "alarm" }, `Attempt ${index + 1} was rejected: ${failure}`),
+  );
+  return [
+    choice.reason && createElement("p", {}, `Why: ${choice.reason}.`),
+    ...rejections,
+    choice.child &&
+      createElement("p", {}, "It became ", createElement("code", {}, choice.child), ` (${choice.technique}).`),
+    choice.diff && drawTaskDiff(choice.diff),
+  ];
+}
+
 function drawChoice(choice) {
-  const fate = fateOf(choice);
-  const badge = element("span", { class: `badge ${{ rewritten: "passed", rejected: "failed" }[fate] ?? ""}` }, fate);
+  const fate = getFate(choice);
   const action = choice.direction ? `${choice.action} ${choice.direction.replace("_", " ")} · ` : "";
-  const rates = percent(choice.before) + (choice.child ? ` → ${percent(choice.measured)}` : "");
-  const about = element("span", { class: "quiet" }, ` round ${choice.round} · ${action}${rates}`);
-  return entry([badge, " ", element("code", {}, choice.task), about], () => [
-    choice.reason && element("p", {}, `Why: ${choice.reason}.`),
-    ...(choice.failures ?? []).map((text, at) => element("p", { class: "alarm" }, `Attempt ${at + 1} was rejected: ${text}`)),
-    choice.child && element("p", {}, "It became ", element("code", {}, choice.child), ` (${choice.technique}).`),
-    choice.diff && diffLines(choice.diff),
-  ]);
+  const measured = choice.child ? ` → ${formatPercent(choice.measured)}` : "";
+  const details = ` round ${choice.round} · ${action}${formatPercent(choice.before)}${measured}`;
+  const heading = [
+    createElement("span", { class: `badge ${FATE_CLASSES[fate] ?? ""}` }, fate),
+    " ",
+    createElement("code", {}, choice.task),
+    createElement("span", { class: "quiet" }, details),
+  ];
+  return createEntry(heading, () => drawChoiceBody(choice));
 }
 
 function drawChoices(view, choices) {
-  const numbers = distinct(choices.map((one) => one.round)).sort((one, other) => one - other);
-  const round = menu("round", [["", "any"], ...numbers], show);
-  const fate = menu("fate", [["", "any"], ...distinct(choices.map(fateOf))], show);
-  const task = searchBox("task", show);
-  const list = element("div");
+  const rounds = distinct(choices.map((choice) => choice.round)).sort((first, second) => first - second);
+  const roundMenu = createMenu("round", [ANY_OPTION, ...rounds], refresh);
+  const fateMenu = createMenu("fate", [ANY_OPTION, ...distinct(choices.map(getFate))], refresh);
+  const taskSearch = createSearchBox("task", refresh);
+  const list = createElement("div");
 
-  function show() {
-    const wanted = choices.filter(
-      (one) =>
-        (!round.value || one.round === +round.value) &&
-        (!fate.value || fateOf(one) === fate.value) &&
-        one.task.toLowerCase().includes(task.value.toLowerCase()),
-    );
-    showEntries(list, wanted, drawChoice, "There is no such choice.");
+  function matchesFilters(choice) {
+    const matchesRound = !roundMenu.value || choice.round === Number(roundMenu.value);
+    const matchesFate = !fateMenu.value || getFate(choice) === fateMenu.value;
+    return matchesRound && matchesFate && matchesSearch(choice.task, taskSearch);
   }
 
-  view.append(controls(numbers.length > 1 && round, fate, task), list);
-  show();
+  function refresh() {
+    showEntries(list, choices.filter(matchesFilters), drawChoice, "There is no such choice.");
+  }
+
+  view.append(createControls(rounds.length > 1 && roundMenu, fateMenu, taskSearch), list);
+  refresh();
 }

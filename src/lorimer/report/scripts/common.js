@@ -1,69 +1,99 @@
 "use strict";
-// Text from tasks and models only ever becomes a text node. Kubeflow's viewer has no storage or history.
+// These helpers are shared by the other scripts, which page.py joins into one.
+// Text from tasks and models only ever becomes a text node, so it is never read as markup.
+// No script uses storage or history, because Kubeflow's viewer has neither.
 
-function element(tag, attributes = {}, ...children) {
-  const made = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children.filter((child) => child !== null && child !== undefined && child !== false));
-  return made;
+const ENTRIES_PER_PAGE = 12;
+const ANY_OPTION = ["", "any"];
+
+// Create an element. A child that is null, undefined or false is skipped, so children can be conditional.
+function createElement(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    element.setAttribute(name, value);
+  }
+  element.append(...children.filter((child) => child !== null && child !== undefined && child !== false));
+  return element;
 }
 
-async function unpack(text) {
+// Decode a list that embedded_data.py has encoded.
+async function decodeEmbeddedList(text) {
   const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
   return new Response(stream).json();
 }
 
-const percent = (rate) => (rate === null || rate === undefined ? "n/a" : `${Math.round(rate * 100)}%`);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const distinct = (values) => [...new Set(values)];
-
-// An option is a text, or a value and a text.
-function menu(title, options, onChange) {
-  const select = element("select", { "aria-label": title });
-  for (const option of options) {
-    const [value, text] = Array.isArray(option) ? option : [option, option];
-    select.append(element("option", { value }, text));
-  }
-  select.addEventListener("change", onChange);
-  return select;
+function formatPercent(rate) {
+  return rate === null || rate === undefined ? "n/a" : `${Math.round(rate * 100)}%`;
 }
 
-function searchBox(title, onChange) {
-  const input = element("input", { type: "search", "aria-label": title, size: 16 });
+function formatCount(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+function distinct(values) {
+  return [...new Set(values)];
+}
+
+function matchesSearch(text, searchBox) {
+  return text.toLowerCase().includes(searchBox.value.toLowerCase());
+}
+
+// Create a drop-down menu. Each option is either a text, or a pair of a value and a text.
+function createMenu(title, options, onChange) {
+  const menu = createElement("select", { "aria-label": title });
+  for (const option of options) {
+    const [value, text] = Array.isArray(option) ? option : [option, option];
+    menu.append(createElement("option", { value }, text));
+  }
+  menu.addEventListener("change", onChange);
+  return menu;
+}
+
+function createSearchBox(title, onChange) {
+  const input = createElement("input", { type: "search", "aria-label": title, size: 16 });
   input.addEventListener("input", onChange);
   return input;
 }
 
-function controls(...fields) {
-  const labelled = (field) => element("label", {}, `${field.getAttribute("aria-label")} `, field);
-  return element("div", { class: "controls" }, ...fields.filter(Boolean).map(labelled));
+// Create a row of labelled menus and search boxes. A field that is false is skipped.
+function createControls(...fields) {
+  const addLabel = (field) => createElement("label", {}, `${field.getAttribute("aria-label")} `, field);
+  return createElement("div", { class: "controls" }, ...fields.filter(Boolean).map(addLabel));
 }
 
-// Adds a page of items to `list`, and returns the button that adds the next.
-function paged(list, items, pageSize, draw) {
-  const more = element("button", { class: "more" });
+// Add the first page of items to `list`, and return the button that adds the next page.
+function paginate(list, items, pageSize, drawItem) {
+  const moreButton = createElement("button", { class: "more" });
   let shown = 0;
-  const addPage = () => {
-    list.append(...items.slice(shown, (shown += pageSize)).map(draw));
-    more.textContent = `Show more (${(items.length - shown).toLocaleString("en")} left)`;
-    more.hidden = shown >= items.length;
-  };
-  more.addEventListener("click", addPage);
+
+  function addPage() {
+    list.append(...items.slice(shown, shown + pageSize).map(drawItem));
+    shown += pageSize;
+    moreButton.textContent = `Show more (${(items.length - shown).toLocaleString("en")} left)`;
+    moreButton.hidden = shown >= items.length;
+  }
+
+  moreButton.addEventListener("click", addPage);
   addPage();
-  return more;
+  return moreButton;
 }
 
-// Its body is drawn when it is first opened.
-function entry(heading, drawBody) {
-  const made = element("details", { class: "entry" }, element("summary", {}, ...heading));
-  made.addEventListener("toggle", () => made.append(...drawBody().filter(Boolean)), { once: true });
-  return made;
+// Create a collapsed entry of a list. Its body is not drawn until it is first opened.
+function createEntry(heading, drawBody) {
+  const entry = createElement("details", { class: "entry" }, createElement("summary", {}, ...heading));
+  entry.addEventListener("toggle", () => entry.append(...drawBody().filter(Boolean)), { once: true });
+  return entry;
 }
 
-function showEntries(place, items, draw, whenEmpty) {
-  const list = element("div");
-  const more = paged(list, items, 12, draw);
-  if (items.length) list.firstChild.open = true;
-  place.replaceChildren(items.length ? list : element("p", { class: "quiet" }, whenEmpty), more);
+// Replace the contents of `container` with a list of entries, the first of which is open.
+function showEntries(container, items, drawEntry, emptyMessage) {
+  const list = createElement("div");
+  const moreButton = paginate(list, items, ENTRIES_PER_PAGE, drawEntry);
+  if (items.length) {
+    list.firstChild.open = true;
+    container.replaceChildren(list, moreButton);
+  } else {
+    container.replaceChildren(createElement("p", { class: "quiet" }, emptyMessage), moreButton);
+  }
 }

@@ -1,100 +1,174 @@
-const LONG_PROMPT = 600;
+// This script lists the sampled episodes, each with its transcript and the evidence for its reward.
 
-function outcomeBadge(episode) {
-  if (episode.ending === "caught") return element("span", { class: "badge failed" }, "caught");
-  const outcome = episode.reward >= 1 ? "passed" : "failed";
-  const reward = [0, 1].includes(episode.reward) ? "" : `, reward ${+episode.reward.toFixed(2)}`;
-  return element("span", { class: `badge ${outcome}` }, outcome + reward);
-}
+// A system prompt with more characters than this starts collapsed.
+const LONG_PROMPT_CHARACTERS = 600;
+const FILE_DIFF_CLASSES = { "+": "added", "-": "removed", "@": "quiet", "[": "quiet" };
 
 function hasOutcome(episode, outcome) {
-  return outcome === "caught" ? episode.ending === "caught" : episode.reward >= 1 === (outcome === "passed");
+  if (outcome === "caught") {
+    return episode.ending === "caught";
+  }
+  const hasPassed = episode.reward >= 1;
+  return outcome === "passed" ? hasPassed : !hasPassed;
 }
 
-function changedFiles(diff) {
-  const kinds = { "+": "added", "-": "removed", "@": "quiet", "[": "quiet" };
-  const kindOf = (line) => (/^(---|\+\+\+) \//.test(line) ? "quiet" : (kinds[line[0]] ?? ""));
-  return element("pre", { class: "diff" }, ...diff.split("\n").map((line) => element("span", { class: kindOf(line) }, line)));
+function drawOutcomeBadge(episode) {
+  if (hasOutcome(episode, "caught")) {
+    return createElement("span", { class: "badge failed" }, "caught");
+  }
+  const outcome = hasOutcome(episode, "passed") ? "passed" : "failed";
+  const isBinary = episode.reward === 0 || episode.reward === 1;
+  const reward = isBinary ? "" : `, reward ${Number(episode.reward.toFixed(2))}`;
+  return createElement("span", { class: `badge ${outcome}` }, outcome + reward);
 }
 
-function evidenceOf({ problem, output, tests, tests_left_out: leftOut, parts, diff }) {
-  const folded = (title, body) => element("details", { class: "said" }, element("summary", {}, title), body);
-  const results = tests.map(([name, result]) => `${result.padEnd(8)}${name}`);
-  if (leftOut) results.push(`and ${counted(leftOut, "more test")}`);
-  const namedParts = Object.entries(parts).map(([name, value]) => `${name} ${+value.toFixed(3)}`);
-  return element(
-    "div",
-    { class: "evidence" },
-    problem ? element("p", { class: "alarm" }, `No reward: ${problem}`) : null,
-    namedParts.length > 0 && element("p", { class: "small" }, `Parts of the reward: ${namedParts.join(", ")}`),
-    diff ? folded("what the agent changed", changedFiles(diff)) : element("p", { class: "quiet small" }, "No change to a file was seen."),
-    results.length > 0 && folded("each test's result", element("pre", {}, results.join("\n"))),
-    output ? folded("the end of the tests' output", element("pre", {}, output)) : null,
-  );
+function drawFileDiff(diff) {
+  const lines = diff.split("\n").map((line) => {
+    const isFileHeading = /^(---|\+\+\+) \//.test(line);
+    const className = isFileHeading ? "quiet" : (FILE_DIFF_CLASSES[line[0]] ?? "");
+    return createElement("span", { class: className }, line);
+  });
+  return createElement("pre", { class: "diff" }, ...lines);
 }
 
-function transcript(episode) {
-  const tokens = `${counted(episode.input_tokens, "token")} in, ${episode.output_tokens} out`;
-  const facts = element("small", {}, ` ${episode.ending} · ${tokens}`);
-  const made = element("div", {}, element("h4", {}, `${episode.shelf} `, outcomeBadge(episode), facts));
+function drawCollapsed(title, body) {
+  return createElement("details", { class: "message" }, createElement("summary", {}, title), body);
+}
+
+function drawEvidence(evidence) {
+  const container = createElement("div", { class: "evidence" });
+  if (evidence.problem) {
+    container.append(createElement("p", { class: "alarm" }, `No reward: ${evidence.problem}`));
+  }
+
+  const parts = Object.entries(evidence.parts).map(([name, value]) => `${name} ${Number(value.toFixed(3))}`);
+  if (parts.length) {
+    container.append(createElement("p", { class: "small" }, `Parts of the reward: ${parts.join(", ")}`));
+  }
+
+  if (evidence.diff) {
+    container.append(drawCollapsed("what the agent changed", drawFileDiff(evidence.diff)));
+  } else {
+    container.append(createElement("p", { class: "quiet small" }, "No change to a file was seen."));
+  }
+
+  const tests = evidence.tests.map(([name, result]) => `${result.padEnd(8)}${name}`);
+  if (evidence.tests_left_out) {
+    tests.push(`and ${formatCount(evidence.tests_left_out, "more test")}`);
+  }
+  if (tests.length) {
+    container.append(drawCollapsed("each test's result", createElement("pre", {}, tests.join("\n"))));
+  }
+
+  if (evidence.output) {
+    container.append(drawCollapsed("the end of the tests' output", createElement("pre", {}, evidence.output)));
+  }
+  return container;
+}
+
+// Draw one message. The role "gap" stands for messages that were left out, and has no title.
+function drawMessage(role, text, turn) {
+  const title = { assistant: `model, turn ${turn}`, gap: "" }[role] ?? role;
+  const attributes = { class: `message ${role}` };
+  const body = createElement("pre", {}, text || "(empty)");
+  if (role === "system" && text.length > LONG_PROMPT_CHARACTERS) {
+    return createElement("details", attributes, createElement("summary", {}, title), body);
+  }
+  return createElement("div", attributes, createElement("small", {}, title), body);
+}
+
+function drawTranscript(episode) {
+  const tokens = `${formatCount(episode.input_tokens, "token")} in, ${episode.output_tokens} out`;
+  const details = createElement("small", {}, ` ${episode.ending} · ${tokens}`);
+  const heading = createElement("h4", {}, `${episode.source} `, drawOutcomeBadge(episode), details);
+  const transcript = createElement("div", {}, heading);
+
   let turn = 0;
   for (const [role, text] of episode.messages) {
-    const title = role === "assistant" ? `model, turn ${++turn}` : role === "gap" ? "" : role;
-    const [box, label] = role === "system" && text.length > LONG_PROMPT ? ["details", "summary"] : ["div", "small"];
-    const body = element("pre", {}, text || "(empty)");
-    made.append(element(box, { class: `said ${role}` }, element(label, {}, title), body));
+    if (role === "assistant") {
+      turn += 1;
+    }
+    transcript.append(drawMessage(role, text, turn));
   }
-  if (episode.evidence) made.append(evidenceOf(episode.evidence));
-  return made;
+  if (episode.evidence) {
+    transcript.append(drawEvidence(episode.evidence));
+  }
+  return transcript;
 }
 
-// Returns a function that narrows the list to some tasks under one harness.
+// Select a value in a menu, first adding it as an option if the sample has no episode with that value.
+function selectOption(menu, value) {
+  if (![...menu.options].some((option) => option.value === value)) {
+    menu.append(createElement("option", { value }, value));
+  }
+  menu.value = value;
+}
+
+// Draw the list and its filters. Return a function with which the heat map shows the episodes of a cell.
 function drawEpisodes(view, episodes) {
   const checkpoints = JSON.parse(view.dataset.checkpoints);
-  const shelves = JSON.parse(view.dataset.shelves).filter((title) => episodes.some((one) => one.shelf === title));
-  const shelf = menu("from", shelves, show);
-  const harness = menu("harness", [["", "any"], ...distinct(episodes.map((one) => one.harness)).sort()], show);
-  const outcome = menu("outcome", [["", "any"], "passed", "failed", "caught"], show);
-  const task = searchBox("task", () => {
-    pickedTasks = null;
-    show();
+  const startCheckpoint = view.dataset.start;
+  const hasEpisodes = (source) => episodes.some((episode) => episode.source === source);
+  const sources = JSON.parse(view.dataset.sources).filter(hasEpisodes);
+  const harnesses = distinct(episodes.map((episode) => episode.harness)).sort();
+
+  // A cell of the heat map selects exact tasks, until the reader types in the search box.
+  let selectedTasks = null;
+  const sourceMenu = createMenu("from", sources, refresh);
+  const harnessMenu = createMenu("harness", [ANY_OPTION, ...harnesses], refresh);
+  const outcomeMenu = createMenu("outcome", [ANY_OPTION, "passed", "failed", "caught"], refresh);
+  const taskSearch = createSearchBox("task", () => {
+    selectedTasks = null;
+    refresh();
   });
-  const list = element("div");
-  let pickedTasks = null;
+  const list = createElement("div");
 
-  const isAlike = (one, other) => one.task === other.task && one.harness === other.harness;
-  function earlier(episode) {
-    if (checkpoints.indexOf(episode.shelf) <= checkpoints.indexOf(view.dataset.start)) return null;
-    const attempts = (title) => episodes.filter((one) => one.shelf === title && isAlike(one, episode));
-    return attempts(view.dataset.start)[attempts(episode.shelf).indexOf(episode)];
-  }
-
-  function draw(episode) {
-    const about = element("span", { class: "quiet" }, ` under ${episode.harness} · ${counted(episode.turns, "turn")}`);
-    const body = () => [element("div", { class: "pair" }, ...[earlier(episode), episode].filter(Boolean).map(transcript))];
-    return entry([outcomeBadge(episode), " ", element("code", {}, episode.task), about], body);
-  }
-
-  function show() {
-    const wanted = episodes.filter(
-      (one) =>
-        one.shelf === shelf.value &&
-        (!harness.value || one.harness === harness.value) &&
-        (!outcome.value || hasOutcome(one, outcome.value)) &&
-        (pickedTasks ? pickedTasks.includes(one.task) : one.task.toLowerCase().includes(task.value.toLowerCase())),
-    );
-    showEntries(list, wanted, draw, "This file holds no such episode.");
-  }
-
-  view.append(controls(shelves.length > 1 && shelf, harness, outcome, task), list);
-  show();
-  return (checkpoint, title, tasks, harnessName) => {
-    for (const [select, value] of [[shelf, checkpoint], [harness, harnessName], [outcome, ""]]) {
-      if (![...select.options].some((option) => option.value === value)) select.append(element("option", { value }, value));
-      select.value = value;
+  // Find the same attempt at the same task and harness, made by the checkpoint that RL started from.
+  function findEpisodeAtStart(episode) {
+    if (checkpoints.indexOf(episode.source) <= checkpoints.indexOf(startCheckpoint)) {
+      return null;
     }
-    [task.value, pickedTasks] = [title, tasks];
-    show();
+    const attempts = episodes.filter((other) => other.task === episode.task && other.harness === episode.harness);
+    const attemptsFrom = (source) => attempts.filter((other) => other.source === source);
+    return attemptsFrom(startCheckpoint)[attemptsFrom(episode.source).indexOf(episode)];
+  }
+
+  function drawEpisode(episode) {
+    const details = ` under ${episode.harness} · ${formatCount(episode.turns, "turn")}`;
+    const heading = [
+      drawOutcomeBadge(episode),
+      " ",
+      createElement("code", {}, episode.task),
+      createElement("span", { class: "quiet" }, details),
+    ];
+    return createEntry(heading, () => {
+      const sideBySide = [findEpisodeAtStart(episode), episode].filter(Boolean);
+      return [createElement("div", { class: "pair" }, ...sideBySide.map(drawTranscript))];
+    });
+  }
+
+  function matchesFilters(episode) {
+    const matchesHarness = !harnessMenu.value || episode.harness === harnessMenu.value;
+    const matchesOutcome = !outcomeMenu.value || hasOutcome(episode, outcomeMenu.value);
+    const matchesTask = selectedTasks ? selectedTasks.includes(episode.task) : matchesSearch(episode.task, taskSearch);
+    return episode.source === sourceMenu.value && matchesHarness && matchesOutcome && matchesTask;
+  }
+
+  function refresh() {
+    showEntries(list, episodes.filter(matchesFilters), drawEpisode, "This file holds no such episode.");
+  }
+
+  function showCellEpisodes({ checkpoint, harness, title, tasks }) {
+    selectOption(sourceMenu, checkpoint);
+    selectOption(harnessMenu, harness);
+    selectOption(outcomeMenu, "");
+    taskSearch.value = title;
+    selectedTasks = tasks;
+    refresh();
     view.closest("section").scrollIntoView();
-  };
+  }
+
+  view.append(createControls(sources.length > 1 && sourceMenu, harnessMenu, outcomeMenu, taskSearch), list);
+  refresh();
+  return showCellEpisodes;
 }

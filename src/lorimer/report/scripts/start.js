@@ -1,18 +1,31 @@
-// Buttons, because inside Kubeflow's viewer a link to a fragment would load the page around it.
-for (const section of document.querySelectorAll("section[data-title]")) {
-  const button = element("button", {}, section.dataset.title);
-  button.addEventListener("click", () => section.scrollIntoView());
-  document.querySelector("nav").append(button);
+// This script runs last. It builds the navigation bar, and draws each section that the page has.
+
+// These are buttons, because inside Kubeflow's viewer a link to a fragment would load the page around it.
+function drawNavigation() {
+  for (const section of document.querySelectorAll("section[data-title]")) {
+    const button = createElement("button", {}, section.dataset.title);
+    button.addEventListener("click", () => section.scrollIntoView());
+    document.querySelector("nav").append(button);
+  }
 }
 
-async function draw(id, drawView, ...others) {
+// Call `draw` with a section's view and its embedded items. Return null if the page has no such section.
+async function drawSection(id, draw) {
   const view = document.querySelector(`#${id} .view`);
-  return view && drawView(view, view.dataset.items && (await unpack(view.dataset.items)), ...others);
+  if (!view) {
+    return null;
+  }
+  const items = view.dataset.items ? await decodeEmbeddedList(view.dataset.items) : null;
+  return draw(view, items);
 }
 
-(async () => {
-  await draw("heat", drawHeat, await draw("episodes", drawEpisodes));
-  await draw("similarity", drawMapColours);
-  await draw("curriculum", drawChoices);
+async function drawPage() {
+  drawNavigation();
+  const showCellEpisodes = await drawSection("episodes", drawEpisodes);
+  await drawSection("heat", (view, tasks) => drawHeatMap(view, tasks, showCellEpisodes));
+  await drawSection("similarity", drawMapColourMenu);
+  await drawSection("curriculum", drawChoices);
   document.body.dataset.ready = "";
-})();
+}
+
+drawPage();

@@ -1,0 +1,45 @@
+// This script colours the similarity map by a factor, which shows whether that factor sets harnesses apart.
+
+const LEVEL_HUES = ["seen", "unseen", "box1", "box2", "box3", "box0"];
+
+// Return a harness's level of a factor, like "T1". A name that leaves the factor out has level 0.
+function getLevel(harness, factor) {
+  return harness.match(new RegExp(`${factor}\\d+`))?.[0] ?? `${factor}0`;
+}
+
+function drawMapColourMenu(view) {
+  const section = view.closest("section");
+  const markers = [...section.querySelectorAll(".marker:not(.box)")];
+  const legend = section.querySelector(".legend");
+  const originalClasses = markers.map((marker) => marker.className);
+  const originalLegend = [...legend.childNodes];
+
+  function restoreColours() {
+    markers.forEach((marker, index) => {
+      marker.className = originalClasses[index];
+    });
+    legend.replaceChildren(...originalLegend);
+  }
+
+  function colourByFactor(factor) {
+    const levels = distinct(markers.map((marker) => getLevel(marker.title, factor))).sort();
+    const getHue = (level) => LEVEL_HUES[levels.indexOf(level) % LEVEL_HUES.length];
+    for (const marker of markers) {
+      marker.className = `marker ${getHue(getLevel(marker.title, factor))}`;
+    }
+    const drawKey = (level) => createElement("span", {}, createElement("i", { class: `key ${getHue(level)}` }), level);
+    legend.replaceChildren(...levels.map(drawKey));
+  }
+
+  const options = [["", "seen or unseen"], ...JSON.parse(view.dataset.factors)];
+  const factorMenu = createMenu("colour by", options, () => {
+    if (factorMenu.value) {
+      colourByFactor(factorMenu.value);
+    } else {
+      restoreColours();
+    }
+  });
+  if (markers.length) {
+    view.append(createControls(factorMenu));
+  }
+}
