@@ -111,7 +111,7 @@ def test_at_a_full_quota_the_queue_adds_no_requests(site, namespace, manifest, r
 def test_a_429_is_tried_again_after_the_pause_that_it_names(site, manifest, requests, monkeypatch):
     pauses, busy = [], ApiException(429, "Too Many Requests")
     busy.headers = {"Retry-After": "7"}
-    monkeypatch.setattr("lorimer.cluster.api.time", type("Clock", (), {"sleep": pauses.append}))
+    monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": pauses.append}))
     requests.faults += [busy, busy]
     asyncio.run(hold(site, manifest, 1, lambda made: eventually(lambda: made)))
     assert requests["POST"] == 3 and len(pauses) == 2 and min(pauses) >= 7

@@ -1,12 +1,17 @@
-"""Starting a Job's pods all together. Those that have a node while others have none give it back."""
+"""This module runs a Job whose pods are only useful all together (gang scheduling).
+
+If some of the pods get a node and the others do not, it deletes the Job and tries again later. Otherwise two
+runs could each hold half of the cluster, and wait for each other forever.
+"""
 
 import queue
-import random
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
+
+import tenacity
 
 from lorimer.cluster.api import Json, QuotaExceededError
 from lorimer.cluster.jobs import Job
@@ -18,149 +23,203 @@ from lorimer.core.errors import InfrastructureError, InputError, LorimerError, P
 
 _LOG_LINES = 20
 _CHECK_SECONDS = 5.0
-# Pulling a CUDA image, downloading the weights and loading them.
+# This must cover pulling a CUDA image, downloading the weights and loading them.
 _START_SECONDS = 3600
-_LONGEST_PAUSE = 900
+_MAX_BACKOFF_SECONDS = 900
+
+
+class _PartlyPlacedError(Exception):
+    """Some of a Job's pods have had a node for too long while others have none."""
 
 
 class JobPods:
-    """What is known of a Job's pods."""
+    """JobPods holds the latest state of each of a Job's pods. `check` brings it up to date."""
 
-    def __init__(self, site: StagePod, job: Job) -> None:
+    def __init__(self, stage_pod: StagePod, job: Job) -> None:
         self.states: dict[str, PodState] = {}
-        self._news: queue.SimpleQueue[tuple[str, PodState]] = queue.SimpleQueue()
-        self._site, self._title = site, job.title
+        self._changes: queue.SimpleQueue[tuple[str, PodState]] = queue.SimpleQueue()
+        self._api = stage_pod.api
+        self._title = job.title
 
-    def hear(self, pod: str, state: PodState) -> None:
-        self._news.put((pod, state))
+    def enqueue_change(self, pod: str, state: PodState) -> None:
+        self._changes.put((pod, state))
 
     def check(self, seconds: float = 0) -> None:
-        """Waits that long for news. Raises if a pod has failed."""
+        """Apply all changes, waiting up to `seconds` for the first. Raise if a pod has failed."""
         with suppress(queue.Empty):
             while True:
-                pod, state = self._news.get(timeout=seconds)
-                self.states[pod], seconds = state, 0
-                if state.disruption:
-                    raise PreemptedError(f"{self._title} lost its pod: {state.disruption}")
-                if state.exit_code != 0 and (why := state.ended or state.never_started):
-                    log = self._site.api.log(pod, _LOG_LINES) if state.ended else ""
-                    is_ours = state.never_started or state.exit_code == InputError.exit_code
-                    raise (InputError if is_ours else InfrastructureError)(
-                        f"{self._title} stopped ({why})\n{log}".strip()
-                    )
+                pod, state = self._changes.get(timeout=seconds)
+                seconds = 0
+                self.states[pod] = state
+                self._raise_if_failed(pod, state)
+
+    def _raise_if_failed(self, pod: str, state: PodState) -> None:
+        if state.disruption:
+            raise PreemptedError(f"{self._title} lost its pod: {state.disruption}")
+        reason = state.ended or state.never_started
+        if not reason or state.exit_code == 0:
+            return
+
+        log = self._api.read_log(pod, _LOG_LINES) if state.ended else ""
+        message = f"{self._title} stopped ({reason})\n{log}".strip()
+        if state.never_started or state.exit_code == InputError.exit_code:
+            raise InputError(message)
+        raise InfrastructureError(message)
 
 
 @contextmanager
 def run_job(
-    site: StagePod, job: Job, labels: Mapping[str, str], patience: PendingTimeouts, say: Callable[[str], None]
+    stage_pod: StagePod,
+    job: Job,
+    labels: Mapping[str, str],
+    timeouts: PendingTimeouts,
+    say: Callable[[str], None],
 ) -> Iterator[JobPods]:
-    """Yields once every pod is ready. An earlier Job of this kind with the run's `labels` is removed."""
+    """Create the Job, yield once all its pods are ready, and delete it afterwards.
+
+    `labels` identify the run. Any earlier Job of the same component and run is deleted first.
+    """
     labels = {**make_labels(job.component), **labels}
-    for earlier in site.api.list("jobs", labels)["items"]:
-        site.api.delete("jobs", earlier["metadata"]["name"])
-    waiter = _Waiter(site, job, patience, say)
-    for attempt in count():
-        manifest = replace(job, name=f"{job.name}-{attempt}").build_manifest(site, labels)
-        with _made(site, job, manifest) as pods:
-            if waiter.are_ready(manifest, pods):
-                yield pods
-                return
-        # At random, or two runs that each hold half would ask again in step.
-        pause = min(patience.pending * 2**attempt, _LONGEST_PAUSE) * random.uniform(0.5, 1)
+    for earlier in stage_pod.api.list("jobs", labels)["items"]:
+        stage_pod.api.delete("jobs", earlier["metadata"]["name"])
+
+    waiter = _ReadinessWaiter(stage_pod, job, timeouts, say)
+    attempt_numbers = count()
+
+    def start() -> tuple[JobPods, ExitStack]:
+        attempt = replace(job, name=f"{job.name}-{next(attempt_numbers)}")
+        manifest = attempt.build_manifest(stage_pod, labels)
+        with ExitStack() as stack:
+            pods = stack.enter_context(_create_job(stage_pod, job, manifest))
+            waiter.wait_until_ready(manifest, pods)
+            return pods, stack.pop_all()
+
+    def announce_retry(state: tenacity.RetryCallState) -> None:
         say(
             f"only some pods of {job.title} found a node, "
-            f"so they give it back, and ask again in {pause:.0f} s"
+            f"so they give it back, and ask again in {state.upcoming_sleep:.0f} s"
         )
-        time.sleep(pause)
+
+    # Half of each wait is random, or two runs that each hold half of the nodes would retry in step.
+    half = {"multiplier": timeouts.pending / 2, "max": _MAX_BACKOFF_SECONDS / 2}
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(_PartlyPlacedError),
+        wait=tenacity.wait_exponential(**half) + tenacity.wait_random_exponential(**half),
+        before_sleep=announce_retry,
+    )
+    pods, cleanup = retrying(start)
+    with cleanup:
+        yield pods
 
 
 @contextmanager
-def _made(site: StagePod, job: Job, manifest: Json) -> Iterator[JobPods]:
-    name, pods = manifest["metadata"]["name"], JobPods(site, job)
-    watcher = PodWatcher(site.api, {"job-name": name}, pods.hear, list)
+def _create_job(stage_pod: StagePod, job: Job, manifest: Json) -> Iterator[JobPods]:
+    name = manifest["metadata"]["name"]
+    pods = JobPods(stage_pod, job)
+    watcher = PodWatcher(stage_pod.api, {"job-name": name}, pods.enqueue_change)
     watcher.start()
     try:
-        site.api.create("jobs", manifest)
+        stage_pod.api.create("jobs", manifest)
         yield pods
     finally:
         watcher.stop()
-        with suppress(LorimerError):  # its pods end by themselves without this stage
-            site.api.delete("jobs", name)
+        with suppress(LorimerError):  # without this stage, the pods end by themselves
+            stage_pod.api.delete("jobs", name)
 
 
 @dataclass(frozen=True)
 class _Obstacle:
-    text: str
-    seconds: float
+    """An _Obstacle is a reason why a Job's pods have no node yet."""
+
+    description: str
+    timeout_seconds: float
     remedy: str
 
 
-class _Waiter:
-    """Its clocks go on from one try to the next."""
+class _ReadinessWaiter:
+    """A _ReadinessWaiter waits for a Job's pods. The time spent waiting for room adds up across attempts."""
 
     def __init__(
-        self, site: StagePod, job: Job, patience: PendingTimeouts, say: Callable[[str], None]
+        self, stage_pod: StagePod, job: Job, timeouts: PendingTimeouts, say: Callable[[str], None]
     ) -> None:
-        self._site, self._job, self._patience, self._say = site, job, patience, say
-        self._since: dict[object, float] = {}
+        self._api = stage_pod.api
+        self._job = job
+        self._timeouts = timeouts
+        self._say = say
+        # When each timer started. Obstacles with the same timeout share a timer, whose key is that timeout.
+        self._timers: dict[str | float, float] = {}
 
-    def are_ready(self, manifest: Json, pods: JobPods) -> bool:
-        """False if only some have had a node for too long."""
+    def wait_until_ready(self, manifest: Json, pods: JobPods) -> None:
+        """Return once every pod is ready. Raise _PartlyPlacedError if the Job should be tried again."""
         job = self._job
-        for clock in ("made", "split", "pull"):
-            self._since.pop(clock, None)
-        self._waited("made")
+        self._timers.pop("partly placed", None)
+        self._timers.pop("pulling", None)
+        self._timers["created"] = time.monotonic()
+
         while sum(state.is_ready for state in pods.states.values()) < job.pods:
-            pods.check(min(_CHECK_SECONDS, self._patience.pending))
+            pods.check(min(_CHECK_SECONDS, self._timeouts.pending))
             for state in pods.states.values():
-                self._check_start(state)
+                self._raise_if_unable_to_start(state)
+
             placed = sum(state.is_placed for state in pods.states.values())
-            if placed < job.pods and (obstacle := self._obstacle(manifest, pods)):
-                self._bear(obstacle)
-                self._since.pop("start", None)
-            elif self._waited("start") > _START_SECONDS:
+            obstacle = self._find_obstacle(manifest, pods) if placed < job.pods else None
+            if obstacle:
+                self._check_obstacle_timeout(obstacle)
+                self._timers.pop("starting", None)
+            elif self._read_timer("starting") > _START_SECONDS:
                 raise InfrastructureError(f"{job.title} was not ready within {_START_SECONDS} s")
-            if 0 < placed < job.pods and self._waited("split") > self._patience.pending:
-                return False
-        return True
 
-    def _waited(self, clock: object) -> float:
-        return (now := time.monotonic()) - self._since.setdefault(clock, now)
+            is_partly_placed = 0 < placed < job.pods
+            if is_partly_placed and self._read_timer("partly placed") > self._timeouts.pending:
+                raise _PartlyPlacedError
 
-    def _check_start(self, state: PodState) -> None:
+    def _read_timer(self, key: str | float) -> float:
+        """Return the seconds on a timer, and start it if it is not running."""
+        now = time.monotonic()
+        return now - self._timers.setdefault(key, now)
+
+    def _raise_if_unable_to_start(self, state: PodState) -> None:
         if state.ended:
             raise InfrastructureError(f"{self._job.title} stopped ({state.ended})")
-        if state.unpulled_image and not state.pull_may_pass and self._waited("pull") > PULL_TIMEOUT_SECONDS:
+
+        cannot_pull = state.unpulled_image and not state.is_pull_failure_transient
+        if cannot_pull and self._read_timer("pulling") > PULL_TIMEOUT_SECONDS:
             raise InputError(
                 f"the image of {self._job.title}, {state.unpulled_image}, cannot be pulled "
                 f"({state.pull_failure[:300]}); `make images REGISTRY=...` builds and pushes it"
             )
 
-    def _bear(self, obstacle: _Obstacle) -> None:
-        if obstacle.seconds not in self._since:
-            self._say(f"{self._job.title} {obstacle.text}; it waits for up to {obstacle.seconds:g} s")
-        if self._waited(obstacle.seconds) > obstacle.seconds:
-            key = "pending_seconds" if obstacle.seconds == self._patience.pending else "queue_hours"
-            raise InputError(
-                f"{self._job.title} {obstacle.text}; "
-                f"{obstacle.remedy}, or raise cluster.{key} if room will come"
-            )
+    def _check_obstacle_timeout(self, obstacle: _Obstacle) -> None:
+        """Announce an obstacle when it first appears, and raise once it has lasted too long."""
+        problem = f"{self._job.title} {obstacle.description}"
+        timeout = obstacle.timeout_seconds
+        if timeout not in self._timers:
+            self._say(f"{problem}; it waits for up to {timeout:g} s")
 
-    def _obstacle(self, manifest: Json, pods: JobPods) -> _Obstacle | None:
-        job, patience, api = self._job, self._patience, self._site.api
+        if self._read_timer(timeout) > timeout:
+            key = "pending_seconds" if timeout == self._timeouts.pending else "queue_hours"
+            raise InputError(f"{problem}; {obstacle.remedy}, or raise cluster.{key} if room will come")
+
+    def _find_obstacle(self, manifest: Json, pods: JobPods) -> _Obstacle | None:
+        job = self._job
         for state in pods.states.values():
             if state.unschedulable:
-                return _Obstacle(
-                    f"cannot be scheduled: {state.unschedulable}", state.choose_timeout(patience), job.remedy
-                )
-        if len(pods.states) == job.pods or self._waited("made") < _CHECK_SECONDS:
+                timeout = state.choose_timeout(self._timeouts)
+                return _Obstacle(f"cannot be scheduled: {state.unschedulable}", timeout, job.remedy)
+
+        all_pods_exist = len(pods.states) == job.pods
+        if all_pods_exist or self._read_timer("created") < _CHECK_SECONDS:
             return None
+
         name = manifest["metadata"]["name"]
-        for made in api.list("jobs", {}, fieldSelector=f"metadata.name={name}")["items"]:
-            if made["spec"].get("suspend"):
-                return _Obstacle("is in its queue", patience.queue, job.remedy)
-        try:  # a Job hides the refusal of its pod in an event, and a dry run meets the same refusal
-            api.create("pods", manifest["spec"]["template"] | {"metadata": {"name": name}}, dryRun="All")
-        except QuotaExceededError as full:
-            return _Obstacle(f"does not fit: {full}", full.choose_timeout(patience), "raise the quota")
+        for stored_job in self._api.list("jobs", {}, field_selector=f"metadata.name={name}")["items"]:
+            if stored_job["spec"].get("suspend"):
+                return _Obstacle("is in its queue", self._timeouts.queue, job.remedy)
+
+        # When a Job's pod is refused, only an event says so. A dry run gets the same refusal directly.
+        trial_pod = manifest["spec"]["template"] | {"metadata": {"name": name}}
+        try:
+            self._api.create("pods", trial_pod, dry_run=True)
+        except QuotaExceededError as error:
+            return _Obstacle(f"does not fit: {error}", error.choose_timeout(self._timeouts), "raise the quota")
         return None

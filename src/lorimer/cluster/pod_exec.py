@@ -1,4 +1,7 @@
-"""Running a command in one container of a pod, through the API server."""
+"""This module runs a command in one container of a pod, through the API server.
+
+It opens the WebSocket with aiohttp, because the Kubernetes client's own would block a thread per command.
+"""
 
 import asyncio
 import json
@@ -18,31 +21,35 @@ _STATUS = b"\3"
 
 
 async def exec_in_pod(
-    api: KubernetesApi, pod: str, container: str, words: Sequence[str], take: Callable[[bytes], bool]
+    api: KubernetesApi, pod: str, container: str, command: Sequence[str], on_output: Callable[[bytes], bool]
 ) -> bool:
-    """Pass the command's output to `take` for as long as that returns True. Say whether it succeeded."""
+    """Run the command, and tell whether it succeeded.
+
+    Its output goes to `on_output`, which can stop it by returning False.
+    """
     settings = api.settings
     url = f"{settings.host}/api/v1/namespaces/{api.namespace}/pods/{pod}/exec"
-    query = [("container", container), ("stdout", "true"), *(("command", word) for word in words)]
-    headers = {one["key"]: one["value"] for one in settings.auth_settings().values()}
+    query = [("container", container), ("stdout", "true"), *(("command", word) for word in command)]
+    headers = {auth["key"]: auth["value"] for auth in settings.auth_settings().values()}
     try:
         async with (
             aiohttp.ClientSession() as session,
             session.ws_connect(
-                url, params=query, headers=headers, protocols=[_PROTOCOL], ssl=_tls(settings)
+                url, params=query, headers=headers, protocols=[_PROTOCOL], ssl=_make_tls_context(settings)
             ) as stream,
         ):
             async for message in stream:
                 if message.type != aiohttp.WSMsgType.BINARY:
                     break
-                channel, data = message.data[:1], message.data[1:]
-                if channel == _STDOUT and not take(data):
+                channel = message.data[:1]
+                data = message.data[1:]
+                if channel == _STDOUT and not on_output(data):
                     return False
                 if channel == _STATUS and data:
                     return bool(json.loads(data).get("status") == "Success")
     except (aiohttp.ClientError, OSError) as error:
         if await asyncio.to_thread(_has_stopped, api, pod, container):
-            return False  # The agent may have crashed it, which must not earn another try.
+            return False  # the agent may have crashed the container, which must not earn it a retry
         raise InfrastructureError(
             f"a command could not be run in a pod's sidecar: {first_line(error)}"
         ) from error
@@ -51,10 +58,10 @@ async def exec_in_pod(
 
 def _has_stopped(api: KubernetesApi, pod: str, container: str) -> bool:
     statuses = api.get("pods", pod)["status"].get("initContainerStatuses", ())
-    return any(one["name"] == container and "running" not in one["state"] for one in statuses)
+    return any(status["name"] == container and "running" not in status["state"] for status in statuses)
 
 
-def _tls(settings: Any) -> ssl.SSLContext:
+def _make_tls_context(settings: Any) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
     if settings.cert_file:
         context.load_cert_chain(settings.cert_file, settings.key_file)

@@ -1,4 +1,4 @@
-"""The little that matters of a pod's status."""
+"""This module reduces a pod's status to the few facts that Lorimer acts on."""
 
 import re
 from dataclasses import dataclass
@@ -6,105 +6,141 @@ from typing import Any
 
 from lorimer.cluster.settings import PendingTimeouts
 
-_PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff"}
-_BAD_IMAGES = {"InvalidImageName", "ErrImageNeverPull"}
-_PASSING = re.compile(
+# The kubelet retries a pull after 10 s, so this allows for one failed pull.
+PULL_TIMEOUT_SECONDS = 20.0
+
+_IMAGE_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_TRANSIENT_PULL_FAILURE = re.compile(
     r"\b(429|50\d) [A-Z]|toomanyrequests|connection reset|unexpected EOF|handshake timeout|QPS"
 )
-# The kubelet tries again after 10 s, so this allows for one failed pull.
-PULL_TIMEOUT_SECONDS = 20.0
 
 
 @dataclass(frozen=True, slots=True)
 class PodState:
-    """Each text is empty unless it is so, and otherwise says why."""
+    """A PodState says how far a pod has got. A text field is empty, or else gives the reason."""
 
-    is_placed: bool = False
+    is_placed: bool = False  # it has a node
     is_running: bool = False
     is_ready: bool = False
     unschedulable: str = ""
-    is_queued: bool = False
-    would_fit: bool = False  # on a node that other pods are using
-    unpulled_image: str = ""
+    is_queued: bool = False  # a queue such as Kueue's holds it back
+    would_fit: bool = False  # a node could hold it if other pods ended
+    unpulled_image: str = ""  # the name of an image that could not be pulled
     pull_failure: str = ""
     never_started: str = ""
-    disruption: str = ""  # by the cluster or its users
-    ended: str = ""  # by what ran in it
+    disruption: str = ""  # the cluster or a user evicted or deleted it
+    ended: str = ""  # what ran in it has ended
     exit_code: int | None = None
 
     @property
-    def pull_may_pass(self) -> bool:
-        """The registry is there, but failed. The kubelet shows that for as long as its next try takes."""
-        return bool(_PASSING.search(self.pull_failure))
+    def is_pull_failure_transient(self) -> bool:
+        """Whether the registry exists but failed. The kubelet shows that until its next pull has ended."""
+        return bool(_TRANSIENT_PULL_FAILURE.search(self.pull_failure))
 
-    def choose_timeout(self, patience: PendingTimeouts) -> float:
-        """While it is unschedulable."""
-        return patience.queue if self.is_queued else patience.busy if self.would_fit else patience.pending
+    def choose_timeout(self, timeouts: PendingTimeouts) -> float:
+        """Return how long the pod may stay unschedulable."""
+        if self.is_queued:
+            return timeouts.queue
+        return timeouts.busy if self.would_fit else timeouts.pending
 
 
 DELETED = PodState(disruption="it was deleted")
 
 
 def read_pod_state(pod: dict[str, Any]) -> PodState:
-    status = pod.get("status", {})
-    conditions = {one["type"]: one for one in status.get("conditions", ())}
+    """Return the state of a pod, given as the API server's JSON."""
     if pod["metadata"].get("deletionTimestamp"):
         return DELETED
-    message = status.get("message", "")
-    if status.get("reason") == "Evicted" and "exceed" in message and "low on resource" not in message:
-        return PodState(is_placed=True, ended=message)  # it filled its own disk
-    disruption = conditions.get("DisruptionTarget", {})
-    if disruption.get("status") == "True" or status.get("reason"):
-        return PodState(disruption=message or disruption.get("reason") or status.get("reason", "evicted"))
-    if (scheduled := conditions.get("PodScheduled", {})).get("reason") == "SchedulingGated":
-        return PodState(unschedulable="it is in its queue", is_queued=True)
-    if scheduled.get("reason") == "Unschedulable":
-        why, *rest = re.split(
-            r"\. (?:preemption:|no new claims)", scheduled.get("message", "no node fits"), maxsplit=1
-        )
-        # The scheduler says of each node whether evicting others could help.
-        is_hopeless = (
-            rest and "not helpful" in rest[0] and not re.search("victims|Insufficient|Too many", rest[0])
-        )
-        return PodState(
-            unschedulable=why,
-            would_fit=bool(re.search("Insufficient|Too many|pod ?group", why)) and not is_hopeless,
-        )
-    for container in status.get("initContainerStatuses", ()):
-        end = container["state"].get("terminated")
-        if container["name"] == "harness" and end and end["exitCode"]:
-            return PodState(disruption=f"its harness was not copied in: {_how_it_ended(end)}")
-        if (
-            end
-            and end["exitCode"]
-            and status.get("phase") == "Failed"
-            and container["name"].startswith("once-")
-        ):
-            return PodState(is_placed=True, never_started=f"a sidecar failed: {_how_it_ended(end)}")
-        if (end := container.get("lastState", {}).get("terminated")) and status.get("phase") == "Pending":
-            return PodState(is_placed=True, never_started=f"a sidecar stopped: {_how_it_ended(end)}")
-    for container in [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]:
-        waiting = container["state"].get("waiting", {})
-        if (reason := waiting.get("reason")) in _PULL_FAILURES | _BAD_IMAGES:
-            failure = waiting.get("message", reason)
-            return PodState(is_placed=True, unpulled_image=container["image"], pull_failure=failure)
-        if reason in ("CreateContainerConfigError", "RunContainerError"):
-            return PodState(is_placed=True, never_started=waiting.get("message", reason))
-    for container in status.get("containerStatuses", ()):
-        if end := container["state"].get("terminated"):
-            if end.get("reason") in ("StartError", "ContainerCannotRun"):
-                return PodState(is_placed=True, never_started=_how_it_ended(end))
-            # The node restarted, or lost the container.
-            if end.get("reason") in ("Unknown", "ContainerStatusUnknown"):
-                return PodState(disruption=_how_it_ended(end))
-            return PodState(is_placed=True, ended=_how_it_ended(end), exit_code=end["exitCode"])
-    return PodState(
+
+    status = pod.get("status", {})
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    problem = (
+        _find_eviction(status, conditions.get("DisruptionTarget", {}))
+        or _find_scheduling_problem(conditions.get("PodScheduled", {}))
+        or _find_init_container_failure(status)
+        or _find_blocked_container(status)
+        or _find_ended_container(status)
+    )
+    return problem or PodState(
         is_placed=bool(pod["spec"].get("nodeName")),
         is_running=status.get("phase") == "Running",
         is_ready=conditions.get("Ready", {}).get("status") == "True",
     )
 
 
-def _how_it_ended(end: dict[str, Any]) -> str:
-    said = end.get("message", "").strip()[-300:]
-    return f"{end.get('reason', 'Error')}, exit code {end['exitCode']}" + (f": {said}" if said else "")
+def _find_eviction(status: dict[str, Any], disruption: dict[str, Any]) -> PodState | None:
+    reason = status.get("reason")
+    message = status.get("message", "")
+
+    # A pod that filled its own disk is evicted too, but that is not the cluster's fault.
+    exceeded_own_limit = "exceed" in message and "low on resource" not in message
+    if reason == "Evicted" and exceeded_own_limit:
+        return PodState(is_placed=True, ended=message)
+    if reason or disruption.get("status") == "True":
+        return PodState(disruption=message or disruption.get("reason") or status.get("reason", "evicted"))
+    return None
+
+
+def _find_scheduling_problem(scheduled: dict[str, Any]) -> PodState | None:
+    if scheduled.get("reason") == "SchedulingGated":
+        return PodState(unschedulable="it is in its queue", is_queued=True)
+    if scheduled.get("reason") != "Unschedulable":
+        return None
+
+    # After the reason, the scheduler says of each node whether evicting other pods could help.
+    message = scheduled.get("message", "no node fits")
+    reason, *rest = re.split(r"\. (?:preemption:|no new claims)", message, maxsplit=1)
+    preemption = "".join(rest)
+    could_help_somewhere = re.search("victims|Insufficient|Too many", preemption)
+    no_node_is_large_enough = "not helpful" in preemption and not could_help_somewhere
+    lacks_room = bool(re.search("Insufficient|Too many|pod ?group", reason))
+    return PodState(unschedulable=reason, would_fit=lacks_room and not no_node_is_large_enough)
+
+
+def _find_init_container_failure(status: dict[str, Any]) -> PodState | None:
+    """Look at the container that copies a harness in, and at a task's sidecars."""
+    phase = status.get("phase")
+    for container in status.get("initContainerStatuses", ()):
+        end = container["state"].get("terminated")
+        has_failed = end and end["exitCode"]
+        if has_failed and container["name"] == "harness":
+            return PodState(disruption=f"its harness was not copied in: {_describe_end(end)}")
+        if has_failed and phase == "Failed" and container["name"].startswith("once-"):
+            return PodState(is_placed=True, never_started=f"a sidecar failed: {_describe_end(end)}")
+
+        earlier_end = container.get("lastState", {}).get("terminated")
+        if earlier_end and phase == "Pending":
+            return PodState(is_placed=True, never_started=f"a sidecar stopped: {_describe_end(earlier_end)}")
+    return None
+
+
+def _find_blocked_container(status: dict[str, Any]) -> PodState | None:
+    for container in [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]:
+        waiting = container["state"].get("waiting", {})
+        reason = waiting.get("reason")
+        message = waiting.get("message", reason)
+        if reason in _IMAGE_FAILURES:
+            return PodState(is_placed=True, unpulled_image=container["image"], pull_failure=message)
+        if reason in ("CreateContainerConfigError", "RunContainerError"):
+            return PodState(is_placed=True, never_started=message)
+    return None
+
+
+def _find_ended_container(status: dict[str, Any]) -> PodState | None:
+    for container in status.get("containerStatuses", ()):
+        end = container["state"].get("terminated")
+        if not end:
+            continue
+        if end.get("reason") in ("StartError", "ContainerCannotRun"):
+            return PodState(is_placed=True, never_started=_describe_end(end))
+        if end.get("reason") in ("Unknown", "ContainerStatusUnknown"):
+            # The node restarted, or lost the container.
+            return PodState(disruption=_describe_end(end))
+        return PodState(is_placed=True, ended=_describe_end(end), exit_code=end["exitCode"])
+    return None
+
+
+def _describe_end(end: dict[str, Any]) -> str:
+    summary = f"{end.get('reason', 'Error')}, exit code {end['exitCode']}"
+    message = end.get("message", "").strip()[-300:]
+    return f"{summary}: {message}" if message else summary

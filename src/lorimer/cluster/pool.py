@@ -1,4 +1,7 @@
-"""Short-lived pods. Each costs the API server one request to make it and one to delete it."""
+"""This module creates and deletes the short-lived pods that sandboxes and image builds run in.
+
+Each pod costs the API server one request to create it and one to delete it. A single watch covers them all.
+"""
 
 import asyncio
 import random
@@ -11,6 +14,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import tenacity
+
 from lorimer.cluster.api import PARALLEL_REQUESTS, Json, KubernetesApi, QuotaExceededError
 from lorimer.cluster.pod_state import PULL_TIMEOUT_SECONDS, PodState
 from lorimer.cluster.settings import PendingTimeouts
@@ -19,253 +24,329 @@ from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 
 T = TypeVar("T")
 
-_LONGEST_QUOTA_PAUSE = 15.0
-_CREATION_SECONDS = 1200  # with the pull of a large image
+_MIN_QUOTA_WAIT_SECONDS = 0.5
+_MAX_QUOTA_WAIT_SECONDS = 15.0
+# The quota's controller sees a deletion a moment after it happens.
+_QUOTA_LAG_SECONDS = 0.25
+# This must cover the pull of a large image.
+_CREATION_SECONDS = 1200
 _WAIT_LONGER = "raise cluster.pending_seconds if room will come, as from an autoscaler"
 
 
 class ImagePullError(InputError):
+    """No node has been able to pull an image."""
+
     def __init__(self, image: str, cause: str) -> None:
         super().__init__(f"the image {image} cannot be pulled ({cause[:300]})")
         self.image = image
 
 
 class ContainerStartError(InputError):
-    """A pod's image does not run its command."""
+    """A pod's image cannot run its command."""
 
 
 class UnschedulableError(InputError):
-    """No node has had room for a pod in time."""
+    """No node had room for a pod before its timeout."""
 
 
 class Pod:
+    """A Pod is one of a pool's pods, with the latest state that the watch reported."""
+
     def __init__(self, name: str, images: list[str]) -> None:
-        self.name, self.images = name, images
+        self.name = name
+        self.images = images
         self.state = PodState()
-        self.is_made = False
+        self.is_created = False
         self.changed = asyncio.Event()
         self.is_over = asyncio.Event()
 
 
 class PodPool:
-    """`labels` must be this pool's alone, and the same for a retry: it deletes all that carry them.
+    """A PodPool creates pods on demand, and has at most `max_pods` at a time.
 
-    Pods with the labels `kin` will end soon too, so waiting behind them is no failure.
+    It deletes every pod that has `labels` when it starts and stops. They must therefore be unique to this
+    pool, and the same when its stage is retried. Pods that have `peer_labels` are short-lived too, so waiting
+    for their room does not count towards a timeout.
+
+    A "second pod" is one that an episode needs while it holds another, such as a separate verifier's. Second
+    pods go first and do not count towards `max_pods`, since the pods that wait for them could otherwise fill
+    the cluster.
     """
 
     def __init__(
         self,
         api: KubernetesApi,
         labels: Mapping[str, str],
-        patience: PendingTimeouts,
-        kin: Mapping[str, str],
-        most: int | None = None,
+        timeouts: PendingTimeouts,
+        peer_labels: Mapping[str, str],
+        max_pods: int | None = None,
     ) -> None:
-        self._kin, self._asking = kin, asyncio.Lock()
-        self._api, self._labels, self._waits = api, dict(labels), patience
-        self._room = asyncio.Semaphore(most or sys.maxsize)
-        self._pods: dict[str, Pod] = {}
-        self._placed: set[str] = set()
-        self._seconds: set[str] = set()  # second pods that are not yet placed
-        self._no_second_waits = asyncio.Event()
-        self._no_second_waits.set()
-        self._last_freed = time.monotonic()
-        self._pulled: set[str] = set()
-        self._unpulled: dict[str, str] = {}
-        self._making = asyncio.Semaphore(PARALLEL_REQUESTS // 2)
-        self._at_quota = asyncio.Lock()
-        self._freed = asyncio.Event()
+        self._api = api
+        self._labels = dict(labels)
+        self._timeouts = timeouts
+        self._peer_labels = peer_labels
         self._threads = ThreadPoolExecutor(PARALLEL_REQUESTS, "kubernetes")
+
+        self._pods: dict[str, Pod] = {}
+        self._placed_pods: set[str] = set()
+        self._unplaced_second_pods: set[str] = set()
+        self._pulled_images: set[str] = set()
+        self._pull_failures: dict[str, str] = {}
+
+        self._pod_slots = asyncio.Semaphore(max_pods or sys.maxsize)
+        self._creation_slots = asyncio.Semaphore(PARALLEL_REQUESTS // 2)
+        self._quota_lock = asyncio.Lock()
+        self._peer_check_lock = asyncio.Lock()
+        self._second_pods_placed = asyncio.Event()
+        self._second_pods_placed.set()
+        self._pod_removed = asyncio.Event()
+        self._room_last_freed = time.monotonic()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Watch the pool's pods during the block, and delete any that are left before and after it."""
         loop = asyncio.get_running_loop()
 
-        def hear(name: str, state: PodState) -> None:
-            with suppress(RuntimeError):  # the loop has ended
-                loop.call_soon_threadsafe(self._hear, name, state)
+        def forward_change(name: str, state: PodState) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._apply_change, name, state)
 
-        watcher = PodWatcher(
-            self._api, self._labels, hear, lambda: [one.name for one in [*self._pods.values()] if one.is_made]
-        )
-        await self._call(self._api.delete_pods, self._labels)
-        await self._call(watcher.start)
+        def list_created() -> list[str]:
+            # The watcher's thread calls this, so it works on a copy.
+            return [pod.name for pod in list(self._pods.values()) if pod.is_created]
+
+        watcher = PodWatcher(self._api, self._labels, forward_change, list_created)
+        await self._in_thread(self._api.delete_pods, self._labels)
+        await self._in_thread(watcher.start)
         try:
             yield
         finally:
             watcher.stop()
-            self._threads.shutdown(cancel_futures=True)  # so that no pod is made after the sweep
-            with suppress(LorimerError):  # they exit by themselves, and go with their owner
+            self._threads.shutdown(cancel_futures=True)  # so that no pod is created after the deletion below
+            with suppress(LorimerError):  # the pods exit by themselves, and are deleted with their owner
                 self._api.delete_pods(self._labels)
 
     @asynccontextmanager
     async def pod(self, manifest: Json, is_second: bool = False) -> AsyncIterator[Pod]:
-        """A second pod is for an episode that holds one already. It goes first, and is not among `most`."""
-        for image in _images(manifest):
-            if image in self._unpulled:
-                raise ImagePullError(image, self._unpulled[image])
-        pod = Pod(f"lorimer-sandbox-{uuid.uuid4().hex[:16]}", _images(manifest))
-        manifest["metadata"] |= {"name": pod.name, "labels": manifest["metadata"]["labels"] | self._labels}
+        """Create a pod for the length of the block. Use `wait_until` to wait for it to start."""
+        images = _list_images(manifest)
+        for image in images:
+            if image in self._pull_failures:
+                raise ImagePullError(image, self._pull_failures[image])
+
+        pod = Pod(f"lorimer-sandbox-{uuid.uuid4().hex[:16]}", images)
+        metadata = manifest["metadata"]
+        metadata["name"] = pod.name
+        metadata["labels"] = metadata["labels"] | self._labels
+
         if is_second:
-            self._seconds.add(pod.name)
-            self._no_second_waits.clear()
+            self._unplaced_second_pods.add(pod.name)
+            self._second_pods_placed.clear()
         else:
-            await self._room.acquire()
+            await self._pod_slots.acquire()
         self._pods[pod.name] = pod
+
         try:
-            await (self._make_when_allowed(manifest) if is_second else self._make(manifest))
-            pod.is_made = True
+            if is_second:
+                await self._create_when_quota_allows(manifest)
+            else:
+                await self._create(manifest)
+            pod.is_created = True
             yield pod
         finally:
-            task = asyncio.current_task()
-            if pod.is_made and not (task and task.cancelling()):  # else the sweep is quicker
-                with suppress(LorimerError):
-                    await self._call(self._api.delete, "pods", pod.name)
-            del self._pods[pod.name]
-            self._free(pod.name)
-            self._stop_waiting(pod.name)
+            await self._remove(pod)
             if not is_second:
-                self._room.release()
+                self._pod_slots.release()
 
     async def label(self, pod: Pod, labels: Mapping[str, str]) -> None:
-        await self._call(self._api.label, pod.name, labels)
+        await self._in_thread(self._api.label, pod.name, labels)
 
     async def wait_until(self, pod: Pod, ready: asyncio.Future[Any], running_seconds: float) -> None:
-        """Raises if the pod will never be ready. Waiting behind the pool's other pods is no failure."""
+        """Wait until `ready` is done, and raise as soon as it is clear that it never will be.
+
+        The pod may run for `running_seconds` before that.
+        """
         ready.add_done_callback(lambda _: pod.changed.set())
-        since: dict[str, float] = {}
+        timers: dict[str, float] = {}
         while not ready.done():
             pod.changed.clear()
-            state, now = pod.state, time.monotonic()
-            if state.never_started:
-                raise ContainerStartError(state.never_started)
-            if state.disruption or state.ended:
-                raise InfrastructureError(f"a sandbox's pod was lost: {state.disruption or state.ended}")
-            if state.unpulled_image and not state.pull_may_pass:
-                patience = since.setdefault("pull", now) + PULL_TIMEOUT_SECONDS - now
-                if patience <= 0 or state.unpulled_image in self._unpulled:
-                    raise self._pull_failure(state)
-            elif state.unschedulable:
-                since.pop("create", None)
-                patience = await self._patience(
-                    pod.name,
-                    since.setdefault(f"schedule {state.is_queued}", now),
-                    state.choose_timeout(self._waits),
-                )
-                if patience <= 0:
-                    remedy = "lower the task's cpus or memory_mb, sandbox.memory_mb or cluster.sandbox_cpus"
-                    raise UnschedulableError(
-                        f"a sandbox's pod cannot be scheduled: {state.unschedulable}; "
-                        f"{remedy}, or {_WAIT_LONGER}"
-                    )
-            elif state.is_running:
-                patience = since.setdefault("run", now) + running_seconds - now
-                if patience <= 0:
-                    raise InfrastructureError(
-                        "a sandbox's pod runs but cannot reach its stage; check NetworkPolicies"
-                    )
-            else:
-                patience = since.setdefault("create", now) + self._waits.pending + _CREATION_SECONDS - now
-                if patience <= 0:
-                    raise InfrastructureError(f"{pod.name} never started; `kubectl get events` may say why")
+            seconds_left = await self._check_progress(pod, timers, running_seconds)
             with suppress(TimeoutError):
-                await asyncio.wait_for(pod.changed.wait(), patience)
+                await asyncio.wait_for(pod.changed.wait(), seconds_left)
 
-    def _pull_failure(self, state: PodState) -> LorimerError:
-        if state.unpulled_image in self._pulled:
-            return InfrastructureError(f"a node could not pull {state.unpulled_image}: {state.pull_failure}")
-        return ImagePullError(
-            state.unpulled_image, self._unpulled.setdefault(state.unpulled_image, state.pull_failure)
-        )
+    async def _check_progress(self, pod: Pod, timers: dict[str, float], running_seconds: float) -> float:
+        """Return how much longer a pod may stay in its state, or raise if its time is up.
 
-    async def _patience(self, name: str, since: float, seconds: float) -> float:
-        if name in self._seconds:
-            return self._patience_of_second(since)
+        `timers` records when the pod entered each state.
+        """
+        state = pod.state
+        now = time.monotonic()
+        if state.never_started:
+            raise ContainerStartError(state.never_started)
+        if state.disruption or state.ended:
+            raise InfrastructureError(f"a sandbox's pod was lost: {state.disruption or state.ended}")
 
-        def left() -> float:
-            waited = 0 if self._placed else time.monotonic() - max(since, self._last_freed)
-            return seconds - waited
+        if state.unpulled_image and not state.is_pull_failure_transient:
+            seconds_left = timers.setdefault("pulling", now) + PULL_TIMEOUT_SECONDS - now
+            if seconds_left <= 0 or state.unpulled_image in self._pull_failures:
+                raise self._record_pull_failure(state)
+        elif state.unschedulable:
+            timers.pop("creating", None)
+            since = timers.setdefault("queued" if state.is_queued else "unschedulable", now)
+            seconds_left = await self._check_wait_for_room(pod.name, since, state.choose_timeout(self._timeouts))
+            if seconds_left <= 0:
+                remedy = "lower the task's cpus or memory_mb, sandbox.memory_mb or cluster.sandbox_cpus"
+                raise UnschedulableError(
+                    f"a sandbox's pod cannot be scheduled: {state.unschedulable}; {remedy}, or {_WAIT_LONGER}"
+                )
+        elif state.is_running:
+            seconds_left = timers.setdefault("running", now) + running_seconds - now
+            if seconds_left <= 0:
+                raise InfrastructureError(
+                    "a sandbox's pod runs but cannot reach its stage; check NetworkPolicies"
+                )
+        else:
+            seconds_left = timers.setdefault("creating", now) + self._timeouts.pending + _CREATION_SECONDS - now
+            if seconds_left <= 0:
+                raise InfrastructureError(f"{pod.name} never started; `kubectl get events` may say why")
+        return seconds_left
 
-        async with self._asking:
-            if left() <= 0:
-                running = partial(self._api.list, "pods", self._kin, fieldSelector="status.phase=Running")
-                if (await self._call(running))["items"]:
-                    self._last_freed = time.monotonic()
-        return left()
+    def _record_pull_failure(self, state: PodState) -> LorimerError:
+        """Return the error for a failed pull. An image that no pod has ever pulled is not tried again."""
+        image = state.unpulled_image
+        if image in self._pulled_images:
+            return InfrastructureError(f"a node could not pull {image}: {state.pull_failure}")
+        first_failure = self._pull_failures.setdefault(image, state.pull_failure)
+        return ImagePullError(image, first_failure)
 
-    def _patience_of_second(self, since: float) -> float:
-        """If every placed pod waits for a second one, none will end, so one episode gives up its room."""
-        if len(self._placed) > len(self._seconds):
-            return self._waits.pending
-        left = max(since, self._last_freed) + self._waits.pending - time.monotonic()
-        if left <= 0:
-            self._last_freed = time.monotonic()  # so that the others wait for the room that this frees
+    async def _check_wait_for_room(self, name: str, since: float, timeout: float) -> float:
+        """Return how much longer a pod may wait for a node or for quota.
+
+        The time does not count while this pool or a peer has pods running, since those will free their room.
+        """
+        if name in self._unplaced_second_pods:
+            return self._check_second_pods_wait(since)
+
+        def compute_seconds_left() -> float:
+            if self._placed_pods:
+                return timeout
+            return max(since, self._room_last_freed) + timeout - time.monotonic()
+
+        async with self._peer_check_lock:
+            if compute_seconds_left() <= 0:
+                peers = await self._in_thread(
+                    partial(self._api.list, "pods", self._peer_labels, field_selector="status.phase=Running")
+                )
+                if peers["items"]:
+                    self._room_last_freed = time.monotonic()
+        return compute_seconds_left()
+
+    def _check_second_pods_wait(self, since: float) -> float:
+        """Return how much longer a second pod may wait.
+
+        If every placed pod is waiting for a second one, none will ever end. One episode then fails, which
+        frees its room.
+        """
+        some_pod_will_end = len(self._placed_pods) > len(self._unplaced_second_pods)
+        if some_pod_will_end:
+            return self._timeouts.pending
+
+        seconds_left = max(since, self._room_last_freed) + self._timeouts.pending - time.monotonic()
+        if seconds_left <= 0:
+            self._room_last_freed = time.monotonic()  # so that the others wait for the room that this frees
             raise InfrastructureError(
                 "the cluster has no room for a verifier's pod beside its agent's; lower episode.concurrency"
             )
-        return left
+        return seconds_left
 
-    async def _make(self, manifest: Json) -> None:
-        """At a full quota only one pod goes on asking, so requests do not grow with the queue."""
-        async with self._making:
-            await self._no_second_waits.wait()
-            if not self._at_quota.locked():
+    async def _create(self, manifest: Json) -> None:
+        """Create a pod. At a full quota only one pod retries, so a longer queue adds no requests."""
+        async with self._creation_slots:
+            await self._second_pods_placed.wait()
+            if not self._quota_lock.locked():
                 with suppress(QuotaExceededError):
-                    await self._call(self._api.create, "pods", manifest)
+                    await self._in_thread(self._api.create, "pods", manifest)
                     return
-            async with self._at_quota:
-                await self._make_when_allowed(manifest)
+            async with self._quota_lock:
+                await self._create_when_quota_allows(manifest)
 
-    async def _make_when_allowed(self, manifest: Json) -> None:
+    async def _create_when_quota_allows(self, manifest: Json) -> None:
         name = manifest["metadata"]["name"]
-        since = time.monotonic()
-        pause = 0.5
-        while True:
-            if name not in self._seconds:
-                await self._no_second_waits.wait()
-            self._freed.clear()
+        started = time.monotonic()
+        backoff_started = started
+
+        async def attempt() -> None:
+            if name not in self._unplaced_second_pods:
+                await self._second_pods_placed.wait()
+            self._pod_removed.clear()
             try:
-                await self._call(self._api.create, "pods", manifest)
-                return
-            except QuotaExceededError as full:
-                if await self._patience(name, since, full.choose_timeout(self._waits)) <= 0:
-                    raise InputError(f"{full}; raise the quota, or {_WAIT_LONGER}") from full
+                await self._in_thread(self._api.create, "pods", manifest)
+            except QuotaExceededError as error:
+                if await self._check_wait_for_room(name, started, error.choose_timeout(self._timeouts)) <= 0:
+                    raise InputError(f"{error}; raise the quota, or {_WAIT_LONGER}") from error
+                raise
+
+        def choose_wait(_: tenacity.RetryCallState) -> float:
+            # Waiting as long again doubles each wait, and lets a removed pod restart the backoff.
+            seconds = max(time.monotonic() - backoff_started, _MIN_QUOTA_WAIT_SECONDS)
+            return min(seconds, _MAX_QUOTA_WAIT_SECONDS, self._timeouts.pending) * random.uniform(1, 1.5)
+
+        async def sleep_unless_pod_is_removed(seconds: float) -> None:
+            nonlocal backoff_started
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._freed.wait(), pause * random.uniform(1, 1.5))
-                pause = 0.25  # the quota's controller sees the deletion a moment later
-                await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_QUOTA_PAUSE, self._waits.pending)
+                await asyncio.wait_for(self._pod_removed.wait(), seconds)
+                await asyncio.sleep(_QUOTA_LAG_SECONDS)
+                backoff_started = time.monotonic()
 
-    def _stop_waiting(self, name: str) -> None:
-        self._seconds.discard(name)
-        if not self._seconds:
-            self._no_second_waits.set()
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(QuotaExceededError),
+            wait=choose_wait,
+            sleep=sleep_unless_pod_is_removed,
+        )
+        await retrying(attempt)
 
-    def _hear(self, name: str, state: PodState) -> None:
-        if (pod := self._pods.get(name)) and state != pod.state and not pod.is_over.is_set():
-            pod.state = state
-            pod.changed.set()
-            if state.is_placed:
-                self._placed.add(name)
-                self._stop_waiting(name)
-            if state.is_running:
-                self._pulled.update(pod.images)
-                self._unpulled = {
-                    image: why for image, why in self._unpulled.items() if image not in pod.images
-                }
-            if state.disruption or state.ended:
-                pod.is_over.set()
+    async def _remove(self, pod: Pod) -> None:
+        # On cancellation the pool is stopping, and its one request for all pods is quicker.
+        task = asyncio.current_task()
+        is_cancelled = task and task.cancelling()
+        if pod.is_created and not is_cancelled:
+            with suppress(LorimerError):
+                await self._in_thread(self._api.delete, "pods", pod.name)
 
-    def _free(self, name: str) -> None:
-        if name in self._placed:
-            self._placed.remove(name)
-            self._last_freed = time.monotonic()
-        self._freed.set()
+        del self._pods[pod.name]
+        if pod.name in self._placed_pods:
+            self._placed_pods.remove(pod.name)
+            self._room_last_freed = time.monotonic()
+        self._pod_removed.set()
+        self._end_priority(pod.name)
 
-    async def _call(self, request: Callable[..., T], *arguments: object) -> T:
+    def _end_priority(self, name: str) -> None:
+        """Stop holding other pods back for this one, if it is a second pod."""
+        self._unplaced_second_pods.discard(name)
+        if not self._unplaced_second_pods:
+            self._second_pods_placed.set()
+
+    def _apply_change(self, name: str, state: PodState) -> None:
+        pod = self._pods.get(name)
+        if pod is None or pod.is_over.is_set() or state == pod.state:
+            return
+
+        pod.state = state
+        pod.changed.set()
+        if state.is_placed:
+            self._placed_pods.add(name)
+            self._end_priority(name)
+        if state.is_running:
+            self._pulled_images.update(pod.images)
+            for image in pod.images:
+                self._pull_failures.pop(image, None)
+        if state.disruption or state.ended:
+            pod.is_over.set()
+
+    async def _in_thread(self, request: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, request, *arguments)
 
 
-def _images(manifest: Json) -> list[str]:
+def _list_images(manifest: Json) -> list[str]:
     spec = manifest["spec"]
     return [container["image"] for container in [*spec.get("initContainers", ()), *spec["containers"]]]

@@ -1,93 +1,119 @@
-"""Giving a pod what the config asks of its role."""
+"""This module applies the settings under `cluster.roles` to pod manifests."""
 
 from typing import Any
 
 from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.core import mounts
 
-_CA_FOLDER, _CACHE_FOLDER = "/etc/lorimer/authorities", "/var/cache/lorimer-models"
+_CA_FOLDER = "/etc/lorimer/authorities"
+_CACHE_FOLDER = "/var/cache/lorimer-models"
 _CA_VARIABLES = (
-    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT"),
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "AWS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
 )
-_IMAGE_USER = 1000
-
-
-def list_volumes(role: Role) -> list[Volume]:
-    volumes = list(role.volumes)
-    if role.ca_bundle:
-        volumes.append(Volume(path=_CA_FOLDER, config_map=parse_ca_bundle(role)[0]))
-    if role.model_cache:
-        volumes.append(Volume(path=_CACHE_FOLDER, claim=role.model_cache, writable=True))
-    return volumes
-
-
-def parse_ca_bundle(role: Role) -> tuple[str, str]:
-    name, _, key = str(role.ca_bundle).partition("/")
-    return name, key or "ca.crt"
-
-
-def build_variables(role: Role) -> dict[str, str]:
-    trust = dict.fromkeys(_CA_VARIABLES, f"{_CA_FOLDER}/{parse_ca_bundle(role)[1]}") if role.ca_bundle else {}
-    caches = {"HF_HOME": f"{_CACHE_FOLDER}/hub", mounts.MODEL_CACHE_VARIABLE: f"{_CACHE_FOLDER}/store"}
-    return trust | (caches if role.model_cache else {})
-
-
-def build_requests(role: Role) -> dict[str, str]:
-    asked = {
-        "cpu": role.cpus and f"{round(role.cpus * 1000)}m",
-        "memory": role.memory,
-        "ephemeral-storage": role.disk,
-    }
-    return {name: amount for name, amount in asked.items() if amount}
+_IMAGE_USER_ID = 1000
 
 
 def apply_role(pod: dict[str, Any], role: Role) -> dict[str, Any]:
-    """Changes a pod, or a template for one. Volumes, variables and requests are its first container's."""
-    metadata, spec = pod["metadata"], pod["spec"]
-    container = spec["containers"][0]
-    plain = {
+    """Change a pod or a pod template in place, and return it.
+
+    The role's volume mounts, variables and resource requests go to the first container.
+    """
+    metadata = pod["metadata"]
+    metadata["labels"] = role.labels | metadata["labels"]
+    if role.annotations:
+        metadata["annotations"] = role.annotations | metadata.get("annotations", {})
+
+    spec = pod["spec"]
+    fields = {
         "nodeSelector": role.node_selector,
         "priorityClassName": role.priority_class,
         "schedulerName": role.scheduler,
         "serviceAccountName": role.service_account,
         "runtimeClassName": role.runtime_class,
     }
-    spec |= {key: value for key, value in plain.items() if value}
-    metadata["labels"] = role.labels | metadata["labels"]
-    metadata |= (
-        {"annotations": role.annotations | metadata.get("annotations", {})} if role.annotations else {}
-    )
+    spec |= {key: value for key, value in fields.items() if value}
+    _add_missing(spec, "tolerations", [_build_toleration(toleration) for toleration in role.tolerations])
+    _add_missing(spec, "imagePullSecrets", [{"name": name} for name in role.pull_secrets])
+
+    container = spec["containers"][0]
     container["resources"]["requests"] |= build_requests(role)
-    _extend(spec, "tolerations", list(map(_toleration, role.tolerations)))
-    _extend(spec, "imagePullSecrets", [{"name": name} for name in role.pull_secrets])
-    _extend(container, "env", [{"name": name, "value": text} for name, text in build_variables(role).items()])
-    for at, volume in enumerate(list_volumes(role)):
-        mount = {"name": f"role-{at}", "mountPath": volume.path, "readOnly": not volume.writable}
-        _extend(spec, "volumes", [{"name": mount["name"], **_source(volume)}])
-        _extend(container, "volumeMounts", [mount])
-    if role.model_cache:  # a new volume is root's
-        spec.setdefault("securityContext", {}).update(
-            fsGroup=_IMAGE_USER, fsGroupChangePolicy="OnRootMismatch"
-        )
+    variables = [{"name": name, "value": value} for name, value in build_variables(role).items()]
+    _add_missing(container, "env", variables)
+
+    for index, volume in enumerate(list_volumes(role)):
+        name = f"role-{index}"
+        mount = {"name": name, "mountPath": volume.path, "readOnly": not volume.writable}
+        _add_missing(spec, "volumes", [{"name": name, **_build_volume_source(volume)}])
+        _add_missing(container, "volumeMounts", [mount])
+
+    if role.model_cache:  # a new volume belongs to root, so the image's user could not write to it
+        security = spec.setdefault("securityContext", {})
+        security.update(fsGroup=_IMAGE_USER_ID, fsGroupChangePolicy="OnRootMismatch")
     return pod
 
 
-def _extend(holder: dict[str, Any], key: str, more: list[Any]) -> None:
-    if more:
-        holder[key] = [*holder.get(key, ()), *(one for one in more if one not in holder.get(key, ()))]
+def list_volumes(role: Role) -> list[Volume]:
+    """Return the role's volumes, including those for its CA bundle and its model cache."""
+    volumes = list(role.volumes)
+    if role.ca_bundle:
+        config_map, _ = parse_ca_bundle(role)
+        volumes.append(Volume(path=_CA_FOLDER, config_map=config_map))
+    if role.model_cache:
+        volumes.append(Volume(path=_CACHE_FOLDER, claim=role.model_cache, writable=True))
+    return volumes
 
 
-def _toleration(one: Toleration) -> dict[str, Any]:
-    seconds = {} if one.seconds is None else {"tolerationSeconds": one.seconds}
-    return one.model_dump(exclude={"seconds"}, exclude_none=True) | seconds
+def parse_ca_bundle(role: Role) -> tuple[str, str]:
+    """Return the ConfigMap and the key that hold the role's CA bundle."""
+    config_map, _, key = str(role.ca_bundle).partition("/")
+    return config_map, key or "ca.crt"
 
 
-def _source(volume: Volume) -> dict[str, Any]:
+def build_variables(role: Role) -> dict[str, str]:
+    """Return the environment variables that point programs at the role's CA bundle and model cache."""
+    variables: dict[str, str] = {}
+    if role.ca_bundle:
+        _, key = parse_ca_bundle(role)
+        variables |= dict.fromkeys(_CA_VARIABLES, f"{_CA_FOLDER}/{key}")
+    if role.model_cache:
+        variables["HF_HOME"] = f"{_CACHE_FOLDER}/hub"
+        variables[mounts.MODEL_CACHE_VARIABLE] = f"{_CACHE_FOLDER}/store"
+    return variables
+
+
+def build_requests(role: Role) -> dict[str, str]:
+    """Return the resource requests that the role sets, in Kubernetes' names and units."""
+    requests = {
+        "cpu": f"{round(role.cpus * 1000)}m" if role.cpus else None,
+        "memory": role.memory,
+        "ephemeral-storage": role.disk,
+    }
+    return {resource: amount for resource, amount in requests.items() if amount}
+
+
+def _add_missing(parent: dict[str, Any], key: str, items: list[Any]) -> None:
+    """Extend the list `parent[key]` with those of the items that it lacks."""
+    if items:
+        present = parent.get(key, [])
+        parent[key] = [*present, *(item for item in items if item not in present)]
+
+
+def _build_toleration(toleration: Toleration) -> dict[str, Any]:
+    fields = toleration.model_dump(exclude={"seconds"}, exclude_none=True)
+    if toleration.seconds is not None:
+        fields["tolerationSeconds"] = toleration.seconds
+    return fields
+
+
+def _build_volume_source(volume: Volume) -> dict[str, Any]:
     if volume.claim:
         return {"persistentVolumeClaim": {"claimName": volume.claim}}
-    return (
-        {"secret": {"secretName": volume.secret}}
-        if volume.secret
-        else {"configMap": {"name": volume.config_map}}
-    )
+    if volume.secret:
+        return {"secret": {"secretName": volume.secret}}
+    return {"configMap": {"name": volume.config_map}}

@@ -1,4 +1,7 @@
-"""The pod that this stage runs in, which lends its identity to the pods that it starts."""
+"""This module describes the pod that the current stage runs in, and looks at the run's other stages.
+
+It imports the Kubernetes client only inside a pod, because that import is slow.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -11,25 +14,24 @@ from lorimer.cluster.settings import PendingTimeouts
 if TYPE_CHECKING:
     from lorimer.cluster.api import KubernetesApi
 
+# The variables that tell a container about its own pod, and the fields that they come from.
 POD_FIELDS = {"LORIMER_POD": "metadata.name", "LORIMER_POD_IP": "status.podIP"}
-# Both engines run their steps as Argo's, which carry this.
+# Kubeflow runs its pipelines on Argo, so the pods of both orchestrators have this label.
 WORKFLOW_LABEL = "workflows.argoproj.io/workflow"
-GPU = "nvidia.com/gpu"
 STAGE_LABEL = "app.kubernetes.io/part-of"
+GPU = "nvidia.com/gpu"
+
 _KUBEFLOW_RUN_LABEL = "pipeline/runid"
-
-
-def make_labels(component: str) -> dict[str, str]:
-    """manifests/base/network.yaml selects by these. A sidecar would hold a pod open, and hide its traffic."""
-    return {
-        "app.kubernetes.io/name": "lorimer",
-        "app.kubernetes.io/component": component,
-        "sidecar.istio.io/inject": "false",
-    }
+_START_SECONDS = 3600
 
 
 @dataclass(frozen=True)
 class StagePod:
+    """A StagePod is the pod that a stage runs in.
+
+    The pods that the stage starts take their owner, service account and pull secrets from it.
+    """
+
     api: "KubernetesApi"
     name: str
     uid: str
@@ -42,72 +44,86 @@ class StagePod:
 
     @property
     def owner_reference(self) -> dict[str, Any]:
+        """The reference that makes Kubernetes delete another object along with this pod."""
         return {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}
 
     @property
     def pipeline_run_name(self) -> str:
-        """The engine's name for this run of the pipeline."""
+        """The orchestrator's name for this run of the pipeline."""
         owner = self.owners[0] if self.owners else self.owner_reference
         return self.labels.get(_KUBEFLOW_RUN_LABEL) or f"{owner['name']}-{owner['uid'][:8]}"
 
 
+class StuckStage(NamedTuple):
+    """A StuckStage says why another stage's pod has not started, and how long it may stay that way."""
+
+    problem: str
+    seconds: float
+
+
 @cache
 def get_stage_pod() -> StagePod | None:
-    """None unless a pipeline's component started this process."""
-    if not (name := os.environ.get("LORIMER_POD")):
+    """Return the pod that this process runs in, or None unless a pipeline started it."""
+    name = os.environ.get("LORIMER_POD")
+    if not name:
         return None
+
     from lorimer.cluster.api import KubernetesApi
 
-    api = KubernetesApi.from_inside()
+    api = KubernetesApi.from_service_account()
     pod = api.get("pods", name)
+    metadata = pod["metadata"]
     containers = pod["spec"]["containers"]
-    main = next((one for one in containers if one["name"] == "main"), containers[0])
+    main = next((container for container in containers if container["name"] == "main"), containers[0])
+    # This leaves out blockOwnerDeletion, which only an account with rights over the owner may set.
+    owners = [
+        {key: owner[key] for key in ("apiVersion", "kind", "name", "uid")}
+        for owner in metadata.get("ownerReferences", ())
+    ]
     return StagePod(
         api,
         name,
-        uid=pod["metadata"]["uid"],
+        uid=metadata["uid"],
         address=os.environ["LORIMER_POD_IP"],
         image=main["image"],
-        labels=pod["metadata"].get("labels", {}),
-        # Blocking an owner's deletion takes rights over the owner.
-        owners=[
-            {key: one[key] for key in ("apiVersion", "kind", "name", "uid")}
-            for one in pod["metadata"].get("ownerReferences", ())
-        ],
+        labels=metadata.get("labels", {}),
+        owners=owners,
         account=pod["spec"].get("serviceAccountName", "default"),
         pull_secrets=pod["spec"].get("imagePullSecrets", []),
     )
 
 
-def format_url(address: str, port: int) -> str:
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-
-
-_START_SECONDS = 3600
-
-
-class StuckStage(NamedTuple):
-    problem: str
-    seconds: float  # for which that is no failure
-
-
-def find_stuck_stage(site: StagePod, patience: PendingTimeouts) -> StuckStage | None:
-    if WORKFLOW_LABEL not in site.labels:
+def find_stuck_stage(stage_pod: StagePod, timeouts: PendingTimeouts) -> StuckStage | None:
+    """Look for another stage of this pipeline run whose pod is pending."""
+    workflow = stage_pod.labels.get(WORKFLOW_LABEL)
+    if workflow is None:
         return None
-    labels = {WORKFLOW_LABEL: site.labels[WORKFLOW_LABEL]}
-    for pod in site.api.list("pods", labels, fieldSelector="status.phase=Pending")["items"]:
-        state = read_pod_state(pod)
+
+    pending = stage_pod.api.list("pods", {WORKFLOW_LABEL: workflow}, field_selector="status.phase=Pending")
+    for state in map(read_pod_state, pending["items"]):
         if state.unschedulable:
             remedy = "lower cluster.workers, or raise cluster.pending_seconds if room will come"
-            return StuckStage(
-                f"cannot be scheduled ({state.unschedulable}); {remedy}", state.choose_timeout(patience)
-            )
+            problem = f"cannot be scheduled ({state.unschedulable}); {remedy}"
+            return StuckStage(problem, state.choose_timeout(timeouts))
         if state.unpulled_image:
-            remedy = "`make images REGISTRY=...` builds and pushes it"
-            return StuckStage(
-                f"cannot pull {state.unpulled_image}; {remedy}",
-                patience.queue if state.pull_may_pass else patience.pending,
-            )
+            problem = f"cannot pull {state.unpulled_image}; `make images REGISTRY=...` builds and pushes it"
+            timeout = timeouts.queue if state.is_pull_failure_transient else timeouts.pending
+            return StuckStage(problem, timeout)
         if state.is_placed:
             return StuckStage("has a node, but does not start", _START_SECONDS)
     return None
+
+
+def make_labels(component: str) -> dict[str, str]:
+    """Return the labels for one kind of Lorimer's pods. manifests/base/network.yaml selects pods by them."""
+    return {
+        "app.kubernetes.io/name": "lorimer",
+        "app.kubernetes.io/component": component,
+        # Istio's sidecar would keep a finished pod alive, and hide its traffic from NetworkPolicies.
+        "sidecar.istio.io/inject": "false",
+    }
+
+
+def format_url(address: str, port: int) -> str:
+    """Return the HTTP URL of an IPv4 or IPv6 address."""
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

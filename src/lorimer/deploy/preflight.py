@@ -106,7 +106,7 @@ def _refusal(api: KubernetesApi, role: Role) -> str | None:
     container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
     pod = {"metadata": {"name": "lorimer-trial", "labels": {}}, "spec": {"containers": [container]}}
     try:
-        api.create("pods", apply_role(pod, role), dryRun="All")
+        api.create("pods", apply_role(pod, role), dry_run=True)
     except (QuotaExceededError, ForbiddenError):
         return None
     except InputError as error:
