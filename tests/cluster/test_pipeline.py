@@ -243,7 +243,7 @@ def test_a_terminated_run_leaves_no_pod_or_server_running(trial, form):
     [
         ({"keys": None}, "in the Secret lorimer-credentials"),
         ({"store": "s3://absent/runs"}, "has no bucket absent"),
-        ({"overlay": None}, "apply the overlay for your engine"),
+        ({"overlay": None}, "apply the overlay for your orchestrator"),
     ],
 )
 def test_the_first_stage_names_what_the_namespace_lacks(trial, form, change, remedy):

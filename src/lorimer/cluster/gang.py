@@ -221,5 +221,7 @@ class _ReadinessWaiter:
         try:
             self._api.create("pods", trial_pod, dry_run=True)
         except QuotaExceededError as error:
-            return _Obstacle(f"does not fit: {error}", error.choose_timeout(self._timeouts), "raise the quota")
+            return _Obstacle(
+                f"does not fit: {error}", error.choose_timeout(self._timeouts), "raise the quota"
+            )
         return None

@@ -1,22 +1,30 @@
-"""The names of Lorimer's images. All follow from that of the CPU stage image."""
+"""This module derives the names of Lorimer's images from that of the CPU stage image."""
 
 import re
 from importlib.metadata import version
 
 DEFAULT_IMAGE = f"lorimer:{version('lorimer')}"
-_REFERENCE = re.compile(r"(?P<repository>.+?)(?::(?P<tag>[^:/@]+))?(?:@.+)?")
+_IMAGE_NAME = re.compile(r"(?P<repository>.+?)(?::(?P<tag>[^:/@]+))?(?:@.+)?")
 
 
 def gpu_image(stage_image: str) -> str:
-    repository, tag = _parts(stage_image)
+    """Return the name of the image with CUDA and vLLM."""
+    repository, tag = _split_image_name(stage_image)
     return f"{repository}:{tag.removesuffix('-cuda')}-cuda"
 
 
 def harness_image(stage_image: str, digest: str) -> str:
-    """Tagged by content, so a recipe never meets the programs of another version."""
-    return f"{_parts(stage_image)[0]}-harness:{digest}"
+    """Return the name of the image with a harness's programs.
+
+    The tag is the digest of what the recipe installs, so a recipe never gets another version's programs.
+    """
+    repository, _ = _split_image_name(stage_image)
+    return f"{repository}-harness:{digest}"
 
 
-def _parts(image: str) -> tuple[str, str]:
-    found = _REFERENCE.fullmatch(image)
-    return (found["repository"], found["tag"] or version("lorimer")) if found else (image, "")
+def _split_image_name(image: str) -> tuple[str, str]:
+    """Return an image's repository and tag. The tag defaults to Lorimer's version."""
+    match = _IMAGE_NAME.fullmatch(image)
+    if match is None:
+        return image, ""
+    return match["repository"], match["tag"] or version("lorimer")

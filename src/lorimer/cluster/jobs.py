@@ -1,4 +1,4 @@
-"""Jobs that a stage starts for itself: model servers, and the trainer."""
+"""This module builds the manifests of the Jobs that a stage starts: model servers and the trainer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,14 +9,17 @@ from lorimer.cluster.settings import Role
 from lorimer.cluster.stage_pod import GPU, StagePod
 from lorimer.core import mounts
 
-_KEPT_SECONDS = 60
-# NCCL passes data between a pod's GPUs in /dev/shm, and a container's own 64 MB are too few.
-_SHARED_GIB_A_GPU = 4
+_KEEP_FINISHED_SECONDS = 60
+# NCCL passes data between a pod's GPUs through /dev/shm, and the default 64 MB is too small.
+_SHARED_GIB_PER_GPU = 4
 
 
 @dataclass(frozen=True)
 class Job:
-    """`title` is what messages call one of its pods, and `remedy` what to do if they do not fit."""
+    """A Job describes a group of identical pods. `gpus` and `memory_mb` are for each pod.
+
+    Messages call the Job by its `title`, and suggest the `remedy` when its pods do not fit.
+    """
 
     name: str
     component: str
@@ -28,46 +31,53 @@ class Job:
     container: Json
     role: Role
 
-    def build_manifest(self, site: StagePod, labels: Mapping[str, str]) -> Json:
-        shared = self.role.shared_memory or f"{_SHARED_GIB_A_GPU * self.gpus or 1}Gi"
-        container = self.container | {
-            "name": self.component,
-            "args": [word.replace("$", "$$") for word in self.container["args"]],
-            "resources": {
-                "requests": {"cpu": f"{250 * (self.gpus or 1)}m", "memory": f"{self.memory_mb}Mi"},
-                "limits": {GPU: str(self.gpus)} if self.gpus else {},
-            },
-            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-            "volumeMounts": [*mounts.VOLUME_MOUNTS, {"name": "shared-memory", "mountPath": "/dev/shm"}],
-        }
-        pod = {
-            "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": 5,
-            "serviceAccountName": site.account,  # which may stand for the store's keys
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT
-            "imagePullSecrets": site.pull_secrets,
-            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-            "tolerations": [{"key": GPU, "operator": "Exists"}] if self.gpus else [],
-            "containers": [container],
-            "volumes": [
-                *mounts.VOLUMES,
-                {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": shared}},
-            ],
-        }
-        template = apply_role({"metadata": {"labels": dict(labels)}, "spec": pod}, self.role)
-        owners = site.owners or [site.owner_reference]
+    def build_manifest(self, stage_pod: StagePod, labels: Mapping[str, str]) -> Json:
+        """Return an Indexed Job that is deleted along with the stage's workflow, and never restarts a pod."""
+        pod = {"metadata": {"labels": dict(labels)}, "spec": self._build_pod_spec(stage_pod)}
+        template = apply_role(pod, self.role)
+        owners = stage_pod.owners or [stage_pod.owner_reference]
         return {
             "apiVersion": "batch/v1",
             "kind": "Job",
-            # Kueue reads the Job's labels, and other queues those of its pods.
+            # Kueue reads the Job's labels, and other queues read those of its pods.
             "metadata": {**template["metadata"], "name": self.name, "ownerReferences": owners},
             "spec": {
                 "completionMode": "Indexed",
                 "completions": self.pods,
                 "parallelism": self.pods,
                 "backoffLimit": 0,
-                "ttlSecondsAfterFinished": _KEPT_SECONDS,
+                "ttlSecondsAfterFinished": _KEEP_FINISHED_SECONDS,
                 "template": template,
             },
+        }
+
+    def _build_pod_spec(self, stage_pod: StagePod) -> Json:
+        shared_memory = self.role.shared_memory or f"{_SHARED_GIB_PER_GPU * self.gpus or 1}Gi"
+        return {
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 5,
+            "serviceAccountName": stage_pod.account,  # it may have a cloud role that opens the store
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT
+            "imagePullSecrets": stage_pod.pull_secrets,
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+            "tolerations": [{"key": GPU, "operator": "Exists"}] if self.gpus else [],
+            "containers": [self._build_container()],
+            "volumes": [
+                *mounts.VOLUMES,
+                {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}},
+            ],
+        }
+
+    def _build_container(self) -> Json:
+        return self.container | {
+            "name": self.component,
+            # Kubernetes would otherwise replace $(NAME) in an argument with that variable.
+            "args": [argument.replace("$", "$$") for argument in self.container["args"]],
+            "resources": {
+                "requests": {"cpu": f"{250 * (self.gpus or 1)}m", "memory": f"{self.memory_mb}Mi"},
+                "limits": {GPU: str(self.gpus)} if self.gpus else {},
+            },
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+            "volumeMounts": [*mounts.VOLUME_MOUNTS, {"name": "shared-memory", "mountPath": "/dev/shm"}],
         }

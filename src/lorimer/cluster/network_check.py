@@ -72,7 +72,9 @@ def is_network_policy_enforced(api: KubernetesApi, image: str, cluster: ClusterC
         return False
     if sandbox_exit_code == _BLOCKED_EXIT_CODE and plain_exit_code == 0:
         return True
-    raise InfrastructureError("could not tell: no pod of this namespace could call the one that was listening")
+    raise InfrastructureError(
+        "could not tell: no pod of this namespace could call the one that was listening"
+    )
 
 
 def _build_pod_spec(image: str, command: list[str]) -> Json:

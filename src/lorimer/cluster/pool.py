@@ -193,7 +193,9 @@ class PodPool:
         elif state.unschedulable:
             timers.pop("creating", None)
             since = timers.setdefault("queued" if state.is_queued else "unschedulable", now)
-            seconds_left = await self._check_wait_for_room(pod.name, since, state.choose_timeout(self._timeouts))
+            seconds_left = await self._check_wait_for_room(
+                pod.name, since, state.choose_timeout(self._timeouts)
+            )
             if seconds_left <= 0:
                 remedy = "lower the task's cpus or memory_mb, sandbox.memory_mb or cluster.sandbox_cpus"
                 raise UnschedulableError(
@@ -206,7 +208,9 @@ class PodPool:
                     "a sandbox's pod runs but cannot reach its stage; check NetworkPolicies"
                 )
         else:
-            seconds_left = timers.setdefault("creating", now) + self._timeouts.pending + _CREATION_SECONDS - now
+            seconds_left = (
+                timers.setdefault("creating", now) + self._timeouts.pending + _CREATION_SECONDS - now
+            )
             if seconds_left <= 0:
                 raise InfrastructureError(f"{pod.name} never started; `kubectl get events` may say why")
         return seconds_left

@@ -1,4 +1,4 @@
-"""The config's [cluster] section."""
+"""This module defines the config's [cluster] section."""
 
 import re
 from dataclasses import dataclass
@@ -17,41 +17,52 @@ ObjectName = Annotated[
 ]
 _Key = Annotated[str, must_match(rf"({_DOMAIN}/)?{_WORD}", "a label's key, like example.com/pool")]
 _Value = Annotated[str, must_match(f"({_WORD})?", "a label's value")]
+_ConfigMapKey = Annotated[str, must_match(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")]
 _Size = Annotated[str, must_match(r"[1-9]\d*(\.\d+)?[MGT]i?", "a size like 64Gi")]
-_OWN_LABELS = ("app.kubernetes.io/", "sidecar.istio.io/", "lorimer/")
-# The rest could hand a rollout pod what only a trusted one should have, or fits one role alone.
-_FOR_ALL = {
-    *("tolerations", "node_selector", "priority_class", "labels", "annotations", "scheduler"),
-    *("pull_secrets", "runtime_class", "ca_bundle"),
+_RESERVED_LABEL_PREFIXES = ("app.kubernetes.io/", "sidecar.istio.io/", "lorimer/")
+# These may be set under `roles.all`. Any other key fits only one role, or could give a rollout pod what only
+# a trusted pod should have.
+_SHARED_KEYS = {
+    "tolerations",
+    "node_selector",
+    "priority_class",
+    "labels",
+    "annotations",
+    "scheduler",
+    "pull_secrets",
+    "runtime_class",
+    "ca_bundle",
 }
-_SIZES = {"cpus", "memory", "disk", "shared_memory", "model_cache"}
-_UNUSED: dict[str, set[str]] = {
+_SIZE_KEYS = {"cpus", "memory", "disk", "shared_memory", "model_cache"}
+_UNUSED_KEYS: dict[str, set[str]] = {
     "stage": {"shared_memory", "model_cache"},
-    "rollout": _SIZES,
-    "build": _SIZES - {"cpus", "memory", "disk"},
+    "rollout": _SIZE_KEYS,
+    "build": _SIZE_KEYS - {"cpus", "memory", "disk"},
 }
 
 
-def _registry(place: str) -> str:
-    if not re.fullmatch(r"(https?://)?[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*/?", place):
+def _normalize_registry(address: str) -> str:
+    if not re.fullmatch(r"(https?://)?[A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*/?", address):
         raise ValueError("it should be like registry.example.com/team, or http://host:5000 without TLS")
-    return place.removeprefix("https://").rstrip("/")
+    return address.removeprefix("https://").rstrip("/")
 
 
 class Toleration(Section):
+    """A toleration lets a pod run on nodes that have a matching taint."""
+
     key: _Key | None = None
-    """The taint's key; with none, `"Exists"` tolerates every taint."""
+    """This is the taint's key. Without a key, the operator `"Exists"` tolerates every taint."""
     operator: Literal["Equal", "Exists"] = "Equal"
-    """`"Exists"` takes any value."""
+    """`"Equal"` matches the given value, and `"Exists"` matches any value."""
     value: _Value | None = None
-    """The taint's value."""
+    """This is the taint's value."""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-    """The taint's effect; with none, any."""
+    """This is the taint's effect. By default, any effect matches."""
     seconds: NonNegativeInt | None = None
-    """How long a pod stays after a `"NoExecute"` taint comes."""
+    """A pod stays for this many seconds after its node gets a `"NoExecute"` taint."""
 
     @model_validator(mode="after")
-    def _is_possible(self) -> Self:
+    def _check_combination(self) -> Self:
         if self.operator == "Exists" and self.value:
             raise ValueError('the operator "Exists" takes no value')
         if self.operator == "Equal" and not self.key:
@@ -62,19 +73,21 @@ class Toleration(Section):
 
 
 class Volume(Section):
+    """A volume mounts one claim, ConfigMap or Secret in a pod."""
+
     path: Annotated[str, must_match(r"(/[\w.-]*\w[\w.-]*)+", "an absolute path")]
-    """Where it is mounted."""
+    """The volume is mounted at this path."""
     claim: ObjectName | None = None
-    """A PersistentVolumeClaim to mount."""
+    """This names a PersistentVolumeClaim to mount."""
     config_map: ObjectName | None = None
-    """A ConfigMap to mount."""
+    """This names a ConfigMap to mount."""
     secret: ObjectName | None = None
-    """A Secret to mount."""
+    """This names a Secret to mount."""
     writable: bool = False
-    """Whether the claim may be written to. On a Kubeflow stage it always may."""
+    """This lets the pod write to the claim. On a Kubeflow stage, a claim is always writable."""
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    def _check_source(self) -> Self:
         if sum(map(bool, (self.claim, self.config_map, self.secret))) != 1:
             raise ValueError("a volume is one of claim, config_map and secret")
         if self.writable and not self.claim:
@@ -83,49 +96,51 @@ class Volume(Section):
 
 
 class Role(Section):
-    """Where one kind of pod runs, and with what."""
+    """A role says where one kind of pod runs, and what it is given."""
 
     tolerations: list[Toleration] = Field(default_factory=list)
-    """Taints that its pods accept. GPU pods tolerate `nvidia.com/gpu` anyway."""
+    """The pods tolerate these taints. Pods with GPUs always tolerate `nvidia.com/gpu`."""
     node_selector: dict[_Key, _Value] = Field(default_factory=dict)
-    """Labels that a node must have."""
+    """The pods run only on nodes that have these labels."""
     priority_class: ObjectName | None = None
-    """A PriorityClass. Kubeflow cannot set it on a stage's pod."""
+    """This names the pods' PriorityClass. Kubeflow cannot set it on a stage's pod."""
     labels: dict[_Key, _Value] = Field(default_factory=dict)
-    """For its pods, and their Job."""
+    """These labels are added to the pods and to their Job."""
     annotations: dict[_Key, str] = Field(default_factory=dict)
-    """For its pods."""
+    """These annotations are added to the pods."""
     scheduler: ObjectName | None = None
-    """A scheduler's name. Kubeflow cannot set it on a stage's pod."""
+    """This names the pods' scheduler. Kubeflow cannot set it on a stage's pod."""
     service_account: ObjectName | None = None
-    """The trainer and engine have the stage's by default. No other pod gets a token."""
+    """This names the pods' service account. The trainer and engine use the stage's by default. Only a
+    stage's pod gets a token."""
     pull_secrets: list[ObjectName] = Field(default_factory=list)
-    """Secrets for pulling images, on top of the stage's own."""
+    """These Secrets are used to pull images, in addition to the stage's own."""
     volumes: list[Volume] = Field(default_factory=list)
-    """Claims, ConfigMaps and Secrets to mount. An agent can read those of `rollout`."""
+    """These claims, ConfigMaps and Secrets are mounted. An agent can read those of the `rollout` role."""
     runtime_class: ObjectName | None = None
-    """A RuntimeClass. Kubeflow cannot set it on a stage's pod."""
-    ca_bundle: Annotated[str, must_match(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")] | None = (
-        None
-    )
-    """`CONFIGMAP` with `ca.crt`, or `CONFIGMAP/KEY`. It replaces the public authorities, so include any that
-    are needed. A build has it for pulling and pushing, not in its `RUN` lines."""
+    """This names the pods' RuntimeClass. Kubeflow cannot set it on a stage's pod."""
+    ca_bundle: _ConfigMapKey | None = None
+    """This names the certificate authorities to trust, as `CONFIGMAP/KEY`, or as `CONFIGMAP` if the key is
+    `ca.crt`. They replace the public authorities, so include any that are needed. An image build uses them to
+    pull and push, but not in its `RUN` lines."""
     cpus: float | None = Field(default=None, ge=0.001)
-    """Cores to request. Not for `rollout`, whose tasks say."""
+    """Each pod requests this many cores. It cannot be set for `rollout`, where each task decides."""
     memory: _Size | None = None
-    """Memory to request, like `"200Gi"`. The trainer's is otherwise estimated from the model."""
+    """Each pod requests this much memory, like `"200Gi"`. The trainer's default is estimated from the
+    model."""
     disk: _Size | None = None
-    """Local disk to request. It does nothing on a Kubeflow stage."""
+    """Each pod requests this much local disk. It has no effect on a Kubeflow stage."""
     shared_memory: _Size | None = None
-    """The size of `/dev/shm`, for the trainer and engine; by default 4Gi a GPU."""
+    """This is the size of `/dev/shm` for the trainer or engine. The default is 4Gi for each GPU."""
     model_cache: ObjectName | None = None
-    """A claim for the trainer and engine, ReadWriteMany for several nodes. It keeps Hugging Face's cache,
-    and the four models from S3 that were last used."""
+    """This names a claim in which the trainer or engine keeps Hugging Face's cache, and the four models from
+    S3 that were used last. It must be ReadWriteMany if the pods run on several nodes."""
 
     @model_validator(mode="after")
-    def _leaves_ours_alone(self) -> Self:
-        if taken := [key for key in self.labels if key.startswith(_OWN_LABELS)]:
-            raise ValueError(f"labels: {taken[0]} is Lorimer's own")
+    def _check_labels_and_volumes(self) -> Self:
+        for key in self.labels:
+            if key.startswith(_RESERVED_LABEL_PREFIXES):
+                raise ValueError(f"labels: {key} is Lorimer's own")
         if len({volume.path for volume in self.volumes}) < len(self.volumes):
             raise ValueError("two volumes have the same path")
         return self
@@ -133,57 +148,64 @@ class Role(Section):
 
 @dataclass(frozen=True)
 class PendingTimeouts:
-    """Seconds for a pod that no node could take, for one whose nodes or quota are in use, and in a queue."""
+    """PendingTimeouts are the seconds for which a pod may wait to be placed, by the reason for its wait."""
 
-    pending: float
-    busy: float
-    queue: float
+    pending: float  # no node or quota could hold it, even if empty
+    busy: float  # other pods are using the nodes or the quota
+    queue: float  # a queue such as Kueue's holds it back
 
 
 class ClusterConfig(Section):
+    """These settings apply only to runs on Kubernetes."""
+
     workers: PositiveInt = 1
-    """Rollout stages that share each batch; at most `train.tasks_per_step`."""
+    """This many rollout stages share each batch. It can be at most `train.tasks_per_step`."""
     pending_seconds: PositiveFloat = 120
-    """How long a pod may [wait](sharing.md#waiting) for a node or a quota."""
+    """A pod may [wait](sharing.md#waiting) this many seconds for a node or for quota."""
     queue_hours: PositiveFloat = 12
-    """How long a pod may wait in a queue."""
+    """A pod may wait this many hours in a queue."""
     sandbox_cpus: float = Field(default=0.1, ge=0.001)
-    """What a rollout pod requests, unless its task says; it may use one core."""
+    """A rollout pod requests this many cores, unless its task sets a number. It may use up to one core."""
     gpu_types: dict[str, dict[_Key, _Value]] = Field(default_factory=dict)
-    """For each name in [tasks' `gpu_types`](harbor.md#gpus), the labels of the nodes that have it."""
-    registry: Annotated[str, AfterValidator(_registry)] | None = None
-    """Where [tasks' images](pipelines.md#building-tasks-images) go, like `registry.example.com/team`;
-    with `http://` if it has no TLS."""
+    """This maps each name in [tasks' `gpu_types`](harbor.md#gpus) to the labels of nodes with that GPU."""
+    registry: Annotated[str, AfterValidator(_normalize_registry)] | None = None
+    """[Tasks' images](pipelines.md#building-tasks-images) are pushed here, like `registry.example.com/team`.
+    Start it with `http://` if the registry has no TLS."""
     registry_secret: ObjectName | None = None
-    """A Secret of type `kubernetes.io/dockerconfigjson` that may push there."""
+    """This names a Secret of type `kubernetes.io/dockerconfigjson` that can push to the registry."""
     builds_for_writer: bool = False
-    """Let a [writing model](synthesis.md#with-a-model) change what a build runs."""
+    """This lets a [writing model](synthesis.md#with-a-model) change the commands that an image build runs."""
     builder_image: str = Field(default="quay.io/buildah/stable:v1", min_length=1)
-    """Any with Buildah, bash and tar."""
+    """Tasks' images are built in this image. It needs Buildah, bash and tar."""
     secrets: list[ObjectName] = Field(default_factory=list)
-    """[Secrets](sharing.md#secrets) whose keys become the stages' variables."""
+    """The keys of these [Secrets](sharing.md#secrets) become environment variables in each stage."""
     roles: dict[RoleName, Role] = Field(default_factory=dict)
-    """[Where each kind of pod runs](sharing.md#roles), and with what."""
+    """[Roles](sharing.md#roles) say where each kind of pod runs, and what it is given."""
 
     def role(self, name: RoleName) -> Role:
-        """Tables are merged with those of `all`. Its other keys give way."""
-        shared, own = self.roles.get("all", Role()), self.roles.get(name, Role())
-        changes = {
-            key: getattr(shared, key) | value if isinstance(value, dict) else value
-            for key, value in own
-            if value
-        }
+        """Return a role merged with `roles.all`. Tables are combined; for other keys, the role's own wins."""
+        shared = self.roles.get("all", Role())
+        changes = {}
+        for key, value in self.roles.get(name, Role()):
+            if value:
+                changes[key] = getattr(shared, key) | value if isinstance(value, dict) else value
         return shared.model_copy(update=changes)
 
     def pending_timeouts(self, is_unattended: bool = False) -> PendingTimeouts:
-        """What is busy may be held by the run itself, which someone who is watching should soon be told."""
+        """Return how long pods may wait.
+
+        A busy cluster may be full of the run's own pods, which a user who is watching should soon be told.
+        So only an unattended run waits for a busy cluster as long as it would in a queue.
+        """
         queue = max(self.queue_hours * 3600, self.pending_seconds)
-        return PendingTimeouts(self.pending_seconds, queue if is_unattended else self.pending_seconds, queue)
+        busy = queue if is_unattended else self.pending_seconds
+        return PendingTimeouts(pending=self.pending_seconds, busy=busy, queue=queue)
 
     @model_validator(mode="after")
-    def _roles_take_their_keys(self) -> Self:
+    def _check_role_keys(self) -> Self:
         for name, role in self.roles.items():
             given = {key for key, value in role if value}
-            if unfit := given - _FOR_ALL if name == "all" else given & _UNUSED.get(name, set()):
-                raise ValueError(f"roles.{name} takes no {min(unfit)}")
+            refused = given - _SHARED_KEYS if name == "all" else given & _UNUSED_KEYS.get(name, set())
+            if refused:
+                raise ValueError(f"roles.{name} takes no {min(refused)}")
         return self
