@@ -7,7 +7,7 @@ import pytest
 from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.methods import make_plan
-from lorimer.curriculum.milp import InfeasiblePlan, Option, PlanLimits, objective, solve
+from lorimer.curriculum.milp import InfeasiblePlan, Option, PlanLimits, compute_objective, solve
 from lorimer.curriculum.plan import Candidate, RewriteOffer
 
 SKILLS = "xyz"
@@ -100,7 +100,7 @@ def worth(chosen, limits):
 
 @pytest.mark.parametrize("first_core", [1, 300])
 def test_it_equals_trying_everything_and_sometimes_beats_each_seeds_own_best(monkeypatch, first_core):
-    monkeypatch.setattr("lorimer.curriculum.solver._FIRST_CORE", first_core)
+    monkeypatch.setattr("lorimer.curriculum.solver._FIRST_CORE_SIZE", first_core)
     kinds = Counter()
     for seeds, limits in map(random_case, range(160)):
         totals = [total for chosen in product(*seeds) if (total := worth(chosen, limits)) is not None]
@@ -110,12 +110,12 @@ def test_it_equals_trying_everything_and_sometimes_beats_each_seeds_own_best(mon
             kinds["infeasible"] += 1
             continue
         picks = solve(seeds, limits)
-        assert objective(picks) == pytest.approx(max(totals), abs=2e-7)
+        assert compute_objective(picks) == pytest.approx(max(totals), abs=2e-7)
         assert worth([pick.option for pick in picks], limits) == pytest.approx(max(totals), abs=2e-7)
         # Each seed may take its own best rewrite, or none, and the best such mix is found.
         greedy = product(*([max(own[:3], key=lambda one: one.score), *own[3:]] for own in seeds))
         rivals = [total for chosen in greedy if (total := worth(chosen, limits)) is not None]
-        kinds["better" if rivals and objective(picks) > max(rivals) + 0.01 else "other"] += 1
+        kinds["better" if rivals and compute_objective(picks) > max(rivals) + 0.01 else "other"] += 1
     assert min(kinds["infeasible"], kinds["better"]) >= 5
 
 

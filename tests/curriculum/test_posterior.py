@@ -4,7 +4,7 @@ import pytest
 
 from lorimer.core.records import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
-from lorimer.curriculum.effects import fit
+from lorimer.curriculum.effects import fit_effect
 from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import PlanLimits
 from lorimer.curriculum.pass_rates import decay_pass_rates
@@ -93,8 +93,8 @@ def rewrites(shift, count=150):
 
 @pytest.mark.parametrize("shift", [0.0, 0.5, -0.2])
 def test_an_effect_starts_at_the_papers_and_moves_to_what_is_measured(shift):
-    assert fit(EASIER, []).shift == pytest.approx(0.25, abs=1e-3)
-    assert fit(EASIER, rewrites(shift)).shift == pytest.approx(shift, abs=0.05)
+    assert fit_effect(EASIER, []).shift == pytest.approx(0.25, abs=1e-3)
+    assert fit_effect(EASIER, rewrites(shift)).shift == pytest.approx(shift, abs=0.05)
 
 
 def test_an_action_that_was_measured_to_do_nothing_gives_way():

@@ -1,4 +1,11 @@
-"""The six ways to rewrite a task, and how Envs-FORGE (arXiv 2608.14312) scores them."""
+"""This module defines the six ways to rewrite a task, and their scores in Envs-FORGE (arXiv 2608.14312).
+
+An action is a change and a direction. For a task with pass rate p, the paper predicts and scores it so:
+
+    shift = delta[change] * gamma[direction]
+    p'    = clip(p + shift, 0, 1)
+    F(p') = exp(-(p' - 0.5)^2 / (2 * 0.2^2))
+"""
 
 import math
 from typing import Literal, NamedTuple, get_args
@@ -7,17 +14,23 @@ Change = Literal["increase", "reduce", "diversify"]
 Direction = Literal["in_depth", "in_breadth"]
 
 Method = Literal["posterior", "paper", "fixed", "easy-to-hard", "few-shot", "self-instruct", "evol-instruct"]
-# Those that can plan from a table of pass rates.
-METHODS: tuple[Method, ...] = tuple(one for one in get_args(Method) if one != "easy-to-hard")
+# These methods can plan from a table of pass rates alone. easy-to-hard needs the tasks themselves.
+METHODS: tuple[Method, ...] = tuple(method for method in get_args(Method) if method != "easy-to-hard")
 
 _DELTA: dict[Change, float] = {"increase": -0.25, "reduce": 0.25, "diversify": 0.0}
 _GAMMA: dict[Direction, float] = {"in_depth": 1.0, "in_breadth": 0.65}
-_FRONTIER = 0.5
-_FRONTIER_WIDTH = 0.2
-_UNMEASURED = 0.5
+_TARGET_PASS_RATE = 0.5
+_SIGMA = 0.2
+_UNMEASURED_PASS_RATE = 0.5
 
 
 class Action(NamedTuple):
+    """An action is one way to rewrite a task.
+
+    `change` says what happens to the difficulty. A rewrite `in_depth` keeps the task's skills, and one
+    `in_breadth` moves to adjacent skills.
+    """
+
     change: Change
     direction: Direction
 
@@ -28,20 +41,28 @@ class Action(NamedTuple):
 ACTIONS = tuple(Action(change, direction) for change in _DELTA for direction in _GAMMA)
 
 
-def published_shift(action: Action) -> float:
+def get_paper_shift(action: Action) -> float:
+    """Return how far the paper expects an action to move a pass rate."""
     return _DELTA[action.change] * _GAMMA[action.direction]
 
 
-def predicted_pass_rate(pass_rate: float | None, action: Action) -> float:
-    before = _UNMEASURED if pass_rate is None else pass_rate
-    return min(max(before + published_shift(action), 0.0), 1.0)
+def predict_pass_rate(pass_rate: float | None, action: Action) -> float:
+    """Return the paper's prediction p' of the pass rate after an action. None is an unmeasured rate."""
+    before = _UNMEASURED_PASS_RATE if pass_rate is None else pass_rate
+    return min(max(before + get_paper_shift(action), 0.0), 1.0)
+
+
+def score_pass_rate(pass_rate: float) -> float:
+    """Return the paper's frontier score F.
+
+    It is 1 for a task that is passed half of the time, where a group of episodes is most informative.
+    """
+    return math.exp(-((pass_rate - _TARGET_PASS_RATE) ** 2) / (2 * _SIGMA**2))
 
 
 def is_futile(pass_rate: float | None, action: Action) -> bool:
-    """Harder for a task never passed, or easier for one always passed. Clipping ties these with diversify."""
-    return action.change != "diversify" and predicted_pass_rate(pass_rate, action) == pass_rate
+    """Return whether an action makes a never-passed task harder, or an always-passed task easier.
 
-
-def frontier_score(pass_rate: float) -> float:
-    """1 for a task passed half the time, where a group of rollouts says most."""
-    return math.exp(-((pass_rate - _FRONTIER) ** 2) / (2 * _FRONTIER_WIDTH**2))
+    Because p' is clipped, such an action would tie with diversify.
+    """
+    return action.change != "diversify" and predict_pass_rate(pass_rate, action) == pass_rate

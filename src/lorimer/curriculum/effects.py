@@ -1,7 +1,13 @@
-"""What an action does to a pass rate, fitted to the rewrites that have been measured.
+"""This module fits what an action does to a pass rate, from the rewrites that have been measured.
 
-A rewrite's rate is its parent's plus a shift plus noise, clipped to 0 and 1. The shift's prior is centred on
-the paper's. Both rates are known only through a few episodes, and the fit allows for that.
+The model of one action is
+
+    child's rate = clip(parent's rate + shift + Normal(0, noise^2), 0, 1)
+    shift        ~ Normal(the paper's shift, 0.15^2)
+    log(noise)   ~ Normal(log(0.1), 1)
+
+The posterior of (shift, noise) is computed on a grid. Both rates are known only through a few episodes, so
+the likelihood sums over the bins that each of them may be in.
 """
 
 from collections.abc import Sequence
@@ -9,43 +15,76 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtr, softmax
 
 from lorimer.core.records import PassRate
-from lorimer.curriculum.actions import Action, published_shift
-from lorimer.curriculum.posterior import EDGES, RATES, Chances, beliefs, passes_and_failures
+from lorimer.curriculum.actions import Action, get_paper_shift
+from lorimer.curriculum.posterior import (
+    BIN_EDGES,
+    BIN_RATES,
+    Probabilities,
+    compute_posteriors,
+    count_outcomes,
+)
 
-_SHIFTS, _NOISES = (grid.ravel() for grid in np.meshgrid(np.linspace(-1, 1, 81), [0.03, 0.1, 0.2, 0.4]))
-_DOUBT_OF_SHIFT = 0.15
-_USUAL_NOISE = 0.1
+# Each pair holds the episodes of a parent and of its rewrite, both sampled from the same weights.
+RewritePairs = Sequence[tuple[PassRate, PassRate]]
+
+_GRID = np.meshgrid(np.linspace(-1, 1, 81), [0.03, 0.1, 0.2, 0.4])
+_GRID_SHIFTS = _GRID[0].ravel()
+_GRID_NOISES = _GRID[1].ravel()
+_SHIFT_PRIOR_STD = 0.15
+_NOISE_PRIOR_MEDIAN = 0.1
+_TINY = 1e-300  # keeps a logarithm finite
 
 
 @dataclass(frozen=True)
 class Effect:
-    """`moves[i, j]` is the chance that a rate in cell i becomes one in cell j."""
+    """An effect is the posterior mean of what one action does to a pass rate."""
 
     shift: float
-    moves: Chances
+    transition: Probabilities  # [i, j] is the probability that a rate in bin i becomes a rate in bin j
 
 
-def fit(action: Action, measured: Sequence[tuple[PassRate, PassRate]]) -> Effect:
-    """From pairs of a parent's episodes and its rewrite's, under the same weights."""
-    evidence = -0.5 * (
-        ((_SHIFTS - published_shift(action)) / _DOUBT_OF_SHIFT) ** 2 + np.log(_NOISES / _USUAL_NOISE) ** 2
+def fit_effect(action: Action, pairs: RewritePairs) -> Effect:
+    """Return an action's effect, given its measured rewrites. With none, the prior decides."""
+    log_posterior = _compute_log_prior(action)
+    if pairs:
+        log_posterior += _compute_log_likelihood(pairs)
+    weights = softmax(log_posterior)
+    return Effect(
+        shift=float(weights @ _GRID_SHIFTS), transition=np.tensordot(weights, _compute_transitions(), 1)
     )
-    if measured:
-        counts = np.array([passes_and_failures(child) for _, child in measured])
-        likelihood = softmax(counts @ np.log([RATES, 1 - RATES]), axis=1)
-        parents = beliefs([parent for parent, _ in measured])
-        evidence += [np.log((parents @ moves * likelihood).sum(axis=1) + 1e-300).sum() for moves in _moves()]
-    weights = softmax(evidence)
-    return Effect(float(weights @ _SHIFTS), np.tensordot(weights, _moves(), 1))
+
+
+def _compute_log_prior(action: Action) -> NDArray[np.float64]:
+    """Return the log prior of each point of the grid, up to a constant."""
+    shift_z = (_GRID_SHIFTS - get_paper_shift(action)) / _SHIFT_PRIOR_STD
+    noise_z = np.log(_GRID_NOISES / _NOISE_PRIOR_MEDIAN)
+    log_prior: NDArray[np.float64] = -0.5 * (shift_z**2 + noise_z**2)
+    return log_prior
+
+
+def _compute_log_likelihood(pairs: RewritePairs) -> list[float]:
+    """Return the log likelihood of the children's episodes at each point of the grid, up to a constant."""
+    parent_posteriors = compute_posteriors([parent for parent, _ in pairs])  # [pairs, bins]
+    child_outcomes = np.array([count_outcomes(child) for _, child in pairs])  # [pairs, 2]
+    child_likelihoods = softmax(child_outcomes @ np.log([BIN_RATES, 1 - BIN_RATES]), axis=1)  # [pairs, bins]
+
+    log_likelihoods = []
+    for transition in _compute_transitions():
+        predicted_children = parent_posteriors @ transition
+        likelihood_of_pair = (predicted_children * child_likelihoods).sum(axis=1)
+        log_likelihoods.append(np.log(likelihood_of_pair + _TINY).sum())
+    return log_likelihoods
 
 
 @cache
-def _moves() -> Chances:
-    """For each shift and noise."""
-    edges = np.concatenate([[-np.inf], EDGES[1:-1], [np.inf]])
-    centres = RATES[None, :, None] + _SHIFTS[:, None, None]
-    moves: Chances = np.diff(ndtr((edges - centres) / _NOISES[:, None, None]))
-    return moves
+def _compute_transitions() -> Probabilities:
+    """Return the transition matrix of each point of the grid, with the shape [grid, bins, bins]."""
+    # The outer edges are infinite, so that the first and last bins take in whatever is clipped.
+    edges = np.concatenate([[-np.inf], BIN_EDGES[1:-1], [np.inf]])
+    means = BIN_RATES[None, :, None] + _GRID_SHIFTS[:, None, None]
+    transitions: Probabilities = np.diff(ndtr((edges - means) / _GRID_NOISES[:, None, None]))
+    return transitions

@@ -1,4 +1,7 @@
-"""Reading pass counts from CSV or JSON Lines."""
+"""This module reads the table of pass counts that `lorimer curriculum plan` takes, as CSV or JSON Lines.
+
+Such tables are often exported from spreadsheets, so it accepts titles, totals and grouped digits.
+"""
 
 import csv
 import io
@@ -11,155 +14,206 @@ from pathlib import Path
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
 from lorimer.core.text import diagnose_non_plain_text, hint_at_look_alike, read_text, reject_duplicate_keys
-from lorimer.curriculum.skills import skills_in
+from lorimer.curriculum.skills import parse_skills
 from lorimer.tasks.harbor.unknown_keys import find_close_key
 
-_REQUIRED = ("task", "attempts", "passes")
-_OPTIONAL = ("skills", "cost")
-_JSON_START = re.compile(r"\s*(?:(?:#|//).*\n\s*){0,50}[{\[]")
+_REQUIRED_COLUMNS = ("task", "attempts", "passes")
+_OPTIONAL_COLUMNS = ("skills", "cost")
+_COLUMNS = (*_REQUIRED_COLUMNS, *_OPTIONAL_COLUMNS)
+_TOTAL_LABELS = ("total", "totals", "grand total", "sum")
 _DELIMITERS = ",;\t|"
-# Whole numbers as spreadsheets write them: 1,234 and 1 234 are grouped, 8.0 and 8,00 are 8.
-_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[, '\u00a0\u202f]\d{3})+(?:\.0+)?")
-_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
-_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?\d{1,2}")
-_PLAIN = re.compile(r"\+?(\d+)(?:[.,]0*)?")
+_MAX_HEADER_LINE = 50
+_JSON_START = re.compile(r"\s*(?:(?:#|//).*\n\s*){0,50}[{\[]")
+_NON_SPACE = re.compile(r"\S")
+# Spreadsheets write whole numbers in many ways: 1,234 and 1 234 are grouped, and 8.0 and 8,00 are 8.
+_GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}(?:[, '\u00a0\u202f]\d{3})+(?:\.0+)?")
+_AMBIGUOUS_NUMBER = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_SCIENTIFIC_NUMBER = re.compile(r"\d(\.\d+)?[eE]\+?\d{1,2}")
+_PLAIN_NUMBER = re.compile(r"\+?(\d+)(?:[.,]0*)?")
 
-_Row = tuple[int, Mapping[str, object]]  # with its line number
+_NumberedRow = tuple[int, Mapping[str, object]]  # a line number, and the row's values by column
 
 
 @dataclass(frozen=True)
 class SeedRow:
+    """A row says how often one task was attempted and passed."""
+
     task: str
     attempts: int
     passes: int
     skills: tuple[str, ...]
-    cost: int  # of rewriting it
+    cost: int  # the cost of rewriting the task
+
+
+@dataclass(frozen=True)
+class _CsvHeader:
+    line: int
+    delimiter: str
+    columns: list[str]
 
 
 def read_seeds(path: Path) -> list[SeedRow]:
+    """Return the rows of a CSV or JSON Lines file, or raise InputError with the line at fault."""
     text = read_text(path)
-    if cause := diagnose_non_plain_text(text):
-        raise InputError(f"{path}: {cause}")
-    seeds: dict[str, SeedRow] = {}
+    problem = diagnose_non_plain_text(text)
+    if problem:
+        raise InputError(f"{path}: {problem}")
+
     try:
-        for line, row in _json_rows(text) if _JSON_START.match(text) else _csv_rows(text):
-            try:
-                seed = _seed({_plain(name): value for name, value in row.items()})
-            except ValueError as error:
-                raise ValueError(f"line {line}: {error}") from error
-            if seed.task in seeds:
-                raise ValueError(f"line {line}: task {seed.task!r} is listed twice")
-            seeds[seed.task] = seed
-            if len(seeds) > input_limits.COUNT:
-                raise ValueError(f"it lists over {input_limits.COUNT:,} tasks")
+        seeds = _parse_seeds(text)
     except RecursionError as error:
         raise InputError(f"{path}: its JSON is nested too deeply") from error
     except (ValueError, csv.Error) as error:
         raise InputError(f"{path}: {error}") from error
     if not seeds:
         raise InputError(f"{path} lists no task")
-    *others, last = seeds.values()
-    return others if _is_total(last, others) else [*others, last]
+
+    if _is_total_row(seeds[-1], seeds[:-1]):
+        seeds.pop()
+    return seeds
 
 
-def _is_total(row: SeedRow, above: list[SeedRow]) -> bool:
-    """The row of sums that a spreadsheet may end with."""
-    is_named_so = _plain(row.task).rstrip(":") in ("total", "totals", "grand total", "sum")
-    return is_named_so and bool(above) and row.attempts == sum(seed.attempts for seed in above)
-
-
-def _json_rows(text: str) -> Iterator[_Row]:
-    """Objects one after another, or one array of them."""
-    decoder = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys)
-    at = 0
-    line = 1
-    while start := re.compile(r"\S").search(text, at):
-        line += text.count("\n", at, start.start())
+def _parse_seeds(text: str) -> list[SeedRow]:
+    rows = _iter_json_rows(text) if _JSON_START.match(text) else _iter_csv_rows(text)
+    seeds: dict[str, SeedRow] = {}
+    for line, row in rows:
         try:
-            value, at = decoder.raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
-            advice = hint_at_look_alike(text[error.pos : error.pos + 1])
-            raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}{advice}") from error
+            seed = _parse_row({_normalize_label(column): value for column, value in row.items()})
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from error
-        for row in value if isinstance(value, list) else [value]:
+        if seed.task in seeds:
+            raise ValueError(f"line {line}: task {seed.task!r} is listed twice")
+        seeds[seed.task] = seed
+        if len(seeds) > input_limits.COUNT:
+            raise ValueError(f"it lists over {input_limits.COUNT:,} tasks")
+    return list(seeds.values())
+
+
+def _is_total_row(row: SeedRow, rows_above: list[SeedRow]) -> bool:
+    """Return whether this is the row of sums that a spreadsheet may end with."""
+    if not rows_above or _normalize_label(row.task).rstrip(":") not in _TOTAL_LABELS:
+        return False
+    return row.attempts == sum(seed.attempts for seed in rows_above)
+
+
+def _iter_json_rows(text: str) -> Iterator[_NumberedRow]:
+    """Yield the rows of a text that holds JSON objects one after another, or an array of them."""
+    decoder = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys)
+    position = 0
+    line = 1
+    while next_value := _NON_SPACE.search(text, position):
+        start = next_value.start()
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            hint = hint_at_look_alike(text[error.pos : error.pos + 1])
+            raise ValueError(f"line {error.lineno}: not valid JSON: {error.msg}{hint}") from error
+        except ValueError as error:
+            raise ValueError(f"line {line}: {error}") from error
+
+        rows = value if isinstance(value, list) else [value]
+        for row in rows:
             if not isinstance(row, dict):
-                raise ValueError(f"line {line}: expected an object with {', '.join(_REQUIRED)}")
+                raise ValueError(f"line {line}: expected an object with {', '.join(_REQUIRED_COLUMNS)}")
             yield line, row
-        line += text.count("\n", start.start(), at)
+        line += text.count("\n", start, position)
 
 
-def _csv_rows(text: str) -> Iterator[_Row]:
-    skipped, delimiter, header = _find_header(text)
-    body = io.StringIO("\n".join(text.split("\n")[skipped:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    line = skipped
+def _iter_csv_rows(text: str) -> Iterator[_NumberedRow]:
+    """Yield the rows below the header, without blank lines, comments and repeats of the header."""
+    header = _find_header(text)
+    body = io.StringIO("\n".join(text.split("\n")[header.line :]))
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line
     for cells in reader:
-        if any(_holds_a_row(cell, delimiter) for cell in cells):
+        if any(_has_swallowed_row(cell, header.delimiter) for cell in cells):
             raise ValueError(f"line {line + 1}: a quote is not closed")
-        line, filled = skipped + reader.line_num, [cell for cell in cells if cell.strip()]
-        is_comment = len(filled) == 1 and filled[0].startswith("#")
-        if not filled or is_comment or list(map(_plain, cells)) == header:
+        line = header.line + reader.line_num
+
+        filled_cells = [cell for cell in cells if cell.strip()]
+        is_comment = len(filled_cells) == 1 and filled_cells[0].startswith("#")
+        repeats_header = list(map(_normalize_label, cells)) == header.columns
+        if not filled_cells or is_comment or repeats_header:
             continue
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if any(cell.strip() for cell in cells[len(header.columns) :]):
             raise ValueError(
-                f"line {line}: more cells than the header has; quote text that holds {delimiter!r}"
+                f"line {line}: more cells than the header has; quote text that holds {header.delimiter!r}"
             )
-        yield line, dict(zip(header, cells, strict=False))
+        yield line, dict(zip(header.columns, cells, strict=False))
 
 
-def _holds_a_row(cell: str, delimiter: str) -> bool:
-    """A cell may have several lines. One whose quote is never closed takes in the rows below it."""
-    return any(line.count(delimiter) >= len(_REQUIRED) - 1 for line in cell.split("\n")[1:])
+def _has_swallowed_row(cell: str, delimiter: str) -> bool:
+    """Return whether a cell with several lines holds the rows below it, because its quote never closed."""
+    later_lines = cell.split("\n")[1:]
+    return any(line.count(delimiter) >= len(_REQUIRED_COLUMNS) - 1 for line in later_lines)
 
 
-def _find_header(text: str) -> tuple[int, str, list[str]]:
-    """Its line number, delimiter and names. A spreadsheet may have put a title above it."""
-    missing = set(_REQUIRED)
-    for number, line in enumerate(text.split("\n", 50)[:50], 1):
+def _find_header(text: str) -> _CsvHeader:
+    """Return the first line that names the required columns. A spreadsheet may have put a title above it."""
+    fewest_missing = set(_REQUIRED_COLUMNS)
+    first_lines = text.split("\n", _MAX_HEADER_LINE)[:_MAX_HEADER_LINE]
+    for number, line in enumerate(first_lines, 1):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = list(map(_plain, cells))
-            missing = min(missing, set(_REQUIRED) - set(header), key=len)
-            if not missing:
-                if twice := [name for name in (*_REQUIRED, *_OPTIONAL) if header.count(name) > 1]:
-                    raise ValueError(f"line {number}: there are two columns called {twice[0]}")
-                return number, delimiter, header
+            columns = list(map(_normalize_label, cells))
+            missing = set(_REQUIRED_COLUMNS) - set(columns)
+            if missing:
+                fewest_missing = min(fewest_missing, missing, key=len)
+                continue
+            for column in _COLUMNS:
+                if columns.count(column) > 1:
+                    raise ValueError(f"line {number}: there are two columns called {column}")
+            return _CsvHeader(number, delimiter, columns)
     raise ValueError(
-        f"the header needs the columns {', '.join(_REQUIRED)}; it lacks {', '.join(sorted(missing))}"
+        f"the header needs the columns {', '.join(_REQUIRED_COLUMNS)}; "
+        f"it lacks {', '.join(sorted(fewest_missing))}"
     )
 
 
-def _plain(name: str) -> str:
-    return name.strip().strip("\ufeff").lower()
+def _normalize_label(label: str) -> str:
+    return label.strip().strip("\ufeff").lower()
 
 
-def _seed(row: Mapping[str, object]) -> SeedRow:
-    for name in row.keys() - {*_REQUIRED, *_OPTIONAL}:
-        # A column such as "host" or "lost" is no misspelling of "cost".
-        lacking = [column for column in _OPTIONAL if column not in row and column[0] == name[:1]]
-        if meant := find_close_key(name, lacking):
-            raise ValueError(f"there is no column {name[:80]}; did you mean {meant}?")
-    task = "" if row.get("task") is None else str(row["task"]).strip()
+def _parse_row(row: Mapping[str, object]) -> SeedRow:
+    _reject_misspelt_columns(row)
+    task = _read_cell(row, "task")
     if not task:
         raise ValueError("task is empty")
-    attempts, passes = _count(row, "attempts"), _count(row, "passes")
+
+    attempts = _read_count(row, "attempts")
+    passes = _read_count(row, "passes")
     if passes > attempts:
         raise ValueError(f"passes ({passes}) is more than attempts ({attempts})")
-    cost = 1 if row.get("cost") is None or not str(row["cost"]).strip() else _count(row, "cost")
+    cost = _read_count(row, "cost") if _read_cell(row, "cost") else 1
     if max(attempts, cost) > input_limits.ATTEMPTS:
         raise ValueError(f"attempts and cost can be {input_limits.ATTEMPTS:,} at most")
-    return SeedRow(task, attempts, passes, skills_in(row.get("skills")), cost)
+    return SeedRow(task, attempts, passes, parse_skills(row.get("skills")), cost)
 
 
-def _count(row: Mapping[str, object], name: str) -> int:
-    text = "" if row.get(name) is None else str(row[name]).strip()
+def _reject_misspelt_columns(row: Mapping[str, object]) -> None:
+    absent_columns = [column for column in _OPTIONAL_COLUMNS if column not in row]
+    for name in row.keys() - _COLUMNS:
+        # The first letter must match, because a column such as "host" or "lost" is no misspelling of "cost".
+        intended = find_close_key(name, [column for column in absent_columns if column[0] == name[:1]])
+        if intended:
+            raise ValueError(f"there is no column {name[:80]}; did you mean {intended}?")
+
+
+def _read_cell(row: Mapping[str, object], column: str) -> str:
+    value = row.get(column)
+    return "" if value is None else str(value).strip()
+
+
+def _read_count(row: Mapping[str, object], column: str) -> int:
+    text = _read_cell(row, column)
     if not text:
-        raise ValueError(f"{name} is empty; write 0 for a task that has not been measured")
-    if _GROUPED.fullmatch(text):
+        raise ValueError(f"{column} is empty; write 0 for a task that has not been measured")
+    if _GROUPED_NUMBER.fullmatch(text):
         return int(re.sub(r"\D", "", text.partition(".")[0]))
-    if _SCIENTIFIC.fullmatch(text) and float(text).is_integer():
+    if _SCIENTIFIC_NUMBER.fullmatch(text) and float(text).is_integer():
         return int(float(text))
-    if (plain := _PLAIN.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text):
+    plain = _PLAIN_NUMBER.fullmatch(text)
+    if plain and not _AMBIGUOUS_NUMBER.fullmatch(text):
         return int(plain[1])
-    raise ValueError(f"{name} is {text[:80]!r}; write a whole number of 0 or more, in plain digits")
+    raise ValueError(f"{column} is {text[:80]!r}; write a whole number of 0 or more, in plain digits")

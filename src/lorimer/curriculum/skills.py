@@ -1,9 +1,12 @@
-"""A task's skills: those in its metadata, or else those that its solution and files show."""
+"""This module finds the skills that a task exercises, such as `git` or `csv`.
+
+The curriculum's coverage targets count these. They have nothing to do with Agent Skills (SKILL.md folders).
+"""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import permutations
 
 from lorimer.core.text import read_text
@@ -11,9 +14,11 @@ from lorimer.tasks.files.listing import list_task_entries
 from lorimer.tasks.scripts import find_programs
 from lorimer.tasks.task import Task
 
-_NEIGHBOURS = 2
+_RELATED_PER_TASK = 2
+_RELATED_PER_SKILL = 4 * _RELATED_PER_TASK
 _SEPARATOR = re.compile("[,;|\n\u3001\uff0c\uff1b]")
-_BY_PROGRAM = {
+_FILE_EXTENSION = re.compile(r"\w\.(\w+)")
+_PROGRAMS_BY_SKILL = {
     "text": "awk sed grep cut sort uniq tr wc head tail paste",
     "files": "cp mv rm mkdir find ln touch",
     "permissions": "chmod chown umask",
@@ -28,8 +33,13 @@ _BY_PROGRAM = {
     "packages": "apt apt-get npm conda",
     "processes": "kill pkill ps systemctl service crontab",
 }
-_BY_ENDING = {"py": "python", "csv": "csv", "json": "json", "jsonl": "json", "log": "logs", "sql": "database"}
-_BY_ENDING |= {
+_SKILL_BY_EXTENSION = {
+    "py": "python",
+    "csv": "csv",
+    "json": "json",
+    "jsonl": "json",
+    "log": "logs",
+    "sql": "database",
     "yaml": "configuration",
     "yml": "configuration",
     "toml": "configuration",
@@ -38,10 +48,16 @@ _BY_ENDING |= {
 
 
 def find_skills(task: Task) -> frozenset[str]:
-    declared = [*task.keywords]
-    for value in map(task.metadata.get, ("skills", "tags", "category")):
-        declared += map(str, value) if isinstance(value, list) else _SEPARATOR.split(str(value or ""))
-    return frozenset(filter(None, map(normalize_skill, declared))) or _inferred(task)
+    """Return the skills that a task declares. If it declares none, infer them from its oracle and files."""
+    declared = list(task.keywords)
+    for key in ("skills", "tags", "category"):
+        value = task.metadata.get(key)
+        if isinstance(value, list):
+            declared += map(str, value)
+        else:
+            declared += _SEPARATOR.split(str(value or ""))
+    skills = frozenset(filter(None, map(normalize_skill, declared)))
+    return skills or _infer_skills(task)
 
 
 def normalize_skill(text: str) -> str:
@@ -50,41 +66,41 @@ def normalize_skill(text: str) -> str:
     return "-".join(plain.split()).strip("'\"`*").rstrip(".")
 
 
-def skills_in(value: object) -> tuple[str, ...]:
+def parse_skills(cell: object) -> tuple[str, ...]:
     """Return the skills in a table's cell: a list, or names between commas, semicolons, bars or spaces."""
-    if isinstance(value, list):
-        names = [name for one in value if one is not None for name in _SEPARATOR.split(str(one))]
+    if isinstance(cell, list):
+        items = [str(item) for item in cell if item is not None]
+        names = [name for item in items for name in _SEPARATOR.split(item)]
     else:
         # A data frame writes a list into a cell as ['git', 'csv'], and a database as {git,csv}.
-        text = str(value or "").strip().strip("[]{}")
+        text = str(cell or "").strip().strip("[]{}")
         names = _SEPARATOR.split(text) if _SEPARATOR.search(text) else text.split()
     return tuple(dict.fromkeys(filter(None, map(normalize_skill, names))))
 
 
-def _inferred(task: Task) -> frozenset[str]:
+def _infer_skills(task: Task) -> frozenset[str]:
     scripts = [read_text(step.oracle) for step in task.steps if step.oracle.is_file()]
     programs = {program for script in scripts for program in find_programs(script)}
-    names = " ".join(
-        [task.instruction, *(path.name for path in list_task_entries(task.folder / "environment"))]
-    )
-    skills = {skill for skill, own in _BY_PROGRAM.items() if not programs.isdisjoint(own.split())}
-    skills |= {_BY_ENDING[ending] for ending in re.findall(r"\w\.(\w+)", names) if ending in _BY_ENDING}
+    skills = {skill for skill, names in _PROGRAMS_BY_SKILL.items() if not programs.isdisjoint(names.split())}
+
+    file_names = [path.name for path in list_task_entries(task.folder / "environment")]
+    extensions = _FILE_EXTENSION.findall(" ".join([task.instruction, *file_names]))
+    skills |= {_SKILL_BY_EXTENSION[extension] for extension in extensions if extension in _SKILL_BY_EXTENSION}
     return frozenset(skills or {"shell"})
 
 
-def find_related_skills(pool: Sequence[frozenset[str]]) -> list[frozenset[str]]:
-    """For each task, the skills that other tasks most often have beside its own."""
-    beside: dict[str, Counter[str]] = defaultdict(Counter)
-    for skills, count in Counter(pool).items():
+def find_related_skills(skills_by_task: Sequence[frozenset[str]]) -> list[frozenset[str]]:
+    """Return, for each task, the skills that other tasks most often have together with its own."""
+    co_occurrences: dict[str, Counter[str]] = defaultdict(Counter)
+    for skills, task_count in Counter(skills_by_task).items():
         for skill, other in permutations(sorted(skills), 2):
-            beside[skill][other] += count
-    nearest = {skill: counts.most_common(4 * _NEIGHBOURS) for skill, counts in beside.items()}
+            co_occurrences[skill][other] += task_count
+    closest = {skill: counts.most_common(_RELATED_PER_SKILL) for skill, counts in co_occurrences.items()}
 
-    def near(skills: Iterable[str]) -> frozenset[str]:
+    related: dict[frozenset[str], frozenset[str]] = {}
+    for skills in set(skills_by_task):
         votes: Counter[str] = Counter()
         for skill in sorted(skills):
-            votes.update({other: count for other, count in nearest.get(skill, ()) if other not in skills})
-        return frozenset(other for other, _ in votes.most_common(_NEIGHBOURS))
-
-    found = {skills: near(skills) for skills in set(pool)}
-    return [found[skills] for skills in pool]
+            votes.update({other: count for other, count in closest.get(skill, ()) if other not in skills})
+        related[skills] = frozenset(other for other, _ in votes.most_common(_RELATED_PER_TASK))
+    return [related[skills] for skills in skills_by_task]

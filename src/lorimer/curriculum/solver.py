@@ -1,7 +1,12 @@
-"""Picking one column from each group, under a few rows that all groups share.
+"""This module solves a multiple-choice MILP with HiGHS.
 
-The linear relaxation is nearly whole, and its reduced costs say how much each column would lose. So HiGHS's
-branching is given only the columns that could be part of a better answer than one in hand, which is exact.
+    maximise    gains . x
+    subject to  lower <= matrix @ x <= upper
+                in each group of columns, one x is 1 and the others are 0
+
+The matrix has few rows, so the solution of the linear relaxation is nearly integral. A column's reduced cost
+in that solution is a lower bound on how much the objective loses by picking it. HiGHS therefore branches only
+over a core: the columns that could be part of a better solution than the best one so far. This is exact.
 """
 
 from dataclasses import dataclass, replace
@@ -13,100 +18,146 @@ from scipy import sparse
 
 from lorimer.core.errors import LorimerError
 
-Numbers = NDArray[np.float64]
+Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-_FIRST_CORE = 300
-_ROUNDING = 1e-7
-_STATUS = highspy.HighsModelStatus
+# A column that belongs to no group is continuous, and may take any value from 0 up.
+NO_GROUP = -1
+
+_FIRST_CORE_SIZE = 300
+_CORE_GROWTH = 8
+_EPSILON = 1e-7
 
 
 @dataclass(frozen=True)
-class Program:
-    """Columns of group -1 belong to none: they take any amount from 0 up."""
+class _SolverResult:
+    """A result has an entry for every column. Columns that the solver was not given are 0."""
 
-    gains: Numbers
+    objective: float
+    values: Floats
+    reduced_costs: Floats
+
+
+@dataclass(frozen=True)
+class MultipleChoiceMilp:
+    """This is the problem in the module's docstring. `groups` gives the group of each column."""
+
+    gains: Floats
     groups: Indices
-    rows: sparse.csc_array
-    lowest: Numbers
-    highest: Numbers
+    matrix: sparse.csc_array
+    lower: Floats
+    upper: Floats
 
-    def maximise(self, tolerance: float) -> Indices | None:
-        """The picked columns of an answer within `tolerance` of the best, or None if there is no answer."""
-        relaxed = self._solve(np.arange(len(self.gains)), None)
-        if relaxed is None:
+    def maximize(self, tolerance: float) -> Indices | None:
+        """Return the picked columns of a solution within `tolerance` of the best, or None if infeasible."""
+        relaxation = self._solve_relaxation()
+        if relaxation is None:
             return None
-        bound, amounts, losses = relaxed
-        needed = (amounts > _ROUNDING) | (self.groups < 0)
-        others = np.flatnonzero(~needed)
-        others = others[np.argsort(losses[others], kind="stable")]
-        size, best = _FIRST_CORE, None
+
+        is_always_in_core = (relaxation.values > _EPSILON) | (self.groups == NO_GROUP)
+        spare_columns = np.flatnonzero(~is_always_in_core)
+        spare_columns = spare_columns[np.argsort(relaxation.reduced_costs[spare_columns], kind="stable")]
+        spare_costs = relaxation.reduced_costs[spare_columns]
+
+        best = None
+        core_size = _FIRST_CORE_SIZE
         while True:
-            best = self._solve(np.union1d(np.flatnonzero(needed), others[:size]), tolerance) or best
-            gap = bound - best[0] if best else np.inf
-            promising = int(np.searchsorted(losses[others], gap - tolerance)) if gap > tolerance else 0
-            if promising <= size:
-                return np.flatnonzero((best[1] > 0.5) & (self.groups >= 0)) if best else None
-            size = min(promising, 8 * size)
+            core = np.union1d(np.flatnonzero(is_always_in_core), spare_columns[:core_size])
+            best = self._solve(core, tolerance) or best
+            gap = relaxation.objective - best.objective if best else np.inf
+            # Only a column whose reduced cost is below the gap could improve on the best solution.
+            promising = int(np.searchsorted(spare_costs, gap - tolerance)) if gap > tolerance else 0
+            if promising <= core_size:
+                break
+            core_size = min(promising, _CORE_GROWTH * core_size)
 
-    def can_be_met(self, whole: bool) -> bool:
-        aimless = replace(self, gains=np.zeros_like(self.gains))
-        return (
-            aimless.maximise(1) if whole else aimless._solve(np.arange(len(self.gains)), None)
-        ) is not None
-
-    def _solve(self, columns: Indices, tolerance: float | None) -> tuple[float, Numbers, Numbers] | None:
-        """The objective, and every column's amount and loss. With no tolerance, it is the relaxation's."""
-        amounts, losses = np.zeros_like(self.gains), np.zeros_like(self.gains)
-        _, inverse, sizes = np.unique(self.groups[columns], return_inverse=True, return_counts=True)
-        is_settled = (sizes[inverse] == 1) & (self.groups[columns] >= 0)
-        amounts[columns[is_settled]] = 1
-        free, used = columns[~is_settled], self.rows @ amounts
-        lowest, highest = self.lowest - used, self.highest - used
-        if len(free):
-            solver = _run(
-                _model(self.gains[free], self.groups[free], self.rows[:, free], lowest, highest), tolerance
-            )
-            if solver is None:
-                return None
-            solution = solver.getSolution()
-            amounts[free], losses[free] = solution.col_value, np.abs(solution.col_dual)
-        elif (lowest > _ROUNDING).any() or (highest < -_ROUNDING).any():
+        if best is None:
             return None
-        return float(self.gains @ amounts), amounts, losses
+        return np.flatnonzero((best.values > 0.5) & (self.groups != NO_GROUP))
+
+    def is_feasible(self, integral: bool) -> bool:
+        """Return whether the constraints can be met, either by integers or in the linear relaxation."""
+        without_objective = replace(self, gains=np.zeros_like(self.gains))
+        if integral:
+            return without_objective.maximize(tolerance=1) is not None
+        return without_objective._solve_relaxation() is not None
+
+    def _solve_relaxation(self) -> _SolverResult | None:
+        return self._solve(np.arange(len(self.gains)), tolerance=None)
+
+    def _solve(self, columns: Indices, tolerance: float | None) -> _SolverResult | None:
+        """Solve with only these columns, or return None if that is infeasible.
+
+        A tolerance of None asks for the linear relaxation.
+        """
+        values = np.zeros_like(self.gains)
+        reduced_costs = np.zeros_like(self.gains)
+
+        # A column that is alone in its group must be picked, so HiGHS need not see it.
+        groups = self.groups[columns]
+        _, group_indices, group_sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        is_forced = (group_sizes[group_indices] == 1) & (groups != NO_GROUP)
+        values[columns[is_forced]] = 1
+        free = columns[~is_forced]
+        forced_activity = self.matrix @ values
+        rest = MultipleChoiceMilp(
+            gains=self.gains[free],
+            groups=self.groups[free],
+            matrix=self.matrix[:, free],
+            lower=self.lower - forced_activity,
+            upper=self.upper - forced_activity,
+        )
+
+        if len(free):
+            solution = _run_highs(_build_highs_model(rest), tolerance)
+            if solution is None:
+                return None
+            values[free] = solution.col_value
+            reduced_costs[free] = np.abs(solution.col_dual)
+        elif (rest.lower > _EPSILON).any() or (rest.upper < -_EPSILON).any():
+            return None
+        return _SolverResult(float(self.gains @ values), values, reduced_costs)
 
 
-def _model(
-    gains: Numbers, groups: Indices, rows: sparse.csc_array, lowest: Numbers, highest: Numbers
-) -> highspy.HighsLp:
-    binding = np.flatnonzero(np.isfinite(lowest) | np.isfinite(highest))
-    rows, lowest, highest = rows[binding], lowest[binding], highest[binding]
-    grouped = np.flatnonzero(groups >= 0)
-    names, numbers = np.unique(groups[grouped], return_inverse=True)
-    one_each = sparse.csc_array((np.ones(len(grouped)), (numbers, grouped)), shape=(len(names), len(gains)))
-    matrix, ones, kinds = (
-        sparse.vstack([rows, one_each], format="csc"),
-        np.ones(len(names)),
-        highspy.HighsVarType,
+def _build_highs_model(problem: MultipleChoiceMilp) -> highspy.HighsLp:
+    column_count = len(problem.gains)
+    bounded_rows = np.flatnonzero(np.isfinite(problem.lower) | np.isfinite(problem.upper))
+
+    # Each group gets a row that makes its columns sum to 1.
+    grouped_columns = np.flatnonzero(problem.groups != NO_GROUP)
+    group_ids, group_rows = np.unique(problem.groups[grouped_columns], return_inverse=True)
+    group_sums = sparse.csc_array(
+        (np.ones(len(grouped_columns)), (group_rows, grouped_columns)), shape=(len(group_ids), column_count)
     )
+    matrix = sparse.vstack([problem.matrix[bounded_rows], group_sums], format="csc")
+    ones = np.ones(len(group_ids))
+
     model = highspy.HighsLp()
     model.sense_ = highspy.ObjSense.kMaximize
     model.num_row_, model.num_col_ = matrix.shape
-    # No upper bounds, so that all of a column's loss shows in its reduced cost.
-    model.col_cost_, model.col_lower_, model.col_upper_ = gains, [0] * len(gains), [np.inf] * len(gains)
-    model.integrality_ = [kinds.kInteger if group >= 0 else kinds.kContinuous for group in groups]
-    model.row_lower_, model.row_upper_ = [*lowest, *ones], [*highest, *ones]
-    model.a_matrix_.start_, model.a_matrix_.index_ = matrix.indptr, matrix.indices
+    model.col_cost_ = problem.gains
+    model.col_lower_ = [0] * column_count
+    # The columns have no upper bounds, so that all of a column's loss shows in its reduced cost.
+    model.col_upper_ = [np.inf] * column_count
+    types = highspy.HighsVarType
+    model.integrality_ = [
+        types.kContinuous if group == NO_GROUP else types.kInteger for group in problem.groups
+    ]
+    model.row_lower_ = [*problem.lower[bounded_rows], *ones]
+    model.row_upper_ = [*problem.upper[bounded_rows], *ones]
+    model.a_matrix_.start_ = matrix.indptr
+    model.a_matrix_.index_ = matrix.indices
     model.a_matrix_.value_ = matrix.data
     return model
 
 
-def _run(model: highspy.HighsLp, tolerance: float | None) -> highspy.Highs | None:
+def _run_highs(model: highspy.HighsLp, tolerance: float | None) -> highspy.HighsSolution | None:
+    is_relaxation = tolerance is None
     solver = highspy.Highs()
     solver.silent()
-    solver.setOptionValue("solve_relaxation", tolerance is None)
-    # Each step of the simplex method would go through the shared rows, which are dense.
-    solver.setOptionValue("solver", "ipx" if tolerance is None else "choose")
+    solver.setOptionValue("solve_relaxation", is_relaxation)
+    # The interior-point method is used because each simplex step would go through the dense shared rows.
+    solver.setOptionValue("solver", "ipx" if is_relaxation else "choose")
     solver.setOptionValue("dual_feasibility_tolerance", 1e-9)
     solver.setOptionValue("mip_rel_gap", 0.0)
     solver.setOptionValue("mip_abs_gap", tolerance or 0.0)
@@ -114,7 +165,10 @@ def _run(model: highspy.HighsLp, tolerance: float | None) -> highspy.Highs | Non
     solver.setOptionValue("presolve", "off")
     solver.passModel(model)
     solver.run()
+
     status = solver.getModelStatus()
-    if status not in (_STATUS.kOptimal, _STATUS.kInfeasible):
+    if status == highspy.HighsModelStatus.kInfeasible:
+        return None
+    if status != highspy.HighsModelStatus.kOptimal:
         raise LorimerError(f"HiGHS found no plan: {solver.modelStatusToString(status)}")
-    return solver if status == _STATUS.kOptimal else None
+    return solver.getSolution()
