@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from lorimer.pipeline.loop.replay import Replay
-from lorimer.pipeline.recovery.damaged_files import mend
+from lorimer.pipeline.recovery.damaged_files import recover_file
 from lorimer.pipeline.recovery.retries import run_with_recovery
 from lorimer.runs.outputs import Plan
 from lorimer.runs.run import Run
@@ -100,7 +100,7 @@ def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, fini
 
 def test_a_checkpoint_whose_figures_are_lost_rolls_nothing_back(stopped, tmp_path):
     run = Run(FolderStore(str(shutil.copytree(stopped["trained"], tmp_path / "run"))))
-    mend(run, "round-2/train/update-0001.json")
+    recover_file(run, "round-2/train/update-0001.json")
     assert Replay(run, 2, 1, True).took(2, True) == run.updates(run.graph.step("train", 2))[1].history
     assert not run.store.exists("round-2/train/rolled-back.json")
 

@@ -12,7 +12,7 @@ from lorimer.core.records import Batch
 from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import live_key
-from lorimer.pipeline.loop.rollout_loop import Stream
+from lorimer.pipeline.loop.rollout_loop import RolloutLoop
 from lorimer.pipeline.stages.train import Learner
 from lorimer.rollout.collect import Collector
 from lorimer.runs.run import Run
@@ -63,7 +63,7 @@ def versions(batch):
 def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
     start, server, tmp_path, monkeypatch
 ):
-    play_group, run = Stream._play_group, tmp_path / "run"
+    run_group, run = RolloutLoop._run_group, tmp_path / "run"
 
     class Slow(Collector):
         async def collect(self, groups, journal):
@@ -72,10 +72,10 @@ def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
                 await asyncio.sleep(0.05)
             return played
 
-    async def first_is_slow(stream, collector, slot, group):
-        await play_group(stream, Slow(collector.runner, 6) if slot == 0 else collector, slot, group)
+    async def first_is_slow(loop, collector, slot, *rest):
+        await run_group(loop, Slow(collector.runner, 6) if slot == 0 else collector, slot, *rest)
 
-    monkeypatch.setattr(Stream, "_play_group", first_is_slow)
+    monkeypatch.setattr(RolloutLoop, "_run_group", first_is_slow)
     result = start(run, server, "rounds=1", "train.steps=5", "train.max_staleness=1", "train.skip_flat=false")
     assert result.code == 0 and "% sampling), update" in result.err, result.err
     batches, updates = opened(run)

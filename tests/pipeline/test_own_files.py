@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from lorimer.pipeline.context.run_context import build_context
-from lorimer.pipeline.recovery.damaged_files import mend
+from lorimer.pipeline.recovery.damaged_files import recover_file
 from lorimer.pipeline.stages.publish import publish
 from lorimer.runs.run import Run
 from lorimer.runs.series.retention import prune
@@ -184,7 +184,7 @@ def test_a_step_that_starts_over_removes_only_its_own_files(store):
 def test_what_seems_damaged_may_be_an_edit_and_is_kept(store, tmp_path, pattern):
     key = str(min((tmp_path / "run").glob(pattern)).relative_to(tmp_path / "run"))
     store.write(key, MINE)
-    mend(Run(store), "/".join(key.split("/")[:2]) if key.startswith("tasks") else key)
+    recover_file(Run(store), "/".join(key.split("/")[:2]) if key.startswith("tasks") else key)
     assert store.read(f"kept/1/{key}") == MINE
 
 

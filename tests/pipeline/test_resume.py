@@ -102,7 +102,7 @@ def test_a_round_fails_at_once_unless_the_one_before_is_complete(finished, lorim
 @pytest.fixture
 def peers(finished, tmp_path):
     run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
-    return Peers(run, 1, beat_seconds=0.01, patience_seconds=0.5, grace_seconds=0.05)
+    return Peers(run, 1, heartbeat_seconds=0.01, timeout_seconds=0.5, grace_seconds=0.05)
 
 
 def test_a_stage_notices_that_its_peer_has_died(peers):

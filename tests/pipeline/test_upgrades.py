@@ -19,8 +19,9 @@ from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
 from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.publishing.model_card import ModelCard, read_card
-from lorimer.pipeline.recovery.damaged_files import mend
-from lorimer.pipeline.startup.claim import check_claim
+from lorimer.pipeline.recovery.damaged_files import recover_file
+from lorimer.pipeline.startup.opening import save_run
+from lorimer.pipeline.startup.request import build_request
 from lorimer.pipeline.task_pool.seed_tasks import split_tasks
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
@@ -80,13 +81,13 @@ def change_test_script(monkeypatch):
     return lambda: monkeypatch.setattr(json_lines._Line, "write", write_another)
 
 
-def claim(config, out, *overrides):
-    return check_claim(load_config(config, overrides), FolderStore(str(out)))
+def request(config, out, *overrides):
+    return build_request(load_config(config, overrides), FolderStore(str(out)))
 
 
 def begin(config, out, *overrides):
     """Store a run as this release does, with its first step done."""
-    run = claim(config, out, *overrides).stake(FolderStore(str(out)))
+    run = save_run(request(config, out, *overrides), FolderStore(str(out)))
     run.ledger.run_once(run.graph.tasks, lambda: None)
     return out
 
@@ -109,11 +110,11 @@ def test_a_run_keeps_the_defaults_that_it_began_with(released):
         edit(run / "run.json", store_other_defaults)
         series = f"series={read_json(run / 'run.json')['config']['series']}"
         for _ in range(2):
-            resumed = claim(config, run, series).stake(FolderStore(str(run))).config
+            resumed = save_run(request(config, run, series), FolderStore(str(run))).config
             assert resumed.train.kl == 0.5
             assert resumed.builtin.families == list(FAMILIES)[:-1]
         with pytest.raises(InputError, match=r"its train\.kl is 0\.5, not 0"):
-            claim(config, run, series, "train.kl=0")
+            request(config, run, series, "train.kl=0")
 
 
 def test_a_released_run_resumes_with_every_value_that_it_stored(released):
@@ -121,13 +122,13 @@ def test_a_released_run_resumes_with_every_value_that_it_stored(released):
     stored = flatten_settings(read_json(run / "run.json")["config"])
     del stored["model"], stored["tasks"]  # they have moved
     for _ in range(2):
-        resumed = claim(released / "lines.toml", run).stake(FolderStore(str(run))).config
+        resumed = save_run(request(released / "lines.toml", run), FolderStore(str(run))).config
         assert flatten_settings(resumed.model_dump()).items() >= stored.items()
 
 
 def test_keys_that_only_decide_the_speed_may_change(released):
     for run in (released / "lines-run", begin(released / "lines.toml", released / "new")):
-        resumed = claim(released / "lines.toml", run, "train.compile=false", "train.micro_batch_tokens=64")
+        resumed = request(released / "lines.toml", run, "train.compile=false", "train.micro_batch_tokens=64")
         assert resumed.resumes
         assert resumed.file.config.train.compile is False
         assert resumed.file.config.train.micro_batch_tokens == 64
@@ -138,10 +139,10 @@ def test_a_released_run_keeps_fenced_blocks_for_a_template_that_is_now_refused(r
     template = load_template(released / "model")
     run = released / "lines-run"
     for _ in range(2):
-        resumed = claim(released / "lines.toml", run).stake(FolderStore(str(run))).config
+        resumed = save_run(request(released / "lines.toml", run), FolderStore(str(run))).config
         assert template.configure(resumed.episode).replies.tool_parser == "fenced"
     with pytest.raises(InputError, match="cannot read the tool calls"):
-        template.configure(claim(released / "lines.toml", released / "new").file.config.episode)
+        template.configure(request(released / "lines.toml", released / "new").file.config.episode)
 
 
 def test_a_new_default_for_rounds_adds_no_round(released):
@@ -149,16 +150,16 @@ def test_a_new_default_for_rounds_adds_no_round(released):
     config.write_text(config.read_text().replace("rounds = 1", ""))
     run = begin(config, released / "new")
     edit(run / "run.json", lambda values: values["config"].update(rounds=1))
-    assert claim(config, run).file.config.rounds == 1
-    assert claim(config, run, "rounds=4").file.config.rounds == 4
+    assert request(config, run).file.config.rounds == 1
+    assert request(config, run, "rounds=4").file.config.rounds == 4
 
 
 def test_leaving_out_a_key_that_was_set_is_a_change(released):
     config = released / "lines.toml"
     run = begin(config, released / "new", "train.kl=0.5", "limits.hours=3")
     with pytest.raises(InputError, match=r"its train\.kl is 0\.5, not 0"):
-        claim(config, run)
-    assert claim(config, run, "train.kl=0.5").file.config.limits.hours is None
+        request(config, run)
+    assert request(config, run, "train.kl=0.5").file.config.limits.hours is None
 
 
 @pytest.mark.long
@@ -178,8 +179,8 @@ def test_a_run_with_parts_of_the_callers_own_does_not_resume_without_them(releas
     config = released / "lines.toml"
     store = FolderStore(str(released / "lines-run"))
     both = ["sandboxes", "writer"]
-    check_claim(load_config(config), store, own_parts=both).stake(store)
-    assert check_claim(load_config(config), store, own_parts=both).resumes
+    save_run(build_request(load_config(config), store, custom_parts=both), store)
+    assert build_request(load_config(config), store, custom_parts=both).resumes
     with pytest.raises(InputError, match="it needs your own writer"):
         api.run(config, store.locate(), sandboxes=WithoutImages, quiet=True)
     result = lorimer("run", config, "--out", store.locate())
@@ -193,11 +194,11 @@ def test_json_lines_are_compared_by_what_they_say(released, change_test_script):
     change_test_script()
     lines = released / "tasks.jsonl"
     lines.write_text(lines.read_text().replace('"note": "mine"', '"note":"another"') + "\n")
-    assert all(claim(config, run).resumes for run in runs)
+    assert all(request(config, run).resumes for run in runs)
     lines.write_text(lines.read_text().replace("test -f plum", "test -s plum"))
     for run in runs:
         with pytest.raises(InputError, match="it has other tasks"):
-            claim(config, run)
+            request(config, run)
 
 
 @pytest.mark.parametrize("has_fingerprint", [True, False])
@@ -212,10 +213,10 @@ def test_a_recipe_is_compared_without_the_one_that_it_extends(released, monkeypa
     later = released / "codex.toml"
     later.write_text(BUILT_IN["codex"].read_text().replace("[env]\n", '[env]\nOURS = "1"\n', 1))
     monkeypatch.setitem(BUILT_IN, "codex", later)
-    assert "OURS" not in claim(config, run, named).file.harnesses.recipes["mine.toml"].env
+    assert "OURS" not in request(config, run, named).file.harnesses.recipes["mine.toml"].env
     recipe.write_text('extends = "codex"\n[env]\nMINE = "2"\n')
     with pytest.raises(InputError, match=r"its recipe mine\.toml was different"):
-        claim(config, run, named)
+        request(config, run, named)
 
 
 @pytest.mark.parametrize(
@@ -249,12 +250,12 @@ def test_a_released_run_resumes_once_a_secret_has_left_its_recipe(released, monk
     named = f"harness.held_out={recipe}"
     recipe.write_text(f'command = "false"\n{rewritten}')
     with pytest.raises(InputError, match=r"its recipe mine\.toml was different"):
-        claim(config, run, named)
+        request(config, run, named)
     recipe.write_text(f'command = "true"\n{rewritten}')
     for _ in range(2):
-        resumed = claim(config, run, named)
+        resumed = request(config, run, named)
         assert resumed.resumes
-        resumed.stake(FolderStore(str(run)))
+        save_run(resumed, FolderStore(str(run)))
         assert KEY not in (run / "run.json").read_text()
     assert Run(FolderStore(str(run))).harnesses.recipes == load_recipes([str(recipe)])
 
@@ -265,7 +266,7 @@ def test_unknown_keys_in_what_we_stored_are_ignored(released):
         values["config"]["train"]["later"] = 1
 
     edit(released / "run/run.json", add_keys)
-    file = claim(released / "config.toml", released / "run").file
+    file = request(released / "config.toml", released / "run").file
     card = ModelCard(
         checkpoint="base",
         seen_harnesses=[],
@@ -281,8 +282,8 @@ def test_unknown_keys_in_what_we_stored_are_ignored(released):
 
 
 def test_a_pass_by_the_released_gate_is_not_believed(released):
-    run = claim(released / "lines.toml", released / "lines-run").stake(
-        FolderStore(str(released / "lines-run"))
+    run = save_run(
+        request(released / "lines.toml", released / "lines-run"), FolderStore(str(released / "lines-run"))
     )
     conditions = (
         "0.1.0 WithoutImages None SandboxConfig(command_seconds=30.0, memory_mb=1024, processes=128, "
@@ -296,9 +297,9 @@ def test_a_pass_by_the_released_gate_is_not_believed(released):
 
 
 def test_a_lost_task_is_put_back_without_dividing_the_tasks_again(released):
-    run = claim(released / "config.toml", released / "run").stake(FolderStore(str(released / "run")))
+    run = save_run(request(released / "config.toml", released / "run"), FolderStore(str(released / "run")))
     before = run.split()
-    mend(run, f"tasks/{before.held_out[0].digest}")
+    recover_file(run, f"tasks/{before.held_out[0].digest}")
     make_task(released / "tasks/skipped-by-that-release")
     split_tasks(build_context(run, Progress()))
     assert run.split() == before

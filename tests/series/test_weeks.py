@@ -1,5 +1,6 @@
 """A series on this machine, with a real MLflow and scripted scores. tests/cluster has one in pods."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -150,7 +151,8 @@ def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks, gain, 
 
 def test_a_firing_during_a_run_is_skipped(weeks, regression, lorimer):
     busy = open_store(str(weeks.folder / "busy"))
-    weeks.fire("busy", "engine.url=http://127.0.0.1:1", code=1)
+    not_a_model_server = os.environ["MLFLOW_TRACKING_URI"]
+    weeks.fire("busy", f"engine.url={not_a_model_server}", code=2)
     with busy.lock("rollout"):
         assert not weeks.fire("meanwhile")
     assert [(one["event"], one["run"]) for one in weeks.heard[-2:]] == [
@@ -159,7 +161,7 @@ def test_a_firing_during_a_run_is_skipped(weeks, regression, lorimer):
     ]
     assert (
         "127.0.0.1" not in weeks.heard[-2]["text"]
-        and "did not answer" in lorimer("status", busy.locate()).out
+        and "cannot load other weights" in lorimer("status", busy.locate()).out
     )
     assert "busy was still running" in lorimer("status", weeks.folder / "meanwhile").out
 

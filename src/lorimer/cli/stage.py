@@ -16,7 +16,7 @@ from lorimer.core.mounts import SETTINGS, STORE_VARIABLE, load_mounted_variables
 from lorimer.core.progress import Progress
 from lorimer.evaluation.summary import headline_metrics
 from lorimer.pipeline.drivers.single_stage import run_stage
-from lorimer.pipeline.recovery.failure import Known, reporting
+from lorimer.pipeline.recovery.failure import FailureTarget, report_failure
 from lorimer.pipeline.recovery.retries import run_with_retries
 from lorimer.pipeline.stages.publish import PRODUCTS
 from lorimer.pipeline.stages.start import start
@@ -42,7 +42,7 @@ def stage(arguments: Namespace) -> None:
     if unknown := [output for output, file in files.items() if output not in _OUTPUTS or not file.name]:
         raise InputError(f"--output {unknown[0]}: write NAME=FILE, with one of {', '.join(_OUTPUTS)}")
     label = name if number is None else f"{name}, in round {number},"
-    with reporting(label, arguments.run, progress) as known:
+    with report_failure(label, arguments.run, progress) as known:
         run = (_start if name == FIRST_STAGE else _go_on)(arguments, known, progress)
         outputs = {name: _OUTPUTS[name](run) if run else _SKIPPED.get(name, known.location) for name in files}
         for output, value in outputs.items():
@@ -56,7 +56,7 @@ def stage(arguments: Namespace) -> None:
             _write(Path(json.loads(arguments.kubeflow_input)["outputs"]["outputFile"]), json.dumps(result))
 
 
-def _start(arguments: Namespace, known: Known, progress: Progress) -> Run | None:
+def _start(arguments: Namespace, known: FailureTarget, progress: Progress) -> Run | None:
     known.location = _location(arguments)
     known.config = (loaded := _config(arguments)).config
 
@@ -68,7 +68,7 @@ def _start(arguments: Namespace, known: Known, progress: Progress) -> Run | None
     return run_with_retries(attempt, FIRST_STAGE, arguments.retries, progress)
 
 
-def _go_on(arguments: Namespace, known: Known, progress: Progress) -> Run | None:
+def _go_on(arguments: Namespace, known: FailureTarget, progress: Progress) -> Run | None:
     known.store = store = open_store(arguments.run)
     if notice := load_if_exists(store, SKIPPED, Notice):
         progress.say(f"this run is skipped: {notice.text}")

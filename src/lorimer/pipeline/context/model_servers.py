@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import tenacity
 
-from lorimer.core.errors import InputError
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.inference.server.lease import find_lease, grant_lease, linking_reported_damage
 from lorimer.inference.settings import KEY_VARIABLE
@@ -119,6 +119,18 @@ class ModelServers:
             if self._run.file.goal == "train" or self._run.file.earlier:
                 raise InputError(f"engine.url: {error}") from error
             self._progress.warn(f"engine.url cannot load weights, so its model stands for {weights.model}")
+
+
+def check_server_answers(url: str) -> None:
+    """Raise at once unless every replica at this URL answers. Any answer will do, even an error."""
+    client = WeightSyncClient(url, None)
+    for replica in client.replicas:
+        try:
+            client.call(replica, "GET", "/health")
+        except ServerUnreachable as error:
+            raise InfrastructureError(f"engine.url: {error}") from error
+        except (LorimerError, ValueError):
+            continue
 
 
 def resolve_endpoint(run: Run, url: str) -> "ServerEndpoint":

@@ -81,8 +81,13 @@ def build_context(
     process_name: str = "run",
     custom: CustomParts | None = None,
     base_policy: "Policy | None" = None,
+    needs_servers: bool = False,
 ) -> RunContext:
-    """Choose the run's platform and engine. `base_policy` is the base model, if start-up has loaded it."""
+    """Choose the run's platform and engine.
+
+    `base_policy` is the base model, if start-up has loaded it. With `needs_servers`, the engine is in model
+    servers even if the config would allow one in this process.
+    """
     custom = custom or CustomParts()
     checkpoints = Checkpoints(run)
     stage_pod = get_stage_pod()
@@ -97,7 +102,7 @@ def build_context(
         remote_sandboxes = custom.sandboxes
 
     engine: EngineProvider
-    if stage_pod or run.config.needs_server:
+    if stage_pod or needs_servers or run.config.needs_server:
         engine = ModelServers(run, checkpoints, platform, progress)
     else:
         engine = InProcessEngine(run, checkpoints, base_policy)

@@ -1,4 +1,8 @@
-"""A round's rollout and train stages on one machine."""
+"""This module runs a round's rollout and train stages together, on one machine.
+
+Both ways use the rollout loop and the training loop that a cluster uses. With one copy of the model, the two
+loops take turns. With model servers, they run side by side.
+"""
 
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -7,79 +11,80 @@ from lorimer.core.errors import UpstreamStageError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import RunContext, build_context
-from lorimer.pipeline.episodes.assignments import plan_step_groups
-from lorimer.pipeline.loop.limits import cut_off_if_limit_reached
 from lorimer.pipeline.loop.peers import Peers, live_key
-from lorimer.pipeline.stages.rollout import finish_rollout, lead
+from lorimer.pipeline.loop.weight_feed import SharedWeights
+from lorimer.pipeline.stages.rollout import finish_rollout, lead_rollouts
 from lorimer.pipeline.stages.train import learning, train
-from lorimer.store.ledger import JOURNAL
 
 
-def rollout_and_train(context: RunContext, number: int) -> None:
+def rollout_and_train(context: RunContext, round_number: int) -> None:
     run = context.run
-    steps = [run.graph.step("rollout", number), run.graph.step("train", number)]
-    if all(map(run.ledger.is_done, steps)):
+    units = [run.graph.step("rollout", round_number), run.graph.step("train", round_number)]
+    if all(run.ledger.is_done(unit) for unit in units):
         return
-    for step in steps:
-        run.ledger.begin(step)
-    (_side_by_side if not isinstance(context.engine, InProcessEngine) else _in_turn)(context, number)
+    for unit in units:
+        run.ledger.begin(unit)
+
+    if isinstance(context.engine, InProcessEngine):
+        _take_turns(context, round_number)
+    else:
+        _run_side_by_side(context, round_number)
 
 
-def _in_turn(context: RunContext, number: int) -> None:
-    """On one copy of the model, in this process."""
+def _take_turns(context: RunContext, round_number: int) -> None:
+    """Sample each batch from the trainer's own model, when the trainer asks for it. This is on-policy."""
+    from lorimer.pipeline.loop.rollout_loop import RolloutLoop
     from lorimer.rollout.samplers import EmbeddedSampler
 
-    run, settings, step = context.run, context.config.train, context.run.graph.step("rollout", number)
-    with learning(context, number) as learner:
-        while (at := learner.steps_done + 1) <= run.last_step(number):
-            if at > run.batch_count(number):
-                label = f"round {number}, step {at}/{settings.steps}: rollout"
-                groups = plan_step_groups(run, number, at)
-                rollouts = context.rollouts(EmbeddedSampler(learner.worker.policy, learner.version))
-                journal = run.open_journal(step, f"step-{at}")
-                with context.progress.phase(label, "rollout", journal.count_missing(groups)) as advance:
-                    batch = rollouts.run(groups, advance, journal=journal)
-                if batch.dropped:
-                    context.progress.warn(f"{label}: {batch.loss_notice}")
-                if batch.caught_notice:
-                    context.progress.warn(f"{label}: {batch.caught_notice}")
-                slots = list(range((at - 1) * len(groups), at * len(groups)))
-                cut_off_if_limit_reached(run, number, at, context.progress)
-                run.save_batch(run.batch_key(number, at), batch.model_copy(update={"slots": slots}))
-                run.store.remove(step / JOURNAL)
-            learner.learn()
-        finish_rollout(context, number)
-        learner.finish()
+    rollout_loop = RolloutLoop(context, round_number, SharedWeights())
+    with learning(context, round_number) as trainer:
+
+        def sample_batch(step: int) -> None:
+            label = f"round {round_number}, step {step}/{context.config.train.steps}: rollout"
+            rollout_loop.make_batches(EmbeddedSampler(trainer.worker.policy, trainer.version), label, step)
+
+        while trainer.steps_done < context.run.last_step(round_number):
+            sample_batch(trainer.steps_done + 1)
+            trainer.learn()
+        finish_rollout(context, round_number)
+        trainer.finish()
 
 
-def _side_by_side(context: RunContext, number: int) -> None:
-    """As on a cluster. The servers and the trainer are other processes, so threads can wait on them."""
-    peers, stopped = Peers(context.run, number), threading.Event()
-    context.run.store.remove(live_key(number))
+def _run_side_by_side(context: RunContext, round_number: int) -> None:
+    """Run each stage in a thread. The servers and the trainer's ranks are processes, so these mostly wait."""
+    peers = Peers(context.run, round_number)
+    stopped = threading.Event()
+    context.run.store.remove(live_key(round_number))
 
-    def check() -> None:
+    def raise_if_stopped() -> None:
         if stopped.is_set():
             raise CancelledError
 
-    def learn() -> None:
+    def run_train_stage() -> None:
         with peers.heartbeat("train"):
-            train(build_context(context.run, _WordsOnly(context.progress)), number, check)
+            train(build_context(context.run, _MessagesOnly(context.progress)), round_number, raise_if_stopped)
 
     with ThreadPoolExecutor(1, "train") as pool, peers.heartbeat("rollout"):
-        learnt = pool.submit(learn)
+        training = pool.submit(run_train_stage)
         try:
-            lead(context, number, workers=1)
-            finish_rollout(context, number)
-            learnt.result()
+            lead_rollouts(context, round_number, workers=1)
+            finish_rollout(context, round_number)
+            training.result()
         except UpstreamStageError:
-            learnt.result()  # the trainer's own error says more
+            training.result()  # the trainer's own error says more
             raise
         finally:
             stopped.set()
 
 
-class _WordsOnly(Progress):
-    """A terminal has room for one bar."""
+class _MessagesOnly(Progress):
+    """This passes on messages but shows no progress bar, because a terminal has room for only one."""
 
     def __init__(self, progress: Progress) -> None:
-        self.say, self.warn = progress.say, progress.warn  # type: ignore[method-assign]
+        self._progress = progress
+
+    def say(self, message: str) -> None:
+        self._progress.say(message)
+
+    def warn(self, message: str) -> None:
+        self._progress.warn(message)

@@ -1,102 +1,98 @@
-"""A whole run on this machine, from its first checks to its retries."""
+"""This driver runs all of a run's stages in this process, and keeps the model loaded between them."""
 
-import asyncio
-from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.config.loading import LoadedConfig
-from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.context.engines import InProcessEngine
-from lorimer.pipeline.context.run_context import CustomParts, build_context
+from lorimer.pipeline.context.run_context import CustomParts, RunContext, build_context
 from lorimer.pipeline.devices import check_gpus
-from lorimer.pipeline.drivers.sequence import run_pipeline
-from lorimer.pipeline.recovery.failure import Known, reporting
+from lorimer.pipeline.drivers.sequence import run_stages
+from lorimer.pipeline.recovery.failure import report_failure
 from lorimer.pipeline.recovery.retries import count_stored_files, run_with_recovery, run_with_retries
-from lorimer.pipeline.startup.claim import check_claim
-from lorimer.pipeline.startup.series_lock import take_turn
+from lorimer.pipeline.startup.opening import check_run, open_run
+from lorimer.pipeline.startup.request import RunRequest
 from lorimer.runs.names import STAGES, Goal
 from lorimer.runs.outputs import RUN_FILE
 from lorimer.runs.run import Run
-from lorimer.sandbox.local import LocalSandboxes
-from lorimer.store.base import Store
-from lorimer.store.locations import check_writable, is_remote, make_absolute, open_store
+from lorimer.store.locations import is_remote, make_absolute, open_store
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
 
+_RETRIES = 2
+
 
 def run_locally(
-    loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, own: CustomParts
+    loaded: LoadedConfig, out: str, goal: Goal, progress: Progress, custom: CustomParts
 ) -> Run | None:
-    """None if its series skips it. Whatever can be refused is refused before the folder is touched."""
+    """Start or resume the run in `out`, and return it when it has finished, or None if its series skips it.
+
+    Whatever can be refused is refused before the folder is touched.
+    """
     store = open_store(out)
-    with reporting("the run", make_absolute(store.locate()), progress) as known:
-        known.config = loaded.config
-        known.store = None if store.exists(RUN_FILE) else store  # a refusal must not mark a run that is there
-        return _run(loaded, store, goal, known, progress, own)
+    with report_failure("the run", make_absolute(store.locate()), progress) as target:
+        target.config = loaded.config
+        target.store = None if store.exists(RUN_FILE) else store  # a refusal must not mark an existing run
+
+        request = check_run(loaded, store, goal, progress, custom)
+        check_gpus(request.file.config)
+        base_policy = None if request.resumes else _load_base_model(request, progress)
+
+        with open_run(request, store, STAGES, progress) as run:
+            if run is None:
+                return None
+            target.store = store
+            context = build_context(run, progress, custom=custom, base_policy=base_policy)
+            del base_policy  # or it would stay in memory beside each model that replaces it
+            _run_to_the_end(context)
+            return run
 
 
-def _run(
-    loaded: LoadedConfig, store: Store, goal: Goal, known: Known, progress: Progress, own: CustomParts
-) -> Run | None:
-    check_writable(make_absolute(store.locate()))
-    claim = check_claim(loaded, store, goal, own.names)
-    if not own.sandboxes:
-        asyncio.run(LocalSandboxes(claim.file.config.sandbox).check())
-    check_gpus(claim.file.config)
-    base = None
-    if not claim.resumes:
-        earlier = claim.file.earlier
-        progress.say(f"going on from {earlier.location}" if earlier else f"loading {loaded.config.model}")
+def _run_to_the_end(context: RunContext) -> None:
+    run = context.run
+
+    def attempt() -> None:
         try:
-            base = _base_model(claim.model_folder, loaded.config, goal)
-        except InputError as error:
-            raise loaded.error_at("model", error) from error
-    with ExitStack() as stack:
-        for name in STAGES:
-            stack.enter_context(store.lock(name))
-        if not take_turn(claim, store, progress):
-            return None
-        known.store = store
-        context = build_context(claim.stake(store), progress, custom=own, base_policy=base)
-        del base  # or it would stay in memory beside each model that replaces it
-        if claim.resumes:
-            progress.say(f"resuming {store.locate()}")
+            run_stages(context)
+        finally:
+            context.engine.release()
 
-        def work() -> None:
-            try:
-                run_pipeline(context)
-            finally:
-                context.engine.release()
-
-        # Only another process can fail and then be well again.
-        retries = 2 if not isinstance(context.engine, InProcessEngine) or is_remote(store.locate()) else 0
-        run_with_retries(
-            partial(run_with_recovery, context.run, work, progress),
-            "the run",
-            retries,
-            progress,
-            partial(count_stored_files, context.run),
-        )
-    return context.run
+    # Only another process, such as a model server or S3, can fail and then work again.
+    is_self_contained = isinstance(context.engine, InProcessEngine) and not is_remote(run.store.locate())
+    run_with_retries(
+        partial(run_with_recovery, run, attempt, context.progress),
+        "the run",
+        0 if is_self_contained else _RETRIES,
+        context.progress,
+        partial(count_stored_files, run),
+    )
 
 
-def _base_model(folder: Path, config: Config, goal: Goal) -> "Policy | None":
-    """Refuses a model that the run could not use. Gives None if other processes will hold it."""
+def _load_base_model(request: RunRequest, progress: Progress) -> "Policy | None":
+    """Refuse a model that the run could not use, and load it unless other processes will hold it."""
+    config = request.loaded.config
+    earlier = request.file.earlier
+    progress.say(f"going on from {earlier.location}" if earlier else f"loading {config.model}")
+
+    # These take seconds to import, so they come after the message.
     from lorimer.gateway.template import load_template
     from lorimer.model.loading.layout import inspect_model_folder
     from lorimer.model.policy import Policy
 
-    load_template(folder).configure(config.episode)
-    if config.engine.url and goal != "train":  # only that server loads the weights
-        return None
-    layout = inspect_model_folder(folder)
-    if goal == "train":
-        layout.check_trainable()
-    if config.needs_server:
-        return None
-    return Policy(folder, config.episode.context_tokens, config.train.precision, layout)
+    folder = request.model_folder
+    trains = request.file.goal == "train"
+    try:
+        load_template(folder).configure(config.episode)
+        if config.engine.url and not trains:  # only that server loads the weights
+            return None
+        layout = inspect_model_folder(folder)
+        if trains:
+            layout.check_trainable()
+        if config.needs_server:
+            return None
+        return Policy(folder, config.episode.context_tokens, config.train.precision, layout)
+    except InputError as error:
+        raise request.loaded.error_at("model", error) from error

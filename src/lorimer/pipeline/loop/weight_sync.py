@@ -1,4 +1,9 @@
-"""What a round's rollout and train stages tell each other about the model servers."""
+"""This module carries the messages about model servers between a round's rollout and train stages.
+
+The first rollout worker announces the servers. The trainer sends them new weights, and leaves a receipt.
+Whoever finds them broken reports that, and the first worker then replaces them. All of it goes through the
+store, because the stages may be in different pods.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +17,14 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
 
+# The messages' names in the store.
+ANNOUNCEMENT = "cue"
+RECEIPT = "delivery"
 SENDING = "sending"
 
 
 class ServerAnnouncement(Document):
-    """From the first rollout worker: servers at `url` have the weights that the round began with."""
+    """A ServerAnnouncement says that the servers at `url` have the weights that the round began with."""
 
     id: str
     url: str
@@ -24,61 +32,74 @@ class ServerAnnouncement(Document):
 
 
 class SyncReceipt(Document):
-    """From the trainer: that cue's servers now have the weights after this many of the round's steps."""
+    """A SyncReceipt says that the announced servers now have the weights after `steps` steps of the round."""
 
     cue: str
+    """The id of the servers' announcement."""
     steps: int
 
 
-class Complaint(Document):
-    """From anyone whom those servers failed. The first worker alone can replace them."""
+class ServerFailure(Document):
+    """A ServerFailure asks the first rollout worker to replace the servers, which only it can do."""
 
     text: str
 
 
-def find_announcement(run: Run, number: int) -> ServerAnnouncement | None:
-    """None while its servers are complained of."""
-    cue = load_if_exists(run.store, live_key(number, "cue"), ServerAnnouncement)
-    return None if cue is None or find_server_failure(run, number, cue) else cue
+def find_announcement(run: Run, round_number: int) -> ServerAnnouncement | None:
+    """Return the announced servers, or None if there are none or someone has reported that they failed."""
+    servers = load_if_exists(run.store, live_key(round_number, ANNOUNCEMENT), ServerAnnouncement)
+    if servers is None or find_server_failure(run, round_number, servers):
+        return None
+    return servers
 
 
-def report_server_failure(run: Run, number: int, cue: ServerAnnouncement, text: str) -> None:
-    run.save(live_key(number, cue.id), Complaint(text=redact(text)))
+def report_server_failure(run: Run, round_number: int, servers: ServerAnnouncement, text: str) -> None:
+    run.save(live_key(round_number, servers.id), ServerFailure(text=redact(text)))
 
 
-def find_server_failure(run: Run, number: int, cue: ServerAnnouncement) -> Complaint | None:
-    return load_if_exists(run.store, live_key(number, cue.id), Complaint)
+def find_server_failure(run: Run, round_number: int, servers: ServerAnnouncement) -> ServerFailure | None:
+    return load_if_exists(run.store, live_key(round_number, servers.id), ServerFailure)
 
 
 @contextmanager
-def sync_in_progress(run: Run, number: int) -> Iterator[None]:
-    """Servers whose cue is still there inside this block stay until it ends."""
-    run.save(live_key(number, SENDING), Document())
+def sync_in_progress(run: Run, round_number: int) -> Iterator[None]:
+    """Keep the servers running until this block ends, provided that they are still announced inside it."""
+    run.save(live_key(round_number, SENDING), Document())
     try:
         yield
     finally:
-        run.store.remove(live_key(number, SENDING))
+        run.store.remove(live_key(round_number, SENDING))
 
 
-def count_synced_steps(run: Run, number: int, cue: ServerAnnouncement) -> int:
-    delivery = load_if_exists(run.store, live_key(number, "delivery"), SyncReceipt)
-    return delivery.steps if delivery and delivery.cue == cue.id else 0
+def count_synced_steps(run: Run, round_number: int, servers: ServerAnnouncement) -> int:
+    """Return how many of the round's steps the weights on these servers have taken."""
+    receipt = load_if_exists(run.store, live_key(round_number, RECEIPT), SyncReceipt)
+    return receipt.steps if receipt and receipt.cue == servers.id else 0
 
 
-def weight_version_after(run: Run, number: int, steps: int) -> int:
-    return (number - 1) * run.config.train.steps + steps
+def weight_version_after(run: Run, round_number: int, steps: int) -> int:
+    """Return the weight version after that many steps of that round. It counts steps across all rounds."""
+    return (round_number - 1) * run.config.train.steps + steps
 
 
-def key_of_model_to_train(context: RunContext, number: int) -> str:
-    """An adapter stays over one model in all rounds. Merging it in 16 bits would lose small changes."""
-    return context.checkpoints.key(
-        context.run.graph.checkpoint_after(0 if context.config.train.lora_rank else number - 1)
+def key_of_model_to_train(context: RunContext, round_number: int) -> str:
+    """Return the store key of the model that a round's trainer loads.
+
+    A LoRA adapter stays on top of one model in all rounds, because merging it in 16 bits would lose small
+    changes.
+    """
+    rounds_before = 0 if context.config.train.lora_rank else round_number - 1
+    return context.checkpoints.key(context.run.graph.checkpoint_after(rounds_before))
+
+
+def initial_weights(context: RunContext, round_number: int) -> WeightsRef:
+    """Return the weights that the servers must have when a round begins."""
+    run = context.run
+    adapter = None
+    if context.config.train.lora_rank and round_number > 1:
+        adapter = context.checkpoints.location(run.graph.step("train", round_number - 1) / outputs.ADAPTER)
+
+    model = context.checkpoints.weights(key_of_model_to_train(context, round_number))
+    return model.model_copy(
+        update={"adapter": adapter, "version": weight_version_after(run, round_number, 0)}
     )
-
-
-def initial_weights(context: RunContext, number: int) -> WeightsRef:
-    run, adapter = context.run, None
-    if context.config.train.lora_rank and number > 1:
-        adapter = context.checkpoints.location(run.graph.step("train", number - 1) / outputs.ADAPTER)
-    changes = {"adapter": adapter, "version": weight_version_after(run, number, 0)}
-    return context.checkpoints.weights(key_of_model_to_train(context, number)).model_copy(update=changes)

@@ -1,9 +1,9 @@
-"""Going back from a damaged file of a run to the last good one.
+"""This module recovers from a damaged file of a run, by rebuilding it or going back to the last good one.
 
-The damage may be an edit by the user, so the file is kept.
+The damage may be an edit by the user, so the file is moved or copied to kept/ first. Each function returns a
+phrase that tells the user what was done. A unit of work whose manifest is removed here will be run again.
 """
 
-import re
 from contextlib import suppress
 
 from lorimer.core.errors import Damaged
@@ -15,93 +15,128 @@ from lorimer.runs.run import Run
 from lorimer.store.ledger import MANIFEST, STARTED, WorkUnit
 from lorimer.training.brief import STATE_INDEX
 
-
-def damaged_key(run: Run, error: Exception) -> str | None:
-    """By its words, since it may have come from the trainer or a model server."""
-    roots = "|".join(map(re.escape, (run.location, run.store.locate())))
-    found = re.search(rf"(?:{roots})/(\S+) is damaged", str(error))
-    return found[1] if found and found[1] != outputs.RUN_FILE else None
+_STATE = "state"
+_CHECKPOINT_PREFIX = "checkpoint-"
 
 
-def mend(run: Run, key: str) -> str:
-    """Says what it has done. A step whose manifest it has removed must be taken again."""
+def find_damaged_key(run: Run, error: BaseException | None) -> str | None:
+    """Return the key of this run's file that the error, or one of its causes, reports as damaged.
+
+    It returns None for a file of another store, and for run.json, which nothing can rebuild.
+    """
+    while error is not None:
+        if isinstance(error, Damaged):
+            for root in (run.location, run.store.locate()):
+                if error.location.startswith(f"{root}/"):
+                    key = error.location.removeprefix(f"{root}/")
+                    return None if key == outputs.RUN_FILE else key
+        error = error.__cause__
+    return None
+
+
+def recover_file(run: Run, key: str) -> str:
+    """Get the run past the damaged file at this key."""
     if key.startswith("tasks/"):
-        return _make_task_again(run, key)
-    step = next((one for one in run.graph.steps if key.startswith(f"{one.key}/")), None)
-    if step is None or (name := key.removeprefix(f"{step.key}/").partition("/")[0]).startswith("."):
-        run.own_files.move_to_kept(key)
-        return "it has been removed"
+        return _recover_task(run, key)
+
+    for unit in run.graph.steps:
+        if key.startswith(f"{unit.key}/"):
+            name = key.removeprefix(f"{unit.key}/").partition("/")[0]
+            if not name.startswith("."):
+                return _recover_output(run, unit, name, key)
+
+    run.own_files.move_to_kept(key)
+    return "it has been removed"
+
+
+def _recover_output(run: Run, unit: WorkUnit, name: str, key: str) -> str:
+    """Recover a unit's output called `name`. If that is a folder, `key` is the damaged file inside it."""
     if name.endswith(".json"):
         run.own_files.copy_to_kept(key)
+
     if name in (MANIFEST, STARTED):
-        run.ledger.restore(step, name)
-    elif name.startswith("update-"):
+        run.ledger.restore(unit, name)
+        return "it has been written again"
+    if name.startswith("update-"):
         run.save(key, StepMetrics())
         return "that step's figures are lost"
-    elif name == outputs.DIFFS:
+    if name == outputs.DIFFS:
         run.save(key, outputs.Diffs(texts={}))
         return "the report leaves out how those tasks were changed"
-    elif name.startswith("scores"):
-        return _score_again(run, step, key)
-    elif EPISODES_NAME.fullmatch(name):
+    if name.startswith("scores"):
+        return _recompute_scores(run, unit, key)
+    if EPISODES_NAME.fullmatch(name):
         run.save(key, outputs.NO_EPISODES)
         return "its episodes are discarded"
-    elif name == "state" and not (run.ledger.is_done(step) or _can_replay(run, step)):
-        return _take_again(run, step, name)
-    elif name.startswith(("state", "checkpoint-", f"{outputs.ADAPTER}-")):
-        run.own_files.clear(step / name)
+
+    is_only_state = name == _STATE and not (run.ledger.is_done(unit) or _can_replay(run, unit))
+    if name.startswith((_STATE, _CHECKPOINT_PREFIX, f"{outputs.ADAPTER}-")) and not is_only_state:
+        run.own_files.clear(unit / name)
         return "training goes on from the checkpoint before it"
-    else:
-        return _take_again(run, step, name)
-    return "it has been written again"
+    return _redo_unit(run, unit, name)
 
 
-def _can_replay(run: Run, step: WorkUnit) -> bool:
-    number = next(at for at in range(1, run.graph.rounds + 1) if run.graph.step("train", at).key == step.key)
+def _can_replay(run: Run, train_unit: WorkUnit) -> bool:
+    """Tell whether the trainer has an earlier state, from which it can take the round's steps again."""
+    train_keys = [run.graph.step("train", number).key for number in range(1, run.graph.rounds + 1)]
+    index = train_keys.index(train_unit.key)
     return (
-        number == 1
-        or run.store.exists(run.graph.step("train", number - 1) / f"state/{STATE_INDEX}")
-        or any(name.startswith("checkpoint-") for name in run.store.names(step.key))
+        index == 0
+        or run.store.exists(f"{train_keys[index - 1]}/{_STATE}/{STATE_INDEX}")
+        or any(name.startswith(_CHECKPOINT_PREFIX) for name in run.store.names(train_unit.key))
     )
 
 
-def _make_task_again(run: Run, key: str) -> str:
+def _recover_task(run: Run, key: str) -> str:
     run.own_files.move_to_kept(key)
-    digest, split = key.split("/")[1], run.split()
+    digest = key.split("/")[1]
+
+    split = run.split()
     pools = {run.graph.tasks: [*split.train, *split.held_out]}
-    for number in range(1, run.graph.rounds + 1):
-        if run.ledger.is_done(step := run.graph.step("synthesis", number)):
-            pools[step] = run.pool(number)
-    if maker := next((step for step, pool in pools.items() if digest in (one.digest for one in pool)), None):
-        run.store.remove(maker / MANIFEST)
-    return f"{maker.key} makes it again" if maker else "it has been removed"
+    for round_number in range(1, run.graph.rounds + 1):
+        unit = run.graph.step("synthesis", round_number)
+        if run.ledger.is_done(unit):
+            pools[unit] = run.pool(round_number)
+
+    # The first pool that holds the task is that of the unit which made it.
+    for unit, pool in pools.items():
+        if any(task.digest == digest for task in pool):
+            run.store.remove(unit / MANIFEST)
+            return f"{unit.key} makes it again"
+    return "it has been removed"
 
 
-def _score_again(run: Run, step: WorkUnit, key: str) -> str:
-    for name in filter(EPISODES_NAME.fullmatch, run.store.names(step.key)):
-        if outputs.scores_key(step / name) == key:
-            with suppress(Damaged):
-                if (batch := run.load(step / name, Batch)).groups:
-                    run.save(key, BatchScores.from_batch(batch))
-                    return "it has been worked out again from its episodes"
-            run.store.remove(key)
-            run.own_files.clear_step(step.key)
-            return f"so are its episodes, so {step.key} starts over"
+def _recompute_scores(run: Run, unit: WorkUnit, key: str) -> str:
+    episode_keys = [unit / name for name in run.store.names(unit.key) if EPISODES_NAME.fullmatch(name)]
+    source = next((candidate for candidate in episode_keys if outputs.scores_key(candidate) == key), None)
+    if source is None:
+        run.store.remove(key)
+        return "those figures are lost"
+
+    with suppress(Damaged):
+        batch = run.load(source, Batch)
+        if batch.groups:
+            run.save(key, BatchScores.from_batch(batch))
+            return "it has been worked out again from its episodes"
+
     run.store.remove(key)
-    return "those figures are lost"
+    run.own_files.clear_step(unit.key)
+    return f"so are its episodes, so {unit.key} starts over"
 
 
-def _take_again(run: Run, step: WorkUnit, name: str) -> str:
-    run.store.remove(step / MANIFEST)
+def _redo_unit(run: Run, unit: WorkUnit, name: str) -> str:
+    run.store.remove(unit / MANIFEST)
     if name.endswith(".json"):
-        run.store.remove(step / name)  # a copy has been kept
+        run.store.remove(unit / name)  # a copy has been kept
     else:
-        run.own_files.clear(step / name)
-    if not step.key.endswith("/train"):
-        return f"{step.key} makes it again"
-    if run.store.exists(step / f"state/{STATE_INDEX}"):
+        run.own_files.clear(unit / name)
+
+    if not unit.key.endswith("/train"):
+        return f"{unit.key} makes it again"
+    if run.store.exists(unit / f"{_STATE}/{STATE_INDEX}"):
         return "it is written again from the trainer's state"
+
     # The optimizer that the round began with is gone, so the weights of its batches would not come back.
-    for key in (step.key, step.key.replace("/train", "/rollout")):
-        run.own_files.clear_step(key)
+    run.own_files.clear_step(unit.key)
+    run.own_files.clear_step(unit.key.replace("/train", "/rollout"))
     return "the run goes back to the round before"

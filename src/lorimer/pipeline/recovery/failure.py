@@ -1,4 +1,4 @@
-"""Telling of a run's failure once, however many of its stages then fail."""
+"""This module reports a run's failure once, however many of its stages then fail."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,8 +16,8 @@ from lorimer.store.documents import load_if_exists, save
 
 
 @dataclass
-class Known:
-    """As much as the stage has come to know of its run."""
+class FailureTarget:
+    """A FailureTarget says where a failure is reported. A stage fills it in as it learns about its run."""
 
     location: str
     config: Config | None = None
@@ -25,38 +25,46 @@ class Known:
 
 
 @contextmanager
-def reporting(stage: str, location: str, progress: Progress) -> Iterator[Known]:
-    known = Known(location)
+def report_failure(stage: str, location: str, progress: Progress) -> Iterator[FailureTarget]:
+    """Record a failure of the block in the run and in its series, and send it to the webhook."""
+    target = FailureTarget(location)
+    prefix = f"{stage} failed"
     try:
-        yield known
+        yield target
     except Busy:
-        raise  # the run itself goes on
+        raise  # another process is running the run, so it has not failed
     except Exception as error:
-        text = f"{stage} failed: {redact(str(error) or repr(error))}"
-        if _is_news(known, text):
-            # An error may quote a task, or its tests.
-            is_wanted = known.config and known.config.webhook.details
-            said = text if is_wanted else f"{stage} failed; its log says why"
-            notify(known.config, "failed", known.location, said, progress)
+        text = f"{prefix}: {redact(str(error) or repr(error))}"
+        if _record_if_first(target, text):
+            # Details are sent only on request, because an error may quote a task or its tests.
+            wants_details = target.config and target.config.webhook.details
+            message = text if wants_details else f"{prefix}; its log says why"
+            notify(target.config, "failed", target.location, message, progress)
         raise
-    with suppress(LorimerError, OSError):  # the engine may have tried this stage again
-        earlier = known.store and load_if_exists(known.store, outputs.FAILURE, outputs.Notice)
-        if known.store and earlier and earlier.text.startswith(f"{stage} failed"):
-            known.store.remove(outputs.FAILURE)
+
+    # This may have been the orchestrator's retry of a stage that failed.
+    if target.store:
+        with suppress(LorimerError, OSError):
+            failure = load_if_exists(target.store, outputs.FAILURE, outputs.Notice)
+            if failure and failure.text.startswith(prefix):
+                target.store.remove(outputs.FAILURE)
 
 
-def _is_news(known: Known, text: str) -> bool:
+def _record_if_first(target: FailureTarget, text: str) -> bool:
+    """Record the failure and return True, unless another stage has already recorded one."""
+    store = target.store
+    if store is None:
+        return True
+
     with suppress(LorimerError, OSError):
-        if (store := known.store) and store.exists(outputs.RUN_FILE):
+        if store.exists(outputs.RUN_FILE):
             if store.exists(outputs.FAILURE):
                 return False
             save(store, outputs.FAILURE, outputs.Notice(text=text))
-        if (
-            store
-            and known.config
-            and known.config.series
-            and (series := Series.beside(store, known.config.series)).store.exists(STATE_FILE)
-        ):
-            with series.edit_state() as state:
-                state.add_event(get_run_name(store), "failed", text.partition("\n")[0])
+
+        if target.config and target.config.series:
+            series = Series.beside(store, target.config.series)
+            if series.store.exists(STATE_FILE):
+                with series.edit_state() as state:
+                    state.add_event(get_run_name(store), "failed", text.partition("\n")[0])
     return True

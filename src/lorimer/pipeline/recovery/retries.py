@@ -1,4 +1,7 @@
-"""Trying a stage again. It does that by itself: some releases of Kubeflow ignore retries inside a loop."""
+"""This module tries a stage again after a passing fault or a damaged file.
+
+A stage does its own retrying, because some releases of Kubeflow ignore retries inside a loop.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,59 +12,70 @@ import tenacity
 from lorimer.core.errors import InputError, LorimerError, NonRetryableError, PreemptedError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Document
-from lorimer.pipeline.recovery.damaged_files import damaged_key, mend
+from lorimer.pipeline.recovery.damaged_files import find_damaged_key, recover_file
 from lorimer.runs.run import Run
 from lorimer.store.ledger import JOURNAL
 
 T = TypeVar("T")
 
 _RETRY_SECONDS = 10.0
-_MOST_PREEMPTIONS = 20
+_MAX_PREEMPTIONS = 20
 
 
 def run_with_recovery(
     run: Run,
     work: Callable[[], T],
     progress: Progress,
-    name: str = "run",
-    go_back: Callable[[], None] = lambda: None,
+    process_name: str = "run",
+    redo_earlier_stages: Callable[[], None] = lambda: None,
 ) -> T:
-    """After a file is mended, `go_back` is called, even by a later process of that name.
+    """Run `work`, and whenever it meets a damaged file of this run, recover that file and run it again.
 
-    A file that is damaged twice is given up on.
+    Recovery may undo earlier stages, so `redo_earlier_stages` is called next, even if that falls to a later
+    process of the same name. A file that is damaged twice is given up on.
     """
-    mended, note = set[str](), f".going-back/{name}.json"
+    recovered_keys: set[str] = set()
+    redo_marker = f".going-back/{process_name}.json"
     while True:
         try:
-            if run.store.exists(note):
-                go_back()
-                run.store.remove(note)
+            if run.store.exists(redo_marker):
+                redo_earlier_stages()
+                run.store.remove(redo_marker)
             return work()
         except LorimerError as error:
-            if (key := damaged_key(run, error)) is None or key in mended:
+            key = find_damaged_key(run, error)
+            if key is None or key in recovered_keys:
                 raise
-            mended.add(key)
-            run.save(note, Document())
-            progress.warn(f"{run.store.locate(key)} is damaged; {mend(run, key)}")
+            recovered_keys.add(key)
+            run.save(redo_marker, Document())
+            outcome = recover_file(run, key)
+            progress.warn(f"{run.store.locate(key)} is damaged; {outcome}")
 
 
 def run_with_retries(
-    work: Callable[[], T], name: str, retries: int, progress: Progress, done: Callable[[], int] = lambda: 0
+    work: Callable[[], T],
+    name: str,
+    retries: int,
+    progress: Progress,
+    measure_done: Callable[[], int] = lambda: 0,
 ) -> T:
-    """`done` measures what is stored. Only failures with nothing more done between them add up."""
+    """Run `work`, and retry it after a fault that may pass.
+
+    Only failures in a row count against `retries`. The count starts again whenever `measure_done`, which says
+    how much is stored, gives a new value. Preemptions have a larger allowance of their own.
+    """
     failures = 0
     preemptions = 0
     amounts_done = {0}
 
     def should_retry(error: BaseException) -> bool:
         nonlocal failures, preemptions
-        is_transient = isinstance(error, LorimerError | OSError) and not isinstance(
-            error, InputError | NonRetryableError
-        )
-        if not retries or not is_transient:
+        is_expected = isinstance(error, LorimerError | OSError)
+        is_permanent = isinstance(error, InputError | NonRetryableError)
+        if not retries or not is_expected or is_permanent:
             return False
 
-        amount_done = done()
+        amount_done = measure_done()
         if amount_done not in amounts_done:
             amounts_done.add(amount_done)
             failures = 0
@@ -71,7 +85,7 @@ def run_with_retries(
             preemptions += 1
         else:
             failures += 1
-        if failures > retries or preemptions > _MOST_PREEMPTIONS:
+        if failures > retries or preemptions > _MAX_PREEMPTIONS:
             return False
 
         progress.warn(f"{name} failed, and will try again: {error}")
@@ -84,8 +98,13 @@ def run_with_retries(
 
 
 def count_stored_files(run: Run) -> int:
+    """Count the run's outputs and journaled episodes. It returns 0 if the store does not answer."""
+    store = run.store
     with suppress(LorimerError, OSError):
-        folders = [key for step in run.graph.steps for key in (step.key, step / JOURNAL)]
-        inner = [f"{key}/{name}" for key in folders[1::2] for name in run.store.names(key)]
-        return sum(len(run.store.names(key)) for key in (*folders, *inner))
+        total = 0
+        for unit in run.graph.steps:
+            journals = store.names(unit / JOURNAL)
+            total += len(store.names(unit.key)) + len(journals)
+            total += sum(len(store.names(unit / f"{JOURNAL}/{journal}")) for journal in journals)
+        return total
     return 0

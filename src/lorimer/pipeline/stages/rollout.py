@@ -1,106 +1,118 @@
-"""The rollout stage: a round's batches of scored episodes, sampled from model servers.
+"""The rollout stage samples a round's batches from model servers, while a train stage learns from them.
 
-Workers share the groups. The first also keeps the servers and tells the others where they are. It does
-the retrying for all, since it alone can replace the servers.
+Several workers can share the groups. The first worker also owns the servers and tells the others where they
+are. It does the retrying for all of them, because only it can replace the servers.
 """
 
 import uuid
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.curriculum.pass_rates import decay_pass_rates, measure_pass_rates
-from lorimer.pipeline.context.model_servers import ModelServers
+from lorimer.pipeline.context.model_servers import ModelServers, resolve_endpoint
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import Peers, live_key
+from lorimer.pipeline.loop.weight_feed import SyncedWeights
 from lorimer.runs import outputs
-
-if TYPE_CHECKING:
-    from lorimer.rollout.samplers import Sampler
+from lorimer.store.ledger import GROUPS
 
 
-def rollout(context: RunContext, number: int, worker: int = 1) -> None:
-    """Beside a train stage, which sends the servers new weights."""
-    if context.run.ledger.is_done(context.run.graph.step("rollout", number)):
+def rollout(context: RunContext, round_number: int, worker: int = 1) -> None:
+    """Do one worker's part of a round's rollouts, as a process of its own."""
+    if context.run.ledger.is_done(context.run.graph.step("rollout", round_number)):
         return
     if worker > 1:
-        _follow(context, number, worker)
+        _follow_first_worker(context, round_number, worker)
         return
-    lead(context, number, context.config.cluster.workers)
+
+    lead_rollouts(context, round_number, context.config.cluster.workers)
     context.engine.release()
-    finish_rollout(context, number)
+    finish_rollout(context, round_number)
 
 
-def lead(context: RunContext, number: int, workers: int) -> None:
+def lead_rollouts(context: RunContext, round_number: int, workers: int) -> None:
+    """As the first worker, prepare and announce the servers, and store the round's batches."""
+    from lorimer.pipeline.loop.rollout_loop import RolloutLoop
+
     run = context.run
-    run.ledger.begin(run.graph.step("rollout", number))
-    run.store.remove(live_key(number, "cue"))  # that of a first worker which was killed
-    if run.batch_count(number) == run.last_step(number):
+    announcement_key = live_key(round_number, weight_sync.ANNOUNCEMENT)
+    run.ledger.begin(run.graph.step("rollout", round_number))
+    run.store.remove(announcement_key)  # a first worker that was killed has left its own
+    if run.batch_count(round_number) == run.last_step(round_number):
         return
+
+    assert isinstance(context.engine, ModelServers)  # both drivers see to that
     try:
-        assert isinstance(context.engine, ModelServers)
-        sampler = context.engine.sampler_for(weight_sync.initial_weights(context, number))
-        cue = weight_sync.ServerAnnouncement(
-            id=uuid.uuid4().hex, url=sampler.endpoint.url, mark=sampler.endpoint.mark
-        )
-        run.save(live_key(number, "cue"), cue)
-        play_share(context, number, cue, sampler, 1, workers)
+        sampler = context.engine.sampler_for(weight_sync.initial_weights(context, round_number))
+        endpoint = sampler.endpoint
+        servers = weight_sync.ServerAnnouncement(id=uuid.uuid4().hex, url=endpoint.url, mark=endpoint.mark)
+        run.save(announcement_key, servers)
+
+        loop = RolloutLoop(context, round_number, SyncedWeights(run, round_number, servers), 1, workers)
+        loop.make_batches(sampler, f"round {round_number}: rollouts", context.config.train.steps)
     finally:
-        run.store.remove(live_key(number, "cue"))
-    Peers(run, number).wait("train", lambda: not run.store.exists(live_key(number, weight_sync.SENDING)))
+        run.store.remove(announcement_key)
+
+    # The servers must outlive a weight sync that has already begun.
+    sending_key = live_key(round_number, weight_sync.SENDING)
+    Peers(run, round_number).wait("train", lambda: not run.store.exists(sending_key))
 
 
-def _follow(context: RunContext, number: int, worker: int) -> None:
-    from lorimer.pipeline.context.model_servers import resolve_endpoint
-    from lorimer.rollout.samplers import RemoteSampler
+def finish_rollout(context: RunContext, round_number: int) -> None:
+    """Update the tasks' pass rates from the training episodes, which costs nothing, and end the stage."""
+    run = context.run
+    unit = run.graph.step("rollout", round_number)
+    before = run.load_synthesis(round_number).pass_rates
+    by_step = [measure_pass_rates(scores.episodes) for scores in run.load_round_scores(round_number)]
+    rates = decay_pass_rates(before, by_step, run.config.curriculum.half_life_steps)
 
-    run, heeded = context.run, list[weight_sync.ServerAnnouncement | None]([None])
-    is_over = partial(run.ledger.is_done, run.graph.step("rollout", number))
+    run.store.remove(unit / GROUPS)  # a limit may have left groups that are in no batch
+    run.save(unit / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
+    run.ledger.finish(unit)
+
+
+def _follow_first_worker(context: RunContext, round_number: int, worker: int) -> None:
+    """Run this worker's groups on each set of servers that the first worker announces."""
+    run = context.run
+    used: list[weight_sync.ServerAnnouncement] = []
+
+    def is_over() -> bool:
+        return run.ledger.is_done(run.graph.step("rollout", round_number))
+
+    def find_new_servers() -> weight_sync.ServerAnnouncement | None:
+        servers = weight_sync.find_announcement(run, round_number)
+        return None if servers in used else servers
+
     while True:
-        Peers(run, number).wait(
-            "rollout", lambda: weight_sync.find_announcement(run, number) not in heeded or is_over()
-        )
+        Peers(run, round_number).wait("rollout", lambda: find_new_servers() is not None or is_over())
         if is_over():
             return
-        if (cue := weight_sync.find_announcement(run, number)) is None:
+        servers = find_new_servers()
+        if servers is None:
             continue
-        heeded.append(cue)
+
+        used.append(servers)
         try:
-            sampler = RemoteSampler(
-                replace(resolve_endpoint(run, cue.url), mark=cue.mark), context.checkpoints.tokenizer
-            )
-            play_share(context, number, cue, sampler, worker, context.config.cluster.workers)
+            _contribute_groups(context, round_number, worker, servers)
         except (InputError, UpstreamStageError):
             raise
         except LorimerError as error:
             context.progress.warn(f"rollouts failed here, so the first worker must ask again: {error}")
-            weight_sync.report_server_failure(run, number, cue, f"worker {worker}: {error}")
+            weight_sync.report_server_failure(run, round_number, servers, f"worker {worker}: {error}")
 
 
-def play_share(
-    context: RunContext,
-    number: int,
-    cue: weight_sync.ServerAnnouncement,
-    sampler: "Sampler",
-    worker: int,
-    workers: int,
+def _contribute_groups(
+    context: RunContext, round_number: int, worker: int, servers: weight_sync.ServerAnnouncement
 ) -> None:
-    from lorimer.pipeline.loop.rollout_loop import Stream
+    from lorimer.pipeline.loop.rollout_loop import RolloutLoop
+    from lorimer.rollout.samplers import RemoteSampler
 
-    stream = Stream(context, number, cue, worker, workers)
-    episodes = len(stream.slots) * context.config.train.group_size
-    with context.progress.phase(f"round {number}: rollouts", "rollout", episodes) as advance:
-        context.rollouts(sampler).run_with_collector(stream.play, advance)
-
-
-def finish_rollout(context: RunContext, number: int) -> None:
-    """Training episodes refresh the pass rates at no cost."""
-    run, step = context.run, context.run.graph.step("rollout", number)
-    batches = [measure_pass_rates(sheet.episodes) for sheet in run.load_round_scores(number)]
-    rates = decay_pass_rates(
-        run.load_synthesis(number).pass_rates, batches, run.config.curriculum.half_life_steps
+    run = context.run
+    endpoint = replace(resolve_endpoint(run, servers.url), mark=servers.mark)
+    weights = SyncedWeights(run, round_number, servers)
+    RolloutLoop(context, round_number, weights, worker, context.config.cluster.workers).contribute_groups(
+        RemoteSampler(endpoint, context.checkpoints.tokenizer),
+        f"round {round_number}: rollouts",
+        should_stop=lambda: weight_sync.find_announcement(run, round_number) != servers,
     )
-    run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))
-    run.ledger.finish(step)

@@ -30,12 +30,12 @@ from lorimer.store.locations import read_file
 _RELEASED_DEFAULTS = {"train.micro_batch_tokens": 1024, "episode.fenced_fallback": True}
 
 
-def given_keys(config: Config) -> list[str]:
+def list_given_keys(config: Config) -> list[str]:
     """Return the dotted keys that the user has set, in a file or with --set."""
     return sorted(flatten_settings(config.model_dump(exclude_unset=True)))
 
 
-def recipe_fingerprints(config: Config) -> dict[str, str]:
+def fingerprint_recipes(config: Config) -> dict[str, str]:
     """Return a hash of each recipe file and the files that go with it, without any recipe that it extends."""
     fingerprints = {}
     for spec in _recipe_files(config):
@@ -46,7 +46,7 @@ def recipe_fingerprints(config: Config) -> dict[str, str]:
     return fingerprints
 
 
-def resumed_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
+def merge_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
     """Return the new config's values, with the stored value of each key that its user has never set."""
     values = new.config.model_dump()
     for key, value in flatten_settings(stored.config.model_dump()).items():
@@ -59,7 +59,7 @@ def resumed_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
     return values
 
 
-def resumed_harnesses(stored: RunFile, new: RunFile) -> HarnessSet:
+def merge_harnesses(stored: RunFile, new: RunFile) -> HarnessSet:
     """Return the stored harnesses, without any secret that their user has since moved out of a recipe."""
     recipes = {
         name: replace_moved_secrets(recipe, new.harnesses.recipes.get(name, recipe))
@@ -68,7 +68,7 @@ def resumed_harnesses(stored: RunFile, new: RunFile) -> HarnessSet:
     return stored.harnesses.model_copy(update={"recipes": recipes})
 
 
-def differences(earlier: Run, new: RunFile, as_typed: Config) -> list[str]:
+def list_differences(earlier: Run, new: RunFile, as_typed: Config) -> list[str]:
     """Say how the run that is asked for differs from the stored one. `as_typed` has the recipes' paths."""
     stored = earlier.file
     now = fixed_settings(new.config)
@@ -135,7 +135,7 @@ def _as_written(spec: HarnessSpec) -> dict[str, Any]:
 def _is_same_recipe(spec: HarnessSpec, stored: RunFile, new: RunFile) -> bool:
     if spec.name not in stored.harnesses.recipes:
         return True  # the list of harnesses differs, which is said already
-    before = resumed_harnesses(stored, new).recipes[spec.name].portable().model_dump()
+    before = merge_harnesses(stored, new).recipes[spec.name].portable().model_dump()
     now = new.harnesses.recipes[spec.name].portable().model_dump()
     if before == now:
         return True

@@ -1,11 +1,14 @@
-"""One run of a series at a time. The engines promise that only among the runs of one schedule."""
+"""This module lets only one run of a series go at a time.
+
+An orchestrator promises that only among the runs of one schedule, and not for a run that is started by hand.
+"""
 
 from contextlib import ExitStack, suppress
 
 from lorimer.cluster.stage_pod import WORKFLOW_LABEL, StagePod, get_stage_pod
 from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
-from lorimer.pipeline.startup.claim import Claim
+from lorimer.pipeline.startup.request import RunRequest
 from lorimer.runs import outputs
 from lorimer.runs.names import STAGES
 from lorimer.runs.series.earlier import began_from_latest
@@ -15,87 +18,107 @@ from lorimer.store.base import Store
 from lorimer.store.documents import save
 from lorimer.store.locations import open_store
 
-_ENDED = ("Succeeded", "Failed", "Error")
+_ENDED_PHASES = ("Succeeded", "Failed", "Error")
 
 
-def take_turn(claim: Claim, store: Store, progress: Progress) -> bool:
-    """Call it under the run's lock. False, with a note in its folder, if the run is skipped."""
-    file, config, name = claim.file, claim.file.config, get_run_name(store)
-    if not config.series or file.goal == "evaluate" or claim.is_finished:
+def take_turn_in_series(request: RunRequest, store: Store, progress: Progress) -> bool:
+    """Make this the series' active run, and tell whether it may go ahead. Call it under the run's lock.
+
+    A run that may not is skipped, and a notice in its folder says why.
+    """
+    config = request.file.config
+    if not config.series or request.file.goal == "evaluate" or request.is_finished:
         return True
-    series, news = Series.beside(store, config.series), []
+
+    name = get_run_name(store)
+    series = Series.beside(store, config.series)
+    event = None
     with series.edit_state() as state:
-        other = state.active.run if state.active and state.active.run != name else None
-        if other and state.active and _is_going(series, state.active):
-            news.append(state.add_event(name, "skipped", f"{other} was still running"))
-        elif not claim.resumes and not began_from_latest(file, series, state):
-            news.append(
-                state.add_event(
-                    name, "skipped", "the last run ended only after this one had chosen its model"
-                )
-            )
+        other = state.active if state.active and state.active.run != name else None
+        skip_reason = _find_reason_to_skip(request, series, state, other)
+        if skip_reason:
+            event = state.add_event(name, "skipped", skip_reason)
         else:
-            if other and not open_store(series.locate(other)).exists(outputs.FAILURE):
-                news.append(state.add_event(other, "failed", "it was stopped or killed before it finished"))
-            if not (state.latest or state.champion or state.pending):
-                _begin(file, series, state)
-            state.runs += [] if name in state.runs else [name]
-            state.active = _own_launch(name)
-    is_skipped = any(event.kind == "skipped" for event in news)
-    for event in news:
+            if other and not open_store(series.locate(other.run)).exists(outputs.FAILURE):
+                event = state.add_event(other.run, "failed", "it was stopped or killed before it finished")
+            _make_active(name, request.file, series, state)
+
+    if event:
         notify(config, event.kind, series.locate(event.run), event.text, progress)
-    if is_skipped:
-        save(store, outputs.SKIPPED, outputs.Notice(text=news[0].text))
-        progress.say(f"skipped {store.locate()}: {news[0].text}")
-    return not is_skipped
+    if skip_reason:
+        save(store, outputs.SKIPPED, outputs.Notice(text=skip_reason))
+        progress.say(f"skipped {store.locate()}: {skip_reason}")
+    return not skip_reason
 
 
-def _begin(file: outputs.RunFile, series: Series, state: SeriesState) -> None:
+def _find_reason_to_skip(
+    request: RunRequest, series: Series, state: SeriesState, other: ActiveRun | None
+) -> str | None:
+    if other and _is_still_running(series, other):
+        return f"{other.run} was still running"
+    if not request.resumes and not began_from_latest(request.file, series, state):
+        return "the last run ended only after this one had chosen its model"
+    return None
+
+
+def _make_active(name: str, file: outputs.RunFile, series: Series, state: SeriesState) -> None:
+    if not (state.latest or state.champion or state.pending):
+        _record_origin(file, series, state)
+    if name not in state.runs:
+        state.runs.append(name)
+    state.active = ActiveRun(run=name, workflow=_find_own_workflow())
+
+
+def _record_origin(file: outputs.RunFile, series: Series, state: SeriesState) -> None:
+    """Record the model that the series begins with, and keep retention from deleting it."""
     state.origin = Origin(model=file.base_model, revision=file.model_revision)
     if file.earlier:
-        with suppress(LorimerError, OSError):  # it may be someone else's, and read-only
-            notice = outputs.Notice(text=f"{series.locate(series.name)} begins with this model")
+        notice = outputs.Notice(text=f"{series.locate(series.name)} begins with this model")
+        with suppress(LorimerError, OSError):  # that run may be someone else's, and read-only
             save(open_store(file.earlier.location), outputs.PINNED, notice)
 
 
-def _own_launch(run: str) -> ActiveRun:
-    site = get_stage_pod()
-    owner = next((one for one in site.owners if one["kind"] == "Workflow"), None) if site else None
-    return ActiveRun(
-        run=run, workflow=(site.api.namespace, owner["name"], owner["uid"]) if site and owner else None
-    )
+def _find_own_workflow() -> tuple[str, str, str] | None:
+    """Return the namespace, name and uid of the Workflow that this pod belongs to."""
+    stage_pod = get_stage_pod()
+    if stage_pod is None:
+        return None
+    for owner in stage_pod.owners:
+        if owner["kind"] == "Workflow":
+            return stage_pod.api.namespace, owner["name"], owner["uid"]
+    return None
 
 
-def _is_going(series: Series, launch: ActiveRun) -> bool:
-    """Between two stages, or while one is queued, nothing holds a lock. Then only its Workflow can tell."""
-    site = get_stage_pod()
-    if (
-        site
-        and launch.workflow
-        and launch.workflow[0] == site.api.namespace
-        and _is_running(site, *launch.workflow[1:])
-    ):
-        return True
-    store = open_store(series.locate(launch.run))
+def _is_still_running(series: Series, active: ActiveRun) -> bool:
+    # Between two stages, or while one is queued, nothing holds a lock. Only the Workflow can tell then.
+    stage_pod = get_stage_pod()
+    if stage_pod and active.workflow:
+        namespace, name, uid = active.workflow
+        if namespace == stage_pod.api.namespace and _is_workflow_running(stage_pod, name, uid):
+            return True
+
+    store = open_store(series.locate(active.run))
     if not store.exists(outputs.RUN_FILE) and not store.names(".locks"):
         return False
     try:
-        with ExitStack() as stack:
+        with ExitStack() as locks:
             for stage in STAGES:
-                stack.enter_context(store.lock(stage))
+                locks.enter_context(store.lock(stage))
     except Busy:
         return True
     return False
 
 
-def _is_running(site: StagePod, name: str, uid: str) -> bool:
+def _is_workflow_running(stage_pod: StagePod, name: str, uid: str) -> bool:
     from lorimer.cluster.api import ForbiddenError, NotFoundError
 
-    with suppress(ForbiddenError):
-        try:
-            workflow = site.api.get("workflows", name)
-        except NotFoundError:
-            return False
-        return workflow["metadata"]["uid"] == uid and workflow.get("status", {}).get("phase") not in _ENDED
-    pods = site.api.list("pods", {WORKFLOW_LABEL: name})["items"]
-    return any(pod["status"]["phase"] not in _ENDED for pod in pods)
+    try:
+        workflow = stage_pod.api.get("workflows", name)
+    except NotFoundError:
+        return False
+    except ForbiddenError:  # its pods are the next best evidence
+        pods = stage_pod.api.list("pods", {WORKFLOW_LABEL: name})["items"]
+        return any(pod["status"]["phase"] not in _ENDED_PHASES for pod in pods)
+
+    phase = workflow.get("status", {}).get("phase")
+    return workflow["metadata"]["uid"] == uid and phase not in _ENDED_PHASES

@@ -1,0 +1,23 @@
+"""The probe stage measures each seed task's pass rate, which the first round's curriculum needs.
+
+It first evaluates the warm start, if there is one, because that is the model that the probes use.
+"""
+
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.episodes.probing import probe_tasks
+from lorimer.pipeline.stages.evaluate import score
+from lorimer.runs import outputs
+
+
+def probe(context: RunContext) -> None:
+    graph = context.run.graph
+    if graph.warm_start:
+        score(context, graph.checkpoint_after(0))
+    context.run.ledger.run_once(graph.probes, lambda: _probe_seed_tasks(context))
+
+
+def _probe_seed_tasks(context: RunContext) -> None:
+    run = context.run
+    pool = run.pool(0)
+    rates = probe_tasks(context, 0, pool, {}, len(pool))
+    run.save(run.graph.probes / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

@@ -1,0 +1,210 @@
+"""This module works out which run a command asks for, and whether the store already holds that run."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from lorimer.cluster.stage_pod import get_stage_pod
+from lorimer.config.loading import LoadedConfig, build_config
+from lorimer.config.whole import Config
+from lorimer.core.errors import Damaged, InputError
+from lorimer.harness.harness_set import HarnessSet, resolve_harnesses
+from lorimer.harness.names import normalize_harness_name
+from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
+from lorimer.pipeline.publishing.model_card import read_card
+from lorimer.pipeline.startup.resuming import (
+    fingerprint_recipes,
+    list_differences,
+    list_given_keys,
+    merge_harnesses,
+    merge_settings,
+)
+from lorimer.pipeline.startup.secrets import check_secrets
+from lorimer.runs.names import Goal
+from lorimer.runs.outputs import RUN_FILE, SKIPPED, Earlier, RunFile
+from lorimer.runs.run import Run, configured_tracking_uri
+from lorimer.runs.series.earlier import find_earlier_run
+from lorimer.store.base import Store
+from lorimer.store.ledger import MANIFEST
+from lorimer.store.locations import is_in_s3, is_remote, make_absolute
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """A RunRequest is the run that a command asks for. `file` is what its run.json will hold."""
+
+    loaded: LoadedConfig
+    file: RunFile
+    model_folder: Path
+    resumes: bool = False
+    is_finished: bool = False
+
+
+@dataclass(frozen=True)
+class _BaseModel:
+    folder: Path
+    fingerprint: str
+    revision: str | None = None  # its commit, if it is from Hugging Face
+
+
+def build_request(
+    loaded: LoadedConfig, store: Store, goal: Goal = "train", custom_parts: Sequence[str] = ()
+) -> RunRequest:
+    """Find and fingerprint the run's inputs, without writing anything.
+
+    It refuses inputs that are not there, and a folder that holds anything but this run.
+    """
+    stored = _find_stored_run(store)
+    _check_location(loaded.config, store)
+    tasks_fingerprint, tasks_revision = _fingerprint_tasks(loaded, stored)
+    config = _make_portable(loaded.config)
+    harnesses = _resolve_harnesses(loaded)
+    earlier, generation = _find_predecessor(loaded, config, store, stored)
+    model = _locate_base_model(loaded, stored, earlier)
+    card = read_card(model.folder)
+
+    file = RunFile(
+        id=uuid.uuid4().hex,
+        config=config,
+        given=list_given_keys(loaded.config),
+        model_fingerprint=model.fingerprint,
+        model_revision=model.revision,
+        tasks_fingerprint=tasks_fingerprint,
+        tasks_revision=tasks_revision,
+        generation=generation,
+        harnesses=harnesses,
+        recipe_fingerprints=fingerprint_recipes(loaded.config),
+        own_parts=list(custom_parts),
+        goal=goal,
+        earlier=earlier,
+        seen_before=card.seen_harnesses if card else [],
+    )
+    request = match_stored_run(RunRequest(loaded, file, model.folder), store)
+    check_secrets(request.file.config, request.file.harnesses)
+    return request
+
+
+def match_stored_run(request: RunRequest, store: Store) -> RunRequest:
+    """Turn the request into one to resume, if the store holds that run. Refuse it if that is another run."""
+    stored = _find_stored_run(store)
+    if stored is None or not _has_work(stored):
+        return replace(request, resumes=False, is_finished=False)
+
+    differences = list_differences(stored, request.file, request.loaded.config)
+    if differences:
+        raise InputError(
+            f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
+        )
+
+    config = build_config(merge_settings(stored.file, request.file), request.loaded.source).config
+    harnesses = merge_harnesses(stored.file, request.file)
+    file = request.file.model_copy(update={"id": stored.file.id, "config": config, "harnesses": harnesses})
+    is_finished = store.exists(stored.graph.publish / MANIFEST) and stored.config.rounds == config.rounds
+    return replace(request, file=file, resumes=True, is_finished=is_finished)
+
+
+def _find_stored_run(store: Store) -> Run | None:
+    if store.exists(RUN_FILE):
+        return Run(store)
+    if set(store.names()) - {"lost+found", SKIPPED}:
+        raise InputError(f"{store.locate()} holds files but no run; choose an empty or new folder")
+    return None
+
+
+def _has_work(run: Run) -> bool:
+    """Tell whether the run has finished anything. One that has not has nothing to lose."""
+    try:
+        return any(run.ledger.is_done(unit) for unit in run.graph.steps)
+    except Damaged:
+        return True
+
+
+def _check_location(config: Config, store: Store) -> None:
+    location = make_absolute(store.locate())
+    holds_database = not configured_tracking_uri(config) and not is_remote(location)
+    if holds_database and ("?" in location or unquote(location) != location):
+        raise InputError(f"{location}: MLflow cannot keep its database under a path with ? or %; rename it")
+
+
+def _fingerprint_tasks(loaded: LoadedConfig, stored: Run | None) -> tuple[str, str | None]:
+    """Return the tasks' fingerprint and commit. A run keeps the remote tasks that it has already fetched."""
+    source = loaded.config.tasks
+    if source == BUILTIN:
+        return BUILTIN, None
+    if stored and stored.config.tasks == source and not is_local(source) and _has_work(stored):
+        return stored.file.tasks_fingerprint, stored.file.tasks_revision
+
+    try:
+        with open_seed_tasks(source) as seeds:
+            if stored and seeds.has_fingerprint(stored.file.tasks_fingerprint):
+                return stored.file.tasks_fingerprint, seeds.revision
+            return seeds.fingerprint, seeds.revision
+    except InputError as error:
+        raise loaded.error_at("tasks", error) from error
+
+
+def _make_portable(config: Config) -> Config:
+    """Return the config as it is stored: with absolute paths, and harnesses by their names alone."""
+    has_local_tasks = config.tasks != BUILTIN and is_local(config.tasks)
+    harness_lists = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
+    harness_names = {key: list(map(normalize_harness_name, specs)) for key, specs in harness_lists.items()}
+    return config.model_copy(
+        update={
+            "model": config.model if _is_on_hub(config.model) else make_absolute(config.model),
+            "tasks": make_absolute(config.tasks) if has_local_tasks else config.tasks,
+            "harness": config.harness.model_copy(update=harness_names),
+            "continue_from": config.continue_from and make_absolute(config.continue_from),
+        }
+    )
+
+
+def _is_on_hub(model: str) -> bool:
+    return not is_remote(model) and not Path(model).expanduser().exists()
+
+
+def _resolve_harnesses(loaded: LoadedConfig) -> HarnessSet:
+    config = loaded.config
+    try:
+        harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
+    except InputError as error:
+        raise loaded.error_at("harness", error) from error
+
+    if config.warm_start.demonstrations and not config.warm_start.teacher.url:
+        for name in harnesses.train:
+            if name in harnesses.recipes and not harnesses.recipes[name].shell_tool:
+                raise loaded.error_at("harness", f"{name} needs a shell_tool, to demonstrate solutions with")
+    return harnesses
+
+
+def _find_predecessor(
+    loaded: LoadedConfig, config: Config, store: Store, stored: Run | None
+) -> tuple[Earlier | None, int]:
+    """Return the run that this one continues from, if any, and how many runs came before this one."""
+    if stored and _has_work(stored):  # its series may have moved on since it began
+        return stored.file.earlier, stored.generation
+    try:
+        return find_earlier_run(config, store)
+    except InputError as error:
+        raise loaded.error_at("series" if config.series else "continue_from", error) from error
+
+
+def _locate_base_model(loaded: LoadedConfig, stored: Run | None, earlier: Earlier | None) -> _BaseModel:
+    configured = loaded.config.model
+    model = earlier.model if earlier else configured
+    revision = stored.file.model_revision if stored and stored.config.model == configured else None
+    # A stage's pod has no use for the weights, and no room for them.
+    in_pod = get_stage_pod() is not None
+    try:
+        folder = locate_model(model, revision, weights=not in_pod)
+        if model == configured and _is_on_hub(model):
+            commit = folder.name
+            return _BaseModel(folder, fingerprint=commit, revision=commit)
+        if in_pod and is_in_s3(model):
+            return _BaseModel(folder, fingerprint_in_s3(model))
+        return _BaseModel(folder, fingerprint(folder))
+    except InputError as error:
+        raise loaded.error_at("model", error) from error
