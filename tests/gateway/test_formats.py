@@ -49,7 +49,7 @@ def run_two_turns(tokenizer, template, said, result):
         return said
 
     async def play():
-        recording = Gateway(None, template, 1.0, 500, 9000).open_episode(0, author=author)
+        recording = Gateway(None, template, 1.0, 500, 9000).open_episode(0, reply_writer=author)
         opening = [Message("system", "Be brief."), Message("user", "Go.")]
         reply = (await recording.complete(Request(opening, TOOLS))).message
         await recording.complete(Request([*opening, reply, Message("tool", result)], TOOLS))

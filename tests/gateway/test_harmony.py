@@ -101,7 +101,7 @@ def test_demonstrated_turns_extend_one_branch_as_the_template_would_write_it():
         return next(said)
 
     async def play():
-        recording = gateway_saying().open_episode(0, author=author)
+        recording = gateway_saying().open_episode(0, reply_writer=author)
         messages = [Message("system", "Be brief."), Message("user", "Go.")]
         for result in ('a "b"\n', "é", ""):
             reply = (await recording.complete(Request(list(messages), TOOLS))).message

@@ -72,7 +72,7 @@ def test_a_bad_reward_leaves_the_episode_open(served, body):
     ],
     ids=range(14),
 )
-def test_a_bad_request_gets_a_4xx_in_its_dialect_and_disturbs_nothing(served, path, body, status, words):
+def test_a_bad_request_gets_a_4xx_in_its_apis_format_and_disturbs_nothing(served, path, body, status, words):
     episode, engine = served("a")
     answer = episode.post(path, content=body if isinstance(body, bytes) else json.dumps(body))
     assert (answer.status_code, answer.headers["x-should-retry"]) == (status, "false")
@@ -158,7 +158,7 @@ def test_no_value_in_any_place_of_a_request_breaks_the_gateway(served, path):
             assert episode.post(path, json=body).status_code in (200, 400), body
 
 
-def test_a_generation_slower_than_the_clients_patience_completes_once(served):
+def test_a_generation_slower_than_the_clients_timeout_completes_once(served):
     episode, engine = served("slow", "other")
     engine.gate = asyncio.Event()
     for _ in range(2):

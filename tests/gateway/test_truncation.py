@@ -96,7 +96,7 @@ def test_an_outside_models_cut_call_is_not_passed_on_or_taught_as_an_ending(api,
             return (await model.ask(request)).message
 
         relayed = Relay(model.ask, 100, 1000).open_episode(0)
-        taught = scripted_gateway([]).open_episode(0, author=teacher)
+        taught = scripted_gateway([]).open_episode(0, reply_writer=teacher)
         for recording in (relayed, taught):
             reply = asyncio.run(recording.complete(request))
             assert [call.arguments for call in reply.message.calls] == [{"command": "ls"}]

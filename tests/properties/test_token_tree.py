@@ -72,7 +72,10 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
 def test_a_stop_keeps_the_fewest_tokens_that_complete_it(said, stops):
     template, tokenizer = gateway().template, gateway().engine.tokenizer
     tokens = [*tokenizer.encode(said), tokenizer.eos_token_id]
-    kept, text, stop = cut_at_stop(Generation(tokens, [-1.0] * len(tokens)), stops, template)
+    completion = cut_at_stop(Generation(tokens, [-1.0] * len(tokens)), stops, template)
+    kept = completion.generation
+    text = completion.text
+    stop = completion.stop_sequence
     texts = [template.decode_reply(tokens[: end + 1]) for end in range(len(tokens))]
     length = next((at + 1 for at, one in enumerate(texts) if any(stop in one for stop in stops)), len(tokens))
     assert kept.tokens == tokens[:length] and len(kept.logprobs) == length

@@ -6,14 +6,23 @@ from properties.texts import NAMES, VALUES, near
 
 from lorimer.gateway.conversation import Message, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.fenced import Fenced
-from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS, Llama, QwenJson
+from lorimer.gateway.formats.native import CONTROL_TAGS, NATIVE_FORMATS, Llama, QwenJson
 from lorimer.gateway.formats.replies import ReplyFormat
 
 FORMATS = {one.name: one for one in (Fenced(), *NATIVE_FORMATS)}
 TOOLS = (Tool("run", "run it", make_text_schema("command")),)
 CALL = ToolCall("run", {"command": "ls"})
 KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-WORDS = (*MARKERS, *'{}[]":,;', "```", "````", "run", "<function=run>", "</function>", "<parameter=command>")
+WORDS = (
+    *CONTROL_TAGS,
+    *'{}[]":,;',
+    "```",
+    "````",
+    "run",
+    "<function=run>",
+    "</function>",
+    "<parameter=command>",
+)
 in_each_format = pytest.mark.parametrize("tool_format", FORMATS.values(), ids=FORMATS)
 
 

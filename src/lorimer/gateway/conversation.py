@@ -1,16 +1,17 @@
-"""The one conversation type that every harness and every API speaks to the gateway."""
+"""This module defines the conversation types that every harness and every wire API is translated to."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Role = Literal["system", "user", "assistant", "tool"]
+# Why a white-box harness calls the model: to act, or for a plan, a check of its work or a summary.
 Purpose = Literal["act", "plan", "check", "summary"]
 
 
 @dataclass(frozen=True)
 class Tool:
-    """`schema` is a JSON Schema of the arguments."""
+    """A Tool is something that the model may call. `schema` is the JSON Schema of its arguments."""
 
     name: str
     description: str
@@ -19,37 +20,26 @@ class Tool:
 
     @property
     def properties(self) -> Mapping[str, Any]:
+        """The schema of each argument, by name."""
         properties = self.schema.get("properties")
         return properties if isinstance(properties, dict) else {}
 
     @property
     def required(self) -> list[str]:
-        """A schema that does not say which arguments are required is taken to need them all."""
+        """The names of the required arguments, which are all of them if the schema does not say."""
         names = self.schema.get("required")
-        return [str(name) for name in (names if isinstance(names, list) else self.properties)]
+        if not isinstance(names, list):
+            names = list(self.properties)
+        return [str(name) for name in names]
 
     def with_text(self, change: Callable[[str], str]) -> "Tool":
-        """Apply `change` to the description and to each string in the schema."""
+        """Return a copy with `change` applied to the description and to each string in the schema."""
         return replace(self, description=change(self.description), schema=map_strings(self.schema, change))
-
-
-def map_strings(value: Any, change: Callable[[str], str], keys: bool = False) -> Any:
-    """Apply `change` to each string in a JSON value, and with `keys` to its objects' keys too."""
-    if isinstance(value, dict):
-        return {change(key) if keys else key: map_strings(item, change, keys) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_strings(item, change, keys) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def make_text_schema(*parameters: str) -> dict[str, Any]:
-    properties = {name: {"type": "string"} for name in parameters}
-    return {"type": "object", "properties": properties, "required": list(parameters)}
 
 
 @dataclass(slots=True)
 class ToolCall:
-    """A model may give any name and any arguments."""
+    """A ToolCall is one call as the model wrote it, so its name and arguments may be anything."""
 
     name: str
     arguments: Mapping[str, Any]
@@ -58,25 +48,33 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Message:
+    """A Message is one entry of a conversation: a prompt, a reply of the model or a tool's result."""
+
     role: Role
     content: str
     calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
-    answers: str = ""  # on a tool's result: the id of the call
-    # On a recorded reply: its whole text, calls and reasoning included, and its place among the calls.
+    answers: str = ""
+    """For a tool's result, this is the id of the call that it answers."""
     written: str | None = None
+    """For a recorded reply, this is the whole sampled text, with its calls and reasoning."""
     call_index: int | None = None
-    truncated: bool = False  # on a reply: a limit on tokens cut it short
+    """For a recorded reply, this is the index of its model call within the episode."""
+    truncated: bool = False
+    """For a reply, this says whether a limit on tokens cut it short."""
 
     def with_text(self, change: Callable[[str], str]) -> "Message":
-        """Apply `change` to the content, the reasoning and each string in the calls' arguments."""
+        """Return a copy with `change` applied to the content, the reasoning and the calls' strings."""
         calls = tuple(replace(call, arguments=map_strings(call.arguments, change)) for call in self.calls)
         return replace(self, content=change(self.content), calls=calls, reasoning=change(self.reasoning))
 
 
 @dataclass(frozen=True)
 class Request:
-    """A harness may shorten a reply. It has no say in how the reply is sampled."""
+    """A Request asks the model for its next message.
+
+    A harness may shorten the reply, but it has no say in how the reply is sampled.
+    """
 
     messages: list[Message]
     tools: tuple[Tool, ...] = ()
@@ -84,12 +82,16 @@ class Request:
     stop: tuple[str, ...] = ()
     max_tool_calls: int | None = None
     purpose: Purpose = "act"
-    api: str = ""  # the API in which it came
+    api: str = ""
+    """This is the name of the wire API in which the request came, if it came over HTTP."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`cached_tokens` of the `prompt_tokens` were taken over from an earlier call."""
+    """A Reply is the model's message with its token counts.
+
+    `cached_tokens` is how many of the `prompt_tokens` were reused from an earlier call.
+    """
 
     message: Message
     prompt_tokens: int
@@ -100,7 +102,7 @@ class Reply:
 
     @property
     def finish(self) -> Literal["end", "tool_calls", "length", "stop_sequence"]:
-        """Say why the reply ended. Truncation comes first, because more calls may have been coming."""
+        """Why the reply ended. Truncation comes first, because more calls may have been coming."""
         if self.message.truncated:
             return "length"
         if self.message.calls:
@@ -110,3 +112,18 @@ class Reply:
 
 def find_tool(name: str, tools: Sequence[Tool]) -> Tool | None:
     return next((tool for tool in tools if tool.name == name), None)
+
+
+def make_text_schema(*parameters: str) -> dict[str, Any]:
+    """Return the JSON Schema of a tool whose arguments are all required strings."""
+    properties = {name: {"type": "string"} for name in parameters}
+    return {"type": "object", "properties": properties, "required": list(parameters)}
+
+
+def map_strings(value: Any, change: Callable[[str], str], keys: bool = False) -> Any:
+    """Apply `change` to each string in a JSON value, and with `keys` to its objects' keys too."""
+    if isinstance(value, dict):
+        return {change(key) if keys else key: map_strings(item, change, keys) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change, keys) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,8 +1,8 @@
-"""Recording an episode's model calls, token for token.
+"""This module turns an episode's model calls into token ids, has an engine sample them, and records them.
 
-The invariant: a token is trained in exactly the context in which it was sampled, once. So sampled
-ids are never decoded and encoded again. A call whose messages extend an earlier call reuses that
-call's ids and tokenises only what is new; any other call opens a branch.
+The invariant is that a token is trained in exactly the context in which it was sampled, once. So sampled ids
+are never decoded and encoded again. A call whose messages extend an earlier call reuses that call's ids, and
+only its new messages are tokenised. Any other call opens a new branch, so an episode's calls form a tree.
 """
 
 import asyncio
@@ -17,116 +17,33 @@ from lorimer.core.errors import InfrastructureError
 from lorimer.core.records import ModelCall
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
-from lorimer.gateway.history import Place
+from lorimer.gateway.history import HistoryMatch
 from lorimer.gateway.recording import (
-    USUAL_CHARACTERS_A_TOKEN,
+    TYPICAL_CHARACTERS_PER_TOKEN,
     Budget,
     ContextFull,
     Recording,
     ReplyWriter,
-    name_calls,
+    assign_call_ids,
 )
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
 from lorimer.inference.engine import Engine, Generation, Sampling
 
-
-def cut_at_stop(
-    generation: Generation, stops: Sequence[str], template: ChatTemplate
-) -> tuple[Generation, str, str | None]:
-    """Keeps the tokens up to the one that completes a stop sequence, and the text before that sequence."""
-    tokens = generation.tokens
-    text = template.decode_reply(tokens)
-    if not (met := [stop for stop in stops if stop in text]):
-        return generation, text, None
-
-    length = min(length_through(stop, tokens, template) for stop in met)
-    text = template.decode_reply(tokens[:length])
-    at, stop = min((text.index(stop), stop) for stop in met if stop in text)
-    kept = Generation(tokens[:length], generation.logprobs[:length], generation.versions[:length])
-    return kept, text[:at], stop
-
-
-def length_through(text: str, tokens: list[int], template: ChatTemplate) -> int:
-    """How many tokens it takes to get past `text`; all of them if it never comes."""
-    return bisect_left(
-        range(len(tokens)), True, lo=1, key=lambda end: text in template.decode_reply(tokens[:end])
-    )
-
-
-_TOKEN: Final = "i"
-_CHUNK_BYTES = 2048
-
-
-@dataclass(frozen=True, slots=True)
-class _Turn:
-    parent: int | None
-    added: tuple[bytes, ...]
-    completion: bytes
-    logprobs: "array[float]"
-    versions: bytes
-    reply: Message
-
-
-class Turns:
-    """Equal chunks are kept once, so branches that start alike share that start."""
-
-    def __init__(self) -> None:
-        self._turns: list[_Turn] = []
-        self._chunks: dict[bytes, bytes] = {}
-
-    def add(self, parent: int | None, added: Sequence[int], generation: Generation, reply: Message) -> int:
-        data = array(_TOKEN, added).tobytes()
-        chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
-        shared = tuple(self._chunks.setdefault(chunk, chunk) for chunk in chunks)
-        completion = array(_TOKEN, generation.tokens).tobytes()
-        logprobs, versions = array("d", generation.logprobs), array(_TOKEN, generation.versions).tobytes()
-        self._turns.append(_Turn(parent, shared, completion, logprobs, versions, reply))
-        return len(self._turns) - 1
-
-    def through(self, call: int | None) -> "array[int]":
-        """That call's prompt and completion."""
-        pieces: list[bytes] = []
-        while call is not None:
-            turn = self._turns[call]
-            pieces += [turn.completion, *reversed(turn.added)]
-            call = turn.parent
-        return array(_TOKEN, b"".join(reversed(pieces)))
-
-    def last_token(self, call: int) -> int:
-        return memoryview(self._turns[call].completion).cast(_TOKEN)[-1]
-
-    def reply(self, call: int) -> Message:
-        return self._turns[call].reply
-
-    def calls(self) -> list[ModelCall]:
-        return [
-            ModelCall(
-                parent=turn.parent,
-                added_token_ids=_tokens(turn.added),
-                completion_token_ids=_tokens([turn.completion]),
-                logprobs=turn.logprobs.tolist(),
-                versions=_tokens([turn.versions]),
-                truncated=turn.reply.truncated,
-            )
-            for turn in self._turns
-        ]
-
-
-def _tokens(pieces: Sequence[bytes]) -> list[int]:
-    return array(_TOKEN, b"".join(pieces)).tolist()
-
-
-# What some servers report in place of a missing logprob.
+# Some servers report this in place of a missing logprob.
 _PLACEHOLDER_LOGPROB = -9999.0
-# Text this much longer than the context is refused without being tokenised.
-_MOST_CHARACTERS_A_TOKEN = 32
+# Text with more characters than this for each token of the context is rejected without being tokenised.
+_MAX_CHARACTERS_PER_TOKEN = 32
 # Longer text is tokenised on another thread, so that other episodes go on meanwhile.
-_QUICK_CHARACTERS = 8000
+_MAX_INLINE_CHARACTERS = 8000
+_INT32: Final = "i"
+_CHUNK_BYTES = 2048
 
 
 @dataclass(frozen=True)
 class Gateway:
+    """A Gateway opens episodes whose replies are sampled by one engine, through one chat template."""
+
     engine: Engine
     template: ChatTemplate
     temperature: float
@@ -136,104 +53,240 @@ class Gateway:
 
     @classmethod
     def from_config(
-        cls, limits: EpisodeConfig, engine: Engine, template: ChatTemplate, longest_context: int | None
+        cls, config: EpisodeConfig, engine: Engine, template: ChatTemplate, longest_context: int | None
     ) -> "Gateway":
-        budget, context = Budget.from_config(limits), limits.clamp_context(longest_context)
-        template = template.configure(limits)
-        return cls(engine, template, limits.temperature, limits.reply_tokens, context, budget)
+        """Return a gateway that enforces `config`. `longest_context` is the model's own limit, if any."""
+        return cls(
+            engine=engine,
+            template=template.configure(config),
+            temperature=config.temperature,
+            reply_tokens=config.reply_tokens,
+            context_tokens=config.clamp_context(longest_context),
+            budget=Budget.from_config(config),
+        )
 
     def open_episode(
-        self, seed: int, budget: Budget | None = None, author: ReplyWriter | None = None
+        self, seed: int, budget: Budget | None = None, reply_writer: ReplyWriter | None = None
     ) -> Recording:
-        return _TokenRecording(self, seed, budget or self.budget, author)
+        """Start to record an episode. If there is a `reply_writer`, it replies instead of the engine."""
+        return _TokenRecording(self, seed, budget or self.budget, reply_writer)
 
 
 class _TokenRecording(Recording):
-    """One episode's calls, as a tree."""
+    """This recording keeps the token ids and logprobs of each call, so its episode can be trained on."""
 
-    def __init__(self, gateway: Gateway, seed: int, budget: Budget, author: ReplyWriter | None) -> None:
+    def __init__(self, gateway: Gateway, seed: int, budget: Budget, reply_writer: ReplyWriter | None) -> None:
         super().__init__(budget, gateway.reply_tokens)
         self._gateway = gateway
         self._seed = seed
-        self._author = author
-        self._turns = Turns()
+        self._reply_writer = reply_writer
+        self._tree = _CallTree()
 
     @property
     def calls(self) -> list[ModelCall]:
-        return self._turns.calls()
+        return self._tree.export_calls()
 
     async def count_tokens(self, request: Request) -> int:
-        place = self._history.locate(request.messages, request.tools)
+        match = self._history.match(request.messages, request.tools)
         try:
-            return len(self._turns.through(place.parent)) + len(await self._tokenise(request, place))
-        except ContextFull as full:
-            return full.tokens
+            new_tokens = await self._tokenise_new_messages(request, match)
+        except ContextFull as overflow:
+            return overflow.tokens
+        return len(self._tree.build_sequence(match.parent)) + len(new_tokens)
 
-    async def _answer(self, request: Request, place: Place, cap: int) -> Reply:
-        gateway, template = self._gateway, self._gateway.template
-        added = await self._tokenise(request, place)
-        prompt = self._turns.through(place.parent)
-        prompt.fromlist(added)
-        room = gateway.context_tokens - len(prompt)
-        if room < 1:
-            raise ContextFull(len(prompt), gateway.context_tokens, request)
+    async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
+        template = self._gateway.template
+        context_tokens = self._gateway.context_tokens
+
+        new_tokens = await self._tokenise_new_messages(request, match)
+        prompt = self._tree.build_sequence(match.parent)
+        prompt.fromlist(new_tokens)
+        free_tokens = context_tokens - len(prompt)
+        if free_tokens < 1:
+            raise ContextFull(len(prompt), context_tokens, request)
+
         seed = derive_seed(self._seed, self.meter.calls)
-        sampling = Sampling(self.meter.admit(min(room, cap)), gateway.temperature, seed, self._seed)
-        with self.meter.paused():
-            if self._author:
-                generation = Generation(template.encode_reply(await self._author(request), request.tools), [])
-            else:
-                generation = await self._sample(prompt, sampling)
-        if len(generation.tokens) > room:
-            raise ContextFull(len(prompt) + len(generation.tokens), gateway.context_tokens, request)
-        generation, text, stop = cut_at_stop(generation, request.stop, template)
-        tokens = generation.tokens
-        truncated = stop is None and tokens[-1] not in template.stop_tokens
-        message = template.replies.read(text, request.tools, request.max_tool_calls, truncated)
-        name_calls(message, seed)
-        message.call_index = self._turns.add(place.parent, added, generation, message)
-        self._history.add(place, message)
+        allowed_tokens = self.meter.admit_call(min(free_tokens, max_tokens))
+        sampling = Sampling(allowed_tokens, self._gateway.temperature, seed, episode=self._seed)
+        with self.meter.pause_clock():
+            generation = await self._generate(request, prompt, sampling)
+        if len(generation.tokens) > free_tokens:
+            raise ContextFull(len(prompt) + len(generation.tokens), context_tokens, request)
+
+        completion = cut_at_stop(generation, request.stop, template)
+        tokens = completion.generation.tokens
+        is_truncated = completion.stop_sequence is None and tokens[-1] not in template.stop_tokens
+        message = template.replies.read(completion.text, request.tools, request.max_tool_calls, is_truncated)
+        assign_call_ids(message, seed)
+
+        message.call_index = self._tree.add(match.parent, new_tokens, completion.generation, message)
+        self._history.add(match, message)
         self.meter.tokens += len(tokens)
         return Reply(
             message,
             prompt_tokens=len(prompt),
-            cached_tokens=len(prompt) - len(added),
+            cached_tokens=len(prompt) - len(new_tokens),
             completion_tokens=len(tokens),
-            reasoning_tokens=_reasoning_tokens(message, text, tokens, template),
-            stop_sequence=None if message.calls else stop,
+            reasoning_tokens=_count_reasoning_tokens(message, completion, template),
+            stop_sequence=None if message.calls else completion.stop_sequence,
         )
 
-    async def _sample(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
+    async def _generate(self, request: Request, prompt: Sequence[int], sampling: Sampling) -> Generation:
+        """Sample a reply, or tokenise a demonstration's reply, which has no logprobs."""
+        if self._reply_writer:
+            message = await self._reply_writer(request)
+            return Generation(self._gateway.template.encode_reply(message, request.tools), [])
+
         generation = await self._gateway.engine.generate(prompt, sampling)
         if not generation.tokens:
             raise InfrastructureError("the engine returned no token")
-        if len(generation.logprobs) != len(generation.tokens) or not all(map(_usable, generation.logprobs)):
+        has_every_logprob = len(generation.logprobs) == len(generation.tokens)
+        if not has_every_logprob or not all(map(_is_usable_logprob, generation.logprobs)):
             raise InfrastructureError("the engine returned a token without a usable logprob")
         return generation
 
-    async def _tokenise(self, request: Request, place: Place) -> list[int]:
-        template, limit = self._gateway.template, self._gateway.context_tokens
-        characters = sum(len(one.content) + len(str(one.calls)) for one in place.rest)
-        characters += len(place.origin) if isinstance(place.origin, bytes) else 0
-        if characters > max(limit, _QUICK_CHARACTERS) * _MOST_CHARACTERS_A_TOKEN:
-            raise ContextFull(max(characters // USUAL_CHARACTERS_A_TOKEN, limit + 1), limit, request)
+    async def _tokenise_new_messages(self, request: Request, match: HistoryMatch) -> list[int]:
+        """Return the tokens that go between the parent's reply, if there is one, and the next reply."""
+        template = self._gateway.template
+        context_tokens = self._gateway.context_tokens
+
+        characters = sum(len(message.content) + len(str(message.calls)) for message in match.new_messages)
+        if isinstance(match.origin, bytes):
+            characters += len(match.origin)  # A new branch's prompt also describes the tools.
+        if characters > max(context_tokens, _MAX_INLINE_CHARACTERS) * _MAX_CHARACTERS_PER_TOKEN:
+            estimate = max(characters // TYPICAL_CHARACTERS_PER_TOKEN, context_tokens + 1)
+            raise ContextFull(estimate, context_tokens, request)
 
         def tokenise() -> list[int]:
-            if place.parent is None:
-                return template.encode_prompt(place.rest, request.tools)
-            last_token = self._turns.last_token(place.parent)
-            calls = self._turns.reply(place.parent).calls
-            return template.encode_continuation(place.rest, request.tools, last_token, calls)
+            if match.parent is None:
+                return template.encode_prompt(match.new_messages, request.tools)
+            last_token = self._tree.get_last_token(match.parent)
+            parent_calls = self._tree.get_reply(match.parent).calls
+            return template.encode_continuation(match.new_messages, request.tools, last_token, parent_calls)
 
-        return tokenise() if characters < _QUICK_CHARACTERS else await asyncio.to_thread(tokenise)
+        if characters < _MAX_INLINE_CHARACTERS:
+            return tokenise()
+        return await asyncio.to_thread(tokenise)
 
 
-def _reasoning_tokens(message: Message, text: str, tokens: list[int], template: ChatTemplate) -> int:
+@dataclass(frozen=True, slots=True)
+class _PackedCall:
+    parent: int | None
+    new_token_chunks: tuple[bytes, ...]
+    completion: bytes
+    logprobs: "array[float]"
+    weight_versions: bytes
+    reply: Message
+
+
+class _CallTree:
+    """This tree stores the token ids of an episode's calls, in four bytes each.
+
+    A call holds only the prompt tokens that follow its parent's reply. Those are kept in chunks, and equal
+    chunks are kept once, so branches that start alike share the memory of that start.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[_PackedCall] = []
+        self._chunks: dict[bytes, bytes] = {}
+
+    def add(
+        self, parent: int | None, new_tokens: Sequence[int], generation: Generation, reply: Message
+    ) -> int:
+        """Store a call, and return its index."""
+        data = _pack(new_tokens)
+        chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+        call = _PackedCall(
+            parent=parent,
+            new_token_chunks=tuple(self._chunks.setdefault(chunk, chunk) for chunk in chunks),
+            completion=_pack(generation.tokens),
+            logprobs=array("d", generation.logprobs),
+            weight_versions=_pack(generation.versions),
+            reply=reply,
+        )
+        self._calls.append(call)
+        return len(self._calls) - 1
+
+    def build_sequence(self, index: int | None) -> "array[int]":
+        """Return a call's whole prompt followed by its completion, or no tokens for None."""
+        pieces_backwards: list[bytes] = []
+        while index is not None:
+            call = self._calls[index]
+            pieces_backwards += [call.completion, *reversed(call.new_token_chunks)]
+            index = call.parent
+        return array(_INT32, b"".join(reversed(pieces_backwards)))
+
+    def get_last_token(self, index: int) -> int:
+        return memoryview(self._calls[index].completion).cast(_INT32)[-1]
+
+    def get_reply(self, index: int) -> Message:
+        return self._calls[index].reply
+
+    def export_calls(self) -> list[ModelCall]:
+        return [
+            ModelCall(
+                parent=call.parent,
+                added_token_ids=_unpack(b"".join(call.new_token_chunks)),
+                completion_token_ids=_unpack(call.completion),
+                logprobs=call.logprobs.tolist(),
+                versions=_unpack(call.weight_versions),
+                truncated=call.reply.truncated,
+            )
+            for call in self._calls
+        ]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A Completion is a generation with its text, after any stop sequence has been applied."""
+
+    generation: Generation
+    text: str
+    stop_sequence: str | None = None
+
+
+def cut_at_stop(generation: Generation, stops: Sequence[str], template: ChatTemplate) -> Completion:
+    """Cut a generation at its first stop sequence. This happens after sampling, so it suits any engine.
+
+    The tokens are kept up to the one that completes the sequence. The text ends before the sequence.
+    """
+    tokens = generation.tokens
+    text = template.decode_reply(tokens)
+    present_stops = [stop for stop in stops if stop in text]
+    if not present_stops:
+        return Completion(generation, text)
+
+    length = min(_count_tokens_through(stop, tokens, template) for stop in present_stops)
+    text = template.decode_reply(tokens[:length])
+    position, first_stop = min((text.index(stop), stop) for stop in present_stops if stop in text)
+    kept = Generation(tokens[:length], generation.logprobs[:length], generation.versions[:length])
+    return Completion(kept, text[:position], first_stop)
+
+
+def _count_tokens_through(text: str, tokens: list[int], template: ChatTemplate) -> int:
+    """Return how many leading tokens it takes to contain `text`, or all of them if it never appears."""
+
+    def contains_text(length: int) -> bool:
+        return text in template.decode_reply(tokens[:length])
+
+    return bisect_left(range(len(tokens)), True, lo=1, key=contains_text)
+
+
+def _count_reasoning_tokens(message: Message, completion: Completion, template: ChatTemplate) -> int:
     if not message.reasoning:
         return 0
-    closing = template.replies.end_of_reasoning
-    return length_through(closing if closing in text else message.reasoning, tokens, template)
+    closing_tag = template.replies.end_of_reasoning
+    last_text = closing_tag if closing_tag in completion.text else message.reasoning
+    return _count_tokens_through(last_text, completion.generation.tokens, template)
 
 
-def _usable(logprob: float | None) -> bool:
+def _is_usable_logprob(logprob: float | None) -> bool:
     return logprob is not None and math.isfinite(logprob) and logprob > _PLACEHOLDER_LOGPROB
+
+
+def _pack(numbers: Sequence[int]) -> bytes:
+    return array(_INT32, numbers).tobytes()
+
+
+def _unpack(data: bytes) -> list[int]:
+    return array(_INT32, data).tolist()

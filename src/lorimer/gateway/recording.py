@@ -1,4 +1,8 @@
-"""One episode's model calls, whoever answers them. A request that was made before gets the same reply."""
+"""This module holds what is common to an episode's model calls, whichever model answers them.
+
+A `Recording` gives a repeated request the same reply, and enforces the episode's budget. The gateway counts
+calls, tokens and time itself, because harnesses do not all honour their own step limits alike.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -10,49 +14,74 @@ from time import monotonic
 from lorimer.core.records import ModelCall, ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
-from lorimer.gateway.history import History, Place
+from lorimer.gateway.history import History, HistoryMatch
 from lorimer.gateway.settings import EpisodeConfig
+
+TYPICAL_CHARACTERS_PER_TOKEN = 4
+
+# A ReplyWriter writes replies in the policy's place, for a demonstration.
+ReplyWriter = Callable[[Request], Awaitable[Message]]
+
+
+class ContextFull(Exception):
+    """The conversation leaves no room for a reply. The policy caused that, so the episode is scored."""
+
+    def __init__(self, tokens: int, limit: int, request: Request) -> None:
+        super().__init__(f"the prompt takes {tokens} tokens, but an episode's context holds {limit}")
+        self.tokens = tokens
+        self.limit = limit
+        self.has_replies = any(message.role == "assistant" for message in request.messages)
+
+
+class BudgetSpent(Exception):
+    """The episode has used up its budget. It is scored, and this error's message becomes its ending."""
+
+
+class EpisodeEnded(Exception):
+    """The episode ended before the reply was ready."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """`tokens` are sampled ones. None is no limit."""
+    """A Budget limits an episode's model calls, sampled tokens and seconds. None means no limit."""
 
     calls: int | None = None
     tokens: int | None = None
     seconds: float | None = None
 
     @classmethod
-    def from_config(cls, limits: EpisodeConfig) -> "Budget":
-        return cls(limits.max_calls, limits.max_tokens, limits.max_seconds)
+    def from_config(cls, config: EpisodeConfig) -> "Budget":
+        return cls(config.max_calls, config.max_tokens, config.max_seconds)
 
 
-class BudgetSpent(Exception):
-    """That is the policy's doing, so it is scored. The message is the episode's ending."""
+class BudgetMeter:
+    """A BudgetMeter counts what an episode has spent of its budget.
 
-
-class Meter:
-    """The clock starts at the first call. It stands still while the engine works, which depends on load."""
+    Its clock starts at the first model call. The clock stops while the engine works, because that time
+    depends on the engine's load and not on the policy.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self.calls = 0
         self.tokens = 0
         self.waited_seconds = 0.0
         self._budget = budget
-        self._waiting = 0
-        self._seconds = self._waiting_since = 0.0
+        self._waiting_calls = 0
+        self._waiting_since = 0.0
+        self._seconds_before_pause = 0.0
         self._running_since: float | None = None
 
     @property
     def is_waiting(self) -> bool:
-        return self._waiting > 0
+        """Whether a call is waiting for the model."""
+        return self._waiting_calls > 0
 
     @property
     def is_out_of_time(self) -> bool:
-        return self._budget.seconds is not None and self._elapsed() >= self._budget.seconds
+        return self._budget.seconds is not None and self._elapsed_seconds >= self._budget.seconds
 
-    def admit(self, wanted_tokens: int) -> int:
-        """Count one call, and say how many tokens it may sample."""
+    def admit_call(self, wanted_tokens: int) -> int:
+        """Count one call and return how many tokens it may sample, or raise BudgetSpent."""
         budget = self._budget
         if budget.calls is not None and self.calls >= budget.calls:
             raise BudgetSpent("out of calls")
@@ -60,62 +89,53 @@ class Meter:
             raise BudgetSpent("out of tokens")
         if self.is_out_of_time:
             raise BudgetSpent("out of time")
+
         self.calls += 1
-        return wanted_tokens if budget.tokens is None else min(wanted_tokens, budget.tokens - self.tokens)
+        if budget.tokens is None:
+            return wanted_tokens
+        return min(wanted_tokens, budget.tokens - self.tokens)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        self._seconds, self._running_since = self._elapsed(), None
-        if not self._waiting:
+    def pause_clock(self) -> Iterator[None]:
+        """Stop the clock while a call waits for the model. It runs again once no call is waiting."""
+        self._seconds_before_pause = self._elapsed_seconds
+        self._running_since = None
+        if not self._waiting_calls:
             self._waiting_since = monotonic()
-        self._waiting += 1
+        self._waiting_calls += 1
         try:
             yield
         finally:
-            self._waiting -= 1
-            if not self._waiting:
+            self._waiting_calls -= 1
+            if not self._waiting_calls:
                 self._running_since = monotonic()
                 self.waited_seconds += self._running_since - self._waiting_since
 
-    def _elapsed(self) -> float:
-        return self._seconds + (0 if self._running_since is None else monotonic() - self._running_since)
-
-
-USUAL_CHARACTERS_A_TOKEN = 4
-
-# Writes replies in the policy's place, for a demonstration.
-ReplyWriter = Callable[[Request], Awaitable[Message]]
-
-
-class ContextFull(Exception):
-    """The conversation leaves no room for a reply. That is the policy's doing, so it is scored."""
-
-    def __init__(self, tokens: int, limit: int, request: Request) -> None:
-        super().__init__(f"the prompt takes {tokens} tokens, but an episode's context holds {limit}")
-        self.tokens, self.limit = tokens, limit
-        self.has_replies = any(message.role == "assistant" for message in request.messages)
-
-
-class EpisodeEnded(Exception):
-    """The episode ended before the reply was ready."""
+    @property
+    def _elapsed_seconds(self) -> float:
+        if self._running_since is None:
+            return self._seconds_before_pause
+        return self._seconds_before_pause + monotonic() - self._running_since
 
 
 class Recording(ABC):
-    def __init__(self, budget: Budget, reply_tokens: int) -> None:
-        self.meter = Meter(budget)
-        self._reply_tokens = reply_tokens
+    """A Recording answers one episode's model calls and remembers them. A subclass produces the replies."""
+
+    def __init__(self, budget: Budget, max_reply_tokens: int) -> None:
+        self.meter = BudgetMeter(budget)
+        self._max_reply_tokens = max_reply_tokens
         self._history = History()
-        self._replies: dict[Hashable, asyncio.Task[Reply]] = {}
+        self._reply_tasks: dict[Hashable, asyncio.Task[Reply]] = {}
         self._has_ended = False
 
     @property
     def calls(self) -> list[ModelCall]:
-        """Empty where there are no token ids."""
+        """The token ids and logprobs of each call. An external model gives none, so its list is empty."""
         return []
 
     @property
     def relayed(self) -> ModelUsage | None:
-        """What an outside model counted, in place of `calls`."""
+        """The usage that an external model reported, which takes the place of `calls`."""
         return None
 
     @property
@@ -124,40 +144,50 @@ class Recording(ABC):
         return self._history.transcript
 
     async def complete(self, request: Request) -> Reply:
-        """The policy's next message. A caller that gives up and asks again waits for the same one."""
+        """Return the policy's next message.
+
+        A request that was made before gets the same reply. So a client that times out and retries waits
+        for the reply that is already being sampled.
+        """
         if self._has_ended:
             raise EpisodeEnded
-        place = self._history.locate(request.messages, request.tools)
-        cap = min(request.max_tokens or self._reply_tokens, self._reply_tokens)
-        key = (hash(place.origin), hash(place.keys), cap, request.stop, request.max_tool_calls)
-        if key not in self._replies:
-            self._replies[key] = asyncio.create_task(self._answer(request, place, cap))
-            self._replies[key].add_done_callback(lambda task: self._forget_failure(key, task))
-        reply = self._replies[key]
-        if not reply.done():
-            await asyncio.wait([reply])  # unlike awaiting the task, this does not cancel it with the caller
-        if reply.cancelled():
+        match = self._history.match(request.messages, request.tools)
+        max_tokens = min(request.max_tokens or self._max_reply_tokens, self._max_reply_tokens)
+
+        key = (hash(match.origin), hash(match.new_keys), max_tokens, request.stop, request.max_tool_calls)
+        task = self._reply_tasks.get(key)
+        if task is None:
+            task = asyncio.create_task(self._produce_reply(request, match, max_tokens))
+            task.add_done_callback(lambda finished: self._forget_if_failed(key, finished))
+            self._reply_tasks[key] = task
+
+        if not task.done():
+            await asyncio.wait([task])  # Unlike awaiting the task, this does not cancel it with the caller.
+        if task.cancelled():
             raise EpisodeEnded
-        return reply.result()
+        return task.result()
 
     def end(self) -> None:
-        """Replies that are still being sampled had no part in the outcome, so they are not recorded."""
+        """End the episode. Replies still being sampled had no part in the outcome, so they are dropped."""
         self._has_ended = True
-        for reply in self._replies.values():
-            reply.cancel()
-        self._replies.clear()
+        for task in self._reply_tasks.values():
+            task.cancel()
+        self._reply_tasks.clear()
 
-    def _forget_failure(self, key: Hashable, task: "asyncio.Task[Reply]") -> None:
+    @abstractmethod
+    async def count_tokens(self, request: Request) -> int:
+        """Return the length of the prompt that a request would get."""
+
+    @abstractmethod
+    async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
+        """Get a new reply from the model, and record it."""
+
+    def _forget_if_failed(self, key: Hashable, task: "asyncio.Task[Reply]") -> None:
         if task.cancelled() or task.exception():
-            self._replies.pop(key, None)
-
-    @abstractmethod
-    async def count_tokens(self, request: Request) -> int: ...
-
-    @abstractmethod
-    async def _answer(self, request: Request, place: Place, cap: int) -> Reply: ...
+            self._reply_tasks.pop(key, None)
 
 
-def name_calls(message: Message, seed: int) -> None:
-    for rank, call in enumerate(message.calls):
-        call.id = f"call{derive_seed(seed, rank):016x}"  # no punctuation, which some harnesses drop
+def assign_call_ids(message: Message, seed: int) -> None:
+    """Give each tool call of a reply an id. It has no punctuation, which some harnesses drop."""
+    for index, call in enumerate(message.calls):
+        call.id = f"call{derive_seed(seed, index):016x}"

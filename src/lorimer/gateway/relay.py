@@ -1,4 +1,7 @@
-"""A gateway that passes calls on to someone else's model. It has no token ids, so it is for scoring only."""
+"""This module passes an episode's model calls on to an external model.
+
+Such a model gives no token ids, so its episodes can be scored but not trained on.
+"""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -8,85 +11,100 @@ from lorimer.core.records import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.external import ExternalReply, RequestRefused
-from lorimer.gateway.history import Place
+from lorimer.gateway.history import HistoryMatch
 from lorimer.gateway.recording import (
-    USUAL_CHARACTERS_A_TOKEN,
+    TYPICAL_CHARACTERS_PER_TOKEN,
     Budget,
     ContextFull,
     Recording,
     ReplyWriter,
-    name_calls,
+    assign_call_ids,
 )
 
-Ask = Callable[[Request], Awaitable[ExternalReply]]
+AskModel = Callable[[Request], Awaitable[ExternalReply]]
 
-# As OpenAI, Anthropic, vLLM, SGLang and llama.cpp put it.
-_TOO_LONG = re.compile(r"context[ _](length|window|size)|prompt is too long|maximum model length", re.I)
+# These are the words of OpenAI, Anthropic, vLLM, SGLang and llama.cpp.
+_OVERFLOW_MESSAGE = re.compile(
+    r"context[ _](length|window|size)|prompt is too long|maximum model length", re.IGNORECASE
+)
 
 
-def is_context_overflow(refusal: Exception) -> bool:
-    return bool(_TOO_LONG.search(str(refusal)))
+def is_context_overflow(error: Exception) -> bool:
+    """Say whether an external model rejected a request because its prompt was too long."""
+    return bool(_OVERFLOW_MESSAGE.search(str(error)))
 
 
 @dataclass(frozen=True)
 class Relay:
-    ask: Ask
+    """A Relay takes the place of a `Gateway` when the model is external. `ask` calls that model."""
+
+    ask: AskModel
     reply_tokens: int
     context_tokens: int
     budget: Budget = field(default_factory=Budget)
 
     def open_episode(
-        self, seed: int, budget: Budget | None = None, author: ReplyWriter | None = None
+        self, seed: int, budget: Budget | None = None, reply_writer: ReplyWriter | None = None
     ) -> Recording:
-        return _Relayed(self, seed, budget or self.budget, author)
+        """Start to record an episode. If there is a `reply_writer`, it replies instead of the model."""
+        return _RelayRecording(self, seed, budget or self.budget, reply_writer)
 
 
-class _Relayed(Recording):
-    def __init__(self, relay: Relay, seed: int, budget: Budget, author: ReplyWriter | None) -> None:
+class _RelayRecording(Recording):
+    def __init__(self, relay: Relay, seed: int, budget: Budget, reply_writer: ReplyWriter | None) -> None:
         super().__init__(budget, relay.reply_tokens)
-        self._relay, self._seed, self._author = relay, seed, author
-        self._answers = self._input_tokens = 0
+        self._relay = relay
+        self._seed = seed
+        self._reply_writer = reply_writer
+        self._reply_count = 0
+        self._input_tokens = 0
 
     @property
     def relayed(self) -> ModelUsage:
         return ModelUsage(
-            calls=self._answers, input_tokens=self._input_tokens, output_tokens=self.meter.tokens
+            calls=self._reply_count, input_tokens=self._input_tokens, output_tokens=self.meter.tokens
         )
 
     async def count_tokens(self, request: Request) -> int:
-        """An estimate: the Chat API has no way to ask."""
-        texts = [*(one.content + str(one.calls) for one in request.messages), *map(str, request.tools)]
-        return sum(map(len, texts)) // USUAL_CHARACTERS_A_TOKEN
+        """Estimate the prompt's length, because Chat Completions has no route that counts tokens."""
+        characters = sum(len(message.content) + len(str(message.calls)) for message in request.messages)
+        characters += sum(len(str(tool)) for tool in request.tools)
+        return characters // TYPICAL_CHARACTERS_PER_TOKEN
 
-    async def _answer(self, request: Request, place: Place, cap: int) -> Reply:
-        limit, seed = self._relay.context_tokens, derive_seed(self._seed, self.meter.calls)
-        asked = replace(request, max_tokens=self.meter.admit(cap))
+    async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
+        context_tokens = self._relay.context_tokens
+        seed = derive_seed(self._seed, self.meter.calls)
+        capped_request = replace(request, max_tokens=self.meter.admit_call(max_tokens))
         try:
-            with self.meter.paused():
-                if self._author:
-                    answer = ExternalReply(
-                        await self._author(asked), await self.count_tokens(asked), 0, False
-                    )
-                else:
-                    answer = await self._relay.ask(asked)
+            with self.meter.pause_clock():
+                external_reply = await self._ask(capped_request)
         except RequestRefused as error:
-            if is_context_overflow(error):
-                raise ContextFull(max(await self.count_tokens(request), limit + 1), limit, request) from error
-            raise
-        if answer.input_tokens > limit:
-            raise ContextFull(answer.input_tokens, limit, request)
-        message = answer.message
+            if not is_context_overflow(error):
+                raise
+            estimate = max(await self.count_tokens(request), context_tokens + 1)
+            raise ContextFull(estimate, context_tokens, request) from error
+        if external_reply.input_tokens > context_tokens:
+            raise ContextFull(external_reply.input_tokens, context_tokens, request)
+
+        message = external_reply.message
         message.calls = message.calls[: request.max_tool_calls]
-        message.truncated = answer.is_cut
-        name_calls(message, seed)
-        message.call_index = self._answers
-        self._history.add(place, message)
-        self._answers += 1
-        self._input_tokens += answer.input_tokens
-        self.meter.tokens += answer.output_tokens
+        message.truncated = external_reply.is_cut
+        message.call_index = self._reply_count
+        assign_call_ids(message, seed)
+
+        self._history.add(match, message)
+        self._reply_count += 1
+        self._input_tokens += external_reply.input_tokens
+        self.meter.tokens += external_reply.output_tokens
         return Reply(
             message,
-            prompt_tokens=answer.input_tokens,
+            prompt_tokens=external_reply.input_tokens,
             cached_tokens=0,
-            completion_tokens=answer.output_tokens,
+            completion_tokens=external_reply.output_tokens,
         )
+
+    async def _ask(self, request: Request) -> ExternalReply:
+        if self._reply_writer is None:
+            return await self._relay.ask(request)
+        message = await self._reply_writer(request)
+        return ExternalReply(message, await self.count_tokens(request), output_tokens=0, is_cut=False)

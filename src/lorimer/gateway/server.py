@@ -1,145 +1,170 @@
-"""The routes with which an outside trainer opens, reads and finishes episodes."""
+"""This module builds the two HTTP applications of `lorimer serve`.
+
+With the episode application, a user's own trainer opens, reads and finishes episodes. The plain application
+is an ordinary model endpoint, with one key and no records.
+"""
 
 import asyncio
 import secrets
 import uuid
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from lorimer.core.http import Json, bearer_token, digest, json_response
+from lorimer.core.http import MAX_BODY_BYTES, Json, get_bearer_token, hash_key, json_response
 from lorimer.core.memory import release_freed_memory
 from lorimer.core.records import ModelCall, build_prompts, count_branches
-from lorimer.gateway.apis.base import Fault
-from lorimer.gateway.apis.fields import Fields
+from lorimer.gateway.apis.base import ApiError
+from lorimer.gateway.apis.parsing import Fields
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording
-from lorimer.gateway.router import Router, Session, body_of, refuse
+from lorimer.gateway.router import Router, Session, describe_error, make_error_response, read_body
+
+_MEMORY_RELEASE_SECONDS = 1
+_WRONG_ADMIN_KEY = ApiError(401, "invalid_api_key", "send LORIMER_ADMIN_KEY as a bearer token")
+
+
+def create_episode_app(gateway: Gateway, admin_key: str, keep_finished: int) -> web.Application:
+    """Return an application with the model routes and the /episodes routes, which need `admin_key`."""
+    router = Router()
+    episodes = _EpisodeRoutes(gateway, router, keep_finished)
+
+    def require_admin_key(handler: Handler) -> Handler:
+        async def check_and_handle(request: web.Request) -> web.StreamResponse:
+            if not secrets.compare_digest(hash_key(get_bearer_token(request)), hash_key(admin_key)):
+                return make_error_response(request, _WRONG_ADMIN_KEY)
+            return await handler(request)
+
+        return check_and_handle
+
+    app = _create_app(router)
+    app.router.add_post("/episodes", require_admin_key(episodes.open))
+    app.router.add_get("/episodes/{id}", require_admin_key(episodes.read))
+    app.router.add_post("/episodes/{id}/finish", require_admin_key(episodes.finish))
+    return app
 
 
 def create_plain_app(gateway: Gateway, key: str, model: str) -> web.Application:
-    switchboard = Router()
-    switchboard.admit(key, lambda: gateway.open_episode(secrets.randbits(63)))
+    """Return an application that answers model calls from whoever has `key`."""
+    router = Router()
+    router.add_shared_key(key, lambda: gateway.open_episode(secrets.randbits(63)))
 
-    async def health(request: web.Request) -> web.Response:
+    async def list_models(request: web.Request) -> web.Response:
+        card = {"id": model, "object": "model", "created": 0, "owned_by": "lorimer"}
+        return json_response({"object": "list", "data": [card]})
+
+    app = _create_app(router)
+    app.router.add_get("/v1/models", list_models)
+    return app
+
+
+def _create_app(router: Router) -> web.Application:
+    """Return an application that hands the router every path for which it has no route of its own."""
+
+    @web.middleware
+    async def dispatch(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if isinstance(request.match_info.http_exception, web.HTTPNotFound):
+            return await router(request)
+        try:
+            return await handler(request)
+        except Exception as error:
+            return make_error_response(request, describe_error(request, error))
+
+    async def report_health(request: web.Request) -> web.Response:
         return json_response({"status": "ready"})
 
-    async def models(request: web.Request) -> web.Response:
-        return json_response(
-            {
-                "object": "list",
-                "data": [{"id": model, "object": "model", "created": 0, "owned_by": "lorimer"}],
-            }
-        )
-
-    application = switchboard.application()
-    application.router.add_get("/health", health)
-    application.router.add_get("/v1/models", models)
-    return application
-
-
-_RELEASE_SECONDS = 1
-_Handler = Callable[[web.Request], Awaitable[web.Response]]
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[dispatch])
+    app.router.add_get("/health", report_health)
+    return app
 
 
 @dataclass(frozen=True)
-class _Open:
+class _OpenEpisode:
     recording: Recording
     key: str
 
 
 @dataclass(frozen=True)
-class _Finished:
+class _FinishedEpisode:
     calls: list[ModelCall]
     reward: float
 
 
-def create_episode_app(gateway: Gateway, admin_key: str, keep_finished: int) -> web.Application:
-    switchboard = Router()
-    episodes = _Episodes(gateway, switchboard, keep_finished)
+class _EpisodeRoutes:
+    """This class handles the /episodes routes, and keeps the last `keep_finished` records readable."""
 
-    def for_admin(handler: _Handler) -> _Handler:
-        async def guarded(request: web.Request) -> web.Response:
-            if not secrets.compare_digest(digest(bearer_token(request)), digest(admin_key)):
-                return refuse(
-                    request, Fault(401, "invalid_api_key", "send LORIMER_ADMIN_KEY as a bearer token")
-                )
-            return await handler(request)
-
-        return guarded
-
-    async def health(request: web.Request) -> web.Response:
-        return json_response({"status": "ready"})
-
-    application = switchboard.application()
-    application.router.add_get("/health", health)
-    application.router.add_post("/episodes", for_admin(episodes.open))
-    application.router.add_get("/episodes/{id}", for_admin(episodes.read))
-    application.router.add_post("/episodes/{id}/finish", for_admin(episodes.finish))
-    return application
-
-
-class _Episodes:
-    def __init__(self, gateway: Gateway, switchboard: Router, keep_finished: int) -> None:
+    def __init__(self, gateway: Gateway, router: Router, keep_finished: int) -> None:
         self._gateway = gateway
-        self._switchboard = switchboard
+        self._router = router
         self._keep_finished = keep_finished
-        self._open: dict[str, _Open] = {}
-        self._finished: dict[str, _Finished] = {}
-        self._next_release = 0.0
+        self._open: dict[str, _OpenEpisode] = {}
+        self._finished: dict[str, _FinishedEpisode] = {}
+        self._next_memory_release = 0.0
 
     async def open(self, request: web.Request) -> web.Response:
-        seed = Fields.parse(await body_of(request)).get("seed", int) if request.can_read_body else None
+        seed = None
+        if request.can_read_body:
+            seed = Fields.parse(await read_body(request)).get("seed", int)
+
         recording = self._gateway.open_episode(secrets.randbits(63) if seed is None else seed)
-        name, key = uuid.uuid4().hex, self._switchboard.connect(Session(recording))
-        self._open[name] = _Open(recording, key)
-        return json_response({"id": name, "api_key": key})
+        episode_id = uuid.uuid4().hex
+        key = self._router.open_session(Session(recording))
+        self._open[episode_id] = _OpenEpisode(recording, key)
+        return json_response({"id": episode_id, "api_key": key})
 
     async def read(self, request: web.Request) -> web.Response:
-        name = request.match_info["id"]
-        if episode := self._open.get(name):
-            return json_response(_document(name, episode.recording.calls, None))
-        if finished := self._finished.get(name):
-            return json_response(_document(name, finished.calls, finished.reward))
+        episode_id = request.match_info["id"]
+        if episode_id in self._open:
+            return json_response(_format_record(episode_id, self._open[episode_id].recording.calls, None))
+        if episode_id in self._finished:
+            finished = self._finished[episode_id]
+            return json_response(_format_record(episode_id, finished.calls, finished.reward))
+
         message = f"there is no such episode; only the last {self._keep_finished} finished ones are kept"
-        return refuse(request, Fault(404, "not_found", message))
+        return make_error_response(request, ApiError(404, "not_found", message))
 
     async def finish(self, request: web.Request) -> web.Response:
-        """Finishing again with the same reward is a retry, and gets the same answer."""
-        name, body = request.match_info["id"], Fields.parse(await body_of(request))
+        """End an episode and return its record. A retry with the same reward gets the same answer."""
+        episode_id = request.match_info["id"]
+        body = Fields.parse(await read_body(request))
         reward = body.values.get("reward")
         if isinstance(reward, bool) or not isinstance(reward, int | float):
-            raise body.mistake("reward", "expected a finite number")
-        if name in self._finished and self._finished[name].reward != reward:
-            return refuse(
-                request, Fault(409, "invalid_request", "this episode has finished with another reward")
-            )
-        if name not in self._open:
+            raise body.make_error("reward", "expected a finite number")
+
+        if episode_id in self._finished and self._finished[episode_id].reward != reward:
+            conflict = ApiError(409, "invalid_request", "this episode has finished with another reward")
+            return make_error_response(request, conflict)
+        if episode_id not in self._open:
             return await self.read(request)
-        episode = self._open.pop(name)
-        self._switchboard.disconnect(episode.key)
-        finished = self._finished[name] = _Finished(episode.recording.calls, float(reward))
+
+        episode = self._open.pop(episode_id)
+        self._router.close_session(episode.key)
+        finished = _FinishedEpisode(episode.recording.calls, float(reward))
+        self._finished[episode_id] = finished
         if len(self._finished) > self._keep_finished:
-            del self._finished[next(iter(self._finished))]
-        self._release_soon()
-        return json_response(_document(name, finished.calls, finished.reward))
+            oldest_id = next(iter(self._finished))
+            del self._finished[oldest_id]
 
-    def _release_soon(self) -> None:
+        self._schedule_memory_release()
+        return json_response(_format_record(episode_id, finished.calls, finished.reward))
+
+    def _schedule_memory_release(self) -> None:
+        """Return freed memory to the system soon, unless that is already scheduled."""
         loop = asyncio.get_running_loop()
-        if loop.time() >= self._next_release:
-            self._next_release = loop.time() + _RELEASE_SECONDS
-            loop.call_at(self._next_release, release_freed_memory)
+        if loop.time() >= self._next_memory_release:
+            self._next_memory_release = loop.time() + _MEMORY_RELEASE_SECONDS
+            loop.call_at(self._next_memory_release, release_freed_memory)
 
 
-def _document(name: str, calls: list[ModelCall], reward: float | None) -> Json:
-    opened = count_branches(calls)
+def _format_record(episode_id: str, calls: list[ModelCall], reward: float | None) -> Json:
+    branch_count = count_branches(calls)
     return {
         "format": 1,
-        "id": name,
+        "id": episode_id,
         "reward": reward,
-        "extended": len(calls) - opened,
-        "opened": opened,
+        "extended": len(calls) - branch_count,
+        "opened": branch_count,
         "calls": [
             {
                 "parent": call.parent,

@@ -1,4 +1,8 @@
-"""Conversations to token ids, through the model's own chat template."""
+"""This module converts conversations to token ids through the model's own chat template.
+
+A chat template is an arbitrary program, so Lorimer learns how one behaves by probing it: it renders short
+conversations that hold unique markers, and looks at what surrounds the markers.
+"""
 
 import re
 import uuid
@@ -10,42 +14,28 @@ from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import InputError, first_line
 from lorimer.gateway.conversation import Message, Tool, ToolCall, make_text_schema, map_strings
+from lorimer.gateway.formats import harmony
 from lorimer.gateway.formats.base import ToolFormat
 from lorimer.gateway.formats.fenced import Fenced
-from lorimer.gateway.formats.harmony import CALL, END, FINAL, RETURN, Harmony, harmony_turns
-from lorimer.gateway.formats.native import MARKERS, NATIVE_FORMATS
+from lorimer.gateway.formats.harmony import Harmony
+from lorimer.gateway.formats.native import CONTROL_TAGS, NATIVE_FORMATS
 from lorimer.gateway.formats.replies import END_THINK, THINK, ReplyFormat
 from lorimer.gateway.settings import EpisodeConfig
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# These markers pass through a template unchanged. They are random, so no text holds one by chance or design.
+_MARKER = f"reply{uuid.uuid4().hex}"
+_OTHER_MARKER = f"other{uuid.uuid4().hex}"
+# Text is tokenised in separate pieces on each side of this marker, which itself is dropped.
+_SPLIT = f"cut{uuid.uuid4().hex}"
 
-def encoder_of(tokenizer: "PreTrainedTokenizerBase") -> Callable[[str], list[int]]:
-    def plain(text: str) -> list[int]:
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+_PROBE_QUESTION = {"role": "user", "content": "a"}
+_PROBE_TOOL = Tool("look", f"tool{_OTHER_MARKER}", make_text_schema("place"))
+_PROBE_CALL = ToolCall("look", {"place": f"place{_OTHER_MARKER}"})
 
-    def without_offsets(text: str) -> list[int]:
-        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-
-    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
-    probe = f" Some\n\ntext, é 12 {tokenizer.eos_token} more"
-    # `plain` goes first: it also turns off any truncation that the backend was saved with.
-    if hasattr(backend, "encode_batch_fast") and plain(probe) == without_offsets(probe):
-        return without_offsets
-    return plain
-
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-# Markers that pass through a template unchanged and that no text can contain by chance or design.
-_REPLY = f"reply{uuid.uuid4().hex}"
-_CUT = f"cut{uuid.uuid4().hex}"
-_QUESTION = {"role": "user", "content": "a"}
-_TOOL = Tool("look", f"tool{_CUT}", make_text_schema("place"))
-_TOOL_CALL = ToolCall("look", {"place": f"place{_CUT}"})
-
+# A conversation in the form that transformers' chat templates take.
 _Turns = list[dict[str, Any]]
 
 
@@ -54,62 +44,78 @@ class TemplateRefusal(InputError):
 
 
 class ChatTemplate:
-    """Raises InputError for a template whose replies cannot be read."""
+    """A ChatTemplate encodes prompts and decodes replies for one model. `replies` parses a reply's text.
+
+    The constructor raises InputError for a template whose replies Lorimer cannot read.
+    """
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", stop_tokens: frozenset[int], thinking: bool | None = None
     ) -> None:
         self.stop_tokens = stop_tokens
-        self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
+        self._render_options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
         self._tokenizer = tokenizer
-        self._encode_piece = encoder_of(tokenizer)
-        self._has_system_role = _REPLY in self._probe([{"role": "system", "content": _REPLY}, _QUESTION])
-        self.replies = self._reply_format()
+        self._encode_piece = _choose_encoder(tokenizer)
+        system_turn = {"role": "system", "content": _MARKER}
+        self._has_system_role = _MARKER in self._probe([system_turn, _PROBE_QUESTION])
+        self.replies = self._detect_reply_format()
 
-        added = tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special}
-        self._not_for_text = _any_of(special | {token.content for token in added if token.content in MARKERS})
-        self._not_for_replies = _any_of(special - set(MARKERS))
-        self._check_that_replies_are_read()
-        self._result_frame = self._frame_of_a_result()
+        added_tokens = tokenizer.added_tokens_decoder.values()
+        special_tokens = {token.content for token in added_tokens if token.special}
+        tag_tokens = {token.content for token in added_tokens if token.content in CONTROL_TAGS}
+        self._reserved_in_prompts = _compile_any_of(special_tokens | tag_tokens)
+        self._reserved_in_replies = _compile_any_of(special_tokens - set(CONTROL_TAGS))
 
-    def configure(self, limits: EpisodeConfig) -> "ChatTemplate":
-        """Apply the episodes' settings, and refuse a model whose own tool calls would go unread."""
-        template = self.with_thinking(limits.thinking)
-        call = None if limits.fenced_fallback else template._unreadable_call()
-        if call:
+        self._check_replies_are_readable()
+        self._tool_result_frame = self._detect_tool_result_frame()
+
+    def configure(self, config: EpisodeConfig) -> "ChatTemplate":
+        """Return this template with the episode settings applied.
+
+        Raise InputError if the model has a tool format that Lorimer cannot read, unless the config allows it.
+        """
+        template = self.with_thinking(config.thinking)
+        unreadable_call = None if config.fenced_fallback else template._find_unreadable_call()
+        if unreadable_call:
             raise InputError(
-                f"Lorimer cannot read the tool calls of this model's chat template, such as {call!r}. "
+                "Lorimer cannot read the tool calls of this model's chat template, "
+                f"such as {unreadable_call!r}. "
                 "Set episode.fenced_fallback = true to ask the model for fenced blocks instead, "
                 "a format that it was not trained on"
             )
         return template
 
     def with_thinking(self, thinking: bool | None) -> "ChatTemplate":
-        """None leaves it to the template."""
+        """Return this template with reasoning turned on or off. None keeps the template's own default."""
         if thinking is None:
             return self
-        wanted, other = (
-            ChatTemplate(self._tokenizer, self.stop_tokens, one) for one in (thinking, not thinking)
-        )
-        if wanted._probe([_QUESTION]) == other._probe([_QUESTION]):
+        wanted = ChatTemplate(self._tokenizer, self.stop_tokens, thinking)
+        opposite = ChatTemplate(self._tokenizer, self.stop_tokens, not thinking)
+        if wanted._probe([_PROBE_QUESTION]) == opposite._probe([_PROBE_QUESTION]):
             raise InputError(
                 "episode.thinking: this model's chat template has no switch for it; leave it out"
             )
         return wanted
 
     def encode_text(self, text: str) -> list[int]:
-        return self._encode(text)
+        """Tokenise text as it stands, without the chat template or any added special token."""
+        return [token for piece in text.split(_SPLIT) for token in self._encode_piece(piece)]
 
     def encode_prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
-        """The prompt for a conversation that extends no earlier call."""
-        leading = next((at for at, one in enumerate(messages) if one.role != "system"), len(messages))
-        system = [message.content for message in messages[:leading]]
+        """Return the whole prompt for a conversation that extends no earlier call."""
+        other_indices = (index for index, message in enumerate(messages) if message.role != "system")
+        system_count = next(other_indices, len(messages))
+        system_texts = [message.content for message in messages[:system_count]]
+
+        tool_schemas = None
         if tools and self._is_fenced:
-            system.append(Fenced().describe(tools))
-        preamble = [Message("system", "\n".join(system))] if any(system) else []
-        schemas = None if self._is_fenced else self._schemas(tools)
-        return self._encode(self._apply(self._turns([*preamble, *messages[leading:]], tools), schemas))
+            system_texts.append(Fenced().describe(tools))
+        elif tools:
+            tool_schemas = [_escape_json(_format_tool(tool), self._reserved_in_prompts) for tool in tools]
+
+        preamble = [Message("system", "\n".join(system_texts))] if any(system_texts) else []
+        turns = self._build_turns([*preamble, *messages[system_count:]], tools)
+        return self.encode_text(self._render(turns, tool_schemas))
 
     def encode_continuation(
         self,
@@ -118,213 +124,293 @@ class ChatTemplate:
         last_sampled: int,
         calls: Sequence[ToolCall] = (),
     ) -> list[int]:
-        """The tokens from the end of a sampled reply, over the `messages` after it, to the next reply.
+        """Return the tokens that lead from a sampled reply, through the `messages` after it, to the next.
 
-        `calls` are those that the reply made. Stand-ins take the place of the history, so the work does
-        not grow with the episode.
+        `last_sampled` is that reply's last token, and `calls` are its tool calls. Placeholders are rendered
+        instead of the history, so the work does not grow with the episode.
         """
         if isinstance(self.replies, Harmony):
-            return self._encode(self._after_harmony_reply(messages, last_sampled, calls))
-        if self._result_frame and len(messages) == 1 and messages[0].role == "tool" and messages[0].content:
-            tokens = self._encode(_defuse(messages[0].content, self._not_for_text).join(self._result_frame))
+            return self.encode_text(self._render_after_harmony_reply(messages, last_sampled, calls))
+
+        is_one_tool_result = len(messages) == 1 and messages[0].role == "tool" and messages[0].content
+        if is_one_tool_result and self._tool_result_frame:
+            before, after = self._tool_result_frame
+            text = before + _escape(messages[0].content, self._reserved_in_prompts) + after
         else:
-            tokens = self._encode(self._after_reply(messages, tools))
+            text = self._render_after_reply(messages, tools)
+        tokens = self.encode_text(text)
+
+        # The template closes the reply's turn, which the model has already done unless it was truncated.
         closes_twice = last_sampled in self.stop_tokens and tokens and tokens[0] in self.stop_tokens
         return tokens[1:] if closes_twice else tokens
 
     def encode_reply(self, message: Message, tools: Sequence[Tool]) -> list[int]:
-        """What a model would have sampled to say this, and then to stop unless the reply was truncated."""
-        tokens = self._encode(self.replies.write(_defused(message, self._not_for_replies), tools))
+        """Return the tokens that the model would have sampled for a message.
+
+        They end in a stop token, unless the message was truncated.
+        """
+        escaped = _escape_message(message, self._reserved_in_replies)
+        tokens = self.encode_text(self.replies.write(escaped, tools))
         if message.truncated and tokens:
             return tokens
-        # Some models stop otherwise before a tool's turn than before the user's.
+
+        # Some models use one stop token before a tool's turn, and another before the user's.
         if isinstance(self.replies, Harmony):
-            after_reply = self._encode(CALL if message.calls else RETURN)
+            following = self.encode_text(harmony.CALL if message.calls else harmony.RETURN)
         else:
-            after_reply = self.encode_continuation(
-                [Message("tool" if message.calls else "user", "b")], (), -1
-            )
-        stop = next((token for token in after_reply if token in self.stop_tokens), min(self.stop_tokens))
-        return [*tokens, stop]
+            next_message = Message("tool" if message.calls else "user", "b")
+            following = self.encode_continuation([next_message], (), last_sampled=-1)
+        stop_token = next((token for token in following if token in self.stop_tokens), min(self.stop_tokens))
+        return [*tokens, stop_token]
 
     def decode_reply(self, tokens: Sequence[int]) -> str:
-        spoken = tokens[:-1] if tokens[-1] in self.stop_tokens else tokens
-        return str(self._tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
+        """Return the text of sampled tokens, without their final stop token."""
+        if tokens[-1] in self.stop_tokens:
+            tokens = tokens[:-1]
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     @property
     def _is_fenced(self) -> bool:
         return self.replies.tool_parser == Fenced.name
 
-    def _after_harmony_reply(
+    def _render(self, turns: _Turns, tools: list[Any] | None = None) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                turns, tools, tokenize=False, add_generation_prompt=True, **self._render_options
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            cause = first_line(error)
+            raise TemplateRefusal(f"the model's chat template rejects this conversation: {cause}") from error
+        return str(text)
+
+    def _render_after_reply(
+        self, messages: Sequence[Message], tools: Sequence[Tool], placeholder: Message | None = None
+    ) -> str:
+        """Render the messages after a placeholder reply, and return the text that follows its marker."""
+        history = [Message("user", "a"), placeholder or Message("assistant", _MARKER)]
+        text = self._render(self._build_turns([*history, *messages], tools))
+        _, has_marker, after_reply = text.partition(_MARKER)
+        if not has_marker:
+            raise TemplateRefusal("the model's chat template leaves out earlier replies")
+        return after_reply
+
+    def _render_after_harmony_reply(
         self, messages: Sequence[Message], last_sampled: int, calls: Sequence[ToolCall]
     ) -> str:
-        """A sampled <|return|> stays, although the template writes <|end|> for it in a history."""
-        # A result is labelled with its call's name, so the stand-in has to make the same call.
-        stand_ins = (ToolCall(calls[0].name, {_REPLY: 0}), *calls[1:]) if calls else ()
-        reply = Message("assistant", "" if calls else _REPLY, stand_ins)
-        ending = CALL if calls else END
-        rest = self._after_reply(messages, (), reply).partition(ending)[2]
-        has_ended = last_sampled in self.stop_tokens or [last_sampled] == self._encode(END)
-        return rest if has_ended else ending + rest
+        """Render what follows a reply of gpt-oss.
 
-    def _after_reply(
-        self, messages: Sequence[Message], tools: Sequence[Tool], reply: Message | None = None
-    ) -> str:
-        stand_ins = [Message("user", "a"), reply or Message("assistant", _REPLY)]
-        _, found, rest = self._apply(self._turns([*stand_ins, *messages], tools)).partition(_REPLY)
-        if not found:
-            raise TemplateRefusal("the model's chat template leaves out earlier replies")
-        return rest
+        A sampled <|return|> stays in the prompt, although the template would write <|end|> in its place.
+        """
+        if calls:
+            # A result is labelled with its call's name, so the placeholder has to make the same calls.
+            placeholder = Message("assistant", "", (ToolCall(calls[0].name, {_MARKER: 0}), *calls[1:]))
+            ending = harmony.CALL
+        else:
+            placeholder = Message("assistant", _MARKER)
+            ending = harmony.END
 
-    def _frame_of_a_result(self) -> tuple[str, str] | None:
-        """What surrounds a lone tool result, the usual call. None if the template trims or escapes one."""
-        awkward = ' \n"a" <b> \\ é\n\n c\n '
-        try:
-            before, found, after = self._after_reply([Message("tool", awkward)], ()).partition(awkward)
-            is_constant = self._after_reply([Message("tool", "{}")], ()) == f"{before}{{}}{after}"
-        except TemplateRefusal:
-            return None
-        return (before, after) if found and is_constant else None
+        _, _, after_ending = self._render_after_reply(messages, (), placeholder).partition(ending)
+        has_ended = last_sampled in self.stop_tokens or [last_sampled] == self.encode_text(harmony.END)
+        return after_ending if has_ended else ending + after_ending
 
-    def _turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> _Turns:
-        """Many templates refuse a late system message, and insist that the speakers alternate."""
+    def _build_turns(self, messages: Sequence[Message], tools: Sequence[Tool]) -> _Turns:
+        """Convert messages to turns that the template accepts, with reserved tokens escaped.
+
+        Many templates reject a late system message, and insist that the speakers alternate. So such a message
+        becomes the user's, and neighbouring messages of one speaker are joined.
+        """
         if isinstance(self.replies, Harmony):
-            return harmony_turns([_defused(message, self._not_for_text) for message in messages])
-        has_tool_role = not self._is_fenced
+            escaped = [_escape_message(message, self._reserved_in_prompts) for message in messages]
+            return harmony.build_turns(escaped)
+
         turns: _Turns = []
         for message in messages:
-            role = message.role
-            if role == "assistant":
-                text = _defuse(self.replies.write_without_reasoning(message, tools), self._not_for_replies)
+            if message.role == "assistant":
+                text = _escape(
+                    self.replies.write_without_reasoning(message, tools), self._reserved_in_replies
+                )
             else:
-                text = _defuse(message.content, self._not_for_text)
-                keeps_role = has_tool_role if role == "tool" else self._has_system_role and not turns
-                role = role if keeps_role else "user"
-            if turns and turns[-1]["role"] == role != "tool":
+                text = _escape(message.content, self._reserved_in_prompts)
+
+            role = self._choose_role(message, is_first=not turns)
+            if turns and turns[-1]["role"] == role and role != "tool":
                 turns[-1]["content"] += "\n" + text
             else:
                 turns.append({"role": role, "content": text})
         return turns
 
-    def _schemas(self, tools: Sequence[Tool]) -> list[Any] | None:
-        return [_defuse_json(_schema(tool), self._not_for_text) for tool in tools] or None
-
-    def _apply(self, turns: _Turns, tools: list[Any] | None = None) -> str:
-        try:
-            apply = self._tokenizer.apply_chat_template
-            return str(apply(turns, tools, tokenize=False, add_generation_prompt=True, **self._options))
-        except Exception as error:  # a template is a program, and can fail in any way
-            cause = first_line(error)
-            raise TemplateRefusal(f"the model's chat template rejects this conversation: {cause}") from error
+    def _choose_role(self, message: Message, is_first: bool) -> str:
+        if message.role == "tool" and self._is_fenced:
+            return "user"
+        if message.role == "system" and not (is_first and self._has_system_role):
+            return "user"
+        return message.role
 
     def _probe(self, turns: _Turns, tools: list[Any] | None = None) -> str:
+        """Render a conversation, or return an empty string if the template rejects it."""
         try:
-            return self._apply(turns, tools)
+            return self._render(turns, tools)
         except TemplateRefusal:
             return ""
 
-    def _reply_format(self) -> ReplyFormat | Harmony:
-        if FINAL + _CUT in self._probe([_QUESTION, {"role": "assistant", "content": _CUT}]):
-            return Harmony()
-        prompt = self._probe([_QUESTION])
-        thinking = self._thinking(prompt)
-        starts_thinking = thinking is not None and not thinking[0].strip()
-        return ReplyFormat(self._native_format() or Fenced(), thinking, starts_thinking)
-
-    def _thinking(self, prompt: str) -> tuple[str, str] | None:
-        """How the template wraps reasoning, to the very whitespace, from where the prompt leaves off."""
-        reply = {"role": "assistant", "content": _CUT, "reasoning_content": _REPLY, "thinking": _REPLY}
-        shown = self._probe([_QUESTION, reply])
-        wrapped = re.match(rf"{re.escape(prompt)}(.*?){_REPLY}(.*?\S.*?){_CUT}", shown, re.S)
-        if wrapped:
-            return wrapped[1], wrapped[2]
-        return ("", f"\n{END_THINK}\n\n") if prompt.rstrip().endswith(THINK) else None
-
-    def _native_format(self) -> ToolFormat | None:
-        """The format in which the template writes a call, provided that it also shows tools and results."""
-        shown = self._shown_with_a_call()
-        result = [_QUESTION, {"role": "assistant", "content": "b"}, {"role": "tool", "content": _REPLY}]
-        if _TOOL.description not in shown or _REPLY not in self._probe(result):
-            return None
-        return next((one for one in NATIVE_FORMATS if one.write(_TOOL_CALL, [_TOOL]) in shown), None)
-
-    def _shown_with_a_call(self) -> str:
-        function = {"name": _TOOL_CALL.name, "arguments": _TOOL_CALL.arguments}
+    def _probe_tool_call(self) -> str:
+        """Render a conversation in which the model is offered a tool and calls it."""
+        function = {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
         # Mistral's templates insist on an id of nine characters.
         call = {"id": "call00000", "type": "function", "function": function}
-        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return self._probe([_QUESTION, calling], [_schema(_TOOL)])
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._probe([_PROBE_QUESTION, reply], [_format_tool(_PROBE_TOOL)])
 
-    def _unreadable_call(self) -> str | None:
-        """Return an excerpt of a call, if the template has a tool format and it is none of ours."""
-        shown = self._shown_with_a_call() if self._is_fenced else ""
-        before, has_call, after = shown.partition(_TOOL_CALL.arguments["place"])
-        if not has_call or _TOOL.description not in shown:
+    def _detect_reply_format(self) -> ReplyFormat | Harmony:
+        if harmony.FINAL + _MARKER in self._probe(
+            [_PROBE_QUESTION, {"role": "assistant", "content": _MARKER}]
+        ):
+            return Harmony()
+        thinking = self._detect_reasoning_tags()
+        starts_thinking = thinking is not None and not thinking[0].strip()
+        return ReplyFormat(self._detect_native_format() or Fenced(), thinking, starts_thinking)
+
+    def _detect_reasoning_tags(self) -> tuple[str, str] | None:
+        """Return the exact text between the prompt and the reasoning, and between that and the answer."""
+        prompt = self._probe([_PROBE_QUESTION])
+        reply = {
+            "role": "assistant",
+            "content": _OTHER_MARKER,
+            "reasoning_content": _MARKER,
+            "thinking": _MARKER,
+        }
+        rendered = self._probe([_PROBE_QUESTION, reply])
+        tags = re.match(rf"{re.escape(prompt)}(.*?){_MARKER}(.*?\S.*?){_OTHER_MARKER}", rendered, re.DOTALL)
+        if tags:
+            return tags[1], tags[2]
+        if prompt.rstrip().endswith(THINK):
+            return "", f"\n{END_THINK}\n\n"
+        return None
+
+    def _detect_native_format(self) -> ToolFormat | None:
+        """Return the format in which the template writes a call, if it also shows tools and results."""
+        rendered = self._probe_tool_call()
+        if _PROBE_TOOL.description not in rendered:
+            return None
+        reply = {"role": "assistant", "content": "b"}
+        if _MARKER not in self._probe([_PROBE_QUESTION, reply, {"role": "tool", "content": _MARKER}]):
+            return None
+
+        for tool_format in NATIVE_FORMATS:
+            if tool_format.write(_PROBE_CALL, [_PROBE_TOOL]) in rendered:
+                return tool_format
+        return None
+
+    def _detect_tool_result_frame(self) -> tuple[str, str] | None:
+        """Return the text before and after a lone tool result, so that the usual call needs no rendering.
+
+        Return None if the template trims or escapes results.
+        """
+        awkward_text = ' \n"a" <b> \\ é\n\n c\n '
+        try:
+            rendered_text = self._render_after_reply([Message("tool", awkward_text)], ())
+            rendered_json = self._render_after_reply([Message("tool", "{}")], ())
+        except TemplateRefusal:
+            return None
+
+        before, is_unchanged, after = rendered_text.partition(awkward_text)
+        has_same_frame = rendered_json == before + "{}" + after
+        return (before, after) if is_unchanged and has_same_frame else None
+
+    def _find_unreadable_call(self) -> str | None:
+        """Return an excerpt of a call, if the template has a tool format that Lorimer does not know."""
+        if not self._is_fenced:
+            return None
+        rendered = self._probe_tool_call()
+        before, has_call, after = rendered.partition(_PROBE_CALL.arguments["place"])
+        if not has_call or _PROBE_TOOL.description not in rendered:
             return None
         return f"{before[-50:]}here{after[:20]}"
 
-    def _check_that_replies_are_read(self) -> None:
-        """Read back an answer that the template wrote. Any markup that is left would reach the harness."""
-        question = {"role": "user", "content": _CUT}
-        prompt = self._apply([question])
-        shown = self._apply([question, {"role": "assistant", "content": _REPLY}, question])
-        before, has_answer, after = shown.partition(_REPLY)
-        if _CUT not in prompt or not has_answer or _CUT not in after:
+    def _check_replies_are_readable(self) -> None:
+        """Parse an answer as the template writes it. Any markup that is left would reach the harness."""
+        question = {"role": "user", "content": _OTHER_MARKER}
+        prompt = self._render([question])
+        rendered = self._render([question, {"role": "assistant", "content": _MARKER}, question])
+        before, has_answer, after = rendered.partition(_MARKER)
+        if _OTHER_MARKER not in prompt or not has_answer or _OTHER_MARKER not in after:
             raise InputError("this model's chat template leaves out the text of messages; give it another")
 
-        # Some templates open a turn in a history otherwise than in a prompt, which then tells us nothing.
+        # Some templates open a past turn differently from a new one, and then the prompt tells us nothing.
         opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        between_turns = self._encode(after.partition(_CUT)[0])
-        stop = next((at for at, token in enumerate(between_turns) if token in self.stop_tokens), 0)
-        answer = f"{opening}ANSWER{self.decode_reply(between_turns[: stop + 1]) if stop else ''}"
-        read = self.replies.read(answer, ())
-        if (read.content or read.reasoning).strip() != "ANSWER":
+        between_turns = self.encode_text(after.partition(_OTHER_MARKER)[0])
+        stop_index = next(
+            (index for index, token in enumerate(between_turns) if token in self.stop_tokens), 0
+        )
+        closing = self.decode_reply(between_turns[: stop_index + 1]) if stop_index else ""
+
+        answer = f"{opening}ANSWER{closing}"
+        parsed = self.replies.read(answer, ())
+        if (parsed.content or parsed.reasoning).strip() != "ANSWER":
             raise InputError(
                 f"Lorimer cannot read the replies of this model's chat template, which look like {answer!r}; "
                 "docs/reference/gateway.md lists the formats that it reads"
             )
 
-    def _encode(self, text: str) -> list[int]:
-        return [token for piece in text.split(_CUT) for token in self._encode_piece(piece)]
-
-
-def _schema(tool: Tool) -> dict[str, Any]:
-    parameters = tool.schema or make_text_schema()
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": function}
-
-
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens))) or "(?!)")
-
-
-def _defused(message: Message, tokens: re.Pattern[str]) -> Message:
-    """Defuse each part of a message, so that the format's own control tokens can be put around them."""
-    calls = [
-        ToolCall(_defuse(call.name, tokens), _defuse_json(call.arguments, tokens), call.id)
-        for call in message.calls
-    ]
-    content = _defuse(message.content, tokens)
-    return replace(message, content=content, calls=tuple(calls), reasoning=_defuse(message.reasoning, tokens))
-
-
-def _defuse_json(value: Any, tokens: re.Pattern[str]) -> Any:
-    return map_strings(value, partial(_defuse, tokens=tokens), keys=True)
-
-
-def _defuse(text: str, tokens: re.Pattern[str]) -> str:
-    """Mark a cut inside each control token, so that a file which holds one cannot forge a turn."""
-    return tokens.sub(lambda token: token[0][0] + _CUT + token[0][1:], text)
-
 
 def load_template(folder: Path) -> ChatTemplate:
-    """For a model whose weights are elsewhere."""
+    """Load a model's chat template without its weights."""
     # transformers is slow to import.
     from lorimer.model.tokenizer import find_stop_tokens, load_generation_config, load_tokenizer
 
     try:
         tokenizer = load_tokenizer(folder)
-        generation = load_generation_config(folder)
-    except Exception as error:  # each file format raises errors of its own
+        generation_config = load_generation_config(folder)
+    except Exception as error:  # Each file format raises errors of its own.
         raise InputError(f"{folder} holds no usable tokenizer: {first_line(error)}") from error
-    return ChatTemplate(tokenizer, find_stop_tokens(tokenizer, generation))
+    return ChatTemplate(tokenizer, find_stop_tokens(tokenizer, generation_config))
+
+
+def _choose_encoder(tokenizer: "PreTrainedTokenizerBase") -> Callable[[str], list[int]]:
+    """Return the fastest function that gives the same token ids as the tokenizer's `encode`."""
+    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_without_offsets(text: str) -> list[int]:
+        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    sample = f" Some\n\ntext, é 12 {tokenizer.eos_token} more"
+    # `encode` goes first, because it also turns off any truncation that the backend was saved with.
+    if hasattr(backend, "encode_batch_fast") and encode(sample) == encode_without_offsets(sample):
+        return encode_without_offsets
+    return encode
+
+
+def _format_tool(tool: Tool) -> dict[str, Any]:
+    parameters = tool.schema or make_text_schema()
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _compile_any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of the tokens, and nothing at all if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(tokens))) or "(?!)")
+
+
+def _escape(text: str, reserved: re.Pattern[str]) -> str:
+    """Split each reserved token after its first character, so that it is tokenised as plain text.
+
+    Otherwise a file that holds a control token could forge a turn.
+    """
+    return reserved.sub(lambda match: match[0][0] + _SPLIT + match[0][1:], text)
+
+
+def _escape_json(value: Any, reserved: re.Pattern[str]) -> Any:
+    return map_strings(value, partial(_escape, reserved=reserved), keys=True)
+
+
+def _escape_message(message: Message, reserved: re.Pattern[str]) -> Message:
+    """Escape each part of a message, so that the format's own control tokens can be put around the parts."""
+    calls = tuple(
+        ToolCall(_escape(call.name, reserved), _escape_json(call.arguments, reserved), call.id)
+        for call in message.calls
+    )
+    content = _escape(message.content, reserved)
+    return replace(message, content=content, calls=calls, reasoning=_escape(message.reasoning, reserved))

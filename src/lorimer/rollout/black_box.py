@@ -8,7 +8,7 @@ from pathlib import Path
 from lorimer.core.errors import HarnessError, HarnessPromptTooLongError, InfrastructureError, LorimerError
 from lorimer.core.redaction import read_secret_variables
 from lorimer.core.wording import format_count
-from lorimer.gateway.apis.base import Fault
+from lorimer.gateway.apis.base import ApiError
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.router import Router, Session
 from lorimer.harness.extensions import TaskExtensions, describe_skills
@@ -66,7 +66,9 @@ class BlackBox:
         ]
         instruction = "\n\n".join([instruction, *filter(None, notes)])
         masked = {**secrets, **extensions.secrets}
-        key = router.connect(Session(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked))
+        key = router.open_session(
+            Session(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked)
+        )
         variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
             "EPISODE_KEY": key,
@@ -93,7 +95,7 @@ class BlackBox:
             result = await sandbox.host(guest)
         finally:
             clock.cancel()
-            router.disconnect(key)
+            router.close_session(key)
         if watch.failure:
             raise watch.failure
         if full := watch.overflow_at_start():
@@ -137,7 +139,7 @@ class _Watch:
         self._last_refusal = None
         self._on_call()
 
-    def hear_refusal(self, error: Exception, fault: Fault) -> None:
+    def hear_refusal(self, error: Exception, fault: ApiError) -> None:
         if not isinstance(error, EpisodeEnded):
             self._last_refusal = error
         if isinstance(error, BudgetSpent):

@@ -10,7 +10,7 @@ from lorimer.core.records import Batch
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Budget
-from lorimer.gateway.relay import Ask, Relay
+from lorimer.gateway.relay import AskModel, Relay
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.agent import build_opening_messages
 from lorimer.harness.whitebox.options import AgentOptions
@@ -35,7 +35,7 @@ T = TypeVar("T")
 class ExternalSampler:
     """A model behind a chat API, whose tokenizer we do not have."""
 
-    ask: Ask
+    ask: AskModel
     longest_context: None = None
 
 

@@ -1,50 +1,102 @@
-"""OpenAI's Responses API, without stored responses: each request carries its whole history."""
+"""This module implements OpenAI's Responses API.
+
+No response is stored, so each request must carry its whole history.
+"""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from aiohttp import web
+
 from lorimer.core.http import Json
-from lorimer.gateway.apis.base import Fault, named_events, new_id, openai_error
-from lorimer.gateway.apis.fields import Fields, Memo
-from lorimer.gateway.apis.openai_tools import (
-    arguments_text,
-    freeform_text,
-    freeform_tool,
-    function_tool,
-    max_tool_calls,
+from lorimer.gateway.apis.base import (
+    ApiError,
+    Exchange,
+    Route,
+    WireApi,
+    encode_named_events,
+    find_header_keys,
+    make_id,
 )
-from lorimer.gateway.apis.responses_events import item_events
+from lorimer.gateway.apis.openai_common import (
+    format_arguments,
+    format_freeform_input,
+    format_openai_error,
+    parse_freeform_tool,
+    parse_function_tool,
+    parse_max_tool_calls,
+)
+from lorimer.gateway.apis.parsing import Fields, ParseCache
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.recording import ContextFull
 from lorimer.inference.engine import MODEL_NAME
 
 _NOT_STORED = "this server stores no responses; send the whole history as input"
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+}
+# For each type of output item: the field that is streamed, and the name of the events that stream it.
+_STREAMED_FIELDS = {
+    "message": ("content", "output_text"),
+    "reasoning": ("summary", "reasoning_summary_text"),
+    "function_call": ("arguments", "function_call_arguments"),
+    "custom_tool_call": ("input", "custom_tool_call_input"),
+}
 
 
-class Responses:
-    def __init__(self, body: Fields, memo: Memo) -> None:
+class ResponsesApi(WireApi):
+    """ResponsesApi serves the Responses API, which Codex speaks."""
+
+    name = "responses"
+    routes = (Route("/v1/responses"),)
+
+    def claims(self, request: web.Request) -> bool:
+        return False
+
+    def find_keys(self, request: web.Request) -> Sequence[str]:
+        return find_header_keys(request)
+
+    def parse(self, path: str, body: Fields, cache: ParseCache) -> Exchange:
+        return _ResponsesExchange(body, cache)
+
+    def format_error(self, error: ApiError) -> Json:
+        return format_openai_error(error)
+
+
+class _ResponsesExchange:
+    def __init__(self, body: Fields, cache: ParseCache) -> None:
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if body.values.get(name):
-                raise body.mistake(name, _NOT_STORED)
+                raise body.make_error(name, _NOT_STORED)
         if not body.values.get("input"):
-            raise body.mistake("input", "this field is required")
-        instructions = body.text("instructions")
-        self._freeform: set[str] = set()
-        self._addresses: dict[str, Json] = {}
+            raise body.make_error("input", "this field is required")
+
+        instructions = body.get_text("instructions")
+        messages = _parse_input(body, cache)
+        if instructions:
+            messages.insert(0, Message("system", instructions))
+
+        self._freeform_tools: set[str] = set()
+        # The model sees one flat name for a tool in a namespace. This maps it back to its two parts.
+        self._namespaced_tools: dict[str, Json] = {}
         self.request = Request(
-            [*([Message("system", instructions)] if instructions else []), *_input(body, memo)],
-            tuple(self._tools(body, None)),
-            max_tokens=body.count("max_output_tokens"),
-            max_tool_calls=max_tool_calls(body),
+            messages,
+            tuple(self._parse_tools(body, namespace=None)),
+            max_tokens=body.get_positive_int("max_output_tokens"),
+            max_tool_calls=parse_max_tool_calls(body),
         )
-        body.ignore_sampling()
-        body.child("text").ignore("format", {"type": "text"})
-        self.ignored = body.ignored
-        self.streams = bool(body.get("stream", bool))
-        self._head: Json = {
-            "id": new_id("resp_"),
+
+        body.ignore_sampling_fields()
+        body.get_child("text").ignore("format", {"type": "text"})
+
+        self.is_streamed = bool(body.get("stream", bool))
+        self._empty_response: Json = {
+            "id": make_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": body.get("model", str) or MODEL_NAME,
@@ -58,7 +110,7 @@ class Responses:
             "store": False,
         }
 
-    def answer(self, reply: Reply) -> Json:
+    def format_reply(self, reply: Reply) -> Json:
         usage = {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
@@ -66,128 +118,155 @@ class Responses:
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         }
-        response = self._head | {
-            "status": "completed",
-            "output": list(self._output(reply.message)),
-            "usage": usage,
-        }
+        output = list(self._format_items(reply.message))
+        response = self._empty_response | {"status": "completed", "output": output, "usage": usage}
         if reply.finish == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response
 
-    def stream(self, reply: Reply) -> bytes:
-        response = self.answer(reply)
-        events = (event for at, item in enumerate(response["output"]) for event in item_events(at, item))
-        return self._events(events, response)
+    def format_stream(self, reply: Reply) -> bytes:
+        response = self.format_reply(reply)
+        item_events: list[Json] = []
+        for index, item in enumerate(response["output"]):
+            item_events += _stream_item(index, item)
+        return self._encode_stream(item_events, response)
 
-    @staticmethod
-    def error(fault: Fault) -> Json:
-        return openai_error(fault)
+    def format_overflow(self, overflow: ContextFull) -> ApiError | bytes:
+        message = (
+            "Your input exceeds the context window of this model: "
+            f"{overflow.tokens} > {overflow.limit} tokens."
+        )
+        if not self.is_streamed:
+            return ApiError(400, "context_length_exceeded", message, "input")
 
-    def overflow(self, full: ContextFull) -> Fault | bytes:
-        """Codex gives up on any 400. It knows an overflow only as a failed response in the stream."""
-        message = f"Your input exceeds the context window of this model: {full.tokens} > {full.limit} tokens."
-        if not self.streams:
-            return Fault(400, "context_length_exceeded", message, "input")
+        # Codex gives up on any 400. It recognises an overflow only as a failed response in the stream.
         error = {"code": "context_length_exceeded", "message": message}
-        return self._events([], self._head | {"status": "failed", "error": error})
+        return self._encode_stream([], self._empty_response | {"status": "failed", "error": error})
 
-    def _events(self, middle: Iterable[Json], response: Json) -> bytes:
+    def _encode_stream(self, item_events: Iterable[Json], response: Json) -> bytes:
         events = [
-            {"type": "response.created", "response": self._head},
-            {"type": "response.in_progress", "response": self._head},
-            *middle,
+            {"type": "response.created", "response": self._empty_response},
+            {"type": "response.in_progress", "response": self._empty_response},
+            *item_events,
             {"type": f"response.{response['status']}", "response": response},
         ]
-        return named_events(event | {"sequence_number": at} for at, event in enumerate(events))
+        return encode_named_events(event | {"sequence_number": index} for index, event in enumerate(events))
 
-    def _tools(self, holder: Fields, namespace: str | None) -> Iterator[Tool]:
-        for entry in holder.children("tools"):
-            kind = entry.need("type", str)
-            if kind == "namespace" and namespace is None:
-                yield from self._tools(entry, entry.need("name", str))
-            elif kind in ("function", "custom"):
-                tool = (
-                    function_tool(entry)
-                    if kind == "function"
-                    else freeform_tool(entry, entry.child("format"))
-                )
-                name = _full_name(namespace, tool.name)
-                if namespace:
-                    self._addresses[name] = {"namespace": namespace, "name": tool.name}
-                if kind == "custom":
-                    self._freeform.add(name)
-                yield replace(tool, name=name)
+    def _parse_tools(self, parent: Fields, namespace: str | None) -> Iterator[Tool]:
+        for entry in parent.iter_children("tools"):
+            tool_type = entry.require("type", str)
+            if tool_type == "namespace" and namespace is None:
+                yield from self._parse_tools(entry, entry.require("name", str))
+            elif tool_type == "function":
+                yield self._flatten_name(parse_function_tool(entry), namespace)
+            elif tool_type == "custom":
+                tool = self._flatten_name(parse_freeform_tool(entry, entry.get_child("format")), namespace)
+                self._freeform_tools.add(tool.name)
+                yield tool
             else:
                 entry.ignored.append("hosted tools")
 
-    def _output(self, message: Message) -> Iterator[Json]:
+    def _flatten_name(self, tool: Tool, namespace: str | None) -> Tool:
+        """Return the tool under the name that the model sees, and remember how to split that name."""
+        if not namespace:
+            return tool
+        flat_name = _join_name(namespace, tool.name)
+        self._namespaced_tools[flat_name] = {"namespace": namespace, "name": tool.name}
+        return replace(tool, name=flat_name)
+
+    def _format_items(self, message: Message) -> Iterator[Json]:
         if message.reasoning:
             summary = [{"type": "summary_text", "text": message.reasoning}]
-            yield {"type": "reasoning", "id": new_id("rs_"), "summary": summary}
+            yield {"type": "reasoning", "id": make_id("rs_"), "summary": summary}
         if message.content or not message.calls:
             content = [{"type": "output_text", "text": message.content, "annotations": [], "logprobs": []}]
             yield {
                 "type": "message",
-                "id": new_id("msg_"),
+                "id": make_id("msg_"),
                 "role": "assistant",
                 "status": "incomplete" if message.truncated else "completed",
                 "content": content,
             }
         for call in message.calls:
-            item = {
-                "call_id": call.id,
-                "status": "completed",
-                **self._addresses.get(call.name, {"name": call.name}),
-            }
-            if call.name in self._freeform:
-                yield {"type": "custom_tool_call", "id": new_id("ctc_"), **item, "input": freeform_text(call)}
-            else:
-                yield {
-                    "type": "function_call",
-                    "id": new_id("fc_"),
-                    **item,
-                    "arguments": arguments_text(call),
-                }
+            yield self._format_call(call)
+
+    def _format_call(self, call: ToolCall) -> Json:
+        name_fields = self._namespaced_tools.get(call.name, {"name": call.name})
+        common = {"call_id": call.id, "status": "completed", **name_fields}
+        if call.name in self._freeform_tools:
+            text = format_freeform_input(call)
+            return {"type": "custom_tool_call", "id": make_id("ctc_"), **common, "input": text}
+        return {"type": "function_call", "id": make_id("fc_"), **common, "arguments": format_arguments(call)}
 
 
-def _full_name(namespace: str | None, name: str) -> str:
+def _join_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def _input(body: Fields, memo: Memo) -> list[Message]:
-    """One reply comes back as several items, which are joined again."""
+def _parse_input(body: Fields, cache: ParseCache) -> list[Message]:
+    """Convert the input to messages. One reply comes back as several items, which are joined again."""
     if isinstance(body.values["input"], str):
         return [Message("user", body.values["input"])]
+
+    items = filter(None, body.convert_items("input", _parse_item, cache))
     messages: list[Message] = []
-    for role, run in groupby(filter(None, body.read_each("input", _item, memo)), key=lambda one: one.role):
-        items = list(run)
-        if role == "assistant" and len(items) > 1:
-            said = "\n".join(item.content for item in items if item.content)
-            items = [Message(role, said, tuple(call for item in items for call in item.calls))]
-        messages += items
+    for role, group in groupby(items, key=lambda item: item.role):
+        neighbours = list(group)
+        if role == "assistant" and len(neighbours) > 1:
+            content = "\n".join(item.content for item in neighbours if item.content)
+            calls = tuple(call for item in neighbours for call in item.calls)
+            messages.append(Message(role, content, calls))
+        else:
+            messages += neighbours
+
     if not messages:
-        raise body.mistake("input", "expected at least one message")
+        raise body.make_error("input", "expected at least one message")
     return messages
 
 
-def _item(item: Fields) -> Message | None:
-    kind = item.get("type", str) or "message"
-    if kind == "message":
-        role = item.choice("role", ("system", "developer", "user", "assistant"))
-        speaker: Role = "user" if role == "user" else "assistant" if role == "assistant" else "system"
-        return Message(speaker, item.text("content"))
-    if kind in ("function_call", "custom_tool_call"):
-        name = _full_name(item.get("namespace", str), item.need("name", str))
-        arguments = (
-            item.arguments("arguments") if kind == "function_call" else {"input": item.need("input", str)}
-        )
-        return Message("assistant", "", (ToolCall(name, arguments, item.need("call_id", str)),))
-    if kind in ("function_call_output", "custom_tool_call_output"):
-        return Message("tool", item.text("output"), answers=item.get("call_id", str) or "")
-    if kind == "reasoning":
+def _parse_item(item: Fields) -> Message | None:
+    """Convert one input item, or return None for a type of item that is ignored."""
+    item_type = item.get("type", str) or "message"
+    if item_type == "message":
+        return Message(_ROLES[item.require_choice("role", _ROLES)], item.get_text("content"))
+    if item_type in ("function_call", "custom_tool_call"):
+        name = _join_name(item.get("namespace", str), item.require("name", str))
+        if item_type == "function_call":
+            arguments = item.get_arguments("arguments")
+        else:
+            arguments = {"input": item.require("input", str)}
+        return Message("assistant", "", (ToolCall(name, arguments, item.require("call_id", str)),))
+    if item_type in ("function_call_output", "custom_tool_call_output"):
+        return Message("tool", item.get_text("output"), answers=item.get("call_id", str) or "")
+    if item_type == "reasoning":
         return Message("assistant", "")
-    if kind == "item_reference":
-        raise item.mistake("type", _NOT_STORED)
+    if item_type == "item_reference":
+        raise item.make_error("type", _NOT_STORED)
+
     item.ignored.append("input items")
     return None
+
+
+def _stream_item(index: int, item: Json) -> Iterator[Json]:
+    """Yield the events that stream one output item.
+
+    The official client needs every one of them. Codex reads only `output_item.done`.
+    """
+    field, event_name = _STREAMED_FIELDS[item["type"]]
+    value = item[field]
+    location = {"item_id": item["id"], "output_index": index}
+    empty_item = item | {field: "" if isinstance(value, str) else [], "status": "in_progress"}
+
+    yield {"type": "response.output_item.added", "output_index": index, "item": empty_item}
+    if isinstance(value, str):
+        yield {"type": f"response.{event_name}.delta", **location, "delta": value}
+        yield {"type": f"response.{event_name}.done", **location, "name": item["name"], field: value}
+    else:
+        (part,) = value
+        part_name = "content_part" if field == "content" else "reasoning_summary_part"
+        location[f"{field}_index"] = 0
+        yield {"type": f"response.{part_name}.added", **location, "part": part | {"text": ""}}
+        yield {"type": f"response.{event_name}.delta", **location, "delta": part["text"], "logprobs": []}
+        yield {"type": f"response.{event_name}.done", **location, "text": part["text"], "logprobs": []}
+        yield {"type": f"response.{part_name}.done", **location, "part": part}
+    yield {"type": "response.output_item.done", "output_index": index, "item": item}

@@ -1,7 +1,7 @@
-"""gpt-oss's format, Harmony, in which one reply is a series of messages on channels.
+"""This module parses and writes Harmony, the format in which gpt-oss replies.
 
-A message is a header, `<|message|>`, a body and an ending. The header names a channel, and for a call also
-a recipient. The prompt has already opened the first message.
+One reply is a series of messages. Each is a header, `<|message|>`, a body and an ending. The header names a
+channel, and for a tool call also a recipient. The prompt has already opened the first message.
 """
 
 import json
@@ -10,11 +10,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lorimer.gateway.conversation import Message, Tool, ToolCall
-from lorimer.gateway.formats.base import read_json
+from lorimer.gateway.formats.base import parse_json
 
-END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+END = "<|end|>"
+CALL = "<|call|>"
+RETURN = "<|return|>"
 FINAL = "<|channel|>final<|message|>"
-_START, _MESSAGE = "<|start|>", "<|message|>"
+_START = "<|start|>"
+_MESSAGE = "<|message|>"
 _BOUNDARY = re.compile(r"<\|(?:end|call|return)\|>|(?=<\|start\|>)")
 _CONTROL_TOKEN = re.compile(r"<\|(?:start|channel|constrain|message)\|>")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
@@ -23,9 +26,9 @@ _AUTHOR = re.compile(r"\s*<\|start\|>\s*([^\s<]+)")
 
 
 class Harmony:
-    """Reads and writes whole replies, as ReplyFormat does for models without channels."""
+    """This class reads and writes whole replies, as ReplyFormat does for models without channels."""
 
-    # vLLM's names for its parsers.
+    # These are the names of vLLM's parsers.
     tool_parser = "openai"
     reasoning_parser = "openai_gptoss"
     end_of_reasoning = END
@@ -33,29 +36,36 @@ class Harmony:
     def read(
         self, text: str, tools: Sequence[Tool], max_calls: int | None = None, truncated: bool = False
     ) -> Message:
+        """Parse a sampled reply. The body of any call beyond `max_calls` stays in its content as text."""
         thoughts: list[str] = []
-        words: list[str] = []
+        texts: list[str] = []
         calls: list[ToolCall] = []
-        for header, body in _messages(text):
+        for header, body in _split_messages(text):
             # gpt-oss also makes calls on the analysis channel, so the recipient alone marks one.
             recipient = _RECIPIENT.search(header)
             channel = _CHANNEL.search(header)
             if recipient and recipient[1] != "assistant":
-                call = _call(recipient[1], body) if tools and len(calls) != max_calls else None
+                may_call = bool(tools) and len(calls) != max_calls
+                call = _parse_call(recipient[1], body) if may_call else None
                 if call:
                     calls.append(call)
                 else:
-                    words.append(body)
+                    texts.append(body)
             elif channel and channel[1] == "analysis":
                 thoughts.append(body)
             else:
-                words.append(body)
+                texts.append(body)
         return Message(
-            "assistant", _joined(words), tuple(calls), _joined(thoughts), written=text, truncated=truncated
+            "assistant",
+            _join_lines(texts),
+            tuple(calls),
+            _join_lines(thoughts),
+            written=text,
+            truncated=truncated,
         )
 
     def write(self, message: Message, tools: Sequence[Tool]) -> str:
-        """Write what the model would have sampled before its stop token. It stops at its first call."""
+        """Return the text that the model would have sampled for a message. It stops at its first call."""
         parts = [f"<|channel|>analysis{_MESSAGE}{message.reasoning}"] if message.reasoning else []
         if message.calls:
             call = message.calls[0]
@@ -68,7 +78,7 @@ class Harmony:
         return f"{END}{_START}assistant".join(parts)
 
 
-def harmony_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def build_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """Arrange a conversation for gpt-oss's chat template.
 
     That template shows one call a turn, and labels a result with the latest call's name. So each further
@@ -79,11 +89,11 @@ def harmony_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
     for message in messages:
         if message.role == "assistant" and message.calls:
             unanswered = list(message.calls)
-            turns.append(_calling(unanswered[0], _joined([message.reasoning, message.content])))
+            turns.append(_make_call_turn(unanswered[0], _join_lines([message.reasoning, message.content])))
         elif message.role == "tool" and unanswered:
             call = unanswered.pop(0)
             if turns[-1]["role"] == "tool":
-                turns.append(_calling(call, ""))
+                turns.append(_make_call_turn(call, ""))
             turns.append({"role": "tool", "content": message.content})
         elif message.role == "assistant":
             unanswered = []
@@ -95,7 +105,7 @@ def harmony_turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return turns
 
 
-def _messages(text: str) -> Iterator[tuple[str, str]]:
+def _split_messages(text: str) -> Iterator[tuple[str, str]]:
     """Yield each message's header and body, until the model starts to speak for someone else."""
     for message in _BOUNDARY.split(text):
         author = _AUTHOR.match(message)
@@ -105,20 +115,20 @@ def _messages(text: str) -> Iterator[tuple[str, str]]:
         if has_body:
             yield header, _CONTROL_TOKEN.sub("", body)
         elif not _CONTROL_TOKEN.search(message) and not message.startswith(" to="):
-            yield "", message  # words without a header, rather than a header that was cut short
+            yield "", message  # This is text without a header, and not a header that was cut short.
 
 
-def _call(recipient: str, body: str) -> ToolCall | None:
+def _parse_call(recipient: str, body: str) -> ToolCall | None:
     name = recipient.removeprefix("functions.")
-    arguments = read_json(body)
+    arguments = parse_json(body)
     return ToolCall(name, arguments) if name and isinstance(arguments, dict) else None
 
 
-def _calling(call: ToolCall, thinking: str) -> dict[str, Any]:
+def _make_call_turn(call: ToolCall, thinking: str) -> dict[str, Any]:
     function = {"name": call.name, "arguments": call.arguments}
     calls = [{"type": "function", "function": function}]
     return {"role": "assistant", "content": "", "thinking": thinking, "tool_calls": calls}
 
 
-def _joined(texts: Sequence[str]) -> str:
+def _join_lines(texts: Sequence[str]) -> str:
     return "\n".join(text.strip() for text in texts if text.strip())

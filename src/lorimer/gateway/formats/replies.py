@@ -1,21 +1,23 @@
-"""A reply's text, to and from its reasoning, words and tool calls."""
+"""This module splits a reply's text into reasoning, content and tool calls, and writes such text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lorimer.gateway.conversation import Message, Tool, ToolCall, find_tool
-from lorimer.gateway.formats.base import Found, ToolFormat
+from lorimer.gateway.conversation import Message, Tool, find_tool
+from lorimer.gateway.formats.base import CallMatch, ToolFormat
 from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.native import OPEN_CALL, Llama
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """`thinking` is what goes before and after the reasoning, for a model that reasons.
+    """A ReplyFormat describes how one model lays out its replies.
 
-    With `starts_thinking`, the prompt itself ends in the tag that opens it.
+    For a model that reasons, `thinking` holds the text that goes before and after the reasoning.
+    `starts_thinking` is true if the prompt itself ends in the tag that opens the reasoning.
     """
 
     tool_format: ToolFormat
@@ -24,7 +26,8 @@ class ReplyFormat:
 
     @property
     def start_of_reasoning(self) -> str:
-        return (self.thinking[0].strip() if self.thinking else "") or THINK
+        opening_tag = self.thinking[0].strip() if self.thinking else ""
+        return opening_tag or THINK
 
     @property
     def end_of_reasoning(self) -> str:
@@ -32,12 +35,12 @@ class ReplyFormat:
 
     @property
     def tool_parser(self) -> str:
-        """vLLM's name for its parser of these calls, or "fenced"."""
+        """The name of vLLM's parser for these calls, or "fenced"."""
         return self.tool_format.name
 
     @property
     def reasoning_parser(self) -> str | None:
-        """vLLM's name for its parser of this reasoning."""
+        """The name of vLLM's parser for this reasoning."""
         if self.thinking is None:
             return None
         return "glm45" if self.tool_parser.startswith("glm") else "qwen3"
@@ -45,80 +48,93 @@ class ReplyFormat:
     def read(
         self, text: str, tools: Sequence[Tool], max_calls: int | None = None, truncated: bool = False
     ) -> Message:
-        reasoning, said = self._split(text, tools if max_calls != 0 else (), truncated)
-        calls: list[ToolCall] = []
-        words: list[str] = []
-        position = 0
-        for (start, end), call in self._calls_in(said, tools)[:max_calls]:
-            words.append(said[position:start].strip())
-            calls.append(call)
-            position = end
-        content = "\n".join(filter(None, [*words, said[position:].strip()])) if calls else said
-        return Message(
-            "assistant", content, tuple(calls), reasoning.strip(), written=text, truncated=truncated
-        )
+        """Parse a sampled reply. Any calls beyond `max_calls` stay in its content as text."""
+        callable_tools = () if max_calls == 0 else tools
+        reasoning, answer = self._split_reasoning(text, callable_tools, truncated)
+        matches = self._find_calls(answer, tools)[:max_calls]
+
+        content = _remove_calls(answer, matches) if matches else answer
+        calls = tuple(match.call for match in matches)
+        return Message("assistant", content, calls, reasoning.strip(), written=text, truncated=truncated)
 
     def write(self, message: Message, tools: Sequence[Tool]) -> str:
-        """What the model would have sampled to say this."""
+        """Return the text that the model would have sampled for a message."""
         if isinstance(self.tool_format, Fenced) and tools:
-            message = replace(message, content=self.tool_format.as_prose(message.content))
-        said = self.write_without_reasoning(message, tools)
-        return said if self.thinking is None else message.reasoning.join(self.thinking) + said
+            message = replace(message, content=self.tool_format.remove_labels(message.content))
+        answer = self.write_without_reasoning(message, tools)
+        if self.thinking is None:
+            return answer
+        opening, closing = self.thinking
+        return opening + message.reasoning + closing + answer
 
     def write_without_reasoning(self, message: Message, tools: Sequence[Tool]) -> str:
         calls = [self.tool_format.write(call, tools) for call in message.calls]
-        calls_stand_alone = calls and isinstance(self.tool_format, Llama)
-        return "\n".join(calls if calls_stand_alone else filter(None, [message.content, *calls]))
+        if calls and isinstance(self.tool_format, Llama):
+            return "\n".join(calls)  # Llama's calls count only at the start of a reply.
+        return "\n".join(filter(None, [message.content, *calls]))
 
-    def _split(self, text: str, tools: Sequence[Tool], truncated: bool) -> tuple[str, str]:
-        """Separate the reasoning from the rest.
+    def _split_reasoning(self, text: str, tools: Sequence[Tool], truncated: bool) -> tuple[str, str]:
+        """Return the reasoning, and the answer that follows it.
 
-        A call within closed reasoning is only a draft. But models also go from a thought straight to
-        their call, and close the reasoning late or never.
+        A call within closed reasoning is only a draft. But models also go from a thought straight to their
+        call, and close the reasoning late or never.
         """
         if not self.starts_thinking and not text.lstrip().startswith(self.start_of_reasoning):
             return "", text
         text = text.lstrip().removeprefix(self.start_of_reasoning)
-        reasoning, is_closed, said = text.partition(self.end_of_reasoning)
-        said = said.lstrip()
-        if said and not self._is_in_the_last_call(len(reasoning), text, tools):
-            return reasoning, said
+        reasoning, is_closed, answer = text.partition(self.end_of_reasoning)
+        answer = answer.lstrip()
+        if answer and not self._is_inside_last_call(len(reasoning), text, tools):
+            return reasoning, answer
 
-        thought = text if said else reasoning
-        start, end = self._last_calls(thought, tools)
-        after_calls = thought[end:].strip()
+        thought = text if answer else reasoning
+        calls_start, calls_end = self._locate_last_calls(thought, tools)
+        after_calls = thought[calls_end:].strip()
         # A thought that went on after its calls, until it was closed or cut, had only drafted them.
         went_on = bool(after_calls) and not after_calls.startswith(OPEN_CALL)
-        if went_on and (truncated or (is_closed and not said)):
+        is_closed_without_answer = bool(is_closed) and not answer
+        if went_on and (truncated or is_closed_without_answer):
             return thought, ""
-        return thought[:start], thought[start:]
+        return thought[:calls_start], thought[calls_start:]
 
-    def _is_in_the_last_call(self, position: int, text: str, tools: Sequence[Tool]) -> bool:
+    def _is_inside_last_call(self, position: int, text: str, tools: Sequence[Tool]) -> bool:
         """Say whether the tag at `position` is only part of an argument, such as a file that is written."""
-        start, end = self._last_calls(text, tools)
-        return start < position < end and not self._calls_in(text[position:], tools)
+        start, end = self._locate_last_calls(text, tools)
+        return start < position < end and not self._find_calls(text[position:], tools)
 
-    def _last_calls(self, thought: str, tools: Sequence[Tool]) -> tuple[int, int]:
+    def _locate_last_calls(self, thought: str, tools: Sequence[Tool]) -> tuple[int, int]:
         """Return the span of the last calls that only whitespace separates, or an empty span at the end."""
-        found = self._calls_in(thought, tools)
+        matches = self._find_calls(thought, tools)
         if isinstance(self.tool_format, Fenced):
             # Any labelled block would be a call, and thoughts often hold code samples.
-            found = [(span, call) for span, call in found if find_tool(call.name, tools)]
-        if not found:
+            matches = [match for match in matches if find_tool(match.call.name, tools)]
+        if not matches:
             return len(thought), len(thought)
-        start, end = found[-1][0]
-        for (earlier_start, earlier_end), _ in reversed(found[:-1]):
-            if thought[earlier_end:start].strip():
-                break
-            start = earlier_start
-        return start, end
 
-    def _calls_in(self, text: str, tools: Sequence[Tool]) -> list[Found]:
-        """Find the calls, but not one that is quoted inside another's argument."""
-        calls: list[Found] = []
-        position = 0
-        for (start, end), call in self.tool_format.find(text, tools) if tools else ():
-            if start >= position:
-                calls.append(((start, end), call))
-                position = end
-        return calls
+        start = matches[-1].start
+        for earlier in reversed(matches[:-1]):
+            if thought[earlier.end : start].strip():
+                break
+            start = earlier.start
+        return start, matches[-1].end
+
+    def _find_calls(self, text: str, tools: Sequence[Tool]) -> list[CallMatch]:
+        """Find the calls in a text, except those that are quoted inside another call's argument."""
+        if not tools:
+            return []
+        matches: list[CallMatch] = []
+        for match in self.tool_format.find(text, tools):
+            if not matches or match.start >= matches[-1].end:
+                matches.append(match)
+        return matches
+
+
+def _remove_calls(text: str, matches: Sequence[CallMatch]) -> str:
+    """Return the text around the calls, with each stretch of it on a line of its own."""
+    pieces = []
+    position = 0
+    for match in matches:
+        pieces.append(text[position : match.start].strip())
+        position = match.end
+    pieces.append(text[position:].strip())
+    return "\n".join(filter(None, pieces))

@@ -18,7 +18,7 @@ from mcp.types import jsonrpc_message_adapter
 from pydantic import ValidationError
 
 from lorimer.core.concurrency import task_group
-from lorimer.gateway.apis.fields import BadRequest, Fields
+from lorimer.gateway.apis.parsing import BadRequest, Fields
 from lorimer.sandbox.network.pipes import PipedProcess, ProcessLauncher
 from lorimer.tasks.harbor.task_file import McpServer
 

@@ -17,7 +17,7 @@ import orjson
 from aiohttp import web
 
 from lorimer.core.errors import Damaged, InputError, LorimerError
-from lorimer.core.http import LARGEST_BODY, bearer_token, digest, json_response
+from lorimer.core.http import MAX_BODY_BYTES, get_bearer_token, hash_key, json_response
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, WeightsRef
 from lorimer.model.loading.source import locate_model
@@ -48,7 +48,7 @@ class ModelServer:
     def __init__(
         self, backend: Backend, encode: Callable[[str], list[int]], location: str, key: str, inbox: Path
     ) -> None:
-        self._backend, self._encode, self._key, self._inbox = backend, encode, digest(key), inbox
+        self._backend, self._encode, self._key, self._inbox = backend, encode, hash_key(key), inbox
         self._weights: WeightsRef | None = WeightsRef(model=location)  # None after a change that failed
         self._changing = asyncio.Lock()
         self._is_open = asyncio.Event()
@@ -56,7 +56,7 @@ class ModelServer:
         self._in_flight, self._mark = 0, "none"
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=LARGEST_BODY, middlewares=[self._guard])
+        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         application.router.add_post("/v1/completions", self._complete)
@@ -72,7 +72,9 @@ class ModelServer:
     async def _guard(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        if request.path != "/health" and not hmac.compare_digest(digest(bearer_token(request)), self._key):
+        if request.path != "/health" and not hmac.compare_digest(
+            hash_key(get_bearer_token(request)), self._key
+        ):
             return _error(401, "the key is wrong; set LORIMER_ENGINE_KEY")
         try:
             return await handler(request)

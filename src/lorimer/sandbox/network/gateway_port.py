@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from lorimer.core.http import LARGEST_BODY, digest
+from lorimer.core.http import MAX_BODY_BYTES, hash_key
 
 RAW_PATH = "/raw"
 _BACKLOG = 4096
@@ -33,7 +33,7 @@ class GatewayPort:
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
         """Answer the connections to a listening socket, until the context ends."""
-        application = web.Application(client_max_size=LARGEST_BODY)
+        application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_get(f"{RAW_PATH}/{{token}}", self.raw_connections.accept)
         application.router.add_route("*", "/{path:.*}", self._forward)
 
@@ -68,17 +68,17 @@ class RawConnections:
         """
         token = secrets.token_hex(24)
         arrival: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
-        self._expected[digest(token)] = arrival
+        self._expected[hash_key(token)] = arrival
         try:
             yield token, arrival
         finally:
-            self._expected.pop(digest(token), None)
+            self._expected.pop(hash_key(token), None)
             if arrival.done() and not arrival.cancelled():
                 arrival.result().close()
 
     async def accept(self, request: web.Request) -> web.Response:
         """Hand the request's connection to whoever expects its token."""
-        arrival = self._expected.pop(digest(request.match_info["token"]), None)
+        arrival = self._expected.pop(hash_key(request.match_info["token"]), None)
         if arrival is None or arrival.cancelled() or request.transport is None:
             raise web.HTTPNotFound
 

@@ -9,11 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from properties.texts import NAMES, VALUES, near, with_a_part_replaced
 
-from lorimer.gateway.apis.bodies import BodyReader
-from lorimer.gateway.apis.chat import Chat
-from lorimer.gateway.apis.fields import BadRequest, Fields
-from lorimer.gateway.apis.messages import Messages
-from lorimer.gateway.apis.responses import Responses
+from lorimer.gateway.apis.parsing import BadRequest, Fields, ParseCache
+from lorimer.gateway.apis.registry import WIRE_APIS
 from lorimer.gateway.conversation import Message, Reply, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.recording import ContextFull
 from support.models import scripted_gateway
@@ -94,18 +91,21 @@ def described(tool, schema_field):
     return {"name": tool.name, "description": tool.description, schema_field: tool.schema}
 
 
-BODIES = {Chat: for_chat, Messages: for_messages, Responses: for_responses}
+BODIES = {"chat": for_chat, "messages": for_messages, "responses": for_responses}
 ECHOES = {
-    Chat: lambda answer: {"messages": [answer["choices"][0]["message"]]},
-    Messages: lambda answer: {"messages": [answer]},
-    Responses: lambda answer: {"input": answer["output"]},
+    "chat": lambda answer: {"messages": [answer["choices"][0]["message"]]},
+    "messages": lambda answer: {"messages": [answer]},
+    "responses": lambda answer: {"input": answer["output"]},
 }
-in_each_dialect = pytest.mark.parametrize("dialect", BODIES)
+in_each_api = pytest.mark.parametrize("api", WIRE_APIS, ids=lambda api: api.name)
 gateway = cache(lambda: scripted_gateway(["```run\nls\n```"]))
 
 
-def read(dialect, body, reader=None, memo=None):
-    return dialect((reader or BodyReader()).read(json.dumps(body).encode()), {} if memo is None else memo)
+def read(api, body, parse_cache=None):
+    """Return the parsed exchange, and what was ignored in it."""
+    parse_cache = parse_cache or ParseCache()
+    fields = parse_cache.parse_body(json.dumps(body).encode())
+    return api.parse(api.routes[0].path, fields, parse_cache), fields.ignored
 
 
 def outcome(parse, *arguments):
@@ -126,49 +126,56 @@ def requests(draw):
 
 
 @given(requests())
-def test_a_growing_conversation_reads_the_same_in_every_dialect(whole):
-    for dialect, body_for in BODIES.items():
-        reader, memo = BodyReader(), {}
+def test_a_growing_conversation_reads_the_same_in_every_api(whole):
+    for api in WIRE_APIS:
+        parse_cache = ParseCache()
         for end in range(2, len(whole.messages) + 1):
             request = replace(whole, messages=whole.messages[:end])
-            assert read(dialect, body_for(request), reader, memo).request == request
+            exchange, _ = read(api, BODIES[api.name](request), parse_cache)
+            assert exchange.request == request
 
 
 @given(SAID, st.text(max_size=8))
 def test_an_answer_that_is_sent_back_reads_as_what_was_said(said, reasoning):
     reply = Reply(replace(said, reasoning=reasoning), 3, 0, 2)
-    for dialect, echo in ECHOES.items():
-        answer = read(dialect, BODIES[dialect](USUAL) | {"thinking": {"type": "enabled"}}).answer(reply)
-        assert read(dialect, echo(answer)).request.messages == [said]
+    for api in WIRE_APIS:
+        exchange, _ = read(api, BODIES[api.name](USUAL) | {"thinking": {"type": "enabled"}})
+        echoed, _ = read(api, ECHOES[api.name](exchange.format_reply(reply)))
+        assert echoed.request.messages == [said]
 
 
-@in_each_dialect
+@in_each_api
 @given(data=st.data())
-def test_a_damaged_request_is_answered_or_refused_whatever_came_before(dialect, data):
+def test_a_damaged_request_is_answered_or_refused_whatever_came_before(api, data):
     kinds = st.sampled_from(["custom", "namespace", "reasoning", "document", "tool", "assistant", "none"])
     options = ("stop", "stop_sequences", "tool_choice", "stream_options", "thinking", "text", "n", "model")
-    usual, reader, memo = BODIES[dialect](USUAL), BodyReader(), {}
+    usual = BODIES[api.name](USUAL)
+    parse_cache = ParseCache()
     body = data.draw(with_a_part_replaced(usual, VALUES | kinds).filter(lambda one: isinstance(one, dict)))
     body |= data.draw(st.dictionaries(st.sampled_from(options), VALUES, max_size=1))
-    read(dialect, usual, reader, memo)
-    fresh, later = outcome(read, dialect, body), outcome(read, dialect, body, reader, memo)
+    read(api, usual, parse_cache)
+    fresh = outcome(read, api, body)
+    later = outcome(read, api, body, parse_cache)
     if isinstance(fresh, str):
         assert later == fresh
         return
-    assert (later.request, later.ignored) == (fresh.request, fresh.ignored)
+    fresh, fresh_ignored = fresh
+    later, later_ignored = later
+    assert (later.request, later_ignored) == (fresh.request, fresh_ignored)
     with suppress(ContextFull):
         reply = asyncio.run(gateway().open_episode(0).complete(fresh.request))
-        events = [line[6:] for line in fresh.stream(reply).splitlines() if line.startswith(b"data: {")]
+        events = [line[6:] for line in fresh.format_stream(reply).splitlines() if line.startswith(b"data: {")]
         assert len(list(map(json.loads, events))) > 1
 
 
-@in_each_dialect
-def test_a_message_nested_deeper_than_python_compares_can_be_sent_twice(dialect):
-    deep, memo = "[" * 1010 + "]" * 1010, {}
+@in_each_api
+def test_a_message_nested_deeper_than_python_compares_can_be_sent_twice(api):
+    deep = "[" * 1010 + "]" * 1010
+    parse_cache = ParseCache()
     items = f'[{{"role": "user", "content": "Go.", "extra": {deep}}}]'
     for _ in range(2):
         body = Fields.parse(f'{{"messages": {items}, "input": {items}}}'.encode())
-        assert dialect(body, memo).request.messages == [ASKED]
+        assert api.parse(api.routes[0].path, body, parse_cache).request.messages == [ASKED]
 
 
 FIRST = '{"m": [{"a": "b"}, 2], "n": []}'
@@ -180,6 +187,7 @@ FIRST = '{"m": [{"a": "b"}, 2], "n": []}'
 )
 @example('{"m": [{"a": "b"}, 2, "\\ud83d"]}', "utf-8")
 def test_any_bytes_are_an_object_or_a_bad_request_whatever_came_before(text, encoding):
-    data, reader = text.encode(encoding, "replace"), BodyReader()
-    reader.read(FIRST.encode())
-    assert outcome(lambda: reader.read(data).values) == outcome(lambda: Fields.parse(data).values)
+    data = text.encode(encoding, "replace")
+    parse_cache = ParseCache()
+    parse_cache.parse_body(FIRST.encode())
+    assert outcome(lambda: parse_cache.parse_body(data).values) == outcome(lambda: Fields.parse(data).values)

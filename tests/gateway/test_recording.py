@@ -89,7 +89,7 @@ def test_a_demonstrations_code_sample_is_not_run_in_place_of_its_call():
             "assistant", "Never:\n```bash\nrm -rf out\n```", (ToolCall("bash", {"command": "ls"}),)
         )
 
-    reply = ask(scripted_gateway([]).open_episode(0, author=teacher), OPENING)
+    reply = ask(scripted_gateway([]).open_episode(0, reply_writer=teacher), OPENING)
     assert [call.arguments for call in reply.calls] == [{"command": "ls"}] and "rm -rf out" in reply.content
 
 
