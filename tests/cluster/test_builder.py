@@ -79,7 +79,7 @@ def test_an_image_is_built_once_for_tasks_that_differ_in_fixtures(site, tmp_path
     assert [one.problems for one in good] == [[], []] and "no such package" in bad.problems[0]
     (image,) = pushed()
     assert check(site, {"plum": folders["plum"]})[0].ok and pushed() == [image]  # as another run would
-    monkeypatch.setattr(PodBuilder, "_manifest", None)
+    monkeypatch.setattr(PodBuilder, "_build_manifest", None)
     assert check(site, {"plum": folders["plum"]}, store)[0].ok  # a later stage starts no builder
 
 

@@ -11,7 +11,7 @@ from kubernetes.client import ApiException
 from lorimer.cluster.api import NotFoundError
 from lorimer.cluster.pool import PodPool
 from lorimer.cluster.settings import ClusterConfig, PendingTimeouts
-from lorimer.sandbox.pods.manifest import pod_manifest
+from lorimer.sandbox.pods.manifest import build_pod_manifest
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.docker.image import Image
 from lorimer.tasks.harbor.reader import load_task
@@ -25,7 +25,7 @@ def manifest(site, tmp_path):
     task = load_task(make_task(tmp_path / "task"))
 
     def make():
-        made = pod_manifest(
+        made = build_pod_manifest(
             site, Image(TASK_IMAGE), [], ["true"], task, None, SandboxConfig(), ClusterConfig()
         )
         made["spec"]["schedulerName"] = "none"

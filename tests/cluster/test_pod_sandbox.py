@@ -242,8 +242,8 @@ def test_a_missing_permission_is_named(site, namespace, tmp_path):
 def test_pods_stop_when_their_stage_does_and_its_retry_sweeps_them(
     site, namespace, tmp_path, monkeypatch, blow
 ):
-    monkeypatch.setattr("lorimer.sandbox.container.shell._SILENCE_SECONDS", 8)
-    monkeypatch.setattr("lorimer.sandbox.container.shell._BEAT_SECONDS", 1)
+    monkeypatch.setattr("lorimer.sandbox.container.shell._HEARTBEAT_TIMEOUT_SECONDS", 8)
+    monkeypatch.setattr("lorimer.sandbox.container.shell._HEARTBEAT_SECONDS", 1)
     stage = multiprocessing.get_context("fork").Process(
         target=play, args=[site, tmp_path, one_command("sleep 50"), 2]
     )

@@ -44,7 +44,7 @@ class Printing:
 
 def carried(archives):
     async def carry():
-        archive = ArtifactArchive(io.BytesIO(), list(archives), most_mb=1)
+        archive = ArtifactArchive(io.BytesIO(), list(archives), max_mb=1)
         sandbox = Printing(archives.values())
         for artifact in archives:
             await archive.add(sandbox, artifact, follows_link=True)

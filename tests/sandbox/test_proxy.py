@@ -84,7 +84,7 @@ def test_a_tunnel_is_cut_when_the_phase_changes():
         async with asked(proxy, "CONNECT 127.0.0.1:PORT HTTP/1.1") as (_, reader, writer):
             writer.write(b"plum")
             before = await reader.readexactly(4)
-            proxy.turn_to(NetworkPolicy())
+            proxy.set_task_policy(NetworkPolicy())
             return before, await asyncio.wait_for(reader.read(), 10)
 
     assert asyncio.run(talk()) == (b"plum", b"")

@@ -64,7 +64,7 @@ def task_with(folder, dockerfile, rules="", **files):
 
 def built(image, folder):
     root = RootFolder(folder / "root", owner=None)
-    root.make()
+    root.create_empty()
     root.build(image)
     return root.path / "app"
 
@@ -119,12 +119,12 @@ def test_chmod_adds_only_the_bits_that_it_names_and_a_volume_is_a_folder(tmp_pat
         "FROM debian\nCOPY a.txt /app/\nRUN chmod -R 600 /app\nCOPY b.txt /app/",
     ],
 )
-@pytest.mark.parametrize("takes_simple_runs", [False, True])
-def test_what_is_not_read_exactly_needs_a_container(tmp_path, dockerfile, takes_simple_runs):
+@pytest.mark.parametrize("accepts_simple_runs", [False, True])
+def test_what_is_not_read_exactly_needs_a_container(tmp_path, dockerfile, accepts_simple_runs):
     task = task_with(tmp_path, dockerfile, **{"data.tar.zst": b"\x28\xb5\x2f\xfd"})
     (task.build_context / "folder-link").symlink_to("sub")
     with pytest.raises(TaskError, match="needs a container"):
-        read_host_image(task, takes_simple_runs)
+        read_host_image(task, accepts_simple_runs)
 
 
 @pytest.mark.parametrize(
@@ -176,11 +176,11 @@ def test_a_line_that_continues_another_is_built_with_it(dockerfile):
 
 def test_last_lines_that_are_not_read_exactly_are_built(tmp_path):
     class Builder:
-        async def have(self, plan, seconds):
+        async def ensure_image(self, plan, timeout):
             return ImageInfo(tag=plan.built, workdir="/", variables=[], user="0", entrypoint=())
 
     dockerfile = "FROM a\nRUN true\nCOPY a.txt b.txt /app\n"
-    image = asyncio.run(ImageCache(Builder(), ()).of(task_with(tmp_path, dockerfile)))
+    image = asyncio.run(ImageCache(Builder(), ()).prepare_main(task_with(tmp_path, dockerfile)))
     assert image.base == dockerfile
     assert not image.copies
 
@@ -198,6 +198,6 @@ def test_an_exception_that_builders_read_differently_needs_a_container(tmp_path)
 
 def test_a_copy_goes_into_the_folder_that_a_simple_run_has_made(tmp_path):
     dockerfile = "FROM a\nRUN mkdir -p /app\nCOPY a.txt /app\nRUN chmod 600 /app/a.txt\nCOPY b.txt /app/"
-    host_image = read_host_image(task_with(tmp_path / "task", dockerfile), takes_simple_runs=True)
+    host_image = read_host_image(task_with(tmp_path / "task", dockerfile), accepts_simple_runs=True)
     assert files_in(built(host_image.image, tmp_path)) == ["a.txt", "b.txt"]
     assert host_image.commands == ["mkdir -p /app", "chmod 600 /app/a.txt"]

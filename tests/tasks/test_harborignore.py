@@ -36,7 +36,7 @@ def test_it_leaves_out_what_git_does(tmp_path, rules, inner_rules):
     git(tmp_path, "init")
     listed = git(tests, "ls-files", "-z", "--others", "--exclude-per-directory=.harborignore")
     expected = {name for name in listed.split("\0") if name in FILES}
-    with tarfile.open(fileobj=io.BytesIO(archives.scripts([tests]))) as archive:
+    with tarfile.open(fileobj=io.BytesIO(archives.pack_task_folders([tests]))) as archive:
         assert {member.name for member in archive if member.isfile()} == expected
 
 

@@ -1,4 +1,4 @@
-"""What is kept of a command's output."""
+"""This module holds what every kind of sandbox does alike with commands, their output and scripts."""
 
 from pathlib import Path
 from typing import IO
@@ -6,77 +6,82 @@ from typing import IO
 from lorimer.core.errors import TaskError
 from lorimer.core.text import convert_to_utf8, decode
 from lorimer.sandbox.protocol import CommandResult
-from lorimer.sandbox.settings import SandboxConfig
-from lorimer.tasks.scripts import read_test_scripts
-from lorimer.tasks.task import Phase, Step, Task
+from lorimer.tasks.task import Phase
 
-# A command that prints this much is not going to stop.
-FLOOD_BYTES = 64 << 20
+# The exit codes of a command that was stopped, as `timeout` and a shell would report them.
 TIMED_OUT = 124
 KILLED = 137
 
+# How much output is kept of a harness, an oracle or a setup script.
+SCRIPT_OUTPUT_BYTES = 4000
+# The limits of one call of `Sandbox.inspect`.
+INSPECT_BYTES = 4 << 20
+INSPECT_SECONDS = 120
+# A command that prints this much is not going to stop.
+_FLOOD_BYTES = 64 << 20
+# Linux refuses an argument of over 128 KiB.
+_MAX_COMMAND_BYTES = 100_000
+
+# This bash script runs its first argument as a command, which sees no arguments of its own.
+EVAL_FIRST_ARGUMENT = 'eval "set --; $1"'
+# Harbor gives an oracle these variables.
+ORACLE_ENV = {"DEBIAN_FRONTEND": "noninteractive"}
+
 
 class OutputBuffer:
-    """Keeps the start and the end of a stream, and copies the whole of it to any file that is given.
+    """An OutputBuffer keeps the start and the end of a command's output, `kept_bytes` in all.
 
-    A command is stopped once it has printed over `most` bytes.
+    It also copies the whole output to `copy_to`, if that is given. A sandbox stops the command once it has
+    printed over `max_bytes`.
     """
 
-    def __init__(self, limit: int, copy_to: IO[bytes] | None = None, most: int = FLOOD_BYTES) -> None:
+    def __init__(
+        self, kept_bytes: int, copy_to: IO[bytes] | None = None, max_bytes: int = _FLOOD_BYTES
+    ) -> None:
         self.total = 0
         self._copy_to = copy_to
-        self._most = most
-        self._half = limit // 2
+        self._max_bytes = max_bytes
+        self._half = kept_bytes // 2
         self._head = b""
         self._tail = b""
 
     @property
     def is_flooded(self) -> bool:
-        return self.total > self._most
+        return self.total > self._max_bytes
 
     def add(self, chunk: bytes) -> None:
         self.total += len(chunk)
         if self._copy_to and not self.is_flooded:
             self._copy_to.write(chunk)
-        room = self._half - len(self._head)
-        self._head += chunk[:room]
-        self._tail = (self._tail + chunk[room:])[-self._half :]
+
+        room_in_head = self._half - len(self._head)
+        self._head += chunk[:room_in_head]
+        self._tail = (self._tail + chunk[room_in_head:])[-self._half :]
 
     def result(self, exit_code: int, seconds: float = 0.0, notice: str = "") -> CommandResult:
-        cut = self.total - len(self._head) - len(self._tail)
-        gap = f"\n[{cut} bytes cut]\n".encode() if cut else b""
+        """Return the command's result. A `notice`, such as why it was stopped, follows its output."""
+        cut_bytes = self.total - len(self._head) - len(self._tail)
+        gap = f"\n[{cut_bytes} bytes cut]\n".encode() if cut_bytes else b""
         text = (self._head + gap + self._tail).decode(errors="replace")
-        return CommandResult(f"{text}\n[{notice}]".lstrip() if notice else text, exit_code, seconds)
+        if notice:
+            text = f"{text}\n[{notice}]".lstrip()
+        return CommandResult(text, exit_code, seconds)
 
 
-SCRIPT_OUTPUT_BYTES = 4000
-# The limits of one call of `Sandbox.inspect`.
-INSPECT_BYTES = 4 << 20
-INSPECT_SECONDS = 120
-UNPACK_SECONDS = 300
-_LONGEST_COMMAND_BYTES = 100_000  # Linux refuses one argument over 128 KiB
-# The command is bash's first argument, and sees none of its own.
-EVALUATE = 'eval "set --; $1"'
-
-# As in Harbor.
-ORACLE_ENV = {"DEBIAN_FRONTEND": "noninteractive"}
-_TESTS_STDOUT = "test-stdout.txt"
+def refuse_if_too_long(command: str) -> CommandResult | None:
+    """Return a failed result for a command that is too long to start, and None for any other."""
+    if len(command.encode(errors="replace")) > _MAX_COMMAND_BYTES:
+        return CommandResult("the command is too long", exit_code=126)
+    return None
 
 
-def tests_command(step: Step) -> str:
-    """Harbor sends the tests' output to a file, which some of them go on to read."""
-    if _TESTS_STDOUT in read_test_scripts(step):
-        return f"/tests/test.sh >/logs/verifier/{_TESTS_STDOUT} 2>&1; cat /logs/verifier/{_TESTS_STDOUT}"
-    return "/tests/test.sh"
-
-
-def refusal_of(command: str) -> CommandResult | None:
-    is_too_long = len(command.encode(errors="replace")) > _LONGEST_COMMAND_BYTES
-    return CommandResult("the command is too long", exit_code=126) if is_too_long else None
+def select_path_variable(phase: Phase) -> dict[str, str]:
+    """Return only the PATH among a phase's variables, if it sets one."""
+    return {name: value for name, value in phase.env.items() if name == "PATH"}
 
 
 def is_script(path: Path) -> bool:
-    """Of a task's tests or solution. Such a file gets its run bit, and is mended."""
+    """Tell whether a file of a task's tests or solution is a script, to be normalized and made executable."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -84,29 +89,13 @@ def is_script(path: Path) -> bool:
 
 
 def normalize_script(script: bytes) -> bytes:
-    """Return a script that was saved on Windows in a form that starts. Its other bytes stay as they are."""
+    """Fix the encoding and newlines of a script that was saved on Windows, and change no other byte."""
     try:
         script = convert_to_utf8(script)
     except UnicodeDecodeError as error:
         raise TaskError(f"one of its scripts is damaged UTF-16 ({error.reason}); save it as UTF-8") from error
-    has_windows_newlines = b"\r" in script.partition(b"\n")[0]
-    return script.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if has_windows_newlines else script
 
-
-def limits_for(task: Task, limits: SandboxConfig) -> SandboxConfig:
-    """A task that says how much storage it needs may use it for one file."""
-    changes = {
-        "memory_mb": task.memory_mb or limits.memory_mb,
-        "disk_mb": task.storage_mb or limits.disk_mb,
-        "file_mb": max(task.storage_mb or 0, limits.file_mb),
-    }
-    return limits.model_copy(update=changes)
-
-
-def refuse_gpus(task: Task) -> None:
-    if task.gpus:
-        raise TaskError("it asks for a GPU (environment.gpus), which only a pod on a cluster can be given")
-
-
-def path_of(phase: Phase) -> dict[str, str]:
-    return {name: value for name, value in phase.env.items() if name == "PATH"}
+    first_line = script.partition(b"\n")[0]
+    if b"\r" in first_line:
+        return script.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return script

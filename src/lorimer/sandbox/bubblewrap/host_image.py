@@ -1,4 +1,4 @@
-"""What bubblewrap makes of a task's image, where the host's programs stand in for it."""
+"""This module reads a task's Dockerfile for bubblewrap, where the host's programs stand in for its image."""
 
 import posixpath
 import re
@@ -13,54 +13,82 @@ from lorimer.tasks.docker.syntax import find_unusual_directive, iter_instruction
 from lorimer.tasks.importers.runner import Installations, record_installation
 from lorimer.tasks.task import Task
 
-# With absolute paths, so that they mean the same after the Dockerfile's last WORKDIR.
-_ON_FILES = re.compile(r"(mkdir -p|chmod( -R)? [\w+=,-]+)( /[\w./*-]+)+")
+# Only absolute paths are accepted, since they mean the same after the Dockerfile's last WORKDIR.
+_MKDIR_OR_CHMOD = re.compile(r"(mkdir -p|chmod( -R)? [\w+=,-]+)( /[\w./*-]+)+")
 
 
 @dataclass
 class HostImage:
-    """`commands` are run as each episode starts. `packages` are not installed: the host must have them."""
+    """A HostImage is what bubblewrap can do of a task's Dockerfile."""
 
     image: Image
     commands: list[str] = field(default_factory=list)
+    """The `mkdir` and `chmod` commands of its RUN lines, which are run as each episode starts."""
     packages: list[str] = field(default_factory=list)
+    """The packages that its RUN lines would install. They are not installed: the host must have them."""
 
 
-def read_host_image(task: Task, takes_simple_runs: bool) -> HostImage:
-    """With `takes_simple_runs`, RUN lines may install packages, make folders and set modes."""
+def read_host_image(task: Task, accepts_simple_runs: bool) -> HostImage:
+    """Read the task's Dockerfile, or raise NeedsContainer if bubblewrap cannot follow it.
+
+    With `accepts_simple_runs`, RUN lines may install packages, make folders and set modes.
+    """
     if task.compose.entrypoint or task.compose.command:
         raise NeedsContainer("its compose file gives main a command, which needs Podman or Docker")
-    setup = Installations()
+
+    installations = Installations()
     commands: list[str] = []
-    lines_before: dict[str, int] = {}  # how many kept lines come before each command
     dockerfile = None
     has_dockerfile = (task.build_context / "Dockerfile").is_file()
-    if takes_simple_runs and has_dockerfile and not find_unusual_directive(read_dockerfile(task)):
-        kept: list[str] = []
-        for keyword, arguments in iter_instructions(read_dockerfile(task)):
-            earlier_commands = len(commands)
-            if keyword == "RUN" and _take_run(arguments, setup, commands):
-                lines_before |= dict.fromkeys(commands[earlier_commands:], len(kept))
-                # A later COPY goes into such a folder, and would otherwise take its name.
-                kept += [f"VOLUME {folder}" for folder in _folders_made_by(commands[earlier_commands:])]
-            else:
-                kept.append(f"{keyword} {arguments}")
-        dockerfile = "\n".join(kept)
-        _check_order(task, kept, lines_before)
+    if accepts_simple_runs and has_dockerfile and not find_unusual_directive(read_dockerfile(task)):
+        dockerfile = _remove_simple_runs(task, installations, commands)
+
     image = add_mounts(task, read_image(task, dockerfile))
-    image.folders += _folders_of_base_image(task)
-    return HostImage(image, commands, [*setup.apt, *setup.pip])
+    image.folders += _infer_base_image_folders(task)
+    return HostImage(image, commands, [*installations.apt, *installations.pip])
 
 
-def _folders_made_by(commands: Sequence[str]) -> list[str]:
-    paths = [path for command in commands if command.startswith("mkdir") for path in command.split()[2:]]
-    return [path for path in paths if "*" not in path]
+def _remove_simple_runs(task: Task, installations: Installations, commands: list[str]) -> str:
+    """Return the Dockerfile without its simple RUN lines, whose effects are added to the two arguments."""
+    kept_lines: list[str] = []
+    lines_before: dict[str, int] = {}  # how many kept lines come before each command
+    for keyword, arguments in iter_instructions(read_dockerfile(task)):
+        earlier_count = len(commands)
+        if keyword == "RUN" and _record_run_line(arguments, installations, commands):
+            new_commands = commands[earlier_count:]
+            lines_before |= dict.fromkeys(new_commands, len(kept_lines))
+            # A later COPY goes into such a folder, and would otherwise take its name.
+            kept_lines += [f"VOLUME {folder}" for folder in _list_folders_made(new_commands)]
+        else:
+            kept_lines.append(f"{keyword} {arguments}")
+
+    _check_chmod_order(task, kept_lines, lines_before)
+    return "\n".join(kept_lines)
 
 
-def _check_order(task: Task, lines: Sequence[str], lines_before: Mapping[str, int]) -> None:
-    """The commands run after all copies, so a chmod must not reach a file that is copied after it."""
+def _record_run_line(line: str, installations: Installations, commands: list[str]) -> bool:
+    """Record what a RUN line does, and tell whether all of it was understood."""
+    for part in line.split("&&"):
+        command = " ".join(part.split())
+        if _MKDIR_OR_CHMOD.fullmatch(command):
+            commands.append(command)
+        elif not record_installation(command, installations):
+            return False
+    return True
+
+
+def _list_folders_made(commands: Sequence[str]) -> list[str]:
+    mkdirs = [command for command in commands if command.startswith("mkdir")]
+    return [path for command in mkdirs for path in command.split()[2:] if "*" not in path]
+
+
+def _check_chmod_order(task: Task, lines: Sequence[str], lines_before: Mapping[str, int]) -> None:
+    """Refuse a chmod that would reach a file which is copied after it, since all copies are made first."""
     chmods = {command: count for command, count in lines_before.items() if command.startswith("chmod")}
-    copies = read_image(task, "\n".join(lines)).copies if chmods else []
+    if not chmods:
+        return
+
+    copies = read_image(task, "\n".join(lines)).copies
     for command, count in chmods.items():
         patterns = [posixpath.normpath(word) for word in command.split() if word.startswith("/")]
         if " -R " in command:
@@ -71,19 +99,12 @@ def _check_order(task: Task, lines: Sequence[str], lines_before: Mapping[str, in
                 raise make_container_error(f"the Dockerfile copies {copy.target} after `{command[:200]}`")
 
 
-def _folders_of_base_image(task: Task) -> list[str]:
-    """An artifact such as /app/report.json shows that the base image, which is not fetched, has /app."""
+def _infer_base_image_folders(task: Task) -> list[str]:
+    """List folders that the base image must have, though it is not fetched.
+
+    An artifact such as /app/report.json shows that it has /app.
+    """
     verifiers = [step.separate_verifier for step in task.steps if step.separate_verifier]
     paths = [PurePosixPath(artifact.path) for verifier in verifiers for artifact in verifier.artifacts]
-    tops = {f"/{path.parts[1]}" for path in paths if len(path.parts) > 2}
-    return sorted(tops - {"/tests", "/solution", "/usr", "/bin", "/sbin", "/lib"})
-
-
-def _take_run(line: str, setup: Installations, commands: list[str]) -> bool:
-    """Note what a RUN line does, and say whether all of it was understood."""
-    for command in (" ".join(part.split()) for part in line.split("&&")):
-        if _ON_FILES.fullmatch(command):
-            commands.append(command)
-        elif not record_installation(command, setup):
-            return False
-    return True
+    top_folders = {f"/{path.parts[1]}" for path in paths if len(path.parts) > 2}
+    return sorted(top_folders - {"/tests", "/solution", "/usr", "/bin", "/sbin", "/lib"})

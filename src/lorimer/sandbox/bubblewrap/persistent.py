@@ -1,7 +1,7 @@
-"""Bubblewrap for a task whose tests call a process that the agent has left running.
+"""This module runs a task under bubblewrap when its tests call a process that the agent has left running.
 
-The agent gets one set of namespaces for the whole episode. The tests get another, with the same files and
-network, but with a /tests and a /logs/verifier of their own.
+The agent gets one set of namespaces for the whole episode, which is driven like a container. The tests get
+another, with the same files and network, but with a /tests and a /logs/verifier of their own.
 """
 
 import asyncio
@@ -17,115 +17,147 @@ from functools import partial
 from pathlib import Path
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.sandbox.bubblewrap.namespaces import Namespaces
-from lorimer.sandbox.bubblewrap.process import kill_tree, memory_used
+from lorimer.sandbox.bubblewrap.namespaces import NamespaceRunner
+from lorimer.sandbox.bubblewrap.process import kill_tree, measure_memory
 from lorimer.sandbox.bubblewrap.root_folder import RootFolder
-from lorimer.sandbox.container.environment import OWN_FOLDERS, SHELL_MB, ContainerSandbox, Reach
-from lorimer.sandbox.container.lifecycle import LOOP, ProcessLife
+from lorimer.sandbox.container.environment import SHELL_MB, VOLUMES, ContainerEnvironment, GatewayAccess
+from lorimer.sandbox.container.lifecycle import STDIO_SHELL_LOOP, ProcessLifecycle
 from lorimer.sandbox.container.shell import Shell
 from lorimer.sandbox.network.gateway_port import GatewayPort
-from lorimer.sandbox.network.listeners import proxy_inside, serving_inside
-from lorimer.sandbox.protocol import (
-    GATEWAY_PORT,
-    HARNESS_THREADS,
-    PROGRAMS_MOUNT,
-    CommandResult,
-    HarnessRecipe,
-    Verdict,
-)
+from lorimer.sandbox.network.listeners import LOCAL_GATEWAY_URL, serve_gateway_inside, serve_proxy_inside
+from lorimer.sandbox.protocol import HARNESS_THREADS, PROGRAMS_MOUNT, CommandResult, HarnessRecipe, Verdict
 from lorimer.tasks.task import Task
 
-_NS_GET_USERNS = 0xB701
-_TESTS_OWN = ("tests", "logs/verifier")
-_WATCH_SECONDS = 0.2
+_NS_GET_USERNS = 0xB701  # the ioctl that returns the user namespace which owns a namespace
+_TESTS_ONLY_FOLDERS = ("tests", "logs/verifier")
+_POLL_SECONDS = 0.2
 _SHELL_PROCESSES = 16
 
 
-class _Lasting(ContainerSandbox):
-    tests: Namespaces
-    private: RootFolder
+class _PersistentEnvironment(ContainerEnvironment):
+    """A _PersistentEnvironment runs the agent as a container does, but the tests in their own namespaces."""
+
+    tests_runner: NamespaceRunner
+    tests_root: RootFolder
 
     async def inspect(self, script: str) -> CommandResult:
-        """Not in the agent's own first process, which has no right that the agent lacks."""
-        return await self.tests.inspect(script, self._step)
+        """Inspect from the tests' namespaces, since the agent's shell has no right that the agent lacks."""
+        return await self.tests_runner.inspect(script, self._step)
 
     async def verify(self) -> Verdict:
-        if self._life.is_over.is_set():
-            return Verdict(None, f"the sandbox has stopped: {self._life.wreck()}")
-        return await self.tests.verify(self._step, self.private)
+        if self._lifecycle.has_ended.is_set():
+            return Verdict(None, f"the sandbox has stopped: {self._lifecycle.explain_end()}")
+        return await self.tests_runner.verify(self._step, self.tests_root)
 
 
 @asynccontextmanager
-async def lasting(
-    task: Task, recipe: HarnessRecipe | None, plain: Namespaces, holder: Path
-) -> AsyncIterator[ContainerSandbox]:
-    """Each place where the tests have a mount is one of the agent's too, who so cannot swap it for a link."""
-    if (nsenter := shutil.which("nsenter")) is None:
+async def start_persistent(
+    task: Task, recipe: HarnessRecipe | None, runner: NamespaceRunner, episode_folder: Path
+) -> AsyncIterator[ContainerEnvironment]:
+    """Start the agent's long-lived namespaces over the root folder of `runner`."""
+    nsenter = shutil.which("nsenter")
+    if nsenter is None:
         raise TaskError("its tests call a process, which takes nsenter, from the util-linux package")
-    own, private = (RootFolder(holder / name, plain.root.owner) for name in ("own", "private"))
-    for folder in (own, private):
-        folder.make()
-    for place in _TESTS_OWN:
-        private.renew(place)
-    places = [*OWN_FOLDERS.values(), "/logs/verifier"]
-    mounts = [word for place in places for word in ("--bind", str(own.renew(place[1:])), place)]
-    if recipe and (programs := recipe.install_programs()):
-        mounts += ["--ro-bind", str(programs), PROGRAMS_MOUNT]
-    limits = plain.limits
-    processes = limits.processes + _SHELL_PROCESSES + (HARNESS_THREADS if recipe else 0)
+
+    agent_volumes = RootFolder(episode_folder / "own", runner.root.owner)
+    tests_root = RootFolder(episode_folder / "private", runner.root.owner)
+    agent_volumes.create_empty()
+    tests_root.create_empty()
+    for folder in _TESTS_ONLY_FOLDERS:
+        tests_root.recreate_folder(folder)
+    agent_mounts = _prepare_agent_mounts(agent_volumes, recipe)
+
+    config = runner.config
+    max_processes = config.processes + _SHELL_PROCESSES
+    memory_mb = config.memory_mb + SHELL_MB
+    if recipe:
+        max_processes += HARNESS_THREADS
+        memory_mb += recipe.memory_mb
+
     async with AsyncExitStack() as stack:
-        status = stack.enter_context(os.fdopen(os.memfd_create("status"), "rb"))
+        status_file = stack.enter_context(os.fdopen(os.memfd_create("status"), "rb"))
         process = await asyncio.create_subprocess_exec(
-            *plain.arguments([*mounts, "--as-pid-1", "--info-fd", str(status.fileno())]),
-            *("/bin/bash", "-c", f"ulimit -u {processes}; {LOOP}"),
+            *runner.build_command_line([*agent_mounts, "--as-pid-1", "--info-fd", str(status_file.fileno())]),
+            *("/bin/bash", "-c", f"ulimit -u {max_processes}; {STDIO_SHELL_LOOP}"),
             stdin=PIPE,
             stdout=PIPE,
             stderr=STDOUT,
             env={},
-            pass_fds=[status.fileno()],
+            pass_fds=[status_file.fileno()],
             start_new_session=True,
         )
-        stack.push_async_callback(lambda: asyncio.shield(_end(process)))
+        stack.push_async_callback(lambda: asyncio.shield(_kill_and_wait(process)))
         assert process.stdin and process.stdout
-        await (life := ProcessLife(process, "bubblewrap")).wait_until_ready()
-        stack.callback((shell := Shell(process.stdout, process.stdin)).hang_up)
-        memory = (limits.memory_mb + (recipe.memory_mb if recipe else 0) + SHELL_MB) << 20
-        stack.callback(asyncio.create_task(_watch(process, life, plain, memory)).cancel)
 
-        pid, switchboard = json.loads(os.pread(status.fileno(), 4096, 0))["child-pid"], GatewayPort()
-        stack.callback(os.close, network := os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
-        stack.callback(os.close, users := fcntl.ioctl(network, _NS_GET_USERNS))
-        gateway = Reach(
-            switchboard, f"http://127.0.0.1:{GATEWAY_PORT}", partial(serving_inside, pid, switchboard)
-        )
-        sandbox = _Lasting(task, replace(plain.image, copies=[]), limits, life, shell, gateway, plain.proxy)
-        if plain.proxy:
-            await stack.enter_async_context(proxy_inside(pid, plain.proxy))
-        enter = [
+        lifecycle = ProcessLifecycle(process, "bubblewrap")
+        await lifecycle.wait_until_ready()
+        shell = Shell(process.stdout, process.stdin)
+        stack.callback(shell.close)
+        monitor = asyncio.create_task(_enforce_limits(process, lifecycle, runner, memory_mb << 20))
+        stack.callback(monitor.cancel)
+
+        pid = json.loads(os.pread(status_file.fileno(), 4096, 0))["child-pid"]
+        network_fd = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+        stack.callback(os.close, network_fd)
+        user_fd = fcntl.ioctl(network_fd, _NS_GET_USERNS)
+        stack.callback(os.close, user_fd)
+
+        port = GatewayPort()
+        gateway = GatewayAccess(port, LOCAL_GATEWAY_URL, partial(serve_gateway_inside, pid, port))
+        image = replace(runner.image, copies=[])  # The root folder holds them already.
+        environment = _PersistentEnvironment(task, image, config, lifecycle, shell, gateway, runner.proxy)
+        if runner.proxy:
+            await stack.enter_async_context(serve_proxy_inside(pid, runner.proxy))
+
+        enter_namespaces = [
             nsenter,
             "--preserve-credentials",
-            f"--user=/proc/self/fd/{users}",
-            f"--net=/proc/self/fd/{network}",
+            f"--user=/proc/self/fd/{user_fd}",
+            f"--net=/proc/self/fd/{network_fd}",
         ]
-        options = ["--share-net", "--bind", str(own.path / "logs"), "/logs"]
-        options += [
-            word for place in _TESTS_OWN for word in ("--bind", str(private.path / place), f"/{place}")
-        ]
-        sandbox.tests, sandbox.private = plain.beside(enter, options, [users, network]), private
-        await sandbox.furnish()
-        yield sandbox
+        tests_options = ["--share-net", "--bind", str(agent_volumes.path / "logs"), "/logs"]
+        for folder in _TESTS_ONLY_FOLDERS:
+            tests_options += ["--bind", str(tests_root.path / folder), f"/{folder}"]
+        environment.tests_runner = runner.join_namespaces(
+            enter_namespaces, tests_options, [user_fd, network_fd]
+        )
+        environment.tests_root = tests_root
+
+        await environment.set_up()
+        yield environment
 
 
-async def _watch(process: Process, life: ProcessLife, plain: Namespaces, memory: int) -> None:
-    while not life.cause:
-        await asyncio.sleep(_WATCH_SECONDS)
+def _prepare_agent_mounts(volumes: RootFolder, recipe: HarnessRecipe | None) -> list[str]:
+    """Return bubblewrap's options for the agent's mounts.
+
+    The agent has a mount at each path where the tests have one, so it cannot swap that path for a link.
+    """
+    options = []
+    for path in [*VOLUMES.values(), "/logs/verifier"]:
+        options += ["--bind", str(volumes.recreate_folder(path.lstrip("/"))), path]
+
+    programs = recipe.install_programs() if recipe else None
+    if programs:
+        options += ["--ro-bind", str(programs), PROGRAMS_MOUNT]
+    return options
+
+
+async def _enforce_limits(
+    process: Process, lifecycle: ProcessLifecycle, runner: NamespaceRunner, max_memory: int
+) -> None:
+    """Poll the sandbox's memory and disk, and kill it once either is over its limit."""
+    while not lifecycle.kill_reason:
+        await asyncio.sleep(_POLL_SECONDS)
         try:
-            life.cause = "out of memory" if memory_used(process.pid, memory) > memory else plain.disk.look()
+            if measure_memory(process.pid, max_memory) > max_memory:
+                lifecycle.kill_reason = "out of memory"
+            else:
+                lifecycle.kill_reason = runner.disk.check()
         except InfrastructureError as error:
-            life.cause = error
+            lifecycle.kill_reason = error
     kill_tree(process.pid)
 
 
-async def _end(process: Process) -> None:
+async def _kill_and_wait(process: Process) -> None:
     kill_tree(process.pid)
     await process.communicate()

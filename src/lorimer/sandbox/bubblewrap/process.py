@@ -1,4 +1,4 @@
-"""Running one process tree under limits on time, memory and output."""
+"""This module runs one process tree on the host, and kills it at a limit on time, memory, output or disk."""
 
 import asyncio
 import contextlib
@@ -20,59 +20,95 @@ _KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 @dataclass(frozen=True)
-class Limits:
+class ProcessLimits:
+    """ProcessLimits says when a process tree is killed. The limits are checked every `poll_seconds`."""
+
     seconds: float | None
     memory_bytes: int
     output: OutputBuffer
-    disk: Callable[[], str]  # gives a notice once that is used up
-    watch_seconds: float = 0.1
+    check_disk: Callable[[], str]
+    """This returns a notice once the disk limit is exceeded, and an empty string until then."""
+    poll_seconds: float = 0.1
     stop: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-async def run_limited(arguments: Sequence[str], limits: Limits, pass_fds: Sequence[int]) -> CommandResult:
-    """The process must take its descendants with it when killed, as bubblewrap does."""
-    started, timeout = time.monotonic(), math.inf if limits.seconds is None else limits.seconds
-    process, stream = await _start(arguments, pass_fds)
+async def run_with_limits(
+    arguments: Sequence[str], limits: ProcessLimits, pass_fds: Sequence[int]
+) -> CommandResult:
+    """Run a process until it ends or exceeds a limit.
+
+    The process must take its descendants with it when it is killed, as bubblewrap does.
+    """
+    started = time.monotonic()
+    timeout = math.inf if limits.seconds is None else limits.seconds
+    poll_seconds = min(limits.poll_seconds, timeout)
     output = limits.output
-    ended = asyncio.create_task(_drain(process, stream, output))
+
+    process, stream = await _start_process(arguments, pass_fds)
+    ended = asyncio.create_task(_read_until_exit(process, stream, output))
     stopped = asyncio.create_task(limits.stop.wait())
-    notice, exit_code = "", KILLED
+    notice = ""
+    code_if_stopped = KILLED
     try:
         while not notice:
-            pause = min(limits.watch_seconds, timeout)
-            await asyncio.wait([ended, stopped], timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([ended, stopped], timeout=poll_seconds, return_when=asyncio.FIRST_COMPLETED)
             if ended.done():
                 break
             if stopped.done():
                 notice = "stopped"
             elif time.monotonic() - started >= timeout:
-                notice, exit_code = f"stopped after {timeout:g} s", TIMED_OUT
+                notice = f"stopped after {timeout:g} s"
+                code_if_stopped = TIMED_OUT
             elif output.is_flooded:
                 notice = "stopped: too much output"
-            elif memory_used(process.pid, limits.memory_bytes) > limits.memory_bytes:
+            elif measure_memory(process.pid, limits.memory_bytes) > limits.memory_bytes:
                 notice = "stopped: out of memory"
             else:
-                notice = limits.disk()
+                notice = limits.check_disk()
     finally:
         stopped.cancel()
         if not ended.done():
             kill_tree(process.pid)
-        returned = await asyncio.shield(ended)
-    notice = notice or limits.disk()
-    return output.result(exit_code if notice else returned, time.monotonic() - started, notice)
+        own_exit_code = await asyncio.shield(ended)
+
+    notice = notice or limits.check_disk()
+    exit_code = code_if_stopped if notice else own_exit_code
+    return output.result(exit_code, time.monotonic() - started, notice)
 
 
-async def _start(arguments: Sequence[str], pass_fds: Sequence[int]) -> tuple[Process, asyncio.StreamReader]:
-    reading, writing = os.pipe()
+def kill_tree(pid: int) -> None:
+    """Kill a process and each descendant: one that has just started has not yet asked to die with it."""
+    for process in _list_process_tree(pid):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def measure_memory(pid: int, stop_above: int) -> int:
+    """Return the memory of a process tree, less what it shares with files such as programs and libraries."""
+    total = 0
+    for process in _list_process_tree(pid):
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_info()
+            total += memory.rss - memory.shared
+        if total > stop_above:
+            break
+    return total
+
+
+async def _start_process(
+    arguments: Sequence[str], pass_fds: Sequence[int]
+) -> tuple[Process, asyncio.StreamReader]:
+    """Start a process, and return it with one stream for its standard output and error."""
+    read_fd, write_fd = os.pipe()
     # `> /dev/stderr` opens the pipe anew, which a process under another user could not otherwise do.
-    os.fchmod(writing, 0o622)
-    stream = _stream_from(reading)
-    with os.fdopen(writing, "wb") as end:
+    os.fchmod(write_fd, 0o622)
+    stream = _stream_pipe(read_fd)
+    with os.fdopen(write_fd, "wb") as write_end:
         process = await asyncio.create_subprocess_exec(
             *arguments,
             stdin=DEVNULL,
-            stdout=end,
-            stderr=end,
+            stdout=write_end,
+            stderr=write_end,
             env={},
             pass_fds=pass_fds,
             start_new_session=True,
@@ -80,8 +116,8 @@ async def _start(arguments: Sequence[str], pass_fds: Sequence[int]) -> tuple[Pro
     return process, stream
 
 
-def _stream_from(pipe: int) -> asyncio.StreamReader:
-    """Read a pipe to its end, and close it.
+def _stream_pipe(pipe: int) -> asyncio.StreamReader:
+    """Return a stream that reads a pipe to its end, and then closes it.
 
     uvloop's `connect_read_pipe` closes a pipe twice, and so can close a file that another thread has opened.
     """
@@ -101,51 +137,36 @@ def _stream_from(pipe: int) -> asyncio.StreamReader:
     return stream
 
 
-async def _drain(process: Process, stream: asyncio.StreamReader, output: OutputBuffer) -> int:
+async def _read_until_exit(process: Process, stream: asyncio.StreamReader, output: OutputBuffer) -> int:
     while chunk := await stream.read(_READ_BYTES):
         output.add(chunk)
     return await process.wait()
 
 
-def _family(pid: int) -> list[psutil.Process]:
-    """Where the kernel lists each thread's children, the machine's other processes need not be read."""
+def _list_process_tree(pid: int) -> list[psutil.Process]:
+    """List a process and its descendants.
+
+    psutil reads every process on the machine to do that, so the kernel's own lists are used where they exist.
+    """
     try:
         parent = psutil.Process(pid)
         if not _KERNEL_LISTS_CHILDREN:
             return [parent, *parent.children(recursive=True)]
     except psutil.Error:
         return []
-    family = [parent]
-    for member in family:
-        for child in _children(member.pid):
+
+    tree = [parent]
+    for process in tree:
+        for child in _list_children(process.pid):
             with contextlib.suppress(psutil.Error):
-                family.append(psutil.Process(child))
-    return family
+                tree.append(psutil.Process(child))
+    return tree
 
 
-def _children(pid: int) -> list[int]:
+def _list_children(pid: int) -> list[int]:
     children: list[int] = []
     with contextlib.suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with contextlib.suppress(OSError):
                 children += map(int, (thread / "children").read_bytes().split())
     return children
-
-
-def kill_tree(pid: int) -> None:
-    # Children too: one that has only just started has not yet asked to die with its parent.
-    for process in _family(pid):
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
-def memory_used(pid: int, enough: int) -> int:
-    """Memory of the whole tree, less what it shares with files such as programs and libraries."""
-    total = 0
-    for process in _family(pid):
-        with contextlib.suppress(psutil.Error):
-            memory = process.memory_info()
-            total += memory.rss - memory.shared
-        if total > enough:
-            break
-    return total

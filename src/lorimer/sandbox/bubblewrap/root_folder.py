@@ -1,12 +1,12 @@
-"""The host folder that a bubblewrap sandbox sees as its root.
+"""This module manages the host folder that a bubblewrap sandbox sees as its root.
 
-It is only touched while no process that sees it is alive, and never through a link that a task or an
+The folder is only touched while no process that sees it is alive, and never through a link that a task or an
 agent could have made.
 """
 
 import os
 import shutil
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -20,9 +20,12 @@ from lorimer.tasks.harbor.harborignore import list_unignored
 # The host's programs, and the few files under /etc that they need to start.
 _PROGRAM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 _PROGRAM_SETTINGS = ("etc/alternatives", "etc/ld.so.cache", "etc/ssl/openssl.cnf")
+# A program folder in which the task has files of its own is mounted under this folder instead.
+_HOST_MOUNT = ".host"
+
 _STANDARD_FOLDERS = ("etc/ssl", "home", "mnt", "opt", "root", "srv", "tmp", "var/log", "var/tmp")
-_HOST = ".host"
-_FILES = {
+_LOG_FOLDERS = ("logs/verifier", "logs/agent", "logs/artifacts")
+_STANDARD_FILES = {
     "etc/passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n",
     "etc/group": "root:x:0:\nnogroup:x:65534:\n",
     "etc/hosts": "127.0.0.1 localhost sandbox\n",
@@ -30,23 +33,27 @@ _FILES = {
 
 
 class RootFolder:
+    """A RootFolder holds a sandbox's files. `owner` is the user that runs the sandbox, if not this one."""
+
     def __init__(self, path: Path, owner: int | None) -> None:
         self.path = path
-        self.mounts: list[str] = []
         self.owner = owner
-        self._folders_inside: set[Path] = set()  # Resolving the path of every file would be slow.
+        self.mounts: list[str] = []  # bubblewrap's options, once the folder is built
+        self._checked_folders: set[Path] = set()  # Resolving the path of every file would be slow.
 
-    def make(self) -> None:
+    def create_empty(self) -> None:
         self.path.mkdir()
-        self._hand_over(self.path)
+        self._give_to_owner(self.path)
 
     def build(self, image: Image) -> None:
-        for folder in (*_STANDARD_FOLDERS, "logs/verifier", "logs/agent", "logs/artifacts", *image.folders):
-            self._place(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in _FILES.items():
+        """Create the standard folders and files, and copy in what the task's Dockerfile copies."""
+        for folder in (*_STANDARD_FOLDERS, *_LOG_FOLDERS, *image.folders):
+            self._locate(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in _STANDARD_FILES.items():
             (self.path / name).write_text(text)
+
         for copy in image.copies:
-            target = self._place(copy.target)
+            target = self._locate(copy.target)
             if copy.kind == "folder":
                 target.mkdir(parents=True, exist_ok=True)
                 continue
@@ -56,51 +63,55 @@ class RootFolder:
             target.unlink(missing_ok=True)
             shutil.copy(copy.source, target, follow_symlinks=False)
             if target.is_symlink():
-                self._folders_inside.clear()
+                self._checked_folders.clear()
+            elif copy.mode is not None:
+                target.chmod(copy.mode)
             else:
                 # The owner stands for root, who may write to any file.
-                target.chmod(copy.mode if copy.mode is not None else target.stat().st_mode | 0o600)
+                target.chmod(target.stat().st_mode | 0o600)
+
         for folder, mode in find_unusual_folder_modes(image.copies).items():
-            self._place(folder).chmod(mode)
-        self.mounts = list(self._mounts())
-        self._hand_over(self.path)
+            self._locate(folder).chmod(mode)
+        self.mounts = self._prepare_mounts()
+        self._give_to_owner(self.path)
 
-    def bring_in(self, sources: Sequence[Path], name: str, keeps_own: bool = False) -> None:
-        """Replace /`name` with a task's tests or solution, mending scripts that were saved on Windows.
+    def copy_in(self, sources: Sequence[Path], name: str, keeps_existing: bool = False) -> None:
+        """Replace /`name` with a task's tests or solution, and normalize their scripts.
 
-        With `keeps_own`, they are laid over what the image has there.
+        With `keeps_existing`, the sources are laid over what the image has there.
         """
         target = self.path / name
-        if not keeps_own or target.is_symlink() or not target.is_dir():
-            self.renew(name)
+        if not keeps_existing or target.is_symlink() or not target.is_dir():
+            self.recreate_folder(name)
+
         for source in sources:
             paths = list_unignored(source)
             for path in paths:
-                twin = target / path.relative_to(source)
-                if twin.is_symlink() or path.is_symlink():
-                    force_remove(twin)
-            shutil.copytree(
-                source, target, symlinks=True, ignore=partial(_not_among, set(paths)), dirs_exist_ok=True
-            )
-            for path in (target, *target.rglob("*")):  # a task may lie on a read-only share
+                destination = target / path.relative_to(source)
+                if destination.is_symlink() or path.is_symlink():
+                    force_remove(destination)
+            ignore = partial(_list_names_outside, set(paths))
+            shutil.copytree(source, target, symlinks=True, ignore=ignore, dirs_exist_ok=True)
+            for path in (target, *target.rglob("*")):  # A task may lie on a read-only share.
                 if not path.is_symlink():
                     path.chmod(path.stat().st_mode | 0o200)
+
         for script in filter(is_script, target.rglob("*")):
             script.chmod(0o755)
             script.write_bytes(normalize_script(script.read_bytes()))
-        self._hand_over(target)
+        self._give_to_owner(target)
 
     def write_files(self, name: str, texts: Mapping[str, str]) -> None:
-        """Fill /`name`, in a parent folder that holds nothing of the task's."""
-        self.renew(str(PurePosixPath(name).parent))
-        folder = self.renew(name)
+        """Fill /`name` with text files. Its parent folder is emptied first, so it holds nothing else."""
+        self.recreate_folder(str(PurePosixPath(name).parent))
+        folder = self.recreate_folder(name)
         for path, text in texts.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_text(text, encoding="utf-8")
-        self._hand_over(folder)
+        self._give_to_owner(folder)
 
-    def renew(self, name: str) -> Path:
-        """An empty folder at /`name`, whatever the agent left on the way there."""
+    def recreate_folder(self, name: str) -> Path:
+        """Make an empty folder at /`name`, whatever the agent has left on the way there, and return it."""
         folder = self.path
         for part in PurePosixPath(name).parts:
             folder.chmod(0o755)
@@ -108,60 +119,74 @@ class RootFolder:
             if folder.is_symlink() or not folder.is_dir() or folder == self.path / name:
                 force_remove(folder)
                 folder.mkdir()
-                self._hand_over(folder)
+                self._give_to_owner(folder)
         return folder
 
-    def _place(self, target: str) -> Path:
+    def _locate(self, target: str) -> Path:
+        """Return the host's path for a path in the sandbox. Raise TaskError if it leads outside."""
         path = self.path / target.lstrip("/")
-        if path.parent in self._folders_inside and path.name != ".." and not path.is_symlink():
+        if path.parent in self._checked_folders and path.name != ".." and not path.is_symlink():
             return path
         if not path.resolve().is_relative_to(self.path):
             raise TaskError(f"the Dockerfile writes to {target} through a link that leaves the sandbox")
         if path.parent.resolve().is_relative_to(self.path):
-            self._folders_inside.add(path.parent)
+            self._checked_folders.add(path.parent)
         return path
 
-    def _mounts(self) -> Iterator[str]:
-        """Every later mount sits on or directly in a mount point, which an agent cannot swap for a link."""
-        yield from ("--bind", str(self.path), "/")
+    def _prepare_mounts(self) -> list[str]:
+        """Return bubblewrap's options for mounting this folder and the host's programs.
+
+        Every later mount sits on or directly in a mount point, which an agent cannot swap for a link.
+        """
+        options = ["--bind", str(self.path), "/"]
         for folder in ("etc", "etc/ssl"):
             if (self.path / folder).is_symlink():
                 raise TaskError(f"the Dockerfile replaces /{folder} with a link")
-            yield from ("--bind", str(self.path / folder), f"/{folder}")
-        present = [name for name in _PROGRAM_FOLDERS if Path("/", name).is_dir()]
-        shared = [name for name in present if (self.path / name).exists()]
-        if shared:
-            yield from ("--tmpfs", f"/{_HOST}")
-        for name in present:
-            if name in shared:
+            options += ["--bind", str(self.path / folder), f"/{folder}"]
+
+        host_folders = [name for name in _PROGRAM_FOLDERS if Path("/", name).is_dir()]
+        shared_with_task = [name for name in host_folders if (self.path / name).exists()]
+        if shared_with_task:
+            options += ["--tmpfs", f"/{_HOST_MOUNT}"]
+        for name in host_folders:
+            if name in shared_with_task:
                 _link_host_entries(self.path / name, Path("/", name))
-            yield from ("--ro-bind", f"/{name}", f"/{_HOST}/{name}" if name in shared else f"/{name}")
-        if shared:
-            yield from ("--remount-ro", f"/{_HOST}")
+                options += ["--ro-bind", f"/{name}", f"/{_HOST_MOUNT}/{name}"]
+            else:
+                options += ["--ro-bind", f"/{name}", f"/{name}"]
+        if shared_with_task:
+            options += ["--remount-ro", f"/{_HOST_MOUNT}"]
+
         for name in _PROGRAM_SETTINGS:
-            yield from ("--ro-bind-try", f"/{name}", f"/{name}")
+            options += ["--ro-bind-try", f"/{name}", f"/{name}"]
+        return options
 
-    def _hand_over(self, folder: Path) -> None:
-        if self.owner is not None:
-            os.lchown(folder, self.owner, self.owner)
-            for parent, folders, files in os.walk(folder):
-                for name in folders + files:
-                    os.lchown(Path(parent, name), self.owner, self.owner)
+    def _give_to_owner(self, folder: Path) -> None:
+        if self.owner is None:
+            return
+        os.lchown(folder, self.owner, self.owner)
+        for parent, folders, files in os.walk(folder):
+            for name in folders + files:
+                os.lchown(Path(parent, name), self.owner, self.owner)
 
 
-def _not_among(paths: Container[Path], folder: str, names: list[str]) -> list[str]:
+def _list_names_outside(paths: Container[Path], folder: str, names: list[str]) -> list[str]:
     return [name for name in names if Path(folder, name) not in paths]
 
 
 def _is_program_folder(target: str) -> bool:
-    return target.lstrip("/").partition("/")[0] in _PROGRAM_FOLDERS and Path(target).is_dir()
+    top_folder = target.lstrip("/").partition("/")[0]
+    return top_folder in _PROGRAM_FOLDERS and Path(target).is_dir()
 
 
-def _link_host_entries(ours: Path, host: Path) -> None:
-    """Show the host's entries beside a task's own, such as /usr/src/app. Overlays need bubblewrap 0.11."""
-    for entry in host.iterdir():
-        twin = ours / entry.name
-        if not twin.is_symlink() and not twin.exists():
-            twin.symlink_to(f"/{_HOST}{entry}")
-        elif twin.is_dir() and not twin.is_symlink() and entry.is_dir():
-            _link_host_entries(twin, entry)
+def _link_host_entries(task_folder: Path, host_folder: Path) -> None:
+    """Link the host's entries in beside a task's own, such as /usr/src/app.
+
+    An overlay mount would do the same, but needs bubblewrap 0.11.
+    """
+    for entry in host_folder.iterdir():
+        counterpart = task_folder / entry.name
+        if not counterpart.is_symlink() and not counterpart.exists():
+            counterpart.symlink_to(f"/{_HOST_MOUNT}{entry}")
+        elif counterpart.is_dir() and not counterpart.is_symlink() and entry.is_dir():
+            _link_host_entries(counterpart, entry)

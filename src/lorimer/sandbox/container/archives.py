@@ -1,4 +1,4 @@
-"""Files on their way into a container. Fixtures hold no folders, so the image's keep their modes."""
+"""This module packs the tar archives in which files are sent into a container."""
 
 import io
 import os
@@ -12,56 +12,68 @@ from lorimer.tasks.docker.image import Image
 from lorimer.tasks.harbor.harborignore import list_unignored
 
 
-def fixtures(image: Image, folders_there: Collection[str]) -> bytes:
-    folders = {*folders_there, *folders_of(image)}
+def pack_copies(image: Image, existing_folders: Collection[str]) -> bytes:
+    """Pack the files that a Dockerfile copies. No folder is packed, so the image's keep their modes."""
+    folders = {*existing_folders, *list_image_folders(image)}
     members = []
     for copy in image.copies:
         if copy.kind != "folder":
             target = f"{copy.target}/{copy.name}" if copy.target in folders else copy.target
-            members.append(_member(copy.source, target, copy.mode))
-    return _archive(members)
+            members.append(_read_member(copy.source, target, copy.mode))
+    return _pack(members)
 
 
-def folders_of(image: Image) -> list[str]:
+def list_image_folders(image: Image) -> list[str]:
+    """List the folders that must be created before the archive of `pack_copies` is unpacked."""
     copied = [copy.target for copy in image.copies if copy.kind == "folder"]
     return list(dict.fromkeys([*image.folders, *copied]))
 
 
-def scripts(folders: Sequence[Path]) -> bytes:
-    """A task's tests or solution, or a step's files. Later folders overlay earlier ones."""
-    paths = {path.relative_to(one).as_posix(): path for one in folders for path in list_unignored(one)}
+def pack_task_folders(folders: Sequence[Path]) -> bytes:
+    """Pack a task's tests or solution, or a step's files. Later folders overlay earlier ones."""
+    paths = {}
+    for folder in folders:
+        paths |= {path.relative_to(folder).as_posix(): path for path in list_unignored(folder)}
+
     members = []
     for name, path in paths.items():
-        member, data = _member(path, name, 0o755 if is_script(path) else None)
-        members.append((member, normalize_script(data) if is_script(path) else data))
-    return _archive(members)
+        if is_script(path):
+            member, data = _read_member(path, name, 0o755)
+            members.append((member, normalize_script(data)))
+        else:
+            members.append(_read_member(path, name, None))
+    return _pack(members)
 
 
-def as_it_is(folder: Path) -> bytes:
-    return _archive(
-        _member(path, path.relative_to(folder).as_posix(), None) for path in sorted(folder.rglob("*"))
-    )
+def pack_folder(folder: Path) -> bytes:
+    """Pack everything in a folder, unchanged."""
+    paths = sorted(folder.rglob("*"))
+    return _pack(_read_member(path, path.relative_to(folder).as_posix(), None) for path in paths)
 
 
-def texts(files: Mapping[str, str]) -> bytes:
-    return _archive((tarfile.TarInfo(name), text.encode(errors="replace")) for name, text in files.items())
+def pack_texts(files: Mapping[str, str]) -> bytes:
+    return _pack((tarfile.TarInfo(name), text.encode(errors="replace")) for name, text in files.items())
 
 
-def _member(source: Path, target: str, mode: int | None) -> tuple[tarfile.TarInfo, bytes]:
+def _read_member(source: Path, target: str, mode: int | None) -> tuple[tarfile.TarInfo, bytes]:
+    """Return a file's tar header and content. Without a `mode`, it keeps its own and is made writable."""
     member = tarfile.TarInfo(os.path.normpath(target).lstrip("/"))
-    member.mode = mode if mode is not None else source.lstat().st_mode & 0o777 | 0o600
+    member.mode = mode if mode is not None else (source.lstat().st_mode & 0o777) | 0o600
     if source.is_symlink():
-        member.type, member.linkname = tarfile.SYMTYPE, str(source.readlink())
+        member.type = tarfile.SYMTYPE
+        member.linkname = str(source.readlink())
     elif source.is_dir():
         member.type = tarfile.DIRTYPE
-    return member, source.read_bytes() if member.isfile() else b""
+    data = source.read_bytes() if member.isfile() else b""
+    return member, data
 
 
-def _archive(members: Iterable[tuple[tarfile.TarInfo, bytes]]) -> bytes:
+def _pack(members: Iterable[tuple[tarfile.TarInfo, bytes]]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for member, data in members:
-            # A minute ago, or tar would complain on a node whose clock is behind.
-            member.size, member.mtime = len(data), int(time.time()) - 60
+            member.size = len(data)
+            # Files are dated a minute ago, or tar would complain on a node whose clock is behind.
+            member.mtime = int(time.time()) - 60
             archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()

@@ -1,70 +1,84 @@
-"""Podman or Docker on this machine, as a builder of images."""
+"""This module calls the `podman` or `docker` command on this machine, and builds images with it."""
 
 import asyncio
 import json
+import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from lorimer.core.errors import TaskError
-from lorimer.sandbox.container.images import REPOSITORY, ImageInfo, facts_of, failure_of, last_lines
+from lorimer.sandbox.container.images import (
+    REPOSITORY,
+    ImageInfo,
+    make_image_error,
+    parse_image_config,
+    summarize_output,
+)
+from lorimer.sandbox.protocol import CommandResult
 from lorimer.tasks.docker.build_plan import BuildPlan
 
-QUICK_SECONDS = 120
+_DEFAULT_TIMEOUT_SECONDS = 120
+_KEPT_OUTPUT_BYTES = 1 << 20
 
 
 class LocalBuilder:
+    """A LocalBuilder is the `ImageBuilder` that uses Podman or Docker."""
+
     def __init__(self, program: str) -> None:
         self._program = program
 
-    async def have(self, source: BuildPlan | str, seconds: float) -> ImageInfo:
+    async def ensure_image(self, source: BuildPlan | str, timeout: float) -> ImageInfo:
         tag = source if isinstance(source, str) else f"localhost/{REPOSITORY}:{source.digest}"
-        if facts := await self._inspect(tag):
-            return facts
-        code, said = await ask(self._program, "info", seconds=QUICK_SECONDS)
-        if code:
-            raise TaskError(
-                f"it needs a container, and {self._program} does not work here: {last_lines(said)}"
-            )
+        info = await self._inspect(tag)
+        if info:
+            return info
+
+        result = await run_cli(self._program, "info")
+        if result.exit_code:
+            reason = summarize_output(result.output)
+            raise TaskError(f"it needs a container, and {self._program} does not work here: {reason}")
+
+        if isinstance(source, BuildPlan):
+            result = await self._build(source, tag, timeout)
+        else:
+            result = await run_cli(self._program, "pull", "--", tag, timeout=timeout)
+        info = None if result.exit_code else await self._inspect(tag)
+        if info is None:
+            raise make_image_error(source, result.output)
+        return info
+
+    async def _build(self, plan: BuildPlan, tag: str, timeout: float) -> CommandResult:
         with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-            words = ["pull", "--", tag]
-            if isinstance(source, BuildPlan):
-                (file := Path(scratch, "Dockerfile")).write_text(source.built, encoding="utf-8")
-                words = [
-                    "build",
-                    "--force-rm",
-                    "--tag",
-                    tag,
-                    "--file",
-                    str(file),
-                    str(source.context.resolve()),
-                ]
-            code, said = await ask(self._program, *words, seconds=seconds)
-        if code or (facts := await self._inspect(tag)) is None:
-            raise failure_of(source, said)
-        return facts
+            dockerfile = Path(scratch, "Dockerfile")
+            dockerfile.write_text(plan.built, encoding="utf-8")
+            options = ["--force-rm", "--tag", tag, "--file", str(dockerfile)]
+            context = str(plan.context.resolve())
+            return await run_cli(self._program, "build", *options, context, timeout=timeout)
 
     async def _inspect(self, tag: str) -> ImageInfo | None:
-        words = ("image", "inspect", "--format", "{{json .Config}}", "--", tag)
-        code, said = await ask(self._program, *words, seconds=QUICK_SECONDS)
-        if code:
+        result = await run_cli(self._program, "image", "inspect", "--format", "{{json .Config}}", "--", tag)
+        if result.exit_code:
             return None
-        return facts_of(tag, json.loads(next(line for line in said.splitlines() if line.startswith("{"))))
+        config_line = next(line for line in result.output.splitlines() if line.startswith("{"))
+        return parse_image_config(tag, json.loads(config_line))
 
 
-async def ask(*command: str, seconds: float) -> tuple[int, str]:
-    """Its exit code, and the end of what it said."""
+async def run_cli(*command: str, timeout: float = _DEFAULT_TIMEOUT_SECONDS) -> CommandResult:
+    """Run a program on the host, and return its exit code and the end of its output."""
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.DEVNULL, stdout=log, stderr=log
         )
         try:
-            code = await asyncio.wait_for(process.wait(), seconds)
+            exit_code = await asyncio.wait_for(process.wait(), timeout)
         except TimeoutError:
-            return 1, f"it took over {seconds:g} s"
+            return CommandResult(f"it took over {timeout:g} s", 1)
         finally:
             with suppress(ProcessLookupError):
                 process.terminate()
             await process.wait()
-        log.seek(max(log.seek(0, 2) - (1 << 20), 0))
-        return code, log.read().decode(errors="replace")
+
+        size = log.seek(0, os.SEEK_END)
+        log.seek(max(size - _KEPT_OUTPUT_BYTES, 0))
+        return CommandResult(log.read().decode(errors="replace"), exit_code)

@@ -1,4 +1,4 @@
-"""Tasks' images: each is fetched or built once."""
+"""This module works out which image each of a task's containers needs, and fetches or builds each once."""
 
 import asyncio
 import re
@@ -29,135 +29,151 @@ from lorimer.tasks.task import Task
 
 REPOSITORY = "lorimer-task"
 _SHOWN_LINES = 4
-_ARGUMENTS = re.compile(r"^[ \t]*ARG[ \t](.*)", re.I | re.M)
+_ARG_LINE = re.compile(r"^[ \t]*ARG[ \t](.*)", re.I | re.M)
 
 
 class ImageInfo(Document):
-    """Of an image that is there to run."""
+    """An ImageInfo describes an image that has been fetched or built, and is ready to run."""
 
     tag: str
     workdir: str
     variables: list[str]
+    """The names of the variables that the image sets."""
     user: str
     entrypoint: tuple[str, ...]
 
 
-class Builder(Protocol):
-    async def have(self, source: BuildPlan | str, seconds: float) -> ImageInfo:
-        """Build a plan, or fetch an image by its name, unless that has been done. Raises TaskError."""
+class ImageBuilder(Protocol):
+    """An ImageBuilder makes images available: on this machine, or in a cluster's registry."""
+
+    async def ensure_image(self, source: BuildPlan | str, timeout: float) -> ImageInfo:
+        """Build a plan, or fetch an image by name, unless that has been done. Raise TaskError on failure."""
 
 
 class ImageCache:
-    def __init__(self, builder: Builder, mirrors: Sequence[str]) -> None:
-        self._builder, self._mirrors = builder, mirrors
-        self._known: dict[str, ImageInfo | TaskError] = {}
+    """An ImageCache asks its builder for each image once, and remembers the result, even a failure."""
+
+    def __init__(self, builder: ImageBuilder, mirrors: Sequence[str]) -> None:
+        self._builder = builder
+        self._mirrors = mirrors
+        self._results: dict[str, ImageInfo | TaskError] = {}
         self._plans: dict[tuple[Path, str, bool], BuildPlan] = {}
         self._locks: dict[str, asyncio.Lock] = {}
 
-    async def of(self, task: Task) -> Image:
-        """`base` is there to run; the rest is for each episode to do."""
-        apply_lines(task, "", Image())  # refuses what no sandbox gives, before a long build
+    async def prepare_main(self, task: Task) -> Image:
+        """Return the main service's image. Its `base` is ready to run, and each episode adds the rest."""
+        apply_lines(task, "", Image())  # This refuses what no sandbox provides, before a long build.
         if task.image:
-            facts = await self._have(apply_mirrors(task.image, self._mirrors), task)
+            info = await self._ensure_image(apply_mirrors(task.image, self._mirrors), task)
             image = apply_lines(
-                task, build_implicit_copy(task), _image_of(facts, task), uses_ignore_file=False
+                task, build_implicit_copy(task), _to_image(info, task), uses_ignore_file=False
             )
         else:
-            image = await self._built(task)
+            image = await self._build_main(task)
         return add_mounts(task, image)
 
-    async def _built(self, task: Task) -> Image:
-        """Leave the last plain lines to each episode where that gives the same, and else build them too."""
-        dockerfile = read_dockerfile(task)
-        plan = await self._plan(task.build_context, dockerfile, whole=False)
-        facts = await self._have(plan, task)
-        may_copy = facts.user.partition(":")[0] in ("root", "0")
-        if may_copy or not plan.rest.strip():
-            with suppress(NeedsContainer):
-                # After an empty line, no comment can be taken for a parser directive.
-                return apply_lines(task, f"\n{plan.rest}", _image_of(facts, task))
-        facts = await self._have(await self._plan(task.build_context, dockerfile, whole=True), task)
-        return apply_lines(task, "", _image_of(facts, task))
-
-    async def of_sidecars(self, task: Task) -> list[Sidecar]:
-        """Each with an `image` that is there to run."""
+    async def prepare_sidecars(self, task: Task) -> list[Sidecar]:
+        """Return the task's sidecars, each with an `image` that is ready to run."""
         sidecars = []
-        for one in task.sidecars:
+        for sidecar in task.sidecars:
             try:
-                sidecars.append(replace(one, image=await self._tag_of(one, task)))
+                sidecars.append(replace(sidecar, image=await self._prepare_sidecar_image(sidecar, task)))
             except TaskError as error:
-                raise TaskError(f"the service {one.name}: {error}") from error
+                raise TaskError(f"the service {sidecar.name}: {error}") from error
         return sidecars
 
-    async def _tag_of(self, sidecar: Sidecar, task: Task) -> str:
+    async def _build_main(self, task: Task) -> Image:
+        """Build the Dockerfile, but leave its last plain lines to each episode where that gives the same."""
+        dockerfile = read_dockerfile(task)
+        plan = await self._plan_build(task.build_context, dockerfile, whole=False)
+        info = await self._ensure_image(plan, task)
+        runs_as_root = info.user.partition(":")[0] in ("root", "0")
+        if runs_as_root or not plan.rest.strip():
+            with suppress(NeedsContainer):
+                # After an empty line, no comment can be taken for a parser directive.
+                return apply_lines(task, f"\n{plan.rest}", _to_image(info, task))
+
+        whole_plan = await self._plan_build(task.build_context, dockerfile, whole=True)
+        info = await self._ensure_image(whole_plan, task)
+        return apply_lines(task, "", _to_image(info, task))
+
+    async def _prepare_sidecar_image(self, sidecar: Sidecar, task: Task) -> str:
         source: BuildPlan | str
         if sidecar.image:
             source = apply_mirrors(sidecar.image, self._mirrors)
         else:
-            dockerfile = _with_arguments(read_text(sidecar.dockerfile), sidecar.build_arguments)
-            source = await self._plan(sidecar.context, dockerfile, whole=True)
-        tag = (await self._have(source, task)).tag
-        if not sidecar.extra_lines:
-            return tag
-        dockerfile = f"FROM {tag}\n{sidecar.extra_lines}"
-        plan = await asyncio.to_thread(plan_build, dockerfile, task.build_context, (), True)
-        return (await self._have(plan, task)).tag
+            dockerfile = _inline_build_arguments(read_text(sidecar.dockerfile), sidecar.build_arguments)
+            source = await self._plan_build(sidecar.context, dockerfile, whole=True)
+        info = await self._ensure_image(source, task)
 
-    async def _plan(self, context: Path, dockerfile: str, whole: bool) -> BuildPlan:
-        if (key := (context, dockerfile, whole)) not in self._plans:
+        if sidecar.extra_lines:
+            dockerfile = f"FROM {info.tag}\n{sidecar.extra_lines}"
+            plan = await asyncio.to_thread(plan_build, dockerfile, task.build_context, (), True)
+            info = await self._ensure_image(plan, task)
+        return info.tag
+
+    async def _plan_build(self, context: Path, dockerfile: str, whole: bool) -> BuildPlan:
+        key = (context, dockerfile, whole)
+        if key not in self._plans:
             self._plans[key] = await asyncio.to_thread(plan_build, dockerfile, context, self._mirrors, whole)
         return self._plans[key]
 
-    async def _have(self, source: BuildPlan | str, task: Task) -> ImageInfo:
+    async def _ensure_image(self, source: BuildPlan | str, task: Task) -> ImageInfo:
         key = source if isinstance(source, str) else source.digest
         async with self._locks.setdefault(key, asyncio.Lock()):
-            if key not in self._known:
+            if key not in self._results:
                 try:
-                    self._known[key] = await self._builder.have(source, task.build_seconds)
+                    self._results[key] = await self._builder.ensure_image(source, task.build_seconds)
                 except TaskError as error:
-                    self._known[key] = error
-        if isinstance(known := self._known[key], TaskError):
-            raise known
-        return known
+                    self._results[key] = error
+
+        result = self._results[key]
+        if isinstance(result, TaskError):
+            raise result
+        return result
 
 
-def _image_of(facts: ImageInfo, task: Task) -> Image:
-    env = {name: value for name, value in COMMON_ENV.items() if name not in facts.variables}
+def _to_image(info: ImageInfo, task: Task) -> Image:
+    env = {name: value for name, value in COMMON_ENV.items() if name not in info.variables}
     if not keeps_processes(task):
         env.pop("TAR_OPTIONS", None)  # Root keeps its capabilities here, so tar can restore owners.
-    return Image(facts.tag, facts.workdir, env, user=facts.user, entrypoint=facts.entrypoint)
+    return Image(info.tag, info.workdir, env, user=info.user, entrypoint=info.entrypoint)
 
 
-def _with_arguments(dockerfile: str, arguments: Mapping[str, str]) -> str:
+def _inline_build_arguments(dockerfile: str, arguments: Mapping[str, str]) -> str:
     """Write build arguments into the ARG lines, so that they count in the image's hash."""
 
-    def with_value(word: str) -> str:
+    def set_value(word: str) -> str:
         name = word.partition("=")[0]
         if name not in arguments:
             return word
         escaped = re.sub(r'["$\\]', r"\\\g<0>", arguments[name])
         return f'{name}="{escaped}"'
 
-    def with_values(line: re.Match[str]) -> str:
-        return " ".join(["ARG", *map(with_value, split_quoted_words(line[1]))])
+    def set_values(line: re.Match[str]) -> str:
+        return " ".join(["ARG", *map(set_value, split_quoted_words(line[1]))])
 
-    return _ARGUMENTS.sub(with_values, dockerfile) if arguments else dockerfile
+    return _ARG_LINE.sub(set_values, dockerfile) if arguments else dockerfile
 
 
-def facts_of(tag: str, config: dict[str, Any]) -> ImageInfo:
+def parse_image_config(tag: str, config: dict[str, Any]) -> ImageInfo:
+    """Read the `Config` object of an OCI image."""
+    entrypoint = config.get("Entrypoint") or ()
     return ImageInfo(
         tag=tag,
         workdir=config.get("WorkingDir") or "/",
         variables=[pair.partition("=")[0] for pair in config.get("Env") or ()],
         user=config.get("User") or "0",
-        entrypoint=tuple(config["Entrypoint"]) if any(config.get("Entrypoint") or ()) else (),
+        entrypoint=tuple(entrypoint) if any(entrypoint) else (),
     )
 
 
-def failure_of(source: BuildPlan | str, said: str) -> TaskError:
+def make_image_error(source: BuildPlan | str, output: str) -> TaskError:
     what = f"the image {source} cannot be pulled" if isinstance(source, str) else "its image did not build"
-    return TaskError(f"{what}: {last_lines(said)}")
+    return TaskError(f"{what}: {summarize_output(output)}")
 
 
-def last_lines(text: str) -> str:
-    return " | ".join(line.strip()[:200] for line in redact(text).strip().splitlines()[-_SHOWN_LINES:])
+def summarize_output(output: str) -> str:
+    """Return the last few lines of a program's output as one line, without secrets."""
+    last_lines = redact(output).strip().splitlines()[-_SHOWN_LINES:]
+    return " | ".join(line.strip()[:200] for line in last_lines)

@@ -1,7 +1,7 @@
-"""The first process of a container, and our end of the line to it.
+"""This module defines a container's first process, and the host's end of the connection to it.
 
-It is a loop in the image's own bash, which reads scripts from descriptor 3 and answers on 4. It ends
-when the line does, so no container outlives us.
+That process is a loop in the image's own bash, which reads scripts from descriptor 3 and answers on 4. It
+exits when the connection closes or the heartbeats stop, so no container outlives Lorimer.
 """
 
 import asyncio
@@ -13,160 +13,191 @@ from shlex import quote
 from typing import IO
 
 from lorimer.sandbox.commands import KILLED, TIMED_OUT, OutputBuffer
-from lorimer.sandbox.container.processes import SPARE
+from lorimer.sandbox.container.processes import KILL_ALL, SPARE_RUNNING
 from lorimer.sandbox.protocol import CommandResult
 
-LINE_LOST = 5
-_SILENCE_SECONDS = 90
-_BEAT_SECONDS = 10
-_CHORE_SECONDS = 300
+# The loop exits with this code when it has lost its connection.
+DISCONNECTED_EXIT_CODE = 5
+_HEARTBEAT_SECONDS = 10
+_HEARTBEAT_TIMEOUT_SECONDS = 90
+_SCRIPT_TIMEOUT_SECONDS = 300
 _READ_BYTES = 1 << 16
 _WRITE_BYTES = 1 << 20
-# A server that outlives its command must neither write into later answers nor die of a closed pipe.
+
+# A server that outlives its command must neither write into later answers nor die of a closed pipe. So this
+# relay forwards a command's output until it is detached, and then runs a program that discards the rest.
 _RELAY = (
     "{{ trap 'kill $own' USR1; cat <&0 >&4 & own=$!; wait $own; wait $own; "
     "exec {} >/dev/null 4>&-; }} 3>&- & lorimer_relay=$!; disown"
 )
-_CUT_RELAY = (
+_DETACH_RELAY = (
     "kill -USR1 $lorimer_relay; for ((look = 0; look < 99999; "
     "look++)); do [[ -e /proc/$lorimer_relay/fd/4 ]] || break; done"
 )
 
 
-def loop(connect: str) -> str:
-    """Kubernetes would expand $(...) and $$ here. Only process 1 is safe from signals, and may kill -1."""
+def build_shell_loop(connect: str) -> str:
+    """Return the first process's script. `connect` is the part that opens descriptors 3 and 4.
+
+    The loop must be process 1, since only that is safe from signals, and may `kill -1`. It must not use
+    $(...) or $$, which Kubernetes would expand.
+    """
     return f"""
 [ "$BASHPID" = 1 ] || exit 3
 {connect}
 set -m
-while IFS= read -r -d '' -t {_SILENCE_SECONDS} lorimer_script <&3; do eval "$lorimer_script"; done
-exit {LINE_LOST}
+while IFS= read -r -d '' -t {_HEARTBEAT_TIMEOUT_SECONDS} lorimer_script <&3; do eval "$lorimer_script"; done
+exit {DISCONNECTED_EXIT_CODE}
 """
 
 
-class LineLost(Exception):
+class ShellDisconnected(Exception):
     """The container's first process is gone, or no longer answers."""
 
 
 class Shell:
+    """A Shell sends scripts to a container's first process, one at a time, and reads their results."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self.sweep = "kill -9 -1 2>/dev/null; wait"  # run after each command
-        self.drain: str | None = (
-            None  # if set, what a command leaves running stays, and this reads its output
-        )
+        # This script kills what a command has left running.
+        self.cleanup_script = KILL_ALL
+        # If this is set, what a command leaves running is spared instead, and this program reads its output.
+        self.drain_command: str | None = None
+
+        self._reader = reader
+        self._writer = writer
         self._unread = b""
         self._is_sending_files = False
-        self._beating = asyncio.create_task(self._beat())
+        self._heartbeats = asyncio.create_task(self._send_heartbeats())
 
-    async def _beat(self) -> None:
-        while not self._writer.is_closing():
-            if not self._is_sending_files:
-                self._writer.write(b"\0")
-            await asyncio.sleep(_BEAT_SECONDS)
-
-    def hang_up(self) -> None:
-        self._beating.cancel()
+    def close(self) -> None:
+        """Close the connection, which ends the container."""
+        self._heartbeats.cancel()
         if not self._writer.is_closing():
             self._writer.transport.abort()
 
-    async def chore(self, script: str, output_bytes: int = 2000) -> CommandResult:
-        """Run in the first process itself, so its builtins are as the image had them."""
-        return await self._chore(f"{{ {script}\n}} >&4 2>&4", output_bytes)
+    async def evaluate(self, script: str, output_bytes: int = 2000) -> CommandResult:
+        """Run a trusted script in the first process itself, whose builtins the agent cannot have changed."""
+        return await self._request(f"{{ {script}\n}} >&4 2>&4", output_bytes)
 
     async def unpack(self, archive: bytes | IO[bytes], folder: str) -> CommandResult:
-        """If the archive is not read to its end, the loop exits: the rest would be taken for scripts."""
+        """Unpack a tar archive into a folder of the container."""
         file = io.BytesIO(archive) if isinstance(archive, bytes) else archive
         size = file.seek(0, io.SEEK_END)
         file.seek(0)
+
         extract = f'tar -xof - -C {quote(folder)}; code=$?; cat >/dev/null; exit "$code"'
-        script = f'head -c {size} <&3 | ({extract}) >&4 2>&4; codes=("${{PIPESTATUS[@]}}"); '
-        self._is_sending_files = True  # some `head` programs read ahead
+        # If the archive is not read to its end, the loop exits: the rest would be taken for scripts.
+        script = (
+            f'head -c {size} <&3 | ({extract}) >&4 2>&4; codes=("${{PIPESTATUS[@]}}"); '
+            "((codes[0])) && exit 4; ((codes[1] == 0))"
+        )
+
+        self._is_sending_files = True  # This pauses the heartbeats, since some `head` programs read ahead.
         sending = asyncio.create_task(self._send_file(file))  # It begins once the script has been sent.
         try:
-            return await self._chore(script + "((codes[0])) && exit 4; ((codes[1] == 0))", 2000)
+            return await self._request(script, 2000)
         finally:
             sending.cancel()
             self._is_sending_files = False
 
-    async def _send_file(self, file: IO[bytes]) -> None:
-        with suppress(OSError):  # The reading side reports a lost line.
-            while not self._writer.is_closing() and (chunk := file.read(_WRITE_BYTES)):
-                self._writer.write(chunk)
-                await self._writer.drain()
-
-    async def command(
-        self, script: str, seconds: float | None, output: OutputBuffer, stop: asyncio.Event | None = None
+    async def run(
+        self, script: str, timeout: float | None, output: OutputBuffer, stop: asyncio.Event | None = None
     ) -> CommandResult:
-        """Without a `drain`, every process that it started has been killed when this returns."""
+        """Run a command in a subshell, until it ends, times out or `stop` is set.
+
+        Without a `drain_command`, every process that it started has been killed when this returns.
+        """
         started = time.monotonic()
-        mark = _new_mark()
-        # Through a pipe, since /dev/stderr cannot be opened on a socket.
-        relay = "cat >&4 &" if self.drain is None else _RELAY.format(self.drain)
-        self._send(
-            f"{{ set -m; ({script}\n) </dev/null 2>&1; {_report(mark)}; }} 3>&- 4>&- 2>/dev/null | {relay}"
-        )
-        reading = asyncio.create_task(self._read_until(mark, output))
+        sentinel = _create_sentinel()
+        # The output goes through a pipe, since /dev/stderr cannot be opened on a socket.
+        relay = "cat >&4 &" if self.drain_command is None else _RELAY.format(self.drain_command)
+        report = _build_exit_report(sentinel)
+        self._send(f"{{ set -m; ({script}\n) </dev/null 2>&1; {report}; }} 3>&- 4>&- 2>/dev/null | {relay}")
+
+        reading = asyncio.create_task(self._read_until(sentinel, output))
         stopped = asyncio.create_task((stop or asyncio.Event()).wait())
         try:
-            await asyncio.wait([reading, stopped], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            took = time.monotonic() - started
-            if not reading.done():
-                output.add(self._unread)
-                notice, code = (
-                    ("stopped", KILLED) if stopped.done() else (f"stopped after {seconds:g} s", TIMED_OUT)
-                )
-            elif (returned := reading.result()) is None:
-                notice, code = "stopped: too much output", KILLED
+            await asyncio.wait([reading, stopped], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            seconds = time.monotonic() - started
+            if reading.done():
+                own_exit_code = reading.result()
+                notice = "stopped: too much output" if own_exit_code is None else ""
+                exit_code = KILLED if own_exit_code is None else own_exit_code
             else:
-                notice, code = "", returned
+                output.add(self._unread)
+                notice = "stopped" if stopped.done() else f"stopped after {timeout:g} s"
+                exit_code = KILLED if stopped.done() else TIMED_OUT
         finally:
             reading.cancel()
             stopped.cancel()
             await asyncio.wait([reading])
-        await self._chore(self.sweep if notice or self.drain is None else f"{_CUT_RELAY}; {SPARE}", 2)
-        return output.result(code, took, notice)
 
-    async def _chore(self, script: str, output_bytes: int) -> CommandResult:
-        mark, output = _new_mark(), OutputBuffer(output_bytes)
-        self._send(f"{script}; {_report(mark)} >&4")
+        if notice or self.drain_command is None:
+            await self._request(self.cleanup_script, 2)
+        else:
+            await self._request(f"{_DETACH_RELAY}; {SPARE_RUNNING}", 2)
+        return output.result(exit_code, seconds, notice)
+
+    async def _send_heartbeats(self) -> None:
+        while not self._writer.is_closing():
+            if not self._is_sending_files:
+                self._writer.write(b"\0")  # an empty script
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+
+    async def _send_file(self, file: IO[bytes]) -> None:
+        with suppress(OSError):  # The reading side reports a lost connection.
+            while not self._writer.is_closing() and (chunk := file.read(_WRITE_BYTES)):
+                self._writer.write(chunk)
+                await self._writer.drain()
+
+    async def _request(self, script: str, output_bytes: int) -> CommandResult:
+        """Send a script for the loop to run, and wait for its exit code."""
+        sentinel = _create_sentinel()
+        output = OutputBuffer(output_bytes)
+        self._send(f"{script}; {_build_exit_report(sentinel)} >&4")
         try:
-            code = await asyncio.wait_for(self._read_until(mark, output), _CHORE_SECONDS)
+            exit_code = await asyncio.wait_for(self._read_until(sentinel, output), _SCRIPT_TIMEOUT_SECONDS)
         except TimeoutError as error:
-            raise LineLost from error
-        if code is None:
-            raise LineLost
-        return output.result(code)
+            raise ShellDisconnected from error
+        if exit_code is None:
+            raise ShellDisconnected
+        return output.result(exit_code)
 
     def _send(self, script: str) -> None:
         if self._writer.is_closing():
-            raise LineLost
+            raise ShellDisconnected
         self._writer.write(script.replace("\0", "").encode(errors="replace") + b"\0")
 
-    async def _read_until(self, mark: str, output: OutputBuffer) -> int | None:
-        """The exit code that follows the mark, or None if the output floods."""
-        whole = len(mark) + 3
+    async def _read_until(self, sentinel: str, output: OutputBuffer) -> int | None:
+        """Read output up to the sentinel. Return the exit code that follows, or None if the output floods."""
+        report_length = len(sentinel) + 3
         while not output.is_flooded:
-            at = self._unread.find(mark.encode())
-            if at >= 0 and len(self._unread) >= at + whole:
-                output.add(self._unread[:at])
-                code, self._unread = self._unread[at + len(mark) : at + whole], self._unread[at + whole :]
-                return int(code) if code.isdigit() else KILLED
-            output.add(self._unread[:-whole])
-            self._unread = self._unread[-whole:]
+            start = self._unread.find(sentinel.encode())
+            end = start + report_length
+            if start >= 0 and len(self._unread) >= end:
+                output.add(self._unread[:start])
+                digits = self._unread[start + len(sentinel) : end]
+                self._unread = self._unread[end:]
+                return int(digits) if digits.isdigit() else KILLED
+
+            # The last bytes are held back, since they may be the start of the report.
+            output.add(self._unread[:-report_length])
+            self._unread = self._unread[-report_length:]
             try:
                 chunk = await self._reader.read(_READ_BYTES)
             except OSError as error:
-                raise LineLost from error
+                raise ShellDisconnected from error
             if not chunk:
-                raise LineLost
+                raise ShellDisconnected
             self._unread += chunk
         return None
 
 
-def _new_mark() -> str:
+def _create_sentinel() -> str:
     return secrets.token_hex(16)
 
 
-def _report(mark: str) -> str:
-    return f'printf {mark}%03d "$?"'
+def _build_exit_report(sentinel: str) -> str:
+    """Return a command that prints the sentinel, and then the last exit code in three digits."""
+    return f'printf {sentinel}%03d "$?"'

@@ -1,6 +1,6 @@
-"""A listening socket inside a sandbox's empty network, held from outside.
+"""This module opens a listening socket inside a local sandbox's empty network, and holds it from outside.
 
-So a harness can reach only the gateway and any proxy, and nothing of ours runs beside it.
+A harness can then reach only the gateway and any proxy, and none of Lorimer's code runs beside it.
 """
 
 import asyncio
@@ -17,8 +17,10 @@ from lorimer.sandbox.protocol import GATEWAY_PORT
 if TYPE_CHECKING:
     from lorimer.sandbox.network.gateway_port import GatewayPort
 
+LOCAL_GATEWAY_URL = f"http://127.0.0.1:{GATEWAY_PORT}"
 LOCAL_PROXY_URL = f"http://127.0.0.1:{PROXY_PORT}"
-# A process with threads cannot join a user namespace, so a small one does it and hands the socket back.
+
+# A process with threads cannot join a user namespace, so this small one does it and hands the socket back.
 _MAKE_SOCKET = """
 import _socket, ctypes, fcntl, os, sys
 NS_GET_USERNS = 0xB701
@@ -35,34 +37,37 @@ _socket.socket(fileno=0).sendmsg([b"."], [rights])
 
 
 async def listen_inside(pid: int, port: int) -> socket.socket:
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
+    """Return a socket that listens on a port in the network namespace of the process `pid`."""
+    parent_end, helper_end = socket.socketpair()
+    with parent_end, helper_end:
         helper = await asyncio.create_subprocess_exec(
             *(sys.executable, "-I", "-S", "-c", _MAKE_SOCKET, str(pid)),
-            stdin=theirs.fileno(),
+            stdin=helper_end.fileno(),
             stderr=asyncio.subprocess.PIPE,
         )
-        complaint = (await helper.communicate())[1].decode(errors="replace").strip()
+        _, errors = await helper.communicate()
         if helper.returncode:
-            cause = complaint.rpartition("\n")[2]
+            cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
             raise InfrastructureError(f"could not open a port in the sandbox: {cause}")
-        listener = socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
-    # Loopback is that network's only interface, and it may not be up yet.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for a task's next step
+        _, descriptors, _, _ = socket.recv_fds(parent_end, 1, 1)
+        listener = socket.socket(fileno=descriptors[0])
+
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # A task's next step binds it again.
+    # Loopback is that network's only interface, but it may not be up yet, so this binds to every address.
     listener.bind(("", port))
     listener.listen()
     return listener
 
 
 @asynccontextmanager
-async def proxy_inside(pid: int, proxy: Proxy) -> AsyncIterator[None]:
+async def serve_proxy_inside(pid: int, proxy: Proxy) -> AsyncIterator[None]:
     with await listen_inside(pid, PROXY_PORT) as listener:
         async with proxy.serving(listener):
             yield
 
 
 @asynccontextmanager
-async def serving_inside(pid: int, switchboard: "GatewayPort") -> AsyncIterator[None]:
+async def serve_gateway_inside(pid: int, gateway_port: "GatewayPort") -> AsyncIterator[None]:
     with await listen_inside(pid, GATEWAY_PORT) as listener:
-        async with switchboard.serving(listener):
+        async with gateway_port.serving(listener):
             yield
