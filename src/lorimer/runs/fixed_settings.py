@@ -4,25 +4,45 @@ from lorimer.config.loading import flatten_settings
 from lorimer.config.whole import Config
 
 # These decide how much is done, how fast and where it is logged, but not what is learnt.
+# A key that ends in a dot stands for its whole section.
 MAY_CHANGE = (
-    *("rounds", "tracking.", "episode.concurrency", "episode.cache_tokens", "episode.fenced_fallback"),
-    *("warm_start.teacher.url", "warm_start.teacher.api_key_env"),
-    *("writer.url", "writer.api_key_env", "writer.concurrency", "writer.token_budget"),
-    *("writer.requests_per_minute", "writer.tokens_per_minute", "writer.input_price", "writer.output_price"),
-    *(
-        "train.micro_batch_tokens",
-        "train.checkpoint_steps",
-        "train.compile",
-        *("train.gpus", "train.pods", "train.cpu_ranks", "train.zero_stage", "train.offload"),
-        *("train.activation_checkpointing", "train.max_mismatch", "train.flat_steps"),
-        "sandbox.containers",
-        "sandbox.mirrors",
-        "engine.",
-        "cluster.",
-        *("limits.", "retention.", "webhook.", "promotion.approval", "sandbox.verifier_secrets"),
-    ),
+    "rounds",
+    "tracking.",
+    "episode.concurrency",
+    "episode.cache_tokens",
+    "episode.fenced_fallback",
+    "warm_start.teacher.url",
+    "warm_start.teacher.api_key_env",
+    "writer.url",
+    "writer.api_key_env",
+    "writer.concurrency",
+    "writer.token_budget",
+    "writer.requests_per_minute",
+    "writer.tokens_per_minute",
+    "writer.input_price",
+    "writer.output_price",
+    "train.micro_batch_tokens",
+    "train.checkpoint_steps",
+    "train.compile",
+    "train.gpus",
+    "train.pods",
+    "train.cpu_ranks",
+    "train.zero_stage",
+    "train.offload",
+    "train.activation_checkpointing",
+    "train.max_mismatch",
+    "train.flat_steps",
+    "sandbox.containers",
+    "sandbox.mirrors",
+    "engine.",
+    "cluster.",
+    "limits.",
+    "retention.",
+    "webhook.",
+    "promotion.approval",
+    "sandbox.verifier_secrets",
 )
-# Compared by content, so that moving a folder does not make another run.
+# These are compared by content, so that moving a folder does not make another run.
 BY_FINGERPRINT = ("model", "tasks", "harness.space")
 
 

@@ -1,4 +1,4 @@
-"""The steps that a run leaves in its store, each with its inputs."""
+"""This module lays out a run's units of work, each with its key in the store and the units that it needs."""
 
 from dataclasses import dataclass
 
@@ -9,52 +9,76 @@ from lorimer.store.ledger import WorkUnit
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A Checkpoint is one of a run's models, with the units that make and evaluate it."""
+
     name: str
     made_by: WorkUnit | None  # None for the base model, which stays where it is
     scored_by: WorkUnit
 
 
 class Graph:
-    """`steps` are those that the run's goal takes."""
+    """A Graph holds one run's units of work. `steps` lists, in order, those that the run's goal needs."""
 
     def __init__(self, file: RunFile, cutoff: Cutoff | None = None) -> None:
-        config, goal = file.config, file.goal
         self.tasks = WorkUnit("prepare/tasks")
+        self.steps = [self.tasks]
         self.checkpoints = [Checkpoint("base", None, WorkUnit("prepare/base-scores", (self.tasks,)))]
+
         self.warm_start: WorkUnit | None = None
-        if config.warm_start.demonstrations and goal == "train" and not file.earlier:
+        if file.config.warm_start.demonstrations and file.goal == "train" and not file.earlier:
             self.warm_start = WorkUnit("prepare/warm-start", (self.tasks,))
             scores = WorkUnit("prepare/warm-start-scores", (self.warm_start,))
             self.checkpoints.append(Checkpoint("warm-start", self.warm_start, scores))
-        self._before_rounds = len(self.checkpoints)
-        scored = [] if goal == "synthesize" else self.checkpoints
-        self.probes = WorkUnit("prepare/probes", tuple(one.scored_by for one in scored) or (self.tasks,))
-        self.steps = [self.tasks, *(step for one in scored for step in (one.made_by, one.scored_by) if step)]
-        self.steps += [self.probes] if ROUNDS[goal] else []
-        self._rounds: list[dict[str, WorkUnit]] = []
-        self.rounds = {"train": cutoff.round if cutoff else config.rounds, "synthesize": 1, "evaluate": 0}[
-            goal
-        ]
-        for number in range(1, self.rounds + 1):
-            self._add_round(number, ROUNDS[goal])
-        self.judge = WorkUnit("judge", (self.steps[-1],)) if config.series and goal == "train" else None
-        self.steps += filter(None, [self.judge])
+        self._checkpoints_before_rounds = len(self.checkpoints)
+
+        evaluated = [] if file.goal == "synthesize" else self.checkpoints
+        for checkpoint in evaluated:
+            if checkpoint.made_by:
+                self.steps.append(checkpoint.made_by)
+            self.steps.append(checkpoint.scored_by)
+
+        evaluations = tuple(checkpoint.scored_by for checkpoint in evaluated)
+        self.probes = WorkUnit("prepare/probes", evaluations or (self.tasks,))
+        if ROUNDS[file.goal]:
+            self.steps.append(self.probes)
+
+        self.rounds = _count_rounds(file, cutoff)
+        self._round_units: list[dict[str, WorkUnit]] = []
+        for round_number in range(1, self.rounds + 1):
+            self._add_round(round_number, ROUNDS[file.goal])
+
+        self.judge: WorkUnit | None = None
+        if file.config.series and file.goal == "train":
+            self.judge = WorkUnit("judge", (self.steps[-1],))
+            self.steps.append(self.judge)
+
         self.publish = WorkUnit(LAST_STAGE, (self.steps[-1],))
         self.steps.append(self.publish)
 
-    def step(self, stage: str, number: int) -> WorkUnit:
-        return self._rounds[number - 1][stage]
+    def step(self, stage: str, round_number: int) -> WorkUnit:
+        """Return the unit of that stage in that round."""
+        return self._round_units[round_number - 1][stage]
 
-    def checkpoint_after(self, number: int) -> Checkpoint:
-        """Round 0 stands for all that comes before the rounds."""
-        return self.checkpoints[self._before_rounds - 1 + number]
+    def checkpoint_after(self, round_number: int) -> Checkpoint:
+        """Return the model that a round ends with. Round 0 stands for all that comes before the rounds."""
+        return self.checkpoints[self._checkpoints_before_rounds - 1 + round_number]
 
-    def _add_round(self, number: int, taken: tuple[str, ...]) -> None:
-        steps: dict[str, WorkUnit] = {}
-        for stage, after in ROUND_STAGES.items():
-            inputs = tuple(steps[name] for name in after) or (self.steps[-1],)
-            steps[stage] = WorkUnit(f"round-{number}/{stage}", inputs)
-        self._rounds.append(steps)
-        self.steps += [steps[stage] for stage in taken]
-        if "train" in taken:
-            self.checkpoints.append(Checkpoint(f"round-{number}", steps["train"], steps["evaluate"]))
+    def _add_round(self, round_number: int, stages: tuple[str, ...]) -> None:
+        units: dict[str, WorkUnit] = {}
+        for stage, needs in ROUND_STAGES.items():
+            # A round's first stage needs whatever came last before the round.
+            inputs = tuple(units[name] for name in needs) or (self.steps[-1],)
+            units[stage] = WorkUnit(f"round-{round_number}/{stage}", inputs)
+
+        self._round_units.append(units)
+        self.steps += [units[stage] for stage in stages]
+        if "train" in stages:
+            self.checkpoints.append(Checkpoint(f"round-{round_number}", units["train"], units["evaluate"]))
+
+
+def _count_rounds(file: RunFile, cutoff: Cutoff | None) -> int:
+    if file.goal == "evaluate":
+        return 0
+    if file.goal == "synthesize":
+        return 1
+    return cutoff.round if cutoff else file.config.rounds

@@ -1,4 +1,4 @@
-"""The documents that stages write for each other, and their names."""
+"""This module defines the documents that stages write for each other, and their names in the store."""
 
 import re
 from typing import Any
@@ -22,6 +22,7 @@ from lorimer.evaluation.summary import HarnessScore
 from lorimer.harness.harness_set import HarnessSet
 from lorimer.runs.names import Goal
 
+# At the top of the run, or in a folder of weights.
 RUN_FILE = "run.json"
 EVALUATION = "evaluation.json"
 SUMMARY = "summary.json"
@@ -33,6 +34,7 @@ KEPT = "kept"
 CARD = "lorimer.json"
 CARD_PAGE = "README.md"
 
+# Inside the folder of a unit of work.
 SPLIT = "split.json"
 PASS_RATES = "pass-rates.json"
 PLAN = "plan.json"
@@ -42,11 +44,16 @@ DEMONSTRATIONS = "demonstrations.json"
 SCORES = "scores.json"
 DIFFS = "diffs.json"
 JUDGEMENT = "judgement.json"
+
+# At the top of the run, when something has happened to it. All but the first are Notices.
 CUTOFF = "cutoff.json"
-# Each is a Notice.
-SKIPPED, FAILURE, PRUNED, PINNED = "skipped.json", "failure.json", "pruned.json", "pinned.json"
+SKIPPED = "skipped.json"
+FAILURE = "failure.json"
+PRUNED = "pruned.json"
+PINNED = "pinned.json"
 UNTRACKED = "untracked.json"
 
+# This takes the place of a file of episodes that was damaged or pruned.
 NO_EPISODES = Batch(groups=[])
 
 
@@ -55,7 +62,7 @@ def batch_name(step: int) -> str:
 
 
 def scores_key(batch_key: str) -> str:
-    """Each file of episodes has its scores beside it."""
+    """Return the key of the scores that lie beside a file of episodes."""
     return re.sub(r"[a-z]+(-\d+)?\.json$", r"scores\1.json", batch_key)
 
 
@@ -64,19 +71,19 @@ def update_name(step: int) -> str:
 
 
 def upgrade_episode_config(episode: Any) -> Any:
-    """Release 0.1.0 had no episode.fenced_fallback, and always fell back on fenced blocks."""
+    """Fill in `fenced_fallback`, which release 0.1.0 lacked because it always fell back."""
     return {"fenced_fallback": True, **episode} if isinstance(episode, dict) else episode
 
 
 class Earlier(Record):
-    """The run that this one goes on from, and where that left its model."""
+    """This names the run that a run continues from, and the model that it left."""
 
     location: str
     model: str
 
 
 class RunFile(Document):
-    """What makes a folder one particular run."""
+    """A RunFile is a run's run.json. It holds all that makes a folder one particular run."""
 
     id: str
     config: Config
@@ -95,22 +102,25 @@ class RunFile(Document):
 
     @field_validator("config", mode="before")
     @classmethod
-    def _as_stored(cls, config: Any) -> Any:
+    def _upgrade_config(cls, config: Any) -> Any:
         if isinstance(config, dict) and "episode" in config:
             return config | {"episode": upgrade_episode_config(config["episode"])}
         return config
 
     @property
     def base_model(self) -> str:
+        """The model that the run starts from."""
         return self.earlier.model if self.earlier else self.config.model
 
 
 class Notice(Document):
+    """A Notice tells a person what has happened to a run."""
+
     text: str
 
 
 class Cutoff(Document):
-    """A limit has made this step of this round the last."""
+    """A Cutoff records that a limit has made this step of this round the last."""
 
     round: int
     steps: int
@@ -122,13 +132,19 @@ class Cutoff(Document):
 
 
 class Sides(Document):
-    """By a task's group, id or content. Those of withdrawn tasks stay."""
+    """Sides records whether each task is for training or held out, by its group, id or content.
+
+    A withdrawn task keeps its entry, so that it cannot come back on the other side.
+    """
 
     sides: dict[str, SplitName] = Field(default_factory=dict)
 
 
 class Split(Sides):
-    """`seeds` has each usable task's digest, by name. The changes are since the earlier run."""
+    """A Split divides a run's tasks into those to train on, those held out and those skipped.
+
+    `seeds` has each usable task's digest, by name. `added` and `withdrawn` are since the earlier run.
+    """
 
     train: list[PoolTask]
     held_out: list[PoolTask]
@@ -139,15 +155,19 @@ class Split(Sides):
 
 
 class PassRates(Document):
+    """PassRates holds what is known of each task's pass rate, by the task's name."""
+
     tasks: dict[str, PassRate]
 
 
 class Plan(Solution, Document):
+    """A Plan is the curriculum's choice for a round, with the tasks that no writer can rewrite."""
+
     unrewritable: list[str]
 
 
 class Rewrite(Record):
-    """`before` and `after` are the episodes of the parent and of the child."""
+    """A Rewrite records one attempt. `before` is the parent's pass rate and `after` the child's."""
 
     parent: str
     action: Action
@@ -159,7 +179,10 @@ class Rewrite(Record):
 
 
 class Pool(Document):
-    """A round's tasks. A rewrite takes the place of its parent. `retired` ones sit the round out."""
+    """A Pool holds a round's tasks, in which a rewrite takes the place of its parent.
+
+    `retired` tasks are not trained on in this round, but the next round may take them up again.
+    """
 
     tasks: list[PoolTask]
     retired: list[PoolTask] = Field(default_factory=list)
@@ -169,12 +192,14 @@ class Pool(Document):
 
 
 class Diffs(Document):
-    """Of each rewrite against its parent, by the parent's name."""
+    """Diffs holds the diff of each rewrite against its parent, by the parent's name."""
 
     texts: dict[str, str]
 
 
 class Summary(Document):
+    """A Summary lists every checkpoint's scores under every harness."""
+
     HAS_CHECKSUM = False  # it is for other programs, and never read here
 
     evaluations: list[HarnessScore]

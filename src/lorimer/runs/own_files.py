@@ -1,4 +1,4 @@
-"""Removing and replacing a run's files without losing any that its user added or changed.
+"""This module removes and replaces a run's files without losing any that its user added or changed.
 
 A file is ours only if it has one of our names and still matches its checksum. Any other file stays where
 it is. If it is in the way of ours, it is moved to kept/N/, and the user is told.
@@ -19,7 +19,7 @@ from lorimer.store.documents import is_intact, load_if_exists
 from lorimer.store.file_access import get_file_access
 from lorimer.store.ledger import GROUPS, JOURNAL, MANIFEST, STARTED
 
-# What a step may hold.
+# What the folder of a unit of work may hold.
 EPISODES_NAME = re.compile(r"(batch-\d+|episodes|demonstrations)\.json")
 STATE_NAME = re.compile(r"state|checkpoint-\d+")
 WEIGHTS_NAME = re.compile(r"model|adapter(-\d+)?")
@@ -31,17 +31,19 @@ _DOCUMENT_NAME = re.compile(
 _STATE_FILE = re.compile(r"state\.json|part-\d+/(tensors\.safetensors|checksums\.json)")
 # Unfinished writes, S3's folder indexes, and episodes that are not yet in a batch.
 _WORKING_NAME = re.compile(rf"\..+\.(partial|removed|folder\.json)|{re.escape(JOURNAL)}|{re.escape(GROUPS)}")
-_MOST_NAMED = 5
+_MAX_FILES_IN_WARNING = 5
 
 
 class OwnFiles:
+    """OwnFiles tells Lorimer's files in a store from the user's, and deletes only Lorimer's."""
+
     def __init__(self, store: Store, progress: Progress | None = None) -> None:
         self.progress = progress or Progress()
         self._store = store
         self._access = get_file_access(store)
 
     def write(self, key: str, data: bytes) -> None:
-        """Write a document or a signed text, in place of an earlier one."""
+        """Write a document, or a text that ends in its checksum, in place of an earlier one."""
         files = self._access.files(key)
         if files and not self._is_unchanged(key, or_equal_to=data):
             self.move_to_kept(key)
@@ -49,41 +51,43 @@ class OwnFiles:
 
     def clear(self, key: str) -> None:
         """Free a key that names a document, a model or a trainer's state."""
-        self.set_aside(self._users_files(key))
+        self.set_aside(self._find_user_files(key))
         self._store.remove(key)
 
     def protect_user_files(self, key: str) -> None:
-        """Call it before the trainer replaces or removes a folder. An unfinished upload is all ours."""
+        """Move the user's files out of a folder that the trainer is about to replace or remove."""
+        # A folder of weights that does not exist yet is at most an unfinished upload, which is all ours.
         if self._store.exists(key) or STATE_NAME.fullmatch(posixpath.basename(key)):
-            self.set_aside(self._users_files(key))
+            self.set_aside(self._find_user_files(key))
 
-    def clear_step(self, step_key: str) -> None:
-        """Remove all that a step has written."""
-        files = self._access.files(step_key)
+    def clear_step(self, unit_key: str) -> None:
+        """Remove all that a unit of work has written."""
+        files = self._access.files(unit_key)
         if not files:
             return
-        # Without these two, a step that is only half removed counts as not begun.
-        names = dict.fromkeys([MANIFEST, STARTED, *self._store.names(step_key)])
+
+        # These two go first, so that a unit which is only half removed counts as not begun.
+        names = dict.fromkeys([MANIFEST, STARTED, *self._store.names(unit_key)])
         for name in names:
             if any(pattern.fullmatch(name) for pattern in (_DOCUMENT_NAME, STATE_NAME, WEIGHTS_NAME)):
-                self.clear(f"{step_key}/{name}")
+                self.clear(f"{unit_key}/{name}")
         for name in (JOURNAL, GROUPS):
-            self._store.remove(f"{step_key}/{name}")
-        if all(_is_working_file(file, step_key) for file in self._access.files(step_key)):
-            self._store.remove(step_key)
+            self._store.remove(f"{unit_key}/{name}")
+        if all(_is_working_file(file, unit_key) for file in self._access.files(unit_key)):
+            self._store.remove(unit_key)
 
     def prune(self, key: str, digests: Mapping[str, Collection[str]]) -> bool:
         """Remove our files from a folder of weights or a state, and tell whether there were any."""
         is_state = STATE_NAME.fullmatch(posixpath.basename(key))
-        theirs = set(self._users_files(key) if is_state else self.find_user_model_files(key, digests))
-        ours = [file for file in self._access.files(key) if file not in theirs]
-        if not theirs:
+        user_files = set(self._find_user_files(key) if is_state else self.find_user_model_files(key, digests))
+        ours = [file for file in self._access.files(key) if file not in user_files]
+        if not user_files:
             self._store.remove(key)
             return bool(ours)
-        # A state's index goes first, since it says that the state is whole. A seal is needed until the end.
-        for file in sorted(
-            ours, key=lambda file: (not file.endswith("/state.json"), file.endswith(CHECKSUMS_FILE))
-        ):
+
+        # A state's index goes first, since it says that the state is whole. Checksums are needed to the end.
+        ours.sort(key=lambda file: (not file.endswith("/state.json"), file.endswith(CHECKSUMS_FILE)))
+        for file in ours:
             self._store.remove(file)
         return bool(ours)
 
@@ -92,11 +96,12 @@ class OwnFiles:
         digests = defaultdict(set)
         for folder in folders:
             try:
-                seal = load_if_exists(self._store, f"{folder}/{CHECKSUMS_FILE}", FolderChecksums)
+                checksums = load_if_exists(self._store, f"{folder}/{CHECKSUMS_FILE}", FolderChecksums)
             except (Damaged, NotADirectoryError):
                 continue
-            for name, digest in seal.sha256.items() if seal else ():
-                digests[name].add(digest)
+            if checksums:
+                for name, digest in checksums.sha256.items():
+                    digests[name].add(digest)
         return digests
 
     def find_user_model_files(self, folder: str, digests: Mapping[str, Collection[str]]) -> list[str]:
@@ -112,25 +117,26 @@ class OwnFiles:
         return [file for file in files if not (_is_working_file(file, folder) or is_ours(file))]
 
     def move_to_kept(self, key: str) -> None:
-        """Free a key by moving all that is there."""
+        """Free a key by moving all that is there to kept/."""
         self.set_aside(self._access.files(key))
         self._store.remove(key)
 
     def copy_to_kept(self, key: str) -> None:
-        """Copy a document that is about to be replaced, but must never be missing."""
+        """Copy to kept/ a document that is about to be replaced, but must never be missing."""
         if self._store.exists(key):
-            folder = self._new_kept_folder()
+            folder = self._choose_kept_folder()
             self._store.write(f"{folder}/{key}", self._store.read(key))
-            self._tell([key], folder)
+            self._warn_of_move([key], folder)
 
     def set_aside(self, files: Collection[str]) -> None:
+        """Move these files to a new folder under kept/, and tell the user."""
         if files:
-            folder = self._new_kept_folder()
+            folder = self._choose_kept_folder()
             for file in files:
                 self._access.move(file, f"{folder}/{file}")
-            self._tell(files, folder)
+            self._warn_of_move(files, folder)
 
-    def _users_files(self, key: str) -> list[str]:
+    def _find_user_files(self, key: str) -> list[str]:
         name = posixpath.basename(key)
         if WEIGHTS_NAME.fullmatch(name):
             return self.find_user_model_files(key, self.recorded_checksums([key]))
@@ -146,14 +152,14 @@ class OwnFiles:
             return False
         return data == or_equal_to or has_valid_checksum_line(data) or is_intact(data)
 
-    def _new_kept_folder(self) -> str:
+    def _choose_kept_folder(self) -> str:
         numbers = [int(name) for name in self._store.names(outputs.KEPT) if name.isdecimal()]
         return f"{outputs.KEPT}/{max(numbers, default=0) + 1}"
 
-    def _tell(self, files: Collection[str], folder: str) -> None:
-        names = sorted(files)[:_MOST_NAMED]
-        if len(files) > _MOST_NAMED:
-            names.append(f"{len(files) - _MOST_NAMED:,} more")
+    def _warn_of_move(self, files: Collection[str], folder: str) -> None:
+        names = sorted(files)[:_MAX_FILES_IN_WARNING]
+        if len(files) > _MAX_FILES_IN_WARNING:
+            names.append(f"{len(files) - _MAX_FILES_IN_WARNING:,} more")
         self.progress.warn(
             f"the run replaces {format_list(names)}, which you may have written or changed; "
             f"what was there is now in {self._store.locate(folder)}"
@@ -161,4 +167,5 @@ class OwnFiles:
 
 
 def _is_working_file(file: str, folder: str) -> bool:
+    """Tell whether a file under that folder is one of Lorimer's temporary ones."""
     return any(map(_WORKING_NAME.fullmatch, file.removeprefix(folder).split("/")))

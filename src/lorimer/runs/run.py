@@ -1,4 +1,4 @@
-"""Reading a run: its settings, and whatever its stages have written so far."""
+"""This module opens a stored run: its settings, and whatever its stages have written so far."""
 
 import os
 from collections.abc import Iterator
@@ -31,10 +31,13 @@ D = TypeVar("D", bound=Document)
 
 
 def configured_tracking_uri(config: Config) -> str | None:
+    """Return the MLflow that the user has named, in the config or in the environment."""
     return config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
 class Run:
+    """A Run reads and writes the documents in one run's store. Rounds and steps are numbered from 1."""
+
     def __init__(self, store: Store) -> None:
         if not store.exists(outputs.RUN_FILE):
             raise InputError(f"{store.locate()} holds no run")
@@ -42,30 +45,25 @@ class Run:
         self.file = load(store, outputs.RUN_FILE, outputs.RunFile)
         self.config = self.file.config
         self.harnesses = self.file.harnesses
-        self._name_secrets()
+        self._register_secrets()
+
         self.own_files = OwnFiles(store)
         self.ledger = Ledger(store, self.own_files.clear_step)
         self.stored_tasks = StoredTasks(store)
-        self._tasks: dict[str, Task] = {}
-        self._rewrites: dict[str, list[outputs.Rewrite]] = {}
         self.cutoff = load_if_exists(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
 
-    def _name_secrets(self) -> None:
+        self._tasks_by_digest: dict[str, Task] = {}
+        self._rewrites_by_key: dict[str, list[outputs.Rewrite]] = {}
+
+    def _register_secrets(self) -> None:
         """Have the run's secrets masked in whatever this process shows of it."""
         sandbox = self.config.sandbox
-        of_recipes = [name for recipe in self.harnesses.recipes.values() for name in recipe.secrets]
-        for name in (*of_recipes, *sandbox.verifier_secrets, *sandbox.host_variables):
+        recipe_secrets = [name for recipe in self.harnesses.recipes.values() for name in recipe.secrets]
+        for name in (*recipe_secrets, *sandbox.verifier_secrets, *sandbox.host_variables):
             register_secret(name)
 
-    def reload_cutoff(self) -> None:
-        """Another stage may have ended the training since this was opened."""
-        if self.cutoff is None and (cutoff := load_if_exists(self.store, outputs.CUTOFF, outputs.Cutoff)):
-            self.graph, self.cutoff = Graph(self.file, cutoff), cutoff
-
-    def last_step(self, number: int) -> int:
-        self.reload_cutoff()
-        return self.cutoff.steps if self.cutoff and self.cutoff.round == number else self.config.train.steps
+    # What the run is
 
     @property
     def location(self) -> str:
@@ -73,10 +71,12 @@ class Run:
 
     @property
     def tracking_uri(self) -> str | None:
+        """The user's MLflow, or else a database in the run's folder. A run in S3 has no such default."""
+        configured = configured_tracking_uri(self.config)
+        if configured:
+            return configured
         database = make_absolute(self.store.locate("mlflow.db"))
-        return configured_tracking_uri(self.config) or (
-            None if is_remote(database) else f"sqlite:///{database}"
-        )
+        return None if is_remote(database) else f"sqlite:///{database}"
 
     @property
     def base_model(self) -> str:
@@ -84,9 +84,10 @@ class Run:
 
     @property
     def last_model(self) -> str:
-        return (
-            make_absolute(self.store.locate(outputs.MODEL)) if self.file.goal == "train" else self.base_model
-        )
+        """The model that a later run continues from: the published one, or the base if this trains none."""
+        if self.file.goal != "train":
+            return self.base_model
+        return make_absolute(self.store.locate(outputs.MODEL))
 
     @property
     def has_model(self) -> bool:
@@ -95,106 +96,158 @@ class Run:
 
     @property
     def generation(self) -> int:
+        """How many runs came before this one."""
         return self.file.generation
 
     @property
     def seen_harnesses(self) -> list[str]:
-        return [*(self.harnesses.train if self.file.goal == "train" else ()), *self.file.seen_before]
+        """The harnesses that this run trains under, and those that its base model was trained under."""
+        trained_here = self.harnesses.train if self.file.goal == "train" else []
+        return [*trained_here, *self.file.seen_before]
 
     @property
     def labels(self) -> dict[str, str]:
-        """For what it starts on a cluster."""
+        """The Kubernetes labels of whatever the run starts on a cluster."""
         return {"app.kubernetes.io/instance": self.file.id}
+
+    def reload_cutoff(self) -> None:
+        """Take in a cutoff that another stage has written since this run was opened."""
+        if self.cutoff:
+            return
+        cutoff = load_if_exists(self.store, outputs.CUTOFF, outputs.Cutoff)
+        if cutoff:
+            self.graph = Graph(self.file, cutoff)
+            self.cutoff = cutoff
+
+    def last_step(self, round_number: int) -> int:
+        """Return a round's last step, which is `train.steps` unless a limit has cut the round short."""
+        self.reload_cutoff()
+        if self.cutoff and self.cutoff.round == round_number:
+            return self.cutoff.steps
+        return self.config.train.steps
+
+    # Documents
 
     def load(self, key: str, kind: type[D]) -> D:
         return load(self.store, key, kind)
 
     def save(self, key: str, document: Document) -> None:
-        self._rewrites.pop(key, None)
-        save(self.store, key, document, indent=None if isinstance(document, Batch | BatchScores) else 1)
+        self._rewrites_by_key.pop(key, None)
+        is_large = isinstance(document, Batch | BatchScores)
+        save(self.store, key, document, indent=None if is_large else 1)
 
-    def save_batch(self, key: str, batch: Batch) -> None:
-        self.save(outputs.scores_key(key), BatchScores.from_batch(batch))
-        self.save(key, batch)
-
-    def open_journal(self, step: WorkUnit, name: object) -> "Journal":
-        from lorimer.rollout.collect import Journal
-
-        return Journal(self.store, step / f"{JOURNAL}/{name}")
-
-    def load_scores(self, batch_key: str) -> BatchScores:
-        return self.load(outputs.scores_key(batch_key), BatchScores)
+    # Tasks
 
     def task(self, entry: PoolTask) -> Task:
-        if (digest := entry.digest) not in self._tasks:
+        """Return the stored task for an entry of a pool. The first call checks it against its digest."""
+        digest = entry.digest
+        if digest not in self._tasks_by_digest:
             folder = self.stored_tasks.folder(digest)
             if folder is None or not has_digest(folder, digest):
                 raise Damaged(self.store.locate(f"tasks/{digest}"), f"it is no longer the task {entry.name}")
-            self._tasks[digest] = load_stored_task(folder)
-        return self._tasks[digest]
+            self._tasks_by_digest[digest] = load_stored_task(folder)
+        return self._tasks_by_digest[digest]
 
     def split(self) -> outputs.Split:
+        """Return the division of the run's tasks into seed tasks and held-out ones."""
         return self.load(self.graph.tasks / outputs.SPLIT, outputs.Split)
 
-    def pool(self, number: int) -> list[PoolTask]:
-        """The tasks that a round trains on. Round 0 gives the seeds."""
-        if number == 0:
+    def pool(self, round_number: int) -> list[PoolTask]:
+        """Return the tasks that a round trains on. Round 0 gives the seed tasks."""
+        if round_number == 0:
             return self.split().train
-        return self.load_synthesis(number).tasks
+        return self.load_synthesis(round_number).tasks
 
-    def load_synthesis(self, number: int) -> outputs.Pool:
-        return self.load(self.graph.step("synthesis", number) / outputs.POOL, outputs.Pool)
+    def load_synthesis(self, round_number: int) -> outputs.Pool:
+        """Return all that a round's synthesis stage recorded: its pool, rewrites and pass rates."""
+        return self.load(self.graph.step("synthesis", round_number) / outputs.POOL, outputs.Pool)
 
-    def rewrites_before(self, number: int) -> list[outputs.Rewrite]:
-        """Remembered, since every round asks."""
-        keys = [self.graph.step("synthesis", at) / outputs.POOL for at in range(1, number)]
-        for key in set(keys) - self._rewrites.keys():
-            self._rewrites[key] = self.load(key, outputs.Pool).rewrites
-        return [one for key in keys for one in self._rewrites[key]]
+    def rewrites_before(self, round_number: int) -> list[outputs.Rewrite]:
+        """Return the rewrites of all earlier rounds. They are cached, because every round asks for them."""
+        rewrites = []
+        for earlier_round in range(1, round_number):
+            key = self.graph.step("synthesis", earlier_round) / outputs.POOL
+            if key not in self._rewrites_by_key:
+                self._rewrites_by_key[key] = self.load(key, outputs.Pool).rewrites
+            rewrites += self._rewrites_by_key[key]
+        return rewrites
 
-    def candidates(self, number: int) -> list[PoolTask]:
-        """For the round after it: its tasks, and the retired ones."""
-        return self.pool(number) + (self.load_synthesis(number).retired if number else [])
+    def candidates(self, round_number: int) -> list[PoolTask]:
+        """Return the tasks that the next round chooses from: this round's, and its retired ones."""
+        if round_number == 0:
+            return self.pool(0)
+        pool = self.load_synthesis(round_number)
+        return pool.tasks + pool.retired
 
-    def tasks_easiest_first(self, number: int) -> dict[str, Task]:
-        """The same, as writers want them."""
-        rates = self.pass_rates(number)
-        entries = sorted(
-            self.candidates(number), key=lambda entry: -(rates.get(entry.name, PassRate()).mean or 0)
-        )
+    def tasks_easiest_first(self, round_number: int) -> dict[str, Task]:
+        """Return the candidates by name, from the highest pass rate down, as writers want them."""
+        rates = self.pass_rates(round_number)
+        entries = self.candidates(round_number)
+        entries.sort(key=lambda entry: rates.get(entry.name, PassRate()).mean or 0, reverse=True)
         return {entry.name: self.task(entry) for entry in entries}
 
-    def pass_rates(self, number: int) -> dict[str, PassRate]:
-        """What is known of each task when a round has ended."""
-        step = self.graph.step("rollout", number) if number else self.graph.probes
-        return self.load(step / outputs.PASS_RATES, outputs.PassRates).tasks
+    def pass_rates(self, round_number: int) -> dict[str, PassRate]:
+        """Return what is known of each task when a round has ended. Round 0 gives the probes' results."""
+        unit = self.graph.step("rollout", round_number) if round_number else self.graph.probes
+        return self.load(unit / outputs.PASS_RATES, outputs.PassRates).tasks
 
-    def batch_key(self, number: int, step: int) -> str:
-        return self.graph.step("rollout", number) / outputs.batch_name(step)
+    # Batches and steps
 
-    def batch_count(self, number: int) -> int:
-        if not self.ledger.has_begun(self.graph.step("rollout", number)):
+    def batch_key(self, round_number: int, step: int) -> str:
+        return self.graph.step("rollout", round_number) / outputs.batch_name(step)
+
+    def batch_count(self, round_number: int) -> int:
+        """Return how many of a round's batches are stored. Those made from outdated inputs do not count."""
+        if not self.ledger.has_begun(self.graph.step("rollout", round_number)):
             return 0
-        return len(list(takewhile(self.store.exists, (self.batch_key(number, step) for step in count(1)))))
+        stored = 0
+        while self.store.exists(self.batch_key(round_number, stored + 1)):
+            stored += 1
+        return stored
 
-    def load_round_scores(self, number: int) -> Iterator[BatchScores]:
-        return (self.load_scores(self.batch_key(number, at + 1)) for at in range(self.batch_count(number)))
+    def save_batch(self, key: str, batch: Batch) -> None:
+        """Store a batch with its scores. The scores go first, so that a stored batch always has them."""
+        self.save(outputs.scores_key(key), BatchScores.from_batch(batch))
+        self.save(key, batch)
+
+    def load_scores(self, batch_key: str) -> BatchScores:
+        """Return the scores of the episodes at this key, without reading their tokens."""
+        return self.load(outputs.scores_key(batch_key), BatchScores)
+
+    def load_round_scores(self, round_number: int) -> Iterator[BatchScores]:
+        """Return the scores of each batch that a round has stored, in order."""
+        steps = range(1, self.batch_count(round_number) + 1)
+        return (self.load_scores(self.batch_key(round_number, step)) for step in steps)
+
+    def open_journal(self, unit: WorkUnit, name: object) -> "Journal":
+        """Return a journal of that unit of work, which keeps each episode as it finishes."""
+        from lorimer.rollout.collect import Journal
+
+        return Journal(self.store, unit / f"{JOURNAL}/{name}")
+
+    def updates(self, unit: WorkUnit) -> list[StepMetrics]:
+        """Return the metrics of each step that a train unit, or the warm start, has taken."""
+        if not self.ledger.has_begun(unit):
+            return []
+        keys = (unit / outputs.update_name(step) for step in count(1))
+        return [self.load(key, StepMetrics) for key in takewhile(self.store.exists, keys)]
 
     def trained_harnesses(self, rounds: int) -> list[str]:
-        """Those that it has learnt under, in the warm start and that many rounds."""
-        sheets = [sheet for at in range(rounds) for sheet in self.load_round_scores(at + 1)]
-        if (step := self.graph.warm_start) and self.ledger.is_done(step):
-            sheets.append(self.load_scores(step / outputs.DEMONSTRATIONS))
-        used = {episode.harness for sheet in sheets for episode in sheet.episodes}
+        """Return the harnesses that the model has learnt under, in the warm start and that many rounds."""
+        batches: list[BatchScores] = []
+        for round_number in range(1, rounds + 1):
+            batches += self.load_round_scores(round_number)
+        warm_start = self.graph.warm_start
+        if warm_start and self.ledger.is_done(warm_start):
+            batches.append(self.load_scores(warm_start / outputs.DEMONSTRATIONS))
+
+        used = {episode.harness for batch in batches for episode in batch.episodes}
         return [name for name in self.harnesses.train if name in used]
 
-    def updates(self, step: WorkUnit) -> list[StepMetrics]:
-        keys = (step / outputs.update_name(at) for at in count(1))
-        found = takewhile(self.store.exists, keys) if self.ledger.has_begun(step) else ()
-        return [self.load(key, StepMetrics) for key in found]
+    # Evaluations
 
     def scores(self) -> dict[str, BatchScores]:
-        """Held-out episodes of each checkpoint that has been scored, in order."""
+        """Return the held-out scores of each checkpoint that has been evaluated, in order."""
         return {
             checkpoint.name: self.load_scores(checkpoint.scored_by / outputs.EPISODES)
             for checkpoint in self.graph.checkpoints
@@ -202,23 +255,25 @@ class Run:
         }
 
     def scored(self) -> dict[str, ScoredCheckpoint]:
-        sheets = self.scores()
-        tasks = self.split().held_out if sheets else []
-        about = {
-            "seen": self.seen_harnesses,
-            "space": self.harnesses.space,
-            "episode": self.config.episode,
-            "builds": self.harnesses.builds,
-        }
+        """Return each evaluated checkpoint's scores, with the conditions that a comparison needs."""
+        scores_by_name = self.scores()
+        tasks = self.split().held_out if scores_by_name else []
         return {
-            name: ScoredCheckpoint(checkpoint=name, sheet=sheet, tasks=tasks, **about)
-            for name, sheet in sheets.items()
+            name: ScoredCheckpoint(
+                checkpoint=name,
+                sheet=scores,
+                tasks=tasks,
+                seen=self.seen_harnesses,
+                space=self.harnesses.space,
+                episode=self.config.episode,
+                builds=self.harnesses.builds,
+            )
+            for name, scores in scores_by_name.items()
         }
 
     def evaluations(self) -> list[HarnessScore]:
-        seen, builds = self.seen_harnesses, self.harnesses.builds
-        return [
-            row
-            for name, sheet in self.scores().items()
-            for row in score_by_harness(name, sheet.episodes, seen, builds)
-        ]
+        """Return a row for each evaluated checkpoint under each harness, as summary.json has them."""
+        rows = []
+        for name, scores in self.scores().items():
+            rows += score_by_harness(name, scores.episodes, self.seen_harnesses, self.harnesses.builds)
+        return rows

@@ -1,4 +1,4 @@
-"""MLflow's client, set up to fail soon and in plain words."""
+"""This module sets up MLflow's client to fail soon, and turns its errors into Lorimer's."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, first_line
-from lorimer.runs.tracking.database import Database
+from lorimer.runs.tracking.database import MlflowDatabase
 
 __all__ = [
     "LOCATION_TAG",
@@ -34,12 +34,15 @@ __all__ = [
 ]
 
 LOCATION_TAG = "lorimer.location"
+# MLflow has no type of error for an outage.
 _IS_DOWN = re.compile(r"Max retries|timeout|timed out|Connection|OperationalError|error code 5\d\d")
 
 
 def client_for(uri: str) -> MlflowClient:
+    """Return a client for this URI. If it names an SQLite file, that is first created or repaired."""
     logging.getLogger("mlflow").setLevel(logging.ERROR)
-    if database := Database.at(uri):
+    database = MlflowDatabase.from_uri(uri)
+    if database:
         database.open_with(_connect, uri)
     return _connect(uri)
 
@@ -49,12 +52,14 @@ def _connect(uri: str) -> MlflowClient:
 
 
 def check_tracking(uri: str) -> None:
+    """Raise unless MLflow answers at this URI."""
     with explained(uri):
         client_for(uri).search_experiments(max_results=1)
 
 
 @contextmanager
 def explained(uri: str) -> Iterator[None]:
+    """Raise the block's error as an InfrastructureError if MLflow is down, or else as a LorimerError."""
     try:
         yield
     except Damaged:
@@ -63,5 +68,6 @@ def explained(uri: str) -> Iterator[None]:
         cause = first_line(error)[:300]
         if "Invalid Host header" in cause:
             cause += f"; add {urlsplit(uri).netloc} to its server's --allowed-hosts"
-        kind = InfrastructureError if _IS_DOWN.search(f"{type(error).__name__} {error}") else LorimerError
-        raise kind(f"tracking.uri: MLflow failed: {cause}") from error
+        is_down = _IS_DOWN.search(f"{type(error).__name__} {error}")
+        error_type = InfrastructureError if is_down else LorimerError
+        raise error_type(f"tracking.uri: MLflow failed: {cause}") from error

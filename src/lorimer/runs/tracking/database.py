@@ -1,4 +1,4 @@
-"""MLflow's SQLite database, for what its client cannot do."""
+"""This module works on MLflow's SQLite database directly, for what MLflow's client cannot do."""
 
 import os
 import re
@@ -25,23 +25,25 @@ _PATH_COLUMNS = (
 )
 
 
-class Database:
+class MlflowDatabase:
+    """An MlflowDatabase is the SQLite file behind a tracking URI such as `sqlite:///mlflow.db`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @classmethod
-    def at(cls, uri: str) -> "Database | None":
-        """Return None unless the URI names an SQLite file."""
+    def from_uri(cls, uri: str) -> "MlflowDatabase | None":
+        """Return the database that the URI names, or None if that is not an SQLite file."""
         name = unquote(uri.removeprefix(_SCHEME).partition("?")[0])
         is_file = uri.startswith(_SCHEME) and name != "" and not name.startswith((":memory:", "file:"))
         return cls(Path(name)) if is_file else None
 
     def is_blank(self) -> bool:
-        """Tell whether it is missing or only partly made, and so holds nothing."""
+        """Tell whether the database is missing or only partly made, and so holds nothing."""
         if not self.path.exists():
             return True
         with self._transaction() as connection:
-            tables = _tables(connection, "main")
+            tables = _list_tables(connection, "main")
             if tables and {"experiments", "registered_models", "alembic_version"}.isdisjoint(tables):
                 return False  # it is another program's
             return not any(
@@ -66,7 +68,7 @@ class Database:
             if not _BROKEN_SCHEMA.search(str(error)):
                 raise
             with self._lock():
-                self._rebuild(connect, rows_from=self._backup())
+                self._rebuild(connect, rows_from=self._make_backup())
 
     def follow_move(self, old: str, new: str) -> None:
         """Change the absolute paths of artifacts, after their folder has been moved."""
@@ -75,6 +77,7 @@ class Database:
                 connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))
 
     def delete_metrics(self, run_id: str, prefixes: Collection[str], steps: Collection[int]) -> None:
+        """Delete a run's points at these steps, of every metric whose name has one of these prefixes."""
         points = [(run_id, f"{prefix}*", step) for prefix in prefixes for step in steps]
         with self._transaction() as connection:
             for table in ("metrics", "latest_metrics"):
@@ -89,6 +92,7 @@ class Database:
             )
 
     def _rebuild(self, connect: Callable[[str], object], rows_from: Path | None) -> None:
+        """Replace the database with a new one that has a whole schema, and any rows from that file."""
         with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
             path = Path(scratch, "mlflow.db")
             connect(f"{_SCHEME}{path}")
@@ -97,7 +101,7 @@ class Database:
                     _copy_rows(rows_from, new)
                 new.backup(old)
 
-    def _backup(self) -> Path:
+    def _make_backup(self) -> Path:
         handle, name = tempfile.mkstemp(prefix=f"{self.path.name}.", suffix=".backup", dir=self.path.parent)
         os.close(handle)
         with closing(sqlite3.connect(self.path)) as old, closing(sqlite3.connect(name)) as copy:
@@ -114,23 +118,23 @@ class Database:
 
 
 def _copy_rows(source: Path, target: sqlite3.Connection) -> None:
-    """Copy the columns that both schemas have."""
+    """Copy every row, in the tables and columns that both schemas have."""
     target.execute("ATTACH ? AS old", (str(source),))
     with target:
-        for table in _tables(target, "main") & _tables(target, "old") - {"alembic_version"}:
-            shared = _columns(target, "main", table) & _columns(target, "old", table)
+        for table in _list_tables(target, "main") & _list_tables(target, "old") - {"alembic_version"}:
+            shared = _list_columns(target, "main", table) & _list_columns(target, "old", table)
             columns = ", ".join(f'"{column}"' for column in shared)
             target.execute(
                 f'INSERT OR REPLACE INTO "{table}" ({columns}) SELECT {columns} FROM old."{table}"'
             )
 
 
-def _tables(connection: sqlite3.Connection, schema: str) -> set[str]:
+def _list_tables(connection: sqlite3.Connection, schema: str) -> set[str]:
     query = f"SELECT name FROM {schema}.sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
     return {name for (name,) in connection.execute(query)}
 
 
-def _columns(connection: sqlite3.Connection, schema: str, table: str) -> set[str]:
+def _list_columns(connection: sqlite3.Connection, schema: str, table: str) -> set[str]:
     return {
         name for (name,) in connection.execute("SELECT name FROM pragma_table_info(?, ?)", (table, schema))
     }

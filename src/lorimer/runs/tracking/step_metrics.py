@@ -1,4 +1,4 @@
-"""The metrics of a training step, and whether those that MLflow has are still the step's."""
+"""This module builds a training step's metrics, and tells whether those in MLflow are outdated."""
 
 import math
 import statistics
@@ -15,11 +15,13 @@ _TOLERANCES = {
     "train/skipped": 0.0,
     "train/gradient_norm": 0.02,
 }
-COMPARED = (*_TOLERANCES, "train/loss", "train/seconds")
+COMPARED_METRICS = (*_TOLERANCES, "train/loss", "train/seconds")
 
 
-def step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, float]:
-    opened = sum(episode.branches for episode in batch.episodes)
+def build_step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, float]:
+    """Return the metrics of a step's batch and of its update, by their names in MLflow."""
+    # A model call either extends an earlier call's tokens, or opens a new branch of the token tree.
+    opening_calls = sum(episode.branches for episode in batch.episodes)
     metrics = {
         "reward": statistics.fmean(episode.reward for episode in batch.episodes),
         "rollout_seconds": batch.seconds,
@@ -29,16 +31,20 @@ def step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, float]:
         "dropped": len(batch.lost),
         "caught": batch.caught,
         "truncated_rate": batch.truncated_rate,
-        "calls_extending": sum(episode.turns for episode in batch.episodes) - opened,
-        "calls_opening": opened,
+        "calls_extending": sum(episode.turns for episode in batch.episodes) - opening_calls,
+        "calls_opening": opening_calls,
         **update.model_dump(exclude={"format", "history"}),
     }
     return {f"train/{name}": float(value) for name, value in metrics.items()}
 
 
-def differ(logged: Mapping[str, float], stored: Mapping[str, float], count_replays: bool) -> bool:
-    """Without `count_replays`, only another batch or another outcome of the update is a difference."""
-    tolerances = dict.fromkeys(COMPARED, 0.0) if count_replays else _TOLERANCES
+def metrics_differ(logged: Mapping[str, float], stored: Mapping[str, float], count_replays: bool) -> bool:
+    """Tell whether a step's logged metrics differ from its stored ones.
+
+    A replayed step has new timings, which count only with `count_replays`. Otherwise it takes another batch,
+    or another outcome of the update.
+    """
+    tolerances = dict.fromkeys(COMPARED_METRICS, 0.0) if count_replays else _TOLERANCES
     return any(
         not math.isclose(logged[name], stored[name], rel_tol=tolerance + 1e-6)
         for name, tolerance in tolerances.items()

@@ -1,4 +1,4 @@
-"""Keeping MLflow up with the store, without letting it hold up the run."""
+"""This module keeps MLflow up to date with a run's store, without letting it hold up the run."""
 
 import time
 from collections.abc import Callable
@@ -13,73 +13,102 @@ from lorimer.runs.series.state import find_series
 from lorimer.store.locations import open_store
 
 if TYPE_CHECKING:
-    from lorimer.runs.tracking.run_log import Tracker
+    from lorimer.runs.tracking.run_log import RunLog
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 900.0
-_SLOW_SECONDS, _SHARE_OF_TIME = 15.0, 0.05
+_FIRST_BACKOFF_SECONDS = 15.0
+_MAX_BACKOFF_SECONDS = 900.0
+# After a sync that takes longer than this, syncs are spaced out to take only that share of the run's time.
+_SLOW_SECONDS = 15.0
+_MAX_SHARE_OF_TIME = 0.05
 
 
 class MlflowSync:
+    """An MlflowSync sends MLflow whatever it lacks of a run. While MLflow fails, it asks less and less often.
+
+    `render_report` is passed in, because the report is a layer above this package.
+    """
+
     def __init__(self, run: Run, progress: Progress, render_report: Callable[[Run], str]) -> None:
+        self._run = run
+        self._progress = progress
         self._render_report = render_report
-        self._run, self._progress = run, progress
-        self._tracker: Tracker | None = None
-        self._pause = self._next_try = 0.0
+        self._log: RunLog | None = None
+        self._backoff_seconds = 0.0
+        self._next_attempt = 0.0
 
     def check(self) -> None:
-        """A server that refuses us is a mistake in the settings. One that is down is not."""
+        """Sync, and raise if MLflow refuses, which is a mistake in the settings. An outage only warns."""
         try:
-            self.catch_up()
+            self.sync()
         except InfrastructureError as error:
-            self._fall_behind(error)
+            self._back_off(error)
 
-    def try_sync(self, is_last_chance: bool = False) -> bool:
-        if (started := time.monotonic()) < self._next_try and not is_last_chance:
-            return False
+    def try_sync(self) -> None:
+        """Sync, unless MLflow has lately been down or slow. A failure of MLflow only warns."""
+        started = time.monotonic()
+        if started < self._next_attempt:
+            return
         try:
-            self.catch_up()
+            self.sync()
         except Damaged:
             raise
         except LorimerError as error:
-            self._fall_behind(error)
-            return False
-        if (seconds := time.monotonic() - started) > _SLOW_SECONDS:
-            self._next_try = started + seconds / _SHARE_OF_TIME
-        return True
-
-    def catch_up(self) -> None:
-        if (uri := self._run.tracking_uri) is None:
+            self._back_off(error)
             return
-        from lorimer.runs.tracking.run_log import Tracker
 
-        self._tracker = self._tracker or Tracker(self._run, uri, self._render_report)
-        self._tracker.catch_up()
-        if self._pause:
+        seconds = time.monotonic() - started
+        if seconds > _SLOW_SECONDS:
+            self._next_attempt = started + seconds / _MAX_SHARE_OF_TIME
+
+    def sync(self) -> None:
+        """Bring MLflow up to date now, and raise if that fails."""
+        uri = self._run.tracking_uri
+        if uri is None:
+            return
+        from lorimer.runs.tracking.run_log import RunLog  # importing MLflow takes seconds
+
+        self._log = self._log or RunLog(self._run, uri, self._render_report)
+        self._log.update()
+        if self._backoff_seconds:
             self._progress.say("MLflow has caught up")
-        self._pause = self._next_try = 0.0
+        self._backoff_seconds = 0.0
+        self._next_attempt = 0.0
 
-    def _fall_behind(self, error: LorimerError) -> None:
-        if not self._pause:
+    def _back_off(self, error: LorimerError) -> None:
+        if self._backoff_seconds:
+            self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
+        else:
             self._progress.warn(f"{error}; the run goes on, and its records will catch up")
-        self._tracker, self._pause = None, min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
-        self._next_try = time.monotonic() + self._pause
+            self._backoff_seconds = _FIRST_BACKOFF_SECONDS
+        self._next_attempt = time.monotonic() + self._backoff_seconds
+        self._log = None  # what it remembers of MLflow may no longer be true
 
 
 def sync_run(
     run: Run, progress: Progress, render_report: Callable[[Run], str], only_if_behind: bool = False
 ) -> None:
-    """A run that has been tracked to its end is checked too, since MLflow may have lost its database."""
+    """Bring MLflow up to date with a run, and with any others of its series that MLflow has missed.
+
+    Without `only_if_behind`, a run that was tracked to its end is synced too, since MLflow may have lost its
+    database.
+    """
     series = find_series(run)
-    stores = [open_store(series.locate(name)) for name in series.load_state().runs] if series else []
-    earlier = [Run(one) for one in stores if one.exists(outputs.UNTRACKED) and one.locate() != run.location]
-    is_over = run.ledger.is_done(run.graph.publish)
-    behind = [*earlier, *([run] if run.store.exists(outputs.UNTRACKED) or not is_over else [])]
-    for one in behind:
-        MlflowSync(one, progress, render_report).catch_up()
+    behind = []
+    if series:
+        for name in series.load_state().runs:
+            store = open_store(series.locate(name))
+            if store.exists(outputs.UNTRACKED) and store.locate() != run.location:
+                behind.append(Run(store))
+    if run.store.exists(outputs.UNTRACKED) or not run.ledger.is_done(run.graph.publish):
+        behind.append(run)
+
+    for late_run in behind:
+        MlflowSync(late_run, progress, render_report).sync()
     if run not in behind and not only_if_behind:
-        MlflowSync(run, progress, render_report).catch_up()
+        MlflowSync(run, progress, render_report).sync()
+
     if series and behind:
         with series.edit_state() as state:
             move_aliases(run, series, state)
-    for one in behind:
-        one.store.remove(outputs.UNTRACKED)
+    for late_run in behind:
+        late_run.store.remove(outputs.UNTRACKED)
