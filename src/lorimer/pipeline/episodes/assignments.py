@@ -1,4 +1,8 @@
-"""A run's episodes, laid out from its seed so that a resumed run plays the same ones."""
+"""This module plans a run's episodes: which task, harness and seed each one gets.
+
+Everything follows from the run's seed, so a resumed run, and every rollout worker, makes the same plan. The
+strings that go into `derive_seed` are therefore part of a stored run, and must not change.
+"""
 
 import math
 import statistics
@@ -13,116 +17,155 @@ from lorimer.rollout.schedule import HarnessSchedule, cycle_pairs, cycle_shuffle
 from lorimer.runs.run import Run
 
 WARM_START = "warm start"
-# Batches older than this many half-lives are not read.
-_HALF_LIVES = 5
+# Batches older than this many half-lives count for so little that they are not read.
+_MAX_HALF_LIVES = 5
 
 
 def plan_training_groups(
     run: Run, pool: Sequence[PoolTask], size: int, purpose: str
 ) -> Iterator[list[Assignment]]:
-    """Endless groups for demonstrations and probes, under one training harness after another."""
+    """Yield endless groups for demonstrations or probes, under one training harness after another."""
     seed = run.config.seed
-    pairs = zip(
-        cycle_tasks(pool, seed, purpose), cycle_shuffled(run.harnesses.train, seed, purpose), strict=False
-    )
-    for index, (entry, harness) in enumerate(pairs):
-        yield _group(run, entry, harness, size, derive_seed(seed, purpose, index))
+    tasks = cycle_tasks(pool, seed, purpose)
+    harnesses = cycle_shuffled(run.harnesses.train, seed, purpose)
+    for index, (entry, harness) in enumerate(zip(tasks, harnesses, strict=False)):
+        yield _make_group(run, entry, harness, size, derive_seed(seed, purpose, index))
 
 
-def plan_step_groups(run: Run, number: int, step: int) -> list[list[Assignment]]:
-    """Tasks stay for a block of successive steps, with another harness at each."""
-    seed, train, rota = run.config.seed, run.config.train, _rota(run)
-    purpose = f"round {number}" + (f" of generation {run.generation}" if run.generation else "")
-    block, place = divmod(step - 1, rota.length)
-    tasks = islice(cycle_tasks(run.pool(number), seed, purpose), block * train.tasks_per_step, None)
-    known = max(block * rota.length - train.max_staleness, 0)
-    needs = _needs(run, number, known) if rota.adaptive_share else None
-    return [
-        _group(
-            run,
-            entry,
-            rota.draw_harnesses(draw, needs)[place],
-            train.group_size,
-            derive_seed(seed, purpose, draw, place),
-        )
-        for draw, entry in zip(_draws(run, number, block), tasks, strict=False)
-    ]
+def plan_step_groups(run: Run, round_number: int, step: int) -> list[list[Assignment]]:
+    """Return a step's groups. Tasks stay for a block of successive steps, under another harness at each."""
+    seed = run.config.seed
+    settings = run.config.train
+    schedule = _build_schedule(run)
+    purpose = f"round {round_number}"
+    if run.generation:
+        purpose += f" of generation {run.generation}"
+
+    block, position = divmod(step - 1, schedule.length)
+    tasks = islice(cycle_tasks(run.pool(round_number), seed, purpose), block * settings.tasks_per_step, None)
+
+    needs = None
+    if schedule.adaptive_share:
+        # Only batches that surely exist before the block are used, so that all its steps get the same needs.
+        batches_stored = max(block * schedule.length - settings.max_staleness, 0)
+        needs = _estimate_harness_needs(run, round_number, batches_stored)
+
+    groups = []
+    for draw, entry in zip(_list_draws(run, round_number, block), tasks, strict=False):
+        harness = schedule.draw_harnesses(draw, needs)[position]
+        tool_variant = derive_seed(seed, purpose, draw, position)
+        groups.append(_make_group(run, entry, harness, settings.group_size, tool_variant))
+    return groups
 
 
 def plan_evaluation_groups(run: Run) -> list[list[Assignment]]:
-    """The same for every checkpoint, down to the random numbers, so that differences are the model's."""
-    config, held_out = run.config, run.split().held_out
+    """Return the episodes of an evaluation, each as a group of one.
+
+    They are the same for every checkpoint, down to the random numbers, so any difference is the model's.
+    """
+    config = run.config
+    held_out = run.split().held_out
     # Each run of a series draws anew, or a champion could owe its place to one lucky draw.
-    lot = derive_seed(config.seed, run.generation) if run.generation else config.seed
-    episodes = max(config.evaluation.episodes, len(held_out) if run.file.goal == "evaluate" else 0)
-    entries = list(islice(cycle_tasks(held_out, lot), min(episodes, len(held_out))))
+    seed = derive_seed(config.seed, run.generation) if run.generation else config.seed
+    episodes = config.evaluation.episodes
+    if run.file.goal == "evaluate":
+        episodes = max(episodes, len(held_out))
+
+    entries = list(islice(cycle_tasks(held_out, seed), min(episodes, len(held_out))))
     tasks = {entry.name: run.task(entry) for entry in entries}
+
     groups = []
-    for side in list_evaluated_harness_sets(run):
-        # An order for each side, or a seen harness would always share its tasks with the same unseen one.
-        order = list(islice(cycle_tasks(entries, lot, *side), len(entries)))
-        harnesses = list(islice(cycle_shuffled(side, lot, "evaluation"), len(side)))
-        for index, (entry, harness) in enumerate(islice(cycle_pairs(order, harnesses), episodes)):
-            seed = derive_seed(lot, harness, index)
-            groups.append([Assignment(entry.name, tasks[entry.name], harness, derive_seed(harness), seed)])
+    for harness_set in list_evaluated_harness_sets(run):
+        # Each set has its own order, or a seen harness would always share its tasks with the same unseen one.
+        task_order = list(islice(cycle_tasks(entries, seed, *harness_set), len(entries)))
+        harness_order = list(islice(cycle_shuffled(harness_set, seed, "evaluation"), len(harness_set)))
+        for index, (entry, harness) in enumerate(islice(cycle_pairs(task_order, harness_order), episodes)):
+            episode_seed = derive_seed(seed, harness, index)
+            assignment = Assignment(
+                entry.name, tasks[entry.name], harness, derive_seed(harness), episode_seed
+            )
+            groups.append([assignment])
+
     return sorted(groups, key=lambda group: group[0].harness)  # neighbours share a prompt in the cache
 
 
 def list_evaluated_harness_sets(run: Run) -> list[list[str]]:
-    """Sets of harnesses that each get `evaluation.episodes`. A black box or a target is a set of its own."""
-    seen = _surely_trained(run) if run.file.goal == "train" else run.harnesses.train
-    both, targets = (seen, run.harnesses.held_out), run.harnesses.targets if run.graph.judge else []
-    alone = dict.fromkeys([*(name for side in both for name in side if not parse_levels(name)), *targets])
-    return [
-        *filter(None, ([name for name in side if name not in alone] for side in both)),
-        *([name] for name in alone),
-    ]
+    """Return the sets of harnesses that each get `evaluation.episodes` episodes.
+
+    Seen white-box harnesses are one set and unseen ones another. Each black-box harness, and each of a
+    series' promotion targets, is a set by itself.
+    """
+    seen = _list_surely_trained(run) if run.file.goal == "train" else run.harnesses.train
+    unseen = run.harnesses.held_out
+    black_boxes = [name for name in (*seen, *unseen) if not parse_levels(name)]
+    targets = run.harnesses.targets if run.graph.judge else []
+    separate = list(dict.fromkeys([*black_boxes, *targets]))
+
+    pooled_seen = [name for name in seen if name not in separate]
+    pooled_unseen = [name for name in unseen if name not in separate]
+    pooled = [names for names in (pooled_seen, pooled_unseen) if names]
+    return pooled + [[name] for name in separate]
 
 
-def _surely_trained(run: Run) -> list[str]:
-    """By the end of the first round: all training harnesses, unless it is short or they are many."""
-    config, rota = run.config, _rota(run)
+def _list_surely_trained(run: Run) -> list[str]:
+    """Return the training harnesses that the first round is sure to have used by its end.
+
+    That is all of them, unless the round is short or they are many.
+    """
+    config = run.config
+    schedule = _build_schedule(run)
     demonstrations = config.warm_start.demonstrations if run.graph.warm_start else 0
-    used = set(islice(cycle_shuffled(rota.harnesses, config.seed, WARM_START), demonstrations))
-    for start in range(0, config.train.steps, rota.length):
-        for draw in _draws(run, 1, start // rota.length):
-            if not rota.is_adaptive(draw):
-                used.update(rota.draw_harnesses(draw)[: config.train.steps - start])
-    return [name for name in rota.harnesses if name in used]
+    used = set(islice(cycle_shuffled(schedule.harnesses, config.seed, WARM_START), demonstrations))
+
+    for block, steps_before in enumerate(range(0, config.train.steps, schedule.length)):
+        steps_left = config.train.steps - steps_before
+        for draw in _list_draws(run, 1, block):
+            if not schedule.is_adaptive(draw):
+                used.update(schedule.draw_harnesses(draw)[:steps_left])
+    return [name for name in schedule.harnesses if name in used]
 
 
-def _group(run: Run, entry: PoolTask, harness: str, size: int, variant: int) -> list[Assignment]:
-    """One task under one harness, with tool names of its own."""
+def _make_group(run: Run, entry: PoolTask, harness: str, size: int, tool_variant: int) -> list[Assignment]:
+    """Return episodes of one task under one harness. `tool_variant` picks the names of their tools."""
     task = run.task(entry)
-    return [Assignment(entry.name, task, harness, variant, derive_seed(variant, at)) for at in range(size)]
+    seeds = [derive_seed(tool_variant, index) for index in range(size)]
+    return [Assignment(entry.name, task, harness, tool_variant, seed) for seed in seeds]
 
 
-def _rota(run: Run) -> HarnessSchedule:
-    wanted, seed = run.config.harness, derive_seed(run.config.seed, run.generation)
+def _build_schedule(run: Run) -> HarnessSchedule:
+    settings = run.config.harness
     return HarnessSchedule(
         run.harnesses.train,
-        wanted.per_task,
-        wanted.assignment,
-        wanted.adaptive_share,
-        seed,
+        settings.per_task,
+        settings.assignment,
+        settings.adaptive_share,
+        derive_seed(run.config.seed, run.generation),
         run.harnesses.weights,
     )
 
 
-def _draws(run: Run, number: int, block: int) -> range:
-    """Their numbers go on from round to round, so that a short round does not starve any harness."""
-    train = run.config.train
-    first = ((number - 1) * math.ceil(train.steps / _rota(run).length) + block) * train.tasks_per_step
-    return range(first, first + train.tasks_per_step)
+def _list_draws(run: Run, round_number: int, block: int) -> range:
+    """Return the numbers of a block's draws from the harness schedule, one for each task.
+
+    They count on from round to round, so that short rounds do not starve any harness.
+    """
+    settings = run.config.train
+    blocks_per_round = math.ceil(settings.steps / _build_schedule(run).length)
+    first = ((round_number - 1) * blocks_per_round + block) * settings.tasks_per_step
+    return range(first, first + settings.tasks_per_step)
 
 
-def _needs(run: Run, number: int, steps_done: int) -> dict[str, float]:
-    """From the batches that are surely there before a block, so that all its steps agree on the anchors."""
-    steps, half_life = run.config.train.steps, run.config.curriculum.half_life_steps
-    earlier = list(product(range(1, number + 1), range(1, steps + 1)))[: (number - 1) * steps + steps_done]
-    sheets = (run.load_scores(run.batch_key(*at)) for at in earlier[-math.ceil(_HALF_LIVES * half_life) :])
-    signals = [
-        [(group[0].harness, statistics.pstdev(one.reward for one in group)) for group in sheet.groups]
-        for sheet in sheets
-    ]
-    return estimate_needs(run.harnesses.train, signals, half_life)
+def _estimate_harness_needs(run: Run, round_number: int, batches_stored: int) -> dict[str, float]:
+    """Estimate how much each harness still teaches, from earlier rounds and this round's first batches."""
+    steps = run.config.train.steps
+    half_life = run.config.curriculum.half_life_steps
+    all_steps = list(product(range(1, round_number + 1), range(1, steps + 1)))
+    earlier_steps = all_steps[: (round_number - 1) * steps + batches_stored]
+
+    spreads_by_step = []
+    for earlier_round, step in earlier_steps[-math.ceil(_MAX_HALF_LIVES * half_life) :]:
+        groups = run.load_scores(run.batch_key(earlier_round, step)).groups
+        spreads_by_step.append(
+            [(group[0].harness, statistics.pstdev(episode.reward for episode in group)) for group in groups]
+        )
+    return estimate_needs(run.harnesses.train, spreads_by_step, half_life)

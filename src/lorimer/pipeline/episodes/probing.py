@@ -1,4 +1,4 @@
-"""Playing tasks only to learn their pass rates."""
+"""This module runs probes, which are episodes whose only purpose is to measure tasks' pass rates."""
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
@@ -10,48 +10,66 @@ from lorimer.curriculum.posterior import allocate_probes
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import plan_training_groups
+from lorimer.rollout.episode import Assignment
 from lorimer.runs import outputs
+from lorimer.runs.run import Run
 
 
 def probe_tasks(
-    context: RunContext, number: int, pool: Sequence[PoolTask], known: Mapping[str, PassRate], new: int
+    context: RunContext,
+    round_number: int,
+    pool: Sequence[PoolTask],
+    prior_rates: Mapping[str, PassRate],
+    new_task_count: int,
 ) -> dict[str, PassRate]:
-    """What is known once the probes for `new` tasks are spent, on the weights that the round starts from.
+    """Run `curriculum.probes` probes for each new task, and return the pool's updated pass rates.
 
-    Each wave spends half of what is left, where the waves before it leave the most doubt.
+    The probes use the weights that the round starts from; round 0 stands for the probe stage. They run in
+    waves. Each wave spends half of what is left, on the tasks whose pass rates are the most uncertain.
     """
-    run, left = context.run, context.config.curriculum.probes
-    rates, sheets = dict(known), []
-    if not (left and new):
+    run = context.run
+    rates = dict(prior_rates)
+    probes_left = context.config.curriculum.probes  # for each new task
+    if not probes_left or not new_task_count:
         return rates
-    rollouts = context.rollouts(
-        context.engine.sampler(context.checkpoints.key(run.graph.checkpoint_after(max(number - 1, 0))))
-    )
-    step = run.graph.step("synthesis", number) if number else run.graph.probes
-    label = f"round {number}: probing new tasks" if number else "measuring pass rates"
-    with context.progress.phase(label, "probe", left * new) as advance:
-        while left and pool:
-            wave, left = left - left // 2, left // 2
-            counts = allocate_probes(
-                {entry.name: rates.get(entry.name, PassRate()) for entry in pool}, wave * new
-            )
-            chosen = [entry for entry in pool if counts[entry.name]]
-            groups = plan_training_groups(run, chosen, max(counts.values()), f"probes {number} {left}")
-            played = [group[: counts[group[0].name]] for group in islice(groups, len(chosen))]
+
+    checkpoint = run.graph.checkpoint_after(max(round_number - 1, 0))
+    rollouts = context.rollouts(context.engine.sampler(context.checkpoints.key(checkpoint)))
+    unit = run.graph.step("synthesis", round_number) if round_number else run.graph.probes
+    label = f"round {round_number}: probing new tasks" if round_number else "measuring pass rates"
+
+    waves = []
+    with context.progress.phase(label, "probe", probes_left * new_task_count) as advance:
+        while probes_left and pool:
+            wave_size = (probes_left - probes_left // 2) * new_task_count
+            probes_left //= 2
+            pool_rates = {entry.name: rates.get(entry.name, PassRate()) for entry in pool}
+            counts = allocate_probes(pool_rates, wave_size)
+            groups = _plan_wave(run, pool, counts, f"probes {round_number} {probes_left}")
+
+            measured = {}
             try:
-                sheets.append(
-                    BatchScores.from_batch(
-                        rollouts.run(played, advance, journal=run.open_journal(step, left))
-                    )
-                )
-                measured = measure_pass_rates(sheets[-1].episodes)
+                batch = rollouts.run(groups, advance, journal=run.open_journal(unit, probes_left))
             except BatchLostError as error:
                 if not rates:
                     raise
                 context.progress.warn(f"{label}: {error}")
-                measured = {}
+            else:
+                waves.append(BatchScores.from_batch(batch))
+                measured = measure_pass_rates(waves[-1].episodes)
             rates = merge_pass_rates(rates, measured)
-            # A task that cannot be played would stay the most doubtful, and take every probe.
+
+            # A task whose episodes are all lost would stay the most uncertain, and take every probe.
             pool = [entry for entry in pool if entry.name in measured or not counts[entry.name]]
-    run.save(step / outputs.SCORES, BatchScores.concatenate(sheets))
+
+    run.save(unit / outputs.SCORES, BatchScores.concatenate(waves))
     return rates
+
+
+def _plan_wave(
+    run: Run, pool: Sequence[PoolTask], counts: Mapping[str, int], purpose: str
+) -> list[list[Assignment]]:
+    """Return one group for each task that gets probes, with as many episodes as `counts` gives it."""
+    chosen = [entry for entry in pool if counts[entry.name]]
+    full_groups = islice(plan_training_groups(run, chosen, max(counts.values()), purpose), len(chosen))
+    return [group[: counts[group[0].name]] for group in full_groups]

@@ -1,6 +1,4 @@
-"""Stopping a run in which nothing can be learnt."""
-
-from itertools import islice, product
+"""This module stops a run whose rewards never vary, because nothing can be learnt from them."""
 
 from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import is_flat
@@ -8,32 +6,34 @@ from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs.run import Run
 
 
-def check_rewards_vary(run: Run, number: int, at: int) -> None:
-    """Of that batch and those before it, in earlier rounds too."""
+def check_rewards_vary(run: Run, round_number: int, step: int) -> None:
+    """Raise if the last `train.flat_steps` batches up to this one, in any round, were all flat."""
     settings = run.config.train
-    places = list(product(range(1, number + 1), range(1, settings.steps + 1)))[
-        : (number - 1) * settings.steps + at
-    ]
-    if not settings.flat_steps or len(places) < settings.flat_steps:
+    steps_taken = (round_number - 1) * settings.steps + step
+    if not settings.flat_steps or steps_taken < settings.flat_steps:
         return
-    passed = played = 0
-    for place in islice(reversed(places), settings.flat_steps):
-        if _teaches(sheet := run.load_scores(run.batch_key(*place)), by_groups=settings.algorithm != "ppo"):
+
+    passed = 0
+    total = 0
+    for index in reversed(range(steps_taken - settings.flat_steps, steps_taken)):
+        rounds_before, steps_before = divmod(index, settings.steps)
+        scores = run.load_scores(run.batch_key(rounds_before + 1, steps_before + 1))
+        if _has_signal(scores, within_groups=settings.algorithm != "ppo"):
             return
-        passed, played = passed + sum(one.passed for one in sheet.episodes), played + len(sheet.episodes)
-    remedy = (
-        "The tasks are too easy: add harder ones"
-        if 2 * passed > played
-        else "Try a warm start, easier tasks, or higher limits under [episode]"
-    )
+        passed += sum(episode.passed for episode in scores.episodes)
+        total += len(scores.episodes)
+
+    if 2 * passed > total:
+        remedy = "The tasks are too easy: add harder ones"
+    else:
+        remedy = "Try a warm start, easier tasks, or higher limits under [episode]"
     raise NonRetryableError(
-        f"for {settings.flat_steps} steps, no group's episodes "
-        "have differed in reward, so nothing can be learnt: "
-        f"{passed:,} of {played:,} passed. {remedy}; or raise train.flat_steps to go on"
+        f"for {settings.flat_steps} steps, no group's episodes have differed in reward, so nothing can be "
+        f"learnt: {passed:,} of {total:,} passed. {remedy}; or raise train.flat_steps to go on"
     )
 
 
-def _teaches(sheet: BatchScores, by_groups: bool) -> bool:
-    return not all(
-        is_flat([one.reward for one in group]) for group in (sheet.groups if by_groups else [sheet.episodes])
-    )
+def _has_signal(scores: BatchScores, within_groups: bool) -> bool:
+    """Tell whether the rewards that the algorithm compares with each other differ anywhere in the batch."""
+    compared = scores.groups if within_groups else [scores.episodes]
+    return any(not is_flat([episode.reward for episode in episodes]) for episodes in compared)

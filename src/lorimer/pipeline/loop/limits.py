@@ -1,4 +1,4 @@
-"""Ending a run's training when its hours or GPU-hours are spent."""
+"""This module counts a run's hours and GPU-hours, and ends its training when a limit on them is reached."""
 
 import time
 import uuid
@@ -14,64 +14,81 @@ from lorimer.runs.run import Run
 from lorimer.runs.series.webhook import notify
 from lorimer.store.documents import load_if_exists
 
-_USAGE, _LAUNCH = "usage", "launch.json"
+_USAGE_FOLDER = "usage"
+_LAUNCH_FILE = "launch.json"
 _METER_SECONDS = 30
+_SECONDS_PER_HOUR = 3600
 
 
-class Usage(Document):
-    """Of one trainer, or one set of model servers."""
+class GpuUsage(Document):
+    """A GpuUsage holds what one trainer, or one set of model servers, has used so far."""
 
     gpu_seconds: float
 
 
-class Launched(Document):
+class LaunchTime(Document):
+    """A LaunchTime says when the run was last started or resumed, in seconds since the epoch."""
+
     time: float
 
 
 def start_clock(run: Run) -> None:
+    """Start counting towards `limits.hours`."""
     if run.config.limits.hours:
-        run.save(_LAUNCH, Launched(time=time.time()))
+        run.save(_LAUNCH_FILE, LaunchTime(time=time.time()))
 
 
 @contextmanager
 def meter_gpus(run: Run, gpus: int) -> Iterator[None]:
-    """Written as it goes, so that a stage which is killed has still been counted."""
+    """Count the block's time on that many GPUs. It saves as it goes, so that a killed stage is counted."""
     if not gpus:
         yield
         return
-    key, started = f"{_USAGE}/{uuid.uuid4().hex}.json", time.monotonic()
+    key = f"{_USAGE_FOLDER}/{uuid.uuid4().hex}.json"
+    started = time.monotonic()
 
-    def write() -> None:
-        run.save(key, Usage(gpu_seconds=gpus * (time.monotonic() - started)))
+    def save_usage() -> None:
+        run.save(key, GpuUsage(gpu_seconds=gpus * (time.monotonic() - started)))
 
     try:
-        with send_heartbeats(write, _METER_SECONDS):
+        with send_heartbeats(save_usage, _METER_SECONDS):
             yield
     finally:
         with suppress(LorimerError, OSError):
-            write()
+            save_usage()
 
 
 def count_gpu_hours(run: Run) -> float:
-    return sum(run.load(f"{_USAGE}/{name}", Usage).gpu_seconds for name in run.store.names(_USAGE)) / 3600
+    usages = [run.load(f"{_USAGE_FOLDER}/{name}", GpuUsage) for name in run.store.names(_USAGE_FOLDER)]
+    return sum(usage.gpu_seconds for usage in usages) / _SECONDS_PER_HOUR
 
 
-def cut_off_if_limit_reached(run: Run, number: int, steps: int, progress: Progress) -> None:
-    """Makes that step of that round the last. Call it before storing that batch."""
+def cut_off_if_limit_reached(run: Run, round_number: int, step: int, progress: Progress) -> None:
+    """Make this step the run's last, if a limit has been reached.
+
+    Call it before storing the step's batch, so that the trainer never waits for a batch after it.
+    """
     config = run.config
-    if run.cutoff or (number, steps) == (config.rounds, config.train.steps) or not (reason := _spent(run)):
+    ends_anyway = round_number == config.rounds and step == config.train.steps
+    if run.cutoff or ends_anyway:
         return
-    run.save(outputs.CUTOFF, cutoff := outputs.Cutoff(round=number, steps=steps, reason=reason))
+    reason = _find_reached_limit(run)
+    if not reason:
+        return
+
+    cutoff = outputs.Cutoff(round=round_number, steps=step, reason=reason)
+    run.save(outputs.CUTOFF, cutoff)
     run.reload_cutoff()
     progress.warn(cutoff.text)
     notify(config, "limit", run.location, cutoff.text, progress)
 
 
-def _spent(run: Run) -> str | None:
+def _find_reached_limit(run: Run) -> str | None:
     limits = run.config.limits
-    launch = load_if_exists(run.store, _LAUNCH, Launched) if limits.hours else None
-    if limits.hours and launch and time.time() - launch.time >= limits.hours * 3600:
-        return f"limits.hours ({limits.hours:g}) was reached"
+    if limits.hours:
+        launch = load_if_exists(run.store, _LAUNCH_FILE, LaunchTime)
+        if launch and time.time() - launch.time >= limits.hours * _SECONDS_PER_HOUR:
+            return f"limits.hours ({limits.hours:g}) was reached"
     if limits.gpu_hours and count_gpu_hours(run) >= limits.gpu_hours:
         return f"limits.gpu_hours ({limits.gpu_hours:g}) was reached"
     return None

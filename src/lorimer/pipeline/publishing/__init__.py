@@ -1,1 +1,4 @@
-"""Writing what a run gives its user: the model, its card, the new tasks and the summary."""
+"""What the publish stage writes for the user.
+
+output_files.py writes the model, the new tasks and the summary. model_card.py describes the model.
+"""

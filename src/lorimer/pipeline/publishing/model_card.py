@@ -1,8 +1,7 @@
-"""What a published model says of itself: how it was trained, how it scored, and how to serve it."""
+"""This module builds a model's card, which says how it was trained, how it scored, and how to serve it."""
 
 import json
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,18 +22,26 @@ from lorimer.store.folder import FolderStore
 if TYPE_CHECKING:
     from lorimer.gateway.template import ChatTemplate
 
+# The tool format of a model for which vLLM has no parser.
 _NO_PARSER = "fenced"
 
 
-class Serving(Record):
-    """`tool_format` is vLLM's name for its parser, if it has one. MODEL stands for the folder."""
+class ServingAdvice(Record):
+    """ServingAdvice gives a command that serves the model as it was trained, with MODEL for its folder.
+
+    `tool_format` is vLLM's name for the model's tool-call parser, if vLLM has one.
+    """
 
     tool_format: str
     command: str
 
 
 class ModelCard(Document):
-    """`train` and `held_out` are the run's sets. A short run may not have seen all of the first."""
+    """A ModelCard is the lorimer.json beside a model's weights.
+
+    `train` and `held_out` are the run's sets of harnesses. A short run may not have used all of `train`, so
+    `seen_harnesses` lists those that the model has really learnt under.
+    """
 
     checkpoint: str
     seen_harnesses: list[str]
@@ -44,13 +51,13 @@ class ModelCard(Document):
     sandbox: SandboxConfig
     space: HarnessSpace
     scores: list[HarnessScore] = Field(default_factory=list)
-    serving: Serving | None = None
+    serving: ServingAdvice | None = None
 
 
 def build_card(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None" = None) -> ModelCard:
-    rounds = run.graph.checkpoints.index(checkpoint) - run.graph.checkpoints.index(
-        run.graph.checkpoint_after(0)
-    )
+    """Return the card of one of a run's checkpoints. It says how to serve the model only given a template."""
+    checkpoints = run.graph.checkpoints
+    rounds = checkpoints.index(checkpoint) - checkpoints.index(run.graph.checkpoint_after(0))
     trained = run.trained_harnesses(rounds) if checkpoint.made_by else []
     return ModelCard(
         checkpoint=checkpoint.name,
@@ -61,89 +68,118 @@ def build_card(run: Run, checkpoint: Checkpoint, template: "ChatTemplate | None"
         sandbox=run.config.sandbox,
         space=run.harnesses.space,
         scores=[row for row in run.evaluations() if row.checkpoint in ("base", checkpoint.name)],
-        serving=template and describe_serving(template, run.config.episode, run.config.engine.gpus),
+        serving=describe_serving(template, run.config.episode, run.config.engine.gpus) if template else None,
     )
 
 
 def read_card(folder: Path) -> ModelCard | None:
+    """Return the card in a model's folder, or None if Lorimer did not publish that model."""
     return load_if_exists(FolderStore(str(folder)), outputs.CARD, ModelCard)
 
 
-def describe_serving(template: "ChatTemplate", limits: EpisodeConfig, gpus: int) -> Serving:
-    replies = template.with_thinking(limits.thinking).replies
-    if (parser := replies.tool_parser) == _NO_PARSER:
-        return Serving(tool_format=parser, command="lorimer serve --plain --model MODEL --port 8000")
-    words = ["vllm", "serve", "MODEL", "--enable-auto-tool-choice", "--tool-call-parser", parser]
+def describe_serving(template: "ChatTemplate", episode: EpisodeConfig, gpus: int) -> ServingAdvice:
+    """Return the command that serves a model with the parsers and sampling settings of its training."""
+    replies = template.with_thinking(episode.thinking).replies
+    parser = replies.tool_parser
+    if parser == _NO_PARSER:
+        return ServingAdvice(tool_format=parser, command="lorimer serve --plain --model MODEL --port 8000")
+
+    command = ["vllm", "serve", "MODEL", "--enable-auto-tool-choice", "--tool-call-parser", parser]
     if replies.reasoning_parser:
-        words += ["--reasoning-parser", replies.reasoning_parser]
-    if limits.thinking is not None:
-        words += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": limits.thinking})]
+        command += ["--reasoning-parser", replies.reasoning_parser]
+    if episode.thinking is not None:
+        command += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": episode.thinking})]
     # The model's own generation config would cut off tokens that training sampled.
-    words += [
-        "--generation-config",
-        "vllm",
-        "--override-generation-config",
-        json.dumps({"temperature": limits.temperature}),
-    ]
-    words += ["--tensor-parallel-size", str(gpus)] if gpus > 1 else []
-    return Serving(tool_format=parser, command=shlex.join(words))
+    command += ["--generation-config", "vllm"]
+    command += ["--override-generation-config", json.dumps({"temperature": episode.temperature})]
+    if gpus > 1:
+        command += ["--tensor-parallel-size", str(gpus)]
+    return ServingAdvice(tool_format=parser, command=shlex.join(command))
 
 
 def render_card_page(run: Run, card: ModelCard) -> str:
-    """In the form of Hugging Face's model cards. It quotes no task."""
-    return "\n".join(_lines(run, card)) + "\n"
+    """Return the model's README.md, in the form of Hugging Face's model cards. It quotes no task."""
+    lines = [*_render_front_matter(run), "", *_render_training(run), "", *_render_scores(card)]
+    if card.serving:
+        lines += ["", *_render_serving(card.serving)]
+    return "\n".join(lines) + "\n"
 
 
-def _lines(run: Run, card: ModelCard) -> Iterator[str]:
-    config, split, file = run.config, run.split(), run.file
-    is_on_hub = config.model.count("/") == 1 and not config.model.startswith("/")
-    yield from (
-        "---",
-        "library_name: transformers",
-        "pipeline_tag: text-generation",
-        "tags: [lorimer, agent]",
-    )
-    yield from [f"base_model: {json.dumps(config.model)}"] * is_on_hub
-    yield from ("---", "", f"# {config.model_name}", "")
+def _render_front_matter(run: Run) -> list[str]:
+    model = run.config.model
+    fields = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [lorimer, agent]"]
+    is_on_hub = model.count("/") == 1 and not model.startswith("/")
+    if is_on_hub:
+        fields.append(f"base_model: {json.dumps(model)}")
+    return ["---", *fields, "---"]
+
+
+def _render_training(run: Run) -> list[str]:
+    split = run.split()
     unverified = sum(not task.verified for task in split.train)
-    yield (
-        f"{_code(run.base_model)}, trained by reinforcement learning in the run {_code(run.location)}. "
-        "These are whole weights, with any adapter merged in.\n"
-    )
-    yield f"- Tasks: {_code(config.tasks)} at {_code(file.tasks_revision or file.tasks_fingerprint)}"
-    yield f"- Trained on: {len(split.train):,}, of which {unverified:,} have no solution to verify them"
-    yield f"- Held out: {len(split.held_out):,}"
-    yield from [f"- Shorter than planned: {run.cutoff.text}"] if run.cutoff else []
-    yield from (
+    tasks_version = run.file.tasks_revision or run.file.tasks_fingerprint
+    lines = [
+        f"# {run.config.model_name}",
         "",
+        f"{_as_code(run.base_model)}, trained by reinforcement learning in the run {_as_code(run.location)}. "
+        "These are whole weights, with any adapter merged in.",
+        "",
+        f"- Tasks: {_as_code(run.config.tasks)} at {_as_code(tasks_version)}",
+        f"- Trained on: {len(split.train):,}, of which {unverified:,} have no solution to verify them",
+        f"- Held out: {len(split.held_out):,}",
+    ]
+    if run.cutoff:
+        lines.append(f"- Shorter than planned: {run.cutoff.text}")
+    return lines
+
+
+def _render_scores(card: ModelCard) -> list[str]:
+    lines = [
         "## Passed on held-out tasks",
         "",
         f"| harness | version | profile | trained under | before | {card.checkpoint} |",
-        "|---" * 6 + "|",
-    )
+        "|---|---|---|---|---|---|",
+    ]
     before = {row.harness: f"{row.passed}/{row.episodes}" for row in card.scores if row.checkpoint == "base"}
-    for row in (row for row in card.scores if row.checkpoint != "base"):
-        about = (_code(row.harness), _code(row.version), row.profile or "", "yes" if row.seen else "no")
-        yield f"| {' | '.join(about)} | {before.get(row.harness, '')} | {row.passed}/{row.episodes} |"
-    limits = card.episode
-    yield (
-        f"\nAt temperature {limits.temperature:g}, "
-        f"with up to {limits.max_turns} turns of {limits.reply_tokens:,} tokens "
-        f"in a context of {limits.context_tokens:,}. The run's `report.html` has the intervals."
+    for row in card.scores:
+        if row.checkpoint != "base":
+            cells = [
+                _as_code(row.harness),
+                _as_code(row.version),
+                row.profile or "",
+                "yes" if row.seen else "no",
+                before.get(row.harness, ""),
+                f"{row.passed}/{row.episodes}",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+
+    episode = card.episode
+    conditions = (
+        f"At temperature {episode.temperature:g}, "
+        f"with up to {episode.max_turns} turns of {episode.reply_tokens:,} tokens "
+        f"in a context of {episode.context_tokens:,}. The run's `report.html` has the intervals."
     )
-    if card.serving:
-        yield from ("", "## Serving", "")
-        yield (
-            "It was trained with `chat_template.jinja` and the tool format "
-            f"`{card.serving.tool_format}`. With MODEL for this folder:"
-        )
-        yield from ("", f"    {card.serving.command}", "", "To score it as production will see it:", "")
-        key = " --api-key-env LORIMER_API_KEY" if card.serving.tool_format == _NO_PARSER else ""
-        yield (
-            f"    lorimer eval --endpoint http://127.0.0.1:8000/v1{key} "
-            "--model MODEL --tasks RUN --harness HARNESS"
-        )
+    return [*lines, "", conditions]
 
 
-def _code(text: str) -> str:
-    return f"`{' '.join(redact(text).replace('`', ' ').replace('|', ' ').split())}`"
+def _render_serving(serving: ServingAdvice) -> list[str]:
+    key_option = " --api-key-env LORIMER_API_KEY" if serving.tool_format == _NO_PARSER else ""
+    return [
+        "## Serving",
+        "",
+        f"It was trained with `chat_template.jinja` and the tool format `{serving.tool_format}`. "
+        "With MODEL for this folder:",
+        "",
+        f"    {serving.command}",
+        "",
+        "To score it as production will see it:",
+        "",
+        f"    lorimer eval --endpoint http://127.0.0.1:8000/v1{key_option} "
+        "--model MODEL --tasks RUN --harness HARNESS",
+    ]
+
+
+def _as_code(text: str) -> str:
+    """Return text as inline code, without secrets or anything that would break out of a table's cell."""
+    plain = redact(text).replace("`", " ").replace("|", " ")
+    return f"`{' '.join(plain.split())}`"

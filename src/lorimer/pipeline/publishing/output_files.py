@@ -1,4 +1,4 @@
-"""Writing RUN/model, RUN/new-tasks and the summary, where people add and edit files."""
+"""This module writes RUN/model, RUN/new-tasks and the summary, and keeps what users add or edit there."""
 
 import filecmp
 import hashlib
@@ -25,25 +25,28 @@ def publish_model(run: Run, source: str) -> None:
     store = run.store
     access = get_file_access(store)
     new_names = {file.removeprefix(f"{source}/").partition("/")[0] for file in access.files(source)}
-    digests = _digests_of_published_files(run)
+    digests = _list_published_checksums(run)
 
     def is_in_the_way(file: str) -> bool:
         name = file.removeprefix(f"{outputs.MODEL}/").partition("/")[0]
         return file == outputs.MODEL or name in new_names or name.endswith(_LOADED_AS_WEIGHTS)
 
-    theirs = run.own_files.find_user_model_files(outputs.MODEL, digests)
-    run.own_files.set_aside([file for file in theirs if is_in_the_way(file)])
-    if all(map(is_in_the_way, theirs)):
+    user_files = run.own_files.find_user_model_files(outputs.MODEL, digests)
+    run.own_files.set_aside([file for file in user_files if is_in_the_way(file)])
+
+    if all(is_in_the_way(file) for file in user_files):  # none are left, so the whole folder can go
         store.copy(source, outputs.MODEL)
-        store.remove(_staging(outputs.MODEL))
+        store.remove(_staging_key(outputs.MODEL))
     else:
-        ours = set(access.files(outputs.MODEL)) - set(theirs)
-        store.copy(source, _staging(outputs.MODEL))
+        ours = set(access.files(outputs.MODEL)) - set(user_files)
+        store.copy(source, _staging_key(outputs.MODEL))
         names = [posixpath.relpath(file, outputs.MODEL) for file in ours]
-        access.merge(_staging(outputs.MODEL), outputs.MODEL, names)
+        access.merge(_staging_key(outputs.MODEL), outputs.MODEL, names)
+
     # People edit the small files of a model that they deploy, so only its weights are checked.
-    seal = load_if_exists(store, f"{source}/{CHECKSUMS_FILE}", FolderChecksums) or FolderChecksums(sha256={})
-    weights = {name: digest for name, digest in seal.sha256.items() if name.endswith(".safetensors")}
+    checksums = load_if_exists(store, f"{source}/{CHECKSUMS_FILE}", FolderChecksums)
+    by_name = checksums.sha256 if checksums else {}
+    weights = {name: digest for name, digest in by_name.items() if name.endswith(".safetensors")}
     run.save(f"{outputs.MODEL}/{CHECKSUMS_FILE}", FolderChecksums(sha256=weights))
 
 
@@ -54,18 +57,24 @@ def publish_tasks(run: Run) -> None:
     folders = {entry.name: run.task(entry).folder for entry in run.candidates(run.graph.rounds)}
     if access.files(key) == [key]:  # a file or a link, in place of the folder
         run.own_files.move_to_kept(key)
+
     names = [posixpath.relpath(file, key) for file in access.files(key)]
-    unchanged = _unchanged_tasks(run) if names else set()
-    theirs = {name for name in names if unchanged.isdisjoint(_with_parents([name]))}
-    if not theirs:
+    unchanged = _find_unchanged_tasks(run) if names else set()
+    user_files = {name for name in names if unchanged.isdisjoint(_with_parents([name]))}
+    if not user_files:
         run.stored_tasks.save_by_name(key, folders)
-        run.store.remove(_staging(key))
+        run.store.remove(_staging_key(key))
         return
-    taken = _with_parents(theirs)
-    edited = [name for name in folders if name in taken or _with_parents([name]) & theirs]
-    run.stored_tasks.save_by_name(_staging(key), {name: folders[name] for name in folders.keys() - edited})
-    access.merge(_staging(key), key, unchanged)
-    entries = {name.partition("/")[0] for name in theirs}
+
+    # A task is left out if the user has a file inside its folder, or in the place of one of its parents.
+    user_paths = _with_parents(user_files)
+    edited = [name for name in folders if name in user_paths or _with_parents([name]) & user_files]
+    run.stored_tasks.save_by_name(
+        _staging_key(key), {name: folders[name] for name in folders.keys() - edited}
+    )
+    access.merge(_staging_key(key), key, unchanged)
+
+    entries = {name.partition("/")[0] for name in user_files}
     run.own_files.progress.say(
         f"left as they are in {run.store.locate(key)}, since you added or changed them: "
         f"{format_count(len(entries), 'item')}, such as {min(entries)}"
@@ -73,36 +82,42 @@ def publish_tasks(run: Run) -> None:
 
 
 def publish_summary(run: Run) -> None:
-    """The summary has no checksum, so an earlier one is ours if the new one only adds rows to it."""
+    """Write summary.json. It has no checksum, so an earlier one counts as ours if the new one extends it."""
     summary = outputs.Summary(evaluations=run.evaluations())
     new = summary.model_dump(mode="json")
     with suppress(FileNotFoundError, IsADirectoryError, ValueError, LookupError, TypeError):
         old = json.loads(run.store.read(outputs.SUMMARY))
-        if old == new | {"evaluations": new["evaluations"][: len(old["evaluations"])]}:
+        shared_rows = new["evaluations"][: len(old["evaluations"])]
+        if old == new | {"evaluations": shared_rows}:
             run.save(outputs.SUMMARY, summary)
             return
     run.own_files.write(outputs.SUMMARY, serialize(summary, indent=1))
 
 
-def _digests_of_published_files(run: Run) -> dict[str, set[str]]:
-    """RUN/model is a copy of one of the checkpoints, so their checksums tell which files are still ours."""
-    checkpoints = [one.made_by / outputs.MODEL for one in run.graph.checkpoints if one.made_by]
+def _list_published_checksums(run: Run) -> dict[str, set[str]]:
+    """Return the checksums that our files in RUN/model may have. It is a copy of one of the checkpoints."""
+    units = [checkpoint.made_by for checkpoint in run.graph.checkpoints]
+    checkpoints = [unit / outputs.MODEL for unit in units if unit]
     digests = run.own_files.recorded_checksums([outputs.MODEL, *checkpoints])
     for folder in checkpoints:
-        with suppress(FileNotFoundError):  # the first release did not sign this page
+        with suppress(FileNotFoundError):  # the first release put no checksum in this page
             page = run.store.read(f"{folder}/{outputs.CARD_PAGE}")
             digests.setdefault(outputs.CARD_PAGE, set()).add(hashlib.sha256(page).hexdigest())
     return digests
 
 
-def _unchanged_tasks(run: Run) -> set[str]:
+def _find_unchanged_tasks(run: Run) -> set[str]:
     """Return the names in RUN/new-tasks that hold exactly what some round of the run had under that name."""
     store = run.store
     key = outputs.NEW_TASKS
     # An interrupted attempt may have left tasks half written or half removed.
-    may_lack_files = store.exists(_staging(key)) or not store.exists(key)
+    may_lack_files = store.exists(_staging_key(key)) or not store.exists(key)
     published = restore_shared_files(store.folder(key), store.locate(key))
-    entries = {(one.name, one.digest) for at in range(run.graph.rounds + 1) for one in run.candidates(at)}
+
+    entries: set[tuple[str, str]] = set()
+    for round_number in range(run.graph.rounds + 1):
+        entries.update((task.name, task.digest) for task in run.candidates(round_number))
+
     unchanged = set()
     for name, digest in entries:
         original = run.stored_tasks.folder(digest) if (published / name).is_dir() else None
@@ -119,15 +134,17 @@ def _is_copy(copy: Path, original: Path, may_lack_files: bool) -> bool:
     return all(_is_same_file(file, original / file.relative_to(copy)) for file in files)
 
 
-def _is_same_file(one: Path, other: Path) -> bool:
-    if one.is_symlink() or other.is_symlink():
-        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
-    return other.is_file() and filecmp.cmp(one, other, shallow=False)
+def _is_same_file(copy: Path, original: Path) -> bool:
+    if copy.is_symlink() or original.is_symlink():
+        return copy.is_symlink() and original.is_symlink() and copy.readlink() == original.readlink()
+    return original.is_file() and filecmp.cmp(copy, original, shallow=False)
 
 
 def _with_parents(names: Collection[str]) -> set[str]:
+    """Return these relative paths, and every folder above them."""
     return {str(path) for name in names for path in (Path(name), *Path(name).parents[:-1])}
 
 
-def _staging(key: str) -> str:
+def _staging_key(key: str) -> str:
+    """Return where a folder's new contents wait, until they are merged with the user's files."""
     return f".next-{key}"

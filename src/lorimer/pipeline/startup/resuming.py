@@ -1,4 +1,4 @@
-"""Whether a command asks for the run that a folder holds, and with which settings that run goes on.
+"""This module tells whether a command asks for the stored run, and with which settings that run resumes.
 
 A run is compared by what its user gave. Our defaults and built-in recipes move on with each release,
 and a run keeps those that it began with.
@@ -38,8 +38,8 @@ def list_given_keys(config: Config) -> list[str]:
 def fingerprint_recipes(config: Config) -> dict[str, str]:
     """Return a hash of each recipe file and the files that go with it, without any recipe that it extends."""
     fingerprints = {}
-    for spec in _recipe_files(config):
-        digest = hashlib.sha256(json.dumps(_as_written(spec), sort_keys=True, default=str).encode())
+    for spec in _list_recipe_specs(config):
+        digest = hashlib.sha256(json.dumps(_read_recipe_file(spec), sort_keys=True, default=str).encode())
         for name in list_recipe_files(spec.source, spec.profile):
             digest.update(read_file(posixpath.join(posixpath.dirname(spec.source), name)))
         fingerprints[spec.name] = digest.hexdigest()
@@ -50,7 +50,7 @@ def merge_settings(stored: RunFile, new: RunFile) -> dict[str, Any]:
     """Return the new config's values, with the stored value of each key that its user has never set."""
     values = new.config.model_dump()
     for key, value in flatten_settings(stored.config.model_dump()).items():
-        if not (_was_given(key, stored) or _was_given(key, new)):
+        if not _was_given(key, stored, new):
             *sections, name = key.split(".")
             table = values
             for section in sections:
@@ -68,36 +68,44 @@ def merge_harnesses(stored: RunFile, new: RunFile) -> HarnessSet:
     return stored.harnesses.model_copy(update={"recipes": recipes})
 
 
-def list_differences(earlier: Run, new: RunFile, as_typed: Config) -> list[str]:
+def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[str]:
     """Say how the run that is asked for differs from the stored one. `as_typed` has the recipes' paths."""
-    stored = earlier.file
-    now = fixed_settings(new.config)
-    found = [
-        f"its {key} is {value}, not {now[key]}"
+    stored = stored_run.file
+    requested = fixed_settings(new.config)
+    differences = [
+        f"its {key} is {value}, not {requested[key]}"
         for key, value in fixed_settings(stored.config).items()
-        if value != now[key] and (_was_given(key, stored) or _was_given(key, new))
+        if value != requested[key] and _was_given(key, stored, new)
     ]
-    if left_out := [name for name in stored.own_parts if name not in new.own_parts]:
-        found.append(f"it needs your own {format_list(left_out)}, which lorimer.run was given")
+
+    left_out = [name for name in stored.own_parts if name not in new.own_parts]
+    if left_out:
+        differences.append(f"it needs your own {format_list(left_out)}, which lorimer.run was given")
     if stored.goal != new.goal:
-        found.append(f"it is to {stored.goal}")
+        differences.append(f"it is to {stored.goal}")
     if stored.model_fingerprint != new.model_fingerprint:
-        found.append(f"it started from other weights, those of {stored.config.model}")
+        differences.append(f"it started from other weights, those of {stored.config.model}")
     if stored.tasks_fingerprint != new.tasks_fingerprint:
-        found.append(
-            f"it has other tasks, taken from {stored.config.tasks}{what_changed(earlier, as_typed.tasks)}"
+        differences.append(
+            f"it has other tasks, taken from {stored.config.tasks}{what_changed(stored_run, as_typed.tasks)}"
         )
+
     if stored.harnesses.space != new.harnesses.space:
-        found.append("it has other levels in harness.space")
-    for spec in _recipe_files(as_typed):
+        differences.append("it has other levels in harness.space")
+    for spec in _list_recipe_specs(as_typed):
         if not _is_same_recipe(spec, stored, new):
-            found.append(f"its recipe {spec.name} was different")
-    if _was_given("rounds", stored) or _was_given("rounds", new):
-        found += _reasons_against_rounds(earlier, new.config.rounds)
-    return found
+            differences.append(f"its recipe {spec.name} was different")
+    if _was_given("rounds", stored, new):
+        differences += _list_reasons_against_rounds(stored_run, new.config.rounds)
+    return differences
 
 
-def _was_given(key: str, file: RunFile) -> bool:
+def _was_given(key: str, stored: RunFile, new: RunFile) -> bool:
+    """Tell whether the user has set this key, either when the run began or now."""
+    return _is_given_in(stored, key) or _is_given_in(new, key)
+
+
+def _is_given_in(file: RunFile, key: str) -> bool:
     if key.startswith(BY_FINGERPRINT):
         return True
     if file.given is None:
@@ -108,41 +116,44 @@ def _was_given(key: str, file: RunFile) -> bool:
     return key in file.given
 
 
-def _reasons_against_rounds(earlier: Run, rounds: int) -> list[str]:
+def _list_reasons_against_rounds(stored_run: Run, rounds: int) -> list[str]:
+    """Say why the stored run cannot have this number of rounds, if it cannot."""
     reasons = []
-    if earlier.store.names(f"round-{rounds + 1}"):
+    if stored_run.store.names(f"round-{rounds + 1}"):
         reasons.append(f"it has gone beyond round {rounds}")
-    if rounds == earlier.config.rounds:
+    if rounds == stored_run.config.rounds:
         return reasons
-    if earlier.config.curriculum.method == "easy-to-hard":
-        reasons.append(f"its easy-to-hard schedule is laid out for {earlier.config.rounds} rounds")
-    is_published = earlier.store.exists(earlier.graph.publish / MANIFEST)
-    if earlier.cutoff or (earlier.config.series and is_published):
+    if stored_run.config.curriculum.method == "easy-to-hard":
+        reasons.append(f"its easy-to-hard schedule is laid out for {stored_run.config.rounds} rounds")
+    is_published = stored_run.store.exists(stored_run.graph.publish / MANIFEST)
+    if stored_run.cutoff or (stored_run.config.series and is_published):
         reasons.append("it has ended for good, so it takes no more rounds; a new run can go on from it")
     return reasons
 
 
-def _recipe_files(config: Config) -> list[HarnessSpec]:
+def _list_recipe_specs(config: Config) -> list[HarnessSpec]:
     return [spec for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
 
 
-def _as_written(spec: HarnessSpec) -> dict[str, Any]:
-    return parse_toml(
-        decode_strictly(read_file(spec.source, input_limits.SETTINGS_BYTES), spec.source), spec.source
-    )
+def _read_recipe_file(spec: HarnessSpec) -> dict[str, Any]:
+    """Return a recipe file's own values, without those of any recipe that it extends."""
+    text = decode_strictly(read_file(spec.source, input_limits.SETTINGS_BYTES), spec.source)
+    return parse_toml(text, spec.source)
 
 
 def _is_same_recipe(spec: HarnessSpec, stored: RunFile, new: RunFile) -> bool:
     if spec.name not in stored.harnesses.recipes:
-        return True  # the list of harnesses differs, which is said already
+        return True  # the list of harnesses differs, which is reported already
+
     before = merge_harnesses(stored, new).recipes[spec.name].portable().model_dump()
     now = new.harnesses.recipes[spec.name].portable().model_dump()
     if before == now:
         return True
     if spec.name in stored.recipe_fingerprints:
         return stored.recipe_fingerprints[spec.name] == new.recipe_fingerprints[spec.name]
+
     # The first release kept no fingerprint, so what the file sets must be as it is in the stored recipe.
-    written = _as_written(spec)
+    written = _read_recipe_file(spec)
     layers = [written, written.get("profiles", {}).get(spec.profile, {})]
     return all(
         _agree_on(layer, before, now) and _agree_on(layer.get("copy", {}), before["files"], now["files"])

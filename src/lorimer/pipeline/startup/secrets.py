@@ -1,4 +1,4 @@
-"""The secrets that a run's settings name."""
+"""This module lists and checks the secrets that a run's settings name."""
 
 import os
 
@@ -9,22 +9,25 @@ from lorimer.harness.harness_set import HarnessSet
 from lorimer.runs.series.webhook import check_webhook_url
 
 
-def list_required_secrets(config: Config, roster: HarnessSet) -> dict[str, list[str]]:
-    """Variables, by what wants them."""
-    endpoints = {"warm_start.teacher": config.warm_start.teacher, "writer": config.writer}
-    return {
+def list_required_secrets(config: Config, harnesses: HarnessSet) -> dict[str, list[str]]:
+    """Return the environment variables that the run needs, by the setting or recipe that names them."""
+    # The default webhook variable is optional. One that the user has named is not.
+    has_own_webhook = config.webhook.url_env != WebhookConfig().url_env
+    required = {
         "sandbox.verifier_secrets": config.sandbox.verifier_secrets,
         "sandbox.host_variables": config.sandbox.host_variables,
-        "webhook.url_env": [config.webhook.url_env]
-        if config.webhook.url_env != WebhookConfig().url_env
-        else [],
-        **{key: [one.api_key_env] for key, one in endpoints.items() if one.api_key_env},
-        **{name: recipe.secrets for name, recipe in roster.recipes.items()},
+        "webhook.url_env": [config.webhook.url_env] if has_own_webhook else [],
     }
+    if config.warm_start.teacher.api_key_env:
+        required["warm_start.teacher"] = [config.warm_start.teacher.api_key_env]
+    if config.writer.api_key_env:
+        required["writer"] = [config.writer.api_key_env]
+    return required | {name: recipe.secrets for name, recipe in harnesses.recipes.items()}
 
 
-def check_secrets(config: Config, roster: HarnessSet) -> None:
-    for wanted_by, names in list_required_secrets(config, roster).items():
-        if wanted_by not in ("warm_start.teacher", "writer"):  # a resumed run may be past them
-            read_secret_variables(names, wanted_by)
+def check_secrets(config: Config, harnesses: HarnessSet) -> None:
+    """Refuse a run whose secrets are not set, or whose webhook's URL is not valid."""
+    for needed_by, names in list_required_secrets(config, harnesses).items():
+        if needed_by not in ("warm_start.teacher", "writer"):  # a resumed run may no longer need these
+            read_secret_variables(names, needed_by)
     check_webhook_url(os.environ.get(config.webhook.url_env, "").strip(), config.webhook.url_env)
