@@ -21,7 +21,7 @@ def script(tmp_path, monkeypatch):
     monkeypatch.setattr(vllm_process.sysconfig, "get_path", lambda name: str(tmp_path))
     monkeypatch.setattr(local.sys, "executable", str(tmp_path / "vllm"))
     for module in (local, vllm_process):
-        monkeypatch.setattr(module, "_SECONDS_TO_STOP", 0.3)
+        monkeypatch.setattr(module, "_STOP_TIMEOUT_SECONDS", 0.3)
     return write
 
 
@@ -33,14 +33,14 @@ def child_has_ended(folder):
 
 def why_it_ended():
     async def run():
-        async with vllm_process.vllm_process([], {}) as process:
+        async with vllm_process.run_vllm([], {}) as process:
             return await process.wait_for_end()
 
     return asyncio.run(run())
 
 
 def test_an_error_that_vllm_outlived_is_not_blamed_for_its_end(script, monkeypatch):
-    monkeypatch.setattr(vllm_process, "_SECONDS_FROM_CAUSE_TO_END", 1)
+    monkeypatch.setattr(vllm_process, "_MAX_ERROR_AGE_SECONDS", 1)
     script("echo 'RuntimeError: out of memory'", "sleep 1.5", "echo 'OSError: the cause'", "exit 1")
     assert why_it_ended().endswith("It said: OSError: the cause")
 
@@ -69,7 +69,7 @@ def test_a_vllm_that_will_not_stop_is_killed_with_its_workers(script, tmp_path):
     script("trap '' TERM", "sleep 20 &", "echo $! > child", "wait", "touch outlasted")
 
     async def run():
-        async with vllm_process.vllm_process([], {}):
+        async with vllm_process.run_vllm([], {}):
             await asyncio.to_thread(eventually, (tmp_path / "child").exists)
 
     asyncio.run(run())

@@ -1,33 +1,41 @@
-"""The engine seam."""
+"""This module defines the protocol that every engine implements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+# Lorimer's servers give the model that they sample from this name.
 MODEL_NAME = "policy"
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """There is no top-p or top-k: the trainer's logprobs must be those of the distribution sampled."""
+    """Sampling holds the parameters for sampling one reply.
+
+    There is no top-p or top-k, because the trainer's logprobs must be those of the distribution sampled.
+    """
 
     max_tokens: int
     temperature: float
     seed: int
-    episode: int = 0  # calls with the same one go to the same replica, which has their prefix
+    episode: int = 0
+    """Calls with the same value go to the same replica, which has their prefix cached."""
 
 
 @dataclass(frozen=True)
 class Generation:
-    """`tokens` includes the stop token, if one was sampled. `logprobs` are after temperature.
-
-    `versions` are those of the weights that sampled each token, if the engine knows them.
-    """
+    """A Generation is one sampled reply."""
 
     tokens: list[int]
+    """These are the token ids, including the stop token if one was sampled."""
     logprobs: list[float]
+    """This is each token's logprob, after temperature."""
     versions: list[int] = field(default_factory=list)
+    """This is the weight version that sampled each token. It is empty if the engine does not know."""
 
 
 class Engine(Protocol):
-    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation: ...
+    """An Engine samples tokens. It is called for many episodes at once."""
+
+    async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
+        """Continue a prompt until a stop token or `sampling.max_tokens`."""

@@ -1,42 +1,43 @@
-"""The config's [episode] and [engine] sections."""
+"""This module defines the config's [engine] section, and the other values that a model server needs."""
 
 import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    PositiveInt,
-)
+from pydantic import AfterValidator, Field, PositiveInt
 
 from lorimer.core import input_limits
 from lorimer.core.section import Concurrency, Section
 
+# This environment variable holds the key of a model server.
 KEY_VARIABLE = "LORIMER_ENGINE_KEY"
 
 
-def _engine_url(url: str) -> str:
-    if not all(re.match(r"https?://[\w\[]", one.strip()) for one in url.split(",")):
+def _check_urls(urls: str) -> str:
+    if not all(re.match(r"https?://[\w\[]", url.strip()) for url in urls.split(",")):
         raise ValueError("it should be like http://host:8000, with commas between replicas")
-    return url
+    return urls
 
 
 class EngineConfig(Section):
-    url: Annotated[str, AfterValidator(_engine_url)] | None = None
-    """Model servers of your own, with commas between."""
+    """These settings say which model servers sample the episodes."""
+
+    url: Annotated[str, AfterValidator(_check_urls)] | None = None
+    """The run uses your own model servers at these addresses, which are separated by commas."""
     kind: Literal["embedded", "vllm"] | None = None
-    """`"vllm"` with GPUs, `"embedded"` without. Default: by `engine.gpus`."""
+    """This engine samples the tokens. The default is `"vllm"` if `engine.gpus` is set, and `"embedded"`
+    otherwise."""
     gpus: int = Field(default=0, ge=0, le=input_limits.CONCURRENCY)
-    """Each replica's GPUs; vLLM's tensor parallelism."""
+    """Each replica gets this many GPUs, which vLLM uses for tensor parallelism."""
     replicas: Concurrency = 1
-    """Servers that share the episodes."""
+    """This many model servers share the episodes."""
     gpu_share: float = Field(default=0.9, gt=0, le=1)
-    """How much of each GPU's memory vLLM takes."""
+    """vLLM takes this share of each GPU's memory."""
     memory_mb: PositiveInt = 4096
-    """The memory that its pod requests."""
+    """A model server's pod requests this much memory."""
     arguments: list[str] = Field(default_factory=list)
-    """More words for `vllm serve`. Keys go in its variables, such as `HF_TOKEN`."""
+    """These arguments are added to `vllm serve`. Put keys in its environment variables instead, such as
+    `HF_TOKEN`."""
 
     @property
     def is_vllm(self) -> bool:
@@ -45,7 +46,7 @@ class EngineConfig(Section):
 
 @dataclass(frozen=True)
 class BackendOptions:
-    """The few values from the config's other sections that a model server's backend needs."""
+    """BackendOptions holds the few values from [episode] and [train] that a model server's backend needs."""
 
     context_tokens: int
     cache_tokens: int

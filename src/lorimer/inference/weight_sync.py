@@ -1,4 +1,4 @@
-"""Changing the weights of model servers. Episodes in flight go on with the new ones."""
+"""This module gives model servers new weights. Episodes in flight go on with the new ones."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,28 +12,32 @@ import urllib3
 from lorimer.core.errors import Damaged, InfrastructureError, InputError, first_line
 from lorimer.core.records import Record
 
-VERSION_HEADER, MARK_HEADER = "lorimer-version", "lorimer-mark"
+T = TypeVar("T")
+
+# A model server says in these headers which weights sampled a reply.
+VERSION_HEADER = "lorimer-version"
+MARK_HEADER = "lorimer-mark"
+
+# Loading a large model includes downloading it.
+_TIMEOUT = urllib3.Timeout(connect=10, read=3600)
+_UPLOAD_BLOCK_BYTES = 1 << 20
 
 
 class WeightsRef(Record):
-    """Locations. Without a `model`, it is the one whose files were just sent to the server.
-
-    With `keeps_model`, a server that has the model of that name need not read it again. A server
-    answers with the last `mark` that it was given, so one that has been restarted shows.
-    """
+    """A WeightsRef tells a model server which weights to sample from."""
 
     model: str | None
+    """This is the model's location. None means the model whose files were just sent to the server."""
     revision: str | None = None
     adapter: str | None = None
+    """This is the location of a LoRA adapter to put on the model."""
     version: int | None = None
+    """The server reports this weight version with each reply."""
     keeps_model: bool = False
+    """If this is true, a server that has already loaded this model need not read it again."""
     mark: str | None = None
-
-
-T = TypeVar("T")
-
-# Loading a large model includes fetching it.
-_TIMEOUT = urllib3.Timeout(connect=10, read=3600)
+    """The server returns the last mark that it was given with each reply. A restarted server has lost its
+    mark, which tells its clients that it has lost the weights too."""
 
 
 class CannotReload(InputError):
@@ -44,65 +48,71 @@ class ServerUnreachable(InfrastructureError):
     """The server did not answer at all."""
 
 
-def replicas_in(url: str) -> list[str]:
-    return [one.strip().rstrip("/").removesuffix("/v1") for one in url.split(",")]
-
-
-def headers_for(key: str | None) -> dict[str, str]:
-    return {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-
-
 @dataclass(frozen=True)
 class WeightSyncClient:
-    """`url` names each replica, with commas between."""
+    """A WeightSyncClient changes the weights of all replicas. `url` lists them, separated by commas."""
 
     url: str
     key: str | None
 
     @property
     def replicas(self) -> Sequence[str]:
-        return replicas_in(self.url)
+        return split_replica_urls(self.url)
 
     def load(self, weights: WeightsRef) -> None:
+        """Have each replica load these weights, and wait until all have."""
         self.post_to_each("/weights", weights.model_dump())
 
     def send(self, file: Path) -> None:
-        """One file of a model, to be loaded by `load`."""
+        """Upload one file of a model to each replica, for a later `load`."""
 
-        def put(base: str) -> None:
+        def upload(replica: str) -> None:
             with file.open("rb") as body:
-                self.call(base, "PUT", f"/weights/{file.name}", body)
+                self.call(replica, "PUT", f"/weights/{file.name}", body)
 
-        self.map_replicas(put)
+        self.map_replicas(upload)
 
     def post_to_each(self, route: str, body: object = None) -> None:
-        self.map_replicas(lambda base: self.call(base, "POST", route, orjson.dumps(body or {})))
+        self.map_replicas(lambda replica: self.call(replica, "POST", route, orjson.dumps(body or {})))
 
-    def map_replicas(self, work: Callable[[str], T]) -> list[T]:
+    def map_replicas(self, function: Callable[[str], T]) -> list[T]:
+        """Call a function with each replica's URL, all at the same time, and return the results."""
         with ThreadPoolExecutor(len(self.replicas)) as pool:
-            return list(pool.map(work, self.replicas))
+            return list(pool.map(function, self.replicas))
 
-    def call(self, base: str, method: str, route: str, body: Any = None) -> Any:
-        headers = headers_for(self.key)
+    def call(self, replica: str, method: str, route: str, body: Any = None) -> Any:
+        """Make one request to one replica, and return its parsed answer."""
         try:
-            with urllib3.PoolManager(retries=False, timeout=_TIMEOUT, blocksize=1 << 20) as pool:
-                answer = pool.request(method, base + route, body=body, headers=headers)
+            with urllib3.PoolManager(retries=False, timeout=_TIMEOUT, blocksize=_UPLOAD_BLOCK_BYTES) as pool:
+                response = pool.request(method, replica + route, body=body, headers=make_headers(self.key))
         except urllib3.exceptions.HTTPError as error:
-            raise ServerUnreachable(
-                f"the model server at {base} did not answer: {first_line(error)}"
-            ) from error
-        if answer.status == 404:
-            raise CannotReload(f"{base} cannot load other weights; start it with `lorimer engine`")
-        if answer.status >= 300:
-            said = answer.data[:400].decode(errors="replace")
-            kind = InputError if answer.status == 401 else InfrastructureError
-            raise kind(f"the model server at {base} answered {answer.status}: {said}") from _damage_in(
-                answer.data
-            )
-        return orjson.loads(answer.data)
+            cause = first_line(error)
+            raise ServerUnreachable(f"the model server at {replica} did not answer: {cause}") from error
+
+        if response.status == 404:
+            raise CannotReload(f"{replica} cannot load other weights; start it with `lorimer engine`")
+        if response.status >= 300:
+            excerpt = response.data[:400].decode(errors="replace")
+            message = f"the model server at {replica} answered {response.status}: {excerpt}"
+            error_type = InputError if response.status == 401 else InfrastructureError
+            raise error_type(message) from _parse_damage(response.data)
+        return orjson.loads(response.data)
 
 
-def _damage_in(error_body: bytes) -> Damaged | None:
+def split_replica_urls(urls: str) -> list[str]:
+    """Return the base URL of each replica in a comma-separated list, without any final /v1."""
+    return [url.strip().rstrip("/").removesuffix("/v1") for url in urls.split(",")]
+
+
+def make_headers(key: str | None) -> dict[str, str]:
+    """Return the headers of a JSON request to a model server."""
+    headers = {"content-type": "application/json"}
+    if key:
+        headers["authorization"] = f"Bearer {key}"
+    return headers
+
+
+def _parse_damage(error_body: bytes) -> Damaged | None:
     """Return the damaged file that a server's error names, so that the run can recover from it."""
     try:
         damaged = orjson.loads(error_body)["error"]["damaged"]

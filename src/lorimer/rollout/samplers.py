@@ -84,7 +84,7 @@ class RemoteSampler:
             if (engine.longest_context or wanted) < wanted:
                 raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")
             for replica in engine.replicas:
-                if await replica.tokens_of(_SAMPLE) not in (None, self.template.encode_text(_SAMPLE)):
+                if await replica.tokenize(_SAMPLE) not in (None, self.template.encode_text(_SAMPLE)):
                     raise InputError(f"the engine at {url} has another tokenizer than {model}")
             try:
                 yield engine

@@ -1,22 +1,25 @@
-"""The engine that runs a transformers model in this process."""
+"""This module holds the engine that runs a transformers model in this process."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from lorimer.core.errors import LorimerError
 from lorimer.core.memory import explain_out_of_memory
 from lorimer.inference.embedded.sampling import SamplingRequest
-from lorimer.inference.embedded.scheduler import ChainScheduler, Scheduler
+from lorimer.inference.embedded.scheduler import ChainScheduler, TreeScheduler
 from lorimer.inference.engine import Generation, Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import call_on_model_thread
 
-_TOO_MUCH = "lower episode.cache_tokens"
+_OUT_OF_MEMORY_REMEDY = "lower episode.cache_tokens"
 
 
 class EmbeddedEngine:
-    """Make a new one whenever the weights change: its cached prefixes belong to the old weights."""
+    """An EmbeddedEngine batches concurrent requests, and runs their forward passes on the model's thread.
+
+    Make a new one whenever the weights change, because its cached prefixes belong to the old weights. It
+    labels each sampled token with the weight version `version`, if that is given.
+    """
 
     def __init__(
         self,
@@ -25,16 +28,15 @@ class EmbeddedEngine:
         version: int | None = None,
         stop_tokens: frozenset[int] | None = None,
     ) -> None:
-        kind = ChainScheduler if policy.no_tree_reason else Scheduler
-        stop_tokens = policy.stop_tokens if stop_tokens is None else stop_tokens
-        self._new_scheduler: Callable[[], Scheduler | ChainScheduler] = partial(
-            kind, policy.model, stop_tokens, cache_tokens
-        )
-        self._version, self._is_interrupted = version, False
-        self._scheduler = self._new_scheduler()
+        self._model = policy.model
+        self._supports_trees = not policy.no_tree_reason
+        self._stop_tokens = policy.stop_tokens if stop_tokens is None else stop_tokens
         self._cache_tokens = cache_tokens
-        self._replies: dict[SamplingRequest, asyncio.Future[Generation]] = {}
-        self._pump: asyncio.Task[None] | None = None
+        self._version = version
+        self._is_interrupted = False
+        self._scheduler = self._create_scheduler()
+        self._pending: dict[SamplingRequest, asyncio.Future[Generation]] = {}
+        self._worker: asyncio.Task[None] | None = None
 
     @property
     def tokens_computed(self) -> int:
@@ -43,52 +45,64 @@ class EmbeddedEngine:
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         if not prompt or sampling.max_tokens < 1 or len(prompt) + sampling.max_tokens > self._cache_tokens:
             raise ValueError(f"prompt and reply must be non-empty and fit in {self._cache_tokens} tokens")
+
         request = SamplingRequest(list(prompt), sampling)
-        reply: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
-        self._replies[request] = reply
+        future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._pending[request] = future
         self._scheduler.waiting.append(request)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._serve())
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._run_passes())
+
         try:
-            return await reply
+            return await future
         except asyncio.CancelledError:
             request.is_abandoned = True
             raise
 
     def drop_cache(self) -> None:
-        """Finished episodes refer to the engine until they are collected, which may be after training."""
-        self._replies.clear()
-        self._scheduler = self._new_scheduler()
+        """Free the cache now. Finished episodes may keep the engine itself alive until after training."""
+        self._pending.clear()
+        self._scheduler = self._create_scheduler()
 
     def interrupt(self) -> None:
-        """Replies in flight end after this pass, with what they have."""
-        self._is_interrupted = bool(self._replies)
+        """Make the replies in flight end after the current pass, with the tokens that they have."""
+        self._is_interrupted = bool(self._pending)
 
-    async def _serve(self) -> None:
-        while self._replies:
+    def _create_scheduler(self) -> TreeScheduler | ChainScheduler:
+        if self._supports_trees:
+            return TreeScheduler(self._model, self._stop_tokens, self._cache_tokens)
+        return ChainScheduler(self._model, self._stop_tokens)
+
+    async def _run_passes(self) -> None:
+        """Run forward passes until no request is pending."""
+        while self._pending:
             try:
-                with explain_out_of_memory(_TOO_MUCH):
+                with explain_out_of_memory(_OUT_OF_MEMORY_REMEDY):
                     finished = await call_on_model_thread(self._scheduler.step)
             except Exception as error:
-                failure = (
-                    error
-                    if isinstance(error, LorimerError)
-                    else LorimerError(f"the engine failed: {error!r}")
-                )
-                for reply in self._replies.values():
-                    if not reply.done():
-                        reply.set_exception(failure)
-                self._replies.clear()
-                self._scheduler = self._new_scheduler()  # the failed pass left its cache half written
+                self._fail_pending(error)
                 return
+
             if self._is_interrupted:
-                finished, self._scheduler, self._is_interrupted = (
-                    list(self._replies),
-                    self._new_scheduler(),
-                    False,
-                )
-            for request in filter(self._replies.__contains__, finished):
-                said, reply = request.generation, self._replies.pop(request)
-                said.versions.extend([] if self._version is None else [self._version] * len(said.tokens))
-                if not reply.done():
-                    reply.set_result(said)
+                finished = list(self._pending)
+                self._scheduler = self._create_scheduler()
+                self._is_interrupted = False
+            for request in finished:
+                self._deliver(request)
+
+    def _deliver(self, request: SamplingRequest) -> None:
+        future = self._pending.pop(request, None)
+        if future is None or future.done():
+            return
+        generation = request.generation
+        if self._version is not None:
+            generation.versions.extend([self._version] * len(generation.tokens))
+        future.set_result(generation)
+
+    def _fail_pending(self, error: Exception) -> None:
+        if not isinstance(error, LorimerError):
+            error = LorimerError(f"the engine failed: {error!r}")
+        for future in self._pending.values():
+            if not future.done():
+                future.set_exception(error)
+        self.drop_cache()  # The failed pass left the cache half written.

@@ -1,4 +1,4 @@
-"""A reply being sampled by the embedded engine."""
+"""This module draws the next token for each reply that the embedded engine is sampling."""
 
 import random
 from collections.abc import Sequence
@@ -11,11 +11,17 @@ from torch.nn.functional import pad
 from lorimer.inference.engine import Generation, Sampling
 
 # A token is found in two steps, by block and within it, which spares a running sum over the vocabulary.
-_BLOCK = 256
+_BLOCK_SIZE = 256
 
 
 @dataclass(eq=False)
 class SamplingRequest:
+    """A SamplingRequest is one reply in progress.
+
+    `tokens` holds the prompt and what has been sampled so far. `path` holds the nodes of the prefix tree that
+    have been computed for those tokens.
+    """
+
     tokens: list[int]
     sampling: Sampling
     path: list[int] = field(default_factory=list)
@@ -25,39 +31,59 @@ class SamplingRequest:
     def __post_init__(self) -> None:
         # A generator of its own makes a reply independent of what else is in the batch.
         self.rng = random.Random(self.sampling.seed)
-        self.longest = len(self.tokens) + self.sampling.max_tokens
+        self.max_length = len(self.tokens) + self.sampling.max_tokens
 
     @property
-    def nodes_to_come(self) -> int:
-        return self.longest - len(self.path)
+    def max_new_nodes(self) -> int:
+        """The number of nodes that this request may still add to the prefix tree."""
+        return self.max_length - len(self.path)
 
     def is_finished(self, stop_tokens: frozenset[int]) -> bool:
-        return self.is_abandoned or self.tokens[-1] in stop_tokens or len(self.tokens) == self.longest
+        return self.is_abandoned or self.tokens[-1] in stop_tokens or len(self.tokens) == self.max_length
 
 
-def sample(requests: Sequence[SamplingRequest], logits: Tensor, rows: Sequence[int]) -> None:
-    """Append one token to each request, by inverting the distribution in its row at one uniform draw."""
-    pairs = [(row, request.sampling.temperature) for row, request in zip(rows, requests, strict=True)]
-    kinds = {pair: at for at, pair in enumerate(dict.fromkeys(pairs))}
-    if list(kinds) != [(row, 1) for row in range(len(logits))]:
-        logits = logits[[row for row, _ in kinds]] / logits.new_tensor([[heat] for _, heat in kinds])
-    logprobs, own = logits.log_softmax(-1), [kinds[pair] for pair in pairs]
-    padding = -logprobs.shape[1] % _BLOCK
-    blocks = (pad(logprobs.exp(), (0, padding)) if padding else logprobs.exp()).unflatten(1, (-1, _BLOCK))
-    draws = logits.new_tensor([[request.rng.random()] for request in requests], dtype=torch.float64)
-    block, draws = _invert(blocks.sum(-1)[own], draws)
-    tokens = block * _BLOCK + _invert(blocks[own, block], draws)[0]
-    for request, token, logprob in zip(
-        requests, tokens.tolist(), logprobs[own, tokens].tolist(), strict=True
-    ):
+def sample_next_tokens(requests: Sequence[SamplingRequest], logits: Tensor, rows: Sequence[int]) -> None:
+    """Append one token to each request, by inverse transform sampling. `rows` gives each one's logits."""
+    logprobs, request_rows = _compute_logprobs(requests, logits, rows)
+
+    probabilities = logprobs.exp()
+    padding = -logprobs.shape[1] % _BLOCK_SIZE
+    if padding:
+        probabilities = pad(probabilities, (0, padding))
+    blocks = probabilities.unflatten(1, (-1, _BLOCK_SIZE))
+
+    draws = logprobs.new_tensor([[request.rng.random()] for request in requests], dtype=torch.float64)
+    block_indices, draws_in_block = _invert_cdf(blocks.sum(-1)[request_rows], draws)
+    offsets, _ = _invert_cdf(blocks[request_rows, block_indices], draws_in_block)
+    tokens = block_indices * _BLOCK_SIZE + offsets
+
+    token_logprobs = logprobs[request_rows, tokens].tolist()
+    for request, token, logprob in zip(requests, tokens.tolist(), token_logprobs, strict=True):
         request.tokens.append(token)
         request.generation.tokens.append(token)
         request.generation.logprobs.append(logprob)
 
 
-def _invert(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row, the entry that its draw falls in, and how far into that, from 0 to 1."""
-    sums = weights.cumsum(-1, dtype=torch.float64)
-    points = draws.clamp(0, 1 - 1e-12) * sums[:, -1:]
-    found = torch.searchsorted(sums, points, right=True).clamp_(max=weights.shape[1] - 1)
-    return found[:, 0], 1 - (sums.gather(1, found) - points) / weights.gather(1, found)
+def _compute_logprobs(
+    requests: Sequence[SamplingRequest], logits: Tensor, rows: Sequence[int]
+) -> tuple[Tensor, list[int]]:
+    """Return logprobs for each distinct pair of a row and a temperature, and each request's row in them."""
+    pairs = [(row, request.sampling.temperature) for row, request in zip(rows, requests, strict=True)]
+    distinct_pairs = list(dict.fromkeys(pairs))
+
+    can_use_logits_unchanged = distinct_pairs == [(row, 1) for row in range(len(logits))]
+    if not can_use_logits_unchanged:
+        temperatures = logits.new_tensor([[temperature] for _, temperature in distinct_pairs])
+        logits = logits[[row for row, _ in distinct_pairs]] / temperatures
+
+    row_by_pair = {pair: row for row, pair in enumerate(distinct_pairs)}
+    return logits.log_softmax(-1), [row_by_pair[pair] for pair in pairs]
+
+
+def _invert_cdf(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Return, for each row, the entry that its draw falls in, and how far into that entry, from 0 to 1."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    points = draws.clamp(0, 1 - 1e-12) * cumulative[:, -1:]
+    indices = torch.searchsorted(cumulative, points, right=True).clamp_(max=weights.shape[1] - 1)
+    fractions = 1 - (cumulative.gather(1, indices) - points) / weights.gather(1, indices)
+    return indices[:, 0], fractions

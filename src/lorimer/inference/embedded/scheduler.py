@@ -1,4 +1,8 @@
-"""Continuous batching over a prefix tree: a node is computed once, whoever asks for it."""
+"""This module decides what each forward pass of the embedded engine computes.
+
+`TreeScheduler` does continuous batching over a prefix tree, so a shared prefix is computed once.
+`ChainScheduler` is the slow fallback for models whose attention cannot run over a tree.
+"""
 
 from collections import deque
 from typing import Any
@@ -6,44 +10,19 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from lorimer.inference.embedded.sampling import SamplingRequest, sample
+from lorimer.inference.embedded.sampling import SamplingRequest, sample_next_tokens
 from lorimer.model.attention.cached import KeyValuePool, compute_tree_logits
 from lorimer.model.cpu_linear import cache_packed_weights
 from lorimer.model.token_tree import Span, TokenTree
 
+# This bounds the activations of one pass. A longer prompt is read over several passes.
+_MAX_TOKENS_PER_PASS = 768
+# transformers' models return their cache under one of these names.
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 
 
-class ChainScheduler:
-    """One reply at a time, so it is slow. vLLM serves these models well."""
-
-    def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int], cache_tokens: int) -> None:
-        self.waiting: deque[SamplingRequest] = deque()
-        self.tokens_computed = 0
-        self._model, self._stop_tokens = model, stop_tokens
-        self._cache: dict[str, Any] = {}
-
-    @torch.inference_mode()
-    def step(self) -> list[SamplingRequest]:
-        request = self.waiting[0]
-        fresh = request.tokens[-1:] if self._cache else request.tokens
-        tokens = torch.tensor([fresh], device=self._model.device)
-        output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **self._cache)
-        self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
-        self.tokens_computed += len(fresh)
-        sample([request], output.logits[0, -1:].float(), [0])
-        if not request.is_finished(self._stop_tokens):
-            return []
-        self._cache = {}
-        return [self.waiting.popleft()]
-
-
-# Bounds the activations of one pass; longer prompts are read over several.
-_TOKENS_PER_PASS = 768
-
-
-class Scheduler:
-    """Holds a cache, so it serves one version of the weights only."""
+class TreeScheduler:
+    """A TreeScheduler samples many replies at once. It holds a cache, so it serves one weight version."""
 
     def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int], cache_tokens: int) -> None:
         self.waiting: deque[SamplingRequest] = deque()
@@ -51,56 +30,96 @@ class Scheduler:
         self._running: list[SamplingRequest] = []
         self._model = model
         self._stop_tokens = stop_tokens
-        self._capacity = cache_tokens
+        self._cache_tokens = cache_tokens
         self._tree = TokenTree()
         self._pool = KeyValuePool(cache_tokens)
-        self._layouts: dict[torch.nn.Module, torch.Tensor] = {}
+        self._packed_weights: dict[torch.nn.Module, torch.Tensor] = {}
 
     @torch.inference_mode()
     def step(self) -> list[SamplingRequest]:
-        """One forward pass. Returns the requests that it finished."""
-        self._admit()
-        spans, ready = self._next_work()
-        wanted = list(dict.fromkeys(request.path[-1] for request in ready))
-        with cache_packed_weights(self._layouts):
-            logits = compute_tree_logits(self._model, self._tree, spans, wanted, self._pool)
+        """Run one forward pass, and return the requests that it finished."""
+        self._admit_waiting()
+        spans, ready = self._plan_pass()
+
+        last_nodes = list(dict.fromkeys(request.path[-1] for request in ready))
+        with cache_packed_weights(self._packed_weights):
+            logits = compute_tree_logits(self._model, self._tree, spans, last_nodes, self._pool)
         self.tokens_computed += sum(span.new_count for span in spans)
+
         if ready:
-            row_of = {node: row for row, node in enumerate(wanted)}
-            sample(ready, logits, [row_of[request.path[-1]] for request in ready])
+            row_by_node = {node: row for row, node in enumerate(last_nodes)}
+            sample_next_tokens(ready, logits, [row_by_node[request.path[-1]] for request in ready])
+
         finished = [request for request in ready if request.is_finished(self._stop_tokens)]
         self._running = [request for request in self._running if request not in finished]
         return finished
 
-    def _admit(self) -> None:
-        """Start the waiting requests whose longest reply is sure to fit in the cache."""
-        promised = sum(request.nodes_to_come for request in self._running)
+    def _admit_waiting(self) -> None:
+        """Start waiting requests, in order, while their longest reply is sure to fit in the cache."""
+        reserved_nodes = sum(request.max_new_nodes for request in self._running)
         while self.waiting:
             request = self.waiting[0]
             request.path.clear()
             self._tree.follow(request.path, request.tokens)
-            promised += request.nodes_to_come
-            if len(self._tree) + promised > self._capacity:
-                self._tree.keep_only(other.path for other in [*self._running, request])
-                if len(self._tree) + promised > self._capacity:
+            reserved_nodes += request.max_new_nodes
+
+            if len(self._tree) + reserved_nodes > self._cache_tokens:
+                # Evict the prefixes that no live request uses.
+                self._tree.keep_only(live.path for live in [*self._running, request])
+                if len(self._tree) + reserved_nodes > self._cache_tokens:
                     return
             self._running.append(self.waiting.popleft())
 
-    def _next_work(self) -> tuple[list[Span], list[SamplingRequest]]:
-        """The spans to compute now, and the requests that will then have logits to sample from."""
-        self._running.sort(key=lambda request: request.tokens)  # puts shared prefixes side by side
-        spans, ready = [], []
-        scheduled: set[int] = set()
+    def _plan_pass(self) -> tuple[list[Span], list[SamplingRequest]]:
+        """Return the spans to compute now, and the requests that will then have logits to sample from."""
+        self._running.sort(key=lambda request: request.tokens)  # This puts shared prefixes side by side.
+        spans = []
+        ready = []
+        scheduled_nodes: set[int] = set()
         for request in self._running:
-            room = max(_TOKENS_PER_PASS - len(scheduled), 1)
-            if room == 1 and len(request.tokens) - len(request.path) > 1:
+            # A full pass still takes requests that need one token, but reads no more prompts.
+            token_allowance = max(_MAX_TOKENS_PER_PASS - len(scheduled_nodes), 1)
+            is_reading_prompt = len(request.tokens) - len(request.path) > 1
+            if token_allowance == 1 and is_reading_prompt:
                 continue
-            fresh = self._tree.grow(request.path, request.tokens, room)
+
+            new_count = self._tree.grow(request.path, request.tokens, token_allowance)
             if len(request.path) == len(request.tokens):
                 ready.append(request)
-                if request.path[-1] not in scheduled:
-                    fresh = max(fresh, 1)  # logits are not cached, so a cached last node runs again
-            if fresh:
-                spans.append(Span(request.path, fresh))
-                scheduled.update(spans[-1].new_nodes)
+                if request.path[-1] not in scheduled_nodes:
+                    new_count = max(new_count, 1)  # Logits are not cached, so a cached last node runs again.
+            if new_count:
+                span = Span(request.path, new_count)
+                spans.append(span)
+                scheduled_nodes.update(span.new_nodes)
         return spans, ready
+
+
+class ChainScheduler:
+    """A ChainScheduler samples one reply at a time, with a cache of the model's own kind.
+
+    It shares no prefix, so it is slow. vLLM serves these models well.
+    """
+
+    def __init__(self, model: PreTrainedModel, stop_tokens: frozenset[int]) -> None:
+        self.waiting: deque[SamplingRequest] = deque()
+        self.tokens_computed = 0
+        self._model = model
+        self._stop_tokens = stop_tokens
+        self._cache: dict[str, Any] = {}
+
+    @torch.inference_mode()
+    def step(self) -> list[SamplingRequest]:
+        """Sample one token for the first waiting request, and return that request if it has finished."""
+        request = self.waiting[0]
+        new_tokens = request.tokens[-1:] if self._cache else request.tokens
+        input_ids = torch.tensor([new_tokens], device=self._model.device)
+        output = self._model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **self._cache)
+        self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        self.tokens_computed += len(new_tokens)
+
+        sample_next_tokens([request], output.logits[0, -1:].float(), [0])
+        if not request.is_finished(self._stop_tokens):
+            return []
+        self._cache = {}
+        return [self.waiting.popleft()]

@@ -1,20 +1,21 @@
-"""A model server: completions as vLLM gives them, and routes for changing its weights.
+"""This module holds a model server's routes: completions as vLLM gives them, and weight sync.
 
-A change first cuts short the replies in flight, which their callers then go on with. So every answer
-is of one version, and no cached prefix outlives its weights. vLLM's own routes for that take no key,
-so they stay on loopback.
+A weight sync first interrupts the replies in flight, and their clients then ask for the rest. So each
+response comes from one weight version, and no cached prefix outlives its weights. vLLM's own routes for
+changing weights take no key, so vLLM listens on loopback only, behind this server.
 """
 
 import asyncio
 import hmac
 import re
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 import orjson
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from lorimer.core.errors import Damaged, InputError, LorimerError
 from lorimer.core.http import MAX_BODY_BYTES, get_bearer_token, hash_key, json_response
@@ -24,147 +25,180 @@ from lorimer.model.loading.source import locate_model
 from lorimer.store.checksums import verify_checksums
 from lorimer.store.locations import fetch_folder, release_folder
 
-_INTERRUPT_SECONDS = 0.05
+_INTERRUPT_INTERVAL_SECONDS = 0.05
 
 
 class Backend(Protocol):
+    """A Backend holds the weights of a model server, and does its sampling."""
+
     longest_context: int
 
-    async def complete(self, body: bytes) -> web.Response: ...
+    async def complete(self, body: bytes) -> web.Response:
+        """Answer a request to vLLM's /v1/completions."""
 
     async def interrupt(self) -> None:
-        """Replies in flight end with what they have, and the reason "abort"."""
+        """End the replies in flight with the tokens that they have, and with the finish reason "abort"."""
 
     async def load(self, model: Path | None, adapter: Path | None) -> None:
-        """None keeps the model, and takes any adapter off. Nothing computed before is used again."""
+        """Load weights, after which nothing that was computed before is used again.
 
-    async def receive(self, stage: str, body: bytes) -> Any:
-        """One stage of taking weights from the trainer's GPUs."""
+        Without a `model`, the present one stays. Without an `adapter`, any adapter is taken off.
+        """
+
+    async def run_transfer_phase(self, phase: str, body: bytes) -> Any:
+        """Run one phase of receiving weights straight from the trainer's GPUs."""
 
 
 class ModelServer:
-    """Files that it is sent wait in `inbox`."""
+    """A ModelServer puts a backend behind HTTP routes that need a key.
+
+    `encode` tokenises text, and `location` names the model that the backend started with. Uploaded files
+    wait in the folder `inbox` until they are loaded.
+    """
 
     def __init__(
         self, backend: Backend, encode: Callable[[str], list[int]], location: str, key: str, inbox: Path
     ) -> None:
-        self._backend, self._encode, self._key, self._inbox = backend, encode, hash_key(key), inbox
-        self._weights: WeightsRef | None = WeightsRef(model=location)  # None after a change that failed
-        self._changing = asyncio.Lock()
-        self._is_open = asyncio.Event()
-        self._is_open.set()
-        self._in_flight, self._mark = 0, "none"
+        self._backend = backend
+        self._encode = encode
+        self._key_hash = hash_key(key)
+        self._inbox = inbox
+        # This is None during a weight sync, and after one that failed.
+        self._weights: WeightsRef | None = WeightsRef(model=location)
+        self._mark = "none"
+        self._load_lock = asyncio.Lock()
+        self._is_serving = asyncio.Event()
+        self._is_serving.set()
+        self._requests_in_flight = 0
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
-        application.router.add_get("/health", self._health)
-        application.router.add_get("/v1/models", self._models)
-        application.router.add_post("/v1/completions", self._complete)
-        application.router.add_post("/tokenize", self._tokenize)
-        application.router.add_post("/weights", self._load)
-        application.router.add_put("/weights/{name}", self._take_file)
-        application.router.add_post(
-            "/transfer/{stage:size|init|start|update|finish|shutdown}", self._transfer
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._check_key_and_format_errors])
+        app.router.add_get("/health", self._report_health)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/weights", self._load_weights)
+        app.router.add_put("/weights/{name}", self._receive_file)
+        app.router.add_post(
+            "/transfer/{phase:size|init|start|update|finish|shutdown}", self._transfer_weights
         )
-        return application
+        return app
 
     @web.middleware
-    async def _guard(
-        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    async def _check_key_and_format_errors(
+        self, request: web.Request, handler: Handler
     ) -> web.StreamResponse:
-        if request.path != "/health" and not hmac.compare_digest(
-            hash_key(get_bearer_token(request)), self._key
-        ):
-            return _error(401, "the key is wrong; set LORIMER_ENGINE_KEY")
+        has_key = hmac.compare_digest(hash_key(get_bearer_token(request)), self._key_hash)
+        if request.path != "/health" and not has_key:
+            return _make_error_response(401, "the key is wrong; set LORIMER_ENGINE_KEY")
         try:
             return await handler(request)
         except Damaged as error:
             damaged = {"location": error.location, "problem": error.problem}
             return json_response({"error": {"message": str(error), "damaged": damaged}}, 400)
         except (InputError, ValueError, LookupError, TypeError) as error:
-            return _error(400, str(error))
+            return _make_error_response(400, str(error))
         except (LorimerError, OSError) as error:
-            return _error(500, str(error))
+            return _make_error_response(500, str(error))
 
-    async def _health(self, request: web.Request) -> web.Response:
+    async def _report_health(self, request: web.Request) -> web.Response:
         return json_response({})
 
-    async def _models(self, request: web.Request) -> web.Response:
-        root = self._weights and self._weights.model
-        card = {"id": MODEL_NAME, "root": root, "max_model_len": self._backend.longest_context}
+    async def _list_models(self, request: web.Request) -> web.Response:
+        location = self._weights.model if self._weights else None
+        card = {"id": MODEL_NAME, "root": location, "max_model_len": self._backend.longest_context}
         return json_response({"object": "list", "data": [card]})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        return json_response({"tokens": self._encode(orjson.loads(await request.read())["prompt"])})
+        text = orjson.loads(await request.read())["prompt"]
+        return json_response({"tokens": self._encode(text)})
 
     async def _complete(self, request: web.Request) -> web.Response:
         body = await request.read()
-        while not self._is_open.is_set():
-            await self._is_open.wait()
-        if (weights := self._weights) is None:
+        while not self._is_serving.is_set():
+            await self._is_serving.wait()
+
+        weights = self._weights
+        mark = self._mark
+        if weights is None:
             raise LorimerError("its weights did not load")
-        self._in_flight += 1
+
+        self._requests_in_flight += 1
         try:
-            mark, response = self._mark, await self._backend.complete(body)
+            response = await self._backend.complete(body)
         finally:
-            self._in_flight -= 1
+            self._requests_in_flight -= 1
+
         response.headers[MARK_HEADER] = mark
         if weights.version is not None:
             response.headers[VERSION_HEADER] = str(weights.version)
         return response
 
-    async def _take_file(self, request: web.Request) -> web.Response:
-        if not re.fullmatch(r"\w[\w.-]*", name := request.match_info["name"]):
+    async def _receive_file(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        if not re.fullmatch(r"\w[\w.-]*", name):
             raise ValueError(f"{name!r} is not a plain file name")
+
         self._inbox.mkdir(exist_ok=True)
         with (self._inbox / name).open("wb") as file:
             async for chunk in request.content.iter_any():
                 file.write(chunk)
         return json_response({})
 
-    async def _load(self, request: web.Request) -> web.Response:
-        wanted = WeightsRef.model_validate_json(await request.read())
-        async with self._changing:
+    async def _load_weights(self, request: web.Request) -> web.Response:
+        weights = WeightsRef.model_validate_json(await request.read())
+        async with self._load_lock:
             try:
-                model, adapter = await asyncio.to_thread(self._fetch, wanted)
-                await self._close()
+                model, adapter = await asyncio.to_thread(self._fetch_weights, weights)
+                await self._stop_serving()
                 await self._backend.load(model, adapter)
-                self._weights, self._mark = wanted, wanted.mark or self._mark
+                self._weights = weights
+                self._mark = weights.mark or self._mark
             finally:
-                self._is_open.set()
-                for location in filter(None, (wanted.model, wanted.adapter)):
+                self._is_serving.set()
+                for location in filter(None, (weights.model, weights.adapter)):
                     release_folder(location)
                 shutil.rmtree(self._inbox, ignore_errors=True)
         return json_response({})
 
-    def _fetch(self, wanted: WeightsRef) -> tuple[Path | None, Path | None]:
-        adapter = verify_checksums(fetch_folder(wanted.adapter), wanted.adapter) if wanted.adapter else None
-        if wanted.keeps_model and self._weights and wanted.model == self._weights.model:
+    def _fetch_weights(self, weights: WeightsRef) -> tuple[Path | None, Path | None]:
+        """Return the local folders of the model and the adapter. The model's is None if it is kept."""
+        adapter = None
+        if weights.adapter:
+            adapter = verify_checksums(fetch_folder(weights.adapter), weights.adapter)
+
+        has_model = self._weights is not None and self._weights.model == weights.model
+        if weights.keeps_model and has_model:
             return None, adapter
-        return locate_model(wanted.model or str(self._inbox), wanted.revision), adapter
+        return locate_model(weights.model or str(self._inbox), weights.revision), adapter
 
-    async def _transfer(self, request: web.Request) -> web.Response:
-        stage, body = request.match_info["stage"], await request.read()
-        if stage == "start":
-            await self._close()
+    async def _transfer_weights(self, request: web.Request) -> web.Response:
+        """Run one phase of a transfer from the trainer's GPUs. Nothing is sampled from start to finish."""
+        phase = request.match_info["phase"]
+        body = await request.read()
+        if phase == "start":
+            await self._stop_serving()
+
         try:
-            answer = await self._backend.receive(stage, body)
+            result = await self._backend.run_transfer_phase(phase, body)
         except BaseException:
-            self._is_open.set()
+            self._is_serving.set()
             raise
-        if stage == "finish":
-            self._weights = WeightsRef(model=None, version=int(orjson.loads(body)["weight_version"]))
-            self._is_open.set()
-        return json_response(answer)
 
-    async def _close(self) -> None:
-        """It interrupts again and again, since a request may be on its way to the backend."""
-        self._is_open.clear()
-        while self._in_flight:
+        if phase == "finish":
+            self._weights = WeightsRef(model=None, version=int(orjson.loads(body)["weight_version"]))
+            self._is_serving.set()
+        return json_response(result)
+
+    async def _stop_serving(self) -> None:
+        """Hold back new completions, and interrupt those in flight."""
+        self._is_serving.clear()
+        # One interruption is not enough, because a request may still be on its way to the backend.
+        while self._requests_in_flight:
             await self._backend.interrupt()
-            await asyncio.sleep(_INTERRUPT_SECONDS)
+            await asyncio.sleep(_INTERRUPT_INTERVAL_SECONDS)
         self._weights = None
 
 
-def _error(status: int, message: str) -> web.Response:
+def _make_error_response(status: int, message: str) -> web.Response:
     return json_response({"error": {"message": message}}, status)

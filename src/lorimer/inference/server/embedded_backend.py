@@ -1,4 +1,4 @@
-"""The embedded engine as a model server's backend."""
+"""This module lets the embedded engine serve as a model server's backend."""
 
 import gc
 from pathlib import Path
@@ -16,69 +16,82 @@ from lorimer.model.policy import Policy
 from lorimer.model.thread import call_on_model_thread
 
 
-class _Completion(BaseModel):
+class _CompletionRequest(BaseModel):
     prompt: list[NonNegativeInt] = Field(min_length=1)
     max_tokens: PositiveInt
     temperature: PositiveFloat = 1.0
     seed: int = 0
 
 
-class _Loaded:
+class _LoadedModel:
     def __init__(self, folder: Path, options: BackendOptions) -> None:
-        self._cache_tokens, self._has_adapter = options.cache_tokens, False
+        self._cache_tokens = options.cache_tokens
+        self._has_had_adapter = False
         self.policy = Policy(folder, options.context_tokens, options.precision)
         self.engine = EmbeddedEngine(self.policy, self._cache_tokens)
 
-    def adapt(self, adapter: Path | None) -> None:
-        if adapter or self._has_adapter:
+    def set_adapter(self, adapter: Path | None) -> None:
+        """Put an adapter on the model, or take any off, and start again with an empty cache."""
+        if adapter or self._has_had_adapter:
             from lorimer.model.adapters import load_adapter
 
             load_adapter(self.policy, adapter)
-            self._has_adapter = True
+            self._has_had_adapter = True
         self.engine = EmbeddedEngine(self.policy, self._cache_tokens)
 
 
 class EmbeddedBackend:
+    """An EmbeddedBackend answers completion requests in vLLM's format, from a model in this process."""
+
     def __init__(self, folder: Path, options: BackendOptions) -> None:
         self._options = options
-        self._loaded: _Loaded | None = _Loaded(folder, options)
-        self.longest_context = options.clamp_context(self._loaded.policy.longest_context)
+        self._model: _LoadedModel | None = _LoadedModel(folder, options)
+        self.longest_context = options.clamp_context(self._model.policy.longest_context)
 
     async def complete(self, body: bytes) -> web.Response:
-        asked, loaded = _Completion.model_validate_json(body), self._present()
-        vocabulary = len(loaded.policy.model.get_input_embeddings().weight)  # type: ignore[arg-type]
-        # It would fail the whole batch that it is in.
-        if max(asked.prompt) >= vocabulary or len(asked.prompt) + asked.max_tokens > self.longest_context:
+        request = _CompletionRequest.model_validate_json(body)
+        model = self._require_model()
+
+        # A bad prompt would fail the whole batch that it is in, so it is rejected here.
+        vocabulary_size = len(model.policy.model.get_input_embeddings().weight)  # type: ignore[arg-type]
+        is_too_long = len(request.prompt) + request.max_tokens > self.longest_context
+        if is_too_long or max(request.prompt) >= vocabulary_size:
             raise ValueError(f"the prompt is not of this model's tokens, or is over {self.longest_context}")
-        said = await loaded.engine.generate(
-            asked.prompt, Sampling(asked.max_tokens, asked.temperature, asked.seed)
-        )
-        has_stopped = bool(loaded.policy.stop_tokens.intersection(said.tokens[-1:]))
-        reason = "stop" if has_stopped else "length" if len(said.tokens) == asked.max_tokens else "abort"
+
+        sampling = Sampling(request.max_tokens, request.temperature, request.seed)
+        generation = await model.engine.generate(request.prompt, sampling)
+        if generation.tokens and generation.tokens[-1] in model.policy.stop_tokens:
+            finish_reason = "stop"
+        elif len(generation.tokens) == request.max_tokens:
+            finish_reason = "length"
+        else:
+            finish_reason = "abort"
+
         choice = {
-            "token_ids": said.tokens,
-            "logprobs": {"token_logprobs": said.logprobs},
-            "finish_reason": reason,
+            "token_ids": generation.tokens,
+            "logprobs": {"token_logprobs": generation.logprobs},
+            "finish_reason": finish_reason,
         }
         return json_response({"choices": [choice]})
 
     async def interrupt(self) -> None:
-        self._present().engine.interrupt()
+        self._require_model().engine.interrupt()
 
     async def load(self, model: Path | None, adapter: Path | None) -> None:
-        await call_on_model_thread(lambda: self._take(model, adapter))
+        await call_on_model_thread(lambda: self._load_weights(model, adapter))
 
-    async def receive(self, stage: str, body: bytes) -> Any:
+    async def run_transfer_phase(self, phase: str, body: bytes) -> Any:
         raise InputError("only vLLM takes weights from GPUs")
 
-    def _take(self, model: Path | None, adapter: Path | None) -> None:
+    def _load_weights(self, model: Path | None, adapter: Path | None) -> None:
         if model:
-            self._loaded = None  # two models may not fit
+            # Free the old model first, because two may not fit.
+            self._model = None
             gc.collect()
-            self._loaded = _Loaded(model, self._options)
-        self._present().adapt(adapter)
+            self._model = _LoadedModel(model, self._options)
+        self._require_model().set_adapter(adapter)
 
-    def _present(self) -> _Loaded:
-        if self._loaded is None:
+    def _require_model(self) -> _LoadedModel:
+        if self._model is None:
             raise LorimerError("its weights did not load")
-        return self._loaded
+        return self._model

@@ -1,4 +1,4 @@
-"""vLLM 0.32 as a model server's backend, in a process of its own."""
+"""This module runs vLLM 0.32 in a process of its own, as a model server's backend."""
 
 import asyncio
 import json
@@ -17,15 +17,16 @@ from aiohttp import web
 from lorimer.core.concurrency import task_group
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.inference.engine import MODEL_NAME
-from lorimer.inference.server.vllm_process import VllmProcess, vllm_process
+from lorimer.inference.server.vllm_process import VllmProcess, run_vllm
 from lorimer.inference.settings import BackendOptions, EngineConfig
 from lorimer.model.loading.layout import ModelLayout, inspect_model_folder
 from lorimer.model.loading.source import SINGLE_FILE, WEIGHTS_INDEX, list_weight_files
 from lorimer.model.loading.tensor_checks import check_shapes
 from lorimer.model.tokenizer import get_longest_context
 
+# vLLM accepts only these values for --max-lora-rank.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_HIGHEST_TEMPERATURE = 2
+_MAX_TEMPERATURE = 2
 _TRANSFER_ROUTES = {
     "init": "/init_weight_transfer_engine",
     "start": "/start_weight_update",
@@ -33,20 +34,22 @@ _TRANSFER_ROUTES = {
     "finish": "/finish_weight_update",
     "shutdown": "/shutdown_weight_transfer_engine",
 }
-_PAUSE = "/pause?mode=abort&clear_cache=true"
-_VARIABLES = {
-    "VLLM_API_KEY": "",  # it is on loopback, and a user's key for some other vLLM would lock us out
+_PAUSE_ROUTE = "/pause?mode=abort&clear_cache=true"
+_VLLM_VARIABLES = {
+    # vLLM listens on loopback, and a key that the user has set for some other vLLM would lock us out.
+    "VLLM_API_KEY": "",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it compiles at the first request, which needs nvcc
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It compiles at the first request, which needs nvcc.
 }
 
 
 class VllmBackend:
-    """vLLM passes over missing tensors and unknown names, so all is checked against `layout` first.
+    """A VllmBackend passes requests on to a vLLM server on loopback.
 
-    That is the layout of the model that vLLM started on. Adapters that must be renamed go to `scratch`.
+    vLLM silently skips missing tensors and unknown names. So new weights are first checked against `layout`,
+    which describes the model that vLLM started on. Adapters whose tensors must be renamed go to `scratch`.
     """
 
     def __init__(
@@ -63,12 +66,14 @@ class VllmBackend:
         self._layout = layout
         self._scratch = scratch
         self._adapter_name: str | None = None
+        # vLLM reuses a cached prefix only for the same salt, so each weight version gets a new one.
         self._cache_salt = uuid.uuid4().hex
         self._is_receiving = False
 
     async def complete(self, body: bytes) -> web.Response:
-        ours = {"model": self._adapter_name or MODEL_NAME, "cache_salt": self._cache_salt}
-        status, answer = await self._send("POST", "/v1/completions", orjson.dumps(orjson.loads(body) | ours))
+        overrides = {"model": self._adapter_name or MODEL_NAME, "cache_salt": self._cache_salt}
+        request = orjson.dumps(orjson.loads(body) | overrides)
+        status, answer = await self._send("POST", "/v1/completions", request)
         return web.Response(body=answer, status=status, content_type="application/json")
 
     async def interrupt(self) -> None:
@@ -78,61 +83,66 @@ class VllmBackend:
         await self._drop_old_state()
         if model:
             await asyncio.to_thread(self._check_same_model, model)
-            await self._post(_PAUSE)
+            await self._post(_PAUSE_ROUTE)
             await self._post(
                 "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(model)}}
             )
             await self._post("/resume")
+
         if adapter:
-            folder = await asyncio.to_thread(self._under_vllms_names, adapter)
-            name = uuid.uuid4().hex  # under an old name, vLLM would go on using what it has cached
+            folder = await asyncio.to_thread(self._prepare_adapter, adapter)
+            name = uuid.uuid4().hex  # Under an old name, vLLM would go on using what it has cached.
             await self._post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
             self._adapter_name = name
 
-    async def receive(self, stage: str, body: bytes) -> Any:
-        if stage == "size":
-            return orjson.loads(await self._call("GET", "/get_world_size"))
-        if stage == "shutdown":
-            await self._end_broken_transfer()
-        if stage == "start":
+    async def run_transfer_phase(self, phase: str, body: bytes) -> Any:
+        if phase == "size":
+            return orjson.loads(await self._send_and_check("GET", "/get_world_size"))
+        if phase == "shutdown":
+            await self._end_unfinished_transfer()
+        if phase == "start":
             await self._drop_old_state()
-            await self._post(_PAUSE)
+            await self._post(_PAUSE_ROUTE)
             self._is_receiving = True
-        await self._post(_TRANSFER_ROUTES[stage], orjson.loads(body))
-        if stage == "finish":
+
+        await self._post(_TRANSFER_ROUTES[phase], orjson.loads(body))
+        if phase == "finish":
             self._is_receiving = False
             await self._post("/resume")
         return {}
 
     def _check_same_model(self, folder: Path) -> None:
         problem = f"{folder} is another model than {self._layout.folder}, which vLLM started on"
-        check_shapes(problem, _layout_for_vllm(folder).shapes_in_memory, self._layout.shapes_in_memory)
+        check_shapes(problem, _inspect_for_vllm(folder).shapes_in_memory, self._layout.shapes_in_memory)
 
-    def _under_vllms_names(self, adapter: Path) -> Path:
+    def _prepare_adapter(self, adapter: Path) -> Path:
         from lorimer.model.adapters import prepare_adapter_for_vllm
 
         return prepare_adapter_for_vllm(adapter, self._layout, self._scratch)
 
     async def _drop_old_state(self) -> None:
-        """Before new weights: cached prefixes, any adapter, and any transfer that was left half done."""
+        """Prepare for new weights: drop cached prefixes, any adapter, and any transfer left half done."""
         self._cache_salt = uuid.uuid4().hex
-        await self._end_broken_transfer()
+        await self._end_unfinished_transfer()
         name = self._adapter_name
         if name:
             self._adapter_name = None
             await self._post("/v1/unload_lora_adapter", {"lora_name": name})
 
-    async def _end_broken_transfer(self) -> None:
-        """vLLM would refuse any other. It has ended this one itself if it saw it fail."""
+    async def _end_unfinished_transfer(self) -> None:
+        """End a transfer that was left open, because vLLM would refuse any other.
+
+        The answer is not checked: vLLM has already ended the transfer itself if it saw it fail.
+        """
         if self._is_receiving:
             await self._send("POST", _TRANSFER_ROUTES["finish"], b"{}")
             await self._post("/resume")
             self._is_receiving = False
 
     async def _post(self, route: str, body: object = None) -> None:
-        await self._call("POST", route, orjson.dumps(body or {}))
+        await self._send_and_check("POST", route, orjson.dumps(body or {}))
 
-    async def _call(self, method: str, route: str, body: bytes | None = None) -> bytes:
+    async def _send_and_check(self, method: str, route: str, body: bytes | None = None) -> bytes:
         status, answer = await self._send(method, route, body)
         if status != 200:
             raise InfrastructureError(
@@ -148,34 +158,38 @@ class VllmBackend:
             raise InfrastructureError(f"vLLM did not answer: {error}") from error
 
 
-def _layout_for_vllm(folder: Path) -> ModelLayout:
-    """Without an index, vLLM loads every .safetensors file, where the trainer loads only the usual one."""
+def _inspect_for_vllm(folder: Path) -> ModelLayout:
+    """Return a model's layout, after checking that vLLM would load the same files as the trainer.
+
+    Without an index, vLLM loads every .safetensors file, where the trainer loads only the usual one.
+    """
     layout = inspect_model_folder(folder)
-    others = sorted(set(folder.glob("*.safetensors")) - set(list_weight_files(folder)))
-    if others and not (folder / WEIGHTS_INDEX).is_file():
-        raise InputError(f"vLLM would load {others[0]} together with {SINGLE_FILE}; move it elsewhere")
+    extra_files = sorted(set(folder.glob("*.safetensors")) - set(list_weight_files(folder)))
+    if extra_files and not (folder / WEIGHTS_INDEX).is_file():
+        raise InputError(f"vLLM would load {extra_files[0]} together with {SINGLE_FILE}; move it elsewhere")
     return layout
 
 
-def _serve_arguments(
-    layout: ModelLayout, port: int, config: EngineConfig, options: BackendOptions, context: int
+def _build_serve_arguments(
+    layout: ModelLayout, port: int, config: EngineConfig, options: BackendOptions, context_tokens: int
 ) -> list[str]:
     flags: dict[str, object] = {
         "--served-model-name": MODEL_NAME,
         "--host": "127.0.0.1",
         "--port": port,
         "--tensor-parallel-size": max(config.gpus, 1),
-        "--max-model-len": context,
+        "--max-model-len": context_tokens,
         "--gpu-memory-utilization": config.gpu_share,
         "--dtype": options.precision or "bfloat16",
-        "--generation-config": "vllm",  # the model's own would narrow what is sampled
-        "--logprobs-mode": "processed_logprobs",  # after temperature, as the trainer computes them
+        "--generation-config": "vllm",  # The model's own config would narrow what is sampled.
+        "--logprobs-mode": "processed_logprobs",  # These are after temperature, like the trainer's.
         # Beside Mistral's own files, vLLM would choose those, whose names are not the trainer's.
         "--config-format": "hf",
         "--load-format": "hf",
     }
     if not layout.config.architectures:
         flags["--hf-overrides"] = json.dumps({"architectures": [layout.architecture]})
+
     # A vision tower would take memory, and updates by NCCL may lack it. The access log has a line per reply.
     switches = ["--language-model-only", "--disable-uvicorn-access-log"]
     if options.lora_rank:
@@ -183,39 +197,44 @@ def _serve_arguments(
         switches.append("--enable-lora")
     else:
         flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
-    words = [str(word) for option in flags.items() for word in option]
-    return ["serve", str(layout.folder), *words, *switches, *config.arguments]
+
+    flag_arguments = []
+    for flag, value in flags.items():
+        flag_arguments += [flag, str(value)]
+    return ["serve", str(layout.folder), *flag_arguments, *switches, *config.arguments]
 
 
 @asynccontextmanager
 async def run_vllm_backend(
     folder: Path, config: EngineConfig, options: BackendOptions
 ) -> AsyncIterator[VllmBackend]:
-    """If vLLM ends by itself, so does the block, with an error."""
-    if options.temperature > _HIGHEST_TEMPERATURE:
-        raise InputError(f"episode.temperature: vLLM samples at temperatures up to {_HIGHEST_TEMPERATURE}")
-    layout = _layout_for_vllm(folder)
-    context = options.clamp_context(get_longest_context(layout.config))
+    """Start vLLM, and yield a backend once it is ready. If vLLM exits, the block ends with an error."""
+    if options.temperature > _MAX_TEMPERATURE:
+        raise InputError(f"episode.temperature: vLLM samples at temperatures up to {_MAX_TEMPERATURE}")
+    layout = _inspect_for_vllm(folder)
+    context_tokens = options.clamp_context(get_longest_context(layout.config))
+
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM drops one after 5 s
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM drops idle ones at 5 s.
         headers={"content-type": "application/json"},
         timeout=aiohttp.ClientTimeout(total=None),
     )
-    arguments = _serve_arguments(layout, port, config, options, context)
+
+    arguments = _build_serve_arguments(layout, port, config, options, context_tokens)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        async with session, vllm_process(arguments, _VARIABLES) as process, task_group() as group:
-            watching = group.create_task(_fail_when_it_ends(process))
+        async with session, run_vllm(arguments, _VLLM_VARIABLES) as process, task_group() as group:
+            watcher = group.create_task(_raise_on_exit(process))
             while not await _is_healthy(session, url):
                 await asyncio.sleep(0.5)
             process.forget_errors()
-            yield VllmBackend(session, url, context, layout, Path(scratch))
-            watching.cancel()
+            yield VllmBackend(session, url, context_tokens, layout, Path(scratch))
+            watcher.cancel()
 
 
-async def _fail_when_it_ends(process: VllmProcess) -> None:
+async def _raise_on_exit(process: VllmProcess) -> None:
     raise InfrastructureError(await process.wait_for_end())
 
 
