@@ -312,9 +312,7 @@ def test_wildcards_are_matched_quickly(tmp_path, line, rules):
 def test_a_repository_is_not_fetched_beyond_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB, raising=False)
     commit(tmp_path, "Add data", noise(1, 2 * MIB))
-    monkeypatch.setattr(
-        "lorimer.tasks.sources.git.check_tree", None, raising=False
-    )  # The fetch itself must stop.
+    monkeypatch.setattr("lorimer.tasks.sources.git.check_tree_size", None)  # The fetch itself must stop.
     with pytest.raises(InputError, match="holds over 1 MiB"), open_seed_tasks(f"file://{tmp_path}"):
         pass
 

@@ -71,14 +71,14 @@ def released(unpacked, tmp_path):
 
 @pytest.fixture
 def change_test_script(monkeypatch):
-    write = json_lines._Line.write
+    write = json_lines._TaskLine.write
 
     def write_another(line, benchmark, folder):
         write(line, benchmark, folder)
         with (folder / "tests/test.sh").open("a") as script:
             script.write("# A later release writes this.\n")
 
-    return lambda: monkeypatch.setattr(json_lines._Line, "write", write_another)
+    return lambda: monkeypatch.setattr(json_lines._TaskLine, "write", write_another)
 
 
 def request(config, out, *overrides):

@@ -10,7 +10,7 @@ import pytest
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.overlap import features
 from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex, HeldOutIndex
-from lorimer.tasks.overlap.features import Features
+from lorimer.tasks.overlap.features import TaskFeatures
 from support.tasks import PASS_IF, make_task
 
 
@@ -138,11 +138,11 @@ def tasks_of(folder, files_by_name):
 def test_tasks_on_one_codebase_are_different(tmp_path, family, count):
     tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(count)})
     corpus = Corpus(tasks.values())
-    twins = DuplicateIndex(corpus)
+    duplicates = DuplicateIndex(corpus)
     for name, task in tasks.items():
         others = {other: tasks[other] for other in tasks if other != name}
         assert HeldOutIndex(others, corpus).match(task) is None
-        assert twins.admit(name, task) is None
+        assert duplicates.admit(name, task) is None
 
 
 def saved_on_windows(files):
@@ -198,9 +198,9 @@ def test_a_disguised_question_is_caught(tmp_path, disguise, count):
 def test_a_copy_is_caught_among_many_that_share_its_text(tmp_path, family):
     tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(6)})
     copy = load_task(shutil.copytree(tmp_path / "t4", tmp_path / "copy"))
-    twins = DuplicateIndex(Corpus(tasks.values()))
-    assert not any(twins.admit(name, task) for name, task in tasks.items())
-    assert twins.admit("copy", copy) == "it is a copy of t4"
+    duplicates = DuplicateIndex(Corpus(tasks.values()))
+    assert not any(duplicates.admit(name, task) for name, task in tasks.items())
+    assert duplicates.admit("copy", copy) == "it is a copy of t4"
 
 
 def test_the_same_fix_on_another_branch_is_caught_but_its_revert_is_not(tmp_path):
@@ -237,8 +237,8 @@ def test_other_names_for_its_files_do_not_hide_a_task(tmp_path):
 def test_the_repository_is_not_read_to_tell_different_fixes_apart(tmp_path, monkeypatch):
     tasks = tasks_of(tmp_path, {f"t{number}": commit(number) for number in range(8)})
     read = []
-    digest = features._digest
-    monkeypatch.setattr(features, "_digest", lambda path: read.append(path) or digest(path))
+    digest = features._hash_content
+    monkeypatch.setattr(features, "_hash_content", lambda path: read.append(path) or digest(path))
     held_out = HeldOutIndex({"t0": tasks.pop("t0")}, Corpus(tasks.values()))
     assert not any(map(held_out.match, tasks.values()))
     assert read and not any("environment" in path.parts for path in read)
@@ -249,4 +249,4 @@ def test_an_image_is_not_known_by_the_name_of_its_stage(tmp_path):
         make_task(tmp_path / base, {"environment/Dockerfile": f"FROM --platform=linux/amd64 {base} AS main"})
         for base in ("one", "two")
     ]
-    assert len({Features(load_task(folder)).image for folder in folders}) == 2
+    assert len({TaskFeatures(load_task(folder)).image for folder in folders}) == 2

@@ -12,13 +12,14 @@ from lorimer.tasks.importers.git.environment import MinedEnvironment, build_host
 from lorimer.tasks.importers.git.fixes import Change, Fix, read_fix
 from lorimer.tasks.importers.git.history import History
 from lorimer.tasks.importers.git.instruction import build_instruction, describe_from_message
-from lorimer.tasks.importers.git.interface import interface_of
-from lorimer.tasks.importers.git.roles import FileRoles, manifests_among
+from lorimer.tasks.importers.git.interface import describe_interface
+from lorimer.tasks.importers.git.roles import FileRoles, find_manifests
 from support.repositories import commit
 
 
-def fix_of(message="", path="pkg/sums.py", before="", after="", tests=""):
-    return Fix(None, message, {path: None}, {}, b"", [Change(path, before, after)], [Change("t", "", tests)])
+def make_fix(message="", path="pkg/sums.py", before="", after="", tests=""):
+    code = [Change(path, before, after)]
+    return Fix(None, message, {path: None}, {}, b"", code, [Change("t", "", tests)])
 
 
 def test_a_message_loses_what_quotes_the_fix_or_is_about_the_commit():
@@ -26,7 +27,7 @@ def test_a_message_loses_what_quotes_the_fix_or_is_about_the_commit():
         "Round totals to cents (#12)\n\nTotals had many digits. Now it does\n`total = round(total, 2)`. "
         "Refunds too. Added a regression test.\n\nFixes #9\nCo-authored-by: test <test@example.com>"
     )
-    fix = fix_of(message, after="    total = round(total, 2)\n")
+    fix = make_fix(message, after="    total = round(total, 2)\n")
     assert describe_from_message(fix) == "Round totals to cents\n\nTotals had many digits. Refunds too."
 
 
@@ -40,7 +41,7 @@ def test_a_message_loses_what_quotes_the_fix_or_is_about_the_commit():
 )
 def test_a_message_that_does_not_say_what_is_wanted_is_refused(message):
     with pytest.raises(TaskError, match="says too little"):
-        describe_from_message(fix_of(message))
+        describe_from_message(make_fix(message))
 
 
 def test_the_interface_is_what_is_new_and_used_by_the_tests():
@@ -50,7 +51,7 @@ def test_the_interface_is_what_is_new_and_used_by_the_tests():
         "def _helper():\n    pass\nclass Cart:\n    limit = 3\n    def __init__(self, owner):\n        pass\n"
     )
     tests = "result = total([], tax=1)\nassert Cart('me').limit\nraises(ValueError, match='is empty')"
-    assert interface_of(fix_of(before=before, after=after, tests=tests)) == [
+    assert describe_interface(make_fix(before=before, after=after, tests=tests)) == [
         "`total(items, tax=0)` in `pkg/sums.py`",
         "`Cart.limit` in `pkg/sums.py`",
         "`Cart.__init__(self, owner)` in `pkg/sums.py`",
@@ -61,7 +62,7 @@ def test_the_interface_is_what_is_new_and_used_by_the_tests():
 def test_the_interface_of_other_languages_is_its_new_names():
     after = "exports.total = function (options) {\n  const sum = options.exact // helper\n}"
     tests = "const sum = lib.total({ exact: true }); helper()"
-    assert interface_of(fix_of(path="a.js", after=after, tests=tests)) == [
+    assert describe_interface(make_fix(path="a.js", after=after, tests=tests)) == [
         "`exact` in `a.js`",
         "`total` in `a.js`",
     ]
@@ -69,7 +70,7 @@ def test_the_interface_of_other_languages_is_its_new_names():
 
 def test_doctests_of_the_changed_code_are_not_required():
     names = {"pkg.sums::pkg.sums.total", "pkg.other::pkg.other.a", "tests.test_sums::test_total"}
-    assert drop_doctests_of_fix(names, fix_of()) == names - {"pkg.sums::pkg.sums.total"}
+    assert drop_doctests_of_fix(names, make_fix()) == names - {"pkg.sums::pkg.sums.total"}
 
 
 def test_files_are_told_apart_by_their_paths():
@@ -94,9 +95,9 @@ def test_a_set_up_command_sees_the_oldest_tree_with_the_same_dependencies(tmp_pa
     changed = commit(tmp_path, "Need more", {"requirements.txt": "six\nrich"})
     commit(tmp_path, "Work on", {"a.py": "2"})
     history = History(tmp_path)
-    manifests = manifests_among(history.tree(history.head), "pip install -r requirements.txt")
-    assert history.last_change(history.head, manifests).startswith(changed)
-    built, rest = split_dockerfile(MinedEnvironment("python", True, "pip install .").dockerfile())
+    manifests = find_manifests(history.read_tree(history.head), "pip install -r requirements.txt")
+    assert history.find_last_change(history.head, manifests).startswith(changed)
+    built, rest = split_dockerfile(MinedEnvironment("python", True, "pip install .").build_dockerfile())
     assert "ADD setup/" in built
     assert rest == "ADD repository/shared-*.tar.gz /app/"
 
@@ -163,14 +164,16 @@ def test_a_node_project_is_not_named_after_its_author(tmp_path):
 
 
 def test_a_tests_name_is_given_as_it_is_written():
-    instruction = build_instruction(fix_of(), "Keep it.", "sums", ["test_url[a=1&copy=2]", "it&#x27;s kept"])
+    instruction = build_instruction(
+        make_fix(), "Keep it.", "sums", ["test_url[a=1&copy=2]", "it&#x27;s kept"]
+    )
     assert "- test_url[a=1&copy=2]\n- it's kept\n" in instruction
 
 
 def test_a_vast_commit_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr("lorimer.tasks.importers.git.fixes._MOST_CHANGED_FILES", 2, raising=False)
+    monkeypatch.setattr("lorimer.tasks.importers.git.fixes._MAX_CHANGED_FILES", 2)
     commit(tmp_path, "Start", {"a": ""})
     commit(tmp_path, "Bring in a library", dict.fromkeys("bcd", ""))
     history = History(tmp_path)
     with pytest.raises(TaskError, match="changes over 2 files"):
-        read_fix(history, FileRoles("pytest"), next(history.commits()))
+        read_fix(history, FileRoles("pytest"), next(history.iter_commits()))

@@ -7,7 +7,7 @@ import pytest
 from lorimer.tasks.docker.build_plan import apply_mirrors_to_dockerfile, plan_build, split_dockerfile
 from lorimer.tasks.docker.image import read_dockerfile
 from lorimer.tasks.harbor.reader import load_task
-from lorimer.tasks.importers.runner import setup_of
+from lorimer.tasks.importers.runner import extract_installations
 from support.tasks import make_task
 
 RUN_TESTS = """#!/bin/bash
@@ -38,7 +38,7 @@ def theirs(folder, changes=None):
 
 
 def test_downloads_are_taken_out_of_a_test_script_and_the_rest_stays():
-    setup = setup_of(RUN_TESTS)
+    setup = extract_installations(RUN_TESTS)
     assert (setup.apt, setup.pip) == (["jq"], ["pytest==8.0", "numpy>=2"])
     left = [line for line in setup.script.splitlines() if line != ":"]
     assert left == [

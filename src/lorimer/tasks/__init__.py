@@ -1,1 +1,13 @@
-"""Tasks, which are Harbor folders: reading them, and making the built-in ones."""
+"""This package reads, generates, imports, compares and stores tasks.
+
+Every task is a Harbor folder, whether a user wrote it, Lorimer generated it or a writer rewrote it. Start
+with `task.py`, which defines `Task`, and `harbor/reader.py`, which loads one from its folder.
+
+- `harbor/` reads a task folder and its task.toml.
+- `docker/` interprets the task's Dockerfile and compose file.
+- `files/` lists, hashes and diffs a task's files, and shares large ones between tasks.
+- `builtin/` generates the built-in tasks.
+- `importers/` converts benchmarks, JSON Lines and git commits into tasks.
+- `overlap/` finds tasks that duplicate each other, or that would leak a held-out task.
+- `sources/` fetches a run's seed tasks, and keeps tasks in a store.
+"""

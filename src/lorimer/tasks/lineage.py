@@ -1,4 +1,7 @@
-"""Where a rewritten task came from. It is a file in the task, so it goes wherever the task does."""
+"""This module records where a rewritten task came from.
+
+The record is a file inside the task's folder, so it goes wherever the task is copied.
+"""
 
 from pathlib import Path
 
@@ -11,27 +14,33 @@ from lorimer.core.text import read_bytes
 from lorimer.store.documents import parse
 
 LINEAGE_FILE = "lineage.json"
-UNDO = "undo"  # the technique that brings a task's parent back, with its own lineage
+# The name of the technique that brings a task's parent back, with the parent's own lineage.
+UNDO = "undo"
 
 
 class LineageEntry(Record):
+    """A LineageEntry describes one rewrite: its parent task, and how the parent was changed."""
+
     parent: str
     parent_digest: str = Field(pattern=r"^[0-9a-f]+$")
     action: str
     direction: str
     technique: str
-    partner: str | None = None  # the task that was chained to it
+    partner: str | None = None  # The task that was chained to the parent, if any.
 
 
 class Lineage(Document):
-    """From the seed onwards."""
+    """A Lineage lists the rewrites that led to a task, starting from its seed task."""
 
     rewrites: list[LineageEntry]
 
 
 def read_lineage(folder: Path) -> list[LineageEntry]:
-    if not (file := folder / LINEAGE_FILE).is_file():
+    """Return the rewrites that led to a task, oldest first. A seed task has none."""
+    file = folder / LINEAGE_FILE
+    if not file.is_file():
         return []
+
     try:
         return parse(read_bytes(file, input_limits.SETTINGS_BYTES), Lineage, LINEAGE_FILE).rewrites
     except RecursionError as error:

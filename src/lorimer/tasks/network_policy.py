@@ -1,8 +1,7 @@
-"""What a task, or a user, lets a sandbox reach."""
+"""This module describes which hosts a task, or a user, allows a sandbox to reach."""
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated
@@ -10,13 +9,13 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-_NAME = re.compile(rf"(\*\.)?{_LABEL}(\.{_LABEL})*")
+_HOST_NAME = re.compile(rf"(\*\.)?{_LABEL}(\.{_LABEL})*")
 
 
 def normalize_host(text: str) -> str:
-    """Return an entry of an allow-list in its usual spelling. Raise ValueError if it is not one."""
+    """Return an entry of an allow-list in its canonical spelling. Raise ValueError if it is malformed."""
     entry = text.strip().lower().rstrip(".")
-    if _as_range(entry) is None and not _NAME.fullmatch(entry):
+    if _parse_ip_range(entry) is None and not _HOST_NAME.fullmatch(entry):
         raise ValueError(
             f"{text[:80]!r} should be like example.com, *.example.com, 192.0.2.1 or 192.0.2.0/24, "
             "with no scheme, port or path"
@@ -29,7 +28,7 @@ AllowedHost = Annotated[str, AfterValidator(normalize_host)]
 
 @dataclass(frozen=True)
 class NetworkPolicy:
-    """A public policy allows every host. Any other allows its `allowed_hosts` alone."""
+    """A NetworkPolicy allows every host if it is public, and otherwise only its `allowed_hosts`."""
 
     is_public: bool = False
     allowed_hosts: tuple[str, ...] = ()
@@ -39,22 +38,29 @@ class NetworkPolicy:
         return self.is_public or bool(self.allowed_hosts)
 
     def allows(self, host: str) -> bool:
-        """Say whether it allows a host, or all that a pattern or a range stands for."""
+        """Return whether the policy allows a host, or every host that a pattern or a range stands for."""
         return self.is_public or is_listed(host, self.allowed_hosts)
 
 
 def is_listed(host: str, entries: Iterable[str]) -> bool:
-    """Match names with names and addresses with ranges. No name is looked up."""
-    addresses = _as_range(host)
+    """Return whether an allow-list covers a host.
+
+    Names are compared with names, and addresses with ranges. No name is resolved.
+    """
+    addresses = _parse_ip_range(host)
     if addresses is None:
-        return any(
-            host == entry or (entry.startswith("*.") and host.endswith(entry[1:])) for entry in entries
-        )
-    ranges = filter(None, map(_as_range, entries))
-    return any(addresses[0] in one and addresses[-1] in one for one in ranges)
+        return any(_matches_name(host, entry) for entry in entries)
+
+    ranges = filter(None, map(_parse_ip_range, entries))
+    return any(addresses[0] in ip_range and addresses[-1] in ip_range for ip_range in ranges)
 
 
-def _as_range(text: str) -> IPv4Network | IPv6Network | None:
-    with suppress(ValueError):
+def _matches_name(host: str, entry: str) -> bool:
+    return host == entry or (entry.startswith("*.") and host.endswith(entry[1:]))
+
+
+def _parse_ip_range(text: str) -> IPv4Network | IPv6Network | None:
+    try:
         return ip_network(text)
-    return None
+    except ValueError:
+        return None

@@ -1,4 +1,4 @@
-"""Reading a shell script without running it."""
+"""This module reads a task's shell scripts and tests without running them."""
 
 import re
 import subprocess
@@ -11,115 +11,105 @@ _QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*""",
 _COMMAND = re.compile(
     r"(?:^|[;|&(`]|\b(?:then|do|else|if|while|sudo|xargs) )[^\S\n]*(?:\w+=\S* +)*([a-z][\w+-]*)(?=\s|$)", re.M
 )
-_NOT_PROGRAMS = {
-    *(
-        "if",
-        "then",
-        "else",
-        "elif",
-        "fi",
-        "for",
-        "while",
-        "until",
-        "do",
-        "done",
-        "case",
-        "esac",
-        "in",
-        "function",
-    ),
-    *(
-        "set",
-        "cd",
-        "exit",
-        "export",
-        "local",
-        "return",
-        "true",
-        "false",
-        "break",
-        "continue",
-        "read",
-        "source",
-    ),
+_SHELL_WORDS = {
+    *("if", "then", "else", "elif", "fi", "for", "while", "until", "do", "done", "case", "esac", "in"),
+    *("function", "set", "cd", "exit", "export", "local", "return", "true", "false", "break", "continue"),
+    *("read", "source"),
 }
 _SETS_STATE = re.compile(
     r"\s*((cd|set|export|source|shopt|umask|declare|readonly|function|\.)\s|\w+\+?=|\w+\s*\(\))"
 )
-_MOST_LINES = 600
-_MOST_SEARCHED = 16_000  # an open here-document is read to the end from each start
+_MAX_LINES_TO_SPLIT = 600
+# An unclosed here-document is scanned to the end from each of its starts, which takes quadratic time.
+_MAX_CHARACTERS_SEARCHED = 16_000
+
+_TEST_SCRIPT_SUFFIXES = (".sh", ".py", ".js", ".bats")
+_MAX_TEST_SCRIPTS = 20
+_MAX_BYTES_PER_TEST_SCRIPT = 50_000
+_LOOPBACK = r"(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])"
+# An address alone is not enough, because it may be sample data in a task about reading logs.
+_CALLS_A_PROCESS = re.compile(
+    r"(://|/dev/tcp/|\(\s*[\"']|(?i:host)\W{1,6}|\b(curl|wget|nc|ssh|psql|mysql|redis-cli)\b.{0,200})"
+    rf"{_LOOPBACK}|\b(pgrep|pidof|AF_UNIX|unix-socket|redis-cli)\b"
+)
 
 
 def strip_header(script: str) -> str:
-    """Less the comments and blank lines at its start, its shebang and canaries among them."""
+    """Return a script without its leading comments and blank lines, such as a shebang or a canary."""
     return re.sub(r"\A(?:[ \t]*(?:#[^\n]*)?\n)+", "", script + "\n").strip()
 
 
 def find_programs(script: str) -> list[str]:
-    code = _HERE_DOCUMENT.sub(r"\3", script[:_MOST_SEARCHED])
-    code = _QUOTED_OR_COMMENT.sub(lambda found: found[0] if found[0].startswith('"$(') else '""', code)
-    return [name for name in dict.fromkeys(_COMMAND.findall(code)) if name not in _NOT_PROGRAMS]
+    """Return the names of the programs that a shell script calls, in the order of their first use."""
+
+    def blank_out(match: re.Match[str]) -> str:
+        is_command_substitution = match[0].startswith('"$(')
+        return match[0] if is_command_substitution else '""'
+
+    code = _HERE_DOCUMENT.sub(r"\3", script[:_MAX_CHARACTERS_SEARCHED])
+    code = _QUOTED_OR_COMMENT.sub(blank_out, code)
+    return [name for name in dict.fromkeys(_COMMAND.findall(code)) if name not in _SHELL_WORDS]
 
 
 def split_statements(script: str) -> list[str]:
-    """Its top-level commands, by what bash can parse alone. `bash -n` runs nothing."""
+    """Split a shell script into its top-level statements, each of which bash can parse alone.
+
+    A very long script, or one in another language, is returned as a single statement.
+    """
     lines = strip_header(script).split("\n")
-    if len(lines) > _MOST_LINES or (script.startswith("#!") and "sh" not in script.partition("\n")[0]):
+    is_other_language = script.startswith("#!") and "sh" not in script.partition("\n")[0]
+    if len(lines) > _MAX_LINES_TO_SPLIT or is_other_language:
         return ["\n".join(lines)]
-    found, pending = [], ""
+
+    statements = []
+    pending = ""
     for line in lines:
         pending += line + "\n"
         if not strip_header(pending):
             pending = ""
-        elif not line.endswith("\\") and _parses(pending):
-            found.append(pending.rstrip("\n"))
+        elif not line.endswith("\\") and _is_complete_statement(pending):
+            statements.append(pending.rstrip("\n"))
             pending = ""
-    return [*found, pending] if pending else found
+    return [*statements, pending] if pending else statements
 
 
 def sets_state(statement: str) -> bool:
-    """Whether later commands may need its variables, functions or working folder."""
+    """Return whether later commands may depend on the statement's variables, functions or folder."""
     return bool(_SETS_STATE.match(statement))
 
 
-def _parses(code: str) -> bool:
-    checked = subprocess.run(
+def _is_complete_statement(code: str) -> bool:
+    """Return whether bash can parse the code. `bash -n` runs nothing."""
+    result = subprocess.run(
         ["bash", "-n"], input=code.encode(), capture_output=True, env={"PATH": "/usr/bin:/bin"}, check=False
     )
-    return not checked.returncode and not checked.stderr  # an open here-document only warns
-
-
-_MOST_FILES, _BYTES_A_FILE = 20, 50_000
-_HERE = r"(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])"
-# An address alone may be a log's, in a task about reading logs.
-_CALLS_A_PROCESS = re.compile(
-    rf"(://|/dev/tcp/|\(\s*[\"']|(?i:host)\W{{1,6}}|\b(curl|wget|nc|ssh|psql|mysql|redis-cli)\b.{{0,200}}){_HERE}"
-    r"|\b(pgrep|pidof|AF_UNIX|unix-socket|redis-cli)\b"
-)
+    # An unclosed here-document only gives a warning.
+    return not result.returncode and not result.stderr
 
 
 def read_test_scripts(step: Step) -> str:
-    """Of its scripts, and not of the data beside them."""
-    scripts = [
-        path
-        for folder in step.tests
-        for path in sorted(folder.glob("*"))
-        if path.suffix in (".sh", ".py", ".js", ".bats")
-    ]
+    """Return the text of a step's test scripts, without the data files beside them."""
+    paths = [path for folder in step.tests for path in sorted(folder.glob("*"))]
+    scripts = [path for path in paths if path.suffix in _TEST_SCRIPT_SUFFIXES]
     texts = []
-    for path in scripts[:_MOST_FILES]:
+    for path in scripts[:_MAX_TEST_SCRIPTS]:
         if path.is_file():
             with path.open("rb") as file:
-                texts.append(decode(file.read(_BYTES_A_FILE)))
+                texts.append(decode(file.read(_MAX_BYTES_PER_TEST_SCRIPT)))
     return "\n".join(texts)
 
 
 def keeps_processes(task: Task) -> bool:
-    """Whether what an agent leaves running stays. Where the tests call nothing, it could only cheat."""
-    if isinstance(wanted := task.metadata.get("keeps_processes"), bool):
-        return wanted
+    """Return whether the processes that an agent leaves running should stay alive for the tests.
+
+    They stay only if the tests or a collect hook seem to call one. Otherwise they could only cheat.
+    """
+    declared = task.metadata.get("keeps_processes")
+    if isinstance(declared, bool):
+        return declared
     if task.sidecars or task.healthcheck or task.is_verifier:
         return False
+
     texts = [read_test_scripts(step) for step in task.steps if not step.separate_verifier]
     texts += [hook.command for step in task.steps for hook in step.collect_hooks]
     return any(map(_CALLS_A_PROCESS.search, texts))

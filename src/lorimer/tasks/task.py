@@ -1,4 +1,4 @@
-"""The Task type."""
+"""This module defines `Task`, the in-memory form of a task folder. `harbor/reader.py` creates it."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,23 +11,24 @@ from lorimer.tasks.network_policy import NetworkPolicy
 
 @dataclass(frozen=True)
 class Phase:
-    """How the agent, or the tests, are run. Without a `user`, it is the image's.
-
-    `secrets` has the host's variable, and any default, for each that the tests ask to have filled in.
-    """
+    """A Phase holds the conditions under which the agent, or the verifier, runs in one step."""
 
     seconds: float
+    """The timeout."""
     env: dict[str, str]
     user: str | None
+    """None means the image's own user."""
     network: NetworkPolicy
     secrets: dict[str, tuple[str, str | None]]
+    """For each variable that the verifier wants filled in: the host variable's name, and any default."""
 
 
 @dataclass(frozen=True)
 class SeparateVerifier:
-    """Tests that run in a fresh container, which gets nothing of the agent's but the artifacts."""
+    """A SeparateVerifier runs the tests in a fresh container, which gets only the agent's artifacts."""
 
-    environment: "Task"  # that container, as a task of one step
+    environment: "Task"
+    """The verifier's container, described as a task with one step."""
     artifacts: tuple[Artifact, ...]
 
     @property
@@ -37,24 +38,28 @@ class SeparateVerifier:
 
 @dataclass(frozen=True)
 class Step:
-    """Most tasks have one step, without a name, whose folder is the task's.
+    """A Step is one instruction with its oracle and its verifier.
 
-    Later folders in `tests` are laid over earlier ones. The grader's `overlay` is laid over them all as the
-    tests begin, and may be filled until then.
+    Most tasks have a single step, whose name is empty and whose folder is the task's own.
     """
 
     name: str
     folder: Path
     instruction: str
     oracle: Path
+    """The path of solve.sh, which may not exist."""
     tests: tuple[Path, ...]
+    """The folders that are copied to /tests. Later ones are laid over earlier ones."""
     agent: Phase
     verifier: Phase
     solution_env: dict[str, str]
-    least_rewards: dict[str, float]  # to go on to the next step
+    least_rewards: dict[str, float]
+    """The minimum of each named reward that an episode needs to go on to the next step."""
     healthcheck: Healthcheck | None
     overlay: Path | None = None
-    collect_hooks: tuple[ServiceCommand, ...] = ()  # They run after the agent and before the tests.
+    """The grader's own folder, which is laid over `tests` as the tests begin and may change until then."""
+    collect_hooks: tuple[ServiceCommand, ...] = ()
+    """Commands that run after the agent and before the tests."""
     separate_verifier: SeparateVerifier | None = None
 
     @property
@@ -67,20 +72,26 @@ class Step:
         return (*self.tests, self.overlay) if self.overlay else self.tests
 
     def layers_to_add(self, image_brings_tests: bool) -> tuple[Path, ...]:
-        """Return those of `test_layers` that a sandbox must bring in."""
-        return self.test_layers[len(self.tests) :] if image_brings_tests else self.test_layers
+        """Return those of `test_layers` that a sandbox must copy in, because its image lacks them."""
+        if image_brings_tests:
+            return self.test_layers[len(self.tests) :]
+        return self.test_layers
 
     @property
     def files(self) -> Path | None:
-        """They arrive in the working folder as the step begins."""
-        return self.folder / "workdir" if self.name and (self.folder / "workdir").is_dir() else None
+        """Return the folder that is copied into the working folder as the step begins, if there is one."""
+        workdir = self.folder / "workdir"
+        return workdir if self.name and workdir.is_dir() else None
 
 
 @dataclass(frozen=True)
 class Task:
+    """A Task holds everything that a task folder declares: its steps, its container and its resources."""
+
     folder: Path
     steps: tuple[Step, ...]
     image: str | None
+    """The prebuilt image that task.toml names. Without one, the Dockerfile defines the image."""
     workdir: str | None
     env: dict[str, str]
     compose: Compose
@@ -89,29 +100,37 @@ class Task:
     gpu_types: tuple[str, ...]
     memory_mb: int | None
     storage_mb: int | None
-    network: NetworkPolicy  # while its services start
+    network: NetworkPolicy
+    """The policy while the task's services start. Each `Phase` has its own."""
     build_seconds: float
-    unmet_needs: tuple[str, ...]  # what it asks for that no sandbox gives
+    unmet_needs: tuple[str, ...]
+    """A description of each thing that the task asks for and no sandbox provides."""
     only_last_step_counts: bool = False
-    # By its metadata, or by a canary, with which authors ask that it not be trained on.
     is_benchmark: bool = False
+    """The task's metadata or a canary string, with which authors ask not to be trained on, sets this."""
     metadata: dict[str, Any] = field(default_factory=dict)
     keywords: tuple[str, ...] = ()
     healthcheck: Healthcheck | None = None
-    asks_for_network: bool = False  # in so many words, and not by Harbor's default
-    host_variables: dict[str, bool] = field(default_factory=dict)  # each name, and whether it is required
+    asks_for_network: bool = False
+    """Whether task.toml asks for the public network explicitly, and not just by Harbor's default."""
+    host_variables: dict[str, bool] = field(default_factory=dict)
+    """The name of each host variable that the task refers to, and whether it is required."""
     mcp_servers: tuple[McpServer, ...] = ()
-    skills_dir: str | None = None  # a folder in the sandbox
-    is_verifier: bool = False  # It stands for a separate verifier's container.
-    verifier_context: Path | None = None  # Only a separate verifier whose image brings its tests has one.
+    skills_dir: str | None = None
+    """A folder in the sandbox that holds the task's skills."""
+    is_verifier: bool = False
+    """Whether this object describes a separate verifier's container."""
+    verifier_context: Path | None = None
+    """The build context of a separate verifier whose image contains the tests."""
 
     @property
     def build_context(self) -> Path:
-        """The folder that holds its Dockerfile, and the files that the Dockerfile reads."""
+        """Return the folder that holds the Dockerfile and the files that it copies."""
         return self.verifier_context or self.folder / "environment"
 
     @property
     def brings_tests(self) -> bool:
+        """Return whether the image already contains /tests."""
         return self.verifier_context is not None
 
     @property
@@ -120,6 +139,7 @@ class Task:
 
     @property
     def instruction(self) -> str:
+        """Return the instructions of all the steps as one text."""
         return "\n\n".join(step.instruction for step in self.steps)
 
     @property
@@ -128,30 +148,31 @@ class Task:
 
     @property
     def verifiers(self) -> list["Task"]:
-        """Return the containers of its steps' separate verifiers."""
+        """Return the containers of the steps' separate verifiers."""
         return [step.separate_verifier.environment for step in self.steps if step.separate_verifier]
 
     @property
     def phases(self) -> list[Phase]:
-        """Return the phases that run in its own container."""
-        shared = [step.verifier for step in self.steps if not step.separate_verifier]
-        return [*(step.agent for step in self.steps), *shared]
+        """Return the phases that run in the task's own container."""
+        agent_phases = [step.agent for step in self.steps]
+        verifier_phases = [step.verifier for step in self.steps if not step.separate_verifier]
+        return agent_phases + verifier_phases
 
     @property
     def users(self) -> set[str]:
-        """Return the users that it names for its own container."""
-        hooks = [hook for step in self.steps for hook in step.collect_hooks if hook.service == "main"]
-        named = [*(phase.user for phase in self.phases), *(hook.user for hook in hooks)]
-        return {user for user in named if user}
+        """Return the users that the task names for its own container."""
+        hooks = [hook for step in self.steps for hook in step.collect_hooks]
+        hook_users = {hook.user for hook in hooks if hook.user and hook.service == "main"}
+        return hook_users | {phase.user for phase in self.phases if phase.user}
 
     @property
     def starts_as_root(self) -> bool:
-        """Only root can act as other users, or put artifacts anywhere."""
+        """Return whether the container needs root, to act as other users or to put artifacts anywhere."""
         return bool(self.users) or self.is_verifier
 
     @property
     def network_policies(self) -> set[NetworkPolicy]:
-        """Return each policy that its own container is under at some time."""
+        """Return each policy that applies to the task's own container at some time."""
         return {self.network, *(phase.network for phase in self.phases)}
 
     @property
@@ -160,5 +181,5 @@ class Task:
 
 
 def to_verifier_step(step: Step) -> Step:
-    """Return a step as its separate verifier's container plays it: with tests, and no agent or hooks."""
+    """Return a step as its separate verifier's container runs it: with tests, and no agent or hooks."""
     return replace(step, agent=step.verifier, collect_hooks=(), separate_verifier=None)

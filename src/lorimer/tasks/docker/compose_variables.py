@@ -1,4 +1,4 @@
-"""Filling in the variables of a compose file, as Compose does when Harbor starts it."""
+"""This module fills in the variables of a compose file, as Compose does when Harbor starts it."""
 
 import re
 from collections.abc import Mapping
@@ -32,30 +32,30 @@ _VARIABLE = re.compile(
 
 
 class ComposeVariables:
-    """A name is looked up among Harbor's own variables, then the task's `env`, then the host's."""
+    """ComposeVariables looks up a name among Harbor's own variables, then the task's, then the host's."""
 
     def __init__(self, task_env: Mapping[str, object], host: HostReferences) -> None:
         self._task_env = task_env
         self._host = host
-        self.asked_of_host: set[str] = set()
+        self.host_lookups: set[str] = set()  # The names that neither Harbor nor the task sets.
 
     def fill_service(self, service: dict[str, Any]) -> dict[str, Any]:
-        """Return the service with no variable left, and with its `environment` as a table of text."""
-        filled: dict[str, Any] = self._fill({key: one for key, one in service.items() if key != "build"})
+        """Return the service with its variables filled in, and its `environment` as a table of strings."""
+        filled: dict[str, Any] = self._fill({key: value for key, value in service.items() if key != "build"})
         if "build" in service:
             filled["build"] = self._fill_build(service["build"])
         filled["environment"] = {
-            name: self._value_of(name, None) if value is None else value
-            for name, value in as_table(filled.get("environment")).items()
+            name: self._look_up(name, None) if value is None else value
+            for name, value in parse_variables(filled.get("environment")).items()
         }
         return filled
 
     def _fill_build(self, build: object) -> object:
-        """An image would store a value, so a build gets none of the host's."""
-        no_host = HostReferences({})
-        filled = ComposeVariables(self._task_env, no_host)._fill(build)
-        self.asked_of_host.update(no_host.is_required)
-        for name, is_required in no_host.is_required.items():
+        """Fill in a `build` section without the host's values, because the image would store them."""
+        empty_host = HostReferences({})
+        filled = ComposeVariables(self._task_env, empty_host)._fill(build)
+        self.host_lookups.update(empty_host.is_required)
+        for name, is_required in empty_host.is_required.items():
             if is_required:
                 raise TaskError(f"the compose file asks for the host's variable {name} in a build")
         return filled
@@ -65,37 +65,38 @@ class ComposeVariables:
             return {key: self._fill(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return list(map(self._fill, value))
-        return _VARIABLE.sub(self._replacement, value) if isinstance(value, str) else value
+        return _VARIABLE.sub(self._substitute, value) if isinstance(value, str) else value
 
-    def _replacement(self, found: re.Match[str]) -> str:
-        if found["other"]:
-            written = found.string[found.start() :][:80]
+    def _substitute(self, match: re.Match[str]) -> str:
+        if match["other"]:
+            written = match.string[match.start() :][:80]
             raise ValueError(f"of ${{NAME}}'s forms only a plain default or error is read, and not {written}")
-        name = found["bare"] or found["braced"]
+        name = match["bare"] or match["braced"]
         if not name:
-            return "$"
-        default = found["text"] if found["operator"] in ("-", ":-") else None
-        value = self._value_of(name, default)
-        return found["text"] if found["operator"] == ":-" and not value else value
+            return "$"  # The match is `$$`.
 
-    def _value_of(self, name: str, default: str | None) -> str:
+        default = match["text"] if match["operator"] in ("-", ":-") else None
+        value = self._look_up(name, default)
+        return match["text"] if match["operator"] == ":-" and not value else value
+
+    def _look_up(self, name: str, default: str | None) -> str:
         if name in _SET_BY_HARBOR:
             return _SET_BY_HARBOR[name]
         if name in self._task_env:
             return self._host.fill_table({name: self._task_env[name]})[name]
-        self.asked_of_host.add(name)
-        return self._host.value_of(name, default)
+        self.host_lookups.add(name)
+        return self._host.look_up(name, default)
 
 
-def as_table(declared: Any) -> dict[str, str | None]:
+def parse_variables(declared: Any) -> dict[str, str | None]:
     """Read a table of variables, or a list of NAME=value. A name with no value gets None."""
     if not isinstance(declared, dict):
-        pairs = (str(line).partition("=") for line in declared or ())
-        return {name: value if equals else None for name, equals, value in pairs}
-    return {str(name): _as_text(value) for name, value in declared.items()}
+        assignments = (str(line).partition("=") for line in declared or ())
+        return {name: value if equals else None for name, equals, value in assignments}
+    return {str(name): _format_value(value) for name, value in declared.items()}
 
 
-def _as_text(value: object) -> str | None:
+def _format_value(value: object) -> str | None:
     if value is None:
         return None
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,4 +1,4 @@
-"""The files that a Dockerfile copies, and where one copy would get in the way of another."""
+"""This module describes the files that a Dockerfile copies, and detects copies that collide."""
 
 import posixpath
 import stat
@@ -9,25 +9,28 @@ from typing import Literal
 
 from lorimer.tasks.docker.errors import make_container_error
 
-Kind = Literal["file", "folder", "link"]
-USUAL_FOLDER_MODE = 0o755
+EntryKind = Literal["file", "folder", "link"]
+DEFAULT_FOLDER_MODE = 0o755
 
 
 @dataclass(frozen=True)
 class Copy:
-    """One file, link or folder, without its contents. A file copied onto a folder goes into it as `name`."""
+    """A Copy is one file, link or folder to put into a sandbox. A folder's entries are separate copies."""
 
     source: Path
     target: str
     mode: int | None
+    """None means the default mode."""
     name: str
-    kind: Kind
+    """The name that a file gets if its target turns out to be a folder."""
+    kind: EntryKind
     size: int
 
 
-def copy_of(source: Path, target: str, mode: int | None = None, name: str | None = None) -> Copy:
+def describe_copy(source: Path, target: str, mode: int | None = None, name: str | None = None) -> Copy:
+    """Return the `Copy` of a path, with its kind and size read from the disk."""
     status = source.lstat()
-    kind: Kind = "file"
+    kind: EntryKind = "file"
     if stat.S_ISLNK(status.st_mode):
         kind = "link"
     elif stat.S_ISDIR(status.st_mode):
@@ -36,21 +39,22 @@ def copy_of(source: Path, target: str, mode: int | None = None, name: str | None
 
 
 def find_unusual_folder_modes(copies: Iterable[Copy]) -> dict[str, int]:
-    """Return the modes of those copied folders that do not have the usual one, by their paths."""
+    """Return the modes of the copied folders that do not have the default mode, by path."""
     modes = {copy.target: copy.mode for copy in copies if copy.kind == "folder" and copy.mode is not None}
-    return {path: mode for path, mode in modes.items() if mode != USUAL_FOLDER_MODE}
+    return {path: mode for path, mode in modes.items() if mode != DEFAULT_FOLDER_MODE}
 
 
-class MadePaths:
-    """What a Dockerfile has made so far. Where two copies get in each other's way, a build decides."""
+class CreatedPaths:
+    """CreatedPaths tracks what a Dockerfile has created so far, so that a collision is left to a build."""
 
     def __init__(self) -> None:
-        self._kinds: dict[str, Kind] = {"/": "folder", ".": "folder"}
+        self._kinds: dict[str, EntryKind] = {"/": "folder", ".": "folder"}
 
     def is_folder(self, path: str) -> bool:
         return self._kinds.get(path) == "folder"
 
-    def add(self, path: str, kind: Kind) -> None:
+    def add(self, path: str, kind: EntryKind) -> None:
+        """Record a path and its parents. Raise NeedsContainer if it replaces a link, or changes its kind."""
         earlier = self._kinds.get(path)
         if earlier is None:
             self.add(posixpath.dirname(path) or ".", "folder")

@@ -1,13 +1,14 @@
-"""The error for a task that only a real build gives as its author wrote it."""
+"""This module defines the error for a task that only a real container can run as its author intended."""
 
 from lorimer.core.errors import TaskError
 
 
 class NeedsContainer(TaskError):
-    """The task's image must be fetched or built."""
+    """The task's image must be pulled or built."""
 
 
 def make_container_error(reason: str) -> NeedsContainer:
+    """Return the error that names what needs a container, and says how to get one."""
     return NeedsContainer(
         f"{reason}, which needs a container: install Podman or Docker, or on a cluster set cluster.registry"
     )

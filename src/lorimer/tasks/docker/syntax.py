@@ -1,4 +1,7 @@
-"""Cutting a Dockerfile into instructions and words, by https://docs.docker.com/reference/dockerfile/."""
+"""This module splits a Dockerfile into instructions and words, and expands the variables in a word.
+
+It follows https://docs.docker.com/reference/dockerfile/.
+"""
 
 import json
 import re
@@ -17,65 +20,74 @@ _FLAG = re.compile(r"--([\w-]+)(?:=(\S*))?\s+")
 _NAME = re.compile(r"\d+|[@*#?$!-]|\w+")
 _OPERATOR = re.compile(r":?[-+]")
 
-# Returns a variable's value, or None if it is not set.
+# Such a function returns a variable's value, or None if it is not set.
 Lookup = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """`arguments` end with the text of any here-documents. Lines are counted from 1."""
+    """An Instruction is one line of a Dockerfile, joined with the lines that continue it."""
 
     keyword: str
+    """The first word, in capitals."""
     arguments: str
+    """The rest of the line, followed by the text of any here-documents."""
     last_line: int
+    """The number of its last line, counted from 1."""
 
 
-def directives(text: str) -> dict[str, str]:
+def _read_directives(text: str) -> dict[str, str]:
     """Return the parser directives, which count only before any other line."""
-    found = {}
+    directives = {}
     for line in text.split("\n"):
-        directive = _DIRECTIVE.fullmatch(line)
-        if directive is None:
+        match = _DIRECTIVE.fullmatch(line)
+        if match is None:
             break
-        found[directive[1].lower()] = directive[2].strip()
-    return found
+        directives[match[1].lower()] = match[2].strip()
+    return directives
 
 
 def find_unusual_directive(text: str) -> str | None:
-    """Return a directive under which the words of the Dockerfile may mean something else, if it has one."""
-    given = directives(text)
-    if given.get("escape", "\\") != "\\":
-        return f"# escape={given['escape']}"
-    if "syntax" in given and not _DOCKERS_OWN_SYNTAX.fullmatch(given["syntax"]):
-        return f"# syntax={given['syntax']}"
+    """Return a parser directive that may change the meaning of the Dockerfile's words, if it has one."""
+    directives = _read_directives(text)
+    if directives.get("escape", "\\") != "\\":
+        return f"# escape={directives['escape']}"
+    if "syntax" in directives and not _DOCKERS_OWN_SYNTAX.fullmatch(directives["syntax"]):
+        return f"# syntax={directives['syntax']}"
     return None
 
 
 def iter_instructions(text: str) -> Iterator[tuple[str, str]]:
     """Yield each instruction's keyword, in capitals, and its arguments."""
-    return ((one.keyword, one.arguments) for one in parse(text))
+    return ((instruction.keyword, instruction.arguments) for instruction in parse_dockerfile(text))
 
 
-def parse(text: str) -> Iterator[Instruction]:
-    escape = directives(text).get("escape", "\\")
+def parse_dockerfile(text: str) -> Iterator[Instruction]:
+    """Yield the instructions of a Dockerfile, without its comments."""
+    escape = _read_directives(text).get("escape", "\\")
+    # Here-documents are read from this same iterator, so their lines are never taken for instructions.
     lines = enumerate(text.split("\n"), 1)
-    for joined, number in _joined_lines(lines, escape):
-        keyword, *rest = joined.split(maxsplit=1) or [""]
-        parts = ["".join(rest).strip()]
-        last_line = number
-        documents = _here_documents(parts[0]) if keyword.upper() in ("RUN", "COPY", "ADD") else []
+    for joined, last_line in _join_continued_lines(lines, escape):
+        words = joined.split(maxsplit=1)
+        if not words:
+            continue
+
+        keyword = words[0].upper()
+        parts = ["".join(words[1:]).strip()]
+        documents = _find_here_documents(parts[0]) if keyword in ("RUN", "COPY", "ADD") else []
         for document in documents:
-            end = re.sub(r"""['"\\]""", "", document["end"])
-            for last_line, line in lines:  # noqa: B007
+            end_marker = re.sub(r"""['"\\]""", "", document["end"])
+            for number, line in lines:
                 parts.append(line)
-                if (line.lstrip("\t") if document["strips_tabs"] else line) == end:
+                last_line = number
+                content = line.lstrip("\t") if document["strips_tabs"] else line
+                if content == end_marker:
                     break
-        if keyword:
-            yield Instruction(keyword.upper(), "\n".join(parts), last_line)
+        yield Instruction(keyword, "\n".join(parts), last_line)
 
 
-def _joined_lines(lines: Iterator[tuple[int, str]], escape: str) -> Iterator[tuple[str, int]]:
-    """Yield each line with those that continue it, and the number of the last. Comments are left out."""
+def _join_continued_lines(lines: Iterator[tuple[int, str]], escape: str) -> Iterator[tuple[str, int]]:
+    """Yield each line joined with those that continue it, and the number of the last. Skip comments."""
     parts: list[str] = []
     last_line = 0
     for number, line in lines:
@@ -92,7 +104,7 @@ def _joined_lines(lines: Iterator[tuple[int, str]], escape: str) -> Iterator[tup
         yield "".join(parts), last_line
 
 
-def _here_documents(arguments: str) -> list[re.Match[str]]:
+def _find_here_documents(arguments: str) -> list[re.Match[str]]:
     if "<<" not in arguments:
         return []
     words = split_quoted_words(re.sub(r"(<<-?)[ \t]+", r"\1", arguments))
@@ -104,7 +116,8 @@ def split_quoted_words(arguments: str) -> list[str]:
     return _WORD.findall(arguments)
 
 
-def first_and_rest(arguments: str) -> list[str]:
+def split_first_word(arguments: str) -> list[str]:
+    """Return the first word and, if there is more, the rest of the text."""
     return _SPACE.split(arguments, maxsplit=1)
 
 
@@ -130,42 +143,44 @@ def split_flags(arguments: str) -> tuple[dict[str, str], str]:
     return flags, arguments[start:]
 
 
-def expand(word: str, lookup: Lookup) -> str:
+def expand_word(word: str, lookup: Lookup) -> str:
     """Return a word without its quotes and escapes, and with its variables filled in."""
-    return _Expansion(word, lookup).text(until="")
+    return _WordExpander(word, lookup).read_text(until="")
 
 
-def escaped(text: str) -> str:
-    """Return a word that expands to this very text."""
+def escape_word(text: str) -> str:
+    """Return a word that expands to exactly this text."""
     return re.sub(r"""['"$\\]""", r"\\\g<0>", text)
 
 
-class _Expansion:
+class _WordExpander:
+    """A _WordExpander scans one word from left to right, resolving quotes, escapes and variables."""
+
     def __init__(self, word: str, lookup: Lookup) -> None:
         self._word = word
         self._lookup = lookup
         self._position = 0
 
-    def text(self, until: str) -> str:
+    def read_text(self, until: str) -> str:
         """Read up to a closing character, or to the end if `until` is empty."""
         is_quoted = until == '"'
         parts = []
-        while (character := self._next()) != until:
+        while (character := self._read_character()) != until:
             if not character:
                 raise ValueError(f"a closing {until} is missing")
             if character == "$":
-                parts.append(self._variable())
+                parts.append(self._read_variable())
             elif character == "\\" and (not is_quoted or self._peek() in ('"', "$", "\\")):
-                parts.append(self._next())
+                parts.append(self._read_character())
             elif character == "'" and not is_quoted:
-                parts.append(self._single_quoted())
+                parts.append(self._read_single_quoted())
             elif character == '"':
-                parts.append(self.text(until='"'))
+                parts.append(self.read_text(until='"'))
             else:
                 parts.append(character)
         return "".join(parts)
 
-    def _single_quoted(self) -> str:
+    def _read_single_quoted(self) -> str:
         end = self._word.find("'", self._position)
         if end < 0:
             raise ValueError("a closing ' is missing")
@@ -173,38 +188,44 @@ class _Expansion:
         self._position = end + 1
         return text
 
-    def _variable(self) -> str:
+    def _read_variable(self) -> str:
+        """Read what follows a `$`, and return its value."""
         if self._peek() != "{":
-            name = self._take(_NAME)
-            return (self._lookup(name) or "") if name else "$"
-        self._next()
-        name = self._take(_NAME)
-        operator = self._take(_OPERATOR)
+            name = self._read_match(_NAME)
+            if not name:
+                return "$"
+            return self._lookup(name) or ""
+
+        self._read_character()
+        name = self._read_match(_NAME)
+        operator = self._read_match(_OPERATOR)
         if not name or not self._peek():
             raise ValueError("a variable should be written like ${NAME}")
         if not operator:
-            if self._next() != "}":
+            if self._read_character() != "}":
                 raise make_container_error(
                     f"the Dockerfile uses a modifier on ${{{name}}} other than - and +"
                 )
             return self._lookup(name) or ""
-        other = self.text(until="}")
+
+        alternative = self.read_text(until="}")
         value = self._lookup(name)
+        # After a colon, an empty variable counts as unset.
         is_set = bool(value) if operator.startswith(":") else value is not None
         if operator.endswith("+"):
-            return other if is_set else ""
-        return (value or "") if is_set else other
+            return alternative if is_set else ""
+        return (value or "") if is_set else alternative
 
-    def _take(self, pattern: re.Pattern[str]) -> str:
-        found = pattern.match(self._word, self._position)
-        text = found[0] if found else ""
+    def _read_match(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self._word, self._position)
+        text = match[0] if match else ""
         self._position += len(text)
         return text
 
     def _peek(self) -> str:
         return self._word[self._position : self._position + 1]
 
-    def _next(self) -> str:
+    def _read_character(self) -> str:
         character = self._peek()
         self._position += len(character)
         return character

@@ -1,4 +1,4 @@
-"""Wildcards as Docker reads them, which is by Go's filepath.Match."""
+"""This module matches wildcards as Docker does, which is by the rules of Go's filepath.Match."""
 
 import re
 from collections.abc import Sequence
@@ -6,36 +6,42 @@ from pathlib import Path
 
 from lorimer.tasks.docker.errors import make_container_error
 
-_PIECE = re.compile(r"\*+|\[(?:\\.|[^\\\]])*+\]|\\.|.", re.S)
+_TOKEN = re.compile(r"\*+|\[(?:\\.|[^\\\]])*+\]|\\.|.", re.S)
 _CLASS_MEMBER = re.compile(r"(\\.|[^\\-])(?:-(\\.|[^\\-]))?", re.S)
 
-# A pattern for each name of a path. None stands for `**`, which is any number of folders.
+# This holds one pattern for each component of a path. None stands for `**`, which is any number of folders.
 PathPattern = Sequence[re.Pattern[str] | None]
 
 
-def name_pattern(pattern: str) -> re.Pattern[str]:
-    """Compile the pattern for one name of a path. Raise ValueError if it is malformed."""
-    runs = [""]  # what lies between the stars
-    for piece in _PIECE.findall(pattern):
-        if piece.startswith("*"):
-            runs.append("")
+def compile_name_pattern(pattern: str) -> re.Pattern[str]:
+    """Compile the pattern for one component of a path. Raise ValueError if it is malformed."""
+    segments = [""]  # The regular expressions for what lies between the stars.
+    for token in _TOKEN.findall(pattern):
+        if token.startswith("*"):
+            segments.append("")
         else:
-            runs[-1] += _one_character(piece)
-    if len(runs) == 1:
-        return re.compile(runs[0], re.S)
-    # Each run in the middle keeps the first place where it fits. Trying others would take exponential time.
-    middle = "".join(f"(?>.*?{run})" for run in runs[1:-1])
-    return re.compile(f"{runs[0]}{middle}.*{runs[-1]}", re.S)
+            segments[-1] += _translate_character(token)
+    if len(segments) == 1:
+        return re.compile(segments[0], re.S)
+
+    # Each middle segment keeps the first place where it fits. Trying others would take exponential time.
+    middle = "".join(f"(?>.*?{segment})" for segment in segments[1:-1])
+    return re.compile(f"{segments[0]}{middle}.*{segments[-1]}", re.S)
+
+
+def compile_path_pattern(names: Sequence[str]) -> PathPattern:
+    """Compile the components of an ignore rule. Raise ValueError if one is malformed."""
+    return [None if name == "**" else compile_name_pattern(name) for name in names]
 
 
 def has_wildcard(pattern: str) -> bool:
-    return any(piece[0] in "*?[" for piece in _PIECE.findall(pattern))
+    return any(token[0] in "*?[" for token in _TOKEN.findall(pattern))
 
 
-def matches_in(folder: Path, pattern: str) -> list[Path]:
-    """Return the paths that a relative pattern matches. `**` is the same as `*`."""
+def expand_wildcards(folder: Path, pattern: str) -> list[Path]:
+    """Return the paths in a folder that a source of COPY matches. There, `**` is the same as `*`."""
     paths = [folder]
-    for name in map(name_pattern, pattern.split("/")):
+    for name in map(compile_name_pattern, pattern.split("/")):
         parents = [path for path in paths if path.is_dir()]
         if any(path.is_symlink() for path in parents):
             raise make_container_error(f"the Dockerfile copies {pattern[:200]} through a link")
@@ -43,9 +49,9 @@ def matches_in(folder: Path, pattern: str) -> list[Path]:
     return paths
 
 
-def matched_depths(pattern: PathPattern, names: Sequence[str]) -> list[int]:
-    """Return how many names the path has, and each folder above it, where the pattern matches them."""
-    depths = [0]  # how many names the pattern so far may have matched
+def find_matching_depths(pattern: PathPattern, names: Sequence[str]) -> list[int]:
+    """Return each n, in ascending order, for which the pattern matches the first n components of a path."""
+    depths = [0]  # How many components the pattern so far may have matched.
     for part in pattern:
         if part is None:
             depths = list(range(depths[0], len(names)))
@@ -56,20 +62,25 @@ def matched_depths(pattern: PathPattern, names: Sequence[str]) -> list[int]:
     return depths
 
 
-def _one_character(piece: str) -> str:
-    if piece in ("[", "\\"):
-        raise ValueError(f"a {piece} in a pattern is not finished")
-    if piece == "?":
+def _translate_character(token: str) -> str:
+    """Return the regular expression for a token that matches exactly one character."""
+    if token in ("[", "\\"):
+        raise ValueError(f"a {token} in a pattern is not finished")
+    if token == "?":
         return "."
-    return _character_class(piece[1:-1]) if piece.startswith("[") else re.escape(piece[-1])
+    if token.startswith("["):
+        return _translate_class(token[1:-1])
+    return re.escape(token[-1])
 
 
-def _character_class(inside: str) -> str:
-    members = inside.removeprefix("^")
+def _translate_class(body: str) -> str:
+    members = body.removeprefix("^")
     if not members or _CLASS_MEMBER.sub("", members):
-        raise ValueError(f"[{inside}] is not a class of characters")
+        raise ValueError(f"[{body}] is not a class of characters")
+
     ranges = [(low[-1], (high or low)[-1]) for low, high in _CLASS_MEMBER.findall(members)]
     if any(low > high for low, high in ranges):
-        raise ValueError(f"[{inside}] has a range that runs backwards")
-    listed = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in ranges)
-    return f"[^{listed}]" if inside.startswith("^") else f"[{listed}]"
+        raise ValueError(f"[{body}] has a range that runs backwards")
+
+    escaped = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in ranges)
+    return f"[^{escaped}]" if body.startswith("^") else f"[{escaped}]"

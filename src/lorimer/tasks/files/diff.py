@@ -1,4 +1,4 @@
-"""What a rewrite changed, for people to read."""
+"""This module shows what a rewrite changed in a task, as a diff for people to read."""
 
 from collections.abc import Iterator
 from difflib import unified_diff
@@ -8,49 +8,59 @@ from pathlib import Path
 from lorimer.core.text import decode
 from lorimer.tasks.lineage import LINEAGE_FILE
 
-_LARGEST_FILE = 200_000
-_MOST_LINES_A_FILE = 120
-_LONGEST_LINE = 1000
-_LONGEST = 30_000
+_MAX_FILE_BYTES = 200_000
+_MAX_LINES_PER_FILE = 120
+_MAX_LINE_LENGTH = 1000
+_MAX_DIFF_LENGTH = 30_000
 
 
 def diff_tasks(before: Path, after: Path) -> str:
-    """A unified diff of two task folders, with the instruction first. What is long is cut short."""
-    names = {
-        path.relative_to(folder).as_posix()
-        for folder in (before, after)
-        for path in folder.rglob("*")
-        if path.is_symlink() or path.is_file()
-    }
-    ordered = sorted(names - {LINEAGE_FILE}, key=lambda name: (not name.endswith("instruction.md"), name))
-    text = "\n".join(line for name in ordered for line in _file_diff(name, before / name, after / name))
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}\n… cut short"
+    """Return a unified diff of two task folders, with the instruction first and long parts truncated."""
+    names = (_list_file_names(before) | _list_file_names(after)) - {LINEAGE_FILE}
+    ordered = sorted(names, key=lambda name: (not name.endswith("instruction.md"), name))
+    text = "\n".join(line for name in ordered for line in _diff_file(name, before / name, after / name))
+    return text if len(text) <= _MAX_DIFF_LENGTH else f"{text[:_MAX_DIFF_LENGTH]}\n… cut short"
 
 
-def _file_diff(name: str, *paths: Path) -> Iterator[str]:
-    old, new = map(_content, paths)
-    is_cut = old is not None and len(old) > _LARGEST_FILE
-    if old == new and (not is_cut or cmp(paths[0], paths[1], shallow=False)):
+def _list_file_names(folder: Path) -> set[str]:
+    files = (path for path in folder.rglob("*") if path.is_symlink() or path.is_file())
+    return {path.relative_to(folder).as_posix() for path in files}
+
+
+def _diff_file(name: str, old_path: Path, new_path: Path) -> Iterator[str]:
+    old = _read_start(old_path)
+    new = _read_start(new_path)
+    is_truncated = old is not None and len(old) > _MAX_FILE_BYTES
+    if old == new and (not is_truncated or cmp(old_path, new_path, shallow=False)):
         return
-    yield f"=== {name}{' (new)' if old is None else ' (removed)' if new is None else ''}"
-    sides = [old or b"", new or b""]
-    if any(len(side) > _LARGEST_FILE or b"\0" in side for side in sides):
-        sizes = [path.lstat().st_size if side else 0 for path, side in zip(paths, sides, strict=True)]
-        yield f"… binary or large: {sizes[0]:,} bytes, then {sizes[1]:,}"
+
+    if old is None:
+        yield f"=== {name} (new)"
+    elif new is None:
+        yield f"=== {name} (removed)"
+    else:
+        yield f"=== {name}"
+
+    old = old or b""
+    new = new or b""
+    if any(len(content) > _MAX_FILE_BYTES or b"\0" in content for content in (old, new)):
+        old_size = old_path.lstat().st_size if old else 0
+        new_size = new_path.lstat().st_size if new else 0
+        yield f"… binary or large: {old_size:,} bytes, then {new_size:,}"
         return
-    old_lines = decode(old or b"").splitlines()
-    new_lines = decode(new or b"").splitlines()
-    lines = list(unified_diff(old_lines, new_lines, lineterm="", n=2))[2:]
-    yield from (line[:_LONGEST_LINE] for line in lines[:_MOST_LINES_A_FILE])
-    if len(lines) > _MOST_LINES_A_FILE:
-        yield f"… {len(lines) - _MOST_LINES_A_FILE:,} more lines"
+
+    diff = unified_diff(decode(old).splitlines(), decode(new).splitlines(), lineterm="", n=2)
+    lines = list(diff)[2:]  # The first two lines only name the files.
+    yield from (line[:_MAX_LINE_LENGTH] for line in lines[:_MAX_LINES_PER_FILE])
+    if len(lines) > _MAX_LINES_PER_FILE:
+        yield f"… {len(lines) - _MAX_LINES_PER_FILE:,} more lines"
 
 
-def _content(path: Path) -> bytes | None:
-    """A link is never followed: it could lead out of the task."""
+def _read_start(path: Path) -> bytes | None:
+    """Return the start of a file, or None if it is missing. A link is not followed: it could lead outside."""
     if path.is_symlink():
         return f"a link to {path.readlink()}".encode(errors="replace")
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        return file.read(_LARGEST_FILE + 1)
+        return file.read(_MAX_FILE_BYTES + 1)

@@ -1,4 +1,4 @@
-"""A task's references to the host's variables, such as ${NAME} and ${NAME:-default}."""
+"""This module fills in a task's references to host variables, such as ${NAME} and ${NAME:-default}."""
 
 import re
 from collections.abc import Mapping
@@ -8,32 +8,35 @@ _EMBEDDED = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>[^{}]*))?\}")
 
 
 class HostReferences:
-    """Fills in references while a task is read, and notes which variables they name.
+    """A HostReferences fills in references while a task is read, and records which variables they name.
 
     A reference that has neither a value nor a default stays as it is written.
     """
 
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = values
-        self.is_required: dict[str, bool] = {}  # by name; a variable with a default everywhere is not
+        # Each variable named so far. It is required unless every reference to it has a default.
+        self.is_required: dict[str, bool] = {}
 
-    def value_of(self, name: str, default: str | None) -> str:
+    def look_up(self, name: str, default: str | None) -> str:
         self.is_required[name] = self.is_required.get(name, False) or default is None
-        return self._values.get(name, f"${{{name}}}" if default is None else default)
+        fallback = f"${{{name}}}" if default is None else default
+        return self._values.get(name, fallback)
 
     def fill_table(self, declared: Mapping[str, object]) -> dict[str, str]:
         """Fill in an `env` table of task.toml, where only a whole value can be a reference."""
         filled = {}
         for name, value in declared.items():
-            found = _WHOLE_VALUE.fullmatch(str(value))
-            filled[name] = self.value_of(found["name"], found["default"]) if found else str(value)
+            match = _WHOLE_VALUE.fullmatch(str(value))
+            filled[name] = self.look_up(match["name"], match["default"]) if match else str(value)
         return filled
 
     def fill_text(self, text: str) -> str:
-        return _EMBEDDED.sub(lambda found: self.value_of(found["name"], found["default"]), text)
+        """Fill in the references anywhere in a text, such as a URL."""
+        return _EMBEDDED.sub(lambda match: self.look_up(match["name"], match["default"]), text)
 
 
-def references_in(declared: Mapping[str, object]) -> dict[str, tuple[str, str | None]]:
-    """Return the host's variable and any default, for each entry of an `env` table that is a reference."""
-    found = {name: _WHOLE_VALUE.fullmatch(str(value)) for name, value in declared.items()}
-    return {name: (one["name"], one["default"]) for name, one in found.items() if one}
+def find_references(declared: Mapping[str, object]) -> dict[str, tuple[str, str | None]]:
+    """Return the host variable and any default, for each entry of an `env` table that is a reference."""
+    matches = {name: _WHOLE_VALUE.fullmatch(str(value)) for name, value in declared.items()}
+    return {name: (match["name"], match["default"]) for name, match in matches.items() if match}

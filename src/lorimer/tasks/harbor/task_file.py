@@ -1,4 +1,4 @@
-"""task.toml, in Harbor's schemas 1.0 to 1.4."""
+"""This module is the schema of task.toml, in Harbor's versions 1.0 to 1.4. `TaskFile` is the whole file."""
 
 import posixpath
 import re
@@ -22,29 +22,31 @@ from lorimer.tasks.harbor.values import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    as_written,
+    format_as_written,
 )
 from lorimer.tasks.network_policy import AllowedHost, NetworkPolicy
 
-_MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
+_MEGABYTES_PER_UNIT = {"K": 1 / 1024, "M": 1, "G": 1024}
 _SIZE = r"(?i)^\d{1,12}(\.\d+)? ?[KMG]i?B?$"
 
 NetworkMode = Literal["public", "no-network", "allowlist"]
-Variables = dict[str, Annotated[str, BeforeValidator(as_written)]]
+_EnvTable = dict[str, Annotated[str, BeforeValidator(format_as_written)]]
 
 
 class _Table(BaseModel):
-    """A key that is not declared here asks for something that no sandbox gives."""
+    """A _Table accepts undeclared keys, and reports each as something that no sandbox provides."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    def unmet_needs(self, prefix: str) -> Iterator[str]:
+    def iter_unmet_needs(self, prefix: str) -> Iterator[str]:
         for name, value in (self.model_extra or {}).items():
             if value:
                 yield prefix + name
 
 
 class Healthcheck(BaseModel, frozen=True):
+    """A Healthcheck is a command that must succeed in the sandbox before the agent starts."""
+
     command: str
     interval_sec: NonNegativeFloat = 5
     timeout_sec: PositiveFloat = 30
@@ -54,7 +56,7 @@ class Healthcheck(BaseModel, frozen=True):
 
 
 class McpServer(BaseModel, frozen=True):
-    """An MCP server that the agent may use: a command in the sandbox, or a URL that the sandbox reaches."""
+    """An McpServer offers tools to the agent, from a command in the sandbox or a URL that it can reach."""
 
     name: str
     transport: Literal["stdio", "sse", "streamable-http"] = "sse"
@@ -65,11 +67,11 @@ class McpServer(BaseModel, frozen=True):
 
     @field_validator("transport", mode="before")
     @classmethod
-    def _http_is_streamable(cls, transport: object) -> object:
+    def _accept_http_alias(cls, transport: object) -> object:
         return "streamable-http" if transport == "http" else transport
 
     @model_validator(mode="after")
-    def _says_where_it_is(self) -> Self:
+    def _check_location(self) -> Self:
         needed = "command" if self.transport == "stdio" else "url"
         if not getattr(self, needed):
             raise ValueError(f"a server whose transport is {self.transport} needs a {needed}")
@@ -77,7 +79,7 @@ class McpServer(BaseModel, frozen=True):
 
 
 class Artifact(BaseModel, frozen=True):
-    """A file or folder that goes from one of the agent's services to the same path in a separate verifier."""
+    """An Artifact is a path that is copied from one of the task's services into a separate verifier."""
 
     source: str = Field(pattern=r"^[^\x00]+$")
     destination: str | None = None  # This is Harbor's name for its copy on the host, and Lorimer makes none.
@@ -86,17 +88,17 @@ class Artifact(BaseModel, frozen=True):
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_a_path(cls, entry: object) -> object:
+    def _accept_plain_path(cls, entry: object) -> object:
         return {"source": entry} if isinstance(entry, str) else entry
 
     @property
     def path(self) -> str:
-        """As in `docker cp`, a relative source starts at the root."""
+        """Return the absolute path. As in `docker cp`, a relative source starts at the root."""
         return posixpath.normpath("/" + self.source.lstrip("/"))
 
 
 class ServiceCommand(BaseModel, frozen=True, coerce_numbers_to_str=True):
-    """A command for one of a task's services, such as a `[[verifier.collect]]` hook."""
+    """A ServiceCommand runs in one of a task's services, as a `[[verifier.collect]]` hook does."""
 
     command: str
     service: str = "main"
@@ -104,12 +106,12 @@ class ServiceCommand(BaseModel, frozen=True, coerce_numbers_to_str=True):
     user: str | None = None
 
 
-class _Networked(_Table):
+class _NetworkTable(_Table):
     network_mode: NetworkMode | None = None
     allowed_hosts: list[AllowedHost] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _hosts_need_their_mode(self) -> Self:
+    def _check_network_mode(self) -> Self:
         if self.allowed_hosts and self.network_mode != "allowlist":
             raise ValueError('allowed_hosts needs network_mode = "allowlist"')
         return self
@@ -122,7 +124,9 @@ class _Networked(_Table):
         return NetworkPolicy(self.network_mode == "public", tuple(self.allowed_hosts))
 
 
-class EnvironmentTable(_Networked):
+class EnvironmentTable(_NetworkTable):
+    """An EnvironmentTable is `[environment]`, which describes the agent's container."""
+
     docker_image: str | None = None
     os: str = "linux"
     workdir: str | None = None
@@ -135,58 +139,67 @@ class EnvironmentTable(_Networked):
     storage: str | None = Field(default=None, pattern=_SIZE)
     memory_mb: PositiveInt | None = None
     memory: str | None = Field(default=None, pattern=_SIZE)
-    env: Variables = Field(default_factory=dict)
+    env: _EnvTable = Field(default_factory=dict)
     healthcheck: Healthcheck | None = None
     mcp_servers: list[McpServer] = Field(default_factory=list)
     skills_dir: str | None = None
 
     @field_validator("mcp_servers")
     @classmethod
-    def _servers_differ(cls, servers: list[McpServer]) -> list[McpServer]:
+    def _check_server_names(cls, servers: list[McpServer]) -> list[McpServer]:
         _check_names_differ(server.name for server in servers)
         return servers
 
     @property
     def network(self) -> NetworkPolicy | None:
-        older = None if self.allow_internet is None else NetworkPolicy(self.allow_internet)
-        return super().network or older
+        """Return the policy that `network_mode` sets, or else that of the older `allow_internet`."""
+        older_policy = None if self.allow_internet is None else NetworkPolicy(self.allow_internet)
+        return super().network or older_policy
 
-    def unmet_needs(self, prefix: str) -> Iterator[str]:
-        yield from super().unmet_needs(prefix)
+    def iter_unmet_needs(self, prefix: str) -> Iterator[str]:
+        yield from super().iter_unmet_needs(prefix)
         if self.os.lower() != "linux":
             yield f"{self.os} ({prefix}os)"
 
 
-class PhaseTable(_Networked):
+class PhaseTable(_NetworkTable):
+    """A PhaseTable is `[agent]` or `[solution]`, and the base of `[verifier]`."""
+
     timeout_sec: PositiveFloat | None = None
     user: str | int | None = None
-    env: Variables = Field(default_factory=dict)
+    env: _EnvTable = Field(default_factory=dict)
 
 
 class VerifierEnvironmentTable(EnvironmentTable):
+    """A VerifierEnvironmentTable is `[verifier.environment]`, the container of a separate verifier."""
+
     timeout_sec: PositiveFloat | None = None  # Some tasks put it here, where Harbor ignores it.
 
 
 class VerifierTable(PhaseTable):
+    """A VerifierTable is `[verifier]`, which says where and how the tests run."""
+
     environment_mode: Literal["shared", "separate"] | None = None
     environment: VerifierEnvironmentTable | None = None
     collect: list[ServiceCommand] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _environment_means_separate(self) -> Self:
+    def _infer_separate_mode(self) -> Self:
         if self.environment is not None:
             if self.environment_mode == "shared":
                 raise ValueError('a verifier with an environment of its own cannot be "shared"')
             self.environment_mode = "separate"
         return self
 
-    def unmet_needs(self, prefix: str) -> Iterator[str]:
-        yield from super().unmet_needs(prefix)
+    def iter_unmet_needs(self, prefix: str) -> Iterator[str]:
+        yield from super().iter_unmet_needs(prefix)
         if self.environment:
-            yield from self.environment.unmet_needs(f"{prefix}environment.")
+            yield from self.environment.iter_unmet_needs(f"{prefix}environment.")
 
 
 class StepTable(_Table):
+    """A StepTable is one of the `[[steps]]` of a task with several instructions."""
+
     name: str = Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$")
     agent: PhaseTable = PhaseTable()
     verifier: VerifierTable = VerifierTable()
@@ -194,9 +207,16 @@ class StepTable(_Table):
     healthcheck: Healthcheck | None = None
     artifacts: list[Artifact] = Field(default_factory=list)
 
+    @property
+    def min_reward_by_name(self) -> dict[str, float]:
+        """Return `min_reward` as a table. A plain number applies to the entry called `reward`."""
+        if isinstance(self.min_reward, float):
+            return {"reward": self.min_reward}
+        return self.min_reward or {}
 
-class Package(BaseModel):
-    """The `[task]` table describes a task for Harbor's registry. Only its keywords have an effect here."""
+
+class PackageTable(BaseModel):
+    """A PackageTable is `[task]`, which is meant for Harbor's registry. Lorimer uses only its keywords."""
 
     name: Any = None
     version: Any = None
@@ -206,11 +226,13 @@ class Package(BaseModel):
 
 
 class TaskFile(BaseModel):
+    """A TaskFile is the whole of task.toml."""
+
     schema_version: str | float = Field("1.4", validation_alias=AliasChoices("schema_version", "version"))
     source: str | None = None
     name: str | None = None
     description: str | None = None
-    task: Package = Package()
+    task: PackageTable = PackageTable()
     metadata: dict[str, Any] = Field(default_factory=dict)
     agent: PhaseTable = PhaseTable()
     verifier: VerifierTable = VerifierTable()
@@ -222,26 +244,27 @@ class TaskFile(BaseModel):
 
     @field_validator("schema_version")
     @classmethod
-    def _is_known(cls, version: str | float) -> str | float:
+    def _check_version(cls, version: str | float) -> str | float:
         if str(version).partition(".")[0] != "1":
             raise ValueError(f"{version} is not known; Lorimer reads 1.0 to 1.4")
         return version
 
     @field_validator("steps")
     @classmethod
-    def _steps_differ(cls, steps: list[StepTable]) -> list[StepTable]:
+    def _check_step_names(cls, steps: list[StepTable]) -> list[StepTable]:
         _check_names_differ(step.name for step in steps)
         return steps
 
-    def unmet_needs(self) -> Iterator[str]:
-        yield from self.environment.unmet_needs("environment.")
-        yield from self.agent.unmet_needs("agent.")
-        yield from self.verifier.unmet_needs("verifier.")
-        yield from self.solution.unmet_needs("solution.")
+    def iter_unmet_needs(self) -> Iterator[str]:
+        """Yield each key that asks for something that no sandbox provides."""
+        yield from self.environment.iter_unmet_needs("environment.")
+        yield from self.agent.iter_unmet_needs("agent.")
+        yield from self.verifier.iter_unmet_needs("verifier.")
+        yield from self.solution.iter_unmet_needs("solution.")
         for step in self.steps:
-            yield from step.unmet_needs("steps.")
-            yield from step.agent.unmet_needs("steps.agent.")
-            yield from step.verifier.unmet_needs("steps.verifier.")
+            yield from step.iter_unmet_needs("steps.")
+            yield from step.agent.iter_unmet_needs("steps.agent.")
+            yield from step.verifier.iter_unmet_needs("steps.verifier.")
 
 
 def _check_names_differ(names: Iterable[str]) -> None:
@@ -250,8 +273,9 @@ def _check_names_differ(names: Iterable[str]) -> None:
             raise ValueError(f"{count} are called {name[:80]}; give each a name of its own")
 
 
-def megabytes(size: str | None) -> int | None:
+def parse_megabytes(size: str | None) -> int | None:
+    """Return the megabytes in a size such as `2G`."""
     if size is None:
         return None
     amount, unit = re.split(r" ?(?=[KMG])", size.upper())
-    return int(float(amount) * _MEGABYTES[unit[0]])
+    return int(float(amount) * _MEGABYTES_PER_UNIT[unit[0]])

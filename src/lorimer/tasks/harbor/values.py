@@ -1,4 +1,4 @@
-"""Values in a task's settings that Python would turn into something other than what their author wrote."""
+"""This module keeps Python from turning a task's settings into something other than what was written."""
 
 from typing import Annotated, Self
 
@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 
 class WrittenFloat(float):
-    """A number that remembers its spelling, because the version 3.10 is not 3.1."""
+    """A WrittenFloat is a number that remembers its spelling, because the version 3.10 is not 3.1."""
 
     text: str
 
@@ -19,21 +19,21 @@ class WrittenFloat(float):
         return self.text
 
 
-def as_written(value: object) -> object:
-    """Return a number, true or false as the text that its author wrote, and any other value as it is."""
+def format_as_written(value: object) -> object:
+    """Return a number or a boolean as the text that its author wrote, and any other value unchanged."""
     if isinstance(value, bool):
         return "true" if value else "false"
     return str(value) if isinstance(value, int | float) else value
 
 
-def _not_a_switch(value: object) -> object:
-    """To Python, true is the number 1, and so would be a limit of one second."""
+def _reject_boolean(value: object) -> object:
+    """Refuse a boolean in place of a number. Python would take `true` for a limit of one second."""
     if isinstance(value, bool):
-        raise ValueError(f"it should be a number, not {as_written(value)}")
+        raise ValueError(f"it should be a number, not {format_as_written(value)}")
     return value
 
 
-PositiveFloat = Annotated[float, Field(gt=0), BeforeValidator(_not_a_switch)]
-NonNegativeFloat = Annotated[float, Field(ge=0), BeforeValidator(_not_a_switch)]
-PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_not_a_switch)]
-NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
+PositiveFloat = Annotated[float, Field(gt=0), BeforeValidator(_reject_boolean)]
+NonNegativeFloat = Annotated[float, Field(ge=0), BeforeValidator(_reject_boolean)]
+PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_reject_boolean)]
+NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_reject_boolean)]

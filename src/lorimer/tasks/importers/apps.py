@@ -1,4 +1,4 @@
-"""APPS: the unpacked APPS.tar.gz, with a folder for each problem, or its rows from Hugging Face."""
+"""This module imports APPS: the unpacked APPS.tar.gz, or the benchmark's rows from Hugging Face."""
 
 import ast
 import json
@@ -11,11 +11,13 @@ from typing import Any
 
 from lorimer.core import input_limits
 from lorimer.core.text import read_text
-from lorimer.tasks.files.listing import real_path, walk
-from lorimer.tasks.importers.problem import Entry, Problem, instruction_for
-from lorimer.tasks.importers.rows import Row, entries_of
+from lorimer.tasks.files.listing import resolve_links, walk
+from lorimer.tasks.importers.base import ImportEntry
+from lorimer.tasks.importers.problem import CodingProblem, build_statement
+from lorimer.tasks.importers.rows import Row, list_row_entries
 
-_FILES = {
+# The file of a problem's folder that holds each column of a row.
+_FILE_BY_COLUMN = {
     "question": "question.txt",
     "solutions": "solutions.json",
     "input_output": "input_output.json",
@@ -24,64 +26,65 @@ _FILES = {
 _TOLERANCE = 1e-6
 
 
-def entries(source: Path) -> Iterator[Entry]:
-    """Some cases hold numbers longer than Python reads, so its limit is raised until the last entry."""
-    usual_digits = sys.get_int_max_str_digits()
+def list_entries(source: Path) -> Iterator[ImportEntry]:
+    """Yield the problems. Python's limit on digits is raised meanwhile, since some cases exceed it."""
+    previous_limit = sys.get_int_max_str_digits()
     sys.set_int_max_str_digits(input_limits.APPS_DIGITS)
     try:
-        yield from _entries(source)
+        yield from _list_folders_or_rows(source)
     finally:
-        sys.set_int_max_str_digits(usual_digits)
+        sys.set_int_max_str_digits(previous_limit)
 
 
-def _entries(source: Path) -> Iterator[Entry]:
-    paths = walk(real_path(source), input_limits.COUNT)
-    folders = sorted(path.parent for path in paths if path.name == _FILES["question"])
+def _list_folders_or_rows(source: Path) -> Iterator[ImportEntry]:
+    paths = walk(resolve_links(source), input_limits.COUNT)
+    folders = sorted(path.parent for path in paths if path.name == _FILE_BY_COLUMN["question"])
     if not folders:
-        return entries_of(source, _name, _problem)
-    return ((f"apps-{folder.parent.name}-{folder.name}", partial(_from_folder, folder)) for folder in folders)
+        return list_row_entries(source, _name_row, _read_row)
+    return ((f"apps-{folder.parent.name}-{folder.name}", partial(_read_folder, folder)) for folder in folders)
 
 
-def _name(row: Row, file: Path) -> str:
-    """The two splits use the same numbers."""
+def _name_row(row: Row, file: Path) -> str:
+    """Return a name that includes the split, because the two splits use the same numbers."""
     split = next((name for name in ("train", "test") if name in file.name), file.parent.name)
-    return f"apps-{split}-{int(row['id'] if 'id' in row else row['problem_id']):04}"
+    number = int(row["id"] if "id" in row else row["problem_id"])
+    return f"apps-{split}-{number:04}"
 
 
-def _from_folder(folder: Path) -> Problem:
-    row = json.loads(read_text(folder / "metadata.json")) if (folder / "metadata.json").is_file() else {}
-    files = {key: folder / name for key, name in _FILES.items() if (folder / name).is_file()}
-    return _problem(row | {key: read_text(file, input_limits.ROW_BYTES) for key, file in files.items()})
+def _read_folder(folder: Path) -> CodingProblem:
+    metadata_file = folder / "metadata.json"
+    metadata = json.loads(read_text(metadata_file)) if metadata_file.is_file() else {}
+    files = {column: folder / name for column, name in _FILE_BY_COLUMN.items() if (folder / name).is_file()}
+    columns = {column: read_text(file, input_limits.ROW_BYTES) for column, file in files.items()}
+    return _read_row(metadata | columns)
 
 
-def _problem(row: Row) -> Problem:
-    tests, starter = json.loads(row.get("input_output") or "{}"), row.get("starter_code") or ""
-    function, pairs = (
-        tests.get("fn_name"),
-        list(zip(tests.get("inputs", ()), tests.get("outputs", ()), strict=True)),
-    )
+def _read_row(row: Row) -> CodingProblem:
+    tests = json.loads(row.get("input_output") or "{}")
+    starter = row.get("starter_code") or ""
+    function = tests.get("fn_name")
+    pairs = list(zip(tests.get("inputs", ()), tests.get("outputs", ()), strict=True))
+
     cases: dict[str, Any]
     if function:
-        # Some sources wrap each answer in a list, and the rows do not say which.
+        # Some sources wrap each answer in a list, and the rows do not say which. Both forms are accepted.
         is_wrapped = all(isinstance(answer, list) and len(answer) == 1 for _, answer in pairs)
-        calls = [[given, [answer, *answer] if is_wrapped else [answer]] for given, answer in pairs]
+        calls = [[arguments, [answer, *answer] if is_wrapped else [answer]] for arguments, answer in pairs]
         cases = {"kind": "calls", "function": function, "tolerance": _TOLERANCE, "cases": calls}
     else:
-        cases = {
-            "kind": "stdin",
-            "tolerance": _TOLERANCE,
-            "cases": [list(map(_text, pair)) for pair in pairs],
-        }
-    return Problem(
-        statement=instruction_for(row["question"], function, bool(starter.strip())),
+        texts = [[_join_lines(stdin), _join_lines(stdout)] for stdin, stdout in pairs]
+        cases = {"kind": "stdin", "tolerance": _TOLERANCE, "cases": texts}
+
+    return CodingProblem(
+        statement=build_statement(row["question"], function, bool(starter.strip())),
         starter=starter,
         reference=next(filter(_is_python_3, json.loads(row.get("solutions") or "[]")), None),
         cases=cases,
-        facts={name: str(row.get(name) or "") for name in ("difficulty", "url")},
+        metadata={name: str(row.get(name) or "") for name in ("difficulty", "url")},
     )
 
 
-def _text(lines: object) -> str:
+def _join_lines(lines: object) -> str:
     return "\n".join(map(str, lines)) + "\n" if isinstance(lines, list) else str(lines)
 
 

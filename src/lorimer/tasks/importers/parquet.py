@@ -1,7 +1,7 @@
-"""The rows of a Parquet file, of which a few bytes can stand for gigabytes.
+"""This module reads the rows of a Parquet file, in which a few bytes can expand to gigabytes.
 
-The file's own account of its size leaves out what its encodings repeat, and Arrow has no limit on memory.
-So a process of its own reads the file, and the kernel limits that.
+The size that the file declares leaves out what its encodings repeat, and Arrow has no limit on memory. So a
+child process reads the file, and the kernel limits that process.
 """
 
 import os
@@ -18,33 +18,34 @@ from lorimer.core.errors import InputError
 from lorimer.core.wording import format_bytes
 
 _READER = Path(__file__).with_name("parquet_reader.py")
-# On its way, a value is in a page, in an array, in a Python object and in a pickle, some of which double.
+# A value passes through a page, an array, a Python object and a pickle, and some of those double in size.
 _COPIES_OF_A_ROW = 8
 
 
-def parquet_rows(file: Path, longest: int) -> Iterator[dict[str, Any]]:
-    """Yield each row, if it takes at most `longest` bytes. Raise ValueError if the file is damaged."""
-    room = max(file.stat().st_size * input_limits.PARQUET_RATIO, input_limits.TEXT_BYTES)
-    memory = min(room * _COPIES_OF_A_ROW, input_limits.PARQUET_MEMORY_BYTES)
-    with _reading(file, memory) as output:
+def iter_parquet_rows(file: Path, max_row_bytes: int) -> Iterator[dict[str, Any]]:
+    """Yield each row. Raise InputError if the file passes a limit, and ValueError if it is damaged."""
+    remaining_bytes = max(file.stat().st_size * input_limits.PARQUET_RATIO, input_limits.TEXT_BYTES)
+    memory = min(remaining_bytes * _COPIES_OF_A_ROW, input_limits.PARQUET_MEMORY_BYTES)
+    with _start_reader(file, memory) as output:
+        # Each message is an error, or the size of the row that follows it.
         while (message := pickle.load(output)) is not None:
             if isinstance(message, MemoryError) and memory == input_limits.PARQUET_MEMORY_BYTES:
                 raise InputError(f"{file} takes over {format_bytes(memory)} to read; export it as JSON Lines")
             if isinstance(message, ValueError):
                 raise message
-            if isinstance(message, MemoryError) or message > room:
+            if isinstance(message, MemoryError) or message > remaining_bytes:
                 raise InputError(
                     f"{file} unpacks to over {input_limits.PARQUET_RATIO:,} times its size; "
                     "if that is right, export it as JSON Lines"
                 )
-            if message > longest:
-                raise InputError(f"{file} has a row of over {format_bytes(longest)}")
-            room -= message
+            if message > max_row_bytes:
+                raise InputError(f"{file} has a row of over {format_bytes(max_row_bytes)}")
+            remaining_bytes -= message
             yield pickle.load(output)
 
 
 @contextmanager
-def _reading(file: Path, memory: int) -> Iterator[IO[bytes]]:
+def _start_reader(file: Path, memory: int) -> Iterator[IO[bytes]]:
     with subprocess.Popen(
         [sys.executable, "-P", _READER, file, str(memory)],
         # Arrow's other allocators reserve far more than they use, which would count towards the limit.

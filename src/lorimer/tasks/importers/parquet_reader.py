@@ -1,4 +1,4 @@
-"""The program that parquet.py runs: `parquet_reader.py FILE BYTES_OF_MEMORY`.
+"""This is the child process that parquet.py starts, as `parquet_reader.py FILE BYTES_OF_MEMORY`.
 
 It writes one pickle after another: each row's size and then the row, and at the end None or an error.
 """
@@ -12,15 +12,16 @@ import pyarrow
 import pyarrow.parquet
 
 _BUFFER_BYTES = 1 << 20
-_SPARE_BYTES = 64 << 20  # for Arrow's own threads and tables
+_SPARE_BYTES = 64 << 20  # This is for Arrow's own threads and tables.
 
 
 def _limit_memory(more_bytes: int) -> None:
+    """Have the kernel refuse to give this process much more than `more_bytes` beyond what it has now."""
     data_pages = int(Path("/proc/self/statm").read_bytes().split()[5])
-    most = data_pages * resource.getpagesize() + more_bytes + _SPARE_BYTES
+    limit = data_pages * resource.getpagesize() + more_bytes + _SPARE_BYTES
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
-    if hard_limit == resource.RLIM_INFINITY or most < hard_limit:
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    if hard_limit == resource.RLIM_INFINITY or limit < hard_limit:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 def _send(message: int | Exception | None) -> None:

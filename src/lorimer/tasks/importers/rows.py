@@ -1,4 +1,4 @@
-"""The rows of a published file, one at a time: some of these files are several gigabytes."""
+"""This module reads JSON Lines and Parquet one row at a time, since some files are several gigabytes."""
 
 import gzip
 import io
@@ -22,40 +22,49 @@ from lorimer.core.text import (
 )
 from lorimer.core.wording import format_bytes
 from lorimer.tasks.files.listing import walk
-from lorimer.tasks.importers.parquet import parquet_rows
-from lorimer.tasks.importers.problem import Entry, Importable
+from lorimer.tasks.importers.base import Importable, ImportEntry
+from lorimer.tasks.importers.parquet import iter_parquet_rows
 
 Row = dict[str, Any]
 
-_ENDINGS = (".jsonl", ".jsonl.gz", ".parquet")
+_SUFFIXES = (".jsonl", ".jsonl.gz", ".parquet")
 _CHUNK_BYTES = 1 << 16
+_PARQUET_MAGIC = b"PAR1"
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
-def row_files(source: Path) -> list[Path]:
-    return (
-        sorted(path for path in walk(source, input_limits.COUNT) if path.name.lower().endswith(_ENDINGS))
-        if source.is_dir()
-        else [source]
-    )
-
-
-def entries_of(
+def list_row_entries(
     source: Path,
-    name_of: Callable[[Row, Path], str],
-    read: Callable[[Row], Importable],
-    longest: int = input_limits.ROW_BYTES,
-) -> Iterator[Entry]:
-    for file, number, row in numbered_rows(source, longest):
-        yield _entry(row, file, number, name_of, read)
+    name_row: Callable[[Row, Path], str],
+    read_row: Callable[[Row], Importable],
+    max_row_bytes: int = input_limits.ROW_BYTES,
+) -> Iterator[ImportEntry]:
+    """Yield an entry for each row of a file, or of a folder of files. Null values count as missing.
+
+    A row that cannot be parsed or named gets an entry too, which raises the error when it is read.
+    """
+    for file, number, row in numbered_rows(source, max_row_bytes):
+        entry: ImportEntry
+        try:
+            parsed = _parse_line(row) if isinstance(row, str) else row
+            values = {key: value for key, value in parsed.items() if value is not None}
+            entry = (name_row(values, file), partial(read_row, values))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            entry = (f"{file.name}, row {number}", partial(_raise, error))
+        yield entry
 
 
-def numbered_rows(source: Path, longest: int) -> Iterator[tuple[Path, int, Row | str]]:
-    """A blank line is skipped but counted, so that the numbers are an editor's."""
+def numbered_rows(source: Path, max_row_bytes: int) -> Iterator[tuple[Path, int, Row | str]]:
+    """Yield each row with its file and number. A line of JSON is yielded as text.
+
+    Blank lines are skipped but counted, so that the numbers match an editor's.
+    """
     if not source.exists():
         raise InputError(f"there is no {source}")
-    for file in row_files(source):
+
+    for file in _list_row_files(source):
         try:
-            for number, row in enumerate(_rows(file, longest), 1):
+            for number, row in enumerate(_read_rows(file, max_row_bytes), 1):
                 if number > input_limits.COUNT:
                     raise InputError(f"{file} has over {input_limits.COUNT:,} rows")
                 if not (isinstance(row, str) and row.isspace()):
@@ -64,22 +73,13 @@ def numbered_rows(source: Path, longest: int) -> Iterator[tuple[Path, int, Row |
             raise InputError(f"{file} cannot be read to its end: {first_line(error)}") from error
 
 
-def _entry(
-    row: Row | str,
-    file: Path,
-    number: int,
-    name_of: Callable[[Row, Path], str],
-    read: Callable[[Row], Importable],
-) -> Entry:
-    try:
-        given = _parsed(row) if isinstance(row, str) else row
-        values = {key: value for key, value in given.items() if value is not None}
-        return name_of(values, file), partial(read, values)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        return f"{file.name}, row {number}", partial(_raise, error)
+def _list_row_files(source: Path) -> list[Path]:
+    if not source.is_dir():
+        return [source]
+    return sorted(path for path in walk(source, input_limits.COUNT) if path.name.lower().endswith(_SUFFIXES))
 
 
-def _parsed(line: str) -> Row:
+def _parse_line(line: str) -> Row:
     if line.lstrip().startswith("["):
         raise ValueError("it starts a JSON array; JSON Lines has one object on each line")
     try:
@@ -87,13 +87,10 @@ def _parsed(line: str) -> Row:
     except RecursionError as error:
         raise ValueError("its JSON is nested too deeply") from error
     except json.JSONDecodeError as error:
-        advice = (
-            hint_at_look_alike(line[error.pos : error.pos + 1]) or "; each line should be one whole object"
-        )
-        cause = (
-            diagnose_non_plain_text(line) or f"not valid JSON at column {error.pos + 1}: {error.msg}{advice}"
-        )
-        raise ValueError(cause) from error
+        bad_character = line[error.pos : error.pos + 1]
+        advice = hint_at_look_alike(bad_character) or "; each line should be one whole object"
+        syntax_problem = f"not valid JSON at column {error.pos + 1}: {error.msg}{advice}"
+        raise ValueError(diagnose_non_plain_text(line) or syntax_problem) from error
     if not isinstance(row, dict):
         raise ValueError("it is not a JSON object")
     return row
@@ -103,20 +100,22 @@ def _raise(error: Exception) -> Importable:
     raise error
 
 
-def _rows(file: Path, longest: int) -> Iterator[Row | str]:
-    """Tell the format by the content, since a browser may unpack a download and keep its name."""
+def _read_rows(file: Path, max_row_bytes: int) -> Iterator[Row | str]:
+    """Yield a file's rows. Its content decides its format, since a browser may unzip it and keep its name."""
     size = check_file(file)
     with file.open("rb") as stream:
-        start = stream.read(4)
-    if start == b"PAR1":
-        yield from parquet_rows(file, longest)
+        magic = stream.read(4)
+    if magic == _PARQUET_MAGIC:
+        yield from iter_parquet_rows(file, max_row_bytes)
         return
-    # A small file may well be repetitive.
-    room = max(size * input_limits.GZIP_RATIO, input_limits.TEXT_BYTES)
-    with gzip.open(file) if start.startswith(b"\x1f\x8b") else file.open("rb") as data:
-        for line in _lines(iter(partial(data.read, _CHUNK_BYTES), b""), file, min(longest, room)):
-            room -= len(line)
-            if room < 0:
+
+    # A small file may well be repetitive, so it may exceed the ratio.
+    remaining_bytes = max(size * input_limits.GZIP_RATIO, input_limits.TEXT_BYTES)
+    with gzip.open(file) if magic.startswith(_GZIP_MAGIC) else file.open("rb") as data:
+        chunks = iter(partial(data.read, _CHUNK_BYTES), b"")
+        for line in _decode_lines(chunks, file, min(max_row_bytes, remaining_bytes)):
+            remaining_bytes -= len(line)
+            if remaining_bytes < 0:
                 raise InputError(
                     f"{file} unpacks to over {input_limits.GZIP_RATIO} times its size; "
                     "if that is right, unpack it first"
@@ -124,8 +123,8 @@ def _rows(file: Path, longest: int) -> Iterator[Row | str]:
             yield line
 
 
-def _lines(chunks: Iterator[bytes], file: Path, longest: int) -> Iterator[str]:
-    """Yield the lines of a text, as `decode_strictly` would give them, without holding all of it."""
+def _decode_lines(chunks: Iterator[bytes], file: Path, max_length: int) -> Iterator[str]:
+    """Yield the lines of a text, decoded as `read_text` would, without holding all of it in memory."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     number = 1
     line = io.StringIO()
@@ -133,13 +132,14 @@ def _lines(chunks: Iterator[bytes], file: Path, longest: int) -> Iterator[str]:
         for text in webencodings.iter_decode(chunks, webencodings.UTF8, "strict")[0]:
             for piece in io.StringIO(newlines.decode(text)):
                 line.write(piece)
-                if line.tell() > longest:
-                    raise InputError(f"{file} has a line of over {format_bytes(longest)}")
+                if line.tell() > max_length:
+                    raise InputError(f"{file} has a line of over {format_bytes(max_length)}")
                 if piece.endswith("\n"):
                     yield line.getvalue()
                     number += 1
                     line = io.StringIO()
     except UnicodeDecodeError as error:
-        raise make_encoding_error(file, error, number + error.object.count(b"\n", 0, error.start)) from error
+        bad_line = number + error.object.count(b"\n", 0, error.start)
+        raise make_encoding_error(file, error, bad_line) from error
     if line.tell():
         yield line.getvalue()

@@ -1,4 +1,4 @@
-"""Moving a test script's downloads into the task's image, so that its tests need no network."""
+"""This module moves a test script's downloads into the task's image, so that its tests need no network."""
 
 import re
 import shlex
@@ -8,10 +8,12 @@ from lorimer.tasks.docker.build_plan import split_dockerfile
 from lorimer.tasks.docker.syntax import iter_instructions
 
 RUNNER = "/opt/test-runner"
+# A test script that starts with these lines uses the image's packages, and its `uv run X` simply runs X.
 USE_RUNNER = f"""export VIRTUAL_ENV={RUNNER} PATH="{RUNNER}/bin:$PATH"
 uv() {{ if [ "$1" = run ]; then shift; fi; "$@"; }}
 export -f uv"""
-_WITHOUT_EFFECT = re.compile(
+# These commands only prepare for an installation, and can be dropped.
+_PREPARATION = re.compile(
     r"apt(-get)? (-\S+ )*update[^;|]*|curl .*astral\.sh/uv/.*\| *sh"
     r"|(source|\.) \S*(/\.local/bin/env|/bin/activate)\"?"
     r"|uv (venv|init)\b[^;|]*|python3? -m venv \S+|rm -rf /var/lib/apt/lists/\*"
@@ -31,77 +33,104 @@ _PACKAGE = re.compile(r"[A-Za-z0-9][\w.+\[\],=<>~!*:-]*")
 
 @dataclass
 class Installations:
-    """`script` is what is left to run at test time."""
+    """Installations lists the packages that a script installs."""
 
     script: str = ""
+    """What remains of the script once those installations are taken out."""
     apt: list[str] = field(default_factory=list)
     pip: list[str] = field(default_factory=list)
 
 
-def setup_of(script: str) -> Installations:
-    """A line is taken only if all of it is understood. Any other stays, and may fail the gate."""
-    setup, kept = Installations(), []
+def extract_installations(script: str) -> Installations:
+    """Take the installations out of a test script.
+
+    A line is taken only if all of it is understood. Any other line stays, and may make the gate fail.
+    """
+    installations = Installations()
+    kept_lines = []
     for line in re.findall(r"(?:.*\\\n)*.*\n?", script):
-        if (tool := _UVX.match(line)) and _take_tool(tool, setup):
-            kept.append(f"{tool['lead']}{RUNNER}/bin/{line[tool.start('tool') :]}")
+        uvx_call = _UVX.match(line)
+        if uvx_call and _record_uvx_packages(uvx_call, installations):
+            kept_lines.append(f"{uvx_call['lead']}{RUNNER}/bin/{line[uvx_call.start('tool') :]}")
             continue
-        found = Installations()
-        commands = [" ".join(part.split()) for part in re.split("&&|;", re.sub(r"\\\n|\s#.*", " ", line))]
-        if all(record_installation(command, found) for command in commands):
-            setup.apt += found.apt
-            setup.pip += found.pip
-            kept.append(":\n")  # an empty `if` would not parse
+
+        code = re.sub(r"\\\n|\s#.*", " ", line)
+        commands = [" ".join(part.split()) for part in re.split("&&|;", code)]
+        on_this_line = Installations()
+        if all(record_installation(command, on_this_line) for command in commands):
+            installations.apt += on_this_line.apt
+            installations.pip += on_this_line.pip
+            kept_lines.append(":\n")  # An empty `if` would not parse.
         else:
-            kept.append(line)
-    setup.script = "".join(kept)
-    # Nearly always it was there only to fetch uv.
-    setup.apt = [name for name in setup.apt if name != "curl" or "curl" in re.sub(r"#.*", "", setup.script)]
-    return setup
+            kept_lines.append(line)
+    installations.script = "".join(kept_lines)
+
+    # curl is nearly always installed only to fetch uv.
+    still_uses_curl = "curl" in re.sub(r"#.*", "", installations.script)
+    installations.apt = [name for name in installations.apt if name != "curl" or still_uses_curl]
+    return installations
 
 
-def record_installation(command: str, setup: Installations) -> bool:
-    """Note the packages that a command installs, and say whether that is all that it does."""
-    for pattern, packages in ((_APT, setup.apt), (_PIP, setup.pip)):
-        if found := pattern.fullmatch(command):
-            try:
-                words = [word for word in shlex.split(found[1]) if not _HARMLESS_FLAGS.fullmatch(word)]
-            except ValueError:
-                return False
-            packages += words
-            return all(map(_PACKAGE.fullmatch, words))
-    return bool(_WITHOUT_EFFECT.fullmatch(command))
+def record_installation(command: str, installations: Installations) -> bool:
+    """Record the packages that a command installs, and return whether the command does nothing else."""
+    for pattern, packages in ((_APT, installations.apt), (_PIP, installations.pip)):
+        match = pattern.fullmatch(command)
+        if not match:
+            continue
+        try:
+            words = [word for word in shlex.split(match[1]) if not _HARMLESS_FLAGS.fullmatch(word)]
+        except ValueError:
+            return False
+        packages += words
+        return all(map(_PACKAGE.fullmatch, words))
+    return bool(_PREPARATION.fullmatch(command))
 
 
-def _take_tool(call: re.Match[str], setup: Installations) -> bool:
-    """The image's own Python stands for any that uvx is asked for."""
-    words = [
-        word.strip("\"'")
-        for word in re.sub(r"\\\n|(?<=--with)=|(?<=--from)=|(?<=--python)=", " ", call["options"]).split()
-    ]
-    packages = [
-        value
-        for option, value in zip(words[::2], words[1::2], strict=True)
-        if option not in ("--python", "-p")
-    ]
-    if is_understood := all(map(_PACKAGE.fullmatch, packages)):
-        setup.pip += [*packages, call["tool"]] if call["uvx"] and "--from" not in words else packages
-    return is_understood
+def _record_uvx_packages(call: re.Match[str], installations: Installations) -> bool:
+    """Record the packages of a call to `uvx` or `uv run`, and return whether they were all understood.
+
+    The image's own Python stands in for any version that the call asks for.
+    """
+    options = re.sub(r"\\\n|(?<=--with)=|(?<=--from)=|(?<=--python)=", " ", call["options"])
+    words = [word.strip("\"'") for word in options.split()]
+    option_values = zip(words[::2], words[1::2], strict=True)
+    packages = [value for option, value in option_values if option not in ("--python", "-p")]
+    if not all(map(_PACKAGE.fullmatch, packages)):
+        return False
+
+    installations.pip += packages
+    tool_is_a_package = call["uvx"] and "--from" not in words
+    if tool_is_a_package:
+        installations.pip.append(call["tool"])
+    return True
 
 
-def with_runner(dockerfile: str, setup: Installations) -> str:
-    """After the last line that must be built, so that fixtures can still change without a build."""
+def add_test_runner(dockerfile: str, installations: Installations) -> str:
+    """Return a Dockerfile that also installs these packages, and pytest.
+
+    The new lines follow the last line that must be built, so fixtures can still change without a build.
+    """
     built, rest = split_dockerfile(dockerfile)
-    user = None
-    for keyword, words in iter_instructions(built):
-        user = words if keyword == "USER" else None if keyword == "FROM" else user
     apt = "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
     venv = f"python3 -m venv --clear --system-site-packages {RUNNER}"
-    lines = [f"RUN {apt} {shlex.join(dict.fromkeys(setup.apt))}"] if setup.apt else []
+    has_pytest = any(re.match(r"pytest\b(?!-)", name) for name in installations.pip)
+    pip_packages = installations.pip if has_pytest else [*installations.pip, "pytest"]
+
+    lines = [f"RUN {apt} {shlex.join(dict.fromkeys(installations.apt))}"] if installations.apt else []
     lines.append(f"RUN {venv} || ({apt} python3 python3-venv ca-certificates && {venv})")
-    packages = (
-        setup.pip if any(re.match(r"pytest\b(?!-)", name) for name in setup.pip) else [*setup.pip, "pytest"]
-    )
-    lines.append(f"RUN {RUNNER}/bin/pip install --no-cache-dir {shlex.join(dict.fromkeys(packages))}")
+    lines.append(f"RUN {RUNNER}/bin/pip install --no-cache-dir {shlex.join(dict.fromkeys(pip_packages))}")
+    user = _find_final_user(built)
     if user:
         lines = ["USER root", *lines, f"USER {user}"]
     return "\n".join([built, "# What the tests would download.", *lines, rest, ""])
+
+
+def _find_final_user(dockerfile: str) -> str | None:
+    """Return the user that the last stage of a Dockerfile sets, if it sets one."""
+    user = None
+    for keyword, arguments in iter_instructions(dockerfile):
+        if keyword == "USER":
+            user = arguments
+        elif keyword == "FROM":
+            user = None
+    return user

@@ -1,4 +1,8 @@
-"""The built-in families of terminal work."""
+"""This package holds the families of built-in tasks. `base.py` says what a family is.
+
+Each family is a function that draws words and numbers from a seeded `ContentSampler`. The order of its draws
+and every text that it writes decide the task's digest, so changing either gives stored runs other tasks.
+"""
 
 from lorimer.tasks.builtin.families import code, data, files, text
 

@@ -1,4 +1,4 @@
-"""The names, words and numbers that fill built-in tasks. The two splits share none."""
+"""This module supplies the words and numbers in built-in tasks. Training and held-out tasks share none."""
 
 import random
 from typing import Literal
@@ -28,20 +28,21 @@ _HELD_OUT_EVERY = 4
 
 
 def list_words(split: Split) -> list[str]:
-    return [word for at, word in enumerate(_WORDS) if _belongs(at, split)]
+    return [word for position, word in enumerate(_WORDS) if _is_in_split(position, split)]
 
 
 def list_numbers(split: Split) -> list[int]:
-    return [number for number in _NUMBERS if _belongs(number, split)]
+    return [number for number in _NUMBERS if _is_in_split(number, split)]
 
 
-def _belongs(position: int, split: Split) -> bool:
-    # Shifted in each decade, so that no last digit marks a number as held out.
-    return ((position + position // 10) % _HELD_OUT_EVERY == 0) == (split == "held-out")
+def _is_in_split(position: int, split: Split) -> bool:
+    # The pattern shifts in each decade, so that no last digit marks a number as held out.
+    is_held_out = (position + position // 10) % _HELD_OUT_EVERY == 0
+    return is_held_out == (split == "held-out")
 
 
-class Content:
-    """Draws for one task. No word or number is drawn twice."""
+class ContentSampler:
+    """A ContentSampler draws the random words and numbers of one task. It never draws the same one twice."""
 
     def __init__(self, split: Split, rng: random.Random) -> None:
         self.rng = rng
@@ -50,21 +51,22 @@ class Content:
         rng.shuffle(self._words)
         rng.shuffle(self._numbers)
 
-    def word(self) -> str:
+    def draw_word(self) -> str:
         return self._words.pop()
 
-    def words(self, count: int) -> list[str]:
-        return [self.word() for _ in range(count)]
+    def draw_words(self, count: int) -> list[str]:
+        return [self.draw_word() for _ in range(count)]
 
-    def number(self) -> int:
+    def draw_number(self) -> int:
         return self._numbers.pop()
 
-    def file(self, extension: str = "txt") -> str:
-        return f"{self.word()}.{extension}"
+    def draw_file_name(self, extension: str = "txt") -> str:
+        return f"{self.draw_word()}.{extension}"
 
-    def shuffled(self, lines: list[str]) -> list[str]:
+    def shuffle(self, lines: list[str]) -> list[str]:
+        """Return a shuffled copy of the lines."""
         return self.rng.sample(lines, len(lines))
 
-    def filled(self, *names: str) -> dict[str, str]:
-        """Files that each hold one word."""
-        return {name: self.word() for name in names}
+    def fill_files(self, *names: str) -> dict[str, str]:
+        """Return files with these names, each of which holds one word."""
+        return {name: self.draw_word() for name in names}

@@ -1,64 +1,89 @@
-"""Reading CSV and JSON."""
+"""These families read CSV and JSON files."""
 
 import json
+from dataclasses import replace
 
-from lorimer.tasks.builtin.families.base import Family, Job, derived, lines, saving
-from lorimer.tasks.builtin.families.content import Content
+from lorimer.tasks.builtin.families.base import Family, Job, join_lines, make_output_job, phrase_saving
+from lorimer.tasks.builtin.families.content import ContentSampler
 
 
-def _csv_column(content: Content, depth: int) -> Job:
-    source, target = content.file("csv"), content.file()
-    rows = [content.words(3) for _ in range(5)]
+def _csv_column(content: ContentSampler, depth: int) -> Job:
+    source = content.draw_file_name("csv")
+    target = content.draw_file_name()
+    rows = [content.draw_words(3) for _ in range(5)]
     column = content.rng.randint(1, 3)
+
+    what = f"column {column} of {source}"
+    command = f"cut -d, -f{column} {source}"
     cells = [row[column - 1] for row in rows]
-    what, cut = f"column {column} of {source}", f"cut -d, -f{column} {source}"
-    what, command, expected = (
-        (what, cut, cells),
-        (f"{what}, less its first row,", f"{cut} | tail -n +2", cells[1:]),
-        (f"{what}, less its first row and sorted,", f"{cut} | tail -n +2 | sort", sorted(cells[1:])),
-    )[depth]
-    files = {source: lines(",".join(row) for row in rows)}
-    return derived(saving(what, target), files, command, target, lines(expected))
+    if depth == 1:
+        what += ", less its first row,"
+        command += " | tail -n +2"
+        cells = cells[1:]
+    elif depth == 2:
+        what += ", less its first row and sorted,"
+        command += " | tail -n +2 | sort"
+        cells = sorted(cells[1:])
+
+    files = {source: join_lines(",".join(row) for row in rows)}
+    return make_output_job(phrase_saving(what, target), files, command, target, join_lines(cells))
 
 
-def _csv_total(content: Content, depth: int) -> Job:
-    """Only the file's header says which column is meant."""
-    source, target, kinds = content.file("csv"), content.file(), content.words(2)
-    label, *names = content.words(4)
-    rows = [(kinds[at % 2], [content.number() for _ in names]) for at in range(5)]
+def _csv_total(content: ContentSampler, depth: int) -> Job:
+    """Ask for the sum of a column by its name, so that the agent must read the header first."""
+    source = content.draw_file_name("csv")
+    target = content.draw_file_name()
+    kinds = content.draw_words(2)
+    label, *names = content.draw_words(4)
+    rows = [[content.draw_number() for _ in names] for _ in range(5)]
     column = content.rng.randrange(len(names))
-    values = [(kind, numbers[column]) for kind, numbers in rows]
-    least = min(value for _, value in values)
-    condition, test, chosen = (
-        ("", "NR>1", values),
-        (f" where {label} is {kinds[0]}", f'$1=="{kinds[0]}"', values[::2]),
-        (
-            f" where {label} is {kinds[0]} and {names[column]} is over {least}",
-            f'$1=="{kinds[0]}" && ${column + 2}>{least}',
-            [pair for pair in values[::2] if pair[1] > least],
-        ),
-    )[depth]
-    table = [[label, *names], *([kind, *map(str, numbers)] for kind, numbers in rows)]
-    job = derived(
-        saving(f"the sum of the {names[column]} column of {source}{condition}", target),
-        {source: lines(",".join(row) for row in table)},
-        f"awk -F, '{test} {{s+=${column + 2}}} END {{print s}}' {source}",
+
+    # The rows alternate between the two kinds, which are in the first column.
+    table = [[label, *names]]
+    for index, numbers in enumerate(rows):
+        table.append([kinds[index % 2], *map(str, numbers)])
+
+    values = [numbers[column] for numbers in rows]
+    awk_field = f"${column + 2}"
+    if depth == 0:
+        condition = ""
+        awk_test = "NR>1"
+        summed = values
+    else:
+        condition = f" where {label} is {kinds[0]}"
+        awk_test = f'$1=="{kinds[0]}"'
+        summed = values[::2]
+    if depth == 2:
+        smallest = min(values)
+        condition += f" and {names[column]} is over {smallest}"
+        awk_test += f" && {awk_field}>{smallest}"
+        summed = [value for value in summed if value > smallest]
+
+    job = make_output_job(
+        phrase_saving(f"the sum of the {names[column]} column of {source}{condition}", target),
+        {source: join_lines(",".join(row) for row in table)},
+        f"awk -F, '{awk_test} {{s+={awk_field}}} END {{print s}}' {source}",
         target,
-        sum(value for _, value in chosen),
+        sum(summed),
     )
-    return Job(job.phrasings, [f"head -n 1 {source}", *job.solution], job.checks, target, job.files)
+    return replace(job, solution=[f"head -n 1 {source}", *job.solution])
 
 
-def _json_field(content: Content, depth: int) -> Job:
-    source, target, value = content.file("json"), content.file(), content.word()
-    keys = content.words(depth + 1)
+def _json_field(content: ContentSampler, depth: int) -> Job:
+    source = content.draw_file_name("json")
+    target = content.draw_file_name()
+    value = content.draw_word()
+    keys = content.draw_words(depth + 1)
+
     document: object = value
     for key in reversed(keys):
-        document = dict(sorted({key: document, content.word(): content.number()}.items()))
+        entries = {key: document, content.draw_word(): content.draw_number()}
+        document = dict(sorted(entries.items()))
+
     lookup = "".join(f"['{key}']" for key in keys)
     command = f"python3 -c \"import json; print(json.load(open('{source}')){lookup})\""
-    phrasings = saving(f"the value of {'.'.join(keys)} in {source}, without quotes,", target)
-    return derived(phrasings, {source: json.dumps(document)}, command, target, value)
+    phrasings = phrase_saving(f"the value of {'.'.join(keys)} in {source}, without quotes,", target)
+    return make_output_job(phrasings, {source: json.dumps(document)}, command, target, value)
 
 
 FAMILIES = (

@@ -1,42 +1,47 @@
-"""Breadth: requirements from a neighbouring skill, added after a family's own."""
+"""This module defines follow-ups: extra requirements, from other skills, that give a task its breadth."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lorimer.tasks.builtin.families.base import holds
-from lorimer.tasks.builtin.families.content import Content
+from lorimer.tasks.builtin.families.base import expect_content
+from lorimer.tasks.builtin.families.content import ContentSampler
 
 
 @dataclass(frozen=True)
 class FollowUp:
+    """A FollowUp holds what one requirement adds to a task's instruction, oracle and tests."""
+
     request: str
     command: str
     check: str
 
 
-def _back_up(content: Content, product: str) -> FollowUp:
-    copy = content.file("bak")
-    return FollowUp(f"copy {product} to {copy}", f"cp {product} {copy}", f"cmp -s {product} {copy}")
+def _back_up(content: ContentSampler, result_file: str) -> FollowUp:
+    copy = content.draw_file_name("bak")
+    return FollowUp(
+        f"copy {result_file} to {copy}", f"cp {result_file} {copy}", f"cmp -s {result_file} {copy}"
+    )
 
 
-def _make_folder(content: Content, product: str) -> FollowUp:
-    folder = content.word()
+def _make_folder(content: ContentSampler, result_file: str) -> FollowUp:
+    folder = content.draw_word()
     return FollowUp(f"make a folder {folder}", f"mkdir {folder}", f"[ -d {folder} ]")
 
 
-def _make_executable(content: Content, product: str) -> FollowUp:
-    return FollowUp(f"make {product} executable", f"chmod +x {product}", f"[ -x {product} ]")
+def _make_executable(content: ContentSampler, result_file: str) -> FollowUp:
+    return FollowUp(f"make {result_file} executable", f"chmod +x {result_file}", f"[ -x {result_file} ]")
 
 
-def _leave_word(content: Content, product: str) -> FollowUp:
-    path, word = content.file("md"), content.word()
-    return FollowUp(f"write the word {word} to {path}", f"echo {word} > {path}", holds(path, word))
+def _write_word(content: ContentSampler, result_file: str) -> FollowUp:
+    path = content.draw_file_name("md")
+    word = content.draw_word()
+    return FollowUp(f"write the word {word} to {path}", f"echo {word} > {path}", expect_content(path, word))
 
 
-# By the skill that each adds.
-FOLLOW_UPS: dict[str, Callable[[Content, str], FollowUp]] = {
+# Each key is the skill that the follow-up adds to a task.
+FOLLOW_UPS: dict[str, Callable[[ContentSampler, str], FollowUp]] = {
     "copy": _back_up,
     "folders": _make_folder,
     "permissions": _make_executable,
-    "write": _leave_word,
+    "write": _write_word,
 }

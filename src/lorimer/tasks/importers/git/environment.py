@@ -1,4 +1,4 @@
-"""Where a mined task's tests run: in a container, or among the host's programs."""
+"""This module prepares where a commit's tests run: in a container, or with the host's programs."""
 
 import json
 import re
@@ -20,16 +20,16 @@ from lorimer.tasks.importers.git.host_packages import (
 )
 
 # Each of these has git, which the oracle needs. Under bubblewrap, the host's programs stand in for the image.
-_IMAGES = {
+_IMAGE_BY_MANIFEST = {
     "pyproject.toml": "python:3.12-bookworm",
     "setup.py": "python:3.12-bookworm",
     "package.json": "node:22-bookworm",
     "go.mod": "golang:1-bookworm",
     "Cargo.toml": "rust:1-bookworm",
 }
-_OTHER_IMAGE = "python:3.12-bookworm"
+_FALLBACK_IMAGE = "python:3.12-bookworm"
 _INSTALL_GIT = "apt-get update && apt-get install -y --no-install-recommends git"
-# Only what the command made stays. The tree that it saw is an older one than the task's.
+# Only the files that the set-up command creates are kept, because it runs in an older tree than the task's.
 _SETUP = """set -e
 find . ! -type d -print0 >/tmp/setup-files
 bash -ec {command}
@@ -42,21 +42,25 @@ find . -mindepth 1 -type d -empty -delete"""
 
 @dataclass(frozen=True)
 class MinedEnvironment:
-    """`packages` are files from this machine, with their paths from the sandbox's root."""
+    """A MinedEnvironment describes the image that all the tasks from one repository share."""
 
     image: str
     is_container: bool = False
     setup_command: str | None = None
     packages: list[TreeFile] = field(default_factory=list)
+    """Files that are copied from this machine, with their paths from the sandbox's root."""
     package_names: list[str] = field(default_factory=list)
 
     @property
     def package_folders(self) -> list[str]:
+        """Return the sandbox's folders that the copied packages go into."""
         folders = (PYTHON_FOLDER, NODE_FOLDER)
-        return [one for one in folders if any(file.path.startswith(f"{one}/") for file in self.packages)]
+        return [
+            folder for folder in folders if any(file.path.startswith(f"{folder}/") for file in self.packages)
+        ]
 
-    def dockerfile(self) -> str:
-        """The task's own tree comes last, so all tasks with the same dependencies share one build."""
+    def build_dockerfile(self) -> str:
+        """Return the Dockerfile. The task's tree comes last, so equal dependencies mean a shared build."""
         lines = [f"FROM {self.image}"]
         if self.is_container:
             lines += ["USER root", f"RUN command -v git || ({_INSTALL_GIT})"]
@@ -77,36 +81,37 @@ class MinedEnvironment:
 def build_container_environment(
     history: History, image: str | None, setup_command: str | None
 ) -> MinedEnvironment:
+    """Return an environment for a container. Without `image`, the repository's files decide the image."""
     if image and not re.fullmatch(r"\w[\w./:@-]*", image):
         raise InputError(f"--image: {image!r} is not the name of an image")
-    return MinedEnvironment(image or _usual_image(history), is_container=True, setup_command=setup_command)
+    return MinedEnvironment(image or _choose_image(history), is_container=True, setup_command=setup_command)
 
 
 def build_host_environment(
     history: History, test_command: str, packages: Sequence[str], scratch: Path
 ) -> MinedEnvironment:
-    """Gather what the tests need from outside /usr in the empty folder `scratch`."""
-    tree = history.tree(history.head)
+    """Return an environment for bubblewrap. What the tests need from outside /usr is copied to `scratch`."""
+    tree = history.read_tree(history.head)
 
-    def text_of(name: str) -> str:
-        return decode(history.read([tree[name]])[0])
+    def read_text(name: str) -> str:
+        return decode(history.read_files([tree[name]])[0])
 
-    image = _usual_image(history)
+    image = _choose_image(history)
     names = []
     if packages or re.search(r"\b(pytest|python[\d.]*)\b", test_command):
-        declaring = [name for name in tree if name in PROJECT_FILES or REQUIREMENTS_FILE.fullmatch(name)]
-        # An environment's Python runs outside the sandbox, so the repository must not have brought it.
+        manifests = [name for name in tree if name in PROJECT_FILES or REQUIREMENTS_FILE.fullmatch(name)]
+        # An environment's Python runs outside the sandbox, so it must not be one that the repository tracks.
         tracked = {path.partition("/")[0] for path in tree}
         environments = [history.folder.resolve() / name for name in (".venv", "venv") if name not in tracked]
-        texts = {name: text_of(name) for name in declaring}
+        texts = {name: read_text(name) for name in manifests}
         names += host_packages.copy_python_packages(texts, packages, environments, scratch)
-        image = f"python:{host_packages.system_python().version}-bookworm"
+        image = f"python:{host_packages.find_system_python().version}-bookworm"
     elif "package.json" in tree and (history.folder / NODE_FOLDER).is_dir():
-        host_packages.copy_node_modules(text_of("package.json"), history.folder, scratch)
+        host_packages.copy_node_modules(read_text("package.json"), history.folder, scratch)
         names.append(NODE_FOLDER)
-    return MinedEnvironment(image, packages=host_packages.files_below(scratch), package_names=names)
+    return MinedEnvironment(image, packages=host_packages.list_tree_files(scratch), package_names=names)
 
 
-def _usual_image(history: History) -> str:
-    tree = history.tree(history.head)
-    return next((image for name, image in _IMAGES.items() if name in tree), _OTHER_IMAGE)
+def _choose_image(history: History) -> str:
+    tree = history.read_tree(history.head)
+    return next((image for name, image in _IMAGE_BY_MANIFEST.items() if name in tree), _FALLBACK_IMAGE)

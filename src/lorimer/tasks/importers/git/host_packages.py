@@ -1,4 +1,4 @@
-"""The packages that the tests need from this machine, for tasks that run without a container.
+"""This module copies the packages that a repository's tests need, for tasks that run without a container.
 
 Bubblewrap shows a task only the host's /usr, and pytest is usually in a virtual environment. So the packages
 are copied into the tasks, which also keeps the tasks working after that environment has changed.
@@ -33,12 +33,12 @@ REQUIREMENTS_FILE = re.compile(r"([\w-]*)requirements([\w/-]*)\.txt")
 PROJECT_FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
-_DESCRIBE = "import json, sys; print(json.dumps(['%d.%d' % sys.version_info[:2], sys.path]))"
+_DESCRIBE_PYTHON = "import json, sys; print(json.dumps(['%d.%d' % sys.version_info[:2], sys.path]))"
 _NAME_IN_SETUP = {
     "setup.cfg": re.compile(r"^name\s*=\s*([\w.-]+)$", re.M),
     "setup.py": re.compile(r"""\bsetup\(.*?\bname\s*=\s*["']([\w.-]+)""", re.S),
 }
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _NEEDED_GROUPS = ("", "test", "tests", "testing")
 # The repository comes last, as after `pip install -e`, so that none of its files stands in for the runner.
 _PYTHON_FILES = {
@@ -50,16 +50,21 @@ _USE_A_CONTAINER = "or use a container, with --image or --setup-command"
 
 
 @dataclass(frozen=True)
-class Python:
+class PythonInstallation:
+    """A PythonInstallation is an interpreter on this machine, with its version and its import path."""
+
     program: str
     version: str
     path: list[str]
 
     @classmethod
-    def at(cls, program: str) -> "Python | None":
+    def inspect(cls, program: str) -> "PythonInstallation | None":
+        """Ask an interpreter about itself. Return None if it does not run."""
         with suppress(OSError, subprocess.CalledProcessError):
-            said = subprocess.run([program, "-c", _DESCRIBE], cwd="/", capture_output=True, check=True).stdout
-            version, path = json.loads(said)
+            result = subprocess.run(
+                [program, "-c", _DESCRIBE_PYTHON], cwd="/", capture_output=True, check=True
+            )
+            version, path = json.loads(result.stdout)
             return cls(program, version, [folder for folder in path if folder])
         return None
 
@@ -67,8 +72,9 @@ class Python:
         return next(iter(Distribution.discover(name=name, path=self.path)), None)
 
 
-def system_python() -> Python:
-    python = Python.at(shutil.which("python3", path=SYSTEM_PATH) or "")
+def find_system_python() -> PythonInstallation:
+    """Return the Python that a task sees under bubblewrap."""
+    python = PythonInstallation.inspect(shutil.which("python3", path=SYSTEM_PATH) or "")
     if python is None:
         raise InputError(
             f"the sandbox has only the programs in /usr; install python3 there, {_USE_A_CONTAINER}"
@@ -81,22 +87,26 @@ def copy_python_packages(
 ) -> list[str]:
     """Copy pytest, the named packages and the project's dependencies below `root`. Return their names.
 
-    `texts` are the project's files that declare its name and needs, and `environments` its own virtual ones.
+    `texts` holds the project's files that declare its name and dependencies. `environments` are the project's
+    own virtual environments, which are searched first.
     """
-    system = system_python()
+    system = find_system_python()
     try:
         required = [Requirement(name) for name in ("pytest", *named)]
     except InvalidRequirement as error:
         raise InputError(f"--package: {first_line(error)}") from error
-    python = _python_with([one.name for one in required], environments)
-    distributions = _with_dependencies([*required, *_declared(texts)], python)
+    python = _find_python_with([requirement.name for requirement in required], environments)
+    distributions = _find_with_dependencies([*required, *_read_declared_requirements(texts)], python)
     # An installed copy of the project itself would hold its later fixes.
-    distributions.pop(canonicalize_name(_project_name(texts)), None)
-    _check_size(sum(file.size or 0 for one in distributions.values() for file in one.files or ()))
+    distributions.pop(canonicalize_name(_find_project_name(texts)), None)
+    files = [file for distribution in distributions.values() for file in distribution.files or ()]
+    _check_size(sum(file.size or 0 for file in files))
+
     folder = root / PYTHON_FOLDER
     for name, distribution in distributions.items():
         for file in distribution.files or ():
-            if ".cpython-" in file.name and file.suffix == ".so" and python.version != system.version:
+            is_compiled = ".cpython-" in file.name and file.suffix == ".so"
+            if is_compiled and python.version != system.version:
                 raise InputError(
                     f"{name} is compiled for Python {python.version}, and the sandbox has {system.version}; "
                     f"install it in an environment made by `{system.program} -m venv`, {_USE_A_CONTAINER}"
@@ -105,6 +115,7 @@ def copy_python_packages(
             if ".." not in file.parts and file.suffix != ".pyc" and source.is_file():
                 (folder / "packages" / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source, folder / "packages" / file)
+
     write_texts(folder, _PYTHON_FILES)
     for launcher in (folder / "bin").iterdir():
         launcher.chmod(0o755)
@@ -112,20 +123,22 @@ def copy_python_packages(
 
 
 def copy_node_modules(package_json: str, checkout: Path, root: Path) -> None:
-    """Copy the checkout's node_modules below `root`, less any released copy of the project itself."""
+    """Copy the checkout's node_modules below `root`, without any released copy of the project itself."""
     try:
         project = json.loads(package_json).get("name")
     except (ValueError, AttributeError) as error:
         raise InputError(f"the repository's package.json is not a JSON object: {error}") from error
 
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        own = f"/{NODE_FOLDER}/{project}" if project else "/.cache"
-        return [name for name in names if f"{folder}/{name}".endswith((own, "/.cache"))]
+    ignored_paths = ("/.cache", f"/{NODE_FOLDER}/{project}") if project else ("/.cache",)
 
-    shutil.copytree(checkout / NODE_FOLDER, root / NODE_FOLDER, symlinks=True, ignore=left_out)
+    def find_ignored(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if f"{folder}/{name}".endswith(ignored_paths)]
+
+    shutil.copytree(checkout / NODE_FOLDER, root / NODE_FOLDER, symlinks=True, ignore=find_ignored)
 
 
-def files_below(root: Path) -> list[TreeFile]:
+def list_tree_files(root: Path) -> list[TreeFile]:
+    """Return the files and links below a folder, ready to be put into shared archives."""
     files = []
     for path in walk(root, input_limits.TASK_ENTRIES):
         status = path.lstat()
@@ -137,21 +150,22 @@ def files_below(root: Path) -> list[TreeFile]:
 
 
 def _check_size(size: int) -> None:
-    if size > _MOST_BYTES:
+    if size > _MAX_BYTES:
         raise InputError(
-            f"the packages that the tests need hold over {format_bytes(_MOST_BYTES)}, "
+            f"the packages that the tests need hold over {format_bytes(_MAX_BYTES)}, "
             "which is too much to copy "
             "into each sandbox; use a container, with --image or --setup-command"
         )
 
 
 def read_files(files: Sequence[TreeFile]) -> list[bytes]:
+    """Return the contents of files from `list_tree_files`. A link's content is its target."""
     paths = [Path(file.source) for file in files]
     return [bytes(path.readlink()) if path.is_symlink() else path.read_bytes() for path in paths]
 
 
-def _python_with(names: Sequence[str], environments: Sequence[Path]) -> Python:
-    """Find the environment in which the user would run the tests."""
+def _find_python_with(names: Sequence[str], environments: Sequence[Path]) -> PythonInstallation:
+    """Return the first Python that has these packages, in the order in which the user would reach for one."""
     pytest = shutil.which("pytest")
     programs = [
         *(str(folder / "bin/python") for folder in environments),
@@ -159,7 +173,7 @@ def _python_with(names: Sequence[str], environments: Sequence[Path]) -> Python:
         shutil.which("python3") or "",
         sys.executable,
     ]
-    for python in map(Python.at, filter(None, programs)):
+    for python in map(PythonInstallation.inspect, filter(None, programs)):
         if python and all(python.find(name) for name in names):
             return python
     wanted = " ".join(names)
@@ -168,21 +182,21 @@ def _python_with(names: Sequence[str], environments: Sequence[Path]) -> Python:
     )
 
 
-def _pyproject(texts: Mapping[str, str]) -> dict[str, Any]:
+def _parse_pyproject(texts: Mapping[str, str]) -> dict[str, Any]:
     return parse_toml(texts.get("pyproject.toml", ""), "the repository's pyproject.toml")
 
 
-def _project_name(texts: Mapping[str, str]) -> str:
-    values = _pyproject(texts)
+def _find_project_name(texts: Mapping[str, str]) -> str:
+    values = _parse_pyproject(texts)
     names = [values.get("project", {}).get("name"), values.get("tool", {}).get("poetry", {}).get("name")]
     for file, pattern in _NAME_IN_SETUP.items():
         names += pattern.findall(texts.get(file, ""))
     return next(filter(None, names), "")
 
 
-def _declared(texts: Mapping[str, str]) -> list[Requirement]:
+def _read_declared_requirements(texts: Mapping[str, str]) -> list[Requirement]:
     """Return the packages that the project declares for itself and for its tests."""
-    values = _pyproject(texts)
+    values = _parse_pyproject(texts)
     project = values.get("project", {})
     groups = {
         "": project.get("dependencies", []),
@@ -190,36 +204,42 @@ def _declared(texts: Mapping[str, str]) -> list[Requirement]:
         **values.get("dependency-groups", {}),
     }
     for name, text in texts.items():
-        if found := REQUIREMENTS_FILE.fullmatch(name):
-            group = "".join(found.groups()).strip("-_/")
+        match = REQUIREMENTS_FILE.fullmatch(name)
+        if match:
+            group = "".join(match.groups()).strip("-_/")
             groups[group] = [*groups.get(group, []), *re.sub(r"#.*", "", text).splitlines()]
+
     requirements = []
     for group, lines in groups.items():
         # Groups for development also hold linters and the like, which the tests do not need.
         needed = [str(line) for line in lines if group in _NEEDED_GROUPS or str(line).startswith("pytest")]
         for line in needed:
-            with suppress(InvalidRequirement):  # an option of pip's, a path, or another group
+            with suppress(InvalidRequirement):  # The line is an option of pip's, a path or another group.
                 requirements.append(Requirement(line.strip()))
     return requirements
 
 
-def _with_dependencies(wanted: Sequence[Requirement], python: Python) -> dict[str, Distribution]:
+def _find_with_dependencies(
+    requirements: Sequence[Requirement], python: PythonInstallation
+) -> dict[str, Distribution]:
     """Return those of the packages that are installed, with all that they require."""
-    found = {}
-    waiting = list(wanted)
+    distributions = {}
+    pending = list(requirements)
     seen = set()
-    while waiting:
-        requirement = waiting.pop()
+    while pending:
+        requirement = pending.pop()
         distribution = python.find(requirement.name)
         if distribution and requirement not in seen:
             seen.add(requirement)
-            found[str(canonicalize_name(requirement.name))] = distribution
-            waiting += _required_by(distribution, requirement.extras, python)
-    return found
+            distributions[str(canonicalize_name(requirement.name))] = distribution
+            pending += _iter_requirements(distribution, requirement.extras, python)
+    return distributions
 
 
-def _required_by(distribution: Distribution, extras: set[str], python: Python) -> Iterator[Requirement]:
+def _iter_requirements(
+    distribution: Distribution, extras: set[str], python: PythonInstallation
+) -> Iterator[Requirement]:
     for requirement in map(Requirement, distribution.requires or ()):
-        facts = [{"python_version": python.version, "extra": extra} for extra in ("", *extras)]
-        if requirement.marker is None or any(map(requirement.marker.evaluate, facts)):
+        marker_environments = [{"python_version": python.version, "extra": extra} for extra in ("", *extras)]
+        if requirement.marker is None or any(map(requirement.marker.evaluate, marker_environments)):
             yield requirement

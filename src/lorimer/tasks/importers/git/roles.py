@@ -1,4 +1,4 @@
-"""Telling a repository's tests and their configuration from its code, by their paths."""
+"""This module tells a repository's tests and their configuration from its code, by their paths."""
 
 import re
 from collections.abc import Iterable
@@ -35,30 +35,35 @@ _TEST_FILES = (
     "*.spec.*",
     "*_spec.rb",
 )
-_PROSE_FILES = ("*.md", "*.rst", "*.adoc", "CHANGELOG*", "CHANGES*", "HISTORY*", "NEWS*", "AUTHORS*")
-_PROSE_FOLDERS = ("doc", "docs", "examples", ".github", ".changeset", "changelog.d")
+_DOCUMENTATION_FILES = ("*.md", "*.rst", "*.adoc", "CHANGELOG*", "CHANGES*", "HISTORY*", "NEWS*", "AUTHORS*")
+_DOCUMENTATION_FOLDERS = ("doc", "docs", "examples", ".github", ".changeset", "changelog.d")
 
 
 @dataclass(frozen=True)
 class FileRoles:
+    """FileRoles classifies a repository's paths as tests, test configuration, documentation or code."""
+
     test_command: str
-    more_tests: tuple[str, ...] = ()
+    extra_test_patterns: tuple[str, ...] = ()
 
     def is_test(self, path: str) -> bool:
-        is_named_so = _matches(PurePosixPath(path).name, _TEST_FILES) or _matches(path, self.more_tests)
-        return is_named_so or test_folder_of(path) is not None
+        has_test_name = _matches(PurePosixPath(path).name, _TEST_FILES) or _matches(
+            path, self.extra_test_patterns
+        )
+        return has_test_name or find_test_folder(path) is not None
 
     def belongs_to_tests(self, path: str) -> bool:
-        """Say whether a file is put back before the tests run: a test, or something that launches them."""
+        """Return whether a file is restored before the tests run: a test, or something that launches them."""
         is_configuration = _matches(PurePosixPath(path).name, (*HOOK_FILES, *_LAUNCHERS))
-        return is_configuration or self.is_test(path) or path in _words_of(self.test_command)
+        return is_configuration or self.is_test(path) or path in _split_paths(self.test_command)
 
     def is_code(self, path: str) -> bool:
-        is_prose = _matches(PurePosixPath(path).name, _PROSE_FILES) or path.split("/")[0] in _PROSE_FOLDERS
-        return not (is_prose or self.belongs_to_tests(path))
+        has_documentation_name = _matches(PurePosixPath(path).name, _DOCUMENTATION_FILES)
+        is_documentation = has_documentation_name or path.split("/")[0] in _DOCUMENTATION_FOLDERS
+        return not (is_documentation or self.belongs_to_tests(path))
 
 
-def test_folder_of(path: str) -> str | None:
+def find_test_folder(path: str) -> str | None:
     """Return the outermost folder of tests that holds this file, if any does."""
     folders = path.split("/")[:-1]
     for depth, name in enumerate(folders):
@@ -67,13 +72,13 @@ def test_folder_of(path: str) -> str | None:
     return None
 
 
-def manifests_among(paths: Iterable[str], setup_command: str) -> list[str]:
+def find_manifests(paths: Iterable[str], setup_command: str) -> list[str]:
     """Return the files that decide what a set-up command installs."""
-    named = _words_of(setup_command)
-    return [path for path in paths if path in named or _matches(path.split("/")[0], _MANIFESTS)]
+    mentioned = _split_paths(setup_command)
+    return [path for path in paths if path in mentioned or _matches(path.split("/")[0], _MANIFESTS)]
 
 
-def _words_of(command: str) -> set[str]:
+def _split_paths(command: str) -> set[str]:
     return {word.removeprefix("./") for word in re.findall(r"[\w./-]+", command)}
 
 
