@@ -66,7 +66,7 @@ def test_an_engine_with_another_tokenizer_is_caught_before_any_episode(embedded,
     async def start():
         async with RemoteSampler(
             ServerEndpoint(embedded.url, embedded.key, "m"), TokenizerOnlySampler(real_model)
-        ).engine(EpisodeConfig(context_tokens=512)):
+        ).open_engine(EpisodeConfig(context_tokens=512)):
             pass
 
     with pytest.raises(InputError, match="has another tokenizer"):

@@ -129,7 +129,7 @@ def test_harnesses_too_large_to_run_together_take_turns():
     inside = []
 
     async def stay(room):
-        async with room.for_harness(10**9) as has_started:
+        async with room.reserve_for_harness(10**9) as has_started:
             has_started()
             inside.append("in")
             await asyncio.sleep(0.01)

@@ -283,9 +283,9 @@ def test_a_recipe_that_takes_neither_is_told_of_them_and_its_user_is_warned(tmp_
         [str(tmp_path / "loop.toml"), *BUILT_IN, *(f"{name}:compact" for name in BUILT_IN)]
     )
     own, *built_in = (BlackBox(name, recipe, None) for name, recipe in recipes.items())
-    assert "takes no MCP servers, so in 1 task" in own.caveat(tasks)
-    assert own.caveat(tasks[1:]) is None
-    assert [box.caveat(tasks) for box in built_in] == [None] * 6
+    assert "takes no MCP servers, so in 1 task" in own.find_caveat(tasks)
+    assert own.find_caveat(tasks[1:]) is None
+    assert [box.find_caveat(tasks) for box in built_in] == [None] * 6
 
 
 def real_calls(harness):

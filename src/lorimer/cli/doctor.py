@@ -119,7 +119,7 @@ def _model(config: Config) -> str:
     )
 
     async def connect() -> None:
-        async with served.engine(config.episode):
+        async with served.open_engine(config.episode):
             pass
 
     asyncio.run(connect())

@@ -1,4 +1,8 @@
-"""Playing under someone else's harness, unchanged, inside the sandbox. Its exit code says little."""
+"""This module runs a black-box harness: someone else's program, unchanged, inside the sandbox.
+
+Such a harness's exit code says little. So this module watches its calls at the gateway, to tell an ending
+that the policy caused, which is scored, from a fault of the harness or the infrastructure, which is not.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
@@ -16,22 +20,30 @@ from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes.install import installed
 from lorimer.harness.recipes.mcp_config import build_mcp_config, describe_servers
 from lorimer.harness.recipes.recipe import MCP_VARIABLES, Recipe
-from lorimer.rollout.outcome import HarnessResult
-from lorimer.sandbox.protocol import HARNESS_HOME, PROGRAMS_MOUNT, HarnessProcess, Sandbox
+from lorimer.sandbox.protocol import (
+    HARNESS_HOME,
+    PROGRAMS_MOUNT,
+    CommandResult,
+    HarnessProcess,
+    Sandbox,
+)
 from lorimer.tasks.task import Task
 
 _TASK_FILE = ".lorimer-task.md"
-_CLOCK_SECONDS = 0.25
-_SIGNALLED = 128
+_TIMEOUT_POLL_SECONDS = 0.25
+# A shell reports a process that a signal ended as this plus the signal's number.
+_SIGNAL_EXIT_BASE = 128
 
 
 @dataclass(frozen=True)
 class BlackBox:
+    """A BlackBox is an installed harness. `programs` is the folder that it was installed in, if any."""
+
     name: str
     recipe: Recipe
     programs: Path | None
 
-    def caveat(self, tasks: Iterable[Task]) -> str | None:
+    def find_caveat(self, tasks: Iterable[Task]) -> str | None:
         """Return a warning if some of the tasks have MCP servers that this harness is not handed."""
         count = sum(bool(task.mcp_servers) for task in tasks)
         if not count or self.recipe.takes_mcp_servers:
@@ -42,7 +54,7 @@ class BlackBox:
             f"told how to reach them from its shell; hand them on with one of {', '.join(MCP_VARIABLES)}"
         )
 
-    async def play(
+    async def run(
         self,
         sandbox: Sandbox,
         recording: Recording,
@@ -50,25 +62,37 @@ class BlackBox:
         extensions: TaskExtensions,
         limits: Mapping[str, int],
         on_call: Callable[[], None],
-    ) -> HarnessResult:
-        """`limits` are recipe variables. Raises HarnessError for an ending that is not the policy's doing."""
+    ) -> str:
+        """Run the harness on an instruction, and return how it ended. `limits` become recipe variables.
+
+        Raise HarnessError for an ending that the policy had no part in.
+        """
         recipe = self.recipe
-        watch = _Watch(recording, on_call)
-        router = _attach_router(sandbox)
         secrets = read_secret_variables(recipe.secrets, self.name)
-        # A harness would play on without a server that does not start, so each is tried first.
+
+        # A harness would go on without an MCP server that fails to start, so each one is tried first.
         async with extensions.connect(sandbox) as connections:
             servers = [connection.server for connection in connections]
         skills = await extensions.load_skills(sandbox)
+
+        # What the recipe cannot hand to the harness is described in the instruction instead.
         notes = [
             "" if recipe.takes_mcp_servers else describe_servers(servers),
             "" if recipe.takes_skills else describe_skills(skills),
         ]
         instruction = "\n\n".join([instruction, *filter(None, notes)])
-        masked = {**secrets, **extensions.secrets}
-        key = router.open_session(
-            Session(recording, watch.hear_call, watch.hear_refusal, watch.hear_body, masked)
+
+        monitor = _HarnessMonitor(recording, on_call)
+        session = Session(
+            recording,
+            on_call=monitor.note_call,
+            on_error=monitor.note_error,
+            on_body=monitor.note_body,
+            secrets={**secrets, **extensions.secrets},
         )
+        router = _attach_router(sandbox)
+        key = router.open_session(session)
+
         variables = secrets | {
             "GATEWAY_URL": sandbox.gateway_url,
             "EPISODE_KEY": key,
@@ -78,35 +102,53 @@ class BlackBox:
             "SKILLS_DIR": str(skills[0].path.parent.parent) if skills else "",
             **{name: str(value) for name, value in limits.items()},
         }
-        more, files = build_mcp_config(recipe, connections, variables)
-        variables |= more
-        guest = HarnessProcess(
+        mcp_variables, mcp_files = build_mcp_config(recipe, connections, variables)
+        files = {**mcp_files, _TASK_FILE: instruction}
+        process = self._build_process(variables | mcp_variables, files, monitor)
+
+        timer = asyncio.create_task(monitor.stop_on_timeout(recipe.start_seconds))
+        try:
+            result = await sandbox.host(process)
+        finally:
+            timer.cancel()
+            router.close_session(key)
+
+        self._raise_if_not_scorable(monitor, result)
+        return monitor.describe_ending(result.exit_code)
+
+    def _build_process(
+        self, variables: Mapping[str, str], extra_files: Mapping[str, str], monitor: "_HarnessMonitor"
+    ) -> HarnessProcess:
+        """Fill in the recipe's environment and files with this episode's variables."""
+        recipe = self.recipe
+        env = {name: fill_placeholders(value, variables) for name, value in recipe.env.items()}
+        files = {name: fill_placeholders(text, variables) for name, text in recipe.files.items()}
+        return HarnessProcess(
             command=recipe.command,
-            env=variables | {name: fill_placeholders(value, variables) for name, value in recipe.env.items()},
-            files={name: fill_placeholders(text, variables) for name, text in recipe.files.items()}
-            | {**files, _TASK_FILE: instruction},
+            env={**variables, **env},
+            files={**files, **extra_files},
             programs=self.programs,
             memory_mb=recipe.memory_mb,
-            on_exit=watch.hear_exit,
-            stop=watch.stop,
+            on_exit=monitor.note_exit,
+            stop=monitor.stop,
         )
-        clock = asyncio.create_task(watch.keep_time(recipe.start_seconds))
-        try:
-            result = await sandbox.host(guest)
-        finally:
-            clock.cancel()
-            router.close_session(key)
-        if watch.failure:
-            raise watch.failure
-        if full := watch.overflow_at_start():
+
+    def _raise_if_not_scorable(self, monitor: "_HarnessMonitor", result: CommandResult) -> None:
+        if monitor.failure:
+            raise monitor.failure
+
+        overflow = monitor.find_initial_overflow()
+        if overflow:
             remedy = "raise episode.context_tokens, or use a smaller profile such as :compact"
-            raise HarnessPromptTooLongError(self.name, f"does not fit: {full}; {remedy}", result.output)
-        if problem := watch.harness_problem(result.exit_code, recipe.start_seconds):
+            raise HarnessPromptTooLongError(self.name, f"does not fit: {overflow}; {remedy}", result.output)
+
+        problem = monitor.find_harness_problem(result.exit_code, self.recipe.start_seconds)
+        if problem:
             raise HarnessError(self.name, problem, result.output)
-        return HarnessResult(watch.ending(result.exit_code), recording.transcript)
 
 
 def install_black_boxes(recipes: Mapping[str, Recipe], say: Callable[[str], None]) -> dict[str, BlackBox]:
+    """Install each recipe's harness unless it is cached, and report progress to `say`."""
     return {name: BlackBox(name, recipe, installed(recipe.install, say)) for name, recipe in recipes.items()}
 
 
@@ -118,75 +160,101 @@ def _attach_router(sandbox: Sandbox) -> Router:
     return port.handler
 
 
-class _Watch:
-    """Stops the harness as soon as the outcome is settled: some would retry a refusal for minutes."""
+class _HarnessMonitor:
+    """This monitor follows a harness's model calls, and works out why the harness ended.
+
+    It sets `stop` as soon as the outcome is settled, because some harnesses retry an error for minutes.
+    """
 
     def __init__(self, recording: Recording, on_call: Callable[[], None]) -> None:
         self.stop = asyncio.Event()
         self.failure: Exception | None = None
-        self._left_a_call_waiting, self._is_the_harnesses = False, True
         self._recording = recording
         self._on_call = on_call
-        self._spent: str | None = None
-        self._last_refusal: Exception | None = None
+        self._exited_while_waiting = False
+        self._last_request_is_from_harness = True
+        self._budget_ending: str | None = None
+        self._last_error: Exception | None = None
 
-    def hear_body(self, body: bytes) -> None:
-        """The policy can read the key and call too. It does not know the id of its own tool call."""
-        ids = next((one.calls for one in reversed(self._recording.transcript) if one.role == "assistant"), ())
-        self._is_the_harnesses = not ids or any(call.id.encode() in body for call in ids)
+    def note_body(self, body: bytes) -> None:
+        """Work out whether a request comes from the harness.
 
-    def hear_call(self) -> None:
-        self._last_refusal = None
+        The policy can read the key and call the gateway too, and must not escape a bad score by causing an
+        error. But only the harness knows the ids of the policy's latest tool calls.
+        """
+        replies = (message for message in reversed(self._recording.transcript) if message.role == "assistant")
+        last_reply = next(replies, None)
+        calls = last_reply.calls if last_reply else ()
+        self._last_request_is_from_harness = not calls or any(call.id.encode() in body for call in calls)
+
+    def note_call(self) -> None:
+        self._last_error = None
         self._on_call()
 
-    def hear_refusal(self, error: Exception, fault: ApiError) -> None:
+    def note_error(self, error: Exception, api_error: ApiError) -> None:
         if not isinstance(error, EpisodeEnded):
-            self._last_refusal = error
+            self._last_error = error
+
         if isinstance(error, BudgetSpent):
-            self._spent = str(error)
+            self._budget_ending = str(error)
             self.stop.set()
-        elif fault.status >= 500 and (self._is_the_harnesses or isinstance(error, LorimerError)):
-            self.failure = error if isinstance(error, LorimerError) else InfrastructureError(fault.message)
+        elif api_error.status >= 500 and isinstance(error, LorimerError):
+            self.failure = error
+            self.stop.set()
+        elif api_error.status >= 500 and self._last_request_is_from_harness:
+            self.failure = InfrastructureError(api_error.message)
             self.stop.set()
 
-    def hear_exit(self) -> None:
-        self._left_a_call_waiting = self._recording.meter.is_waiting
+    def note_exit(self) -> None:
+        self._exited_while_waiting = self._recording.meter.is_waiting
         self._recording.end()
 
-    async def keep_time(self, start_seconds: float) -> None:
-        """Starting up has a limit of its own, and is not charged to the policy."""
-        deadline = asyncio.get_running_loop().time() + start_seconds
+    async def stop_on_timeout(self, start_seconds: float) -> None:
+        """Stop the harness when its time is up. Starting has its own limit, and costs the policy no time."""
+        loop = asyncio.get_running_loop()
+        start_deadline = loop.time() + start_seconds
         meter = self._recording.meter
-        while not meter.is_out_of_time and (meter.calls or asyncio.get_running_loop().time() < deadline):
-            await asyncio.sleep(_CLOCK_SECONDS)
-        self._spent = self._spent or "out of time"
+        while not meter.is_out_of_time:
+            failed_to_start = not meter.calls and loop.time() >= start_deadline
+            if failed_to_start:
+                break
+            await asyncio.sleep(_TIMEOUT_POLL_SECONDS)
+        self._budget_ending = self._budget_ending or "out of time"
         self.stop.set()
 
-    def ending(self, exit_code: int) -> str:
-        if self._spent:
-            return self._spent
-        if isinstance(self._last_refusal, ContextFull):
+    def describe_ending(self, exit_code: int) -> str:
+        if self._budget_ending:
+            return self._budget_ending
+        if isinstance(self._last_error, ContextFull):
             return "context full"
         return f"harness exited with {exit_code}" if exit_code else "finished"
 
-    def overflow_at_start(self) -> ContextFull | None:
-        """A harness may make a small call first, such as for a title."""
-        refusal, transcript = self._last_refusal, self._recording.transcript
-        if not isinstance(refusal, ContextFull):
-            return None
-        has_acted = any(message.calls for message in transcript)
-        return None if transcript and (has_acted or refusal.has_replies) else refusal
+    def find_initial_overflow(self) -> ContextFull | None:
+        """Return the overflow, if the harness's own opening prompt did not fit in the context.
 
-    def harness_problem(self, exit_code: int, start_seconds: float) -> str | None:
-        """Why the harness ended, if the policy had no part in that."""
-        refusal, transcript = self._last_refusal, self._recording.transcript
-        if self._spent:
-            return None if transcript else f"did not call the model within {start_seconds:g} s"
-        was_killed = exit_code > _SIGNALLED and any(message.calls for message in transcript)
-        if was_killed or not self._is_the_harnesses:
+        That may not have been its first call: a harness may make a small one before, such as for a title.
+        """
+        error = self._last_error
+        if not isinstance(error, ContextFull):
             return None
-        if refusal and not isinstance(refusal, ContextFull):
-            return f"was refused by the gateway: {refusal}"
-        if self._left_a_call_waiting and (exit_code or not transcript):
+        conversation_had_begun = self._recording.transcript and (self._has_called_tool or error.has_replies)
+        return None if conversation_had_begun else error
+
+    def find_harness_problem(self, exit_code: int, start_seconds: float) -> str | None:
+        """Return why the harness ended, if the policy had no part in that."""
+        has_called_model = bool(self._recording.transcript)
+        if self._budget_ending:
+            return None if has_called_model else f"did not call the model within {start_seconds:g} s"
+
+        policy_may_have_killed_it = exit_code > _SIGNAL_EXIT_BASE and self._has_called_tool
+        if policy_may_have_killed_it or not self._last_request_is_from_harness:
+            return None
+        if self._last_error and not isinstance(self._last_error, ContextFull):
+            return f"was refused by the gateway: {self._last_error}"
+        if self._exited_while_waiting and (exit_code or not has_called_model):
             return f"exited with {exit_code} while it waited for the model; its time limits may be too short"
-        return None if transcript else f"exited with {exit_code} and never called the model"
+        return None if has_called_model else f"exited with {exit_code} and never called the model"
+
+    @property
+    def _has_called_tool(self) -> bool:
+        return any(message.calls for message in self._recording.transcript)

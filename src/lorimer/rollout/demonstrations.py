@@ -1,4 +1,8 @@
-"""Demonstrations: a task's solution, spoken through a harness as the policy would have to speak it."""
+"""This module writes demonstrations for the warm start, from a task's oracle or from a teacher model.
+
+A demonstrator replies in the policy's place, inside a real harness. The gateway writes its replies in the
+policy's own format, so the policy learns them exactly as it would have to sample them.
+"""
 
 import asyncio
 from collections import deque
@@ -15,50 +19,66 @@ from lorimer.tasks.builtin.generator import list_oracle_commands, read_builtin_s
 from lorimer.tasks.task import Task
 
 
-class Teacher:
-    def __init__(self, config: EndpointConfig) -> None:
-        self._model = ExternalModel(config, "warm_start.teacher")
+def demonstrate_oracle(assignment: Assignment, conventions: ShellConventions) -> ReplyWriter:
+    """Return a function that replies with the commands of the task's oracle, one in each turn."""
+    commands = deque(_list_commands(assignment.task))
+    if conventions.finish_command:
+        commands.append(conventions.finish_command)
 
-    def __call__(self, assignment: Assignment, manners: ShellConventions) -> ReplyWriter:
-        return self._reply
-
-    def check(self) -> None:
-        """One short call, so that a wrong address, key or name is found before any other work."""
-        try:
-            asyncio.run(self._model.ask(Request([Message("user", "Say OK.")]), retries=0))
-        except InfrastructureError as error:
-            raise InputError(str(error)) from error
-
-    async def _reply(self, request: Request) -> Message:
-        reply = (await self._model.ask(replace(request, max_tokens=None))).message
-        reply.calls = reply.calls[: request.max_tool_calls]
-        return reply
-
-
-def demonstrate_oracle(assignment: Assignment, manners: ShellConventions) -> ReplyWriter:
-    steps = deque([*_steps(assignment.task), *filter(None, [manners.finish_command])])
-
-    async def speak(request: Request) -> Message:
+    async def write_reply(request: Request) -> Message:
         if request.purpose == "plan":
-            return Message("assistant", "Look, then act." if len(steps) > 1 else "One command.")
+            return Message("assistant", "Look, then act." if len(commands) > 1 else "One command.")
         if request.purpose != "act" or not request.tools:
-            return Message("assistant", "Work remains." if steps else "Nothing is left.")
-        if not steps:
+            return Message("assistant", "Work remains." if commands else "Nothing is left.")
+        if not commands:
             return Message("assistant", "Done")
-        shell = find_tool(manners.shell_tool or "", request.tools)
+
+        shell = find_tool(conventions.shell_tool or "", request.tools)
         if shell is None or not shell.required:
             raise InputError(
                 f"{assignment.harness}: to demonstrate solutions, the recipe's shell_tool must name the tool "
                 f"that runs a command; the harness offers {', '.join(tool.name for tool in request.tools)}"
             )
-        return Message("assistant", "", (ToolCall(shell.name, {shell.required[0]: steps.popleft()}),))
+        call = ToolCall(shell.name, {shell.required[0]: commands.popleft()})
+        return Message("assistant", "", (call,))
 
-    return speak
+    return write_reply
 
 
-def _steps(task: Task) -> list[str]:
-    """A user's script runs whole, because its lines may share variables and a working folder."""
-    if settings := read_builtin_spec(task):
-        return list_oracle_commands(settings)
+class Teacher:
+    """A Teacher is a demonstrator that passes the harness's conversation and tools to an external model."""
+
+    def __init__(self, config: EndpointConfig) -> None:
+        self._model = ExternalModel(config, "warm_start.teacher")
+
+    def __call__(self, assignment: Assignment, conventions: ShellConventions) -> ReplyWriter:
+        return self._write_reply
+
+    def check(self) -> None:
+        """Make one short call, so that a wrong address, key or name is found before any other work."""
+        try:
+            asyncio.run(self._model.ask(Request([Message("user", "Say OK.")]), retries=0))
+        except InfrastructureError as error:
+            raise InputError(str(error)) from error
+
+    async def _write_reply(self, request: Request) -> Message:
+        # The teacher has its own limit on tokens, which must also cover its hidden reasoning.
+        reply = await self._model.ask(replace(request, max_tokens=None))
+        message = reply.message
+        message.calls = message.calls[: request.max_tool_calls]
+        return message
+
+
+def _list_commands(task: Task) -> list[str]:
+    """Return the commands of a task's oracle.
+
+    A user's script is one command, because its lines may share variables and a working folder.
+    """
+    builtin_spec = read_builtin_spec(task)
+    if builtin_spec:
+        return list_oracle_commands(builtin_spec)
+
     script = read_text(task.steps[0].oracle)
-    return [(script.partition("\n")[2] if script.startswith("#!") else script).strip()]
+    if script.startswith("#!"):
+        _, _, script = script.partition("\n")
+    return [script.strip()]

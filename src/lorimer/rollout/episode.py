@@ -1,12 +1,21 @@
-"""One episode: a task, under a harness, in a sandbox, recorded by the gateway and scored by the tests."""
+"""This module runs one episode: a task under a harness, recorded by the gateway and scored by a verifier."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lorimer.core.records import CAUGHT, REPLY_TRUNCATED, Episode, ModelUsage
+from lorimer.core.records import (
+    CAUGHT,
+    REPLY_TRUNCATED,
+    Episode,
+    ModelCall,
+    ModelUsage,
+    ToolUse,
+    TranscriptMessage,
+)
 from lorimer.core.seeds import derive_seed
+from lorimer.gateway.conversation import Message
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording, ReplyWriter
 from lorimer.gateway.relay import Relay
@@ -17,9 +26,8 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.source import Grade
 from lorimer.reward.verifier import VerifierReward
 from lorimer.rollout.black_box import BlackBox
-from lorimer.rollout.outcome import HarnessResult, joined
 from lorimer.rollout.resources import ResourceLimiter
-from lorimer.rollout.white_box import TimedShell, play_white_box
+from lorimer.rollout.white_box import TimedShell, run_white_box
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.task import Step, Task
@@ -27,6 +35,11 @@ from lorimer.tasks.task import Step, Task
 
 @dataclass(frozen=True)
 class Assignment:
+    """An Assignment describes an episode to run.
+
+    `name` is the task's name in the pool. `tool_variant` chooses the names of a white-box harness's tools.
+    """
+
     name: str
     task: Task
     harness: str
@@ -36,18 +49,30 @@ class Assignment:
 
 @dataclass(frozen=True)
 class ShellConventions:
-    """How a harness wants a command run, and whether it takes one to finish."""
+    """ShellConventions name a harness's tool for commands, and any command that it needs in order to end."""
 
     shell_tool: str | None
     finish_command: str | None = None
 
 
-# Gives whoever demonstrates an episode in the policy's place.
+# A Demonstrator returns the function that writes one episode's replies in the policy's place.
 Demonstrator = Callable[[Assignment, ShellConventions], ReplyWriter]
 
 
 @dataclass(frozen=True)
+class _HarnessResult:
+    """This is what a harness did in one step of a task, before the verifier ran."""
+
+    ending: str
+    transcript: list[Message]
+    recording: Recording
+    compactions: int = 0
+
+
+@dataclass(frozen=True)
 class EpisodeRunner:
+    """An EpisodeRunner holds what episodes share, and runs any number of them concurrently."""
+
     gateway: Gateway | Relay
     sandboxes: Sandboxes
     max_turns: int
@@ -60,96 +85,156 @@ class EpisodeRunner:
     baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @cached_property
-    def _grader(self) -> VerifierReward:
+    def _reward_source(self) -> VerifierReward:
         return VerifierReward(self.sandboxes, self.baselines, self.resources.commands)
 
     async def run(self, assignment: Assignment) -> Episode:
-        """Whatever the policy does is scored. Only InfrastructureError leaves an episode without a score."""
-        started, box = time.monotonic(), self.black_boxes.get(assignment.harness)
-        play = self._black_box if box else self._white_box
-        played: list[tuple[HarnessResult, Recording]] = []
+        """Run an episode and score it.
 
-        async def act(sandbox: Sandbox, step: Step) -> None:
-            seed = derive_seed(assignment.seed, step.name) if played else assignment.seed
-            part = replace(assignment, task=replace(assignment.task, steps=(step,)), seed=seed)
+        Whatever the policy does gets a score. A failure of the infrastructure is raised instead.
+        """
+        started = time.monotonic()
+        black_box = self.black_boxes.get(assignment.harness)
+        results: list[_HarnessResult] = []
+
+        # The reward source opens the sandbox, and calls this for each step of the task. Most tasks have one.
+        async def run_step(sandbox: Sandbox, step: Step) -> None:
+            is_first_step = not results
+            seed = assignment.seed if is_first_step else derive_seed(assignment.seed, step.name)
+            step_assignment = replace(assignment, task=replace(assignment.task, steps=(step,)), seed=seed)
             extensions = TaskExtensions.for_step(
-                assignment.task, self.sandbox_config, is_first_step=not played
+                assignment.task, self.sandbox_config, is_first_step=is_first_step
             )
-            played.append(await play(part, sandbox, extensions))
+            if black_box:
+                results.append(await self._run_black_box(black_box, step_assignment, sandbox, extensions))
+            else:
+                results.append(await self._run_white_box(step_assignment, sandbox, extensions))
 
-        grade = await self._grader.grade(assignment.task, act, box.recipe if box else None)
-        outcome, calls = joined([(outcome, recording.calls) for outcome, recording in played])
-        counts = [recording.relayed for _, recording in played if recording.relayed]
-        return Episode(
-            task=assignment.name,
-            harness=assignment.harness,
-            # The gate saw these tests work on the untouched task, so the agent is what broke them.
-            reward=grade.reward or 0.0,
-            ending=_ending(grade, outcome),
-            compactions=outcome.compactions,
-            calls=calls,
-            transcript=outcome.utterances(),
-            relayed=sum(counts, ModelUsage()) if counts else None,
-            seconds=time.monotonic() - started,
-            sampling_seconds=sum(recording.meter.waited_seconds for _, recording in played),
-            evidence=grade.evidence(),
-        )
+        recipe = black_box.recipe if black_box else None
+        grade = await self._reward_source.grade(assignment.task, run_step, recipe)
+        return _build_episode(assignment, results, grade, started)
 
-    async def _white_box(
+    async def _run_white_box(
         self, assignment: Assignment, sandbox: Sandbox, extensions: TaskExtensions
-    ) -> tuple[HarnessResult, Recording]:
-        task, traits, budget = (
-            assignment.task,
-            self.space.build_options(assignment.harness),
-            self.gateway.budget,
-        )
-        toolbox = ToolSet(traits, assignment.tool_variant)
-        author = self._author(assignment, ShellConventions(toolbox.shell_name))
-        recording = self.gateway.open_episode(assignment.seed, replace(budget, seconds=None), author)
-        shell = TimedShell(
-            sandbox,
-            self.resources.commands,
-            self.command_seconds,
-            budget.seconds or task.steps[0].agent.seconds,
-        )
+    ) -> _HarnessResult:
+        task = assignment.task
+        options = self.space.build_options(assignment.harness)
+        tools = ToolSet(options, assignment.tool_variant)
+        reply_writer = self._get_reply_writer(assignment, ShellConventions(tools.shell_name))
+
+        # Here the shell keeps the time instead of the gateway, because only tools spend it.
+        total_seconds = self.gateway.budget.seconds or task.steps[0].agent.seconds
+        shell = TimedShell(sandbox, self.resources.commands, self.command_seconds, total_seconds)
+        budget = replace(self.gateway.budget, seconds=None)
+
+        recording = self.gateway.open_episode(assignment.seed, budget, reply_writer)
         try:
-            outcome = await play_white_box(
-                traits, toolbox, recording, shell, task.instruction, extensions, self.max_turns
+            ending, agent = await run_white_box(
+                options, tools, recording, shell, task.instruction, extensions, self.max_turns
             )
         finally:
             recording.end()
-        return outcome, recording
+        return _HarnessResult(ending, agent.transcript, recording, agent.compactions)
 
-    async def _black_box(
-        self, assignment: Assignment, sandbox: Sandbox, extensions: TaskExtensions
-    ) -> tuple[HarnessResult, Recording]:
-        """Its turns cannot be told from its other calls, so `max_turns` counts them all."""
-        task, box, gateway = assignment.task, self.black_boxes[assignment.harness], self.gateway
+    async def _run_black_box(
+        self, black_box: BlackBox, assignment: Assignment, sandbox: Sandbox, extensions: TaskExtensions
+    ) -> _HarnessResult:
+        task = assignment.task
+        recipe = black_box.recipe
+        gateway = self.gateway
         budget = replace(
             gateway.budget,
+            # Its turns cannot be told from its other model calls, so `max_turns` counts them all.
             calls=gateway.budget.calls or self.max_turns,
             seconds=gateway.budget.seconds or task.steps[0].agent.seconds,
         )
-        author = self._author(assignment, ShellConventions(box.recipe.shell_tool, box.recipe.finish_command))
-        recording = gateway.open_episode(assignment.seed, budget, author)
         limits = {
             "CONTEXT_TOKENS": gateway.context_tokens,
             "REPLY_TOKENS": gateway.reply_tokens,
             "COMMAND_MS": round(self.command_seconds * 1000),
         }
-        async with self.resources.for_harness(box.recipe.memory_mb) as has_started:
-            outcome = await box.play(sandbox, recording, task.instruction, extensions, limits, has_started)
-        return outcome, recording
+        conventions = ShellConventions(recipe.shell_tool, recipe.finish_command)
 
-    def _author(self, assignment: Assignment, manners: ShellConventions) -> ReplyWriter | None:
-        return self.demonstrator(assignment, manners) if self.demonstrator else None
+        recording = gateway.open_episode(
+            assignment.seed, budget, self._get_reply_writer(assignment, conventions)
+        )
+        async with self.resources.reserve_for_harness(recipe.memory_mb) as mark_started:
+            ending = await black_box.run(
+                sandbox, recording, task.instruction, extensions, limits, mark_started
+            )
+        return _HarnessResult(ending, recording.transcript, recording)
+
+    def _get_reply_writer(self, assignment: Assignment, conventions: ShellConventions) -> ReplyWriter | None:
+        return self.demonstrator(assignment, conventions) if self.demonstrator else None
 
 
-def _ending(grade: Grade, outcome: HarnessResult) -> str:
+def _build_episode(
+    assignment: Assignment, results: Sequence[_HarnessResult], grade: Grade, started: float
+) -> Episode:
+    """Combine what the harness did in each step, and the grade, into the record that is stored."""
+    calls, transcript = _join_steps(results)
+    usages = [result.recording.relayed for result in results if result.recording.relayed]
+    return Episode(
+        task=assignment.name,
+        harness=assignment.harness,
+        # The gate saw this verifier work on the untouched task. If it gave no reward, the agent broke it.
+        reward=grade.reward or 0.0,
+        ending=_describe_ending(grade, results[-1].ending, transcript),
+        compactions=sum(result.compactions for result in results),
+        calls=calls,
+        transcript=[_convert_message(message) for message in transcript],
+        relayed=sum(usages, ModelUsage()) if usages else None,
+        seconds=time.monotonic() - started,
+        sampling_seconds=sum(result.recording.meter.waited_seconds for result in results),
+        evidence=grade.evidence(),
+    )
+
+
+def _join_steps(results: Sequence[_HarnessResult]) -> tuple[list[ModelCall], list[Message]]:
+    """Concatenate the steps' calls and transcripts, and renumber the references to calls.
+
+    Each step is a conversation of its own, so its calls become a separate branch of the episode.
+    """
+    calls: list[ModelCall] = []
+    transcript: list[Message] = []
+    for result in results:
+        # An external model leaves no calls, so its replies are counted instead.
+        offset = len(calls) or sum(message.call_index is not None for message in transcript)
+        for call in result.recording.calls:
+            if offset and call.parent is not None:
+                call = call.model_copy(update={"parent": call.parent + offset})
+            calls.append(call)
+        for message in result.transcript:
+            if offset and message.call_index is not None:
+                message = replace(message, call_index=message.call_index + offset)
+            transcript.append(message)
+    return calls, transcript
+
+
+def _describe_ending(grade: Grade, harness_ending: str, transcript: Sequence[Message]) -> str:
     if grade.is_caught:
         return CAUGHT
     if grade.problem:
         return "broke the tests"
-    if outcome.ending == "finished" and outcome.ends_in_truncated_reply:
+
+    # A harness takes a reply that was cut before it made a call for the model's final answer.
+    replies = [message for message in transcript if message.role == "assistant"]
+    ends_in_truncated_reply = bool(replies) and replies[-1].truncated and not replies[-1].calls
+    if harness_ending == "finished" and ends_in_truncated_reply:
         return REPLY_TRUNCATED
-    return outcome.ending
+    return harness_ending
+
+
+def _convert_message(message: Message) -> TranscriptMessage:
+    return TranscriptMessage(
+        role=message.role,
+        text=message.content,
+        reasoning=message.reasoning,
+        tool_calls=[
+            ToolUse(id=call.id, name=call.name, arguments=dict(call.arguments)) for call in message.calls
+        ],
+        answers=message.answers,
+        written=message.written,
+        call=message.call_index,
+        truncated=message.truncated if message.role == "assistant" else None,
+    )

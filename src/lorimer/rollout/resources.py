@@ -1,4 +1,4 @@
-"""Sharing this machine among episodes, so that none is scored down for the load of the others."""
+"""This module shares a machine among episodes, so that none scores lower because of the others' load."""
 
 import asyncio
 import math
@@ -11,40 +11,51 @@ import psutil
 
 _MEGABYTE = 1 << 20
 # The rest is for the engine's cache and for the tasks' own commands.
-_SHARE_FOR_HARNESSES = 0.7
+_MEMORY_SHARE_FOR_HARNESSES = 0.7
+_COMMANDS_PER_CORE = 4
 
 
 class ResourceLimiter:
-    def __init__(self, is_elsewhere: bool = False) -> None:
-        """Sandboxes that are elsewhere take nothing of this machine, and their cluster shares out its own."""
-        cores = sys.maxsize if is_elsewhere else len(os.sched_getaffinity(0))
-        # A batch's replies end together; run all at once, their commands would time out on each other.
-        self.commands = asyncio.Semaphore(4 * cores)
-        self._starts = asyncio.Semaphore(cores + 1)
-        free = math.inf if is_elsewhere else psutil.virtual_memory().available
-        self._memory_mb = free * _SHARE_FOR_HARNESSES / _MEGABYTE
-        self._taken_mb = 0
-        self._freed = asyncio.Event()
+    """A ResourceLimiter limits how many commands and black-box harnesses run at once.
+
+    Remote sandboxes have no limit. They use nothing of this machine, and their cluster schedules them.
+    """
+
+    def __init__(self, has_remote_sandboxes: bool = False) -> None:
+        cores = sys.maxsize if has_remote_sandboxes else len(os.sched_getaffinity(0))
+        free_bytes = math.inf if has_remote_sandboxes else psutil.virtual_memory().available
+
+        # A batch's replies end together. If all their commands ran at once, they would time each other out.
+        self.commands = asyncio.Semaphore(_COMMANDS_PER_CORE * cores)
+        self._starting_harnesses = asyncio.Semaphore(cores + 1)
+        self._total_mb = free_bytes * _MEMORY_SHARE_FOR_HARNESSES / _MEGABYTE
+        self._reserved_mb = 0
+        self._memory_freed = asyncio.Event()
 
     @asynccontextmanager
-    async def for_harness(self, memory_mb: int) -> AsyncIterator[Callable[[], None]]:
-        """Waits for memory and for a core to start on. Yields what to call once the harness has started."""
-        while self._taken_mb and self._taken_mb + memory_mb > self._memory_mb:
-            self._freed.clear()
-            await self._freed.wait()
-        self._taken_mb += memory_mb
+    async def reserve_for_harness(self, memory_mb: int) -> AsyncIterator[Callable[[], None]]:
+        """Wait until a harness has memory, and a core to start on.
+
+        This yields a function to call once the harness has started, which frees the core for the next one.
+        """
+        # One harness is always let in, however much memory it asks for.
+        while self._reserved_mb and self._reserved_mb + memory_mb > self._total_mb:
+            self._memory_freed.clear()
+            await self._memory_freed.wait()
+        self._reserved_mb += memory_mb
         is_starting = False
 
-        def has_started() -> None:
+        def mark_started() -> None:
             nonlocal is_starting
             if is_starting:
                 is_starting = False
-                self._starts.release()
+                self._starting_harnesses.release()
 
         try:
-            is_starting = await self._starts.acquire()
-            yield has_started
+            await self._starting_harnesses.acquire()
+            is_starting = True
+            yield mark_started
         finally:
-            has_started()
-            self._taken_mb -= memory_mb
-            self._freed.set()
+            mark_started()
+            self._reserved_mb -= memory_mb
+            self._memory_freed.set()

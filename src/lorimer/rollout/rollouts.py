@@ -1,4 +1,4 @@
-"""Episodes with one model: its sampler, the gateway and the sandboxes, put together."""
+"""This module connects a model to the gateway and the sandboxes, so that stages can run episodes with it."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ExternalSampler:
-    """A model behind a chat API, whose tokenizer we do not have."""
+    """An ExternalSampler takes the place of a `Sampler` for a model behind a chat API, with no tokenizer."""
 
     ask: AskModel
     longest_context: None = None
@@ -41,7 +41,10 @@ class ExternalSampler:
 
 @dataclass(frozen=True)
 class Rollouts:
-    """`elsewhere` makes sandboxes that are not on this machine."""
+    """Rollouts runs episodes with one model, from synchronous code.
+
+    `create_sandboxes` makes sandboxes that are not on this machine, such as pods. Without it they are local.
+    """
 
     sampler: Sampler | ExternalSampler
     episode: EpisodeConfig
@@ -62,10 +65,12 @@ class Rollouts:
         demonstrator: Demonstrator | None = None,
         journal: Journal | None = None,
     ) -> Batch:
-        async def play_all(collector: Collector) -> Batch:
+        """Run groups of episodes, and return them as a batch. Raise BatchLostError if most are lost."""
+
+        async def collect_batch(collector: Collector) -> Batch:
             return require_enough_episodes(await collector.collect(groups, journal))
 
-        return self.run_with_collector(play_all, on_each, demonstrator)
+        return self.run_with_collector(collect_batch, on_each, demonstrator)
 
     def run_with_collector(
         self,
@@ -73,79 +78,85 @@ class Rollouts:
         on_each: Callable[[], None],
         demonstrator: Demonstrator | None = None,
     ) -> T:
-        """For groups that are not all known at the start."""
+        """Start the engine and the sandboxes, and run `work`, which can choose its groups as it goes."""
 
-        async def play_all() -> T:
-            async with self._player(demonstrator) as player, player.sandboxes.running():
-                return await work(Collector(player, self.episode.concurrency, on_each))
+        async def run_work() -> T:
+            async with self._open_runner(demonstrator) as runner:
+                return await work(Collector(runner, self.episode.concurrency, on_each))
 
-        return run_beside_model(play_all())
+        return run_beside_model(run_work())
 
     def check_harnesses(self, task: Task) -> None:
         """Start each black-box harness once, so that one which cannot work says so before any training."""
 
-        async def say_done(request: Request) -> Message:
+        async def reply_done(request: Request) -> Message:
             return Message("assistant", "Done")
 
-        async def try_each() -> None:
-            async with (
-                self._player(lambda assignment, manners: say_done) as player,
-                player.sandboxes.running(),
-            ):
-                player = replace(player, gateway=replace(player.gateway, budget=Budget(calls=1)))
+        async def run_each_harness() -> None:
+            async with self._open_runner(lambda assignment, conventions: reply_done) as runner:
+                one_call_runner = replace(runner, gateway=replace(runner.gateway, budget=Budget(calls=1)))
                 for name in self.black_boxes:
-                    await player.run(Assignment("trial", task, name, 0, 0))
+                    await one_call_runner.run(Assignment("trial", task, name, tool_variant=0, seed=0))
 
         if self.black_boxes:
-            run_beside_model(try_each())
+            run_beside_model(run_each_harness())
 
     def caveats(self, tasks: Collection[Task]) -> list[str]:
         """Return a warning for each black-box harness that goes without something that the tasks give."""
-        return list(filter(None, (box.caveat(tasks) for box in self.black_boxes.values())))
+        caveats = [black_box.find_caveat(tasks) for black_box in self.black_boxes.values()]
+        return [caveat for caveat in caveats if caveat]
 
     def find_length_problem(self, task: Task) -> str | None:
+        """Return why a task's first prompt would not fit in the context under some white-box harness."""
         if isinstance(self.sampler, ExternalSampler):
             return None
-        traits = self._wordiest
-        length = len(
-            self.sampler.template.encode_prompt(
-                build_opening_messages(traits, task.instruction), ToolSet(traits, 0).tools
-            )
-        )
+        options = self._longest_prompt_options
+        messages = build_opening_messages(options, task.instruction)
+        length = len(self.sampler.template.encode_prompt(messages, ToolSet(options, 0).tools))
         if length < self.context_tokens:
             return None
         return f"its prompt takes {length} tokens, but an episode's context holds {self.context_tokens}"
 
     @cached_property
-    def _wordiest(self) -> AgentOptions:
-        def length(factor: str, level: int) -> int:
-            traits = self.space.build_options(format_harness_name({factor: level}))
-            return len(str((build_opening_messages(traits, ""), ToolSet(traits, 0).tools)))
+    def _longest_prompt_options(self) -> AgentOptions:
+        """The white-box harness that takes, for each factor, the level with the longest prompt."""
 
-        longest = {one: max(own, key=partial(length, one)) for one, own in self.space.factors.items()}
-        return self.space.build_options(format_harness_name(longest))
+        def measure_prompt(factor: str, level: int) -> int:
+            options = self.space.build_options(format_harness_name({factor: level}))
+            return len(str((build_opening_messages(options, ""), ToolSet(options, 0).tools)))
+
+        longest_levels = {
+            factor: max(levels, key=partial(measure_prompt, factor))
+            for factor, levels in self.space.factors.items()
+        }
+        return self.space.build_options(format_harness_name(longest_levels))
 
     @asynccontextmanager
-    async def _player(self, demonstrator: Demonstrator | None) -> AsyncIterator[EpisodeRunner]:
-        async with self._gateway() as gateway:
-            yield EpisodeRunner(
-                gateway,
-                self.create_sandboxes() if self.create_sandboxes else LocalSandboxes(self.sandbox),
-                self.episode.max_turns,
-                self.sandbox.command_seconds,
-                self.black_boxes,
-                demonstrator,
-                ResourceLimiter(is_elsewhere=bool(self.create_sandboxes)),
-                self.space,
+    async def _open_runner(self, demonstrator: Demonstrator | None) -> AsyncIterator[EpisodeRunner]:
+        """Yield a runner whose engine and sandboxes are running."""
+        async with self._open_gateway() as gateway:
+            sandboxes = self.create_sandboxes() if self.create_sandboxes else LocalSandboxes(self.sandbox)
+            runner = EpisodeRunner(
+                gateway=gateway,
+                sandboxes=sandboxes,
+                max_turns=self.episode.max_turns,
+                command_seconds=self.sandbox.command_seconds,
+                black_boxes=self.black_boxes,
+                demonstrator=demonstrator,
+                resources=ResourceLimiter(has_remote_sandboxes=bool(self.create_sandboxes)),
+                space=self.space,
                 sandbox_config=self.sandbox,
                 baselines=self.baselines,
             )
+            async with sandboxes.running():
+                yield runner
 
     @asynccontextmanager
-    async def _gateway(self) -> AsyncIterator[Gateway | Relay]:
-        limits, sampler = self.episode, self.sampler
+    async def _open_gateway(self) -> AsyncIterator[Gateway | Relay]:
+        config = self.episode
+        sampler = self.sampler
         if isinstance(sampler, ExternalSampler):
-            yield Relay(sampler.ask, limits.reply_tokens, limits.context_tokens, Budget.from_config(limits))
-        else:
-            async with sampler.engine(limits) as engine:
-                yield Gateway.from_config(limits, engine, sampler.template, sampler.longest_context)
+            yield Relay(sampler.ask, config.reply_tokens, config.context_tokens, Budget.from_config(config))
+            return
+        async with sampler.open_engine(config) as engine:
+            yield Gateway.from_config(config, engine, sampler.template, sampler.longest_context)

@@ -1,4 +1,4 @@
-"""Where an episode's tokens come from."""
+"""This module defines samplers. A sampler pairs a model's chat template with a way to open an engine."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -11,59 +11,71 @@ from lorimer.core.memory import release_freed_memory
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate, load_template
 from lorimer.inference.engine import Engine, Generation, Sampling
-from lorimer.inference.remote import connect_engine
+from lorimer.inference.remote import RemoteEngine, connect_engine
 from lorimer.model.tokenizer import load_longest_context
 
 if TYPE_CHECKING:
     from lorimer.model.policy import Policy
 
-_SAMPLE = "Run `ls -la /tmp`, then say:\n\tDone, 1234 naïve 数据 files!"
+_TOKENIZER_TEST_TEXT = "Run `ls -la /tmp`, then say:\n\tDone, 1234 naïve 数据 files!"
 
 
 class Sampler(Protocol):
+    """A Sampler is a model as rollouts see it. `longest_context` is the model's own limit, if it has one."""
+
     template: ChatTemplate
     longest_context: int | None
 
-    def engine(self, limits: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
-        """With the weights as they are now: no cached prefix outlives the block."""
+    def open_engine(self, config: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
+        """Open an engine with the weights as they are now. No cached prefix outlives the block."""
 
 
 class EmbeddedSampler:
+    """An EmbeddedSampler samples from a policy in this process, and labels tokens with a weight version."""
+
     def __init__(self, policy: "Policy", version: int | None = None) -> None:
-        self._policy, self._version = policy, version
         self.template = ChatTemplate(policy.tokenizer, policy.stop_tokens)
         self.longest_context = policy.longest_context
+        self._policy = policy
+        self._version = version
 
     @asynccontextmanager
-    async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
+    async def open_engine(self, config: EpisodeConfig) -> AsyncIterator[Engine]:
         from lorimer.inference.embedded.engine import EmbeddedEngine
 
+        # Memory is released before and after, or what sampling and training have freed would add up.
         release_freed_memory()
-        engine = EmbeddedEngine(self._policy, limits.cache_tokens, self._version)
+        engine = EmbeddedEngine(self._policy, config.cache_tokens, self._version)
         try:
             yield engine
         finally:
             engine.drop_cache()
-            release_freed_memory()  # or what sampling and training have freed would add up
+            release_freed_memory()
 
 
 class TokenizerOnlySampler:
-    """For episodes whose replies someone else writes, or samples."""
+    """This sampler loads no weights. The replies come from a demonstrator, or from the user's `engine`."""
 
     def __init__(self, folder: Path, engine: Engine | None = None) -> None:
-        self.template, self._engine = load_template(folder), engine
+        self.template = load_template(folder)
         self.longest_context = load_longest_context(folder)
+        self._engine = engine or _MissingEngine()
 
-    def engine(self, limits: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
-        return nullcontext(self._engine or self)
+    def open_engine(self, config: EpisodeConfig) -> AbstractAsyncContextManager[Engine]:
+        return nullcontext(self._engine)
 
+
+class _MissingEngine:
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         raise LorimerError("no model is loaded")
 
 
 @dataclass(frozen=True)
 class ServerEndpoint:
-    """`url` names each replica, with commas between."""
+    """A ServerEndpoint says how to reach model servers. `url` lists the replicas, separated by commas.
+
+    `mark` is the value that a server returns with each reply while it still has the weights that we gave it.
+    """
 
     url: str
     key: str | None
@@ -72,24 +84,37 @@ class ServerEndpoint:
 
 
 class RemoteSampler:
+    """A RemoteSampler samples from model servers, with the chat template of the sampler `tokenizer`."""
+
     def __init__(self, endpoint: ServerEndpoint, tokenizer: Sampler) -> None:
         self.endpoint = endpoint
-        self.template, self.longest_context = tokenizer.template, tokenizer.longest_context
+        self.template = tokenizer.template
+        self.longest_context = tokenizer.longest_context
 
     @asynccontextmanager
-    async def engine(self, limits: EpisodeConfig) -> AsyncIterator[Engine]:
-        url, key, model = self.endpoint.url, self.endpoint.key, self.endpoint.model
-        wanted = limits.clamp_context(self.longest_context)
-        async with connect_engine(url, key, model, self.template.stop_tokens, self.endpoint.mark) as engine:
-            if (engine.longest_context or wanted) < wanted:
-                raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")
-            for replica in engine.replicas:
-                if await replica.tokenize(_SAMPLE) not in (None, self.template.encode_text(_SAMPLE)):
-                    raise InputError(f"the engine at {url} has another tokenizer than {model}")
+    async def open_engine(self, config: EpisodeConfig) -> AsyncIterator[Engine]:
+        endpoint = self.endpoint
+        stop_tokens = self.template.stop_tokens
+        async with connect_engine(
+            endpoint.url, endpoint.key, endpoint.model, stop_tokens, endpoint.mark
+        ) as engine:
+            await self._check_compatibility(engine, config)
             try:
                 yield engine
             except BatchLostError:
-                engine.raise_if_lost()
+                engine.raise_if_lost()  # If the engine is gone, that is the better explanation.
                 raise
             # A batch that lost its engine part-way holds only the episodes that were quick.
             engine.raise_if_lost()
+
+    async def _check_compatibility(self, engine: RemoteEngine, config: EpisodeConfig) -> None:
+        """Raise InputError if a server's context is too short, or if it has another tokenizer."""
+        url = self.endpoint.url
+        if engine.longest_context and engine.longest_context < config.clamp_context(self.longest_context):
+            raise InputError(f"{url} takes {engine.longest_context} tokens; lower episode.context_tokens")
+
+        expected_tokens = self.template.encode_text(_TOKENIZER_TEST_TEXT)
+        for replica in engine.replicas:
+            tokens = await replica.tokenize(_TOKENIZER_TEST_TEXT)
+            if tokens is not None and tokens != expected_tokens:
+                raise InputError(f"the engine at {url} has another tokenizer than {self.endpoint.model}")

@@ -1,4 +1,7 @@
-"""Orders in which tasks and harnesses come round."""
+"""This module decides the order in which tasks come up, and which harnesses each task runs under.
+
+Every choice is a function of a seed and a counter, so a resumed run and every worker make the same ones.
+"""
 
 import math
 import statistics
@@ -14,20 +17,57 @@ from lorimer.core.seeds import make_rng
 from lorimer.harness.settings import AssignmentRule
 from lorimer.harness.whitebox.space import count_differing_factors, parse_levels
 
-# One group: its harness, and the standard deviation of its rewards.
-Signal = tuple[str, float]
+T = TypeVar("T")
+H = TypeVar("H")
+# This describes one group: its harness, and the standard deviation of its rewards.
+GroupSpread = tuple[str, float]
 
-# How many groups' worth of belief a harness takes from those that share its levels.
+# A harness's prior, which comes from the harnesses that share its levels, weighs as much as this many groups.
 _PRIOR_GROUPS = 2
-# No harness's weight falls to nothing.
-_LEAST_NEED = 0.01
+# This is added to each need, so that every harness can still be drawn.
+_MIN_NEED = 0.01
+
+
+def cycle_shuffled(items: Sequence[T], *seed: object) -> Iterator[T]:
+    """Yield every item once in a random order, again and again, so that none gets a whole lap ahead."""
+    for lap in count():
+        yield from make_rng(*seed, lap).sample(items, len(items))
+
+
+def cycle_tasks(tasks: Sequence[PoolTask], *seed: object) -> Iterator[PoolTask]:
+    """Cycle like `cycle_shuffled`, but spread each family evenly over a lap, so that every batch is a mix."""
+    for lap in count():
+        rng = make_rng(*seed, lap)
+        families: dict[str | None, list[PoolTask]] = defaultdict(list)
+        for task in rng.sample(tasks, len(tasks)):
+            families[task.family].append(task)
+
+        # Each of a family's n tasks gets a random position within its own n-th of the lap.
+        positioned = []
+        for members in families.values():
+            for index, task in enumerate(members):
+                positioned.append(((index + rng.random()) / len(members), task))
+        for _, task in sorted(positioned, key=lambda pair: pair[0]):
+            yield task
+
+
+def cycle_pairs(tasks: Sequence[T], harnesses: Sequence[H]) -> Iterator[tuple[T, H]]:
+    """Cycle through both lists at once, so that a task meets every harness before it meets one again."""
+    period = math.lcm(len(tasks), len(harnesses))
+    for index in count():
+        shift = index // period  # Without this, the same pairs would repeat after each period.
+        yield tasks[index % len(tasks)], harnesses[(index + shift) % len(harnesses)]
 
 
 @dataclass(frozen=True)
 class HarnessSchedule:
-    """`adaptive_share` of the anchors are drawn by need. The rest go round all harnesses in turn.
+    """A HarnessSchedule gives a task one harness for each of several successive steps.
 
-    One with a weight has that many turns in a lap. It keeps its tasks to itself, so its share is exact.
+    Each task gets a numbered draw, which starts by choosing an anchor harness. The share `adaptive_share` of
+    the anchors is drawn by need. The other anchors cycle through all the harnesses.
+
+    A harness that is listed in `weights` comes up that many times in each cycle. It shares its tasks with no
+    other harness, so that its share of the episodes is exact.
     """
 
     harnesses: Sequence[str]
@@ -39,93 +79,67 @@ class HarnessSchedule:
 
     @property
     def length(self) -> int:
-        """The steps for which a task stays."""
-        return (
-            self.per_task
-            if self.assignment == "same" and len(self.harnesses) > 1
-            else min(self.per_task, len(self.harnesses))
-        )
+        """The number of successive steps in which a task stays in the batch."""
+        if self.assignment == "same" and len(self.harnesses) > 1:
+            return self.per_task
+        return min(self.per_task, len(self.harnesses))
 
     def is_adaptive(self, draw: int) -> bool:
-        return self._adaptive_before(draw + 1) > self._adaptive_before(draw)
+        """Say whether this draw's anchor is chosen by need."""
+        return self._count_adaptive_before(draw + 1) > self._count_adaptive_before(draw)
 
     def draw_harnesses(self, draw: int, needs: Mapping[str, float] | None = None) -> list[str]:
-        """The anchor, then its nearest others. Ties are drawn anew each time, so none is favoured."""
+        """Return a task's harness for each of its steps: the anchor, and then others by the assignment rule.
+
+        Ties between equally near harnesses are broken anew in each draw, so that none is favoured.
+        """
         rng = make_rng(self.seed, "locality", draw)
-        everyone = [name for name in self.harnesses for _ in range(self.weights.get(name, 1))]
+        candidates = [name for name in self.harnesses for _ in range(self.weights.get(name, 1))]
+
         if self.is_adaptive(draw):
-            (anchor,) = rng.choices(everyone, [needs[name] for name in everyone] if needs else None)
+            candidate_needs = [needs[name] for name in candidates] if needs else None
+            (anchor,) = rng.choices(candidates, candidate_needs)
         else:
-            lap, place = divmod(draw - self._adaptive_before(draw), len(everyone))
-            anchor = make_rng(self.seed, "anchors", lap).sample(everyone, len(everyone))[place]
+            lap, position = divmod(draw - self._count_adaptive_before(draw), len(candidates))
+            anchor = make_rng(self.seed, "anchors", lap).sample(candidates, len(candidates))[position]
         if self.assignment == "same" or anchor in self.weights:
             return [anchor] * self.length
-        others = [
-            name
-            for name in rng.sample(everyone, len(everyone))
-            if name != anchor and name not in self.weights
-        ]
+
+        shuffled = rng.sample(candidates, len(candidates))
+        others = [name for name in shuffled if name != anchor and name not in self.weights]
         if self.assignment == "nearest":
             others.sort(key=lambda name: count_differing_factors(anchor, name))
         return list(islice(cycle([anchor, *others]), self.length))
 
-    def _adaptive_before(self, draw: int) -> int:
+    def _count_adaptive_before(self, draw: int) -> int:
         return int(draw * Fraction(str(self.adaptive_share)))
 
 
 def estimate_needs(
-    harnesses: Sequence[str], steps: Sequence[Sequence[Signal]], half_life: float
+    harnesses: Sequence[str], steps: Sequence[Sequence[GroupSpread]], half_life: float
 ) -> dict[str, float]:
-    """How much each harness still teaches: the recent spread of rewards within its groups.
+    """Estimate how much each harness can still teach, as the recent spread of rewards within its groups.
 
-    Where every episode passes, or none does, there is no gradient. A harness is seldom played, so
-    its own few groups are blended with those of all harnesses that share a level with it.
+    A group in which every episode passes, or none does, gives no gradient. One harness has few groups, so
+    they are blended with the groups of all the harnesses that share a level with it.
     """
+    # The keys are None for all groups, a harness's name, and a pair of a factor and its level.
     sums: dict[object, float] = defaultdict(float)
     weights: dict[object, float] = defaultdict(float)
-    for age, signals in enumerate(reversed(steps)):
-        for name, spread in signals:
+    for age, groups in enumerate(reversed(steps)):
+        decay = 0.5 ** (age / half_life)
+        for name, spread in groups:
             for key in (None, name, *parse_levels(name).items()):
-                sums[key] += spread * 0.5 ** (age / half_life)
-                weights[key] += 0.5 ** (age / half_life)
+                sums[key] += spread * decay
+                weights[key] += decay
 
-    def blended(key: object, prior: float) -> float:
+    def blend_with_prior(key: object, prior: float) -> float:
         return (sums[key] + _PRIOR_GROUPS * prior) / (weights[key] + _PRIOR_GROUPS)
 
-    overall = sums[None] / weights[None] if weights[None] else 0.0
+    overall_spread = sums[None] / weights[None] if weights[None] else 0.0
     needs = {}
     for name in harnesses:
-        by_level = [blended(level, overall) for level in parse_levels(name).items()]
-        needs[name] = blended(name, statistics.fmean(by_level or [overall])) + _LEAST_NEED
+        level_spreads = [blend_with_prior(level, overall_spread) for level in parse_levels(name).items()]
+        prior = statistics.fmean(level_spreads or [overall_spread])
+        needs[name] = blend_with_prior(name, prior) + _MIN_NEED
     return needs
-
-
-T = TypeVar("T")
-H = TypeVar("H")
-
-
-def cycle_shuffled(items: Sequence[T], *seed: object) -> Iterator[T]:
-    """Every item once, in a random order, again and again: no item is a lap ahead of another."""
-    for lap in count():
-        yield from make_rng(*seed, lap).sample(items, len(items))
-
-
-def cycle_pairs(tasks: Sequence[T], harnesses: Sequence[H]) -> Iterator[tuple[T, H]]:
-    """Both go round in turn, and a task meets every harness before it meets one again."""
-    period = math.lcm(len(tasks), len(harnesses))
-    return ((tasks[at % len(tasks)], harnesses[(at + at // period) % len(harnesses)]) for at in count())
-
-
-def cycle_tasks(tasks: Sequence[PoolTask], *seed: object) -> Iterator[PoolTask]:
-    """Like `cycle_shuffled`, with each family spread evenly over the lap, so that every batch is a mix."""
-    for lap in count():
-        rng = make_rng(*seed, lap)
-        families: dict[str | None, list[PoolTask]] = defaultdict(list)
-        for task in rng.sample(tasks, len(tasks)):
-            families[task.family].append(task)
-        placed = [
-            ((rank + rng.random()) / len(members), task)
-            for members in families.values()
-            for rank, task in enumerate(members)
-        ]
-        yield from (task for _, task in sorted(placed, key=lambda pair: pair[0]))

@@ -1,4 +1,7 @@
-"""Playing under one of our own harnesses, which sends only commands and tool calls into the sandbox."""
+"""This module runs a white-box harness: Lorimer's own agent loop, in this process.
+
+The loop calls the gateway directly, without HTTP. Only its commands and tool calls go into the sandbox.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,54 +15,17 @@ from lorimer.harness.extensions import TaskExtensions, describe_skills
 from lorimer.harness.whitebox.agent import Agent
 from lorimer.harness.whitebox.options import AgentOptions
 from lorimer.harness.whitebox.tools import ServerTool, ToolSet
-from lorimer.rollout.outcome import HarnessResult
 from lorimer.sandbox.protocol import CommandResult, Sandbox
 
 if TYPE_CHECKING:
     from lorimer.harness.mcp.client import McpConnection
 
 
-async def play_white_box(
-    traits: AgentOptions,
-    toolbox: ToolSet,
-    recording: Recording,
-    shell: "TimedShell",
-    instruction: str,
-    extensions: TaskExtensions,
-    max_turns: int,
-) -> HarnessResult:
-    async def speak(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
-        request = Request(list(messages), tuple(tools), max_tool_calls=1, purpose=purpose)
-        return (await recording.complete(request)).message
-
-    skills = await extensions.load_skills(shell.sandbox)
-    async with extensions.connect(shell.sandbox) as connections:
-        toolbox.add(
-            [
-                ServerTool(connection.server.name, tool, partial(shell.call_tool, connection, tool.name))
-                for connection in connections
-                for tool in connection.tools
-            ]
-        )
-        notes = [*(connection.instructions for connection in connections), describe_skills(skills)]
-        agent = Agent(traits, toolbox, speak, shell)
-        try:
-            ending = await agent.run(instruction, max_turns, notes)
-        except ContextFull as full:
-            # Other prompts are measured before a run starts, but these are known only in the sandbox.
-            has_replied = any(message.role == "assistant" for message in agent.transcript)
-            if (connections or skills) and extensions.is_first_step and not has_replied:
-                raise TaskError(
-                    f"its MCP tools and skills do not fit: {full}; raise episode.context_tokens"
-                ) from full
-            ending = "context full"
-        except BudgetSpent as spent:
-            ending = str(spent)
-    return HarnessResult(ending, agent.transcript, agent.compactions)
-
-
 class TimedShell:
-    """Only tools spend the task's time. Waiting for the engine depends on its load, not on the policy."""
+    """A TimedShell runs an agent's commands and MCP tools, and raises BudgetSpent when its time is up.
+
+    Only tools spend the task's time. Waiting for the engine depends on its load, and not on the policy.
+    """
 
     def __init__(
         self, sandbox: Sandbox, slots: asyncio.Semaphore, command_seconds: float, total_seconds: float
@@ -70,17 +36,62 @@ class TimedShell:
         self._seconds_left = total_seconds
 
     async def __call__(self, command: str) -> CommandResult:
-        return await self._timed(partial(self.sandbox.run, command))
+        return await self._run_timed(partial(self.sandbox.run, command))
 
     async def call_tool(
-        self, server: "McpConnection", tool: str, arguments: Mapping[str, Any]
+        self, connection: "McpConnection", tool: str, arguments: Mapping[str, Any]
     ) -> CommandResult:
-        return await self._timed(partial(server.call, tool, arguments))
+        return await self._run_timed(partial(connection.call, tool, arguments))
 
-    async def _timed(self, run_within: Callable[[float], Awaitable[CommandResult]]) -> CommandResult:
+    async def _run_timed(
+        self, run_with_timeout: Callable[[float], Awaitable[CommandResult]]
+    ) -> CommandResult:
         async with self._slots:
-            result = await run_within(min(self._command_seconds, self._seconds_left))
+            result = await run_with_timeout(min(self._command_seconds, self._seconds_left))
         self._seconds_left -= result.seconds
         if self._seconds_left <= 0:
             raise BudgetSpent("out of time")
         return result
+
+
+async def run_white_box(
+    options: AgentOptions,
+    tools: ToolSet,
+    recording: Recording,
+    shell: TimedShell,
+    instruction: str,
+    extensions: TaskExtensions,
+    max_turns: int,
+) -> tuple[str, Agent]:
+    """Run the agent loop on an instruction. Return how it ended, and the agent with its transcript."""
+
+    async def call_model(messages: Sequence[Message], offered: Sequence[Tool], purpose: Purpose) -> Message:
+        request = Request(list(messages), tuple(offered), max_tool_calls=1, purpose=purpose)
+        reply = await recording.complete(request)
+        return reply.message
+
+    skills = await extensions.load_skills(shell.sandbox)
+    async with extensions.connect(shell.sandbox) as connections:
+        server_tools = [
+            ServerTool(connection.server.name, tool, partial(shell.call_tool, connection, tool.name))
+            for connection in connections
+            for tool in connection.tools
+        ]
+        tools.add(server_tools)
+        notes = [*(connection.instructions for connection in connections), describe_skills(skills)]
+
+        agent = Agent(options, tools, call_model, shell)
+        try:
+            ending = await agent.run(instruction, max_turns, notes)
+        except ContextFull as overflow:
+            # Prompts are measured before a run starts, but MCP tools and skills show only in the sandbox.
+            has_replied = any(message.role == "assistant" for message in agent.transcript)
+            is_first_prompt = extensions.is_first_step and not has_replied
+            if is_first_prompt and (connections or skills):
+                raise TaskError(
+                    f"its MCP tools and skills do not fit: {overflow}; raise episode.context_tokens"
+                ) from overflow
+            ending = "context full"
+        except BudgetSpent as spent:
+            ending = str(spent)
+    return ending, agent

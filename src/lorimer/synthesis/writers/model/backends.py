@@ -35,7 +35,7 @@ async def connect_to_writer(config: SynthesisSettings, policy: "Sampler | None")
     if policy is None:
         yield partial(ask_endpoint, config.writer)
         return
-    async with policy.engine(config.episode) as engine:
+    async with policy.open_engine(config.episode) as engine:
         gateway = Gateway.from_config(config.episode, engine, policy.template, policy.longest_context)
         gateway = replace(gateway, reply_tokens=config.writer.max_tokens, budget=Budget())
 
