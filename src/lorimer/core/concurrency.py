@@ -1,4 +1,4 @@
-"""Running coroutines side by side."""
+"""This module runs coroutines concurrently, and sends heartbeats from a background thread."""
 
 import asyncio
 import threading
@@ -11,16 +11,16 @@ from lorimer.core.errors import LorimerError
 T = TypeVar("T")
 
 
-async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `gather`, but when one fails the others have been stopped before its error is raised."""
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run coroutines like `asyncio.gather`. If one fails, stop the others before raising its error."""
     async with task_group() as group:
-        tasks = [group.create_task(one) for one in work]
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]
 
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """Raises the first failure as itself, not in a group."""
+    """Open a TaskGroup that raises its first failure directly, instead of in an ExceptionGroup."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -29,17 +29,20 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 @contextmanager
-def send_heartbeats(sign: Callable[[], None], seconds: float) -> Iterator[None]:
-    """The first is given before the block starts, and may raise. A later one that fails is only missed."""
+def send_heartbeats(send: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `send` at this interval, from a thread, while the block runs.
+
+    The first call is made before the block starts, and may raise. A later call that fails is skipped.
+    """
     stopped = threading.Event()
 
-    def go_on() -> None:
+    def keep_sending() -> None:
         while not stopped.wait(seconds):
             with suppress(LorimerError, OSError):
-                sign()
+                send()
 
-    sign()
-    thread = threading.Thread(target=go_on, daemon=True)
+    send()
+    thread = threading.Thread(target=keep_sending, daemon=True)
     thread.start()
     try:
         yield

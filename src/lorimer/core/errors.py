@@ -1,8 +1,12 @@
-"""Failures that reach the user as one message instead of a traceback."""
+"""This module defines the failures that reach the user as one message instead of a traceback.
+
+An error's class decides what happens next. An InputError or a NonRetryableError ends the stage at once. Any
+other LorimerError makes the stage try again, and an InfrastructureError first retries just its episode.
+"""
 
 
 class LorimerError(Exception):
-    """The work ran and failed."""
+    """The work ran and failed. This is the base of all Lorimer's errors."""
 
     exit_code = 1
 
@@ -31,23 +35,26 @@ class Busy(InputError):
 
 
 class SandboxSetupError(InputError):
-    """A sandbox cannot be made as asked. Once the gate has made it, that is the infrastructure's fault."""
+    """A sandbox cannot be set up as its task asks.
+
+    If the gate has already set that sandbox up, the failure counts as the infrastructure's.
+    """
 
 
 class TaskError(SandboxSetupError):
-    """One task is broken or needs more than the sandbox offers. Runs skip it."""
+    """One task is broken, or needs more than the sandbox offers. Runs skip it."""
 
 
 class NonRetryableError(LorimerError):
-    """Trying the stage again would not help."""
+    """The stage failed, and trying it again would not help."""
 
 
 class UpstreamStageError(NonRetryableError):
-    """Another stage failed or has not finished."""
+    """A stage that this one depends on has failed or has not finished."""
 
 
 class BatchLostError(LorimerError):
-    """The infrastructure lost most episodes of a batch."""
+    """The infrastructure lost most of a batch's episodes."""
 
 
 class WeightsChangedError(LorimerError):
@@ -55,19 +62,19 @@ class WeightsChangedError(LorimerError):
 
 
 class InfrastructureError(LorimerError):
-    """An episode failed through no fault of the policy. It is retried, then dropped, never scored."""
+    """Something failed through no fault of the policy. Its episode is retried, then dropped, never scored."""
 
 
 class PreemptedError(InfrastructureError):
-    """The cluster took a Job's pods away, which says nothing of whether it can work."""
+    """The cluster evicted or deleted a Job's pods. That does not mean that the Job is faulty."""
 
 
 class HarnessError(InfrastructureError):
     """A harness failed by itself: it never reached the model, or could not go on talking to it."""
 
     def __init__(self, harness: str, problem: str, output: str) -> None:
-        shown = f"Its last output:\n{output.strip()}" if output.strip() else "It printed nothing."
-        super().__init__(f"the harness {harness} {problem}. {shown}")
+        details = f"Its last output:\n{output.strip()}" if output.strip() else "It printed nothing."
+        super().__init__(f"the harness {harness} {problem}. {details}")
 
 
 class HarnessPromptTooLongError(HarnessError):
@@ -75,5 +82,5 @@ class HarnessPromptTooLongError(HarnessError):
 
 
 def first_line(error: Exception) -> str:
-    """A library's error, cut to fit inside one of our messages."""
+    """Return the first line of a library's error, to quote in one of our messages."""
     return str(error).strip().partition("\n")[0]

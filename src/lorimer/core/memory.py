@@ -1,4 +1,4 @@
-"""The process's memory: handing it back, and running out of it."""
+"""This module controls when freed memory goes back to the system, and explains running out of it."""
 
 import ctypes
 from collections.abc import Iterator
@@ -6,28 +6,37 @@ from contextlib import contextmanager
 
 from lorimer.core.errors import NonRetryableError
 
-# torch's words on CUDA and on a CPU, where the error has no class of its own.
+# These are torch's messages on CUDA and on a CPU, where the error has no class of its own.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# These are options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand back each large tensor, and the next would have to fault its pages in again."""
-    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
-        set_option(_M_MMAP_MAX, 0)
-        set_option(_M_TRIM_THRESHOLD, -1)
+    """Make glibc keep freed memory for reuse.
+
+    By default it returns each large tensor's pages to the system, and the next tensor faults them in again.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def release_freed_memory() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Return to the system the freed memory that glibc has kept."""
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if malloc_trim:
+        malloc_trim(0)
 
 
 @contextmanager
 def explain_out_of_memory(remedy: str) -> Iterator[None]:
+    """Turn running out of memory in the block into an error that says what to change."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+        if isinstance(error, MemoryError) or any(phrase in str(error) for phrase in _OUT_OF_MEMORY):
             raise NonRetryableError(f"out of memory; {remedy}") from error
         raise

@@ -1,7 +1,8 @@
-"""The Secret and the ConfigMap that a namespace gives its stages.
+"""This module reads the Secrets and the ConfigMap that are mounted in a stage's pod.
 
-They are volumes, and optional: a pod that lacks one starts and says so, where it would otherwise
-wait for ever. And Kubeflow's launcher, which shares the container, does not take our keys for its own.
+They are optional volumes rather than environment variables, for two reasons. A pod that lacks one starts and
+says so, instead of waiting forever. And Kubeflow's launcher, which shares the container, does not mistake our
+S3 keys for its own.
 """
 
 import os
@@ -10,9 +11,12 @@ from pathlib import Path
 
 from lorimer.core.redaction import register_secret
 
-SECRET, SECRET_MOUNT = "lorimer-credentials", "/etc/lorimer/credentials"
-SETTINGS, SETTINGS_MOUNT = "lorimer-settings", "/etc/lorimer/settings"
-STORE_VARIABLE, MODEL_CACHE_VARIABLE = "LORIMER_STORE", "LORIMER_MODEL_CACHE"
+SECRET = "lorimer-credentials"
+SECRET_MOUNT = "/etc/lorimer/credentials"
+SETTINGS = "lorimer-settings"
+SETTINGS_MOUNT = "/etc/lorimer/settings"
+STORE_VARIABLE = "LORIMER_STORE"
+MODEL_CACHE_VARIABLE = "LORIMER_MODEL_CACHE"
 _OTHER_SECRETS = "/etc/lorimer/secrets"
 VOLUMES = (
     {"name": SECRET, "secret": {"secretName": SECRET, "optional": True}},
@@ -25,7 +29,7 @@ VOLUME_MOUNTS = (
 
 
 def locate_secret(name: str) -> str:
-    """Of one of `cluster.secrets`."""
+    """Return the folder where one of `cluster.secrets` is mounted."""
     return f"{_OTHER_SECRETS}/{name}"
 
 
@@ -37,11 +41,11 @@ def find_secret_with_key(variable: str) -> str | None:
 
 
 def load_mounted_variables() -> None:
-    """Each key that could name a variable becomes one. Others, such as ca.crt, stay files."""
-    others = sorted(Path(_OTHER_SECRETS).glob("*"))
-    for folder in (*others, Path(SECRET_MOUNT), Path(SETTINGS_MOUNT)):
+    """Turn each mounted key into an environment variable, unless its name cannot be one, like ca.crt."""
+    extra_secrets = sorted(Path(_OTHER_SECRETS).glob("*"))
+    for folder in (*extra_secrets, Path(SECRET_MOUNT), Path(SETTINGS_MOUNT)):
         for file in folder.glob("*"):
             if re.fullmatch(r"[A-Za-z_]\w*", file.name) and file.is_file():
                 os.environ.setdefault(file.name, file.read_text(errors="replace").strip())
-                if folder in others:
+                if folder in extra_secrets:
                     register_secret(file.name)

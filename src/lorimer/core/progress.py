@@ -1,26 +1,26 @@
-"""How stages tell the user what they are doing."""
+"""This module defines how stages tell the user what they are doing."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal
 
-# What is counted: tasks through the gate, demonstrations, or episodes played or learnt from.
+# The unit is a task for "gate", a demonstration for "imitation", and an episode for the others.
 WorkKind = Literal["gate", "evaluation", "imitation", "probe", "rollout", "update"]
 
 
 class Progress:
-    """Says nothing. The command line has one that does."""
+    """A Progress receives a run's messages. This base class discards them; LiveProgress prints them."""
 
     def expect(self, work: Mapping[WorkKind, int]) -> None:
-        """All that is left to do, for an estimate of the time."""
+        """Declare how many units of each kind of work are left, for an estimate of the time."""
 
     def say(self, message: str) -> None:
-        pass
+        """Report normal progress."""
 
     def warn(self, message: str) -> None:
-        pass
+        """Report a problem that does not stop the run."""
 
     @contextmanager
     def phase(self, label: str, work: WorkKind, total: int) -> Iterator[Callable[[], None]]:
-        """Yields a function to call for each unit done."""
+        """Track `total` units of work. Yield a function to call each time that one is done."""
         yield lambda: None

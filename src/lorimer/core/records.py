@@ -1,4 +1,7 @@
-"""What flows between stages: tasks in a pool, episodes, batches."""
+"""This module defines the data that passes between stages: tasks in a pool, episodes and batches.
+
+These records are stored as JSON, so their field names are part of the run's format.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,18 +14,20 @@ from lorimer.core.wording import format_count
 SplitName = Literal["train", "held-out"]
 TestResult = Literal["passed", "failed", "skipped"]
 
-# The ending of an episode whose reward was not earned, and which therefore scores 0.
+# An episode has this ending if it got a reward that it had not earned. It scores 0.
 CAUGHT = "caught"
-# The ending of an episode that stopped because a limit on tokens cut its last reply short.
+# An episode has this ending if a limit on tokens cut its last reply short.
 REPLY_TRUNCATED = "reply truncated"
 
 
 class Record(BaseModel):
+    """A Record is immutable data that can be written as JSON."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class Document(Record):
-    """A record that is a file of its own, and so carries the version of its format."""
+    """A Document is a record that is stored as its own file, so it carries the version of its format."""
 
     FORMAT: ClassVar[int] = 1
     HAS_CHECKSUM: ClassVar[bool] = True
@@ -30,7 +35,7 @@ class Document(Record):
 
 
 class PassRate(Record):
-    """Old episodes count for less than one each."""
+    """A PassRate sums a task's attempts and rewards. Old episodes weigh less, so both may be fractions."""
 
     attempts: float = 0
     reward_sum: float = 0.0
@@ -49,10 +54,10 @@ class PassRate(Record):
 
 
 class PoolTask(Record):
-    """A task that passed the gate. Its folder is stored under its digest.
+    """A PoolTask is a task that has passed the gate. Its folder is stored under its digest.
 
-    A rewrite has the digests of the `seeds` that went into it, its own first. Without an oracle, a task
-    is not `verified`.
+    For a rewrite, `seeds` are the digests of the seed tasks that went into it, its main one first. A task is
+    `verified` if it has an oracle.
     """
 
     name: str
@@ -65,11 +70,12 @@ class PoolTask(Record):
 
     @property
     def roots(self) -> list[str]:
+        """The digests of the seed tasks that this task comes from. A seed task is its own root."""
         return self.seeds or [self.digest]
 
 
 class HarnessBuild(Record):
-    """Exactly which harness played. Only a black box has a profile."""
+    """A HarnessBuild says exactly which version of a harness ran. Only a black-box harness has a profile."""
 
     # It lists a recipe's packages, whose addresses could hold a password in release 0.1.0.
     version: Annotated[str, AfterValidator(hide_credentials)]
@@ -77,12 +83,14 @@ class HarnessBuild(Record):
 
 
 class SkippedTask(Record):
+    """A SkippedTask is a task that a run left out, with the reasons."""
+
     name: str
     problems: list[str]
 
 
 class ModelUsage(Record):
-    """A model's. `cost` is in the currency of its prices."""
+    """ModelUsage totals the calls to an external model. `cost` is in the currency of its prices."""
 
     calls: int = 0
     input_tokens: int = 0
@@ -93,22 +101,24 @@ class ModelUsage(Record):
         return ModelUsage(**{name: value + getattr(other, name) for name, value in self})
 
     def summary(self, accepted: int) -> str:
-        each = (
-            f", {(self.input_tokens + self.output_tokens) // accepted:,} for each accepted task"
-            if accepted
-            else ""
-        )
-        cost = f"; at its prices, {self.cost:.4g}" if self.cost else ""
-        tokens = f"{self.input_tokens:,} tokens in and {self.output_tokens:,} out"
-        return f"{format_count(self.calls, 'call')}, {tokens}{each}{cost}"
+        """Describe the usage of a model that wrote tasks, of which `accepted` passed the gate."""
+        calls = format_count(self.calls, "call")
+        text = f"{calls}, {self.input_tokens:,} tokens in and {self.output_tokens:,} out"
+        if accepted:
+            text += f", {(self.input_tokens + self.output_tokens) // accepted:,} for each accepted task"
+        if self.cost:
+            text += f"; at its prices, {self.cost:.4g}"
+        return text
 
 
 class ModelCall(Record):
-    """One model call. Its prompt is its parent's prompt and completion, then `added_token_ids`.
+    """A ModelCall holds the tokens of one call to the policy.
 
-    `versions` has, for each sampled token, how many of the run's steps the weights had taken. It is
-    empty outside training. `truncated` says that a limit on tokens cut the completion short; it is None
-    where that was not recorded.
+    `parent` is the index of the earlier call that this one continues. The prompt is the parent's prompt, then
+    the parent's completion, then `added_token_ids`.
+
+    `versions` has the weight version that sampled each token, and is empty outside training. `truncated` says
+    that a limit on tokens cut the completion short; it is None where that was not recorded.
     """
 
     parent: int | None
@@ -120,37 +130,45 @@ class ModelCall(Record):
 
 
 def build_prompts(calls: Sequence[ModelCall]) -> list[list[int]]:
-    """The full prompt of each call."""
+    """Return the full prompt of each call."""
     prompts: list[list[int]] = []
     for call in calls:
-        at = call.parent
-        inherited = [] if at is None else prompts[at] + calls[at].completion_token_ids
+        parent = call.parent
+        inherited = [] if parent is None else prompts[parent] + calls[parent].completion_token_ids
         prompts.append(inherited + call.added_token_ids)
     return prompts
 
 
 def count_prompt_tokens(calls: Sequence[ModelCall]) -> list[int]:
+    """Return the length of each call's full prompt, without building it."""
     lengths: list[int] = []
     for call in calls:
-        at = call.parent
-        inherited = 0 if at is None else lengths[at] + len(calls[at].completion_token_ids)
+        parent = call.parent
+        inherited = 0 if parent is None else lengths[parent] + len(calls[parent].completion_token_ids)
         lengths.append(inherited + len(call.added_token_ids))
     return lengths
 
 
 def count_branches(calls: Sequence[ModelCall]) -> int:
-    """A call extends a branch if it is the first to follow its parent. Every other call opens one."""
-    return len(calls) - len({call.parent for call in calls} - {None})
+    """Return the number of branches in the tree of calls, which is the number of calls with no child."""
+    parents = {call.parent for call in calls if call.parent is not None}
+    return len(calls) - len(parents)
 
 
 class ToolUse(Record):
+    """A ToolUse is one tool call in a transcript."""
+
     id: str
     name: str
     arguments: dict[str, Any]
 
 
 class TranscriptMessage(Record):
-    """A recorded reply names its `call`, and keeps as `written` the text that its parts were read from."""
+    """A TranscriptMessage is one message of an episode, in readable form.
+
+    A reply of the policy has the index of its model `call`, and keeps the raw text that it was parsed from in
+    `written`. A tool's result has the id of the tool call that it `answers`.
+    """
 
     role: str
     text: str
@@ -159,31 +177,36 @@ class TranscriptMessage(Record):
     answers: str = ""
     written: str | None = None
     call: int | None = None
-    truncated: bool | None = None  # as in Call, and also for an outside model's reply
+    truncated: bool | None = None  # as in ModelCall, and also for an external model's reply
 
 
 class Evidence(Record):
-    """What an episode's reward rests on. `problem` says why the tests gave none, or why it was not earned."""
+    """Evidence is what an episode's reward rests on.
+
+    `problem` says why the tests gave no reward, or why the reward was not earned.
+    """
 
     problem: str = ""
     output: str = ""  # the end of what the tests printed
     tests: dict[str, TestResult] = Field(default_factory=dict)
-    tests_left_out: int = 0
-    parts: dict[str, float] = Field(default_factory=dict)
-    diff: str = ""  # of what the agent changed
+    tests_left_out: int = 0  # how many more tests there were than `tests` lists
+    parts: dict[str, float] = Field(default_factory=dict)  # the reward's named components
+    diff: str = ""  # what the agent changed
 
 
 class Episode(Record):
+    """An Episode is one scored attempt at a task under a harness. `ending` says why it stopped."""
+
     task: str
     harness: str
     reward: float
     ending: str
-    compactions: int = 0
+    compactions: int = 0  # how often the harness shortened its history
     calls: list[ModelCall]
     transcript: list[TranscriptMessage]
-    relayed: ModelUsage | None = None  # what an outside model counted, in place of `calls`
+    relayed: ModelUsage | None = None  # an external model's usage, which takes the place of `calls`
     seconds: float = 0.0
-    sampling_seconds: float = 0.0  # the part of those in which it waited for the model
+    sampling_seconds: float = 0.0  # the part of `seconds` spent waiting for the model
     evidence: Evidence | None = None
 
     @property
@@ -195,22 +218,22 @@ class Episode(Record):
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
-    """Equal rewards give no gradient, so a flat group need not be computed at all."""
+    """Tell whether a group's rewards are all equal. Such a group gives no gradient, so it can be skipped."""
     return min(rewards) == max(rewards)
 
 
 class LostEpisode(Record):
-    """An episode that the infrastructure kept failing."""
+    """A LostEpisode is one that was dropped because the infrastructure kept failing."""
 
     task: str
     harness: str
 
 
 class Batch(Document):
-    """Scored episodes. A group is one task under one harness.
+    """A Batch holds scored episodes in groups. A group's episodes share a task and a harness.
 
-    `slots` are the places of a training batch's groups in their round's plan. In `waiting_seconds`
-    nothing was played, for want of newer weights.
+    In a training batch, `slots` are the groups' positions in their round's plan. `waiting_seconds` is the
+    time in which no episode ran because rollouts were waiting for newer weights.
     """
 
     groups: list[list[Episode]]
@@ -222,7 +245,7 @@ class Batch(Document):
 
     @classmethod
     def merge(cls, parts: Sequence["Batch"]) -> "Batch":
-        """Of parts that were played side by side."""
+        """Combine batches that ran at the same time."""
         return cls(
             groups=[group for part in parts for group in part.groups],
             lost=[lost for part in parts for lost in part.lost],
@@ -237,7 +260,7 @@ class Batch(Document):
 
     @property
     def sampling_seconds(self) -> float:
-        """Summed over episodes, which run side by side."""
+        """The time spent waiting for the model, summed over episodes, although they run concurrently."""
         return sum(episode.sampling_seconds for episode in self.episodes)
 
     @property
@@ -250,7 +273,7 @@ class Batch(Document):
 
     @property
     def caught_notice(self) -> str | None:
-        """Say how many episodes scored 0 because their reward was not earned, with one example."""
+        """A message that counts the episodes whose reward was not earned, and gives one example."""
         caught = [episode for episode in self.episodes if episode.ending == CAUGHT]
         if not caught or caught[0].evidence is None:
             return None
@@ -261,12 +284,13 @@ class Batch(Document):
 
     @property
     def loss_notice(self) -> str:
+        """A message that counts the dropped episodes, and gives the last one's cause."""
         lost = f"the infrastructure lost {self.dropped} episodes, which are not scored"
         return f"{lost}; the last one because {self.last_failure}"
 
 
 class StepMetrics(Document):
-    """What was learnt from one batch. docs/reference/training.md explains each figure."""
+    """StepMetrics describes the training on one batch. docs/reference/training.md explains each figure."""
 
     loss: float = 0.0
     logprob_gap: float = 0.0
@@ -284,7 +308,7 @@ class StepMetrics(Document):
     flat_groups: int = 0
     skipped: bool = False
     discarded: bool = False
-    history: int = 0  # the same wherever the same steps have led up to this one
+    history: int = 0  # a fingerprint of the steps that led up to this one
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     sending_seconds: float = 0.0

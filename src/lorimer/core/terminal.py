@@ -1,4 +1,4 @@
-"""Results go to standard output. Names from users stay text: nothing in them is markup."""
+"""This module prints results. Text from users is printed as it is, and never read as markup."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -9,15 +9,15 @@ from rich.table import Table
 
 
 def make_console(stderr: bool = False) -> Console:
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not made.is_terminal:
-        made.width = 200
-    return made
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
 
 
 def escape_unprintable(text: str) -> str:
-    """Without control characters, which could drive a terminal."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    """Escape control characters, which could otherwise send commands to the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def print_json(document: object) -> None:

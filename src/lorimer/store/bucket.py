@@ -1,7 +1,8 @@
-"""One S3 bucket, with retries, and with errors that say what to change."""
+"""This module sends requests to one S3 bucket, with retries, and with errors that say what to change."""
 
 import hashlib
 import io
+import math
 import os
 import re
 import shutil
@@ -28,50 +29,54 @@ T = TypeVar("T")
 
 PARALLEL_FILES = 8
 _PART_BYTES = 32 << 20
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 # The waits add up to about 90 s, which is long enough for a store to restart.
 _MAX_ATTEMPTS = 10
 _BACKOFF = tenacity.wait_exponential(multiplier=0.25, max=30)
 # A store that has never answered is more likely to have the wrong address.
 _FIRST_CONTACT_ATTEMPTS = 5
-_PASSING_CODES = {"InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown", "NoSuchUpload"}
-_PASSING_STATUSES = (429, 500, 502, 503, 504)
+_TRANSIENT_CODES = {"InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown", "NoSuchUpload"}
+_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _ROLE_VARIABLES = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
 )
-_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-_WHERE = "(on a cluster, in the Secret lorimer-credentials)"
+_KEY_VARIABLES = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+_WHERE_KEYS_GO = "(on a cluster, in the Secret lorimer-credentials)"
 
 
 class _TransientError(Exception):
     """A request failed in a way that a retry may fix. The message continues "the store at ..."."""
 
 
-class _Unfinished(Exception):
-    """S3 answers a long request with 200 at once, and puts an error in the body if it then fails."""
+class _UnfinishedRequestError(Exception):
+    """A request failed after S3 had answered 200, as it does at once for a long request."""
 
 
 class Bucket:
+    """A Bucket reads and writes objects. Its endpoint and keys come from the usual AWS_* variables."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._has_answered = False
+
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         self._endpoint = (endpoint or "https://s3.amazonaws.com").strip().rstrip("/")
         url = urlsplit(self._endpoint)
         if url.scheme not in ("http", "https") or not url.hostname or url.path or url.username:
             raise InputError("AWS_ENDPOINT_URL should be like https://host:9000, with no path or password")
+
         http = urllib3.PoolManager(
             timeout=urllib3.Timeout(connect=5, read=120),
             maxsize=4 * PARALLEL_FILES,
             ca_certs=os.environ.get("AWS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or certifi.where(),
-            # So that one part's hiccup spares the file.
+            # These quick retries keep one failed part from restarting the upload of a whole file.
             retries=urllib3.Retry(
-                2, redirect=False, status_forcelist=_PASSING_STATUSES, raise_on_status=False
+                2, redirect=False, status_forcelist=_TRANSIENT_STATUSES, raise_on_status=False
             ),
         )
-        self._keys = _keys(http)
+        self._credentials = _find_credentials(http)
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         try:
             self._client = Minio(
@@ -79,30 +84,30 @@ class Bucket:
                 secure=url.scheme == "https",
                 region=region,
                 http_client=http,
-                credentials=self._keys,
+                credentials=self._credentials,
             )
         except ValueError as error:
             raise InputError(f"AWS_ENDPOINT_URL or AWS_REGION: {error}") from error
 
     def has(self, key: str) -> bool:
         try:
-            self._ask(lambda: self._client.stat_object(self.name, key))
+            self._send(lambda: self._client.stat_object(self.name, key))
         except FileNotFoundError:
             return False
         return True
 
     def list(self, prefix: str, recursive: bool) -> dict[str, datetime | None]:
-        """Keys with the times they were written. A folder's ends in a slash."""
-        found = self._ask(lambda: [*self._client.list_objects(self.name, prefix, recursive)])
-        return {str(one.object_name): one.last_modified for one in found}
+        """Return the keys below a prefix, with the time each was written. A folder's key ends in a slash."""
+        objects = self._send(lambda: [*self._client.list_objects(self.name, prefix, recursive)])
+        return {str(item.object_name): item.last_modified for item in objects}
 
-    def sizes(self, prefix: str, most: int) -> Sequence[int]:
-        """Return the sizes of the first `most` objects below a prefix."""
-        found = self._ask(lambda: [*islice(self._client.list_objects(self.name, prefix, True), most)])
-        return [one.size or 0 for one in found]
+    def sizes(self, prefix: str, limit: int) -> Sequence[int]:
+        """Return the sizes of the first `limit` objects below a prefix."""
+        objects = self._send(lambda: [*islice(self._client.list_objects(self.name, prefix, True), limit)])
+        return [item.size or 0 for item in objects]
 
     def size(self, key: str) -> int:
-        return self._ask(lambda: self._client.stat_object(self.name, key)).size or 0
+        return self._send(lambda: self._client.stat_object(self.name, key)).size or 0
 
     def get(self, key: str, offset: int = 0, length: int = 0) -> bytes:
         data = io.BytesIO()
@@ -118,7 +123,7 @@ class Bucket:
             with closing(self._client.get_object(self.name, key)) as response:
                 return hashlib.file_digest(response, "sha256").hexdigest()
 
-        return self._ask(attempt)
+        return self._send(attempt)
 
     def put(self, key: str, data: bytes) -> None:
         self._upload(key, io.BytesIO(data), len(data))
@@ -130,32 +135,37 @@ class Bucket:
     def copy(self, source: str, key: str) -> None:
         def attempt() -> None:
             try:
-                made = self._client.copy_object(self.name, key, CopySource(self.name, source))
+                result = self._client.copy_object(self.name, key, CopySource(self.name, source))
             except ValueError as error:
-                raise _Unfinished if "ETag" in str(error) else error from None
-            if not made.etag:
-                raise _Unfinished
+                if "ETag" in str(error):
+                    raise _UnfinishedRequestError from None
+                raise
+            if not result.etag:
+                raise _UnfinishedRequestError
 
-        self._ask(attempt)
+        self._send(attempt)
 
     def delete(self, keys: Iterable[str]) -> None:
-        doomed = [DeleteObject(key) for key in keys]
+        objects = [DeleteObject(key) for key in keys]
 
         def attempt() -> None:
-            # The client deletes nothing until its answer is read.
-            for refusal in [*self._client.remove_objects(self.name, doomed)]:
-                if refusal.code in _PASSING_CODES:
-                    raise _Unfinished
+            # The client deletes nothing until its result is iterated.
+            for refusal in [*self._client.remove_objects(self.name, objects)]:
+                if refusal.code in _TRANSIENT_CODES:
+                    raise _UnfinishedRequestError
                 if refusal.code != "NoSuchKey":
                     raise InputError(
                         f"s3://{self.name}/{refusal.name}: the store would not delete it: {refusal.code}"
                     )
 
-        self._ask(attempt)
+        self._send(attempt)
 
     def check(self, prefix: str) -> None:
-        """The answer to HEAD has no body, so `has` cannot tell wrong keys or a missing bucket."""
-        self._ask(lambda: next(self._client.list_objects(self.name, f"{prefix}.lorimer"), None))
+        """Raise if the keys are wrong or the bucket is missing.
+
+        `has` cannot report those, because the reply to a HEAD request has no body.
+        """
+        self._send(lambda: next(self._client.list_objects(self.name, f"{prefix}.lorimer"), None))
 
     def _download(self, key: str, file: BinaryIO, offset: int = 0, length: int = 0) -> None:
         def attempt() -> None:
@@ -164,18 +174,18 @@ class Bucket:
             with closing(self._client.get_object(self.name, key, offset, length)) as response:
                 shutil.copyfileobj(response, file, 1 << 20)
 
-        self._ask(attempt)
+        self._send(attempt)
 
     def _upload(self, key: str, file: BinaryIO, size: int) -> None:
         def attempt() -> None:
             file.seek(0)
-            part = max(_PART_BYTES, -(-size // _MOST_PARTS))
-            if not self._client.put_object(self.name, key, file, size, part_size=part).etag:
-                raise _Unfinished
+            part_size = max(_PART_BYTES, math.ceil(size / _MAX_PARTS))
+            if not self._client.put_object(self.name, key, file, size, part_size=part_size).etag:
+                raise _UnfinishedRequestError
 
-        self._ask(attempt)
+        self._send(attempt)
 
-    def _ask(self, request: Callable[[], T]) -> T:
+    def _send(self, request: Callable[[], T]) -> T:
         """Send a request, and retry it after transient failures."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_TransientError),
@@ -186,26 +196,26 @@ class Bucket:
             reraise=True,
         )
         try:
-            return retrying(self._ask_once, request)
+            return retrying(self._send_once, request)
         except _TransientError as error:
             advice = "" if self._has_answered else "; check AWS_ENDPOINT_URL"
             raise InfrastructureError(f"the store at {self._endpoint} {error}{advice}") from None
 
-    def _ask_once(self, request: Callable[[], T]) -> T:
+    def _send_once(self, request: Callable[[], T]) -> T:
         """Send a request, and translate the client's errors into ours."""
         try:
             answer = request()
         except S3Error as error:
-            if self._may_pass(error):
+            if self._is_transient(error):
                 raise _TransientError(f"answered {error.code}") from None
-            raise self._refusal(error) from None
+            raise self._translate_error(error) from None
         except (urllib3.exceptions.HTTPError, ServerError, InvalidResponseError) as error:
             cause = getattr(error, "reason", None) or error
             if "CERTIFICATE_VERIFY_FAILED" in str(cause):
                 remedy = "name the file of its authority in AWS_CA_BUNDLE"
                 raise InputError(f"the certificate of {self._endpoint} is not trusted; {remedy}") from None
             raise _TransientError(f"did not answer as S3 does: {first_line(cause)[:200]}") from None
-        except _Unfinished:
+        except _UnfinishedRequestError:
             raise _TransientError("did not finish a request that it had taken") from None
         except ValueError as error:
             # A failed request for a role's keys quotes its address, which holds the role's token.
@@ -217,13 +227,13 @@ class Bucket:
         self._has_answered = True
         return answer
 
-    def _may_pass(self, error: S3Error) -> bool:
-        """A role's keys can expire during a request, and are then renewed. To HEAD, that is a BadRequest."""
-        is_renewed = isinstance(self._keys, providers.IamAwsProvider)
-        has_expired = is_renewed and error.code in ("ExpiredToken", "BadRequest")
-        return has_expired or error.code in _PASSING_CODES or error.response.status >= 500
+    def _is_transient(self, error: S3Error) -> bool:
+        # A role's keys can expire during a request, and are then renewed. A HEAD request gets BadRequest.
+        uses_role = isinstance(self._credentials, providers.IamAwsProvider)
+        has_expired = uses_role and error.code in ("ExpiredToken", "BadRequest")
+        return has_expired or error.code in _TRANSIENT_CODES or error.response.status >= 500
 
-    def _refusal(self, error: S3Error) -> Exception:
+    def _translate_error(self, error: S3Error) -> Exception:
         match error.code:
             case "NoSuchKey":
                 self._has_answered = True
@@ -231,23 +241,33 @@ class Bucket:
             case "NoSuchBucket":
                 return InputError(f"{self._endpoint} has no bucket {self.name}; create it, or name another")
             case "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "ExpiredToken":
-                return InputError(f"{self._endpoint} refused the keys ({error.code}); check {_KEYS} {_WHERE}")
+                return InputError(
+                    f"{self._endpoint} refused the keys ({error.code}); "
+                    f"check {_KEY_VARIABLES} {_WHERE_KEYS_GO}"
+                )
             case "AccessDenied":
-                wanted = "they must be able to list, read, write and delete there"
-                return InputError(f"{self._endpoint} denied access to {self.name}; check {_KEYS}: {wanted}")
+                remedy = "they must be able to list, read, write and delete there"
+                return InputError(
+                    f"{self._endpoint} denied access to {self.name}; check {_KEY_VARIABLES}: {remedy}"
+                )
         return InputError(
             f"{self._endpoint} refused a request for {self.name}: {error.code}: {error.message}"
         )
 
 
-def _keys(http: urllib3.PoolManager) -> providers.Provider:
-    """A cloud's metadata address is asked only when the platform has named one."""
+def _find_credentials(http: urllib3.PoolManager) -> providers.Provider:
+    """Return the source of the keys: variables, a cloud role, or the AWS profile.
+
+    A cloud's metadata address is contacted only when the platform has named one in a variable.
+    """
     if os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY"):
         return providers.EnvAWSProvider()
     if any(map(os.environ.get, _ROLE_VARIABLES)):
         return providers.IamAwsProvider(http_client=http)
+
+    profile = providers.AWSConfigProvider()
     try:
-        (profile := providers.AWSConfigProvider()).retrieve()
+        profile.retrieve()
     except ValueError:
-        raise InputError(f"an s3:// location needs {_KEYS} {_WHERE}") from None
+        raise InputError(f"an s3:// location needs {_KEY_VARIABLES} {_WHERE_KEYS_GO}") from None
     return profile

@@ -1,4 +1,4 @@
-"""Models from S3, kept on a volume that outlives the pod."""
+"""This module caches models from S3 on a volume that outlives the pod."""
 
 import re
 import shutil
@@ -9,28 +9,34 @@ from filelock import FileLock
 from lorimer.store.checksums import verify_checksums
 from lorimer.store.s3 import S3Store
 
-_MOST_KEPT = 4
-_OUR_FOLDER = re.compile(r"[0-9a-f]{24}(\.partial)?")
+_MAX_CACHED_MODELS = 4
+_ENTRY_NAME = re.compile(r"[0-9a-f]{24}(\.partial)?")
 
 
 def fetch_cached_folder(location: str, cache: Path) -> Path:
-    """Known by its files' names and times, so a folder that was written again is fetched again."""
+    """Return a local copy of an S3 folder, and download it unless the cache has it.
+
+    The cache is keyed by the files' names and times, so a folder that was rewritten is downloaded again.
+    """
     store = S3Store(location)
-    folder = cache / store.stamp()
+    folder = cache / store.hash_listing()
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / ".lock", mode=0o666):
         if not folder.exists():
             _make_room(cache)
-            store.download("", partial := folder.with_suffix(".partial"))
+            partial = folder.with_suffix(".partial")
+            store.download("", partial)
             verify_checksums(partial, location).rename(folder)
-        folder.touch()
+        folder.touch()  # this marks it as recently used
     return folder
 
 
 def _make_room(cache: Path) -> None:
     """Remove unfinished downloads, and the models that were used longest ago."""
-    ours = [one for one in cache.iterdir() if _OUR_FOLDER.fullmatch(one.name) and one.is_dir()]
-    unfinished = [one for one in ours if one.suffix]
-    whole = sorted((one for one in ours if not one.suffix), key=lambda one: one.stat().st_mtime)
-    for folder in unfinished + whole[: 1 - _MOST_KEPT]:
+    entries = [path for path in cache.iterdir() if _ENTRY_NAME.fullmatch(path.name) and path.is_dir()]
+    unfinished = [path for path in entries if path.suffix]
+    finished = [path for path in entries if not path.suffix]
+    finished.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+
+    for folder in unfinished + finished[_MAX_CACHED_MODELS - 1 :]:
         shutil.rmtree(folder)

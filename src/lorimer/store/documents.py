@@ -1,4 +1,8 @@
-"""Versioned JSON documents in a store. Each ends with the checksum of the rest, written compactly."""
+"""This module saves and loads versioned JSON documents.
+
+A document's last key is a checksum of the rest, as that would be written on one line. Changing the file's
+whitespace therefore does not count as damage.
+"""
 
 import hashlib
 import json
@@ -10,29 +14,21 @@ from lorimer.store.base import Store
 
 D = TypeVar("D", bound=Document)
 
-_CHECKSUM, _DIGITS = "checksum", 16
-_OPENING, _CLOSING = f', "{_CHECKSUM}": "'.encode(), b'"}\n'
+_CHECKSUM_KEY = "checksum"
+_CHECKSUM_DIGITS = 16
+# In a document that is written on one line, these bytes come before and after the checksum.
+_BEFORE_CHECKSUM = f', "{_CHECKSUM_KEY}": "'.encode()
+_AFTER_CHECKSUM = b'"}\n'
 
 
 def save(store: Store, key: str, document: Document, indent: int | None = 1) -> None:
     store.write(key, serialize(document, indent))
 
 
-def serialize(document: Document, indent: int | None = None) -> bytes:
-    values = document.model_dump(mode="json")
-    compact = json.dumps(values).encode()
-    if indent is None:
-        return compact[:-1] + _OPENING + _checksum(compact).encode() + _CLOSING
-    return (
-        json.dumps(
-            values | ({_CHECKSUM: _checksum(compact)} if document.HAS_CHECKSUM else {}), indent=indent
-        ).encode()
-        + b"\n"
-    )
-
-
 def load(store: Store, key: str, kind: type[D]) -> D:
-    if (document := load_if_exists(store, key, kind)) is None:
+    """Return a stored document, or raise InputError if it is missing."""
+    document = load_if_exists(store, key, kind)
+    if document is None:
         raise InputError(f"{store.locate(key)} is missing")
     return document
 
@@ -44,30 +40,40 @@ def load_if_exists(store: Store, key: str, kind: type[D]) -> D | None:
         return None
 
 
-def parse(data: bytes, kind: type[D], place: str) -> D:
+def serialize(document: Document, indent: int | None = None) -> bytes:
+    """Return a document's JSON with its checksum. Without `indent`, it is written on one line."""
+    values = document.model_dump(mode="json")
+    compact = json.dumps(values).encode()
+    if indent is None:
+        # Splicing the checksum in saves encoding a large batch twice.
+        return compact[:-1] + _BEFORE_CHECKSUM + _compute_checksum(compact).encode() + _AFTER_CHECKSUM
+
+    if document.HAS_CHECKSUM:
+        values[_CHECKSUM_KEY] = _compute_checksum(compact)
+    return json.dumps(values, indent=indent).encode() + b"\n"
+
+
+def parse(data: bytes, kind: type[D], location: str) -> D:
+    """Return the document in these bytes, or raise Damaged. A document without a checksum is accepted."""
     try:
         values = json.loads(data)
-        claimed = values.pop(_CHECKSUM, None)
+        checksum = values.pop(_CHECKSUM_KEY, None)
         if values["format"] > kind.FORMAT:
             raise InputError(
-                f"{place} has format {values['format']}, from a newer Lorimer; upgrade to open it"
+                f"{location} has format {values['format']}, from a newer Lorimer; upgrade to open it"
             )
-        if claimed is not None and not is_intact_compact(data):
-            _check(values, claimed, place)
+
+        if checksum is not None and not is_intact_compact(data) and not _matches_checksum(values, checksum):
+            remedy = f'if you edited it, remove its "{_CHECKSUM_KEY}"'
+            raise Damaged(location, f"its checksum does not match; {remedy}")
+
         # A later release may have added keys, even to the config or a recipe that a document holds.
         return kind.model_validate(values, extra="ignore")
     except RecursionError as error:
-        raise Damaged(place, "it is nested too deeply") from error
+        raise Damaged(location, "it is nested too deeply") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Damaged(place, f"it is not what Lorimer wrote: {' '.join(str(error).split()[:20])}") from error
-
-
-def is_intact_compact(data: bytes) -> bool:
-    """For a compact document, without parsing it."""
-    end = len(data) - len(_CLOSING)
-    return data[end - _DIGITS : end] == _checksum(
-        data[: end - _DIGITS - len(_OPENING)] + b"}"
-    ).encode() and data.endswith(_CLOSING)
+        first_words = " ".join(str(error).split()[:20])
+        raise Damaged(location, f"it is not what Lorimer wrote: {first_words}") from error
 
 
 def is_intact(data: bytes) -> bool:
@@ -76,15 +82,25 @@ def is_intact(data: bytes) -> bool:
         return True
     try:
         values = json.loads(data)
-        return bool(values.pop(_CHECKSUM) == _checksum(json.dumps(values).encode()))
+        checksum = values.pop(_CHECKSUM_KEY)
+        return _matches_checksum(values, checksum)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
 
 
-def _check(values: dict[str, Any], claimed: object, place: str) -> None:
-    if claimed != _checksum(json.dumps(values).encode()):
-        raise Damaged(place, f'its checksum does not match; if you edited it, remove its "{_CHECKSUM}"')
+def is_intact_compact(data: bytes) -> bool:
+    """Tell, without parsing them, whether these bytes are a one-line document that matches its checksum."""
+    if not data.endswith(_AFTER_CHECKSUM):
+        return False
+    checksum_end = len(data) - len(_AFTER_CHECKSUM)
+    checksum_start = checksum_end - _CHECKSUM_DIGITS
+    without_checksum = data[: checksum_start - len(_BEFORE_CHECKSUM)] + b"}"
+    return data[checksum_start:checksum_end] == _compute_checksum(without_checksum).encode()
 
 
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:_DIGITS]
+def _matches_checksum(values: dict[str, Any], checksum: object) -> bool:
+    return checksum == _compute_checksum(json.dumps(values).encode())
+
+
+def _compute_checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_CHECKSUM_DIGITS]

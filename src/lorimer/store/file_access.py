@@ -1,4 +1,4 @@
-"""Working on single files of a store, for folders that hold a user's files beside ours."""
+"""This module works on single files of a store, for folders that hold a user's files beside Lorimer's."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from lorimer.store.base import Store
 
 @runtime_checkable
 class FileAccess(Protocol):
-    """A link counts as a file, and is never followed."""
+    """The built-in stores offer this beyond Store. A link counts as a file, and is not followed."""
 
     def files(self, key: str) -> list[str]:
         """Return the keys of all files at or under a key, hidden ones included."""
@@ -28,6 +28,7 @@ class FileAccess(Protocol):
 
 
 def get_file_access(store: Store) -> FileAccess:
+    """Return the store itself, or an adapter if it lacks these methods."""
     return store if isinstance(store, FileAccess) else _PluginAccess(store)
 
 
@@ -39,7 +40,7 @@ def list_files(path: Path) -> list[Path]:
 
 
 class _PluginAccess:
-    """The same for another package's store, which has only the methods of `Store`."""
+    """This adapter gives FileAccess to another package's store, using only the methods of `Store`."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -48,9 +49,9 @@ class _PluginAccess:
         if not self._store.names(key):
             return [key] if self._is_file(key) else []
         folder = self._store.folder(key)
-        found = [f"{key}/{path.relative_to(folder)}" for path in list_files(folder)]
+        keys = [f"{key}/{path.relative_to(folder)}" for path in list_files(folder)]
         self._store.release(key)
-        return found
+        return keys
 
     def has_digest(self, key: str, digests: Collection[str]) -> bool:
         return self._is_file(key) and hashlib.sha256(self._store.read(key)).hexdigest() in digests

@@ -1,11 +1,11 @@
-"""A store that is a folder."""
+"""This module implements a store in a local folder."""
 
 import hashlib
 import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,7 +15,10 @@ from lorimer.store.file_access import list_files
 
 
 class FolderStore:
-    """Names that start with a dot are its own: locks, and writes that have not finished."""
+    """A FolderStore makes each write atomic by writing under a temporary name and renaming.
+
+    Names that start with a dot are hidden. They include its locks, and writes that have not finished.
+    """
 
     def __init__(self, location: str) -> None:
         self._root = Path(location).expanduser()
@@ -37,7 +40,8 @@ class FolderStore:
         return (self._root / key).read_bytes()
 
     def write(self, key: str, data: bytes) -> None:
-        partial = self._partial(key, f"{secrets.token_hex(4)}.partial")  # two may write one key at once
+        # The name is random because two processes may write one key at once.
+        partial = self._prepare_temporary_path(key, f"{secrets.token_hex(4)}.partial")
         try:
             with partial.open("wb") as file:
                 file.write(data)
@@ -51,8 +55,8 @@ class FolderStore:
     def remove(self, key: str) -> None:
         path = self._root / key
         if path.is_dir() and not path.is_symlink():
-            # Renamed first, so that an interruption cannot leave half a folder under its name.
-            shutil.rmtree(path.replace(self._partial(key, "removed")))
+            # It is renamed first, so that an interruption cannot leave half a folder under its name.
+            shutil.rmtree(path.replace(self._prepare_temporary_path(key, "removed")))
         else:
             path.unlink(missing_ok=True)
 
@@ -71,11 +75,11 @@ class FolderStore:
 
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
-        partial = self._partial(key)
+        partial = self._prepare_temporary_path(key)
         partial.mkdir()
         try:
             yield partial
-            # Or a machine that loses its power could keep the name, and not the weights.
+            # Without fsync, a machine that loses power could keep the folder's name but not its weights.
             for path in partial.glob("*.safetensors"):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
@@ -123,7 +127,8 @@ class FolderStore:
         finally:
             lock.release()
 
-    def _partial(self, key: str, suffix: str = "partial") -> Path:
+    def _prepare_temporary_path(self, key: str, suffix: str = "partial") -> Path:
+        """Return a hidden path beside the key, after removing any folder that was left there."""
         path = self._root / key
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.{suffix}")
@@ -142,8 +147,9 @@ def _merge(source: Path, target: Path) -> None:
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    """Only weights are linked: people edit the small files, and that must not change the original."""
-    try:
-        (os.link if source.endswith(".safetensors") else shutil.copy)(source, target)
-    except OSError:
-        shutil.copy(source, target)
+    """Hard-link weights, and copy other files. People edit those, which must not change the original."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):  # not every file system has hard links
+            os.link(source, target)
+            return
+    shutil.copy(source, target)

@@ -1,6 +1,7 @@
-"""A lock in a bucket. Not every S3 has conditional writes, so a claimant writes a key and looks for others.
+"""This module implements a lock in an S3 bucket.
 
-Times are all the store's own, so clocks need not agree.
+Not every S3 service has conditional writes. So each process writes a claim under its own key, keeps renewing
+it, and looks for other claims. All times are the store's, so the machines' clocks need not agree.
 """
 
 import os
@@ -19,30 +20,44 @@ _EXPIRY_SECONDS = 30.0
 
 
 @contextmanager
-def hold_lease(bucket: Bucket, prefix: str, place: str) -> Iterator[None]:
-    """Waits out the claim of a process that has died. One that only seemed dead ends when it finds out."""
-    own, is_held = prefix + uuid.uuid4().hex, False
+def hold_lease(bucket: Bucket, prefix: str, location: str) -> Iterator[None]:
+    """Hold the lock under `prefix` during the block. Messages call what it protects `location`.
+
+    It waits for the claim of a dead process to expire. If that process was only stalled, it exits as soon as
+    it finds that its claim is gone.
+    """
+    own_claim = prefix + uuid.uuid4().hex
+    is_held = False
 
     def renew() -> None:
-        if is_held and not bucket.has(own) and bucket.list(prefix, recursive=True):
-            print(f"lorimer: another process has taken over {place}", file=sys.stderr, flush=True)
-            os._exit(1)  # cleaning up would remove what is now the other's
-        bucket.put(own, b"")
+        if is_held and not bucket.has(own_claim) and bucket.list(prefix, recursive=True):
+            print(f"lorimer: another process has taken over {location}", file=sys.stderr, flush=True)
+            os._exit(1)  # cleaning up would remove what now belongs to the other process
+        bucket.put(own_claim, b"")
 
     try:
         with send_heartbeats(renew, _RENEW_SECONDS):
-            first = claims = bucket.list(prefix, recursive=True)
-            while rivals := {key: at for key, at in claims.items() if key != own and key in first and at}:
-                if any(at != first[key] for key, at in rivals.items()):
-                    raise Busy(f"another process is working in {place}")
-                now = claims.get(own)
-                if now and (now - max(rivals.values())).total_seconds() > _EXPIRY_SECONDS:
-                    bucket.delete(rivals)
-                    break
-                time.sleep(_RENEW_SECONDS / 5)
-                claims = bucket.list(prefix, recursive=True)
+            _wait_for_earlier_claims(bucket, prefix, own_claim, location)
             is_held = True
             yield
     finally:
-        with suppress(LorimerError):  # it will expire
-            bucket.delete([own])
+        with suppress(LorimerError):  # the claim will expire
+            bucket.delete([own_claim])
+
+
+def _wait_for_earlier_claims(bucket: Bucket, prefix: str, own_claim: str, location: str) -> None:
+    """Return once every earlier claim is gone or has expired. Raise Busy if one of them is renewed."""
+    claims = bucket.list(prefix, recursive=True)
+    earlier = {key: written for key, written in claims.items() if key != own_claim}
+
+    while rivals := {key: written for key, written in claims.items() if key in earlier and written}:
+        if any(written != earlier[key] for key, written in rivals.items()):
+            raise Busy(f"another process is working in {location}")
+
+        now = claims.get(own_claim)  # by the store's clock
+        if now and (now - max(rivals.values())).total_seconds() > _EXPIRY_SECONDS:
+            bucket.delete(rivals)
+            return
+
+        time.sleep(_RENEW_SECONDS / 5)
+        claims = bucket.list(prefix, recursive=True)

@@ -1,4 +1,4 @@
-"""From what a user typed to a store, or to files on this machine."""
+"""This module turns a location, which is a path or a URL, into a store or into local files."""
 
 import os
 import tempfile
@@ -27,13 +27,15 @@ def is_in_s3(location: str) -> bool:
 
 
 def open_store(location: str) -> Store:
+    """Open a folder, an S3 prefix, or the store that another package has registered for the URL's scheme."""
     if not is_remote(location):
         return FolderStore(location)
     if not is_in_s3(location):
         for plugin in entry_points(group="lorimer.stores", name=location.partition("://")[0]):
             return cast(Store, plugin.load()(location))
         raise InputError(f"{location} is neither a folder nor like s3://bucket/path")
-    from lorimer.store.s3 import S3Store
+
+    from lorimer.store.s3 import S3Store  # the S3 client is slow to import
 
     return S3Store(location)
 
@@ -43,34 +45,47 @@ def make_absolute(location: str) -> str:
 
 
 def fetch_folder(location: str, without: tuple[str, ...] = ()) -> Path:
-    """A remote folder is fetched once, and kept until `release_folder`, or the end of the process."""
-    return _kept(location).folder("", without) if is_remote(location) else Path(location).expanduser()
+    """Return a local folder with a location's files.
+
+    A remote folder is downloaded once, and kept until `release_folder` or the end of the process.
+    """
+    if is_remote(location):
+        return _open_shared_store(location).folder("", without)
+    return Path(location).expanduser()
 
 
 def release_folder(location: str) -> None:
+    """Remove the local copy that `fetch_folder` made, if it made one."""
     if is_remote(location):
-        _kept(location).release("")
+        _open_shared_store(location).release("")
 
 
-def read_file(location: str, most: int = input_limits.WHOLE_FILE_BYTES) -> bytes:
+def read_file(location: str, max_bytes: int = input_limits.WHOLE_FILE_BYTES) -> bytes:
+    """Return a local or remote file's content, or raise InputError if it is too large or cannot be read."""
     if not is_remote(location):
-        return read_bytes(Path(location).expanduser(), most)
+        return read_bytes(Path(location).expanduser(), max_bytes)
 
-    def start(size: int) -> range:
-        check_size(location, size, most)
-        return range(min(size, 1))  # S3 refuses a range of an empty file
+    def choose_offsets(size: int) -> range:
+        check_size(location, size, max_bytes)
+        return range(1 if size else 0)  # S3 refuses to read a range of an empty file
 
     parent, _, name = location.rpartition("/")
     try:
-        if not is_in_s3(location):
-            check_size(location, len(data := open_store(parent).read(name)), most)
-            return data
-        return b"".join(cast("S3Store", open_store(parent)).samples(name, start, most))
+        store = open_store(parent)
+        if is_in_s3(location):  # here the size can be checked before anything is downloaded
+            return b"".join(cast("S3Store", store).samples(name, choose_offsets, max_bytes))
+        data = store.read(name)
     except OSError as error:
         raise InputError(f"{location}: {error.strerror or 'No such file or directory'}") from error
 
+    check_size(location, len(data), max_bytes)
+    return data
 
-_kept = cache(open_store)
+
+@cache
+def _open_shared_store(location: str) -> Store:
+    """Open a store once, so that it remembers the folders that it has downloaded."""
+    return open_store(location)
 
 
 def check_writable(location: str | Path) -> None:
@@ -83,7 +98,7 @@ def check_writable(location: str | Path) -> None:
             store.remove(probe)
         else:
             folder = Path(location).absolute()
-            nearest = next(one for one in (folder, *folder.parents) if os.path.lexists(one))
+            nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
             tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"cannot write to {location}: {error.strerror or error}") from error

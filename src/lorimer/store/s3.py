@@ -1,7 +1,7 @@
-"""A store that is an S3 prefix.
+"""This module implements a store under an S3 prefix.
 
-S3 has no folders, modes or links, and cannot rename. So a folder is its files and an index beside
-them, which is written last and removed first.
+S3 has no folders, file modes or links, and cannot rename. So a folder is stored as its files, plus an index
+that records the rest. The index is written last and removed first, so it shows that the folder is complete.
 """
 
 import hashlib
@@ -23,18 +23,20 @@ from lorimer.store.bucket import PARALLEL_FILES, Bucket
 from lorimer.store.documents import parse, serialize
 from lorimer.store.lease import hold_lease
 
-_PLAIN_FILE = 0o644
+_DEFAULT_MODE = 0o644
 _LARGE_FILE_BYTES = 256 << 20
 
 
 class FolderIndex(Document):
+    """A FolderIndex holds what S3 cannot: a folder's subfolders, unusual file modes, and links."""
+
     folders: list[str] = Field(default_factory=list)
     modes: dict[str, int] = Field(default_factory=dict)
     links: dict[str, str] = Field(default_factory=dict)
 
 
 class S3Store:
-    """Names that start with a dot are its own."""
+    """An S3Store implements Store and FileAccess. Names that start with a dot are hidden."""
 
     def __init__(self, location: str) -> None:
         bucket, *parts = location.removeprefix("s3://").split("/")
@@ -42,100 +44,120 @@ class S3Store:
         if not bucket or {".", ".."} & set(self._parts):
             raise InputError(f"{location} should be like s3://bucket/path")
         self._bucket = Bucket(bucket)
-        self._bucket.check(self._prefix(""))
+        self._bucket.check(self._object_prefix(""))
         self._fetched: dict[tuple[str, tuple[str, ...]], Path] = {}
 
     def locate(self, key: str = "") -> str:
-        return f"s3://{self._bucket.name}/{self._path(key)}".removesuffix("/")
+        return f"s3://{self._bucket.name}/{self._object_key(key)}".removesuffix("/")
 
     def exists(self, key: str) -> bool:
-        return self._bucket.has(self._path(key)) or self._bucket.has(self._index(key))
+        return self._bucket.has(self._object_key(key)) or self._bucket.has(self._locate_index(key))
 
     def names(self, key: str = "") -> list[str]:
-        prefix = self._prefix(key)
+        prefix = self._object_prefix(key)
         names = {path.removeprefix(prefix).rstrip("/") for path in self._bucket.list(prefix, recursive=False)}
         return sorted(name for name in names if name and not name.startswith("."))
 
     def read(self, key: str) -> bytes:
-        return self._bucket.get(self._path(key))
+        return self._bucket.get(self._object_key(key))
 
     def write(self, key: str, data: bytes) -> None:
-        self._bucket.put(self._path(key), data)
+        self._bucket.put(self._object_key(key), data)
 
     def remove(self, key: str) -> None:
         self.release(key)
-        self._bucket.delete([self._index(key)])
-        self._bucket.delete([*self._bucket.list(self._prefix(key), recursive=True), self._path(key)])
+        self._bucket.delete([self._locate_index(key)])
+        self._bucket.delete(
+            [*self._bucket.list(self._object_prefix(key), recursive=True), self._object_key(key)]
+        )
 
     def folder(self, key: str, without: tuple[str, ...] = ()) -> Path:
-        if fetched := self._fetched.get((key, ())) or self._fetched.get((key, without)):
+        fetched = self._fetched.get((key, ())) or self._fetched.get((key, without))
+        if fetched:
             return fetched
-        folder = Path(_scratch().name, uuid.uuid4().hex, posixpath.basename(self.locate(key)))
+
+        folder = Path(_get_scratch_folder().name, uuid.uuid4().hex, posixpath.basename(self.locate(key)))
         self.download(key, folder, without)
         self._fetched[key, without] = folder
         return folder
 
     def download(self, key: str, folder: Path, without: tuple[str, ...] = ()) -> None:
-        names, index = self._files(key), self._read_index(key)
+        """Write a key's files into a local folder, except those with an ending in `without`."""
+        names = self._list_files(key)
+        index = self._read_index(key)
         if not names and index is None:
             raise InputError(f"{self.locate(key)} is missing")
-        paths = {name: self._inside(folder, name) for name in names if not name.endswith(without)}
+
+        paths = {name: self._join_safely(folder, name) for name in names if not name.endswith(without)}
         for parent in {folder, *(path.parent for path in paths.values())}:
             parent.mkdir(parents=True, exist_ok=True)
-        _each(paths, lambda name: self._bucket.get_file(self._prefix(key) + name, paths[name]))
+        _transfer_in_parallel(
+            paths, lambda name: self._bucket.get_file(self._object_prefix(key) + name, paths[name])
+        )
         self._restore(folder, index or FolderIndex())
 
-    def stamp(self) -> str:
-        """It changes when any file does."""
-        listing = sorted(self._bucket.list(self._prefix(""), recursive=True).items())
+    def hash_listing(self) -> str:
+        """Return a digest of the files' names and times, which changes when any file does."""
+        listing = sorted(self._bucket.list(self._object_prefix(""), recursive=True).items())
         return hashlib.sha256(f"{self._bucket.name} {listing}".encode()).hexdigest()[:24]
 
-    def sizes(self, most: int) -> list[int]:
-        """Return the sizes of its first `most` files."""
-        return list(self._bucket.sizes(self._prefix(""), most))
+    def sizes(self, limit: int) -> list[int]:
+        """Return the sizes of its first `limit` files."""
+        return list(self._bucket.sizes(self._object_prefix(""), limit))
 
     def samples(self, key: str, offsets: Callable[[int], range], length: int) -> list[bytes]:
-        """`offsets` is given the file's size."""
-        path = self._path(key)
+        """Read `length` bytes of a file at each position that `offsets` returns for the file's size."""
+        path = self._object_key(key)
+        starts = offsets(self._bucket.size(path))
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            return list(
-                pool.map(lambda at: self._bucket.get(path, at, length), offsets(self._bucket.size(path)))
-            )
+            return list(pool.map(lambda start: self._bucket.get(path, start, length), starts))
 
     def release(self, key: str) -> None:
-        for fetched in [one for one in self._fetched if f"{one[0]}/".startswith(f"{key}/") or not key]:
-            shutil.rmtree(self._fetched.pop(fetched).parent, ignore_errors=True)
+        for fetched_key, without in list(self._fetched):
+            if not key or f"{fetched_key}/".startswith(f"{key}/"):
+                folder = self._fetched.pop((fetched_key, without))
+                shutil.rmtree(folder.parent, ignore_errors=True)
 
     def copy(self, source: str, key: str) -> None:
-        if (index := self._read_index(source)) is None:
+        index = self._read_index(source)
+        if index is None:
             raise InputError(f"{self.locate(source)} is missing")
         self.remove(key)
         self._copy_files(source, key)
-        self._bucket.put(self._index(key), serialize(index))
+        self._bucket.put(self._locate_index(key), serialize(index))
 
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=_scratch().name) as scratch:
+        with tempfile.TemporaryDirectory(dir=_get_scratch_folder().name) as scratch:
             yield Path(scratch)
+
             paths = {path.relative_to(scratch).as_posix(): path for path in Path(scratch).rglob("*")}
             links = {name: str(path.readlink()) for name, path in paths.items() if path.is_symlink()}
             folders = [name for name, path in paths.items() if name not in links and path.is_dir()]
-            modes = {name: paths[name].stat().st_mode & 0o777 for name in paths.keys() - {*links, *folders}}
+            files = paths.keys() - {*links, *folders}
+            modes = {name: paths[name].stat().st_mode & 0o777 for name in files}
+
             self.remove(key)
-            _each(modes, lambda name: self._bucket.put_file(self._prefix(key) + name, paths[name]))
-        unusual = {name: mode for name, mode in sorted(modes.items()) if mode != _PLAIN_FILE}
-        index = FolderIndex(folders=sorted(folders), modes=unusual, links=links)
-        self._bucket.put(self._index(key), serialize(index))
+            _transfer_in_parallel(
+                files, lambda name: self._bucket.put_file(self._object_prefix(key) + name, paths[name])
+            )
+
+        unusual_modes = {name: mode for name, mode in sorted(modes.items()) if mode != _DEFAULT_MODE}
+        index = FolderIndex(folders=sorted(folders), modes=unusual_modes, links=links)
+        self._bucket.put(self._locate_index(key), serialize(index))
 
     def files(self, key: str) -> list[str]:
-        itself = [key] if self._bucket.has(self._path(key)) else []
-        return itself + [f"{key}/{name}" for name in self._files(key)]
+        itself = [key] if self._bucket.has(self._object_key(key)) else []
+        return itself + [f"{key}/{name}" for name in self._list_files(key)]
 
     def has_digest(self, key: str, digests: Collection[str]) -> bool:
-        """A large file that is no newer than its folder's index is as we uploaded it, so it is not read."""
-        path = self._path(key)
+        """Tell whether a file's SHA-256 is one of these.
+
+        A large file that is no newer than its folder's index is as Lorimer uploaded it, so it passes unread.
+        """
+        path = self._object_key(key)
         if self._bucket.size(path) > _LARGE_FILE_BYTES:
-            index = self._index(posixpath.dirname(key))
+            index = self._locate_index(posixpath.dirname(key))
             uploaded = self._bucket.list(path, recursive=False).get(path)
             indexed = self._bucket.list(index, recursive=False).get(index)
             if uploaded and indexed and uploaded <= indexed:
@@ -143,14 +165,14 @@ class S3Store:
         return self._bucket.sha256(path) in digests
 
     def move(self, source: str, key: str) -> None:
-        self._bucket.copy(self._path(source), self._path(key))
-        self._bucket.delete([self._path(source)])
+        self._bucket.copy(self._object_key(source), self._object_key(key))
+        self._bucket.delete([self._object_key(source)])
 
     def merge(self, source: str, key: str, replaced: Collection[str]) -> None:
-        gone = set(replaced)
+        removed = set(replaced)
 
         def stays(name: str) -> bool:
-            return name not in gone and gone.isdisjoint(map(str, PurePosixPath(name).parents))
+            return name not in removed and removed.isdisjoint(map(str, PurePosixPath(name).parents))
 
         old = self._read_index(key) or FolderIndex()
         new = self._read_index(source) or FolderIndex()
@@ -160,63 +182,71 @@ class S3Store:
             links={name: target for name, target in old.links.items() if stays(name)} | new.links,
         )
         self.release(key)
-        self._bucket.delete([self._prefix(key) + name for name in self._files(key) if not stays(name)])
+        self._bucket.delete(
+            [self._object_prefix(key) + name for name in self._list_files(key) if not stays(name)]
+        )
         self._copy_files(source, key)
-        self._bucket.put(self._index(key), serialize(index))
+        self._bucket.put(self._locate_index(key), serialize(index))
         self.remove(source)
 
     def lock(self, name: str) -> AbstractContextManager[None]:
-        return hold_lease(self._bucket, self._prefix(f".locks/{name}"), self.locate())
+        return hold_lease(self._bucket, self._object_prefix(f".locks/{name}"), self.locate())
 
-    def _path(self, key: str) -> str:
-        return "/".join([*self._parts, *filter(None, [key])])
+    def _object_key(self, key: str) -> str:
+        return "/".join([*self._parts, key] if key else self._parts)
 
-    def _prefix(self, key: str) -> str:
-        return f"{self._path(key)}/".removeprefix("/")
+    def _object_prefix(self, key: str) -> str:
+        return f"{self._object_key(key)}/".removeprefix("/")
 
-    def _index(self, key: str) -> str:
-        parent, name = posixpath.split(self._path(key))
+    def _locate_index(self, key: str) -> str:
+        parent, name = posixpath.split(self._object_key(key))
         return posixpath.join(parent, f".{name}.folder.json")
 
-    def _files(self, key: str) -> list[str]:
-        prefix = self._prefix(key)
-        found = self._bucket.list(prefix, recursive=True)
-        return [path.removeprefix(prefix) for path in found if not path.endswith("/")]
+    def _list_files(self, key: str) -> list[str]:
+        prefix = self._object_prefix(key)
+        paths = self._bucket.list(prefix, recursive=True)
+        return [path.removeprefix(prefix) for path in paths if not path.endswith("/")]
 
     def _copy_files(self, source: str, key: str) -> None:
-        old = self._prefix(source)
-        new = self._prefix(key)
-        _each(self._files(source), lambda name: self._bucket.copy(old + name, new + name))
+        old = self._object_prefix(source)
+        new = self._object_prefix(key)
+        _transfer_in_parallel(
+            self._list_files(source), lambda name: self._bucket.copy(old + name, new + name)
+        )
 
     def _read_index(self, key: str) -> FolderIndex | None:
-        """Another tool's upload has none."""
+        """Return a folder's index, or None. A folder that another tool uploaded has none."""
         try:
-            return parse(self._bucket.get(self._index(key)), FolderIndex, f"the index of {self.locate(key)}")
+            return parse(
+                self._bucket.get(self._locate_index(key)), FolderIndex, f"the index of {self.locate(key)}"
+            )
         except FileNotFoundError:
             return None
 
     def _restore(self, folder: Path, index: FolderIndex) -> None:
         for name in index.folders:
-            self._inside(folder, name).mkdir(parents=True, exist_ok=True)
+            self._join_safely(folder, name).mkdir(parents=True, exist_ok=True)
         for name, mode in index.modes.items():
-            if (path := self._inside(folder, name)).is_file():
+            path = self._join_safely(folder, name)
+            if path.is_file():
                 path.chmod(mode & 0o777 | 0o400)
         for name, target in index.links.items():
-            self._inside(folder, name).symlink_to(target)
+            self._join_safely(folder, name).symlink_to(target)
 
-    def _inside(self, folder: Path, name: str) -> Path:
+    def _join_safely(self, folder: Path, name: str) -> Path:
+        """Return `folder / name`, or raise if that would lead out of the folder."""
         path = folder / name
         if ".." in PurePosixPath(name).parts or not path.parent.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{self.locate()} holds {name!r}, which leads out of its folder")
         return path
 
 
-def _each(names: Iterable[str], transfer: Callable[[str], None]) -> None:
+def _transfer_in_parallel(names: Iterable[str], transfer: Callable[[str], None]) -> None:
     with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         list(pool.map(transfer, names))
 
 
 @cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """Removed when the process ends."""
+def _get_scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Return the folder for downloads and uploads, which is removed when the process ends."""
     return tempfile.TemporaryDirectory(prefix="lorimer-")
