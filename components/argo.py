@@ -1,6 +1,10 @@
-"""The stages as Argo templates. Each reads only its inputs, so any workflow can call it by templateRef."""
+"""This module turns a stage into an Argo template.
+
+A template reads only its own inputs, so any workflow can call it with a templateRef.
+"""
 
 import json
+from typing import Any
 
 from hera.workflows import models
 
@@ -11,25 +15,51 @@ from lorimer.cluster.stage_pod import POD_FIELDS, make_labels
 from lorimer.components.stages import Component
 from lorimer.core import mounts
 
-_LOST_PODS = 10
+_MAX_LOST_PODS = 10
+# Argo retries only a pod that was lost. A stage that exits with 1 or 2 has already done its own retrying.
+_RETRY_STRATEGY = {
+    "limit": str(_MAX_LOST_PODS),
+    "retryPolicy": "Always",
+    "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
+}
 
 
-def stage_template(component: Component, cluster: ClusterConfig) -> models.Template:
-    inputs = [
-        {
-            "name": name,
-            "description": one.description,
-            "default": None if one.default is None else str(one.default),
-        }
-        for name, one in component.inputs.items()
-    ]
-    pages = [name for name, kind in component.outputs.items() if kind == "html"]
-    paths = {name: f"/tmp/outputs/{name}{'.html' if name in pages else ''}" for name in component.outputs}
-    secrets = {f"secret-{at}": name for at, name in enumerate(cluster.secrets)}
-    container = {
-        "image": _value("image"),
+def build_stage_template(component: Component, cluster: ClusterConfig) -> models.Template:
+    """Return the template that runs one stage."""
+    container = _build_container(component)
+    volumes: list[dict[str, Any]] = list(mounts.VOLUMES)
+    for index, secret in enumerate(cluster.secrets):
+        name = f"secret-{index}"
+        volumes.append({"name": name, "secret": {"secretName": secret, "optional": True}})
+        mount = {"name": name, "mountPath": mounts.locate_secret(secret), "readOnly": True}
+        container["volumeMounts"].append(mount)
+
+    # A role applies to a pod, so build one, and then move its fields into the template.
+    metadata = {"labels": make_labels("stage"), "annotations": {"description": component.description}}
+    pod_spec = {"containers": [container], "volumes": volumes}
+    apply_role({"metadata": metadata, "spec": pod_spec}, cluster.role("stage"))
+    del pod_spec["containers"]
+    # A template has no fields for these two.
+    patch = {key: pod_spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in pod_spec}
+
+    template = {
+        "name": component.name,
+        "metadata": metadata,
+        "inputs": _build_inputs(component),
+        "outputs": _build_outputs(component),
+        "container": container,
+        "podSpecPatch": json.dumps(patch) if patch else None,
+        "retryStrategy": _RETRY_STRATEGY,
+        **pod_spec,
+    }
+    return models.Template.model_validate(template)
+
+
+def _build_container(component: Component) -> dict[str, Any]:
+    return {
+        "image": _format_input("image"),
         "command": ["lorimer"],
-        "args": component.arguments(_value, paths.__getitem__),
+        "args": component.build_arguments(_format_input, lambda name: _locate_output(component, name)),
         "env": [
             {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
             for name, path in POD_FIELDS.items()
@@ -41,50 +71,39 @@ def stage_template(component: Component, cluster: ClusterConfig) -> models.Templ
             "capabilities": {"drop": ["ALL"]},
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "volumeMounts": [
-            *mounts.VOLUME_MOUNTS,
-            *(
-                {"name": own, "mountPath": mounts.locate_secret(name), "readOnly": True}
-                for own, name in secrets.items()
-            ),
-        ],
+        "volumeMounts": list(mounts.VOLUME_MOUNTS),
     }
-    volumes = [
-        *mounts.VOLUMES,
-        *({"name": own, "secret": {"secretName": name, "optional": True}} for own, name in secrets.items()),
-    ]
-    metadata = {"labels": make_labels("stage"), "annotations": {"description": component.description}}
-    spec = apply_role(
-        {"metadata": metadata, "spec": {"containers": [container], "volumes": volumes}}, cluster.role("stage")
-    )["spec"]
-    del spec["containers"]
-    # A template has no fields for these.
-    patch = {key: spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in spec}
-    template = {
-        "name": component.name,
-        "metadata": metadata,
-        "inputs": {"parameters": [*inputs, {"name": "image", "default": DEFAULT_IMAGE}]},
-        "container": container,
-        "podSpecPatch": json.dumps(patch) if patch else None,
-        **spec,
-    }
-    if paths:
-        template["outputs"] = {
-            "parameters": [
-                {"name": name, "valueFrom": {"path": paths[name]}} for name in paths if name not in pages
-            ],
-            # The UI shows a page that is not archived.
-            "artifacts": [{"name": name, "path": paths[name], "archive": {"none": {}}} for name in pages]
-            or None,
-        }
-    # For a pod that is lost. A stage that exits with 1 or 2 has done its own retrying.
-    template["retryStrategy"] = {
-        "limit": str(_LOST_PODS),
-        "retryPolicy": "Always",
-        "expression": "asInt(lastRetry.exitCode) not in [1, 2]",
-    }
-    return models.Template.model_validate(template)
 
 
-def _value(name: str) -> str:
-    return f"{{{{inputs.parameters.{name}}}}}"
+def _build_inputs(component: Component) -> dict[str, Any]:
+    parameters = []
+    for name, declared in component.inputs.items():
+        default = None if declared.default is None else str(declared.default)
+        parameters.append({"name": name, "description": declared.description, "default": default})
+    return {"parameters": [*parameters, {"name": "image", "default": DEFAULT_IMAGE}]}
+
+
+def _build_outputs(component: Component) -> dict[str, Any] | None:
+    if not component.outputs:
+        return None
+
+    parameters = []
+    artifacts = []
+    for name, kind in component.outputs.items():
+        path = _locate_output(component, name)
+        if kind == "html":
+            # Argo's UI can show a page only if it is not archived.
+            artifacts.append({"name": name, "path": path, "archive": {"none": {}}})
+        else:
+            parameters.append({"name": name, "valueFrom": {"path": path}})
+    return {"parameters": parameters, "artifacts": artifacts or None}
+
+
+def _locate_output(component: Component, name: str) -> str:
+    suffix = ".html" if component.outputs[name] == "html" else ""
+    return f"/tmp/outputs/{name}{suffix}"
+
+
+def _format_input(name: str) -> str:
+    """Return the placeholder that Argo replaces with an input's value."""
+    return "{{inputs.parameters." + name + "}}"

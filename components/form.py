@@ -1,4 +1,4 @@
-"""The form that starts a run. Each field but the last two sets one key of the config."""
+"""This module defines a pipeline's parameters, which the orchestrator's UI shows as a form."""
 
 import json
 import re
@@ -11,12 +11,15 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.runs.names import GOALS, Goal
 
-_TRAINING: tuple[Goal, ...] = ("train",)
+_ONLY_TRAIN: tuple[Goal, ...] = ("train",)
+# Argo replaces {{...}}, and Kubernetes replaces $$ and $(...), in a container's arguments.
+_UNSAFE_TEXT = re.compile(r"\{\{|\$\$|\$\(|[\x00-\x1f]")
+_BARE_WORD = re.compile(r"[A-Za-z][\w./:-]*")
 
 
 @dataclass(frozen=True)
 class FormField:
-    """An empty text leaves its key as it is."""
+    """A FormField is one parameter. It sets the config's `key`, if it has one, unless it is left empty."""
 
     key: str | None
     default: str | int
@@ -31,53 +34,59 @@ FORM = {
     "tasks": FormField(
         "tasks", "builtin", "builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER."
     ),
-    "rounds": FormField("rounds", 2, "How often to rewrite tasks, train and evaluate.", _TRAINING),
+    "rounds": FormField("rounds", 2, "How many times to rewrite tasks, train and evaluate.", _ONLY_TRAIN),
     "harnesses": FormField(
         "harness.train",
         "",
-        "With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied ones of Lorimer's.",
+        "Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.",
     ),
     "held_out_harnesses": FormField(
-        "harness.held_out", "", "For evaluation alone. Empty: 18 others. [] for none.", _TRAINING
+        "harness.held_out",
+        "",
+        "Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.",
+        _ONLY_TRAIN,
     ),
-    "train_gpus": FormField("train.gpus", 0, "GPUs for each of the trainer's pods.", _TRAINING),
+    "train_gpus": FormField("train.gpus", 0, "GPUs for each of the trainer's pods.", _ONLY_TRAIN),
     "engine_gpus": FormField("engine.gpus", 0, "GPUs for each model server. With any, it is vLLM."),
-    "workers": FormField("cluster.workers", 1, "Pods that share the playing of each batch.", _TRAINING),
+    "workers": FormField("cluster.workers", 1, "How many rollout stages share each batch.", _ONLY_TRAIN),
     "series": FormField(
-        "series", "", "Runs with the same name here go on from one another. Set it for a schedule.", _TRAINING
+        "series",
+        "",
+        "Runs with the same series name continue from one another. Set it for a schedule.",
+        _ONLY_TRAIN,
     ),
     "settings": FormField(
-        None, "", "Any other keys, with spaces between: train.steps=10 episode.max_turns=6"
+        None, "", "Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6"
     ),
     "run": FormField(None, "", "s3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE."),
 }
 
 
 def select_fields(goal: Goal) -> dict[str, FormField]:
+    """Return the fields of the pipeline for this goal."""
     return {name: field for name, field in FORM.items() if goal in field.goals}
 
 
 def fill_form(config: Config | None, goal: Goal) -> dict[str, str | int]:
-    """The form that asks for the same run as a config."""
-    given = flatten_settings(config.model_dump(exclude_unset=True, exclude_none=True)) if config else {}
-    values: dict[str, str | int] = {}
+    """Return the parameters that ask for the same run as a config. Keys without a field go in `settings`."""
+    settings = flatten_settings(config.model_dump(exclude_unset=True, exclude_none=True)) if config else {}
+    form: dict[str, str | int] = {}
     for name, field in select_fields(goal).items():
-        value = given.pop(field.key, field.default) if field.key else field.default
-        values[name] = value if isinstance(value, int | str) else _text(value)
-    values["settings"] = shlex.join(f"{key}={_text(value)}" for key, value in given.items())
-    if unsafe := [
-        name for name, value in values.items() if re.search(r"\{\{|\$\$|\$\(|[\x00-\x1f]", str(value))
-    ]:
-        raise InputError(
-            f"{unsafe[0]} holds {{{{, $$, $( or a control character, which a cluster would replace"
-        )
-    return values
+        value = settings.pop(field.key, field.default) if field.key else field.default
+        form[name] = value if isinstance(value, int | str) else _format_value(value)
+    form["settings"] = shlex.join(f"{key}={_format_value(value)}" for key, value in settings.items())
+
+    for name, value in form.items():
+        if _UNSAFE_TEXT.search(str(value)):
+            raise InputError(
+                f"{name} holds {{{{, $$, $( or a control character, which a cluster would replace"
+            )
+    return form
 
 
-def _text(value: Any) -> str:
-    """As after --set."""
-    words = value if isinstance(value, list) else [value]
-    is_plain = words and all(
-        isinstance(word, str) and re.fullmatch(r"[A-Za-z][\w./:-]*", word) for word in words
-    )
-    return ",".join(words) if is_plain else json.dumps(value, ensure_ascii=False)
+def _format_value(value: Any) -> str:
+    """Return a value as it would be written after `--set KEY=`."""
+    items = value if isinstance(value, list) else [value]
+    if items and all(isinstance(item, str) and _BARE_WORD.fullmatch(item) for item in items):
+        return ",".join(items)
+    return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,7 @@
-"""What each stage takes, gives and needs, for both engines. Only a run's location passes between stages."""
+"""This module lists each stage's inputs, outputs and resources, for both orchestrators.
+
+No data passes between stages: they get the run's location, and read the rest from the store.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +15,8 @@ RETRIES = 2
 
 @dataclass(frozen=True)
 class Input:
+    """An Input is one parameter of a stage. Without a default, it is required."""
+
     description: str
     kind: type[str] | type[int] = str
     default: str | int | None = None
@@ -19,7 +24,10 @@ class Input:
 
 @dataclass(frozen=True)
 class Component:
-    """CPUs and memory are requests, with no limits: a stage may use what its node has free."""
+    """A Component describes the container that runs one stage.
+
+    `cpus` and `memory` are requests without limits, so a stage may use whatever its node has free.
+    """
 
     name: str
     description: str
@@ -28,25 +36,27 @@ class Component:
     cpus: str = "250m"
     memory: str = "2Gi"
 
-    def arguments(self, value: Callable[[str], object], file: Callable[[str], object]) -> list[str]:
-        """`value` and `file` give an engine's placeholders for an input and an output."""
-        words = ["stage", self.name, f"--retries={RETRIES}"]
+    def build_arguments(
+        self, format_input: Callable[[str], object], locate_output: Callable[[str], object]
+    ) -> list[str]:
+        """Return the arguments of `lorimer`, using an orchestrator's placeholders for inputs and outputs."""
+        arguments = ["stage", self.name, f"--retries={RETRIES}"]
         for name in self.inputs:
             if name in FORM and FORM[name].key:
-                words.append(f"--field={FORM[name].key}={value(name)}")
+                arguments.append(f"--field={FORM[name].key}={format_input(name)}")
             else:
-                words.append(f"--{name}={value(name)}")
-        return words + [f"--output={name}={file(name)}" for name, kind in self.outputs.items()]
+                arguments.append(f"--{name}={format_input(name)}")
+        return arguments + [f"--output={name}={locate_output(name)}" for name in self.outputs]
 
 
-_RUN = {"run": Input("Where the run is stored, as `start` gave it.")}
-_ROUND = _RUN | {"round": Input("The round, from 1.", int)}
-_RESULTS: dict[str, OutputKind] = {"report": "html", "metrics": "metrics"}
-_STARTING = {
+_RUN_INPUTS = {"run": Input("Where the run is stored, as `start` gave it.")}
+_ROUND_INPUTS = _RUN_INPUTS | {"round": Input("The round, from 1.", int)}
+_RESULT_OUTPUTS: dict[str, OutputKind] = {"report": "html", "metrics": "metrics"}
+_START_INPUTS = {
     "goal": Input("train, evaluate or synthesize.", default="train"),
-    **{name: Input(one.description, type(one.default), one.default) for name, one in FORM.items()},
+    **{name: Input(spec.description, type(spec.default), spec.default) for name, spec in FORM.items()},
 }
-_PLAN: dict[str, OutputKind] = {
+_START_OUTPUTS: dict[str, OutputKind] = {
     "location": "text",
     "round_numbers": "numbers",
     "worker_numbers": "numbers",
@@ -58,64 +68,65 @@ COMPONENTS = {
         Component(
             "start",
             "Check the settings, the store, MLflow and the cluster, and open the run.",
-            _STARTING,
-            _PLAN,
+            _START_INPUTS,
+            _START_OUTPUTS,
             cpus="100m",
             memory="1Gi",
         ),
         Component(
             "prepare",
             "Put the tasks through the gate, hold some out, and score the base model.",
-            _RUN,
+            _RUN_INPUTS,
         ),
         Component(
             "warm-start",
-            "Learn from demonstrations, if the settings ask for any.",
-            _RUN,
+            "Train on demonstrations, if the settings ask for any.",
+            _RUN_INPUTS,
         ),
         Component(
             "probe",
             "Score the warm start, and measure each task's pass rate.",
-            _RUN,
+            _RUN_INPUTS,
         ),
         Component(
             "curriculum",
             "Choose which tasks to rewrite. Fails at once unless the round before is complete.",
-            _ROUND,
+            _ROUND_INPUTS,
             cpus="100m",
             memory="1Gi",
         ),
         Component(
             "synthesis",
             "Rewrite tasks, put them through the gate, and probe them.",
-            _ROUND,
+            _ROUND_INPUTS,
         ),
         Component(
             "rollout",
-            "Play a share of each batch, one pod an episode, beside train. Worker 1 keeps the model server.",
-            _ROUND | {"worker": Input("Which worker, from 1.", int, 1)},
+            "Run a share of each batch, one pod per episode, alongside train. "
+            "Worker 1 runs the model server.",
+            _ROUND_INPUTS | {"worker": Input("Which worker, from 1.", int, 1)},
         ),
         Component(
             "train",
-            "Beside rollout: start the trainer once there is a batch, and have it learn from each.",
-            _ROUND,
+            "Start the trainer once there is a batch, and train on each batch, alongside rollout.",
+            _ROUND_INPUTS,
         ),
         Component(
             "evaluate",
             "Score the round's checkpoint on held-out tasks.",
-            _ROUND,
-            _RESULTS,
+            _ROUND_INPUTS,
+            _RESULT_OUTPUTS,
         ),
         Component(
             "judge",
             "In a series, score the champion too, and decide what becomes of the new model.",
-            _RUN,
+            _RUN_INPUTS,
         ),
         Component(
             "publish",
             "Write the model, the summary and the report, and register the model in MLflow.",
-            _RUN,
-            _RESULTS | {"product": "text"},
+            _RUN_INPUTS,
+            _RESULT_OUTPUTS | {"product": "text"},
             cpus="100m",
             memory="1Gi",
         ),

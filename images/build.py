@@ -6,17 +6,26 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from lorimer.cluster.images import DEFAULT_IMAGE, gpu_image, harness_image
+from lorimer.cluster.images import DEFAULT_IMAGE, name_gpu_image, name_harness_image
 from lorimer.core.errors import LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.install import fetch_wheel
 from lorimer.harness.recipes.recipe import Wheel
 
 _ROOT = Path(__file__).parent.parent
-# Its Dockerfile, build arguments and wheels.
-_Image = tuple[str, dict[str, str], list[Wheel]]
+
+
+@dataclass(frozen=True)
+class _Image:
+    """An _Image is built from images/KIND.Dockerfile."""
+
+    kind: str
+    tag: str
+    build_arguments: dict[str, str] = field(default_factory=dict)
+    wheels: list[Wheel] = field(default_factory=list)
 
 
 def main() -> None:
@@ -25,50 +34,56 @@ def main() -> None:
     parser.add_argument("--harness", nargs="*", default=["claude-code", "codex", "openclaw"])
     parser.add_argument("--no-cuda", action="store_true")
     parser.add_argument("--no-push", action="store_true")
-    parser.add_argument("--builder", help="default: the first of docker, podman and buildah that is here")
-    parser.add_argument("--build-options", default="", help="more words for each build")
-    arguments = parser.parse_args()
-    builder = shlex.split(
-        arguments.builder or next(filter(shutil.which, ("docker", "podman", "buildah")), "")
+    parser.add_argument(
+        "--builder", help="default: the first of docker, podman and buildah that is installed"
     )
+    parser.add_argument("--build-options", default="", help="extra options for each build")
+    arguments = parser.parse_args()
+
+    installed_builder = next(filter(shutil.which, ("docker", "podman", "buildah")), "")
+    builder = shlex.split(arguments.builder or installed_builder)
     if not builder:
         sys.exit("Building images needs docker, podman or buildah.")
-    for tag, (file, variables, wheels) in _images(arguments).items():
-        options = [word for pair in variables.items() for word in ("--build-arg", "=".join(pair))]
-        options += [
-            *shlex.split(arguments.build_options),
-            "--file",
-            f"images/{file}.Dockerfile",
-            "--tag",
-            tag,
-        ]
-        with tempfile.TemporaryDirectory() as context:
-            Path(context, "README").touch()  # COPY refuses an empty folder
-            for wheel in wheels:
-                fetch_wheel(wheel, Path(context))
-            _run(*builder, "build", *options, context if file == "harness" else ".")
+
+    for image in _list_images(arguments):
+        _build(image, builder, shlex.split(arguments.build_options))
         if not arguments.no_push:
-            _run(*builder, "push", tag)
-        print(tag, flush=True)
+            _run(*builder, "push", image.tag)
+        print(image.tag, flush=True)
 
 
-def _images(arguments: argparse.Namespace) -> dict[str, _Image]:
-    stage = f"{arguments.registry.rstrip('/')}/{DEFAULT_IMAGE}"
-    images: dict[str, _Image] = {stage: ("cpu", {}, [])}
+def _list_images(arguments: argparse.Namespace) -> list[_Image]:
+    stage_tag = f"{arguments.registry.rstrip('/')}/{DEFAULT_IMAGE}"
+    images = [_Image("cpu", stage_tag)]
     if not arguments.no_cuda:
-        images[gpu_image(stage)] = ("cuda", {}, [])
-    for recipe in load_recipes(arguments.harness).values():
-        if recipe.install.packages:
-            variables = {
-                "STAGE_IMAGE": stage,
-                "INSTALL": recipe.install.portable().model_dump_json(exclude_defaults=True),
+        images.append(_Image("cuda", name_gpu_image(stage_tag)))
+
+    # Recipes that install the same programs share an image.
+    installs = {recipe.install.digest: recipe.install for recipe in load_recipes(arguments.harness).values()}
+    for digest, install in installs.items():
+        if install.packages:
+            build_arguments = {
+                "STAGE_IMAGE": stage_tag,
+                "INSTALL": install.portable().model_dump_json(exclude_defaults=True),
             }
-            images[harness_image(stage, recipe.install.digest)] = (
-                "harness",
-                variables,
-                recipe.install.wheels,
+            images.append(
+                _Image("harness", name_harness_image(stage_tag, digest), build_arguments, install.wheels)
             )
     return images
+
+
+def _build(image: _Image, builder: list[str], extra_options: list[str]) -> None:
+    options = []
+    for name, value in image.build_arguments.items():
+        options += ["--build-arg", f"{name}={value}"]
+    options += [*extra_options, "--file", f"images/{image.kind}.Dockerfile", "--tag", image.tag]
+
+    # A harness's build context holds only its wheels. The other images are built from the repository.
+    with tempfile.TemporaryDirectory() as wheels_folder:
+        Path(wheels_folder, "README").touch()  # COPY refuses an empty folder
+        for wheel in image.wheels:
+            fetch_wheel(wheel, Path(wheels_folder))
+        _run(*builder, "build", *options, wheels_folder if image.kind == "harness" else ".")
 
 
 def _run(*command: str) -> None:

@@ -1,4 +1,4 @@
-# The trainer and the vLLM server. CUDA's libraries come with torch, and the driver from the node.
+# This image runs the trainer and the vLLM server. CUDA's libraries come with torch, and the driver from the node.
 FROM python:3.11.14-slim-bookworm
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # Triton compiles its launchers when a kernel is first used.

@@ -1,7 +1,8 @@
-# One harness's programs. A rollout pod copies them in at its start, so tasks need no image for each harness.
+# This image holds one harness's programs. A rollout pod copies them in when it starts, so a task does not
+# need an image for each harness.
 ARG STAGE_IMAGE
 FROM ${STAGE_IMAGE} AS build
-# A recipe's [install] table, as JSON.
+# INSTALL is a recipe's [install] table, as JSON.
 ARG INSTALL
 USER 0
 # The context holds the recipe's wheels.

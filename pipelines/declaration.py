@@ -1,7 +1,7 @@
-"""The three pipelines, in terms that each engine's module translates."""
+"""This module declares the three pipelines, in terms that each orchestrator's module translates."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorimer.components.form import FORM, select_fields
 from lorimer.runs.names import FINAL_STAGES, FIRST_STAGE, ROUND_STAGES, ROUNDS, SETUP_STAGES, Goal
@@ -11,67 +11,84 @@ SUMMARIES: dict[Goal, str] = {
     "evaluate": "Score a model on tasks, under any harnesses.",
     "synthesize": "Rewrite tasks to sit at the edge of what a model can do.",
 }
-DESCRIPTIONS = {name: one.description for name, one in FORM.items()} | {
+DESCRIPTIONS = {name: form_field.description for name, form_field in FORM.items()} | {
     "image": "The CPU stage image that `make images` pushed. The names of the others follow from it."
 }
 
 
 @dataclass(frozen=True)
-class Given:
-    """A parameter of the pipeline or round that the task is in."""
+class ParameterRef:
+    """A ParameterRef stands for a parameter of the pipeline, or of the round, that a node is in."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Planned:
-    """An output of the first stage."""
+class StartOutputRef:
+    """A StartOutputRef stands for an output of the first stage."""
 
     name: str
 
 
-Value = Given | Planned | str | int
+InputValue = ParameterRef | StartOutputRef | str | int
 
 
 @dataclass(frozen=True)
-class Task:
-    """A stage, or a round if it has `tasks`. With `each`, it runs once for each number of a list."""
+class ForEach:
+    """A ForEach runs a node once for each of `numbers`, which it passes as the input `input_name`."""
+
+    input_name: str
+    numbers: ParameterRef | StartOutputRef
+
+
+@dataclass(frozen=True)
+class Node:
+    """A Node of a pipeline's graph is one stage or, if it has `children`, a round of stages."""
 
     name: str
-    inputs: dict[str, Value]
+    inputs: dict[str, InputValue]
     after: tuple[str, ...] = ()
-    each: tuple[str, Given | Planned] | None = None
-    tasks: list["Task"] = field(default_factory=list)
+    for_each: ForEach | None = None
+    children: list["Node"] = field(default_factory=list)
 
 
-def pipeline_name(goal: Goal) -> str:
+def name_pipeline(goal: Goal) -> str:
     return f"lorimer-{goal}"
 
 
-def tasks_of(goal: Goal) -> list[Task]:
-    form: dict[str, Value] = {name: Given(name) for name in (*select_fields(goal), "image")}
-    tasks = [Task(FIRST_STAGE, {"goal": goal, **form})]
-    for task in _after_start(goal):
-        tasks.append(Task(task.name, task.inputs, (tasks[-1].name,), task.each, task.tasks))
-    return tasks
+def declare_pipeline(goal: Goal) -> list[Node]:
+    """Return the top-level nodes of the pipeline for a goal. Each runs after the one before it."""
+    parameters: dict[str, InputValue] = {name: ParameterRef(name) for name in (*select_fields(goal), "image")}
+    nodes = [Node(FIRST_STAGE, {"goal": goal, **parameters})]
+    for node in _declare_later_nodes(goal):
+        nodes.append(replace(node, after=(nodes[-1].name,)))
+    return nodes
 
 
-def _after_start(goal: Goal) -> Iterator[Task]:
-    """One after another."""
-    usual: dict[str, Value] = {"run": Planned("location"), "image": Given("image")}
-    yield from (Task(name, usual) for name in SETUP_STAGES[goal])
+def _declare_later_nodes(goal: Goal) -> Iterator[Node]:
+    inputs: dict[str, InputValue] = {"run": StartOutputRef("location"), "image": ParameterRef("image")}
+    for name in SETUP_STAGES[goal]:
+        yield Node(name, inputs)
+
     if goal == "train":
-        plan = {"worker_numbers": Planned("worker_numbers")}
-        yield Task("round", usual | plan, each=("round", Planned("round_numbers")), tasks=_round())
+        yield Node(
+            "round",
+            inputs | {"worker_numbers": StartOutputRef("worker_numbers")},
+            for_each=ForEach("round", StartOutputRef("round_numbers")),
+            children=_declare_round(),
+        )
     else:
-        yield from (Task(name, usual | {"round": 1}) for name in ROUNDS[goal])
-    yield from (Task(name, usual) for name in FINAL_STAGES[goal])
+        for name in ROUNDS[goal]:
+            yield Node(name, inputs | {"round": 1})
+
+    for name in FINAL_STAGES[goal]:
+        yield Node(name, inputs)
 
 
-def _round() -> list[Task]:
-    usual: dict[str, Value] = {name: Given(name) for name in ("run", "round", "image")}
-    workers = ("worker", Given("worker_numbers"))
+def _declare_round() -> list[Node]:
+    inputs: dict[str, InputValue] = {name: ParameterRef(name) for name in ("run", "round", "image")}
+    for_each_worker = ForEach("worker", ParameterRef("worker_numbers"))
     return [
-        Task(name, usual, after, workers if name == "rollout" else None)
+        Node(name, inputs, after, for_each_worker if name == "rollout" else None)
         for name, after in ROUND_STAGES.items()
     ]

@@ -1,4 +1,7 @@
-"""The YAML in pipelines/compiled. `make pipelines` writes it, and a test fails when it is stale."""
+"""This script writes the YAML in pipelines/compiled.
+
+`make pipelines` runs it, and a test fails when the files are stale.
+"""
 
 import sys
 from pathlib import Path
@@ -14,17 +17,19 @@ _WEEKLY = "0 2 * * sat"
 
 
 def compile_shipped_files() -> dict[str, str]:
+    """Return the text of each shipped file, by its name."""
     cluster = ClusterConfig()
     forms = {goal: fill_form(None, goal) | {"image": DEFAULT_IMAGE} for goal in GOALS}
-    files = {f"{goal}.kfp.yaml": compile_kfp(goal, form, cluster) for goal, form in forms.items()}
-    files |= {
-        f"{goal}.argo.yaml": argo.to_yaml(argo.workflow_template(goal, form, cluster))
-        for goal, form in forms.items()
-    }
-    weekly = argo.cron_workflow(
-        "train", forms["train"] | {"series": "weekly"}, cluster, "lorimer-weekly", _WEEKLY
-    )
-    return files | {"train-weekly.argo.yaml": argo.to_yaml(weekly)}
+
+    files = {}
+    for goal, form in forms.items():
+        files[f"{goal}.kfp.yaml"] = compile_kfp(goal, form, cluster)
+        files[f"{goal}.argo.yaml"] = argo.to_yaml(argo.build_workflow_template(goal, form, cluster))
+
+    weekly_form = forms["train"] | {"series": "weekly"}
+    weekly = argo.build_cron_workflow("train", weekly_form, cluster, "lorimer-weekly", _WEEKLY)
+    files["train-weekly.argo.yaml"] = argo.to_yaml(weekly)
+    return files
 
 
 if __name__ == "__main__":

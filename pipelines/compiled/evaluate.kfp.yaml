@@ -53,13 +53,14 @@ components:
           parameterType: STRING
         harnesses:
           defaultValue: ''
-          description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18
-            varied ones of Lorimer''s.'
+          description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1.
+            Empty: 18 white-box ones.'
           isOptional: true
           parameterType: STRING
         held_out_harnesses:
           defaultValue: ''
-          description: 'For evaluation alone. Empty: 18 others. [] for none.'
+          description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones.
+            [] for none.'
           isOptional: true
           parameterType: STRING
         model:
@@ -69,7 +70,7 @@ components:
           parameterType: STRING
         rounds:
           defaultValue: 2.0
-          description: How often to rewrite tasks, train and evaluate.
+          description: How many times to rewrite tasks, train and evaluate.
           isOptional: true
           parameterType: NUMBER_INTEGER
         run:
@@ -80,13 +81,14 @@ components:
           parameterType: STRING
         series:
           defaultValue: ''
-          description: Runs with the same name here go on from one another. Set it
-            for a schedule.
+          description: Runs with the same series name continue from one another. Set
+            it for a schedule.
           isOptional: true
           parameterType: STRING
         settings:
           defaultValue: ''
-          description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
+          description: 'Any other config keys, separated by spaces: train.steps=10
+            episode.max_turns=6'
           isOptional: true
           parameterType: STRING
         tasks:
@@ -101,7 +103,7 @@ components:
           parameterType: NUMBER_INTEGER
         workers:
           defaultValue: 1.0
-          description: Pods that share the playing of each batch.
+          description: How many rollout stages share each batch.
           isOptional: true
           parameterType: NUMBER_INTEGER
     outputDefinitions:
@@ -289,8 +291,8 @@ root:
         parameterType: NUMBER_INTEGER
       harnesses:
         defaultValue: ''
-        description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied
-          ones of Lorimer''s.'
+        description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty:
+          18 white-box ones.'
         isOptional: true
         parameterType: STRING
       image:
@@ -312,7 +314,7 @@ root:
         parameterType: STRING
       settings:
         defaultValue: ''
-        description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
+        description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         isOptional: true
         parameterType: STRING
       tasks:

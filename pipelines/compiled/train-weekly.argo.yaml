@@ -19,13 +19,13 @@ spec:
       - description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
         name: tasks
         value: builtin
-      - description: How often to rewrite tasks, train and evaluate.
+      - description: How many times to rewrite tasks, train and evaluate.
         name: rounds
         value: '2'
-      - description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied ones of Lorimer''s.'
+      - description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
         name: harnesses
         value: ''
-      - description: 'For evaluation alone. Empty: 18 others. [] for none.'
+      - description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
         name: held_out_harnesses
         value: ''
       - description: GPUs for each of the trainer's pods.
@@ -34,13 +34,13 @@ spec:
       - description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
         value: '0'
-      - description: Pods that share the playing of each batch.
+      - description: How many rollout stages share each batch.
         name: workers
         value: '1'
-      - description: Runs with the same name here go on from one another. Set it for a schedule.
+      - description: Runs with the same series name continue from one another. Set it for a schedule.
         name: series
         value: weekly
-      - description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
+      - description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         name: settings
         value: ''
       - description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
@@ -215,13 +215,13 @@ spec:
           description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
           name: tasks
         - default: '2'
-          description: How often to rewrite tasks, train and evaluate.
+          description: How many times to rewrite tasks, train and evaluate.
           name: rounds
         - default: ''
-          description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied ones of Lorimer''s.'
+          description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
           name: harnesses
         - default: ''
-          description: 'For evaluation alone. Empty: 18 others. [] for none.'
+          description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
           name: held_out_harnesses
         - default: '0'
           description: GPUs for each of the trainer's pods.
@@ -230,13 +230,13 @@ spec:
           description: GPUs for each model server. With any, it is vLLM.
           name: engine_gpus
         - default: '1'
-          description: Pods that share the playing of each batch.
+          description: How many rollout stages share each batch.
           name: workers
         - default: ''
-          description: Runs with the same name here go on from one another. Set it for a schedule.
+          description: Runs with the same series name continue from one another. Set it for a schedule.
           name: series
         - default: ''
-          description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
+          description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
           name: settings
         - default: ''
           description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
@@ -384,7 +384,7 @@ spec:
           name: image
       metadata:
         annotations:
-          description: Learn from demonstrations, if the settings ask for any.
+          description: Train on demonstrations, if the settings ask for any.
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -748,7 +748,7 @@ spec:
           name: image
       metadata:
         annotations:
-          description: Play a share of each batch, one pod an episode, beside train. Worker 1 keeps the model server.
+          description: Run a share of each batch, one pod per episode, alongside train. Worker 1 runs the model server.
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -815,7 +815,7 @@ spec:
           name: image
       metadata:
         annotations:
-          description: 'Beside rollout: start the trainer once there is a batch, and have it learn from each.'
+          description: Start the trainer once there is a batch, and train on each batch, alongside rollout.
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer

@@ -316,13 +316,14 @@ components:
           parameterType: STRING
         harnesses:
           defaultValue: ''
-          description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18
-            varied ones of Lorimer''s.'
+          description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1.
+            Empty: 18 white-box ones.'
           isOptional: true
           parameterType: STRING
         held_out_harnesses:
           defaultValue: ''
-          description: 'For evaluation alone. Empty: 18 others. [] for none.'
+          description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones.
+            [] for none.'
           isOptional: true
           parameterType: STRING
         model:
@@ -332,7 +333,7 @@ components:
           parameterType: STRING
         rounds:
           defaultValue: 2.0
-          description: How often to rewrite tasks, train and evaluate.
+          description: How many times to rewrite tasks, train and evaluate.
           isOptional: true
           parameterType: NUMBER_INTEGER
         run:
@@ -343,13 +344,14 @@ components:
           parameterType: STRING
         series:
           defaultValue: ''
-          description: Runs with the same name here go on from one another. Set it
-            for a schedule.
+          description: Runs with the same series name continue from one another. Set
+            it for a schedule.
           isOptional: true
           parameterType: STRING
         settings:
           defaultValue: ''
-          description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
+          description: 'Any other config keys, separated by spaces: train.steps=10
+            episode.max_turns=6'
           isOptional: true
           parameterType: STRING
         tasks:
@@ -364,7 +366,7 @@ components:
           parameterType: NUMBER_INTEGER
         workers:
           defaultValue: 1.0
-          description: Pods that share the playing of each batch.
+          description: How many rollout stages share each batch.
           isOptional: true
           parameterType: NUMBER_INTEGER
     outputDefinitions:
@@ -808,13 +810,14 @@ root:
         parameterType: NUMBER_INTEGER
       harnesses:
         defaultValue: ''
-        description: 'With commas, like claude-code,codex,S0T1O2C0W1. Empty: 18 varied
-          ones of Lorimer''s.'
+        description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty:
+          18 white-box ones.'
         isOptional: true
         parameterType: STRING
       held_out_harnesses:
         defaultValue: ''
-        description: 'For evaluation alone. Empty: 18 others. [] for none.'
+        description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones.
+          [] for none.'
         isOptional: true
         parameterType: STRING
       image:
@@ -830,7 +833,7 @@ root:
         parameterType: STRING
       rounds:
         defaultValue: 2.0
-        description: How often to rewrite tasks, train and evaluate.
+        description: How many times to rewrite tasks, train and evaluate.
         isOptional: true
         parameterType: NUMBER_INTEGER
       run:
@@ -841,13 +844,13 @@ root:
         parameterType: STRING
       series:
         defaultValue: ''
-        description: Runs with the same name here go on from one another. Set it for
-          a schedule.
+        description: Runs with the same series name continue from one another. Set
+          it for a schedule.
         isOptional: true
         parameterType: STRING
       settings:
         defaultValue: ''
-        description: 'Any other keys, with spaces between: train.steps=10 episode.max_turns=6'
+        description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         isOptional: true
         parameterType: STRING
       tasks:
@@ -862,7 +865,7 @@ root:
         parameterType: NUMBER_INTEGER
       workers:
         defaultValue: 1.0
-        description: Pods that share the playing of each batch.
+        description: How many rollout stages share each batch.
         isOptional: true
         parameterType: NUMBER_INTEGER
 schemaVersion: 2.1.0

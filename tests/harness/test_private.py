@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from lorimer.cluster.images import harness_image
+from lorimer.cluster.images import name_harness_image
 from lorimer.core.errors import InputError
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.recipe_file import BUILT_IN
@@ -145,7 +145,7 @@ def test_a_private_wheel_is_installed_and_known_by_its_content(check, tmp_path):
             }.items():
                 wheel.writestr(zipfile.ZipInfo(name), text)
         (folder / "mine.toml").write_text(recipe)
-        return harness_image(
+        return name_harness_image(
             "r/lorimer:1", load_recipes([str(folder / "mine.toml")])["mine.toml"].install.digest
         )
 

@@ -44,9 +44,9 @@ def compile_pipeline(arguments: Namespace) -> None:
     else:
         from lorimer.deploy.pipelines import argo
 
-        once = argo.workflow_template if arguments.template else argo.workflow
+        once = argo.build_workflow_template if arguments.template else argo.build_workflow
         text = argo.to_yaml(
-            argo.cron_workflow(goal, form, cluster, f"lorimer-{name}", cron)
+            argo.build_cron_workflow(goal, form, cluster, f"lorimer-{name}", cron)
             if cron
             else once(goal, form, cluster)
         )

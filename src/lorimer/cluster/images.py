@@ -7,13 +7,13 @@ DEFAULT_IMAGE = f"lorimer:{version('lorimer')}"
 _IMAGE_NAME = re.compile(r"(?P<repository>.+?)(?::(?P<tag>[^:/@]+))?(?:@.+)?")
 
 
-def gpu_image(stage_image: str) -> str:
+def name_gpu_image(stage_image: str) -> str:
     """Return the name of the image with CUDA and vLLM."""
     repository, tag = _split_image_name(stage_image)
     return f"{repository}:{tag.removesuffix('-cuda')}-cuda"
 
 
-def harness_image(stage_image: str, digest: str) -> str:
+def name_harness_image(stage_image: str, digest: str) -> str:
     """Return the name of the image with a harness's programs.
 
     The tag is the digest of what the recipe installs, so a recipe never gets another version's programs.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from lorimer.cluster.gang import run_job
-from lorimer.cluster.images import gpu_image
+from lorimer.cluster.images import name_gpu_image
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.settings import PendingTimeouts, Role
 from lorimer.cluster.stage_pod import StagePod, format_url
@@ -43,7 +43,7 @@ def run_model_servers(
     """Start the servers, and yield their URLs, joined by commas, once all of them answer."""
     needs_cuda = engine.gpus or engine.is_vllm
     container = {
-        "image": gpu_image(stage_pod.image) if needs_cuda else stage_pod.image,
+        "image": name_gpu_image(stage_pod.image) if needs_cuda else stage_pod.image,
         "command": ["lorimer", "engine", "--host", "$(POD_IP)", "--port", str(_PORT)],
         "args": arguments,
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],

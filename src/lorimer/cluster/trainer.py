@@ -11,7 +11,7 @@ from io import BufferedReader
 from queue import SimpleQueue
 
 from lorimer.cluster.gang import JobPods, run_job
-from lorimer.cluster.images import gpu_image
+from lorimer.cluster.images import name_gpu_image
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.stage_pod import POD_FIELDS, StagePod
 from lorimer.config.whole import Config
@@ -60,7 +60,7 @@ def trainer_job(
     with ExitStack() as stack:
         door = stack.enter_context(socket.create_server((site.address, 0), family=family, backlog=1024))
         container = {
-            "image": gpu_image(site.image) if train.gpus else site.image,
+            "image": name_gpu_image(site.image) if train.gpus else site.image,
             "command": ["python", "-m", "lorimer.training.pod"],
             "args": [brief.model_dump_json(), site.address, str(door.getsockname()[1]), token],
             "env": [

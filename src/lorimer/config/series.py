@@ -1,4 +1,4 @@
-"""The config's sections for runs that nobody watches."""
+"""This module defines the config's sections for unattended runs."""
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -6,34 +6,41 @@ from lorimer.core.section import Section, VariableName
 
 
 class PromotionConfig(Section):
+    """These settings decide when a series' new model becomes its champion."""
+
     targets: list[str] | None = None
-    """Harnesses of the run under which a champion must not get worse. Default: the black boxes."""
+    """A new champion must not be worse under any of these harnesses of the run. The default is its black-box
+    harnesses."""
     tolerance: float = Field(default=0, ge=0, lt=1)
-    """By how much a target's pass rate may fall; 0.01 is one point."""
+    """A target's pass rate may fall by this much; 0.01 is one point."""
     approval: bool = False
-    """Wait for `lorimer series approve`."""
+    """A better model waits for `lorimer series approve` before it is promoted."""
 
 
 class LimitsConfig(Section):
+    """These settings limit what one run may use."""
+
     hours: PositiveFloat | None = None
-    """Hours after which training ends."""
+    """Training ends after this many hours."""
     gpu_hours: PositiveFloat | None = None
-    """GPU-hours after which training ends."""
+    """Training ends after this many GPU-hours."""
     pods: PositiveInt | None = None
-    """The most pods at once."""
+    """The run has at most this many pods at once."""
 
 
 class RetentionConfig(Section):
-    """How many of a series' newest runs keep each."""
+    """These settings prune a series' older runs."""
 
     episodes: NonNegativeInt | None = None
-    """How many of a series' newest runs keep their episodes. Default: all."""
+    """This many of a series' newest runs keep their episodes. By default, all do."""
     checkpoints: NonNegativeInt | None = None
-    """How many of a series' newest runs keep their weights. Default: all."""
+    """This many of a series' newest runs keep their weights. By default, all do."""
 
 
 class WebhookConfig(Section):
+    """These settings control the messages that a run posts to a webhook."""
+
     url_env: VariableName = "LORIMER_WEBHOOK"
-    """The variable that holds its address."""
+    """This environment variable holds the webhook's URL."""
     details: bool = False
-    """Send it the text of errors, which may quote tasks."""
+    """Messages include the text of errors, which may quote tasks."""

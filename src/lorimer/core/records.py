@@ -63,7 +63,7 @@ class PoolTask(Record):
     name: str
     digest: str
     family: str | None = None
-    look_first: bool = False
+    look_first: bool = False  # the agent must explore, because the instruction does not say everything
     parent: str | None = None
     seeds: list[str] = Field(default_factory=list)
     verified: bool = True

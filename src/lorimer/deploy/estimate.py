@@ -1,4 +1,4 @@
-"""What one run will take, from its config, its number of tasks and its model's size."""
+"""This module estimates what a run will take, from its config, its number of tasks and its model's size."""
 
 from lorimer.config.whole import Config
 from lorimer.core.records import Record
@@ -8,14 +8,17 @@ from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.training.memory import ModelDimensions, count_trained_parameters
 
-# A token's id, logprob and text, as JSON.
-_BYTES_A_TOKEN = 40
-# Weights in float32, and Adam's two moments.
-_STATE_BYTES = 12
+# A stored token has its id, its logprob and its text, as JSON.
+_BYTES_PER_TOKEN = 40
+# The optimizer keeps each weight in float32, and Adam's two moments.
+_OPTIMIZER_BYTES_PER_PARAMETER = 12
+# The last round's state, a checkpoint's and its successor's are all stored at one moment.
+_OPTIMIZER_STATES_AT_ONCE = 3
+_GATE_SANDBOXES_PER_TASK = 7
 
 
 class Estimate(Record):
-    """Each is an upper bound: every episode is taken to fill its limits, and every task to be rewritten.
+    """An Estimate holds upper bounds, as if every episode filled its limits and every rewrite were made.
 
     `context_tokens` counts each token of an episode once, as a prefix cache and the trainer do.
     """
@@ -30,49 +33,88 @@ class Estimate(Record):
 
 
 def estimate_run(
-    config: Config, goal: Goal, roster: HarnessSet, tasks: int, shape: ModelDimensions
+    config: Config, goal: Goal, harnesses: HarnessSet, tasks: int, dimensions: ModelDimensions
 ) -> Estimate:
-    train, limits = config.train, config.episode
-    rounds, trains = {"train": config.rounds, "synthesize": 1, "evaluate": 0}[goal], goal == "train"
-    held_out = (
-        config.builtin.held_out
-        if config.tasks == BUILTIN
-        else round(tasks * config.evaluation.held_out_share)
-    )
-    seeds = tasks - held_out if rounds else 0
-    rewrites = rounds * min(seeds, seeds if config.curriculum.select is None else config.curriculum.select)
-    demonstrations, is_judged = config.warm_start.demonstrations * trains, bool(config.series and trains)
-    checkpoints = (rounds + bool(demonstrations)) * trains
-    alone = {name for name in (*roster.train, *roster.held_out) if not parse_levels(name)} | set(
-        roster.targets if is_judged else ()
-    )
-    sides = len(alone) + sum(bool(set(side) - alone) for side in (roster.train, roster.held_out))
-    each = max(config.evaluation.episodes, tasks if goal == "evaluate" else 0)
+    """Estimate one run on this number of tasks."""
+    is_training = goal == "train"
+    rounds = {"train": config.rounds, "synthesize": 1, "evaluate": 0}[goal]
+    seed_tasks = tasks - _count_held_out_tasks(config, tasks) if rounds else 0
+    selected = config.curriculum.select
+    rewrites = rounds * (seed_tasks if selected is None else min(seed_tasks, selected))
+    demonstrations = config.warm_start.demonstrations if is_training else 0
+    # Each round makes a checkpoint, and so does a warm start.
+    checkpoints = rounds + bool(demonstrations) if is_training else 0
+
+    train = config.train
     episodes = {
         "demonstration": demonstrations,
-        "probe": (seeds + rewrites) * config.curriculum.probes,
-        "training": rounds * train.steps * train.tasks_per_step * train.group_size * trains,
-        "evaluation": (1 + checkpoints + is_judged) * sides * each * (goal != "synthesize"),
+        "probe": (seed_tasks + rewrites) * config.curriculum.probes,
+        "training": rounds * train.steps * train.tasks_per_step * train.group_size if is_training else 0,
+        "evaluation": _count_evaluation_episodes(config, goal, harnesses, tasks, checkpoints),
     }
-    replies = (limits.max_calls or limits.max_turns) * limits.reply_tokens
-    total, on_gpu = sum(episodes.values()), bool(train.gpus)
-    model = shape.parameters * (2 if train.resolve_precision(on_gpu) == "bfloat16" else 4)
+    all_episodes = sum(episodes.values())
+    stored_episodes = all_episodes - episodes["probe"]
+
+    limits = config.episode
+    tokens_per_episode = (limits.max_calls or limits.max_turns) * limits.reply_tokens
+    if limits.max_tokens:
+        tokens_per_episode = min(tokens_per_episode, limits.max_tokens)
+
+    storage_bytes = {
+        "episodes": stored_episodes * limits.context_tokens * _BYTES_PER_TOKEN,
+        "models": 0,
+        "optimizer": 0,
+    }
+    if is_training:
+        bytes_per_weight = 2 if train.resolve_precision(bool(train.gpus)) == "bfloat16" else 4
+        state_bytes = count_trained_parameters(dimensions, train) * _OPTIMIZER_BYTES_PER_PARAMETER
+        storage_bytes["models"] = (checkpoints + 1) * dimensions.parameters * bytes_per_weight
+        storage_bytes["optimizer"] = _OPTIMIZER_STATES_AT_ONCE * state_bytes
+
     return Estimate(
         tasks=tasks,
         episodes=episodes,
-        gate_sandboxes=7 * (tasks + rewrites),
-        sampled_tokens=(total - demonstrations) * min(replies, limits.max_tokens or replies),
-        context_tokens=total * limits.context_tokens,
-        storage_bytes={
-            "episodes": (total - episodes["probe"]) * limits.context_tokens * _BYTES_A_TOKEN,
-            "models": (checkpoints + 1) * model * trains,
-            # The last round's, a checkpoint and its successor are there at once.
-            "optimizer": 3 * count_trained_parameters(shape, train) * _STATE_BYTES * trains,
-        },
-        gpus=(max if train.takes_turns else sum)(
-            (
-                train.gpus * train.pods * trains,
-                0 if config.engine.url else config.engine.gpus * config.engine.replicas,
-            )
-        ),
+        gate_sandboxes=_GATE_SANDBOXES_PER_TASK * (tasks + rewrites),
+        sampled_tokens=(all_episodes - demonstrations) * tokens_per_episode,
+        context_tokens=all_episodes * limits.context_tokens,
+        storage_bytes=storage_bytes,
+        gpus=_count_gpus(config, is_training),
     )
+
+
+def _count_held_out_tasks(config: Config, tasks: int) -> int:
+    if config.tasks == BUILTIN:
+        return config.builtin.held_out
+    return round(tasks * config.evaluation.held_out_share)
+
+
+def _count_evaluation_episodes(
+    config: Config, goal: Goal, harnesses: HarnessSet, tasks: int, checkpoints: int
+) -> int:
+    if goal == "synthesize":
+        return 0
+
+    # The base model is evaluated too and, in a series, so is the champion.
+    is_judged = goal == "train" and bool(config.series)
+    models = 1 + checkpoints + is_judged
+
+    # A black-box harness or a promotion target gets its own set of episodes. The other training harnesses
+    # share one set, and so do the other held-out ones.
+    separate = {name for name in (*harnesses.train, *harnesses.held_out) if not parse_levels(name)}
+    if is_judged:
+        separate.update(harnesses.targets)
+    shared_sets = sum(bool(set(names) - separate) for names in (harnesses.train, harnesses.held_out))
+
+    episodes_per_set = config.evaluation.episodes
+    if goal == "evaluate":
+        episodes_per_set = max(episodes_per_set, tasks)
+    return models * (len(separate) + shared_sets) * episodes_per_set
+
+
+def _count_gpus(config: Config, is_training: bool) -> int:
+    """Return the most GPUs that are in use at once."""
+    trainer_gpus = config.train.gpus * config.train.pods if is_training else 0
+    engine_gpus = 0 if config.engine.url else config.engine.gpus * config.engine.replicas
+    if config.train.takes_turns:
+        return max(trainer_gpus, engine_gpus)
+    return trainer_gpus + engine_gpus

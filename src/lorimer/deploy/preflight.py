@@ -1,7 +1,10 @@
-"""Checking, at submit, what a config names in the namespace. A schedule would otherwise find out at night."""
+"""This module checks, before a run is submitted, that the namespace has what the config names.
+
+A schedule would otherwise fail at its first run, when nobody is watching.
+"""
 
 import base64
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import get_args
 
@@ -15,7 +18,7 @@ from lorimer.harness.harness_set import HarnessSet
 from lorimer.pipeline.startup.secrets import list_required_secrets
 from lorimer.runs.series.webhook import check_webhook_url
 
-_KINDS = {
+_KIND_NAMES = {
     "secrets": "Secret",
     "configmaps": "ConfigMap",
     "persistentvolumeclaims": "PersistentVolumeClaim",
@@ -25,84 +28,116 @@ _KINDS = {
 _KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
-def needs_namespace_check(config: Config, roster: HarnessSet) -> bool:
+def needs_namespace_check(config: Config, harnesses: HarnessSet) -> bool:
+    """Tell whether the config depends on anything in the namespace beyond what every run needs."""
     cluster = config.cluster
-    return bool(
-        cluster.secrets
-        or cluster.roles
-        or cluster.registry_secret
-        or any(list_required_secrets(config, roster).values())
-    )
+    needs_variables = any(list_required_secrets(config, harnesses).values())
+    return bool(cluster.secrets or cluster.roles or cluster.registry_secret or needs_variables)
 
 
 def check_namespace(
-    api: KubernetesApi, config: Config, roster: HarnessSet, warn: Callable[[str], None]
+    api: KubernetesApi, config: Config, harnesses: HarnessSet, warn: Callable[[str], None]
 ) -> dict[str, str]:
-    """Gives the variables that its stages will have, or none if this account may not read them all."""
-    look, variables = _Looker(api, warn), dict[str, str]()
-    sources = [
-        ("configmaps", mounts.SETTINGS),
-        ("secrets", mounts.SECRET),
-        *(("secrets", name) for name in reversed(config.cluster.secrets)),
-    ]
-    for kind, name in sources:
-        data = look(kind, name, "cluster.secrets" if name in config.cluster.secrets else "every run")
-        decode = (lambda text: base64.b64decode(text).decode(errors="replace")) if kind == "secrets" else str
-        variables |= {key: decode(text).strip() for key, text in (data or {}).items()}
-    for wanted_by, names in list_required_secrets(config, roster).items() if not look.was_refused else ():
-        if lacking := [name for name in names if not variables.get(name)]:
-            raise InputError(
-                f"{wanted_by} needs {lacking[0]}, which is no key "
-                f"of {mounts.SECRET} or of any of cluster.secrets"
-            )
-    are_known = not look.was_refused
+    """Raise InputError if the namespace lacks something that the config needs.
+
+    Return the variables that the stages will have, or none if this account may not read them all.
+    """
+    reader = _ObjectReader(api, warn)
+    variables = _read_stage_variables(reader, config.cluster.secrets)
+    has_all_variables = not reader.was_forbidden
+    if has_all_variables:
+        _check_required_variables(variables, config, harnesses)
     check_webhook_url(variables.get(config.webhook.url_env, ""), config.webhook.url_env)
-    if secret := config.cluster.registry_secret:
-        _has_key(look("secrets", secret, "cluster.registry_secret"), secret, ".dockerconfigjson")
-    for name in get_args(RoleName)[1:]:
-        if (role := config.cluster.role(name)) != Role():
-            _check_role(api, look, name, role)
-    return variables if are_known else {}
+
+    if config.cluster.registry_secret:
+        secret = config.cluster.registry_secret
+        reader.require_key("secrets", secret, ".dockerconfigjson", "cluster.registry_secret")
+
+    for name in get_args(RoleName):
+        role = config.cluster.role(name)
+        if name != "all" and role != Role():
+            _check_role(api, reader, name, role)
+    return variables if has_all_variables else {}
 
 
-class _Looker:
+class _ObjectReader:
+    """An _ObjectReader reads each object once. It warns about one that this account may not read."""
+
     def __init__(self, api: KubernetesApi, warn: Callable[[str], None]) -> None:
-        self._api, self._warn, self.was_refused = api, warn, False
-        self._seen: dict[tuple[str, str], dict[str, str] | None] = {}
+        self.was_forbidden = False
+        self._api = api
+        self._warn = warn
+        self._cache: dict[tuple[str, str], dict[str, str] | None] = {}
 
-    def __call__(self, kind: str, name: str, wanted_by: str) -> dict[str, str] | None:
-        """Its data, or None if this account may not see it."""
-        if (kind, name) not in self._seen:
+    def require(self, kind: str, name: str, needed_by: str) -> dict[str, str] | None:
+        """Return an object's data, or None if this account may not read it. Raise if it does not exist."""
+        if (kind, name) not in self._cache:
             try:
-                self._seen[kind, name] = self._api.get(kind, name).get("data", {})
+                self._cache[kind, name] = self._api.get(kind, name).get("data", {})
             except NotFoundError:
                 raise InputError(
-                    f"{wanted_by} needs the {_KINDS[kind]} {name}, which is not in {self._api.namespace}"
+                    f"{needed_by} needs the {_KIND_NAMES[kind]} {name}, which is not in {self._api.namespace}"
                 ) from None
             except ForbiddenError:
-                self._warn(f"the {_KINDS[kind]} {name} is not checked: you may not read it")
-                self._seen[kind, name], self.was_refused = None, True
-        return self._seen[kind, name]
+                self._warn(f"the {_KIND_NAMES[kind]} {name} is not checked: you may not read it")
+                self._cache[kind, name] = None
+                self.was_forbidden = True
+        return self._cache[kind, name]
+
+    def require_key(self, kind: str, name: str, key: str, needed_by: str) -> None:
+        data = self.require(kind, name, needed_by)
+        if data is not None and key not in data:
+            raise InputError(f"{name} has no key {key}")
 
 
-def _check_role(api: KubernetesApi, look: _Looker, name: str, role: Role) -> None:
-    place = f"cluster.roles.{name}"
-    for kind, thing in _things(role):
-        look(kind, thing, place)
+def _read_stage_variables(reader: _ObjectReader, extra_secrets: list[str]) -> dict[str, str]:
+    """Return the keys of the ConfigMap and the Secrets that a stage mounts. A later source wins."""
+    sources = [("configmaps", mounts.SETTINGS), ("secrets", mounts.SECRET)]
+    sources += [("secrets", name) for name in reversed(extra_secrets)]
+
+    variables = {}
+    for kind, name in sources:
+        needed_by = "cluster.secrets" if name in extra_secrets else "every run"
+        data = reader.require(kind, name, needed_by) or {}
+        for key, value in data.items():
+            text = base64.b64decode(value).decode(errors="replace") if kind == "secrets" else value
+            variables[key] = text.strip()
+    return variables
+
+
+def _check_required_variables(variables: dict[str, str], config: Config, harnesses: HarnessSet) -> None:
+    for needed_by, names in list_required_secrets(config, harnesses).items():
+        for name in names:
+            if not variables.get(name):
+                raise InputError(
+                    f"{needed_by} needs {name}, which is no key "
+                    f"of {mounts.SECRET} or of any of cluster.secrets"
+                )
+
+
+def _check_role(api: KubernetesApi, reader: _ObjectReader, name: str, role: Role) -> None:
+    setting = f"cluster.roles.{name}"
+    for kind, object_name in _list_referenced_objects(role):
+        reader.require(kind, object_name, setting)
     if role.ca_bundle:
-        _has_key(look("configmaps", parse_ca_bundle(role)[0], place), *parse_ca_bundle(role))
+        config_map, key = parse_ca_bundle(role)
+        reader.require_key("configmaps", config_map, key, setting)
+
     if name == "stage" and role.service_account:
         with suppress(ForbiddenError, NotFoundError):
-            if role.service_account not in (
-                one["name"] for one in api.get("rolebindings", "lorimer").get("subjects", ())
-            ):
-                raise InputError(f"{place}: add {role.service_account} to the RoleBinding lorimer")
-    # The API server knows its priority and runtime classes. A policy may refuse any pod as bare as this.
-    if (refusal := _refusal(api, role)) and refusal != _refusal(api, Role()):
-        raise InputError(f"{place}: {refusal}")
+            subjects = api.get("rolebindings", "lorimer").get("subjects", ())
+            if all(subject["name"] != role.service_account for subject in subjects):
+                raise InputError(f"{setting}: add {role.service_account} to the RoleBinding lorimer")
+
+    # A dry run makes the API server check the priority and runtime classes. A policy may refuse any pod as
+    # bare as the trial's, so a refusal counts only if a pod without the role does not get the same one.
+    refusal = _try_dry_run(api, role)
+    if refusal and refusal != _try_dry_run(api, Role()):
+        raise InputError(f"{setting}: {refusal}")
 
 
-def _refusal(api: KubernetesApi, role: Role) -> str | None:
+def _try_dry_run(api: KubernetesApi, role: Role) -> str | None:
+    """Return why the API server would refuse a pod with this role, unless that is for quota or permission."""
     container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
     pod = {"metadata": {"name": "lorimer-trial", "labels": {}}, "spec": {"containers": [container]}}
     try:
@@ -114,18 +149,14 @@ def _refusal(api: KubernetesApi, role: Role) -> str | None:
     return None
 
 
-def _things(role: Role) -> Iterator[tuple[str, str]]:
-    named = [("serviceaccounts", role.service_account), ("localqueues", role.labels.get(_KUEUE_LABEL))]
-    named += [("secrets", name) for name in role.pull_secrets]
+def _list_referenced_objects(role: Role) -> list[tuple[str, str]]:
+    """Return the kind and name of each object that a role refers to."""
+    objects = [("serviceaccounts", role.service_account), ("localqueues", role.labels.get(_KUEUE_LABEL))]
+    objects += [("secrets", name) for name in role.pull_secrets]
     for volume in list_volumes(role):
-        named += [
+        objects += [
             ("persistentvolumeclaims", volume.claim),
             ("configmaps", volume.config_map),
             ("secrets", volume.secret),
         ]
-    return ((kind, name) for kind, name in named if name)
-
-
-def _has_key(data: dict[str, str] | None, name: str, key: str) -> None:
-    if data is not None and key not in data:
-        raise InputError(f"{name} has no key {key}")
+    return [(kind, name) for kind, name in objects if name]

@@ -1,4 +1,4 @@
-"""What is asked of an engine, and what it answers."""
+"""This module defines what is sent to an orchestrator, and what comes back."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from lorimer.runs.names import Goal
 
 @dataclass(frozen=True)
 class Submission:
+    """A Submission asks for one run or, with `cron`, for a schedule. `form` has the pipeline's parameters."""
+
     goal: Goal
     form: dict[str, str | int]
     cluster: ClusterConfig
@@ -20,14 +22,20 @@ class Submission:
 
 @dataclass(frozen=True)
 class Receipt:
+    """A Receipt identifies the run or schedule that an orchestrator created, and links to its page."""
+
     id: str
     url: str
 
 
 def explain_http_error(
-    engine: str, host: str, status: int, message: str, how_to_sign_in: str
+    orchestrator: str, host: str, status: int, message: str, how_to_sign_in: str
 ) -> LorimerError:
-    text = f"{engine} at {host} answered {status}: {' '.join(message.split())[:400]}"
+    """Return the error to raise for an orchestrator's HTTP error."""
+    one_line = " ".join(message.split())
+    text = f"{orchestrator} at {host} answered {status}: {one_line[:400]}"
     if status >= 500:
         return InfrastructureError(text)
-    return InputError(f"{text}; {how_to_sign_in}" if status in (302, 401, 403) else text)
+    if status in (302, 401, 403):
+        return InputError(f"{text}; {how_to_sign_in}")
+    return InputError(text)

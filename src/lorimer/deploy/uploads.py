@@ -1,9 +1,11 @@
-"""Files of this machine that a run on a cluster needs. They go to the store, never into a parameter."""
+"""This module copies to the store the local files that a run on a cluster needs.
+
+Their content never goes into a pipeline's parameters. Copies are named by content, so each is sent once.
+"""
 
 import hashlib
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 from lorimer.config.whole import Config
@@ -12,6 +14,7 @@ from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.model.loading.side_files import read_side_files
 from lorimer.model.loading.source import fingerprint, locate_model
+from lorimer.store.base import Store
 from lorimer.store.locations import is_remote, open_store, read_file
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.files.listing import find_tasks
@@ -19,83 +22,104 @@ from lorimer.tasks.sources.seeds import is_jsonl, is_local, open_seed_tasks
 from lorimer.tasks.sources.stored import StoredTasks
 
 _FOLDER = "inputs"
+_DIGEST_LENGTH = 20
 
 
 def list_local_inputs(config: Config) -> list[str]:
-    recipes = [spec.source for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
-    model = [config.model] if config.model.startswith(("/", ".", "~")) or Path(config.model).exists() else []
-    tasks = [] if config.tasks == BUILTIN or not is_local(config.tasks) else [config.tasks]
-    return [
-        location
-        for location in (*model, *tasks, *recipes, config.harness.space)
-        if location and not is_remote(location)
-    ]
-
-
-def _model_digest(folder: Path) -> str:
-    """A model whose tokenizer or chat template was edited must be sent again, so those count too."""
-    digest = hashlib.sha256(fingerprint(folder).encode())
-    for name, data in sorted(read_side_files(folder).items()):
-        digest.update(name.encode() + hashlib.sha256(data).digest())
-    return digest.hexdigest()
+    """Return the model, tasks, recipes and harness space that a config names on this machine."""
+    locations = []
+    if config.model.startswith(("/", ".", "~")) or Path(config.model).exists():
+        locations.append(config.model)
+    if config.tasks != BUILTIN and is_local(config.tasks):
+        locations.append(config.tasks)
+    locations += [spec.source for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
+    if config.harness.space:
+        locations.append(config.harness.space)
+    return [location for location in locations if location and not is_remote(location)]
 
 
 def upload_inputs(config: Config, root: str | None, say: Callable[[str], None]) -> Config:
-    """The same config, naming copies in the store. They are named by content, so each is sent once."""
+    """Upload a config's local inputs to the store at `root`, and return a config that names the copies."""
     if config.continue_from and not is_remote(config.continue_from):
         raise InputError(f"continue_from: a cluster cannot reach {config.continue_from}; name a run in S3")
-    if not (local := list_local_inputs(config)):
+    local = list_local_inputs(config)
+    if not local:
         return config
-    changes: dict[str, object] = {}
-    model = locate_model(config.model) if config.model in local else None
-    tasks = config.tasks if config.tasks in local else None
-    with open_seed_tasks(tasks) if tasks else nullcontext() as seeds:
-        tasks_key = f"{_FOLDER}/tasks-{seeds.fingerprint[:20]}" if seeds else ""
+
+    # The inputs are opened first, so that a mistake in one is reported before a missing store.
+    model_folder = locate_model(config.model) if config.model in local else None
+    tasks_fingerprint = None
+    if config.tasks in local:
+        with open_seed_tasks(config.tasks) as seeds:
+            tasks_fingerprint = seeds.fingerprint
+
     if not root or not is_remote(root):
         raise InputError(
             f"{local[0]} is on this machine; set LORIMER_STORE=s3://bucket/folder to send it there"
         )
     store = open_store(root)
 
-    def send_model(key: str, folder: Path) -> str:
-        if not store.exists(key):
-            say(f"uploading to {store.locate(key)}")
-            with store.new_folder(key) as copy:
-                # Its links are followed, since they lead into a download cache.
-                shutil.copytree(folder, copy, dirs_exist_ok=True)
-        return store.locate(key)
-
-    def send_tasks(key: str, folder: Path) -> str:
-        if not store.exists(key):
-            say(f"uploading to {store.locate(key)}")
-            StoredTasks(store).save_by_name(key, find_tasks(folder))
-        return store.locate(key)
-
-    def send_file(path: str, beside: Sequence[str] = ()) -> str:
-        files = {name: read_file(str(Path(path).parent / name)) for name in (Path(path).name, *beside)}
-        key = f"{_FOLDER}/file-{hashlib.sha256(b''.join(files.values())).hexdigest()[:20]}"
-        for name, data in files.items():
-            store.write(f"{key}/{name}", data)
-        return store.locate(f"{key}/{Path(path).name}")
-
-    def send_recipe(spec: HarnessSpec) -> str:
-        if spec.source not in local:
-            return str(spec)
-        return str(
-            HarnessSpec(send_file(spec.source, list_recipe_files(spec.source, spec.profile)), spec.profile)
-        )
-
-    if model:
-        changes["model"] = send_model(f"{_FOLDER}/model-{_model_digest(model)[:20]}", model)
-    if tasks:
-        changes["tasks"] = (
-            send_file(tasks) if is_jsonl(tasks) else send_tasks(tasks_key, Path(tasks).expanduser())
-        )
-    sides = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
-    sent: dict[str, object] = {
-        side: [send_recipe(HarnessSpec.parse(name)) for name in names] for side, names in sides.items()
-    }
-    if (space := config.harness.space) and space in local:
-        sent["space"] = send_file(space)
-    changes["harness"] = config.harness.model_copy(update=sent)
+    changes: dict[str, object] = {}
+    if model_folder:
+        changes["model"] = _upload_model(store, model_folder, say)
+    if tasks_fingerprint is not None:
+        changes["tasks"] = _upload_tasks(store, config.tasks, tasks_fingerprint, say)
+    changes["harness"] = config.harness.model_copy(update=_upload_harness_files(store, config, local))
     return config.model_copy(update=changes)
+
+
+def _upload_model(store: Store, folder: Path, say: Callable[[str], None]) -> str:
+    # A model whose tokenizer or chat template was edited must be sent again, so those files count too.
+    digest = hashlib.sha256(fingerprint(folder).encode())
+    for name, data in sorted(read_side_files(folder).items()):
+        digest.update(name.encode() + hashlib.sha256(data).digest())
+
+    key = f"{_FOLDER}/model-{digest.hexdigest()[:_DIGEST_LENGTH]}"
+    if not store.exists(key):
+        say(f"uploading to {store.locate(key)}")
+        with store.new_folder(key) as copy:
+            # Links are followed, since they lead into a download cache.
+            shutil.copytree(folder, copy, dirs_exist_ok=True)
+    return store.locate(key)
+
+
+def _upload_tasks(store: Store, path: str, digest: str, say: Callable[[str], None]) -> str:
+    if is_jsonl(path):
+        return _upload_file(store, path)
+
+    key = f"{_FOLDER}/tasks-{digest[:_DIGEST_LENGTH]}"
+    if not store.exists(key):
+        say(f"uploading to {store.locate(key)}")
+        StoredTasks(store).save_by_name(key, find_tasks(Path(path).expanduser()))
+    return store.locate(key)
+
+
+def _upload_harness_files(store: Store, config: Config, local: list[str]) -> dict[str, object]:
+    """Upload the local recipes and harness space, and return the keys of [harness] that now name them."""
+    changes: dict[str, object] = {}
+    for key, names in config.harness.model_dump(include={"train", "held_out"}, exclude_none=True).items():
+        changes[key] = [_upload_recipe(store, HarnessSpec.parse(name), local) for name in names]
+
+    space = config.harness.space
+    if space and space in local:
+        changes["space"] = _upload_file(store, space)
+    return changes
+
+
+def _upload_recipe(store: Store, spec: HarnessSpec, local: list[str]) -> str:
+    if spec.source not in local:
+        return str(spec)
+    location = _upload_file(store, spec.source, list_recipe_files(spec.source, spec.profile))
+    return str(HarnessSpec(location, spec.profile))
+
+
+def _upload_file(store: Store, path: str, neighbours: Sequence[str] = ()) -> str:
+    """Upload a file together with some others from its folder, and return its new location."""
+    file = Path(path)
+    contents = {name: read_file(str(file.parent / name)) for name in (file.name, *neighbours)}
+    digest = hashlib.sha256(b"".join(contents.values())).hexdigest()
+
+    key = f"{_FOLDER}/file-{digest[:_DIGEST_LENGTH]}"
+    for name, data in contents.items():
+        store.write(f"{key}/{name}", data)
+    return store.locate(f"{key}/{file.name}")

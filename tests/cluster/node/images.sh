@@ -74,9 +74,9 @@ if compgen -G "${PIP_FIND_LINKS:-$dir/wheels}/torch-*+cpu-*" >/dev/null; then
 fi
 # A harness's image is tagged by its content, so one that is there need not follow the code.
 harness=claude-code
-tag=$(.venv/bin/python -c "from lorimer.cluster.images import harness_image as name
+tag=$(.venv/bin/python -c "from lorimer.cluster.images import name_harness_image as name
 from lorimer.harness.names import load_recipes as load
-print(name('localhost/lorimer', load(['$harness'])['$harness'].install))")
+print(name('localhost/lorimer', load(['$harness'])['$harness'].install.digest))")
 [ -f "$dir/images/${tag//[\/:]/_}.tar.id" ] && harness=
 ours=$(.venv/bin/python images/build.py localhost --no-cuda --no-push --harness $harness \
   --builder "${buildah[*]}" --build-options "$options")

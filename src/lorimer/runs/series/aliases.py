@@ -1,4 +1,4 @@
-"""Aliases in MLflow's registry. A version is known by the location of its run."""
+"""This module reads and sets aliases in MLflow's model registry. It finds a version by its run's location."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -7,34 +7,44 @@ from lorimer.runs.tracking.client import LOCATION_TAG, client_for, explained
 
 
 def set_aliases(uri: str, model: str, runs: Mapping[str, str | None]) -> None:
-    """An alias for None is removed. One for a run that registered nothing stays where it is."""
+    """Point each alias at the newest version that its run registered.
+
+    An alias whose run is None is removed. One whose run registered nothing stays where it is.
+    """
     with explained(uri):
         client = client_for(uri)
-        found = _paged(lambda token: client.search_model_versions(f"name = '{model}'", page_token=token))
-        versions = {
-            one.tags.get(LOCATION_TAG): one.version for one in sorted(found, key=lambda one: int(one.version))
-        }
-        present = client.get_registered_model(model).aliases
+        versions = _read_pages(
+            lambda token: client.search_model_versions(f"name = '{model}'", page_token=token)
+        )
+        oldest_first = sorted(versions, key=lambda version: int(version.version))
+        versions_by_run = {version.tags.get(LOCATION_TAG): version.version for version in oldest_first}
+
+        existing = client.get_registered_model(model).aliases
         for alias, location in runs.items():
-            if location is None and alias in present:
+            if location is None and alias in existing:
                 client.delete_registered_model_alias(model, alias)
-            elif location and location in versions:
-                client.set_registered_model_alias(model, alias, versions[location])
+            elif location and location in versions_by_run:
+                client.set_registered_model_alias(model, alias, versions_by_run[location])
 
 
-def aliased_runs(uri: str, without: tuple[str, ...] = ()) -> set[str]:
-    """Under any model's name, since a version can be copied to another."""
+def list_aliased_runs(uri: str, ignored_aliases: tuple[str, ...] = ()) -> set[str]:
+    """Return the locations of the runs that have an alias.
+
+    It searches every model, since a version can be copied to another name.
+    """
+    locations = set()
     with explained(uri):
         client = client_for(uri)
-        return {
-            client.get_model_version(model.name, version).tags.get(LOCATION_TAG, "")
-            for model in _paged(lambda token: client.search_registered_models(page_token=token))
-            for alias, version in model.aliases.items()
-            if alias not in without
-        }
+        for model in _read_pages(lambda token: client.search_registered_models(page_token=token)):
+            for alias, version in model.aliases.items():
+                if alias not in ignored_aliases:
+                    locations.add(client.get_model_version(model.name, version).tags.get(LOCATION_TAG, ""))
+    return locations
 
 
-def _paged(page: Callable[[str | None], Any]) -> Iterator[Any]:
-    yield from (found := page(None))
-    while found.token:
-        yield from (found := page(found.token))
+def _read_pages(read_page: Callable[[str | None], Any]) -> Iterator[Any]:
+    page = read_page(None)
+    yield from page
+    while page.token:
+        page = read_page(page.token)
+        yield from page

@@ -1,6 +1,7 @@
-"""What becomes of a run's model: it is promoted, kept to train on, or set aside."""
+"""This module decides whether a run's model is promoted, kept to train on, or set aside."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from lorimer.core.records import Document
@@ -9,13 +10,17 @@ from lorimer.evaluation.formatting import format_change
 from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
+# "set-aside" discards the model. "go-back" does too, and the next run then starts from the champion.
 Ruling = Literal["promote", "keep", "set-aside", "go-back"]
-# What the infrastructure loses is seldom a fair sample: long episodes go first.
-_MOST_LOST = 0.1
+# Lost episodes are seldom a fair sample, because long ones are lost first.
+_MAX_LOST_SHARE = 0.1
 
 
 class Judgement(Document):
-    """`champion` is the run that was beaten or not, and None for the model that the series began with."""
+    """A Judgement is the ruling on a run's model, with the paired tests behind it.
+
+    `champion` names the run that the model was compared with. It is None for the series' original model.
+    """
 
     champion: str | None
     ruling: Ruling
@@ -25,72 +30,96 @@ class Judgement(Document):
     targets: dict[str, PairedTest | None]
 
 
+@dataclass(frozen=True)
+class _Comparison:
+    """A _Comparison tests the candidate against another model. A test is None if it has no episodes."""
+
+    overall: PairedTest | None
+    targets: dict[str, PairedTest | None]
+
+
 def judge_candidate(
     candidate: ScoredCheckpoint,
     start: ScoredCheckpoint,
     champion: ScoredCheckpoint,
-    name: str | None,
+    champion_name: str | None,
     targets: Sequence[str],
     tolerance: float,
 ) -> Judgement:
-    """All three have played the same episodes. `start` is the model that the run began with."""
+    """Compare a run's model with the one that the run started from, and with the champion.
 
-    def tests(rival: ScoredCheckpoint) -> tuple[PairedTest | None, dict[str, PairedTest | None]]:
-        before, after = collect_outcomes(rival), collect_outcomes(candidate)
-        each = {one: test for one in targets if (test := run_paired_test(before, after, [one]))}
-        corrected = dict(zip(each, apply_holm_correction(list(each.values())), strict=True))
-        return run_paired_test(before, after, candidate.sheet.harnesses), {
-            one: corrected.get(one) for one in targets
-        }
-
-    since, versus = tests(start), tests(champion)
-    ruling: Ruling
-    if reason := _regression("the model that it began with", *since):
-        ruling = "set-aside"
-    elif reason := _regression("the champion", *versus):
-        ruling, reason = "go-back", f"{reason}, so training goes back to that"
-    else:
-        reason = _doubt(candidate, champion, *versus, tolerance)
-        ruling = "keep" if reason else "promote"
-    if not reason and versus[0]:
-        reason = f"it is better than the champion, by {format_change(versus[0].change)}"
+    All three must have been scored on the same episodes.
+    """
+    against_start = _compare(candidate, start, targets)
+    against_champion = _compare(candidate, champion, targets)
+    lost_share = max(_compute_lost_share(candidate), _compute_lost_share(champion))
+    ruling, reason = _decide(against_start, against_champion, lost_share, tolerance)
     return Judgement(
-        champion=name,
+        champion=champion_name,
         ruling=ruling,
         reason=reason,
-        against_start=since[0],
-        against_champion=versus[0],
-        targets=versus[1],
+        against_start=against_start.overall,
+        against_champion=against_champion.overall,
+        targets=against_champion.targets,
     )
 
 
-def _regression(rival: str, overall: PairedTest | None, targets: Mapping[str, PairedTest | None]) -> str:
-    for where, test in {"": overall, **{f" under {name}": test for name, test in targets.items()}}.items():
-        if test and test.verdict == "worse":
-            return f"it is worse than {rival}{where}, by {format_change(test.change)}"
-    return ""
+def _decide(
+    against_start: _Comparison, against_champion: _Comparison, lost_share: float, tolerance: float
+) -> tuple[Ruling, str]:
+    regression = _describe_regression("the model that it began with", against_start)
+    if regression:
+        return "set-aside", regression
+    regression = _describe_regression("the champion", against_champion)
+    if regression:
+        return "go-back", f"{regression}, so training goes back to that"
 
-
-def _doubt(
-    candidate: ScoredCheckpoint,
-    champion: ScoredCheckpoint,
-    overall: PairedTest | None,
-    targets: Mapping[str, PairedTest | None],
-    tolerance: float,
-) -> str:
-    lost = max(
-        len(one.sheet.lost) / (len(one.sheet.lost) + len(one.sheet.episodes)) for one in (candidate, champion)
-    )
-    if overall is None or lost > _MOST_LOST:
-        return f"the infrastructure lost {lost:.0%} of the episodes that would compare it with the champion"
+    overall = against_champion.overall
+    if overall is None or lost_share > _MAX_LOST_SHARE:
+        episodes = "the episodes that would compare it with the champion"
+        return "keep", f"the infrastructure lost {lost_share:.0%} of {episodes}"
     if overall.verdict != "better":
-        return f"its change from the champion, {format_change(overall.change)}, is within noise"
-    better = f"it is better than the champion, by {format_change(overall.change)}"
-    if unscored := [name for name, test in targets.items() if test is None]:
-        return f"{better}, but was not compared under {format_list(unscored)}"
-    fallen = [
+        return "keep", f"its change from the champion, {format_change(overall.change)}, is within noise"
+
+    improvement = f"it is better than the champion, by {format_change(overall.change)}"
+    untested = [name for name, test in against_champion.targets.items() if test is None]
+    if untested:
+        return "keep", f"{improvement}, but was not compared under {format_list(untested)}"
+
+    drops = [
         f"{name} fell from {test.before:.0%} to {test.after:.0%}"
-        for name, test in targets.items()
+        for name, test in against_champion.targets.items()
         if test and test.before - test.after > tolerance + 1e-9
     ]
-    return f"{better}, but {format_list(fallen)}" if fallen else ""
+    if drops:
+        return "keep", f"{improvement}, but {format_list(drops)}"
+    return "promote", improvement
+
+
+def _compare(candidate: ScoredCheckpoint, other: ScoredCheckpoint, targets: Sequence[str]) -> _Comparison:
+    """Run a paired test over all harnesses, and one for each target, corrected for the number of targets."""
+    before = collect_outcomes(other)
+    after = collect_outcomes(candidate)
+
+    tests = {name: test for name in targets if (test := run_paired_test(before, after, [name]))}
+    corrected = dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
+    return _Comparison(
+        overall=run_paired_test(before, after, candidate.sheet.harnesses),
+        targets={name: corrected.get(name) for name in targets},
+    )
+
+
+def _describe_regression(other_model: str, comparison: _Comparison) -> str | None:
+    """Say where the candidate is worse beyond noise, if it is anywhere."""
+    overall = comparison.overall
+    if overall and overall.verdict == "worse":
+        return f"it is worse than {other_model}, by {format_change(overall.change)}"
+    for name, test in comparison.targets.items():
+        if test and test.verdict == "worse":
+            return f"it is worse than {other_model} under {name}, by {format_change(test.change)}"
+    return None
+
+
+def _compute_lost_share(checkpoint: ScoredCheckpoint) -> float:
+    lost = len(checkpoint.sheet.lost)
+    return lost / (lost + len(checkpoint.sheet.episodes))

@@ -1,4 +1,7 @@
-"""Moving a series' `latest` and `champion`. A command moves MLflow's aliases too, or else nothing."""
+"""This module changes which runs are a series' `latest` and its `champion`.
+
+`approve` and `roll_back` also move MLflow's aliases. If those cannot be moved, they change nothing.
+"""
 
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
@@ -12,61 +15,94 @@ from lorimer.store.locations import open_store
 
 
 def record_outcome(run: Run, series: Series, progress: Progress) -> None:
-    """Once a run has published. A second time does nothing."""
+    """Apply a published run's judgement to its series. A second call does nothing."""
     name = get_run_name(run.store)
     with series.edit_state() as state:
         if any(event.run == name and event.kind not in ("failed", "skipped") for event in state.history):
             return
-        event = state.add_event(name, *_apply(run, series, state))
-        state.active = None if state.active and state.active.run == name else state.active
+
+        kind, text = _apply_judgement(run, series, state)
+        event = state.add_event(name, kind, text)
+        if state.active and state.active.run == name:
+            state.active = None
         if run.file.goal == "train" and configured_tracking_uri(run.config):
             state.registered_as = run.config.model_name
-    _tell(run, series, event, progress)
+    _announce(run, series, event, progress)
 
 
-def approve(series: Series, wanted: str | None, progress: Progress) -> Event:
+def approve(series: Series, expected_run: str | None, progress: Progress) -> Event:
+    """Promote the model that is waiting for approval. If `expected_run` is given, it must be that run's."""
     with series.edit_state() as state:
-        if (name := state.pending) is None:
+        name = state.pending
+        if name is None:
             raise InputError(f"no model of {series.name} is waiting for approval")
-        if wanted not in (None, name):
-            raise InputError(f"the run that is waiting for approval is {name}, not {wanted}")
-        run = _with_model(series, name)
+        if expected_run not in (None, name):
+            raise InputError(f"the run that is waiting for approval is {name}, not {expected_run}")
+
+        run = _open_run_with_model(series, name)
         state.promote(name)
         event = state.add_event(name, "promoted", "it was approved")
         move_aliases(run, series, state)
-    _tell(run, series, event, progress)
+    _announce(run, series, event, progress)
     return event
 
 
 def roll_back(series: Series, progress: Progress) -> Event:
-    """Training goes back too, or the next run would start from the model that was taken down."""
+    """Make the previous champion the champion again.
+
+    It also becomes the latest, or the next run would start from the model that was just withdrawn.
+    """
     with series.edit_state() as state:
-        if (name := state.champion) is None:
+        name = state.champion
+        if name is None:
             raise InputError(f"{series.name} has promoted no model, so there is nothing to roll back")
+
         run = Run(open_store(series.locate(name)))
-        if restored := state.former.pop():
-            _with_model(series, restored)
-        state.champion, state.latest, state.pending = restored, restored, None
-        event = state.add_event(
-            name, "rolled-back", f"the champion is {restored or 'the model that the series began with'} again"
-        )
+        previous = state.former.pop()
+        if previous:
+            _open_run_with_model(series, previous)
+
+        state.champion = previous
+        state.latest = previous
+        state.pending = None
+        champion = previous or "the model that the series began with"
+        event = state.add_event(name, "rolled-back", f"the champion is {champion} again")
         move_aliases(run, series, state)
-    _tell(run, series, event, progress)
+    _announce(run, series, event, progress)
     return event
 
 
-def _apply(run: Run, series: Series, state: SeriesState) -> tuple[EventKind, str]:
+def move_aliases(run: Run, series: Series, state: SeriesState) -> None:
+    """Make the aliases in MLflow's registry match the series' state, if it has registered a model."""
+    if state.registered_as is None:
+        return
+    uri = configured_tracking_uri(run.config)
+    if not uri:
+        raise InputError(f"{series.name} has aliases in MLflow, which must move too; set MLFLOW_TRACKING_URI")
+
+    from lorimer.runs.series.aliases import set_aliases  # MLflow is slow to import
+
+    # MLflow reserves the alias `latest`.
+    names = {"champion": state.champion, "pending": state.pending, "latest-kept": state.latest}
+    locations = {alias: series.locate(name) if name else None for alias, name in names.items()}
+    set_aliases(uri, state.registered_as, locations)
+
+
+def _apply_judgement(run: Run, series: Series, state: SeriesState) -> tuple[EventKind, str]:
+    """Change the state as the run's judgement says, and return the kind and text of the event to record."""
     name = get_run_name(run.store)
     if not began_from_latest(run.file, series, state):
         return "set-aside", "the series has moved on, or been rolled back, since it began"
-    if run.graph.judge is None:
+    if run.graph.judge is None:  # the run only rewrote tasks
         state.latest = name
         return "kept", "the next run goes on from its tasks"
+
     judgement = run.load(run.graph.judge / outputs.JUDGEMENT, Judgement)
     if judgement.ruling == "go-back":
         state.latest = state.champion
     if judgement.ruling in ("set-aside", "go-back"):
         return "set-aside", judgement.reason
+
     state.latest = name
     if judgement.ruling == "keep":
         return "kept", judgement.reason
@@ -74,35 +110,20 @@ def _apply(run: Run, series: Series, state: SeriesState) -> tuple[EventKind, str
         return "kept", "the champion changed after the two were compared"
     if run.config.promotion.approval:
         state.pending = name
-        return (
-            "awaiting-approval",
-            f"{judgement.reason}; `lorimer series approve {series.locate(series.name)}` promotes it",
-        )
+        command = f"lorimer series approve {series.locate(series.name)}"
+        return "awaiting-approval", f"{judgement.reason}; `{command}` promotes it"
+
     state.promote(name)
     return "promoted", judgement.reason
 
 
-def _with_model(series: Series, name: str) -> Run:
+def _open_run_with_model(series: Series, name: str) -> Run:
     run = Run(open_store(series.locate(name)))
     if not run.has_model:
         raise InputError(f"the model of {name} has been removed")
     return run
 
 
-def move_aliases(run: Run, series: Series, state: SeriesState) -> None:
-    if state.registered_as is None:
-        return
-    if not (uri := configured_tracking_uri(run.config)):
-        raise InputError(f"{series.name} has aliases in MLflow, which must move too; set MLFLOW_TRACKING_URI")
-    from lorimer.runs.series.aliases import set_aliases
-
-    # MLflow keeps the word `latest` for itself.
-    aliases = {"champion": state.champion, "pending": state.pending, "latest-kept": state.latest}
-    set_aliases(
-        uri, state.registered_as, {alias: name and series.locate(name) for alias, name in aliases.items()}
-    )
-
-
-def _tell(run: Run, series: Series, event: Event, progress: Progress) -> None:
+def _announce(run: Run, series: Series, event: Event, progress: Progress) -> None:
     progress.say(f"{event.run} is {event.kind.replace('-', ' ')}: {event.text}")
     notify(run.config, event.kind, series.locate(event.run), event.text, progress)

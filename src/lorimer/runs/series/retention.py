@@ -1,4 +1,7 @@
-"""Pruning a series' older runs. Scores, tasks, reports and the user's own files always stay."""
+"""This module prunes the episodes and weights of a series' older runs.
+
+Scores, tasks, reports and the user's own files always stay.
+"""
 
 from collections.abc import Iterator
 
@@ -13,81 +16,98 @@ from lorimer.store.locations import open_store
 
 
 def prune(newest: Run, series: Series, progress: Progress) -> None:
-    """A failure is only told, since the next run prunes again."""
-    wanted = newest.config.retention
-    if wanted.episodes is None and wanted.checkpoints is None:
+    """Apply the newest run's [retention] settings. A failure is only a warning: the next run prunes again."""
+    retention = newest.config.retention
+    if retention.episodes is None and retention.checkpoints is None:
         return
+
     try:
-        with series.edit_state() as state:  # so that no rollback meets a half-removed model
-            for run in _older(series, state, wanted.episodes):
+        with series.edit_state() as state:  # the lock keeps a rollback from meeting a half-removed model
+            for run in _open_older_runs(series, state, retention.episodes):
                 if _prune_episodes(run):
                     progress.say(f"pruned the episodes of {run.store.locate()}")
-            spared = _spared(series, state)
-            for run in _older(series, state, wanted.checkpoints):
-                if _prune_weights(run, spared):
+
+            models_in_use = _list_models_in_use(series, state)
+            for run in _open_older_runs(series, state, retention.checkpoints):
+                if _prune_weights(run, models_in_use):
                     progress.say(f"pruned checkpoints of {run.store.locate()}")
     except (LorimerError, OSError) as error:
         progress.warn(f"pruning stopped: {error}")
 
 
-def _older(series: Series, state: SeriesState, kept: int | None) -> Iterator[Run]:
-    for name in state.runs[: max(len(state.runs) - kept, 0)] if kept is not None else ():
+def _open_older_runs(series: Series, state: SeriesState, keep: int | None) -> Iterator[Run]:
+    """Yield the runs before the newest `keep`, except one that is still active. None keeps them all."""
+    if keep is None:
+        return
+    older = max(len(state.runs) - keep, 0)
+    for name in state.runs[:older]:
         store = open_store(series.locate(name))
-        if store.exists(outputs.RUN_FILE) and not (state.active and state.active.run == name):
+        is_active = state.active and state.active.run == name
+        if store.exists(outputs.RUN_FILE) and not is_active:
             yield Run(store)
 
 
 def _prune_episodes(run: Run) -> bool:
-    """An empty file stays for each, because batches are counted by their files."""
+    """Remove a run's episodes. Return False if that was done before."""
     if run.store.exists(outputs.PRUNED):
         return False
-    for step in run.graph.steps:
-        for hidden in (GROUPS, JOURNAL):
-            run.store.remove(step / hidden)
-        for name in filter(EPISODES_NAME.fullmatch, run.store.names(step.key)):
-            run.save(step / name, outputs.NO_EPISODES)
+
+    for unit in run.graph.steps:
+        run.store.remove(unit / GROUPS)
+        run.store.remove(unit / JOURNAL)
+        # An empty batch replaces each one, because batches are counted by their files.
+        for name in filter(EPISODES_NAME.fullmatch, run.store.names(unit.key)):
+            run.save(unit / name, outputs.NO_EPISODES)
     run.save(outputs.PRUNED, outputs.Notice(text="retention.episodes has removed its episodes"))
     return True
 
 
-def _spared(series: Series, state: SeriesState) -> set[str]:
-    """Models that are in use, and the one that a rollback would restore."""
-    names = filter(None, (state.latest, state.champion, state.pending, *state.former[-1:]))
-    return {Run(open_store(series.locate(name))).last_model for name in names}
+def _list_models_in_use(series: Series, state: SeriesState) -> set[str]:
+    """Return the locations of the series' current models, and of the one that a rollback would restore."""
+    names = (state.latest, state.champion, state.pending, *state.former[-1:])
+    return {Run(open_store(series.locate(name))).last_model for name in names if name}
 
 
-def _prune_weights(run: Run, spared: set[str]) -> bool:
+def _prune_weights(run: Run, models_in_use: set[str]) -> bool:
+    """Remove a run's weights and optimizer state, except a final model that is needed. Say if any went."""
     if run.file.goal != "train":
         return False
-    makers = [one.made_by for one in run.graph.checkpoints if one.made_by]
-    # RUN/model comes first, since the checksums of its small files lie with the last checkpoint.
+
+    checkpoints = run.graph.checkpoints
+    training_units = [checkpoint.made_by for checkpoint in checkpoints if checkpoint.made_by]
+    # RUN/model comes first, since the checksums of its small files are kept with the last checkpoint.
     keys = [outputs.MODEL] if run.store.exists(outputs.MODEL) else []
-    for step in makers:
-        names = run.store.names(step.key)
-        keys += [step / name for name in names if WEIGHTS_NAME.fullmatch(name) or STATE_NAME.fullmatch(name)]
-    # MLflow's version points at the last checkpoint, or in a folder at a copy of its own.
-    copies = [
+    for unit in training_units:
+        names = run.store.names(unit.key)
+        keys += [unit / name for name in names if WEIGHTS_NAME.fullmatch(name) or STATE_NAME.fullmatch(name)]
+
+    # MLflow's model version points at the last checkpoint or, in a local run, at MLflow's own copy of it.
+    mlflow_folders = [
         f"mlflow-artifacts/{name}/artifacts/checkpoints" for name in run.store.names("mlflow-artifacts")
     ]
-    checkpoints = {one.name for one in run.graph.checkpoints}
-    keys += [f"{copy}/{name}" for copy in copies for name in run.store.names(copy) if name in checkpoints]
-    digests = run.own_files.recorded_checksums(keys)
-    published = {
-        outputs.MODEL,
-        makers[-1] / outputs.MODEL,
-        *(f"{copy}/{run.graph.checkpoints[-1].name}" for copy in copies),
-    }
-    if keys and (run.last_model in spared or run.store.exists(outputs.PINNED) or _has_alias(run)):
-        keys = [key for key in keys if key not in published]
-    pruned = [key for key in keys if run.own_files.prune(key, digests)]
+    checkpoint_names = {checkpoint.name for checkpoint in checkpoints}
+    for folder in mlflow_folders:
+        keys += [f"{folder}/{name}" for name in run.store.names(folder) if name in checkpoint_names]
+    checksums = run.own_files.recorded_checksums(keys)
+
+    if keys and _is_final_model_needed(run, models_in_use):
+        final_model = {outputs.MODEL, training_units[-1] / outputs.MODEL}
+        final_model.update(f"{folder}/{checkpoints[-1].name}" for folder in mlflow_folders)
+        keys = [key for key in keys if key not in final_model]
+
+    pruned = [key for key in keys if run.own_files.prune(key, checksums)]
     return bool(pruned)
 
 
-def _has_alias(run: Run) -> bool:
-    """In a database of its own, every run is the candidate."""
+def _is_final_model_needed(run: Run, models_in_use: set[str]) -> bool:
+    """Tell whether the series uses a run's final model, the user pinned it, or it has an alias in MLflow."""
+    if run.last_model in models_in_use or run.store.exists(outputs.PINNED):
+        return True
     if run.tracking_uri is None:
         return False
-    from lorimer.runs.series.aliases import aliased_runs
 
-    without = () if configured_tracking_uri(run.config) else ("candidate",)
-    return run.location in aliased_runs(run.tracking_uri, without)
+    from lorimer.runs.series.aliases import list_aliased_runs  # MLflow is slow to import
+
+    # A run that has its own MLflow database is always the candidate there, so that alias means nothing.
+    ignored = () if configured_tracking_uri(run.config) else ("candidate",)
+    return run.location in list_aliased_runs(run.tracking_uri, ignored)

@@ -1,13 +1,15 @@
-"""What a series remembers, in a folder beside its runs. Runs go by their names there."""
+"""This module stores a series' state, in the folder NAME.series beside its runs.
+
+The state refers to each run by the name of the run's folder.
+"""
 
 import posixpath
-import random
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from typing import Literal
 
+import tenacity
 from pydantic import ConfigDict, Field
 
 from lorimer.core.errors import Busy
@@ -17,12 +19,15 @@ from lorimer.store.base import Store
 from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import make_absolute, open_store
 
-SUFFIX, STATE_FILE = ".series", "state.json"
+SUFFIX = ".series"
+STATE_FILE = "state.json"
 EventKind = Literal["promoted", "awaiting-approval", "kept", "set-aside", "skipped", "failed", "rolled-back"]
-_LOCK_TRIES = 30
+_LOCK_ATTEMPTS = 30
 
 
 class Event(Record):
+    """An Event is one line of a series' history."""
+
     time: datetime
     run: str
     kind: EventKind
@@ -30,52 +35,56 @@ class Event(Record):
 
 
 class ActiveRun(Record):
-    """`workflow` is the engine's object for it, as namespace, name and uid."""
+    """An ActiveRun is the run in progress. `workflow` is the namespace, name and uid of its Workflow."""
 
     run: str
     workflow: tuple[str, str, str] | None = None
 
 
 class Origin(Record):
-    """The model that the series began with, which is its champion until another is."""
+    """The Origin is the model that a series began with. It is the champion until a run is promoted."""
 
     model: str
     revision: str | None = None
 
 
 class SeriesState(Document):
-    """`former` are the champions before this one, with None for the origin."""
+    """A SeriesState holds all that a series remembers. In place of a run's name, None means the origin."""
 
     model_config = ConfigDict(frozen=False)
 
     origin: Origin | None = None
     runs: list[str] = Field(default_factory=list)
     active: ActiveRun | None = None
-    latest: str | None = None
-    champion: str | None = None
-    pending: str | None = None
-    former: list[str | None] = Field(default_factory=list)
-    registered_as: str | None = None  # in MLflow
+    latest: str | None = None  # the next run continues from this one
+    champion: str | None = None  # its model is the one to deploy
+    pending: str | None = None  # its model is waiting for approval
+    former: list[str | None] = Field(default_factory=list)  # the earlier champions, oldest first
+    registered_as: str | None = None  # the model's name in MLflow's registry
     history: list[Event] = Field(default_factory=list)
 
     def add_event(self, run: str, kind: EventKind, text: str) -> Event:
-        self.history.append(
-            event := Event(time=datetime.now(UTC).replace(microsecond=0), run=run, kind=kind, text=text)
-        )
+        event = Event(time=datetime.now(UTC).replace(microsecond=0), run=run, kind=kind, text=text)
+        self.history.append(event)
         return event
 
     def promote(self, run: str) -> None:
         self.former.append(self.champion)
-        self.champion, self.pending = run, None
+        self.champion = run
+        self.pending = None
 
 
 class Series:
+    """A Series gives access to the state and the runs of one series, which are all in `parent`."""
+
     def __init__(self, parent: str, name: str) -> None:
-        self.name, self._parent = name, make_absolute(parent)
+        self.name = name
+        self._parent = make_absolute(parent)
         self.store = open_store(self.locate(name + SUFFIX))
 
     @classmethod
     def beside(cls, run: Store, name: str) -> "Series":
+        """Return the series of that name in the folder that holds a run."""
         return cls(posixpath.dirname(make_absolute(run.locate())), name)
 
     def locate(self, run: str) -> str:
@@ -86,17 +95,17 @@ class Series:
 
     @contextmanager
     def edit_state(self) -> Iterator[SeriesState]:
-        """The state is saved if the block ends without an error."""
+        """Lock and yield the state, and save it if the block ends without an error."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Busy),
+            wait=tenacity.wait_random(0.5, 3),
+            stop=tenacity.stop_after_attempt(_LOCK_ATTEMPTS),
+            reraise=True,
+        )
         with ExitStack() as stack:
-            for left in reversed(range(_LOCK_TRIES)):
-                try:
-                    stack.enter_context(self.store.lock("state"))
-                    break
-                except Busy:
-                    if not left:
-                        raise
-                    time.sleep(random.uniform(0.5, 3))
-            yield (state := self.load_state())
+            retrying(lambda: stack.enter_context(self.store.lock("state")))
+            state = self.load_state()
+            yield state
             save(self.store, STATE_FILE, state)
 
 
@@ -105,4 +114,5 @@ def get_run_name(store: Store) -> str:
 
 
 def find_series(run: Run) -> Series | None:
+    """Return the series that a run belongs to, if any."""
     return Series.beside(run.store, run.config.series) if run.config.series else None

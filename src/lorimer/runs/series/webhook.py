@@ -1,5 +1,6 @@
-"""Telling someone who is not watching. The address is a secret, so it comes from a variable."""
+"""This module posts a run's events to a webhook. The URL is a secret, so it comes from a variable."""
 
+import html
 import os
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from lorimer.runs.series.state import EventKind
 
 _MAX_ATTEMPTS = 3
 _BACKOFF = tenacity.wait_exponential(multiplier=2, exp_base=5)  # 2 s, then 10 s
-_ANSWER_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 def check_webhook_url(url: str, variable: str) -> None:
@@ -30,15 +31,22 @@ def notify(
     text: str,
     progress: Progress,
 ) -> None:
-    """`text` is the field that Slack and Mattermost show. A failure is only a warning."""
-    register_secret(variable := (config.webhook if config else WebhookConfig()).url_env)
-    if not (url := os.environ.get(variable, "").strip()):
+    """Post an event, if a webhook is set. A failure is only a warning."""
+    variable = config.webhook.url_env if config else WebhookConfig().url_env
+    register_secret(variable)
+    url = os.environ.get(variable, "").strip()
+    if not url:
         return
-    words = redact(f"Lorimer, {run}: {event.replace('-', ' ')}: {text}")
-    body: dict[str, Any] = {"format": 1, "event": event, "run": run, "series": config and config.series}
-    body["text"] = (
-        words.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    )  # or it could ping a channel
+
+    message = redact(f"Lorimer, {run}: {event.replace('-', ' ')}: {text}")
+    body = {
+        "format": 1,
+        "event": event,
+        "run": run,
+        "series": config.series if config else None,
+        # Slack and Mattermost show this field. Unescaped, <!channel> in it would notify everyone.
+        "text": html.escape(message, quote=False),
+    }
     try:
         status = _post_with_retries(url, body)
     except requests.RequestException as error:
@@ -53,7 +61,7 @@ def _post_with_retries(url: str, body: dict[str, Any]) -> int:
     """Post the body, and return the HTTP status of the last attempt."""
 
     def post() -> int:
-        return requests.post(url, json=body, timeout=_ANSWER_SECONDS, allow_redirects=False).status_code
+        return requests.post(url, json=body, timeout=_TIMEOUT_SECONDS, allow_redirects=False).status_code
 
     is_unreachable = tenacity.retry_if_exception_type(requests.RequestException)
     is_overloaded = tenacity.retry_if_result(lambda status: status >= 500 or status == 429)

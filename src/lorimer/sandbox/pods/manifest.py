@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lorimer.cluster.images import harness_image
+from lorimer.cluster.images import name_harness_image
 from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.stage_pod import GPU, StagePod, make_labels
@@ -149,7 +149,7 @@ def _build_programs_copier(
     """Return the init container that copies a harness's programs from their image into a volume."""
     return {
         "name": "harness",
-        "image": programs.image or harness_image(stage_pod.image, programs.digest),
+        "image": programs.image or name_harness_image(stage_pod.image, programs.digest),
         "command": ["cp", "-dR", f"{programs.path}/.", PROGRAMS_MOUNT],
         "volumeMounts": [{"name": "programs", "mountPath": PROGRAMS_MOUNT}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
