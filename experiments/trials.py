@@ -14,7 +14,7 @@ from typing import Self
 
 import tomlkit
 
-from lorimer.cli.references import tasks_at
+from lorimer.api.references import resolve_tasks
 from lorimer.config.loading import LoadedConfig
 from lorimer.core.errors import LorimerError
 from lorimer.evaluation.batch_scores import BatchScores
@@ -53,7 +53,9 @@ class ExamTasks:
 
     @classmethod
     def at(cls, path: Path) -> Self:
-        return cls(path, sorted((name, hash_task(folder)) for name, folder in tasks_at(str(path)).items()))
+        return cls(
+            path, sorted((name, hash_task(folder)) for name, folder in resolve_tasks(str(path)).items())
+        )
 
 
 def name_of_run(loaded: LoadedConfig) -> str:

@@ -71,7 +71,10 @@ def test_a_setting_with_a_secret_is_refused_without_quoting_it(monkeypatch, sett
 )
 def test_a_setting_that_only_resembles_a_secret_is_taken(monkeypatch, setting):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "minioadmin")
-    assert setting.partition("=")[0] in build_config({"model": "m"}, "run.toml", [setting]).overridden
+    assert (
+        setting.partition("=")[0]
+        in build_config({"model": "m"}, "run.toml", [setting]).origin.overridden_keys
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,8 +174,8 @@ def test_a_variable_is_known_for_a_secret_by_its_name(monkeypatch, name):
 
 def test_a_crash_prints_no_secret():
     crash = (
-        "import os, lorimer.cli.doctor, lorimer.cli.main\n"
-        "lorimer.cli.doctor.doctor = lambda arguments: {}[os.environ['GRADER_KEY']]\n"
+        "import os, lorimer.cli.commands.doctor, lorimer.cli.main\n"
+        "lorimer.cli.commands.doctor.doctor = lambda arguments: {}[os.environ['GRADER_KEY']]\n"
         "lorimer.cli.main.main(['doctor'])"
     )
     result = subprocess.run(

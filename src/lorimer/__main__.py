@@ -1,3 +1,5 @@
+"""This module makes `python -m lorimer` do the same as the `lorimer` command."""
+
 import sys
 
 from lorimer.cli.main import main

@@ -1,4 +1,7 @@
-"""The protocols for parts of your own, and the types that they exchange. See docs/reference/python.md."""
+"""This module exports the protocols for parts of your own, and the types that they exchange.
+
+See docs/reference/python.md.
+"""
 
 from lorimer.core.errors import Busy, InfrastructureError, TaskError
 from lorimer.inference.engine import Engine, Generation, Sampling
@@ -29,5 +32,5 @@ __all__ = [
 
 
 def local_sandboxes() -> Sandboxes:
-    """Bubblewrap, or a container if a task needs one, with the default limits: something to wrap."""
+    """Return the default sandboxes, for yours to wrap: bubblewrap, or a container if a task needs one."""
     return LocalSandboxes(SandboxConfig())

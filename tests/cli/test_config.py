@@ -8,7 +8,7 @@ import pytest
 
 from lorimer.cluster.settings import Role
 from lorimer.config.loading import flatten_settings, load_config
-from lorimer.config.schema import with_tables
+from lorimer.config.schema import regenerate_tables
 from lorimer.core.live_progress import TimeLeft
 
 ROOT = Path(__file__).parents[2]
@@ -89,21 +89,21 @@ def test_paths_in_a_config_are_taken_from_its_folder(tmp_path):
 def test_the_docs_list_exactly_the_keys_that_there_are():
     config = load_config(ROOT / "examples" / "quickstart.toml").config
     page = (ROOT / "docs/reference/configuration.md").read_text()
-    assert with_tables(page) == page, "run `make docs`"
+    assert regenerate_tables(page) == page, "run `make docs`"
     documented = re.findall(r"^\| `([\w.]+)` \|", page, re.M)
     assert set(documented) == set(flatten_settings(config.model_dump()))
 
 
 def test_the_docs_list_a_roles_keys():
     page = (ROOT / "docs/reference/sharing.md").read_text()
-    assert with_tables(page) == page, "run `make docs`"
+    assert regenerate_tables(page) == page, "run `make docs`"
     assert re.findall(r"^\| `ROLE\.(\w+)` \|", page, re.M) == list(Role.model_fields)
 
 
 def test_help_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "lorimer", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "lorimer.cli.arguments" in result.stderr and "torch" not in result.stderr
+    assert "lorimer.cli.commands.run" in result.stderr and "torch" not in result.stderr
 
 
 def test_time_left_follows_the_measured_speeds():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.cli.arguments import build_parser
+from lorimer.cli.parser import build_parser
 from lorimer.config.loading import load_config
 
 ROOT = Path(__file__).parents[2]

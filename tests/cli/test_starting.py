@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from lorimer.config.loading import load_config
-from lorimer.config.schema import json_schema
+from lorimer.config.schema import build_json_schema
 from support.models import REAL_MODEL
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def test_init_overwrites_nothing(lorimer, tmp_path, name):
 
 
 def test_the_schema_takes_every_example_and_refuses_mistakes():
-    jsonschema.Draft202012Validator.check_schema(schema := json_schema())
+    jsonschema.Draft202012Validator.check_schema(schema := build_json_schema())
     examples = [tomllib.loads(file.read_text()) for file in (ROOT / "examples").rglob("*.toml")]
     configs = [one for one in examples if "model" in one]
     assert len(configs) >= 8
@@ -46,7 +46,7 @@ def test_the_schema_takes_every_example_and_refuses_mistakes():
 
 
 def test_every_key_in_the_schema_is_described():
-    schema = json_schema()
+    schema = build_json_schema()
     models = [schema, *schema["$defs"].values()]
     keys = [pair for model in models for pair in model.get("properties", {}).items()]
     assert len(keys) > 100

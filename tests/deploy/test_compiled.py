@@ -52,7 +52,7 @@ def as_a_process(words):
     """Forked from a process that has done the slow imports, and nothing else."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["lorimer.cli.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
+        ["lorimer.api.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
     )
     (process := context.Process(target=exit_with_lorimer, args=[words], daemon=True)).start()
     process.join(600)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoModelForImageTextToText
 
-from lorimer.cli.references import weights_at
+from lorimer.api.references import resolve_model
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.deploy import uploads as inputs
@@ -62,7 +62,7 @@ def test_a_runs_base_is_refused_once_other_weights_lie_there(finished, tmp_path)
     stored["config"]["model"] = str(save_model(tmp_path / "other", "llama"))
     (run / "run.json").write_text(json.dumps(stored))
     with pytest.raises(InputError, match="no longer holds the weights"):
-        weights_at(f"{run}@base")
+        resolve_model(f"{run}@base")
 
 
 @pytest.mark.long

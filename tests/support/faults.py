@@ -124,7 +124,7 @@ class World(ExitStack):
         """As Argo: a lost pod is started again, and a stage that fails by itself fails the run."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["lorimer.cli.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
+            ["lorimer.api.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
         )
         with tempfile.TemporaryDirectory() as outputs:
             words = [word.replace("/tmp/outputs", outputs) for word in container.command[1:]]

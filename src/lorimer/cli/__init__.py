@@ -1,1 +1,4 @@
-"""The lorimer command. Commands import what they need when called, so that --help loads no torch."""
+"""This package is the `lorimer` command. It parses arguments and prints; `lorimer.api` does the work.
+
+`main.py` is the entry point. The command `lorimer NAME` is in `commands/NAME.py`, with its arguments.
+"""

@@ -1,4 +1,7 @@
-"""Reading a config file and its --set overrides, and saying where a mistake is."""
+"""This module reads a config file, applies `KEY=VALUE` overrides to it, and says where a mistake is.
+
+`overrides_name` is what the caller calls its overrides: `settings` in Python, and a flag in a command.
+"""
 
 import json
 import re
@@ -21,7 +24,8 @@ from lorimer.core.text import parse_toml, read_text
 from lorimer.core.wording import suggest
 from lorimer.tasks.builtin.settings import BUILTIN
 
-_PLACES_FOR_SECRETS = {
+# A config is stored with its run, so it may hold no secret. These say where a key's secret goes instead.
+_SECRET_REMEDIES = {
     "model": "set HF_TOKEN, or the variables for S3",
     "tasks": "set GIT_TOKEN, or the variables for S3",
     "tracking.uri": "set MLFLOW_TRACKING_URI or MLFLOW_TRACKING_PASSWORD",
@@ -37,130 +41,188 @@ _PLACES_FOR_SECRETS = {
 
 
 @dataclass(frozen=True)
-class LoadedConfig:
-    config: Config
+class ConfigOrigin:
+    """A config's origin says where its values came from, so that a message can point to the right place."""
+
     source: str
-    overridden: frozenset[str]
+    overridden_keys: frozenset[str]
+    overrides_name: str
 
     def error_at(self, key: str, problem: object) -> InputError:
-        return InputError(f"{_place(self.source, self.overridden, key)}: {problem}")
+        is_overridden = any(f"{name}.".startswith(f"{key}.") for name in self.overridden_keys)
+        note = f" (from {self.overrides_name})" if is_overridden else ""
+        return InputError(f"{self.source}: {key}{note}: {problem}")
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> LoadedConfig:
-    """A relative path in the file is taken from the file's folder, if something is there."""
+@dataclass(frozen=True)
+class LoadedConfig:
+    """A loaded config is a valid config that remembers its origin, for mistakes that are found later."""
+
+    config: Config
+    origin: ConfigOrigin
+
+    def error_at(self, key: str, problem: object) -> InputError:
+        return self.origin.error_at(key, problem)
+
+
+def load_config(path: Path, overrides: Sequence[str] = (), overrides_name: str = "settings") -> LoadedConfig:
+    """Read and validate a TOML file, with overrides."""
     values = parse_toml(read_text(path, input_limits.SETTINGS_BYTES), str(path))
-    for key in ("model", "tasks", "continue_from"):
-        value = values.get(key)
-        if isinstance(value, str) and value not in ("", BUILTIN) and (path.parent / value).exists():
-            values[key] = str(path.parent / value)
-    if isinstance(harness := values.get("harness"), dict):
-        for side in ("train", "held_out"):
-            if isinstance(harness.get(side), list):
-                harness[side] = [_recipe_beside(path, name) for name in harness[side]]
-        if isinstance(space := harness.get("space"), str) and (path.parent / space).is_file():
-            harness["space"] = str(path.parent / space)
-    return build_config(values, str(path), overrides)
+    _resolve_relative_paths(values, path.parent)
+    return build_config(values, str(path), overrides, overrides_name)
 
 
-def _recipe_beside(config: Path, name: object) -> object:
-    found = re.match(r".+\.toml", name, re.I) if isinstance(name, str) else None
-    return str(config.parent / str(name)) if found and (config.parent / found[0]).is_file() else name
+def build_config(
+    values: dict[str, Any], source: str, overrides: Sequence[str] = (), overrides_name: str = "settings"
+) -> LoadedConfig:
+    """Apply overrides to `values` in place, and validate the result. `source` names it in messages."""
+    overridden_keys = frozenset(_apply_override(values, override, overrides_name) for override in overrides)
+    origin = ConfigOrigin(source, overridden_keys, overrides_name)
 
-
-def build_config(values: dict[str, Any], source: str, overrides: Sequence[str] = ()) -> LoadedConfig:
-    overridden = frozenset(_override(values, override) for override in overrides)
-    # A stored config is not checked like this, because it must open whatever it holds.
+    # This is not one of Config's validators, because a stored config must open whatever it holds.
     for key, value in flatten_settings(values).items():
-        if kind := detect_secret_in_setting(value):
-            remedy = _PLACES_FOR_SECRETS.get(key, "pass it in an environment variable")
-            raise InputError(f"{_place(source, overridden, key)}: {explain_secret_refusal(kind, remedy)}")
+        secret_kind = detect_secret_in_setting(value)
+        if secret_kind:
+            remedy = _SECRET_REMEDIES.get(key, "pass it in an environment variable")
+            raise origin.error_at(key, explain_secret_refusal(secret_kind, remedy))
+
     try:
-        return LoadedConfig(Config.model_validate(values), source, overridden)
+        return LoadedConfig(Config.model_validate(values), origin)
     except ValidationError as error:
-        key, first = pick_first_problem(error)
-        raise InputError(f"{_place(source, overridden, key)}: {_explain(key, first)}") from error
+        key, problem = pick_first_problem(error)
+        raise origin.error_at(key, _explain_problem(key, problem)) from error
 
 
-def overrides_alone(overrides: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(overrides: Sequence[str], overrides_name: str = "settings") -> dict[str, Any]:
+    """Return only the overrides' values, nested by section and not validated."""
     values: dict[str, Any] = {}
     for override in overrides:
-        _override(values, override)
+        _apply_override(values, override, overrides_name)
     return values
 
 
 def flatten_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Sections as dotted keys. A table whose keys are the user's stays whole, since those may hold dots."""
+    """Turn sections into dotted keys. A table with the user's own keys stays whole, as they may hold dots."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        is_section = isinstance(value, dict) and get_origin(_field_types().get(prefix + name)) is not dict
-        flat |= flatten_settings(value, f"{prefix}{name}.") if is_section else {prefix + name: value}
+        key = prefix + name
+        is_section = isinstance(value, dict) and get_origin(_list_key_types().get(key)) is not dict
+        if is_section:
+            flat |= flatten_settings(value, f"{key}.")
+        else:
+            flat[key] = value
     return flat
 
 
+def _resolve_relative_paths(values: dict[str, Any], folder: Path) -> None:
+    """Take each relative path from the config file's folder, if something of that name is there."""
+    for key in ("model", "tasks", "continue_from"):
+        value = values.get(key)
+        if isinstance(value, str) and value not in ("", BUILTIN) and (folder / value).exists():
+            values[key] = str(folder / value)
+
+    harness = values.get("harness")
+    if not isinstance(harness, dict):
+        return
+    for key in ("train", "held_out"):
+        if isinstance(harness.get(key), list):
+            harness[key] = [_resolve_recipe_path(name, folder) for name in harness[key]]
+    space = harness.get("space")
+    if isinstance(space, str) and (folder / space).is_file():
+        harness["space"] = str(folder / space)
+
+
+def _resolve_recipe_path(name: object, folder: Path) -> object:
+    if not isinstance(name, str):
+        return name
+    file_name = re.match(r".+\.toml", name, re.I)  # A profile may follow it, as in `mine.toml:compact`.
+    if file_name and (folder / file_name[0]).is_file():
+        return str(folder / name)
+    return name
+
+
 @cache
-def _field_types(model: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+def _list_key_types(model: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    """Return the type of every section and key, by its dotted name."""
     types: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         types[prefix + name] = field.annotation
         if isinstance(field.default, BaseModel):
-            types |= _field_types(type(field.default), f"{prefix}{name}.")
+            types |= _list_key_types(type(field.default), f"{prefix}{name}.")
     return types
 
 
-def _override(values: dict[str, Any], override: str) -> str:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not key or not equals:
-        raise InputError(f"--set {override}: write it as key=value, like rounds=3 or train.steps=10")
+def _apply_override(values: dict[str, Any], override: str, overrides_name: str) -> str:
+    """Set one `KEY=VALUE` in `values`, and return its key."""
+    key, equals_sign, text = (part.strip() for part in override.partition("="))
+    if not key or not equals_sign:
+        raise InputError(
+            f"{overrides_name} {override}: write it as key=value, like rounds=3 or train.steps=10"
+        )
+
     *sections, name = key.split(".")
     table = values
     for section in sections:
         table = table.setdefault(section, {})
         if not isinstance(table, dict):
-            raise InputError(f"--set {key}: {section} is not a section")
-    table[name] = _read_value(text, _field_types().get(key))
+            raise InputError(f"{overrides_name} {key}: {section} is not a section")
+    table[name] = _read_value(text, _list_key_types().get(key))
     return key
 
 
-def _read_value(text: str, wanted: Any) -> Any:
-    """TOML, but a shell has often eaten the quotes."""
-    try:
-        value = parse_toml(f"value = {text}", "--set")["value"]
-    except InputError:
-        value = text
-        with suppress(ValueError, RecursionError):  # a pipeline's form holds tables as JSON
-            value = json.loads(text) if text.startswith("{") else text
-    if _takes_list(wanted) and isinstance(value, str):
+def _read_value(text: str, key_type: Any) -> Any:
+    """Read an override's value. A shell has often removed its quotes, so the key's type decides doubts."""
+    value = _parse_literal(text)
+    if _accepts_list(key_type) and isinstance(value, str):
         return [word.strip() for word in value.strip("[]").split(",") if word.strip()]
-    return text if _takes_text(wanted) and not isinstance(value, str) else value
+    if _accepts_text(key_type) and not isinstance(value, str):
+        return text
+    return value
 
 
-def _takes_list(wanted: Any) -> bool:
-    return get_origin(wanted) is list or any(map(_takes_list, get_args(wanted)))
+def _parse_literal(text: str) -> Any:
+    """Parse a TOML value, or a table in JSON as a pipeline's form holds it. Anything else stays text."""
+    with suppress(InputError):
+        return parse_toml(f"value = {text}", "an override")["value"]
+    if text.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text
 
 
-def _takes_text(wanted: Any) -> bool:
-    return wanted is str or (
-        get_origin(wanted) not in (list, dict) and any(map(_takes_text, get_args(wanted)))
-    )
+def _accepts_list(key_type: Any) -> bool:
+    return get_origin(key_type) is list or any(_accepts_list(member) for member in get_args(key_type))
 
 
-def _place(source: str, overridden: frozenset[str], key: str) -> str:
-    was_set = any(f"{name}.".startswith(f"{key}.") for name in overridden)
-    return f"{source}: {key}" + (" (from --set)" if was_set else "")
+def _accepts_text(key_type: Any) -> bool:
+    if get_origin(key_type) in (list, dict):
+        return False
+    return key_type is str or any(_accepts_text(member) for member in get_args(key_type))
 
 
-def _explain(key: str, problem: Mapping[str, Any]) -> str:
+def _explain_problem(key: str, problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
-        known = list(_field_types())
-        section, _, name = key.rpartition(".")
-        if key.startswith("cluster.roles."):
-            inner = {"tolerations": Toleration.model_fields, "volumes": Volume.model_fields}
-            return f"unknown key; {suggest(name, inner.get(section.rpartition('.')[2], Role.model_fields))}"
-        elsewhere = [other for other in known if other.rpartition(".")[2] == name]
-        if elsewhere:
-            return f"unknown key; did you mean {' or '.join(elsewhere)}?"
-        siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
-        return f"unknown key; {suggest(name, siblings)}"
+        return f"unknown key; {_suggest_key(key)}"
     if problem["type"] == "model_type":
         return f"this is a section: write [{key}] with its keys below"
     return explain_value(problem)
+
+
+def _suggest_key(key: str) -> str:
+    """Suggest a key of the same name in another section, or else a similar name in the same section."""
+    section, _, name = key.rpartition(".")
+    if key.startswith("cluster.roles."):
+        nested_fields = {"tolerations": Toleration.model_fields, "volumes": Volume.model_fields}
+        return suggest(name, nested_fields.get(section.rpartition(".")[2], Role.model_fields))
+
+    same_name = []
+    siblings = []
+    for other_key in _list_key_types():
+        other_section, _, other_name = other_key.rpartition(".")
+        if other_name == name:
+            same_name.append(other_key)
+        if other_section == section:
+            siblings.append(other_name)
+    if same_name:
+        return f"did you mean {' or '.join(same_name)}?"
+    return suggest(name, siblings)

@@ -1,4 +1,7 @@
-"""The config's keys as their models describe them: a JSON Schema, and the docs' tables."""
+"""This module describes the config's keys from their models: as a JSON Schema, and as the docs' tables.
+
+`python -m lorimer.config.schema PAGE...` regenerates the tables in those pages. `make docs` runs it.
+"""
 
 import json
 import re
@@ -14,9 +17,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.config.whole import Config
 
-_TABLE = re.compile(r"^<!-- keys: (.*) -->\n(?:\n?\|.*\n)*", re.M)
-_LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
-_MODELS: dict[str, type[BaseModel]] = {
+# This matches a marker like `<!-- keys: train engine -->`, with the table that follows it.
+_MARKED_TABLE = re.compile(r"^<!-- keys: (.*) -->\n(?:\n?\|.*\n)*", re.M)
+_MARKDOWN_LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
+_MODELS_BY_PREFIX: dict[str, type[BaseModel]] = {
     "": Config,
     "ROLE.": Role,
     "TOLERATION.": Toleration,
@@ -24,72 +28,86 @@ _MODELS: dict[str, type[BaseModel]] = {
 }
 
 
-class _ForToml(GenerateJsonSchema):
-    """TOML has no null, and an editor cannot follow the docs' links."""
+class _TomlSchemaGenerator(GenerateJsonSchema):
+    """This generator leaves out null, which TOML does not have, and titles, which only repeat the keys."""
 
     def nullable_schema(self, schema: Any) -> dict[str, Any]:
         return self.generate_inner(schema["schema"])
 
     def default_schema(self, schema: Any) -> dict[str, Any]:
-        found = super().default_schema(schema)
-        if found.get("default") is None or isinstance(found["default"], dict):
-            found.pop("default", None)
-        return found
+        generated = super().default_schema(schema)
+        default = generated.get("default")
+        if default is None or isinstance(default, dict):
+            generated.pop("default", None)
+        return generated
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
-def json_schema() -> dict[str, Any]:
-    schema = Config.model_json_schema(schema_generator=_ForToml)
+def build_json_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema(schema_generator=_TomlSchemaGenerator)
     for model in (schema, *schema["$defs"].values()):
         for key in model.get("properties", {}).values():
-            if "description" in key:
-                key["description"] = _LINK.sub(r"\1", " ".join(key["description"].split()))
-    return {"$schema": _ForToml.schema_dialect, **schema, "title": "A Lorimer config"}
+            if "description" in key:  # An editor cannot follow the docs' links.
+                key["description"] = _MARKDOWN_LINK.sub(r"\1", _join_lines(key["description"]))
+    return {"$schema": _TomlSchemaGenerator.schema_dialect, **schema, "title": "A Lorimer config"}
 
 
-def with_tables(page: str) -> str:
-    """Each `<!-- keys: SECTION... -->` is followed by those sections' table. `.` is the top level."""
-    fields = dict(field for prefix, model in _MODELS.items() for field in _fields(model, prefix))
-
-    def table(found: re.Match[str]) -> str:
-        keys = [key for name in found[1].split() for key in fields if _section_of(key) == name]
-        rows = "".join(_row(key, fields[key]) for key in keys)
-        return f"<!-- keys: {found[1]} -->\n\n| key | default | meaning |\n|---|---|---|\n{rows}"
-
-    return _TABLE.sub(table, page)
+def format_json_schema() -> str:
+    return json.dumps(build_json_schema(), indent=1) + "\n"
 
 
-def _section_of(key: str) -> str:
+def regenerate_tables(page: str) -> str:
+    """Put the table of those sections' keys after each `<!-- keys: SECTION... -->`. `.` is the top level."""
+    fields: dict[str, FieldInfo] = {}
+    for prefix, model in _MODELS_BY_PREFIX.items():
+        fields.update(_list_fields(model, prefix))
+
+    def build_table(marker: re.Match[str]) -> str:
+        keys = [key for section in marker[1].split() for key in fields if _get_section(key) == section]
+        rows = "".join(_format_row(key, fields[key]) for key in keys)
+        return f"<!-- keys: {marker[1]} -->\n\n| key | default | meaning |\n|---|---|---|\n{rows}"
+
+    return _MARKED_TABLE.sub(build_table, page)
+
+
+def _get_section(key: str) -> str:
     return key.partition(".")[0] if "." in key else "."
 
 
-def _fields(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+def _list_fields(model: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
     for name, field in model.model_fields.items():
         if isinstance(field.default, BaseModel):
-            yield from _fields(type(field.default), f"{prefix}{name}.")
+            yield from _list_fields(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
 
 
-def _row(key: str, field: FieldInfo) -> str:
-    """A description may end in `Default: WORDS.`, where the value alone would say too little."""
+def _format_row(key: str, field: FieldInfo) -> str:
+    """Format one key. Its docstring may end in `Default: WORDS.`, where the value alone says too little."""
     if not field.description:
         raise ValueError(f"{key} has no docstring")
-    meaning, _, default = " ".join(field.description.split()).partition(" Default: ")
-    return f"| `{key}` | {default.removesuffix('.') or _default(field)} | {meaning} |\n"
+    meaning, _, described_default = _join_lines(field.description).partition(" Default: ")
+    default = described_default.removesuffix(".") or _format_default(field)
+    return f"| `{key}` | {default} | {meaning} |\n"
 
 
-def _default(field: FieldInfo) -> str:
+def _format_default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
     value = field.get_default(call_default_factory=True)
     if value in (None, "", [], {}):
         return "none"
-    return f'`"{value}"`' if isinstance(value, str) else json.dumps(value).replace("e-0", "e-")
+    if isinstance(value, str):
+        return f'`"{value}"`'
+    return json.dumps(value).replace("e-0", "e-")
+
+
+def _join_lines(text: str) -> str:
+    return " ".join(text.split())
 
 
 if __name__ == "__main__":
     for file in map(Path, sys.argv[1:]):
-        file.write_text(with_tables(file.read_text()))
+        file.write_text(regenerate_tables(file.read_text()))

@@ -33,7 +33,7 @@ class ExportedEpisode:
     episode: Episode
 
 
-def stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]]:
+def list_stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]]:
     """Return the model's name, and each batch with its key, of a run or of an `eval --out` folder."""
     if evaluation := load_if_exists(store, outputs.EVALUATION, StoredEvaluation):
         return evaluation.model, [(_evaluation_of(evaluation.checkpoint), outputs.EPISODES)]
@@ -45,7 +45,7 @@ def stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]
     return run.config.model, _batches(run)
 
 
-def entries(
+def read_episodes(
     store: Store, batches: Iterable[tuple[BatchSource, str]], kinds: Collection[str], only_passed: bool
 ) -> Iterator[ExportedEpisode]:
     secrets = collect_episode_secrets()

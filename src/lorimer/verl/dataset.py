@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lorimer.cli.tasks import gate
+from lorimer.api.tasks.gate import run_gate
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
@@ -76,7 +76,7 @@ def _from_anywhere(name: str) -> HarnessSpec:
 
 def _usable_tasks(path: Path, progress: Progress) -> list[Task]:
     folders, tasks = find_tasks(path), []
-    for result in gate(folders, SandboxConfig(), progress):
+    for result in run_gate(folders, SandboxConfig(), progress):
         if not result.ok:
             progress.warn(f"skipped {result.task}: {'; '.join(result.problems)}")
             continue

@@ -1,4 +1,4 @@
-"""The evaluate stage: a checkpoint on held-out tasks, under seen and unseen harnesses."""
+"""The evaluate stage scores a checkpoint on the held-out tasks, under seen and unseen harnesses."""
 
 from typing import TYPE_CHECKING
 
@@ -6,6 +6,7 @@ from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import split_seen_and_unseen
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import plan_evaluation_groups
+from lorimer.pipeline.evaluator import run_evaluation
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.store.ledger import WorkUnit
@@ -15,38 +16,40 @@ if TYPE_CHECKING:
 
 
 def evaluate(context: RunContext, number: int) -> None:
-    score(context, context.run.graph.checkpoint_after(number))
+    """Score the checkpoint that a round ended with."""
+    evaluate_checkpoint(context, context.run.graph.checkpoint_after(number))
 
 
-def score(context: RunContext, checkpoint: Checkpoint) -> None:
+def evaluate_checkpoint(context: RunContext, checkpoint: Checkpoint) -> None:
+    """Score one of the run's own checkpoints, unless that has been done."""
+    unit = checkpoint.scored_by
+    if context.run.ledger.is_done(unit):
+        return
+
     def work() -> None:
-        sit(
-            context,
-            checkpoint.name,
-            context.engine.sampler(context.checkpoints.key(checkpoint)),
-            checkpoint.scored_by,
-        )
+        sampler = context.engine.sampler(context.checkpoints.key(checkpoint))
+        score_on_held_out_tasks(context, unit, checkpoint.name, sampler, weights_id=checkpoint.name)
 
-    if not context.run.ledger.is_done(checkpoint.scored_by):
-        context.run.ledger.run_once(checkpoint.scored_by, work)
-        context.mlflow.try_sync()
+    context.run.ledger.run_once(unit, work)
+    context.mlflow.try_sync()
 
 
-def sit(
-    context: RunContext, name: str, sampler: "Sampler", step: WorkUnit, journal: object = None
+def score_on_held_out_tasks(
+    context: RunContext, unit: WorkUnit, name: str, sampler: "Sampler", weights_id: object
 ) -> BatchScores:
-    """`journal` tells its weights from any others that an earlier try of this step has played."""
-    groups = plan_evaluation_groups(context.run)
-    played = context.run.open_journal(step, journal or name)
-    with context.progress.phase(f"evaluating {name}", "evaluation", played.count_missing(groups)) as advance:
-        batch = context.rollouts(sampler).run(groups, advance, journal=played)
-        context.run.save_batch(step / outputs.EPISODES, batch)
-    sheet = BatchScores.from_batch(batch)
-    results = [
-        f"{sum(episode.passed for episode in own)} of {len(own)} under {side} harnesses"
-        for side, own in split_seen_and_unseen(sheet.episodes, context.run.seen_harnesses).items()
-    ]
-    context.progress.say(f"{name}: passed {', '.join(results)}")
-    if batch.dropped:
-        context.progress.warn(f"{name}: {batch.loss_notice}")
-    return sheet
+    """Run the run's evaluation episodes with any model, and store them as outputs of `unit`.
+
+    `weights_id` keys the journal, so that a retry does not reuse episodes that other weights sampled.
+    """
+    run = context.run
+    groups = plan_evaluation_groups(run)
+    journal = run.open_journal(unit, weights_id)
+    episodes = run_evaluation(context.rollouts(sampler), groups, context.progress, journal, checkpoint=name)
+    run.save_batch(unit / outputs.EPISODES, episodes.batch)
+
+    counts = []
+    for side, scores in split_seen_and_unseen(episodes.scores.episodes, run.seen_harnesses).items():
+        passed = sum(score.passed for score in scores)
+        counts.append(f"{passed} of {len(scores)} under {side} harnesses")
+    context.progress.say(f"{name}: passed {', '.join(counts)}")
+    return episodes.scores

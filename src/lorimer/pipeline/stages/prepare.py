@@ -1,7 +1,7 @@
 """The prepare stage checks the run's services, builds its pool of tasks, and evaluates the base model."""
 
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.stages.evaluate import score
+from lorimer.pipeline.stages.evaluate import evaluate_checkpoint
 from lorimer.pipeline.task_pool.seed_tasks import split_tasks
 from lorimer.runs.run import configured_tracking_uri
 
@@ -20,7 +20,7 @@ def prepare(context: RunContext) -> None:
 
     base = run.graph.checkpoints[0]
     if base.scored_by in run.graph.steps:  # a run that only synthesizes tasks evaluates nothing
-        score(context, base)
+        evaluate_checkpoint(context, base)
 
 
 def _check_services(context: RunContext) -> None:

@@ -5,14 +5,14 @@ It first evaluates the warm start, if there is one, because that is the model th
 
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.probing import probe_tasks
-from lorimer.pipeline.stages.evaluate import score
+from lorimer.pipeline.stages.evaluate import evaluate_checkpoint
 from lorimer.runs import outputs
 
 
 def probe(context: RunContext) -> None:
     graph = context.run.graph
     if graph.warm_start:
-        score(context, graph.checkpoint_after(0))
+        evaluate_checkpoint(context, graph.checkpoint_after(0))
     context.run.ledger.run_once(graph.probes, lambda: _probe_seed_tasks(context))
 
 

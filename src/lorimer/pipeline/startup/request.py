@@ -100,7 +100,7 @@ def match_stored_run(request: RunRequest, store: Store) -> RunRequest:
             f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
         )
 
-    config = build_config(merge_settings(stored.file, request.file), request.loaded.source).config
+    config = build_config(merge_settings(stored.file, request.file), request.loaded.origin.source).config
     harnesses = merge_harnesses(stored.file, request.file)
     file = request.file.model_copy(update={"id": stored.file.id, "config": config, "harnesses": harnesses})
     is_finished = store.exists(stored.graph.publish / MANIFEST) and stored.config.rounds == config.rounds

@@ -1,0 +1,192 @@
+"""This module checks what a run needs before it starts.
+
+Each check returns a sentence about what it found, raises an error that says what to fix, or raises
+`CheckSkipped` if it has nothing to look at.
+"""
+
+import asyncio
+import os
+import tempfile
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from lorimer.cluster.settings import ClusterConfig
+from lorimer.config.whole import Config
+from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.redaction import redact
+from lorimer.core.wording import format_count
+from lorimer.harness.harness_set import resolve_harnesses
+from lorimer.inference.settings import KEY_VARIABLE
+from lorimer.model.loading.source import locate_model
+from lorimer.runs.run import configured_tracking_uri
+from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
+from lorimer.sandbox.local import find_container_program
+from lorimer.sandbox.settings import SandboxConfig
+from lorimer.store.locations import is_remote, open_store
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.sources.seeds import open_seed_tasks
+
+if TYPE_CHECKING:
+    from lorimer.cluster.api import KubernetesApi
+
+_DEFAULT_PYTHON_IMAGE = "python:3.12-slim-bookworm"
+
+
+class CheckSkipped(Exception):
+    """A check has nothing to look at. The message says what it would need."""
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """A check's result holds its name, how it went, and what it found, with any secret masked."""
+
+    check: str
+    status: Literal["ok", "skipped", "failed"]
+    detail: str
+
+
+def run_check(name: str, check: Callable[[], str]) -> CheckResult:
+    try:
+        return CheckResult(name, "ok", redact(check()))
+    except CheckSkipped as reason:
+        return CheckResult(name, "skipped", redact(str(reason)))
+    except (LorimerError, OSError) as error:
+        return CheckResult(name, "failed", redact(str(error)))
+
+
+def check_sandbox(config: Config | None) -> str:
+    sandbox = config.sandbox if config else SandboxConfig()
+    asyncio.run(BubblewrapSandboxes(sandbox).check())
+    program = find_container_program(sandbox)
+    container_tasks = f"go to {program}" if program else "are skipped: install Podman or Docker"
+    return f"bubblewrap starts on this machine; tasks that need a container {container_tasks}"
+
+
+def check_store(location: str) -> str:
+    store = open_store(location)
+    if not is_remote(location):
+        folder = Path(location).expanduser().absolute()
+        nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest_existing).close()
+        return f"{location} can be written"
+
+    key = f".doctor-{uuid.uuid4().hex}"
+    store.write(key, b"")
+    store.read(key)
+    store.remove(key)
+    return f"wrote, read and deleted a file in {location}"
+
+
+def check_mlflow(config: Config | None) -> str:
+    uri = configured_tracking_uri(config) if config else os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        raise CheckSkipped("no tracking.uri or MLFLOW_TRACKING_URI: a run in a folder keeps its own database")
+
+    from lorimer.runs.tracking.client import check_tracking  # Importing MLflow is slow.
+
+    check_tracking(uri)
+    return f"MLflow answers at {uri}"
+
+
+def check_model(config: Config | None) -> str:
+    config = _require_config(config)
+
+    from lorimer.model.loading.layout import inspect_model_folder  # This imports torch.
+    from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint, TokenizerOnlySampler
+
+    tokenizer = TokenizerOnlySampler(locate_model(config.model, weights=False))
+    if Path(config.model).expanduser().is_dir():  # Other weights would have to be downloaded.
+        inspect_model_folder(locate_model(config.model))
+    finding = (
+        f"{config.model} has a tokenizer, and takes {tokenizer.longest_context or 'any number of'} tokens"
+    )
+    if not config.engine.url:
+        return finding
+
+    server = ServerEndpoint(config.engine.url, os.environ.get(KEY_VARIABLE), config.model)
+
+    async def connect() -> None:
+        async with RemoteSampler(server, tokenizer).open_engine(config.episode):
+            pass
+
+    asyncio.run(connect())
+    return f"{finding}; {config.engine.url} answers"
+
+
+def check_memory(config: Config | None, gpu_gb: int | None) -> str:
+    config = _require_config(config)
+
+    from lorimer.api.memory_check import check_memory_fits  # This imports torch.
+
+    return check_memory_fits(config, gpu_gb)
+
+
+def check_tasks(config: Config | None) -> str:
+    config = _require_config(config)
+    harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
+    recipes = format_count(len(harnesses.recipes), "recipe")
+    if config.tasks == BUILTIN:
+        return f"built-in tasks and {recipes}"
+    with open_seed_tasks(config.tasks) as source:
+        revision = f" at {source.revision}" if source.revision else ""
+        return f"{format_count(len(source.folders), 'task')}{revision} and {recipes}"
+
+
+def check_cluster(config: Config | None, namespace: str | None) -> str:
+    from lorimer.cluster.checks import find_namespace_problems
+    from lorimer.deploy.preflight import check_namespace
+
+    api = _connect(namespace)
+    problems = find_namespace_problems(api)
+    if problems:
+        raise InputError(f"in the namespace {api.namespace}: {'. Also, '.join(problems)}")
+
+    findings = [
+        f"the namespace {api.namespace} has Lorimer's rights, NetworkPolicy, settings and credentials"
+    ]
+    if config:
+        harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
+        check_namespace(api, config, harnesses, findings.append)
+    return "; ".join(findings)
+
+
+def check_network(config: Config | None, namespace: str | None, image: str | None) -> str:
+    from lorimer.cluster.api import NotFoundError
+    from lorimer.cluster.network_check import is_network_policy_enforced
+
+    try:
+        api = _connect(namespace)
+        api.get("networkpolicies", "lorimer-sandbox")
+    except (NotFoundError, InputError):
+        raise CheckSkipped("it takes a namespace with Lorimer's NetworkPolicy") from None
+
+    image = image or os.environ.get("LORIMER_IMAGE") or _DEFAULT_PYTHON_IMAGE
+    if not is_network_policy_enforced(api, image, config.cluster if config else ClusterConfig()):
+        raise InputError(
+            "NetworkPolicy is not enforced: a pod labelled as a rollout pod reached another pod. "
+            "So an agent can reach whatever any pod can. The cluster needs a network plugin "
+            "that enforces it, and no policy that allows all egress"
+        )
+    return "NetworkPolicy is enforced: a pod labelled as a rollout pod could not reach another pod"
+
+
+def _require_config(config: Config | None) -> Config:
+    if config is None:
+        raise CheckSkipped("name a config to check this")
+    return config
+
+
+def _connect(namespace: str | None) -> "KubernetesApi":
+    """Connect to the user's cluster. Having none is a failure only if they named a namespace."""
+    from lorimer.cluster.api import connect_as_user
+
+    api = connect_as_user(namespace)
+    if api is not None:
+        return api
+    problem = "there is no kubeconfig; KUBECONFIG names one"
+    if namespace:
+        raise InputError(problem)
+    raise CheckSkipped(problem)

@@ -1,0 +1,241 @@
+"""This module compiles the pipeline for an orchestrator, and submits or schedules a run of it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from lorimer.cluster.images import DEFAULT_IMAGE
+from lorimer.cluster.roles import list_volumes
+from lorimer.cluster.settings import ClusterConfig
+from lorimer.components.form import fill_form
+from lorimer.config.loading import LoadedConfig, load_config
+from lorimer.config.whole import Config
+from lorimer.core.errors import InputError
+from lorimer.core.mounts import STORE_VARIABLE
+from lorimer.core.progress import Progress
+from lorimer.deploy.submission import Receipt, Submission
+from lorimer.deploy.uploads import list_local_inputs, upload_inputs
+from lorimer.harness.harness_set import resolve_harnesses
+from lorimer.model.loading.source import locate_model
+from lorimer.runs.names import Goal
+from lorimer.tasks.builtin.settings import BUILTIN
+from lorimer.tasks.sources import git
+from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
+
+if TYPE_CHECKING:
+    from lorimer.deploy.estimate import Estimate
+
+_ROLE_KEYS_UNSUPPORTED_BY_KUBEFLOW = ("priority_class", "runtime_class", "scheduler")
+_MAX_VOLUME_NAME_LENGTH = 63
+_MAX_SCHEDULE_NAME_LENGTH = 40
+_MAX_SKIPPED_TASKS_SHOWN = 10
+
+
+class MissingKubeconfig(InputError):
+    """The namespace has to be checked, but there is no kubeconfig to reach it with."""
+
+
+class NamespaceNotReady(InputError):
+    """The namespace of the user's kubeconfig lacks something that the config names."""
+
+
+@dataclass(frozen=True)
+class PipelineOptions:
+    """Pipeline options say which pipeline to build, and for which orchestrator."""
+
+    target: Literal["kfp", "argo"]
+    goal: Goal
+    config_file: Path | None
+    image: str | None
+    cron: str | None
+    """A schedule, as `parse_cron` returns it. Without one, the pipeline runs once."""
+
+
+def compile_pipeline(options: PipelineOptions, as_template: bool, progress: Progress) -> str:
+    """Return the pipeline as YAML. The config file, if there is one, fills in the defaults of its form."""
+    config = load_config(options.config_file).config if options.config_file else None
+    if config:
+        local_inputs = list_local_inputs(config)
+        if local_inputs:
+            progress.warn(f"a cluster cannot reach {local_inputs[0]}; `lorimer submit` uploads such inputs")
+        _check_target(config, options, progress)
+    cluster = config.cluster if config else ClusterConfig()
+    form = _build_form(config, options)
+
+    # Each orchestrator's library is slow to import.
+    if options.target == "kfp":
+        from lorimer.deploy.pipelines.kubeflow import compile_kfp
+
+        return compile_kfp(options.goal, form, cluster)
+
+    from lorimer.deploy.pipelines import argo
+
+    if options.cron:
+        name = f"lorimer-{_choose_schedule_name(config, options)}"
+        return argo.to_yaml(argo.build_cron_workflow(options.goal, form, cluster, name, options.cron))
+    if as_template:
+        return argo.to_yaml(argo.build_workflow_template(options.goal, form, cluster))
+    return argo.to_yaml(argo.build_workflow(options.goal, form, cluster))
+
+
+class PendingSubmission:
+    """A pending submission is a config that is about to be sent to a cluster.
+
+    Call `check_namespace` unless the user declines it, and then either `estimate` or `submit`.
+    """
+
+    def __init__(
+        self, loaded: LoadedConfig, options: PipelineOptions, namespace: str | None, progress: Progress
+    ) -> None:
+        """Refuse what can be refused without reaching the cluster."""
+        self._loaded = loaded
+        self._config = loaded.config
+        self._options = options
+        self._namespace = namespace
+        self._progress = progress
+        self._schedule_name = _choose_schedule_name(self._config, options)
+        # These are the variables that the run's stages will have, once the namespace has been read.
+        self._cluster_variables: dict[str, str] = {}
+
+        _check_target(self._config, options, progress)
+        _build_form(self._config, options)
+        self._harnesses = resolve_harnesses(
+            self._config.harness, self._config.seed, self._config.promotion.targets
+        )
+
+    def check_namespace(self, is_dry_run: bool) -> None:
+        """Check that the namespace has the Secrets and other things that the config names."""
+        from lorimer.cluster.api import connect_as_user
+        from lorimer.deploy.preflight import check_namespace, needs_namespace_check
+
+        is_required = needs_namespace_check(self._config, self._harnesses)
+        is_useful = self._options.cron or git.Repository.parse(self._config.tasks)
+        if not (is_required or is_useful):
+            return
+
+        api = connect_as_user(self._namespace)
+        if api is None:
+            if is_required and not is_dry_run:
+                raise MissingKubeconfig("checking its Secrets and roles takes a kubeconfig; set KUBECONFIG")
+            self._progress.warn("there is no kubeconfig, so the namespace is not checked")
+            return
+        try:
+            self._cluster_variables = check_namespace(api, self._config, self._harnesses, self._progress.warn)
+        except InputError as error:
+            raise NamespaceNotReady(str(error)) from error
+
+    def check_tasks(self) -> None:
+        """Check that the run will be able to read tasks that it fetches by itself."""
+        tasks = self._config.tasks
+        is_in_unknown_bucket = tasks.startswith("s3://") and not os.environ.get(STORE_VARIABLE)
+        if not is_local(tasks) and not is_in_unknown_bucket:
+            self._count_tasks()
+
+    def estimate(self) -> "Estimate":
+        """Estimate the episodes, tokens and storage of one run, without uploading anything."""
+        task_count = self._count_tasks()
+
+        from lorimer.deploy.estimate import estimate_run
+        from lorimer.training.memory import read_dimensions
+
+        config = self._config
+        if self._options.cron:
+            config = config.model_copy(update={"series": self._schedule_name})
+        dimensions = read_dimensions(locate_model(config.model, weights=False))
+        return estimate_run(config, self._options.goal, self._harnesses, task_count, dimensions)
+
+    def submit(self, host: str, out: str | None) -> Receipt:
+        """Upload the inputs that are on this machine, and start or schedule the run."""
+        options = self._options
+        if options.cron and self._config.tasks != BUILTIN and is_local(self._config.tasks):
+            self._progress.warn(
+                "every run gets the tasks as they are now; to have new ones picked up, keep them in S3 or git"
+            )
+        config = upload_inputs(self._config, os.environ.get(STORE_VARIABLE), self._progress.say)
+        form = _build_form(config, options) | {"run": out or ""}
+
+        if options.target == "kfp":
+            from lorimer.deploy.kubeflow import submit
+        else:
+            from lorimer.deploy.argo import submit
+        return submit(
+            Submission(
+                options.goal, form, config.cluster, self._schedule_name, options.cron, host, self._namespace
+            )
+        )
+
+    def _count_tasks(self) -> int:
+        config = self._config
+        if config.tasks == BUILTIN:
+            return config.builtin.count + config.builtin.held_out
+
+        variables = {**os.environ, **self._choose_git_credentials()}
+        try:
+            with open_seed_tasks(config.tasks, variables=variables) as source:
+                for line in source.refused[:_MAX_SKIPPED_TASKS_SHOWN]:
+                    self._progress.warn(f"{line.name} will be skipped: {line.problems[0]}")
+                return len(source.folders)
+        except InputError as error:
+            raise self._loaded.error_at("tasks", error) from error
+
+    def _choose_git_credentials(self) -> Mapping[str, str]:
+        """Return variables that make git use only the cluster's credentials, since the run has no others."""
+        cluster = self._cluster_variables
+        repository = git.Repository.parse(self._config.tasks)
+        if not (cluster and repository):
+            return {}
+
+        uses_ssh = re.match(r"ssh://|[^/]*@", repository.url)
+        has_ssh_key = cluster.get("GIT_SSH_KEY") and cluster.get("GIT_KNOWN_HOSTS")
+        if uses_ssh and not has_ssh_key:
+            raise self._loaded.error_at(
+                "tasks", "a run needs GIT_SSH_KEY and GIT_KNOWN_HOSTS in one of cluster.secrets"
+            )
+
+        credentials = {name: cluster.get(name, "") for name in git.CREDENTIAL_VARIABLES}
+        return credentials | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_ASKPASS": "", "SSH_AUTH_SOCK": ""}
+
+
+def _check_target(config: Config, options: PipelineOptions, progress: Progress) -> None:
+    """Refuse what Kubeflow cannot give a stage's pod. Lorimer creates the other pods, which take any key."""
+    if options.target != "kfp":
+        return
+    stage_role = config.cluster.role("stage")
+
+    # Kubeflow names each volume after the thing that is mounted.
+    mounted = [volume.claim or volume.secret or volume.config_map for volume in list_volumes(stage_role)]
+    for name in map(str, (*config.cluster.secrets, *mounted)):
+        if "." in name:
+            raise InputError(f"Kubeflow Pipelines cannot mount {name}, because its name has a dot")
+        if len(name) > _MAX_VOLUME_NAME_LENGTH:
+            raise InputError(
+                f"Kubeflow Pipelines cannot mount {name}, "
+                f"because its name is over {_MAX_VOLUME_NAME_LENGTH} characters"
+            )
+
+    for key in _ROLE_KEYS_UNSUPPORTED_BY_KUBEFLOW:
+        if getattr(config.cluster.roles.get("stage"), key, None):
+            raise InputError(f"cluster.roles.stage.{key}: Kubeflow Pipelines cannot set that on a task's pod")
+        if getattr(stage_role, key):
+            progress.warn(
+                f"cluster.roles.all.{key} will not reach the stages' own pods: Kubeflow cannot set it"
+            )
+
+
+def _choose_schedule_name(config: Config | None, options: PipelineOptions) -> str:
+    """Name a schedule after its series, or else after its config file."""
+    if config and config.series:
+        return config.series
+    file_stem = options.config_file.stem.lower() if options.config_file else ""
+    name = re.sub(r"[^a-z0-9]+", "-", file_stem)[:_MAX_SCHEDULE_NAME_LENGTH].strip("-")
+    return name or "scheduled"
+
+
+def _build_form(config: Config | None, options: PipelineOptions) -> dict[str, str | int]:
+    form = fill_form(config, options.goal)
+    if options.cron and "series" in form:
+        form["series"] = _choose_schedule_name(config, options)
+    return form | {"image": options.image or DEFAULT_IMAGE}

@@ -1,0 +1,4 @@
+"""This package works on tasks outside a run. It has a module for each `lorimer tasks` command.
+
+`gate.py` runs the gate on this machine, for these modules and for evaluations.
+"""

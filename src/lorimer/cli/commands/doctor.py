@@ -1,0 +1,65 @@
+"""`lorimer doctor` checks what a run needs, on this machine and on a cluster, and says how to fix it."""
+
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from lorimer.cli.arguments import Commands, add_command, add_json_flag, parse_positive_count
+from lorimer.core.mounts import STORE_VARIABLE
+from lorimer.core.terminal import escape_unprintable, print_json
+
+
+def register(commands: Commands) -> None:
+    command = add_command(commands, "doctor", doctor, "check what a run needs, and say how to fix it")
+    command.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help="a TOML file")
+    command.add_argument("--out", metavar="RUN", help="the store to try (default: LORIMER_STORE)")
+    command.add_argument("--namespace", help="on the cluster of your kubeconfig (default: its own)")
+    command.add_argument(
+        "--gpu-memory",
+        type=parse_positive_count,
+        metavar="GB",
+        help="of one GPU (default: this machine's, else 80)",
+    )
+    command.add_argument("--image", help="with python3, to try NetworkPolicy with (default: LORIMER_IMAGE)")
+    add_json_flag(command)
+
+
+def doctor(arguments: Namespace) -> int:
+    from lorimer.api.doctor import run_check
+
+    results = []
+    for name, check in _list_checks(arguments).items():
+        result = run_check(name, check)
+        results.append(result)
+        if not arguments.json:  # Some checks are slow, so each result is shown as it comes.
+            print(f"{name:9}{result.status:9}{escape_unprintable(result.detail)}", flush=True)
+
+    if arguments.json:
+        print_json({"checks": [asdict(result) for result in results]})
+    return 1 if any(result.status == "failed" for result in results) else 0
+
+
+def _list_checks(arguments: Namespace) -> dict[str, Callable[[], str]]:
+    from lorimer.api import doctor as checks
+    from lorimer.config.loading import load_config
+
+    config = load_config(arguments.config).config if arguments.config else None
+
+    def check_store() -> str:
+        location = arguments.out or os.environ.get(STORE_VARIABLE)
+        if not location:
+            raise checks.CheckSkipped(f"name one with --out or {STORE_VARIABLE}")
+        return checks.check_store(location)
+
+    return {
+        "sandbox": lambda: checks.check_sandbox(config),
+        "store": check_store,
+        "tracking": lambda: checks.check_mlflow(config),
+        "model": lambda: checks.check_model(config),
+        "memory": lambda: checks.check_memory(config, arguments.gpu_memory),
+        "tasks": lambda: checks.check_tasks(config),
+        "cluster": lambda: checks.check_cluster(config, arguments.namespace),
+        "network": lambda: checks.check_network(config, arguments.namespace, arguments.image),
+    }

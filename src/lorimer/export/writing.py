@@ -1,0 +1,53 @@
+"""This module writes an export, so that its output appears either whole or not at all."""
+
+import tempfile
+from collections.abc import Collection
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+from lorimer.core.errors import InputError
+from lorimer.core.redaction import redact
+from lorimer.export.atif import write_atif
+from lorimer.export.episodes import list_stored_batches, read_episodes
+from lorimer.export.parquet import write_parquet
+from lorimer.store.base import Store
+from lorimer.store.locations import check_writable
+
+ExportFormat = Literal["atif", "parquet"]
+
+
+class OutputExists(InputError):
+    """The path for an export already holds something."""
+
+
+def export_episodes(
+    store: Store, export_format: ExportFormat, out: Path, kinds: Collection[str], only_passed: bool
+) -> None:
+    """Export the episodes of a run or an evaluation: as ATIF into a new folder, or as a new Parquet file."""
+    target = out.resolve()
+    _check_unused(out, export_format)
+    check_writable(target.parent)
+
+    model, batches = list_stored_batches(store)
+    episodes = read_episodes(store, batches, kinds, only_passed)
+    first = next(episodes, None)
+    if first is None:
+        raise InputError(f"{store.locate()} holds no such episodes")
+
+    write = write_atif if export_format == "atif" else write_parquet
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".lorimer-", dir=target.parent) as scratch:
+        finished = Path(scratch, "export")
+        write(chain([first], episodes), redact(model), finished)
+        _check_unused(out, export_format)  # A long export gives others time to write there.
+        finished.replace(target)
+
+
+def _check_unused(out: Path, export_format: ExportFormat) -> None:
+    if not out.exists():
+        return
+    if export_format == "parquet":
+        raise OutputExists(f"{out} exists; name a new file")
+    if not out.is_dir() or any(out.iterdir()):
+        raise OutputExists(f"{out} exists; name a new folder")
