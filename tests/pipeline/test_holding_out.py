@@ -1,7 +1,7 @@
 import random
 
 from lorimer.config.whole import Config
-from lorimer.pipeline.task_pool.holding_out import carried_over, hold_out
+from lorimer.pipeline.task_pool.holding_out import assign_splits, recognize_renamed_tasks
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.lineage import LineageEntry, write_lineage
@@ -27,9 +27,9 @@ def test_benchmarks_and_canaries_are_held_out_unless_training_on_them_is_allowed
     tasks = tasks_of(
         tmp_path, mine={}, marked=BENCHMARK, canary=canary, unsolved=BENCHMARK | {"solution/solve.sh": None}
     )
-    assert hold_out(tasks, Config(model="m")).held_out == ["marked", "canary", "unsolved"]
+    assert assign_splits(tasks, Config(model="m")).held_out == ["marked", "canary", "unsolved"]
     allowed = [
-        hold_out(tasks, Config(model="m", seed=seed, train={"on_benchmarks": True})).held_out
+        assign_splits(tasks, Config(model="m", seed=seed, train={"on_benchmarks": True})).held_out
         for seed in range(20)
     ]
     assert {name for names in allowed for name in names[:-1]} == {"mine", "marked", "canary"}
@@ -39,7 +39,7 @@ def test_benchmarks_and_canaries_are_held_out_unless_training_on_them_is_allowed
 def test_a_training_task_that_is_nearly_a_held_out_one_is_left_out(tmp_path):
     def verdict(name, files):
         tasks = tasks_of(tmp_path / name, theirs=BENCHMARK, mine=files)
-        return [task.problems for task in hold_out(tasks, Config(model="m")).skipped]
+        return [task.problems for task in assign_splits(tasks, Config(model="m")).skipped]
 
     assert verdict("copy", {"instruction.md": f"Please:\n{prose('theirs').upper()}."}) == [
         ["it is nearly the same as theirs, which is held out"]
@@ -59,25 +59,27 @@ def test_a_side_follows_the_id_or_group_whatever_else_is_there(tmp_path):
         f"t{at}": {"task.toml": f"[metadata]\ngroup = {at // 4}"} if at < 80 else {} for at in range(200)
     }
     tasks, config = tasks_of(tmp_path, **files), Config(model="m")
-    held_out = set(hold_out(tasks, config).held_out)
+    held_out = set(assign_splits(tasks, config).held_out)
     assert 30 < len(held_out) < 70
     assert all((f"t{at}" in held_out) == (f"t{at - at % 4}" in held_out) for at in range(80))
     some = dict(random.Random(0).sample(list(tasks.items()), 60))
-    assert set(hold_out(some, config).held_out) == held_out & some.keys()
+    assert set(assign_splits(some, config).held_out) == held_out & some.keys()
 
 
 def test_nothing_moves_a_task_that_has_had_a_side(tmp_path):
     tasks = tasks_of(tmp_path, **{f"t{at}": {} for at in range(12)})
-    first = hold_out(tasks, Config(model="m"))
+    first = assign_splits(tasks, Config(model="m"))
     secret, trained = first.held_out[0], min(tasks.keys() - set(first.held_out))
     renamed = {f"new-{name}": task for name, task in tasks.items()}
     other = Config(model="m", seed=5, evaluation={"held_out_share": 0.9})
-    assert hold_out(renamed, other, first.sides).held_out == [f"new-{name}" for name in first.held_out]
+    assert assign_splits(renamed, other, first.split_by_key).held_out == [
+        f"new-{name}" for name in first.held_out
+    ]
 
     grouped = tasks_of(
         tmp_path / "later", **{name: {"task.toml": "[metadata]\ngroup = 1"} for name in (secret, trained)}
     )
-    later = hold_out(tasks | grouped, other, first.sides)
+    later = assign_splits(tasks | grouped, other, first.split_by_key)
     assert secret in later.held_out and trained not in later.held_out
     assert [(one.name, one.problems) for one in later.skipped] == [
         (trained, [f"it would be held out, but its id:{trained} has been trained on"])
@@ -86,14 +88,14 @@ def test_nothing_moves_a_task_that_has_had_a_side(tmp_path):
 
 def test_a_rewrite_among_the_seeds_is_on_its_parents_side(tmp_path):
     tasks = tasks_of(tmp_path, **{f"t{at}": {} for at in range(12)})
-    held_out = hold_out(tasks, Config(model="m")).held_out
+    held_out = assign_splits(tasks, Config(model="m")).held_out
     rewrites = tasks_of(tmp_path / "new", **{f"of-{name}": {} for name in tasks})
     for name, task in tasks.items():
         descent = LineageEntry(
             parent=name, parent_digest=hash_task(task.folder), action="a", direction="b", technique="c"
         )
         write_lineage(rewrites[f"of-{name}"].folder, [descent])
-    assert set(hold_out(tasks | rewrites, Config(model="m")).held_out) == {
+    assert set(assign_splits(tasks | rewrites, Config(model="m")).held_out) == {
         *held_out,
         *(f"of-{name}" for name in held_out),
     }
@@ -101,14 +103,14 @@ def test_a_rewrite_among_the_seeds_is_on_its_parents_side(tmp_path):
 
 def test_a_task_that_is_both_edited_and_renamed_keeps_its_side(tmp_path):
     tasks, config = tasks_of(tmp_path, **{f"t{at}": {} for at in range(20)}), Config(model="m")
-    first = hold_out(tasks, config)
+    first = assign_splits(tasks, config)
     edited = tasks_of(
         tmp_path, **{f"new-{name}": {"instruction.md": f"{prose(name)} Thanks."} for name in tasks}
     )
     gone = {"held-out": {name: tasks.pop(name) for name in first.held_out}, "train": tasks}
-    assert hold_out(edited, config, carried_over(edited, first.sides, gone)).held_out == [
-        f"new-{name}" for name in first.held_out
-    ]
+    assert assign_splits(
+        edited, config, recognize_renamed_tasks(edited, first.split_by_key, gone)
+    ).held_out == [f"new-{name}" for name in first.held_out]
 
 
 def test_tasks_with_one_short_instruction_differ_by_their_images(tmp_path):
@@ -120,7 +122,7 @@ def test_tasks_with_one_short_instruction_differ_by_their_images(tmp_path):
         tmp_path,
         **{f"t{at}": same | {"task.toml": f'environment.docker_image = "repo:{at}"'} for at in range(20)},
     )
-    division = hold_out(tasks, Config(model="m"))
+    division = assign_splits(tasks, Config(model="m"))
     assert division.held_out and not division.skipped
 
 
@@ -133,7 +135,7 @@ def commits_of(folder, repository, numbers):
 
 def test_the_newest_commits_of_each_repository_are_held_out(tmp_path):
     tasks = commits_of(tmp_path, "ours", range(10, 50)) | commits_of(tmp_path, "theirs", range(100, 140))
-    held_out = hold_out(tasks, Config(model="m")).held_out
+    held_out = assign_splits(tasks, Config(model="m")).held_out
     for repository, end in (("ours", 50), ("theirs", 140)):
         numbers = sorted(int(name.split("-")[1]) for name in held_out if name.startswith(repository))
         assert 4 <= len(numbers) <= 16
@@ -142,9 +144,9 @@ def test_the_newest_commits_of_each_repository_are_held_out(tmp_path):
 
 def test_a_later_run_trains_on_no_commit_that_contains_a_held_out_fix(tmp_path):
     tasks = commits_of(tmp_path, "ours", range(20, 40))
-    first = hold_out(tasks, Config(model="m"))
+    first = assign_splits(tasks, Config(model="m"))
     older = commits_of(tmp_path, "ours", range(1, 20))
     newer = commits_of(tmp_path, "ours", range(40, 50))
-    second = hold_out(older | tasks | newer, Config(model="m"), first.sides)
+    second = assign_splits(older | tasks | newer, Config(model="m"), first.split_by_key)
     assert second.held_out == [*first.held_out, *newer]
     assert not second.skipped

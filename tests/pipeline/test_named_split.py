@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lorimer.config.whole import Config
-from lorimer.pipeline.task_pool.holding_out import hold_out
+from lorimer.pipeline.task_pool.holding_out import assign_splits
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.sources.seeds import open_seed_tasks
 from support.runs import read_json
@@ -35,13 +35,16 @@ def test_naming_a_held_out_task_trains_on_the_rest_but_for_its_group(tmp_path):
         tmp_path, a='split = "Test"', b='split = "held_out"\ngroup = 1', c="group = 1", **unnamed
     )
     for seed in range(5):
-        division = hold_out(tasks, config(seed=seed))
+        division = assign_splits(tasks, config(seed=seed))
         assert (division.held_out, division.skipped) == (["a", "b", "c"], [])
 
 
 def test_a_task_that_is_named_for_training_is_never_drawn(tmp_path):
     tasks = write_tasks(tmp_path, a='split = "train"', b="", c="")
-    assert {name for seed in range(20) for name in hold_out(tasks, config(seed=seed)).held_out} == {"b", "c"}
+    assert {name for seed in range(20) for name in assign_splits(tasks, config(seed=seed)).held_out} == {
+        "b",
+        "c",
+    }
 
 
 def test_the_config_names_tasks_by_name_folder_id_or_group(tmp_path):
@@ -53,18 +56,20 @@ def test_the_config_names_tasks_by_name_folder_id_or_group(tmp_path):
         "e": 'split = "lite"',
     }
     tasks = write_tasks(tmp_path, **metadata)
-    division = hold_out(tasks, config("old", "B-7", "pay", "d*"))
+    division = assign_splits(tasks, config("old", "B-7", "pay", "d*"))
     assert (division.held_out, division.skipped) == (["old/a", "b", "c", "d1"], [])
 
 
 def test_a_misspelt_split_is_not_trained_on(tmp_path):
-    (skipped,) = hold_out(write_tasks(tmp_path, a='split = "tset"', b="", c=""), config()).skipped
+    (skipped,) = assign_splits(write_tasks(tmp_path, a='split = "tset"', b="", c=""), config()).skipped
     assert skipped.name == "a" and "its split is 'tset'" in skipped.problems[0]
 
 
 def test_a_named_split_moves_no_task_that_has_had_a_side(tmp_path):
-    first = hold_out(write_tasks(tmp_path, a='split = "test"', b='split = "train"'), config())
-    later = hold_out(write_tasks(tmp_path, a='split = "train"', b='split = "test"'), config(), first.sides)
+    first = assign_splits(write_tasks(tmp_path, a='split = "test"', b='split = "train"'), config())
+    later = assign_splits(
+        write_tasks(tmp_path, a='split = "train"', b='split = "test"'), config(), first.split_by_key
+    )
     assert later.held_out == []
     assert {one.name: one.problems for one in later.skipped} == {
         "a": ["it would be trained on, but its id:a has been held out"],
@@ -80,7 +85,7 @@ def test_a_line_names_its_split(tmp_path):
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with open_seed_tasks(str(tmp_path / "tasks.jsonl")) as seeds:
         tasks = {name: load_task(folder) for name, folder in seeds.folders.items()}
-        assert hold_out(tasks, config()).held_out == ["3"]
+        assert assign_splits(tasks, config()).held_out == ["3"]
 
 
 def test_of_two_copies_the_one_that_is_held_out_stays(lorimer, tmp_path):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from lorimer.pipeline.task_pool.commit_order import place_in_history
+from lorimer.pipeline.task_pool.commit_order import read_commit_position
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.mining import miner
@@ -69,7 +69,7 @@ def test_a_fix_becomes_a_task_with_the_tests_that_turn_and_stay_green(task):
 def test_a_task_records_its_place_in_the_history(task):
     metadata = load_task(task).metadata
     ancestors = git(task.parents[1] / "words", "log", "--format=%H", metadata["commit"]).split()
-    assert place_in_history(load_task(task)) == ("words", len(ancestors))
+    assert read_commit_position(load_task(task)) == ("words", len(ancestors))
 
 
 def test_the_agent_sees_the_tree_before_the_fix_and_no_history(task):

@@ -19,7 +19,7 @@ from lorimer.harness.harness_set import HarnessSet
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.moved_secrets import replace_moved_secrets
 from lorimer.harness.recipes.recipe_file import list_recipe_files
-from lorimer.pipeline.task_pool.changed_tasks import what_changed
+from lorimer.pipeline.task_pool.changed_tasks import describe_changed_tasks
 from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, fixed_settings
 from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
@@ -87,7 +87,7 @@ def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[st
         differences.append(f"it started from other weights, those of {stored.config.model}")
     if stored.tasks_fingerprint != new.tasks_fingerprint:
         differences.append(
-            f"it has other tasks, taken from {stored.config.tasks}{what_changed(stored_run, as_typed.tasks)}"
+            f"it has other tasks, taken from {stored.config.tasks}{describe_changed_tasks(stored_run, as_typed.tasks)}"
         )
 
     if stored.harnesses.space != new.harnesses.space:

@@ -25,7 +25,7 @@ def open_gate_cache(context: RunContext, earlier: Run | None) -> GateCache:
 
 
 def admit_tasks(
-    context: RunContext, label: str, folders: Mapping[str, Path], is_eval_only: IsEvalOnly, passed: GateCache
+    context: RunContext, label: str, folders: Mapping[str, Path], is_eval_only: IsEvalOnly, cache: GateCache
 ) -> tuple[list[PoolTask], list[SkippedTask]]:
     """Put tasks through the gate. Store and return those that pass, and return the others as skipped."""
     with context.progress.phase(label, "gate", len(folders)) as advance:
@@ -36,7 +36,7 @@ def admit_tasks(
                 advance,
                 context.platform.gate_concurrency,
                 is_eval_only,
-                passed,
+                cache,
                 context.baselines,
                 context.config.sandbox,
             )

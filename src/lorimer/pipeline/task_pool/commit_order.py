@@ -1,4 +1,4 @@
-"""Holding out the newest tasks of a repository's history.
+"""This module holds out the newest tasks of a repository's history.
 
 The tree of a later commit contains the fixes of earlier ones. So a task may be trained on only if it is older
 than every held-out task of its repository.
@@ -13,39 +13,46 @@ from lorimer.core.records import SplitName
 from lorimer.tasks.task import Task
 
 
-class PlaceInHistory(NamedTuple):
+class CommitPosition(NamedTuple):
+    """A CommitPosition says where in a repository's history a task was mined."""
+
     repository: str
     commit_number: int
 
 
-def place_in_history(task: Task) -> PlaceInHistory | None:
+def read_commit_position(task: Task) -> CommitPosition | None:
     """Return what `lorimer tasks import git` recorded. A task with a group goes with that group instead."""
     commit_number = task.metadata.get("commit_number")
     if not isinstance(commit_number, int) or "group" in task.metadata:
         return None
-    return PlaceInHistory(str(task.metadata.get("repository")), commit_number)
+    return CommitPosition(str(task.metadata.get("repository")), commit_number)
 
 
-def newest_held_out(
-    sides: Mapping[str, SplitName], places: Mapping[str, PlaceInHistory], remembered: Collection[str]
+def hold_out_newest(
+    splits: Mapping[str, SplitName], positions: Mapping[str, CommitPosition], decided_keys: Collection[str]
 ) -> dict[str, SplitName]:
-    """Give each repository's held-out places to its newest tasks. The `remembered` ones keep their sides."""
+    """Return the splits, rearranged so that each repository's held-out tasks are its newest.
+
+    Both mappings are by a task's key. The tasks with `decided_keys` stay where they are.
+    """
     histories: dict[str, list[str]] = defaultdict(list)
-    for name in sorted(places, key=lambda name: (places[name], name), reverse=True):
-        histories[places[name].repository].append(name)
+    for key in sorted(positions, key=lambda key: (positions[key], key), reverse=True):
+        histories[positions[key].repository].append(key)
 
-    result = dict(sides)
+    rearranged = dict(splits)
     for newest_first in histories.values():
-        numbers_on: dict[SplitName, list[int]] = defaultdict(list)
-        for name in set(newest_first).intersection(remembered):
-            numbers_on[sides[name]].append(places[name].commit_number)
-        newest_trained = max(numbers_on["train"], default=-math.inf)
-        oldest_held_out = min(numbers_on["held-out"], default=math.inf)
+        decided_commits: dict[SplitName, list[int]] = defaultdict(list)
+        for key in newest_first:
+            if key in decided_keys:
+                decided_commits[splits[key]].append(positions[key].commit_number)
+        newest_trained = max(decided_commits["train"], default=-math.inf)
+        oldest_held_out = min(decided_commits["held-out"], default=math.inf)
 
-        newcomers = [name for name in newest_first if name not in remembered]
-        held_out_count = sum(sides[name] == "held-out" for name in newcomers)
-        for rank, name in enumerate(newcomers):
-            number = places[name].commit_number
-            has_a_place = rank < held_out_count and number > newest_trained
-            result[name] = "held-out" if has_a_place or number > oldest_held_out else "train"
-    return result
+        new_keys = [key for key in newest_first if key not in decided_keys]
+        held_out_count = sum(splits[key] == "held-out" for key in new_keys)
+        for rank, key in enumerate(new_keys):
+            commit_number = positions[key].commit_number
+            is_among_newest = rank < held_out_count and commit_number > newest_trained
+            contains_held_out_fix = commit_number > oldest_held_out
+            rearranged[key] = "held-out" if is_among_newest or contains_held_out_fix else "train"
+    return rearranged

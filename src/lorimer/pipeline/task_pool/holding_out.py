@@ -1,8 +1,11 @@
-"""Which of a user's tasks are trained on, and which are kept for evaluation.
+"""This module decides which of a user's tasks are trained on, and which are held out for evaluation.
 
-The user may name a task's side. Otherwise a hash of its group, or else of its id, decides, so other
-tasks coming and going change nothing. Of a repository's commits, the newest are held out.
-Sides are also remembered by id and content, so that a new name, group or share cannot move a task.
+A task that was once held out must never be trained on, nor the reverse. So each task has several keys: its
+group, its id and its content. A run remembers the split of every key, and a task keeps its split for as long
+as one of its keys stays the same.
+
+A new task goes where the user says. Otherwise a hash of its first key decides, so that adding or removing
+other tasks does not move it. Among the commits of one repository, the newest are held out.
 """
 
 import re
@@ -14,147 +17,202 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.records import SkippedTask, SplitName
 from lorimer.core.seeds import derive_seed
-from lorimer.pipeline.task_pool.commit_order import PlaceInHistory, newest_held_out, place_in_history
-from lorimer.pipeline.task_pool.named_split import named_side
+from lorimer.pipeline.task_pool.commit_order import CommitPosition, hold_out_newest, read_commit_position
+from lorimer.pipeline.task_pool.named_split import read_named_split
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
 from lorimer.tasks.task import Task
 
-_LARGEST_LOT = 2**48
-_WORDS: dict[SplitName, str] = {"train": "trained on", "held-out": "held out"}
+# derive_seed returns integers below this bound.
+_SEED_RANGE = 2**48
+_PARTICIPLES: dict[SplitName, str] = {"train": "trained on", "held-out": "held out"}
 
 
 @dataclass(frozen=True)
-class Division:
-    """`skipped` would give a held-out task away, or would change sides. `sides` is all to remember."""
+class SplitAssignment:
+    """A SplitAssignment names the held-out and the skipped tasks. All the others are trained on."""
 
     held_out: list[str]
     skipped: list[SkippedTask]
-    sides: dict[str, SplitName]
+    """These tasks would leak a held-out task, or would move from one split to the other."""
+    split_by_key: dict[str, SplitName]
+    """The next run must remember the split of these keys."""
 
 
 def is_evaluation_only(task: Task, config: Config) -> bool:
-    return task.is_benchmark and not (config.train.on_benchmarks and task.has_oracle)
+    """Tell whether the task belongs to a benchmark that the run may not train on."""
+    may_train_on_benchmark = config.train.on_benchmarks and task.has_oracle
+    return task.is_benchmark and not may_train_on_benchmark
 
 
-def hold_out(
-    tasks: Mapping[str, Task], config: Config, known: Mapping[str, SplitName] | None = None
-) -> Division:
-    """Divide the tasks. `known` has the sides that earlier runs gave, by mark."""
-    known = known or {}
-    reserved = [name for name, task in tasks.items() if is_evaluation_only(task, config)]
-    named: dict[str, SplitName] = {}
+def assign_splits(
+    tasks: Mapping[str, Task], config: Config, remembered: Mapping[str, SplitName] | None = None
+) -> SplitAssignment:
+    """Assign each task to a split. `remembered` has the split that earlier runs gave to each key."""
+    remembered = remembered or {}
+    benchmark_tasks = [name for name, task in tasks.items() if is_evaluation_only(task, config)]
+
+    named_splits: dict[str, SplitName] = {}
+    keys: dict[str, list[str]] = {}
     problems: dict[str, str] = {}
-    marks: dict[str, list[str]] = {}
     for name, task in tasks.items():
-        if name in reserved:
+        if name in benchmark_tasks:
             continue
         try:
-            if side := named_side(name, task, config):
-                named[name] = side
-            marks[name] = _marks(name, task)
+            named_split = read_named_split(name, task, config)
+            if named_split:
+                named_splits[name] = named_split
+            keys[name] = _list_keys(name, task)
         except TaskError as error:
             problems[name] = str(error)
-    places = {
-        marks[name][0]: place
-        for name in marks
-        if name not in named and (place := place_in_history(tasks[name]))
-    }
-    lots = _draw(marks, known, named, places, config, has_reserved=bool(reserved))
+
+    proposed = _propose_splits(tasks, keys, remembered, named_splits, config, bool(benchmark_tasks))
 
     corpus = Corpus(tasks.values())
-    were_trained_on = {name: tasks[name] for name, own in marks.items() if "train" in map(known.get, own)}
-    trained = HeldOutIndex(were_trained_on, corpus, "has been trained on")
-    sides = dict(known)
-    placed: dict[str, SplitName] = {}
-    # A seed is placed before its rewrites, and a task that goes with its group before one that opposes it.
-    for name in sorted(marks, key=lambda name: (named.get(name) == "train", len(marks[name]))):
-        side = named.get(name, lots[marks[name][0]])
-        problem = _clash(marks[name], side, sides)
-        is_newly_held_out = side == "held-out" and "held-out" not in map(known.get, marks[name][1:])
+    trained_before = {name: tasks[name] for name in keys if _has_split(keys[name], "train", remembered)}
+    trained_index = HeldOutIndex(trained_before, corpus, "has been trained on")
+
+    def priority(name: str) -> tuple[bool, int]:
+        """Put a seed before its rewrites, and a task that follows its group before one that opposes it."""
+        return named_splits.get(name) == "train", len(keys[name])
+
+    split_by_key = dict(remembered)
+    assigned: dict[str, SplitName] = {}
+    for name in sorted(keys, key=priority):
+        first_key, *other_keys = keys[name]
+        split = named_splits.get(name, proposed[first_key])
+        problem = _find_conflict(keys[name], split, split_by_key)
+        is_newly_held_out = split == "held-out" and not _has_split(other_keys, "held-out", remembered)
         if not problem and is_newly_held_out:
-            problem = trained.find_problem(tasks[name])
+            problem = trained_index.find_problem(tasks[name])
         if problem:
             problems[name] = problem
         else:
-            placed[name] = side
-            sides |= dict.fromkeys(marks[name], side)
+            assigned[name] = split
+            split_by_key |= dict.fromkeys(keys[name], split)
 
-    held_out = [*(name for name in marks if placed.get(name) == "held-out"), *reserved]
-    guarded = HeldOutIndex({name: tasks[name] for name in held_out}, corpus)
-    for name, side in placed.items():
-        if side == "train" and (problem := guarded.find_problem(tasks[name])):
-            problems[name] = problem
+    held_out = [name for name in keys if assigned.get(name) == "held-out"] + benchmark_tasks
+    held_out_index = HeldOutIndex({name: tasks[name] for name in held_out}, corpus)
+    for name, split in assigned.items():
+        leak = held_out_index.find_problem(tasks[name]) if split == "train" else None
+        if leak:
+            problems[name] = leak
+
     skipped = [SkippedTask(name=name, problems=[problem]) for name, problem in problems.items()]
-    return Division(held_out, skipped, sides)
+    return SplitAssignment(held_out, skipped, split_by_key)
 
 
-def carried_over(
-    tasks: Mapping[str, Task], known: Mapping[str, SplitName], gone: Mapping[SplitName, Mapping[str, Task]]
+def recognize_renamed_tasks(
+    tasks: Mapping[str, Task],
+    remembered: Mapping[str, SplitName],
+    withdrawn: Mapping[SplitName, Mapping[str, Task]],
 ) -> dict[str, SplitName]:
-    """A task that seems new, but is the same as one that has gone, is that one edited and renamed."""
-    sides = dict(known)
-    if not any(gone.values()):
-        return sides
+    """Return the remembered splits, with those of tasks that were both edited and renamed.
+
+    Such a task has no key left in common with its old self. It is recognised as a near-duplicate of a task
+    that has been withdrawn since the last run.
+    """
+    split_by_key = dict(remembered)
+    if not any(withdrawn.values()):
+        return split_by_key
+
     corpus = Corpus(tasks.values())
-    pasts = {side: HeldOutIndex(gone[side], corpus) for side in sorted(gone)}
+    indexes = {split: HeldOutIndex(withdrawn[split], corpus) for split in sorted(withdrawn)}
     for name, task in tasks.items():
-        marks = _marks(name, task)
-        if known.keys().isdisjoint(marks):
-            side = next((side for side, past in pasts.items() if past.match(task)), None)
-            if side:
-                sides[marks[-1]] = side
-    return sides
+        keys = _list_keys(name, task)
+        if any(key in remembered for key in keys):
+            continue
+        for split, index in indexes.items():
+            if index.match(task):
+                split_by_key[keys[-1]] = split
+                break
+    return split_by_key
 
 
-def _clash(marks: list[str], side: SplitName, sides: Mapping[str, SplitName]) -> str | None:
-    for mark in marks:
-        if sides.get(mark, side) != side:
-            return f"it would be {_WORDS[side]}, but its {mark} has been {_WORDS[sides[mark]]}"
+def _list_keys(name: str, task: Task) -> list[str]:
+    """Return the keys by which a task is recognised. The first of them decides the split of a new task.
+
+    A rewrite also has the keys of its seed, and of any task that was chained to it.
+    """
+    lineage = read_lineage(task.folder)
+    keys = []
+
+    group = task.metadata.get("group")
+    if group is not None:
+        keys.append(f"group:{group}")
+
+    seed_name = lineage[0].parent if lineage else name
+    keys.append(f"id:{task.metadata.get('id', seed_name)}")
+    for rewrite in lineage:
+        if rewrite.partner:
+            partner_name = re.sub(r"-[0-9a-f]{8}$", "", rewrite.partner)
+            keys.append(f"id:{partner_name}")
+
+    keys.append(f"content:{hash_task(task.folder)}")
+    keys += [f"content:{rewrite.parent_digest}" for rewrite in lineage]
+    return keys
+
+
+def _has_split(keys: list[str], split: SplitName, split_by_key: Mapping[str, SplitName]) -> bool:
+    return any(split_by_key.get(key) == split for key in keys)
+
+
+def _find_conflict(keys: list[str], split: SplitName, split_by_key: Mapping[str, SplitName]) -> str | None:
+    """Say why a task cannot go to this split, if one of its keys is already in the other."""
+    for key in keys:
+        earlier_split = split_by_key.get(key, split)
+        if earlier_split != split:
+            return f"it would be {_PARTICIPLES[split]}, but its {key} has been {_PARTICIPLES[earlier_split]}"
     return None
 
 
-def _marks(name: str, task: Task) -> list[str]:
-    """The first decides its side. A rewrite has those of its seed, and of any task that was chained to it."""
-    history, group = read_lineage(task.folder), task.metadata.get("group")
-    seed = task.metadata.get("id", history[0].parent if history else name)
-    partners = [re.sub(r"-[0-9a-f]{8}$", "", one.partner) for one in history if one.partner]
-    contents = [hash_task(task.folder), *(one.parent_digest for one in history)]
-    ids = [f"id:{one}" for one in (seed, *partners)]
-    return [*([] if group is None else [f"group:{group}"]), *ids, *(f"content:{one}" for one in contents)]
-
-
-def _draw(
-    marks: Mapping[str, list[str]],
-    known: Mapping[str, SplitName],
-    named: Mapping[str, SplitName],
-    places: Mapping[str, PlaceInHistory],
+def _propose_splits(
+    tasks: Mapping[str, Task],
+    keys: Mapping[str, list[str]],
+    remembered: Mapping[str, SplitName],
+    named_splits: Mapping[str, SplitName],
     config: Config,
-    has_reserved: bool,
+    has_benchmark_tasks: bool,
 ) -> dict[str, SplitName]:
-    """Return a side for each first mark: the one that it has had, else the one named, else by a hash."""
-    past: dict[str, set[SplitName]] = defaultdict(set)
-    wished: dict[str, set[SplitName]] = defaultdict(set)
-    for name, own in marks.items():
-        past[own[0]].update(known[mark] for mark in own if mark in known)
-        if name in named:
-            wished[own[0]].add(named[name])
-    # Where a group's members disagree, "held-out" is the lesser of the two words, and wins.
-    lots: dict[str, SplitName] = {first: min(sides) for first, sides in wished.items()}
-    lots |= {first: known.get(first) or min(sides) for first, sides in past.items() if sides}
-    undecided = past.keys() - lots.keys()
-    if config.evaluation.held_out or "held-out" in named.values():
-        return lots | dict.fromkeys(undecided, "train")
+    """Return a split for each first key: the remembered one, else the named one, else one from a hash."""
+    earlier_splits: dict[str, set[SplitName]] = defaultdict(set)
+    requested_splits: dict[str, set[SplitName]] = defaultdict(set)
+    commit_positions: dict[str, CommitPosition] = {}
+    for name, task_keys in keys.items():
+        first_key = task_keys[0]
+        earlier_splits[first_key].update(remembered[key] for key in task_keys if key in remembered)
+        if name in named_splits:
+            requested_splits[first_key].add(named_splits[name])
+            continue
+        position = read_commit_position(tasks[name])
+        if position:
+            commit_positions[first_key] = position
 
-    new = sorted(
-        (derive_seed(config.seed, "holding out", first) / _LARGEST_LOT, first) for first in undecided
-    )
-    for lot, first in new:
-        lots[first] = "held-out" if lot < config.evaluation.held_out_share else "train"
-    # If that leaves a side empty, the nearest newcomer goes there.
-    if new and "held-out" not in lots.values() and not has_reserved:
-        lots[new[0][1]] = "held-out"
-    if new and "train" not in lots.values():
-        lots[new[-1][1]] = "train"
-    return newest_held_out(lots, places, remembered=past.keys() - undecided)
+    proposed = {key: _prefer_held_out(splits) for key, splits in requested_splits.items()}
+    for key, splits in earlier_splits.items():
+        if splits:
+            proposed[key] = remembered.get(key) or _prefer_held_out(splits)
+    decided_keys = set(proposed)
+    new_keys = earlier_splits.keys() - decided_keys
+
+    user_names_held_out_tasks = config.evaluation.held_out or "held-out" in named_splits.values()
+    if user_names_held_out_tasks:
+        return proposed | dict.fromkeys(new_keys, "train")
+
+    draws = {key: derive_seed(config.seed, "holding out", key) / _SEED_RANGE for key in new_keys}
+    lowest_first = sorted(new_keys, key=lambda key: (draws[key], key))
+    for key in lowest_first:
+        proposed[key] = "held-out" if draws[key] < config.evaluation.held_out_share else "train"
+
+    # If a split is still empty, it gets the new key whose draw came nearest.
+    if new_keys and "held-out" not in proposed.values() and not has_benchmark_tasks:
+        proposed[lowest_first[0]] = "held-out"
+    if new_keys and "train" not in proposed.values():
+        proposed[lowest_first[-1]] = "train"
+    return hold_out_newest(proposed, commit_positions, decided_keys)
+
+
+def _prefer_held_out(splits: set[SplitName]) -> SplitName:
+    """Settle a disagreement between the tasks of one group."""
+    return "held-out" if "held-out" in splits else "train"

@@ -1,4 +1,4 @@
-"""The sides that a user names: with `split` in a task's metadata, or with evaluation.held_out."""
+"""This module reads the split that a user names, in a task's metadata or with evaluation.held_out."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -9,8 +9,8 @@ from lorimer.core.records import SplitName
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.task import Task
 
-_TRAIN = ("train", "training")
-_HELD_OUT = (
+_TRAIN_WORDS = ("train", "training")
+_HELD_OUT_WORDS = (
     "held-out",
     "heldout",
     "holdout",
@@ -24,15 +24,15 @@ _HELD_OUT = (
 )
 
 
-def named_side(name: str, task: Task, config: Config) -> SplitName | None:
-    """Return the side that the user has named for a task, if any. The config outranks the task's own word."""
+def read_named_split(name: str, task: Task, config: Config) -> SplitName | None:
+    """Return the split that the user has named for a task, if any. The config overrides the metadata."""
     if any(_matches(pattern, name, task) for pattern in config.evaluation.held_out):
         return "held-out"
     written = task.metadata.get("split", "")
     word = "-".join(str(written).lower().replace("_", " ").split())
-    if word in _HELD_OUT:
+    if word in _HELD_OUT_WORDS:
         return "held-out"
-    if word in _TRAIN:
+    if word in _TRAIN_WORDS:
         return "train"
     if word and not config.evaluation.held_out:
         raise TaskError(
@@ -41,7 +41,8 @@ def named_side(name: str, task: Task, config: Config) -> SplitName | None:
     return None
 
 
-def unmatched_patterns(tasks: Mapping[str, Task], config: Config) -> list[str]:
+def find_unmatched_patterns(tasks: Mapping[str, Task], config: Config) -> list[str]:
+    """Return the patterns of evaluation.held_out that name none of these tasks."""
     return [
         pattern
         for pattern in config.evaluation.held_out
@@ -51,7 +52,11 @@ def unmatched_patterns(tasks: Mapping[str, Task], config: Config) -> list[str]:
 
 def _matches(pattern: str, name: str, task: Task) -> bool:
     """Tell whether a pattern names the task, a folder above it, its id, its group, or its seed."""
-    seeds = [descent.parent for descent in read_lineage(task.folder)[:1]]
-    labels = [name, *seeds, *(str(task.metadata[key]) for key in ("id", "group") if key in task.metadata)]
+    labels = [name]
+    labels += [str(task.metadata[key]) for key in ("id", "group") if key in task.metadata]
+    lineage = read_lineage(task.folder)
+    if lineage:
+        labels.append(lineage[0].parent)
+
     is_in_folder = fnmatchcase(name, pattern.rstrip("/") + "/*")
     return is_in_folder or any(label == pattern or fnmatchcase(label, pattern) for label in labels)

@@ -1,4 +1,4 @@
-"""The first step of prepare: gate the seed tasks, and hold some out."""
+"""This module is the first part of the prepare stage: it checks the tasks, and holds some of them out."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from lorimer.core.errors import InputError, NonRetryableError
 from lorimer.core.records import PoolTask, SkippedTask, SplitName
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.task_pool.admission import admit_tasks, open_gate_cache
-from lorimer.pipeline.task_pool.holding_out import carried_over, is_evaluation_only
-from lorimer.pipeline.task_pool.inheritance import inherited
+from lorimer.pipeline.task_pool.holding_out import is_evaluation_only, recognize_renamed_tasks
+from lorimer.pipeline.task_pool.inheritance import inherit_pool
 from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
@@ -27,188 +27,218 @@ from lorimer.tasks.files.contents import has_digest
 from lorimer.tasks.sources.seeds import SeedSource, open_seed_tasks
 from lorimer.tasks.task import Task
 
-_SIDES = "sides.json"
+# A series keeps this file beside its runs. It has the split of every task that the series has seen.
+_SERIES_SPLITS_FILE = "sides.json"
 
 
 def split_tasks(context: RunContext) -> None:
+    """Put the run's tasks through the gate, and store which are trained on and which are held out."""
     run = context.run
     earlier = Run(open_store(run.file.earlier.location)) if run.file.earlier else None
-    if _restore_lost_tasks(context, earlier):
+    if _restore_lost_tasks(run, earlier):
         return
-    passed = open_gate_cache(context, earlier)
+
+    gate_cache = open_gate_cache(context, earlier)
     if context.config.tasks == BUILTIN:
-        usable, selection = _select_built_in(context, passed)
+        usable, selection = _select_built_in_tasks(context, gate_cache)
     else:
-        usable, selection = _select_own(context, passed, earlier)
+        usable, selection = _select_users_tasks(context, gate_cache, earlier)
+
     for task in selection.skipped:
         context.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
-    if problem := selection.why_too_few(context.config.tasks, _trains(run)):
+    problem = selection.why_too_few(context.config.tasks, _will_train(run))
+    if problem:
         raise InputError(f"tasks: {problem}")
-    if notice := selection.benchmark_notice:
-        context.progress.say(notice)
+    if selection.benchmark_notice:
+        context.progress.say(selection.benchmark_notice)
 
-    train = [usable[name] for name in selection.train]
-    held_out = [usable[name] for name in selection.held_out]
-    now = {task.name: task.digest for task in (*train, *held_out)}
-    before = earlier.split().seeds if earlier else now
-    split = outputs.Split(
-        train=inherited(context, earlier, train, held_out) if earlier else train,
-        held_out=held_out,
-        skipped=selection.skipped,
-        sides=selection.sides,
-        seeds=now,
-        added=[name for name in now if before.get(name) != now[name]],
-        withdrawn=[name for name in before if before[name] != now.get(name)],
-    )
+    split = _make_split(run, earlier, usable, selection)
     run.save(run.graph.tasks / outputs.SPLIT, split)
-    context.progress.say(f"tasks: {selection.sizes}{_changes_in_words(split, passed.hits)}")
+    context.progress.say(f"tasks: {selection.sizes}{_describe_counts(split, gate_cache.hits)}")
 
 
-def _trains(run: Run) -> bool:
+def _will_train(run: Run) -> bool:
     return run.file.goal != "evaluate"
 
 
-def _select_built_in(context: RunContext, passed: GateCache) -> tuple[dict[str, PoolTask], Selection]:
-    with _built_in_tasks(context.run) as (seeds, others):
-        usable, skipped = _screen(context, seeds | others, lambda name, _: name in others, passed)
-    train = [name for name in usable if name not in others]
-    held_out = [name for name in usable if name in others]
+def _select_built_in_tasks(
+    context: RunContext, gate_cache: GateCache
+) -> tuple[dict[str, PoolTask], Selection]:
+    """Return the usable tasks and their split. Built-in tasks are generated for one split or the other."""
+    with _generate_built_in_tasks(context.run) as (train_folders, held_out_folders):
+
+        def is_eval_only(name: str, task: Task) -> bool:
+            return name in held_out_folders
+
+        usable, skipped = _check_tasks(context, train_folders | held_out_folders, is_eval_only, gate_cache)
+
+    train = [name for name in usable if name not in held_out_folders]
+    held_out = [name for name in usable if name in held_out_folders]
     return usable, Selection(train, held_out, skipped, reserved=[], sides={})
 
 
-def _select_own(
-    context: RunContext, passed: GateCache, earlier: Run | None
+def _select_users_tasks(
+    context: RunContext, gate_cache: GateCache, earlier: Run | None
 ) -> tuple[dict[str, PoolTask], Selection]:
+    """Return the usable tasks and their split, which agrees with that of every earlier run."""
     run = context.run
     config = context.config
 
     def is_eval_only(name: str, task: Task) -> bool:
-        return not _trains(run) or is_evaluation_only(task, config)
+        return not _will_train(run) or is_evaluation_only(task, config)
 
     with open_seed_tasks(config.tasks, run.file.tasks_revision) as source:
-        _record_change(context, source)
+        _update_fingerprint(run, source)
         earlier_names = earlier.split().seeds if earlier else {}
         folders = in_gate_order(source.folders, config, context.progress, earlier_names)
-        usable, skipped = _screen(context, folders, is_eval_only, passed)
+        usable, skipped = _check_tasks(context, folders, is_eval_only, gate_cache)
         skipped += source.refused
         for notice in source.unknown_keys:
             context.progress.warn(notice)
-    if not (_trains(run) or earlier):
-        return usable, Selection([], list(usable), skipped, reserved=[], sides={})
+    if not _will_train(run) and not earlier:
+        return usable, Selection(train=[], held_out=list(usable), skipped=skipped, reserved=[], sides={})
 
     tasks = {name: run.task(entry) for name, entry in usable.items()}
-    known = earlier.split().sides if earlier else {}
-    # The series also knows of runs that failed or were set aside.
+    remembered = earlier.split().sides if earlier else {}
+    # The series also remembers the runs that failed or were set aside.
     series = find_series(run)
-    if series and (stored := load_if_exists(series.store, _SIDES, outputs.Sides)):
-        known = known | stored.sides
+    series_splits = load_if_exists(series.store, _SERIES_SPLITS_FILE, outputs.Sides) if series else None
+    if series_splits:
+        remembered = remembered | series_splits.sides
     if earlier:
-        known = carried_over(tasks, known, _gone(earlier, list(usable.values())))
-    selection = select(tasks, skipped, config, known)
+        remembered = recognize_renamed_tasks(tasks, remembered, _load_withdrawn_tasks(earlier, usable))
+
+    selection = select(tasks, skipped, config, remembered)
     # A split that cannot be run is not remembered, so that its user can name another.
-    if series and _trains(run) and not selection.why_too_few(config.tasks):
-        save(series.store, _SIDES, outputs.Sides(sides=selection.sides))
+    if series and _will_train(run) and not selection.why_too_few(config.tasks):
+        save(series.store, _SERIES_SPLITS_FILE, outputs.Sides(sides=selection.sides))
     return usable, selection
 
 
-def _restore_lost_tasks(context: RunContext, earlier: Run | None) -> bool:
-    """Put back seeds that were removed as damaged, and tell whether that was all there was to do.
+def _check_tasks(
+    context: RunContext, folders: dict[str, Path], is_eval_only: IsEvalOnly, gate_cache: GateCache
+) -> tuple[dict[str, PoolTask], list[SkippedTask]]:
+    """Return the tasks that pass the gate and fit the model's context, and the others with the reason."""
+    admitted, rejected = admit_tasks(context, "checking tasks", folders, is_eval_only, gate_cache)
+    rollouts = context.rollouts(context.checkpoints.tokenizer)
+    tasks = {entry.name: context.run.task(entry) for entry in admitted}
+    fitting, too_long = that_fit(tasks, rollouts, context.progress)
+    if fitting:
+        first_task = next(iter(fitting.values()))
+        rollouts.check_harnesses(first_task)
+    usable = {entry.name: entry for entry in admitted if entry.name in fitting}
+    return usable, rejected + too_long
 
-    The stored split stays, because today's gate and rules could give the run other tasks.
+
+def _make_split(
+    run: Run, earlier: Run | None, usable: dict[str, PoolTask], selection: Selection
+) -> outputs.Split:
+    train = [usable[name] for name in selection.train]
+    held_out = [usable[name] for name in selection.held_out]
+    digests = {task.name: task.digest for task in (*train, *held_out)}
+    earlier_digests = earlier.split().seeds if earlier else digests
+    return outputs.Split(
+        train=inherit_pool(run, earlier, train, held_out) if earlier else train,
+        held_out=held_out,
+        skipped=selection.skipped,
+        sides=selection.sides,
+        seeds=digests,
+        added=[name for name in digests if earlier_digests.get(name) != digests[name]],
+        withdrawn=[name for name in earlier_digests if earlier_digests[name] != digests.get(name)],
+    )
+
+
+def _describe_counts(split: outputs.Split, gate_cache_hits: int) -> str:
+    """Return the end of the stage's last message, like "; 2 added, 1 withdrawn"."""
+    counts = {
+        "unverified": sum(not task.verified for task in (*split.train, *split.held_out)),
+        "added": len(split.added),
+        "withdrawn": len(split.withdrawn),
+        "had passed the gate before": gate_cache_hits,
+    }
+    description = ", ".join(f"{count} {label}" for label, count in counts.items() if count)
+    return f"; {description}" if description else ""
+
+
+def _update_fingerprint(run: Run, source: SeedSource) -> None:
+    """Record the tasks as they are now, because their folder can change while this stage is queued."""
+    if not source.has_fingerprint(run.file.tasks_fingerprint):
+        run.file = run.file.model_copy(update={"tasks_fingerprint": source.fingerprint})
+        run.save(outputs.RUN_FILE, run.file)
+
+
+def _load_withdrawn_tasks(earlier: Run, usable: dict[str, PoolTask]) -> dict[SplitName, dict[str, Task]]:
+    """Return, by split, the earlier run's tasks that this run no longer has."""
+    earlier_split = earlier.split()
+    held_out_names = {entry.name for entry in earlier_split.held_out}
+    current_digests = {entry.digest for entry in usable.values()}
+
+    withdrawn: dict[SplitName, dict[str, Task]] = {"train": {}, "held-out": {}}
+    for name, digest in earlier_split.seeds.items():
+        if digest not in current_digests:
+            split_name: SplitName = "held-out" if name in held_out_names else "train"
+            withdrawn[split_name][name] = earlier.task(PoolTask(name=name, digest=digest))
+    return withdrawn
+
+
+def _restore_lost_tasks(run: Run, earlier: Run | None) -> bool:
+    """Store again the tasks that recovery has removed as damaged, and tell whether there were any.
+
+    The stored split is then kept, because today's gate and rules could give the run other tasks.
     """
-    run = context.run
     split = load_if_exists(run.store, run.graph.tasks / outputs.SPLIT, outputs.Split)
     entries = [*split.train, *split.held_out] if split else []
     lost = [entry for entry in entries if not run.store.exists(f"tasks/{entry.digest}")]
     if not lost:
         return False
-    with _seed_folders(run) as folders:
+    with _open_seed_folders(run) as folders:
         for entry in lost:
-            context.run.stored_tasks.keep(entry.digest, _original_of(entry, folders, run, earlier))
+            run.stored_tasks.keep(entry.digest, _find_original(entry, folders, run, earlier))
     return True
 
 
-def _original_of(entry: PoolTask, folders: dict[str, Path], run: Run, earlier: Run | None) -> Path:
-    key = f"tasks/{entry.digest}"
+def _find_original(entry: PoolTask, folders: dict[str, Path], run: Run, earlier: Run | None) -> Path:
+    """Return a folder with the lost task's exact content, from the seed tasks or from the earlier run."""
     if entry.name in folders and has_digest(folders[entry.name], entry.digest):
         return folders[entry.name]
-    if earlier and (inherited_folder := earlier.stored_tasks.folder(entry.digest)):
+    inherited_folder = earlier.stored_tasks.folder(entry.digest) if earlier else None
+    if inherited_folder:
         return inherited_folder
+    lost_location = run.store.locate(f"tasks/{entry.digest}")
     raise NonRetryableError(
-        f"{entry.name} did not come out the same again. Restore {run.store.locate(key)} from a copy, "
+        f"{entry.name} did not come out the same again. Restore {lost_location} from a copy, "
         f"or remove {run.store.locate(run.graph.tasks.key)} to take the run again from its start"
     )
 
 
 @contextmanager
-def _seed_folders(run: Run) -> Iterator[dict[str, Path]]:
+def _open_seed_folders(run: Run) -> Iterator[dict[str, Path]]:
     if run.config.tasks == BUILTIN:
-        with _built_in_tasks(run) as (seeds, others):
-            yield seeds | others
+        with _generate_built_in_tasks(run) as (train_folders, held_out_folders):
+            yield train_folders | held_out_folders
     else:
         with open_seed_tasks(run.config.tasks, run.file.tasks_revision) as source:
             yield source.folders
 
 
 @contextmanager
-def _built_in_tasks(run: Run) -> Iterator[tuple[dict[str, Path], dict[str, Path]]]:
-    """Yield the folders of those to train on, and of those to hold out."""
+def _generate_built_in_tasks(run: Run) -> Iterator[tuple[dict[str, Path], dict[str, Path]]]:
+    """Yield temporary folders with the built-in tasks to train on, and with those to hold out."""
     config = run.config
+    train_count = config.builtin.count if _will_train(run) else 0
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        seeds = _generate(config, "train", config.builtin.count if _trains(run) else 0, Path(scratch))
-        others = _generate(config, "held-out", config.builtin.held_out, Path(scratch))
-        yield seeds, others
+        train_folders = _write_built_in_tasks(config, "train", train_count, Path(scratch))
+        held_out_folders = _write_built_in_tasks(config, "held-out", config.builtin.held_out, Path(scratch))
+        yield train_folders, held_out_folders
 
 
-def _changes_in_words(split: outputs.Split, known: int) -> str:
-    counts = {
-        "unverified": sum(not task.verified for task in (*split.train, *split.held_out)),
-        "added": len(split.added),
-        "withdrawn": len(split.withdrawn),
-        "had passed the gate before": known,
-    }
-    changes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    return f"; {changes}" if changes else ""
-
-
-def _record_change(context: RunContext, source: SeedSource) -> None:
-    """A folder can change while this stage is queued."""
-    run = context.run
-    if not source.has_fingerprint(run.file.tasks_fingerprint):
-        run.file = run.file.model_copy(update={"tasks_fingerprint": source.fingerprint})
-        run.save(outputs.RUN_FILE, run.file)
-
-
-def _gone(earlier: Run, usable: list[PoolTask]) -> dict[SplitName, dict[str, Task]]:
-    split, present = earlier.split(), {entry.digest for entry in usable}
-    gone: dict[SplitName, dict[str, Task]] = {"train": {}, "held-out": {}}
-    held_out = {entry.name for entry in split.held_out}
-    for name, digest in split.seeds.items():
-        if digest not in present:
-            gone["held-out" if name in held_out else "train"][name] = earlier.task(
-                PoolTask(name=name, digest=digest)
-            )
-    return gone
-
-
-def _generate(config: Config, split: Split, count: int, folder: Path) -> dict[str, Path]:
-    wanted = config.builtin
+def _write_built_in_tasks(config: Config, split: Split, count: int, parent: Path) -> dict[str, Path]:
+    builtin = config.builtin
+    specs = generate_specs(
+        builtin.families, count, builtin.max_depth, builtin.max_breadth, split, config.seed
+    )
     folders = {}
-    for settings in generate_specs(
-        wanted.families, count, wanted.max_depth, wanted.max_breadth, split, config.seed
-    ):
-        folders[settings.name] = folder / settings.name
-        write_task(settings, folders[settings.name])
+    for spec in specs:
+        folders[spec.name] = parent / spec.name
+        write_task(spec, folders[spec.name])
     return folders
-
-
-def _screen(
-    context: RunContext, folders: dict[str, Path], is_eval_only: IsEvalOnly, passed: GateCache
-) -> tuple[dict[str, PoolTask], list[SkippedTask]]:
-    admitted, skipped = admit_tasks(context, "checking tasks", folders, is_eval_only, passed)
-    rollouts = context.rollouts(context.checkpoints.tokenizer)
-    tasks = {entry.name: context.run.task(entry) for entry in admitted}
-    fitting, too_long = that_fit(tasks, rollouts, context.progress)
-    if fitting:
-        rollouts.check_harnesses(next(iter(fitting.values())))
-    return {entry.name: entry for entry in admitted if entry.name in fitting}, skipped + too_long

@@ -1,4 +1,7 @@
-"""What a run decides about its tasks, before and after the gate. `lorimer tasks check` decides the same."""
+"""This module has a run's decisions about its tasks, before and after the gate.
+
+`lorimer tasks check` calls the same functions, so that it reports what a run would do.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -12,8 +15,8 @@ from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask, SplitName
 from lorimer.core.wording import format_count
-from lorimer.pipeline.task_pool.holding_out import hold_out, is_evaluation_only
-from lorimer.pipeline.task_pool.named_split import named_side, unmatched_patterns
+from lorimer.pipeline.task_pool.holding_out import assign_splits, is_evaluation_only
+from lorimer.pipeline.task_pool.named_split import find_unmatched_patterns, read_named_split
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.task import Task
@@ -24,13 +27,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Selection:
-    """The tasks on each side, by name. `reserved` are held out because they are from a benchmark."""
+    """A Selection names the tasks of each split, and those that were skipped."""
 
     train: list[str]
     held_out: list[str]
     skipped: list[SkippedTask]
     reserved: list[str]
+    """These held-out tasks are held out because they belong to a benchmark."""
     sides: dict[str, SplitName]
+    """The next run must remember the split of these keys, which holding_out.py explains."""
 
     @property
     def sizes(self) -> str:
@@ -42,8 +47,7 @@ class Selection:
             return None
         return (
             f"{format_count(len(self.reserved), 'task')} from a benchmark, such as {self.reserved[0]}, "
-            "kept for "
-            "evaluation; train.on_benchmarks=true allows training on those that have a solution"
+            "kept for evaluation; train.on_benchmarks=true allows training on those that have a solution"
         )
 
     def why_too_few(self, source: str, trains: bool = True) -> str | None:
@@ -52,12 +56,14 @@ class Selection:
             return None
         if self.reserved and self.reserved == self.held_out:
             return f"nothing is left to train on: {self.benchmark_notice}"
-        usable = format_count(len(self.train) + len(self.held_out), "usable task")
+
+        usable_count = len(self.train) + len(self.held_out)
+        usable = format_count(usable_count, "usable task")
         needs = "one to train on and one to hold out" if trains else "one"
         text = f"{source} gives {usable}; a run needs at least {needs}"
-        if len(self.train) + len(self.held_out) > 1:
-            side = "held out" if self.held_out else "to be trained on"
-            text += f", but by their split, their group or an earlier run all of these are {side}"
+        if usable_count > 1:
+            fate = "held out" if self.held_out else "to be trained on"
+            text += f", but by their split, their group or an earlier run all of these are {fate}"
         if self.skipped:
             text += f". {self.skipped[0].name} was skipped: {'; '.join(self.skipped[0].problems)}"
         return text
@@ -68,23 +74,23 @@ def in_gate_order(
 ) -> dict[str, Path]:
     """Order the tasks for the gate, which keeps the first of two near-duplicates.
 
-    Those of an earlier run come first, and then those that the user holds out. This also checks
-    evaluation.held_out, since a slip there would train on a task that was meant for evaluation.
+    The tasks of an earlier run come first, and then those that the user holds out. This also checks
+    evaluation.held_out, since a typo there would train on a task that was meant for evaluation.
     """
     tasks = {}
     held_out = set()
     for name, folder in folders.items():
-        with suppress(TaskError):  # the gate or the split will say why
+        with suppress(TaskError):  # The gate or the split reports this error later.
             task = load_task(folder)
             read_lineage(folder)
             tasks[name] = task
-            if named_side(name, task, config) == "held-out":
+            if read_named_split(name, task, config) == "held-out":
                 held_out.add(name)
-    for pattern in unmatched_patterns(tasks, config):
+    for pattern in find_unmatched_patterns(tasks, config):
         problem = f"evaluation.held_out: {pattern!r} matches no task that can be read"
         if not earlier_names:
-            raise InputError(f"{problem}; {_hint(pattern, list(folders))}")
-        progress.warn(problem)  # tasks come and go in a series
+            raise InputError(f"{problem}; {_suggest_name(pattern, list(folders))}")
+        progress.warn(problem)  # In a series, a named task may have been withdrawn.
     order = sorted(folders, key=lambda name: (name not in earlier_names, name not in held_out))
     return {name: folders[name] for name in order}
 
@@ -96,7 +102,8 @@ def that_fit(
     fitting = {}
     skipped = []
     for name, task in tasks.items():
-        if problem := rollouts.find_length_problem(task):
+        problem = rollouts.find_length_problem(task)
+        if problem:
             skipped.append(SkippedTask(name=name, problems=[problem]))
         else:
             fitting[name] = task
@@ -109,21 +116,21 @@ def select(
     usable: Mapping[str, Task],
     skipped: Sequence[SkippedTask],
     config: Config,
-    known: Mapping[str, SplitName] | None = None,
+    remembered: Mapping[str, SplitName] | None = None,
 ) -> Selection:
-    """Divide the tasks that have passed the gate. `skipped` are those that have not."""
-    division = hold_out(usable, config, known)
-    held_out = set(division.held_out)
-    elsewhere = held_out | {task.name for task in division.skipped}
+    """Split the tasks that have passed the gate. The `skipped` tasks are those that have not."""
+    assignment = assign_splits(usable, config, remembered)
+    held_out = set(assignment.held_out)
+    not_trained_on = held_out | {task.name for task in assignment.skipped}
     return Selection(
-        train=[name for name in usable if name not in elsewhere],
+        train=[name for name in usable if name not in not_trained_on],
         held_out=[name for name in usable if name in held_out],
-        skipped=[*skipped, *division.skipped],
+        skipped=[*skipped, *assignment.skipped],
         reserved=[name for name, task in usable.items() if is_evaluation_only(task, config)],
-        sides=division.sides,
+        sides=assignment.split_by_key,
     )
 
 
-def _hint(pattern: str, names: list[str]) -> str:
+def _suggest_name(pattern: str, names: list[str]) -> str:
     nearest = get_close_matches(pattern, names, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"the tasks have names like {names[0]}"
