@@ -1,11 +1,11 @@
-"""Pass rates against tokens: a thick line for each arm, and a thin one for each of its seeds."""
+"""This module plots pass rates against tokens, with a thick line for an arm and a thin one for each seed."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from experiments.findings import Arms, mean_curve
+from experiments.tables import Arms, mean_curve
 
 
 def plot(arms: Arms, title: str, file: Path) -> None:

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from experiments.__main__ import main
-from experiments.batch import _warm_start_of
-from experiments.findings import over_seeds, savings_table, scores_table, tokens_table, tokens_to_reach
-from experiments.kept import KeptTrials
-from experiments.question import names, read_question
-from experiments.trials import ExamTasks, Trial, name_of_run
+from experiments.arms import _reuse_warm_start
+from experiments.question import list_questions, read_question
+from experiments.saved_trials import SavedTrials
+from experiments.tables import mean_over_seeds, savings_table, scores_table, tokens_table, tokens_to_reach
+from experiments.trials import EvaluationTasks, Trial, name_run
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.writers import endpoint
@@ -19,17 +19,17 @@ RESULTS = ROOT / "experiments" / "results"
 WRITER = ["writer.url=http://localhost:1/v1", "writer.model=m"]
 
 
-@pytest.mark.parametrize("name", names())
+@pytest.mark.parametrize("name", list_questions())
 def test_arms_differ_but_have_the_same_tasks_and_steps(name):
     question = read_question(name)
-    arms = [question.settings(arm, 1, WRITER) for arm in question.arms]
-    assert len({name_of_run(one) for one in arms}) == len(arms)
+    arms = [question.load_arm(arm, 1, WRITER) for arm in question.arms]
+    assert len({name_run(one) for one in arms}) == len(arms)
     assert len({one.config.model_dump_json(exclude={"curriculum", "harness"}) for one in arms}) == 1
 
 
 def test_transfer_takes_the_runs_of_scaling():
     folders = [
-        {name_of_run(read_question(name).settings(arm, 1, [])) for arm in ("one", "locality")}
+        {name_run(read_question(name).load_arm(arm, 1, [])) for arm in ("one", "locality")}
         for name in ("scaling", "transfer")
     ]
     assert folders[0] == folders[1]
@@ -44,7 +44,7 @@ def test_a_score_is_reached_where_the_curve_stays_above_it():
 
 def test_intervals_over_three_seeds_cover_the_truth():
     rng = random.Random(0)
-    found = [over_seeds([rng.gauss(0.1, 0.05) for _ in range(3)]) for _ in range(2000)]
+    found = [mean_over_seeds([rng.gauss(0.1, 0.05) for _ in range(3)]) for _ in range(2000)]
     assert 0.93 < sum(abs(mean - 0.1) <= reach for mean, reach in found) / len(found) < 0.97
 
 
@@ -83,18 +83,18 @@ def test_a_mistake_is_refused_before_any_run(words, said, tmp_path, capsys):
 TRIAL = Trial([(0, 0.25), (900, 0.5)], {"held-out tasks": {"a": 1.0, "b": 0.0}}, 0.4, 0.1)
 
 
-def test_kept_trials_give_the_tables_without_their_runs(tmp_path, monkeypatch):
+def test_saved_trials_give_the_tables_without_their_runs(tmp_path, monkeypatch):
     question = read_question("scaling")
     for arm in question.arms:
-        KeptTrials(tmp_path / "kept" / "scaling", question, [], None).add(arm, 1, TRIAL)
-    monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
-    assert main(["scaling", "--seeds=1", f"--trials={tmp_path / 'kept'}", f"--out={tmp_path}"]) == 0
+        SavedTrials(tmp_path / "saved" / "scaling", question, [], None).add(arm, 1, TRIAL)
+    monkeypatch.setattr("experiments.trials._run_lorimer", lambda *words: pytest.fail(str(words)))
+    assert main(["scaling", "--seeds=1", f"--trials={tmp_path / 'saved'}", f"--out={tmp_path}"]) == 0
     assert "| locality | 900 | 10% | 40% | 25% | 50% | 50% |" in (tmp_path / "scaling.md").read_text()
 
 
 @pytest.mark.parametrize("name", sorted(folder.name for folder in RESULTS.iterdir()))
-def test_the_docs_tables_are_those_of_the_kept_trials(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
+def test_the_docs_tables_are_those_of_the_saved_trials(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.trials._run_lorimer", lambda *words: pytest.fail(str(words)))
     assert main([name, f"--trials={RESULTS}", f"--out={tmp_path}"]) == 0
     page = (ROOT / "docs/reference/experiments.md").read_text()
     assert not [part for part in (tmp_path / f"{name}.md").read_text().split("\n\n") if part not in page]
@@ -102,32 +102,32 @@ def test_the_docs_tables_are_those_of_the_kept_trials(name, tmp_path, monkeypatc
 
 def test_a_trial_counts_only_for_its_own_settings_and_tasks(lorimer, tmp_path):
     question = read_question("scaling")
-    KeptTrials(tmp_path, question, [], None).add("one", 1, TRIAL)
-    assert KeptTrials(tmp_path, question, [], None).finished([1, 2]) == {("one", 1): TRIAL}
-    assert not KeptTrials(tmp_path, question, ["rounds=2"], None).finished([1])
+    SavedTrials(tmp_path, question, [], None).add("one", 1, TRIAL)
+    assert SavedTrials(tmp_path, question, [], None).load([1, 2]) == {("one", 1): TRIAL}
+    assert not SavedTrials(tmp_path, question, ["rounds=2"], None).load([1])
     assert lorimer("init", tmp_path).code == 0
-    kept = KeptTrials(tmp_path, question, [], ExamTasks.at(tmp_path / "tasks"))
-    assert not kept.finished([1])
-    kept.add("one", 1, TRIAL)
-    assert KeptTrials(tmp_path, question, [], ExamTasks.at(tmp_path / "tasks")).finished([1])
+    saved = SavedTrials(tmp_path, question, [], EvaluationTasks.read(tmp_path / "tasks"))
+    assert not saved.load([1])
+    saved.add("one", 1, TRIAL)
+    assert SavedTrials(tmp_path, question, [], EvaluationTasks.read(tmp_path / "tasks")).load([1])
     (tmp_path / "tasks/greet/instruction.md").write_text("Do something else.")
-    assert not KeptTrials(tmp_path, question, [], ExamTasks.at(tmp_path / "tasks")).finished([1])
+    assert not SavedTrials(tmp_path, question, [], EvaluationTasks.read(tmp_path / "tasks")).load([1])
 
 
 @pytest.mark.long
 def test_arms_after_the_first_take_its_warm_start_and_need_no_teacher(finished):
     teacher = ["warm_start.teacher.url=http://localhost:1/v1", "warm_start.teacher.model=m"]
-    inherited = _warm_start_of(Run(FolderStore(str(finished[0]))))
-    config = read_question("synthesis").settings("default", 1, [*teacher, *inherited]).config
+    inherited = _reuse_warm_start(Run(FolderStore(str(finished[0]))))
+    config = read_question("synthesis").load_arm("default", 1, [*teacher, *inherited]).config
     assert config.model.startswith(str(finished[0])) and not config.warm_start.teacher.url
 
 
 def test_arms_that_share_a_warm_start_count_only_together(tmp_path):
-    kept = KeptTrials(tmp_path, question := read_question("synthesis"), [], None)
+    saved = SavedTrials(tmp_path, question := read_question("synthesis"), [], None)
     for arm in question.arms:
-        assert not kept.finished([1])
-        kept.add(arm, 1, TRIAL)
-    assert len(kept.finished([1])) == len(question.arms)
+        assert not saved.load([1])
+        saved.add(arm, 1, TRIAL)
+    assert len(saved.load([1])) == len(question.arms)
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_question_is_answered_and_asking_again_runs_nothing(small, tmp_path, m
     assert len(last) == 4 and (tmp_path / "synthesis.png").stat().st_size
     assert len(list(tmp_path.rglob("*.safetensors"))) == 6  # five last models, and the warm start
     tables = (tmp_path / "synthesis.md").read_text()
-    monkeypatch.setattr("experiments.trials._lorimer", lambda *words: pytest.fail(str(words)))
+    monkeypatch.setattr("experiments.trials._run_lorimer", lambda *words: pytest.fail(str(words)))
     assert main(["synthesis", *small]) == 0 and (tmp_path / "synthesis.md").read_text() == tables
 
 
