@@ -35,7 +35,10 @@ class SavedTrials:
         """
         trials: dict[tuple[str, int], Trial] = {}
         for seed in seeds:
-            files = {arm: load_if_exists(self._store, self._key(arm, seed), _TrialFile) for arm in self._question.arms}
+            files = {
+                arm: load_if_exists(self._store, self._key(arm, seed), _TrialFile)
+                for arm in self._question.arms
+            }
             if all(files.values()) or not self._question.shares_warm_start:
                 trials |= {(arm, seed): file.trial for arm, file in files.items() if file}
         return trials

@@ -94,7 +94,9 @@ def measure_trial(
         curve.append((total_tokens, fmean(scores.values())))
 
     if evaluation_harnesses:
-        unseen = [name for name in evaluation_harnesses if normalize_harness_name(name) not in run.harnesses.train]
+        unseen = [
+            name for name in evaluation_harnesses if normalize_harness_name(name) not in run.harnesses.train
+        ]
         finals = {name: _evaluate(run, [name], tasks, jobs) for name in unseen}
     elif tasks:
         finals = {tasks.path.resolve().name: _evaluate(run, harnesses, tasks, jobs)}
@@ -130,7 +132,9 @@ def _count_overhead_tokens(run: Run, round_number: int) -> int:
 
 
 def _count_tokens(batches: Iterable[BatchScores]) -> int:
-    return sum(episode.input_tokens + episode.output_tokens for batch in batches for episode in batch.episodes)
+    return sum(
+        episode.input_tokens + episode.output_tokens for batch in batches for episode in batch.episodes
+    )
 
 
 def _evaluate(run: Run, harnesses: Sequence[str], tasks: EvaluationTasks | None, jobs: int) -> Scores:
