@@ -5,8 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
+from lorimer.core.errors import Damaged, InfrastructureError, LorimerError
+from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.loop.replay import Replay
-from lorimer.pipeline.recovery.damaged_files import recover_file
+from lorimer.pipeline.recovery.damaged_files import find_damaged_key, recover_file
 from lorimer.pipeline.recovery.retries import run_with_recovery
 from lorimer.runs.outputs import Plan
 from lorimer.runs.run import Run
@@ -118,7 +120,7 @@ def test_going_back_is_not_forgotten_when_it_is_cut_short(stopped, tmp_path):
     assert go_back.call_count == 2
 
 
-def test_with_model_and_state_both_damaged_the_round_is_played_again(resume):
+def test_with_model_and_state_both_damaged_the_round_is_run_again(resume):
     _, said = resume(
         "trained", "round-2/train/model/model.safetensors", "round-2/train/state/part-0/*.safetensors"
     )
@@ -138,7 +140,7 @@ def test_batches_of_weights_that_cannot_come_back_are_discarded(resume):
     assert run.updates(run.graph.step("train", 2))[2].logprob_gap < 1e-3
 
 
-def test_what_cannot_be_mended_is_named(lorimer, finished, tiny_config, tmp_path):
+def test_what_cannot_be_recovered_is_named(lorimer, finished, tiny_config, tmp_path):
     run = shutil.copytree(finished[0], tmp_path / "run")
     flip(run / "model/model.safetensors")
     exam = ("--tasks", run, "--harness", "S0T0O0C0W0")
@@ -146,3 +148,32 @@ def test_what_cannot_be_mended_is_named(lorimer, finished, tiny_config, tmp_path
     flip(run / "run.json")
     result = lorimer("run", tiny_config, "--out", run)
     assert result.code == 2 and f"{run}/run.json is damaged: its checksum does not match" in result.err
+
+
+def test_only_a_typed_error_about_this_run_names_a_file_to_recover(finished):
+    run = Run(FolderStore(str(finished[0])))
+    key = "round-1/train/model/a file with spaces"
+    damaged = Damaged(run.store.locate(key), "its checksum does not match")
+    wrapped = InfrastructureError("the model server answered 400")
+    wrapped.__cause__ = damaged
+    assert find_damaged_key(run, damaged) == find_damaged_key(run, wrapped) == key
+
+    # A task's output, quoted in an error, could say anything.
+    assert find_damaged_key(run, InfrastructureError(f"{run.store.locate('judge/x')} is damaged")) is None
+    assert find_damaged_key(run, Damaged(f"{run.location}-2/{key}", "it is missing")) is None
+
+
+@pytest.mark.parametrize("is_running", [False, True], ids=["as it starts", "as it loads other weights"])
+def test_a_model_server_reports_damaged_weights_by_their_key(finished, tmp_path, is_running):
+    run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
+    key = "round-1/train/model/model.safetensors"
+    flip(tmp_path / "run" / key)
+    engine = build_context(run, Mock(), needs_servers=True).engine
+    try:
+        if is_running:
+            engine.sampler("round-2/train/model")
+        with pytest.raises(LorimerError) as raised:
+            engine.sampler("round-1/train/model")
+    finally:
+        engine.release()
+    assert find_damaged_key(run, raised.value) == key

@@ -34,6 +34,15 @@ def test_every_step_trains_on_policy_and_each_round_moves_the_weights(finished):
     assert len({path.read_bytes() for path in run.glob("*/*/model/model.safetensors")}) == 3
 
 
+def test_each_batch_is_its_own_steps_groups_from_the_newest_weights(finished):
+    run = Run(open_store(str(finished[0])))
+    batches = [scores for number in (1, 2) for scores in run.load_round_scores(number)]
+    assert [scores.slots for scores in batches] == [[0, 1], [2, 3], [4, 5]] * 2
+    assert [scores.versions for scores in batches] == [[version] for version in range(6)]
+    assert not any(scores.waiting_seconds for scores in batches)
+    assert not list(finished[0].glob("round-*/rollout/.*"))
+
+
 def test_held_out_tasks_and_harnesses_never_reach_training(finished):
     run, _ = finished
     (held_out,) = read_json(run / "prepare/tasks/split.json")["held_out"]

@@ -82,18 +82,18 @@ def test_a_task_meets_its_anchors_nearest_neighbours_on_successive_steps(seed, k
 
 @given(st.integers(0, 99), st.sampled_from([0, 0.25, 0.5, 0.9]))
 def test_every_harness_is_an_anchor_in_turn_whatever_the_needs(seed, share):
-    rota, needs = (
+    schedule, needs = (
         HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", share, seed),
         dict.fromkeys(TRAIN_HARNESSES, 0),
     )
     draws = round(2 * 18 / (1 - share))
-    anchors = Counter(rota.draw_harnesses(draw, needs | {"S0T0O0C0W0": 1})[0] for draw in range(draws))
+    anchors = Counter(schedule.draw_harnesses(draw, needs | {"S0T0O0C0W0": 1})[0] for draw in range(draws))
     assert anchors == dict.fromkeys(TRAIN_HARNESSES, 2) | {"S0T0O0C0W0": draws - 34}
 
 
 def test_ties_are_shared_evenly():
-    rota = HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", 0, 0)
-    pairs = Counter(tuple(rota.draw_harnesses(draw)) for draw in range(18 * 200))
+    schedule = HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", 0, 0)
+    pairs = Counter(tuple(schedule.draw_harnesses(draw)) for draw in range(18 * 200))
     tied = 0
     for anchor in TRAIN_HARNESSES:
         distances = {name: hamming(anchor, name) for name in TRAIN_HARNESSES if name != anchor}
@@ -107,16 +107,16 @@ def test_ties_are_shared_evenly():
 
 def test_the_ablations_repeat_the_anchor_or_take_any_other():
     def distances(assignment):
-        rota = HarnessSchedule(TRAIN_HARNESSES, 2, assignment, 0, 0)
-        return {hamming(*rota.draw_harnesses(draw)) for draw in range(200)}
+        schedule = HarnessSchedule(TRAIN_HARNESSES, 2, assignment, 0, 0)
+        return {hamming(*schedule.draw_harnesses(draw)) for draw in range(200)}
 
     assert distances("same") == {0} and max(distances("nearest")) <= 3 and distances("random") == {2, 3, 4, 5}
     assert HarnessSchedule(["codex"], 2, "nearest", 0, 0).draw_harnesses(0) == ["codex"]
 
 
 def test_a_black_box_is_the_furthest_neighbour():
-    rota = HarnessSchedule(["codex", "S0T0O0C0W0", "S2T2O2C2W2"], 2, "nearest", 0, 0)
-    assert {tuple(rota.draw_harnesses(draw)) for draw in range(60)} == {
+    schedule = HarnessSchedule(["codex", "S0T0O0C0W0", "S2T2O2C2W2"], 2, "nearest", 0, 0)
+    assert {tuple(schedule.draw_harnesses(draw)) for draw in range(60)} == {
         *(("codex", "S0T0O0C0W0"), ("codex", "S2T2O2C2W2")),
         *(("S0T0O0C0W0", "S2T2O2C2W2"), ("S2T2O2C2W2", "S0T0O0C0W0")),
     }

@@ -30,9 +30,15 @@ def test_it_opens_reports_and_resumes(lorimer, stored):
     )
     assert lorimer("export", run, "--format=parquet", "--out", stored / "episodes.parquet").code == 0
 
+    journal = [read_json(file)["groups"][0][0] for file in run.glob("round-2/rollout/.episodes/step-3/*")]
     result = lorimer("run", stored / "config.toml", "--out", run)
     assert result.code == 0 and "damaged" not in result.err, result.err
     assert "round 2, step 3/3" in result.err and "step 2/3" not in result.err and "afresh" not in result.err
+    # The release had journaled all of the last step's episodes. Their timings show that none was run again.
+    groups = read_json(run / "round-2/rollout/batch-0003.json")["groups"]
+    timings = sorted(episode["sampling_seconds"] for group in groups for episode in group)
+    assert len(journal) == 12 and timings == sorted(episode["sampling_seconds"] for episode in journal)
+    assert not (run / "round-2/rollout/.episodes").exists()
     assert read_json(run / "round-2/train/update-0003.json")["logprob_gap"] < 1e-3
     assert read_json(run / "summary.json")["evaluations"][:9] == before["evaluations"]
     assert lorimer("series", "status", stored / "weekly", "--json").json()["history"][-1]["run"] == "run"

@@ -91,9 +91,8 @@ def tracker(request, tmp_path, monkeypatch):
 def test_a_step_that_was_taken_twice_has_its_second_metrics(run, tracker, lorimer):
     assert lorimer("sync", run.location).code == 0
     before = history(run, "train/gradient_norm")
-    run.save(
-        "round-2/train/update-0001.json", StepMetrics()
-    )  # its figures were damaged, so MLflow's are right
+    # This step's metrics were damaged, so MLflow's are right.
+    run.save("round-2/train/update-0001.json", StepMetrics())
     run.save("round-2/train/update-0002.json", StepMetrics(discarded=True))
     assert lorimer("sync", run.location).code == 0
     assert history(run, "train/discarded") == [(1, 0), (2, 0), (3, 0), (4, 0), (5, 1)]

@@ -235,7 +235,7 @@ def test_a_recipe_is_compared_without_the_one_that_it_extends(released, monkeypa
     ],
 )
 def test_a_released_run_resumes_once_a_secret_has_left_its_recipe(released, monkeypatch, stored, rewritten):
-    """Claiming a run only reads its recipes. Nothing is installed or started."""
+    """Opening a run only reads its recipes. Nothing is installed or started."""
     monkeypatch.setenv("API_KEY", "a-new-key")
     monkeypatch.setenv("TICKETS", "a-new-key")
     config = released / "lines.toml"
