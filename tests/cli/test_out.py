@@ -23,7 +23,7 @@ def evaluation(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["folder", "s3"])
-def test_an_interrupted_evaluation_plays_only_the_other_episodes(
+def test_an_interrupted_evaluation_runs_only_the_other_episodes(
     lorimer, evaluation, tmp_path, monkeypatch, request, place
 ):
     out = request.getfixturevalue("s3") if place == "s3" else tmp_path / "out"

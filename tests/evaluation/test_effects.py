@@ -79,7 +79,7 @@ def test_harnesses_that_are_alike_lie_together_and_their_order_is_called_noise()
     assert np.median(alike.distances) < 0.05 and abs(alike.agreement) < 0.3
 
 
-def test_a_few_twins_played_once_are_close_and_their_order_is_not_vouched_for():
+def test_a_few_twins_run_once_are_close_and_their_order_is_not_vouched_for():
     rng = np.random.default_rng(0)
     alike = measure_similarity(
         [scored(rng, rng.uniform(0.2, 0.8, (2000, 1)) + np.zeros(3), TRAIN_HARNESSES[:3])]

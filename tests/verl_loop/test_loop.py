@@ -77,7 +77,7 @@ grep -q Proceed <&3 && touch done
     assert_trained_as_sampled(sequences, cluster.served)
 
 
-def test_a_crash_and_an_abort_are_played_again(cluster, task):
+def test_a_crash_and_an_abort_are_run_again(cluster, task):
     sequences = cluster.step(task, PLAIN, replies=[TOUCH, "Done"], faults=["crash", "abort"])
     assert [one.reward for one in sequences] == [1]
     assert_trained_as_sampled(sequences, cluster.served)

@@ -81,8 +81,8 @@ def test_a_recipe_is_installed_once_beside_the_loop_and_again_after_a_failure(mo
     async def ask_twice():
         worker = Worker()
         with pytest.raises(LorimerError, match="registry"):
-            await worker.black_boxes("codex:compact")
-        return await asyncio.gather(*(worker.black_boxes("codex:compact") for _ in range(5)))
+            await worker.install_harness("codex:compact")
+        return await asyncio.gather(*(worker.install_harness("codex:compact") for _ in range(5)))
 
     monkeypatch.setattr("lorimer.rollout.black_box.installed", installed)
     assert [boxes["codex:compact"].programs for boxes in asyncio.run(ask_twice())] == [tmp_path] * 5

@@ -1,4 +1,4 @@
-"""The whole config. A key's docstring is its entry in the manual and in the JSON Schema."""
+"""This module defines the whole config. A key's docstring is its entry in the manual and the JSON Schema."""
 
 import re
 from typing import Annotated, Self
@@ -36,13 +36,13 @@ from lorimer.tasks.sources.git import Repository
 from lorimer.training.settings import TrainConfig
 
 
-def _tracking_uri(uri: str) -> str:
+def _validate_tracking_uri(uri: str) -> str:
     if not re.match(r"https?://.|(sqlite|postgresql|mysql|mssql)(\+\w+)?://.", uri):
         raise ValueError("it should be a server like http://host:5000 or a database like sqlite:///mlflow.db")
     return uri
 
 
-def _tasks_source(text: str) -> str:
+def _validate_tasks_source(text: str) -> str:
     try:
         Repository.parse(text)
     except InputError as error:
@@ -50,71 +50,84 @@ def _tasks_source(text: str) -> str:
     return text
 
 
-def _series_name(name: str) -> str:
+def _validate_series_name(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?", name):
         raise ValueError("it takes up to 40 lower-case letters, digits and inner hyphens")
     return name
 
 
 class WarmStartConfig(Section):
+    """These settings control the supervised fine-tuning that comes before RL."""
+
     demonstrations: CountOrZero = 0
-    """Episodes to demonstrate before RL, of which those that pass are imitated; 0 skips the warm start."""
+    """This many episodes are demonstrated before RL, and the model imitates those that pass.
+    0 skips the warm start."""
     batch_size: Count = 8
-    """Demonstrations a step."""
+    """Each step of the warm start learns from this many demonstrations."""
     learning_rate: PositiveFloat = 1e-5
-    """AdamW's."""
+    """This is AdamW's learning rate during the warm start."""
     teacher: EndpointConfig = EndpointConfig()
-    """A model that demonstrates in place of the oracle solutions. It is sent your tasks and the
+    """This model demonstrates instead of the oracles. It is sent your tasks and the
     harness's prompts."""
 
     @model_validator(mode="after")
-    def _teacher_has_work(self) -> Self:
+    def _check_teacher_has_demonstrations(self) -> Self:
         if self.teacher.url and not self.demonstrations:
-            raise ValueError("a teacher is named, so demonstrations must say how many episodes it plays")
+            raise ValueError("a teacher is named, so demonstrations must say how many episodes it runs")
         return self
 
 
 class EvaluationConfig(Section):
+    """These settings choose the held-out tasks, and how many episodes each checkpoint runs on them."""
+
     episodes: Count = 144
-    """Episodes a checkpoint under seen white-box harnesses, as many under unseen ones, and as many
-    under each black box."""
+    """Each checkpoint runs this many episodes under the seen white-box harnesses, as many under the
+    unseen ones, and as many under each black box."""
     held_out_share: float = Field(default=0.25, gt=0, lt=1)
-    """The chance that one of your own tasks is [held out](tasks.md#held-out-tasks), if you name none."""
+    """Each of your own tasks has this chance of being
+    [held out](tasks.md#held-out-tasks), if you name none."""
     held_out: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
-    """Your own tasks [to hold out](tasks.md#naming-the-split), by name, `id` or `group`, like
-    `["billing-*", "fix-17"]`. The others are trained on. Default: chosen by a hash."""
+    """These tasks of your own are [held out](tasks.md#naming-the-split), chosen by name, `id` or
+    `group`, like `["billing-*", "fix-17"]`. The others are trained on. Default: chosen by a hash."""
 
 
 class TrackingConfig(Section):
-    uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
-    """An MLflow server or database. It is stored in `run.json`, so a password goes in MLflow's
-    variables instead. Default: `MLFLOW_TRACKING_URI`, else `RUN/mlflow.db`."""
+    """These settings say where a run is logged in MLflow."""
+
+    uri: Annotated[str, AfterValidator(_validate_tracking_uri)] | None = None
+    """The run logs to this MLflow server or database. It is stored in `run.json`, so a password goes in
+    MLflow's variables instead. Default: `MLFLOW_TRACKING_URI`, else `RUN/mlflow.db`."""
     experiment: str = Field(default="lorimer", min_length=1)
-    """The MLflow experiment."""
+    """The run is logged under this MLflow experiment."""
     model_name: str | None = Field(default=None, pattern=r"^[\w. -]+$")
-    """The registered model. Default: the series, else `"lorimer"`."""
+    """The model is registered in MLflow under this name. Default: the series, else `"lorimer"`."""
 
 
-def _standing_pods(cluster: ClusterConfig, engine: EngineConfig, train: TrainConfig) -> int:
-    """While a round trains: its stages, the model servers and the trainer."""
-    return cluster.workers + 1 + (0 if engine.url else engine.replicas) + train.pods
+def _count_long_lived_pods(cluster: ClusterConfig, engine: EngineConfig, train: TrainConfig) -> int:
+    """Count the pods that stay up while a round trains: its stages, the model servers and the trainer."""
+    stages = cluster.workers + 1  # These are the rollout workers and the train stage.
+    model_servers = 0 if engine.url else engine.replicas
+    return stages + model_servers + train.pods
 
 
 class Config(Section):
+    """A config holds every setting of a run."""
+
     model: str = Field(min_length=1)
-    """A Hugging Face name, a folder or `s3://...`, with safetensors weights."""
-    tasks: Annotated[str, AfterValidator(_tasks_source)] = Field(default=BUILTIN, min_length=1)
-    """`"builtin"`, or [your own](tasks.md#where-tasks-come-from): a folder or JSON Lines, here, in S3
-    or in git."""
+    """Training starts from this model: a Hugging Face name, a folder or `s3://...`, with safetensors
+    weights."""
+    tasks: Annotated[str, AfterValidator(_validate_tasks_source)] = Field(default=BUILTIN, min_length=1)
+    """The tasks are `"builtin"`, or [your own](tasks.md#where-tasks-come-from): a folder or JSON
+    Lines, on this machine, in S3 or in git."""
     rounds: int = Field(default=2, gt=0, le=input_limits.ROUNDS)
-    """How often to plan, rewrite, train and evaluate."""
+    """The run plans, rewrites, trains and evaluates this many times."""
     seed: int = 0
-    """Decides the tasks, the split, the order and the random draws.
+    """The seed decides the tasks, the split, the order and the random draws.
     Two runs still [drift apart](results.md#the-demo)."""
     continue_from: str | None = Field(default=None, min_length=1)
-    """A finished run to [go on from](runs.md#going-on-from-another-run)."""
-    series: Annotated[str, AfterValidator(_series_name)] | None = None
-    """Runs with the same name [go on from one another](weekly.md#a-series)."""
+    """The run [continues from](runs.md#going-on-from-another-run) this finished run."""
+    series: Annotated[str, AfterValidator(_validate_series_name)] | None = None
+    """Runs with the same series name [continue from one another](weekly.md#a-series)."""
     builtin: BuiltinConfig = BuiltinConfig()
     harness: HarnessConfig = HarnessConfig()
     episode: EpisodeConfig = EpisodeConfig()
@@ -134,10 +147,10 @@ class Config(Section):
 
     @property
     def needs_server(self) -> bool:
-        """Otherwise one process can sample and train in turn, on one copy of the model."""
-        engine, train = self.engine, self.train
-        is_asked_for = engine.url or engine.kind or engine.gpus or engine.replicas > 1
-        return bool(is_asked_for or train.max_staleness or train.is_distributed)
+        """Whether sampling needs a model server. If not, one process samples and trains one copy in turn."""
+        engine = self.engine
+        is_requested = engine.url or engine.kind or engine.gpus or engine.replicas > 1
+        return bool(is_requested or self.train.max_staleness or self.train.is_distributed)
 
     @property
     def synthesis_settings(self) -> SynthesisSettings:
@@ -154,17 +167,16 @@ class Config(Section):
 
     @property
     def model_name(self) -> str:
-        """In MLflow's registry. Two series under one name would take each other's aliases."""
+        """The name in MLflow's registry. Each series has its own, or they would move each other's aliases."""
         return self.tracking.model_name or self.series or "lorimer"
 
     @property
     def max_sandboxes_per_worker(self) -> int | None:
-        """For each rollout worker."""
-        return (
-            self.limits.pods
-            and (self.limits.pods - _standing_pods(self.cluster, self.engine, self.train))
-            // self.cluster.workers
-        )
+        """The number of sandboxes that each rollout worker may have open, if `limits.pods` is set."""
+        if not self.limits.pods:
+            return None
+        spare_pods = self.limits.pods - _count_long_lived_pods(self.cluster, self.engine, self.train)
+        return spare_pods // self.cluster.workers
 
     @property
     def pending_timeouts(self) -> PendingTimeouts:
@@ -172,17 +184,18 @@ class Config(Section):
 
     @field_validator("curriculum")
     @classmethod
-    def _skills_exist(cls, curriculum: CurriculumConfig, info: ValidationInfo) -> CurriculumConfig:
-        """Only those of built-in tasks are known beforehand."""
-        known = sorted({skill for family in FAMILIES.values() for skill in family.skills} | set(FOLLOW_UPS))
-        for name in curriculum.cover if info.data.get("tasks") == BUILTIN else ():
-            if name not in known:
-                raise ValueError(f"cover: unknown skill {name!r}; {suggest(name, known)}")
+    def _check_skills_exist(cls, curriculum: CurriculumConfig, info: ValidationInfo) -> CurriculumConfig:
+        if info.data.get("tasks") != BUILTIN:  # Only the built-in tasks' skills are known in advance.
+            return curriculum
+        skills = sorted({skill for family in FAMILIES.values() for skill in family.skills} | set(FOLLOW_UPS))
+        for name in curriculum.cover:
+            if name not in skills:
+                raise ValueError(f"cover: unknown skill {name!r}; {suggest(name, skills)}")
         return curriculum
 
     @field_validator("curriculum")
     @classmethod
-    def _has_a_writer(cls, curriculum: CurriculumConfig, info: ValidationInfo) -> CurriculumConfig:
+    def _check_method_has_writer(cls, curriculum: CurriculumConfig, info: ValidationInfo) -> CurriculumConfig:
         is_model_free = "writer" in info.data and not info.data["writer"].is_model
         if curriculum.method == "self-instruct" and is_model_free and info.data.get("tasks") != BUILTIN:
             raise ValueError("self-instruct needs a writing model: set writer.url or writer.policy")
@@ -190,14 +203,16 @@ class Config(Section):
 
     @field_validator("evaluation")
     @classmethod
-    def _names_own_tasks(cls, evaluation: EvaluationConfig, info: ValidationInfo) -> EvaluationConfig:
+    def _check_held_out_has_tasks(
+        cls, evaluation: EvaluationConfig, info: ValidationInfo
+    ) -> EvaluationConfig:
         if evaluation.held_out and info.data.get("tasks") == BUILTIN:
             raise ValueError("held_out names tasks of your own, so set tasks too; see builtin.held_out")
         return evaluation
 
     @field_validator("engine")
     @classmethod
-    def _can_serve_adapters(cls, engine: EngineConfig, info: ValidationInfo) -> EngineConfig:
+    def _check_adapters_can_be_served(cls, engine: EngineConfig, info: ValidationInfo) -> EngineConfig:
         train = info.data.get("train")
         if engine.is_vllm and train and train.lora_rank and train.precision == "float32":
             raise ValueError('vLLM serves no LoRA adapter in float32; set train.precision="bfloat16"')
@@ -205,19 +220,22 @@ class Config(Section):
 
     @field_validator("cluster")
     @classmethod
-    def _each_worker_has_a_group(cls, cluster: ClusterConfig, info: ValidationInfo) -> ClusterConfig:
+    def _check_each_worker_has_a_group(cls, cluster: ClusterConfig, info: ValidationInfo) -> ClusterConfig:
         if "train" in info.data and cluster.workers > info.data["train"].tasks_per_step:
             raise ValueError("workers share a batch's groups, so there can be train.tasks_per_step at most")
         return cluster
 
     @field_validator("limits")
     @classmethod
-    def _leaves_room_for_episodes(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
-        if limits.pods and all(parts := [info.data.get(name) for name in ("cluster", "engine", "train")]):
-            least = _standing_pods(*parts) + info.data["cluster"].workers  # type: ignore[arg-type]
-            if limits.pods < least:
-                raise ValueError(
-                    f"pods must be {least} or more, for the stages, "
-                    "the servers, the trainer and an episode each"
-                )
+    def _check_room_for_episodes(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
+        # A section that has failed its own validation is missing from `info.data`.
+        if not limits.pods or not {"cluster", "engine", "train"} <= info.data.keys():
+            return limits
+        cluster = info.data["cluster"]
+        min_pods = _count_long_lived_pods(cluster, info.data["engine"], info.data["train"]) + cluster.workers
+        if limits.pods < min_pods:
+            raise ValueError(
+                f"pods must be {min_pods} or more, for the stages, the servers, the trainer, "
+                "and one episode for each rollout worker"
+            )
         return limits

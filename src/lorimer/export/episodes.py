@@ -1,13 +1,13 @@
-"""Every episode that a run or an evaluation has stored, with where it came from."""
+"""This module reads every episode that a run or an evaluation has stored, and masks any secrets in it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lorimer.core.errors import InputError
 from lorimer.core.records import Batch, Episode
-from lorimer.core.redaction import collect_episode_secrets
+from lorimer.core.redaction import collect_episode_secrets, mask_secrets
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
-from lorimer.export.masking import without_secrets
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
@@ -16,7 +16,7 @@ from lorimer.store.documents import load, load_if_exists
 
 @dataclass(frozen=True)
 class BatchSource:
-    """One stored batch. Its `name` is unique in the run."""
+    """A batch's source says which part of a run it came from. Its `name` is unique within the run."""
 
     kind: str
     name: str
@@ -27,6 +27,8 @@ class BatchSource:
 
 @dataclass(frozen=True)
 class ExportedEpisode:
+    """An exported episode has an id that is unique within the run, and knows its batch and its group."""
+
     id: str
     source: BatchSource
     group: int
@@ -34,42 +36,69 @@ class ExportedEpisode:
 
 
 def list_stored_batches(store: Store) -> tuple[str, Iterable[tuple[BatchSource, str]]]:
-    """Return the model's name, and each batch with its key, of a run or of an `eval --out` folder."""
-    if evaluation := load_if_exists(store, outputs.EVALUATION, StoredEvaluation):
-        return evaluation.model, [(_evaluation_of(evaluation.checkpoint), outputs.EPISODES)]
+    """Return the model's name, and the source and store key of each batch of a run or an evaluation."""
+    evaluation = load_if_exists(store, outputs.EVALUATION, StoredEvaluation)
+    if evaluation:
+        return evaluation.model, [(_describe_evaluation(evaluation.checkpoint), outputs.EPISODES)]
+
     if not store.exists(outputs.RUN_FILE):
         raise InputError(f"{store.locate()} holds no run, and no finished `lorimer eval`")
-    if pruned := load_if_exists(store, outputs.PRUNED, outputs.Notice):
+    pruned = load_if_exists(store, outputs.PRUNED, outputs.Notice)
+    if pruned:
         raise InputError(f"{store.locate()}: {pruned.text}")
     run = Run(store)
-    return run.config.model, _batches(run)
+    return run.config.model, _list_run_batches(run)
 
 
 def read_episodes(
     store: Store, batches: Iterable[tuple[BatchSource, str]], kinds: Collection[str], only_passed: bool
 ) -> Iterator[ExportedEpisode]:
+    """Yield the episodes of the batches of these kinds, loading one batch at a time."""
     secrets = collect_episode_secrets()
     for source, key in batches:
-        if source.kind in kinds:
-            for number, group in enumerate(load(store, key, Batch).groups):
-                for at, episode in enumerate(group):
-                    if episode.passed or not only_passed:
-                        name = f"{source.name}-{number:04}-{at:02}"
-                        yield ExportedEpisode(name, source, number, without_secrets(episode, secrets))
+        if source.kind not in kinds:
+            continue
+        for group_index, group in enumerate(load(store, key, Batch).groups):
+            for index, episode in enumerate(group):
+                if episode.passed or not only_passed:
+                    episode_id = f"{source.name}-{group_index:04}-{index:02}"
+                    yield ExportedEpisode(episode_id, source, group_index, _remove_secrets(episode, secrets))
 
 
-def _batches(run: Run) -> Iterator[tuple[BatchSource, str]]:
+def _list_run_batches(run: Run) -> Iterator[tuple[BatchSource, str]]:
     graph = run.graph
     if graph.warm_start and run.ledger.is_done(graph.warm_start):
         yield BatchSource("demonstration", "demonstration"), graph.warm_start / outputs.DEMONSTRATIONS
-    for number in range(1, run.graph.rounds + 1):
+
+    for number in range(1, graph.rounds + 1):
         for step in range(1, run.batch_count(number) + 1):
             source = BatchSource("training", f"round-{number}-step-{step:04}", round=number, step=step)
             yield source, run.batch_key(number, step)
+
     for checkpoint in graph.checkpoints:
         if run.ledger.is_done(checkpoint.scored_by):
-            yield _evaluation_of(checkpoint.name), checkpoint.scored_by / outputs.EPISODES
+            yield _describe_evaluation(checkpoint.name), checkpoint.scored_by / outputs.EPISODES
 
 
-def _evaluation_of(checkpoint: str) -> BatchSource:
+def _describe_evaluation(checkpoint: str) -> BatchSource:
     return BatchSource("evaluation", f"evaluation-{checkpoint}", checkpoint)
+
+
+def _remove_secrets(episode: Episode, secrets: Mapping[str, str]) -> Episode:
+    """Mask an episode's secrets, which the first release stored unmasked.
+
+    An episode that held a secret also loses its token ids, since the secret could be decoded from them.
+    """
+    texts = episode.model_dump(include={"transcript", "evidence"})
+    masked = _mask_recursively(texts, secrets)
+    if masked == texts:
+        return episode
+    return Episode.model_validate(episode.model_dump() | masked | {"calls": []})
+
+
+def _mask_recursively(value: Any, secrets: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _mask_recursively(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mask_recursively(item, secrets) for item in value]
+    return mask_secrets(value, secrets) if isinstance(value, str) else value

@@ -36,8 +36,9 @@ def _main(argv: Sequence[str] | None = None) -> int:
         f"(default: the {len(TRAIN_HARNESSES)} white-box training harnesses)",
     )
     arguments = parser.parse_args(argv)
+
     try:
-        _write(arguments.tasks, arguments.harness or TRAIN_HARNESSES, arguments.out)
+        _write_dataset(arguments.tasks, arguments.harness or TRAIN_HARNESSES, arguments.out)
     except (LorimerError, OSError) as error:
         print(f"lorimer: {error}", file=sys.stderr)
         return error.exit_code if isinstance(error, LorimerError) else 1
@@ -46,43 +47,50 @@ def _main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _write(folder: Path, harness_names: Sequence[str], out: Path) -> None:
+def _write_dataset(folder: Path, harness_names: Sequence[str], out: Path) -> None:
     if out.suffix != ".parquet":
         raise InputError(f"{out} must end in .parquet, by which veRL knows the format")
-    harnesses = list(dict.fromkeys(map(_from_anywhere, harness_names)))
+    harnesses = list(dict.fromkeys(_parse_with_absolute_path(name) for name in harness_names))
     for harness in harnesses:
         HarnessSpace().check(harness.source)
-    load_recipes(map(str, harnesses))  # a broken recipe is refused here, not on a GPU
-    tasks = _usable_tasks(folder, LiveProgress())
+    load_recipes(map(str, harnesses))  # A broken recipe is refused here, and not later on a GPU.
+
+    tasks = _load_usable_tasks(folder, LiveProgress())
     rows = [
         {
-            "data_source": harness.name,  # veRL reports validation by this column
+            "data_source": harness.name,  # veRL reports validation by this column.
             "agent_name": "lorimer",
             "prompt": [{"role": "user", "content": task.instruction}],
             "extra_info": {"index": index, "task": str(task.folder.resolve()), "harness": str(harness)},
         }
         for index, (task, harness) in enumerate(product(tasks, harnesses))
     ]
+
     out.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.Table.from_pylist(rows), out)
     print(f"{format_count(len(rows), 'row')} in {out}, from {format_count(len(tasks), 'task')}")
 
 
-def _from_anywhere(name: str) -> HarnessSpec:
-    """veRL's workers may run in another folder."""
+def _parse_with_absolute_path(name: str) -> HarnessSpec:
+    """Parse a harness's name. A recipe's path is made absolute, as veRL's workers may run elsewhere."""
     spec = HarnessSpec.parse(name)
-    return replace(spec, source=str(Path(spec.source).expanduser().absolute())) if spec.is_file else spec
+    if not spec.is_file:
+        return spec
+    return replace(spec, source=str(Path(spec.source).expanduser().absolute()))
 
 
-def _usable_tasks(path: Path, progress: Progress) -> list[Task]:
-    folders, tasks = find_tasks(path), []
+def _load_usable_tasks(path: Path, progress: Progress) -> list[Task]:
+    folders = find_tasks(path)
+    tasks = []
     for result in run_gate(folders, SandboxConfig(), progress):
         if not result.ok:
             progress.warn(f"skipped {result.task}: {'; '.join(result.problems)}")
             continue
-        tasks.append(load_task(folders[result.task]))
-        if tasks[-1].is_benchmark:
+        task = load_task(folders[result.task])
+        tasks.append(task)
+        if task.is_benchmark:
             progress.warn(f"{result.task} is from a benchmark, which should stay out of training data")
+
     if not tasks:
         raise InputError(f"no task in {path} passed the gate")
     return tasks

@@ -1,4 +1,4 @@
-"""An episode's limits and chat template, from veRL's config and the agent loop's entry in it."""
+"""This module reads an episode's limits and chat template from veRL's config and the agent loop's entry."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from lorimer.gateway.template import ChatTemplate
 from lorimer.model.tokenizer import find_stop_tokens
 from lorimer.sandbox.settings import SandboxConfig
 
+# veRL decides these episode settings. Each has the keys of veRL's config to set instead.
 _SET_BY_VERL = {
     "temperature": "actor_rollout_ref.rollout.temperature",
     "context_tokens": "data.max_prompt_length and data.max_response_length",
@@ -25,47 +26,57 @@ _SET_BY_VERL = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoopSettings:
+    """Loop settings hold all that the agent loop needs to run episodes."""
+
     episode: EpisodeConfig
     sandbox: SandboxConfig
     template: ChatTemplate
 
 
-def read_settings(config: DictConfig, sections: Mapping[str, Any]) -> Settings:
-    """`sections` are episode and sandbox, as in a run's config. Reads the model's files, but no weights."""
+def read_settings(config: DictConfig, sections: Mapping[str, Any]) -> LoopSettings:
+    """Combine veRL's config with the `episode` and `sandbox` sections of the agent loop's entry.
+
+    This reads the model's files, but not its weights.
+    """
     rollout = config.actor_rollout_ref.rollout
     if not config.trainer.use_v1:
         raise InputError("set trainer.use_v1=true: veRL's older trainer takes only one sequence per episode")
     if rollout.enable_rollout_routing_replay:
         raise InputError("turn off rollout.enable_rollout_routing_replay: episodes do not record experts")
+
     source = rollout.agent.agent_loop_config_path
     values = OmegaConf.to_container(OmegaConf.create(dict(sections)), resolve=True)
-    asked = values["episode"]
-    if not isinstance(asked, dict):
+    episode = values["episode"]
+    if not isinstance(episode, dict):
         raise InputError(f"{source}: episode: this is a section, with its keys below it")
-    for key in sorted(asked.keys() & _SET_BY_VERL):
+    conflicts = sorted(episode.keys() & _SET_BY_VERL)
+    if conflicts:
+        key = conflicts[0]
         raise InputError(f"{source}: episode.{key}: veRL decides this; set {_SET_BY_VERL[key]}")
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    served = rollout.max_model_len or get_max_position_embeddings(model.hf_config)
+    server_context = rollout.max_model_len or get_max_position_embeddings(model.hf_config)
     # SGLang keeps the last position for itself.
-    context = min(rollout.prompt_length + rollout.response_length, served - 1)
-    asked |= {"context_tokens": context, "cache_tokens": context}
-    ours = build_config({"model": model.path, **values}, source).config
-    if ours.episode.reply_tokens > rollout.response_length:
+    context = min(rollout.prompt_length + rollout.response_length, server_context - 1)
+    episode |= {"context_tokens": context, "cache_tokens": context}
+
+    settings = build_config({"model": model.path, **values}, source).config
+    if settings.episode.reply_tokens > rollout.response_length:
         raise InputError(
-            f"{source}: episode.reply_tokens: {ours.episode.reply_tokens} is more than "
+            f"{source}: episode.reply_tokens: {settings.episode.reply_tokens} is more than "
             f"data.max_response_length, {rollout.response_length}"
         )
-    return Settings(ours.episode, ours.sandbox, _template(model, config.data))
+    return LoopSettings(settings.episode, settings.sandbox, _build_template(model, config.data))
 
 
-def _template(model: Any, data: DictConfig) -> ChatTemplate:
+def _build_template(model: Any, data: DictConfig) -> ChatTemplate:
     tokenizer = model.tokenizer
     tokenizer.chat_template = model.custom_chat_template or tokenizer.chat_template
     if not tokenizer.chat_template:
         raise InputError(
             f"{model.path} has no chat template; set actor_rollout_ref.model.custom_chat_template"
         )
+
     tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, **data.apply_chat_template_kwargs)
     return ChatTemplate(tokenizer, find_stop_tokens(tokenizer, model.generation_config or GenerationConfig()))

@@ -1,4 +1,7 @@
-"""What the episodes of one veRL worker share. veRL makes a new agent loop for each, so it cannot be there."""
+"""This module holds what the episodes of one veRL worker share.
+
+veRL creates a new agent loop for every episode, so the loop itself cannot keep any of it.
+"""
 
 import asyncio
 import logging
@@ -11,51 +14,59 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.resources import ResourceLimiter
 from lorimer.sandbox.local import LocalSandboxes
-from lorimer.verl.settings import Settings
+from lorimer.verl.settings import LoopSettings
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-class Bench:
-    """What one entry of the agent loop file plays with."""
+class EntryResources:
+    """An entry's resources are the settings and sandboxes for one entry of veRL's agent loop file."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: LoopSettings) -> None:
         self.settings = settings
         self.sandboxes = LocalSandboxes(settings.sandbox)
         self.baselines = BaselineCache()
-        self.slots = asyncio.Semaphore(settings.episode.concurrency)
+        self.episode_slots = asyncio.Semaphore(settings.episode.concurrency)
 
 
 class Worker:
+    """A worker prepares each entry and installs each harness once, however many episodes ask for it."""
+
     def __init__(self) -> None:
-        self.room = ResourceLimiter()
-        self._made: dict[Hashable, asyncio.Task[Any]] = {}
+        self.limiter = ResourceLimiter()
+        self._tasks: dict[Hashable, asyncio.Task[Any]] = {}
 
-    async def bench(self, name: str, read_settings: Callable[[], Settings]) -> Bench:
-        async def make() -> Bench:
-            bench = Bench(await asyncio.to_thread(read_settings))
-            await bench.sandboxes.check()
-            return bench
+    async def prepare_entry(self, name: str, read_settings: Callable[[], LoopSettings]) -> EntryResources:
+        async def prepare() -> EntryResources:
+            entry = EntryResources(await asyncio.to_thread(read_settings))
+            await entry.sandboxes.check()
+            return entry
 
-        return await self._once(("bench", name), make)
+        return await self._run_once(("entry", name), prepare)
 
-    async def black_boxes(self, harness: str) -> dict[str, BlackBox]:
-        """Empty for a white-box harness."""
+    async def install_harness(self, harness: str) -> dict[str, BlackBox]:
+        """Return the installed black box by its name, or nothing for a white-box harness."""
 
         def install() -> dict[str, BlackBox]:
             return install_black_boxes(load_recipes([harness]), _log.warning)
 
-        return await self._once(("harness", harness), lambda: asyncio.to_thread(install))
+        return await self._run_once(("harness", harness), lambda: asyncio.to_thread(install))
 
-    async def _once(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Episodes that ask together wait for the same work. After a failure, the next to ask tries again."""
-        task: asyncio.Task[T] | None = self._made.get(key)
-        if task is None or (task.done() and (task.cancelled() or task.exception())):
-            task = self._made[key] = asyncio.create_task(make())
+    async def _run_once(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Let every caller wait for the same task. After it has failed, the next caller starts it again."""
+        task: asyncio.Task[T] | None = self._tasks.get(key)
+        if task is None or _has_failed(task):
+            task = asyncio.create_task(work())
+            self._tasks[key] = task
         return await asyncio.shield(task)
 
 
+def _has_failed(task: asyncio.Task[Any]) -> bool:
+    return task.done() and (task.cancelled() or task.exception() is not None)
+
+
 @cache
-def worker_on(loop: asyncio.AbstractEventLoop) -> Worker:
+def get_worker(loop: asyncio.AbstractEventLoop) -> Worker:
+    """Return the worker of an event loop, creating it the first time."""
     return Worker()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorimer.core.records import ModelCall, build_prompts
-from lorimer.verl.rows import Row, rows_of
+from lorimer.verl.sequences import TrainingSequence, split_into_sequences
 
 
 def call(parent, added, completion):
@@ -31,7 +31,7 @@ def test_each_sampled_token_is_trained_once_in_its_own_context_within_the_length
     )
     context = max(map(len, sampled)) - 1
     response_length = max(context - prompt_length, *(len(one.logprobs) for one in calls)) + spare
-    rows = rows_of(calls, prompt_length, response_length)
+    rows = split_into_sequences(calls, prompt_length, response_length)
     assert sampled == Counter(
         (*row.prompt, *row.response[: at + 1], row.logprobs[at])
         for row in rows
@@ -46,20 +46,20 @@ def test_each_sampled_token_is_trained_once_in_its_own_context_within_the_length
 
 def test_a_conversation_is_one_row_and_a_fork_repeats_it_as_context():
     calls = [call(None, [1], [2]), call(0, [3], [4]), call(0, [5], [6])]
-    assert rows_of(calls, 9, 9) == [
-        Row([1], [2, 3, 4], [1, 0, 1], [-0.02, 0, -0.04]),
-        Row([1, 2, 5], [6], [1], [-0.06]),
+    assert split_into_sequences(calls, 9, 9) == [
+        TrainingSequence([1], [2, 3, 4], [1, 0, 1], [-0.02, 0, -0.04]),
+        TrainingSequence([1, 2, 5], [6], [1], [-0.06]),
     ]
 
 
 def test_a_conversation_that_outgrows_the_response_goes_on_in_another_row():
     calls = [call(None, [1], [2, 3]), call(0, [4], [5])]
-    assert rows_of(calls, 3, 3) == [
-        Row([1], [2, 3], [1, 1], [-0.02, -0.03]),
-        Row([1, 2, 3], [4, 5], [0, 1], [0, -0.05]),
+    assert split_into_sequences(calls, 3, 3) == [
+        TrainingSequence([1], [2, 3], [1, 1], [-0.02, -0.03]),
+        TrainingSequence([1, 2, 3], [4, 5], [0, 1], [0, -0.05]),
     ]
 
 
 def test_a_call_that_cannot_fit_is_refused_not_cut():
     with pytest.raises(ValueError, match="does not fit"):
-        rows_of([call(None, [1, 2, 3], [4, 5])], 2, 2)
+        split_into_sequences([call(None, [1, 2, 3], [4, 5])], 2, 2)

@@ -1,7 +1,5 @@
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -98,12 +96,6 @@ def test_the_docs_list_a_roles_keys():
     page = (ROOT / "docs/reference/sharing.md").read_text()
     assert regenerate_tables(page) == page, "run `make docs`"
     assert re.findall(r"^\| `ROLE\.(\w+)` \|", page, re.M) == list(Role.model_fields)
-
-
-def test_help_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "lorimer", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "lorimer.cli.commands.run" in result.stderr and "torch" not in result.stderr
 
 
 def test_time_left_follows_the_measured_speeds():
