@@ -40,7 +40,11 @@ def trained_model(tiny_model, tmp_path, monkeypatch):
         ({"settings": {"episode.max_turns": 0}}, "max_turns (from settings)", "max_turns (from --set)"),
         ({"settings": {"rounds": 1}}, "settings rounds=1: evaluate takes", "--set rounds=1: eval takes"),
         ({"settings": {"evaluation.episodes": 2}}, "; attempts sets", "; --attempts sets"),
-        ({"settings": {"episode.max_turns.x": 1}}, "settings episode.max_turns.x", "--set episode.max_turns.x"),
+        (
+            {"settings": {"episode.max_turns.x": 1}},
+            "settings episode.max_turns.x",
+            "--set episode.max_turns.x",
+        ),
         ({"harnesses": ["held-out"]}, "harnesses held-out: the model's", "--harness held-out: the model's"),
         ({"model": "./missing"}, "model: there is no folder", "--model: there is no folder"),
         ({"model": "http://127.0.0.1/v1"}, "model takes a folder", "give it as --endpoint"),
@@ -54,7 +58,9 @@ def test_a_mistake_in_an_evaluation(lorimer, trained_model, mistake, in_python, 
     assert not FLAG.search(str(refusal.value))
 
     overrides = [f"--set={key}={value}" for key, value in given["settings"].items()]
-    result = lorimer("eval", "--model", given["model"], "--tasks=task", "--harness", *given["harnesses"], *overrides)
+    result = lorimer(
+        "eval", "--model", given["model"], "--tasks=task", "--harness", *given["harnesses"], *overrides
+    )
     assert result.code == 2
     assert in_a_command in result.err
 
@@ -71,11 +77,15 @@ def test_a_mistake_in_a_run(lorimer, tiny_config, tmp_path, key, value):
     assert f"{key} (from --set)" in result.err
 
 
-def test_python_and_the_command_give_the_same_scores_and_name_their_own_settings(lorimer, trained_model, capsys):
+def test_python_and_the_command_give_the_same_scores_and_name_their_own_settings(
+    lorimer, trained_model, capsys
+):
     (score,) = api.evaluate(trained_model, "task", ["train"], attempts=2)
     assert "use settings to change them" in capsys.readouterr().err
 
-    result = lorimer("eval", "--model", trained_model, "--tasks=task", "--harness=train", "--attempts=2", "--json")
+    result = lorimer(
+        "eval", "--model", trained_model, "--tasks=task", "--harness=train", "--attempts=2", "--json"
+    )
     assert "use --set to change them" in result.err
     (row,) = result.json()["evaluations"]
     assert vars(score).items() <= row.items()
