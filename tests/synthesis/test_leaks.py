@@ -1,6 +1,6 @@
 import pytest
 
-from lorimer.synthesis.gate.static_checks import static_problems
+from lorimer.synthesis.gate.static_checks import find_static_problems
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
@@ -14,7 +14,7 @@ PROJECT = {
 
 
 def problems(folder, files):
-    return static_problems(load_task(make_task(folder, PROJECT | files)))
+    return find_static_problems(load_task(make_task(folder, PROJECT | files)))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.writers.model_free.hints import opening_of, programs_to_name
+from lorimer.synthesis.writers.model_free.hints import choose_opening, choose_programs
 from lorimer.tasks.docker.build_plan import plan_build
 from lorimer.tasks.docker.image import read_dockerfile
 from lorimer.tasks.harbor.reader import load_task
@@ -98,12 +98,12 @@ FIX = "--- a/f\n+++ b/f\n@@ -1,3 +1,3 @@\n-a\n+b\n c\n-d\n+e\n"
 )
 def test_an_opening_shows_some_of_the_work_or_is_not_offered(tmp_path, solution, opening):
     task = load_task(make_task(tmp_path / "a", {f"solution/{name}": text for name, text in solution.items()}))
-    assert opening_of(task) == opening
+    assert choose_opening(task) == opening
 
 
 def test_the_program_that_applies_a_patch_is_no_hint(tmp_path):
     files = {"solution/solve.sh": f"cd /app && git apply <<END\n{FIX}END\n"}
-    assert programs_to_name(load_task(make_task(tmp_path / "a", files))) == []
+    assert choose_programs(load_task(make_task(tmp_path / "a", files))) == []
 
 
 def test_hints_distractors_and_other_names(rewrite, tmp_path):

@@ -10,7 +10,7 @@ from lorimer.gateway.external import ExternalReply
 from lorimer.store.locations import open_store
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.synthesis.writers.model.client import WriterClient
-from lorimer.synthesis.writers.model.prompts import request_for
+from lorimer.synthesis.writers.model.prompts import build_request
 from lorimer.synthesis.writers.model.replies import runs_new_commands
 from lorimer.tasks.harbor.reader import load_task
 from support.runs import read_json, snapshot
@@ -187,9 +187,10 @@ def test_calls_keep_to_their_limits(tmp_path, limits, most_at_once, least_second
 
 def test_each_action_and_baseline_has_a_prompt_of_its_own(tmp_path):
     task = load_task(make_task(tmp_path, {"environment/big.log": "line\n" * 9000}))
-    asked = [request_for(task, action, ["git"], "posterior") for action in ACTIONS]
+    asked = [build_request(task, action, ["git"], "posterior") for action in ACTIONS]
     asked += [
-        request_for(task, ACTIONS[0], ["git"], one) for one in ("few-shot", "self-instruct", "evol-instruct")
+        build_request(task, ACTIONS[0], ["git"], one)
+        for one in ("few-shot", "self-instruct", "evol-instruct")
     ]
     assert len(set(asked)) == 9
     assert all("touch done" in one and "skills: git" in one and len(one) < 3000 for one in asked)

@@ -5,7 +5,7 @@ import pytest
 from lorimer.core.errors import TaskError
 from lorimer.curriculum.actions import Action
 from lorimer.synthesis.writers.model.replies import apply_reply, is_writable, runs_new_commands
-from lorimer.synthesis.writers.model_free.chaining import kinship
+from lorimer.synthesis.writers.model_free.chaining import compute_chain_key
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
@@ -32,5 +32,5 @@ def test_a_new_run_line_of_the_verifiers_is_a_new_build(tmp_path):
 
 
 def test_it_is_not_chained(tmp_path):
-    assert kinship(load_task(make_task(tmp_path / "apart", SEPARATE))) is None
-    assert kinship(load_task(make_task(tmp_path / "shared"))) is not None
+    assert compute_chain_key(load_task(make_task(tmp_path / "apart", SEPARATE))) is None
+    assert compute_chain_key(load_task(make_task(tmp_path / "shared"))) is not None

@@ -1,53 +1,47 @@
-"""The config's [writer] section."""
+"""This module defines the config's [writer] section, and the other settings that rewriting needs."""
 
 from dataclasses import dataclass
 from typing import Self
 
-from pydantic import (
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from lorimer.core.section import (
-    Concurrency,
-    Count,
-    TokenCount,
-)
+from lorimer.core.section import Concurrency, Count, TokenCount
 from lorimer.curriculum.settings import CurriculumConfig
 from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.tasks.builtin.settings import BuiltinConfig
 
 
 class WriterConfig(EndpointConfig):
+    """These settings name the model that rewrites tasks. Without one, the model-free writer is used."""
+
     policy: bool = False
-    """Write with the model in training, within `episode.context_tokens`."""
+    """If true, the model in training writes the rewrites, within `episode.context_tokens`."""
     max_tokens: TokenCount = 8192
-    """Its longest reply."""
+    """A reply may have at most this many tokens."""
     attempts: Count = 3
-    """Replies for one rewrite, repairs included."""
+    """The model may reply this many times for one rewrite, repairs included."""
     concurrency: Concurrency = 4
-    """Calls at once."""
+    """At most this many calls run at once."""
     requests_per_minute: PositiveFloat | None = None
-    """A rate limit."""
+    """At most this many calls start in a minute."""
     tokens_per_minute: PositiveFloat | None = None
-    """A rate limit, on tokens in and out."""
+    """Calls use at most this many input and output tokens in a minute."""
     token_budget: PositiveInt | None = None
-    """Tokens in and out, for the whole run."""
+    """The whole run may use at most this many input and output tokens."""
     input_price: NonNegativeFloat = 0
-    """Of a million tokens in, for the cost report."""
+    """The cost report uses this price for a million input tokens."""
     output_price: NonNegativeFloat = 0
-    """Of a million tokens out."""
+    """The cost report uses this price for a million output tokens."""
 
     @property
     def is_model(self) -> bool:
+        """Whether a language model writes the rewrites."""
         return bool(self.url or self.policy)
 
     @model_validator(mode="after")
-    def _is_one_model(self) -> Self:
+    def _check_one_model(self) -> Self:
         if self.url and self.policy:
-            raise ValueError("it is either the policy or the model at url")
+            raise ValueError("the writer is either the policy or the model at url, so set only one of them")
         return self
 
 

@@ -119,4 +119,4 @@ def _connect_describer(config: Config, out: Path, scratch: str) -> Describe:
     client = WriterClient(
         partial(ask_endpoint, config.writer), config.writer, open_store(str(out / ".writer"))
     )
-    return partial(write_description, caller=client, config=config.writer)
+    return partial(write_description, client=client, config=config.writer)

@@ -1,4 +1,4 @@
-"""The curriculum stage: from pass rates to a plan."""
+"""The curriculum stage turns the pool's pass rates into a plan: which tasks to keep, retire or rewrite."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -20,87 +20,109 @@ from lorimer.tasks.task import Task
 
 
 def curriculum(context: RunContext, number: int) -> None:
-    run, step = context.run, context.run.graph.step("curriculum", number)
+    """Plan round `number` and store the plan, unless the run has reached one of its limits."""
+    run = context.run
+    step = run.graph.step("curriculum", number)
     if number > 1 and not run.ledger.has_begun(step):
         run.ledger.check_inputs(step)
         cut_off_if_limit_reached(run, number - 1, run.config.train.steps, context.progress)
+    # A run that has been cut off has fewer rounds, and this one may no longer be among them.
     if number <= run.graph.rounds:
-        run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan(context, number)))
+        run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan_round(context, number)))
 
 
-def _plan(context: RunContext, number: int) -> outputs.Plan:
-    history = context.run.rewrites_before(number)
-    seeds = _seeds(context, number)
-    solution = _solve(context, number, seeds, history)
-    if unrewritable := [seed.task for seed in seeds if not seed.offers]:
-        context.progress.say(
-            f"round {number}: no writer can rewrite {format_count(len(unrewritable), 'task')}"
-        )
-    if actions := Counter(choice.action for choice in solution.choices):
-        listing = ", ".join(f"{action} {count}" for action, count in sorted(actions.items()))
-        context.progress.say(f"round {number}: the curriculum chose to {listing}")
+def _plan_round(context: RunContext, number: int) -> outputs.Plan:
+    candidates = _list_candidates(context, number)
+    solution = _solve(context, number, candidates)
+
+    unrewritable = [candidate.task for candidate in candidates if not candidate.offers]
+    if unrewritable:
+        tasks = format_count(len(unrewritable), "task")
+        context.progress.say(f"round {number}: no writer can rewrite {tasks}")
+    action_counts = Counter(choice.action for choice in solution.choices)
+    if action_counts:
+        summary = ", ".join(f"{action} {count}" for action, count in sorted(action_counts.items()))
+        context.progress.say(f"round {number}: the curriculum chose to {summary}")
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 
 
-def _seeds(context: RunContext, number: int) -> list[Candidate]:
-    run, config, rates = context.run, context.config, context.run.pass_rates(number - 1)
+def _list_candidates(context: RunContext, number: int) -> list[Candidate]:
+    """Return each task of the last round with its pass rate, and the rewrites that are worth offering."""
+    run = context.run
+    method = context.config.curriculum.method
+    pass_rates = run.pass_rates(number - 1)
     tasks = run.tasks_easiest_first(number - 1)
-    offers = list_offers(tasks, config.synthesis_settings, context.custom.writer)
-    # Without a model, what failed in the last round would most likely fail again.
-    history = run.load_synthesis(number - 1).rewrites if number > 1 else []
-    failed = {(one.parent, one.action) for one in history if not (one.child or config.writer.is_model)}
-    seeds = []
-    for name in (entry.name for entry in run.candidates(number - 1)):
-        rate = rates.get(name, PassRate())
-        own = {
-            action: offer
-            for action, offer in offers[name].items()
-            if (name, action) not in failed
-            and not (config.curriculum.method == "paper" and is_futile(rate.mean, action))
-        }
-        seeds.append(
-            Candidate(
-                name,
-                rate,
-                find_skills(tasks[name]),
-                own,
-                _looks(tasks[name]) if config.curriculum.method == "easy-to-hard" else (),
-            )
-        )
-    return seeds
+    offers_by_task = list_offers(tasks, context.config.synthesis_settings, context.custom.writer)
+    hopeless_rewrites = _find_hopeless_rewrites(context, number)
+
+    candidates = []
+    for entry in run.candidates(number - 1):
+        task = tasks[entry.name]
+        rate = pass_rates.get(entry.name, PassRate())
+        offers = {}
+        for action, offer in offers_by_task[entry.name].items():
+            is_pointless = method == "paper" and is_futile(rate.mean, action)
+            if not is_pointless and (entry.name, action) not in hopeless_rewrites:
+                offers[action] = offer
+        difficulty = _estimate_difficulty(task) if method == "easy-to-hard" else ()
+        candidates.append(Candidate(entry.name, rate, find_skills(task), offers, difficulty))
+    return candidates
 
 
-def _looks(task: Task) -> tuple[int, int]:
-    settings = read_builtin_spec(task)
-    solution = sum(step.oracle.stat().st_size for step in task.steps) if task.has_oracle else 0
-    return settings.depth + settings.breadth if settings else 0, len(task.instruction) + solution
+def _find_hopeless_rewrites(context: RunContext, number: int) -> set[tuple[str, Action]]:
+    """Return the last round's failed rewrites if no model writes, because they would fail in the same way."""
+    if number == 1 or context.config.writer.is_model:
+        return set()
+    rewrites = context.run.load_synthesis(number - 1).rewrites
+    return {(rewrite.parent, rewrite.action) for rewrite in rewrites if not rewrite.child}
 
 
-def _solve(
-    context: RunContext, number: int, seeds: list[Candidate], history: list[outputs.Rewrite]
-) -> Solution:
-    config, wanted = context.config, context.config.curriculum
+def _estimate_difficulty(task: Task) -> tuple[int, int]:
+    """Return a sort key: a built-in task's depth plus breadth, then the length of instruction and oracle."""
+    spec = read_builtin_spec(task)
+    level = spec.depth + spec.breadth if spec else 0
+    oracle_bytes = sum(step.oracle.stat().st_size for step in task.steps) if task.has_oracle else 0
+    return level, len(task.instruction) + oracle_bytes
+
+
+def _solve(context: RunContext, number: int, candidates: list[Candidate]) -> Solution:
+    """Make the plan. While the coverage targets cannot all be met, warn and drop one of them."""
+    config = context.config
+    limits = _compute_limits(context, number, candidates)
     measured: dict[Action, list[tuple[PassRate, PassRate]]] = defaultdict(list)
-    for one in history:
-        if one.after.attempts and one.before.attempts:
-            measured[one.action].append((one.before, one.after))
-    rewritable = sum(bool(seed.offers) for seed in seeds)
-    limits = PlanLimits(
-        select=rewritable if wanted.select is None else min(wanted.select, rewritable),
-        retire=int(wanted.retire_share * len(seeds)),
-        cover={normalize_skill(skill): target for skill, target in wanted.cover.items()},
-    )
-    if wanted.method == "easy-to-hard":
-        limits = replace(limits, retire=len(seeds) * (config.rounds - number) // config.rounds)
-    if config.writer.token_budget and wanted.method != "paper":
-        left = max(config.writer.token_budget - count_spent_tokens(context.run.store), 0)
-        limits = replace(limits, budget=left / (context.run.graph.rounds - number + 1))
+    for rewrite in context.run.rewrites_before(number):
+        if rewrite.before.attempts and rewrite.after.attempts:
+            measured[rewrite.action].append((rewrite.before, rewrite.after))
+
     while True:
         try:
-            return make_plan(wanted.method, seeds, limits, measured, (config.seed, number))
+            return make_plan(config.curriculum.method, candidates, limits, measured, (config.seed, number))
         except InfeasiblePlan as error:
             if not error.skills:
                 raise
             dropped = error.skills[-1]
             context.progress.warn(f"round {number}: planning without curriculum.cover.{dropped}: {error}")
-            limits = replace(limits, cover={name: n for name, n in limits.cover.items() if name != dropped})
+            cover = {skill: target for skill, target in limits.cover.items() if skill != dropped}
+            limits = replace(limits, cover=cover)
+
+
+def _compute_limits(context: RunContext, number: int, candidates: list[Candidate]) -> PlanLimits:
+    config = context.config
+    settings = config.curriculum
+    rewritable = sum(bool(candidate.offers) for candidate in candidates)
+    select = rewritable if settings.select is None else min(settings.select, rewritable)
+
+    if settings.method == "easy-to-hard":
+        # Round r of R trains on r/R of the tasks.
+        retire = len(candidates) * (config.rounds - number) // config.rounds
+    else:
+        retire = int(settings.retire_share * len(candidates))
+
+    budget = None
+    if config.writer.token_budget and settings.method != "paper":
+        tokens_left = max(config.writer.token_budget - count_spent_tokens(context.run.store), 0)
+        rounds_left = context.run.graph.rounds - number + 1
+        budget = tokens_left / rounds_left
+
+    cover = {normalize_skill(skill): target for skill, target in settings.cover.items()}
+    return PlanLimits(select=select, budget=budget, retire=retire, cover=cover)

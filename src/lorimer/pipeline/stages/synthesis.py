@@ -1,18 +1,23 @@
-"""The synthesis stage: carry out the plan, let through what passes the gate, and probe that."""
+"""The synthesis stage carries out a round's plan, and stores the new pool.
+
+A writer rewrites the planned tasks. A rewrite that passes the gate replaces its parent, and is probed.
+"""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import ModelUsage, PassRate, PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.core.wording import format_count
+from lorimer.curriculum.plan import Choice
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.probing import probe_tasks
 from lorimer.pipeline.task_pool.admission import store_task
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.synthesis.writers.base import Order
+from lorimer.synthesis.writers.base import Draft, Order
 from lorimer.synthesis.writers.dispatch import rewrite_tasks
 from lorimer.synthesis.writers.rewriter import Rewriter, RewriteResult
 from lorimer.tasks.files.diff import diff_tasks
@@ -22,136 +27,170 @@ from lorimer.tasks.task import Task
 
 
 def synthesis(context: RunContext, number: int) -> None:
-    run, step = context.run, context.run.graph.step("synthesis", number)
+    """Make the pool of round `number`."""
+    run = context.run
+    step = run.graph.step("synthesis", number)
 
     def work() -> None:
         if run.store.exists(step / outputs.POOL):
-            _restore_children(context, number)
+            _restore_missing_rewrites(context, number)
         else:
-            run.save(step / outputs.POOL, _synthesize(context, number))
+            run.save(step / outputs.POOL, _build_pool(context, number))
 
     run.ledger.run_once(step, work)
 
 
-def _restore_children(context: RunContext, number: int) -> None:
-    """Those that were removed as damaged. The step's result stays, or all later rounds would be void."""
-    run, step = context.run, context.run.graph.step("synthesis", number)
-
-    def missing() -> list[PoolTask]:
-        return [entry for entry in run.pool(number) if not run.store.exists(f"tasks/{entry.digest}")]
-
-    parents, plan = {entry.parent for entry in missing()}, _plan(run, number)
-    plan = plan.model_copy(update={"choices": [one for one in plan.choices if one.task in parents]})
-    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        for outcome in _rewrite(context, number, plan, Path(scratch))[0]:
-            if draft := outcome.accepted:
-                store_task(context.run, str(draft.name), draft.folder)
-    for entry in missing():
-        raise NonRetryableError(
-            f"{entry.name} did not come out the same again. "
-            f"Restore {run.store.locate(f'tasks/{entry.digest}')} "
-            f"from a copy, or remove {run.store.locate(step.key)} to take the run again from there"
-        )
-
-
-def _plan(run: Run, number: int) -> outputs.Plan:
-    return run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
-
-
-def _synthesize(context: RunContext, number: int) -> outputs.Pool:
-    run, before = context.run, context.run.pass_rates(number - 1)
-    plan = _plan(run, number)
+def _build_pool(context: RunContext, number: int) -> outputs.Pool:
+    run = context.run
+    choices = _load_choices(run, number)
+    old_rates = run.pass_rates(number - 1)
     pool = {entry.name: entry for entry in run.candidates(number - 1)}
+
+    # Both of these are keyed by the parent's name.
     children: dict[str, PoolTask] = {}
     diffs: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        outcomes, spending = _rewrite(context, number, plan, Path(scratch))
-        for outcome in outcomes:
-            parent, draft = outcome.order.name, outcome.accepted
-            if draft:
-                diffs[parent] = diff_tasks(outcome.order.task.folder, draft.folder)
-                children[parent] = store_task(context.run, str(draft.name), draft.folder).model_copy(
-                    update={"parent": parent, "seeds": _seeds_of(pool, parent, draft.partner)}
-                )
+        results, usage = _run_writer(context, number, choices, Path(scratch))
+        for result in results:
+            parent = result.order.name
+            if result.accepted:
+                diffs[parent] = diff_tasks(result.order.task.folder, result.accepted.folder)
+                children[parent] = _store_child(run, pool, parent, result.accepted)
             else:
-                context.progress.warn(f"round {number}: {parent} stays as it is: {outcome.failures[-1]}")
+                context.progress.warn(f"round {number}: {parent} stays as it is: {result.failures[-1]}")
     run.save(run.graph.step("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
-    if outcomes:
-        context.progress.say(
-            f"round {number}: synthesized {format_count(len(children), 'task')} of {len(outcomes)} planned"
-        )
-    if spending.calls:
-        context.progress.say(f"round {number}: the writer took {spending.summary(len(children))}")
-    retired = [pool.pop(choice.task) for choice in plan.choices if choice.action == "retire"]
+
+    if results:
+        accepted = format_count(len(children), "task")
+        context.progress.say(f"round {number}: synthesized {accepted} of {len(results)} planned")
+    if usage.calls:
+        context.progress.say(f"round {number}: the writer took {usage.summary(len(children))}")
+
+    retired = [pool.pop(choice.task) for choice in choices if choice.action == "retire"]
     tasks = list((pool | children).values())
-    known = {name: rate for name, rate in before.items() if name not in children}
-    rates = probe_tasks(context, number, tasks, known, len(children))
-    rewrites = [
-        outputs.Rewrite(
-            parent=(parent := outcome.order.name),
-            action=outcome.order.action,
-            child=children[parent].name if parent in children else None,
-            technique=outcome.accepted.technique if outcome.accepted else None,
-            failures=outcome.failures,
-            before=before.get(parent, PassRate()),
-            after=rates.get(children[parent].name, PassRate()) if parent in children else PassRate(),
-        )
-        for outcome in outcomes
-    ]
-    return outputs.Pool(tasks=tasks, retired=retired, rewrites=rewrites, pass_rates=rates, spending=spending)
+    kept_rates = {name: rate for name, rate in old_rates.items() if name not in children}
+    new_rates = probe_tasks(context, number, tasks, kept_rates, len(children))
+    rewrites = [_record_rewrite(result, children, old_rates, new_rates) for result in results]
+    return outputs.Pool(tasks=tasks, retired=retired, rewrites=rewrites, pass_rates=new_rates, spending=usage)
 
 
-def _seeds_of(pool: dict[str, PoolTask], parent: str, partner: str | None) -> list[str]:
-    return list(dict.fromkeys([*pool[parent].roots, *(pool[partner].roots if partner else ())]))
+def _load_choices(run: Run, number: int) -> list[Choice]:
+    return run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan).choices
 
 
-def _rewrite(
-    context: RunContext, number: int, plan: outputs.Plan, scratch: Path
+def _store_child(run: Run, pool: Mapping[str, PoolTask], parent: str, draft: Draft) -> PoolTask:
+    """Store an accepted draft, and return its entry with the seed tasks that went into it."""
+    seeds = list(pool[parent].roots)
+    if draft.partner:
+        seeds += pool[draft.partner].roots
+    entry = store_task(run, str(draft.name), draft.folder)
+    return entry.model_copy(update={"parent": parent, "seeds": list(dict.fromkeys(seeds))})
+
+
+def _record_rewrite(
+    result: RewriteResult,
+    children: Mapping[str, PoolTask],
+    old_rates: Mapping[str, PassRate],
+    new_rates: Mapping[str, PassRate],
+) -> outputs.Rewrite:
+    parent = result.order.name
+    child = children.get(parent)
+    return outputs.Rewrite(
+        parent=parent,
+        action=result.order.action,
+        child=child.name if child else None,
+        technique=result.accepted.technique if result.accepted else None,
+        failures=result.failures,
+        before=old_rates.get(parent, PassRate()),
+        after=new_rates.get(child.name, PassRate()) if child else PassRate(),
+    )
+
+
+def _run_writer(
+    context: RunContext, number: int, choices: Sequence[Choice], scratch: Path
 ) -> tuple[list[RewriteResult], ModelUsage]:
-    run, config = context.run, context.config
-    if not any(choice.rewrite for choice in plan.choices):
+    """Make the rewrites among these choices. The accepted drafts lie under `scratch`."""
+    if not any(choice.rewrite for choice in choices):
         return [], ModelUsage()
+    run = context.run
+    config = context.config
     pool = run.tasks_easiest_first(number - 1)
-    restored = {one.child for one in run.rewrites_before(number) if one.technique == UNDO}
-    orders = [
-        Order(
-            choice.task,
-            pool[choice.task],
-            choice.rewrite,
-            derive_seed(config.seed, number, choice.task),
-            choice.added_skills,
-            _earlier(run, pool[choice.task], restored),
-        )
-        for choice in plan.choices
-        if choice.rewrite
-    ]
-    held_out = {entry.name: run.task(entry) for entry in run.split().held_out}
-    screen = context.rollouts(context.checkpoints.tokenizer).find_length_problem
-    workshop = Rewriter(
-        pool,
-        held_out,
-        context.sandboxes(),
-        scratch,
-        context.platform.gate_concurrency,
-        screen,
-        context.baselines,
-        context.config.sandbox,
+    orders = _list_orders(context, number, choices, pool)
+
+    rewriter = Rewriter(
+        pool=pool,
+        held_out={entry.name: run.task(entry) for entry in run.split().held_out},
+        find_other_problem=context.rollouts(context.checkpoints.tokenizer).find_length_problem,
+        sandboxes=context.sandboxes(),
+        scratch=scratch,
+        concurrency=context.platform.gate_concurrency,
+        baselines=context.baselines,
+        sandbox_config=config.sandbox,
     )
-    policy = (
-        context.engine.sampler(context.checkpoints.key(run.graph.checkpoint_after(number - 1)))
-        if config.writer.policy
-        else None
-    )
+    policy = None
+    if config.writer.policy:
+        policy = context.engine.sampler(context.checkpoints.key(run.graph.checkpoint_after(number - 1)))
     with context.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
         return rewrite_tasks(
-            workshop, orders, config.synthesis_settings, run.store, policy, advance, context.custom.writer
+            rewriter, orders, config.synthesis_settings, run.store, policy, advance, context.custom.writer
         )
 
 
-def _earlier(run: Run, task: Task, restored: set[str | None]) -> Task | None:
-    """A parent comes back once, or the two could take turns for ever."""
-    history = read_lineage(task.folder)
-    if not history or history[-1].parent in restored:
+def _list_orders(
+    context: RunContext, number: int, choices: Sequence[Choice], pool: Mapping[str, Task]
+) -> list[Order]:
+    run = context.run
+    already_restored = {rewrite.child for rewrite in run.rewrites_before(number) if rewrite.technique == UNDO}
+    return [
+        Order(
+            name=choice.task,
+            task=pool[choice.task],
+            action=choice.rewrite,
+            seed=derive_seed(context.config.seed, number, choice.task),
+            added_skills=choice.added_skills,
+            earlier=_load_restorable_parent(run, pool[choice.task], already_restored),
+        )
+        for choice in choices
+        if choice.rewrite
+    ]
+
+
+def _load_restorable_parent(run: Run, task: Task, already_restored: set[str | None]) -> Task | None:
+    """Return the task that this one was rewritten from, if a writer may bring it back.
+
+    A parent comes back only once, or it and its child could replace each other for ever.
+    """
+    lineage = read_lineage(task.folder)
+    if not lineage or lineage[-1].parent in already_restored:
         return None
-    folder = run.stored_tasks.folder(history[-1].parent_digest)
+    folder = run.stored_tasks.folder(lineage[-1].parent_digest)
     return load_task(folder) if folder else None
+
+
+def _restore_missing_rewrites(context: RunContext, number: int) -> None:
+    """Write again the rewrites that recovery has removed from the store as damaged.
+
+    The stored pool stays as it is, because a different one would invalidate all later rounds.
+    """
+    run = context.run
+    parents = {entry.parent for entry in _list_missing_tasks(run, number)}
+    choices = [choice for choice in _load_choices(run, number) if choice.task in parents]
+    with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+        results, _ = _run_writer(context, number, choices, Path(scratch))
+        for result in results:
+            if result.accepted:
+                store_task(run, str(result.accepted.name), result.accepted.folder)
+
+    still_missing = _list_missing_tasks(run, number)
+    if still_missing:
+        entry = still_missing[0]
+        task_location = run.store.locate(f"tasks/{entry.digest}")
+        step_location = run.store.locate(run.graph.step("synthesis", number).key)
+        raise NonRetryableError(
+            f"{entry.name} did not come out the same again. Restore {task_location} from a copy, "
+            f"or remove {step_location} to take the run again from there"
+        )
+
+
+def _list_missing_tasks(run: Run, number: int) -> list[PoolTask]:
+    return [entry for entry in run.pool(number) if not run.store.exists(f"tasks/{entry.digest}")]

@@ -1,4 +1,4 @@
-"""Tasks that have passed the gate, so that a later run, or a retry, need not play them again."""
+"""This module remembers which tasks have passed the gate, so that a retry or a later run skips them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,28 +10,35 @@ from lorimer.store.documents import save
 from lorimer.tasks.files.contents import hash_task
 
 _FOLDER = "gate"
-# Raise it whenever the gate becomes stricter, so that no task is let through on a weaker gate's word.
+# Raise this whenever the gate becomes stricter, so that passes of the weaker gate no longer count.
 _GATE_VERSION = 2
 
 
 class GateCache:
-    """A failure is not kept, since its cause may pass. `conditions` is all else that a result depends on."""
+    """The cache holds one empty document for each pass. Failures are not kept: their cause may go away.
+
+    It reads all of `stores`, and writes to the first. `conditions` describes everything besides the task
+    that a result depends on, such as the sandbox's settings.
+    """
 
     def __init__(self, stores: Sequence[Store], conditions: str) -> None:
-        """It reads all the stores, and writes to the first."""
-        self._store, self._conditions = stores[0], conditions
-        self._own, *others = (set(store.names(_FOLDER)) for store in stores)
-        self._known = self._own.union(*others)
         self.hits = 0
+        self._store = stores[0]
+        self._conditions = conditions
+        self._own_keys = set(self._store.names(_FOLDER))
+        self._all_keys = self._own_keys.union(*(store.names(_FOLDER) for store in stores[1:]))
 
     def make_key(self, folder: Path, is_eval_only: bool) -> str:
         conditions = hashlib.sha256(f"{_GATE_VERSION} {is_eval_only} {self._conditions}".encode()).hexdigest()
         return f"{hash_task(folder)}-{conditions[:12]}.json"
 
-    def has(self, name: str) -> bool:
-        self.hits += name in self._known
-        return name in self._known
+    def has(self, key: str) -> bool:
+        """Return whether the task with this key has passed before, and if so count a hit."""
+        is_hit = key in self._all_keys
+        if is_hit:
+            self.hits += 1
+        return is_hit
 
-    def add(self, name: str) -> None:
-        if name not in self._own:
-            save(self._store, f"{_FOLDER}/{name}", Document())
+    def add(self, key: str) -> None:
+        if key not in self._own_keys:
+            save(self._store, f"{_FOLDER}/{key}", Document())

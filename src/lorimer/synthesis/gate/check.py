@@ -1,4 +1,4 @@
-"""The gate that every task passes before it is used. docs/reference/tasks.md lists its checks."""
+"""This module puts tasks through the gate: `check_tasks` takes a set of tasks, and `Gate.check` takes one."""
 
 import asyncio
 import os
@@ -16,17 +16,19 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate.cache import GateCache
-from lorimer.synthesis.gate.dynamic_checks import Trial
-from lorimer.synthesis.gate.static_checks import static_problems
+from lorimer.synthesis.gate.dynamic_checks import DynamicChecks
+from lorimer.synthesis.gate.static_checks import find_static_problems
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex
 from lorimer.tasks.task import Task
 
-_MOST_LOST = 0.1
-_TRIES = 3
+_MAX_ATTEMPTS = 3
+_MAX_SHARE_OF_SANDBOX_FAILURES = 0.1
+_START_TIMEOUT_SECONDS = 60
 _UNVERIFIED = "it is unverified: with no solution/solve.sh, nothing shows that its tests can be passed"
 
-# A task that is only for evaluation needs only working tests, so that a published benchmark stays whole.
+# This function says, from a task's name and the task, whether the task is used only for evaluation.
+# Such a task needs only working tests, so that a published benchmark stays whole.
 IsEvalOnly = Callable[[str, Task], bool]
 
 
@@ -35,101 +37,118 @@ def _never(name: str, task: Task) -> bool:
 
 
 class GateResult(Record):
-    """`damaged_rewards` are by what was spoilt. `output` is what a failing oracle and its tests said."""
+    """A result says whether one task passed the gate, and holds the evidence."""
 
     task: str
     ok: bool
     oracle_reward: float | None = None
     noop_reward: float | None = None
+    """The reward for doing nothing."""
     problems: list[str]
     damaged_rewards: dict[str, float | None] = Field(default_factory=dict)
+    """The reward of each corrupted solution, by the files that were corrupted."""
     warnings: list[str] = Field(default_factory=list)
     output: str = ""
+    """What the oracle and the tests printed, if the oracle failed."""
 
     def failing(self, problem: str) -> "GateResult":
+        """Return a failed copy of this result, with one more problem."""
         return self.model_copy(update={"ok": False, "problems": [*self.problems, problem]})
 
 
 class Gate:
+    """A gate checks tasks one by one. Use it while the sandboxes are running.
+
+    If sandboxes keep failing for a few tasks, those tasks are at fault, and are rejected. If they fail for
+    over a tenth of `expected_tasks`, the infrastructure is at fault, and the gate gives up.
+    """
+
     def __init__(
         self,
         sandboxes: Sandboxes,
-        expected: int,
+        expected_tasks: int,
         concurrency: int | None = None,
         baselines: BaselineCache | None = None,
         sandbox_config: SandboxConfig | None = None,
     ) -> None:
-        """Use it while the sandboxes are running, for about `expected` tasks."""
         self.sandboxes = sandboxes
         self.slots = asyncio.Semaphore(concurrency or os.cpu_count() or 1)
         self._baselines = baselines
         self._sandbox_config = sandbox_config or SandboxConfig()
-        self._tolerated = max(expected * _MOST_LOST, 1)
-        self._lost: set[str] = set()
+        self._max_sandbox_failures = max(expected_tasks * _MAX_SHARE_OF_SANDBOX_FAILURES, 1)
+        self._tasks_with_sandbox_failures: set[str] = set()
 
     @property
     def has_given_up(self) -> bool:
-        return len(self._lost) > self._tolerated
+        return len(self._tasks_with_sandbox_failures) > self._max_sandbox_failures
 
     async def check(
         self,
         name: str,
         folder: Path,
         is_eval_only: IsEvalOnly = _never,
-        seed: Task | None = None,
-        is_models: bool = False,
+        parent: Task | None = None,
+        is_model_written: bool = False,
     ) -> GateResult:
-        """A sandbox that keeps failing for a few tasks is their problem; for many, the infrastructure's.
+        """Check one task. Raise InfrastructureError if the gate gives up.
 
-        It is a rewrite's own problem too if its `seed` still starts.
+        For a rewrite, `parent` is the task that it was made from. If the parent's sandbox still starts,
+        the failure of the rewrite's sandbox does not count against the infrastructure.
         """
         async with self.slots:
-            for _ in range(_TRIES):
+            for _ in range(_MAX_ATTEMPTS):
                 try:
                     task = load_task(folder)
-                    baselines = BaselineCache() if self._baselines is None else self._baselines
-                    trial = Trial(task, self.sandboxes, is_models, baselines, self._sandbox_config)
-                    return await _result(name, trial, is_eval_only(name, task))
+                    return await self._run_checks(name, task, is_eval_only(name, task), is_model_written)
                 except TaskError as error:
                     return GateResult(task=name, ok=False, problems=[str(error)])
                 except (InfrastructureError, OSError) as error:
                     failure = error
-            if not (seed and await self._starts(seed)):
-                self._lost.add(name)
+            parent_starts = parent is not None and await self._can_start(parent)
+            if not parent_starts:
+                self._tasks_with_sandbox_failures.add(name)
+
         if self.has_given_up:
-            raise InfrastructureError(
-                f"the sandboxes of {len(self._lost)} tasks failed: {failure}"
-            ) from failure
+            count = len(self._tasks_with_sandbox_failures)
+            raise InfrastructureError(f"the sandboxes of {count} tasks failed: {failure}") from failure
         return GateResult(task=name, ok=False, problems=[str(failure)])
 
-    async def _starts(self, task: Task) -> bool:
+    async def _run_checks(
+        self, name: str, task: Task, is_eval_only: bool, is_model_written: bool
+    ) -> GateResult:
+        static_problems = [] if is_eval_only else await asyncio.to_thread(find_static_problems, task)
+
+        baselines = BaselineCache() if self._baselines is None else self._baselines
+        checks = DynamicChecks(
+            task, self.sandboxes, baselines, self._sandbox_config, fill_empty_files=is_model_written
+        )
+        await checks.check_noop_and_oracle()
+        if task.has_oracle and not (static_problems or checks.problems or is_eval_only):
+            await checks.check_flakiness_and_corruption()
+
+        output = ""
+        if task.has_oracle and checks.oracle_grade.reward != 1:
+            output = (
+                f"solve.sh:\n{checks.oracle_output[-1000:]}\ntests:\n{checks.oracle_grade.output[-2000:]}"
+            )
+        problems = static_problems + checks.problems
+        return GateResult(
+            task=name,
+            ok=not problems,
+            oracle_reward=checks.oracle_grade.reward,
+            noop_reward=checks.noop_grade.reward,
+            problems=problems,
+            damaged_rewards=checks.corrupted_rewards,
+            warnings=_list_static_warnings(task, self.sandboxes) + checks.warnings,
+            output=output,
+        )
+
+    async def _can_start(self, task: Task) -> bool:
         with suppress(InfrastructureError, TaskError, OSError):
             async with self.sandboxes.open(task) as sandbox:
-                return not (await sandbox.run("true", 60)).exit_code
+                result = await sandbox.run("true", _START_TIMEOUT_SECONDS)
+                return result.exit_code == 0
         return False
-
-
-async def _result(name: str, trial: Trial, is_eval_only: bool) -> GateResult:
-    task = trial.task
-    trial.problems += [] if is_eval_only else await asyncio.to_thread(static_problems, task)
-    await trial.check_that_tests_work()
-    if task.has_oracle and not (trial.problems or is_eval_only):
-        await trial.check_that_tests_can_be_trusted()
-    said = f"solve.sh:\n{trial.oracle_said[-1000:]}\ntests:\n{trial.oracle.output[-2000:]}"
-    return GateResult(
-        task=name,
-        ok=not trial.problems,
-        oracle_reward=trial.oracle.reward,
-        noop_reward=trial.noop.reward,
-        problems=trial.problems,
-        damaged_rewards=trial.damaged,
-        warnings=[*_warnings(task, trial.sandboxes), *trial.warnings],
-        output=said if task.has_oracle and trial.oracle.reward != 1 else "",
-    )
-
-
-def _warnings(task: Task, sandboxes: Sandboxes) -> list[str]:
-    return sandboxes.caveats(task) + ([] if task.has_oracle or task.is_benchmark else [_UNVERIFIED])
 
 
 async def check_tasks(
@@ -138,49 +157,68 @@ async def check_tasks(
     on_each: Callable[[], None] = lambda: None,
     concurrency: int | None = None,
     is_eval_only: IsEvalOnly = _never,
-    passed: GateCache | None = None,
+    cache: GateCache | None = None,
     baselines: BaselineCache | None = None,
     sandbox_config: SandboxConfig | None = None,
 ) -> list[GateResult]:
-    """Of tasks that are nearly the same, the first good one passes."""
+    """Check the tasks in these folders, and return their results in the same order.
+
+    Of tasks that are nearly the same, only the first good one passes. `on_each` is called after each task.
+    """
     gate = Gate(sandboxes, len(folders), concurrency, baselines, sandbox_config)
 
     async def check(name: str, folder: Path) -> GateResult:
-        mark = None
-        with suppress(TaskError):  # the gate will say why
-            mark = passed and passed.make_key(folder, is_eval_only(name, load_task(folder)))
-        is_known = passed and mark and passed.has(mark)
-        result = (
-            GateResult(task=name, ok=True, problems=[], warnings=_warnings(load_task(folder), sandboxes))
-            if is_known
-            else await gate.check(name, folder, is_eval_only)
-        )
-        if passed and mark and result.ok:
-            await asyncio.to_thread(passed.add, mark)
+        key = None
+        if cache:
+            with suppress(TaskError):  # The gate will report why the task cannot be loaded.
+                key = cache.make_key(folder, is_eval_only(name, load_task(folder)))
+
+        if cache and key and cache.has(key):
+            warnings = _list_static_warnings(load_task(folder), sandboxes)
+            result = GateResult(task=name, ok=True, problems=[], warnings=warnings)
+        else:
+            result = await gate.check(name, folder, is_eval_only)
+
+        if cache and key and result.ok:
+            await asyncio.to_thread(cache.add, key)
         on_each()
         return result
 
     async with sandboxes.running():
         results = await gather_or_cancel(check(name, folder) for name, folder in folders.items())
-    tasks = {result.task: load_task(folders[result.task]) for result in results if result.ok}
-    duplicates = _duplicates({name: task for name, task in tasks.items() if not is_eval_only(name, task)})
-    return [one.failing(duplicates[one.task]) if one.task in duplicates else one for one in results]
+    return _reject_duplicates(results, folders, is_eval_only)
 
 
-def _duplicates(tasks: Mapping[str, Task]) -> dict[str, str]:
-    """Say of each task that repeats an earlier one which that is."""
-    twins = DuplicateIndex(Corpus(tasks.values()))
-    problems = {name: twins.admit(name, task) for name, task in tasks.items()}
-    return {name: problem for name, problem in problems.items() if problem}
+def _reject_duplicates(
+    results: Sequence[GateResult], folders: Mapping[str, Path], is_eval_only: IsEvalOnly
+) -> list[GateResult]:
+    """Fail each training task that repeats an earlier one which has passed."""
+    passed = {result.task: load_task(folders[result.task]) for result in results if result.ok}
+    for_training = {name: task for name, task in passed.items() if not is_eval_only(name, task)}
+    index = DuplicateIndex(Corpus(for_training.values()))
+    problems = {name: index.admit(name, task) for name, task in for_training.items()}
+
+    final_results = []
+    for result in results:
+        problem = problems.get(result.task)
+        final_results.append(result.failing(problem) if problem else result)
+    return final_results
+
+
+def _list_static_warnings(task: Task, sandboxes: Sandboxes) -> list[str]:
+    is_unverified = not (task.has_oracle or task.is_benchmark)
+    return sandboxes.caveats(task) + ([_UNVERIFIED] if is_unverified else [])
 
 
 def summarize_warnings(results: Sequence[GateResult]) -> list[str]:
-    """Each once, however many tasks have it."""
-    holders: dict[str, list[str]] = defaultdict(list)
+    """Return one line for each distinct warning, which names the first task that has it."""
+    tasks_by_warning: dict[str, list[str]] = defaultdict(list)
     for result in results:
         for warning in result.warnings:
-            holders[warning].append(result.task)
-    return [
-        f"{first}{f' (and {len(others)} more)' if others else ''}: {text}"
-        for text, (first, *others) in holders.items()
-    ]
+            tasks_by_warning[warning].append(result.task)
+
+    lines = []
+    for warning, (first_task, *other_tasks) in tasks_by_warning.items():
+        others = f" (and {len(other_tasks)} more)" if other_tasks else ""
+        lines.append(f"{first_task}{others}: {warning}")
+    return lines

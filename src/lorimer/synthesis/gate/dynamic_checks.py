@@ -1,7 +1,10 @@
-"""Playing one task for the gate: doing nothing, the oracle twice, and damaged solutions."""
+"""This module holds the gate's checks that run a task: doing nothing, the oracle, and corrupted solutions.
+
+A writing model is sent the problems that are found here, so their wording is part of its prompt.
+"""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from lorimer.core.text import decode
@@ -12,119 +15,157 @@ from lorimer.reward.source import Grade
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
-from lorimer.synthesis.gate.written_files import Products, spoil, watching, were_there, worth_spoiling
+from lorimer.synthesis.gate.written_files import (
+    WrittenFiles,
+    all_exist,
+    choose_files_to_corrupt,
+    corrupt_files,
+    track_written_files,
+)
 from lorimer.tasks.scripts import keeps_processes
 from lorimer.tasks.task import Step, Task
 
-_MOST_DAMAGES = 4
-_DOWNLOADS = re.compile(
+_MAX_CORRUPTIONS_PER_STEP = 4
+_DOWNLOAD_COMMAND = re.compile(
     r"^[^#\n]*\b(apt(-get)? install|pip3? install|uvx|uv add)|^(?>[^#\n]*?\bcurl ).*https:", re.M
 )
 
 
-@dataclass
-class Trial:
-    """With `fills_empty_files`, tests must notice contents even where the oracle wrote none."""
+class DynamicChecks:
+    """This class runs one task in sandboxes, and collects the problems, warnings and rewards that it sees.
 
-    task: Task
-    sandboxes: Sandboxes
-    fills_empty_files: bool = False
-    baselines: BaselineCache = field(default_factory=BaselineCache)
-    sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
-    problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    noop: Grade = field(default_factory=lambda: Grade(None))
-    oracle: Grade = field(default_factory=lambda: Grade(None))
-    damaged: dict[str, float | None] = field(default_factory=dict)
-    oracle_said: str = ""
-    _written: list[tuple[Step, dict[str, list[str]]]] = field(default_factory=list)
+    With `fill_empty_files`, the tests must notice wrong contents even in a file that the oracle left empty.
+    """
 
-    def __post_init__(self) -> None:
-        self._grader = VerifierReward(self.sandboxes, self.baselines)
+    def __init__(
+        self,
+        task: Task,
+        sandboxes: Sandboxes,
+        baselines: BaselineCache,
+        sandbox_config: SandboxConfig,
+        fill_empty_files: bool,
+    ) -> None:
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+        self.noop_grade = Grade(None)
+        self.oracle_grade = Grade(None)
+        self.oracle_output = ""
+        self.corrupted_rewards: dict[str, float | None] = {}
+        self._task = task
+        self._sandboxes = sandboxes
+        self._sandbox_config = sandbox_config
+        self._fill_empty_files = fill_empty_files
+        self._verifier = VerifierReward(sandboxes, baselines)
 
-    async def check_that_tests_work(self) -> None:
-        """Record the task's reference, and check what doing nothing and the oracle score."""
-        recording = await self._grader.measure_baseline(self.task)
-        if recording.works and recording.files_without_markers:
+    async def check_noop_and_oracle(self) -> None:
+        """Check that doing nothing scores 0 and that the oracle scores 1, and record the task's baseline."""
+        oracle_run = await self._verifier.measure_baseline(self._task)
+        if oracle_run.works and oracle_run.files_without_markers:
             self.warnings.append(
-                f"its tests fail once {min(recording.files_without_markers)} has markers, so it has "
+                f"its tests fail once {min(oracle_run.files_without_markers)} has markers, so it has "
                 "none, and a solution that exits early from there may not be caught"
             )
-        if recording.works and not recording.baseline.is_instrumented:
+        if oracle_run.works and not oracle_run.baseline.is_instrumented:
             self.warnings.append(
                 "its tests work only unchanged, so a reward that a solution writes may not be caught"
             )
-        self.noop = await self._grader.grade(self.task, self._only_connect)
-        is_noop_wrong = self.noop.reward != 0
-        if is_noop_wrong:
-            self.problems.append(_fault("doing nothing", self.noop, 0) + _what_tests_said(self.noop))
-        if not self.task.has_oracle:
+
+        noop = await self._verifier.grade(self._task, self._do_nothing)
+        self.noop_grade = noop
+        if noop.reward != 0:
+            self.problems.append(_describe_grade("doing nothing", noop, 0) + _describe_test_failures(noop))
+        if not self._task.has_oracle:
             return
-        self.oracle = recording.grade
-        self.oracle_said = recording.oracle_output
-        is_same_problem = is_noop_wrong and self.oracle.problem and self.oracle.problem == self.noop.problem
-        if self.oracle.reward != 1 and not is_same_problem:
-            said = _quoted("solve.sh", self.oracle_said) + _what_tests_said(self.oracle)
-            self.problems.append(_fault("the oracle", self.oracle, 1) + said + self._hint())
-        elif recording.is_flaky:
+
+        oracle = oracle_run.grade
+        self.oracle_grade = oracle
+        self.oracle_output = oracle_run.oracle_output
+        is_already_reported = noop.reward != 0 and oracle.problem and oracle.problem == noop.problem
+        if oracle.reward != 1 and not is_already_reported:
+            evidence = _quote_error("solve.sh", self.oracle_output) + _describe_test_failures(oracle)
+            self.problems.append(_describe_grade("the oracle", oracle, 1) + evidence + self._suggest_cause())
+        elif oracle_run.is_flaky:
             self.problems.append("it is flaky: the oracle failed once, and then scored 1")
 
-    async def check_that_tests_can_be_trusted(self) -> None:
-        """The tests may pass over a file that was there before, if they notice the damage to some other."""
-        self.oracle = await self._grader.grade(self.task, self._solve_and_watch)
-        if self.oracle.reward != 1:
-            self.problems.append(
-                f"it is flaky: the oracle scored 1, but on a second run {_fault('it', self.oracle, 1)}"
-            )
-            return
-        # A server would go on with what it has read, whatever became of its files.
-        for step, groups in self._written if not keeps_processes(self.task) else ():
-            before = len(self.damaged)
-            for label in list(groups)[:_MOST_DAMAGES] if len(groups) > 1 else ():
-                await self._damage(step, label, groups[label], only_if_new=True)
-            if groups and len(self.damaged) == before:
-                await self._damage(step, ", ".join(groups), [path for own in groups.values() for path in own])
+    async def check_flakiness_and_corruption(self) -> None:
+        """Check that the oracle passes a second time, and that the tests fail if its files are corrupted."""
+        task = self._task
+        targets: list[tuple[Step, dict[str, list[str]]]] = []
 
-    async def _only_connect(self, sandbox: Sandbox, step: Step) -> None:
+        async def solve_and_track(sandbox: Sandbox, step: Step) -> None:
+            written = await track_written_files(sandbox, self._run_oracle(sandbox))
+            is_scored = step.name == task.steps[-1].name or not task.only_last_step_counts
+            if is_scored:
+                visible = _keep_visible_to_tests(written, step)
+                targets.append((step, choose_files_to_corrupt(visible, step.instruction)))
+
+        self.oracle_grade = await self._verifier.grade(task, solve_and_track)
+        if self.oracle_grade.reward != 1:
+            second_run = _describe_grade("it", self.oracle_grade, 1)
+            self.problems.append(f"it is flaky: the oracle scored 1, but on a second run {second_run}")
+            return
+
+        # A running server would go on with what it has already read, whatever became of its files.
+        if keeps_processes(task):
+            return
+        for step, groups in targets:
+            await self._check_corruption_in_step(step, groups)
+
+    async def _check_corruption_in_step(self, step: Step, groups: dict[str, list[str]]) -> None:
+        """Corrupt each group of new files by itself. If that tries nothing, corrupt all groups together.
+
+        The tests may thus ignore a file that was there before the oracle ran, as long as they notice the
+        corruption of some other file.
+        """
+        tried_before = len(self.corrupted_rewards)
+        if len(groups) > 1:
+            for label in list(groups)[:_MAX_CORRUPTIONS_PER_STEP]:
+                await self._grade_corrupted_solution(step, label, groups[label], only_if_new=True)
+        if groups and len(self.corrupted_rewards) == tried_before:
+            all_paths = [path for paths in groups.values() for path in paths]
+            await self._grade_corrupted_solution(step, ", ".join(groups), all_paths, only_if_new=False)
+
+    async def _grade_corrupted_solution(
+        self, target: Step, label: str, paths: list[str], only_if_new: bool
+    ) -> None:
+        was_corrupted = False
+
+        async def solve_and_corrupt(sandbox: Sandbox, step: Step) -> None:
+            nonlocal was_corrupted
+            is_target = step.name == target.name
+            if is_target and only_if_new and await all_exist(sandbox, paths):
+                return
+            await sandbox.run_oracle()
+            if is_target:
+                was_corrupted = await corrupt_files(sandbox, paths, self._fill_empty_files)
+
+        grade = await self._verifier.grade(self._task, solve_and_corrupt)
+        if not was_corrupted:
+            return
+        if target.name:
+            label += f" in step {target.name}"
+        self.corrupted_rewards[label] = grade.reward
+        if (grade.reward or 0) >= 1:
+            self.problems.append(f"the tests pass a damaged solution: it scores 1 with {label} spoilt")
+
+    async def _do_nothing(self, sandbox: Sandbox, step: Step) -> None:
         """Do no work, but raise TaskError if one of the task's MCP servers does not start."""
-        extensions = TaskExtensions.for_step(
-            self.task, self.sandbox_config, step.name == self.task.steps[0].name
-        )
+        is_first_step = step.name == self._task.steps[0].name
+        extensions = TaskExtensions.for_step(self._task, self._sandbox_config, is_first_step)
         async with extensions.connect(sandbox):
             pass
 
-    async def _solve(self, sandbox: Sandbox, step: Step) -> None:
-        self.oracle_said = (await sandbox.run_oracle()).output
+    async def _run_oracle(self, sandbox: Sandbox) -> None:
+        result = await sandbox.run_oracle()
+        self.oracle_output = result.output
 
-    async def _solve_and_watch(self, sandbox: Sandbox, step: Step) -> None:
-        _, products = await watching(sandbox, self._solve(sandbox, step))
-        if step.name == self.task.steps[-1].name or not self.task.only_last_step_counts:
-            self._written.append((step, worth_spoiling(_seen_by_tests(products, step), step.instruction)))
-
-    async def _damage(self, target: Step, label: str, paths: list[str], only_if_new: bool = False) -> None:
-        was_spoilt = False
-
-        async def solve_and_spoil(sandbox: Sandbox, step: Step) -> None:
-            nonlocal was_spoilt
-            if step.name == target.name and only_if_new and await were_there(sandbox, paths):
-                return
-            await sandbox.run_oracle()
-            if step.name == target.name:
-                was_spoilt = await spoil(sandbox, paths, self.fills_empty_files)
-
-        verdict = await self._grader.grade(self.task, solve_and_spoil)
-        if was_spoilt:
-            label += f" in step {target.name}" if target.name else ""
-            self.damaged[label] = verdict.reward
-            if (verdict.reward or 0) >= 1:
-                self.problems.append(f"the tests pass a damaged solution: it scores 1 with {label} spoilt")
-
-    def _hint(self) -> str:
-        scripts = [one / "test.sh" for step in self.task.steps for one in step.tests]
-        downloads = any(_DOWNLOADS.search(decode(one.read_bytes())) for one in scripts if one.is_file())
-        if downloads and not self.sandboxes.is_online:
+    def _suggest_cause(self) -> str:
+        """Return a likely cause of the oracle's failure, to append to the problem, or an empty string."""
+        scripts = [folder / "test.sh" for step in self._task.steps for folder in step.tests]
+        texts = (decode(script.read_bytes()) for script in scripts if script.is_file())
+        if any(map(_DOWNLOAD_COMMAND.search, texts)) and not self._sandboxes.is_online:
             return "; its tests download, with no network: `lorimer tasks import harbor` mends that"
-        if keeps_processes(self.task):
+        if keeps_processes(self._task):
             return (
                 "; its processes stay running for the tests, so in a container it has none of root's "
                 "capabilities: metadata.keeps_processes = false changes that"
@@ -132,25 +173,26 @@ class Trial:
         return ""
 
 
-def _seen_by_tests(products: Products, step: Step) -> Products:
-    """A separate verifier gets only the task's artifacts."""
+def _keep_visible_to_tests(written: WrittenFiles, step: Step) -> WrittenFiles:
+    """Leave out the files that the tests cannot see. A separate verifier gets only the task's artifacts."""
     if step.separate_verifier is None:
-        return products
+        return written
     artifacts = [artifact.path for artifact in step.separate_verifier.artifacts if artifact.service == "main"]
-    paths = [path for path in products.paths if any(map(PurePosixPath(path).is_relative_to, artifacts))]
-    return replace(products, paths=paths)
+    paths = [path for path in written.paths if any(map(PurePosixPath(path).is_relative_to, artifacts))]
+    return replace(written, paths=paths)
 
 
-def _fault(who: str, grade: Grade, wanted: int) -> str:
-    return grade.problem or f"{who} scores {grade.reward:g}, not {wanted}"
+def _describe_grade(subject: str, grade: Grade, expected_reward: int) -> str:
+    return grade.problem or f"{subject} scores {grade.reward:g}, not {expected_reward}"
 
 
-def _what_tests_said(grade: Grade) -> str:
+def _describe_test_failures(grade: Grade) -> str:
     failed = [name for name, result in grade.results.items() if result == "failed"]
     others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
-    return (f"; {failed[0]}{others} failed" if failed else "") + _quoted("the tests", grade.output)
+    summary = f"; {failed[0]}{others} failed" if failed else ""
+    return summary + _quote_error("the tests", grade.output)
 
 
-def _quoted(speaker: str, output: str) -> str:
+def _quote_error(source: str, output: str) -> str:
     error = find_error_line(output)
-    return f"; {speaker} said {error!r}" if error else ""
+    return f"; {source} said {error!r}" if error else ""

@@ -1,4 +1,4 @@
-"""Whether a task's image would show its solution or its hidden tests to the agent."""
+"""This module finds out whether a task's image would show the agent its solution or its hidden tests."""
 
 import re
 from collections.abc import Iterator
@@ -15,128 +15,158 @@ from lorimer.tasks.files.listing import iter_files
 from lorimer.tasks.scripts import strip_header
 from lorimer.tasks.task import Task
 
-_LONGEST_SCRIPT_BYTES = 1 << 20
-# A shorter script could be quoted by chance, as in a README.
-_TELLING_LENGTH = 60
-_RESERVED = re.compile(r"""["']?/(tests|solution|logs/verifier)(/|["'\]]|$)""")
+_MAX_SCRIPT_BYTES = 1 << 20
+# A shorter script could be quoted by chance, as in a README, so only a file that equals it is a leak.
+_MIN_QUOTED_LENGTH = 60
+_RESERVED_DESTINATION = re.compile(r"""["']?/(tests|solution|logs/verifier)(/|["'\]]|$)""")
 _TEST_FILE = re.compile(r"test_.*\.py")
 _TEST_FOLDER = re.compile(r"\w*test\w*")
 # Harbor's template calls the verifier's own tests test_outputs.py.
-_SAYS_HIDDEN = re.compile(r"hidden|(^|/)changed/|(^|/)test_outputs\.py$", re.IGNORECASE)
+_HIDDEN_TEST_PATH = re.compile(r"hidden|(^|/)changed/|(^|/)test_outputs\.py$", re.IGNORECASE)
+_PROMISE_OF_HIDDEN_TESTS = re.compile(r"\bhidden tests?\b", re.IGNORECASE)
 _IMPORT = re.compile(r"^\s*(?:from|import) (\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class _Secret:
-    """`clue` is a word of it to look for first, which is much quicker than decoding a file."""
+class _HiddenScript:
+    """A hidden script is an oracle or a test that the agent must not see."""
 
     path: Path
     body: str
-    clue: bytes
+    longest_word: bytes  # Looking for this word first is much quicker than decoding every file.
 
 
-def leaks(task: Task) -> Iterator[str]:
-    image = _files_in_image(task)
-    tests = _test_files(task)
-    existing = _existing_tests(task, tests, image)
-    scripts = [step.oracle for step in task.steps if step.oracle.is_file()]
-    scripts += [path for path in tests if path not in existing]
-    secrets = [secret for secret in map(_as_secret, dict.fromkeys(scripts)) if secret.body]
-    for path in image:
-        if secret := _secret_in(path, secrets):
+def find_leaks(task: Task) -> Iterator[str]:
+    """Yield a problem for each file of the image that holds a hidden script, and for each reserved COPY."""
+    image_files = _list_image_files(task)
+    hidden_scripts = _load_hidden_scripts(task, image_files)
+    for path in image_files:
+        script = _find_script_in(path, hidden_scripts)
+        if script:
             leak = path.relative_to(task.folder)
-            source = secret.path.relative_to(task.folder)
+            source = script.path.relative_to(task.folder)
             yield f"{leak} puts {source} into the image, where the agent could read it"
+    yield from _find_copies_into_reserved_folders(task)
+
+
+def _find_copies_into_reserved_folders(task: Task) -> Iterator[str]:
     dockerfile = task.folder / "environment/Dockerfile"
     # A separate verifier has a /tests of its own, so the agent's image may use that name.
-    if dockerfile.is_file() and not all(step.separate_verifier for step in task.steps):
-        for keyword, rest in iter_instructions(read_text(dockerfile)):
-            if keyword in ("COPY", "ADD") and rest and (found := _RESERVED.match(rest.split()[-1])):
-                yield f"the Dockerfile copies into /{found[1]}, which must stay out of the image"
+    if not dockerfile.is_file() or all(step.separate_verifier for step in task.steps):
+        return
+    for keyword, arguments in iter_instructions(read_text(dockerfile)):
+        if keyword not in ("COPY", "ADD") or not arguments:
+            continue
+        reserved = _RESERVED_DESTINATION.match(arguments.split()[-1])
+        if reserved:
+            yield f"the Dockerfile copies into /{reserved[1]}, which must stay out of the image"
 
 
-def _test_files(task: Task) -> list[Path]:
-    """Return the test scripts. Data and helpers may rightly be in the image too."""
+def _load_hidden_scripts(task: Task, image_files: list[Path]) -> list[_HiddenScript]:
+    tests = _list_test_scripts(task)
+    public_tests = _find_public_tests(task, tests, image_files)
+    paths = [step.oracle for step in task.steps if step.oracle.is_file()]
+    paths += [path for path in tests if path not in public_tests]
+
+    scripts = []
+    for path in dict.fromkeys(paths):
+        body = _read_normalized_body(path)
+        if body:
+            longest_word = max(re.findall(r"[!-~]+", body), key=len, default="")
+            scripts.append(_HiddenScript(path, body, longest_word.encode()))
+    return scripts
+
+
+def _list_test_scripts(task: Task) -> list[Path]:
+    """Return the verifier's scripts. Its data and helpers are left out: they may rightly be in the image."""
     folders = dict.fromkeys(folder for step in task.steps for folder in step.tests)
     return [path for path in iter_files(folders) if path.name == "test.sh" or _TEST_FILE.fullmatch(path.name)]
 
 
-def _existing_tests(task: Task, tests: list[Path], image: list[Path]) -> set[Path]:
-    """Return the copies of the project's own tests, which a task brings to undo any edits."""
-    launchers = {folder / "test.sh" for step in task.steps for folder in step.tests}
-    others = [path for path in tests if path not in launchers]
-    namesakes: dict[str, list[Path]] = {path.name: [] for path in others}
-    for path in image:
-        if path.name in namesakes:
-            namesakes[path.name].append(path)
-    existing = {
-        test
-        for test in others
-        if any(_is_projects_own(task, test, original) for original in namesakes[test.name])
-    }
-    # If the instruction promises hidden tests, some test must be one.
-    if existing == set(others) and re.search(r"\bhidden tests?\b", task.instruction, re.IGNORECASE):
+def _find_public_tests(task: Task, tests: list[Path], image_files: list[Path]) -> set[Path]:
+    """Return the copies of the project's own tests, which a task brings to undo the agent's edits to them."""
+    entry_points = {folder / "test.sh" for step in task.steps for folder in step.tests}
+    candidates = [path for path in tests if path not in entry_points]
+    image_files_by_name: dict[str, list[Path]] = {path.name: [] for path in candidates}
+    for path in image_files:
+        if path.name in image_files_by_name:
+            image_files_by_name[path.name].append(path)
+
+    public_tests = set()
+    for test in candidates:
+        if any(_is_projects_own_test(task, test, original) for original in image_files_by_name[test.name]):
+            public_tests.add(test)
+
+    # If the instruction promises hidden tests, they cannot all be public.
+    if public_tests == set(candidates) and _PROMISE_OF_HIDDEN_TESTS.search(task.instruction):
         return set()
-    return existing
+    return public_tests
 
 
-def _is_projects_own(task: Task, test: Path, original: Path) -> bool:
-    """Tell whether a file of the image is this test, in a place where a project would keep it."""
-    if test.read_bytes() != original.read_bytes() and _body(test) != _body(original):
+def _is_projects_own_test(task: Task, test: Path, original: Path) -> bool:
+    """Return whether a file of the image is this test, in a place where a project would keep its tests."""
+    is_identical = test.read_bytes() == original.read_bytes()
+    if not is_identical and _read_normalized_body(test) != _read_normalized_body(original):
         return False
     if re.search(rf"(?<!\w){re.escape(test.name)}", task.instruction):
         return True
-    if any(_SAYS_HIDDEN.search(path.relative_to(task.folder).as_posix()) for path in (test, original)):
+    if any(_HIDDEN_TEST_PATH.search(path.relative_to(task.folder).as_posix()) for path in (test, original)):
         return False
     if any(map(_TEST_FOLDER.fullmatch, original.relative_to(task.folder).parts[:-1])):
         return True
     if test.parent.name == original.parent.name:
-        return True  # tests/ holds a copy of the project's tree
-    neighbours = {path.stem for path in original.parent.iterdir()}
-    imported = _IMPORT.findall(decode(original.read_bytes()))
-    return "__init__" in neighbours or not neighbours.isdisjoint(imported)
+        return True  # tests/ holds a copy of the project's tree.
+
+    # Otherwise it must lie in a package, or beside a module that it imports.
+    sibling_modules = {path.stem for path in original.parent.iterdir()}
+    imported_modules = _IMPORT.findall(decode(original.read_bytes()))
+    return "__init__" in sibling_modules or not sibling_modules.isdisjoint(imported_modules)
 
 
-def _files_in_image(task: Task) -> list[Path]:
+def _list_image_files(task: Task) -> list[Path]:
+    """Return the task's files that reach the agent's sandbox, through the build, a mount or a step."""
     context = task.folder / "environment"
     dockerfile = context / "Dockerfile"
-    sources = [context]
     if dockerfile.is_file():
-        sources = [dockerfile, *list_build_inputs(read_text(dockerfile), context)]
-    files = list(dict.fromkeys([*filter(Path.is_file, sources), *iter_files(sources, left_out=())]))
-    # Without a Dockerfile the whole folder is copied in. Rules that only a build can read hide nothing here.
-    if dockerfile.is_file():
-        with suppress(NeedsContainer):
+        files = _expand_folders([dockerfile, *list_build_inputs(read_text(dockerfile), context)])
+        with suppress(NeedsContainer):  # Rules that only a real build can read hide nothing here.
             is_ignored = read_ignore_rules(context)
             files = [path for path in files if not is_ignored(path)]
+    else:
+        files = _expand_folders([context])  # Without a Dockerfile, the whole folder is copied in.
+
     # A mount from outside the task is an unmet need, and is never looked into.
     mounts = () if task.unmet_needs else iter_instructions(task.compose.extra_lines)
-    others = [context / split_listed_words(arguments)[0] for _, arguments in mounts]
-    others += [step.files for step in task.steps if step.files]
-    return list(dict.fromkeys([*files, *filter(Path.is_file, others), *iter_files(others, left_out=())]))
+    mounted = [context / split_listed_words(arguments)[0] for _, arguments in mounts]
+    uploaded = [step.files for step in task.steps if step.files]
+    return list(dict.fromkeys(files + _expand_folders(mounted + uploaded)))
 
 
-def _as_secret(path: Path) -> _Secret:
-    body = _body(path)
-    clue = max(re.findall(r"[!-~]+", body), key=len, default="")
-    return _Secret(path, body, clue.encode())
+def _expand_folders(paths: list[Path]) -> list[Path]:
+    """Return the paths that are files, and all the files under the others."""
+    return list(dict.fromkeys([*filter(Path.is_file, paths), *iter_files(paths, left_out=())]))
 
 
-def _secret_in(path: Path, secrets: list[_Secret]) -> _Secret | None:
+def _find_script_in(path: Path, scripts: list[_HiddenScript]) -> _HiddenScript | None:
+    """Return the first hidden script that this file equals or quotes."""
     size = path.stat().st_size
-    if size > _LONGEST_SCRIPT_BYTES:
+    if size > _MAX_SCRIPT_BYTES:
         return None
-    data = path.read_bytes().replace(b"\0", b"")  # so that a clue is found in UTF-16 too
-    suspects = [secret for secret in secrets if len(secret.body) <= size and secret.clue in data]
-    seen = _body(path) if suspects else ""
-    for secret in suspects:
-        if secret.body == seen or (len(secret.body) >= _TELLING_LENGTH and secret.body in seen):
-            return secret
+    data = path.read_bytes().replace(b"\0", b"")  # Without the NULs, a word is found in UTF-16 too.
+    suspects = [script for script in scripts if len(script.body) <= size and script.longest_word in data]
+    if not suspects:
+        return None
+
+    body = _read_normalized_body(path)
+    for script in suspects:
+        is_quoted = len(script.body) >= _MIN_QUOTED_LENGTH and script.body in body
+        if script.body == body or is_quoted:
+            return script
     return None
 
 
-def _body(path: Path) -> str:
-    """Return a script without its opening comments and its layout."""
-    if path.stat().st_size > _LONGEST_SCRIPT_BYTES:
+def _read_normalized_body(path: Path) -> str:
+    """Return a script without its opening comments, and with single spaces in place of its layout."""
+    if path.stat().st_size > _MAX_SCRIPT_BYTES:
         return ""
     return " ".join(strip_header(decode(path.read_bytes())).split())

@@ -1,4 +1,4 @@
-"""The files that a piece of work writes in a sandbox."""
+"""This module finds the files that a solution writes in a sandbox, and corrupts them to test the tests."""
 
 import posixpath
 import re
@@ -6,78 +6,91 @@ from collections import defaultdict
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from shlex import join, quote
-from typing import TypeVar
 
 from lorimer.sandbox.protocol import Sandbox
 
-T = TypeVar("T")
+HELPER_TIMEOUT_SECONDS = 120  # for Lorimer's own commands in the sandbox
+MAX_FILES_PER_COMMAND = 200
 
-CHORE_SECONDS = 120
-_MARK = "/logs/.mark"
+_TIMESTAMP_FILE = "/logs/.mark"
 _SYSTEM = "/proc /sys /dev /run /logs /.host /.harness /bin /sbin /lib* /var/lib /var/cache /opt/test-runner"
 _PROGRAMS = "/usr/bin /usr/sbin /usr/share /usr/include /usr/lib* /usr/local/lib /usr/local/share"
 _CACHES = "*/__pycache__ */.cache */node_modules */site-packages"
-_SCRATCH = ("/tmp/", "/var/tmp/", "/var/log/")
-MOST_FILES = 200  # in one command
-_LISTING_BYTES = 1 << 18
+_SKIPPED_PATHS = f"{_SYSTEM} {_PROGRAMS} {_CACHES}".split()
+_SCRATCH_FOLDERS = ("/tmp/", "/var/tmp/", "/var/log/")
+_MAX_LISTING_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Products:
+class WrittenFiles:
+    """These are the absolute paths of the files that some work wrote, and the folder that it ran in."""
+
     workdir: str
     paths: list[str]
 
 
-async def watching(sandbox: Sandbox, work: Awaitable[T], with_moved: bool = False) -> tuple[T, Products]:
-    """`with_moved` adds files that were only moved, unpacked or given another mode."""
-    await sandbox.run(f": >{_MARK}; sleep 0.02", CHORE_SECONDS)  # file times are coarse
-    result = await work
-    test = "-cnewer" if with_moved else "-newer"
-    pruned = " -o ".join(f"-path {quote(path)}" for path in f"{_SYSTEM} {_PROGRAMS} {_CACHES}".split())
-    listing = await sandbox.run(
-        f'printf "%s\\0" "$PWD"; '
-        f'find "$PWD" / \\( {pruned} \\) -prune -o -type f {test} {_MARK} -print0 2>/dev/null',
-        CHORE_SECONDS,
-        _LISTING_BYTES,
-    )
-    workdir, *paths = listing.output.split("\0")
-    found = sorted({path for path in paths if path.startswith("/") and "\n" not in path})
-    return result, Products(workdir, found)
+async def track_written_files(
+    sandbox: Sandbox, work: Awaitable[object], include_moved: bool = False
+) -> WrittenFiles:
+    """Await `work`, and return the files that it wrote in the sandbox.
 
-
-def worth_spoiling(products: Products, instruction: str) -> dict[str, list[str]]:
-    """Each file that the instruction names, or if there is none, all together.
-
-    The others may be scratch files, which tests are right to pass over.
+    `include_moved` adds the files that were only moved, unpacked or given another mode.
     """
-    named: dict[str, list[str]] = defaultdict(list)
-    lasting = [
-        path
-        for path in products.paths
-        if not path.startswith(_SCRATCH) or products.workdir.startswith("/tmp")
-    ]
-    for path in products.paths:
-        name, folder = posixpath.basename(path), posixpath.dirname(path)
-        is_telling = path in lasting and ("." in name or folder == products.workdir)
-        if "/.git/" not in path and (
-            mentions(instruction, path) or (is_telling and mentions(instruction, name))
-        ):
-            named[name].append(path)
-    groups = named or ({"the files that it wrote": lasting} if lasting else {})
-    return {name: paths[:MOST_FILES] for name, paths in groups.items()}
+    # The sleep is needed because file times are coarse.
+    await sandbox.run(f": >{_TIMESTAMP_FILE}; sleep 0.02", HELPER_TIMEOUT_SECONDS)
+    await work
+
+    is_newer = "-cnewer" if include_moved else "-newer"
+    is_skipped = " -o ".join(f"-path {quote(path)}" for path in _SKIPPED_PATHS)
+    find = f'find "$PWD" / \\( {is_skipped} \\) -prune -o -type f {is_newer} {_TIMESTAMP_FILE} -print0'
+    command = f'printf "%s\\0" "$PWD"; {find} 2>/dev/null'
+    listing = await sandbox.run(command, HELPER_TIMEOUT_SECONDS, _MAX_LISTING_BYTES)
+
+    workdir, *entries = listing.output.split("\0")
+    paths = {entry for entry in entries if entry.startswith("/") and "\n" not in entry}
+    return WrittenFiles(workdir, sorted(paths))
 
 
-def mentions(text: str, name: str) -> bool:
+def choose_files_to_corrupt(written: WrittenFiles, instruction: str) -> dict[str, list[str]]:
+    """Return groups of files, by a label, whose corruption the tests ought to notice.
+
+    Each file name that the instruction mentions is one group. The other files may be scratch files, which
+    tests are right to ignore. If the instruction mentions none, all lasting files form one group.
+    """
+    works_in_tmp = written.workdir.startswith("/tmp")
+    lasting = [path for path in written.paths if works_in_tmp or not path.startswith(_SCRATCH_FOLDERS)]
+
+    groups: dict[str, list[str]] = defaultdict(list)
+    for path in written.paths:
+        if "/.git/" in path:
+            continue
+        name = posixpath.basename(path)
+        # A name without a dot, in some other folder, could be an ordinary word of the instruction.
+        is_distinctive = "." in name or posixpath.dirname(path) == written.workdir
+        is_mentioned_by_name = is_distinctive and path in lasting and _mentions(instruction, name)
+        if is_mentioned_by_name or _mentions(instruction, path):
+            groups[name].append(path)
+    if lasting and not groups:
+        groups["the files that it wrote"] = lasting
+    return {label: paths[:MAX_FILES_PER_COMMAND] for label, paths in groups.items()}
+
+
+def _mentions(text: str, name: str) -> bool:
     return bool(re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\w)", text))
 
 
-async def were_there(sandbox: Sandbox, paths: Sequence[str]) -> bool:
-    return not (await sandbox.run(f"ls -d -- {join(paths)}", CHORE_SECONDS)).exit_code
+async def all_exist(sandbox: Sandbox, paths: Sequence[str]) -> bool:
+    result = await sandbox.run(f"ls -d -- {join(paths)}", HELPER_TIMEOUT_SECONDS)
+    return result.exit_code == 0
 
 
-async def spoil(sandbox: Sandbox, paths: Sequence[str], fills_empty_files: bool) -> bool:
-    """A file gets other contents; an empty one is removed instead. False if none could be spoilt."""
-    test = "-f" if fills_empty_files else "-s"
+async def corrupt_files(sandbox: Sandbox, paths: Sequence[str], fill_empty_files: bool) -> bool:
+    """Overwrite these files with other contents, and return whether any of them could be changed.
+
+    An empty file is removed instead, unless `fill_empty_files` is set.
+    """
+    test = "-f" if fill_empty_files else "-s"
     each = f'if [ {test} "$f" ]; then [ -w "$f" ] || chmod u+w "$f"; echo spoilt >"$f"; else rm -f "$f"; fi'
     script = f'code=1; for f in {join(paths)}; do [ -f "$f" ] && {each} && code=0; done; exit $code'
-    return not (await sandbox.run(script, CHORE_SECONDS)).exit_code
+    result = await sandbox.run(script, HELPER_TIMEOUT_SECONDS)
+    return result.exit_code == 0

@@ -1,4 +1,4 @@
-"""Finding the tests that a fix turns green and those that it leaves green, by running them."""
+"""This module runs a drafted task's tests, with its fix or without it, to see which of them pass."""
 
 import time
 from collections.abc import Collection
@@ -12,17 +12,17 @@ from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.git.fixes import Fix
 from lorimer.tasks.importers.git.task import RESULTS
 
-_READ_SECONDS = 60
+_READ_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class TestRun:
-    """`problem` says why the tests gave no verdict, if they gave none."""
+    """This is the result of running a repository's tests once."""
 
     passed: frozenset[str]
     seconds: float
     output: str
-    problem: str
+    problem: str  # why the tests gave no verdict, if they gave none
 
 
 async def run_tests(folder: Path, sandboxes: Sandboxes, with_fix: bool) -> TestRun:
@@ -35,16 +35,18 @@ async def run_tests(folder: Path, sandboxes: Sandboxes, with_fix: bool) -> TestR
         started = time.monotonic()
         verdict = await sandbox.verify()
         seconds = time.monotonic() - started
-        results = await sandbox.run(f"cat {RESULTS}", _READ_SECONDS, input_limits.TEXT_BYTES)
+        results = await sandbox.run(f"cat {RESULTS}", _READ_TIMEOUT_SECONDS, input_limits.TEXT_BYTES)
+
     rows = [line.partition("\t") for line in results.output.split("\n")]
     passed = frozenset(name for status, _, name in rows if status == "passed")
     return TestRun(passed, seconds, verdict.output, verdict.problem)
 
 
-def drop_doctests_of_fix(names: Collection[str], fix: Fix) -> set[str]:
+def drop_doctests_of_fix(tests: Collection[str], fix: Fix) -> set[str]:
     """Leave out doctests in the files that the fix changes: they come with the fix, and cannot be hidden."""
-    modules = [
-        change.path.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for change in fix.code
-    ]
-    prefixes = tuple(f"{module}{end}" for module in modules for end in ("::", ".__init__::"))
-    return {name for name in names if not name.startswith(prefixes)}
+    prefixes: list[str] = []
+    for change in fix.code:
+        module = change.path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        prefixes += [f"{module}::", f"{module}.__init__::"]
+    doctest_prefixes = tuple(prefixes)
+    return {test for test in tests if not test.startswith(doctest_prefixes)}

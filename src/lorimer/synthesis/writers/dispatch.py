@@ -1,4 +1,8 @@
-"""Handing orders to the writer that the settings name."""
+"""This module picks the writer: the user's own, a language model, or else the model-free writer.
+
+The curriculum stage calls `list_offers` to learn what that writer can do. The synthesis stage then calls
+`rewrite_tasks` to have it done.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -14,8 +18,8 @@ from lorimer.synthesis.settings import SynthesisSettings
 from lorimer.synthesis.writers.base import Order, Writer
 from lorimer.synthesis.writers.built_in import BuiltInWriter
 from lorimer.synthesis.writers.model.backends import connect_to_writer
-from lorimer.synthesis.writers.model.client import WriterClient, spending_on
-from lorimer.synthesis.writers.model.writer import ModelWriter, model_offers
+from lorimer.synthesis.writers.model.client import WriterClient
+from lorimer.synthesis.writers.model.writer import ModelWriter, list_model_offers
 from lorimer.synthesis.writers.model_free.writer import ModelFreeWriter
 from lorimer.synthesis.writers.rewriter import Rewriter, RewriteResult
 from lorimer.tasks.task import Task
@@ -23,57 +27,70 @@ from lorimer.tasks.task import Task
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler
 
+_OffersByTask = dict[str, Mapping[Action, RewriteOffer]]
+
 
 def list_offers(
-    pool: Mapping[str, Task], config: SynthesisSettings, own: Writer | None = None
-) -> dict[str, Mapping[Action, RewriteOffer]]:
-    if own:
-        return {
-            name: dict.fromkeys(
-                ACTIONS if task.has_oracle else (), RewriteOffer(frozenset(find_skills(task)))
-            )
-            for name, task in pool.items()
-        }
-    if not config.writer.is_model:
-        writer = _model_free(pool, config)
-        return {name: writer.offers(name, task) for name, task in pool.items()}
-    wanted, offers = sorted(config.curriculum.cover), {}
-    for (name, task), near in zip(
-        pool.items(), find_related_skills(list(map(find_skills, pool.values()))), strict=True
-    ):
-        # One wanted skill besides, so that a target can be met that no task is near.
-        extra = {wanted[derive_seed(name) % len(wanted)]} if wanted else set()
-        offers[name] = model_offers(task, near | extra, config.writer) if task.has_oracle else {}
-    return offers
+    pool: Mapping[str, Task], settings: SynthesisSettings, custom_writer: Writer | None = None
+) -> _OffersByTask:
+    """Return, for each task of the pool, the rewrites that the writer is able to make."""
+    if custom_writer:
+        return {name: _offer_every_action(task) for name, task in pool.items()}
+    if settings.writer.is_model:
+        return _list_offers_of_model(pool, settings)
+    writer = _build_model_free_writer(pool, settings)
+    return {name: writer.list_offers(name, task) for name, task in pool.items()}
 
 
 def rewrite_tasks(
-    workshop: Rewriter,
+    rewriter: Rewriter,
     orders: Sequence[Order],
-    config: SynthesisSettings,
-    calls: Store,
+    settings: SynthesisSettings,
+    call_store: Store,
     policy: "Sampler | None",
     on_each: Callable[[], None],
-    own: Writer | None = None,
+    custom_writer: Writer | None = None,
 ) -> tuple[list[RewriteResult], ModelUsage]:
-    """If the writing model stops answering, the work that is under way is finished before that is raised."""
+    """Carry out the orders, and return their results with the tokens that the writing model used.
 
-    async def work() -> tuple[list[RewriteResult], ModelUsage]:
-        if own or not config.writer.is_model:
-            return await workshop.rewrite(
-                orders, own or _model_free(workshop.pool, config), on_each
-            ), ModelUsage()
-        async with connect_to_writer(config, policy) as ask:
-            caller = WriterClient(ask, config.writer, calls)
-            writer = ModelWriter(caller, config)
-            outcomes = await workshop.rewrite(orders, writer, on_each)
-        if caller.failure:
-            raise caller.failure
-        return outcomes, spending_on(caller.used, config.writer)
+    The model's replies are kept in `call_store`. `policy` is needed only if the policy is the writer.
+    If the model stops answering, the work that is under way is finished before that error is raised.
+    """
 
-    return run_beside_model(work())
+    async def rewrite() -> tuple[list[RewriteResult], ModelUsage]:
+        if custom_writer or not settings.writer.is_model:
+            writer = custom_writer or _build_model_free_writer(rewriter.pool, settings)
+            results = await rewriter.rewrite(orders, writer, on_each)
+            return results, ModelUsage()
+
+        async with connect_to_writer(settings, policy) as ask:
+            client = WriterClient(ask, settings.writer, call_store)
+            results = await rewriter.rewrite(orders, ModelWriter(client, settings), on_each)
+        if client.failure:
+            raise client.failure
+        return results, client.usage
+
+    return run_beside_model(rewrite())
 
 
-def _model_free(pool: Mapping[str, Task], config: SynthesisSettings) -> ModelFreeWriter:
-    built_in = BuiltInWriter(config.builtin.max_depth, config.builtin.max_breadth)
-    return ModelFreeWriter(pool, built_in, config.seed)
+def _offer_every_action(task: Task) -> Mapping[Action, RewriteOffer]:
+    if not task.has_oracle:
+        return {}
+    return dict.fromkeys(ACTIONS, RewriteOffer(find_skills(task)))
+
+
+def _list_offers_of_model(pool: Mapping[str, Task], settings: SynthesisSettings) -> _OffersByTask:
+    target_skills = sorted(settings.curriculum.cover)
+    related_by_task = find_related_skills([find_skills(task) for task in pool.values()])
+    offers: _OffersByTask = {}
+    for (name, task), addable_skills in zip(pool.items(), related_by_task, strict=True):
+        if target_skills:
+            # Each task may also gain one target skill, so that a target can be met that no task is near.
+            addable_skills |= {target_skills[derive_seed(name) % len(target_skills)]}
+        offers[name] = list_model_offers(task, addable_skills, settings.writer) if task.has_oracle else {}
+    return offers
+
+
+def _build_model_free_writer(pool: Mapping[str, Task], settings: SynthesisSettings) -> ModelFreeWriter:
+    built_in = BuiltInWriter(settings.builtin.max_depth, settings.builtin.max_breadth)
+    return ModelFreeWriter(pool, built_in, settings.seed)

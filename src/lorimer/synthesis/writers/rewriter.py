@@ -1,4 +1,4 @@
-"""Carrying out orders: a writer drafts, and the gate judges."""
+"""This module runs a writer on a list of orders, and puts each of its drafts through the gate."""
 
 import asyncio
 import re
@@ -23,10 +23,13 @@ from lorimer.tasks.lineage import UNDO, LineageEntry, read_lineage, write_lineag
 from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex, HeldOutIndex
 from lorimer.tasks.task import Task
 
+# This function returns a reason why a task cannot be used, or None.
+FindProblem = Callable[[Task], str | None]
+
 
 @dataclass
 class RewriteResult:
-    """`failures` has one entry for each attempt that came to nothing."""
+    """A result holds the accepted draft of one order, if any, and the reason for each failed attempt."""
 
     order: Order
     accepted: Draft | None = None
@@ -35,64 +38,82 @@ class RewriteResult:
 
 @dataclass(frozen=True)
 class Rewriter:
-    """`screen` may name one more reason why a task cannot be used. Drafts are made under `scratch`."""
+    """A rewriter carries out orders with any writer.
+
+    It accepts a draft that passes the gate, repeats no other task of the `pool`, does not overlap with a
+    `held_out` task, and gets no objection from `find_other_problem`. Drafts are written under `scratch`.
+    """
 
     pool: Mapping[str, Task]
     held_out: Mapping[str, Task]
     sandboxes: Sandboxes
     scratch: Path
-    at_once: int | None = None
-    screen: Callable[[Task], str | None] = lambda task: None
+    concurrency: int | None = None
+    find_other_problem: FindProblem = lambda task: None
     baselines: BaselineCache = field(default_factory=BaselineCache)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
 
     async def rewrite(
         self, orders: Sequence[Order], writer: Writer, on_each: Callable[[], None]
     ) -> list[RewriteResult]:
-        gate = Gate(self.sandboxes, len(orders), self.at_once, self.baselines, self.sandbox_config)
+        """Carry out the orders side by side, and return their results in the same order."""
+        gate = Gate(self.sandboxes, len(orders), self.concurrency, self.baselines, self.sandbox_config)
         corpus = Corpus(self.pool.values())
-        held_out = HeldOutIndex(self.held_out, corpus)
-        known = DuplicateIndex(corpus)
+        held_out_index = HeldOutIndex(self.held_out, corpus)
+        pool_index = DuplicateIndex(corpus)
         for name, task in self.pool.items():
-            known.admit(name, task)
+            pool_index.admit(name, task)
 
         async def carry_out(order: Order) -> RewriteResult:
-            def screen(task: Task) -> str | None:
+            def find_problem(task: Task) -> str | None:
                 return (
-                    known.find_problem(task, [order.name]) or held_out.find_problem(task) or self.screen(task)
+                    pool_index.find_problem(task, [order.name])  # A rewrite may resemble its own parent.
+                    or held_out_index.find_problem(task)
+                    or self.find_other_problem(task)
                 )
 
-            desk = _Desk(RewriteResult(order), gate, self.scratch, screen)
+            result = RewriteResult(order)
             try:
-                await writer.write(order, desk)
+                await writer.write(order, _OrderDesk(result, gate, self.scratch, find_problem))
             except (TaskError, InfrastructureError, OSError) as error:
                 if gate.has_given_up:
                     raise
-                desk.note_failure(str(error))
-            if not (desk.outcome.accepted or desk.outcome.failures):
-                desk.note_failure(f"no writer can {order.action} this task")
+                result.failures.append(str(error))
+            if not (result.accepted or result.failures):
+                result.failures.append(f"no writer can {order.action} this task")
             on_each()
-            return desk.outcome
+            return result
 
         async with self.sandboxes.running():
-            outcomes = await gather_or_cancel(map(carry_out, orders))
-        # Afterwards and in order, so that which of two twins stays does not depend on timing.
-        new = DuplicateIndex(corpus)
-        for outcome in outcomes:
-            if (draft := outcome.accepted) and (
-                problem := new.admit(str(draft.name), load_task(draft.folder))
-            ):
-                outcome.accepted = None
-                outcome.failures.append(problem)
-        return outcomes
+            results = await gather_or_cancel(map(carry_out, orders))
+        _reject_duplicate_drafts(results, corpus)
+        return results
+
+
+def _reject_duplicate_drafts(results: Sequence[RewriteResult], corpus: Corpus) -> None:
+    """Withdraw each accepted draft that repeats an earlier one.
+
+    This runs at the end and in order, so that which of two duplicates stays does not depend on timing.
+    """
+    index = DuplicateIndex(corpus)
+    for result in results:
+        draft = result.accepted
+        if draft is None:
+            continue
+        problem = index.admit(str(draft.name), load_task(draft.folder))
+        if problem:
+            result.accepted = None
+            result.failures.append(problem)
 
 
 @dataclass(frozen=True)
-class _Desk:
-    outcome: RewriteResult
+class _OrderDesk:
+    """This is the `Desk` that a writer gets for one order. It records what happens in `result`."""
+
+    result: RewriteResult
     gate: Gate
     scratch: Path
-    screen: Callable[[Task], str | None]
+    find_problem: FindProblem
 
     def new_folder(self, like: Task | None = None) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self.scratch), "task")
@@ -107,41 +128,44 @@ class _Desk:
             yield sandbox
 
     def note_failure(self, problem: str) -> None:
-        self.outcome.failures.append(problem)
+        self.result.failures.append(problem)
 
     async def submit(self, draft: Draft) -> str | None:
-        order, output = self.outcome.order, ""
+        order = self.result.order
         try:
-            name = await asyncio.to_thread(_stamp, order, draft)
+            name = await asyncio.to_thread(_record_lineage, order, draft)
             task = load_task(draft.folder)
-            problem = self.screen(task) if task.has_oracle else "solution/solve.sh is missing"
+            problem = self.find_problem(task) if task.has_oracle else "solution/solve.sh is missing"
         except TaskError as error:
             problem = str(error)
-        if not problem:
-            result = await self.gate.check(
-                order.name, draft.folder, seed=order.task, is_models=draft.is_models
-            )
-            problem, output = "; ".join(result.problems), result.output
-        if not problem:
-            self.outcome.accepted = replace(draft, name=name)
-            return None
-        self.note_failure(problem := problem.replace(f"{draft.folder}/", ""))
+        if problem:
+            return self._reject(draft, problem)
+
+        checked = await self.gate.check(
+            order.name, draft.folder, parent=order.task, is_model_written=draft.is_models
+        )
+        if not checked.ok:
+            return self._reject(draft, "; ".join(checked.problems), checked.output)
+        self.result.accepted = replace(draft, name=name)
+        return None
+
+    def _reject(self, draft: Draft, problem: str, output: str = "") -> str:
+        """Record a draft's problem, and return what the writer is told."""
+        problem = problem.replace(f"{draft.folder}/", "")
+        self.note_failure(problem)
         return f"{problem}\n{output}".strip()
 
 
-def _plain(name: str) -> str:
-    """A lineage may be anyone's, and a name becomes a folder."""
-    return "/".join(part for part in name.split("/") if part.strip(".")) or "task"
-
-
-def _stamp(order: Order, draft: Draft) -> str:
-    """Gives a draft its lineage, and returns its name."""
-    history = read_lineage(order.task.folder)
+def _record_lineage(order: Order, draft: Draft) -> str:
+    """Write into a draft where it came from, and return the name that it will have in the pool."""
+    lineage = read_lineage(order.task.folder)
     if draft.technique == UNDO:
-        return _plain(history[-1].parent)
+        # This draft is a copy of an earlier task, which keeps its own lineage and name.
+        return _sanitize_name(lineage[-1].parent)
+
     if order.task.is_benchmark:
         mark_as_benchmark(draft.folder)
-    descent = LineageEntry(
+    entry = LineageEntry(
         parent=order.name,
         parent_digest=hash_task(order.task.folder),
         action=order.action.change,
@@ -149,6 +173,13 @@ def _stamp(order: Order, draft: Draft) -> str:
         technique=draft.technique,
         partner=draft.partner,
     )
-    write_lineage(draft.folder, [*history, descent])
-    stem = re.sub(r"-[0-9a-f]{8}$", "", order.name) if history else order.name
+    write_lineage(draft.folder, [*lineage, entry])
+
+    # The rewrite of a rewrite replaces the hash in its parent's name, so that names do not grow.
+    stem = re.sub(r"-[0-9a-f]{8}$", "", order.name) if lineage else order.name
     return draft.name or f"{stem}-{hash_task(draft.folder)[:8]}"
+
+
+def _sanitize_name(name: str) -> str:
+    """Make a name safe to use as a folder's path. Anyone may have written the lineage that it came from."""
+    return "/".join(part for part in name.split("/") if part.strip(".")) or "task"

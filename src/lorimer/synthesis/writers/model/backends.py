@@ -1,4 +1,4 @@
-"""Who writes: a model at an endpoint, or the policy."""
+"""This module connects to the model that writes tasks: a model at an endpoint, or the policy itself."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -20,6 +20,23 @@ from lorimer.synthesis.writers.model.client import Ask, WriterClient
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler
 
+_CHECK_REPLY_TOKENS = 16
+
+
+@asynccontextmanager
+async def connect_to_writer(settings: SynthesisSettings, policy: "Sampler | None") -> AsyncIterator[Ask]:
+    """Yield a function that asks the policy, or without one the model at `writer.url`.
+
+    That function raises TaskError for a failure that concerns only one task, such as too long a prompt.
+    """
+    if policy is None:
+        yield partial(ask_endpoint, settings.writer)
+        return
+    async with policy.open_engine(settings.episode) as engine:
+        gateway = Gateway.from_config(settings.episode, engine, policy.template, policy.longest_context)
+        gateway = replace(gateway, reply_tokens=settings.writer.max_tokens, budget=Budget())
+        yield partial(_ask_policy, gateway, settings.seed)
+
 
 async def ask_endpoint(config: WriterConfig, request: Request) -> ExternalReply:
     """Send a request to the model at `writer.url`. A refused request raises TaskError."""
@@ -29,38 +46,25 @@ async def ask_endpoint(config: WriterConfig, request: Request) -> ExternalReply:
         raise TaskError(str(error)) from error
 
 
-@asynccontextmanager
-async def connect_to_writer(config: SynthesisSettings, policy: "Sampler | None") -> AsyncIterator[Ask]:
-    """A request that will not do for one task raises TaskError."""
-    if policy is None:
-        yield partial(ask_endpoint, config.writer)
-        return
-    async with policy.open_engine(config.episode) as engine:
-        gateway = Gateway.from_config(config.episode, engine, policy.template, policy.longest_context)
-        gateway = replace(gateway, reply_tokens=config.writer.max_tokens, budget=Budget())
-
-        async def ask_policy(request: Request) -> ExternalReply:
-            recording = gateway.open_episode(derive_seed(config.seed, request.messages))
-            try:
-                reply = await recording.complete(request)
-            except ContextFull as full:
-                raise TaskError(f"the policy cannot write it: {full} (episode.context_tokens)") from full
-            finally:
-                recording.end()
-            return ExternalReply(
-                reply.message, reply.prompt_tokens, reply.completion_tokens, reply.finish == "length"
-            )
-
-        yield ask_policy
+async def _ask_policy(gateway: Gateway, seed: int, request: Request) -> ExternalReply:
+    recording = gateway.open_episode(derive_seed(seed, request.messages))
+    try:
+        reply = await recording.complete(request)
+    except ContextFull as error:
+        raise TaskError(f"the policy cannot write it: {error} (episode.context_tokens)") from error
+    finally:
+        recording.end()
+    is_truncated = reply.finish == "length"
+    return ExternalReply(reply.message, reply.prompt_tokens, reply.completion_tokens, is_truncated)
 
 
 def check_endpoint(config: WriterConfig, store: Store) -> None:
-    """One short call, so that a wrong address, key or name is found before any other work."""
-    model, brief = ExternalModel(config, "writer"), config.model_copy(update={"max_tokens": 16})
-    caller = WriterClient(lambda request: model.ask(request, retries=0), brief, store)
+    """Make one short call, so that a wrong address, key or model name is found before any other work."""
+    model = ExternalModel(config, "writer")
+    short_replies = config.model_copy(update={"max_tokens": _CHECK_REPLY_TOKENS})
+    client = WriterClient(partial(model.ask, retries=0), short_replies, store)
+    key = f"{derive_seed(config.url, config.model):012x}"
     try:
-        asyncio.run(
-            caller.call(f"{derive_seed(config.url, config.model):012x}", [Message("user", "Say OK.")])
-        )
+        asyncio.run(client.call(key, [Message("user", "Say OK.")]))
     except InfrastructureError as error:
         raise InputError(str(error)) from error

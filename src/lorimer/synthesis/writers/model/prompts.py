@@ -1,6 +1,10 @@
-"""What the writing model is told."""
+"""This module builds the prompts of the writing model.
+
+The text of a request is hashed into the key of its stored reply, so a changed prompt is paid for again.
+"""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from lorimer.core.text import decode
 from lorimer.curriculum.actions import Action, Method
@@ -8,9 +12,11 @@ from lorimer.synthesis.writers.model.replies import END, is_writable
 from lorimer.tasks.files.listing import list_task_entries
 from lorimer.tasks.task import Task
 
-_FIXTURE_BYTES, _SCRIPT_BYTES, _TASK_BYTES = 1500, 16_000, 48_000
+_MAX_FIXTURE_BYTES = 1500
+_MAX_SCRIPT_BYTES = 16_000
+_MAX_TASK_BYTES = 48_000
 
-RULES = f"""You write tasks that train a terminal agent. A task is a folder:
+SYSTEM_PROMPT = f"""You write tasks that train a terminal agent. A task is a folder:
 - instruction.md is all that the agent is told.
 - environment/Dockerfile makes its container, from the files in environment/.
 - solution/solve.sh solves it, run in the container's working folder.
@@ -32,7 +38,7 @@ its text
 {END}
 A file that you leave out stays as it is."""
 
-_CHANGES = {
+_GOAL_BY_CHANGE = {
     "increase": "Make this task harder: more constraints, edge cases, larger fixtures or a stricter output.",
     "reduce": (
         "Make this task easier, as a bridge to it: keep its core skill, and drop what is secondary. "
@@ -40,56 +46,69 @@ _CHANGES = {
     ),
     "diversify": "Write a task that is as hard as this one, with new fixtures or a neighbouring requirement.",
 }
-_DIRECTIONS = {"in_depth": "Stay with the same skills.", "in_breadth": "Move towards an adjacent skill."}
-_BASELINES = {
+_GOAL_BY_DIRECTION = {
+    "in_depth": "Stay with the same skills.",
+    "in_breadth": "Move towards an adjacent skill.",
+}
+_GOAL_BY_BASELINE = {
     "few-shot": "This task is an example. Write another of the same kind.",
     "self-instruct": "Think of a new task, unlike this one, that its container could hold, and write it.",
 }
-_EVOLVING = {
+_EVOL_INSTRUCT_GOALS = {
     "in_depth": "Evolve this task into a more complex one, by adding a constraint or a step of reasoning.",
     "in_breadth": "Evolve this task into a rarer and no easier one from the same domain.",
 }
 
 
-def request_for(task: Task, action: Action, skills: Sequence[str], method: Method) -> str:
-    aim = _BASELINES.get(method) or f"{_CHANGES[action.change]} {_DIRECTIONS[action.direction]}"
-    aim = _EVOLVING[action.direction] if method == "evol-instruct" else aim
-    aim += f" It must also call for these skills: {', '.join(skills)}." if skills else ""
-    return f"{shown(task)}\n{END}\n\n{aim}"
+def build_request(task: Task, action: Action, added_skills: Sequence[str], method: Method) -> str:
+    """Return the first request: the task's files, and how to change them."""
+    if method == "evol-instruct":
+        goal = _EVOL_INSTRUCT_GOALS[action.direction]
+    elif method in _GOAL_BY_BASELINE:
+        goal = _GOAL_BY_BASELINE[method]
+    else:
+        goal = f"{_GOAL_BY_CHANGE[action.change]} {_GOAL_BY_DIRECTION[action.direction]}"
+    if added_skills:
+        goal += f" It must also call for these skills: {', '.join(added_skills)}."
+    return f"{render_task(task)}\n{END}\n\n{goal}"
 
 
-def repair_for(complaint: str) -> str:
+def build_repair_request(objections: str) -> str:
     return (
-        f"That was refused: {complaint}\n\nAnswer again, whole: every file that differs from the first task."
+        f"That was refused: {objections}\n\nAnswer again, whole: every file that differs from the first task."
     )
 
 
-def shown(task: Task) -> str:
-    """Its scripts come first, in case there is no room for all its fixtures."""
-    paths = {
-        path.relative_to(task.folder).as_posix(): path
-        for path in list_task_entries(task.folder)
-        if path.is_file()
-    }
-    blocks, room = [], _TASK_BYTES
-    for name in sorted(
-        filter(is_writable, paths), key=lambda name: (_is_fixture(name), not name.endswith(".md"))
-    ):
-        most = min(_FIXTURE_BYTES if _is_fixture(name) else _SCRIPT_BYTES, room)
-        if most <= 0:
+def render_task(task: Task) -> str:
+    """Return the files that the model may change, in the format of its reply.
+
+    The instruction and the scripts come first, in case there is no room for all the fixtures.
+    """
+    files = [path for path in list_task_entries(task.folder) if path.is_file()]
+    names = [path.relative_to(task.folder).as_posix() for path in files]
+    names = sorted(filter(is_writable, names), key=lambda name: (_is_fixture(name), not name.endswith(".md")))
+
+    blocks = []
+    room = _MAX_TASK_BYTES
+    for name in names:
+        if room <= 0:
             blocks.append("(and more files)")
             break
-        with paths[name].open("rb") as file:
-            data = file.read(most)
-        left = paths[name].stat().st_size - len(data)
-        text = (
-            "(binary)"
-            if b"\0" in data
-            else decode(data).rstrip() + (f"\n({left:,} more bytes)" if left else "")
-        )
-        blocks.append(f"=== FILE {name} ===\n{text}")
-        room -= len(blocks[-1])
+        max_bytes = _MAX_FIXTURE_BYTES if _is_fixture(name) else _MAX_SCRIPT_BYTES
+        block = f"=== FILE {name} ===\n{_read_excerpt(task.folder / name, min(max_bytes, room))}"
+        blocks.append(block)
+        room -= len(block)
     return "\n".join(blocks)
+
+
+def _read_excerpt(path: Path, max_bytes: int) -> str:
+    with path.open("rb") as file:
+        data = file.read(max_bytes)
+    if b"\0" in data:
+        return "(binary)"
+    unread_bytes = path.stat().st_size - len(data)
+    notice = f"\n({unread_bytes:,} more bytes)" if unread_bytes else ""
+    return decode(data).rstrip() + notice
 
 
 def _is_fixture(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Two tasks as one, which is passed when both are."""
+"""This module makes a harder task by chaining two tasks. The chain is passed only if both parts are."""
 
 import filecmp
 import random
@@ -10,7 +10,7 @@ from lorimer.core.errors import TaskError
 from lorimer.core.text import read_text
 from lorimer.curriculum.skills import find_skills
 from lorimer.synthesis.writers.base import Desk, Draft
-from lorimer.synthesis.writers.model_free.varying import list_renamable_files, other_names
+from lorimer.synthesis.writers.model_free.varying import choose_new_names, list_renamable_files
 from lorimer.tasks.docker.build_plan import split_dockerfile
 from lorimer.tasks.docker.compose import Compose
 from lorimer.tasks.docker.image import read_dockerfile
@@ -30,7 +30,7 @@ from lorimer.tasks.task import Task
 
 _INSTRUCTION = "There are two parts. Do both.\n\n# Part 1\n\n{}\n\n# Part 2\n\n{}\n"
 # Each part's tests expect to be alone in /tests. The function is read whole before this file is removed.
-_TEST = r"""#!/bin/bash
+_TEST_SCRIPT = r"""#!/bin/bash
 main() {
   local parts part values verdict=1
   parts=$(mktemp -d) && cp -R /tests/. "$parts" || exit
@@ -47,8 +47,8 @@ main; exit
 """
 
 
-def kinship(task: Task) -> Hashable | None:
-    """Tasks can be chained if this is the same for both, and not None."""
+def compute_chain_key(task: Task) -> Hashable | None:
+    """Return a key that is equal for tasks that can be chained, or None if this task cannot be chained."""
     step = task.steps[0]
     if step.name or task.sidecars or task.healthcheck or not task.has_oracle:
         return None
@@ -57,79 +57,95 @@ def kinship(task: Task) -> Hashable | None:
         return None
     if not (task.image or (task.folder / "environment/Dockerfile").is_file()):
         return None
-    text = f"FROM {task.image}" if task.image else read_dockerfile(task)
-    bases = [rest for keyword, rest in iter_instructions(text) if keyword == "FROM"]
-    if len(bases) != 1 or "<<" in text:
+
+    dockerfile = f"FROM {task.image}" if task.image else read_dockerfile(task)
+    base_images = [arguments for keyword, arguments in iter_instructions(dockerfile) if keyword == "FROM"]
+    has_here_document = "<<" in dockerfile
+    if len(base_images) != 1 or has_here_document:
         return None
-    users = [rest for keyword, rest in iter_instructions(text) if keyword == "USER"]
-    return str(
-        (
-            bases,
-            users,
-            task.workdir,
-            [task.network, step.agent.network, step.verifier.network],
-            task.gpus,
-            step.solution_env,
-            step.verifier.env,
-            sorted(task.users),
-        )
+
+    users = [arguments for keyword, arguments in iter_instructions(dockerfile) if keyword == "USER"]
+    must_match = (
+        base_images,
+        users,
+        task.workdir,
+        [task.network, step.agent.network, step.verifier.network],
+        task.gpus,
+        step.solution_env,
+        step.verifier.env,
+        sorted(task.users),
     )
+    return str(must_match)
 
 
-def chained(task: Task, partner_name: str, partner: Task, desk: Desk, rng: random.Random) -> Draft:
-    """Raises TaskError if their files clash."""
-    folder, other = desk.new_folder(task), desk.new_folder(partner)
-    if clashing := [name for name in list_renamable_files(partner) if name in task.instruction]:
-        rename_files(other, other_names(clashing, rng))
+def draft_chain(task: Task, partner_name: str, partner: Task, desk: Desk, rng: random.Random) -> Draft:
+    """Return a task that asks for `task` and then for `partner`. Raise TaskError if their files clash."""
+    folder = desk.new_folder(task)
+    partner_folder = desk.new_folder(partner)
+    clashing_names = [name for name in list_renamable_files(partner) if name in task.instruction]
+    if clashing_names:
+        rename_files(partner_folder, choose_new_names(clashing_names, rng))
     ensure_dockerfile(folder)
-    ensure_dockerfile(other)
-    first, second = load_task(folder), load_task(other)
+    ensure_dockerfile(partner_folder)
+
+    first = load_task(folder)
+    second = load_task(partner_folder)
+    steps = [first.steps[0], second.steps[0]]
+    # Each solution runs in a subshell, so that its `cd` or `exit` does not affect the other.
+    subshells = [f"(\n{strip_header(read_text(step.oracle))}\n)\n" for step in steps]
     texts = {
         "instruction.md": _INSTRUCTION.format(first.instruction, second.instruction),
-        "environment/Dockerfile": _both_dockerfiles(read_dockerfile(first), read_dockerfile(second)),
-        "solution/solve.sh": "#!/bin/bash\n"
-        + "".join(f"(\n{strip_header(read_text(one.steps[0].oracle))}\n)\n" for one in (first, second)),
-        "tests/test.sh": _TEST,
+        "environment/Dockerfile": _merge_dockerfiles(read_dockerfile(first), read_dockerfile(second)),
+        "solution/solve.sh": "#!/bin/bash\n" + "".join(subshells),
+        "tests/test.sh": _TEST_SCRIPT,
     }
-    _merge(other / "environment", folder / "environment", "Dockerfile")
-    _merge(other / "solution", folder / "solution", "solve.sh")
-    (folder / "tests").rename(folder / "first")
-    (folder / "tests").mkdir()
-    (folder / "first").rename(folder / "tests/first")
-    shutil.move(other / "tests", folder / "tests/second")
+    _merge_folder(partner_folder / "environment", folder / "environment", skipped_name="Dockerfile")
+    _merge_folder(partner_folder / "solution", folder / "solution", skipped_name="solve.sh")
+    _nest_tests(folder, partner_folder)
     write_texts(folder, texts)
+
     with edit_task_file(folder) as values:
-        values.setdefault("agent", {})["timeout_sec"] = sum(
-            one.steps[0].agent.seconds for one in (first, second)
-        )
-        values.setdefault("verifier", {})["timeout_sec"] = sum(
-            one.steps[0].verifier.seconds for one in (first, second)
-        )
+        values.setdefault("agent", {})["timeout_sec"] = sum(step.agent.seconds for step in steps)
+        values.setdefault("verifier", {})["timeout_sec"] = sum(step.verifier.seconds for step in steps)
     set_skills(folder, find_skills(task) | find_skills(partner))
     if partner.is_benchmark:
         mark_as_benchmark(folder)
     return Draft(folder, "chain", partner=partner_name)
 
 
-def _both_dockerfiles(first: str, second: str) -> str:
-    """What the second builds and the first does not, and then the plain lines of each."""
-    (built, rest), (other_built, other_rest) = split_dockerfile(first), split_dockerfile(second)
-    own = set(iter_instructions(built))
-    extra = [
-        " ".join(line) for line in iter_instructions(other_built) if line not in own and line[0] != "FROM"
+def _nest_tests(folder: Path, partner_folder: Path) -> None:
+    """Move the two tasks' tests to tests/first and tests/second of `folder`."""
+    (folder / "tests").rename(folder / "first")
+    (folder / "tests").mkdir()
+    (folder / "first").rename(folder / "tests/first")
+    shutil.move(partner_folder / "tests", folder / "tests/second")
+
+
+def _merge_dockerfiles(first: str, second: str) -> str:
+    """Return the first's build, the lines that only the second builds, and then the other lines of each."""
+    first_build, first_rest = split_dockerfile(first)
+    second_build, second_rest = split_dockerfile(second)
+    first_lines = set(iter_instructions(first_build))
+    extra_lines = [
+        f"{keyword} {arguments}"
+        for keyword, arguments in iter_instructions(second_build)
+        if keyword != "FROM" and (keyword, arguments) not in first_lines
     ]
-    return "\n".join([built.rstrip(), *extra, rest, other_rest, ""])
+    return "\n".join([first_build.rstrip(), *extra_lines, first_rest, second_rest, ""])
 
 
-def _merge(source: Path, target: Path, but: str) -> None:
+def _merge_folder(source: Path, target: Path, skipped_name: str) -> None:
+    """Copy the entries of `source` into `target`. Raise TaskError if one is there with other contents."""
     for path in list_task_entries(source):
-        twin = target / path.relative_to(source)
-        if path == source / but or (path.is_dir() and twin.is_dir() and not twin.is_symlink()):
+        destination = target / path.relative_to(source)
+        is_shared_folder = path.is_dir() and destination.is_dir() and not destination.is_symlink()
+        if path == source / skipped_name or is_shared_folder:
             continue
-        if twin.exists() or twin.is_symlink():
-            if not (path.is_file() and twin.is_file() and filecmp.cmp(path, twin, shallow=False)):
+        if destination.exists() or destination.is_symlink():
+            are_files = path.is_file() and destination.is_file()
+            if not (are_files and filecmp.cmp(path, destination, shallow=False)):
                 raise TaskError(f"both tasks of the chain have {target.name}/{path.relative_to(source)}")
         elif path.is_dir() and not path.is_symlink():
-            twin.mkdir()
+            destination.mkdir()
         else:
-            shutil.copy(path, twin, follow_symlinks=False)
+            shutil.copy(path, destination, follow_symlinks=False)

@@ -1,7 +1,16 @@
-"""Which technique carries out which action."""
+"""This module decides which model-free technique carries out which action.
 
+    action      in depth                                    in breadth
+    reduce      a head start, or the solution's opening     a hint of the solution's programs
+    increase    distracting files                           a chain with another task
+    diversify   other names for its files                   (none)
+
+A rewrite in depth first tries to undo the task's last rewrite, if that went the opposite way.
+"""
+
+import random
 from collections import defaultdict
-from collections.abc import AsyncIterator, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Mapping
 
 from lorimer.core.errors import TaskError
 from lorimer.core.seeds import make_rng
@@ -11,88 +20,125 @@ from lorimer.curriculum.skills import find_skills
 from lorimer.synthesis.writers.base import Desk, Draft, Order
 from lorimer.synthesis.writers.built_in import BuiltInWriter
 from lorimer.synthesis.writers.model_free import chaining, hints, varying
-from lorimer.synthesis.writers.model_free.head_starts import head_starts
+from lorimer.synthesis.writers.model_free.head_starts import draft_head_starts
 from lorimer.tasks.lineage import UNDO, read_lineage
 from lorimer.tasks.task import Task
 
-_PARTNERS = 2
-_OPPOSITE = {"increase": "reduce", "reduce": "increase"}
+_MAX_PARTNERS = 2
+_OPPOSITE_CHANGE = {"increase": "reduce", "reduce": "increase"}
 
 
 class ModelFreeWriter:
+    """This writer rewrites tasks by rules, and hands built-in tasks to `built_in`.
+
+    Partners for chains come mostly from the first half of the `pool`, which a run sorts easiest first.
+    """
+
     def __init__(self, pool: Mapping[str, Task], built_in: BuiltInWriter, seed: int) -> None:
-        """Partners for chains come from the `pool`, and mostly from its start."""
-        self._pool, self._built_in, self._seed = pool, built_in, seed
-        self._kin: dict[Hashable, list[str]] = defaultdict(list)
+        self._pool = pool
+        self._built_in = built_in
+        self._seed = seed
+        self._names_by_chain_key: dict[Hashable, list[str]] = defaultdict(list)
         for name, task in pool.items():
             if task.has_oracle:
-                self._kin[chaining.kinship(task)].append(name)
+                self._names_by_chain_key[chaining.compute_chain_key(task)].append(name)
 
-    def offers(self, name: str, task: Task) -> Mapping[Action, RewriteOffer]:
-        if own := self._built_in.offers(name, task):
-            return own
+    def list_offers(self, name: str, task: Task) -> Mapping[Action, RewriteOffer]:
+        """Return the rewrites for which some technique applies to this task."""
+        built_in_offers = self._built_in.list_offers(task)
+        if built_in_offers:
+            return built_in_offers
         if not task.has_oracle:
             return {}
-        skills, partners = find_skills(task), self._partners(name, task)
-        possible = {
-            Action("increase", "in_depth"): varying.can_distract(task) or _last_change(task) == "reduce",
-            Action("reduce", "in_depth"): hints.opening_of(task) or _last_change(task) == "increase",
-            Action("reduce", "in_breadth"): hints.programs_to_name(task),
+
+        skills = find_skills(task)
+        last_change = _find_last_change(task)
+        is_possible = {
+            Action("increase", "in_depth"): varying.can_add_distractors(task) or last_change == "reduce",
+            Action("reduce", "in_depth"): hints.choose_opening(task) or last_change == "increase",
+            Action("reduce", "in_breadth"): hints.choose_programs(task),
             Action("diversify", "in_depth"): varying.list_renamable_files(task),
         }
-        offers = {action: RewriteOffer(skills) for action, is_possible in possible.items() if is_possible}
-        if partners:
-            sure = frozenset.intersection(*(find_skills(self._pool[partner]) for partner in partners))
-            offers[Action("increase", "in_breadth")] = RewriteOffer(skills | sure)
+        offers = {action: RewriteOffer(skills) for action in is_possible if is_possible[action]}
+
+        partner_skills = [find_skills(self._pool[partner]) for partner in self._choose_partners(name, task)]
+        if partner_skills:
+            # The chain may end up with any of the partners, so only the skills that they share are sure.
+            shared_skills = frozenset.intersection(*partner_skills)
+            offers[Action("increase", "in_breadth")] = RewriteOffer(skills | shared_skills)
         return offers
 
     async def write(self, order: Order, desk: Desk) -> None:
-        if self._built_in.offers(order.name, order.task):
+        if self._built_in.list_offers(order.task):
             await self._built_in.write(order, desk)
         elif order.task.has_oracle:
-            async for draft in self._drafts(order, desk):
-                if await desk.submit(draft) is None:
+            async for draft in self._iter_drafts(order, desk):
+                objections = await desk.submit(draft)
+                if objections is None:
                     return
 
-    async def _drafts(self, order: Order, desk: Desk) -> AsyncIterator[Draft]:
-        task, rng, (change, direction) = order.task, make_rng(order.seed), order.action
-        if order.earlier and direction == "in_depth" and _last_change(task) == _OPPOSITE.get(change, ""):
+    async def _iter_drafts(self, order: Order, desk: Desk) -> AsyncIterator[Draft]:
+        """Yield drafts in order of preference. Each is made only after the one before it was rejected."""
+        task = order.task
+        rng = make_rng(order.seed)
+        if order.earlier and _reverses_last_rewrite(order):
             yield Draft(desk.new_folder(order.earlier), UNDO)
+
         drafts: Iterable[Draft] = ()
-        if order.action == ("reduce", "in_depth"):
-            async for draft in head_starts(task, desk):
-                yield draft
-            drafts = hints.with_opening(task, desk)
-        elif change == "reduce":
-            drafts = hints.with_programs(task, desk)
-        elif order.action == ("increase", "in_depth"):
-            drafts = varying.with_distractors(task, desk, rng) if varying.can_distract(task) else ()
-        elif order.action == ("diversify", "in_depth"):
-            drafts = varying.with_other_names(task, desk, rng)
-        elif change == "increase":
-            for partner in self._partners(order.name, task):
-                try:
-                    yield chaining.chained(task, partner, self._pool[partner], desk, rng)
-                except TaskError as error:
-                    desk.note_failure(str(error))
+        match order.action:
+            case ("reduce", "in_depth"):
+                async for draft in draft_head_starts(task, desk):
+                    yield draft
+                drafts = hints.draft_opening_hint(task, desk)
+            case ("reduce", "in_breadth"):
+                drafts = hints.draft_programs_hint(task, desk)
+            case ("increase", "in_depth") if varying.can_add_distractors(task):
+                drafts = varying.draft_distractors(task, desk, rng)
+            case ("increase", "in_breadth"):
+                drafts = self._draft_chains(order, desk, rng)
+            case ("diversify", "in_depth"):
+                drafts = varying.draft_renamed_files(task, desk, rng)
         for draft in drafts:
             yield draft
 
-    def _partners(self, name: str, task: Task) -> list[str]:
-        if (kinship := chaining.kinship(task)) is None:
+    def _draft_chains(self, order: Order, desk: Desk, rng: random.Random) -> Iterator[Draft]:
+        for partner in self._choose_partners(order.name, order.task):
+            try:
+                yield chaining.draft_chain(order.task, partner, self._pool[partner], desk, rng)
+            except TaskError as error:
+                desk.note_failure(str(error))
+
+    def _choose_partners(self, name: str, task: Task) -> list[str]:
+        """Draw tasks that this one can be chained to, and with which it shares no ancestor."""
+        chain_key = chaining.compute_chain_key(task)
+        if chain_key is None:
             return []
-        kin, own = self._kin[kinship], _family(name, task)
-        first = kin[: max(len(kin) // 2, _PARTNERS + 1)]
-        drawn = make_rng(self._seed, name).sample(first, min(len(first), 3 * _PARTNERS))
-        return [other for other in drawn if own.isdisjoint(_family(other, self._pool[other]))][:_PARTNERS]
+        compatible = self._names_by_chain_key[chain_key]
+        easier_half = compatible[: max(len(compatible) // 2, _MAX_PARTNERS + 1)]
+        drawn = make_rng(self._seed, name).sample(easier_half, min(len(easier_half), 3 * _MAX_PARTNERS))
+
+        ancestry = _list_ancestry(name, task)
+        unrelated = [
+            other for other in drawn if ancestry.isdisjoint(_list_ancestry(other, self._pool[other]))
+        ]
+        return unrelated[:_MAX_PARTNERS]
 
 
-def _last_change(task: Task) -> str | None:
-    return history[-1].action if (history := read_lineage(task.folder)) else None
+def _reverses_last_rewrite(order: Order) -> bool:
+    change, direction = order.action
+    if direction != "in_depth" or change not in _OPPOSITE_CHANGE:
+        return False
+    return _find_last_change(order.task) == _OPPOSITE_CHANGE[change]
 
 
-def _family(name: str, task: Task) -> set[str]:
-    return {
-        name,
-        *(one for descent in read_lineage(task.folder) for one in (descent.parent, descent.partner) if one),
-    }
+def _find_last_change(task: Task) -> str | None:
+    lineage = read_lineage(task.folder)
+    return lineage[-1].action if lineage else None
+
+
+def _list_ancestry(name: str, task: Task) -> set[str]:
+    """Return a task's name, and the names of all the tasks that went into it."""
+    names = {name}
+    for entry in read_lineage(task.folder):
+        names.update(filter(None, [entry.parent, entry.partner]))
+    return names

@@ -45,21 +45,21 @@ def test_each_action_moves_its_own_setting(lorimer, tmp_path, change, direction,
         "train",
     )
     assert new.instruction != seed.instruction
-    assert find_skills(new) == writer.offers("seed", seed)[action].skills
+    assert find_skills(new) == writer.list_offers(seed)[action].skills
     assert find_skills(new) - find_skills(seed) == new_skills
 
 
 def test_only_possible_actions_are_offered(tmp_path):
     writer = BuiltInWriter()
-    assert {action.change for action in writer.offers("a", seed_task(tmp_path / "a", 0, 0))} == {
+    assert {action.change for action in writer.list_offers(seed_task(tmp_path / "a", 0, 0))} == {
         "increase",
         "diversify",
     }
-    assert {action.change for action in writer.offers("a", seed_task(tmp_path / "b", 2, 2))} == {
+    assert {action.change for action in writer.list_offers(seed_task(tmp_path / "b", 2, 2))} == {
         "reduce",
         "diversify",
     }
-    assert writer.offers("a", load_task(make_task(tmp_path / "own"))) == {}
-    assert list(BuiltInWriter(0, 0).offers("a", seed_task(tmp_path / "c", 0, 0))) == [
+    assert writer.list_offers(load_task(make_task(tmp_path / "own"))) == {}
+    assert list(BuiltInWriter(0, 0).list_offers(seed_task(tmp_path / "c", 0, 0))) == [
         ("diversify", "in_depth")
     ]
