@@ -12,8 +12,7 @@ from pathlib import Path
 from lorimer.cluster.images import DEFAULT_IMAGE, name_gpu_image, name_harness_image
 from lorimer.core.errors import LorimerError
 from lorimer.harness.names import load_recipes
-from lorimer.harness.recipes.install import fetch_wheel
-from lorimer.harness.recipes.recipe import Wheel
+from lorimer.harness.recipes.install import Wheel, fetch_wheel
 
 _ROOT = Path(__file__).parent.parent
 

@@ -53,7 +53,7 @@ def test_a_mastered_task_retires_after_one_group_unless_it_can_be_made_harder():
     assert [one.action for one in plan([rate(6, 6)])] == ["increase"]
 
 
-def test_an_untried_task_is_played_before_it_is_rewritten():
+def test_an_untried_task_is_attempted_before_it_is_rewritten():
     assert [one.action for one in plan([PassRate()])] == ["keep"]
 
 

@@ -16,19 +16,21 @@ from support.tasks import make_task
 
 def trace(name, turns, output="a<b"):
     """Every request to a model that always runs a command, and every command."""
-    traits, requests, commands = HarnessSpace().build_options(name), [], []
-    toolbox = ToolSet(traits, 0)
+    options, requests, commands = HarnessSpace().build_options(name), [], []
+    tool_set = ToolSet(options, 0)
 
-    async def speaker(messages, tools, purpose):
+    async def call_model(messages, tools, purpose):
         requests.append((purpose, [message.content for message in messages], tools, messages))
         number = sum(request[0] == purpose for request in requests)
-        return Message("assistant", f"{purpose} {number}", (ToolCall(toolbox.shell_name, {"command": "ls"}),))
+        return Message(
+            "assistant", f"{purpose} {number}", (ToolCall(tool_set.shell_name, {"command": "ls"}),)
+        )
 
     async def shell(command):
         commands.append(command)
         return CommandResult(output, 0)
 
-    assert asyncio.run(Agent(traits, toolbox, speaker, shell).run("task", turns)) == "out of turns"
+    assert asyncio.run(Agent(options, tool_set, call_model, shell).run("task", turns)) == "out of turns"
     return requests, commands
 
 
@@ -92,27 +94,27 @@ def test_c2_keeps_three_turns_and_moves_the_summary_to_a_file():
 def test_an_empty_summary_loses_nothing():
     seen = []
 
-    async def speaker(messages, tools, purpose):
+    async def call_model(messages, tools, purpose):
         seen.append((purpose, [message.role for message in messages].count("tool")))
         return Message("assistant", "", (ToolCall("bash", {"command": "ls"}),))
 
     async def shell(command):
         return CommandResult("", 0)
 
-    traits = HarnessSpace().build_options("S0T0O0C2W0")
-    asyncio.run(Agent(traits, ToolSet(traits, 0), speaker, shell).run("task", 7))
+    options = HarnessSpace().build_options("S0T0O0C2W0")
+    asyncio.run(Agent(options, ToolSet(options, 0), call_model, shell).run("task", 7))
     assert seen[-4:] == [("summary", 5), ("act", 5), ("summary", 6), ("act", 6)]
 
 
 @pytest.mark.parametrize(("level", "plainer"), [("C1W0", "C0W0"), ("C2W0", "C0W0"), ("C0W2", "C0W1")])
-def test_a_level_is_called_dormant_just_when_it_changes_nothing(level, plainer):
+def test_a_level_is_called_inactive_just_when_it_changes_nothing(level, plainer):
     for turns in range(1, 10):
         one, other = ([seen[:2] for seen in trace(f"S0T0O0{end}", turns)[0]] for end in (level, plainer))
         assert bool(HarnessSpace().describe_inactive_levels([f"S0T0O0{level}"], turns)) == (one == other)
 
 
 def test_write_keeps_a_texts_end_and_edit_spares_a_binary_file(tmp_path):
-    toolbox = ToolSet(HarnessSpace().build_options("S0T0O0C0W0"), 0)
+    tool_set = ToolSet(HarnessSpace().build_options("S0T0O0C0W0"), 0)
     calls = [
         ToolCall("write", {"path": "ended", "text": "a\n"}),
         ToolCall("write", {"path": "empty", "text": ""}),
@@ -123,7 +125,7 @@ def test_write_keeps_a_texts_end_and_edit_spares_a_binary_file(tmp_path):
 
     async def go():
         async with BubblewrapSandboxes(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
-            return [await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
+            return [await tool_set.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
 
     *_, edited, sizes = asyncio.run(go())
     assert (edited.exit_code, sizes.output.split()) == (1, ["2", "0", "3"])
@@ -138,8 +140,8 @@ def test_xml_observations_escape_the_output():
 
 @pytest.mark.parametrize("level", range(3))
 def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
-    toolbox = ToolSet(HarnessSpace().build_options(f"S0T{level}O0C0W0"), 5)
-    shell, read, write, edit, *distractors = (tool.name for tool in toolbox.tools)
+    tool_set = ToolSet(HarnessSpace().build_options(f"S0T{level}O0C0W0"), 5)
+    shell, read, write, edit, *distractors = (tool.name for tool in tool_set.tools)
     path, text = "new folder/-it's.txt", "$(touch x) * old\nold"
     calls = [
         (write, path, text),
@@ -150,12 +152,12 @@ def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
         (edit,),
     ]
 
-    parameters = {tool.name: tool.required for tool in toolbox.tools}
+    parameters = {tool.name: tool.required for tool in tool_set.tools}
     calls = [ToolCall(name, dict(zip(parameters.get(name, ()), rest, strict=False))) for name, *rest in calls]
 
     async def go():
         async with BubblewrapSandboxes(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
-            return [await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
+            return [await tool_set.execute(call, lambda command: sandbox.run(command, 10)) for call in calls]
 
     _, _, content, listing, unknown, incomplete = asyncio.run(go())
     assert (content.output, listing.output) == ("$(touch x) & \\1\nold\n", "new folder\n")

@@ -8,7 +8,7 @@ from lorimer.core.errors import InputError, LorimerError
 from lorimer.harness.names import load_recipes, normalize_harness_name
 from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes import install
-from lorimer.harness.recipes.recipe import Install
+from lorimer.harness.recipes.install import Install
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RECIPE = '''
@@ -117,21 +117,21 @@ def test_an_install_happens_once_and_a_failed_one_starts_afresh(tmp_path, monkey
     monkeypatch.setenv("LORIMER_CACHE", str(tmp_path))
     leftovers = []
 
-    def fails_first(wanted, home):
-        leftovers.append(home.exists())
-        home.mkdir()
+    def fails_first(packages, prefix):
+        leftovers.append(prefix.exists())
+        prefix.mkdir()
         if len(leftovers) == 1:
             raise LorimerError("the network is down")
 
-    monkeypatch.setattr(install, "_install", fails_first)
+    monkeypatch.setattr(install, "_install_packages", fails_first)
     with pytest.raises(LorimerError):
-        install.installed(Install(npm=["a@1"]))
-    assert install.installed(Install(npm=["a@1"])) == install.installed(Install(npm=["a@1"]))
+        install.ensure_installed(Install(npm=["a@1"]))
+    assert install.ensure_installed(Install(npm=["a@1"])) == install.ensure_installed(Install(npm=["a@1"]))
     assert leftovers == [False, False]
-    assert install.installed(Install(npm=["a@2"])) != install.installed(Install(npm=["a@1"]))
+    assert install.ensure_installed(Install(npm=["a@2"])) != install.ensure_installed(Install(npm=["a@1"]))
 
 
 def test_a_version_that_does_not_exist_fails_with_npms_own_words(tmp_path, monkeypatch):
     monkeypatch.setenv("LORIMER_CACHE", str(tmp_path))
     with pytest.raises(LorimerError, match=r"(?s)npm could not install.*0\.0\.0-none"):
-        install.installed(Install(conda=["nodejs=24.16"], npm=["@openai/codex@0.0.0-none"]))
+        install.ensure_installed(Install(conda=["nodejs=24.16"], npm=["@openai/codex@0.0.0-none"]))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.harness.whitebox.orthogonal_arrays import balanced_rows
+from lorimer.harness.whitebox.orthogonal_arrays import find_balanced_rows
 from lorimer.harness.whitebox.selection import HarnessSelector, measure_coverage
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, HarnessSpace, parse_levels
 
@@ -72,7 +72,7 @@ def test_every_size_that_has_an_orthogonal_array_gets_one(size):
     ids=str,
 )
 def test_the_search_finds_the_textbook_arrays(widths, size):
-    rows = balanced_rows(widths, size)
+    rows = find_balanced_rows(widths, size)
     assert len(set(rows)) == size and unevenness(rows, widths, 2) == 0
 
 
@@ -84,7 +84,7 @@ def test_without_an_array_no_subset_is_better_balanced(widths, size):
         return [sum(uses**2 for table in counts(rows, widths, order) for uses in table) for order in (1, 2)]
 
     best = min(map(flaws, combinations(product(*map(range, widths)), size)))
-    assert flaws(balanced_rows(widths, size)) == best
+    assert flaws(find_balanced_rows(widths, size)) == best
 
 
 @given(st.lists(st.integers(2, 4), min_size=3, max_size=6), st.integers(0, 20))

@@ -23,7 +23,7 @@ def shown(lorimer, name, *flags):
     return lorimer("harness", "show", name, "--json", *flags).json()
 
 
-def roster(*overrides):
+def resolve(*overrides):
     config = build_config({"model": "m"}, "config", [f"harness.{one}" for one in overrides]).config
     return resolve_harnesses(config.harness, config.seed)
 
@@ -61,7 +61,7 @@ def test_show_runs_a_black_box_to_see_its_prompt(lorimer, tmp_path):
 
 
 def test_a_users_tool_gets_its_arguments_as_text(tmp_path):
-    toolbox = ToolSet(read_space(str(EXAMPLE)).build_options("S0T3O0C0W0"), 0)
+    tool_set = ToolSet(read_space(str(EXAMPLE)).build_options("S0T3O0C0W0"), 0)
     calls = [
         ToolCall("Terminal", {"command": "echo '$(touch x);' > a"}),
         ToolCall("Search", {"pattern": "$(touch x);"}),
@@ -70,7 +70,7 @@ def test_a_users_tool_gets_its_arguments_as_text(tmp_path):
     async def go():
         async with BubblewrapSandboxes(SandboxConfig()).open(load_task(make_task(tmp_path))) as sandbox:
             results = [
-                await toolbox.execute(call, lambda command: sandbox.run(command, 10)) for call in calls
+                await tool_set.execute(call, lambda command: sandbox.run(command, 10)) for call in calls
             ]
             return results[-1].output, (await sandbox.run("ls", 10)).output
 
@@ -105,14 +105,17 @@ def test_a_mistake_in_the_file_is_named(lorimer, tmp_path, text, cause):
 
 
 def test_each_ablation_is_a_setting():
-    assert (roster().train, roster().held_out) == (list(TRAIN_HARNESSES), list(HELD_OUT_HARNESSES))
+    assert (resolve().train, resolve().held_out) == (list(TRAIN_HARNESSES), list(HELD_OUT_HARNESSES))
     for settings, size in ((["train=S0T0O0C0W0"], 1), (["subset=random"], 18), (["size=27"], 27)):
-        assert (len(roster(*settings).train), roster(*settings).held_out) == (size, list(HELD_OUT_HARNESSES))
-    assert roster("subset=random").train != roster().train
-    assert (len(set(roster("subset=all").train)), roster("subset=all").held_out) == (243, [])
-    assert len(roster("subset=all", "held_out=S0T0O0C0W0,codex").train) == 242
-    assert HELD_OUT_HARNESSES[0] not in roster(f"train={HELD_OUT_HARNESSES[0]}").held_out
-    assert TRAIN_HARNESSES[0] not in roster(f"held_out={TRAIN_HARNESSES[0]}").train
+        assert (len(resolve(*settings).train), resolve(*settings).held_out) == (
+            size,
+            list(HELD_OUT_HARNESSES),
+        )
+    assert resolve("subset=random").train != resolve().train
+    assert (len(set(resolve("subset=all").train)), resolve("subset=all").held_out) == (243, [])
+    assert len(resolve("subset=all", "held_out=S0T0O0C0W0,codex").train) == 242
+    assert HELD_OUT_HARNESSES[0] not in resolve(f"train={HELD_OUT_HARNESSES[0]}").held_out
+    assert TRAIN_HARNESSES[0] not in resolve(f"held_out={TRAIN_HARNESSES[0]}").train
 
 
 @pytest.mark.long

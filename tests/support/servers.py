@@ -14,8 +14,7 @@ from contextlib import ExitStack, contextmanager
 import urllib3
 from minio import Minio
 
-from lorimer.harness.recipes.install import installed
-from lorimer.harness.recipes.recipe import Install
+from lorimer.harness.recipes.install import Install, ensure_installed
 
 KEY_ID, SECRET = "test-key-id", "test-secret-4f9c1d"
 _PACKAGES = {"minio": "minio-server=2025.01", "old-minio": "minio-server=2023.08", "seaweedfs": "seaweedfs=4"}
@@ -104,7 +103,7 @@ class S3Server:
         self.stop()
 
     def start(self):
-        programs, ports = installed(Install(conda=[_PACKAGES[self.kind]])) / "bin", self.ports
+        programs, ports = ensure_installed(Install(conda=[_PACKAGES[self.kind]])) / "bin", self.ports
         if self.kind == "seaweedfs":
             names = [
                 f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")

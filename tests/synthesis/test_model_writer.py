@@ -42,8 +42,8 @@ def test_a_cut_reply_is_asked_for_again_and_a_good_one_becomes_a_task(rewrite, l
     (row,) = result["tasks"]
     assert "cut off" in row["failures"][0] and "cut off" in json.dumps(server.requests[2]["messages"][-1])
     assert result["spending"] == {"calls": 2, "input_tokens": 2000, "output_tokens": 400, "cost": 0.012}
-    (descent,) = read_json(tmp_path / "out" / row["child"] / "lineage.json")["rewrites"]
-    assert (descent["parent"], descent["action"], descent["technique"]) == ("a", "increase", "model big")
+    (entry,) = read_json(tmp_path / "out" / row["child"] / "lineage.json")["rewrites"]
+    assert (entry["parent"], entry["action"], entry["technique"]) == ("a", "increase", "model big")
     assert lorimer("tasks", "check", tmp_path / "out").out == "1 of 1 task ok\n"
 
 
@@ -178,8 +178,8 @@ def test_calls_keep_to_their_limits(tmp_path, limits, most_at_once, least_second
         return ExternalReply(Message("assistant", ""), 108, 1, False)
 
     async def four_calls():
-        caller = WriterClient(ask, WriterConfig(**limits), open_store(str(tmp_path)))
-        await asyncio.gather(*(caller.call(key, [Message("user", "x" * 300)]) for key in "abcd"))
+        client = WriterClient(ask, WriterConfig(**limits), open_store(str(tmp_path)))
+        await asyncio.gather(*(client.call(key, [Message("user", "x" * 300)]) for key in "abcd"))
 
     asyncio.run(four_calls())
     assert max(under_way) <= most_at_once and starts[-1] - starts[0] >= least_seconds - 0.01

@@ -72,7 +72,7 @@ def test_a_mistake_is_named(tiny_model, overrides, episode, message):
 def test_a_recipe_is_installed_once_beside_the_loop_and_again_after_a_failure(monkeypatch, tmp_path):
     threads = []
 
-    def installed(wanted, say):
+    def ensure_installed(wanted, say):
         threads.append(threading.current_thread())
         if len(threads) == 1:
             raise LorimerError("the registry is down")
@@ -84,7 +84,7 @@ def test_a_recipe_is_installed_once_beside_the_loop_and_again_after_a_failure(mo
             await worker.install_harness("codex:compact")
         return await asyncio.gather(*(worker.install_harness("codex:compact") for _ in range(5)))
 
-    monkeypatch.setattr("lorimer.rollout.black_box.installed", installed)
+    monkeypatch.setattr("lorimer.rollout.black_box.ensure_installed", ensure_installed)
     assert [boxes["codex:compact"].programs for boxes in asyncio.run(ask_twice())] == [tmp_path] * 5
     assert len(threads) == 2
     assert threading.main_thread() not in threads

@@ -1,4 +1,7 @@
-"""What a task adds to any harness: MCP servers and skills."""
+"""This module handles what a task adds to any harness: MCP servers, and Agent Skills.
+
+A skill is a folder with a SKILL.md, whose front matter has a name and a description.
+"""
 
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -17,12 +20,15 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.task_file import McpServer
 from lorimer.tasks.task import Task
 
-_READ_SECONDS = 60
-_READ_BYTES = 4 << 20
-_LONGEST_DESCRIPTION = 1024  # as in the Agent Skills specification
+if TYPE_CHECKING:
+    from lorimer.harness.mcp.client import McpConnection
+
+_READ_TIMEOUT_SECONDS = 60
+_MAX_READ_BYTES = 4 << 20
+_MAX_DESCRIPTION_CHARACTERS = 1024  # as in the Agent Skills specification
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\s*\n(.*?)\n---", re.DOTALL)
 _ONE_LINE_FIELD = re.compile(r"^(name|description): +(.*)", re.MULTILINE)
-# Prints each skill's path and the start of its text, with bash's builtins alone.
+# This script prints each skill's path and the start of its text, with bash's builtins alone.
 # The first NUL sets them apart from whatever the shell has printed as it started.
 _PRINT_SKILLS = """printf '\\0' && for path in "$PWD"/*/SKILL.md; do
     [[ -f $path ]] || continue
@@ -32,32 +38,78 @@ done 2>/dev/null"""
 
 @dataclass(frozen=True)
 class Skill:
+    """A skill is a set of instructions that the agent may choose to read."""
+
     name: str
     description: str
-    path: PurePosixPath  # of its SKILL.md, in the sandbox
+    path: PurePosixPath  # the path of its SKILL.md in the sandbox
 
 
-async def read_skills(sandbox: Sandbox, folder: str) -> list[Skill]:
-    """As in Harbor, a folder that is not there holds no skills."""
-    result = await sandbox.run(f"cd -- {quote(folder)} && {_PRINT_SKILLS}", _READ_SECONDS, _READ_BYTES)
-    fields = result.output.split("\0")[1:]
-    return [_skill(PurePosixPath(path), text) for path, text in zip(fields[::2], fields[1::2], strict=False)]
+@dataclass(frozen=True)
+class TaskExtensions:
+    """These are a task's MCP servers and skills, for one of its steps.
+
+    In the first step, a server that does not start is the task's fault. In a later step the agent may have
+    broken it, so that step runs without the server and is scored.
+    """
+
+    servers: tuple[McpServer, ...]
+    skills_dir: str | None
+    is_first_step: bool
+    output_bytes: int  # a tool's result is cut to this size
+    secrets: Mapping[str, str]  # the host's variables that the task is given, which are masked in results
+
+    @classmethod
+    def for_step(cls, task: Task, config: SandboxConfig, is_first_step: bool) -> Self:
+        return cls(
+            servers=fill_host_variables(task, config).mcp_servers,
+            skills_dir=task.skills_dir,
+            is_first_step=is_first_step,
+            output_bytes=config.output_bytes,
+            secrets=read_host_variables(task, config),
+        )
+
+    async def load_skills(self, sandbox: Sandbox) -> list[Skill]:
+        """Read the task's skills from its sandbox. As in Harbor, a folder that is missing holds none."""
+        if not self.skills_dir:
+            return []
+        command = f"cd -- {quote(self.skills_dir)} && {_PRINT_SKILLS}"
+        result = await sandbox.run(command, _READ_TIMEOUT_SECONDS, _MAX_READ_BYTES)
+        fields = result.output.split("\0")[1:]
+        paths_and_texts = zip(fields[::2], fields[1::2], strict=False)
+        return [_parse_skill(PurePosixPath(path), text) for path, text in paths_and_texts]
+
+    @asynccontextmanager
+    async def connect(self, sandbox: Sandbox) -> AsyncIterator[list["McpConnection"]]:
+        """Yield a connection to each server. Stdio servers run in the sandbox until the block ends."""
+        if not self.servers:
+            yield []
+            return
+        # The mcp package takes seconds to import, and few tasks need it.
+        from lorimer.harness.mcp.client import connect_all
+
+        async with connect_all(
+            sandbox, self.servers, self.output_bytes, self.secrets, must_start=self.is_first_step
+        ) as connections:
+            yield connections
 
 
-def _skill(path: PurePosixPath, text: str) -> Skill:
-    """A skill without readable front matter is still listed, under its folder's name."""
-    found = _FRONT_MATTER.match(text)
-    front_matter = found[1] if found else ""
+def _parse_skill(path: PurePosixPath, text: str) -> Skill:
+    """Parse the start of a SKILL.md. Without readable front matter, a skill takes its folder's name."""
+    match = _FRONT_MATTER.match(text)
+    front_matter = match[1] if match else ""
     try:
         # This loader reads every value as text, so a skill may be called `no` or `2024`.
         values = yaml.load(front_matter, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
         # Authors often leave a description that holds a colon unquoted, which YAML does not allow.
         values = dict(_ONE_LINE_FIELD.findall(front_matter))
+
     entries = values.items() if isinstance(values, dict) else ()
-    texts = {key: " ".join(value.split()) for key, value in entries if isinstance(value, str)}
-    description = texts.get("description", "")[:_LONGEST_DESCRIPTION]
-    return Skill(texts.get("name") or path.parent.name, description, path)
+    fields = {key: " ".join(value.split()) for key, value in entries if isinstance(value, str)}
+    name = fields.get("name") or path.parent.name
+    description = fields.get("description", "")[:_MAX_DESCRIPTION_CHARACTERS]
+    return Skill(name, description, path)
 
 
 def describe_skills(skills: Sequence[Skill]) -> str:
@@ -71,47 +123,3 @@ def describe_skills(skills: Sequence[Skill]) -> str:
     ]
     advice = "To use a skill, read the file at its location and follow it."
     return "\n".join([advice, "<available_skills>", *entries, "</available_skills>"])
-
-
-if TYPE_CHECKING:
-    from lorimer.harness.mcp.client import McpConnection
-
-
-@dataclass(frozen=True)
-class TaskExtensions:
-    """A task's servers and skills, for one step.
-
-    In the first step, a server that does not start is the task's failure. In a later one the agent may have
-    broken it, so the step is played without that server and scored.
-    """
-
-    servers: tuple[McpServer, ...]
-    skills_dir: str | None
-    is_first_step: bool
-    output_bytes: int
-    secrets: Mapping[str, str]  # the host's variables that the task is given
-
-    @classmethod
-    def for_step(cls, task: Task, config: SandboxConfig, is_first_step: bool) -> Self:
-        servers = fill_host_variables(task, config).mcp_servers
-        return cls(
-            servers, task.skills_dir, is_first_step, config.output_bytes, read_host_variables(task, config)
-        )
-
-    async def load_skills(self, sandbox: Sandbox) -> list[Skill]:
-        return await read_skills(sandbox, self.skills_dir) if self.skills_dir else []
-
-    @asynccontextmanager
-    async def connect(self, sandbox: Sandbox) -> AsyncIterator[list["McpConnection"]]:
-        """Yield a connection to each server. Stdio servers run in the sandbox until the block ends."""
-        if not self.servers:
-            yield []
-            return
-        from lorimer.harness.mcp.client import (
-            connect_all,  # The mcp package takes seconds to import.
-        )
-
-        async with connect_all(
-            sandbox, self.servers, self.output_bytes, self.secrets, self.is_first_step
-        ) as connections:
-            yield connections

@@ -1,4 +1,4 @@
-"""Which harnesses a config asks for, by name."""
+"""This module settles which harnesses a run trains under, and which it holds out for evaluation."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
@@ -13,59 +13,94 @@ from lorimer.harness.whitebox.selection import HarnessSelector
 from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.space_file import read_space
 
+_MAX_SUGGESTED_NAMES = 20
+
 
 class HarnessSet(Record):
-    """A run keeps it, so that its harnesses cannot change under it."""
+    """A harness set holds all that defines a run's harnesses. The run stores it, so they cannot change."""
 
     train: list[str]
     held_out: list[str]
     space: HarnessSpace
+    """The levels of which the white-box harnesses are made."""
     recipes: dict[str, Recipe]
+    """The recipe of each black-box harness."""
     builds: dict[str, HarnessBuild]
+    """The version of each harness, for results."""
     weights: dict[str, int]
+    """The shares of the training groups that `harness.weights` gives. Any other harness has 1."""
     targets: list[str]
+    """The harnesses in which a series checks a new model before it promotes it."""
 
 
-def resolve_harnesses(wanted: HarnessConfig, seed: int, targets: Sequence[str] | None = None) -> HarnessSet:
-    space = read_space(wanted.space)
-    for spec in map(HarnessSpec.parse, wanted.named):
+def resolve_harnesses(
+    settings: HarnessConfig, seed: int, promotion_targets: Sequence[str] | None = None
+) -> HarnessSet:
+    """Read the files that the settings name, and select any harnesses that they leave open.
+
+    Without `promotion_targets`, every black-box harness is a target.
+    """
+    space = read_space(settings.space)
+    for spec in map(HarnessSpec.parse, settings.named):
         space.check(spec.source)
-    selector = HarnessSelector(space.restrict_levels(wanted.levels))
-    held_out = None if wanted.held_out is None else list(map(normalize_harness_name, wanted.held_out))
-    if wanted.train is None:
-        train, held_out = selector.select(wanted.size, wanted.subset, seed, held_out)
-    else:
-        train = list(map(normalize_harness_name, wanted.train))
-        held_out = selector.held_out_beside(train) if held_out is None else held_out
-    recipes, everyone = load_recipes(wanted.named), [*train, *held_out]
+    train, held_out = _choose_harnesses(settings, space, seed)
+    all_names = [*train, *held_out]
+    recipes = load_recipes(settings.named)
+
     weights = {
-        _one_of(train, name, "harness.weights", "trained under"): weight
-        for name, weight in wanted.weights.items()
+        _require_among(train, text, "harness.weights", "trained under"): weight
+        for text, weight in settings.weights.items()
     }
+    if promotion_targets is None:
+        targets = list(recipes)
+    else:
+        targets = [
+            _require_among(all_names, text, "promotion.targets", "trained under or held out")
+            for text in promotion_targets
+        ]
     return HarnessSet(
         train=train,
         held_out=held_out,
         space=space,
         recipes=recipes,
-        builds=describe_builds(everyone, recipes),
+        builds=describe_builds(all_names, recipes),
         weights=weights,
-        targets=list(recipes)
-        if targets is None
-        else [_one_of(everyone, name, "promotion.targets", "trained under or held out") for name in targets],
+        targets=targets,
     )
 
 
 def describe_builds(names: Iterable[str], recipes: Mapping[str, Recipe]) -> dict[str, HarnessBuild]:
-    own = HarnessBuild(version=f"lorimer {version('lorimer')}")
-    return {
-        name: HarnessBuild(version=recipes[name].full_version, profile=HarnessSpec.parse(name).profile)
-        if name in recipes
-        else own
-        for name in names
-    }
+    """Return the version of each harness. A white-box harness has Lorimer's own."""
+    white_box = HarnessBuild(version=f"lorimer {version('lorimer')}")
+    builds = {}
+    for name in names:
+        if name in recipes:
+            profile = HarnessSpec.parse(name).profile
+            builds[name] = HarnessBuild(version=recipes[name].full_version, profile=profile)
+        else:
+            builds[name] = white_box
+    return builds
 
 
-def _one_of(names: Sequence[str], text: str, key: str, standing: str) -> str:
-    if (name := normalize_harness_name(text)) not in names:
-        raise InputError(f"{key} names {name}, which is not {standing}; {suggest(name, names[:20])}")
+def _choose_harnesses(settings: HarnessConfig, space: HarnessSpace, seed: int) -> tuple[list[str], list[str]]:
+    """Return the names of the training harnesses, and of the held-out ones."""
+    selector = HarnessSelector(space.restrict_levels(settings.levels))
+    held_out = None
+    if settings.held_out is not None:
+        held_out = list(map(normalize_harness_name, settings.held_out))
+    if settings.train is None:
+        return selector.select(settings.size, settings.subset, seed, held_out)
+
+    train = list(map(normalize_harness_name, settings.train))
+    if held_out is None:
+        held_out = selector.select_held_out(train)
+    return train, held_out
+
+
+def _require_among(names: Sequence[str], text: str, setting: str, role: str) -> str:
+    """Return the name of a harness that a setting mentions, or raise InputError if it is not in `names`."""
+    name = normalize_harness_name(text)
+    if name not in names:
+        suggestion = suggest(name, names[:_MAX_SUGGESTED_NAMES])
+        raise InputError(f"{setting} names {name}, which is not {role}; {suggestion}")
     return name

@@ -17,7 +17,7 @@ from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Re
 from lorimer.gateway.router import Router, Session
 from lorimer.harness.extensions import TaskExtensions, describe_skills
 from lorimer.harness.placeholders import fill_placeholders
-from lorimer.harness.recipes.install import installed
+from lorimer.harness.recipes.install import ensure_installed
 from lorimer.harness.recipes.mcp_config import build_mcp_config, describe_servers
 from lorimer.harness.recipes.recipe import MCP_VARIABLES, Recipe
 from lorimer.sandbox.protocol import (
@@ -149,7 +149,10 @@ class BlackBox:
 
 def install_black_boxes(recipes: Mapping[str, Recipe], say: Callable[[str], None]) -> dict[str, BlackBox]:
     """Install each recipe's harness unless it is cached, and report progress to `say`."""
-    return {name: BlackBox(name, recipe, installed(recipe.install, say)) for name, recipe in recipes.items()}
+    return {
+        name: BlackBox(name, recipe, ensure_installed(recipe.install, say))
+        for name, recipe in recipes.items()
+    }
 
 
 def _attach_router(sandbox: Sandbox) -> Router:

@@ -1,4 +1,4 @@
-"""Talking to a task's MCP servers, through the official client."""
+"""This module talks to a task's MCP servers through the official client."""
 
 import asyncio
 import json
@@ -15,21 +15,25 @@ from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import TaskError, first_line
 from lorimer.core.redaction import mask_secrets, redact
 from lorimer.gateway.conversation import Tool
-from lorimer.harness.mcp.transports import Route
+from lorimer.harness.mcp.transports import TransportFactory
 from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
 from lorimer.sandbox.network.pipes import ProcessLauncher, open_launcher
 from lorimer.sandbox.protocol import CommandResult, Sandbox
 from lorimer.tasks.harbor.task_file import McpServer
 
 START_SECONDS = 60
-_MOST_PAGES = 100
+_MAX_TOOL_PAGES = 100
 
 # Each failure reaches the model or the user in our words, so the package's tracebacks are not printed too.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 class McpConnection:
-    """One server, with the tools that it listed when it started, and the sandbox's variables."""
+    """A connection leads to one server, and starts to connect as soon as it is created.
+
+    Once the server has started, `tools` and `instructions` hold what it announced. `variables` are the
+    sandbox's environment variables.
+    """
 
     def __init__(
         self, server: McpServer, launcher: ProcessLauncher, output_bytes: int, secrets: Mapping[str, str]
@@ -40,76 +44,79 @@ class McpConnection:
         self.instructions = ""
         self._output_bytes = output_bytes
         self._mask = partial(mask_secrets, secrets=secrets)
-        self._route = Route(server, launcher)
+        self._transports = TransportFactory(server, launcher)
         self._client: Client | None = None
         self._failure = ""
-        self._is_settled = asyncio.Event()
-        # In a task of its own, because the client cancels the task that opened it when its transport fails.
-        self._keeping = asyncio.create_task(self._keep_open())
+        self._started_or_failed = asyncio.Event()
+        # The client gets a task of its own, because it cancels its opener when its transport fails.
+        self._connection_task = asyncio.create_task(self._keep_open())
 
-    async def why_not_started(self) -> str | None:
+    async def wait_for_start(self) -> str | None:
         """Wait for the server to start. Return None if it has, and otherwise the reason."""
         try:
-            await asyncio.wait_for(self._is_settled.wait(), START_SECONDS)
+            await asyncio.wait_for(self._started_or_failed.wait(), START_SECONDS)
         except TimeoutError:
             self._failure = f"it did not answer within {START_SECONDS} s"
         if self._client:
             return None
-        reasons = "; ".join(filter(None, [self._failure, await self._route.last_words()]))
+        reasons = "; ".join(filter(None, [self._failure, await self._transports.read_diagnostics()]))
         return redact(f"its MCP server {self.server.name} did not start: {self._mask(reasons)}")
 
     async def call(self, tool: str, arguments: Mapping[str, Any], seconds: float) -> CommandResult:
-        """Every failure is a result for the model to read, as a failed command's is."""
+        """Call a tool. A failure is returned as a result for the model to read, like a failed command."""
         started = time.monotonic()
         if self._client is None:
             return CommandResult(f"the server {self.server.name} has stopped", exit_code=1)
         try:
             async with asyncio.timeout(seconds):
                 result = await self._client.call_tool(tool, dict(arguments))
-            text = _text_of(result)
+            text = _render_result(result)
             exit_code = int(result.is_error)
         except TimeoutError:
             return CommandResult(f"[stopped after {seconds:g} s]", TIMED_OUT, seconds)
         except Exception as error:  # The server decides what it sends, so the client may raise anything.
-            text = _reason(error)
+            text = _describe_error(error)
             exit_code = 1
+
         output = OutputBuffer(self._output_bytes)
         output.add(self._mask(text).encode(errors="replace"))
         return output.result(exit_code, time.monotonic() - started)
 
     async def close(self) -> None:
-        self._keeping.cancel()
-        await asyncio.wait([self._keeping])
+        self._connection_task.cancel()
+        await asyncio.wait([self._connection_task])
 
     async def _keep_open(self) -> None:
+        """Connect, list the tools, and hold the client open until it fails or is closed."""
         try:
             async with AsyncExitStack() as stack:
-                client = await self._shake_hands(stack)
-                self.tools = [tool.with_text(self._mask) for tool in await _tools_of(client)]
+                client = await self._handshake(stack)
+                self.tools = [tool.with_text(self._mask) for tool in await _list_tools(client)]
                 self.instructions = self._mask(client.instructions or "")
                 self._client = client
-                self._is_settled.set()
+                self._started_or_failed.set()
                 await asyncio.Future()  # until `close` cancels this task
         except Exception as error:
-            self._failure = _reason(error)
+            self._failure = _describe_error(error)
         finally:
             self._client = None
-            self._is_settled.set()
+            self._started_or_failed.set()
 
-    async def _shake_hands(self, stack: AsyncExitStack) -> Client:
-        """The older handshake comes first, because some older servers crash on the newer one."""
+    async def _handshake(self, stack: AsyncExitStack) -> Client:
+        """Open a client. The older handshake is tried first, because some servers crash on the newer one."""
 
-        def client(mode: str) -> Client:
+        def make_client(mode: str) -> Client:
             # Checking a result would run the server's own schema, patterns and all, on this machine.
-            return Client(self._route.transport(), mode=mode, cache=None, validate_tool_results=False)
+            return Client(self._transports.open(), mode=mode, cache=None, validate_tool_results=False)
 
         try:
-            return await stack.enter_async_context(client("legacy"))
+            return await stack.enter_async_context(make_client("legacy"))
         except Exception as error:
-            cause = _first_cause(error)
-            if not isinstance(cause, MCPError) or cause.code == types.CONNECTION_CLOSED:
+            cause = _unwrap_group(error)
+            was_refused = isinstance(cause, MCPError) and cause.code != types.CONNECTION_CLOSED
+            if not was_refused:
                 raise
-        return await stack.enter_async_context(client("auto"))
+        return await stack.enter_async_context(make_client("auto"))
 
 
 @asynccontextmanager
@@ -120,23 +127,23 @@ async def connect_all(
     secrets: Mapping[str, str],
     must_start: bool,
 ) -> AsyncIterator[list[McpConnection]]:
-    """Yield the servers that have started. With `must_start`, one that has not is a TaskError."""
+    """Yield a connection to each server that starts. With `must_start`, raise TaskError if one does not."""
     async with open_launcher(sandbox) as launcher, AsyncExitStack() as stack:
         connections = [McpConnection(server, launcher, output_bytes, secrets) for server in servers]
         for connection in connections:
             stack.push_async_callback(connection.close)
-        problems = await gather_or_cancel(connection.why_not_started() for connection in connections)
+        problems = await gather_or_cancel(connection.wait_for_start() for connection in connections)
         if must_start and any(problems):
             raise TaskError("; ".join(filter(None, problems)))
         yield [connection for connection, problem in zip(connections, problems, strict=True) if not problem]
 
 
-async def _tools_of(client: Client) -> list[Tool]:
+async def _list_tools(client: Client) -> list[Tool]:
     if client.server_capabilities.tools is None:
         return []
     tools: dict[str, Tool] = {}  # by name, because a server that ignores the cursor repeats its page
     cursor = None
-    for _ in range(_MOST_PAGES):
+    for _ in range(_MAX_TOOL_PAGES):
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
             # In JSON Schema a missing `required` means none, but a Tool would then need all its arguments.
@@ -148,13 +155,14 @@ async def _tools_of(client: Client) -> list[Tool]:
     return list(tools.values())
 
 
-def _text_of(result: types.CallToolResult) -> str:
+def _render_result(result: types.CallToolResult) -> str:
+    """Return a tool's result as the text that the model will read."""
     if not result.content and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_text_of_block, result.content))
+    return "\n".join(map(_render_block, result.content))
 
 
-def _text_of_block(block: types.ContentBlock) -> str:
+def _render_block(block: types.ContentBlock) -> str:
     match block:
         case types.TextContent():
             return block.text
@@ -165,12 +173,13 @@ def _text_of_block(block: types.ContentBlock) -> str:
     return f"[{block.type}, which is not shown]"
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _unwrap_group(error: BaseException) -> BaseException:
+    """Return the first error inside any nested exception groups."""
+    return _unwrap_group(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _reason(error: Exception) -> str:
-    cause = _first_cause(error)
+def _describe_error(error: Exception) -> str:
+    cause = _unwrap_group(error)
     if isinstance(cause, MCPError):
         return cause.message
     return first_line(Exception(cause)) or type(cause).__name__

@@ -1,10 +1,15 @@
-"""One scripted episode under a recipe, and what it shows to be wrong."""
+"""This module finds the faults of a recipe, for `lorimer harness check`.
+
+The harness runs one episode of `CHECK_TASK`, in which `ScriptedModel` stands in for the model. `diagnose`
+then reads the episode, and the requests that the harness made.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import pairwise
+from os.path import commonprefix
 
 from lorimer.core.records import Episode, Record, count_branches, count_prompt_tokens
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, find_tool
@@ -16,183 +21,248 @@ CHECK_TASK = {
     "environment/Dockerfile": "FROM debian:bookworm\nWORKDIR /app\n",
     "tests/test.sh": "#!/bin/bash\n[ -f one -a -f two ]; echo $((! $?)) > /logs/verifier/reward.txt\n",
 }
-_COMMANDS = ("touch /app/one", "touch /app/two")
+_SOLUTION = ("touch /app/one", "touch /app/two")
 _SHELL_NAME = re.compile(r"bash|shell|terminal", re.I)
-_RUNNING_NAME = re.compile(r"exec|command|run", re.I)
+_EXECUTOR_NAME = re.compile(r"exec|command|run", re.I)
 _COMMAND_PARAMETER = re.compile(r"command|cmd", re.I)
-_SEARCH_LIKE = re.compile(r"tool_?search", re.I)
-_DOWNLOADS = re.compile(r"\b(npx|uvx|bunx|pnpx|npm +(?:i|install|ci)|pip3? +install)\b")
-_SHOWN = 40
+_TOOL_SEARCH_NAME = re.compile(r"tool_?search", re.I)
+_DOWNLOAD_COMMAND = re.compile(r"\b(npx|uvx|bunx|pnpx|npm +(?:i|install|ci)|pip3? +install)\b")
+_PINNED_PACKAGE = re.compile(r".@\d|==|#|@ ")
+_PINNED_IMAGE = re.compile(r"@|:(?!latest$)[^/]+$")
+_EXCERPT_CHARACTERS = 40
 
 
 class Diagnosis(Record):
-    """`prompt_tokens` is the harness's own share: its first call, with tools if any has them.
-
-    `advice` is no failure.
-    """
+    """A diagnosis is the result of `lorimer harness check`, and its fields are that command's JSON."""
 
     harness: str
     version: str
     profile: str
     ok: bool
     dialects: list[str]
+    """The APIs through which the harness called the model."""
     prompt_tokens: int | None
+    """The length of the harness's first prompt that offers tools, or else of its very first."""
     tools: list[str]
     calls: int
     branches: int
     solved: bool
     problems: list[str]
+    """What must be fixed before the recipe can be trained in."""
     advice: list[str]
+    """What could be better. Advice does not fail the check."""
 
 
 @dataclass
 class ScriptedModel:
-    """Speaks for the model: two commands if it has a shell tool, and then it is done."""
+    """This stand-in for a model solves the task through the harness's shell tool, and then says Done.
+
+    It keeps each request that it gets, and the tool that it used.
+    """
 
     recipe: Recipe
     requests: list[Request] = field(default_factory=list)
     shell: Tool | None = None
-    _said: int = 0
+    _commands_sent: int = 0
 
     async def __call__(self, request: Request) -> Message:
         self.requests.append(request)
-        commands = [*_COMMANDS, *filter(None, [self.recipe.finish_command])]
-        takers = [tool for tool in request.tools if tool.properties]
-        shell = find_tool(self.recipe.shell_tool or "", takers) or next(
-            filter(_looks_like_a_shell, takers), None
-        )
-        if shell is None or self._said == len(commands):
+        commands = list(_SOLUTION)
+        if self.recipe.finish_command:
+            commands.append(self.recipe.finish_command)
+        shell = self._find_shell(request)
+        if shell is None or self._commands_sent == len(commands):
             return Message("assistant", "Done")
-        call = ToolCall(shell.name, {_first_parameter(shell): commands[self._said]})
+
+        call = ToolCall(shell.name, {_get_first_parameter(shell): commands[self._commands_sent]})
         self.shell = shell
-        self._said += 1
+        self._commands_sent += 1
         return Message("assistant", "", (call,))
+
+    @property
+    def requests_with_tools(self) -> list[Request]:
+        return [request for request in self.requests if request.tools]
+
+    @property
+    def tool_names(self) -> list[str]:
+        """The names of all the tools that it was offered."""
+        return list(dict.fromkeys(tool.name for request in self.requests for tool in request.tools))
+
+    def _find_shell(self, request: Request) -> Tool | None:
+        tools = [tool for tool in request.tools if tool.properties]
+        declared = find_tool(self.recipe.shell_tool or "", tools)
+        return declared or next(filter(_looks_like_a_shell, tools), None)
 
 
 def _looks_like_a_shell(tool: Tool) -> bool:
-    """A name such as execute_sql is not enough: no other kind of tool should be called on a guess."""
-    takes_a_command = _RUNNING_NAME.search(tool.name) and _COMMAND_PARAMETER.search(_first_parameter(tool))
-    return bool(_SHELL_NAME.search(tool.name) or takes_a_command)
+    """Guess whether a tool runs commands.
+
+    A name such as execute_sql is not enough, because no other kind of tool should be called on a guess.
+    """
+    if _SHELL_NAME.search(tool.name):
+        return True
+    return bool(_EXECUTOR_NAME.search(tool.name) and _COMMAND_PARAMETER.search(_get_first_parameter(tool)))
 
 
-def _first_parameter(tool: Tool) -> str:
+def _get_first_parameter(tool: Tool) -> str:
     return next(iter(tool.required or tool.properties))
 
 
 def diagnose(
-    name: str, profile: str, script: ScriptedModel, episode: Episode | str, context: int | None
+    name: str, profile: str, model: ScriptedModel, episode: Episode | str, context_tokens: int | None
 ) -> Diagnosis:
-    """In place of an episode, why there was none. `context` is the most that a prompt may take."""
-    recipe, acting = script.recipe, [one for one in script.requests if one.tools]
-    calls = [] if isinstance(episode, str) else episode.calls
-    lengths = [
-        length
-        for length, request in zip(count_prompt_tokens(calls), script.requests, strict=False)
-        if request.tools or not acting
-    ]
-    tools = list(dict.fromkeys(tool.name for one in acting for tool in one.tools))
-    problems = [episode] if isinstance(episode, str) else list(_problems(script, episode, tools))
-    if found := _DOWNLOADS.search(recipe.command):
+    """Return what a scripted episode shows about its recipe. If it failed, `episode` is the reason."""
+    if isinstance(episode, str):
+        calls = []
+        problems = [episode]
+    else:
+        calls = episode.calls
+        problems = list(_find_episode_problems(model, episode))
+
+    download = _DOWNLOAD_COMMAND.search(model.recipe.command)
+    if download:
         problems.append(
-            f"its command runs {found[0]}, but an episode downloads nothing; move that to [install]"
+            f"its command runs {download[0]}, but an episode downloads nothing; move that to [install]"
         )
-    if context and lengths and lengths[0] >= context:
+    prompt_tokens = _measure_first_prompt(model, count_prompt_tokens(calls))
+    if context_tokens and prompt_tokens and prompt_tokens >= context_tokens:
         problems.append(
-            f"its prompt does not fit in {context:,} tokens; "
+            f"its prompt does not fit in {context_tokens:,} tokens; "
             "raise episode.context_tokens, or give it a smaller profile"
         )
+
     return Diagnosis(
         harness=name,
-        version=recipe.full_version,
+        version=model.recipe.full_version,
         profile=profile,
         ok=not problems,
-        dialects=list(dict.fromkeys(one.api for one in script.requests)),
-        prompt_tokens=next(iter(lengths), None),
-        tools=tools,
+        dialects=list(dict.fromkeys(request.api for request in model.requests)),
+        prompt_tokens=prompt_tokens,
+        tools=model.tool_names,
         calls=len(calls),
         branches=count_branches(calls),
-        solved=not isinstance(episode, str) and episode.passed,
+        solved=isinstance(episode, Episode) and episode.passed,
         problems=problems,
-        advice=list(_advice(script, acting)),
+        advice=list(_give_advice(model)),
     )
 
 
-def _problems(script: ScriptedModel, episode: Episode, tools: Sequence[str]) -> Iterator[str]:
-    recipe = script.recipe
-    if recipe.shell_tool and not tools:
+def _measure_first_prompt(model: ScriptedModel, prompt_lengths: Sequence[int]) -> int | None:
+    """Return the length of the first prompt with tools. A harness may make other calls before that one."""
+    offers_tools = bool(model.requests_with_tools)
+    for length, request in zip(prompt_lengths, model.requests, strict=False):
+        if request.tools or not offers_tools:
+            return length
+    return None
+
+
+def _find_episode_problems(model: ScriptedModel, episode: Episode) -> Iterator[str]:
+    declared_shell = model.recipe.shell_tool
+    used_shell = model.shell.name if model.shell else None
+    tools = model.tool_names
+    if declared_shell and not tools:
         yield "it offered the model no tools; switch on its native tool calls"
-    elif recipe.shell_tool and (script.shell is None or script.shell.name != recipe.shell_tool):
+    elif declared_shell and used_shell != declared_shell:
         yield f"shell_tool should name the tool that runs a command; it offers {', '.join(tools)}"
-    elif script.shell and not episode.passed:
-        last = next((one.text for one in reversed(episode.transcript) if one.role == "tool"), "nothing")
+    elif used_shell and not episode.passed:
+        tool_outputs = [message.text for message in episode.transcript if message.role == "tool"]
+        last_output = tool_outputs[-1] if tool_outputs else "nothing"
         yield (
             "its commands had no effect; switch off its approvals and its own sandbox. "
-            f"The tool said: {last[:300]}"
+            f"The tool said: {last_output[:300]}"
         )
-    # Without a shell the script can only say "Done", and an agent may well ask it for more than that.
-    wanted_more = script.shell is None and episode.ending == "out of calls"
-    if episode.ending != "finished" and not wanted_more:
+
+    # Without a shell the model can only say "Done", and an agent may well ask it for more than that.
+    kept_asking = used_shell is None and episode.ending == "out of calls"
+    if episode.ending != "finished" and not kept_asking:
         yield (
             f"it did not end when the model was done ({episode.ending}); "
             "set finish_command, or run it without a terminal"
         )
-    for server in _unheard_of(script) if tools and not any(map(_SEARCH_LIKE.search, tools)) else ():
-        yield f"no tool of the MCP server {server} was offered; check that its command starts in the sandbox"
+
+    if tools and not _has_tool_search(model):
+        for server in _find_unseen_servers(model):
+            yield (
+                f"no tool of the MCP server {server} was offered; "
+                "check that its command starts in the sandbox"
+            )
 
 
-def _unheard_of(script: ScriptedModel) -> list[str]:
-    """A harness may only list a tool's name in its prompt, until the model asks for it."""
-    words = [
-        text
-        for one in script.requests
-        for text in (*(tool.name for tool in one.tools), *(said.content for said in one.messages))
-    ]
-    return [
-        name
-        for name in script.recipe.mcp_servers
-        if not re.search(name.replace("-", "[-_]") + r"_+\w", " ".join(words))
-    ]
-
-
-def _advice(script: ScriptedModel, acting: Sequence[Request]) -> Iterator[str]:
-    recipe = script.recipe
-    if script.requests and not script.shell and not recipe.shell_tool:
-        lack = "none of its tools runs a command" if acting else "it offered the model no tools"
+def _give_advice(model: ScriptedModel) -> Iterator[str]:
+    recipe = model.recipe
+    with_tools = model.requests_with_tools
+    if model.requests and not model.shell and not recipe.shell_tool:
+        cause = "none of its tools runs a command" if with_tools else "it offered the model no tools"
         yield (
-            f"{lack}, so the task was not tried, and a warm start needs a teacher; "
+            f"{cause}, so the task was not tried, and a warm start needs a teacher; "
             "if it has a shell tool, name that in shell_tool"
         )
-    if change := next(filter(None, (_change(*pair) for pair in pairwise(acting))), None):
+
+    for before, after in pairwise(with_tools):
+        change = _describe_history_change(before, after)
+        if change:
+            yield (
+                f"{change}. Each such change opens a branch, "
+                "whose whole prompt is computed again; switch it off if you can"
+            )
+            break
+
+    side_calls = len(model.requests) - len(with_tools)
+    if with_tools and side_calls:
         yield (
-            f"{change}. Each such change opens a branch, "
-            "whose whole prompt is computed again; switch it off if you can"
-        )
-    if aside := len(script.requests) - len(acting) if acting else 0:
-        yield (
-            f"{aside} of its calls offered no tools, such as for a title; "
+            f"{side_calls} of its calls offered no tools, such as for a title; "
             "they are trained on too, so switch them off if you can"
         )
-    if any(_SEARCH_LIKE.search(tool.name) for one in acting for tool in one.tools):
-        for server in _unheard_of(script):
+
+    if _has_tool_search(model):
+        for server in _find_unseen_servers(model):
             yield (
                 f"the MCP server {server} did not show: it has not started, or its tools are behind a search"
             )
-    if script.shell and not recipe.shell_tool:
-        yield f'set shell_tool = "{script.shell.name}", so that a warm start can use it'
-    loose = [one for one in (*recipe.install.npm, *recipe.install.pip) if not re.search(r".@\d|==|#|@ ", one)]
-    image = recipe.install.image
-    if loose := loose + ([image] if image and not re.search(r"@|:(?!latest$)[^/]+$", image) else []):
-        yield f"pin the version of {', '.join(loose)}, or scores will not compare from week to week"
+    if model.shell and not recipe.shell_tool:
+        yield f'set shell_tool = "{model.shell.name}", so that a warm start can use it'
+    unpinned = _find_unpinned(recipe)
+    if unpinned:
+        yield f"pin the version of {', '.join(unpinned)}, or scores will not compare from week to week"
 
 
-def _change(before: Request, after: Request) -> str | None:
+def _has_tool_search(model: ScriptedModel) -> bool:
+    """Return whether the harness has a tool that searches for other tools, which it may otherwise hide."""
+    return any(map(_TOOL_SEARCH_NAME.search, model.tool_names))
+
+
+def _find_unseen_servers(model: ScriptedModel) -> list[str]:
+    """Return the recipe's MCP servers of which no request names a tool.
+
+    Messages are searched too, because a harness may only list a tool there until the model asks for it.
+    """
+    messages = [message.content for request in model.requests for message in request.messages]
+    text = " ".join([*model.tool_names, *messages])
+    return [
+        server
+        for server in model.recipe.mcp_servers
+        if not re.search(server.replace("-", "[-_]") + r"_+\w", text)
+    ]
+
+
+def _find_unpinned(recipe: Recipe) -> list[str]:
+    install = recipe.install
+    unpinned = [package for package in (*install.npm, *install.pip) if not _PINNED_PACKAGE.search(package)]
+    if install.image and not _PINNED_IMAGE.search(install.image):
+        unpinned.append(install.image)
+    return unpinned
+
+
+def _describe_history_change(before: Request, after: Request) -> str | None:
+    """Say how a request differs from the one before it, other than by adding messages."""
     if before.tools != after.tools:
         return "its tools changed from one call to the next"
     for old, new in zip(before.messages, after.messages, strict=False):
-        if old.content.strip() != new.content.strip() or old.role != new.role:
-            at = max(
-                sum(1 for _ in takewhile(bool, map(str.__eq__, old.content, new.content))) - _SHOWN // 2, 0
-            )
-            was, now = (json.dumps(one.content[at : at + _SHOWN]) for one in (old, new))
-            return f"it changed an earlier {old.role} message from {was} to {now}"
+        if old.content.strip() == new.content.strip() and old.role == new.role:
+            continue
+        first_difference = len(commonprefix([old.content, new.content]))  # noqa: RUF071 (these are not paths)
+        start = max(first_difference - _EXCERPT_CHARACTERS // 2, 0)
+        old_excerpt = json.dumps(old.content[start : start + _EXCERPT_CHARACTERS])
+        new_excerpt = json.dumps(new.content[start : start + _EXCERPT_CHARACTERS])
+        return f"it changed an earlier {old.role} message from {old_excerpt} to {new_excerpt}"
     return None

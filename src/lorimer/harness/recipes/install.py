@@ -1,6 +1,6 @@
-"""Installing a recipe's programs into a cache, once. Sandboxes see the result read-only.
+"""This module installs a recipe's programs into a cache, once. Sandboxes see the result read-only.
 
-Node and Python come from conda-forge, so the machine needs neither, nor any particular version.
+Node and Python come from conda-forge, so the machine needs neither, nor any particular version of them.
 """
 
 import asyncio
@@ -14,159 +14,220 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Self
 
 from filelock import FileLock
+from pydantic import Field, model_validator
 
 from lorimer.core.errors import InputError, LorimerError, first_line
-from lorimer.harness.recipes.recipe import Install, Wheel
+from lorimer.core.section import must_match
+from lorimer.harness.placeholders import StrictTable
 from lorimer.sandbox.protocol import PROGRAMS_MOUNT
 from lorimer.store.locations import read_file
 
-_FORMAT = "1"
-_DEFAULT_NODE, _DEFAULT_PYTHON = "nodejs=24", "python=3.12"
-_SHOWN_CHARACTERS = 2000
+_CACHE_FORMAT = "1"
+_DEFAULT_NODE = "nodejs=24"
+_DEFAULT_PYTHON = "python=3.12"
+_MAX_SHOWN_CHARACTERS = 2000
+
+_Package = Annotated[str, must_match(r"[^-\s\x00][^\x00]*", "a package")]
 
 
-def cache_folder() -> Path:
-    """Root's sandboxes run as nobody, who cannot enter root's home."""
-    if chosen := os.environ.get("LORIMER_CACHE"):
-        return Path(chosen).expanduser().resolve()
+class Wheel(StrictTable):
+    """This is a wheel file beside a recipe, with the hash that it had when the recipe was read."""
+
+    location: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.location).name
+
+
+class Install(StrictTable):
+    """This is a recipe's [install] table: either packages, or an `image` with the programs at `path`."""
+
+    conda: list[_Package] = Field(default_factory=list)
+    npm: list[_Package] = Field(default_factory=list)
+    pip: list[_Package] = Field(default_factory=list)
+    wheels: list[Wheel] = Field(default_factory=list)
+    image: Annotated[str, must_match(r"\w[\w./:@-]*", "an image's name")] | None = None
+    path: Annotated[str, must_match(r"(/[\w.+-]+)+", "an absolute path")] = "/programs"
+
+    @property
+    def packages(self) -> list[str]:
+        return [*self.conda, *self.npm, *self.pip, *(wheel.name for wheel in self.wheels)]
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is installed, which tags the harness's image."""
+        content = self.portable().model_dump_json(exclude_defaults=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def portable(self) -> "Install":
+        """Return a copy without the wheels' folders, so that it is the same on any machine."""
+        wheels = [wheel.model_copy(update={"location": wheel.name}) for wheel in self.wheels]
+        return self.model_copy(update={"wheels": wheels})
+
+    @model_validator(mode="after")
+    def _check_image_or_packages(self) -> Self:
+        if self.image and self.packages:
+            raise ValueError("it is an image or packages, not both")
+        return self
+
+
+def ensure_installed(install: Install, say: Callable[[str], None] = lambda text: None) -> Path | None:
+    """Install these programs unless they are cached. Return their folder, or None if there are none."""
+    if not (install.packages or install.image):
+        return None
+    identity = f"{platform.machine()} {install.portable().model_dump_json(exclude_defaults=True)}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    prefix = get_cache_folder() / f"harnesses-{_CACHE_FORMAT}" / digest
+    done_marker = prefix / "lorimer-install.json"
+    if done_marker.exists():
+        return prefix
+
+    # Whatever the umask, the sandbox's user must be able to reach the programs.
+    for folder in reversed(prefix.parents):
+        if not folder.exists():
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o755)
+
+    with FileLock(prefix.with_suffix(".lock")):
+        if done_marker.exists():  # Another process has installed them meanwhile.
+            return prefix
+        say(f"installing {install.image or ', '.join(install.packages)} into {prefix}")
+        shutil.rmtree(prefix, ignore_errors=True)
+        if install.image:
+            _copy_from_image(install, prefix)
+        else:
+            _install_packages(install, prefix)
+        done_marker.write_text(install.model_dump_json())
+    return prefix
+
+
+def get_cache_folder() -> Path:
+    """Return Lorimer's cache. Root's is outside its home, because root's sandboxes run as nobody."""
+    configured = os.environ.get("LORIMER_CACHE")
+    if configured:
+        return Path(configured).expanduser().resolve()
     if os.geteuid() == 0:
         return Path("/var/cache/lorimer")
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "lorimer"
 
 
-def installed(wanted: Install, say: Callable[[str], None] = lambda text: None) -> Path | None:
-    """The folder that holds these packages, or None if there are none."""
-    if not (wanted.packages or wanted.image):
-        return None
-    identity = f"{platform.machine()} {wanted.portable().model_dump_json(exclude_defaults=True)}"
-    home = cache_folder() / f"harnesses-{_FORMAT}" / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    stamp = home / "lorimer-install.json"
-    if stamp.exists():
-        return home
-    for folder in reversed(home.parents):
-        if not folder.exists():
-            folder.mkdir(exist_ok=True)
-            folder.chmod(0o755)
-    with FileLock(home.with_suffix(".lock")):
-        if not stamp.exists():
-            say(f"installing {wanted.image or ', '.join(wanted.packages)} into {home}")
-            shutil.rmtree(home, ignore_errors=True)
-            (_copy_from_image if wanted.image else _install)(wanted, home)
-            stamp.write_text(wanted.model_dump_json())
-    return home
-
-
-def _install(wanted: Install, home: Path) -> None:
-    named = {re.split(r"[^\w.-]", package)[0] for package in wanted.conda}
-    runtimes = [_DEFAULT_NODE] if wanted.npm and "nodejs" not in named else []
-    if wanted.pip or wanted.wheels:
-        runtimes += ["pip"] if "python" in named else ["pip", _DEFAULT_PYTHON]
-    with ThreadPoolExecutor(1) as apart:  # the caller may have an event loop running
-        apart.submit(asyncio.run, _from_conda_forge([*wanted.conda, *runtimes], home)).result()
-    if wanted.npm:
-        _run(
-            "npm",
-            home,
-            "npm",
-            "install",
-            "--global",
-            "--prefix",
-            str(home),
-            "--no-audit",
-            "--no-fund",
-            *wanted.npm,
-        )
-    if wanted.pip or wanted.wheels:
-        with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-            wheels = [str(fetch_wheel(wheel, Path(scratch))) for wheel in wanted.wheels]
-            _run(
-                "pip",
-                home,
-                "python",
-                "-I",
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "--no-user",
-                *wanted.pip,
-                *wheels,
-            )
-    _point_scripts_at_mount(home)
-    subprocess.run(["chmod", "-R", "go+rX", home], check=True)
-
-
 def fetch_wheel(wheel: Wheel, folder: Path) -> Path:
-    if hashlib.sha256(data := read_file(wheel.location)).hexdigest() != wheel.sha256:
+    """Copy a wheel into a folder and return its path there. Raise InputError if it has changed."""
+    data = read_file(wheel.location)
+    if hashlib.sha256(data).hexdigest() != wheel.sha256:
         raise InputError(f"{wheel.location} has changed since its recipe was read")
-    (file := folder / wheel.name).write_bytes(data)
-    return file
+    path = folder / wheel.name
+    path.write_bytes(data)
+    return path
 
 
-def _copy_from_image(wanted: Install, home: Path) -> None:
-    if (program := next(filter(shutil.which, ("podman", "docker")), None)) is None:
-        raise InputError(f"taking a harness from {wanted.image} needs Podman or Docker")
+def _install_packages(install: Install, prefix: Path) -> None:
+    conda_packages = [*install.conda, *_list_missing_runtimes(install)]
+    # This runs in another thread, because the caller's may have an event loop running.
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(asyncio.run, _install_from_conda_forge(conda_packages, prefix)).result()
 
-    def ask(*words: str) -> str:
-        result = subprocess.run(
-            [program, *words], capture_output=True, text=True, errors="replace", check=False
-        )
-        if result.returncode:
-            raise InputError(
-                f"install.image: {program} {words[0]} failed: {result.stderr.strip()[-_SHOWN_CHARACTERS:]}"
-            )
-        return result.stdout.strip()
+    if install.npm:
+        npm = ["npm", "install", "--global", "--prefix", str(prefix), "--no-audit", "--no-fund"]
+        _run_installer("npm", prefix, [*npm, *install.npm])
+    if install.pip or install.wheels:
+        pip = ["python", "-I", "-m", "pip", "install", "--quiet", "--no-user"]
+        with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+            wheels = [str(fetch_wheel(wheel, Path(scratch))) for wheel in install.wheels]
+            _run_installer("pip", prefix, [*pip, *install.pip, *wheels])
 
-    container = ask("create", "--", str(wanted.image), "true")
-    try:
-        home.mkdir()
-        ask("cp", f"{container}:{wanted.path}/.", str(home))
-    finally:
-        ask("rm", "--volumes", container)
-    subprocess.run(["chmod", "-R", "go+rX", home], check=True)
+    _point_scripts_at_mount(prefix)
+    _make_world_readable(prefix)
 
 
-async def _from_conda_forge(packages: list[str], home: Path) -> None:
+def _list_missing_runtimes(install: Install) -> list[str]:
+    """Return the conda packages that the npm and pip packages need, unless the recipe has chosen them."""
+    conda_names = {re.split(r"[^\w.-]", package)[0] for package in install.conda}
+    runtimes = []
+    if install.npm and "nodejs" not in conda_names:
+        runtimes.append(_DEFAULT_NODE)
+    if install.pip or install.wheels:
+        runtimes.append("pip")
+        if "python" not in conda_names:
+            runtimes.append(_DEFAULT_PYTHON)
+    return runtimes
+
+
+async def _install_from_conda_forge(packages: list[str], prefix: Path) -> None:
     import rattler
 
     channel = os.environ.get("LORIMER_CONDA_CHANNEL") or "conda-forge"
     try:
         records = await rattler.solve([channel], packages, virtual_packages=rattler.VirtualPackage.detect())
-        await rattler.install(records, home, show_progress=False)
-    except Exception as error:  # rattler's errors share no base class
+        await rattler.install(records, prefix, show_progress=False)
+    except Exception as error:  # rattler's errors share no base class.
         raise InputError(f"{channel} did not provide {', '.join(packages)}: {first_line(error)}") from error
 
 
-def _run(installer: str, home: Path, program: str, *arguments: str) -> None:
-    """With the user's environment, which may name a mirror, a proxy or a private registry."""
+def _run_installer(installer: str, prefix: Path, command: list[str]) -> None:
+    """Run a program of the prefix in the user's environment, which may name a mirror, proxy or registry."""
+    program, *arguments = command
+    search_path = f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     result = subprocess.run(
-        [home / "bin" / program, *arguments],
-        env=os.environ | {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}"},
+        [prefix / "bin" / program, *arguments],
+        env=os.environ | {"PATH": search_path},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         check=False,
     )
     if result.returncode:
-        output = result.stdout.decode(errors="replace").strip()[-_SHOWN_CHARACTERS:]
+        output = result.stdout.decode(errors="replace").strip()[-_MAX_SHOWN_CHARACTERS:]
         raise LorimerError(f"{installer} could not install a harness. Its last output:\n{output}")
 
 
-def _point_scripts_at_mount(home: Path) -> None:
-    """Installers write the interpreter's full path at the top of a script."""
-    for script in (home / "bin").glob("*"):
-        if script.is_file() and not script.is_symlink():
-            with script.open("rb") as file:
-                start = file.read(512)
-            if start.startswith(b"#!") and bytes(home) in start:
-                moved = script.read_bytes().replace(bytes(home), PROGRAMS_MOUNT.encode())
-                script.unlink()  # it may be a hard link into the package cache
-                script.write_bytes(moved)
-                script.chmod(0o755)
+def _point_scripts_at_mount(prefix: Path) -> None:
+    """Replace the interpreter's path, which installers write at the top of a script, with the sandbox's."""
+    for script in (prefix / "bin").glob("*"):
+        if not script.is_file() or script.is_symlink():
+            continue
+        with script.open("rb") as file:
+            start = file.read(512)
+        if start.startswith(b"#!") and bytes(prefix) in start:
+            contents = script.read_bytes().replace(bytes(prefix), PROGRAMS_MOUNT.encode())
+            script.unlink()  # It may be a hard link into the package cache.
+            script.write_bytes(contents)
+            script.chmod(0o755)
 
 
-if __name__ == "__main__":  # images/harness.Dockerfile
-    _install(Install.model_validate_json(sys.argv[1]), Path(sys.argv[2]))
+def _copy_from_image(install: Install, prefix: Path) -> None:
+    runtime = next(filter(shutil.which, ("podman", "docker")), None)
+    if runtime is None:
+        raise InputError(f"taking a harness from {install.image} needs Podman or Docker")
+
+    container = _run_container_command(runtime, "create", "--", str(install.image), "true")
+    try:
+        prefix.mkdir()
+        _run_container_command(runtime, "cp", f"{container}:{install.path}/.", str(prefix))
+    finally:
+        _run_container_command(runtime, "rm", "--volumes", container)
+    _make_world_readable(prefix)
+
+
+def _run_container_command(runtime: str, subcommand: str, *arguments: str) -> str:
+    result = subprocess.run(
+        [runtime, subcommand, *arguments], capture_output=True, text=True, errors="replace", check=False
+    )
+    if result.returncode:
+        output = result.stderr.strip()[-_MAX_SHOWN_CHARACTERS:]
+        raise InputError(f"install.image: {runtime} {subcommand} failed: {output}")
+    return result.stdout.strip()
+
+
+def _make_world_readable(prefix: Path) -> None:
+    subprocess.run(["chmod", "-R", "go+rX", prefix], check=True)
+
+
+if __name__ == "__main__":  # images/harness.Dockerfile runs this.
+    _install_packages(Install.model_validate_json(sys.argv[1]), Path(sys.argv[2]))

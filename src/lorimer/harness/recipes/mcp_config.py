@@ -1,4 +1,4 @@
-"""The MCP servers of a recipe and of a task, in each of the forms that black-box harnesses take."""
+"""This module writes the MCP servers of a recipe and a task in each format that black-box harnesses take."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 MCP_FILE = ".lorimer-mcp.json"
 # Lorimer has just seen the server start, so this only has to outlast a busy machine.
-_START_SECONDS = 120
+_START_TIMEOUT_SECONDS = 120
 
 _Settings = dict[str, Any]
 
@@ -26,29 +26,33 @@ _Settings = dict[str, Any]
 def build_mcp_config(
     recipe: Recipe, connections: Sequence["McpConnection"], variables: Mapping[str, str]
 ) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the variables, and the files for the harness's home, that tell it of the servers.
+    """Return the variables, and the files for the harness's home, that tell it about the servers.
 
     `connections` lead to the task's servers. Each replaces a server of the recipe that has its name.
     """
 
-    def filled(value: Any) -> Any:
+    def fill(value: Any) -> Any:
         return map_strings(value, lambda text: fill_placeholders(text, variables))
 
     recipe_servers = {
-        name: filled(server.model_dump(exclude_defaults=True)) for name, server in recipe.mcp_servers.items()
+        name: fill(server.model_dump(exclude_defaults=True)) for name, server in recipe.mcp_servers.items()
     }
+    sse_bridge = fill(recipe.sse_bridge)
     task_servers = {
-        connection.server.name: _settings_of(
-            connection.server, connection.variables, filled(recipe.sse_bridge)
-        )
+        connection.server.name: _build_server_settings(connection.server, connection.variables, sse_bridge)
         for connection in connections
     }
     servers = recipe_servers | task_servers
     if not servers:
         return {"MCP_CONFIG": "", "MCP_JSON": "{}", "MCP_TOML": ""}, {}
-    for_codex = recipe_servers | {name: _for_codex(settings) for name, settings in task_servers.items()}
-    for_openclaw = recipe_servers | {name: _for_openclaw(settings) for name, settings in task_servers.items()}
-    for_claude_code = {name: _for_claude_code(settings) for name, settings in servers.items()}
+
+    for_codex = recipe_servers | {
+        name: _format_for_codex(settings) for name, settings in task_servers.items()
+    }
+    for_openclaw = recipe_servers | {
+        name: _format_for_openclaw(settings) for name, settings in task_servers.items()
+    }
+    for_claude_code = {name: _format_for_claude_code(settings) for name, settings in servers.items()}
     mcp_variables = {
         "MCP_CONFIG": f"{HARNESS_HOME}/{MCP_FILE}",
         "MCP_JSON": json.dumps(for_openclaw),
@@ -58,19 +62,22 @@ def build_mcp_config(
 
 
 def describe_servers(servers: Sequence[McpServer]) -> str:
-    """Tell a model of the servers, for a harness that has no MCP client."""
+    """Return a note that tells the model about the servers, for a harness that has no MCP client."""
     if not servers:
         return ""
     lines = ["You can use these MCP servers from the shell:"]
     for server in servers:
-        where = join([str(server.command), *server.args]) if server.transport == "stdio" else server.url
+        address = join([str(server.command), *server.args]) if server.transport == "stdio" else server.url
         headers = f", with the headers in {HARNESS_HOME}/{MCP_FILE}" if server.headers else ""
-        lines.append(f"- {server.name} ({server.transport}): {where}{headers}")
+        lines.append(f"- {server.name} ({server.transport}): {address}{headers}")
     return "\n".join(lines)
 
 
-def _settings_of(server: McpServer, env: Mapping[str, str], sse_bridge: Sequence[str]) -> _Settings:
-    """`env` is the sandbox's variables, which some harnesses hide from a server that does not list them."""
+def _build_server_settings(server: McpServer, env: Mapping[str, str], sse_bridge: Sequence[str]) -> _Settings:
+    """Return a task's server in a neutral format.
+
+    `env` holds the sandbox's variables. They are listed because some harnesses hide all others from a server.
+    """
     if server.transport == "stdio":
         return {"command": server.command, "args": list(server.args), "env": dict(env)}
     if server.transport == "sse" and sse_bridge:
@@ -79,19 +86,19 @@ def _settings_of(server: McpServer, env: Mapping[str, str], sse_bridge: Sequence
     return {"url": server.url, "transport": server.transport, "headers": server.headers}
 
 
-def _for_claude_code(settings: _Settings) -> _Settings:
+def _format_for_claude_code(settings: _Settings) -> _Settings:
     typed = {"type": "http" if "url" in settings else "stdio", **settings}
     if typed.pop("transport", None) == "sse":
         typed["type"] = "sse"
     return typed
 
 
-def _for_openclaw(settings: _Settings) -> _Settings:
-    return {"connectionTimeoutMs": _START_SECONDS * 1000, **settings}
+def _format_for_openclaw(settings: _Settings) -> _Settings:
+    return {"connectionTimeoutMs": _START_TIMEOUT_SECONDS * 1000, **settings}
 
 
-def _for_codex(settings: _Settings) -> _Settings:
+def _format_for_codex(settings: _Settings) -> _Settings:
     if "url" in settings:
         settings = {"url": settings["url"], "http_headers": settings["headers"]}
-    # Without `required`, Codex would play on without a server that it could not reach.
-    return {"required": True, "startup_timeout_sec": _START_SECONDS, **settings}
+    # Without `required`, Codex would go on without a server that it could not reach.
+    return {"required": True, "startup_timeout_sec": _START_TIMEOUT_SECONDS, **settings}

@@ -1,6 +1,8 @@
-"""A recipe says how to install and start a black-box harness. docs/reference/harnesses.md has the format."""
+"""This module defines a recipe, which says how to install and start a black-box harness.
 
-import hashlib
+docs/reference/harnesses.md explains each key.
+"""
+
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -9,83 +11,57 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from lorimer.core.section import VariableName, must_match
-from lorimer.harness.placeholders import Table, check_variables
+from lorimer.harness.placeholders import StrictTable, check_placeholders
+from lorimer.harness.recipes.install import Install, ensure_installed
 
+# This is the profile of a harness that is named without one: it has its maker's own prompts and tools.
 STOCK = "stock"
+
 MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML")
+# Lorimer sets these variables for a recipe's command, and fills them into its `env` and `files`.
 VARIABLES = (
-    *("GATEWAY_URL", "EPISODE_KEY", "TASK_FILE", "HARNESS_DIR", "HARNESS_HOME"),
-    *("CONTEXT_TOKENS", "REPLY_TOKENS", "COMMAND_MS", "SKILLS_DIR", *MCP_VARIABLES),
+    "GATEWAY_URL",
+    "EPISODE_KEY",
+    "TASK_FILE",
+    "HARNESS_DIR",
+    "HARNESS_HOME",
+    "CONTEXT_TOKENS",
+    "REPLY_TOKENS",
+    "COMMAND_MS",
+    "SKILLS_DIR",
+    *MCP_VARIABLES,
 )
+_DOWNLOADING_LAUNCHERS = ("npx", "uvx", "bunx", "pnpx")
 
 
-def _inside_home(name: str) -> str:
+def _check_inside_home(name: str) -> str:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in name:
         raise ValueError(f"{name!r} must be a relative path inside the harness's home")
     return name
 
 
-def _mentions(texts: Sequence[object], variables: Sequence[str]) -> bool:
-    return any(re.search(rf"\b{name}\b", str(texts)) for name in variables)
-
-
-_Package = Annotated[str, must_match(r"[^-\s\x00][^\x00]*", "a package")]
 _Value = Annotated[str, must_match(r"[^\x00]*", "free of NULs")]
+_Command = Annotated[str, must_match(r"(?u:\s*[^\s\x00])[^\x00]*", "a command")]
+_HomePath = Annotated[str, AfterValidator(_check_inside_home)]
+_ServerName = Annotated[str, must_match(r"[\w-]+", "a server's name")]
 
 
-class Wheel(Table):
-    location: str
-    sha256: str
+class RecipeMcpServer(StrictTable):
+    """This is an MCP server that a recipe gives its harness in every task."""
 
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.location).name
-
-
-class Install(Table):
-    """Packages, or else an `image` with the programs at `path`."""
-
-    conda: list[_Package] = Field(default_factory=list)
-    npm: list[_Package] = Field(default_factory=list)
-    pip: list[_Package] = Field(default_factory=list)
-    wheels: list[Wheel] = Field(default_factory=list)
-    image: Annotated[str, must_match(r"\w[\w./:@-]*", "an image's name")] | None = None
-    path: Annotated[str, must_match(r"(/[\w.+-]+)+", "an absolute path")] = "/programs"
-
-    @property
-    def packages(self) -> list[str]:
-        return [*self.conda, *self.npm, *self.pip, *(wheel.name for wheel in self.wheels)]
-
-    @property
-    def digest(self) -> str:
-        """A hash of what is installed, which tags the harness's image."""
-        content = self.portable().model_dump_json(exclude_defaults=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
-
-    def portable(self) -> "Install":
-        """The same on any machine."""
-        wheels = [wheel.model_copy(update={"location": wheel.name}) for wheel in self.wheels]
-        return self.model_copy(update={"wheels": wheels})
-
-    @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        if self.image and self.packages:
-            raise ValueError("it is an image or packages, not both")
-        return self
-
-
-class McpServer(Table):
     command: _Value | None = None
     args: list[_Value] = Field(default_factory=list)
     env: dict[VariableName, _Value] = Field(default_factory=dict)
     url: Annotated[str, must_match(r"https?://\S+", "an address")] | None = None
 
     @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        if bool(self.command) == bool(self.url) or (self.url and (self.args or self.env)):
+    def _check_command_or_url(self) -> Self:
+        has_both_or_neither = bool(self.command) == bool(self.url)
+        has_stray_settings = self.url and (self.args or self.env)
+        if has_both_or_neither or has_stray_settings:
             raise ValueError("a server has a command, with any args and env, or else a url")
-        if PurePosixPath(self.command or "").name in ("npx", "uvx", "bunx", "pnpx"):
+        if PurePosixPath(self.command or "").name in _DOWNLOADING_LAUNCHERS:
             raise ValueError(
                 f"{self.command} would download in each episode; put the package in [install], "
                 "and name its program under ${HARNESS_DIR}/bin"
@@ -93,27 +69,34 @@ class McpServer(Table):
         return self
 
 
-class Recipe(Table):
-    """One profile of a recipe file."""
+class Recipe(StrictTable):
+    """A recipe is one profile of a recipe file, merged with whatever that file extends."""
 
     format: Literal[1] = 1
     version: str | None = None
-    command: Annotated[str, must_match(r"(?u:\s*[^\s\x00])[^\x00]*", "a command")]
+    command: _Command
+    """The bash script that starts the harness in the sandbox."""
     install: Install = Install()
     secrets: list[VariableName] = Field(default_factory=list)
+    """The names of variables to pass on from the host. A recipe never holds their values."""
     env: dict[VariableName, _Value] = Field(default_factory=dict)
-    files: dict[Annotated[str, AfterValidator(_inside_home)], str] = Field(default_factory=dict)
-    mcp_servers: dict[Annotated[str, must_match(r"[\w-]+", "a server's name")], McpServer] = Field(
-        default_factory=dict
-    )
+    files: dict[_HomePath, str] = Field(default_factory=dict)
+    """The texts to write under the harness's home, by their paths."""
+    mcp_servers: dict[_ServerName, RecipeMcpServer] = Field(default_factory=dict)
     sse_bridge: list[_Value] = Field(default_factory=list)
+    """A command that makes an SSE server look like a stdio server, for a harness without that transport."""
     shell_tool: str | None = None
+    """The harness's tool that runs a command, through which an oracle demonstrates for the warm start."""
     finish_command: str | None = None
+    """A command with which such a demonstration tells the harness to finish."""
     memory_mb: PositiveInt = 512
+    """The memory that the harness needs on top of the task's limit."""
     start_seconds: float = Field(default=300, gt=0, allow_inf_nan=False)
+    """The time that the harness may take to make its first model call."""
 
     @property
     def full_version(self) -> str:
+        """The version that results show: the recipe's own, or else its image or its packages."""
         install = self.install
         wheels = [f"{wheel.name} ({wheel.sha256[:8]})" for wheel in install.wheels]
         programs = [*install.npm, *install.pip, *wheels] or install.conda
@@ -121,43 +104,55 @@ class Recipe(Table):
 
     @property
     def takes_mcp_servers(self) -> bool:
-        return _mentions([self.command, self.env, self.files], MCP_VARIABLES)
+        """Whether the recipe hands MCP servers to its harness."""
+        return _mentions_any([self.command, self.env, self.files], MCP_VARIABLES)
 
     @property
     def takes_skills(self) -> bool:
-        return _mentions([self.command, self.env, self.files], ["SKILLS_DIR"])
+        """Whether the recipe hands a task's skills to its harness."""
+        return _mentions_any([self.command, self.env, self.files], ["SKILLS_DIR"])
 
     def install_programs(self) -> Path | None:
         """Install the harness's programs unless they are cached, and return their folder, if it has any."""
-        from lorimer.harness.recipes.install import installed
-
-        return installed(self.install)
+        return ensure_installed(self.install)
 
     def portable(self) -> "Recipe":
+        """Return a copy without this machine's paths, so that it compares equal on any machine."""
         return self.model_copy(update={"install": self.install.portable()})
 
     @field_validator("env")
     @classmethod
-    def _variables_exist(cls, env: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+    def _check_env_placeholders(cls, env: dict[str, str], info: ValidationInfo) -> dict[str, str]:
         for text in env.values():
-            check_variables(text, (*VARIABLES, *info.data.get("secrets", ())))
+            check_placeholders(text, _list_allowed_variables(info))
         return env
 
     @field_validator("files")
     @classmethod
-    def _files_fit_together(cls, files: dict[str, str]) -> dict[str, str]:
+    def _check_no_file_is_a_folder(cls, files: dict[str, str]) -> dict[str, str]:
         paths = set(map(PurePosixPath, files))
-        if both := paths.intersection(parent for path in paths for parent in path.parents):
-            raise ValueError(f"{min(both)} is both a file and a folder")
+        folders = {parent for path in paths for parent in path.parents}
+        clashes = paths & folders
+        if clashes:
+            raise ValueError(f"{min(clashes)} is both a file and a folder")
         return files
 
     @field_validator("mcp_servers")
     @classmethod
-    def _harness_hears_of_them(
-        cls, servers: dict[str, McpServer], info: ValidationInfo
-    ) -> dict[str, McpServer]:
-        check_variables(str(servers), (*VARIABLES, *info.data.get("secrets", ())))
-        texts = [info.data.get(key) for key in ("command", "env", "files")]
-        if servers and not _mentions(texts, MCP_VARIABLES):
+    def _check_servers_reach_harness(
+        cls, servers: dict[str, RecipeMcpServer], info: ValidationInfo
+    ) -> dict[str, RecipeMcpServer]:
+        check_placeholders(str(servers), _list_allowed_variables(info))
+        values = [info.data.get(key) for key in ("command", "env", "files")]
+        if servers and not _mentions_any(values, MCP_VARIABLES):
             raise ValueError(f"nothing hands them to the harness; use one of {', '.join(MCP_VARIABLES)}")
         return servers
+
+
+def _list_allowed_variables(info: ValidationInfo) -> list[str]:
+    return [*VARIABLES, *info.data.get("secrets", ())]
+
+
+def _mentions_any(values: Sequence[object], variables: Sequence[str]) -> bool:
+    text = str(values)
+    return any(re.search(rf"\b{name}\b", text) for name in variables)

@@ -1,4 +1,4 @@
-"""The agent loop. It runs beside the gateway and sends only commands into the sandbox."""
+"""This module is the agent loop. It runs beside the gateway, and sends only commands into the sandbox."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -8,9 +8,11 @@ from xml.sax.saxutils import escape
 from lorimer.gateway.conversation import Message, Purpose, Tool
 from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.whitebox.options import AgentOptions
-from lorimer.harness.whitebox.tools import Shell, ToolSet, write_command
+from lorimer.harness.whitebox.tools import Shell, ToolSet, build_write_command
 from lorimer.sandbox.protocol import CommandResult
 
+_GO_ON = "Go on."
+_NOT_RUN = "That was not run. Go on."
 _ESCAPES: dict[str, Callable[[str], str]] = {
     "none": str,
     "xml": escape,
@@ -18,111 +20,137 @@ _ESCAPES: dict[str, Callable[[str], str]] = {
 }
 
 
-def observe(traits: AgentOptions, tool: str, result: CommandResult, step: int) -> str:
-    output, limit, escaped = result.output.rstrip(), traits.output_characters, _ESCAPES[traits.escape]
-    if limit and len(output) > limit:
-        output = f"{output[:limit]}\n({len(output) - limit} more characters)"
-    failure = f"(exit {result.exit_code})" if result.exit_code else ""
-    facts = {
-        "result": escaped("\n".join(filter(None, [output, failure])) or "(no output)"),
-        "output": escaped(output),
-        "exit_code": result.exit_code,
-        "tool": escape(tool, {'"': "&quot;"}) if traits.escape == "xml" else escaped(tool),
-        "step": step,
-        # A nominal pid and whole seconds: episodes that did the same must see the same, or share no prefix.
-        "pid": step + 1,
-        "seconds": int(result.seconds),
-    }
-    return "\n".join(filter(None, [fill_placeholders(traits.observation, facts), traits.reminder]))
-
-
-_GO_ON = "Go on."
-_NOT_RUN = "That was not run. Go on."
-
-
-class Speaker(Protocol):
-    """Gives the assistant's next turn."""
+class CallModel(Protocol):
+    """This function returns the model's next reply."""
 
     async def __call__(
         self, messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose
     ) -> Message: ...
 
 
-def build_opening_messages(
-    traits: AgentOptions, instruction: str, notes: Sequence[str] = ()
-) -> list[Message]:
-    """`notes` tell of the task's skills and servers."""
-    system = "\n".join(filter(None, [traits.system_prompt, traits.system_note, *notes]))
-    return [Message("system", system), Message("user", fill_placeholders(traits.task, {"task": instruction}))]
-
-
 class Agent:
-    """One episode. Plans, checks and summaries are model calls too, but do not count as turns."""
+    """An agent runs one episode. In each turn the model calls one tool, and is shown the result.
 
-    def __init__(self, traits: AgentOptions, toolbox: ToolSet, speaker: Speaker, shell: Shell) -> None:
+    The model's context has three parts: the opening messages, a summary of the turns that compaction has
+    dropped, and the remaining turns. `transcript` keeps every message. Plans, progress checks and summaries
+    are model calls too, but they do not count as turns.
+    """
+
+    def __init__(self, options: AgentOptions, tools: ToolSet, call_model: CallModel, shell: Shell) -> None:
         self.transcript: list[Message] = []
         self.compactions = 0
-        self._toolbox = toolbox
-        self._speaker = speaker
+        self._options = options
+        self._tools = tools
+        self._call_model = call_model
         self._shell = shell
-        self._traits = traits
         self._opening: list[Message] = []
         self._summary: list[Message] = []
         self._turns: list[list[Message]] = []
 
     async def run(self, instruction: str, max_turns: int, notes: Sequence[str] = ()) -> str:
-        """Work on the task, and say how that ended."""
-        traits = self._traits
-        self._add(self._opening, *build_opening_messages(traits, instruction, notes))
-        if traits.plan_request:
-            await self._ask(self._opening, traits.plan_request, "plan")
-        for step in range(1, max_turns + 1):
-            turn: list[Message] = []
-            self._turns.append(turn)
-            reply = await self._speak(turn, "act")
+        """Work on the task, and return how that ended: "finished" or "out of turns"."""
+        options = self._options
+        self._append(self._opening, *build_opening_messages(options, instruction, notes))
+        if options.plan_request:
+            await self._ask_for_text(self._opening, options.plan_request, "plan")
+
+        for number in range(1, max_turns + 1):
+            turn = self._begin_turn()
+            reply = await self._get_reply(turn, "act")
             if not reply.calls:
                 return "finished"
+
             call = reply.calls[0]
-            result = await self._toolbox.execute(call, self._shell)
-            self._add(turn, Message("tool", observe(traits, call.name, result, step), answers=call.id))
-            if step < max_turns:
-                if traits.check_every and step % traits.check_every == 0:
-                    await self._ask(turn, traits.check_request, "check")
-                await self._compact()
+            result = await self._tools.execute(call, self._shell)
+            observation = _format_observation(options, call.name, result, number)
+            self._append(turn, Message("tool", observation, answers=call.id))
+
+            if number < max_turns:
+                if options.check_every and number % options.check_every == 0:
+                    await self._ask_for_text(turn, options.check_request, "check")
+                await self._compact_if_due()
         return "out of turns"
 
-    async def _compact(self) -> None:
-        kept = self._traits.kept_turns
-        if kept is None or len(self._turns) < kept + self._traits.compact_every:
+    async def _compact_if_due(self) -> None:
+        """Once enough turns have gathered, replace all but the latest with the model's summary of them."""
+        options = self._options
+        if options.kept_turns is None or len(self._turns) < options.kept_turns + options.compact_every:
             return
-        self._turns.append([])
-        self._add(self._turns[-1], Message("user", self._traits.summary_request))
-        summary = (await self._speak(self._turns[-1], "summary")).content.strip()
+
+        exchange = self._begin_turn()
+        self._append(exchange, Message("user", options.summary_request))
+        reply = await self._get_reply(exchange, "summary")
+        self._turns.pop()  # The request for a summary does not stay in the context.
+        summary = reply.content.strip()
         if not summary:
-            self._turns.pop()  # it is asked again after the next turn
-            return
-        if path := self._traits.summary_file:
-            # Appended, because the model no longer sees its earlier summaries when it writes this one.
-            await self._shell(write_command(path, summary, ">>" if self.compactions else ">"))
-            note = f"Your notes on earlier turns are in {path}."
+            return  # Nothing is dropped, and the model is asked again after the next turn.
+
+        if options.summary_file:
+            # The file is appended to, because the model no longer sees its earlier summaries.
+            redirect = ">>" if self.compactions else ">"
+            await self._shell(build_write_command(options.summary_file, summary, redirect))
+            note = f"Your notes on earlier turns are in {options.summary_file}."
         else:
             note = f"Earlier turns: {summary}"
-        self._turns = self._turns[-kept - 1 : -1]
+        self._turns = self._turns[-options.kept_turns :]
         self._summary = []
-        self._add(self._summary, Message("user", note))
+        self._append(self._summary, Message("user", note))
         self.compactions += 1
 
-    async def _ask(self, place: list[Message], request: str, purpose: Purpose) -> None:
-        self._add(place, Message("user", request))
-        reply = await self._speak(place, purpose)
-        self._add(place, Message("user", _NOT_RUN if reply.calls else _GO_ON))
+    async def _ask_for_text(self, part: list[Message], request: str, purpose: Purpose) -> None:
+        """Ask for a plan or a progress check. A tool call in the reply is not run."""
+        self._append(part, Message("user", request))
+        reply = await self._get_reply(part, purpose)
+        self._append(part, Message("user", _NOT_RUN if reply.calls else _GO_ON))
 
-    async def _speak(self, place: list[Message], purpose: Purpose) -> Message:
-        history = [*self._opening, *self._summary, *(message for turn in self._turns for message in turn)]
-        reply = await self._speaker(history, self._toolbox.tools, purpose)
-        self._add(place, reply)
+    async def _get_reply(self, part: list[Message], purpose: Purpose) -> Message:
+        """Call the model on the whole context, and append its reply to one part of that context."""
+        turn_messages = [message for turn in self._turns for message in turn]
+        context = [*self._opening, *self._summary, *turn_messages]
+        reply = await self._call_model(context, self._tools.tools, purpose)
+        self._append(part, reply)
         return reply
 
-    def _add(self, place: list[Message], *messages: Message) -> None:
-        place.extend(messages)
+    def _begin_turn(self) -> list[Message]:
+        self._turns.append([])
+        return self._turns[-1]
+
+    def _append(self, part: list[Message], *messages: Message) -> None:
+        part.extend(messages)
         self.transcript.extend(messages)
+
+
+def build_opening_messages(
+    options: AgentOptions, instruction: str, notes: Sequence[str] = ()
+) -> list[Message]:
+    """Return the system prompt and the task. `notes` describe the task's skills and MCP servers."""
+    system_prompt = _join_lines(options.system_prompt, options.system_note, *notes)
+    task = fill_placeholders(options.task, {"task": instruction})
+    return [Message("system", system_prompt), Message("user", task)]
+
+
+def _format_observation(options: AgentOptions, tool: str, result: CommandResult, turn_number: int) -> str:
+    """Return a tool's result as the model is shown it."""
+    output = result.output.rstrip()
+    limit = options.output_characters
+    if limit and len(output) > limit:
+        output = f"{output[:limit]}\n({len(output) - limit} more characters)"
+    exit_notice = f"(exit {result.exit_code})" if result.exit_code else ""
+
+    escape_text = _ESCAPES[options.escape]
+    variables = {
+        "result": escape_text(_join_lines(output, exit_notice) or "(no output)"),
+        "output": escape_text(output),
+        "exit_code": result.exit_code,
+        # In XML, the tool's name stands in an attribute.
+        "tool": escape(tool, {'"': "&quot;"}) if options.escape == "xml" else escape_text(tool),
+        "step": turn_number,
+        # The pid is nominal and the seconds are whole, so that episodes which did the same share a prefix.
+        "pid": turn_number + 1,
+        "seconds": int(result.seconds),
+    }
+    return _join_lines(fill_placeholders(options.observation, variables), options.reminder)
+
+
+def _join_lines(*texts: str) -> str:
+    return "\n".join(text for text in texts if text)

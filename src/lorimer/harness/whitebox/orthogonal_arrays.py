@@ -1,156 +1,236 @@
-"""Searching for rows in which each level of a column, and each pair of levels, is as common as any other.
+"""This module searches for an orthogonal array of strength 2, or for rows that come close to one.
 
-With level-balanced columns, the pairs are as even as they can be when the sum, over all pairs of rows,
-of the square of their agreements is least (Xu, Technometrics 44, 2002). A tabu search lowers that sum
-by swapping two entries of a column, which keeps the column balanced. It computes in whole numbers, so
-every machine finds the same rows.
+A row is a harness, and a column is a factor. The goal is that each level of a column, and each pair of levels
+of two columns, is as common as any other.
+
+If the columns are balanced, the pairs are most even when the sum, over all pairs of rows, of the square of
+their number of equal entries is least (Xu, Technometrics 44, 2002). A tabu search lowers that sum by swapping
+two entries of a column, which keeps the column balanced. It computes in integers, so every machine finds the
+same rows.
 """
 
 import math
 import random
 from collections.abc import Collection, Sequence
 from itertools import combinations, product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorimer.core.seeds import make_rng
 
+# A row holds, for each column, the index of a level.
 Row = tuple[int, ...]
 _Matrix = NDArray[np.int64]
 
-_STARTS, _SWAPS = 12, 250
-_MOST_MOVABLE = 64
-_NEVER = 2**60
+_MAX_STARTS = 12
+_SWAPS_PER_START = 250
+_MAX_CANDIDATE_ROWS = 64
+_INFINITY = 2**60
 
 
-def may_be_orthogonal(widths: Sequence[int], size: int) -> bool:
-    """The necessary conditions for strength 2: every pair of levels fits evenly, and Rao's bound."""
-    varied = [width for width in widths if width > 1]
-    period = math.lcm(*varied, *(one * other for one, other in combinations(varied, 2)))
-    return size % period == 0 and size > sum(width - 1 for width in varied)
+class _Imbalance(NamedTuple):
+    """This says how far some rows are from the most even that their number allows. Levels matter most."""
+
+    levels: int
+    pairs: int
 
 
-def balanced_rows(widths: Sequence[int], size: int, avoid: Collection[Row] = ()) -> list[Row]:
-    """That many different rows, none of them in `avoid`. `widths` are the columns' numbers of levels."""
-    free = math.prod(widths) - len(avoid)
-    if 2 * size <= free:
-        return sorted(_Search(widths, size, sorted(avoid), avoided_count=False).best())
-    # The rest of a full factorial is balanced exactly when the rows that are left out are.
-    left_out = {*avoid, *_Search(widths, free - size, sorted(avoid), avoided_count=True).best()}
-    return [row for row in product(*map(range, widths)) if row not in left_out]
+def may_be_orthogonal(level_counts: Sequence[int], size: int) -> bool:
+    """Return whether a size meets the necessary conditions: all pairs fit evenly, and Rao's bound holds."""
+    varied = [count for count in level_counts if count > 1]
+    pair_counts = [first * second for first, second in combinations(varied, 2)]
+    fits_evenly = size % math.lcm(*varied, *pair_counts) == 0
+    return fits_evenly and size > sum(count - 1 for count in varied)
 
 
-class _Search:
-    """`avoided_count` makes the avoided rows part of the set that is being balanced."""
+def find_balanced_rows(level_counts: Sequence[int], size: int, avoid: Collection[Row] = ()) -> list[Row]:
+    """Return `size` different rows that are as even as the search can make them, and are not in `avoid`."""
+    available = math.prod(level_counts) - len(avoid)
+    if 2 * size <= available:
+        return sorted(_TabuSearch(level_counts, size, sorted(avoid), balances_avoided=False).run())
 
-    def __init__(self, widths: Sequence[int], size: int, avoid: Sequence[Row], avoided_count: bool) -> None:
-        self._widths, self._size = widths, size
-        self._avoid = np.array(avoid, np.int64).reshape(-1, len(widths))
-        self._counted = size + len(avoid) * avoided_count
-        self._repeat_cost = 2 * len(widths)
-        self._rng = make_rng("array", *widths, size)
+    # The rest of a full factorial is balanced exactly when the fewer rows that are left out are.
+    search = _TabuSearch(level_counts, available - size, sorted(avoid), balances_avoided=True)
+    left_out = {*avoid, *search.run()}
+    return [row for row in product(*map(range, level_counts)) if row not in left_out]
 
-    def best(self) -> list[Row]:
-        best: list[Row] = []
-        least = (_NEVER, _NEVER)
-        for attempt in range(_STARTS if self._size else 0):
-            rows = self._without_repeats(self._descend(self._start(is_linear=attempt % 2 == 0)))
-            if (flaws := self._flaws(self._stacked(rows))) < least:
-                best, least = rows, flaws
-            if least == (0, 0):
+
+class _TabuSearch:
+    """This search looks for `size` rows that are even, and that repeat neither each other nor `avoid`.
+
+    It works on a matrix of those rows followed by the avoided ones, which never change. With
+    `balances_avoided`, the avoided rows are part of the set that must be even.
+    """
+
+    def __init__(
+        self, level_counts: Sequence[int], size: int, avoid: Sequence[Row], balances_avoided: bool
+    ) -> None:
+        self._level_counts = level_counts
+        self._size = size
+        self._avoided = np.array(avoid, np.int64).reshape(-1, len(level_counts))
+        self._balanced_row_count = size + len(avoid) if balances_avoided else size
+        self._repeat_cost = 2 * len(level_counts)
+        self._rng = make_rng("array", *level_counts, size)
+
+    def run(self) -> list[Row]:
+        """Search from several starts, and return the most even rows."""
+        best_rows: list[Row] = []
+        if self._size == 0:
+            return best_rows
+        best_imbalance = _Imbalance(_INFINITY, _INFINITY)
+        for attempt in range(_MAX_STARTS):
+            start = self._build_start(try_linear=attempt % 2 == 0)
+            rows = self._replace_repeats(self._improve(start))
+            imbalance = self._measure_imbalance(self._build_matrix(rows))
+            if imbalance < best_imbalance:
+                best_rows = rows
+                best_imbalance = imbalance
+            if best_imbalance == (0, 0):
                 break
-        return best
+        return best_rows
 
-    def _start(self, is_linear: bool) -> _Matrix:
-        linear = _linear_columns(self._widths, self._size, self._rng) if is_linear else None
-        columns = linear or [self._even_column(at) for at in range(len(self._widths))]
-        return self._stacked(list(zip(*columns, strict=True)))
+    def _build_start(self, try_linear: bool) -> _Matrix:
+        columns = _build_linear_columns(self._level_counts, self._size, self._rng) if try_linear else None
+        if not columns:
+            columns = [self._draw_balanced_column(column) for column in range(len(self._level_counts))]
+        return self._build_matrix(list(zip(*columns, strict=True)))
 
-    def _even_column(self, at: int) -> list[int]:
-        width, column = self._widths[at], []
-        uses = np.bincount(self._avoid[: self._counted - self._size, at], minlength=width).tolist()
-        order = self._rng.sample(range(width), width)
+    def _draw_balanced_column(self, column: int) -> list[int]:
+        """Return a shuffled column that uses each level equally often, with any avoided rows that count."""
+        level_count = self._level_counts[column]
+        fixed_entries = self._avoided[: self._balanced_row_count - self._size, column]
+        uses = np.bincount(fixed_entries, minlength=level_count).tolist()
+        levels = self._rng.sample(range(level_count), level_count)  # This order breaks ties.
+        entries = []
         for _ in range(self._size):
-            column.append(level := min(order, key=uses.__getitem__))
-            uses[level] += 1
-        return self._rng.sample(column, self._size)
+            rarest_level = min(levels, key=uses.__getitem__)
+            entries.append(rarest_level)
+            uses[rarest_level] += 1
+        return self._rng.sample(entries, self._size)
 
-    def _descend(self, rows: _Matrix) -> _Matrix:
-        best, cost = rows.copy(), self._cost(rows)
-        least, frozen_until = cost, np.zeros((self._size, len(self._widths)), np.int64)
-        for swap in range(_SWAPS):
-            if least == 0:
+    def _improve(self, matrix: _Matrix) -> _Matrix:
+        """Make the best allowed swap again and again, and return the cheapest matrix that this reaches."""
+        cost = self._compute_cost(matrix)
+        best_cost = cost
+        best_matrix = matrix.copy()
+        tabu_until = np.zeros((self._size, len(self._level_counts)), np.int64)
+        for step in range(_SWAPS_PER_START):
+            if best_cost == 0:
                 break
-            movable = np.array(self._rng.sample(range(self._size), min(self._size, _MOST_MOVABLE)))
-            changes = self._changes(rows, movable)
-            is_frozen = (frozen_until[movable] > swap).T
-            changes[(is_frozen[:, :, None] | is_frozen[:, None, :]) & (cost + changes >= least)] = _NEVER
-            column, one, other = np.unravel_index(changes.argmin(), changes.shape)
-            if changes[column, one, other] < _NEVER:
-                pair = movable[[one, other]]
-                rows[pair, column] = rows[pair[::-1], column]
-                frozen_until[pair, column] = swap + self._rng.randint(2, 6)
-                cost += int(changes[column, one, other])
-            if cost < least:
-                best, least = rows.copy(), cost
-        return best
+            candidates = np.array(self._rng.sample(range(self._size), min(self._size, _MAX_CANDIDATE_ROWS)))
+            deltas = self._compute_swap_deltas(matrix, candidates)
 
-    def _changes(self, rows: _Matrix, movable: _Matrix) -> _Matrix:
-        """By column and pair of movable rows: what swapping their entries would do to the cost."""
-        same = rows[movable].T[:, :, None] == rows.T[:, None, :]
-        elsewhere = same.sum(0) - same
-        # What it costs two rows to agree in a column too.
-        price = elsewhere * (np.arange(len(rows)) < self._counted)
-        price += self._repeat_cost * (elsewhere == len(self._widths) - 1)
-        price[:, np.arange(len(movable)), movable] = 0
-        by_level = price @ (rows.T[:, :, None] == np.arange(max(self._widths))).astype(np.int64)
-        taking = np.take_along_axis(by_level, rows[movable].T[:, None, :], axis=2)
-        gain = taking - np.diagonal(taking, axis1=1, axis2=2)[:, :, None] - price[:, :, movable]
-        return np.where(same[:, :, movable], _NEVER, gain + gain.transpose(0, 2, 1))
+            # An entry that has just been swapped is tabu, unless swapping it again gives a new best.
+            is_tabu_entry = (tabu_until[candidates] > step).T
+            is_tabu_swap = is_tabu_entry[:, :, None] | is_tabu_entry[:, None, :]
+            deltas[is_tabu_swap & (cost + deltas >= best_cost)] = _INFINITY
 
-    def _cost(self, rows: _Matrix) -> int:
-        _, copies = np.unique(rows, axis=0, return_counts=True)
-        return self._flaws(rows)[1] + self._repeat_cost * int((copies * (copies - 1) // 2).sum())
+            column, first, second = np.unravel_index(deltas.argmin(), deltas.shape)
+            delta = int(deltas[column, first, second])
+            if delta < _INFINITY:
+                swapped_rows = candidates[[first, second]]
+                matrix[swapped_rows, column] = matrix[swapped_rows[::-1], column]
+                tabu_until[swapped_rows, column] = step + self._rng.randint(2, 6)
+                cost += delta
+            if cost < best_cost:
+                best_cost = cost
+                best_matrix = matrix.copy()
+        return best_matrix
 
-    def _flaws(self, rows: _Matrix) -> tuple[int, int]:
-        """How far the levels, and the pairs of levels, are from the most even that the size allows."""
-        columns = list(zip(rows[: self._counted].T, self._widths, strict=True))
-        pairs = [(one * wide + other, tall * wide) for (one, tall), (other, wide) in combinations(columns, 2)]
-        return sum(_crowding(*column) for column in columns), sum(_crowding(*pair) for pair in pairs)
+    def _compute_swap_deltas(self, matrix: _Matrix, candidates: _Matrix) -> _Matrix:
+        """Return the change in cost for each swap, with the shape [columns, candidates, candidates]."""
+        candidate_levels = matrix[candidates].T  # [columns, candidates]
+        is_equal = candidate_levels[:, :, None] == matrix.T[:, None, :]  # [columns, candidates, rows]
+        equal_elsewhere = is_equal.sum(0) - is_equal  # the other columns in which the two rows agree
 
-    def _without_repeats(self, rows: _Matrix) -> list[Row]:
-        """Where the avoided rows leave no balanced set, any free row takes the place of a repeat."""
-        avoid = set(map(tuple, self._avoid.tolist()))
-        kept = list(dict.fromkeys(row for row in map(tuple, rows.tolist()) if row not in avoid))
-        while len(kept) < self._size:
-            drawn = [tuple(map(self._rng.randrange, self._widths)) for _ in range(_MOST_MOVABLE)]
-            if free := [row for row in drawn if row not in avoid and row not in kept]:
-                kept.append(min(free, key=lambda row: self._flaws(self._stacked([*kept, row]))))
-        return kept
+        # This is what it costs for a candidate and a row to agree in this column as well.
+        pair_costs = equal_elsewhere * (np.arange(len(matrix)) < self._balanced_row_count)
+        pair_costs += self._repeat_cost * (equal_elsewhere == len(self._level_counts) - 1)
+        pair_costs[:, np.arange(len(candidates)), candidates] = 0
 
-    def _stacked(self, rows: Sequence[Row]) -> _Matrix:
-        return np.vstack([np.array(rows, np.int64), self._avoid])
+        has_level = matrix.T[:, :, None] == np.arange(max(self._level_counts))  # [columns, rows, levels]
+        level_costs = pair_costs @ has_level.astype(np.int64)  # [columns, candidates, levels]
+
+        # Entry [column, i, j] is for candidate i taking the level of candidate j, which j then gives up.
+        new_costs = np.take_along_axis(level_costs, candidate_levels[:, None, :], axis=2)
+        current_costs = np.diagonal(new_costs, axis1=1, axis2=2)[:, :, None]
+        half_deltas = new_costs - current_costs - pair_costs[:, :, candidates]
+        deltas = half_deltas + half_deltas.transpose(0, 2, 1)
+        return np.where(is_equal[:, :, candidates], _INFINITY, deltas)
+
+    def _compute_cost(self, matrix: _Matrix) -> int:
+        _, copies = np.unique(matrix, axis=0, return_counts=True)
+        return self._measure_imbalance(matrix).pairs + self._repeat_cost * _count_equal_pairs(copies)
+
+    def _measure_imbalance(self, matrix: _Matrix) -> _Imbalance:
+        columns = list(zip(matrix[: self._balanced_row_count].T, self._level_counts, strict=True))
+        level_excess = sum(_count_excess_pairs(entries, level_count) for entries, level_count in columns)
+        pair_excess = 0
+        for (first, first_count), (second, second_count) in combinations(columns, 2):
+            pair_ids = first * second_count + second
+            pair_excess += _count_excess_pairs(pair_ids, first_count * second_count)
+        return _Imbalance(level_excess, pair_excess)
+
+    def _replace_repeats(self, matrix: _Matrix) -> list[Row]:
+        """Return the rows, with a free row in place of each repeat.
+
+        Repeats remain where the avoided rows leave no balanced set.
+        """
+        avoided = set(map(tuple, self._avoided.tolist()))
+        rows = list(dict.fromkeys(row for row in map(tuple, matrix.tolist()) if row not in avoided))
+        while len(rows) < self._size:
+            drawn = [tuple(map(self._rng.randrange, self._level_counts)) for _ in range(_MAX_CANDIDATE_ROWS)]
+            free = [row for row in drawn if row not in avoided and row not in rows]
+            if free:
+                best = min(free, key=lambda row: self._measure_imbalance(self._build_matrix([*rows, row])))
+                rows.append(best)
+        return rows
+
+    def _build_matrix(self, rows: Sequence[Row]) -> _Matrix:
+        return np.vstack([np.array(rows, np.int64), self._avoided])
 
 
-def _crowding(values: _Matrix, kinds: int) -> int:
-    """The pairs of equal values beyond the fewest possible."""
-    counts = np.bincount(values, minlength=kinds)
-    each, spare = divmod(len(values), kinds)
-    return int((counts * (counts - 1) // 2).sum()) - kinds * each * (each - 1) // 2 - spare * each
+def _count_equal_pairs(counts: NDArray[np.intp]) -> int:
+    """Return the number of pairs of equal items, given how often each item occurs."""
+    return int((counts * (counts - 1) // 2).sum())
 
 
-def _linear_columns(widths: Sequence[int], size: int, rng: random.Random) -> list[list[int]] | None:
-    """Rao and Hamming's array, for p ** n rows of p levels. A search seldom finds the fuller ones."""
-    prime = max(widths)
-    if prime < 2 or set(widths) - {1, prime} or any(prime % one == 0 for one in range(2, prime)):
+def _count_excess_pairs(values: _Matrix, value_count: int) -> int:
+    """Return how many more pairs of equal values there are than if the values were spread evenly."""
+    share, remainder = divmod(len(values), value_count)
+    fewest_pairs = value_count * share * (share - 1) // 2 + remainder * share
+    return _count_equal_pairs(np.bincount(values, minlength=value_count)) - fewest_pairs
+
+
+def _build_linear_columns(
+    level_counts: Sequence[int], size: int, rng: random.Random
+) -> list[list[int]] | None:
+    """Return the columns of a Rao-Hamming array, or None if there is none of this shape.
+
+    Such an array has p ** n rows, and columns of p levels for a prime p. The rows are the points of a vector
+    space, and each column is a linear function of them. A search seldom finds the arrays with many columns.
+    """
+    prime = max(level_counts)
+    is_prime = prime >= 2 and all(prime % divisor for divisor in range(2, prime))
+    if not is_prime or set(level_counts) - {1, prime}:
         return None
-    points = np.array(list(product(range(prime), repeat=max(round(math.log(size, prime)), 1))))
-    lines = [point for point in points if next(filter(None, point), 0) == 1]
-    if len(points) != size or len(lines) < sum(width > 1 for width in widths):
+
+    dimension = max(round(math.log(size, prime)), 1)
+    points = np.array(list(product(range(prime), repeat=dimension)))
+    # A direction is a point whose first nonzero entry is 1, so no direction is a multiple of another.
+    directions = [point for point in points if next(filter(None, point), 0) == 1]
+    varied_columns = sum(count > 1 for count in level_counts)
+    if len(points) != size or len(directions) < varied_columns:
         return None
-    rng.shuffle(lines)
-    return [
-        ((points @ lines.pop() + rng.randrange(prime)) % prime).tolist() if width > 1 else [0] * size
-        for width in widths
-    ]
+
+    rng.shuffle(directions)
+    columns = []
+    for level_count in level_counts:
+        if level_count == 1:
+            columns.append([0] * size)
+        else:
+            entries = (points @ directions.pop() + rng.randrange(prime)) % prime
+            columns.append(entries.tolist())
+    return columns

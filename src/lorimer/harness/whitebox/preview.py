@@ -1,4 +1,4 @@
-"""What a model would be sent under a white-box harness, from an episode with made-up replies."""
+"""This module shows what a model would be sent under a white-box harness, with made-up replies."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,32 +9,35 @@ from lorimer.harness.whitebox.options import AgentOptions
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.sandbox.protocol import CommandResult
 
-# Enough for every built-in level, so that two harnesses can be compared line by line.
-_LEAST_TURNS = 7
-_WORDS = {"plan": "(its plan)", "check": "(its answer)", "summary": "(its summary)"}
+# This is enough for every built-in level to act, so that two harnesses can be compared line by line.
+_MIN_TURNS = 7
+_FAILING_TURN = 2
+_TEXT_BY_PURPOSE = {"plan": "(its plan)", "check": "(its answer)", "summary": "(its summary)"}
 
 
-def preview_calls(traits: AgentOptions, instruction: str) -> list[tuple[Request, Message]]:
-    """Each request and its reply. It goes on until every part of the harness has shown."""
-    toolbox, calls = ToolSet(traits, 0), list[tuple[Request, Message]]()
-    compacts_after = traits.kept_turns + traits.compact_every if traits.kept_turns else 0
-    turns = max(compacts_after, traits.check_every or 0, _LEAST_TURNS)
+def preview_calls(options: AgentOptions, instruction: str) -> list[tuple[Request, Message]]:
+    """Return each request and reply of an episode that is long enough to show every part of the harness."""
+    tool_set = ToolSet(options, variant=0)
+    tool_turns = max(options.turns_needed - 1, _MIN_TURNS)
+    calls: list[tuple[Request, Message]] = []
 
-    async def speak(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
+    async def call_model(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
         turn = sum(request.purpose == "act" for request, _ in calls) + 1
-        reply = Message("assistant", _WORDS.get(purpose, "Done"))
-        if purpose == "act" and turn <= turns:
-            command = "cat missing.txt" if turn == 2 else f"echo turn {turn}"
-            reply = Message(
-                "assistant", "", (ToolCall(toolbox.shell_name, {"command": command}, f"call{turn}"),)
-            )
+        if purpose == "act" and turn <= tool_turns:
+            command = "cat missing.txt" if turn == _FAILING_TURN else f"echo turn {turn}"
+            call = ToolCall(tool_set.shell_name, {"command": command}, f"call{turn}")
+            reply = Message("assistant", "", (call,))
+        else:
+            reply = Message("assistant", _TEXT_BY_PURPOSE.get(purpose, "Done"))
         calls.append((Request(list(messages), tuple(tools), purpose=purpose), reply))
         return reply
 
-    async def pretend(command: str) -> CommandResult:
-        if command.startswith("cat "):
-            return CommandResult("cat: missing.txt: No such file or directory", 1)
-        return CommandResult(command.removeprefix("echo "), 0)
-
-    asyncio.run(Agent(traits, toolbox, speak, pretend).run(instruction, turns + 1))
+    agent = Agent(options, tool_set, call_model, _pretend_to_run)
+    asyncio.run(agent.run(instruction, max_turns=tool_turns + 1))
     return calls
+
+
+async def _pretend_to_run(command: str) -> CommandResult:
+    if command.startswith("cat "):
+        return CommandResult("cat: missing.txt: No such file or directory", 1)
+    return CommandResult(command.removeprefix("echo "), 0)

@@ -1,15 +1,19 @@
-"""Choosing harnesses to train on, and others to hold out."""
+"""This module selects white-box harnesses to train under, and others to hold out.
+
+A set is balanced if each level of a factor occurs equally often. It is an orthogonal array if each pair of
+levels of two factors does too. The effect of one factor can then be told apart from that of any other.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import combinations, count, islice, product
+from itertools import combinations, islice, product
 
 from lorimer.core.errors import InputError
 from lorimer.core.seeds import make_rng
 from lorimer.harness.settings import Subset
-from lorimer.harness.whitebox.orthogonal_arrays import Row, balanced_rows, may_be_orthogonal
+from lorimer.harness.whitebox.orthogonal_arrays import Row, find_balanced_rows, may_be_orthogonal
 from lorimer.harness.whitebox.space import (
     HELD_OUT_HARNESSES,
     TRAIN_HARNESSES,
@@ -19,51 +23,63 @@ from lorimer.harness.whitebox.space import (
     parse_levels,
 )
 
-_MOST = 1000
-# An orthogonal array beyond this is not worth its size by default: a harness would seldom come round.
-_LARGEST_USUAL = 48
+_MAX_SIZE = 1000
+# A larger orthogonal array is not chosen by default, because each harness would be trained under too seldom.
+_MAX_DEFAULT_SIZE = 48
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """Uses are the fewest and the most, among the factors that vary."""
+    """Coverage says how evenly a set of harnesses uses the levels of the factors that vary."""
 
     orthogonal: bool
-    level_uses: tuple[int, int]
-    pair_uses: tuple[int, int]
-    pairs_covered: int
+    level_uses: tuple[int, int]  # how often the rarest and the commonest level occur
+    pair_uses: tuple[int, int]  # the same for pairs of levels
+    pairs_covered: int  # how many pairs occur at all
     pairs: int
 
 
 def measure_coverage(names: Sequence[str], factors: Factors) -> Coverage:
-    varied = {factor: own for factor, own in factors.items() if len(own) > 1}
-
-    def tables(order: int) -> list[list[int]]:
-        made = []
-        for chosen in combinations(varied, order):
-            uses = Counter(tuple(parse_levels(name).get(one, 0) for one in chosen) for name in names)
-            made.append([uses[cell] for cell in product(*(varied[one] for one in chosen))])
-        return made
-
-    levels, pairs = ([uses for table in tables(order) for uses in table] for order in (1, 2))
+    varied = {factor: numbers for factor, numbers in factors.items() if len(numbers) > 1}
+    level_tables = _count_combinations(names, varied, order=1)
+    pair_tables = _count_combinations(names, varied, order=2)
+    level_uses = [uses for table in level_tables for uses in table]
+    pair_uses = [uses for table in pair_tables for uses in table]
+    is_even = all(len(set(table)) == 1 for table in level_tables + pair_tables)
     return Coverage(
-        orthogonal=bool(names) and all(len(set(table)) == 1 for table in tables(1) + tables(2)),
-        level_uses=(min(levels, default=0), max(levels, default=0)),
-        pair_uses=(min(pairs, default=0), max(pairs, default=0)),
-        pairs_covered=sum(map(bool, pairs)),
-        pairs=len(pairs),
+        orthogonal=bool(names) and is_even,
+        level_uses=(min(level_uses, default=0), max(level_uses, default=0)),
+        pair_uses=(min(pair_uses, default=0), max(pair_uses, default=0)),
+        pairs_covered=sum(uses > 0 for uses in pair_uses),
+        pairs=len(pair_uses),
     )
 
 
+def _count_combinations(names: Sequence[str], factors: Factors, order: int) -> list[list[int]]:
+    """Return a table for each set of `order` factors: how often each combination of their levels occurs."""
+    tables = []
+    for chosen in combinations(factors, order):
+        uses: Counter[tuple[int, ...]] = Counter()
+        for levels in map(parse_levels, names):
+            uses[tuple(levels.get(factor, 0) for factor in chosen)] += 1
+        all_combinations = product(*(factors[factor] for factor in chosen))
+        tables.append([uses[combination] for combination in all_combinations])
+    return tables
+
+
 class HarnessSelector:
-    """The held-out set stays the same from size to size where it can, so that such runs compare."""
+    """A selector picks harnesses from the levels of some factors.
+
+    It keeps the held-out set the same for every size where it can, so that such runs can be compared.
+    """
 
     def __init__(self, factors: Factors) -> None:
         self._factors = factors
-        self._widths = [len(own) for own in factors.values()]
-        self._total = math.prod(self._widths)
-        self._period = math.lcm(*self._widths)
-        self._is_papers = dict(factors) == HarnessSpace().factors
+        self._level_counts = [len(numbers) for numbers in factors.values()]
+        self._harness_count = math.prod(self._level_counts)
+        # The size of a balanced set is a multiple of this.
+        self._size_step = math.lcm(*self._level_counts)
+        self._has_paper_factors = dict(factors) == HarnessSpace().factors
 
     def select(
         self,
@@ -72,96 +88,116 @@ class HarnessSelector:
         seed: int = 0,
         held_out: Sequence[str] | None = None,
     ) -> tuple[list[str], list[str]]:
-        """A `held_out` that is given stays as it is."""
-        room = self._total - len(self._rows(held_out or ()))
-        size = room if subset == "all" else size or min(self.usual_size, room)
-        self._check(size, room, subset)
-        reserved = self._usual_held_out() if held_out is None else list(held_out)
-        fits = size + len(self._rows(reserved)) <= self._total
-        if subset == "random":
-            train = self._random(size, reserved if fits else (), seed)
-        else:
-            train = self._balanced(size, reserved if fits else ())
-            if held_out is None and not self._is_even(train):
-                unbound = self._balanced(size, ())
-                train = unbound if self._is_even(unbound) else train
-        return train, self.held_out_beside(train) if held_out is None else reserved
+        """Return the training harnesses and the held-out ones. A `held_out` that is given stays as it is."""
+        available = self._harness_count - len(self._to_rows(held_out or ()))
+        if subset == "all":
+            size = available
+        elif not size:
+            size = min(self.default_size, available)
+        self._check_size(size, available, subset)
 
-    def held_out_beside(self, train: Sequence[str]) -> list[str]:
-        usual = self._usual_held_out()
-        return usual if set(usual).isdisjoint(train) else self._others(train)
+        reserved = self._select_default_held_out() if held_out is None else list(held_out)
+        has_room_for_both = size + len(self._to_rows(reserved)) <= self._harness_count
+        avoid = reserved if has_room_for_both else []
+        if subset == "random":
+            train = self._select_random(size, avoid, seed)
+        else:
+            train = self._select_balanced(size, avoid)
+            if held_out is None and not self._is_even(train):
+                # An even training set matters more than keeping the default held-out set.
+                unconstrained = self._select_balanced(size, avoid=())
+                if self._is_even(unconstrained):
+                    train = unconstrained
+
+        if held_out is None:
+            return train, self.select_held_out(train)
+        return train, reserved
+
+    def select_held_out(self, train: Sequence[str]) -> list[str]:
+        """Return the default held-out set, or another balanced one if `train` overlaps with that."""
+        default = self._select_default_held_out()
+        return default if set(default).isdisjoint(train) else self._search_outside(train)
 
     @property
-    def usual_size(self) -> int:
-        """The smallest orthogonal array, unless that is large or leaves too few to hold out."""
-        most = max(self._total * 2 // 3 // self._period * self._period, min(self._period, self._total))
-        orthogonal = self.list_orthogonal_sizes(1)[0]
-        if orthogonal <= min(most, _LARGEST_USUAL):
-            return orthogonal
-        return min(math.ceil(len(TRAIN_HARNESSES) / self._period) * self._period, most)
+    def default_size(self) -> int:
+        """The size of the smallest orthogonal array, unless that is large or leaves too few to hold out."""
+        step = self._size_step
+        two_thirds = self._harness_count * 2 // 3 // step * step
+        max_size = max(two_thirds, min(step, self._harness_count))
+        orthogonal_size = self.list_orthogonal_sizes(1)[0]
+        if orthogonal_size <= min(max_size, _MAX_DEFAULT_SIZE):
+            return orthogonal_size
+        paper_size = math.ceil(len(TRAIN_HARNESSES) / step) * step
+        return min(paper_size, max_size)
 
     def list_orthogonal_sizes(self, how_many: int) -> list[int]:
-        """The smallest that the necessary conditions allow."""
-        sizes = range(self._period, self._total + 1, self._period)
-        return list(islice((size for size in sizes if may_be_orthogonal(self._widths, size)), how_many))
+        """Return the smallest sizes that meet the necessary conditions for an orthogonal array."""
+        sizes = range(self._size_step, self._harness_count + 1, self._size_step)
+        possible_sizes = (size for size in sizes if may_be_orthogonal(self._level_counts, size))
+        return list(islice(possible_sizes, how_many))
 
-    def _check(self, size: int, room: int, subset: Subset) -> None:
-        if not 0 < size <= room:
-            which = "in all" if room == self._total else "that are not held out"
-            raise InputError(f"there are only {room:,} harnesses {which}")
-        if size > _MOST:
-            raise InputError(f"{size:,} harnesses are too many; the most is {_MOST:,}")
-        if subset == "balanced" and size < max(self._widths):
+    def _check_size(self, size: int, available: int, subset: Subset) -> None:
+        if not 0 < size <= available:
+            which = "in all" if available == self._harness_count else "that are not held out"
+            raise InputError(f"there are only {available:,} harnesses {which}")
+        if size > _MAX_SIZE:
+            raise InputError(f"{size:,} harnesses are too many; the most is {_MAX_SIZE:,}")
+        min_size = max(self._level_counts)
+        if subset == "balanced" and size < min_size:
             raise InputError(
-                f"a size of {size} is too small for balance: {max(self._widths)} would hold every level, and "
+                f"a size of {size} is too small for balance: {min_size} would hold every level, and "
                 f"an orthogonal array takes {self.list_orthogonal_sizes(1)[0]} at least. For fewer, name "
                 "them in harness.train or take a random subset"
             )
 
-    def _usual_held_out(self) -> list[str]:
-        if self._is_papers:
+    def _select_default_held_out(self) -> list[str]:
+        if self._has_paper_factors:
             return list(HELD_OUT_HARNESSES)
-        return self._others(self._balanced(self.usual_size, ()))
+        return self._search_outside(self._select_balanced(self.default_size, avoid=()))
 
-    def _others(self, train: Sequence[str]) -> list[str]:
-        return self._searched(min(self.usual_size, self._total - len(self._rows(train))), train)
-
-    def _balanced(self, size: int, avoid: Sequence[str]) -> list[str]:
-        if self._is_papers and size == len(TRAIN_HARNESSES) and set(avoid).isdisjoint(TRAIN_HARNESSES):
+    def _select_balanced(self, size: int, avoid: Sequence[str]) -> list[str]:
+        is_paper_setup = self._has_paper_factors and size == len(TRAIN_HARNESSES)
+        if is_paper_setup and set(avoid).isdisjoint(TRAIN_HARNESSES):
             return list(TRAIN_HARNESSES)
-        return self._searched(size, avoid)
+        return self._search(size, avoid)
 
-    def _searched(self, size: int, avoid: Sequence[str]) -> list[str]:
-        return [self._name(row) for row in balanced_rows(self._widths, size, self._rows(avoid))]
+    def _select_random(self, size: int, avoid: Sequence[str], seed: int) -> list[str]:
+        rng = make_rng("subset", seed)
+        avoided_rows = self._to_rows(avoid)
+        rows: set[Row] = set()
+        while len(rows) < size:
+            row = tuple(map(rng.randrange, self._level_counts))
+            if row not in avoided_rows:
+                rows.add(row)
+        return [self._to_name(row) for row in sorted(rows)]
 
-    def _random(self, size: int, avoid: Sequence[str], seed: int) -> list[str]:
-        rng, taken = make_rng("subset", seed), self._rows(avoid)
-        drawn = (tuple(map(rng.randrange, self._widths)) for _ in count())
-        chosen: set[Row] = set()
-        while len(chosen) < size:
-            chosen |= {next(drawn)} - taken
-        return [self._name(row) for row in sorted(chosen)]
+    def _search_outside(self, train: Sequence[str]) -> list[str]:
+        remaining = self._harness_count - len(self._to_rows(train))
+        return self._search(min(self.default_size, remaining), train)
+
+    def _search(self, size: int, avoid: Sequence[str]) -> list[str]:
+        rows = find_balanced_rows(self._level_counts, size, self._to_rows(avoid))
+        return [self._to_name(row) for row in rows]
 
     def _is_even(self, names: Sequence[str]) -> bool:
-        """Orthogonal where the size allows that, and else with each level as common as it can be."""
-        if may_be_orthogonal(self._widths, len(names)):
+        """Return whether a set is orthogonal or, if its size rules that out, as balanced as it can be."""
+        if may_be_orthogonal(self._level_counts, len(names)):
             return measure_coverage(names, self._factors).orthogonal
-        spans = (measure_coverage(names, {factor: own}).level_uses for factor, own in self._factors.items())
-        return all(most - fewest <= 1 for fewest, most in spans)
+        level_tables = _count_combinations(names, self._factors, order=1)
+        return all(max(table) - min(table) <= 1 for table in level_tables)
 
-    def _name(self, row: Row) -> str:
-        return format_harness_name(
-            {factor: own[at] for (factor, own), at in zip(self._factors.items(), row, strict=True)}
-        )
-
-    def _rows(self, names: Iterable[str]) -> set[Row]:
-        """Of those that these factors can make."""
-        every = (
-            {factor: levels.get(factor, 0) for factor in self._factors}
-            for levels in filter(None, map(parse_levels, names))
-        )
-        return {
-            tuple(self._factors[factor].index(at) for factor, at in levels.items())
-            for levels in every
-            if all(at in self._factors[factor] for factor, at in levels.items())
+    def _to_name(self, row: Row) -> str:
+        levels = {
+            factor: numbers[index]
+            for (factor, numbers), index in zip(self._factors.items(), row, strict=True)
         }
+        return format_harness_name(levels)
+
+    def _to_rows(self, names: Iterable[str]) -> set[Row]:
+        """Return the rows of these harnesses, without black boxes and harnesses that use other levels."""
+        rows = set()
+        for levels in filter(None, map(parse_levels, names)):
+            columns = [(levels.get(factor, 0), numbers) for factor, numbers in self._factors.items()]
+            if all(level in numbers for level, numbers in columns):
+                rows.add(tuple(numbers.index(level) for level, numbers in columns))
+        return rows

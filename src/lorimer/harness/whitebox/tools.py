@@ -1,7 +1,7 @@
-"""A white-box harness's tools, under original, aliased or opaque names."""
+"""This module holds a white-box harness's tools, and gives them original, aliased or opaque names."""
 
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
@@ -13,145 +13,206 @@ from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
 from lorimer.harness.whitebox.options import AgentOptions, ExtraTool
 from lorimer.sandbox.protocol import CommandResult
 
-# No synonyms are known for a server's tools, so their aliases are the ways in which harnesses name them.
-_ALIASES = ("mcp__{server}__{tool}", "{server}__{tool}", "{server}_{tool}", "mcp_{tool}", "{server}-{tool}")
-_LONGEST_NAME = 60  # The APIs allow 64, and a number may be added.
-
-
-@dataclass(frozen=True)
-class ServerTool:
-    server: str
-    tool: Tool
-    call: Callable[[Mapping[str, Any]], Awaitable[CommandResult]]
-
-
-def as_offered(tools: Sequence[ServerTool], style: str, built_in: Sequence[str], rng: Random) -> list[Tool]:
-    """Return each tool under a name that every tool format can hold, and that no other tool has."""
-    if style == "opaque":
-        letter = built_in[-1][0]
-        numbers = range(len(built_in) + max(len(tools), 10))
-        free = [f"{letter}{number}" for number in numbers if f"{letter}{number}" not in built_in]
-        # An instruction may ask for a tool by its name, so the description keeps that.
-        return [
-            replace(one.tool, name=name, description=f"{one.tool.description} ({one.tool.name})".lstrip())
-            for one, name in zip(tools, rng.sample(free, len(tools)), strict=True)
-        ]
-    pattern = rng.choice(_ALIASES) if style == "aliases" else "{tool}"
-    taken = set(built_in)
-    offered = []
-    for one in tools:
-        name = _plain(pattern.format(server=one.server, tool=one.tool.name))
-        if name in taken:
-            name = _plain(f"{one.server}_{one.tool.name}")
-        if name in taken:
-            name = next(f"{name}_{number}" for number in count(2) if f"{name}_{number}" not in taken)
-        taken.add(name)
-        offered.append(replace(one.tool, name=name))
-    return offered
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[-_LONGEST_NAME:]
-
-
+# This function runs a command in the episode's sandbox.
 Shell = Callable[[str], Awaitable[CommandResult]]
 
-# Replaces the first match. `read -d ''` keeps the trailing newlines that $(cat) would drop.
-_EDIT = """IFS= read -r -d '' text < "$path" && { echo 'not a text file'; exit 1; }
+_MIN_OPAQUE_IDS = 10
+# No synonyms are known for a server's tools, so their aliases are the ways in which harnesses name them.
+_SERVER_TOOL_ALIASES = (
+    "mcp__{server}__{tool}",
+    "{server}__{tool}",
+    "{server}_{tool}",
+    "mcp_{tool}",
+    "{server}-{tool}",
+)
+_MAX_NAME_LENGTH = 60  # The APIs allow 64, and a number may be added.
+
+# This script replaces the first match. `read -d ''` keeps the trailing newlines that $(cat) would drop.
+_EDIT_SCRIPT = """IFS= read -r -d '' text < "$path" && { echo 'not a text file'; exit 1; }
 [[ -f $path ]] || exit 1
 [[ $text == *"$old"* ]] || { echo 'old text not found'; exit 1; }
 printf %s "${text/"$old"/"$new"}" > "$path"
 """
 
 
-def write_command(path: str, text: str, redirect: str = ">") -> str:
-    folder = f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")"'
-    lines = text if text.endswith("\n") or not text else f"{text}\n"
-    return f'{folder} && printf %s {quote(lines)} {redirect} "$path"'
+def build_write_command(path: str, text: str, redirect: str = ">") -> str:
+    """Return a command that writes a text to a file, creates its folder, and ends its last line."""
+    make_folder = f'path={quote(path)}; mkdir -p -- "$(dirname -- "$path")"'
+    if text and not text.endswith("\n"):
+        text += "\n"
+    return f'{make_folder} && printf %s {quote(text)} {redirect} "$path"'
 
 
-def _edit_command(path: str, old: str, new: str) -> str:
-    return f"path={quote(path)} old={quote(old)} new={quote(new)}\n{_EDIT}"
+def _build_read_command(path: str) -> str:
+    return f"cat -- {quote(path)}"
+
+
+def _build_edit_command(path: str, old: str, new: str) -> str:
+    return f"path={quote(path)} old={quote(old)} new={quote(new)}\n{_EDIT_SCRIPT}"
 
 
 @dataclass(frozen=True)
-class _Ability:
-    """`command` gives the shell command for a call. A distractor has none, and does nothing."""
+class _ShellTool:
+    """A shell tool turns a call into a command. A distractor has no `build_command`, and does nothing."""
 
-    names: tuple[str, ...]  # the original, then its aliases
+    name: str
+    aliases: tuple[str, ...]
     description: str
     parameters: tuple[str, ...] = ()
-    command: Callable[..., str] | None = None
+    build_command: Callable[..., str] | None = None
     example: dict[str, str] | None = None
 
 
-_ABILITIES = (
-    _Ability(
-        ("bash", "shell", "run", "exec", "terminal"), "run it", ("command",), str, example={"command": "ls"}
+_BUILT_IN_TOOLS = (
+    _ShellTool("bash", ("shell", "run", "exec", "terminal"), "run it", ("command",), str, {"command": "ls"}),
+    _ShellTool("read", ("view", "show", "open"), "show file", ("path",), _build_read_command),
+    _ShellTool("write", ("save", "put", "store"), "save file", ("path", "text"), build_write_command),
+    _ShellTool(
+        "edit", ("replace", "patch", "swap"), "change file", ("path", "old", "new"), _build_edit_command
     ),
-    _Ability(("read", "view", "show", "open"), "show file", ("path",), lambda path: f"cat -- {quote(path)}"),
-    _Ability(("write", "save", "put", "store"), "save file", ("path", "text"), write_command),
-    _Ability(("edit", "replace", "patch", "swap"), "change file", ("path", "old", "new"), _edit_command),
-    _Ability(("wait", "pause", "idle"), "do nothing"),
-    _Ability(("ping", "status", "health"), "check link"),
+    _ShellTool("wait", ("pause", "idle"), "do nothing"),
+    _ShellTool("ping", ("status", "health"), "check link"),
 )
-_BY_KIND = {ability.names[0]: ability for ability in _ABILITIES}
-RESERVED_NAMES = {name for ability in _ABILITIES for name in ability.names}
+_BUILT_IN_BY_KIND = {tool.name: tool for tool in _BUILT_IN_TOOLS}
+RESERVED_NAMES = {name for tool in _BUILT_IN_TOOLS for name in (tool.name, *tool.aliases)}
 
 
-def _ability_of(tool: ExtraTool) -> _Ability:
-    def command(*arguments: str) -> str:
-        variables = (f"{name}={quote(value)}" for name, value in zip(tool.parameters, arguments, strict=True))
-        return "\n".join([*variables, tool.command or ""])
+@dataclass(frozen=True)
+class ServerTool:
+    """A server tool is a tool of one of the task's MCP servers, with the function that calls it."""
 
-    return _Ability((tool.name,), tool.description, tuple(tool.parameters), command if tool.command else None)
+    server: str
+    tool: Tool
+    call: Callable[[Mapping[str, Any]], Awaitable[CommandResult]]
 
 
 class ToolSet:
-    """`variant` picks among the aliases and opaque ids, so that a model cannot learn one set by heart."""
+    """A tool set holds the `tools` that the model is offered in one episode, and executes its calls.
 
-    def __init__(self, traits: AgentOptions, variant: int) -> None:
-        rng = make_rng("tools", traits.tool_style, variant)
-        abilities = [*(_BY_KIND[kind] for kind in traits.tools), *map(_ability_of, traits.extra_tools)]
-        taken = {*traits.tool_names.values(), *(tool.name for tool in traits.extra_tools)}
-        names = [ability.names[0] for ability in abilities]
-        if traits.tool_style == "aliases":
-            aliases = ([name for name in one.names[1:] if name not in taken] for one in abilities)
-            names = [rng.choice(own or [name]) for name, own in zip(names, aliases, strict=True)]
-        elif traits.tool_style == "opaque":
-            letter, numbers = rng.choice("fkqtx"), range(max(len(abilities) + len(taken), 10))
-            ids = [name for number in numbers if (name := f"{letter}{number}") not in taken]
-            names = rng.sample(ids, len(abilities))
-        for kind, name in traits.tool_names.items():
-            names[traits.tools.index(kind)] = name
-        self._style = traits.tool_style
-        self._rng = rng
+    `variant` seeds the choice of aliases and opaque ids, so that a model cannot learn one set by heart.
+    """
+
+    def __init__(self, options: AgentOptions, variant: int) -> None:
+        self._style = options.tool_style
+        self._rng = make_rng("tools", options.tool_style, variant)
         self._server_tools: dict[str, ServerTool] = {}
-        self._abilities = dict(zip(names, abilities, strict=True))
-        self.shell_name = names[traits.tools.index("bash")]
-        is_shown = traits.tool_example == "command"
+
+        shell_tools = [_BUILT_IN_BY_KIND[kind] for kind in options.tools]
+        shell_tools += map(_convert_extra_tool, options.extra_tools)
+        names = _name_shell_tools(shell_tools, options, self._rng)
+        self._shell_tools = dict(zip(names, shell_tools, strict=True))
+        self.shell_name = names[options.tools.index("bash")]
+
+        shows_example = options.tool_example == "command"
         self.tools = tuple(
-            Tool(name, one.description, make_text_schema(*one.parameters), one.example if is_shown else None)
-            for name, one in self._abilities.items()
+            Tool(
+                name,
+                tool.description,
+                make_text_schema(*tool.parameters),
+                tool.example if shows_example else None,
+            )
+            for name, tool in self._shell_tools.items()
         )
 
     def add(self, server_tools: Sequence[ServerTool]) -> None:
         """Offer the tools of a task's MCP servers after the others, whose names stay as they are."""
-        offered = as_offered(server_tools, self._style, [tool.name for tool in self.tools], self._rng)
-        self._server_tools |= {tool.name: own for tool, own in zip(offered, server_tools, strict=True)}
+        taken_names = [tool.name for tool in self.tools]
+        if self._style == "opaque":
+            offered = _give_opaque_ids(server_tools, taken_names, self._rng)
+        else:
+            pattern = self._rng.choice(_SERVER_TOOL_ALIASES) if self._style == "aliases" else "{tool}"
+            offered = _give_unique_names(server_tools, taken_names, pattern)
+        for tool, server_tool in zip(offered, server_tools, strict=True):
+            self._server_tools[tool.name] = server_tool
         self.tools += tuple(offered)
 
     async def execute(self, call: ToolCall, shell: Shell) -> CommandResult:
-        """A wrong name or a missing argument is something for the model to read, never an exception."""
+        """Run a call. A wrong name or a missing argument is a result for the model to read, not an error."""
         if call.name in self._server_tools:
             return await self._server_tools[call.name].call(call.arguments)
-        ability = self._abilities.get(call.name)
-        if ability is None:
+        shell_tool = self._shell_tools.get(call.name)
+        if shell_tool is None:
             names = ", ".join(tool.name for tool in self.tools)
             return CommandResult(f"unknown tool; use {names}", exit_code=127)
-        arguments = [call.arguments.get(name) for name in ability.parameters]
+
+        arguments = [call.arguments.get(name) for name in shell_tool.parameters]
         if not all(isinstance(argument, str) for argument in arguments):
-            return CommandResult(f"give {', '.join(ability.parameters)}, one per line", exit_code=2)
-        if ability.command is None:
+            return CommandResult(f"give {', '.join(shell_tool.parameters)}, one per line", exit_code=2)
+        if shell_tool.build_command is None:
             return CommandResult("ok", exit_code=0)
-        return await shell(ability.command(*arguments))
+        return await shell(shell_tool.build_command(*arguments))
+
+
+def _convert_extra_tool(tool: ExtraTool) -> _ShellTool:
+    def build_command(*arguments: str) -> str:
+        pairs = zip(tool.parameters, arguments, strict=True)
+        assignments = [f"{name}={quote(value)}" for name, value in pairs]
+        return "\n".join([*assignments, tool.command or ""])
+
+    return _ShellTool(
+        name=tool.name,
+        aliases=(),
+        description=tool.description,
+        parameters=tuple(tool.parameters),
+        build_command=build_command if tool.command else None,
+    )
+
+
+def _name_shell_tools(tools: Sequence[_ShellTool], options: AgentOptions, rng: Random) -> list[str]:
+    """Return a name for each tool in the harness's style, except where the options fix one."""
+    fixed_names = {*options.tool_names.values(), *(tool.name for tool in options.extra_tools)}
+    if options.tool_style == "aliases":
+        names = []
+        for tool in tools:
+            free_aliases = [alias for alias in tool.aliases if alias not in fixed_names]
+            names.append(rng.choice(free_aliases or [tool.name]))
+    elif options.tool_style == "opaque":
+        letter = rng.choice("fkqtx")
+        id_count = max(len(tools) + len(fixed_names), _MIN_OPAQUE_IDS)
+        names = rng.sample(_list_free_ids(letter, id_count, fixed_names), len(tools))
+    else:
+        names = [tool.name for tool in tools]
+
+    for kind, name in options.tool_names.items():
+        names[options.tools.index(kind)] = name
+    return names
+
+
+def _list_free_ids(letter: str, id_count: int, taken_names: Collection[str]) -> list[str]:
+    ids = [f"{letter}{number}" for number in range(id_count)]
+    return [name for name in ids if name not in taken_names]
+
+
+def _give_opaque_ids(tools: Sequence[ServerTool], taken_names: Sequence[str], rng: Random) -> list[Tool]:
+    """Return the servers' tools under ids that have the same letter as the other tools' ids."""
+    letter = taken_names[-1][0]
+    id_count = len(taken_names) + max(len(tools), _MIN_OPAQUE_IDS)
+    ids = rng.sample(_list_free_ids(letter, id_count, taken_names), len(tools))
+    offered = []
+    for server_tool, name in zip(tools, ids, strict=True):
+        tool = server_tool.tool
+        # An instruction may ask for a tool by its name, so the description keeps that.
+        description = f"{tool.description} ({tool.name})".lstrip()
+        offered.append(replace(tool, name=name, description=description))
+    return offered
+
+
+def _give_unique_names(tools: Sequence[ServerTool], taken_names: Sequence[str], pattern: str) -> list[Tool]:
+    """Return the servers' tools, named by a pattern. A taken name gets its server's, and then a number."""
+    taken = set(taken_names)
+    offered = []
+    for server_tool in tools:
+        tool = server_tool.tool
+        name = _sanitize_name(pattern.format(server=server_tool.server, tool=tool.name))
+        if name in taken:
+            name = _sanitize_name(f"{server_tool.server}_{tool.name}")
+        if name in taken:
+            name = next(f"{name}_{number}" for number in count(2) if f"{name}_{number}" not in taken)
+        taken.add(name)
+        offered.append(replace(tool, name=name))
+    return offered
+
+
+def _sanitize_name(name: str) -> str:
+    """Return a name that every tool format can hold."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[-_MAX_NAME_LENGTH:]

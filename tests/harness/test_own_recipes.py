@@ -204,8 +204,8 @@ def test_a_recipe_that_holds_a_secret_is_refused(tmp_path, monkeypatch, text, ke
 
 def test_weights_give_each_harness_its_share_of_the_groups():
     everyone = ["claude-code", "mine.toml", "S0T0O0C0W0", "S1T0O0C0W0"]
-    rota = HarnessSchedule(everyone, 2, "nearest", 0, 0, {"claude-code": 5, "mine.toml": 3})
-    groups = Counter(name for draw in range(100) for name in rota.draw_harnesses(draw))
+    schedule = HarnessSchedule(everyone, 2, "nearest", 0, 0, {"claude-code": 5, "mine.toml": 3})
+    groups = Counter(name for draw in range(100) for name in schedule.draw_harnesses(draw))
     assert [groups[name] for name in everyone] == [100, 60, 20, 20]
 
 
