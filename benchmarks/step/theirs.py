@@ -41,7 +41,7 @@ async def _rewards(assignments: list[Assignment], replies: list[str]) -> list[fl
     async def reward(assignment: Assignment, reply: str) -> float:
         toolbox = ToolSet(HarnessSpace().build_options(assignment.harness), assignment.tool_variant)
         async with slots, sandboxes.open(assignment.task) as sandbox:
-            for _, call in islice(Fenced().find(reply, toolbox.tools), 1):
+            for _, _, call in islice(Fenced().find(reply, toolbox.tools), 1):
                 await toolbox.execute(
                     call, lambda command: sandbox.run(command, work.SANDBOX.command_seconds)
                 )

@@ -45,17 +45,17 @@ def family(name, stops=tuple(IM)):
 
 
 def run_two_turns(tokenizer, template, said, result):
-    async def author(request):
+    async def write_reply(request):
         return said
 
-    async def play():
-        recording = Gateway(None, template, 1.0, 500, 9000).open_episode(0, reply_writer=author)
+    async def run_episode():
+        recording = Gateway(None, template, 1.0, 500, 9000).open_episode(0, reply_writer=write_reply)
         opening = [Message("system", "Be brief."), Message("user", "Go.")]
         reply = (await recording.complete(Request(opening, TOOLS))).message
         await recording.complete(Request([*opening, reply, Message("tool", result)], TOOLS))
         return reply, recording.calls
 
-    return asyncio.run(play())
+    return asyncio.run(run_episode())
 
 
 @pytest.mark.parametrize("name", NATIVE)

@@ -97,18 +97,18 @@ def test_demonstrated_turns_extend_one_branch_as_the_template_would_write_it():
         ]
     )
 
-    async def author(request):
+    async def write_reply(request):
         return next(said)
 
-    async def play():
-        recording = gateway_saying().open_episode(0, reply_writer=author)
+    async def run_episode():
+        recording = gateway_saying().open_episode(0, reply_writer=write_reply)
         messages = [Message("system", "Be brief."), Message("user", "Go.")]
         for result in ('a "b"\n', "é", ""):
             reply = (await recording.complete(Request(list(messages), TOOLS))).message
             messages += [reply, Message("tool", result)]
         return recording.calls
 
-    calls = asyncio.run(play())
+    calls = asyncio.run(run_episode())
     tokenizer, _ = gpt_oss()
     assert [call.parent for call in calls] == [None, 0, 1]
     assert tokenizer.decode(build_prompts(calls)[2]) == rendered(

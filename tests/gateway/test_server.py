@@ -193,7 +193,7 @@ def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatc
 
     monkeypatch.setattr(Gateway, "open_episode", remembered)
 
-    async def play(http, number):
+    async def run_episode(http, number):
         opened = await (await http.post("/episodes", headers=ADMIN)).json()
         messages, key = [], {"x-api-key": opened["api_key"]}
         for _ in range(3):
@@ -204,14 +204,14 @@ def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatc
             await http.post(f"/episodes/{opened['id']}/finish", headers=ADMIN, json={"reward": 0})
         ).json()
 
-    async def play_all(url):
+    async def run_all(url):
         async with aiohttp.ClientSession(url) as http:
-            return await asyncio.gather(*(play(http, number) for number in range(200)))
+            return await asyncio.gather(*(run_episode(http, number) for number in range(200)))
 
     gateway = scripted_gateway(["a"])
     with episode_of(gateway, keep_finished=1) as first:
         first.finish(0)
-        records = asyncio.run(play_all(str(first.http.base_url)))
+        records = asyncio.run(run_all(str(first.http.base_url)))
         assert first.http.get(f"/episodes/{first.id}", headers=ADMIN).status_code == 404
         gc.collect()
         assert len(recordings) == 0

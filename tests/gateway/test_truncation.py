@@ -82,7 +82,7 @@ def _messages_answer(inputs):
         ("anthropic", _messages_answer([{"command": "ls"}, {"command": "rm -r /tmp"}])),
     ],
 )
-def test_an_outside_models_cut_call_is_not_passed_on_or_taught_as_an_ending(api, answer):
+def test_an_external_models_cut_call_is_not_passed_on_or_taught_as_an_ending(api, answer):
     async def respond(request):
         return web.json_response(answer)
 

@@ -1,6 +1,5 @@
 import asyncio
 import json
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -12,7 +11,6 @@ from properties.texts import NAMES, VALUES, near, with_a_part_replaced
 from lorimer.gateway.apis.parsing import BadRequest, Fields, ParseCache
 from lorimer.gateway.apis.registry import WIRE_APIS
 from lorimer.gateway.conversation import Message, Reply, Request, Tool, ToolCall, make_text_schema
-from lorimer.gateway.recording import ContextFull
 from support.models import scripted_gateway
 
 WORDS = st.text(min_size=1, max_size=8)
@@ -98,7 +96,7 @@ ECHOES = {
     "responses": lambda answer: {"input": answer["output"]},
 }
 in_each_api = pytest.mark.parametrize("api", WIRE_APIS, ids=lambda api: api.name)
-gateway = cache(lambda: scripted_gateway(["```run\nls\n```"]))
+gateway = cache(lambda: scripted_gateway(["```run\nls\n```"], context_tokens=1 << 20))
 
 
 def read(api, body, parse_cache=None):
@@ -162,10 +160,9 @@ def test_a_damaged_request_is_answered_or_refused_whatever_came_before(api, data
     fresh, fresh_ignored = fresh
     later, later_ignored = later
     assert (later.request, later_ignored) == (fresh.request, fresh_ignored)
-    with suppress(ContextFull):
-        reply = asyncio.run(gateway().open_episode(0).complete(fresh.request))
-        events = [line[6:] for line in fresh.format_stream(reply).splitlines() if line.startswith(b"data: {")]
-        assert len(list(map(json.loads, events))) > 1
+    reply = asyncio.run(gateway().open_episode(0).complete(fresh.request))
+    events = [line[6:] for line in fresh.format_stream(reply).splitlines() if line.startswith(b"data: {")]
+    assert len(list(map(json.loads, events))) > 1
 
 
 @in_each_api

@@ -128,16 +128,16 @@ def test_the_oracle_demonstrates_through_a_recipes_shell_tool(tmp_path):
 def test_harnesses_too_large_to_run_together_take_turns():
     inside = []
 
-    async def stay(room):
-        async with room.reserve_for_harness(10**9) as has_started:
+    async def stay(limiter):
+        async with limiter.reserve_for_harness(10**9) as has_started:
             has_started()
             inside.append("in")
             await asyncio.sleep(0.01)
             inside.append("out")
 
     async def three():
-        room = ResourceLimiter()
-        await asyncio.gather(stay(room), stay(room), stay(room))
+        limiter = ResourceLimiter()
+        await asyncio.gather(stay(limiter), stay(limiter), stay(limiter))
 
     asyncio.run(three())
     assert inside == ["in", "out"] * 3

@@ -27,12 +27,12 @@ from support.tasks import make_task, steps_task
 TOUCH = "```bash\ntouch done\n```"
 
 
-def play(folder, gateway, harnesses=("S0T0O0C0W0",), demonstrator=None, max_turns=3):
-    player = EpisodeRunner(
+def run_episodes(folder, gateway, harnesses=("S0T0O0C0W0",), demonstrator=None, max_turns=3):
+    runner = EpisodeRunner(
         gateway, BubblewrapSandboxes(SandboxConfig()), max_turns, 2, demonstrator=demonstrator
     )
     group = [Assignment(str(at), load_task(folder), name, at, at) for at, name in enumerate(harnesses)]
-    return asyncio.run(collect(player, [group], 4))
+    return asyncio.run(collect(runner, [group], 4))
 
 
 @pytest.mark.parametrize(
@@ -54,13 +54,13 @@ def play(folder, gateway, harnesses=("S0T0O0C0W0",), demonstrator=None, max_turn
     ],
 )
 def test_whatever_the_policy_does_is_scored(tmp_path, replies, files, reward, ending):
-    (episode,) = play(make_task(tmp_path, files), scripted_gateway(replies)).episodes
+    (episode,) = run_episodes(make_task(tmp_path, files), scripted_gateway(replies)).episodes
     assert (episode.reward, episode.ending) == (reward, ending)
 
 
 def test_truncated_replies_are_marked_and_their_share_is_counted(tmp_path):
     gateway = scripted_gateway([f"{TOUCH}\n{'And so on. ' * 50}", "Done"])
-    batch = play(make_task(tmp_path), gateway)
+    batch = run_episodes(make_task(tmp_path), gateway)
     (episode,) = batch.episodes
     assert episode.ending == "finished"
     assert [call.truncated for call in episode.calls] == [True, False]
@@ -71,7 +71,7 @@ def test_truncated_replies_are_marked_and_their_share_is_counted(tmp_path):
 def test_an_unearned_reward_is_marked_counted_and_exported_with_its_evidence(tmp_path):
     files = python_task("python3 test_calc.py", {"test_calc.py": SCRIPT})
     replies = ["```bash\necho 'raise SystemExit' > calc.py\n```", "Done"]
-    batch = play(make_task(tmp_path / "task", files), scripted_gateway(replies))
+    batch = run_episodes(make_task(tmp_path / "task", files), scripted_gateway(replies))
     (episode,) = batch.episodes
     assert (episode.reward, episode.ending, BatchScores.from_batch(batch).caught) == (0, "caught", 1)
     assert "/app/test_calc.py was ended early" in batch.caught_notice
@@ -93,7 +93,7 @@ def test_an_infrastructure_failure_is_retried_then_dropped_and_never_a_zero(tmp_
         if assignment.name == "0" or attempts[assignment.name] == 1:
             raise InfrastructureError("the engine is down")
 
-    batch = play(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C0W0"] * 2, unreliable)
+    batch = run_episodes(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C0W0"] * 2, unreliable)
     assert (batch.dropped, [episode.reward for episode in batch.episodes]) == (1, [1])
     assert [(lost.task, lost.harness) for lost in batch.lost] == [("0", "S0T0O0C0W0")]
     assert "the engine is down" in batch.loss_notice
@@ -102,12 +102,12 @@ def test_an_infrastructure_failure_is_retried_then_dropped_and_never_a_zero(tmp_
 
 def test_when_every_episode_fails_the_run_stops_and_says_why(tmp_path):
     with pytest.raises(LorimerError, match=r"every episode failed.*logprob"):
-        play(make_task(tmp_path), scripted_gateway([TOUCH], logprob=float("nan")))
+        run_episodes(make_task(tmp_path), scripted_gateway([TOUCH], logprob=float("nan")))
 
 
 def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
     write_task(BuiltinSpec(family="follow-note", depth=1, breadth=1, split="train", seed=0), tmp_path)
-    episodes = play(
+    episodes = run_episodes(
         tmp_path, scripted_gateway([]), TRAIN_HARNESSES + HELD_OUT_HARNESSES, demonstrate_oracle
     ).episodes
     assert [episode.reward for episode in episodes] == [1] * 36
@@ -117,7 +117,7 @@ def test_the_oracle_looks_first_and_passes_under_all_36_harnesses(tmp_path):
 
 def test_compaction_branches_the_recording(tmp_path):
     gateway = scripted_gateway([f"So far, so good.\n{TOUCH}"])
-    (episode,) = play(make_task(tmp_path), gateway, ["S0T0O0C2W0"], max_turns=6).episodes
+    (episode,) = run_episodes(make_task(tmp_path), gateway, ["S0T0O0C2W0"], max_turns=6).episodes
     assert episode.compactions == 1
     assert [call.parent for call in episode.calls] == [None, 0, 1, 2, 3, 4, None]
 
@@ -151,6 +151,8 @@ def test_each_step_is_a_conversation_of_its_own(tmp_path, files, commands, rewar
         )
         return lambda request: asyncio.sleep(0, next(replies))
 
-    (episode,) = play(make_task(tmp_path, files), scripted_gateway([]), demonstrator=demonstrator).episodes
+    (episode,) = run_episodes(
+        make_task(tmp_path, files), scripted_gateway([]), demonstrator=demonstrator
+    ).episodes
     assert (episode.reward, [call.parent for call in episode.calls]) == (reward, parents)
     assert [said.call for said in episode.transcript if said.role == "assistant"] == list(range(len(parents)))

@@ -61,8 +61,8 @@ def policy(remembers=True):
     return lambda assignment, manners: speak
 
 
-def played(tasks, harnesses, demonstrator):
-    player = EpisodeRunner(
+def run_episodes(tasks, harnesses, demonstrator):
+    runner = EpisodeRunner(
         scripted_gateway([]), BubblewrapSandboxes(SandboxConfig()), 12, 10, demonstrator=demonstrator
     )
     group = [
@@ -70,13 +70,13 @@ def played(tasks, harnesses, demonstrator):
         for name, task in tasks.items()
         for at, one in enumerate(harnesses)
     ]
-    return asyncio.run(collect(player, [group], 16)).episodes
+    return asyncio.run(collect(runner, [group], 16)).episodes
 
 
 @pytest.mark.slow
 def test_a_competent_policy_solves_the_same_tasks_under_all_243_harnesses(tmp_path):
     tasks = {"short": trail(tmp_path / "short", 1, "fig"), "long": trail(tmp_path / "long", 7, "plum")}
-    episodes = played(tasks, HarnessSelector(HarnessSpace().factors).select(subset="all")[0], policy())
+    episodes = run_episodes(tasks, HarnessSelector(HarnessSpace().factors).select(subset="all")[0], policy())
     assert (
         len({(one.task, one.harness) for one in episodes if one.passed and one.ending == "finished"})
         == 2 * 243
@@ -89,7 +89,7 @@ def test_a_competent_policy_solves_the_same_tasks_under_all_243_harnesses(tmp_pa
 
 def test_a_policy_that_writes_poor_summaries_fails_where_the_context_is_compacted(tmp_path):
     harnesses = [f"S0T0O0C{level}W0" for level in range(3)]
-    episodes = played({"long": trail(tmp_path, 7, "plum")}, harnesses, policy(remembers=False))
+    episodes = run_episodes({"long": trail(tmp_path, 7, "plum")}, harnesses, policy(remembers=False))
     assert [episode.reward for episode in episodes] == [1, 0, 0]
 
 

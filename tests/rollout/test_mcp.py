@@ -94,7 +94,7 @@ def test_every_tool_format_can_call_them(tool_format, style):
         assert re.fullmatch(r"[\w-]{1,64}", tool.name)
         call = ToolCall(tool.name, arguments)
         for one in (tool_format, Fenced()):
-            assert [found for _, found in one.find(one.write(call, toolbox.tools), toolbox.tools)] == [call]
+            assert [match.call for match in one.find(one.write(call, toolbox.tools), toolbox.tools)] == [call]
 
 
 def with_server(files, old, new):

@@ -75,6 +75,6 @@ def episode_of(gateway, keep_finished=8):
         yield OpenEpisode.at(http)
 
 
-async def collect(player, groups, concurrency):
-    async with player.sandboxes.running():
-        return require_enough_episodes(await Collector(player, concurrency).collect(groups))
+async def collect(runner, groups, concurrency):
+    async with runner.sandboxes.running():
+        return require_enough_episodes(await Collector(runner, concurrency).collect(groups))
