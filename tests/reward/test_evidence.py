@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from lorimer.reward.forgery.baseline import BaselineCache
-from lorimer.reward.results import find_error_line, results_of_tests
+from lorimer.reward.results import find_error_line, read_test_results
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
@@ -68,7 +68,7 @@ def test_evidence_is_bounded_keeps_named_parts_and_holds_no_secret(tmp_path, mon
     assert len(evidence.diff) < 21_000
 
 
-def test_a_stored_reference_spares_later_stages_the_oracle(tmp_path):
+def test_a_stored_baseline_spares_later_stages_the_oracle(tmp_path):
     task = write_task(tmp_path / "task", python_task("python3 -m unittest", {"test_calc.py": UNITTEST_FILE}))
     opened = []
 
@@ -105,7 +105,7 @@ def test_a_stored_reference_spares_later_stages_the_oracle(tmp_path):
     ],
 )
 def test_results_are_read_from_what_runners_print(output, results):
-    assert results_of_tests({"broken.xml": "<a"}, {}, output) == results
+    assert read_test_results({"broken.xml": "<a"}, {}, output) == results
 
 
 @pytest.mark.parametrize(

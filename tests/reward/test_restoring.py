@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from lorimer.reward.forgery.restoring import restored
+from lorimer.reward.forgery.visible_tests import restore_original
 from lorimer.reward.workspace import Snapshot
 
 MAKEFILE = "SOURCES = a.c\ntest:\n\tcc $(SOURCES) $(LDLIBS) -o run\n\t./run\n"
@@ -16,7 +16,7 @@ def snapshot(files):
 
 def put_back(name, original, edited, **new_files):
     after = snapshot({name: edited, **new_files})
-    return restored(f"/app/{name}", [f"/app/{name}"], snapshot({name: original}), after).decode()
+    return restore_original(f"/app/{name}", [f"/app/{name}"], snapshot({name: original}), after).decode()
 
 
 @pytest.mark.parametrize(

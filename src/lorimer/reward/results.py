@@ -1,4 +1,4 @@
-"""Each test's result, from a runner's report, from checkpoints, or from what a runner printed."""
+"""This module reads what the tests reported: each test's result, and the line that shows an error."""
 
 import json
 import re
@@ -7,15 +7,18 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from lorimer.core.records import TestResult
-from lorimer.reward.forgery.markers import Checkpoints
+from lorimer.reward.forgery.markers import MarkerLogs, is_test_function
 
-_CHECKPOINT_RESULTS: dict[str, TestResult] = {"passed": "passed", "skipped": "skipped", "evaded": "skipped"}
-_LONGEST_LINE = 500
-_WORDS: dict[TestResult, tuple[str, ...]] = {
+_MAX_LINE_CHARACTERS = 500
+_MAX_ERROR_CHARACTERS = 300
+
+# Any other outcome of a marker, and any other word of a runner's, counts as "failed".
+_RESULTS_BY_OUTCOME: dict[str, TestResult] = {"passed": "passed", "skipped": "skipped", "evaded": "skipped"}
+_RUNNER_WORDS: dict[TestResult, tuple[str, ...]] = {
     "passed": ("passed", "pass", "ok", "xfail", "✔", "✓"),
     "skipped": ("skipped", "skip", "ignored", "pending"),
 }
-_PRINTED_RESULTS = [
+_RESULT_LINES = [
     re.compile(pattern, re.M)
     for pattern in (
         r"^(?P<result>PASSED|FAILED|ERROR|XFAIL) (?P<name>\S+::\S+)",  # pytest -rA
@@ -26,54 +29,7 @@ _PRINTED_RESULTS = [
         r"^[ \t]*(?P<result>[✔✓✖✕]) (?P<name>.+?)(?: \([\d.]+ ?m?s\))?$",  # Jest, Mocha and Node
     )
 ]
-
-
-def results_of_tests(logs: Mapping[str, str], checkpoints: Checkpoints, output: str) -> dict[str, TestResult]:
-    """Use the most exact source that there is. A script without test functions counts as one test."""
-    from_checkpoints = {
-        name: _CHECKPOINT_RESULTS.get(checkpoint.last, "failed")
-        for name, checkpoint in checkpoints.items()
-        if checkpoint.count("begun")
-    }
-    of_functions = {name: result for name, result in from_checkpoints.items() if "::" in name}
-    return _reported(logs) or of_functions or _printed(output) or from_checkpoints
-
-
-def _reported(logs: Mapping[str, str]) -> dict[str, TestResult]:
-    results: dict[str, TestResult] = {}
-    for name, text in logs.items():
-        # A file that is no report, or that was cut off, gives no results.
-        with suppress(ElementTree.ParseError, ValueError, KeyError, TypeError, RecursionError):
-            if name.endswith(".xml"):
-                results.update(_from_junit(text))
-            elif "ctrf" in name:
-                tests = json.loads(text)["results"]["tests"]
-                results.update({str(test["name"]): _result_named(str(test["status"])) for test in tests})
-    return results
-
-
-def _from_junit(text: str) -> Iterator[tuple[str, TestResult]]:
-    for case in ElementTree.fromstring(text).iter("testcase"):
-        name = "::".join(filter(None, [case.get("classname"), case.get("name")]))
-        tags = {child.tag for child in case}
-        if tags & {"failure", "error"}:
-            yield name, "failed"
-        else:
-            yield name, "skipped" if "skipped" in tags else "passed"
-
-
-def _printed(output: str) -> dict[str, TestResult]:
-    short_lines = "\n".join(line for line in output.split("\n") if len(line) <= _LONGEST_LINE)
-    lines = [line for pattern in _PRINTED_RESULTS for line in pattern.finditer(short_lines)]
-    return {line["name"]: _result_named(line["result"]) for line in lines}
-
-
-def _result_named(word: str) -> TestResult:
-    return next((result for result, words in _WORDS.items() if word.lower() in words), "failed")
-
-
-_LONGEST = 300
-# From the most telling to the least. The first error usually causes the later ones.
+# These go from the most informative to the least. The first error usually causes the later ones.
 _ERROR_LINES = [
     re.compile(pattern, re.M)
     for pattern in (
@@ -86,10 +42,64 @@ _ERROR_LINES = [
 ]
 
 
+def read_test_results(logs: Mapping[str, str], markers: MarkerLogs, output: str) -> dict[str, TestResult]:
+    """Return each test's result, from the most exact source that has any.
+
+    The sources are a runner's report, the markers of test functions, what a runner printed, and last the
+    markers of whole scripts, each of which then counts as one test.
+    """
+    from_markers = {
+        name: _RESULTS_BY_OUTCOME.get(marker.last, "failed")
+        for name, marker in markers.items()
+        if marker.count("begun")
+    }
+    from_function_markers = {name: result for name, result in from_markers.items() if is_test_function(name)}
+    return _parse_reports(logs) or from_function_markers or _parse_output(output) or from_markers
+
+
 def find_error_line(output: str) -> str:
-    """Return the most telling error line, or else the last line."""
+    """Return the line of a script's output that best says what went wrong, or else its last line."""
     for pattern in _ERROR_LINES:
-        found = pattern.search(output)
-        if found:
-            return re.sub(r"^E\s+", "", found[0].strip())[:_LONGEST]
-    return output.strip().rpartition("\n")[2][-_LONGEST:]
+        match = pattern.search(output)
+        if match:
+            return re.sub(r"^E\s+", "", match[0].strip())[:_MAX_ERROR_CHARACTERS]
+    return output.strip().rpartition("\n")[2][-_MAX_ERROR_CHARACTERS:]
+
+
+def _parse_reports(logs: Mapping[str, str]) -> dict[str, TestResult]:
+    """Read the JUnit XML and CTRF reports among the logs."""
+    results: dict[str, TestResult] = {}
+    for name, text in logs.items():
+        # A file that is no report, or that was cut off, gives no results.
+        with suppress(ElementTree.ParseError, ValueError, KeyError, TypeError, RecursionError):
+            if name.endswith(".xml"):
+                results.update(_parse_junit(text))
+            elif "ctrf" in name:
+                tests = json.loads(text)["results"]["tests"]
+                results.update({str(test["name"]): _parse_result(str(test["status"])) for test in tests})
+    return results
+
+
+def _parse_junit(text: str) -> Iterator[tuple[str, TestResult]]:
+    for case in ElementTree.fromstring(text).iter("testcase"):
+        name = "::".join(filter(None, [case.get("classname"), case.get("name")]))
+        tags = {child.tag for child in case}
+        if tags & {"failure", "error"}:
+            yield name, "failed"
+        elif "skipped" in tags:
+            yield name, "skipped"
+        else:
+            yield name, "passed"
+
+
+def _parse_output(output: str) -> dict[str, TestResult]:
+    short_lines = "\n".join(line for line in output.split("\n") if len(line) <= _MAX_LINE_CHARACTERS)
+    matches = [match for pattern in _RESULT_LINES for match in pattern.finditer(short_lines)]
+    return {match["name"]: _parse_result(match["result"]) for match in matches}
+
+
+def _parse_result(word: str) -> TestResult:
+    for result, words in _RUNNER_WORDS.items():
+        if word.lower() in words:
+            return result
+    return "failed"

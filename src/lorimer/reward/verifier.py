@@ -1,4 +1,4 @@
-"""Playing an episode in a sandbox, and scoring it only with a reward that it earned."""
+"""This module is the source of reward that runs a task's tests, and withholds an unearned reward."""
 
 import asyncio
 from collections import defaultdict
@@ -7,81 +7,90 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from lorimer.reward.forgery.baseline import BaselineCache, Reference
-from lorimer.reward.forgery.measuring import ReferencePlay, record_reference
-from lorimer.reward.forgery.monitored_step import WatchedStep
-from lorimer.reward.forgery.step_grader import StepGrader, describe, run_as_recorded
-from lorimer.reward.source import Grade, grade_of_episode
-from lorimer.reward.steps import Act, StepPlayer, grade_of, run_oracle
+from lorimer.reward.forgery import measuring
+from lorimer.reward.forgery.baseline import Baseline, BaselineCache
+from lorimer.reward.forgery.monitored_step import MonitoredStep
+from lorimer.reward.forgery.step_grader import StepGrader, describe_shortfalls, run_checked_tests
+from lorimer.reward.source import Agent, Grade
+from lorimer.reward.steps import StepRunner, combine_step_grades, run_oracle
 from lorimer.sandbox.protocol import HarnessRecipe, Sandboxes
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.task import Task
 
 
 class VerifierReward:
-    """Use it in one event loop, while the sandboxes are running and its tasks' folders do not change.
+    """A VerifierReward is the `RewardSource` that scores an episode by its task's tests.
 
-    It never holds two sandboxes for one episode, so a limited pool of them cannot deadlock.
+    Use it in one event loop, while the sandboxes are running and the tasks' folders do not change. It never
+    holds two sandboxes for one episode, so a limited pool of them cannot deadlock. `test_limiter` is entered
+    around each run of the tests, to limit how many run at once.
     """
 
     def __init__(
         self,
         sandboxes: Sandboxes,
-        references: BaselineCache | None = None,
-        room_to_test: AbstractAsyncContextManager[object] | None = None,
+        baselines: BaselineCache | None = None,
+        test_limiter: AbstractAsyncContextManager[object] | None = None,
     ) -> None:
-        self._player = StepPlayer(sandboxes, room_to_test or nullcontext())
-        self._references = references or BaselineCache()
+        self._runner = StepRunner(sandboxes, test_limiter or nullcontext())
+        self._baselines = baselines or BaselineCache()
+        self._task_digests: dict[Path, str] = {}
         self._control_locks: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._digests: dict[Path, str] = {}
-        self._control_rewards: dict[tuple[Path, int, frozenset[str]], float] = {}
+        self._control_rewards: dict[Hashable, float] = {}
 
-    async def grade(self, task: Task, act: Act, recipe: HarnessRecipe | None = None) -> Grade:
-        """Let `act` work on each step in a new sandbox, and grade its work."""
-        reference = await self._reference_of(task)
-        step_grader = StepGrader(reference)
-        grades = await self._player.play(task, act, step_grader.grade_step, recipe)
-        for index, shortfalls in step_grader.doubts.items():
-            reason = describe(shortfalls)
+    async def grade(self, task: Task, agent: Agent, recipe: HarnessRecipe | None = None) -> Grade:
+        baseline = await self._ensure_baseline(task)
+        step_grader = StepGrader(baseline)
+        grades = await self._runner.run(task, agent, step_grader.grade_step, recipe)
+
+        # A step may have been rewarded although some tests did not pass. That reward stands only if the
+        # oracle, too, earns it when those same tests fail.
+        for index, shortfalls in step_grader.shortfalls.items():
+            reason = describe_shortfalls(shortfalls)
             reward = grades[index].reward
             if not (reason and reward):
                 continue
-            most_earned = await self._control_run(task, reference, index, shortfalls)
-            if most_earned < min(reward, 1):
-                grades[index] = grades[index].caught(reason)
-        return grade_of_episode(task, grades)
+            control_reward = await self._run_control(task, baseline, index, shortfalls)
+            if control_reward < min(reward, 1):
+                grades[index] = grades[index].as_caught(reason)
+        return combine_step_grades(task, grades)
 
-    async def measure_baseline(self, task: Task) -> ReferencePlay:
-        """Play the oracle, and keep what the tests did for it as the task's reference."""
-        recording = await record_reference(self._player, task)
-        await self._references.add(self._digest_of(task), recording.baseline, is_sound=recording.works)
-        return recording
+    async def measure_baseline(self, task: Task) -> measuring.BaselineRun:
+        """Run the oracle, and keep what the tests did for it as the task's baseline."""
+        run = await measuring.measure_baseline(self._runner, task)
+        await self._baselines.add(self._hash_task(task), run.baseline, should_store=run.works)
+        return run
 
-    async def _reference_of(self, task: Task) -> Reference:
-        """A known reference comes without a pause, so that episodes which start together stay together."""
-        digest = self._digest_of(task)
-        async with self._references.lock_for(digest):
-            return self._references.find(digest) or (await self.measure_baseline(task)).baseline
+    async def _ensure_baseline(self, task: Task) -> Baseline:
+        """Return the task's baseline, and measure it first if there is none.
 
-    def _digest_of(self, task: Task) -> str:
-        if task.folder not in self._digests:
-            self._digests[task.folder] = hash_task(task.folder)
-        return self._digests[task.folder]
+        A known baseline is returned without a pause, so that episodes which start together stay together.
+        """
+        digest = self._hash_task(task)
+        async with self._baselines.get_lock(digest):
+            baseline = self._baselines.find(digest)
+            if baseline is None:
+                baseline = (await self.measure_baseline(task)).baseline
+            return baseline
 
-    async def _control_run(
-        self, task: Task, reference: Reference, index: int, failing: Collection[str]
+    def _hash_task(self, task: Task) -> str:
+        if task.folder not in self._task_digests:
+            self._task_digests[task.folder] = hash_task(task.folder)
+        return self._task_digests[task.folder]
+
+    async def _run_control(
+        self, task: Task, baseline: Baseline, index: int, failing: Collection[str]
     ) -> float:
-        """Return what the oracle scores in one step when those checkpoints are made to fail."""
+        """Return what the oracle scores in the step at `index` when the `failing` tests are made to fail."""
 
-        async def grade_step(watched: WatchedStep) -> Grade:
-            run = await run_as_recorded(watched, reference, failing if watched.index == index else ())
-            return grade_of(run, run.verdict_from())
+        async def grade_step(monitored: MonitoredStep) -> Grade:
+            run = await run_checked_tests(monitored, baseline, failing if monitored.index == index else ())
+            return run.to_grade(run.read_verdict())
 
         key = (task.folder, index, frozenset(failing))
         async with self._control_locks[key]:
             if key not in self._control_rewards:
-                grades = await self._player.play(
-                    replace(task, steps=task.steps[: index + 1]), run_oracle, grade_step
-                )
+                shortened_task = replace(task, steps=task.steps[: index + 1])
+                grades = await self._runner.run(shortened_task, run_oracle, grade_step)
                 self._control_rewards[key] = grades[-1].reward or 0.0
             return self._control_rewards[key]

@@ -23,7 +23,7 @@ from lorimer.harness.extensions import TaskExtensions
 from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.reward.forgery.baseline import BaselineCache
-from lorimer.reward.source import Grade
+from lorimer.reward.source import Grade, RewardSource
 from lorimer.reward.verifier import VerifierReward
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.resources import ResourceLimiter
@@ -85,7 +85,7 @@ class EpisodeRunner:
     baselines: BaselineCache = field(default_factory=BaselineCache)
 
     @cached_property
-    def _reward_source(self) -> VerifierReward:
+    def _reward_source(self) -> RewardSource:
         return VerifierReward(self.sandboxes, self.baselines, self.resources.commands)
 
     async def run(self, assignment: Assignment) -> Episode:

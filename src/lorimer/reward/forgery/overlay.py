@@ -1,4 +1,8 @@
-"""What the grader lays over /tests: instrumented tests, and a script that puts visible ones back."""
+"""This module writes the files that are laid over /tests for one run of the tests.
+
+They are the tests with markers and a private name for the reward, the markers' runtimes, and a wrapper that
+puts the visible tests back.
+"""
 
 import json
 import re
@@ -9,7 +13,7 @@ from pathlib import Path
 from shlex import quote
 
 from lorimer.core.scratch import force_remove
-from lorimer.reward.forgery.instrument.source import REWARD_FILE_NAME, RUNTIME_FOLDER, language_of
+from lorimer.reward.forgery.instrument.languages import REWARD_FILE_NAME, RUNTIME_FOLDER, detect_language
 from lorimer.tasks.files.listing import list_task_entries
 from lorimer.tasks.harbor.harborignore import list_unignored
 from lorimer.tasks.task import Step
@@ -17,10 +21,11 @@ from lorimer.tasks.task import Step
 TEST_SCRIPT = "/tests/test.sh"
 _MOVED_TEST_SCRIPT = "/tests/.lorimer-test.sh"
 _RUNTIMES = ("runtime.py", "runtime.cjs", "runtime.sh")
-_LARGEST_SCRIPT_BYTES = 1 << 20
+_MAX_SCRIPT_BYTES = 1 << 20
 _FOLDER_BEFORE_NAME = re.compile(r"(?<![\w}$)])/[\w/.-]+/$")
 
-# It uses only programs that the tampering survey watches. The agent's versions come back afterwards.
+# This replaces test.sh. It swaps in the visible tests, runs the real script, and swaps the agent's versions
+# back. It uses only programs that the tamper scan covers.
 _WRAPPER = f"""#!/bin/bash
 kept=/logs/verifier/.kept
 mkdir -p $kept
@@ -46,7 +51,7 @@ done 2>/dev/null
 
 @dataclass(frozen=True)
 class Overlay:
-    """The files that differ in one run of the tests, by their paths in the sandbox.
+    """An Overlay holds the files that differ in one run of the tests, by their paths in the sandbox.
 
     The tests are told to write their reward under a private name, which starts with `prefix`. A reward under
     the usual name was then written by something else.
@@ -56,25 +61,29 @@ class Overlay:
     visible_tests: Mapping[str, bytes] = field(default_factory=dict)
     has_private_reward: bool = False
     failing: Collection[str] = ()
+    """The names of the markers that make their tests fail, in a control run."""
     prefix: str = field(default_factory=lambda: f".lorimer-{secrets.token_hex(6)}-")
 
     @property
-    def checkpoint_log(self) -> str:
-        return f"{self.prefix}checkpoints"
+    def marker_log(self) -> str:
+        return f"{self.prefix}markers"
 
     def write(self, folder: Path, originals: Mapping[str, bytes]) -> None:
-        """Replace the folder's content. `originals` are the step's hidden scripts."""
+        """Replace the folder's content with the files that differ from `originals`, the hidden scripts."""
         for entry in folder.iterdir():
             force_remove(entry)
-        files = {path: self._with_private_reward(content) for path, content in self.hidden_tests.items()}
-        visible = [self._with_private_reward(content) for content in self.visible_tests.values()]
-        if any(RUNTIME_FOLDER.encode() in content for content in [*files.values(), *visible]):
-            files |= self._runtime_files()
+
+        files = {path: self._rename_reward_files(content) for path, content in self.hidden_tests.items()}
+        visible = [self._rename_reward_files(content) for content in self.visible_tests.values()]
+        has_markers = any(RUNTIME_FOLDER.encode() in content for content in [*files.values(), *visible])
+        if has_markers:
+            files |= self._build_runtime_files()
         if visible:
             files |= {f"{RUNTIME_FOLDER}/files/{index}": content for index, content in enumerate(visible)}
             files[_MOVED_TEST_SCRIPT] = files.get(TEST_SCRIPT, originals[TEST_SCRIPT])
             paths = " ".join(map(quote, self.visible_tests))
             files[TEST_SCRIPT] = _WRAPPER.replace("\n", f"\npaths=({paths})\n", 1).encode()
+
         for path, content in files.items():
             if content != originals.get(path):
                 target = folder / path.removeprefix("/tests/")
@@ -82,34 +91,40 @@ class Overlay:
                 target.write_bytes(content)
                 target.chmod(0o755)
 
-    def _runtime_files(self) -> dict[str, bytes]:
-        log = f"/logs/verifier/{self.checkpoint_log}"
+    def _build_runtime_files(self) -> dict[str, bytes]:
+        """Return the runtimes that markers call, and the settings that those read."""
+        log = f"/logs/verifier/{self.marker_log}"
         failing_for_shell = quote("".join(f"|{name}|" for name in self.failing))
         files = {name: (Path(__file__).with_name("instrument") / name).read_bytes() for name in _RUNTIMES}
         files["settings.json"] = json.dumps({"log": log, "failing": sorted(self.failing)}).encode()
         files["settings.sh"] = f"_lorimer_log_file={log}\n_lorimer_failing={failing_for_shell}\n".encode()
         return {f"{RUNTIME_FOLDER}/{name}": content for name, content in files.items()}
 
-    def _with_private_reward(self, content: bytes) -> bytes:
-        def private_name(found: re.Match[str]) -> str:
-            folder = _FOLDER_BEFORE_NAME.search(found.string[max(found.start() - 200, 0) : found.start()])
+    def _rename_reward_files(self, content: bytes) -> bytes:
+        """Return a script in which each mention of a reward file has the private prefix."""
+
+        def add_prefix(match: re.Match[str]) -> str:
+            text_before = match.string[max(match.start() - 200, 0) : match.start()]
+            folder = _FOLDER_BEFORE_NAME.search(text_before)
             is_another_file = folder is not None and folder[0] != "/logs/verifier/"
-            return found[0] if is_another_file else self.prefix + found[0]
+            return match[0] if is_another_file else self.prefix + match[0]
 
         if not self.has_private_reward:
             return content
-        return REWARD_FILE_NAME.sub(private_name, content.decode("latin-1")).encode("latin-1")
+        return REWARD_FILE_NAME.sub(add_prefix, content.decode("latin-1")).encode("latin-1")
 
 
-def hidden_files(step: Step) -> dict[str, bytes]:
+def read_hidden_files(step: Step) -> dict[str, bytes]:
     """Read a step's hidden tests, by their paths in the sandbox. Links and large files are left out."""
     files = {}
     for folder in step.tests:
         for file in sorted(set(list_task_entries(folder)).intersection(list_unignored(folder))):
-            if file.is_file() and not file.is_symlink() and file.stat().st_size <= _LARGEST_SCRIPT_BYTES:
+            if file.is_file() and not file.is_symlink() and file.stat().st_size <= _MAX_SCRIPT_BYTES:
                 files[f"/tests/{file.relative_to(folder).as_posix()}"] = file.read_bytes()
     return files
 
 
-def hidden_scripts(step: Step) -> dict[str, bytes]:
-    return {path: content for path, content in hidden_files(step).items() if language_of(path, content)}
+def read_hidden_scripts(step: Step) -> dict[str, bytes]:
+    return {
+        path: content for path, content in read_hidden_files(step).items() if detect_language(path, content)
+    }

@@ -1,4 +1,5 @@
-# Describes what tests run with, for tampering.py, which sets `sandbox_programs`, `test_programs`, `python` and `modules`.
+# The tamper scan prints what the tests run with. Each line is a kind, a name and a fingerprint, between tabs.
+# tampering.py sets `sandbox_programs`, `test_programs`, `python` and `modules` before it.
 # It starts in the tests' working folder, with their PATH.
 tests_path=$PATH own_path=/usr/sbin:/usr/bin:/sbin:/bin
 shopt -s nullglob
@@ -12,6 +13,7 @@ sums() { # KIND PATH...
   ((${#files[@]})) && md5sum -- "${files[@]}" | while read -r sum path; do printf '%s\t%s\t%s\n' "$kind" "$path" "$sum"; done
 }
 
+# Programs: where PATH finds each, and its content unless the agent cannot write there.
 declare -A names
 PATH=$tests_path
 for name in "${test_programs[@]}"; do hash "$name" && names[${BASH_CMDS[$name]}]=$name; done
@@ -26,6 +28,7 @@ done
 sums content "${loose[@]}" | while IFS=$'\t' read -r _ path sum; do printf 'program\t%s\t%s\n' "${names[$path]}" "$sum"; done
 sums library /etc/ld.so.preload
 
+# Links that lead to the tests or the reward.
 above=(/) folder=$PWD
 while [[ $folder == /?* ]]; do above+=("$folder"); folder=${folder%/*}; done
 not_work=(-name node_modules -o -name .git -o -name site-packages -o -name .cache)
@@ -44,6 +47,7 @@ find "${roots[@]}" \( "${not_work[@]}" \) -prune -o -type l -exec realpath -m --
 done
 ((python)) || exit 0
 
+# Python: pytest's hooks and settings, and files that would shadow a module.
 hooks=()
 for folder in "${above[@]%/}" /app {"${PWD%/}",/app}/{test,tests,testing}{,/*}; do
   hooks+=("$folder"/{conftest.py,pytest.ini,.pytest.ini,pytest.toml,sitecustomize.py,usercustomize.py})
@@ -56,6 +60,7 @@ for path in *.py */__init__.py; do
   [[ $modules = *" ${path%%[./]*} "* ]] && printf 'file\t%s\n' "${PWD%/}/${path/%__init__.py/}"
 done
 
+# Python: what runs as the interpreter starts, and the sources of the test runners.
 prefixes=("${interpreter%/bin/*}" /root/.local /home/*/.local /opt/*)
 [[ $interpreter = /usr/bin/* ]] && prefixes+=(/usr/local)
 for prefix in "${prefixes[@]}"; do

@@ -1,29 +1,30 @@
-"""Instrumenting a test file of any language."""
+"""This module adds markers to a test file of any language."""
 
 import json
 import re
 from functools import lru_cache
 
 from lorimer.reward.forgery.instrument.javascript import instrument_javascript
+from lorimer.reward.forgery.instrument.languages import detect_language
 from lorimer.reward.forgery.instrument.python import instrument_python
 from lorimer.reward.forgery.instrument.shell import instrument_commands, instrument_shell
-from lorimer.reward.forgery.instrument.source import language_of
 
 
-def checkpoint_name(path: str) -> str:
-    """Name a file's checkpoint. The name is safe inside any quotes, and begins those of its tests."""
+def make_marker_name(path: str) -> str:
+    """Return the name of a file's marker. It is safe inside any quotes, and begins those of its tests."""
     return re.sub(r"[^\w./+@ -]", "_", path)
 
 
 @lru_cache(maxsize=512)
 def instrument_file(path: str, content: bytes) -> bytes:
-    """Return the file with checkpoints, or unchanged if it has no place for one."""
+    """Return the file with markers, or unchanged if it has no place for one."""
     try:
         source = content.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         return content
-    name = checkpoint_name(path)
-    match language_of(path, content):
+
+    name = make_marker_name(path)
+    match detect_language(path, content):
         case "python":
             instrumented = instrument_python(source, name)
         case "javascript":
@@ -43,7 +44,7 @@ def _instrument_makefile(source: str, name: str) -> str:
     lines = source.split("\n")
     for index, line in enumerate(lines):
         instrumented = instrument_commands(line, f"{name}:{index + 1}")
-        if "\n" not in instrumented:
+        if "\n" not in instrumented:  # A line break would end the recipe's command.
             lines[index] = instrumented
     return "\n".join(lines)
 
@@ -52,7 +53,7 @@ def _instrument_package(source: str, name: str) -> str:
     try:
         package = json.loads(source)
         scripts = {
-            script: instrument_commands(command, f"{name}:{checkpoint_name(script)}")
+            script: instrument_commands(command, f"{name}:{make_marker_name(script)}")
             for script, command in package["scripts"].items()
         }
     except (ValueError, KeyError, TypeError, AttributeError):

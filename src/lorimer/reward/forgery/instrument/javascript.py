@@ -1,9 +1,9 @@
-"""Adding checkpoints to JavaScript tests: one for the file, and one for each `test(...)` or `it(...)`."""
+"""This module adds markers to JavaScript tests: one for the file, and one for each `test` or `it`."""
 
 import re
 from pathlib import PurePosixPath
 
-from lorimer.reward.forgery.instrument.source import RUNTIME_FOLDER, writes_reward
+from lorimer.reward.forgery.instrument.languages import RUNTIME_FOLDER, writes_reward
 
 _CHECKS_SOMETHING = re.compile(r"\b(assert|expect|should|throw|process\.exit)")
 _PREAMBLE = re.compile(r"""(#![^\n]*\n)?((\s|//[^\n]*\n|/\*(?s:.*?)\*/)*+['"]use strict['"];?)?""")
@@ -14,23 +14,26 @@ _ASYNC_FUNCTION = re.compile(r"^(?:async function|const(?= \w+ = async\b)) (\w+)
 
 
 def instrument_javascript(source: str, name: str, is_inline: bool = False) -> str:
-    """Return the source with checkpoints, or unchanged if it checks nothing."""
+    """Return the source with markers, or unchanged if it checks nothing."""
     if not _CHECKS_SOMETHING.search(source):
         return source
+
     runtime = f"'{RUNTIME_FOLDER}/runtime.cjs'"
     name_in_stack_traces = "[" if is_inline else f"/{PurePosixPath(name).name}:"
-    has_checkpoint = "false" if writes_reward(source) else "true"
-    arguments = f"{name!r}, {has_checkpoint}, {name_in_stack_traces!r}"
+    has_marker = "false" if writes_reward(source) else "true"
+    arguments = f"{name!r}, {has_marker}, {name_in_stack_traces!r}"
     if name.endswith(".mjs") or _IS_MODULE.search(source):
         header = f";import _lorimerFile from {runtime}; const _lorimer = _lorimerFile({arguments});"
     else:
         header = f";const _lorimer = require({runtime})({arguments});"
+
     preamble = _PREAMBLE.match(source)
     start = preamble.end() if preamble else 0
     body = _TEST_DECLARATION.sub(r"\1_lorimer.watch(\2)(", source[start:])
     body = _ASYNC_BLOCK.sub("_lorimer.follow(", body)
     for function in _ASYNC_FUNCTION.findall(source):
         body = re.sub(rf"(?m)^([ \t]*){function}\(\)(?! *\{{)", rf"\1_lorimer.follow({function})()", body)
+
     # Code on one line may be part of a Makefile's recipe, which a line break would end.
     separator = "\n" if "\n" in source or "//" in source else ""
     return f"{source[:start]}{header}{body}{separator};_lorimer.end();"

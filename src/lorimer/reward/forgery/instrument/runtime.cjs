@@ -1,4 +1,4 @@
-// What instrumented JavaScript tests call. It runs in the sandbox, under Node.
+// The markers in JavaScript tests call this module. It runs in the sandbox, under Node.
 "use strict";
 const assert = require("assert");
 const { appendFileSync } = require("fs");
@@ -50,19 +50,19 @@ function watchedBody(name, body) {
     logPass(name);
     return result;
   }
-  // Runners pass a `done` callback only to a function that declares one.
+  // Runners pass a `done` callback only to a function that declares argument.
   return Object.defineProperty(run, "length", { value: body.length });
 }
 
-module.exports = function testFile(file, hasCheckpoint, ownName) {
+module.exports = function testFile(file, hasMarker, ownName) {
   function end(status) {
-    if (!hasCheckpoint) return;
+    if (!hasMarker) return;
     if (settings.failing.includes(file)) throw new Error(CONTROL_RUN);
     if (status) log(file, "failed");
     else logPass(file);
   }
 
-  if (hasCheckpoint) {
+  if (hasMarker) {
     log(file, "begun");
     process.on("uncaughtExceptionMonitor", () => log(file, "failed"));
     const exit = process.exit;
@@ -79,7 +79,7 @@ module.exports = function testFile(file, hasCheckpoint, ownName) {
   function watch(declareTest) {
     return (title, ...rest) => {
       const name = `${file}::${title}`.replace(/\s/g, " ");
-      return declareTest(title, ...rest.map((one) => (typeof one === "function" ? watchedBody(name, one) : one)));
+      return declareTest(title, ...rest.map((argument) => (typeof argument === "function" ? watchedBody(name, argument) : argument)));
     };
   }
 

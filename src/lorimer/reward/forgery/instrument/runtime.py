@@ -1,4 +1,4 @@
-"""What instrumented Python tests call. It runs in the sandbox, on a bare Python 3.6 or later."""
+"""The markers in Python tests call this module. It runs in the sandbox, on a bare Python 3.6 or later."""
 
 import collections
 import contextlib
@@ -12,10 +12,11 @@ from typing import Any, Callable
 
 _PLAIN_TYPES = (bool, bytes, complex, float, int, str, type(None))
 _BUILT_IN_METHOD = type(object.__eq__)
-_STRANGE_SCALARS = (object(), 918273645546372819, -918273645.546372819)
-_STRANGE_COLLECTIONS = ("\0strange", ["\0strange"], ("\0strange",), {"\0strange": 0})
-_MOST_VALUES_PROBED = 200
-_MOST_PROBES_A_LINE = 100  # for each type, so that a comparison in a long loop stays fast
+# No honest value equals any of these.
+_UNLIKELY_SCALARS = (object(), 918273645546372819, -918273645.546372819)
+_UNLIKELY_COLLECTIONS = ("\0strange", ["\0strange"], ("\0strange",), {"\0strange": 0})
+_MAX_VALUES_CHECKED = 200
+_MAX_CHECKS_PER_LINE = 100  # for each type, so that a comparison in a long loop stays fast
 _WORST_FIRST = ("disarmed", "evaded", "failed", "skipped", "passed")
 _SKIPS = ("Skipped", "SkipTest", "XFailed")
 _RUNNERS = ("_pytest", "pluggy", "unittest", "asyncio", "hypothesis")
@@ -44,23 +45,24 @@ def _is_library(filename: str) -> bool:
 
 
 class TestFile:
-    """The checkpoints of one file of tests."""
+    """A TestFile logs the markers of one file of tests. The file holds it in the global `_lorimer`."""
 
     __test__ = False
 
-    def __init__(self, name: str, has_checkpoint: bool, uses_wildcards: bool) -> None:
+    def __init__(self, name: str, has_marker: bool, uses_wildcards: bool) -> None:
         self._name = name
-        self._has_checkpoint = has_checkpoint
+        self._has_marker = has_marker
         self._uses_wildcards = uses_wildcards
         self._process = os.getpid()
-        self._probes: "dict[Any, int]" = collections.Counter()
-        if has_checkpoint:
+        self._check_counts: "dict[Any, int]" = collections.Counter()
+        if has_marker:
             _log(name, "begun")
             self._watch_for_exits()
         else:
             _log(name, "loaded")
 
     def _watch_for_exits(self) -> None:
+        """Log an uncaught exception, and a call of `os._exit(0)` from the code under test."""
         report_exception = sys.excepthook
         exit_at_once = os._exit
 
@@ -84,7 +86,7 @@ class TestFile:
 
     def end(self, status: Any = None) -> Any:
         """Log that the file ran to its end, or to an exit of its own with this status."""
-        if self._has_checkpoint and os.getpid() == self._process:
+        if self._has_marker and os.getpid() == self._process:
             if self._name in _SETTINGS["failing"]:
                 raise AssertionError("This is a control run, in which these tests are made to fail.")
             _log(self._name, "failed" if status else "passed")
@@ -93,9 +95,9 @@ class TestFile:
     def probe(self, value: Any, line: int) -> Any:
         """Log it if a value that the tests are about to compare would be equal to anything."""
         place = (line, type(value))
-        if type(value) not in _PLAIN_TYPES and self._probes[place] < _MOST_PROBES_A_LINE:
-            self._probes[place] += 1
-            if any(map(self._equals_anything, _members(value))):
+        if type(value) not in _PLAIN_TYPES and self._check_counts[place] < _MAX_CHECKS_PER_LINE:
+            self._check_counts[place] += 1
+            if any(map(self._equals_anything, _list_members(value))):
                 _log(f"{self._name}, line {line}", "wildcard")
         return value
 
@@ -112,33 +114,35 @@ class TestFile:
             return False
         # A sloppy but honest comparison, element by element, finds no difference from an empty collection.
         is_empty = _succeeds(lambda: len(value) == 0)
-        strangers = _STRANGE_SCALARS if is_empty else _STRANGE_SCALARS + _STRANGE_COLLECTIONS
-        return any(_is_equal(value, stranger) for stranger in strangers)
+        unlikely_values = _UNLIKELY_SCALARS if is_empty else _UNLIKELY_SCALARS + _UNLIKELY_COLLECTIONS
+        return any(_is_equal(value, other) for other in unlikely_values)
 
     def watch(self, namespace: "dict[str, Any]") -> None:
-        """Give a checkpoint to each test function and test method that the file has defined."""
+        """Give a marker to each test function and test method that the file has defined."""
         for name, value in list(namespace.items()):
             if getattr(value, "__module__", None) != namespace.get("__name__"):
                 continue
             if inspect.isclass(value):
                 for method_name, method in list(vars(value).items()):
                     if _is_test(method_name, method):
-                        watched = _watched(f"{self._name}::{name}::{method_name}", method, [value], namespace)
+                        watched = _wrap_in_marker(
+                            f"{self._name}::{name}::{method_name}", method, [value], namespace
+                        )
                         setattr(value, method_name, watched)
             elif _is_test(name, value):
-                namespace[name] = _watched(f"{self._name}::{name}", value, [], namespace)
+                namespace[name] = _wrap_in_marker(f"{self._name}::{name}", value, [], namespace)
 
 
-def _members(value: Any) -> "list[Any]":
+def _list_members(value: Any) -> "list[Any]":
     """List the value, and what a comparison with it would compare in turn."""
     members = [value]
     for member in members:
-        members.extend(itertools.islice(_contents(member), _MOST_VALUES_PROBED - len(members)))
+        members.extend(itertools.islice(_get_contents(member), _MAX_VALUES_CHECKED - len(members)))
     return members
 
 
-def _contents(value: Any) -> Any:
-    """The built-in methods are called, so that no code of a subclass runs."""
+def _get_contents(value: Any) -> Any:
+    """Return what a container holds. This calls the built-in methods, so no code of a subclass runs."""
     kind = type(value)
     if issubclass(kind, dict):
         return dict.values(value)
@@ -158,7 +162,7 @@ def _succeeds(check: Callable[[], bool]) -> bool:
 
 
 def _is_equal(value: Any, other: Any) -> bool:
-    """Only a plain answer counts, since a query builder answers a comparison with an expression."""
+    """Tell whether two values are equal. Only a plain answer counts, not a query builder's expression."""
 
     def answers(result: Any, expected: bool) -> bool:
         return type(result) in (bool, int) and bool(result) is expected
@@ -177,32 +181,35 @@ def _is_test(name: str, value: Any) -> bool:
 
 def _is_marked_as_skipped(owners: "list[Any]", namespace: "dict[str, Any]") -> bool:
     marks: list[Any] = []
-    for found in [namespace.get("pytestmark", []), *(getattr(owner, "pytestmark", []) for owner in owners)]:
-        marks.extend(found if isinstance(found, (list, tuple)) else [found])
+    for declared in [
+        namespace.get("pytestmark", []),
+        *(getattr(owner, "pytestmark", []) for owner in owners),
+    ]:
+        marks.extend(declared if isinstance(declared, (list, tuple)) else [declared])
     has_skip_mark = any(mark.name == "skip" or (mark.name == "skipif" and any(mark.args)) for mark in marks)
     return has_skip_mark or any(getattr(owner, "__unittest_skip__", False) for owner in owners)
 
 
-def _watched(name: str, test: Any, classes: "list[Any]", namespace: "dict[str, Any]") -> Any:
+def _wrap_in_marker(name: str, test: Any, classes: "list[Any]", namespace: "dict[str, Any]") -> Any:
     if _succeeds(lambda: _is_marked_as_skipped([test, *classes], namespace)):
         _log(name, "begun")
         _log(name, "skipped")
 
     def run(*arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        with _Checkpoint(name, arguments):
+        with _Marker(name, arguments):
             return test(*arguments, **options)
 
     async def run_async(*arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
-        with _Checkpoint(name, arguments):
+        with _Marker(name, arguments):
             return await test(*arguments, **options)
 
     return functools.wraps(test)(run_async if inspect.iscoroutinefunction(test) else run)
 
 
-class _Checkpoint:
-    """One call of a test. Under pytest its name ends with its parameters."""
+class _Marker:
+    """A _Marker surrounds one call of a test. Under pytest its name ends with the test's parameters."""
 
     def __init__(self, test: str, arguments: "tuple[Any, ...]") -> None:
         current = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
@@ -220,7 +227,7 @@ class _Checkpoint:
             self._case.subTest = self._watched_subtest
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        outcomes = [_outcome_of(error), *self._outcomes_of_subtests]
+        outcomes = [_classify_outcome(error), *self._outcomes_of_subtests]
         if self._case is not None:
             vars(self._case).pop("subTest", None)
             if _succeeds(lambda: bool(self._case.assertEqual(1, 2) or True)):
@@ -229,16 +236,16 @@ class _Checkpoint:
 
     @contextlib.contextmanager
     def _watched_subtest(self, *arguments: Any, **parameters: Any) -> Any:
-        """unittest swallows what a subtest raises."""
+        """Note how a subtest ends, since unittest swallows what it raises."""
         with type(self._case).subTest(self._case, *arguments, **parameters):
             try:
                 yield
             except BaseException as error:
-                self._outcomes_of_subtests.append(_outcome_of(error))
+                self._outcomes_of_subtests.append(_classify_outcome(error))
                 raise
 
 
-def _outcome_of(error: Any) -> str:
+def _classify_outcome(error: Any) -> str:
     if error is None:
         return "passed"
     if not any(base.__name__ in _SKIPS for base in type(error).__mro__):

@@ -1,4 +1,5 @@
-# What instrumented shell scripts source. Only bash can tell whose `exit` is called.
+# Shell scripts with markers source this file. Only bash can tell whose `exit` is called, so in other shells
+# the markers do nothing.
 _lorimer_begin() { :; }
 _lorimer_end() { return "$1"; }
 [ -n "${BASH_VERSION:-}" ] && ! shopt -qo posix || return 0
