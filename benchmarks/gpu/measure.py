@@ -38,7 +38,7 @@ def measure(trainer: Trainer, case: Case) -> dict[str, float]:
     def step() -> tuple[float, int, float]:
         batch = case.make_batch(rng, case.length)
         started = time.perf_counter()
-        update = trainer.reinforce(batch, 1.0)
+        update = trainer.train_on_batch(batch, 1.0)
         wait_for_device()
         seconds = time.perf_counter() - started
         if update.skipped or not update.gradient_norm:

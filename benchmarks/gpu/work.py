@@ -73,6 +73,6 @@ def model_operations(model: PreTrainedModel, batch: Batch, pass_tokens: int, as_
     (passes,) = assign_passes(build_chains(batch.episodes), pass_tokens, 1, as_trees)
     for pack in map(pack_chains, passes):
         operations += operations_a_token(in_layers) * len(pack.tokens)
-        operations += operations_a_token(in_head) * len(set(pack.rows))
+        operations += operations_a_token(in_head) * len(set(pack.predicting_nodes))
         operations += operations_a_score * int((pack.positions + 1).sum())
     return operations

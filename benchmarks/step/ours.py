@@ -27,7 +27,7 @@ def warm_start() -> None:
     ).episodes
     trainer = Trainer(policy, TrainConfig(learning_rate=_WARM_START_RATE))
     for start in range(0, len(episodes), _DEMONSTRATION_BATCH):
-        trainer.imitate(episodes[start : start + _DEMONSTRATION_BATCH])
+        trainer.train_on_demonstrations(episodes[start : start + _DEMONSTRATION_BATCH])
     partial = work.MODEL.with_suffix(".partial")
     partial.mkdir(parents=True, exist_ok=True)
     list(write_model(policy, partial))
@@ -45,7 +45,7 @@ def time_steps(skip_flat: bool) -> list[dict[str, object]]:
     for groups in work.steps():
         started = time.perf_counter()
         batch = rollouts.run(groups)
-        update = trainer.reinforce(batch, work.EPISODE.temperature)
+        update = trainer.train_on_batch(batch, work.EPISODE.temperature)
         steps.append(
             {
                 "seconds": time.perf_counter() - started,

@@ -39,16 +39,16 @@ def measure(copies: int) -> dict[str, float]:
     hook = trainer.optimizer.register_step_pre_hook(
         lambda *_: save_file({"gradient": work.sample_of_gradient(policy.model)}, work.GRADIENTS / "ours")
     )
-    operations = operations_in(lambda: trainer.reinforce(once, 1.0)) if copies == 1 else 0
+    operations = operations_in(lambda: trainer.train_on_batch(once, 1.0)) if copies == 1 else 0
     hook.remove()
-    trainer.reinforce(once, 1.0)
+    trainer.train_on_batch(once, 1.0)
     batch = Batch(
         groups=[[_copy(one, number) for one in group] for number in range(copies) for group in once.groups]
     )
     seconds, rates = [], []
     for _ in range(work.TIMED_STEPS + 1 if copies == 1 else 1):
         started = time.perf_counter()
-        update = trainer.reinforce(batch, 1.0)
+        update = trainer.train_on_batch(batch, 1.0)
         work.wait_for_device()
         seconds.append(time.perf_counter() - started)
         rates.append(matrix_rate(policy.device))

@@ -24,8 +24,10 @@ from trl.trainer.utils import pad
 from benchmarks import recorded
 from benchmarks.trainer import work
 from lorimer.core.records import Episode
-from lorimer.training.algorithms.grpo import advantages
+from lorimer.training.algorithms.grpo import GRPO
+from lorimer.training.minibatch import compute_batch_advantages
 from lorimer.training.packing import build_chains
+from lorimer.training.settings import TrainConfig
 
 # A prompt, what follows it, which of that was sampled, and the advantage.
 _Row = tuple[list[int], list[int], list[bool], float]
@@ -38,8 +40,8 @@ def _rows(episode: Episode, advantage: float, is_merged: bool) -> list[_Row]:
         return [(prompt, said, [True] * len(said), advantage) for prompt, said in pairs]
     rows: list[_Row] = []
     for chain in build_chains([episode]):
-        start, tokens = chain.positions[0] + 1, chain.tokens.tolist()
-        is_sampled = np.isin(np.arange(start, len(tokens)), chain.positions + 1).tolist()
+        start, tokens = chain.predicting_positions[0] + 1, chain.tokens.tolist()
+        is_sampled = np.isin(np.arange(start, len(tokens)), chain.predicting_positions + 1).tolist()
         rows.append((tokens[:start], tokens[start:], is_sampled, advantage))
     return rows
 
@@ -78,7 +80,7 @@ class _Stopwatch(TrainerCallback):
 
 def measure(layout: str) -> dict[str, float]:
     groups = work.batch().groups
-    gains = advantages([[one.reward for one in group] for group in groups])
+    gains = compute_batch_advantages(groups, GRPO(TrainConfig()))
     by_group = [
         [row for one, gain in zip(*pair, strict=True) for row in _rows(one, gain, layout == "chains")]
         for pair in zip(groups, gains, strict=True)

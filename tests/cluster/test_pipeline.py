@@ -13,8 +13,6 @@ from lorimer.core.records import Batch
 from lorimer.model.loading.source import fingerprint
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
-from lorimer.training.brief import Brief
-from lorimer.training.worker import Worker
 from support.engines import ENGINES, Failed
 from support.kube import (
     KEYS,
@@ -28,6 +26,7 @@ from support.kube import (
 )
 from support.runs import write_inputs
 from support.servers import SECRET, eventually
+from support.training import retrain
 
 pytestmark = pytest.mark.long
 
@@ -175,11 +174,8 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
     )
     run = run_of(launcher)
     assert "ZeRO-3 over 2 ranks" in launcher.logs["train"]
-    limits = run.config.episode.model_dump(include={"temperature", "context_tokens"})
-    alone = run.config.train.model_copy(update={"pods": 1})
-    worker = Worker(Brief(store=run.store.locate(), model=model, settings=alone, **limits).fetched())
-    for at, update in enumerate(run.updates(run.graph.step("train", 1))):
-        own = worker.reinforce(run.batch_key(1, at + 1), at, None)
+    alone, own_updates = retrain(run, model)
+    for update, own in zip(run.updates(run.graph.step("train", 1)), own_updates, strict=True):
         assert (
             update.gradient_norm == pytest.approx(own.gradient_norm, rel=1e-3) and update.logprob_gap < 1e-3
         )
@@ -187,7 +183,7 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
     start = AutoModelForCausalLM.from_pretrained(warm).state_dict()
     apart, moved = (
         sum((trained[name] - other[name]).abs().sum() for name in start)
-        for other in (worker.policy.model.state_dict(), start)
+        for other in (alone.state_dict(), start)
     )
     assert apart < moved / 100
     eventually(lambda: not namespace.ours("trainer") + namespace.ours("trainer", "jobs"), 30)

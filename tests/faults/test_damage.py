@@ -103,7 +103,7 @@ def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, fini
 def test_a_checkpoint_whose_figures_are_lost_rolls_nothing_back(stopped, tmp_path):
     run = Run(FolderStore(str(shutil.copytree(stopped["trained"], tmp_path / "run"))))
     recover_file(run, "round-2/train/update-0001.json")
-    assert Replay(run, 2, 1, True).took(2, True) == run.updates(run.graph.step("train", 2))[1].history
+    assert Replay(run, 2, 1, True).record_step(2, True) == run.updates(run.graph.step("train", 2))[1].history
     assert not run.store.exists("round-2/train/rolled-back.json")
 
 
@@ -133,10 +133,7 @@ def test_batches_of_weights_that_cannot_come_back_are_discarded(resume):
     )
     assert [one.discarded for one in run.updates(run.graph.step("train", 2))] == [True, True, False]
     assert "step 1/3: the batch is discarded, because its file was damaged" in said
-    assert (
-        "step 2/3: the batch is discarded, because it was played with weights that have been rolled back"
-        in said
-    )
+    assert "step 2/3: the batch is discarded, because it was sampled with rolled-back weights" in said
     assert run.updates(run.graph.step("train", 2))[2].logprob_gap < 1e-3
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorimer.model.attention.cuda import CudaPlan, cuda_segments, is_cudnn_usable
+from lorimer.model.attention.cuda import CudaPlan, is_cudnn_usable, plan_cuda_segments
 from lorimer.model.attention.cuda_kernels import avoid_building_cudnn_kernels
 from lorimer.model.attention.flex import FlexPlan
 from lorimer.model.attention.segments import SegmentPlan
@@ -64,7 +64,7 @@ def test_flex_attention_from_a_short_first_pass_to_a_long_one(heads, dtype):
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_segments_by_flash_attention(heads):
     for ends in (UNEVEN, random_tree(0, 300).ends, np.full(3000, 3000)):
-        plan = SegmentPlan(cuda_segments(ends, uses_cudnn=False))
+        plan = SegmentPlan(plan_cuda_segments(ends, uses_cudnn=False))
         assert_is_plain_attention(plan, ends, heads, torch.bfloat16)
 
 
@@ -74,7 +74,7 @@ def test_segments_by_cudnn(heads):
         pytest.skip("cuDNN is used from the H100 on")
     assert is_cudnn_usable(*heads)
     for ends in (UNEVEN, random_tree(1, 2500).ends, np.full(3000, 3000), np.full(4096, 4096)):
-        plan = SegmentPlan(cuda_segments(ends, uses_cudnn=True))
+        plan = SegmentPlan(plan_cuda_segments(ends, uses_cudnn=True))
         assert_is_plain_attention(plan, ends, heads, torch.bfloat16)
 
 

@@ -34,7 +34,7 @@ def test_episodes_of_64k_tokens_take_little_memory(tmp_path):
     long = {"parent": None, "added_token_ids": [7] * 32_000, "completion_token_ids": list(range(32_000))}
     batch = changed(made_up_batch(rewards=[[0, 1]]), lambda call: long | {"logprobs": [-12] * 32_000})
     torch.cuda.reset_peak_memory_stats()
-    assert not Trainer(policy, TrainConfig(max_mismatch=9)).reinforce(batch, 1.0).skipped
+    assert not Trainer(policy, TrainConfig(max_mismatch=9)).train_on_batch(batch, 1.0).skipped
     assert torch.cuda.max_memory_allocated() < 6e9  # their logits would take 19 GB
 
 
@@ -59,7 +59,7 @@ def test_two_steps_fit_in_the_estimate_and_fill_most_of_it(
     trainer = Trainer(Policy(tmp_path), settings)
     # The second step has the optimizer's state beside it, and tensors of other sizes than the first.
     for length in (tokens // 8, tokens):
-        assert trainer.reinforce(plain_sequences(random.Random(0), length), 1.0).gradient_norm
+        assert trainer.train_on_batch(plain_sequences(random.Random(0), length), 1.0).gradient_norm
     peak = torch.cuda.max_memory_allocated() + OUTSIDE_TORCH
     trainer.close()
     record_property("peak", f"{peak / 1e9:.1f} GB of an estimated {estimate / 1e9:.1f}")

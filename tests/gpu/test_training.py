@@ -11,9 +11,9 @@ from benchmarks.gpu.work import multi_turn_group
 from lorimer.model.adapters import add_adapter
 from lorimer.model.policy import Policy
 from lorimer.store.folder import FolderStore
-from lorimer.training.checkpoints.state import State
+from lorimer.training.checkpoints.state import TrainerState
 from lorimer.training.distributed.ranks import Ranks
-from lorimer.training.distributed.zero import sharding_on_load
+from lorimer.training.distributed.zero import shard_while_loading
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.training import (
@@ -48,7 +48,7 @@ def test_the_gradient_in_float32(tmp_path, kind):
     batch = made_up_batch(save_model(tmp_path, kind))
     trainer = Trainer(Policy(tmp_path, precision="float32"), TrainConfig(algorithm="grpo"))
     seen = gradients_seen(trainer)
-    trainer.reinforce(batch, 1.0)
+    trainer.train_on_batch(batch, 1.0)
     torch.testing.assert_close(
         seen[0], textbook_gradient(tmp_path, batch), atol=1e-4, rtol=1e-2, check_device=False
     )
@@ -67,13 +67,13 @@ def gradient_by_transformers(folder, batch, settings):
 def gradient_by_lorimer(folder, batch, settings):
     """Return it from a checkpoint, where AdamW's first moment after one step is a tenth of it."""
     ranks = Ranks()
-    with sharding_on_load(settings):
+    with shard_while_loading(settings):
         policy = Policy(folder, precision=settings.precision)
     trainer = Trainer(policy, settings, ranks)
-    trainer.reinforce(batch, 1.0)
-    state = State(trainer, FolderStore(str(folder / "run")))
+    trainer.train_on_batch(batch, 1.0)
+    state = TrainerState(trainer, FolderStore(str(folder / "run")))
     state.save("state")
-    state.wait()
+    state.wait_for_upload()
     prefix = "exp_avg.model."
     saved = tensors_in(folder / "run")
     return {name.removeprefix(prefix): 10 * one for name, one in saved.items() if name.startswith(prefix)}

@@ -23,13 +23,12 @@ from lorimer.gateway.template import load_template
 from lorimer.inference.engine import Sampling
 from lorimer.inference.weight_sync import WeightsRef
 from lorimer.pipeline.publishing.model_card import describe_serving
-from lorimer.training.brief import Brief
-from lorimer.training.worker import Worker
+from lorimer.training.distributed.weight_sender import WeightSender
 from support.model_servers import model_server, replies, stand_in_variables
 from support.models import chat_template_of, plain_logprobs, tiny_tokenizer
 from support.multimodal import edit_json, edit_tensors, save_multimodal
 from support.servers import eventually, free_ports, process
-from support.training import save_model
+from support.training import load_trainer, save_model, save_outputs
 
 pytestmark = pytest.mark.long
 
@@ -89,20 +88,14 @@ def gap(folder, reply, places=slice(None), temperature=1.0):
     return (expected - torch.tensor(reply.logprobs))[places].abs().mean().item()
 
 
-def trainer_for(model, store, **settings):
-    brief = Brief(store=str(store), model=str(model), settings=settings, temperature=1, context_tokens=999)
-    return Worker(brief)
-
-
 def trained(model, store, seed, **settings):
     """Moves a trainer's weights at random, and has it save them as `model` and any adapter as `adapter`."""
-    trainer = trainer_for(model, store, **settings)
+    trainer = load_trainer(model, **settings)
     torch.manual_seed(seed)
     for parameter in trainer.policy.model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.04 * torch.randn_like(parameter)
-    trainer.save_model("model")
-    trainer.save_adapter("adapter")
+    save_outputs(trainer, store)
     return trainer
 
 
@@ -181,7 +174,7 @@ class TestFullWeights:
         trainer = trained(base, tmp_path, seed=1)
         control.load(WeightsRef(model=str(base), keeps_model=True))
         served.assert_sampled(served.reply(), by=base, not_by=tmp_path / "model")
-        assert trainer.send_model(control.url, control.key, 7, is_vllm=served.engine != "embedded") is None
+        assert WeightSender(trainer, to_vllm=served.engine != "embedded").send(control, 7) is None
         reply = served.reply()
         served.assert_sampled(reply, by=tmp_path / "model", not_by=base)
         assert set(reply.versions) == {7}
@@ -418,9 +411,9 @@ def test_a_cards_command_serves_the_model_as_it_was_trained(base, variables, tmp
     prompt = template.encode_prompt([Message("user", "Create the file.")], [tool])
     model = AutoModelForCausalLM.from_pretrained(base)
     teach(model, prompt, template.encode_reply(Message("assistant", "", (call,)), [tool]))
-    trainer = trainer_for(base, tmp_path)
+    trainer = load_trainer(base)
     trainer.policy.model.load_state_dict(model.state_dict())
-    trainer.save_model("model")
+    save_outputs(trainer, tmp_path)
 
     folder = str(tmp_path / "model")
     (port,) = free_ports(1)

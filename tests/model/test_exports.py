@@ -11,12 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from lorimer.core.errors import InputError
 from lorimer.model.adapters import load_adapter
 from lorimer.model.policy import Policy
-from lorimer.training.brief import Brief
 from lorimer.training.checkpoints.model_files import write_model
-from lorimer.training.worker import Worker
 from support.models import CHATML
 from support.multimodal import MULTIMODAL, edit_json, edit_tensors, save_multimodal
-from support.training import save_model, tensors_in
+from support.training import load_trainer, save_model, save_outputs, tensors_in
 
 TOKENS = torch.arange(2, 22)[None]
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
@@ -28,19 +26,13 @@ def save_base(folder, kind):
     return save_model(folder, kind, **(GPT_OSS if kind == "gpt_oss" else {}))
 
 
-def trainer_for(base, **settings):
-    store = str(base.parent)
-    return Worker(Brief(store=store, model=str(base), settings=settings, temperature=1, context_tokens=99))
-
-
 def trained(base, **settings):
     """Moves a trainer's weights at random, and has it save `model` and any `adapter` beside the base."""
-    trainer = trainer_for(base, **settings)
+    trainer = load_trainer(base, **settings)
     for parameter in trainer.policy.model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.04 * torch.randn_like(parameter)
-    trainer.save_model("model")
-    trainer.save_adapter("adapter")
+    save_outputs(trainer, base.parent)
     return trainer.policy.model
 
 
@@ -82,8 +74,8 @@ def test_zero_3_keeps_the_bases_names(tmp_path, kind):
         model = AutoModelForCausalLM.from_pretrained(base)
         (base / "model.safetensors").unlink()
         model.save_pretrained(base, save_original_format=False)
-    trainer = trainer_for(base, zero_stage=3)
-    trainer.save_model("model")
+    trainer = load_trainer(base, zero_stage=3)
+    save_outputs(trainer, base.parent)
     trainer.close()
     torch.testing.assert_close(tensors_in(tmp_path / "model"), tensors_in(base), atol=0, rtol=0)
 
@@ -180,7 +172,7 @@ def test_a_quantised_model_is_refused_before_it_is_trained(tmp_path):
     base = save_base(tmp_path / "base", "gpt_oss")
     edit_json(base / "config.json", quantization_config={"quant_method": "mxfp4"})
     with pytest.raises(InputError, match=r"is quantised \(mxfp4\)"):
-        trainer_for(base)
+        load_trainer(base)
 
 
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")

@@ -9,10 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 from lorimer.core.errors import InputError
 from lorimer.model.loading.source import locate_model
 from lorimer.model.policy import Policy
-from lorimer.training.brief import Brief
-from lorimer.training.worker import Worker
 from support.multimodal import edit_json, edit_tensors, save_multimodal
-from support.training import save_model
+from support.training import load_trainer, save_model
 
 NORM = "model.norm.weight"
 EXPERT = "model.layers.1.mlp.experts.3."
@@ -63,12 +61,8 @@ def test_a_model_with_wrong_tensors_is_refused(tmp_path, fault):
 def test_it_is_refused_under_zero_3_too(tmp_path, fault):
     edit, message = FAULTS[fault]
     edit_tensors(save_model(tmp_path, "qwen3_moe"), edit)
-    settings = {"zero_stage": 3}
-    brief = Brief(
-        store=str(tmp_path), model=str(tmp_path), settings=settings, temperature=1, context_tokens=99
-    )
     with pytest.raises(InputError, match=message):
-        Worker(brief)
+        load_trainer(tmp_path, zero_stage=3)
 
 
 def test_a_config_with_fewer_layers_than_the_weights_is_refused(tmp_path):

@@ -13,17 +13,15 @@ from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import live_key
 from lorimer.pipeline.loop.rollout_loop import RolloutLoop
-from lorimer.pipeline.stages.train import Learner
+from lorimer.pipeline.loop.weight_publisher import WeightPublisher
 from lorimer.rollout.collect import Collector
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
-from lorimer.training.brief import Brief
 from lorimer.training.scorer import Scorer
-from lorimer.training.worker import Worker
 from support.model_servers import KEY, model_server
 from support.runs import outcome
 from support.servers import free_ports
-from support.training import tensors_in
+from support.training import load_trainer, tensors_in
 
 pytestmark = pytest.mark.long
 
@@ -117,9 +115,6 @@ def test_an_adapter_goes_on_from_round_to_round_alike_in_one_process_and_over_tw
 
 
 def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finished, tmp_path):
-    model = str(finished[0] / "model")
-    worker = Worker(Brief(store=str(tmp_path), model=model, settings={}, temperature=1, context_tokens=99))
-    assert "did not answer" in worker.send_model(f"http://127.0.0.1:{free_ports(1)[0]}", None, 1, False)
     run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
     for key in ("round-1/rollout/batch-0002.json", "round-1/rollout/batch-0003.json"):
         run.store.remove(key)
@@ -127,10 +122,10 @@ def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finish
         live_key(1, "cue"),
         cue := weight_sync.ServerAnnouncement(id="a", url=f"http://127.0.0.1:{free_ports(1)[0]}"),
     )
-    learner = Learner(build_context(run, Progress()), 1, worker)
-    learner.steps_done = 1
-    learner.deliver()
-    assert "did not arrive" in weight_sync.find_server_failure(run, 1, cue).text
+    publisher = WeightPublisher(build_context(run, Progress()), 1, load_trainer(finished[0] / "model"))
+    assert publisher.publish_if_needed(steps_done=1)
+    failure = weight_sync.find_server_failure(run, 1, cue).text
+    assert "did not arrive" in failure and "did not answer" in failure
     assert weight_sync.find_announcement(run, 1) is None and weight_sync.count_synced_steps(run, 1, cue) == 0
 
 

@@ -27,11 +27,11 @@ def test_a_pass_holds_each_prefix_once_and_each_chain_is_in_one_pass(sequences, 
     packs = [
         pack_chains(own) for hand in assign_passes(chains_from(sequences), most, ranks) for own in hand if own
     ]
-    assert sorted(place for pack in packs for place in pack.places) == list(range(len(sequences)))
+    assert sorted(place for pack in packs for place in pack.token_indices) == list(range(len(sequences)))
     for pack in packs:
-        own = [sequences[place] for place in pack.places]
+        own = [sequences[place] for place in pack.token_indices]
         assert len(pack.tokens) == nodes_in(own) <= max(most, *map(len, own))
-        for row, sequence in zip(pack.rows, own, strict=True):
+        for row, sequence in zip(pack.predicting_nodes, own, strict=True):
             assert [pack.tokens[node] for node in range(row + 1) if row < pack.ends[node]] == sequence
 
 
@@ -48,7 +48,9 @@ def test_no_other_cuts_of_the_sorted_chains_cost_less(sequences, most):
         for cuts in combinations(range(1, count), size)
     ]
     allowed = [way for way in ways if all(nodes_in(own) <= max(most, len(own[-1])) for own in way)]
-    assert cost([[sequences[chain.places[0]] for chain in own] for own in hand]) == min(map(cost, allowed))
+    assert cost([[sequences[chain.token_indices[0]] for chain in own] for own in hand]) == min(
+        map(cost, allowed)
+    )
 
 
 def test_a_great_many_equal_chains_share_one_pass():

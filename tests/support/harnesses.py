@@ -79,7 +79,7 @@ def assert_each_sampled_token_is_trained_once(episode, engine):
     """What the trainer gets is, token for token, what the engine was given and what it said."""
     trained = []
     for tree in map(pack_chains, assign_passes(build_chains([episode]), 10**7, 1)[0]):
-        for row, target in zip(tree.rows, tree.targets.tolist(), strict=True):
+        for row, target in zip(tree.predicting_nodes, tree.targets.tolist(), strict=True):
             context = tree.tokens[: row + 1][tree.ends[: row + 1] > row]
             trained.append(hash((*context.tolist(), target)))
     sampled = [

@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import InputError
 from lorimer.core.records import Batch
-from lorimer.training.brief import Brief
-from lorimer.training.worker import Worker
+from support.training import retrain
 
 
 class Witness:
@@ -62,21 +61,17 @@ def _identity(episode):
 
 def assert_each_batch_counts_once(run):
     """An unbroken trainer, given the run's batches, ends with its weights."""
-    train, limits = run.config.train, run.config.episode.model_dump(include={"temperature", "context_tokens"})
+    train = run.config.train
     start = run.store.locate("prepare/warm-start/model") if run.graph.warm_start else run.base_model
-    worker, learnt = (
-        Worker(Brief(store=run.store.locate(), model=start, settings=train, **limits).fetched()),
-        0,
-    )
     for number in range(1, run.graph.rounds + 1):
         slots = [slot for sheet in run.load_round_scores(number) for slot in sheet.slots]
         assert sorted(slots) == list(range(train.steps * train.tasks_per_step))
         for at, sheet in enumerate(run.load_round_scores(number)):
             version = (number - 1) * train.steps + at
             assert sheet.versions == [version]
-            update = worker.reinforce(run.batch_key(number, at + 1), version, None)
-            assert update.logprob_gap < 1e-3  # so it was played with those very weights
-            learnt += update.tokens_computed
-    assert learnt
+
+    model, updates = retrain(run, start)
+    assert max(update.logprob_gap for update in updates) < 1e-3  # so each was sampled with those very weights
+    assert any(update.tokens_computed for update in updates)
     trained = AutoModelForCausalLM.from_pretrained(run.store.folder("model")).state_dict()
-    torch.testing.assert_close(trained, worker.policy.model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(trained, model.state_dict(), atol=0, rtol=0)

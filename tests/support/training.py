@@ -8,6 +8,11 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorimer.core.records import Batch, Episode, ModelCall
+from lorimer.inference.weight_sync import WeightsRef
+from lorimer.model.loading.source import locate_model
+from lorimer.store.folder import FolderStore
+from lorimer.training.distributed.ranks import Ranks
+from lorimer.training.settings import TrainConfig
 from support.models import plain_logprobs, tiny_tokenizer
 
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -41,6 +46,43 @@ def save_model(folder, kind, **more):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def load_trainer(folder, ranks=None, **settings):
+    """Load a trainer as a rank does. A KL term's reference is the same model."""
+    from lorimer.training.trainer import Trainer, load_trainable_policy
+
+    config = TrainConfig(**settings)
+    ranks = ranks or Ranks()
+    policy = load_trainable_policy(folder, config, context_tokens=999)
+    reference = load_trainable_policy(folder, config, 999) if config.needs_reference_model else None
+    return Trainer(policy, config, ranks, reference)
+
+
+def save_outputs(trainer, folder):
+    """Save the trainer's `model` in a folder, and its `adapter` if it has one."""
+    from lorimer.training.checkpoints import model_files
+
+    store = FolderStore(str(folder))
+    model_files.save_model(trainer, store, "model")
+    if trainer.settings.lora_rank:
+        base = WeightsRef(model=str(trainer.policy.layout.folder))
+        model_files.save_lora_adapter(trainer, store, "adapter", base)
+
+
+def retrain(run, model):
+    """Train one rank on all of a run's batches without a break. Return its model and each step's metrics."""
+    from lorimer.training.trainer import Trainer, load_trainable_policy
+
+    settings = run.config.train.model_copy(update={"pods": 1, "cpu_ranks": 1})
+    episode = run.config.episode
+    trainer = Trainer(load_trainable_policy(locate_model(model), settings, episode.context_tokens), settings)
+    metrics = []
+    for number in range(1, run.graph.rounds + 1):
+        for step in range(1, run.batch_count(number) + 1):
+            batch = run.load(run.batch_key(number, step), Batch)
+            metrics.append(trainer.train_on_batch(batch, episode.temperature, weight_version=len(metrics)))
+    return trainer.policy.model, metrics
 
 
 def made_up_batch(folder=None, rewards=REWARDS, seed=0, temperature=1.0):

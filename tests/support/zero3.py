@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from lorimer.training.distributed import zero as backend
+from lorimer.training.distributed import zero
 
 _KEEP_NOTHING = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 
@@ -11,12 +11,12 @@ _KEEP_NOTHING = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_dist
 @contextmanager
 def releasing_every_parameter():
     """By default, ZeRO-3 keeps small parameters whole, and any that it will need again soon."""
-    usual_config = backend._config
+    usual_config = zero._build_config
 
     def config(*arguments):
         result = usual_config(*arguments)
         result["zero_optimization"] |= _KEEP_NOTHING
         return result
 
-    with patch.object(backend, "_config", config):
+    with patch.object(zero, "_build_config", config):
         yield

@@ -8,8 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from lorimer.core.records import Batch
 from lorimer.model.policy import Policy
-from lorimer.training.algorithms import grpo, ppo
-from lorimer.training.corrections import importance_weights
+from lorimer.training.algorithms.grpo import GRPO
+from lorimer.training.algorithms.ppo import PPO
+from lorimer.training.loss import compute_importance_weights
+from lorimer.training.minibatch import compute_batch_advantages
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.models import save_tiny_model
@@ -38,7 +40,7 @@ def plain(tiny_model):
 def step(policy, batch, version=0, reference=None, **settings):
     trainer = Trainer(policy, TrainConfig(micro_batch_tokens=120, **settings), reference=reference)
     seen = gradients_seen(trainer)
-    return trainer.reinforce(batch, 1.0, version), seen
+    return trainer.train_on_batch(batch, 1.0, version), seen
 
 
 def assert_same(gradient, expected):
@@ -48,20 +50,23 @@ def assert_same(gradient, expected):
 
 def test_advantages_are_taken_within_groups_of_any_size():
     rewards = [[1, 0, 0, 1], [0.1, 0.1, 0.1], [0, 0, 0, 1]]
-    assert grpo.advantages(rewards, "none") == [
+    groups = made_up_batch(rewards=rewards).groups
+
+    def advantages(scale):
+        return compute_batch_advantages(groups, GRPO(TrainConfig(advantage_scale=scale)))
+
+    assert advantages("none") == [
         [0.5, -0.5, -0.5, 0.5],
         [0, 0, 0],
         [-0.25, -0.25, -0.25, 0.75],
     ]
-    assert [own[0] for own in grpo.advantages(rewards)] == pytest.approx([0.866, 0, -0.5], abs=1e-3)
-    assert [own[0] for own in grpo.advantages(rewards, "batch")] == pytest.approx(
-        [1.107, 0, -0.554], abs=1e-3
-    )
+    assert [own[0] for own in advantages("group")] == pytest.approx([0.866, 0, -0.5], abs=1e-3)
+    assert [own[0] for own in advantages("batch")] == pytest.approx([1.107, 0, -0.554], abs=1e-3)
 
 
 def test_ratios_are_clipped_further_above_than_below():
     log_ratios = torch.tensor([1.27, 1.29, 0.81, 0.79, 1.5]).log().requires_grad_()
-    losses, is_clipped = grpo.clipped_loss(log_ratios, torch.tensor([1, 1, -1, -1, -1]), grpo.CLIP)
+    losses, is_clipped = GRPO(TrainConfig()).compute_policy_loss(log_ratios, torch.tensor([1, 1, -1, -1, -1]))
     losses.sum().backward()
     assert log_ratios.grad.tolist() == pytest.approx([-1.27, 0, 0.81, 0, 1.5])
     assert is_clipped.tolist() == [False, True, False, True, False]
@@ -72,16 +77,17 @@ def test_ratios_are_clipped_further_above_than_below():
     [("truncate", [0.4, 0.6, 1.9, 2]), ("mask", [0, 0.6, 1.9, 0]), ("none", [1, 1, 1, 1])],
 )
 def test_importance_weights(kind, expected):
-    assert importance_weights(torch.tensor([0.4, 0.6, 1.9, 3]).log(), kind, 2)[0].tolist() == pytest.approx(
-        expected
-    )
+    assert compute_importance_weights(torch.tensor([0.4, 0.6, 1.9, 3]).log(), kind, 2)[
+        0
+    ].tolist() == pytest.approx(expected)
 
 
 def test_generalised_advantages():
     values, (gamma, lam) = [0.2, 0.5, 0.1], (0.9, 0.8)
     errors = [gamma * 0.5 - 0.2, gamma * 0.1 - 0.5, 1 - 0.1]
     expected = [sum((gamma * lam) ** gap * one for gap, one in enumerate(errors[at:])) for at in range(3)]
-    assert ppo.generalised_advantages(torch.tensor(values), 1, gamma, lam).tolist() == pytest.approx(expected)
+    ppo = PPO(TrainConfig(discount=gamma, gae_lambda=lam))
+    assert ppo.compute_gae(torch.tensor(values), 1).tolist() == pytest.approx(expected)
 
 
 def test_stale_tokens_are_weighted_and_those_too_stale_are_left_out(policy, plain, batch):
@@ -132,7 +138,7 @@ def test_the_kl_term_and_the_entropy(policy, plain, batch, tmp_path):
 
 def test_under_an_adapter_the_reference_is_the_model_without_it(policy, batch):
     trainer = Trainer(policy, TrainConfig(lora_rank=4, kl=0.1, learning_rate=1e-2, max_mismatch=9))
-    first, second = (trainer.reinforce(batch, 1.0) for _ in range(2))
+    first, second = (trainer.train_on_batch(batch, 1.0) for _ in range(2))
     assert first.kl < 1e-6 and second.kl > 1e-2
 
 
@@ -146,7 +152,7 @@ def test_a_second_minibatch_is_clipped_against_the_weights_before_the_first(
     trainer.optimizer.register_step_pre_hook(
         lambda *_: after_first.update({name: one.clone() for name, one in policy.model.state_dict().items()})
     )
-    seen, update = gradients_seen(trainer), trainer.reinforce(batch, 1.0)
+    seen, update = gradients_seen(trainer), trainer.train_on_batch(batch, 1.0)
     plain.load_state_dict(after_first)
     second, loss = Batch(groups=batch.groups[1:]), 0
     for episode, advantage in scored(second):
@@ -168,7 +174,7 @@ def test_a_second_minibatch_is_clipped_against_the_weights_before_the_first(
 def test_a_mixture_of_experts_gets_gspo_unless_told_otherwise(policy, tmp_path):
     experts = save_model(tmp_path, "qwen3_moe")
     pairs = [(policy, None), (Policy(experts), None), (Policy(experts), "grpo")]
-    assert [Trainer(one, TrainConfig(algorithm=name)).algorithm for one, name in pairs] == [
+    assert [Trainer(one, TrainConfig(algorithm=name)).algorithm.name for one, name in pairs] == [
         "grpo",
         "gspo",
         "grpo",
@@ -179,7 +185,7 @@ def test_ppo_needs_no_groups_and_its_value_head_learns_the_returns(policy, plain
     batch = made_up_batch(tiny_model, [[1], [0], [1], [1]])
     settings = {"algorithm": "ppo", "group_size": 1, "value_learning_rate": 1e-2, "learning_rate": 1e-7}
     trainer = Trainer(policy, TrainConfig(**settings))
-    seen, updates = gradients_seen(trainer), [trainer.reinforce(batch, 1.0) for _ in range(25)]
+    seen, updates = gradients_seen(trainer), [trainer.train_on_batch(batch, 1.0) for _ in range(25)]
     # The head starts at 0, so at first each advantage is the reward, whitened over the tokens.
     logprobs = [torch.cat(replies(plain, episode)) for episode in batch.episodes]
     rewards = torch.cat(

@@ -5,8 +5,7 @@ import torch
 
 from lorimer.core.errors import InputError
 from lorimer.model.policy import Policy
-from lorimer.training.lm_head import LOGITS_AT_ONCE
-from lorimer.training.logit_transform import LogitTransform, probe_logits
+from lorimer.training.lm_head import LOGITS_PER_CHUNK, LogitTransform, make_test_logits
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.training import gradients_seen, made_up_batch, save_model, textbook_gradient
@@ -31,23 +30,23 @@ HEADS = {
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_the_logprobs_and_the_gradient_are_the_models_own(tmp_path, monkeypatch, kind):
-    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 2000)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
     save_model(tmp_path, kind, **HEADS[kind])
     batch = made_up_batch(tmp_path, rewards=[[1, 0]])
     trainer = Trainer(Policy(tmp_path), TrainConfig(algorithm="grpo"))
     gradients = gradients_seen(trainer)
-    assert trainer.reinforce(batch, 1.0).logprob_gap < 1e-4
+    assert trainer.train_on_batch(batch, 1.0).logprob_gap < 1e-4
     torch.testing.assert_close(gradients[0], textbook_gradient(tmp_path, batch), atol=1e-5, rtol=1e-3)
 
 
 def test_a_scale_a_cap_and_a_cut_vocabulary_are_measured_together():
-    probe = probe_logits(100, torch.device("cpu"))
-    transform = LogitTransform.measured(probe, 30 * (probe[..., :90] / 4 / 30).tanh())
+    probe = make_test_logits(100, torch.device("cpu"))
+    transform = LogitTransform.measure(probe, 30 * (probe[..., :90] / 4 / 30).tanh())
     assert (transform.vocabulary, transform.scale, transform.cap) == pytest.approx((90, 0.25, 30))
 
 
 @pytest.mark.parametrize("change", [lambda logits: logits.clamp(-20, 20), lambda logits: logits.cumsum(-1)])
 def test_any_other_change_to_the_logits_is_refused(change):
-    probe = probe_logits(100, torch.device("cpu"))
+    probe = make_test_logits(100, torch.device("cpu"))
     with pytest.raises(InputError, match="cannot be trained"):
-        LogitTransform.measured(probe, change(probe))
+        LogitTransform.measure(probe, change(probe))

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from lorimer.core.records import Batch, ModelCall
-from lorimer.model.attention.cpu import cpu_segments
-from lorimer.model.attention.cuda import cuda_segments
+from lorimer.model.attention.cpu import plan_cpu_segments
+from lorimer.model.attention.cuda import plan_cuda_segments
 from lorimer.model.attention.cuda_kernels import FlashKernel
 from lorimer.model.attention.flex import FlexPlan
 from lorimer.model.attention.segments import SegmentPlan
@@ -34,7 +34,7 @@ def test_each_sampled_token_is_a_target_once_in_its_own_context(seed, most, rank
     assert len({len(hand) for hand in hands}) == 1
     for pack in (pack_chains(chains) for hand in hands for chains in hand):
         assert len(pack.tokens) <= max(most, pack.positions.max() + 1)
-        for row, target, place in zip(pack.rows, pack.targets, pack.places, strict=False):
+        for row, target, place in zip(pack.predicting_nodes, pack.targets, pack.token_indices, strict=False):
             seen = visible(pack.ends)[row].numpy()
             assert place not in found and pack.positions[seen].tolist() == list(range(seen.sum()))
             found[place] = [*pack.tokens[seen], target]
@@ -60,7 +60,7 @@ def test_attention_by_segments_is_attention_under_the_trees_mask(seed, longest):
     ends = random_tree(seed, longest).ends
     torch.manual_seed(seed)
     inputs = [torch.randn(1, heads, len(ends), 8, requires_grad=True) for heads in (4, 2, 2)]
-    ours = SegmentPlan(cpu_segments(ends, torch.float32)).attend(0, *inputs, 0.4)
+    ours = SegmentPlan(plan_cpu_segments(ends, torch.float32)).attend(0, *inputs, 0.4)
     plain = scaled_dot_product_attention(*inputs, visible(ends), scale=0.4, enable_gqa=True).transpose(1, 2)
     weights = torch.randn_like(plain)
     torch.testing.assert_close(
@@ -73,7 +73,7 @@ def test_attention_by_segments_is_attention_under_the_trees_mask(seed, longest):
 def test_the_segments_for_cuda_cover_each_visible_pair_once(seed, longest, uses_cudnn):
     ends = random_tree(seed, longest).ends
     covered = torch.zeros(len(ends), len(ends), dtype=torch.int8)
-    for segment in cuda_segments(ends, uses_cudnn):
+    for segment in plan_cuda_segments(ends, uses_cudnn):
         pairs = torch.ones_like(covered[segment.queries, segment.keys])
         if segment.kernel == FlashKernel(is_causal=True):
             assert segment.queries == segment.keys
@@ -86,7 +86,7 @@ def test_the_segments_for_cuda_cover_each_visible_pair_once(seed, longest, uses_
 @pytest.mark.parametrize(("layers_that_fit", "calls"), [(0, 6), (2, 4), (9, 3)])
 def test_spare_memory_saves_checkpointed_layers_from_attending_twice(layers_that_fit, calls):
     ends = random_tree(0, 30).ends
-    first, *others = cpu_segments(ends, torch.float32)
+    first, *others = plan_cpu_segments(ends, torch.float32)
     counted = replace(first, kernel=Mock(wraps=first.kernel))
     hidden = torch.randn(1, 2, len(ends), 8, requires_grad=True)
     bytes_of_a_layer = hidden.nbytes + hidden[..., 0].nbytes
@@ -141,6 +141,6 @@ def test_a_long_group_makes_no_square_mask_and_never_holds_all_its_logits(tmp_pa
 
     trainer = Trainer(policy, TrainConfig(micro_batch_tokens=16384, max_mismatch=9))
     with Largest() as largest:
-        update = trainer.reinforce(Batch(groups=[list(map(long, group))]), 1.0)
+        update = trainer.train_on_batch(Batch(groups=[list(map(long, group))]), 1.0)
     assert update.tokens_computed == 11_998 and update.gradient_norm > 0
     assert largest.elements <= 1 << 24 < 8000 * 8192 / 3  # a mask would have 144 million

@@ -1,10 +1,8 @@
 """Two real ranks against one. They start once, and go through every case."""
 
 import json
-import os
-import subprocess
-import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -12,17 +10,18 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from lorimer.core.errors import InputError, LorimerError
-from lorimer.store.documents import save
+from lorimer.core.errors import LorimerError
+from lorimer.core.progress import Progress
+from lorimer.core.records import Batch
+from lorimer.store.documents import load, save
 from lorimer.store.folder import FolderStore
-from lorimer.training.brief import Brief
-from lorimer.training.checkpoints import model_files as weights
-from lorimer.training.crew import Crew
-from lorimer.training.processes import Place, Processes
-from lorimer.training.worker import Worker
+from lorimer.training.checkpoints import model_files
+from lorimer.training.checkpoints.state import TrainerState
+from lorimer.training.distributed.reports import RankMonitor
+from lorimer.training.distributed.torchrun import run_torchrun
 from support import two_ranks
 from support.runs import read_json
-from support.training import changed, made_up_batch, save_model, tensors_in
+from support.training import changed, load_trainer, made_up_batch, save_model, tensors_in
 
 pytestmark = pytest.mark.long
 
@@ -56,14 +55,14 @@ def save_model_and_batch(folder, kind):
 
 def train_on_two_ranks(folder, cases):
     (folder / "cases.json").write_text(json.dumps(cases))
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", two_ranks.__name__, folder]
-    ranks = [subprocess.Popen([*command, rank], env=variables, cwd=TESTS) for rank in "01"]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    deadline = time.monotonic() + 900
+
+    def check_deadline():
+        assert time.monotonic() < deadline, "the ranks hang"
+
+    variables = {"CASES": str(folder), "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(TESTS)}
+    with run_torchrun(two_ranks.__name__, 2, variables) as torchrun:
+        RankMonitor(torchrun, Progress(), print).wait(check_deadline)
 
 
 @pytest.fixture(scope="module")
@@ -119,13 +118,13 @@ def test_two_ranks_with_compiled_layers_give_the_same_update_as_one_without(tmp_
 
 
 @pytest.mark.parametrize("name", RESUMED)
-def test_a_checkpoint_resumes_exactly(folder, name):
+def test_a_state_resumes_exactly(folder, name):
     for part in ("second", "model"):
         resumed, unbroken = (tensors_in(folder / one / part) for one in (f"{name}-resumed", name))
         torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
 
 
-def test_a_checkpoint_of_two_ranks_opens_on_one(folder):
+def test_a_state_of_two_ranks_opens_on_one(folder):
     two_ranks.train(folder, "narrowed", "llama", {}, resume="zero-3")
     torch.testing.assert_close(
         *(moments(folder / one / "second") for one in ("narrowed", "zero-3")), atol=1e-6, rtol=1e-3
@@ -144,59 +143,42 @@ def test_an_adapter_saved_under_zero_3_is_whole_and_equals_the_merged_model(fold
     )
 
 
-def brief(folder, **settings):
-    return Brief(
-        store=str(folder), model=str(folder / "llama"), settings=settings, temperature=1, context_tokens=99
-    )
-
-
 def test_a_large_model_is_written_in_shards_that_transformers_opens(folder, monkeypatch):
-    monkeypatch.setattr(weights, "_SHARD_BYTES", 40_000)
-    (worker := Worker(brief(folder))).save_model("sharded")
+    monkeypatch.setattr(model_files, "_SHARD_BYTES", 40_000)
+    trainer = load_trainer(folder / "llama")
+    model_files.save_model(trainer, FolderStore(str(folder)), "sharded")
     opened = AutoModelForCausalLM.from_pretrained(folder / "sharded")
     assert len(list(folder.glob("sharded/*.safetensors"))) > 2
-    torch.testing.assert_close(opened.state_dict(), worker.policy.model.state_dict())
+    torch.testing.assert_close(opened.state_dict(), trainer.policy.model.state_dict())
 
 
-def test_training_goes_on_while_a_checkpoint_uploads_and_the_old_one_stays_until_then(folder, monkeypatch):
-    worker, may_finish, write = Worker(brief(folder, max_mismatch=9)), threading.Event(), FolderStore.write
-    worker.save_state("old", [])
-    worker.wait()
-    before = {name: one.clone() for name, one in worker.policy.model.named_parameters(prefix="weight.model")}
+def test_training_goes_on_while_a_state_uploads_and_the_old_one_stays_until_then(folder, monkeypatch):
+    store = FolderStore(str(folder))
+    trainer = load_trainer(folder / "llama", max_mismatch=9)
+    state = TrainerState(trainer, store)
+    state.save("old")
+    state.wait_for_upload()
+    before = {name: one.clone() for name, one in trainer.policy.model.named_parameters(prefix="weight.model")}
+
+    may_finish = threading.Event()
+    write = FolderStore.write
     monkeypatch.setattr(FolderStore, "write", lambda *words: may_finish.wait(60) and write(*words))
-    worker.save_state("new", ["old"])
-    assert worker.reinforce("llama.json", 0, None).gradient_norm > 0
+    state.save("new", replaces=["old"])
+    assert trainer.train_on_batch(load(store, "llama.json", Batch), 1.0).gradient_norm > 0
     assert (folder / "old/state.json").exists() and not (folder / "new/state.json").exists()
+
     may_finish.set()
-    worker.wait()
+    state.wait_for_upload()
     assert not (folder / "old").exists()
     torch.testing.assert_close(tensors_in(folder / "new"), before, atol=0, rtol=0)
 
 
-def test_weights_that_are_not_finite_reach_no_checkpoint(folder):
-    worker = Worker(brief(folder))
-    worker.policy.model.model.norm.weight.data[0] = torch.nan
-    for saving in (lambda: worker.save_state("bad", []), lambda: worker.save_model("bad")):
-        with pytest.raises(LorimerError, match=r"norm\.weight is no longer finite"):
-            saving()
+def test_weights_that_are_not_finite_are_never_saved(folder):
+    store = FolderStore(str(folder))
+    trainer = load_trainer(folder / "llama")
+    trainer.policy.model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(LorimerError, match=r"norm\.weight is no longer finite"):
+        TrainerState(trainer, store).save("bad")
+    with pytest.raises(LorimerError, match=r"norm\.weight is no longer finite"):
+        model_files.save_model(trainer, store, "bad")
     assert not tensors_in(folder / "bad")
-
-
-def test_when_one_rank_is_killed_the_stage_hears_why_and_none_is_left(folder, tmp_path):
-    with Processes(
-        brief(folder, cpu_ranks=2), Place(address=str(tmp_path / "meeting")), {"CUDA_VISIBLE_DEVICES": ""}
-    ) as own:
-        crew = Crew(own)
-        assert crew.describe() == "GRPO in float32 on cpu with ZeRO-3 over 2 ranks"
-        own.ranks[1].kill()
-        with pytest.raises(LorimerError, match=r"rank 1 was killed.*train\.micro_batch_tokens"):
-            crew.reinforce("llama.json", 0, None)
-    assert all(rank.returncode is not None for rank in own.ranks.values())
-
-
-def test_a_ranks_refusal_reaches_the_stage_as_it_was(tmp_path):
-    with (
-        pytest.raises(InputError, match=r"holds no usable config\.json"),
-        Processes(brief(tmp_path), Place(address=str(tmp_path / "m")), {}) as own,
-    ):
-        Crew(own).describe()

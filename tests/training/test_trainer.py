@@ -14,7 +14,7 @@ from lorimer.rollout.rollouts import Rollouts
 from lorimer.rollout.samplers import EmbeddedSampler
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
-from lorimer.training.lm_head import LOGITS_AT_ONCE
+from lorimer.training.lm_head import LOGITS_PER_CHUNK
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 from support.tasks import make_task
@@ -47,7 +47,7 @@ def play(policy, folder, temperature=1.0, rewards=REWARDS):
 
 def gradient_of_a_step(policy, batch, shuffle=None, **settings):
     trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, **settings))
-    seen, update = gradients_seen(trainer), trainer.reinforce(batch, 1.0, shuffle=shuffle)
+    seen, update = gradients_seen(trainer), trainer.train_on_batch(batch, 1.0, shuffle=shuffle)
     (gradient,) = seen
     return gradient, update
 
@@ -95,7 +95,7 @@ def test_each_architecture_gives_the_same_gradient_packed_and_unpacked(
     tmp_path, monkeypatch, kind, why_chains, is_thrifty
 ):
     if is_thrifty:
-        monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 2000)
+        monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
     policy, batch = Policy(save_model(tmp_path, kind)), made_up_batch(tmp_path)
     assert why_chains in (policy.no_tree_reason or "") and bool(why_chains) == bool(policy.no_tree_reason)
     gradient, update = gradient_of_a_step(
@@ -117,7 +117,7 @@ def test_checkpointing_keeps_few_activations_and_no_dropout(tmp_path):
         with torch.autograd.graph.saved_tensors_hooks(
             lambda one, sizes=sizes: sizes.append(one.numel()) or one, lambda one: one
         ):
-            assert trainer.reinforce(batch, 1.0).logprob_gap < 1e-4
+            assert trainer.train_on_batch(batch, 1.0).logprob_gap < 1e-4
     assert kept[1] < kept[0] / 4
 
 
@@ -141,13 +141,13 @@ def test_logprobs_recorded_at_sampling_equal_the_trainers(request, tmp_path, mod
     batch = play(policy, tmp_path, temperature, rewards=[[1, 0, 0]])
     trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, max_mismatch=99))
     assert all(len(episode.calls) > 1 for episode in batch.episodes)
-    assert trainer.reinforce(batch, temperature).logprob_gap < 1e-3
-    assert trainer.reinforce(batch, temperature).logprob_gap > 1e-2  # the weights have moved
+    assert trainer.train_on_batch(batch, temperature).logprob_gap < 1e-3
+    assert trainer.train_on_batch(batch, temperature).logprob_gap > 1e-2  # the weights have moved
 
 
 def test_a_step_favours_the_episodes_that_did_better(policy, tiny_model, tmp_path):
     batch, after = play(policy, tmp_path, rewards=[[1, 0]]), AutoModelForCausalLM.from_pretrained(tiny_model)
-    Trainer(policy, TrainConfig(learning_rate=1e-4)).reinforce(batch, 1.0)
+    Trainer(policy, TrainConfig(learning_rate=1e-4)).train_on_batch(batch, 1.0)
     after.load_state_dict(policy.model.state_dict())
     winner, loser = (
         torch.cat(replies(after, one)).sum() - sum(sum(call.logprobs) for call in one.calls)
@@ -166,7 +166,7 @@ def test_shuffled_advantages_give_another_gradient(tiny_model):
 
 def test_a_batch_of_flat_groups_leaves_the_weights_alone(policy, tiny_model):
     before = weights_of(policy)
-    update = Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model, [[1, 1], [0]]), 1.0)
+    update = Trainer(policy, TrainConfig()).train_on_batch(made_up_batch(tiny_model, [[1, 1], [0]]), 1.0)
     assert (update.flat_groups, update.tokens_computed) == (2, 0)
     assert all(map(torch.equal, before, policy.model.parameters()))
 
@@ -174,7 +174,7 @@ def test_a_batch_of_flat_groups_leaves_the_weights_alone(policy, tiny_model):
 def test_an_engine_that_ignores_the_temperature_is_caught_before_the_step(policy, tiny_model):
     before = weights_of(policy)
     with pytest.raises(InputError, match="logprobs after temperature"):
-        Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model), 0.6)
+        Trainer(policy, TrainConfig()).train_on_batch(made_up_batch(tiny_model), 0.6)
     assert all(map(torch.equal, before, policy.model.parameters()))
 
 
@@ -187,12 +187,12 @@ def test_a_step_that_is_not_finite_is_skipped_and_leaves_no_trace(tiny_model, se
     )
     trainer, factors = Trainer(hit, settings), iter([1, math.inf])
     hit.model.model.norm.register_forward_hook(lambda module, inputs, output: output * next(factors, 1))
-    assert trainer.reinforce(batch, 1.0).skipped and not trainer.reinforce(batch, 1.0).skipped
-    Trainer(spared, settings).reinforce(batch, 1.0)
+    assert trainer.train_on_batch(batch, 1.0).skipped and not trainer.train_on_batch(batch, 1.0).skipped
+    Trainer(spared, settings).train_on_batch(batch, 1.0)
     assert all(map(torch.equal, hit.model.parameters(), spared.model.parameters()))
 
 
 def test_running_out_of_memory_names_the_setting_to_lower(policy, tiny_model):
     policy.model.model.norm.register_forward_hook(lambda *_: torch.empty(1 << 55))
     with pytest.raises(NonRetryableError, match=r"out of memory; lower train\.micro_batch_tokens"):
-        Trainer(policy, TrainConfig()).reinforce(made_up_batch(tiny_model), 1.0)
+        Trainer(policy, TrainConfig()).train_on_batch(made_up_batch(tiny_model), 1.0)

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM
 from verl_loop.cluster import PROMPT_LENGTH, TEMPERATURE
 from verl_loop.server import WEIGHTS_STEP
 
-from lorimer.training.algorithms import grpo
+from lorimer.training.algorithms.grpo import GRPO
+from lorimer.training.settings import TrainConfig
 from support.models import plain_logprobs
 from support.tasks import make_task
 
@@ -50,7 +51,7 @@ def test_an_episode_that_branches_counts_once_in_its_group(cluster, task):
     assert_trained_as_sampled(sequences, cluster.served)
     assert sorted(one.reward for one in sequences) == [0, 0, 1, 1]
     assert len({one.episode for one in sequences if one.reward}) == 1
-    (expected,) = grpo.advantages([[0, 1, 0]])
+    expected = GRPO(TrainConfig()).compute_advantages([0, 1, 0], [0, 1, 0])
     for one in sequences:
         assert one.advantages == pytest.approx([expected[int(one.reward)]] * sum(one.mask), abs=1e-4)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from lorimer.core.errors import InputError, first_line
-from lorimer.model.architecture import auto_class_for, layers_to_adapt, modules_for_other_media
+from lorimer.model.architecture import choose_auto_class, find_lora_targets, find_non_text_modules
 from lorimer.model.loading.layout import ModelLayout
 from lorimer.model.loading.source import ADAPTER_CONFIG
 from lorimer.model.loading.tensor_checks import check_shapes
@@ -28,7 +28,7 @@ _NAME = "default"
 
 @dataclass(frozen=True)
 class Adapter:
-    """`factors` has A and B for each layer, by the layer's name in the model that Lorimer runs."""
+    """`get_lora_factors` has A and B for each layer, by the layer's name in the model that Lorimer runs."""
 
     rank: int
     alpha: int
@@ -37,7 +37,7 @@ class Adapter:
 
 def add_adapter(model: PreTrainedModel, rank: int, alpha: int) -> LoraConfig:
     """The rest of the model is frozen."""
-    targets = list(layers_to_adapt(model))
+    targets = list(find_lora_targets(model))
     if not targets:
         raise InputError(f"train.lora_rank: {type(model).__name__} has no linear layer to adapt")
     config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules=targets)
@@ -48,21 +48,21 @@ def add_adapter(model: PreTrainedModel, rank: int, alpha: int) -> LoraConfig:
     return config
 
 
-def adapted_layers(model: nn.Module) -> dict[str, LoraLayer]:
+def find_lora_layers(model: nn.Module) -> dict[str, LoraLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
-def factors(layer: LoraLayer) -> tuple[Tensor, Tensor, float]:
+def get_lora_factors(layer: LoraLayer) -> tuple[Tensor, Tensor, float]:
     """A, B and the scale: the layer's weight is its base's plus scale times B A."""
     return layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight, layer.scaling[_NAME]  # type: ignore[return-value]
 
 
 def extract_adapter(model: nn.Module, fetch: Callable[[Tensor], Tensor] = Tensor.detach) -> Adapter:
     """Gives a copy, on the CPU, of the adapter that `add_adapter` has added."""
-    layers = adapted_layers(model)
+    layers = find_lora_layers(model)
     copies = {}
     for name, layer in layers.items():
-        down, up, _ = factors(layer)
+        down, up, _ = get_lora_factors(layer)
         copies[name] = (fetch(down).to("cpu", copy=True), fetch(up).to("cpu", copy=True))
     first = next(iter(layers.values()))
     return Adapter(first.r[_NAME], first.lora_alpha[_NAME], copies)
@@ -80,7 +80,7 @@ def save_adapter(
     config = _config_of(adapter, list(layers))
     config.base_model_name_or_path = base
     config.revision = revision
-    if auto_class_for(layout.config) is not AutoModelForCausalLM:
+    if choose_auto_class(layout.config) is not AutoModelForCausalLM:
         config.task_type = None
         config.auto_mapping = {"base_model_class": layout.architecture, "parent_library": "transformers"}
     _write(config, layers, folder)
@@ -107,7 +107,7 @@ def read_adapter(folder: Path, layout: ModelLayout) -> Adapter:
         raise InputError(f"{folder} is not a whole adapter: {first_line(error)}") from error
     if not isinstance(config, LoraConfig) or config.use_rslora or config.alpha_pattern:
         raise InputError(f"{folder} is not a plain LoRA adapter")
-    layers = layers_to_adapt(layout.skeleton)
+    layers = find_lora_targets(layout.skeleton)
     wanted = {}
     for name, layer in layers.items():
         down, up = _keys_of(name)
@@ -125,14 +125,14 @@ def load_adapter(policy: Policy, folder: Path | None) -> None:
     """For sampling. It replaces any adapter that the model has, and None makes that one do nothing."""
     model = policy.model
     if folder is None:
-        for layer in adapted_layers(model).values():
+        for layer in find_lora_layers(model).values():
             layer.scaling[_NAME] = 0
         return
     adapter = read_adapter(folder, policy.layout)
-    if not adapted_layers(model):
+    if not find_lora_layers(model):
         add_adapter(model, adapter.rank, adapter.alpha)
-    for name, layer in adapted_layers(model).items():
-        for parameter, saved in zip(factors(layer)[:2], adapter.factors[name], strict=True):
+    for name, layer in find_lora_layers(model).items():
+        for parameter, saved in zip(get_lora_factors(layer)[:2], adapter.factors[name], strict=True):
             parameter.data = saved.to(parameter, copy=True)  # its rank may differ from the last one's
         layer.scaling[_NAME] = adapter.alpha / adapter.rank
 
@@ -140,10 +140,10 @@ def load_adapter(policy: Policy, folder: Path | None) -> None:
 def _under_own_names(stored: dict[str, Tensor], layout: ModelLayout) -> dict[str, Tensor]:
     """Drops what text never reaches, because release 0.1.0 also adapted Gemma 3's vision tower."""
     model = layout.skeleton
-    unreached = modules_for_other_media(model)
+    unreached = find_non_text_modules(model)
     dropped = {key for name, module in model.named_modules() if module in unreached for key in _keys_of(name)}
     own_keys: dict[str, str] = {}
-    for name in layers_to_adapt(model):
+    for name in find_lora_targets(model):
         own_keys.update(zip(_keys_of(layout.name_in_whole(name)), _keys_of(name), strict=True))
     return {own_keys.get(key, key): tensor for key, tensor in stored.items() if key not in dropped}
 
@@ -168,9 +168,9 @@ def _write(config: LoraConfig, layers: dict[str, tuple[Tensor, Tensor]], folder:
 
 
 @contextmanager
-def without_adapter(model: nn.Module) -> Iterator[None]:
+def disable_adapter(model: nn.Module) -> Iterator[None]:
     """By a scale of 0, so that ZeRO-3 sees the same modules run, and the same weights trainable."""
-    scales = {layer: layer.scaling[_NAME] for layer in adapted_layers(model).values()}
+    scales = {layer: layer.scaling[_NAME] for layer in find_lora_layers(model).values()}
     try:
         for layer in scales:
             layer.scaling[_NAME] = 0

@@ -20,7 +20,7 @@ _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attenti
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def auto_class_for(config: PreTrainedConfig) -> Any:
+def choose_auto_class(config: PreTrainedConfig) -> Any:
     """Some multimodal models, such as Mistral 3, have no class that is only a causal language model."""
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
     if is_multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -28,16 +28,16 @@ def auto_class_for(config: PreTrainedConfig) -> Any:
     return AutoModelForCausalLM
 
 
-def empty_model(config: PreTrainedConfig, auto_class: Any = None) -> PreTrainedModel:
+def build_empty_model(config: PreTrainedConfig, auto_class: Any = None) -> PreTrainedModel:
     """Builds the model on the meta device, by default in the class that Lorimer runs."""
-    auto_class = auto_class or auto_class_for(config)
+    auto_class = auto_class or choose_auto_class(config)
     with torch.device("meta"):
         # transformers writes to the config that it is given, which may be that of a model in use.
         model: PreTrainedModel = auto_class.from_config(deepcopy(config), trust_remote_code=False)
     return model
 
 
-def modules_for_other_media(model: PreTrainedModel) -> set[nn.Module]:
+def find_non_text_modules(model: PreTrainedModel) -> set[nn.Module]:
     """Gives the parts of a multimodal model that text never reaches, such as its vision tower."""
     if model.config.get_text_config() is model.config:
         return set()
@@ -45,7 +45,7 @@ def modules_for_other_media(model: PreTrainedModel) -> set[nn.Module]:
     return {module for module in model.modules() if for_text.isdisjoint(module.modules())}
 
 
-def why_no_tree(model: PreTrainedModel, context_tokens: int | None) -> str | None:
+def explain_why_no_tree(model: PreTrainedModel, context_tokens: int | None) -> str | None:
     """None if a tree mask gives what a plain sequence does, in contexts up to that length."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ("full_attention", *_WINDOWS))
@@ -62,21 +62,21 @@ def why_no_tree(model: PreTrainedModel, context_tokens: int | None) -> str | Non
     return None
 
 
-def decoder_layers(model: nn.Module) -> list[nn.Module]:
+def find_decoder_layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def expert_blocks(model: nn.Module) -> list[nn.Module]:
+def find_expert_blocks(model: nn.Module) -> list[nn.Module]:
     """Each holds a router and its experts."""
     return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
 
 
-def layers_to_adapt(model: PreTrainedModel) -> dict[str, nn.Linear]:
+def find_lora_targets(model: PreTrainedModel) -> dict[str, nn.Linear]:
     """For LoRA: every linear layer of the language model but the head, the routers and the experts."""
     left_out = {
-        *modules_for_other_media(model),
+        *find_non_text_modules(model),
         model.get_output_embeddings(),
-        *(one for block in expert_blocks(model) for one in block.modules()),
+        *(one for block in find_expert_blocks(model) for one in block.modules()),
     }
     if model.config.model_type in _MAMBA_TYPES:
         left_out.update(one for name, one in model.named_modules() if name.endswith(".out_proj"))

@@ -10,13 +10,13 @@ from transformers import PreTrainedModel
 
 from lorimer.core.errors import Damaged
 from lorimer.core.memory import explain_out_of_memory, keep_freed_memory
-from lorimer.model.architecture import auto_class_for, modules_for_other_media, why_no_tree
-from lorimer.model.attention.cpu import cpu_segments
+from lorimer.model.architecture import choose_auto_class, explain_why_no_tree, find_non_text_modules
+from lorimer.model.attention.cpu import plan_cpu_segments
 from lorimer.model.attention.cuda_kernels import avoid_building_cudnn_kernels
-from lorimer.model.attention.plan import TREE_ATTENTION, Plan
+from lorimer.model.attention.plan import TREE_ATTENTION, AttentionPlan
 from lorimer.model.attention.segments import SegmentPlan
 from lorimer.model.cpu_linear import speed_up_linear_layers
-from lorimer.model.loading.layout import ModelLayout, explaining_load
+from lorimer.model.loading.layout import ModelLayout, explain_load_errors
 from lorimer.model.loading.side_files import read_side_files
 from lorimer.model.loading.tensor_checks import refuse_faults
 from lorimer.model.settings import Precision
@@ -50,10 +50,10 @@ class Policy:
         """Under ZeRO-3, the folder's `layout` must be made beforehand."""
         self.layout = layout or ModelLayout(folder)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.dtype: torch.dtype = getattr(torch, precision or usual_precision())
+        self.dtype: torch.dtype = getattr(torch, precision or default_precision())
         if self.device.type == "cuda":
             avoid_building_cudnn_kernels()
-        with explaining_load(folder), explain_out_of_memory(TOO_LARGE):
+        with explain_load_errors(folder), explain_out_of_memory(TOO_LARGE):
             self.tokenizer = load_tokenizer(folder)
             check_vocabulary(self.tokenizer, self.layout.config)
             self._generation = load_generation_config(folder)
@@ -69,7 +69,7 @@ class Policy:
             keep_freed_memory()
         self.context_tokens = context_tokens
         self.no_tree_reason = (
-            why_no_tree(self.model, context_tokens or self.longest_context) or self._try_tree()
+            explain_why_no_tree(self.model, context_tokens or self.longest_context) or self._try_tree()
         )
 
     @property
@@ -85,10 +85,10 @@ class Policy:
     def longest_context(self) -> int | None:
         return get_longest_context(self.model.config)
 
-    def plan_attention(self, ends: np.typing.NDArray[np.int64], spare_bytes: float = 0) -> Plan:
+    def plan_attention(self, ends: np.typing.NDArray[np.int64], spare_bytes: float = 0) -> AttentionPlan:
         """The plan may spend `spare_bytes` to spare a checkpointed layer from attending twice."""
         if self.device.type == "cpu":
-            return SegmentPlan(cpu_segments(ends, self.dtype), spare_bytes)
+            return SegmentPlan(plan_cpu_segments(ends, self.dtype), spare_bytes)
         from lorimer.model.attention.cuda import CudaPlan
 
         return CudaPlan(ends, spare_bytes)
@@ -116,14 +116,14 @@ class Policy:
 
 
 def _load_model(layout: ModelLayout, dtype: torch.dtype) -> PreTrainedModel:
-    loaded = auto_class_for(layout.config).from_pretrained(
+    loaded = choose_auto_class(layout.config).from_pretrained(
         layout.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
     model: PreTrainedModel = loaded[0]
     report = loaded[1]
     # Quantisers and ZeRO-3 load in ways of their own, which the layout has not rehearsed.
     refuse_faults(f"{layout.folder} did not load whole", report["missing_keys"])
-    for module in modules_for_other_media(model):
+    for module in find_non_text_modules(model):
         module.requires_grad_(False)
     return model
 
@@ -148,5 +148,5 @@ class _SmallPlan:
         ).transpose(1, 2)
 
 
-def usual_precision() -> Precision:
+def default_precision() -> Precision:
     return "bfloat16" if torch.cuda.is_available() else "float32"

@@ -1,24 +1,31 @@
-"""Sharing out this machine's GPUs and cores between the trainer and the model servers."""
+"""This module shares this machine's GPUs and cores between the trainer and the model servers.
+
+The trainer takes the first GPUs, and the servers' replicas take theirs from the last one back.
+"""
 
 import os
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def check_gpus(config: Config) -> None:
-    """For a run on this machine."""
-    if config.train.pods > 1:
+    """Refuse a run on this machine that asks for more than the machine has."""
+    train = config.train
+    if train.pods > 1:
         raise InputError("train.pods is for a cluster: `lorimer submit` starts a run there")
-    serving = 0 if config.engine.url else _gpus_of_a_replica(config) * config.engine.replicas
-    # Beside vLLM, a lone rank takes a GPU without being asked to.
-    training = config.train.gpus or int(bool(serving) and config.train.cpu_ranks == 1)
+
+    serving = 0 if config.engine.url else _count_gpus_per_replica(config) * config.engine.replicas
+    training = train.gpus
+    if not training and serving and train.cpu_ranks == 1:
+        training = 1  # beside vLLM, a lone rank takes a GPU without being asked to
     wanted = training + serving
-    present = len(_present()) if wanted else 0
-    # NCCL cannot send full weights from a GPU to itself.
-    can_share = config.train.lora_rank and max(training, serving) <= present
+    present = len(_list_gpus()) if wanted else 0
+
+    # NCCL cannot send full weights from a GPU to itself, so only LoRA can share.
+    can_share = train.lora_rank and max(training, serving) <= present
     if wanted > present and not can_share:
         raise InputError(
             f"train.gpus, engine.gpus and engine.replicas ask for {wanted} GPUs, but this machine has "
@@ -27,37 +34,48 @@ def check_gpus(config: Config) -> None:
 
 
 def trainer_variables(config: Config) -> dict[str, str]:
-    """The trainer has the first GPUs. Without `train.gpus`, several ranks use none."""
-    hidden = {_VISIBLE: ""} if config.train.cpu_ranks > 1 else {}
-    return hidden | threads_for(_busy_processes(config))
+    """Return the environment variables for the trainer's ranks."""
+    variables = share_threads(_count_busy_processes(config))
+    if config.train.cpu_ranks > 1:
+        variables[_VISIBLE_GPUS] = ""
+    return variables
 
 
 def engine_variables(config: Config, replica: int) -> dict[str, str]:
-    """Replicas take GPUs from the last one back."""
-    each = _gpus_of_a_replica(config)
-    own = {_VISIBLE: ",".join(_present()[::-1][replica * each :][:each])} if each else {}
-    return own | threads_for(
-        _busy_processes(config) if config.train.max_staleness else config.engine.replicas
-    )
+    """Return the environment variables for one replica of the model server."""
+    overlaps_training = config.train.max_staleness > 0
+    variables = share_threads(_count_busy_processes(config) if overlaps_training else config.engine.replicas)
+    count = _count_gpus_per_replica(config)
+    if count:
+        last_first = _list_gpus()[::-1]
+        variables[_VISIBLE_GPUS] = ",".join(last_first[replica * count : (replica + 1) * count])
+    return variables
 
 
-def _gpus_of_a_replica(config: Config) -> int:
-    """Without `engine.gpus`, vLLM takes one GPU if there is any. Otherwise it must be a build for CPUs."""
-    return config.engine.gpus or int(config.engine.is_vllm and bool(_present()))
+def share_threads(processes: int) -> dict[str, str]:
+    """Return the variable that gives each process its share of the cores. More threads would slow all."""
+    if processes == 1 or "OMP_NUM_THREADS" in os.environ:
+        return {}
+    return {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // processes, 1))}
 
 
-def _busy_processes(config: Config) -> int:
-    return config.train.ranks_per_pod + (config.engine.replicas if config.train.max_staleness else 0)
+def _count_gpus_per_replica(config: Config) -> int:
+    if config.engine.gpus:
+        return config.engine.gpus
+    # vLLM takes one GPU if there is any. Otherwise it must be a build for CPUs.
+    return 1 if config.engine.is_vllm and _list_gpus() else 0
 
 
-def threads_for(processes: int) -> dict[str, str]:
-    """More threads than cores would make all of them slow."""
-    share = max(len(os.sched_getaffinity(0)) // processes, 1)
-    return {} if processes == 1 or "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(share)}
+def _count_busy_processes(config: Config) -> int:
+    """Return how many processes compute while the trainer does."""
+    replicas = config.engine.replicas if config.train.max_staleness else 0
+    return config.train.ranks_per_pod + replicas
 
 
-def _present() -> list[str]:
+def _list_gpus() -> list[str]:
     import torch
 
     count = torch.cuda.device_count()
-    return os.environ[_VISIBLE].split(",")[:count] if _VISIBLE in os.environ else list(map(str, range(count)))
+    if _VISIBLE_GPUS in os.environ:
+        return os.environ[_VISIBLE_GPUS].split(",")[:count]
+    return [str(index) for index in range(count)]

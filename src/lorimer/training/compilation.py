@@ -1,4 +1,4 @@
-"""Compiling a model's decoder layers, which fuses their norms, rotations and activations into few kernels."""
+"""This module compiles a model's decoder layers, which fuses their norms, rotations and activations."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,36 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorimer.model.architecture import decoder_layers, expert_blocks
+from lorimer.model.architecture import find_decoder_layers, find_expert_blocks
 
 # Compiling takes up to a minute, which shorter passes would hardly repay.
-FEWEST_TOKENS_TO_COMPILE = 1024
+MIN_TOKENS_TO_COMPILE = 1024
 
 
 def compile_layers(model: nn.Module) -> None:
-    """All layers share the compiled code, which serves passes of every length.
+    """Compile the parts of every decoder layer. All layers share that code, for passes of any length.
 
-    Each part of a layer is compiled by itself. In some versions of transformers, a layer's own `forward`
-    does the checkpointing, and torch then gives up on it without a word.
+    Each part is compiled by itself. In some versions of transformers, a layer's own `forward` does the
+    activation checkpointing, and torch then silently gives up on compiling it.
     """
     # Which experts run depends on the tokens, so tracing them would give a graph for each pass.
-    left_out = set(expert_blocks(model))
-    for layer in decoder_layers(model):
-        for part in set(layer.children()) - left_out:
+    expert_blocks = set(find_expert_blocks(model))
+    for layer in find_decoder_layers(model):
+        for part in set(layer.children()) - expert_blocks:
             # This is the method of its class, whatever an earlier trainer has put in its place.
-            plain = type(part).forward.__get__(part)
-            part.forward = _compiled_for_training(plain)
+            eager_forward = type(part).forward.__get__(part)
+            part.forward = _compile_for_training(eager_forward)
 
 
-def _compiled_for_training(plain: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = torch.compile(plain, dynamic=True)
+def _compile_for_training(eager_forward: Callable[..., Any]) -> Callable[..., Any]:
+    compiled_forward = torch.compile(eager_forward, dynamic=True)
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
-        hidden_states = next(one for one in (*arguments, *keywords.values()) if isinstance(one, Tensor))
-        is_short = hidden_states.shape[-2] < FEWEST_TOKENS_TO_COMPILE
+        hidden_states = next(value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor))
+        is_short = hidden_states.shape[-2] < MIN_TOKENS_TO_COMPILE
         # The embedded engine samples from the same layers, in inference mode.
         is_sampling = torch.is_inference_mode_enabled()
-        chosen = plain if is_short or is_sampling else compiled
-        return chosen(*arguments, **keywords)
+        if is_short or is_sampling:
+            return eager_forward(*arguments, **keywords)
+        return compiled_forward(*arguments, **keywords)
 
     return forward

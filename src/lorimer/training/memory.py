@@ -1,54 +1,65 @@
-"""How much memory a run will take, from its model's config alone."""
+"""This module estimates how much memory a run will take, from its model's config alone."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
 from lorimer.core.errors import InputError, first_line
-from lorimer.model.architecture import decoder_layers, empty_model, expert_blocks, layers_to_adapt
+from lorimer.model.architecture import (
+    build_empty_model,
+    find_decoder_layers,
+    find_expert_blocks,
+    find_lora_targets,
+)
 from lorimer.model.tokenizer import load_model_config
-from lorimer.training.lm_head import LOGITS_AT_ONCE
+from lorimer.training.lm_head import LOGITS_PER_CHUNK
 from lorimer.training.settings import TrainConfig
 
-# Libraries, CUDA's context and buffers for communication.
-_OVERHEAD = {False: 1.0e9, True: 4.0e9}
+# These cover libraries, CUDA's context and buffers for communication.
+_OVERHEAD_BYTES = {"cpu": 1.0e9, "cuda": 4.0e9}
+_HOST_BYTES_PER_GPU = 12e9
 _COPIES_OF_LOGITS = 4
-_HOST_BYTES_A_GPU = 12e9
+_FLOAT32_BYTES = 4
+# The rest of a GPU allows for an estimate that is too low, and for memory lost between torch's blocks.
+_USABLE_GPU_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class ModelDimensions:
-    """Counts of numbers. A layer has `kept` of a token for the backward pass, and `cached` for sampling."""
+    """ModelDimensions hold the sizes that decide a model's memory. They count numbers, not bytes."""
 
     parameters: int
-    largest_part: int
-    adapter_per_rank: int
+    largest_part: int  # the parameters of the largest layer or embedding
+    adapter_per_rank: int  # the parameters of a LoRA adapter of rank 1
     layers: int
     hidden: int
-    kept: int
-    cached: int
+    activations: int  # what one layer keeps of one token for the backward pass
+    kv_cache: int  # what one layer keeps of one token for sampling
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Bytes, for one rank or for one of a server's GPUs. `host` is what is offloaded."""
+    """A MemoryEstimate gives the bytes that one rank, or one of a model server's GPUs, needs."""
 
     fixed: float
     per_token: float
     tokens: int
-    host: float = 0
+    host: float = 0  # what is offloaded to the host's memory, which `total` leaves out
 
     @property
     def total(self) -> float:
         return self.fixed + self.per_token * self.tokens
 
     def max_tokens(self, capacity: float) -> int:
+        """Return how many tokens would fit in that many bytes."""
         return max(int((capacity - self.fixed) / self.per_token), 0)
 
 
 def read_dimensions(folder: Path) -> ModelDimensions:
+    """Return the dimensions of the model in a folder, which need not hold the weights."""
     model_config = load_model_config(folder)
     try:
         return measure_dimensions(model_config)
@@ -57,89 +68,126 @@ def read_dimensions(folder: Path) -> ModelDimensions:
 
 
 def measure_dimensions(model_config: PreTrainedConfig) -> ModelDimensions:
-    model = empty_model(model_config)
+    model = build_empty_model(model_config)
     config = model.config.get_text_config()
     if getattr(config, "is_heterogeneous", False):  # as in Gemma 4, whose last layer has the widest heads
         config = config.per_layer_config[-1]
-    hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or hidden // heads
-    keys, inner = (
-        width * (getattr(config, "num_key_value_heads", None) or heads),
-        getattr(config, "intermediate_size", None) or 4 * hidden,
-    )
-    mixing = 4 * inner
-    if expert_blocks(model):
-        mixing = getattr(config, "num_experts_per_tok", 1) * (
-            4 * getattr(config, "moe_intermediate_size", inner) + 3 * hidden
-        )
-    parts = decoder_layers(model) + [one for one in model.modules() if isinstance(one, nn.Embedding)]
+
+    hidden = config.hidden_size
+    heads = getattr(config, "num_attention_heads", 1)
+    head_dim = getattr(config, "head_dim", None) or hidden // heads
+    key_size = head_dim * (getattr(config, "num_key_value_heads", None) or heads)
+    attention_activations = 3 * heads * head_dim + 3 * key_size
+
+    intermediate = getattr(config, "intermediate_size", None) or 4 * hidden
+    if find_expert_blocks(model):
+        per_expert = 4 * getattr(config, "moe_intermediate_size", intermediate) + 3 * hidden
+        mlp_activations = getattr(config, "num_experts_per_tok", 1) * per_expert
+    else:
+        mlp_activations = 4 * intermediate
+
+    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    lora_targets = find_lora_targets(model).values()
     return ModelDimensions(
-        parameters=_size(model),
-        largest_part=max(map(_size, parts)),
-        adapter_per_rank=sum(one.in_features + one.out_features for one in layers_to_adapt(model).values()),
+        parameters=_count_parameters(model),
+        largest_part=max(map(_count_parameters, [*find_decoder_layers(model), *embeddings])),
+        adapter_per_rank=sum(layer.in_features + layer.out_features for layer in lora_targets),
         layers=config.num_hidden_layers,
         hidden=hidden,
-        kept=8 * hidden + 3 * heads * width + 3 * keys + mixing,
-        cached=2 * keys,
+        activations=8 * hidden + attention_activations + mlp_activations,
+        kv_cache=2 * key_size,
     )
 
 
 def estimate_trainer_memory(
-    shape: ModelDimensions, train: TrainConfig, context_tokens: int, on_gpu: bool
+    model: ModelDimensions, train: TrainConfig, context_tokens: int, on_gpu: bool
 ) -> MemoryEstimate:
-    """Return what one rank needs for the longest pass that the config allows."""
+    """Return what one rank needs for the longest forward pass that the settings allow."""
     tokens = max(train.resolve_micro_batch_tokens(on_gpu, context_tokens), context_tokens)
-    return estimate_pass_memory(shape, train, tokens, on_gpu)
+    return estimate_pass_memory(model, train, tokens, on_gpu)
 
 
 def estimate_pass_memory(
-    shape: ModelDimensions, train: TrainConfig, tokens: int, on_gpu: bool
+    model: ModelDimensions, train: TrainConfig, tokens: int, on_gpu: bool
 ) -> MemoryEstimate:
-    size = _number_size(train, on_gpu)
+    """Return what one rank needs for a forward and backward pass over that many tokens."""
+    device = "cuda" if on_gpu else "cpu"
+    number_bytes = _bytes_per_number(train, on_gpu)
     stage = train.resolve_zero_stage(train.resolve_precision(on_gpu))
-    trained = count_trained_parameters(shape, train)
-    models = 2 if train.kl and not train.lora_rank else 1
-    weights = models * shape.parameters * size / (train.ranks if stage == 3 else 1)
-    gradients = trained * (4 / train.ranks if stage > 1 else size)
-    optimizer = trained * (12 if stage else 8) / train.ranks
-    host = (optimizer + gradients) * (train.offload != "none") + weights * (train.offload == "all")
-    # ZeRO-3 holds a layer, its gradient and the next layer. At stages 1 and 2, a step copies the gradients.
-    passing = 3 * shape.largest_part * size if stage == 3 else gradients * (stage > 0 and not host)
-    logits = _COPIES_OF_LOGITS * 4 * LOGITS_AT_ONCE["cuda" if on_gpu else "cpu"]
-    checkpoints = train.uses_activation_checkpointing(on_gpu)
-    per_token = (
-        shape.layers * shape.hidden + 2 * shape.kept if checkpoints else (shape.layers + 1) * shape.kept
-    )
-    fixed = weights + gradients + optimizer - host + passing + logits + _OVERHEAD[on_gpu]
-    return MemoryEstimate(fixed, per_token * size, tokens, host)
+    trained = count_trained_parameters(model, train)
+
+    copies = 2 if train.needs_reference_model else 1
+    weights = copies * model.parameters * number_bytes / (train.ranks if stage == 3 else 1)
+    gradients = trained * (_FLOAT32_BYTES / train.ranks if stage > 1 else number_bytes)
+    # AdamW has two moments, and ZeRO adds a float32 copy of the weights.
+    optimizer = trained * _FLOAT32_BYTES * (3 if stage else 2) / train.ranks
+
+    offloaded = 0.0
+    if train.offload != "none":
+        offloaded += optimizer + gradients
+    if train.offload == "all":
+        offloaded += weights
+
+    temporary = 0.0
+    if stage == 3:
+        temporary = 3 * model.largest_part * number_bytes  # a layer, its gradient and the next layer
+    elif stage and not offloaded:
+        temporary = gradients  # a step copies them
+
+    if train.uses_activation_checkpointing(on_gpu):
+        numbers_per_token = model.layers * model.hidden + 2 * model.activations
+    else:
+        numbers_per_token = (model.layers + 1) * model.activations
+
+    logits = _COPIES_OF_LOGITS * _FLOAT32_BYTES * LOGITS_PER_CHUNK[device]
+    fixed = weights + gradients + optimizer - offloaded + temporary + logits + _OVERHEAD_BYTES[device]
+    return MemoryEstimate(fixed, numbers_per_token * number_bytes, tokens, offloaded)
 
 
-def estimate_trainer_pod_mb(shape: ModelDimensions, train: TrainConfig, context_tokens: int) -> int:
-    """Beside GPUs, it holds what is offloaded, and the model as it loads."""
-    need = estimate_trainer_memory(shape, train, context_tokens, on_gpu := bool(train.gpus))
-    ranks = (need.host + (_HOST_BYTES_A_GPU if on_gpu else need.total)) * train.ranks_per_pod
-    return round((ranks + shape.parameters * _number_size(train, on_gpu) * on_gpu) / 2**20)
-
-
-def count_trained_parameters(shape: ModelDimensions, train: TrainConfig) -> int:
-    return shape.adapter_per_rank * train.lora_rank or shape.parameters
+def estimate_trainer_pod_mb(model: ModelDimensions, train: TrainConfig, context_tokens: int) -> int:
+    """Return the host memory to request for a trainer pod."""
+    on_gpu = bool(train.gpus)
+    estimate = estimate_trainer_memory(model, train, context_tokens, on_gpu)
+    per_rank = estimate.host + (_HOST_BYTES_PER_GPU if on_gpu else estimate.total)
+    total = per_rank * train.ranks_per_pod
+    if on_gpu:
+        total += model.parameters * _bytes_per_number(train, on_gpu)  # the model loads through the host
+    return round(total / 2**20)
 
 
 def estimate_engine_memory(
-    shape: ModelDimensions, train: TrainConfig, gpus: int, tokens: int, on_gpu: bool
+    model: ModelDimensions, train: TrainConfig, gpus: int, tokens: int, on_gpu: bool
 ) -> MemoryEstimate:
-    """vLLM needs room for one whole context, and fills the rest of its share with more."""
-    size, parts = _number_size(train, on_gpu), max(gpus, 1)
-    return MemoryEstimate(
-        shape.parameters * size / parts + _OVERHEAD[on_gpu],
-        shape.layers * shape.cached * size / parts,
-        tokens,
-    )
+    """Return what an engine needs on each of its GPUs, with that many tokens in its cache."""
+    number_bytes = _bytes_per_number(train, on_gpu)
+    shards = max(gpus, 1)
+    fixed = model.parameters * number_bytes / shards + _OVERHEAD_BYTES["cuda" if on_gpu else "cpu"]
+    per_token = model.layers * model.kv_cache * number_bytes / shards
+    return MemoryEstimate(fixed, per_token, tokens)
 
 
-def _number_size(train: TrainConfig, on_gpu: bool) -> int:
-    return 2 if train.resolve_precision(on_gpu) == "bfloat16" else 4
+def estimate_spare_gpu_bytes(model: ModelDimensions, train: TrainConfig, tokens: int) -> float:
+    """Return how much of this GPU's memory a pass over that many tokens would leave unused.
+
+    Memory that another process holds, such as a vLLM on the same GPU, is not spare.
+    """
+    free, total = torch.cuda.mem_get_info()
+    allowed = total * torch.cuda.get_per_process_memory_fraction()
+    capacity = min(free + torch.cuda.memory_reserved(), allowed)
+    estimate = estimate_pass_memory(model, train, tokens, on_gpu=True)
+    fixed = max(estimate.fixed, torch.cuda.memory_allocated())
+    return max(_USABLE_GPU_SHARE * capacity - fixed - estimate.per_token * tokens, 0)
 
 
-def _size(module: nn.Module) -> int:
+def count_trained_parameters(model: ModelDimensions, train: TrainConfig) -> int:
+    if train.lora_rank:
+        return model.adapter_per_rank * train.lora_rank
+    return model.parameters
+
+
+def _bytes_per_number(train: TrainConfig, on_gpu: bool) -> int:
+    return 2 if train.resolve_precision(on_gpu) == "bfloat16" else _FLOAT32_BYTES
+
+
+def _count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())

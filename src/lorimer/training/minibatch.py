@@ -1,58 +1,125 @@
-"""The episodes of one optimizer step, as flat tensors with an entry for each sampled token."""
+"""This module splits a batch into minibatches, and gives each sampled token its advantage and weight."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from lorimer.core.records import Episode
+from lorimer.core.records import Episode, is_flat
+from lorimer.training.algorithms.base import Algorithm
 
 
 @dataclass
-class Lesson:
-    """`shares` are each token's weight in the loss. `ages` count the steps since its weights were new."""
+class Minibatch:
+    """A Minibatch holds the episodes of one optimizer step.
+
+    Every tensor is [sampled tokens], in the order of the episodes and their model calls.
+    """
 
     episodes: Sequence[Episode]
-    lengths: list[int]
-    sampled: Tensor
-    ages: Tensor
-    replies: Tensor
-    shares: Tensor
+    token_counts: list[int]  # how many tokens each episode sampled
+    rollout_logprobs: Tensor  # as the engine reported them
+    staleness: Tensor  # how many steps old the weights are that sampled the token
+    reply_ids: Tensor  # the same number for all the tokens of one reply
+    loss_weights: Tensor
     advantages: Tensor
-    # From passes before the batch's first step, where they are needed.
-    old: Tensor | None = None
-    reference: Tensor | None = None
+
+    # The trainer computes these before the batch's first optimizer step, where the loss needs them.
+    old_logprobs: Tensor | None = None
+    old_values: Tensor | None = None
+    reference_logprobs: Tensor | None = None
     returns: Tensor | None = None
 
 
-def lesson_of(
+def split_batch(
+    groups: Sequence[Sequence[Episode]],
+    algorithm: Algorithm,
+    weight_version: int,
+    shuffle: random.Random | None = None,
+) -> list[Minibatch]:
+    """Deal a batch's groups into `train.minibatches` minibatches, and return those with tokens to train on.
+
+    `shuffle` shuffles each group's advantages. That is a control: a step as large, which teaches nothing.
+    """
+    settings = algorithm.settings
+    advantages = compute_batch_advantages(groups, algorithm)
+    if shuffle:
+        advantages = [shuffle.sample(of_group, len(of_group)) for of_group in advantages]
+    skips_flat_groups = settings.skip_flat and algorithm.compares_within_groups
+
+    minibatches = []
+    for first_group in range(settings.minibatches):
+        episodes: list[Episode] = []
+        episode_advantages: list[float] = []
+        skipped: list[Episode] = []
+        for index in range(first_group, len(groups), settings.minibatches):
+            if skips_flat_groups and not any(advantages[index]):
+                skipped += groups[index]
+            else:
+                episodes += groups[index]
+                episode_advantages += advantages[index]
+
+        token_counts = [_count_sampled_tokens(episode) for episode in episodes + skipped]
+        loss_weights = algorithm.compute_loss_weights(token_counts)[: len(episodes)]
+        minibatch = _build_minibatch(episodes, episode_advantages, loss_weights, weight_version)
+        minibatch.loss_weights *= minibatch.staleness <= settings.max_staleness
+        if len(minibatch.loss_weights):
+            minibatches.append(minibatch)
+    return minibatches
+
+
+def compute_batch_advantages(groups: Sequence[Sequence[Episode]], algorithm: Algorithm) -> list[list[float]]:
+    """Return the advantage of each episode of each group."""
+    batch_rewards = [episode.reward for group in groups for episode in group]
+    advantages = []
+    for group in groups:
+        rewards = [episode.reward for episode in group]
+        if algorithm.compares_within_groups and is_flat(rewards):
+            advantages.append([0.0] * len(rewards))
+        else:
+            advantages.append(algorithm.compute_advantages(rewards, batch_rewards))
+    return advantages
+
+
+def build_demonstration_minibatch(demonstrations: Sequence[Episode]) -> Minibatch:
+    """Return a minibatch for supervised learning, in which every token counts equally."""
+    total_tokens = sum(map(_count_sampled_tokens, demonstrations))
+    loss_weights = [1 / max(total_tokens, 1)] * len(demonstrations)
+    return _build_minibatch(demonstrations, [1.0] * len(demonstrations), loss_weights, weight_version=0)
+
+
+def _build_minibatch(
     episodes: Sequence[Episode],
     advantages: Sequence[float],
-    left_out: Sequence[Episode] = (),
-    average: Literal["token", "episode"] = "token",
-    version: int = 0,
-) -> Lesson:
-    """Episodes that are `left_out` still count in the average, so leaving them out changes no gradient."""
-    calls = [call for episode in episodes for call in episode.calls]
-    lengths = torch.tensor([_length(episode) for episode in episodes], dtype=torch.long)
-    if average == "token":
-        shares = torch.ones(len(episodes)) / (lengths.sum() + sum(map(_length, left_out)))
-    else:
-        shares = 1 / (lengths * (len(episodes) + len(left_out)))
-    sizes = [len(call.completion_token_ids) for call in calls]
-    own = list(zip(calls, sizes, strict=True))
-    return Lesson(
+    loss_weights: Sequence[float],
+    weight_version: int,
+) -> Minibatch:
+    """Spread each episode's advantage and loss weight over its tokens."""
+    reply_lengths = []
+    rollout_logprobs: list[float] = []
+    versions: list[int] = []
+    for episode in episodes:
+        for call in episode.calls:
+            length = len(call.completion_token_ids)
+            reply_lengths.append(length)
+            # A demonstration has neither logprobs nor versions.
+            rollout_logprobs += call.logprobs or [0.0] * length
+            versions += call.versions or [weight_version] * length
+
+    token_counts = [_count_sampled_tokens(episode) for episode in episodes]
+    repeats = torch.tensor(token_counts, dtype=torch.long)
+    return Minibatch(
         episodes,
-        lengths.tolist(),
-        sampled=torch.tensor([one for call, size in own for one in call.logprobs or [0.0] * size]),
-        ages=version - torch.tensor([one for call, size in own for one in call.versions or [version] * size]),
-        replies=torch.repeat_interleave(torch.tensor(sizes, dtype=torch.long)),
-        shares=shares.repeat_interleave(lengths),
-        advantages=torch.tensor(advantages, dtype=torch.float32).repeat_interleave(lengths),
+        token_counts,
+        rollout_logprobs=torch.tensor(rollout_logprobs),
+        staleness=weight_version - torch.tensor(versions),
+        reply_ids=torch.repeat_interleave(torch.tensor(reply_lengths, dtype=torch.long)),
+        loss_weights=torch.tensor(loss_weights, dtype=torch.float32).repeat_interleave(repeats),
+        advantages=torch.tensor(advantages, dtype=torch.float32).repeat_interleave(repeats),
     )
 
 
-def _length(episode: Episode) -> int:
+def _count_sampled_tokens(episode: Episode) -> int:
     return sum(len(call.completion_token_ids) for call in episode.calls)

@@ -1,4 +1,8 @@
-"""Episodes packed as prefix trees, so that a step computes each shared token once."""
+"""This module packs episodes into prefix trees, so that a forward pass computes each shared token once.
+
+`build_chains` turns episodes into plain sequences. `assign_passes` divides those into forward passes and
+deals the passes to the ranks. `pack_chains` merges the sequences of one pass into a tree.
+"""
 
 import math
 from bisect import bisect_left
@@ -6,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +19,17 @@ from lorimer.core.records import Episode
 
 Integers = NDArray[np.int64]
 
-# A further pass costs about as much as computing this many tokens twice.
+# One more forward pass costs about as much as computing this many shared tokens a second time.
 _PASS_COST = 100
 
 
 @dataclass(frozen=True)
 class Chain:
-    """One branch of an episode. The token after each of `positions` is trained on.
+    """A Chain is one branch of an episode, as a plain sequence. Its targets are the tokens to train on."""
 
-    `places` number those among all sampled tokens, in the order of the episodes and their calls.
-    """
-
-    tokens: Integers
-    positions: Integers
-    places: Integers
+    tokens: Integers  # [length]
+    predicting_positions: Integers  # [targets]: the position before each target
+    token_indices: Integers  # [targets]: each target's index among the minibatch's sampled tokens
 
     @property
     def inputs(self) -> Integers:
@@ -36,136 +38,198 @@ class Chain:
 
 @dataclass(frozen=True)
 class Pack:
-    """A tree, depth first: nodes k up to `ends[k]` descend from k. Node `rows[i]` predicts `targets[i]`."""
+    """A Pack is the input of one forward pass: a prefix tree, with its nodes in depth-first order."""
 
-    tokens: Integers
-    positions: Integers
-    ends: Integers
-    rows: Integers
-    targets: Integers
-    places: Integers
+    tokens: Integers  # [nodes]
+    positions: Integers  # [nodes]: each node's depth, which is its position in its own sequence
+    ends: Integers  # [nodes]: node k and its descendants are the nodes from k up to, but not, ends[k]
+    predicting_nodes: Integers  # [targets]: the node whose output predicts each target
+    targets: Integers  # [targets]: token ids
+    token_indices: Integers  # [targets]: each target's index among the minibatch's sampled tokens
 
 
-# For a rank with less to do than the others, which must still take part in each pass.
-FILLER = Pack(*(np.array(one, np.int64) for one in ([0], [0], [1], [0], [0], [])))
+# A rank with less to do than the others must still take part in each pass. It computes this pack.
+FILLER = Pack(
+    tokens=np.zeros(1, np.int64),
+    positions=np.zeros(1, np.int64),
+    ends=np.ones(1, np.int64),
+    predicting_nodes=np.zeros(1, np.int64),
+    targets=np.zeros(1, np.int64),
+    token_indices=np.zeros(0, np.int64),
+)
+
+
+class _Pass(NamedTuple):
+    nodes: int
+    chains: list[Chain]
 
 
 def build_chains(episodes: Sequence[Episode]) -> list[Chain]:
-    """A call that several branches hold is trained in the first."""
-    starts = accumulate((len(call.completion_token_ids) for one in episodes for call in one.calls), initial=0)
-    return [chain for one in episodes for chain in _branches(one, [next(starts) for _ in one.calls])]
+    """Return every branch of these episodes. A model call that branches share is trained in the first."""
+    chains: list[Chain] = []
+    sampled_so_far = 0
+    for episode in episodes:
+        first_indices = []
+        for call in episode.calls:
+            first_indices.append(sampled_so_far)
+            sampled_so_far += len(call.completion_token_ids)
+        chains += _build_branches(episode, first_indices)
+    return chains
 
 
-def _branches(episode: Episode, starts: Sequence[int]) -> Iterator[Chain]:
-    calls, trained = episode.calls, set[int]()
-    for leaf in sorted(set(range(len(calls))) - {call.parent for call in calls}):
-        path = [leaf]
-        while (parent := calls[path[-1]].parent) is not None:
-            path.append(parent)
+def _build_branches(episode: Episode, first_indices: Sequence[int]) -> Iterator[Chain]:
+    """Yield an episode's chains. `first_indices` has the index of each call's first sampled token."""
+    calls = episode.calls
+    leaves = set(range(len(calls))) - {call.parent for call in calls}
+    trained_calls: set[int] = set()
+    for leaf in sorted(leaves):
+        path_to_root = [leaf]
+        while (parent := calls[path_to_root[-1]].parent) is not None:
+            path_to_root.append(parent)
+
         tokens: list[int] = []
-        positions, places = [], []
-        for at in reversed(path):
-            tokens += calls[at].added_token_ids
-            if at not in trained:
-                steps = np.arange(len(calls[at].completion_token_ids))
-                positions.append(len(tokens) - 1 + steps)
-                places.append(starts[at] + steps)
-            tokens += calls[at].completion_token_ids
-        trained.update(path)
-        yield Chain(np.array(tokens), np.concatenate(positions), np.concatenate(places))
+        predicting_positions = []
+        token_indices = []
+        for index in reversed(path_to_root):
+            call = calls[index]
+            tokens += call.added_token_ids
+            if index not in trained_calls:
+                offsets = np.arange(len(call.completion_token_ids))
+                predicting_positions.append(len(tokens) - 1 + offsets)
+                token_indices.append(first_indices[index] + offsets)
+            tokens += call.completion_token_ids
+
+        trained_calls.update(path_to_root)
+        yield Chain(np.array(tokens), np.concatenate(predicting_positions), np.concatenate(token_indices))
 
 
 def assign_passes(
-    chains: Sequence[Chain], most_tokens: int, ranks: int, as_trees: bool = True
+    chains: Sequence[Chain], max_tokens: int, ranks: int, as_trees: bool = True
 ) -> list[list[list[Chain]]]:
-    """For each rank, equally many passes. A pass holds at most `most_tokens` nodes, or one longer chain.
+    """Return the chains of each forward pass of each rank. All ranks get equally many passes.
 
-    Ranks wait for each other at every pass, so passes of like size go side by side.
+    A pass holds at most `max_tokens` nodes, or one longer chain. Ranks wait for each other at every pass,
+    so passes of similar size run side by side.
     """
+    # In lexicographic order, chains that share a prefix are neighbours.
     chains = sorted(chains, key=lambda chain: chain.inputs.astype(">u4").tobytes())
     if as_trees:
-        passes = _Cutter(chains).passes(most_tokens, ranks)
+        passes = _PassPlanner(chains).plan(max_tokens, ranks)
     else:
-        passes = [(len(chain.inputs), [chain]) for chain in chains]
-    passes.sort(key=lambda one: -one[0])
-    passes += [(0, [])] * (-len(passes) % ranks)
-    hands: list[list[list[Chain]]] = [[] for _ in range(ranks)]
+        passes = [_Pass(len(chain.inputs), [chain]) for chain in chains]
+    passes.sort(key=lambda forward_pass: -forward_pass.nodes)
+    passes += [_Pass(0, [])] * (-len(passes) % ranks)
+
+    passes_by_rank: list[list[list[Chain]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for start in range(0, len(passes), ranks):
         lightest_first = sorted(range(ranks), key=loads.__getitem__)
-        for rank, (size, own) in zip(lightest_first, passes[start : start + ranks], strict=True):
-            hands[rank].append(own)
-            loads[rank] += size
-    return hands
+        for rank, forward_pass in zip(lightest_first, passes[start : start + ranks], strict=True):
+            passes_by_rank[rank].append(forward_pass.chains)
+            loads[rank] += forward_pass.nodes
+    return passes_by_rank
 
 
 def pack_chains(chains: Sequence[Chain]) -> Pack:
-    """Of one pass that `assign_passes` gave."""
+    """Merge the chains of one pass, in the order that `assign_passes` gave them, into a prefix tree."""
     if not chains:
         return FILLER
+
+    tokens = []
+    positions = []
+    predicting_nodes = []
     ends = np.zeros(sum(len(chain.inputs) for chain in chains), np.int64)
-    tokens, positions, rows = [], [], []
-    path, nodes = np.zeros(0, np.int64), 0
-    for chain, shared in zip(chains, _shared_lengths(chains), strict=True):
-        tokens.append(chain.inputs[shared:])
-        positions.append(np.arange(shared, len(chain.inputs)))
-        path = np.concatenate([path[:shared], nodes + np.arange(len(tokens[-1]))])
-        nodes += len(tokens[-1])
-        ends[path] = nodes
-        rows.append(path[chain.positions])
-    targets = np.concatenate([chain.tokens[chain.positions + 1] for chain in chains])
-    places = np.concatenate([chain.places for chain in chains])
+    path = np.zeros(0, np.int64)  # the nodes of the latest chain
+    node_count = 0
+    for chain, shared_length in zip(chains, _measure_shared_prefixes(chains), strict=True):
+        new_tokens = chain.inputs[shared_length:]
+        tokens.append(new_tokens)
+        positions.append(np.arange(shared_length, len(chain.inputs)))
+        path = np.concatenate([path[:shared_length], node_count + np.arange(len(new_tokens))])
+        node_count += len(new_tokens)
+        ends[path] = node_count
+        predicting_nodes.append(path[chain.predicting_positions])
+
     return Pack(
-        np.concatenate(tokens), np.concatenate(positions), ends[:nodes], np.concatenate(rows), targets, places
+        tokens=np.concatenate(tokens),
+        positions=np.concatenate(positions),
+        ends=ends[:node_count],
+        predicting_nodes=np.concatenate(predicting_nodes),
+        targets=np.concatenate([chain.tokens[chain.predicting_positions + 1] for chain in chains]),
+        token_indices=np.concatenate([chain.token_indices for chain in chains]),
     )
 
 
-def _shared_lengths(chains: Sequence[Chain]) -> list[int]:
-    """How much of each chain the one before it holds."""
+def _measure_shared_prefixes(chains: Sequence[Chain]) -> list[int]:
+    """Return how many tokens each chain shares with the one before it."""
     lengths = [0] if chains else []
-    for one, other in pairwise(chain.inputs for chain in chains):
-        length = min(len(one), len(other))
-        differences = np.flatnonzero(one[:length] != other[:length])
+    for previous, current in pairwise(chain.inputs for chain in chains):
+        length = min(len(previous), len(current))
+        differences = np.flatnonzero(previous[:length] != current[:length])
         lengths.append(int(differences[0]) if len(differences) else length)
     return lengths
 
 
-class _Cutter:
-    """Cuts sorted chains into passes, where they share least."""
+class _PassPlanner:
+    """A _PassPlanner cuts a sorted list of chains into passes, at the places where they share least."""
 
     def __init__(self, chains: list[Chain]) -> None:
-        self._chains, self._shared = chains, _shared_lengths(chains)
-        fresh = (len(chain.inputs) - shared for chain, shared in zip(chains, self._shared, strict=True))
-        self._nodes_before = list(accumulate(fresh, initial=0))
+        self._chains = chains
+        self._shared_lengths = _measure_shared_prefixes(chains)
+        new_nodes = [
+            len(chain.inputs) - shared for chain, shared in zip(chains, self._shared_lengths, strict=True)
+        ]
+        self._nodes_before = list(accumulate(new_nodes, initial=0))
 
-    def passes(self, most_tokens: int, ranks: int) -> list[tuple[int, list[Chain]]]:
-        cuts = self._cuts(most_tokens, _PASS_COST if ranks == 1 else sum(self._shared) + 1)
-        if ranks > 1:
-            wanted, costly = math.ceil((len(cuts) - 1) / ranks) * ranks, sum(self._shared) + 1
-            evenest = bisect_left(
-                range(most_tokens), True, key=lambda most: len(self._cuts(most, costly)) <= wanted + 1
-            )
-            cuts = self._cuts(evenest, costly)
-        return [(self._size(start, stop), self._chains[start:stop]) for start, stop in pairwise(cuts)]
+    def plan(self, max_tokens: int, ranks: int) -> list[_Pass]:
+        if ranks == 1:
+            cuts = self._find_cheapest_cuts(max_tokens, _PASS_COST)
+        else:
+            cuts = self._find_even_cuts(max_tokens, ranks)
+        return [
+            _Pass(self._count_nodes(start, stop), self._chains[start:stop]) for start, stop in pairwise(cuts)
+        ]
 
-    def _size(self, start: int, stop: int) -> int:
-        return self._shared[start] + self._nodes_before[stop] - self._nodes_before[start]
+    def _count_nodes(self, start: int, stop: int) -> int:
+        return self._shared_lengths[start] + self._nodes_before[stop] - self._nodes_before[start]
 
-    def _cuts(self, most_tokens: int, pass_cost: int) -> list[int]:
-        cost, starts = 0, [0]
-        # Where the last pass could start, and the cost up to there. Both rise along it.
-        choices: deque[tuple[int, int]] = deque()
+    def _find_even_cuts(self, max_tokens: int, ranks: int) -> list[int]:
+        """Return cuts that give each rank as few passes as possible, and make the largest pass smallest."""
+        prohibitive_cost = sum(self._shared_lengths) + 1
+
+        def count_passes(token_limit: int) -> int:
+            return len(self._find_cheapest_cuts(token_limit, prohibitive_cost)) - 1
+
+        allowed_passes = math.ceil(count_passes(max_tokens) / ranks) * ranks
+        lowest_limit = bisect_left(
+            range(max_tokens), True, key=lambda token_limit: count_passes(token_limit) <= allowed_passes
+        )
+        return self._find_cheapest_cuts(lowest_limit, prohibitive_cost)
+
+    def _find_cheapest_cuts(self, max_tokens: int, pass_cost: int) -> list[int]:
+        """Return the index at which each pass starts, and then the number of chains.
+
+        A cut costs `pass_cost`, plus the shared prefix that must then be computed again. This is dynamic
+        programming, with a sliding-window minimum over the places where the last pass could start.
+        """
+        cheapest_cost = 0
+        start_of_last_pass = [0]  # in the cheapest plan for each number of chains
+        # Each candidate is a start, and the cost of a plan whose last pass starts there. Both rise along it.
+        candidates: deque[tuple[int, int]] = deque()
         for stop in range(1, len(self._chains) + 1):
-            alone = cost + self._shared[stop - 1] + pass_cost
-            while choices and choices[-1][1] > alone:
-                choices.pop()
-            choices.append((stop - 1, alone))
-            room = max(most_tokens, len(self._chains[stop - 1].inputs))
-            while self._size(choices[0][0], stop) > room:
-                choices.popleft()
-            start, cost = choices[0]
-            starts.append(start)
+            newest = stop - 1
+            cost_of_new_pass = cheapest_cost + self._shared_lengths[newest] + pass_cost
+            while candidates and candidates[-1][1] > cost_of_new_pass:
+                candidates.pop()
+            candidates.append((newest, cost_of_new_pass))
+
+            capacity = max(max_tokens, len(self._chains[newest].inputs))
+            while self._count_nodes(candidates[0][0], stop) > capacity:
+                candidates.popleft()
+            start, cheapest_cost = candidates[0]
+            start_of_last_pass.append(start)
+
         cuts = [len(self._chains)]
         while cuts[-1]:
-            cuts.append(starts[cuts[-1]])
+            cuts.append(start_of_last_pass[cuts[-1]])
         return cuts[::-1]

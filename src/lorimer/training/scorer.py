@@ -1,4 +1,4 @@
-"""The module that DeepSpeed trains: from a pack to the logprobs and values of its targets."""
+"""This module holds the torch module that DeepSpeed trains, which scores the sampled tokens of a pack."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,16 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lorimer.model.architecture import decoder_layers
+from lorimer.model.architecture import find_decoder_layers
 from lorimer.model.policy import Policy
 from lorimer.training.compilation import compile_layers
-from lorimer.training.lm_head import Choice, answering_with, teach_to_choose
-from lorimer.training.logit_transform import LogitTransform, probe_logits
+from lorimer.training.lm_head import (
+    LogitTransform,
+    LogprobRequest,
+    bypass_head,
+    make_test_logits,
+    patch_head_for_chunked_logprobs,
+)
 from lorimer.training.packing import Pack
 
 
-class Scores(NamedTuple):
-    """One entry for each target. Without a value head, the values are 0."""
+class TokenScores(NamedTuple):
+    """TokenScores hold three tensors of [targets]. Without a value head, the values are 0."""
 
     logprobs: Tensor
     entropies: Tensor
@@ -25,66 +30,97 @@ class Scores(NamedTuple):
 
 
 class Scorer(nn.Module):
+    """A Scorer wraps the policy's model, and a value head if the algorithm needs one."""
+
     def __init__(
-        self, policy: Policy, has_values: bool = False, checkpoints: bool = False, is_compiled: bool = False
+        self,
+        policy: Policy,
+        has_value_head: bool = False,
+        is_checkpointed: bool = False,
+        is_compiled: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self._policy = policy.model, policy
+        self.model = policy.model
+        self._policy = policy
         self._is_compiled = is_compiled
         if is_compiled:
             compile_layers(self.model)
+
         head = self.model.get_output_embeddings()
-        teach_to_choose(head)
-        self._probe = probe_logits(head.out_features, policy.device)
+        patch_head_for_chunked_logprobs(head)
+        self._test_logits = make_test_logits(head.out_features, policy.device)
         self._transform: LogitTransform | None = None
-        self.value_head = nn.Linear(head.in_features, 1, dtype=policy.dtype) if has_values else None
-        for parameter in self.value_head.parameters() if self.value_head else ():
-            nn.init.zeros_(parameter)
-        self._checkpointed = decoder_layers(self.model) if checkpoints else []
-        if self._checkpointed:
+
+        self.value_head = nn.Linear(head.in_features, 1, dtype=policy.dtype) if has_value_head else None
+        if self.value_head:
+            for parameter in self.value_head.parameters():
+                nn.init.zeros_(parameter)
+
+        self._checkpointed_layers = find_decoder_layers(self.model) if is_checkpointed else []
+        if self._checkpointed_layers:
             # Later versions of transformers 5 have renamed this method, and warn of the old name.
             enable = getattr(self.model, "activation_checkpointing_enable", None)
             enable = enable or self.model.gradient_checkpointing_enable
-            # The other kind fails on frozen weights that ZeRO-3 has released.
+            # Non-reentrant checkpointing fails on frozen weights that ZeRO-3 has released.
             enable({"use_reentrant": True})
 
     def forward(
         self, pack: Pack, temperature: float, spare_bytes: float = 0
     ) -> tuple[Tensor, Tensor, Tensor]:
-        policy = self._policy
+        """Return the fields of `TokenScores` for the pack's targets."""
+        scored_nodes, row_of_target = np.unique(pack.predicting_nodes, return_inverse=True)
+        hidden = self._compute_hidden_states(pack, spare_bytes)[0, self._to_device(scored_nodes)]
+        assert self._transform
 
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(policy.device)
+        # The head wants the targets in the order of their rows in `hidden`.
+        order = np.argsort(row_of_target, kind="stable")
+        request = LogprobRequest(
+            rows=self._to_device(row_of_target[order]),
+            targets=self._to_device(pack.targets[order]),
+            temperature=temperature,
+            transform=self._transform,
+            is_compiled=self._is_compiled,
+        )
+        sorted_logprobs, sorted_entropies = self.model.get_output_embeddings()(hidden, request)
+        original_order = self._to_device(np.argsort(order))
+        logprobs = sorted_logprobs[original_order]
+        entropies = sorted_entropies[original_order]
 
-        tree: dict[str, Any] = {}
-        if not policy.no_tree_reason:
-            tree["position_ids"] = tensor(pack.positions)[None]
-            tree["tree_plan"] = policy.plan_attention(pack.ends, spare_bytes if self._checkpointed else 0)
-        # The whole model runs, so that whatever it does before and after its head is seen.
-        head = self.model.get_output_embeddings()
-        with self._checkpointing(), answering_with(head, self._probe) as inputs_of_head:
-            output = self.model(input_ids=tensor(pack.tokens)[None], use_cache=False, **tree)
-        self._transform = self._transform or LogitTransform.measured(self._probe, output.logits)
-        nodes, rows = np.unique(pack.rows, return_inverse=True)
-        order = np.argsort(rows, kind="stable")
-        hidden = inputs_of_head[0][0, tensor(nodes)]
-        choice = Choice(
-            tensor(rows[order]), tensor(pack.targets[order]), temperature, self._transform, self._is_compiled
-        )
-        back = tensor(np.argsort(order))
-        logprobs, entropies = (one[back] for one in head(hidden, choice))
-        values = (
-            self.value_head(hidden)[tensor(rows), 0].float() if self.value_head else logprobs.detach() * 0
-        )
+        if self.value_head:
+            values = self.value_head(hidden)[self._to_device(row_of_target), 0].float()
+        else:
+            values = logprobs.detach() * 0
         return logprobs, entropies, values
 
+    def _compute_hidden_states(self, pack: Pack, spare_bytes: float) -> Tensor:
+        """Return the input of the LM head, [1, nodes, hidden].
+
+        The whole model runs, with only its head bypassed, so that whatever it does before the head is
+        included and whatever it does after the head can be measured.
+        """
+        tree_inputs: dict[str, Any] = {}
+        if not self._policy.no_tree_reason:
+            usable_bytes = spare_bytes if self._checkpointed_layers else 0
+            tree_inputs["position_ids"] = self._to_device(pack.positions)[None]
+            tree_inputs["tree_plan"] = self._policy.plan_attention(pack.ends, usable_bytes)
+
+        head = self.model.get_output_embeddings()
+        with self._activate_checkpointing(), bypass_head(head, self._test_logits) as head_inputs:
+            output = self.model(input_ids=self._to_device(pack.tokens)[None], use_cache=False, **tree_inputs)
+        if self._transform is None:
+            self._transform = LogitTransform.measure(self._test_logits, output.logits)
+        return head_inputs[0]
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._policy.device)
+
     @contextmanager
-    def _checkpointing(self) -> Iterator[None]:
-        """A layer checkpoints only in training mode. Its parts, which hold the dropout, stay out of it."""
-        for layer in self._checkpointed:
+    def _activate_checkpointing(self) -> Iterator[None]:
+        """Put the layers in training mode, in which they checkpoint, but not their parts, which drop out."""
+        for layer in self._checkpointed_layers:
             layer.training = torch.is_grad_enabled()
         try:
             yield
         finally:
-            for layer in self._checkpointed:
+            for layer in self._checkpointed_layers:
                 layer.training = False

@@ -1,98 +1,106 @@
-"""The config's [train] section."""
+"""This module holds the config's [train] section. It does not import torch."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lorimer.core import input_limits
 from lorimer.core.section import Section
 from lorimer.model.settings import Precision
+from lorimer.training.algorithms.base import Average
+from lorimer.training.algorithms.registry import ALGORITHMS, choose_algorithm
 
-Algorithm = Literal["grpo", "gspo", "ppo"]
+if TYPE_CHECKING:
+    AlgorithmName = str
+else:
+    AlgorithmName = Literal[*ALGORITHMS]
 AdvantageScale = Literal["group", "batch", "none"]
 Importance = Literal["truncate", "mask", "none"]
 
-# The largest that vLLM serves.
-_LARGEST_LORA_RANK = 512
-_USUAL_PASS_TOKENS = 1024
+# This is the largest that vLLM serves.
+_MAX_LORA_RANK = 512
+_DEFAULT_MICRO_BATCH_TOKENS = 1024
 
 
 class TrainConfig(Section):
-    """What is None follows from the model, the algorithm or the hardware."""
+    """These settings control training. One that is None follows from the model, algorithm or hardware."""
 
     steps: int = Field(default=20, gt=0, le=input_limits.CONCURRENCY)
-    """Batches a round."""
+    """Each round trains on this many batches."""
     tasks_per_step: int = Field(default=16, gt=0, le=input_limits.CONCURRENCY)
-    """Groups in a batch."""
+    """Each batch has this many groups. A group is one task under one harness."""
     group_size: int = Field(default=8, gt=0, le=input_limits.CONCURRENCY)
-    """Episodes in a group; 1 only for PPO."""
+    """Each group has this many episodes. It may be 1 only for an algorithm such as PPO, which does not
+    compare a group's episodes."""
     learning_rate: PositiveFloat = 1e-6
-    """AdamW's, constant, with no weight decay and gradients clipped to norm 1."""
+    """AdamW uses this constant rate, with no weight decay and with gradients clipped to norm 1."""
     checkpoint_steps: PositiveInt = 10
-    """Steps between checkpoints inside a round."""
+    """Inside a round, the trainer saves its state after every so many steps."""
     flat_steps: NonNegativeInt = 20
-    """Steps in a row with no signal in any group, after which the run stops; 0 never stops it."""
+    """The run stops after this many steps in a row in which no group's rewards differ; 0 never stops it."""
     shuffle_advantages: bool = False
-    """A control: shuffle advantages within each group."""
+    """Shuffle the advantages within each group. This is a control, in which nothing should be learnt."""
     on_benchmarks: bool = False
     """Allow training on [benchmark tasks](tasks.md#benchmarks)."""
     max_staleness: NonNegativeInt = 0
-    """How many steps old a batch's weights may be. At 0, rollout and train alternate; above, they
-    [overlap](training.md#overlap)."""
+    """A batch may be sampled with weights that are this many steps old. At 0, rollout and train alternate;
+    above 0, they [overlap](training.md#overlap)."""
 
-    algorithm: Algorithm | None = None
-    """`"grpo"`, `"gspo"` or `"ppo"`; see [algorithms](training.md#algorithms). Default: by the model."""
+    algorithm: AlgorithmName | None = None
+    """This names one of the [algorithms](training.md#algorithms), such as `"grpo"`, `"gspo"` or `"ppo"`.
+    Default: by the model."""
     minibatches: PositiveInt = 1
-    """Optimizer steps that share a batch's groups."""
+    """A batch's groups are divided among this many optimizer steps."""
     clip_low: float | None = Field(default=None, gt=0, lt=1)
-    """How far below 1 a ratio is clipped. Default: by the algorithm."""
+    """A probability ratio is clipped this far below 1. Default: by the algorithm."""
     clip_high: PositiveFloat | None = None
-    """How far above 1 a ratio is clipped. Default: by the algorithm."""
+    """A probability ratio is clipped this far above 1. Default: by the algorithm."""
     kl: NonNegativeFloat = 0
-    """The weight of the KL term. Without LoRA, it takes a second copy of the model."""
+    """The KL term has this weight in the loss. Without LoRA, it takes a second copy of the model."""
     skip_flat: bool = True
     """Leave out groups whose rewards are all equal."""
     advantage_scale: AdvantageScale = "group"
-    """Whose standard deviation divides an advantage: `"group"`, `"batch"` or `"none"`."""
-    average: Literal["token", "episode"] | None = None
-    """`"token"`, or `"episode"` to give each episode the same weight. Default: by the algorithm."""
+    """An advantage is divided by the standard deviation of its `"group"`, of its `"batch"`, or `"none"`."""
+    average: Average | None = None
+    """Each `"token"`, or each `"episode"`, has the same weight in the loss. Default: by the algorithm."""
     importance: Importance = "truncate"
-    """`"truncate"` at the cap; `"mask"` tokens beyond it in either direction; or `"none"`."""
+    """`"truncate"` limits importance weights to the cap, `"mask"` drops tokens beyond the cap in either
+    direction, and `"none"` uses no importance weights."""
     importance_cap: float = Field(default=2, gt=1)
-    """On the trainer's probability over the engine's."""
+    """This caps a token's importance weight, which is the trainer's probability over the engine's."""
     max_mismatch: PositiveFloat = 0.1
-    """The mean gap between their logprobs that stops a run."""
+    """The run stops if the trainer's and the engine's logprobs differ by more than this on average."""
     value_learning_rate: PositiveFloat = 1e-5
-    """For PPO's value head."""
+    """A value head, such as PPO's, learns at this rate."""
     discount: float = Field(default=1, gt=0, le=1)
-    """PPO's discount, for each token."""
+    """PPO discounts the reward by this factor for each token."""
     gae_lambda: float = Field(default=1, ge=0, le=1)
-    """That of PPO's advantage estimate."""
+    """This is the lambda of PPO's generalised advantage estimation."""
 
-    lora_rank: int = Field(default=0, ge=0, le=_LARGEST_LORA_RANK)
-    """Up to 512; 0 is a full fine-tune."""
+    lora_rank: int = Field(default=0, ge=0, le=_MAX_LORA_RANK)
+    """Train a LoRA adapter of this rank, up to 512; 0 is a full fine-tune."""
     lora_alpha: PositiveInt = 32
-    """An adapter's scale is this over its rank."""
+    """An adapter's scale is this divided by its rank."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one backward pass. Lower it to save memory; a longer episode still goes in whole. Default:
-    1024, or one context on GPUs."""
+    """One forward and backward pass takes this many tokens. Lower it to save memory; a longer episode still
+    goes in whole. Default: 1024, or one context on GPUs."""
     precision: Precision | None = None
-    """`"float32"` or `"bfloat16"`, for sampling too. Default: by the device."""
+    """Training and sampling both use `"float32"` or `"bfloat16"`. Default: by the device."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass, to save memory. Default: on GPUs."""
     compile: bool | None = None
-    """Compile the model's layers with `torch.compile`, if it [takes a tree](training.md#packing).
-    Under ZeRO-3 this needs checkpointing. Default: on GPUs."""
+    """Compile the model's layers with `torch.compile`, if the model [supports packing](training.md#packing).
+    Under ZeRO-3 this needs activation checkpointing. Default: on GPUs."""
     zero_stage: int | None = Field(default=None, ge=1, le=3)
-    """1, 2 or 3. Default: [by the ranks](training.md#ranks-and-memory)."""
+    """DeepSpeed uses ZeRO stage 1, 2 or 3. Default: [by the ranks](training.md#ranks-and-memory)."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """To the host's memory: `"optimizer"`, or with ZeRO-3 `"all"`."""
+    """Keep the `"optimizer"` in the host's memory, or under ZeRO-3 `"all"`, which adds the weights."""
     gpus: NonNegativeInt = 0
-    """GPUs in each pod. At 0, `lorimer run` still uses one if it finds one."""
+    """Each trainer pod has this many GPUs. At 0, `lorimer run` still uses one if it finds one."""
     cpu_ranks: PositiveInt = 1
-    """Ranks in each pod without GPUs."""
+    """A trainer pod without GPUs has this many ranks."""
     pods: PositiveInt = 1
-    """Trainer pods, on a cluster."""
+    """On a cluster, the trainer has this many pods."""
 
     @property
     def ranks_per_pod(self) -> int:
@@ -104,53 +112,71 @@ class TrainConfig(Section):
 
     @property
     def shards_weights(self) -> bool:
-        """ZeRO-3, which is the default on several ranks."""
-        return self.zero_stage == 3 or (self.zero_stage is None and (self.ranks > 1 or self.offload == "all"))
+        """Whether it uses ZeRO-3, which is the default on several ranks."""
+        if self.zero_stage is None:
+            return self.ranks > 1 or self.offload == "all"
+        return self.zero_stage == 3
 
     @property
     def is_distributed(self) -> bool:
-        """Its weights are not simply those of a model in one process."""
+        """Whether the weights are anything but an ordinary model in one process."""
         return self.ranks > 1 or self.shards_weights
 
     @property
     def takes_turns(self) -> bool:
-        """Rollout can play a whole round before train begins."""
+        """Whether the rollout stage can finish a whole round before the train stage begins."""
         return self.max_staleness >= self.steps - 1
 
-    def resolve_precision(self, is_gpu: bool) -> Precision:
-        return self.precision or ("bfloat16" if is_gpu else "float32")
+    @property
+    def needs_reference_model(self) -> bool:
+        """Whether the KL term needs a second model. With LoRA, it uses the policy without its adapter."""
+        return bool(self.kl) and not self.lora_rank
 
-    def uses_activation_checkpointing(self, is_gpu: bool) -> bool:
-        return is_gpu if self.activation_checkpointing is None else self.activation_checkpointing
+    @property
+    def compares_within_groups(self) -> bool:
+        """Whether the algorithm learns from the differences within a group. Every default algorithm does."""
+        return choose_algorithm(self.algorithm).compares_within_groups
 
-    def resolve_micro_batch_tokens(self, is_gpu: bool, context_tokens: int | None) -> int:
-        """Episodes share their prefixes only within a pass, and a GPU needs room for one context anyway."""
+    def resolve_precision(self, on_gpu: bool) -> Precision:
+        if self.precision:
+            return self.precision
+        return "bfloat16" if on_gpu else "float32"
+
+    def resolve_micro_batch_tokens(self, on_gpu: bool, context_tokens: int | None) -> int:
         if self.micro_batch_tokens:
             return self.micro_batch_tokens
-        if is_gpu and context_tokens:
-            return max(context_tokens, _USUAL_PASS_TOKENS)
-        return _USUAL_PASS_TOKENS
-
-    def uses_compile(self, is_gpu: bool) -> bool:
-        """Without checkpointing, a compiled layer would hold on to the weights that ZeRO-3 gathered."""
-        if self.shards_weights and not self.uses_activation_checkpointing(is_gpu):
-            return False
-        return is_gpu if self.compile is None else self.compile
+        # Episodes share their prefixes only within a pass, and a GPU needs room for one context anyway.
+        if on_gpu and context_tokens:
+            return max(context_tokens, _DEFAULT_MICRO_BATCH_TOKENS)
+        return _DEFAULT_MICRO_BATCH_TOKENS
 
     def resolve_zero_stage(self, precision: str) -> int:
-        """0 is for one rank that needs neither float32 copies of its weights nor offloading."""
+        """Return the ZeRO stage, or 0 for one rank that neither offloads nor needs float32 copies."""
         if self.shards_weights:
             return 3
-        return self.zero_stage or (2 if precision != "float32" or self.offload != "none" else 0)
+        if self.zero_stage:
+            return self.zero_stage
+        needs_zero = precision != "float32" or self.offload != "none"
+        return 2 if needs_zero else 0
+
+    def uses_activation_checkpointing(self, on_gpu: bool) -> bool:
+        return on_gpu if self.activation_checkpointing is None else self.activation_checkpointing
+
+    def uses_compile(self, on_gpu: bool) -> bool:
+        # Without checkpointing, a compiled layer would hold on to the weights that ZeRO-3 gathered.
+        if self.shards_weights and not self.uses_activation_checkpointing(on_gpu):
+            return False
+        return on_gpu if self.compile is None else self.compile
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
-        if self.group_size < 2 and self.algorithm != "ppo":
-            raise ValueError('group_size must be 2 or more, unless the algorithm is "ppo"')
+    def _check_keys_agree(self) -> Self:
+        if self.group_size < 2 and self.compares_within_groups:
+            exempt = [f'"{name}"' for name, kind in ALGORITHMS.items() if not kind.compares_within_groups]
+            raise ValueError(f"group_size must be 2 or more, unless the algorithm is {' or '.join(exempt)}")
         if self.minibatches > self.tasks_per_step:
             raise ValueError("minibatches share a batch's groups, so there can be tasks_per_step at most")
         if self.offload == "all" and not self.shards_weights:
             raise ValueError('offload "all" needs zero_stage 3')
         if self.gpus and self.cpu_ranks > 1:
-            raise ValueError("with gpus, each is a rank, so cpu_ranks cannot be set too")
+            raise ValueError("with gpus, each GPU is a rank, so cpu_ranks cannot be set too")
         return self

@@ -1,4 +1,4 @@
-"""Optimizer steps, on one rank of however many. Each is given the whole batch, and takes its share."""
+"""This module takes optimizer steps. Every rank is given the whole batch, and computes its share of it."""
 
 import math
 import random
@@ -6,34 +6,50 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lorimer.core.errors import InputError
 from lorimer.core.memory import explain_out_of_memory, release_freed_memory
 from lorimer.core.records import Batch, Episode, StepMetrics, count_prompt_tokens, is_flat
-from lorimer.model.architecture import expert_blocks
+from lorimer.model.architecture import find_expert_blocks
+from lorimer.model.loading.layout import ModelLayout
 from lorimer.model.policy import Policy
+from lorimer.training.algorithms.registry import choose_algorithm
 from lorimer.training.distributed.ranks import Ranks
-from lorimer.training.distributed.zero import Backend
-from lorimer.training.memory import measure_dimensions
-from lorimer.training.minibatch import Lesson, lesson_of
-from lorimer.training.objective import SUMS, Objective, Sums, imitation_loss
+from lorimer.training.distributed.zero import ZeroEngine, shard_while_loading
+from lorimer.training.loss import SUMMED_TOTALS, Totals, compute_rl_loss, compute_supervised_loss
+from lorimer.training.memory import estimate_spare_gpu_bytes, measure_dimensions
+from lorimer.training.minibatch import Minibatch, build_demonstration_minibatch, split_batch
 from lorimer.training.packing import FILLER, Pack, assign_passes, build_chains, pack_chains
-from lorimer.training.scorer import Scorer, Scores
+from lorimer.training.scorer import Scorer, TokenScores
 from lorimer.training.settings import TrainConfig
-from lorimer.training.spare_memory import spare_gpu_bytes
 
-_Loss = Callable[[Lesson, Tensor, Scores, Sums], Tensor]
-TOO_MUCH = (
+_LossFunction = Callable[[Minibatch, Tensor, TokenScores, Totals], Tensor]
+_OUT_OF_MEMORY_ADVICE = (
     "lower train.micro_batch_tokens or episode.context_tokens, or set train.activation_checkpointing, "
     "train.offload or train.lora_rank. `lorimer doctor CONFIG` estimates what each saves"
 )
 
 
+def load_trainable_policy(folder: Path, settings: TrainConfig, context_tokens: int) -> Policy:
+    """Load a model for a trainer. Under ZeRO-3 it is sharded as it loads, so create the `Ranks` first."""
+    layout = ModelLayout(folder)
+    layout.check_trainable()
+    with shard_while_loading(settings):
+        return Policy(folder, context_tokens, settings.precision, layout)
+
+
 class Trainer:
-    """Changes the policy's weights in place. A KL term needs a `reference`, unless there is an adapter."""
+    """A Trainer changes a policy's weights in place.
+
+    A KL term needs a `reference` model, unless the trainer trains a LoRA adapter. The reference is then the
+    policy without its adapter.
+    """
 
     def __init__(
         self,
@@ -42,173 +58,230 @@ class Trainer:
         ranks: Ranks | None = None,
         reference: Policy | None = None,
     ) -> None:
-        self.policy, self.ranks, self._settings = policy, ranks or Ranks(), settings
-        self._objective = Objective(settings, bool(expert_blocks(policy.model)))
-        self.algorithm, self.adapter = self._objective.algorithm, None
+        self.policy = policy
+        self.settings = settings
+        self.ranks = ranks or Ranks()
+        has_experts = bool(find_expert_blocks(policy.model))
+        self.algorithm = choose_algorithm(settings.algorithm, has_experts)(settings)
+
         if settings.lora_rank:
             from lorimer.model.adapters import add_adapter
 
-            self.adapter = add_adapter(policy.model, settings.lora_rank, settings.lora_alpha)
+            add_adapter(policy.model, settings.lora_rank, settings.lora_alpha)
+
         on_gpu = policy.device.type == "cuda"
         is_compiled = settings.uses_compile(on_gpu) and not policy.no_tree_reason
-        self.scorer = Scorer(
-            policy, self.algorithm == "ppo", settings.uses_activation_checkpointing(on_gpu), is_compiled
-        )
-        self._shape = measure_dimensions(policy.model.config) if on_gpu else None
-        self._pass_tokens = settings.resolve_micro_batch_tokens(on_gpu, policy.context_tokens)
-        groups = [{"params": [one for one in policy.model.parameters() if one.requires_grad]}]
-        if head := self.scorer.value_head:
-            groups.append({"params": list(head.parameters()), "lr": settings.value_learning_rate})  # type: ignore[dict-item]
-        self.optimizer = torch.optim.AdamW(groups, settings.learning_rate, weight_decay=0, fused=True)
-        with explain_out_of_memory(TOO_MUCH):
-            self.backend = Backend(self.scorer, self.optimizer, settings, policy.dtype, is_compiled)
-        self._reference = Scorer(reference) if reference else None
-        if reference and reference.is_sharded:
-            self._reference = Backend(Scorer(reference), None, settings, policy.dtype).engine
+        self._is_checkpointed = settings.uses_activation_checkpointing(on_gpu)
+        self._micro_batch_tokens = settings.resolve_micro_batch_tokens(on_gpu, policy.context_tokens)
+        self._dimensions = measure_dimensions(policy.model.config) if on_gpu else None
 
-    def reinforce(
-        self, batch: Batch, temperature: float, version: int = 0, shuffle: random.Random | None = None
+        self.scorer = Scorer(policy, self.algorithm.needs_value_head, self._is_checkpointed, is_compiled)
+        self.optimizer = self._create_optimizer()
+        with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+            self.zero = ZeroEngine(self.scorer, self.optimizer, settings, policy.dtype, is_compiled)
+
+        self._reference: nn.Module | None = Scorer(reference) if reference else None
+        if self._reference and reference and reference.is_sharded:
+            self._reference = ZeroEngine(self._reference, None, settings, policy.dtype).engine
+
+    def train_on_batch(
+        self,
+        batch: Batch,
+        temperature: float,
+        weight_version: int = 0,
+        shuffle: random.Random | None = None,
     ) -> StepMetrics:
-        """`version` is that of the weights as they are now."""
-        started, settings = time.monotonic(), self._settings
-        lessons = self._objective.lessons(batch.groups, version, shuffle)
-        with explain_out_of_memory(TOO_MUCH):
-            self._look_ahead(lessons, temperature, shuffle)
-            update = self._learn(lessons, temperature, self._objective.loss)
-        ages = torch.cat([torch.zeros(0), *(lesson.ages for lesson in lessons)])
+        """Take one optimizer step for each minibatch. `weight_version` is that of the weights before them."""
+        started = time.monotonic()
+        minibatches = split_batch(batch.groups, self.algorithm, weight_version, shuffle)
+        with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+            self._score_before_update(minibatches, temperature)
+            if self.algorithm.needs_value_head and minibatches:
+                self.algorithm.apply_values(minibatches, shuffle)
+            metrics = self._optimize(minibatches, temperature, partial(compute_rl_loss, self.algorithm))
+
+        staleness = torch.cat([torch.zeros(0), *(minibatch.staleness for minibatch in minibatches)])
         figures = {
-            "flat_groups": sum(is_flat([one.reward for one in group]) for group in batch.groups),
-            "staleness": ages.mean().item() if len(ages) else 0,
-            "stale_tokens": int((ages > settings.max_staleness).sum()),
+            "flat_groups": sum(is_flat([episode.reward for episode in group]) for group in batch.groups),
+            "staleness": staleness.mean().item() if len(staleness) else 0,
+            "stale_tokens": int((staleness > self.settings.max_staleness).sum()),
             "seconds": time.monotonic() - started,
         }
-        return update.model_copy(update=figures)
+        return metrics.model_copy(update=figures)
 
-    def imitate(self, demonstrations: Sequence[Episode]) -> StepMetrics:
-        started, lesson = time.monotonic(), lesson_of(demonstrations, [1] * len(demonstrations))
-        with explain_out_of_memory(TOO_MUCH):
-            update = self._learn([lesson], 1.0, imitation_loss)
-        return update.model_copy(update={"seconds": time.monotonic() - started})
+    def train_on_demonstrations(self, demonstrations: Sequence[Episode]) -> StepMetrics:
+        """Take one optimizer step of supervised learning."""
+        started = time.monotonic()
+        minibatch = build_demonstration_minibatch(demonstrations)
+        with explain_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+            metrics = self._optimize([minibatch], 1.0, compute_supervised_loss)
+        return metrics.model_copy(update={"seconds": time.monotonic() - started})
 
-    def step_in_place(self) -> None:
-        """With no gradient. While the moments are 0, that changes nothing but makes room for them."""
-        self.backend.begin_pass(is_last=True)
-        self.backend.backward(_nothing(Scores(*self.backend.engine(FILLER, 1.0))))
-        self.backend.step()
+    def take_empty_step(self) -> None:
+        """Take a step with a gradient of 0. On a new optimizer, this only allocates AdamW's moments."""
+        self.zero.begin_pass(is_last=True)
+        scores = TokenScores(*self.zero.engine(FILLER, 1.0))
+        self.zero.backward(_zero_loss(scores))
+        self.zero.step()
+
+    def describe(self) -> str:
+        """Return a phrase such as "GRPO in float32 on cpu with ZeRO-3 over 2 ranks"."""
+        precision = str(self.policy.dtype).removeprefix("torch.")
+        description = f"{self.algorithm.name.upper()} in {precision} on {self.policy.device.type}"
+        if self.zero.stage:
+            description += f" with ZeRO-{self.zero.stage}"
+        if self.ranks.size > 1:
+            description += f" over {self.ranks.size} ranks"
+        if self.policy.no_tree_reason:
+            description += f", on plain chains because {self.policy.no_tree_reason}"
+        return description
+
+    @property
+    def leaves_policy_reusable(self) -> bool:
+        """Whether the policy is as good as a freshly loaded one, once this trainer has closed."""
+        return not (self.zero.stage or self.settings.lora_rank or self._is_checkpointed)
 
     def close(self) -> None:
+        """Free the optimizer's memory, or the next round's optimizer would come on top of it."""
         self.optimizer.state.clear()
-        self.backend.engine.destroy()
-        release_freed_memory()  # or the next round's optimizer state would come on top of it
+        self.zero.engine.destroy()
+        release_freed_memory()
 
-    def _look_ahead(
-        self, lessons: Sequence[Lesson], temperature: float, shuffle: random.Random | None
-    ) -> None:
-        """What must be known before the weights move."""
-        has_values, values = self.algorithm == "ppo", []
-        for at, lesson in enumerate(lessons):
-            if at or has_values:
-                lesson.old, own = self._survey(self.backend.engine, lesson, temperature)
-                values.append(own)
-            if self._settings.kl:
-                with self._as_it_began() as reference:
-                    lesson.reference, _ = self._survey(reference, lesson, temperature)
-        if has_values and lessons:
-            self._objective.estimate_advantages(lessons, values, shuffle)
+    def _create_optimizer(self) -> torch.optim.AdamW:
+        trainable = [parameter for parameter in self.policy.model.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [{"params": trainable}]
+        if self.scorer.value_head:
+            head_parameters = list(self.scorer.value_head.parameters())
+            groups.append({"params": head_parameters, "lr": self.settings.value_learning_rate})
+        return torch.optim.AdamW(groups, self.settings.learning_rate, weight_decay=0, fused=True)
+
+    def _score_before_update(self, minibatches: Sequence[Minibatch], temperature: float) -> None:
+        """Fill in the logprobs and values that must be computed before the weights change."""
+        for index, minibatch in enumerate(minibatches):
+            # The first minibatch gets its old logprobs for free, from its own training pass.
+            if index > 0 or self.algorithm.needs_value_head:
+                minibatch.old_logprobs, minibatch.old_values = self._score(
+                    self.zero.engine, minibatch, temperature
+                )
+            if self.settings.kl:
+                with self._use_reference() as reference:
+                    minibatch.reference_logprobs, _ = self._score(reference, minibatch, temperature)
 
     @contextmanager
-    def _as_it_began(self) -> Iterator[torch.nn.Module]:
+    def _use_reference(self) -> Iterator[nn.Module]:
         if self._reference:
             yield self._reference
             return
-        from lorimer.model.adapters import without_adapter
+        from lorimer.model.adapters import disable_adapter
 
-        with without_adapter(self.policy.model):
-            yield self.backend.engine
+        with disable_adapter(self.policy.model):
+            yield self.zero.engine
 
     @torch.no_grad()
-    def _survey(self, model: torch.nn.Module, lesson: Lesson, temperature: float) -> tuple[Tensor, Tensor]:
-        found = torch.zeros(2, len(lesson.shares))
-        for pack, _ in self._packs(lesson):
+    def _score(self, model: nn.Module, minibatch: Minibatch, temperature: float) -> tuple[Tensor, Tensor]:
+        """Return the logprobs and values of all of a minibatch's sampled tokens, gathered from all ranks."""
+        results = torch.zeros(2, len(minibatch.loss_weights))
+        for pack, _ in self._pack_own_share(minibatch):
             logprobs, _, values = model(pack, temperature)
-            found[:, pack.places] = torch.stack([logprobs, values])[:, : len(pack.places)].cpu()
-        logprobs, values = self.ranks.sum(found)
+            count = len(pack.token_indices)  # 0 for the filler
+            results[:, pack.token_indices] = torch.stack([logprobs, values])[:, :count].cpu()
+        logprobs, values = self.ranks.sum(results)
         return logprobs, values
 
-    def _packs(self, lesson: Lesson) -> Iterator[tuple[Pack, bool]]:
-        """This rank's, each with whether it is the last."""
+    def _pack_own_share(self, minibatch: Minibatch) -> Iterator[tuple[Pack, bool]]:
+        """Yield the pack for each of this rank's forward passes, and whether it is the last."""
+        chains = build_chains(minibatch.episodes)
         as_trees = not self.policy.no_tree_reason
-        hand = assign_passes(build_chains(lesson.episodes), self._pass_tokens, self.ranks.size, as_trees)[
-            self.ranks.rank
-        ]
-        return ((pack_chains(chains), at == len(hand)) for at, chains in enumerate(hand, 1))
+        passes = assign_passes(chains, self._micro_batch_tokens, self.ranks.size, as_trees)[self.ranks.rank]
+        for number, chains_of_pass in enumerate(passes, 1):
+            yield pack_chains(chains_of_pass), number == len(passes)
 
-    def _learn(self, lessons: Sequence[Lesson], temperature: float, loss_of: _Loss) -> StepMetrics:
-        totals: Sums = defaultdict(float)
-        norms = []
-        for lesson in lessons:
-            sums = self._accumulate(lesson, temperature, loss_of)
-            self._check_agreement(sums)
-            norms.append(self.backend.step())
-            if math.isfinite(norms[-1]):
-                gap = max(totals["gap"], sums["gap"])
-                totals.update({name: totals[name] + value for name, value in sums.items()} | {"gap": gap})
+    def _optimize(
+        self, minibatches: Sequence[Minibatch], temperature: float, compute_loss: _LossFunction
+    ) -> StepMetrics:
+        """Take a step for each minibatch. A step whose gradient is not finite changes nothing."""
+        totals: Totals = defaultdict(float)
+        gradient_norms = []
+        for minibatch in minibatches:
+            minibatch_totals = self._accumulate_gradient(minibatch, temperature, compute_loss)
+            self._check_mismatch(minibatch_totals)
+            gradient_norm = self.zero.step()
+            if math.isfinite(gradient_norm):
+                gradient_norms.append(gradient_norm)
+                for name in SUMMED_TOTALS:
+                    totals[name] += minibatch_totals[name]
+                totals["max_gap"] = max(totals["max_gap"], minibatch_totals["max_gap"])
         torch.cuda.empty_cache()  # a model server on the same GPU may need the spare memory to start again
-        taken, tokens = list(filter(math.isfinite, norms)), max(totals["tokens"], 1)
-        episodes = [episode for lesson in lessons for episode in lesson.episodes]
+
+        tokens = max(totals["tokens"], 1)
+        episodes = [episode for minibatch in minibatches for episode in minibatch.episodes]
         return StepMetrics(
-            loss=totals["loss"] / max(len(taken), 1),
-            logprob_gap=totals["gap"],
-            mismatch=totals["mismatch"] / max(totals["fresh"], 1),
+            loss=totals["loss"] / max(len(gradient_norms), 1),
+            logprob_gap=totals["max_gap"],
+            mismatch=_mean_mismatch(totals),
             entropy=totals["entropy"] / tokens,
             clip_rate=totals["clipped"] / tokens,
             capped_rate=totals["capped"] / tokens,
             kl=totals["kl"] / tokens,
             value_loss=totals["value_loss"] / tokens,
-            gradient_norm=max(taken, default=0),
+            gradient_norm=max(gradient_norms, default=0),
             tokens_computed=round(totals["nodes"]),
-            tokens_unpacked=sum(map(_tokens_unpacked, episodes)),
-            skipped=len(taken) < len(norms),
+            tokens_unpacked=sum(map(_count_unpacked_tokens, episodes)),
+            skipped=len(gradient_norms) < len(minibatches),
         )
 
-    def _accumulate(self, lesson: Lesson, temperature: float, loss_of: _Loss) -> Sums:
-        """The lesson's gradient, and its figures over all ranks."""
-        sums: Sums = defaultdict(float)
-        for pack, is_last in self._packs(lesson):
-            self.backend.begin_pass(is_last)
-            scores = Scores(*self.backend.engine(pack, temperature, self._spare_bytes(pack)))
-            loss = _nothing(scores)
+    def _accumulate_gradient(
+        self, minibatch: Minibatch, temperature: float, compute_loss: _LossFunction
+    ) -> Totals:
+        """Run this rank's forward and backward passes, and return the totals over all ranks."""
+        totals: Totals = defaultdict(float)
+        for pack, is_last in self._pack_own_share(minibatch):
+            self.zero.begin_pass(is_last)
+            scores = TokenScores(*self.zero.engine(pack, temperature, self._estimate_spare_bytes(pack)))
+            loss = _zero_loss(scores)
             if pack is not FILLER:
-                loss = loss + loss_of(lesson, torch.from_numpy(pack.places), scores, sums)
-                sums["tokens"] += len(pack.places)
-                sums["nodes"] += len(pack.tokens)
-            sums["loss"] += (value := loss.item())
-            # A gradient that is not finite makes every rank skip the step.
-            self.backend.backward(loss if math.isfinite(value) else loss * math.nan)
+                loss = loss + compute_loss(minibatch, torch.from_numpy(pack.token_indices), scores, totals)
+                totals["tokens"] += len(pack.token_indices)
+                totals["nodes"] += len(pack.tokens)
+
+            loss_value = loss.item()
+            totals["loss"] += loss_value
+            if not math.isfinite(loss_value):
+                loss = loss * math.nan  # a gradient that is not finite makes every rank skip the step
+            self.zero.backward(loss)
             if not is_last:
-                self.backend.engine.step()
-        names = (*SUMS, "nodes")
-        added = self.ranks.sum(torch.tensor([sums[name] for name in names], dtype=torch.float64)).tolist()
-        return defaultdict(float, zip(names, added, strict=True), gap=self.ranks.max(sums["gap"]))
+                self.zero.engine.step()  # DeepSpeed only counts the pass
 
-    def _spare_bytes(self, pack: Pack) -> float:
-        return spare_gpu_bytes(self._shape, self._settings, len(pack.tokens)) if self._shape else 0
+        own_sums = torch.tensor([totals[name] for name in SUMMED_TOTALS], dtype=torch.float64)
+        totals.update(zip(SUMMED_TOTALS, self.ranks.sum(own_sums).tolist(), strict=True))
+        totals["max_gap"] = self.ranks.max(totals["max_gap"])
+        return totals
 
-    def _check_agreement(self, sums: Sums) -> None:
-        mismatch = sums["mismatch"] / max(sums["fresh"], 1)
-        if math.isfinite(sums["loss"]) and mismatch > self._settings.max_mismatch:
+    def _estimate_spare_bytes(self, pack: Pack) -> float:
+        if self._dimensions is None:
+            return 0
+        return estimate_spare_gpu_bytes(self._dimensions, self.settings, len(pack.tokens))
+
+    def _check_mismatch(self, totals: Totals) -> None:
+        mismatch = _mean_mismatch(totals)
+        if math.isfinite(totals["loss"]) and mismatch > self.settings.max_mismatch:
             raise InputError(
                 f"with the same weights, the engine's logprobs are {mismatch:.3g} from the trainer's "
-                "on average. It must serve this model, unquantised, and give logprobs after temperature; "
-                "if that gap is expected, raise train.max_mismatch"
+                "on average. The engine must serve this model, unquantised, and give logprobs after "
+                "temperature; if that gap is expected, raise train.max_mismatch"
             )
 
 
-def _nothing(scores: Scores) -> Tensor:
-    """A loss of 0 that reaches every weight, as each rank's must."""
+def _mean_mismatch(totals: Totals) -> float:
+    return totals["mismatch"] / max(totals["on_policy_tokens"], 1)
+
+
+def _zero_loss(scores: TokenScores) -> Tensor:
+    """Return a loss of 0 that reaches every weight. Ranks would hang if one had no gradient for a weight."""
     return (scores.logprobs.sum() + scores.values.sum()) * 0
 
 
-def _tokens_unpacked(episode: Episode) -> int:
-    completions = sum(len(call.completion_token_ids) - 1 for call in episode.calls)
-    return sum(count_prompt_tokens(episode.calls)) + completions
+def _count_unpacked_tokens(episode: Episode) -> int:
+    """Return how many tokens would be computed if each model call were a sequence of its own."""
+    completion_tokens = sum(len(call.completion_token_ids) - 1 for call in episode.calls)
+    return sum(count_prompt_tokens(episode.calls)) + completion_tokens

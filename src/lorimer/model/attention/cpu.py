@@ -8,21 +8,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorimer.model.attention.segments import Segment, unbranched_stretches
+from lorimer.model.attention.segments import Segment, find_unbranched_stretches
 
 # Short stretches share a call, under a mask. A call costs about as much as this many scores.
 _CALL_COST = 4000
 _MOST_MASKED_QUERIES = 256
 
 
-def cpu_segments(ends: NDArray[np.int64], dtype: torch.dtype) -> list[Segment]:
+def plan_cpu_segments(ends: NDArray[np.int64], dtype: torch.dtype) -> list[Segment]:
     return [_segment(ends, start, stop, dtype) for start, stop in _key_ranges(ends)]
 
 
 def _key_ranges(ends: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
     start = 0
     reach = int(ends[0])
-    for first, stop in unbranched_stretches(ends)[1:]:
+    for first, stop in find_unbranched_stretches(ends)[1:]:
         end = int(ends[first])
         queries = max(reach, end) - start
         apart = (first - start) * (reach - start) + (stop - first) * (end - first) + _CALL_COST

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lorimer.model.attention.cuda_kernels import CudnnKernel, FlashKernel
 from lorimer.model.attention.flex import FlexPlan
-from lorimer.model.attention.plan import Plan
-from lorimer.model.attention.segments import Segment, SegmentPlan, unbranched_stretches
+from lorimer.model.attention.plan import AttentionPlan
+from lorimer.model.attention.segments import Segment, SegmentPlan, find_unbranched_stretches
 
 # Segments compute each score faster than FlexAttention does. It takes about this many scores to make up
 # for one more call of a kernel, and for joining one more result to a query's.
@@ -30,7 +30,7 @@ class CudaPlan:
     def __init__(self, ends: NDArray[np.int64], spare_bytes: float = 0) -> None:
         self._ends = ends
         self._spare_bytes = spare_bytes
-        self._plans: dict[tuple[torch.Size, ...], Plan] = {}
+        self._plans: dict[tuple[torch.Size, ...], AttentionPlan] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         shapes = (query.shape, key.shape, value.shape)
@@ -38,25 +38,25 @@ class CudaPlan:
             self._plans[shapes] = self._choose(query, key, value)
         return self._plans[shapes].attend(layer, query, key, value, scale)
 
-    def _choose(self, query: Tensor, key: Tensor, value: Tensor) -> Plan:
+    def _choose(self, query: Tensor, key: Tensor, value: Tensor) -> AttentionPlan:
         if not (has_long_stretches(self._ends) and _suits_flash(query, value)):
             return FlexPlan(self._ends, query.device)
         uses_cudnn = is_cudnn_usable(query.shape[1], key.shape[1], query.shape[3])
         # A model whose layers differ in shape has several plans, which must not each spend the spare memory.
         spare_bytes = 0 if self._plans else self._spare_bytes
-        return SegmentPlan(cuda_segments(self._ends, uses_cudnn), spare_bytes)
+        return SegmentPlan(plan_cuda_segments(self._ends, uses_cudnn), spare_bytes)
 
 
 def has_long_stretches(ends: NDArray[np.int64]) -> bool:
     """Return whether segments would be faster than FlexAttention on this tree."""
     scores = int((ends - np.arange(len(ends))).sum())
-    queries_of_stretches = [int(ends[start]) - start for start, _ in unbranched_stretches(ends)]
+    queries_of_stretches = [int(ends[start]) - start for start, _ in find_unbranched_stretches(ends)]
     return scores > _CALL_COST * len(queries_of_stretches) + _JOIN_COST * sum(queries_of_stretches)
 
 
-def cuda_segments(ends: NDArray[np.int64], uses_cudnn: bool) -> list[Segment]:
+def plan_cuda_segments(ends: NDArray[np.int64], uses_cudnn: bool) -> list[Segment]:
     segments = []
-    for start, stop in unbranched_stretches(ends):
+    for start, stop in find_unbranched_stretches(ends):
         keys = slice(start, stop)
         end = int(ends[start])
         if uses_cudnn and stop - start >= _FEWEST_KEYS_FOR_CUDNN:
@@ -90,7 +90,7 @@ def is_cudnn_usable(heads: int, key_heads: int, width: int) -> bool:
     @torch.enable_grad()
     def results(uses_cudnn: bool) -> list[Tensor]:
         query, key, value = (one.detach().requires_grad_() for one in inputs)
-        output = SegmentPlan(cuda_segments(ends, uses_cudnn)).attend(0, query, key, value, None)
+        output = SegmentPlan(plan_cuda_segments(ends, uses_cudnn)).attend(0, query, key, value, None)
         return [output, *torch.autograd.grad(output, (query, key, value), gradient.transpose(1, 2))]
 
     expected = results(uses_cudnn=False)

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 TREE_ATTENTION = "lorimer_tree"
 
 
-class Plan(Protocol):
+class AttentionPlan(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """From [1, heads, nodes, dim] to [1, nodes, heads, dim]."""
 
@@ -25,7 +25,7 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_plan: Plan,
+    tree_plan: AttentionPlan,
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:

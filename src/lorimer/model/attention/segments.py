@@ -46,7 +46,7 @@ class Segment:
     kernel: Kernel
 
 
-def unbranched_stretches(ends: NDArray[np.int64]) -> list[tuple[int, int]]:
+def find_unbranched_stretches(ends: NDArray[np.int64]) -> list[tuple[int, int]]:
     """Return where each stretch starts and stops. The nodes of a stretch have the same descendants."""
     branch_points = (np.flatnonzero(np.diff(ends)) + 1).tolist()
     return list(pairwise([0, *branch_points, len(ends)]))

@@ -19,7 +19,7 @@ from transformers import AutoModelForImageTextToText, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from lorimer.core.errors import InputError, LorimerError, first_line
-from lorimer.model.architecture import empty_model
+from lorimer.model.architecture import build_empty_model
 from lorimer.model.loading.source import list_weight_files
 from lorimer.model.loading.tensor_checks import Shape, refuse_faults
 from lorimer.model.loading.tensor_files import map_tensors, read_header
@@ -42,10 +42,12 @@ class ModelLayout:
         self._headers = {file: read_header(file) for file in list_weight_files(folder)}
         self.stored = {name: tensor for header in self._headers.values() for name, tensor in header.items()}
         self._check_causal()
-        with explaining_load(folder):
-            self.skeleton = empty_model(self.config)
+        with explain_load_errors(folder):
+            self.skeleton = build_empty_model(self.config)
             is_part = type(self.skeleton.config) is not type(self.config)
-            self._whole = empty_model(self.config, AutoModelForImageTextToText) if is_part else self.skeleton
+            self._whole = (
+                build_empty_model(self.config, AutoModelForImageTextToText) if is_part else self.skeleton
+            )
             # Only its quantiser knows which tensors a quantised model should have.
             if not self._quantisation:
                 self._check_whole(is_part)
@@ -85,11 +87,11 @@ class ModelLayout:
         self._check_floating_point()
         self._check_shards_agree()
         for names in tied:
-            self._check_tied(list(self.as_stored(names)))
+            self._check_tied(list(self.convert_to_stored(names)))
 
     def _check_floating_point(self) -> None:
         """transformers would take a quantised model's integers for the weights themselves."""
-        for name, tensor in self.as_stored(self.skeleton.state_dict()).items():
+        for name, tensor in self.convert_to_stored(self.skeleton.state_dict()).items():
             dtype = self.stored[name].dtype
             if tensor.is_floating_point() and not dtype.is_floating_point:
                 raise InputError(
@@ -153,12 +155,12 @@ class ModelLayout:
         untied = {name: one for own in groups if len(own) == 1 for name, one in own.items()}
         lost = [name for name in self._reverted(untied) if not self._stored_name(name)]
         for tied in groups:
-            if len(tied) > 1 and not self.as_stored(tied):
+            if len(tied) > 1 and not self.convert_to_stored(tied):
                 lost.extend(tied)
         problem = f"transformers cannot write {self.folder} back under its own names, so it cannot be trained"
         refuse_faults(problem, lost)
 
-    def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def convert_to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Gives some of the model's tensors as the folder has them: renamed, and with fused experts apart.
 
         Of the names of a tied weight, only those that the folder has are kept.
@@ -180,7 +182,7 @@ class ModelLayout:
     @cached_property
     def loaded_names(self) -> list[str]:
         """The names in the folder of the tensors that the model holds."""
-        return list(self.as_stored(self.skeleton.state_dict()))
+        return list(self.convert_to_stored(self.skeleton.state_dict()))
 
     def map_unloaded(self) -> dict[str, Tensor]:
         """Gives the tensors that the model does not hold, such as a vision tower.
@@ -204,7 +206,7 @@ class ModelLayout:
 
 
 @contextmanager
-def explaining_load(folder: Path) -> Iterator[None]:
+def explain_load_errors(folder: Path) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
@@ -241,6 +243,6 @@ def _decoder_path(model: PreTrainedModel) -> str:
 def inspect_model_folder(folder: Path) -> ModelLayout:
     """Refuses a folder whose tensors or tokenizer do not match its config."""
     layout = ModelLayout(folder)
-    with explaining_load(folder):
+    with explain_load_errors(folder):
         check_vocabulary(load_tokenizer(folder), layout.config)
     return layout

@@ -30,7 +30,7 @@ def _read(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def updated_config(original: bytes, architecture: str, dtype: str | None) -> bytes:
+def update_config_json(original: bytes, architecture: str, dtype: str | None) -> bytes:
     """Gives config.json with that `architecture` if it names none, and with any new `dtype`."""
     config = json.loads(original)
     config["architectures"] = config.get("architectures") or [architecture]

@@ -1,4 +1,4 @@
-"""This module says where a run's sandboxes and model servers run: on this machine, or in a cluster's pods."""
+"""This module says where a run's sandboxes, model servers and ranks run: on this machine, or in pods."""
 
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
@@ -12,7 +12,9 @@ from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.base import Store
 
 if TYPE_CHECKING:
+    from lorimer.pipeline.launch.launcher import TrainerSpec
     from lorimer.rollout.black_box import BlackBox
+    from lorimer.training.distributed.reports import ReportSource
 
 
 class Platform(Protocol):
@@ -28,6 +30,9 @@ class Platform(Protocol):
 
     def start_servers(self, name: str, arguments: list[str]) -> AbstractContextManager[str]:
         """Run `lorimer engine` with these arguments. The block gets the replicas' addresses."""
+
+    def start_ranks(self, spec: "TrainerSpec") -> AbstractContextManager["ReportSource"]:
+        """Run a trainer's ranks under torchrun. The block gets their reports."""
 
 
 class LocalPlatform:
@@ -53,6 +58,11 @@ class LocalPlatform:
         config = self._run.config
         variables = [engine_variables(config, replica) for replica in range(config.engine.replicas)]
         return run_local_servers(arguments, variables, self._progress.warn)
+
+    def start_ranks(self, spec: "TrainerSpec") -> AbstractContextManager["ReportSource"]:
+        from lorimer.pipeline.launch.launcher import run_local_ranks
+
+        return run_local_ranks(self._run, spec)
 
 
 class ClusterPlatform:
@@ -100,6 +110,11 @@ class ClusterPlatform:
             run.config.pending_timeouts,
             self._progress.say,
         )
+
+    def start_ranks(self, spec: "TrainerSpec") -> AbstractContextManager["ReportSource"]:
+        from lorimer.pipeline.launch.pods import run_ranks_in_pods
+
+        return run_ranks_in_pods(self._run, spec, self.stage_pod, self._progress)
 
 
 def cache_store(run: Run) -> Store:

@@ -14,7 +14,7 @@ from lorimer.pipeline.context.run_context import RunContext, build_context
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.weight_feed import SharedWeights
 from lorimer.pipeline.stages.rollout import finish_rollout, lead_rollouts
-from lorimer.pipeline.stages.train import learning, train
+from lorimer.pipeline.stages.train import in_process_training, train
 
 
 def rollout_and_train(context: RunContext, round_number: int) -> None:
@@ -37,15 +37,13 @@ def _take_turns(context: RunContext, round_number: int) -> None:
     from lorimer.rollout.samplers import EmbeddedSampler
 
     rollout_loop = RolloutLoop(context, round_number, SharedWeights())
-    with learning(context, round_number) as trainer:
+    with in_process_training(context, round_number) as trainer:
 
         def sample_batch(step: int) -> None:
             label = f"round {round_number}, step {step}/{context.config.train.steps}: rollout"
-            rollout_loop.make_batches(EmbeddedSampler(trainer.worker.policy, trainer.version), label, step)
+            rollout_loop.make_batches(EmbeddedSampler(trainer.policy, trainer.weight_version), label, step)
 
-        while trainer.steps_done < context.run.last_step(round_number):
-            sample_batch(trainer.steps_done + 1)
-            trainer.learn()
+        trainer.run(sample_batch)
         finish_rollout(context, round_number)
         trainer.finish()
 

@@ -18,7 +18,7 @@ def check_rewards_vary(run: Run, round_number: int, step: int) -> None:
     for index in reversed(range(steps_taken - settings.flat_steps, steps_taken)):
         rounds_before, steps_before = divmod(index, settings.steps)
         scores = run.load_scores(run.batch_key(rounds_before + 1, steps_before + 1))
-        if _has_signal(scores, within_groups=settings.algorithm != "ppo"):
+        if _has_signal(scores, within_groups=settings.compares_within_groups):
             return
         passed += sum(episode.passed for episode in scores.episodes)
         total += len(scores.episodes)

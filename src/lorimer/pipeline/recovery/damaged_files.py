@@ -13,7 +13,7 @@ from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME
 from lorimer.runs.run import Run
 from lorimer.store.ledger import MANIFEST, STARTED, WorkUnit
-from lorimer.training.brief import STATE_INDEX
+from lorimer.training.checkpoints import STATE_INDEX
 
 _STATE = "state"
 _CHECKPOINT_PREFIX = "checkpoint-"

@@ -1,68 +1,114 @@
-"""The optional warm-start stage: supervised learning from oracle solutions, or from a teacher model."""
+"""The optional warm-start stage does supervised learning on oracle solutions, or on a teacher's episodes."""
 
+from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, LorimerError, NonRetryableError
-from lorimer.core.records import Batch
+from lorimer.core.records import Batch, Episode
 from lorimer.core.wording import format_count
+from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import WARM_START, plan_training_groups
-from lorimer.pipeline.loop.trainers import keep_model, trainer_of
+from lorimer.pipeline.launch.launcher import WARM_START_ROUND, launch_ranks, open_in_process_trainer
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.runs import outputs
 from lorimer.store.ledger import WorkUnit
 
+if TYPE_CHECKING:
+    from lorimer.training.trainer import Trainer
+
 
 def warm_start(context: RunContext) -> None:
-    if step := context.run.graph.warm_start:
-        context.run.ledger.run_once(step, lambda: _imitate(context, step))
+    """Record demonstrations and train the base model on them, if the run has a warm start."""
+    unit = context.run.graph.warm_start
+    if unit:
+        context.run.ledger.run_once(unit, lambda: _demonstrate_and_train(context, unit))
 
 
-def _imitate(context: RunContext, step: WorkUnit) -> None:
+def learn_from_demonstrations(
+    context: RunContext, trainer: "Trainer", on_step: Callable[[int], None]
+) -> None:
+    """Train on the stored demonstrations and save the model. Every rank runs this.
+
+    `on_step` is called on rank 0 after each step, with the number of demonstrations that it learnt from.
+    """
+    from lorimer.training.checkpoints.model_files import save_model
+
+    run = context.run
+    unit = run.graph.warm_start
+    assert unit
+    demonstrations = run.load(unit / outputs.DEMONSTRATIONS, Batch).episodes
+    batch_size = context.config.warm_start.batch_size
+
+    for step, start in enumerate(range(0, len(demonstrations), batch_size), 1):
+        episodes = demonstrations[start : start + batch_size]
+        metrics = trainer.train_on_demonstrations(episodes)
+        if metrics.skipped:
+            raise NonRetryableError("the warm start's loss is not finite; lower warm_start.learning_rate")
+        if trainer.ranks.is_first:
+            run.save(unit / outputs.update_name(step), metrics)
+            on_step(len(episodes))
+
+    trainer.ranks.run_on_first(lambda: run.own_files.protect_user_files(unit / outputs.MODEL))
+    save_model(trainer, run.store, unit / outputs.MODEL)
+
+
+def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
     from lorimer.rollout.demonstrations import Teacher
 
-    run, config, wanted = context.run, context.config, context.config.warm_start
-    teacher = Teacher(wanted.teacher) if wanted.teacher.url else None
-    if not (pool := [entry for entry in run.pool(0) if teacher or entry.verified]):
+    run = context.run
+    settings = context.config.warm_start
+    teacher = Teacher(settings.teacher) if settings.teacher.url else None
+    pool = [task for task in run.pool(0) if teacher or task.verified]
+    if not pool:
         raise InputError(
             "warm_start.demonstrations: no task has a solution to show; name a teacher, or set it to 0"
         )
-    groups = list(islice(plan_training_groups(run, pool, 1, WARM_START), wanted.demonstrations))
+    groups = list(islice(plan_training_groups(run, pool, 1, WARM_START), settings.demonstrations))
+
     with context.progress.phase("warm start", "imitation", len(groups)) as advance:
-        played = context.rollouts(context.checkpoints.tokenizer).run(
-            groups, demonstrator=teacher or demonstrate_oracle, journal=run.open_journal(step, "all")
+        batch = context.rollouts(context.checkpoints.tokenizer).run(
+            groups, demonstrator=teacher or demonstrate_oracle, journal=run.open_journal(unit, "all")
         )
-        passed = [episode for episode in played.episodes if episode.passed]
+        passed = [episode for episode in batch.episodes if episode.passed]
         if teacher and not passed:
             raise LorimerError(f"the teacher passed none of its {len(groups)} episodes")
-        run.save_batch(key := step / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
-        plain = {"learning_rate": wanted.learning_rate, "algorithm": "grpo"}  # no value head
-        with trainer_of(
-            context, context.checkpoints.key(run.graph.checkpoints[0]), config.train.model_copy(update=plain)
-        ) as worker:
-            for number, start in enumerate(range(0, len(passed), wanted.batch_size), 1):
-                update = worker.imitate(key, start, start + wanted.batch_size)
-                if update.skipped:
-                    raise NonRetryableError(
-                        "the warm start's loss is not finite; lower warm_start.learning_rate"
-                    )
-                run.save(step / outputs.update_name(number), update)
-                for _ in passed[start : start + wanted.batch_size]:
-                    advance()
-            run.own_files.protect_user_files(step / outputs.MODEL)
-            keep_model(context, worker, step / outputs.MODEL)
+        run.save_batch(unit / outputs.DEMONSTRATIONS, Batch(groups=[[episode] for episode in passed]))
+        _train(context, unit, advance)
+
     context.progress.say(f"warm start: learnt from {format_count(len(passed), 'demonstration')}")
-    if played.dropped:
-        context.progress.warn(f"warm start: {played.loss_notice}")
-    if failed := len(played.episodes) - len(passed):
+    if batch.dropped:
+        context.progress.warn(f"warm start: {batch.loss_notice}")
+    failed_count = len(batch.episodes) - len(passed)
+    if failed_count:
         cause = "the teacher did" if teacher else "typed as commands, their solutions do"
         context.progress.warn(
-            f"{failed} of {len(groups)} demonstrations were left out: "
+            f"{failed_count} of {len(groups)} demonstrations were left out: "
             f"{cause} not pass within an episode's limits"
         )
-    longest = max((len(call.completion_token_ids) for one in passed for call in one.calls), default=0)
-    if longest > config.episode.reply_tokens:
+    _warn_of_long_replies(context, passed)
+
+
+def _train(context: RunContext, unit: WorkUnit, advance: Callable[[], None]) -> None:
+    def on_step(demonstration_count: int) -> None:
+        for _ in range(demonstration_count):
+            advance()
+
+    if isinstance(context.engine, InProcessEngine):
+        with open_in_process_trainer(context, WARM_START_ROUND, unit / outputs.MODEL) as trainer:
+            learn_from_demonstrations(context, trainer, on_step)
+    else:
+        with launch_ranks(context, WARM_START_ROUND, on_step) as ranks:
+            ranks.wait()
+
+
+def _warn_of_long_replies(context: RunContext, demonstrations: Sequence[Episode]) -> None:
+    lengths = [len(call.completion_token_ids) for episode in demonstrations for call in episode.calls]
+    longest = max(lengths, default=0)
+    limit = context.config.episode.reply_tokens
+    if longest > limit:
         context.progress.warn(
             f"a demonstration has a reply of {longest} tokens, which the model cannot repeat while "
-            f"episode.reply_tokens is {config.episode.reply_tokens}"
+            f"episode.reply_tokens is {limit}"
         )

@@ -1,16 +1,26 @@
-"""GSPO (arXiv 2507.18071): one ratio for a whole reply, the geometric mean of its tokens' ratios.
+"""This module holds GSPO (arXiv 2507.18071), which is GRPO with one probability ratio for a whole reply."""
 
-When an engine and a trainer send a token to different experts, its own ratio can be far off.
-"""
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from lorimer.training.algorithms.grpo import GRPO
 
-CLIP = (3e-4, 4e-4)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def reply_means(log_ratios: Tensor, replies: Tensor) -> Tensor:
-    """For each token, the mean over the tokens that have its number in `replies`."""
-    numbers, index = replies.unique(return_inverse=True)
-    sums = log_ratios.new_zeros(len(numbers)).index_add(0, index, log_ratios)
-    means: Tensor = sums / index.bincount()
-    return means[index]
+class GSPO(GRPO):
+    """GSPO gives each token the geometric mean of the ratios in its reply.
+
+    This suits a mixture of experts. When the engine and the trainer route a token to different experts,
+    that token's own ratio can be far off.
+    """
+
+    name = "gspo"
+    default_clip = (3e-4, 4e-4)
+    default_average = "episode"
+
+    def pool_log_ratios(self, log_ratios: "Tensor", reply_ids: "Tensor") -> "Tensor":
+        replies, reply_of_token = reply_ids.unique(return_inverse=True)
+        sums = log_ratios.new_zeros(len(replies)).index_add(0, reply_of_token, log_ratios)
+        means: Tensor = sums / reply_of_token.bincount()
+        return means[reply_of_token]

@@ -1,9 +1,10 @@
-"""All that a trainer needs to go on exactly: float32 weights and AdamW's moments, as whole tensors.
+"""This module saves and loads a trainer's state: its float32 weights and AdamW's moments.
 
-So it opens on any number of ranks, at any ZeRO stage. Ranks take turns to write and read its parts.
+The tensors are stored unsharded, so a state loads on any number of ranks and at any ZeRO stage. They are
+grouped into parts, which the ranks take turns to write and to read.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
@@ -13,169 +14,211 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorimer.core.errors import Damaged, InputError, LorimerError, NonRetryableError
+from lorimer.core.errors import Damaged, InputError, LorimerError
 from lorimer.core.records import Document
-from lorimer.model.architecture import modules_for_other_media
+from lorimer.model.architecture import find_non_text_modules
 from lorimer.model.loading.tensor_checks import check_shapes
 from lorimer.model.loading.tensor_files import read_header, save_tensors
 from lorimer.store.base import Store
 from lorimer.store.checksums import verify_checksums, write_checksums
 from lorimer.store.documents import load, save
-from lorimer.training.brief import STATE_INDEX
-from lorimer.training.distributed.zero import deepspeed, shape_of
+from lorimer.training.checkpoints import STATE_INDEX
+from lorimer.training.checkpoints.model_files import check_finite
+from lorimer.training.distributed.zero import deepspeed, get_full_shape
 from lorimer.training.trainer import Trainer
 
-_FILE = "tensors.safetensors"
-_WEIGHT, _MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
-_PART_ELEMENTS = 1 << 24
+_TENSORS_FILE = "tensors.safetensors"
+_WEIGHT = "weight"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_ELEMENTS_PER_PART = 1 << 24
 
 
 class StateIndex(Document):
-    """Written last. `parts` name the parameters in each."""
+    """A StateIndex names the parameters in each part of a state. It is written after all the parts."""
 
     optimizer_steps: int
     parts: list[list[str]]
 
+    @property
+    def moments(self) -> tuple[str, ...]:
+        """The moments that the state holds. AdamW has none before its first step."""
+        return _MOMENTS if self.optimizer_steps else ()
 
-class State:
+
+class TrainerState:
+    """A TrainerState moves a trainer's state to and from a store. Every rank must make the same calls."""
+
     def __init__(self, trainer: Trainer, store: Store) -> None:
-        self._trainer, self._ranks, self._store = trainer, trainer.ranks, store
-        self._parameters = {name: one for name, one in trainer.scorer.named_parameters() if one.requires_grad}
+        self._trainer = trainer
+        self._ranks = trainer.ranks
+        self._store = store
+        self._parameters = {
+            name: parameter
+            for name, parameter in trainer.scorer.named_parameters()
+            if parameter.requires_grad
+        }
         self._uploader = ThreadPoolExecutor(1, "checkpoint")
         self._upload: Future[None] | None = None
 
-    def save(self, key: str, older: Sequence[str] = ()) -> None:
-        """Returns once it is on this machine's disk. When all of it is in the store, `older` keys go."""
-        self.wait()
-        steps = max((int(own["step"]) for own in self._trainer.optimizer.state.values() if own), default=0)
-        index = StateIndex(optimizer_steps=steps, parts=list(self._parts()))
-        if self._ranks.rank == 0:
+    def save(self, key: str, replaces: Sequence[str] = ()) -> None:
+        """Write the state to this machine's disk, and start uploading it in the background.
+
+        The states that it `replaces` are removed once all of the new one is in the store.
+        """
+        self.wait_for_upload()
+        step_counts = [int(state["step"]) for state in self._trainer.optimizer.state.values() if state]
+        index = StateIndex(optimizer_steps=max(step_counts, default=0), parts=self._plan_parts())
+        if self._ranks.is_first:
             self._store.remove(key)
         self._ranks.barrier()
-        with ExitStack() as folders:
-            kinds, size = (_WEIGHT, *(_MOMENTS if steps else ())), self._ranks.size
-            for first in range(0, len(index.parts), size):
-                own = {}
-                for rank, names in enumerate(index.parts[first : first + size]):
-                    for name, kind in product(names, kinds):
-                        tensor = self._get(name, kind)
-                        if rank == self._ranks.rank:
-                            own[f"{kind}.{name}"] = tensor.cpu()
-                if own:  # all write at once
-                    folder = folders.enter_context(
-                        self._store.new_folder(f"{key}/part-{first + self._ranks.rank}")
-                    )
-                    save_tensors(own, folder / _FILE)
-                    folders.callback(write_checksums, folder)
-            self._upload = self._uploader.submit(self._finish, folders.pop_all(), key, index, older)
 
-    def wait(self) -> None:
-        upload, self._upload = self._upload, None
+        with ExitStack() as uploads:
+            for first_part in range(0, len(index.parts), self._ranks.size):
+                tensors = self._gather_own_part(index, first_part)
+                if tensors:
+                    part_key = _part_key(key, first_part + self._ranks.rank)
+                    folder = uploads.enter_context(self._store.new_folder(part_key))
+                    save_tensors(tensors, folder / _TENSORS_FILE)
+                    uploads.callback(write_checksums, folder)
+            self._upload = self._uploader.submit(self._finish_save, uploads.pop_all(), key, index, replaces)
+
+    def wait_for_upload(self) -> None:
+        """Return once this rank has uploaded the latest state, or raise the error that stopped it."""
+        upload = self._upload
+        self._upload = None
         if upload:
             upload.result()
 
     def load(self, key: str) -> None:
-        index = self._without_other_media(load(self._store, f"{key}/{STATE_INDEX}", StateIndex))
+        """Load a state into a trainer that has not taken a step yet."""
+        index = self._drop_non_text_parameters(load(self._store, f"{key}/{STATE_INDEX}", StateIndex))
         if {name for part in index.parts for name in part} != self._parameters.keys():
             raise InputError(f"{self._store.locate(key)} is the state of another model")
+        # This downloads the parts, on all ranks at once.
         for number in range(self._ranks.rank, len(index.parts), self._ranks.size):
-            self._check_part(f"{key}/part-{number}", index.parts[number], index)  # all download at once
-        self._set_all(key, index, (_WEIGHT,))
+            self._check_part(key, number, index)
+
+        self._load_tensors(key, index, [_WEIGHT])
         # This also copies the float32 weights to those that the model computes with.
-        self._trainer.step_in_place()
-        self._set_all(key, index, _MOMENTS if index.optimizer_steps else ())
-        for own in self._trainer.optimizer.state.values():
-            own["step"].fill_(index.optimizer_steps)
+        self._trainer.take_empty_step()
+        self._load_tensors(key, index, index.moments)
+        for state in self._trainer.optimizer.state.values():
+            state["step"].fill_(index.optimizer_steps)
         self._store.release(key)
 
-    def _without_other_media(self, index: StateIndex) -> StateIndex:
-        """Release 0.1.0 also stored Gemma 3's vision tower, which no gradient had reached."""
-        unreached = modules_for_other_media(self._trainer.policy.model)
-        modules = self._trainer.scorer.named_modules()
-        prefixes = tuple(f"{name}." for name, module in modules if module in unreached)
-        parts = [[name for name in part if not name.startswith(prefixes)] for part in index.parts]
-        return index.model_copy(update={"parts": parts})
+    def _plan_parts(self) -> list[list[str]]:
+        parts: list[list[str]] = []
+        elements = _ELEMENTS_PER_PART
+        for name, parameter in self._parameters.items():
+            if elements >= _ELEMENTS_PER_PART:
+                parts.append([])
+                elements = 0
+            parts[-1].append(name)
+            elements += get_full_shape(parameter).numel()
+        return parts
 
-    def _check_part(self, key: str, names: Sequence[str], index: StateIndex) -> None:
-        place = self._store.locate(key)
-        if not self._store.exists(f"{key}/{_FILE}"):
-            raise Damaged(place, "it is missing")
-        file = verify_checksums(self._store.folder(key), place) / _FILE
-        kinds = (_WEIGHT, *(_MOMENTS if index.optimizer_steps else ()))
-        wanted = {f"{kind}.{name}": shape_of(self._parameters[name]) for name in names for kind in kinds}
-        try:
-            found = {name: tensor.shape for name, tensor in read_header(file).items() if name in wanted}
-            check_shapes("its tensors are not those of this model", found, wanted)
-        except InputError as error:
-            raise Damaged(place, str(error)) from error
+    def _gather_own_part(self, index: StateIndex, first_part: int) -> dict[str, Tensor]:
+        """Gather one part for each rank, and return this rank's. Then all ranks can write at once."""
+        own_tensors = {}
+        for writer, names in enumerate(index.parts[first_part : first_part + self._ranks.size]):
+            for name, kind in product(names, [_WEIGHT, *index.moments]):
+                tensor = self._gather_tensor(name, kind)
+                if writer == self._ranks.rank:
+                    own_tensors[f"{kind}.{name}"] = tensor.cpu()
+        return own_tensors
 
-    def _finish(self, folders: ExitStack, key: str, index: StateIndex, older: Sequence[str]) -> None:
+    def _gather_tensor(self, name: str, kind: str) -> Tensor:
+        parameter = self._parameters[name]
+        if not self._trainer.zero.stage:
+            value = self._find_unsharded(parameter, kind)
+            if value is None:
+                value = torch.zeros_like(parameter)
+        elif kind == _WEIGHT:
+            value = deepspeed.utils.safe_get_full_fp32_param(parameter)
+        else:
+            value = deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
+        check_finite(name, value.detach())
+        return value.detach().contiguous()
+
+    def _find_unsharded(self, parameter: Tensor, kind: str) -> Tensor | None:
+        """Return the weight or one of its moments. A parameter that has had no gradient has no moments."""
+        if kind == _WEIGHT:
+            return parameter
+        moment: Tensor | None = self._trainer.optimizer.state[parameter].get(kind)
+        return moment
+
+    def _finish_save(self, uploads: ExitStack, key: str, index: StateIndex, replaces: Sequence[str]) -> None:
         try:
-            folders.close()
+            uploads.close()
         except BaseException:
             self._ranks.all_in_background(False)
             raise
         if not self._ranks.all_in_background(True):
             raise LorimerError(f"another rank could not write its part of {self._store.locate(key)}")
-        if self._ranks.rank == 0:
+
+        if self._ranks.is_first:
             save(self._store, f"{key}/{STATE_INDEX}", index)
-            for one in older:
-                self._store.remove(f"{one}/{STATE_INDEX}")
-                self._store.remove(one)
+            for older_key in replaces:
+                # The index goes first, so that a half-removed state does not look complete.
+                self._store.remove(f"{older_key}/{STATE_INDEX}")
+                self._store.remove(older_key)
 
-    def _parts(self) -> Iterator[list[str]]:
-        part: list[str] = []
-        size = 0
-        for name, parameter in self._parameters.items():
-            part.append(name)
-            size += shape_of(parameter).numel()
-            if size >= _PART_ELEMENTS:
-                yield part
-                part, size = [], 0
-        yield from filter(None, [part])
+    def _drop_non_text_parameters(self, index: StateIndex) -> StateIndex:
+        """Leave out Gemma 3's vision tower, which release 0.1.0 stored although no gradient reached it."""
+        non_text = find_non_text_modules(self._trainer.policy.model)
+        modules = self._trainer.scorer.named_modules()
+        prefixes = tuple(f"{name}." for name, module in modules if module in non_text)
+        parts = [[name for name in part if not name.startswith(prefixes)] for part in index.parts]
+        return index.model_copy(update={"parts": parts})
 
-    def _get(self, name: str, kind: str) -> Tensor:
-        parameter = self._parameters[name]
-        if not self._trainer.backend.stage:
-            value = parameter if kind == _WEIGHT else self._trainer.optimizer.state[parameter].get(kind)
-            value = torch.zeros_like(parameter) if value is None else value
-        elif kind == _WEIGHT:
-            value = deepspeed.utils.safe_get_full_fp32_param(parameter)
-        else:
-            value = deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
-        if not value.detach().sum().isfinite():
-            raise NonRetryableError(
-                f"{name} is no longer finite, so it was not saved; lower train.learning_rate"
-            )
-        return value.detach().contiguous()
+    def _check_part(self, key: str, number: int, index: StateIndex) -> None:
+        part_key = _part_key(key, number)
+        location = self._store.locate(part_key)
+        if not self._store.exists(f"{part_key}/{_TENSORS_FILE}"):
+            raise Damaged(location, "it is missing")
+        file = verify_checksums(self._store.folder(part_key), location) / _TENSORS_FILE
 
-    def _set_all(self, key: str, index: StateIndex, kinds: Sequence[str]) -> None:
+        expected = {
+            f"{kind}.{name}": get_full_shape(self._parameters[name])
+            for name, kind in product(index.parts[number], [_WEIGHT, *index.moments])
+        }
+        try:
+            stored = {name: tensor.shape for name, tensor in read_header(file).items() if name in expected}
+            check_shapes("its tensors are not those of this model", stored, expected)
+        except InputError as error:
+            raise Damaged(location, str(error)) from error
+
+    def _load_tensors(self, key: str, index: StateIndex, kinds: Sequence[str]) -> None:
+        """Have one rank read each part, and broadcast its tensors to the others."""
         for number, names in enumerate(index.parts):
             reader = number % self._ranks.size
-            is_own = reader == self._ranks.rank
-            saved = load_file(self._store.folder(f"{key}/part-{number}") / _FILE) if is_own else {}
-            for name in names:
-                for kind in kinds:
-                    value = (
-                        saved[f"{kind}.{name}"] if is_own else torch.empty(shape_of(self._parameters[name]))
-                    )
-                    self._set(self._parameters[name], kind, self._ranks.from_rank(reader, value))
+            is_reader = reader == self._ranks.rank
+            saved = load_file(self._store.folder(_part_key(key, number)) / _TENSORS_FILE) if is_reader else {}
+            for name, kind in product(names, kinds):
+                parameter = self._parameters[name]
+                value = saved[f"{kind}.{name}"] if is_reader else torch.empty(get_full_shape(parameter))
+                self._set_tensor(parameter, kind, self._ranks.broadcast(value, reader))
 
     @torch.no_grad()
-    def _set(self, parameter: Tensor, kind: str, value: Tensor) -> None:
-        stage = self._trainer.backend.stage
+    def _set_tensor(self, parameter: Tensor, kind: str, value: Tensor) -> None:
+        stage = self._trainer.zero.stage
         if not stage:
-            target = parameter if kind == _WEIGHT else self._trainer.optimizer.state[parameter].get(kind)
+            target = self._find_unsharded(parameter, kind)
             if target is not None:
                 target.copy_(value)
         elif stage == 3:
-            # DeepSpeed's setter for whole tensors fails on one that does not divide among the ranks.
-            share = pad(value.flatten(), (0, -value.numel() % self._ranks.size)).chunk(self._ranks.size)
+            # DeepSpeed's setter for full tensors fails on one that does not divide among the ranks.
+            padded = pad(value.flatten(), (0, -value.numel() % self._ranks.size))
+            shard = padded.chunk(self._ranks.size)[self._ranks.rank]
             if kind == _WEIGHT:
-                deepspeed.utils.safe_set_local_fp32_param(parameter, share[self._ranks.rank])
+                deepspeed.utils.safe_set_local_fp32_param(parameter, shard)
             else:
-                deepspeed.utils.safe_set_local_optimizer_state(parameter, share[self._ranks.rank], kind)
+                deepspeed.utils.safe_set_local_optimizer_state(parameter, shard, kind)
         elif kind == _WEIGHT:
             deepspeed.utils.safe_set_full_fp32_param(parameter, value)
         else:
             deepspeed.utils.safe_set_full_optimizer_state(parameter, value, kind)
+
+
+def _part_key(state_key: str, number: int) -> str:
+    return f"{state_key}/part-{number}"

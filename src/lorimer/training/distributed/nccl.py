@@ -1,4 +1,4 @@
-"""Full weights from the trainer's GPUs to vLLM's, by vLLM's own NCCL sender."""
+"""This module sends full weights from the trainer's GPUs to vLLM's, by vLLM's own NCCL sender."""
 
 import os
 import socket
@@ -17,24 +17,28 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NC
 from lorimer.core.errors import LorimerError
 from lorimer.inference.weight_sync import WeightSyncClient
 from lorimer.model.policy import Policy
-from lorimer.training.checkpoints.model_files import published_shapes, published_tensors
+from lorimer.training.checkpoints.model_files import gather_weights, list_weight_shapes
 
 
 class NcclSender:
-    """Every rank makes one and calls `send`. The first rank and all the replicas' GPUs form one group."""
+    """An NcclSender joins rank 0 and the GPUs of all replicas in one NCCL group.
 
-    def __init__(self, policy: Policy, control: WeightSyncClient, rank: int) -> None:
-        self.control = control
-        sizes = (
-            []
-            if rank
-            else control.map_replicas(lambda base: control.call(base, "POST", "/transfer/size")["world_size"])
-        )
-        self._client = _Client(control, sizes)
-        address, port = _own_address(control.replicas[0])
-        info = NCCLTrainerInitInfo(address, port, 1 + sum(sizes), rank=rank)
+    Every rank must create one and call `send`, because every rank helps to gather the weights.
+    """
+
+    def __init__(self, policy: Policy, servers: WeightSyncClient, rank: int) -> None:
+        self.servers = servers
+
+        def count_gpus(replica: str) -> int:
+            gpus: int = servers.call(replica, "POST", "/transfer/size")["world_size"]
+            return gpus
+
+        replica_gpus = servers.map_replicas(count_gpus) if rank == 0 else []
+        self._client = _TransferClient(servers, replica_gpus)
+        address, port = _choose_own_address(servers.replicas[0])
+        info = NCCLTrainerInitInfo(address, port, 1 + sum(replica_gpus), rank=rank)
         self._engine = NCCLTrainerWeightTransferEngine.trainer_init(
-            info, client=self._client, source=_Source(policy)
+            info, client=self._client, source=_PolicyWeights(policy)
         )
 
     def send(self, version: int) -> None:
@@ -42,17 +46,17 @@ class NcclSender:
         self._engine.send_weights()
 
 
-class _Source(WeightSource):  # type: ignore[misc]
+class _PolicyWeights(WeightSource):  # type: ignore[misc]
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
 
     def metadata(self) -> list[ParamMeta]:
-        shapes = published_shapes(self._policy)
+        shapes = list_weight_shapes(self._policy)
         return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in shapes.items()]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        """vLLM takes these on two streams in turn, so each is a copy that no other stream still works on."""
-        for name, tensor in published_tensors(self._policy):
+        """Yield copies that no CUDA stream still works on, because vLLM takes them on two streams in turn."""
+        for name, tensor in gather_weights(self._policy):
             _finish_gpu_work()
             copy = tensor.clone()
             _finish_gpu_work()
@@ -64,42 +68,47 @@ def _finish_gpu_work() -> None:
         torch.cuda.current_stream().synchronize()
 
 
-class _Client:
-    """vLLM's own knows one server, and no key."""
+class _TransferClient:
+    """A _TransferClient stands in for vLLM's own client, which knows only one server and sends no key."""
 
-    def __init__(self, control: WeightSyncClient, sizes: list[int]) -> None:
+    def __init__(self, servers: WeightSyncClient, replica_gpus: list[int]) -> None:
         self.version = 0
-        self._control = control
-        self._offsets = dict(zip(control.replicas, accumulate(sizes, initial=1), strict=False))
+        self._servers = servers
+        # In the NCCL group, the trainer has rank 0 and the replicas' GPUs follow it.
+        self._rank_offsets = dict(zip(servers.replicas, accumulate(replica_gpus, initial=1), strict=False))
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        def init(base: str) -> None:
-            body = {"init_info": init_info | {"rank_offset": self._offsets[base]}}
-            self._control.call(base, "POST", "/transfer/init", orjson.dumps(body))
+        def join_group(replica: str) -> None:
+            body = {"init_info": init_info | {"rank_offset": self._rank_offsets[replica]}}
+            self._servers.call(replica, "POST", "/transfer/init", orjson.dumps(body))
 
-        self._control.post_to_each("/transfer/shutdown")  # of an earlier trainer's group
-        self._control.map_replicas(init)
+        self._servers.post_to_each("/transfer/shutdown")  # they may still be in an earlier trainer's group
+        self._servers.map_replicas(join_group)
 
     def start_weight_update(self) -> None:
-        self._control.post_to_each("/transfer/start")
+        self._servers.post_to_each("/transfer/start")
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        """On a thread. The main one is inside NCCL, where it would wait for a failed replica for ever."""
+        """Tell the replicas to receive, and end this process if one fails.
+
+        vLLM calls this on a thread. The main thread is inside NCCL, where it would wait for ever.
+        """
         try:
-            self._control.post_to_each("/transfer/update", {"update_info": update_info})
+            self._servers.post_to_each("/transfer/update", {"update_info": update_info})
         except LorimerError as error:
             print(f"lorimer: {error}", file=sys.stderr, flush=True)
             os._exit(error.exit_code)
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self._control.post_to_each("/transfer/finish", {"weight_version": str(self.version)})
+        self._servers.post_to_each("/transfer/finish", {"weight_version": str(self.version)})
 
 
-def _own_address(server: str) -> tuple[str, int]:
-    """The one by which this machine reaches that server, and a free port. Nothing is sent."""
-    family, _, _, _, address = socket.getaddrinfo(urlsplit(server).hostname, urlsplit(server).port or 80)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(address)
-        own = probe.getsockname()[0]
-    with socket.create_server((own, 0), family=family) as listener:
-        return own, listener.getsockname()[1]
+def _choose_own_address(server_url: str) -> tuple[str, int]:
+    """Return the address by which this machine reaches a server, and a free port there. Nothing is sent."""
+    server = urlsplit(server_url)
+    family, _, _, _, server_address = socket.getaddrinfo(server.hostname, server.port or 80)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route_finder:
+        route_finder.connect(server_address)
+        own_address = route_finder.getsockname()[0]
+    with socket.create_server((own_address, 0), family=family) as listener:
+        return own_address, listener.getsockname()[1]

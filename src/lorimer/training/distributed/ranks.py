@@ -1,59 +1,81 @@
-"""The processes that train together, and the small things that they tell each other."""
+"""This module holds the small collective operations of the ranks. DeepSpeed has its own for gradients."""
 
+import json
 import os
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# A rank may wait for a whole batch, and the others' deaths are noticed in other ways.
-_PATIENCE = timedelta(days=7)
+T = TypeVar("T")
+
+# A rank may wait for a whole batch. It need not time out, because torchrun stops all ranks if one dies.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 class Ranks:
-    """Without a `store` to meet at, this process is the only one."""
+    """Ranks is one process's view of all that train together. Every rank must call the same methods in turn.
 
-    def __init__(self, rank: int = 0, size: int = 1, store: Any = None, local_rank: int = 0) -> None:
-        self.rank, self.size = rank, size
-        os.environ["LOCAL_RANK"] = str(local_rank)
-        if store is None:
+    Without a `rendezvous` store, this process is the only rank.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, rendezvous: Any = None, local_rank: int = 0) -> None:
+        self.rank = rank
+        self.size = size
+        self.is_first = rank == 0
+
+        os.environ["LOCAL_RANK"] = str(local_rank)  # DeepSpeed reads it
+        if rendezvous is None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        if on_gpu := torch.cuda.is_available():
+            rendezvous = dist.HashStore()  # type: ignore[attr-defined]
+        on_gpu = torch.cuda.is_available()
+        if on_gpu:
             torch.cuda.set_device(local_rank)
         if not dist.is_initialized():
-            store = dist.HashStore() if store is None else store  # type: ignore[attr-defined]
-            dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
-        self._main, self._background = (
-            dist.new_group(backend="gloo", timeout=_PATIENCE) if size > 1 else None for _ in range(2)
-        )
+            backend = "nccl" if on_gpu else "gloo"
+            dist.init_process_group(backend, store=rendezvous, rank=rank, world_size=size)
+
+        self._group = self._create_group()
+        self._background_group = self._create_group()
 
     def sum(self, values: Tensor) -> Tensor:
-        return self._reduced(values, dist.ReduceOp.SUM, self._main)
+        return self._reduce(values, dist.ReduceOp.SUM, self._group)
 
     def max(self, value: float) -> float:
-        return self._reduced(torch.tensor(float(value)), dist.ReduceOp.MAX, self._main).item()
+        return self._reduce(torch.tensor(float(value)), dist.ReduceOp.MAX, self._group).item()
 
     def barrier(self) -> None:
         self.max(0)
 
-    def all_in_background(self, is_so: bool) -> bool:
-        """For the one thread that works beside training."""
-        return bool(self._reduced(torch.tensor(float(is_so)), dist.ReduceOp.MIN, self._background))
+    def all_in_background(self, condition: bool) -> bool:
+        """Return whether the condition holds on all ranks. This is for the thread that uploads the state."""
+        return bool(self._reduce(torch.tensor(float(condition)), dist.ReduceOp.MIN, self._background_group))
 
-    def from_rank(self, source: int, tensor: Tensor) -> Tensor:
-        """The others give a tensor of the right shape, to be filled."""
+    def broadcast(self, tensor: Tensor, source: int) -> Tensor:
+        """Return the source rank's tensor. The other ranks give a tensor of the same shape, to be filled."""
         if self.size > 1:
-            dist.broadcast(tensor, source, self._main)
+            dist.broadcast(tensor, source, self._group)
         return tensor
 
-    def from_first(self, data: bytes) -> bytes:
-        length = int(self.from_rank(0, torch.tensor(len(data))))
+    def run_on_first(self, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0 alone, and return its result on every rank. The result travels as JSON."""
+        if self.size == 1:
+            return work()
+        data = json.dumps(work()).encode() if self.is_first else b""
+        length = int(self.broadcast(torch.tensor(len(data)), source=0))
         buffer = torch.tensor(list(data.ljust(length)), dtype=torch.uint8)
-        return self.from_rank(0, buffer).numpy().tobytes()
+        result: T = json.loads(self.broadcast(buffer, source=0).numpy().tobytes())
+        return result
 
-    def _reduced(self, values: Tensor, operation: Any, group: Any) -> Tensor:
+    def _create_group(self) -> Any:
+        if self.size == 1:
+            return None
+        return dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+
+    def _reduce(self, values: Tensor, operation: Any, group: Any) -> Tensor:
         if self.size > 1:
             dist.all_reduce(values, operation, group)
         return values

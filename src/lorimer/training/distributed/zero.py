@@ -1,4 +1,4 @@
-"""DeepSpeed, set up from a run's settings."""
+"""This module sets up DeepSpeed's ZeRO from a run's settings."""
 
 import logging
 import math
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorimer.model.architecture import decoder_layers, expert_blocks
-from lorimer.model.policy import usual_precision
+from lorimer.model.architecture import find_decoder_layers, find_expert_blocks
+from lorimer.model.policy import default_precision
 from lorimer.training.settings import TrainConfig
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -20,30 +20,38 @@ os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else
 import deepspeed as deepspeed  # reads the variable above
 
 logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # of its calls
+warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
 # This op would take minutes to compile, and gloo does its work.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 _MAX_GRADIENT_NORM = 1.0
-# Elements. DeepSpeed's own sizes would set aside gigabytes on a CPU.
-_BUCKET = {False: 1 << 22, True: 1 << 27}
+# DeepSpeed's own bucket sizes would set aside gigabytes on a CPU.
+_CPU_BUCKET_ELEMENTS = 1 << 22
+_GPU_BUCKET_ELEMENTS = 1 << 27
 
 
-def _config(settings: TrainConfig, precision: str, stage: int) -> dict[str, Any]:
+def _build_config(settings: TrainConfig, precision: str, stage: int) -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
-    zero: dict[str, Any] = {"stage": stage}
-    zero |= dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), _BUCKET[on_gpu])
-    # DeepSpeed's own linear function cannot be compiled. Checkpointing does its job of freeing the weights.
-    zero["memory_efficient_linear"] = not settings.uses_compile(on_gpu)
-    host = {"device": "cpu", "pin_memory": on_gpu}
-    zero |= {"offload_optimizer": host} if settings.offload != "none" and stage else {}
-    zero |= {"offload_param": host} if settings.offload == "all" else {}
+    bucket_elements = _GPU_BUCKET_ELEMENTS if on_gpu else _CPU_BUCKET_ELEMENTS
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "reduce_bucket_size": bucket_elements,
+        "allgather_bucket_size": bucket_elements,
+        # DeepSpeed's own linear function cannot be compiled. Activation checkpointing frees the weights too.
+        "memory_efficient_linear": not settings.uses_compile(on_gpu),
+    }
+    to_host = {"device": "cpu", "pin_memory": on_gpu}
+    if stage and settings.offload != "none":
+        zero["offload_optimizer"] = to_host
+    if settings.offload == "all":
+        zero["offload_param"] = to_host
+
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": _MAX_GRADIENT_NORM if stage else 0,
         "bf16": {"enabled": precision == "bfloat16"},
-        # At stage 1, that would bring in an optimizer which does not skip non-finite steps.
+        # At stage 1, this would bring in an optimizer that does not skip non-finite steps.
         "data_types": {"grad_accum_dtype": "fp32"} if stage > 1 else {},
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
@@ -51,24 +59,24 @@ def _config(settings: TrainConfig, precision: str, stage: int) -> dict[str, Any]
 
 
 @contextmanager
-def sharding_on_load(settings: TrainConfig) -> Iterator[None]:
-    """Under ZeRO-3, a model that is loaded in this block is never whole on any rank."""
+def shard_while_loading(settings: TrainConfig) -> Iterator[None]:
+    """Under ZeRO-3, shard a model that is loaded in this block, so that no rank ever holds all of it."""
     if not settings.shards_weights:
         yield
         return
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
     deepspeed.init_distributed()
-    config = _config(settings, settings.precision or usual_precision(), 3)
-    _kept = HfDeepSpeedConfig(config)  # transformers holds it only weakly
+    config = _build_config(settings, settings.precision or default_precision(), 3)
+    _kept_alive = HfDeepSpeedConfig(config)  # transformers holds only a weak reference to it
     try:
         yield
     finally:
         unset_hf_deepspeed_config()
 
 
-class Backend:
-    """Without an optimizer, it holds a frozen model."""
+class ZeroEngine:
+    """A ZeroEngine runs a module under DeepSpeed. Without an optimizer, it holds a frozen model."""
 
     def __init__(
         self,
@@ -79,34 +87,40 @@ class Backend:
         is_compiled: bool = False,
     ) -> None:
         precision = str(dtype).removeprefix("torch.")
-        self.stage, self._ranks = settings.resolve_zero_stage(precision), settings.ranks
+        self.stage = settings.resolve_zero_stage(precision)
+        self._rank_count = settings.ranks
         self._module = module
-        # Ranks that route to different experts would ask for different weights, and hang. And compiled
-        # code cannot stop to gather weights.
-        gathered_whole = decoder_layers(module) if is_compiled else expert_blocks(module)
-        if self.stage == 3 and gathered_whole:
-            deepspeed.utils.set_z3_leaf_modules(module, list({type(one) for one in gathered_whole}))
-        config = _config(settings, precision, self.stage)
+
+        # ZeRO-3 gathers all the weights of a leaf module at once. Otherwise ranks that route to different
+        # experts would ask for different weights, and hang. And compiled code cannot stop to gather weights.
+        leaves = find_decoder_layers(module) if is_compiled else find_expert_blocks(module)
+        if self.stage == 3 and leaves:
+            deepspeed.utils.set_z3_leaf_modules(module, list({type(leaf) for leaf in leaves}))
+
+        config = _build_config(settings, precision, self.stage)
         if optimizer is None:
             config["zero_optimization"].pop("offload_optimizer", None)
         self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
-        # Averaging gradients over one rank only copies them.
+        # Stage 0 has one rank, and averaging gradients over one rank only copies them.
         self.engine.enable_backward_allreduce = self.stage > 0
 
     def begin_pass(self, is_last: bool) -> None:
+        """Tell DeepSpeed whether the next pass is the last before an optimizer step."""
         self.engine.set_gradient_accumulation_boundary(is_last)
 
     def backward(self, loss: Tensor) -> None:
-        """`loss` is this rank's part of a sum. DeepSpeed would take the mean."""
-        self.engine.backward(loss * self._ranks)
+        """Add the gradient of this rank's part of the loss. The ranks' parts are summed, not averaged."""
+        self.engine.backward(loss * self._rank_count)
 
     def step(self) -> float:
-        """After the last pass. Gives the gradient's norm; if that is not finite, nothing has changed."""
+        """Take the optimizer step and return the gradient's norm. If that is not finite, nothing changed."""
         if self.stage:
             self.engine.step()
             return float(self.engine.get_global_grad_norm())
-        parameters = [one for one in self._module.parameters() if one.grad is not None]
-        norm = nn.utils.get_total_norm([one.grad for one in parameters], foreach=True)  # type: ignore[misc]
+
+        parameters = [parameter for parameter in self._module.parameters() if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(gradients, foreach=True)
         if not math.isfinite(norm):
             self._module.zero_grad()
         elif norm > _MAX_GRADIENT_NORM:
@@ -115,13 +129,14 @@ class Backend:
         return float(norm)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """A parameter's value. Under ZeRO-3, every rank must ask for it."""
-    if not hasattr(tensor, "ds_id"):
-        return tensor.detach()
-    with deepspeed.zero.GatheredParameters([tensor]):
-        return tensor.detach().clone()
+def gather_parameter(parameter: Tensor) -> Tensor:
+    """Return a parameter's full value. Under ZeRO-3, every rank must call this for it."""
+    if not hasattr(parameter, "ds_id"):
+        return parameter.detach()
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()
 
 
-def shape_of(tensor: Tensor) -> torch.Size:
-    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+def get_full_shape(parameter: Tensor) -> torch.Size:
+    """Return a parameter's shape as it would be if it were not sharded."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))

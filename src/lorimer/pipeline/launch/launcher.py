@@ -1,0 +1,117 @@
+"""This module starts a trainer, in this process or under torchrun."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorimer.core.errors import InputError
+from lorimer.pipeline.context.checkpoints import Checkpoints
+from lorimer.pipeline.context.engines import InProcessEngine
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.devices import trainer_variables
+from lorimer.pipeline.launch import rank_main
+from lorimer.pipeline.loop.limits import meter_gpus
+from lorimer.pipeline.loop.weight_sync import key_of_model_to_train
+from lorimer.runs.run import Run
+from lorimer.training.distributed.reports import RankMonitor
+from lorimer.training.distributed.torchrun import Torchrun, run_torchrun
+from lorimer.training.settings import TrainConfig
+
+if TYPE_CHECKING:
+    from lorimer.training.trainer import Trainer
+
+# The warm start comes before round 1, and is launched as if it were round 0.
+WARM_START_ROUND = 0
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    """A TrainerSpec says what a round's trainer loads. Every process works it out from the run."""
+
+    round_number: int
+    settings: TrainConfig
+    model_key: str
+    reference_key: str | None  # the KL term's model, if it needs one
+
+    def build_rank_variables(self, run: Run, fetch: Callable[[str], Path]) -> dict[str, str]:
+        """Fetch the models once for all the ranks of this machine, and return the ranks' arguments."""
+        arguments = {
+            "run_location": run.location,
+            "round_number": self.round_number,
+            "model_folder": str(fetch(self.model_key)),
+            "reference_folder": str(fetch(self.reference_key)) if self.reference_key else None,
+        }
+        return {rank_main.ARGUMENTS_VARIABLE: json.dumps(arguments)}
+
+
+def plan_trainer(context: RunContext, round_number: int) -> TrainerSpec:
+    config = context.config
+    graph = context.run.graph
+    if round_number == WARM_START_ROUND:
+        # Supervised learning uses no RL algorithm, and the default one adds no value head.
+        changes = {"learning_rate": config.warm_start.learning_rate, "algorithm": None}
+        base_key = context.checkpoints.key(graph.checkpoints[0])
+        return TrainerSpec(round_number, config.train.model_copy(update=changes), base_key, None)
+
+    reference_key = None
+    if config.train.needs_reference_model:
+        reference_key = context.checkpoints.key(graph.checkpoint_after(0))
+    return TrainerSpec(
+        round_number, config.train, key_of_model_to_train(context, round_number), reference_key
+    )
+
+
+@contextmanager
+def open_in_process_trainer(context: RunContext, round_number: int, output_key: str) -> Iterator["Trainer"]:
+    """Yield a trainer of the embedded engine's own model. The block must save that model at `output_key`."""
+    from lorimer.training.trainer import Trainer, load_trainable_policy
+
+    engine = context.engine
+    assert isinstance(engine, InProcessEngine)
+    spec = plan_trainer(context, round_number)
+    policy = engine.policy(spec.model_key)
+    policy.layout.check_trainable()
+    reference = None
+    if spec.reference_key:
+        folder = context.checkpoints.folder(spec.reference_key)
+        reference = load_trainable_policy(folder, spec.settings, context.config.episode.context_tokens)
+
+    engine.loaded_key = None
+    trainer = Trainer(policy, spec.settings, reference=reference)
+    try:
+        with meter_gpus(context.run, spec.settings.gpus):
+            yield trainer
+    finally:
+        trainer.close()
+    if trainer.leaves_policy_reusable:
+        engine.loaded_key = output_key
+
+
+@contextmanager
+def launch_ranks(
+    context: RunContext, round_number: int, on_step: Callable[[int], None]
+) -> Iterator[RankMonitor]:
+    """Start the trainer's ranks, and yield their monitor. Leaving the block stops them.
+
+    `on_step` is called after each step, with the number of episodes that it learnt from.
+    """
+    spec = plan_trainer(context, round_number)
+    with (
+        context.platform.start_ranks(spec) as ranks,
+        meter_gpus(context.run, spec.settings.gpus * spec.settings.pods),
+        RankMonitor(ranks, context.progress, on_step) as monitor,
+    ):
+        yield monitor
+
+
+@contextmanager
+def run_local_ranks(run: Run, spec: TrainerSpec) -> Iterator[Torchrun]:
+    if spec.settings.pods > 1:
+        raise InputError("train.pods is for a cluster: `lorimer submit` starts a run there")
+    variables = trainer_variables(run.config) | spec.build_rank_variables(run, Checkpoints(run).folder)
+    with run_torchrun(rank_main.__name__, spec.settings.ranks_per_pod, variables) as torchrun:
+        yield torchrun
+    run.store.release(spec.model_key)

@@ -1,0 +1,313 @@
+"""This module holds the loop that trains on a round's batches, in this process or in each torchrun rank.
+
+Every rank runs the whole loop, so that all take part in each update, save and weight sync. Rank 0 alone
+decides what comes next from the store, and writes the records. `Ranks.run_on_first` marks those places.
+
+Every batch is stored, so a resumed run loads the newest saved state and learns again from the batches after
+it. No episode is run twice.
+"""
+
+import random
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from lorimer.core.errors import NonRetryableError
+from lorimer.core.records import Batch, StepMetrics
+from lorimer.core.seeds import derive_seed
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.loop import weight_sync
+from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
+from lorimer.pipeline.loop.peers import Peers, live_key
+from lorimer.pipeline.loop.replay import Replay
+from lorimer.runs import outputs
+from lorimer.runs.run import Run
+from lorimer.store.ledger import WorkUnit
+from lorimer.training.checkpoints import STATE_INDEX
+
+if TYPE_CHECKING:
+    from lorimer.training.trainer import Trainer
+
+# These name the trainer's state at the end of a round, and the states that it saves during one.
+FINAL_STATE = "state"
+INTERIM_STATE = "checkpoint"
+# A stage that has had SIGTERM leaves this file for its ranks, and rank 0 removes it when it starts to save.
+STOP_REQUEST = "stop-request"
+
+_MAX_SKIPPED_STEPS = 3
+
+
+class TrainLoop:
+    """A TrainLoop takes one step for each of a round's batches. Creating it resumes from any saved state.
+
+    `on_step` is called on rank 0 after each step, with the number of episodes in its batch.
+    """
+
+    _replay: Replay  # on rank 0 only
+
+    def __init__(
+        self, context: RunContext, round_number: int, trainer: "Trainer", on_step: Callable[[int], None]
+    ) -> None:
+        from lorimer.pipeline.loop.weight_publisher import WeightPublisher
+        from lorimer.training.checkpoints.state import TrainerState
+
+        self.policy = trainer.policy
+        self._context = context
+        self._run = context.run
+        self._round = round_number
+        self._unit = context.run.graph.step("train", round_number)
+        self._trainer = trainer
+        self._ranks = trainer.ranks
+        self._on_step = on_step
+        self._state = TrainerState(trainer, context.run.store)
+        self._publisher = WeightPublisher(context, round_number, trainer)
+
+        self._skipped_in_a_row = 0
+        self._sending_seconds = 0.0  # since the last step
+        self._waiting_seconds = 0.0
+        self._is_between_steps = True
+
+        self.steps_done, state_key = self._ranks.run_on_first(self._find_resume_point)
+        self._steps_saved = self.steps_done
+        if state_key:
+            self._state.load(state_key)
+        if round_number == 1:
+            context.progress.say(f"training by {trainer.describe()}")
+
+    @property
+    def weight_version(self) -> int:
+        return weight_sync.weight_version_after(self._run, self._round, self.steps_done)
+
+    def run(self, wait_for_batch: Callable[[int], None]) -> None:
+        """Take the steps that are left. `wait_for_batch(step)` returns once that batch is in the store."""
+        while self.steps_done < self._ranks.run_on_first(lambda: self._run.last_step(self._round)):
+            wait_for_batch(self.steps_done + 1)
+            self.train_step()
+
+    def run_beside_rollouts(self) -> None:
+        """Train a whole round on batches from a rollout stage, and send its model servers the weights."""
+        try:
+            self.run(self._poll_for_batch)
+        except _StopRequested:
+            self.save_if_between_steps()
+        else:
+            self.finish()
+
+    def train_step(self) -> None:
+        """Learn from the next batch, record the step, and save the state if that is due."""
+        settings = self._trainer.settings
+        step = self.steps_done + 1
+        label = f"round {self._round}, step {step}/{settings.steps}"
+        scores = self._run.load_scores(self._run.batch_key(self._round, step))
+
+        with self._context.progress.phase(
+            f"{label}: update", "update", len(scores.episodes) + len(scores.lost)
+        ):
+            self._is_between_steps = False
+            is_rolled_back = self._ranks.run_on_first(lambda: self._replay.is_rolled_back(step, scores))
+            metrics = StepMetrics(discarded=True) if is_rolled_back else self._update(step, label)
+            if self._ranks.is_first:
+                metrics = self._record_step(step, metrics)
+            self.steps_done = step
+            self._is_between_steps = True
+
+            self._ranks.run_on_first(lambda: self._check_finite(metrics, label))
+            if step % settings.checkpoint_steps == 0 and step < settings.steps:
+                self.sync_weights()  # first, so that the rollouts need not wait for the save
+                self._save_interim_state()
+
+        self._ranks.run_on_first(lambda: self._report_step(label, scores, metrics, is_rolled_back))
+
+    def sync_weights(self) -> None:
+        """Send the model servers the current weights, if they need them."""
+        started = time.monotonic()
+        self._is_between_steps = False
+        if self._publisher.publish_if_needed(self.steps_done):
+            self._sending_seconds += time.monotonic() - started
+        self._is_between_steps = True
+
+    def save_if_between_steps(self) -> None:
+        """Save any unsaved steps. In the middle of a step the weights are of no version, so nothing is."""
+        if self._is_between_steps and self.steps_done > self._steps_saved:
+            self._context.progress.say(f"saving a checkpoint after step {self.steps_done}")
+            self._save_interim_state()
+        self.wait_for_upload()
+
+    def wait_for_upload(self) -> None:
+        self._state.wait_for_upload()
+
+    def finish(self) -> None:
+        """Save the round's state, model and any adapter, and return once they are in the store."""
+        from lorimer.training.checkpoints.model_files import save_model
+
+        def prepare_outputs() -> bool:
+            for name in (FINAL_STATE, outputs.MODEL, outputs.ADAPTER):
+                self._run.own_files.protect_user_files(self._unit / name)
+            return self._is_complete(self._unit / FINAL_STATE)
+
+        self._is_between_steps = False
+        has_final_state = self._ranks.run_on_first(prepare_outputs)
+        if not has_final_state:
+            self._state.save(self._unit / FINAL_STATE)
+        save_model(self._trainer, self._run.store, self._unit / outputs.MODEL)
+        if self._trainer.settings.lora_rank:
+            self._publisher.save_adapter(self._unit / outputs.ADAPTER)
+        self.wait_for_upload()
+
+    def _find_resume_point(self) -> tuple[int, str | None]:
+        """Return how many of the round's steps are done, and the key of the state to load, if any."""
+        run = self._run
+        steps_done, key = self._find_newest_state()
+        has_state = key is not None and self._is_complete(key)
+        self._replay = Replay(run, self._round, steps_done, has_state)
+        if key is None or has_state:
+            return steps_done, key
+
+        # An adapter's weights are in the state. A full fine-tune has them in the model too.
+        if self._trainer.settings.lora_rank:
+            raise NonRetryableError(
+                f"{run.store.locate(key)} is gone; to go on from this run's model, set continue_from"
+            )
+        self._context.progress.warn(f"{run.store.locate(key)} is gone, so the optimizer starts afresh")
+        return steps_done, None
+
+    def _find_newest_state(self) -> tuple[int, str | None]:
+        run = self._run
+        batch_count = run.batch_count(self._round)
+        if self._is_complete(self._unit / FINAL_STATE) and batch_count == run.last_step(self._round):
+            return batch_count, self._unit / FINAL_STATE
+
+        interim_states = find_numbered_folders(run, self._unit, INTERIM_STATE)
+        for step, key in sorted(interim_states.items(), reverse=True):
+            if 0 < step <= batch_count and self._is_complete(key):
+                return step, key
+
+        if self._round > 1:
+            return 0, run.graph.step("train", self._round - 1) / FINAL_STATE
+        return 0, None
+
+    def _poll_for_batch(self, step: int) -> None:
+        """Wait for the rollout stage to store a batch, and meanwhile keep its servers' weights current."""
+        run = self._run
+        rollout = run.graph.step("rollout", self._round)
+        poll_seconds = Peers(run, self._round).poll_seconds
+
+        def has_batch() -> bool:
+            return run.store.exists(run.batch_key(self._round, step)) and run.ledger.has_begun(rollout)
+
+        started = time.monotonic()
+        sending_before = self._sending_seconds
+        while True:
+            if self._ranks.run_on_first(self._take_stop_request):
+                raise _StopRequested
+            self.sync_weights()
+            if self._ranks.run_on_first(has_batch):
+                break
+            time.sleep(poll_seconds)
+        self._waiting_seconds = time.monotonic() - started - (self._sending_seconds - sending_before)
+
+    def _take_stop_request(self) -> bool:
+        key = live_key(self._round, STOP_REQUEST)
+        if not self._run.store.exists(key):
+            return False
+        self._run.store.remove(key)
+        return True
+
+    def _update(self, step: int, label: str) -> StepMetrics:
+        config = self._context.config
+        batch = self._run.load(self._run.batch_key(self._round, step), Batch)
+        if not batch.groups:  # recovery has emptied a damaged batch
+            return StepMetrics(discarded=True)
+        shuffle = None
+        if config.train.shuffle_advantages:
+            shuffle = random.Random(derive_seed(config.seed, "control", label))
+        return self._trainer.train_on_batch(batch, config.episode.temperature, self.weight_version, shuffle)
+
+    def _record_step(self, step: int, metrics: StepMetrics) -> StepMetrics:
+        additions = {
+            "history": self._replay.record_step(step, was_learnt=not metrics.discarded),
+            "sending_seconds": self._sending_seconds,
+            "waiting_seconds": self._waiting_seconds,
+        }
+        metrics = metrics.model_copy(update=additions)
+        self._run.save(self._unit / outputs.update_name(step), metrics)
+        self._sending_seconds = 0.0
+        return metrics
+
+    def _check_finite(self, metrics: StepMetrics, label: str) -> None:
+        if not metrics.skipped:
+            if metrics.tokens_computed:
+                self._skipped_in_a_row = 0
+            return
+
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row == _MAX_SKIPPED_STEPS:
+            raise NonRetryableError(
+                f"{label}: the loss or its gradient was not finite {_MAX_SKIPPED_STEPS} times in a row. "
+                "None of those steps was taken; try a lower train.learning_rate, or float32"
+            )
+        self._context.progress.warn(f"{label} was skipped: its loss or gradient was not finite")
+
+    def _report_step(
+        self, label: str, scores: BatchScores, metrics: StepMetrics, is_rolled_back: bool
+    ) -> None:
+        progress = self._context.progress
+        self._on_step(len(scores.episodes))
+        if is_rolled_back:
+            progress.warn(f"{label}: the batch is discarded, because it was sampled with rolled-back weights")
+        elif metrics.discarded:
+            progress.warn(f"{label}: the batch is discarded, because its file was damaged")
+        else:
+            progress.say(f"{label}: {_summarize_step(scores, metrics)}")
+        check_rewards_vary(self._run, self._round, self.steps_done)
+
+    def _save_interim_state(self) -> None:
+        key = self._unit / f"{INTERIM_STATE}-{self.steps_done}"
+
+        def list_older_states() -> list[str]:
+            keys = find_numbered_folders(self._run, self._unit, INTERIM_STATE).values()
+            older_keys = [older_key for older_key in keys if older_key != key]
+            for replaced_key in (key, *older_keys):
+                self._run.own_files.protect_user_files(replaced_key)
+            return older_keys
+
+        self._is_between_steps = False
+        self.wait_for_upload()
+        self._state.save(key, replaces=self._ranks.run_on_first(list_older_states))
+        self._steps_saved = self.steps_done
+        self._is_between_steps = True
+
+    def _is_complete(self, state_key: str) -> bool:
+        return self._run.store.exists(f"{state_key}/{STATE_INDEX}")
+
+
+class _StopRequested(Exception):
+    pass
+
+
+def find_numbered_folders(run: Run, unit: WorkUnit, name: str) -> dict[int, str]:
+    """Return the keys of a work unit's folders that are called NAME-NUMBER, by their numbers."""
+    matches = (re.fullmatch(rf"{name}-(\d+)", folder) for folder in run.store.names(unit.key))
+    return {int(match[1]): unit / match[0] for match in matches if match}
+
+
+def _summarize_step(scores: BatchScores, metrics: StepMetrics) -> str:
+    passed = sum(episode.passed for episode in scores.episodes)
+    results = [
+        f"{passed} of {len(scores.episodes)} passed",
+        f"{metrics.flat_groups} of {len(scores.groups)} groups flat",
+    ]
+    if scores.truncated_rate:
+        results.append(f"{scores.truncated_rate:.0%} of replies truncated")
+
+    sampling_share = scores.sampling_seconds / (scores.sampling_seconds + scores.sandbox_seconds or 1)
+    times = [
+        f"rollout {scores.seconds:.0f} s ({sampling_share:.0%} sampling)",
+        f"update {metrics.seconds:.0f} s",
+    ]
+    for name, seconds in (("sending", metrics.sending_seconds), ("waiting", metrics.waiting_seconds)):
+        if seconds >= 0.5:
+            times.append(f"{name} {seconds:.0f} s")
+    return f"{', '.join(results)}; {', '.join(times)}"
