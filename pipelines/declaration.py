@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from lorimer.components.form import FORM, select_fields
-from lorimer.runs.names import FINAL_STAGES, FIRST_STAGE, ROUND_STAGES, ROUNDS, SETUP_STAGES, Goal
+from lorimer.runs.names import (
+    FINAL_STAGES,
+    FIRST_STAGE,
+    ROUND_STAGES,
+    ROUND_STAGES_BY_GOAL,
+    SETUP_STAGES,
+    Goal,
+)
 
 SUMMARIES: dict[Goal, str] = {
     "train": "Train a model by reinforcement learning to be a good agent in any harness.",
@@ -78,7 +85,7 @@ def _declare_later_nodes(goal: Goal) -> Iterator[Node]:
             children=_declare_round(),
         )
     else:
-        for name in ROUNDS[goal]:
+        for name in ROUND_STAGES_BY_GOAL[goal]:
             yield Node(name, inputs | {"round": 1})
 
     for name in FINAL_STAGES[goal]:

@@ -84,7 +84,7 @@ def test_a_metric_is_logged_for_a_task_of_any_name(lorimer, tiny_config, trackin
     assert sum(name.startswith("by_task/") for name in logged.data.metrics) == 3
 
 
-def test_doctor_says_what_works_and_how_to_mend_the_rest(lorimer, tiny_config, s3, tracking_uri, monkeypatch):
+def test_doctor_says_what_works_and_how_to_fix_the_rest(lorimer, tiny_config, s3, tracking_uri, monkeypatch):
     def verdicts(*words):
         result = lorimer("doctor", *words, "--json")
         return result.code, {

@@ -13,7 +13,7 @@ from sqlalchemy import Engine, event
 
 from lorimer.core.records import StepMetrics
 from lorimer.runs.run import Run
-from lorimer.runs.tracking.client import client_for
+from lorimer.runs.tracking.client import open_client
 from lorimer.store.folder import FolderStore
 from support.runs import read_json
 from support.servers import mlflow_server
@@ -50,7 +50,7 @@ def interrupt_making(connect, uri):
 
 
 def test_a_half_made_database_is_never_left_and_is_recovered(run, lorimer):
-    interrupt_making(client_for, run.tracking_uri)
+    interrupt_making(open_client, run.tracking_uri)
     assert not run.store.exists("mlflow.db")
     interrupt_making(MlflowClient, run.tracking_uri)  # as the release did
     assert lorimer("sync", run.location).code == 0

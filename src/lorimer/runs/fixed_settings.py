@@ -46,7 +46,7 @@ MAY_CHANGE = (
 BY_FINGERPRINT = ("model", "tasks", "harness.space")
 
 
-def fixed_settings(config: Config) -> dict[str, object]:
+def select_fixed_settings(config: Config) -> dict[str, object]:
     """Return the settings that cannot change once a run has begun, by dotted key."""
     settings = flatten_settings(config.model_dump())
     return {key: settings[key] for key in settings if not key.startswith(MAY_CHANGE + BY_FINGERPRINT)}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorimer.runs.names import LAST_STAGE, ROUND_STAGES, ROUNDS
+from lorimer.runs.names import LAST_STAGE, ROUND_STAGES, ROUND_STAGES_BY_GOAL
 from lorimer.runs.outputs import Cutoff, RunFile
 from lorimer.store.ledger import WorkUnit
 
@@ -39,13 +39,13 @@ class Graph:
 
         evaluations = tuple(checkpoint.scored_by for checkpoint in evaluated)
         self.probes = WorkUnit("prepare/probes", evaluations or (self.tasks,))
-        if ROUNDS[file.goal]:
+        if ROUND_STAGES_BY_GOAL[file.goal]:
             self.steps.append(self.probes)
 
         self.rounds = _count_rounds(file, cutoff)
         self._round_units: list[dict[str, WorkUnit]] = []
         for round_number in range(1, self.rounds + 1):
-            self._add_round(round_number, ROUNDS[file.goal])
+            self._add_round(round_number, ROUND_STAGES_BY_GOAL[file.goal])
 
         self.judge: WorkUnit | None = None
         if file.config.series and file.goal == "train":

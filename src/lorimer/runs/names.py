@@ -24,7 +24,7 @@ SETUP_STAGES: dict[Goal, tuple[str, ...]] = {
     "synthesize": ("prepare", "probe"),
 }
 # By goal, the stages of each round.
-ROUNDS: dict[Goal, tuple[str, ...]] = {
+ROUND_STAGES_BY_GOAL: dict[Goal, tuple[str, ...]] = {
     "train": tuple(ROUND_STAGES),
     "evaluate": (),
     "synthesize": ("curriculum", "synthesis"),

@@ -75,7 +75,7 @@ def upgrade_episode_config(episode: Any) -> Any:
     return {"fenced_fallback": True, **episode} if isinstance(episode, dict) else episode
 
 
-class Earlier(Record):
+class EarlierRun(Record):
     """This names the run that a run continues from, and the model that it left."""
 
     location: str
@@ -96,7 +96,7 @@ class RunFile(Document):
     recipe_fingerprints: dict[str, str] = Field(default_factory=dict)  # of the user's own recipe files
     own_parts: list[str] = Field(default_factory=list)  # what a caller of lorimer.run put in place of ours
     goal: Goal = "train"
-    earlier: Earlier | None = None
+    earlier: EarlierRun | None = None
     generation: int = 0  # how many runs came before it
     seen_before: list[str] = Field(default_factory=list)  # harnesses that the base model was trained under
 

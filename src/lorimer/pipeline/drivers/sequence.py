@@ -17,7 +17,7 @@ from lorimer.pipeline.stages.synthesis import synthesis
 from lorimer.pipeline.stages.train import train_when_fed
 from lorimer.pipeline.stages.warm_start import warm_start
 from lorimer.report.page import write_report
-from lorimer.runs.names import FINAL_STAGES, ROUNDS, SETUP_STAGES
+from lorimer.runs.names import FINAL_STAGES, ROUND_STAGES_BY_GOAL, SETUP_STAGES
 from lorimer.runs.run import Run
 
 # Each takes the context. A stage of a round also takes the round's number. runs/names.py has their order.
@@ -76,7 +76,7 @@ def _list_stages(run: Run) -> Iterator[StageCall]:
     goal = run.file.goal
     yield from map(StageCall, SETUP_STAGES[goal])
     for round_number in range(1, run.graph.rounds + 1):
-        for stage in ROUNDS[goal]:
+        for stage in ROUND_STAGES_BY_GOAL[goal]:
             if round_number <= run.graph.rounds:  # a limit may have ended the rounds in the meantime
                 yield StageCall(stage, round_number)
     yield from map(StageCall, FINAL_STAGES[goal])

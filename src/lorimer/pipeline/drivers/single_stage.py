@@ -10,7 +10,7 @@ from lorimer.pipeline.context.run_context import RunContext, build_context
 from lorimer.pipeline.drivers.sequence import STAGE_FUNCTIONS, StageCall, run_stages
 from lorimer.pipeline.loop.peers import Peers, live_key, process_name
 from lorimer.pipeline.recovery.retries import count_stored_files, run_with_recovery, run_with_retries
-from lorimer.runs.names import ROUNDS
+from lorimer.runs.names import ROUND_STAGES_BY_GOAL
 from lorimer.runs.run import Run
 
 _SIDE_BY_SIDE = ("rollout", "train")
@@ -56,7 +56,7 @@ def run_stage(
 
 
 def _check_round(run: Run, stage: str, round_number: int, worker: int) -> None:
-    if stage not in ROUNDS[run.file.goal]:
+    if stage not in ROUND_STAGES_BY_GOAL[run.file.goal]:
         raise InputError(f"this run is to {run.file.goal}, which takes no {stage}")
     if round_number > run.graph.rounds:
         raise InputError(f"--round {round_number}: the run ends with round {run.graph.rounds}")

@@ -23,7 +23,7 @@ from lorimer.pipeline.startup.resuming import (
 )
 from lorimer.pipeline.startup.secrets import check_secrets
 from lorimer.runs.names import Goal
-from lorimer.runs.outputs import RUN_FILE, SKIPPED, Earlier, RunFile
+from lorimer.runs.outputs import RUN_FILE, SKIPPED, EarlierRun, RunFile
 from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.series.earlier import find_earlier_run
 from lorimer.store.base import Store
@@ -182,7 +182,7 @@ def _resolve_harnesses(loaded: LoadedConfig) -> HarnessSet:
 
 def _find_predecessor(
     loaded: LoadedConfig, config: Config, store: Store, stored: Run | None
-) -> tuple[Earlier | None, int]:
+) -> tuple[EarlierRun | None, int]:
     """Return the run that this one continues from, if any, and how many runs came before this one."""
     if stored and _has_work(stored):  # its series may have moved on since it began
         return stored.file.earlier, stored.generation
@@ -192,7 +192,7 @@ def _find_predecessor(
         raise loaded.error_at("series" if config.series else "continue_from", error) from error
 
 
-def _locate_base_model(loaded: LoadedConfig, stored: Run | None, earlier: Earlier | None) -> _BaseModel:
+def _locate_base_model(loaded: LoadedConfig, stored: Run | None, earlier: EarlierRun | None) -> _BaseModel:
     configured = loaded.config.model
     model = earlier.model if earlier else configured
     revision = stored.file.model_revision if stored and stored.config.model == configured else None

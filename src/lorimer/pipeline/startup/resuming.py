@@ -20,7 +20,7 @@ from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.moved_secrets import replace_moved_secrets
 from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.pipeline.task_pool.changed_tasks import describe_changed_tasks
-from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, fixed_settings
+from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, select_fixed_settings
 from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
 from lorimer.store.ledger import MANIFEST
@@ -71,10 +71,10 @@ def merge_harnesses(stored: RunFile, new: RunFile) -> HarnessSet:
 def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[str]:
     """Say how the run that is asked for differs from the stored one. `as_typed` has the recipes' paths."""
     stored = stored_run.file
-    requested = fixed_settings(new.config)
+    requested = select_fixed_settings(new.config)
     differences = [
         f"its {key} is {value}, not {requested[key]}"
-        for key, value in fixed_settings(stored.config).items()
+        for key, value in select_fixed_settings(stored.config).items()
         if value != requested[key] and _was_given(key, stored, new)
     ]
 

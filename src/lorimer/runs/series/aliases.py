@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from lorimer.runs.tracking.client import LOCATION_TAG, client_for, explained
+from lorimer.runs.tracking.client import LOCATION_TAG, explain_errors, open_client
 
 
 def set_aliases(uri: str, model: str, runs: Mapping[str, str | None]) -> None:
@@ -11,8 +11,8 @@ def set_aliases(uri: str, model: str, runs: Mapping[str, str | None]) -> None:
 
     An alias whose run is None is removed. One whose run registered nothing stays where it is.
     """
-    with explained(uri):
-        client = client_for(uri)
+    with explain_errors(uri):
+        client = open_client(uri)
         versions = _read_pages(
             lambda token: client.search_model_versions(f"name = '{model}'", page_token=token)
         )
@@ -33,8 +33,8 @@ def list_aliased_runs(uri: str, ignored_aliases: tuple[str, ...] = ()) -> set[st
     It searches every model, since a version can be copied to another name.
     """
     locations = set()
-    with explained(uri):
-        client = client_for(uri)
+    with explain_errors(uri):
+        client = open_client(uri)
         for model in _read_pages(lambda token: client.search_registered_models(page_token=token)):
             for alias, version in model.aliases.items():
                 if alias not in ignored_aliases:

@@ -2,14 +2,14 @@
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
-from lorimer.runs.outputs import Earlier, RunFile
+from lorimer.runs.outputs import EarlierRun, RunFile
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import Series, SeriesState, get_run_name
 from lorimer.store.base import Store
 from lorimer.store.locations import make_absolute, open_store
 
 
-def find_earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]:
+def find_earlier_run(config: Config, store: Store) -> tuple[EarlierRun | None, int]:
     """Return the run to continue from, if there is one, and the number of runs before the new one.
 
     That run is the series' latest. `continue_from` applies outside a series, and to a series' first run.
@@ -36,7 +36,7 @@ def find_earlier_run(config: Config, store: Store) -> tuple[Earlier | None, int]
 
     if runs_before is None:
         runs_before = run.generation + 1
-    return Earlier(location=make_absolute(location), model=run.last_model), runs_before
+    return EarlierRun(location=make_absolute(location), model=run.last_model), runs_before
 
 
 def began_from_latest(file: RunFile, series: Series, state: SeriesState) -> bool:

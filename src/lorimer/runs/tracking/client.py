@@ -29,8 +29,8 @@ __all__ = [
     "RunTag",
     "ViewType",
     "check_tracking",
-    "client_for",
-    "explained",
+    "explain_errors",
+    "open_client",
 ]
 
 LOCATION_TAG = "lorimer.location"
@@ -38,7 +38,7 @@ LOCATION_TAG = "lorimer.location"
 _IS_DOWN = re.compile(r"Max retries|timeout|timed out|Connection|OperationalError|error code 5\d\d")
 
 
-def client_for(uri: str) -> MlflowClient:
+def open_client(uri: str) -> MlflowClient:
     """Return a client for this URI. If it names an SQLite file, that is first created or repaired."""
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     database = MlflowDatabase.from_uri(uri)
@@ -53,12 +53,12 @@ def _connect(uri: str) -> MlflowClient:
 
 def check_tracking(uri: str) -> None:
     """Raise unless MLflow answers at this URI."""
-    with explained(uri):
-        client_for(uri).search_experiments(max_results=1)
+    with explain_errors(uri):
+        open_client(uri).search_experiments(max_results=1)
 
 
 @contextmanager
-def explained(uri: str) -> Iterator[None]:
+def explain_errors(uri: str) -> Iterator[None]:
     """Raise the block's error as an InfrastructureError if MLflow is down, or else as a LorimerError."""
     try:
         yield

@@ -23,7 +23,7 @@ from lorimer.core.redaction import redact, redact_settings
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import headline_metrics
 from lorimer.runs import outputs
-from lorimer.runs.fixed_settings import fixed_settings
+from lorimer.runs.fixed_settings import select_fixed_settings
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.tracking.client import (
@@ -33,8 +33,8 @@ from lorimer.runs.tracking.client import (
     Param,
     RunTag,
     ViewType,
-    client_for,
-    explained,
+    explain_errors,
+    open_client,
 )
 from lorimer.runs.tracking.database import MlflowDatabase
 from lorimer.runs.tracking.step_metrics import COMPARED_METRICS, build_step_metrics, metrics_differ
@@ -70,8 +70,8 @@ class RunLog:
         self._digests: dict[str, str] = {}
         # The logged values of some metrics, by name and by MLflow's step.
         self._logged: dict[str, dict[int, float]] = {}
-        with explained(self._uri):
-            self._client = client_for(self._uri)
+        with explain_errors(self._uri):
+            self._client = open_client(self._uri)
             self._open()
 
     def update(self) -> None:
@@ -87,7 +87,7 @@ class RunLog:
             if index not in self._logged[_CHECKPOINT_METRIC] and run.ledger.is_done(checkpoint.scored_by):
                 self._log_checkpoint(index, checkpoint)
 
-        with explained(self._uri):
+        with explain_errors(self._uri):
             for key, digest in new_digests.items():
                 self._client.set_tag(self._id, _DIGEST_TAG_PREFIX + key, digest)
                 self._digests[key] = digest
@@ -150,7 +150,9 @@ class RunLog:
         """Log the fixed settings as parameters. The others are tags, because a parameter can never change."""
         config = self._run.config
         logged = self._client.get_run(self._id).data
-        fixed = redact_settings({"model": config.model, "tasks": config.tasks, **fixed_settings(config)})
+        fixed = redact_settings(
+            {"model": config.model, "tasks": config.tasks, **select_fixed_settings(config)}
+        )
         params = [Param(key, str(value)) for key, value in fixed.items() if key not in logged.params]
 
         tags = []
@@ -187,7 +189,7 @@ class RunLog:
         if not versions and not indexes:
             return
 
-        with explained(self._uri):
+        with explain_errors(self._uri):
             if self._database:
                 self._database.delete_metrics(self._id, ["train/"], versions)
                 self._database.delete_metrics(self._id, _CHECKPOINT_PREFIXES, indexes)
@@ -274,7 +276,7 @@ class RunLog:
         metrics |= self._compute_sliced_pass_rates(scores)
 
         if checkpoint != run.graph.checkpoints[-1]:  # the last one goes with its card, when it is published
-            with explained(self._uri):
+            with explain_errors(self._uri):
                 self._upload(checkpoint)
         self._log_metrics(metrics, index)
 
@@ -291,7 +293,7 @@ class RunLog:
     def _log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         now_ms = int(time.time() * 1000)
         points = [Metric(name, value, now_ms, step) for name, value in metrics.items()]
-        with explained(self._uri):
+        with explain_errors(self._uri):
             self._client.log_batch(self._id, points)
         for name in metrics.keys() & self._logged.keys():
             self._logged[name][step] = metrics[name]
@@ -305,7 +307,7 @@ class RunLog:
             "train": [task.model_dump() for task in run.pool(run.graph.rounds)],
             "held_out": [task.model_dump() for task in run.split().held_out],
         }
-        with explained(self._uri):
+        with explain_errors(self._uri):
             # These are rendered or masked anew, because the first release's stored files may hold a key.
             client.log_text(self._id, self._render_report(run), outputs.REPORT)
             client.log_text(self._id, redact(run.store.read(outputs.SUMMARY).decode()), outputs.SUMMARY)
