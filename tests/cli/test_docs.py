@@ -11,7 +11,7 @@ from lorimer.cli.parser import build_parser
 from lorimer.config.loading import load_config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 SAMPLES = {"N": "2", "SKILL=COUNT": "csv=1", "URL": "http://host:8000"}
 RUNNABLE = re.compile(
     r"tasks (check|generate|rewrite my-tasks)|export|compare runs/\w+ *(#|$)|harness show S\w+ +#"
