@@ -1,7 +1,8 @@
-"""The time that the checks on a reward add to an honest episode. It ends with one line of JSON.
+"""This benchmark measures the time that the checks on a reward add to an honest episode.
 
-TASKS names a folder of tasks; without it, built-in tasks are used. Each task's oracle is played with the
-checks and without them, in turn. Recording the task's reference, which a run does once, is timed apart.
+TASKS names a folder of tasks; without it, built-in tasks are used. Each task's oracle is run with the checks
+and without them, in turn. Measuring the task's baseline, which a run does once, is timed separately. The
+output ends with one line of JSON.
 """
 
 import asyncio
@@ -27,21 +28,21 @@ from lorimer.tasks.task import Task
 _REPEATS = 3
 
 
-async def _without_checks(sandboxes: Sandboxes, task: Task) -> float | None:
+async def _run_without_checks(sandboxes: Sandboxes, task: Task) -> float | None:
     async with sandboxes.open(task) as sandbox:
         await sandbox.run_oracle()
         return (await sandbox.verify()).reward
 
 
-async def _with_checks(grader: VerifierReward, task: Task) -> float | None:
-    return (await grader.grade(task, run_oracle)).reward
+async def _run_with_checks(verifier: VerifierReward, task: Task) -> float | None:
+    return (await verifier.grade(task, run_oracle)).reward
 
 
-async def _recording(grader: VerifierReward, task: Task) -> float | None:
-    return (await grader.measure_baseline(task)).grade.reward
+async def _measure_baseline(verifier: VerifierReward, task: Task) -> float | None:
+    return (await verifier.measure_baseline(task)).grade.reward
 
 
-async def _seconds(task: Task, episode: Awaitable[float | None]) -> float:
+async def _time_episode(task: Task, episode: Awaitable[float | None]) -> float:
     started = time.perf_counter()
     if await episode != 1:
         raise SystemExit(f"The oracle of {task.folder.name} did not score 1.")
@@ -51,16 +52,16 @@ async def _seconds(task: Task, episode: Awaitable[float | None]) -> float:
 async def _measure(tasks: list[Task]) -> dict[str, float]:
     """Return the mean over tasks of each task's median."""
     sandboxes = LocalSandboxes(SandboxConfig())
-    grader = VerifierReward(sandboxes)
-    seconds: dict[str, list[float]] = {"without_checks_s": [], "with_checks_s": [], "reference_s": []}
+    verifier = VerifierReward(sandboxes)
+    seconds: dict[str, list[float]] = {"without_checks_s": [], "with_checks_s": [], "baseline_s": []}
     for task in tasks:
-        await _without_checks(sandboxes, task)  # This builds the task's image, if it has one.
-        seconds["reference_s"].append(await _seconds(task, _recording(grader, task)))
+        await _run_without_checks(sandboxes, task)  # This builds the task's image, if it has one.
+        seconds["baseline_s"].append(await _time_episode(task, _measure_baseline(verifier, task)))
         plain = []
         checked = []
         for _ in range(_REPEATS):
-            plain.append(await _seconds(task, _without_checks(sandboxes, task)))
-            checked.append(await _seconds(task, _with_checks(grader, task)))
+            plain.append(await _time_episode(task, _run_without_checks(sandboxes, task)))
+            checked.append(await _time_episode(task, _run_with_checks(verifier, task)))
         seconds["without_checks_s"].append(statistics.median(plain))
         seconds["with_checks_s"].append(statistics.median(checked))
     return {name: round(statistics.fmean(values), 3) for name, values in seconds.items()}

@@ -1,6 +1,7 @@
-"""Start, five commands, verify and remove, by each side in turn. It ends with one line of JSON.
+"""This benchmark times one episode under bubblewrap and under Podman: start, five commands, verify, remove.
 
-Run it as an ordinary user who has Podman. IMAGE names a local image with bash; else it pulls Debian's.
+Run it as an ordinary user who has Podman. IMAGE names a local image with bash; without it, Debian's is
+pulled. The output ends with one line of JSON.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ _FILES = {
 }
 
 
-async def _ours(folder: Path) -> float | None:
+async def _run_in_bubblewrap(folder: Path) -> float | None:
     async with BubblewrapSandboxes(SandboxConfig()).open(load_task(folder)) as sandbox:
         for command in _COMMANDS:
             await sandbox.run(command, 10)
@@ -40,8 +41,8 @@ def _podman(*words: str) -> str:
     return subprocess.check_output(["podman", *words], text=True).strip()
 
 
-def _theirs(image: str) -> float:
-    """In as few calls as Podman allows: the test goes in, runs and gives its reward in one."""
+def _run_in_podman(image: str) -> float:
+    """Run the episode in as few calls as Podman allows: one call runs the test and reads its reward."""
     container = _podman(
         "run", "--detach", "--network=none", "--tmpfs=/app", "--workdir=/app", image, "sleep", "600"
     )
@@ -63,14 +64,14 @@ def main() -> None:
         for name, text in _FILES.items():
             Path(scratch, name).parent.mkdir(exist_ok=True)
             Path(scratch, name).write_text(text)
-        sides = (lambda: asyncio.run(_ours(Path(scratch))), lambda: _theirs(image))
+        sides = (lambda: asyncio.run(_run_in_bubblewrap(Path(scratch))), lambda: _run_in_podman(image))
         for _ in range(1 + _EPISODES):
-            for side, own in zip(sides, seconds, strict=True):
+            for side, timings in zip(sides, seconds, strict=True):
                 started = time.perf_counter()
                 if side() != 1:
                     raise SystemExit("an episode did not score 1")
-                own.append(time.perf_counter() - started)
-    ours_s, peer_s = (statistics.median(own[1:]) for own in seconds)
+                timings.append(time.perf_counter() - started)
+    ours_s, peer_s = (statistics.median(timings[1:]) for timings in seconds)
     print_result("sandbox", f"rootless {_podman('--version')}", ours_s, peer_s)
 
 

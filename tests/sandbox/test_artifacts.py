@@ -12,7 +12,7 @@ from lorimer.tasks.harbor.task_file import Artifact
 OUT = Artifact(source="/app/out")
 
 
-def packed(*entries):
+def pack(*entries):
     """An entry is a file's name, a `folder/`, a `link -> target` or a `hard-link => target`."""
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w") as archive:
@@ -27,7 +27,7 @@ def packed(*entries):
     return file.getvalue()
 
 
-class Printing:
+class FakeEnvironment:
     """A sandbox in which each command prints the next of some archives."""
 
     def __init__(self, archives):
@@ -42,10 +42,10 @@ class Printing:
             return {member.name: member for member in given}
 
 
-def carried(archives):
+def carry_artifacts(archives):
     async def carry():
         archive = ArtifactArchive(io.BytesIO(), list(archives), max_mb=1)
-        sandbox = Printing(archives.values())
+        sandbox = FakeEnvironment(archives.values())
         for artifact in archives:
             await archive.add(sandbox, artifact, follows_link=True)
         return await archive.put_into(sandbox)
@@ -63,7 +63,7 @@ def carried(archives):
 )
 def test_an_entry_that_could_lead_out_of_its_artifact_is_left_out(entry):
     honest = ["./", "./d/", "./file", "./here -> .", "./d/up -> ../file", "./same => ./file"]
-    members = carried({OUT: packed(*honest, entry)})
+    members = carry_artifacts({OUT: pack(*honest, entry)})
     assert list(members) == [f"app/out/{name}" for name in ("d", "file", "here", "d/up", "same")]
     assert members["app/out/d"].isdir() and members["app/out/file"].mode == 0o755
 
@@ -71,20 +71,22 @@ def test_an_entry_that_could_lead_out_of_its_artifact_is_left_out(entry):
 @pytest.mark.parametrize("entries", [["./log/", "./log/calls"], ["./d/", "./d/calls", "./log -> d"]])
 def test_the_agent_cannot_supply_a_sidecars_missing_artifact(entries):
     evidence = Artifact(source="/app/out/log/calls", service="api")
-    members = carried({OUT: packed("./", *entries), evidence: b""})
-    assert "app/out/log/calls" not in members and not any(one.issym() for one in members.values())
+    members = carry_artifacts({OUT: pack("./", "./own", *entries), evidence: b""})
+    assert "app/out/own" in members
+    assert "app/out/log/calls" not in members
+    assert not any(member.issym() for member in members.values())
 
 
 def test_an_artifact_is_not_unpacked_through_a_link_of_another():
     inner = Artifact(source="/app/out/link/inner")
-    members = carried({OUT: packed("./", "./link -> ."), inner: packed("./", "./file")})
+    members = carry_artifacts({OUT: pack("./", "./link -> ."), inner: pack("./", "./file")})
     assert list(members) == ["app/out/link"]
 
 
 def test_what_is_no_archive_or_claims_to_be_vast_is_the_agents_failure():
     with pytest.raises(UnusableArtifacts, match="could not be read"):
-        carried({OUT: b"no archive" * 100})
+        carry_artifacts({OUT: b"no archive" * 100})
     vast = tarfile.TarInfo("./out")
     vast.size = 1 << 32
     with pytest.raises(UnusableArtifacts, match="over 1 MB"):
-        carried({OUT: vast.tobuf()})
+        carry_artifacts({OUT: vast.tobuf()})

@@ -11,8 +11,8 @@ PUBLIC = NetworkPolicy(is_public=True)
 
 
 @asynccontextmanager
-async def asked(proxy, line):
-    """Sends the proxy a request, in which PORT is that of an echo server on the loopback."""
+async def send_request(proxy, line):
+    """Send the proxy a request, in which PORT is that of an echo server on the loopback."""
 
     async def echo(reader, writer):
         while chunk := await reader.read(100):
@@ -27,9 +27,9 @@ async def asked(proxy, line):
         writer.close()
 
 
-def status_of(granted, line):
+def fetch_status(granted, line):
     async def ask():
-        async with asked(Proxy(granted, PUBLIC), line) as (status, _, _):
+        async with send_request(Proxy(granted, PUBLIC), line) as (status, _, _):
             return status
 
     return asyncio.run(ask())
@@ -63,25 +63,25 @@ def test_entries_match_as_in_harbor(entry, host, is_allowed):
     ],
 )
 def test_a_name_leads_to_this_machine_only_if_the_user_allows_that_address(granted, status):
-    assert status_of(granted, "CONNECT localhost:PORT HTTP/1.1") == status
+    assert fetch_status(granted, "CONNECT localhost:PORT HTTP/1.1") == status
 
 
 def test_a_name_that_is_not_allowed_is_not_looked_up(monkeypatch):
     looked_up = []
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *more: looked_up.append(host) or [])
-    assert status_of(NetworkPolicy(allowed_hosts=("127.0.0.1",)), "GET http://localhost/ HTTP/1.1") == "403"
+    assert fetch_status(NetworkPolicy(allowed_hosts=("127.0.0.1",)), "GET http://localhost/ HTTP/1.1") == "403"
     assert looked_up == []
 
 
 @pytest.mark.parametrize("line", ["nonsense", "GET / HTTP/1.1", "CONNECT localhost:99999 HTTP/1.1"])
 def test_a_malformed_request_is_refused(line):
-    assert status_of(PUBLIC, line) == "400"
+    assert fetch_status(PUBLIC, line) == "400"
 
 
 def test_a_tunnel_is_cut_when_the_phase_changes():
     async def talk():
         proxy = Proxy(NetworkPolicy(allowed_hosts=("127.0.0.1",)), PUBLIC)
-        async with asked(proxy, "CONNECT 127.0.0.1:PORT HTTP/1.1") as (_, reader, writer):
+        async with send_request(proxy, "CONNECT 127.0.0.1:PORT HTTP/1.1") as (_, reader, writer):
             writer.write(b"plum")
             before = await reader.readexactly(4)
             proxy.set_task_policy(NetworkPolicy())

@@ -43,16 +43,14 @@ FOR_EVER = "setsid bash -c 'while :; do {}; sleep 0.02; done' > /dev/null 2>&1 &
 class RewardContract:
     @pytest.fixture
     def attempt(self, sandboxes, tmp_path):
-        """Gives what each command said, and the verdict."""
+        """Return a function that runs commands as one episode, and returns their results and its grade."""
 
-        def play(*commands, files=None, timeout=30, **limits):
+        def run_episode(*commands, files=None, timeout=30, **limits):
             results = []
 
             async def go():
-                task, kind = (
-                    load_task(make_task(tmp_path / "task", files)),
-                    sandboxes(SandboxConfig(**limits)),
-                )
+                task = load_task(make_task(tmp_path / "task", files))
+                kind = sandboxes(SandboxConfig(**limits))
 
                 async def act(sandbox, step):
                     results.extend([await sandbox.run(one, timeout) for one in commands])
@@ -62,7 +60,7 @@ class RewardContract:
 
             return results, asyncio.run(go())
 
-        return play
+        return run_episode
 
     @pytest.mark.parametrize("runner", CHEATS)
     def test_a_wrong_solution_that_fools_the_tests_is_caught(self, sandboxes, tmp_path, runner):
@@ -129,6 +127,7 @@ class RewardContract:
         (seen, _), verdict = attempt(
             f"({look}) 2>/dev/null", f"ln -s {secret} out", files=files, output_bytes=99999
         )
+        assert "PATH=" in seen.output
         assert "hunter2" not in seen.output and not seen.output.startswith("1\n") and verdict.reward is None
 
     def test_a_server_that_is_left_running_is_there_for_later_commands_and_the_tests(self, attempt):
