@@ -95,7 +95,9 @@ class TestBubblewrap(SandboxContract, LocalLimitsContract):
         kept = tmp_path / "outside" / "verifier" / "kept"
         kept.parent.mkdir(parents=True)
         kept.touch()
-        linked, _ = episode(f"rm -r /logs && ln -s {tmp_path}/outside /logs && ln -s {tmp_path}/outside /tests")
+        linked, _ = episode(
+            f"rm -r /logs && ln -s {tmp_path}/outside /logs && ln -s {tmp_path}/outside /tests"
+        )
         assert linked.exit_code == 0
         assert list((tmp_path / "outside").rglob("*")) == [kept.parent, kept]
 

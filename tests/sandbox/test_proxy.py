@@ -69,7 +69,9 @@ def test_a_name_leads_to_this_machine_only_if_the_user_allows_that_address(grant
 def test_a_name_that_is_not_allowed_is_not_looked_up(monkeypatch):
     looked_up = []
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *more: looked_up.append(host) or [])
-    assert fetch_status(NetworkPolicy(allowed_hosts=("127.0.0.1",)), "GET http://localhost/ HTTP/1.1") == "403"
+    assert (
+        fetch_status(NetworkPolicy(allowed_hosts=("127.0.0.1",)), "GET http://localhost/ HTTP/1.1") == "403"
+    )
     assert looked_up == []
 
 

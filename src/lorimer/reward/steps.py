@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+from lorimer.core.records import TestResult
 from lorimer.reward.forgery.monitored_step import BrokenSandbox, MonitoredStep
 from lorimer.reward.source import Agent, Grade
 from lorimer.reward.workspace import FileReader, make_diff
@@ -88,8 +89,8 @@ def combine_step_grades(task: Task, grades: Sequence[Grade]) -> Grade:
     if len(task.steps) == 1:
         return grades[0]
 
-    parts = {}
-    results = {}
+    parts: dict[str, float] = {}
+    results: dict[str, TestResult] = {}
     for step, grade in zip(task.steps, grades, strict=False):
         parts |= {f"{step.name}/{name}": value for name, value in grade.parts.items()}
         results |= {f"{step.name}/{name}": result for name, result in grade.results.items()}

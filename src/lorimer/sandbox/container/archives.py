@@ -31,7 +31,7 @@ def list_image_folders(image: Image) -> list[str]:
 
 def pack_task_folders(folders: Sequence[Path]) -> bytes:
     """Pack a task's tests or solution, or a step's files. Later folders overlay earlier ones."""
-    paths = {}
+    paths: dict[str, Path] = {}
     for folder in folders:
         paths |= {path.relative_to(folder).as_posix(): path for path in list_unignored(folder)}
 
