@@ -186,6 +186,7 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
         for other in (alone.state_dict(), start)
     )
     assert apart < moved / 100
+    assert not run.store.names(".trainer")  # the pods' lease and reports
     eventually(lambda: not namespace.ours("trainer") + namespace.ours("trainer", "jobs"), 30)
     assert_nothing_is_left(namespace)
 

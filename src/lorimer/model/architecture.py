@@ -1,4 +1,4 @@
-"""What a model's architecture allows."""
+"""This module finds a model's layers and experts, and says what its architecture allows."""
 
 from copy import deepcopy
 from typing import Any
@@ -15,13 +15,15 @@ from transformers import (
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+# For each type of layer that has a window, this is the config's setting for the window's size.
+_WINDOW_SETTINGS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_ATTENTION_LAYER_TYPES = {"full_attention", *_WINDOW_SETTINGS}
 # peft refuses to adapt `out_proj` in these, whose fused kernels read that layer's weight directly.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def choose_auto_class(config: PreTrainedConfig) -> Any:
-    """Some multimodal models, such as Mistral 3, have no class that is only a causal language model."""
+    """Return the class that loads a model. Some multimodal ones, such as Mistral 3, have no causal LM."""
     is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
     if is_multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForImageTextToText
@@ -29,7 +31,7 @@ def choose_auto_class(config: PreTrainedConfig) -> Any:
 
 
 def build_empty_model(config: PreTrainedConfig, auto_class: Any = None) -> PreTrainedModel:
-    """Builds the model on the meta device, by default in the class that Lorimer runs."""
+    """Build a model on the meta device, by default in the class that Lorimer runs."""
     auto_class = auto_class or choose_auto_class(config)
     with torch.device("meta"):
         # transformers writes to the config that it is given, which may be that of a model in use.
@@ -37,27 +39,22 @@ def build_empty_model(config: PreTrainedConfig, auto_class: Any = None) -> PreTr
     return model
 
 
-def find_non_text_modules(model: PreTrainedModel) -> set[nn.Module]:
-    """Gives the parts of a multimodal model that text never reaches, such as its vision tower."""
-    if model.config.get_text_config() is model.config:
-        return set()
-    for_text = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
-    return {module for module in model.modules() if for_text.isdisjoint(module.modules())}
-
-
 def explain_why_no_tree(model: PreTrainedModel, context_tokens: int | None) -> str | None:
-    """None if a tree mask gives what a plain sequence does, in contexts up to that length."""
+    """Return why the model cannot attend over a prefix tree with contexts of that length, or None."""
     config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ("full_attention", *_WINDOWS))
-    if kinds - {"full_attention", *_WINDOWS} or any(isinstance(one, nn.Conv1d) for one in model.modules()):
+    layer_types = set(getattr(config, "layer_types", None) or _ATTENTION_LAYER_TYPES)
+    has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.modules())
+    if has_convolutions or not layer_types <= _ATTENTION_LAYER_TYPES:
         return "it has recurrent or linear-attention layers"
+
     has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
-    if has_sinks or getattr(config, "attn_logit_softcapping", None) or not model._supports_attention_backend:
+    has_capped_scores = getattr(config, "attn_logit_softcapping", None)
+    if has_sinks or has_capped_scores or not model._supports_attention_backend:
         return "its attention is of a kind of its own"
-    window = min(
-        filter(None, (getattr(config, _WINDOWS.get(kind, ""), None) for kind in kinds)), default=None
-    )
-    if window and window < (context_tokens or window + 1):
+
+    sizes = [getattr(config, _WINDOW_SETTINGS[kind], None) for kind in layer_types & _WINDOW_SETTINGS.keys()]
+    window = min((size for size in sizes if size), default=None)
+    if window and (not context_tokens or window < context_tokens):
         return f"its attention has a window of {window:,} tokens"
     return None
 
@@ -67,19 +64,28 @@ def find_decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def find_expert_blocks(model: nn.Module) -> list[nn.Module]:
-    """Each holds a router and its experts."""
+    """Return the modules that each hold a router and its experts. A dense model has none."""
     return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
 
 
+def find_non_text_modules(model: PreTrainedModel) -> set[nn.Module]:
+    """Return the parts of a multimodal model that text never reaches, such as its vision tower."""
+    if model.config.get_text_config() is model.config:
+        return set()
+    text_modules = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
+    return {module for module in model.modules() if text_modules.isdisjoint(module.modules())}
+
+
 def find_lora_targets(model: PreTrainedModel) -> dict[str, nn.Linear]:
-    """For LoRA: every linear layer of the language model but the head, the routers and the experts."""
-    left_out = {
-        *find_non_text_modules(model),
-        model.get_output_embeddings(),
-        *(one for block in find_expert_blocks(model) for one in block.modules()),
-    }
+    """Return every linear layer of the language model, except the head, the routers and the experts."""
+    excluded = {*find_non_text_modules(model), model.get_output_embeddings()}
+    for block in find_expert_blocks(model):
+        excluded.update(block.modules())
     if model.config.model_type in _MAMBA_TYPES:
-        left_out.update(one for name, one in model.named_modules() if name.endswith(".out_proj"))
+        excluded.update(module for name, module in model.named_modules() if name.endswith(".out_proj"))
+
     return {
-        name: one for name, one in model.named_modules() if isinstance(one, nn.Linear) and one not in left_out
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module not in excluded
     }

@@ -1,7 +1,7 @@
-"""Sampling over a prefix tree whose keys and values are kept between passes.
+"""This module computes attention for sampling, over a prefix tree whose keys and values are cached.
 
-Neighbouring spans are gathered into blocks that attend to the union of their paths, so masks and
-work grow with the blocks and not with the square of the batch.
+Neighbouring spans are grouped into blocks, and each block attends to the union of its paths. So the masks
+and the work grow with the size of a block, and not with the square of the batch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,19 +15,21 @@ from transformers import PreTrainedModel
 
 from lorimer.model.token_tree import Span, TokenTree
 
-# Fetching a key costs about as much as this many queries reading it; a block has a fixed cost too.
+# Fetching a key costs about as much as this many queries reading it.
 _FETCH_COST = 16
+# Each block has this fixed cost too, in the same unit.
 _BLOCK_COST = 3000
 
 
 class KeyValuePool:
-    """Keys and values of every layer, indexed by tree node."""
+    """A KeyValuePool is the KV cache of every layer, indexed by tree node."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def store(self, layer: int, nodes: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Cache these nodes' keys and values, and return all of the layer's, [capacity, key heads, dim]."""
         if layer not in self._layers:
             self._layers[layer] = (
                 keys.new_empty(self._capacity, *keys.shape[1:]),
@@ -39,40 +41,45 @@ class KeyValuePool:
 
 @dataclass(frozen=True)
 class _Block:
-    nodes: Tensor  # [keys]
+    key_nodes: Tensor  # [keys]
     mask: Tensor  # [queries, keys], added to the scores
-    _repeated: dict[int, Tensor] = field(default_factory=dict)
+    _repeated_masks: dict[int, Tensor] = field(default_factory=dict)
 
-    def mask_for(self, heads: int) -> Tensor:
-        if heads not in self._repeated:
-            self._repeated[heads] = self.mask.repeat_interleave(heads, 0)
-        return self._repeated[heads]
+    def repeat_mask(self, times: int) -> Tensor:
+        """Return the mask with each row repeated. All layers share the result."""
+        if times not in self._repeated_masks:
+            self._repeated_masks[times] = self.mask.repeat_interleave(times, 0)
+        return self._repeated_masks[times]
 
 
 @dataclass(frozen=True)
-class _Plan:
-    nodes: Tensor  # [queries]
+class _CachedPlan:
+    new_nodes: Tensor  # [queries]
     blocks: list[_Block]
     pool: KeyValuePool
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        keys, values = self.pool.store(layer, self.nodes, key[0].transpose(0, 1), value[0].transpose(0, 1))
-        # The heads that share a key are given as further queries, so that it is read once for all.
-        shared = query.shape[1] // key.shape[1]
-        queries = query[0].unflatten(0, (-1, shared)).transpose(1, 2).flatten(1, 2)[None]
+        keys, values = self.pool.store(
+            layer, self.new_nodes, key[0].transpose(0, 1), value[0].transpose(0, 1)
+        )
+
+        # The heads that share a key are given as further queries, so that the key is read once for all.
+        # That makes the queries [1, key heads, queries * heads_per_key, dim].
+        heads_per_key = query.shape[1] // key.shape[1]
+        queries = query[0].unflatten(0, (-1, heads_per_key)).transpose(1, 2).flatten(1, 2)[None]
+        block_queries = queries.split([len(block.mask) * heads_per_key for block in self.blocks], 2)
+
         outputs = [
             scaled_dot_product_attention(
                 block_query,
-                keys.index_select(0, block.nodes).transpose(0, 1)[None],
-                values.index_select(0, block.nodes).transpose(0, 1)[None],
-                attn_mask=block.mask_for(shared),
+                keys.index_select(0, block.key_nodes).transpose(0, 1)[None],
+                values.index_select(0, block.key_nodes).transpose(0, 1)[None],
+                attn_mask=block.repeat_mask(heads_per_key),
                 scale=scale,
             )
-            for block_query, block in zip(
-                queries.split([len(one.mask) * shared for one in self.blocks], 2), self.blocks, strict=True
-            )
+            for block_query, block in zip(block_queries, self.blocks, strict=True)
         ]
-        by_query: Tensor = torch.cat(outputs, 2).unflatten(2, (-1, shared))
+        by_query: Tensor = torch.cat(outputs, 2).unflatten(2, (-1, heads_per_key))
         return by_query.transpose(1, 2).flatten(2, 3)
 
 
@@ -83,20 +90,20 @@ def compute_tree_logits(
     wanted: Sequence[int],
     pool: KeyValuePool,
 ) -> Tensor:
-    """Run the spans' fresh nodes and return the next-token logits of the `wanted` ones, [wanted, vocab]."""
+    """Run the spans' new nodes, and return the next-token logits of the `wanted` ones, [wanted, vocab]."""
     device = model.device
     nodes = [node for span in spans for node in span.new_nodes]
-    positions = [at for span in spans for at in range(len(span.path) - span.new_count, len(span.path))]
-    row_of = {node: row for row, node in enumerate(nodes)}
-    plan = _Plan(
-        nodes=torch.tensor(nodes, device=device),
-        blocks=[_block(group, model.dtype, device) for group in _group_spans(spans)],
+    positions = [position for span in spans for position in span.new_positions]
+    row_of_node = {node: row for row, node in enumerate(nodes)}
+    plan = _CachedPlan(
+        new_nodes=torch.tensor(nodes, device=device),
+        blocks=[_build_block(group, model.dtype, device) for group in _group_spans(spans)],
         pool=pool,
     )
     output = model(
         input_ids=torch.tensor([[tree.tokens[node] for node in nodes]], device=device),
         position_ids=torch.tensor([positions], device=device),
-        logits_to_keep=torch.tensor([row_of[node] for node in wanted], dtype=torch.long, device=device),
+        logits_to_keep=torch.tensor([row_of_node[node] for node in wanted], dtype=torch.long, device=device),
         use_cache=False,
         tree_plan=plan,
     )
@@ -104,33 +111,37 @@ def compute_tree_logits(
     return logits.float()
 
 
-def _cost(queries: int, keys: int) -> int:
+def _estimate_cost(queries: int, keys: int) -> int:
     return (queries + _FETCH_COST) * keys + _BLOCK_COST
 
 
 def _group_spans(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    """Add each span to the current block, unless a block of its own would be cheaper."""
     group: list[Span] = []
     keys: set[int] = set()
     queries = 0
     for span in spans:
-        merged = keys.union(span.path)
-        apart = _cost(queries, len(keys)) + _cost(span.new_count, len(span.path))
-        if group and _cost(queries + span.new_count, len(merged)) > apart:
+        merged_keys = keys.union(span.path)
+        cost_together = _estimate_cost(queries + span.new_count, len(merged_keys))
+        cost_apart = _estimate_cost(queries, len(keys)) + _estimate_cost(span.new_count, len(span.path))
+        if group and cost_together > cost_apart:
             yield group
-            group, merged, queries = [], set(span.path), 0
+            group = []
+            merged_keys = set(span.path)
+            queries = 0
         group.append(span)
-        keys = merged
+        keys = merged_keys
         queries += span.new_count
     yield group
 
 
-def _block(spans: Sequence[Span], dtype: torch.dtype, device: torch.device) -> _Block:
+def _build_block(spans: Sequence[Span], dtype: torch.dtype, device: torch.device) -> _Block:
     paths = [np.asarray(span.path) for span in spans]
-    nodes = np.unique(np.concatenate(paths))
-    mask = np.full((sum(span.new_count for span in spans), len(nodes)), -np.inf, dtype=np.float32)
+    key_nodes = np.unique(np.concatenate(paths))
+    mask = np.full((sum(span.new_count for span in spans), len(key_nodes)), -np.inf, dtype=np.float32)
     row = 0
     for span, path in zip(spans, paths, strict=True):
-        visible = np.tri(span.new_count, len(path), len(path) - span.new_count, dtype=bool)
-        mask[row : row + span.new_count, np.searchsorted(nodes, path)] = np.where(visible, 0, -np.inf)
+        is_visible = np.tri(span.new_count, len(path), len(path) - span.new_count, dtype=bool)
+        mask[row : row + span.new_count, np.searchsorted(key_nodes, path)] = np.where(is_visible, 0, -np.inf)
         row += span.new_count
-    return _Block(torch.from_numpy(nodes).to(device), torch.from_numpy(mask).to(device, dtype))
+    return _Block(torch.from_numpy(key_nodes).to(device), torch.from_numpy(mask).to(device, dtype))

@@ -1,4 +1,4 @@
-"""How a GPU attends over a tree: by segments if its stretches are long, and otherwise by FlexAttention."""
+"""This module chooses how a GPU attends over a tree: by segments, or by FlexAttention."""
 
 from functools import cache
 
@@ -17,15 +17,15 @@ from lorimer.model.attention.segments import Segment, SegmentPlan, find_unbranch
 _CALL_COST = 3_000_000
 _JOIN_COST = 512
 # Shorter stretches would not repay the kernel that cuDNN builds for them.
-_FEWEST_KEYS_FOR_CUDNN = 1024
-_WIDEST_HEAD = {"flash": 256, "cudnn": 128}
+_MIN_KEYS_FOR_CUDNN = 1024
+_MAX_HEAD_DIM = {"flash": 256, "cudnn": 128}
 _AMPERE = (8, 0)
 _HOPPER = (9, 0)
-_MOST_TRIAL_ERROR = 0.02
+_MAX_TRIAL_ERROR = 0.02
 
 
 class CudaPlan:
-    """It chooses at the first layer, whose tensors show which kernels can take the model."""
+    """A CudaPlan chooses its kernels at the first layer, whose tensors show which ones suit the model."""
 
     def __init__(self, ends: NDArray[np.int64], spare_bytes: float = 0) -> None:
         self._ends = ends
@@ -35,10 +35,10 @@ class CudaPlan:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         shapes = (query.shape, key.shape, value.shape)
         if shapes not in self._plans:
-            self._plans[shapes] = self._choose(query, key, value)
+            self._plans[shapes] = self._choose_plan(query, key, value)
         return self._plans[shapes].attend(layer, query, key, value, scale)
 
-    def _choose(self, query: Tensor, key: Tensor, value: Tensor) -> AttentionPlan:
+    def _choose_plan(self, query: Tensor, key: Tensor, value: Tensor) -> AttentionPlan:
         if not (has_long_stretches(self._ends) and _suits_flash(query, value)):
             return FlexPlan(self._ends, query.device)
         uses_cudnn = is_cudnn_usable(query.shape[1], key.shape[1], query.shape[3])
@@ -55,11 +55,12 @@ def has_long_stretches(ends: NDArray[np.int64]) -> bool:
 
 
 def plan_cuda_segments(ends: NDArray[np.int64], uses_cudnn: bool) -> list[Segment]:
+    """Return one cuDNN segment for each long stretch, and up to two FlashAttention ones for each other."""
     segments = []
     for start, stop in find_unbranched_stretches(ends):
         keys = slice(start, stop)
         end = int(ends[start])
-        if uses_cudnn and stop - start >= _FEWEST_KEYS_FOR_CUDNN:
+        if uses_cudnn and stop - start >= _MIN_KEYS_FOR_CUDNN:
             segments.append(Segment(keys, slice(start, end), CudnnKernel()))
             continue
         segments.append(Segment(keys, keys, FlashKernel(is_causal=True)))
@@ -69,36 +70,36 @@ def plan_cuda_segments(ends: NDArray[np.int64], uses_cudnn: bool) -> list[Segmen
 
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[3]
-    has_usual_heads = width == value.shape[3] and width % 8 == 0 and width <= _WIDEST_HEAD["flash"]
+    head_dim = query.shape[3]
+    has_usual_heads = head_dim == value.shape[3] and head_dim % 8 == 0 and head_dim <= _MAX_HEAD_DIM["flash"]
     return query.dtype == torch.bfloat16 and has_usual_heads and torch.cuda.get_device_capability() >= _AMPERE
 
 
 @cache
-def is_cudnn_usable(heads: int, key_heads: int, width: int) -> bool:
-    """torch calls our use of cuDNN experimental, so it must first agree with FlashAttention in a trial."""
-    if torch.cuda.get_device_capability() < _HOPPER or width > _WIDEST_HEAD["cudnn"]:
+def is_cudnn_usable(heads: int, key_heads: int, head_dim: int) -> bool:
+    """Return whether cuDNN agrees with FlashAttention in a trial. torch calls our use of it experimental."""
+    if torch.cuda.get_device_capability() < _HOPPER or head_dim > _MAX_HEAD_DIM["cudnn"]:
         return False
     # A trunk and two branches. Their lengths differ, but round up to the same power of two.
     ends = np.repeat([3700, 2400, 3700], [1100, 1300, 1300])
     generator = torch.Generator("cuda").manual_seed(0)
     *inputs, gradient = (
-        torch.randn(1, count, len(ends), width, generator=generator, device="cuda", dtype=torch.bfloat16)
+        torch.randn(1, count, len(ends), head_dim, generator=generator, device="cuda", dtype=torch.bfloat16)
         for count in (heads, key_heads, key_heads, heads)
     )
 
     @torch.enable_grad()
-    def results(uses_cudnn: bool) -> list[Tensor]:
-        query, key, value = (one.detach().requires_grad_() for one in inputs)
+    def run_trial(uses_cudnn: bool) -> list[Tensor]:
+        query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
         output = SegmentPlan(plan_cuda_segments(ends, uses_cudnn)).attend(0, query, key, value, None)
         return [output, *torch.autograd.grad(output, (query, key, value), gradient.transpose(1, 2))]
 
-    expected = results(uses_cudnn=False)
+    expected = run_trial(uses_cudnn=False)
     try:
-        actual = results(uses_cudnn=True)
+        actual = run_trial(uses_cudnn=True)
     except RuntimeError:  # this cuDNN has no kernel for these heads
         return False
     return all(
-        (ours - theirs).norm() < _MOST_TRIAL_ERROR * theirs.norm()
-        for ours, theirs in zip(actual, expected, strict=True)
+        (by_cudnn - by_flash).norm() < _MAX_TRIAL_ERROR * by_flash.norm()
+        for by_cudnn, by_flash in zip(actual, expected, strict=True)
     )

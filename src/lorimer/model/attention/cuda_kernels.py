@@ -1,4 +1,4 @@
-"""torch's two fast attention kernels on CUDA, called directly because segments need their log-sum-exps."""
+"""This module calls torch's two fast CUDA attention kernels directly, to get their log-sum-exps."""
 
 import os
 import warnings
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def avoid_building_cudnn_kernels() -> None:
-    """cuDNN builds a kernel for each new pair of lengths, and the lengths of episodes hardly ever repeat.
+    """Keep cuDNN from building a kernel for each new pair of lengths, since episodes' lengths hardly repeat.
 
     Under this variable, which torch reads once, `CudnnKernel` builds one for each pair of powers of two.
     The variable does not help calls with a mask or a cache, so torch's own attention is kept off cuDNN.
@@ -20,13 +20,13 @@ def avoid_building_cudnn_kernels() -> None:
 
 
 class CudnnKernel:
-    """It is causal from the first key, so any queries past the last key see all the keys."""
+    """A CudnnKernel is causal from the first key, so any queries past the last key see all the keys."""
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> tuple[Tensor, Tensor]:
         output, log_sum_exps, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            *map(_node_major, (query, key, value)), None, True, is_causal=True, scale=scale
+            *map(_make_node_major, (query, key, value)), None, True, is_causal=True, scale=scale
         )
         return output, log_sum_exps.squeeze(-1)
 
@@ -43,9 +43,9 @@ class CudnnKernel:
         no_seed = query.new_empty((), dtype=torch.int64)
         gradients: tuple[Tensor, Tensor, Tensor] = (
             torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-                *map(_node_major, (gradient, query, key, value, output)),
+                *map(_make_node_major, (gradient, query, key, value, output)),
                 # A slice may start at an address that cuDNN cannot load from, so it gets a copy.
-                _node_major(log_sum_exps.unsqueeze(-1)).clone(),
+                _make_node_major(log_sum_exps.unsqueeze(-1)).clone(),
                 philox_seed=no_seed,
                 philox_offset=no_seed,
                 attn_bias=None,
@@ -63,7 +63,7 @@ class CudnnKernel:
 
 @dataclass(frozen=True)
 class FlashKernel:
-    """FlashAttention 2, which builds nothing. When it is causal, it needs as many queries as keys."""
+    """A FlashKernel runs FlashAttention 2, which builds nothing. If causal, it needs a query for each key."""
 
     is_causal: bool
 
@@ -108,6 +108,6 @@ class FlashKernel:
         return gradients
 
 
-def _node_major(tensor: Tensor) -> Tensor:
-    """Return it with each node's heads side by side in memory. Only then does cuDNN round lengths up."""
+def _make_node_major(tensor: Tensor) -> Tensor:
+    """Return a tensor with each node's heads adjacent in memory. Only then does cuDNN round lengths up."""
     return tensor.transpose(1, 2).contiguous().transpose(1, 2)

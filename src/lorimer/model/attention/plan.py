@@ -1,6 +1,7 @@
-"""Attention over a prefix tree: each node sees its ancestors and itself, exactly as in a plain sequence.
+"""This module registers tree attention with transformers.
 
-A forward pass is given a `tree_plan`, which does the work for each layer.
+A forward pass is given an AttentionPlan as its `tree_plan` argument. Each attention layer then hands its
+queries, keys and values to that plan.
 """
 
 from typing import Any, Protocol
@@ -13,8 +14,10 @@ TREE_ATTENTION = "lorimer_tree"
 
 
 class AttentionPlan(Protocol):
+    """An AttentionPlan knows the shape of one forward pass's tree, and attends over it."""
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """From [1, heads, nodes, dim] to [1, nodes, heads, dim]."""
+        """Take tensors of [1, heads, nodes, dim], and return [1, nodes, heads, dim]. `layer` is an id."""
 
 
 @torch.compiler.disable  # each pass has another plan, which a compiled layer must not depend on

@@ -1,8 +1,9 @@
-"""Attention over a whole tree by ordinary attention kernels, in memory that grows only with its nodes.
+"""This module attends over a whole tree with ordinary kernels, in memory that grows only with its nodes.
 
-Nodes are in depth-first order, so those that see node k are k up to `ends[k]`. The keys of an
-unbranched stretch are therefore one slice, and so are their queries, under a plain causal kernel.
-Each query's results from the stretches above it are joined by their log-sum-exps.
+The nodes are in depth-first order, so the nodes that see node k are those from k up to, but not, `ends[k]`.
+A stretch is a run of nodes without a branch. Its keys are one slice of the nodes, and the queries that see
+them are another slice, so a plain causal kernel can compute that part. A query gets one such result from
+each stretch above it, and those results are combined by their log-sum-exps.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from torch import Tensor
 
 
 class Kernel(Protocol):
-    """Its tensors are [1, heads, nodes, dim], and its log-sum-exps are [1, heads, nodes]."""
+    """A Kernel computes attention. Tensors are [1, heads, nodes, dim], and log-sum-exps [1, heads, nodes]."""
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None
@@ -39,7 +40,7 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Segment:
-    """One call of a kernel. A tree's segments cover each visible pair of a query and a key once."""
+    """A Segment is one call of a kernel. A tree's segments cover each visible query and key pair once."""
 
     keys: slice
     queries: slice
@@ -53,26 +54,29 @@ def find_unbranched_stretches(ends: NDArray[np.int64]) -> list[tuple[int, int]]:
 
 
 class SegmentPlan:
-    """Activation checkpointing runs each layer twice: first without gradients, and then with them.
+    """A SegmentPlan attends over a tree by calling a kernel for each of its segments.
 
+    Activation checkpointing runs each layer twice: first without gradients, and then with them.
     The plan keeps up to `spare_bytes` of results from the first run, so the second need not attend again.
     """
 
     def __init__(self, segments: Sequence[Segment], spare_bytes: float = 0) -> None:
         self._segments = segments
         self._spare_bytes = spare_bytes
-        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self._kept_outputs: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if layer in self._kept:
-            output, log_sum_exps = self._kept.pop(layer)
+        if layer in self._kept_outputs:
+            output, log_sum_exps = self._kept_outputs.pop(layer)
         else:
             output, log_sum_exps = _attend_by_segments(self._segments, query, key, value, scale)
         size = output.nbytes + log_sum_exps.nbytes
         if not torch.is_grad_enabled() and size <= self._spare_bytes:
-            self._kept[layer] = (output, log_sum_exps)
+            self._kept_outputs[layer] = (output, log_sum_exps)
             self._spare_bytes -= size
-        tracked: Tensor = _WithGradient.apply(query, key, value, output, log_sum_exps, self._segments, scale)
+        tracked: Tensor = _AttachGradient.apply(
+            query, key, value, output, log_sum_exps, self._segments, scale
+        )
         return tracked.transpose(1, 2)
 
 
@@ -82,22 +86,22 @@ def _attend_by_segments(
 ) -> tuple[Tensor, Tensor]:
     if len(segments) == 1:
         return segments[0].kernel.forward(query, key, value, scale)
-    _, heads, nodes, width = query.shape
-    output = torch.zeros(1, nodes, heads, width, device=query.device).transpose(1, 2)
+    _, heads, nodes, head_dim = query.shape
+    output = torch.zeros(1, nodes, heads, head_dim, device=query.device).transpose(1, 2)
     log_sum_exps = torch.full((1, nodes, heads), -torch.inf, device=query.device).transpose(1, 2)
     for segment in segments:
         part, part_log_sum_exps = segment.kernel.forward(
             query[:, :, segment.queries], key[:, :, segment.keys], value[:, :, segment.keys], scale
         )
-        so_far = log_sum_exps[:, :, segment.queries]
-        weight_of_part = (part_log_sum_exps - so_far).sigmoid_().unsqueeze(-1)
+        running_log_sum_exps = log_sum_exps[:, :, segment.queries]
+        weight_of_part = (part_log_sum_exps - running_log_sum_exps).sigmoid_().unsqueeze(-1)
         output[:, :, segment.queries].lerp_(part.float(), weight_of_part)
-        torch.logaddexp(so_far, part_log_sum_exps, out=so_far)
+        torch.logaddexp(running_log_sum_exps, part_log_sum_exps, out=running_log_sum_exps)
     return output.to(query.dtype), log_sum_exps
 
 
-class _WithGradient(torch.autograd.Function):
-    """Joins an output that has already been computed to the graph of its inputs."""
+class _AttachGradient(torch.autograd.Function):
+    """This function attaches an output that has already been computed to the graph of its inputs."""
 
     @staticmethod
     def forward(
@@ -117,12 +121,12 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """Given the whole output and its log-sum-exps, a kernel gives its segment's exact share."""
+        """Sum the segments' gradients. Given the combined output and log-sum-exps, each is exact."""
         query, key, value, output, log_sum_exps = ctx.saved_tensors
         if len(ctx.segments) == 1:
             gradients = ctx.segments[0].kernel.backward(gradient, *ctx.saved_tensors, ctx.scale)
             return *gradients, None, None, None, None
-        of_query, of_key, of_value = map(torch.zeros_like, (query, key, value))
+        query_grad, key_grad, value_grad = map(torch.zeros_like, (query, key, value))
         for segment in ctx.segments:
             query_share, key_share, value_share = segment.kernel.backward(
                 gradient[:, :, segment.queries],
@@ -133,7 +137,7 @@ class _WithGradient(torch.autograd.Function):
                 log_sum_exps[:, :, segment.queries],
                 ctx.scale,
             )
-            of_query[:, :, segment.queries].add_(query_share)
-            of_key[:, :, segment.keys].add_(key_share)
-            of_value[:, :, segment.keys].add_(value_share)
-        return of_query, of_key, of_value, None, None, None, None
+            query_grad[:, :, segment.queries].add_(query_share)
+            key_grad[:, :, segment.keys].add_(key_share)
+            value_grad[:, :, segment.keys].add_(value_share)
+        return query_grad, key_grad, value_grad, None, None, None, None

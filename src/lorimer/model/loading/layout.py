@@ -1,7 +1,8 @@
-"""Which tensors a model's folder holds, and what they are called there and in memory.
+"""This module checks the tensors in a model's folder, and maps their names on disk to those in memory.
 
-transformers fills a checkpoint's gaps with random weights, and under ZeRO-3 it notes neither stray tensors
-nor which renamings it used. So loading is first rehearsed on the meta device, from the files' headers alone.
+transformers fills a checkpoint's gaps with random weights. Under ZeRO-3, it also reports neither stray
+tensors nor which renamings it used. So loading is first given a dry run on the meta device, from the files'
+headers alone.
 """
 
 import re
@@ -30,8 +31,9 @@ _OLD_MASKS = re.compile(r"\.(attn|attention)\.(masked_)?bias$")
 
 
 class ModelLayout:
-    """Making one refuses a folder that is not whole. Make it outside ZeRO-3's loading.
+    """A ModelLayout describes a model's folder. Creating one refuses a folder that is not complete.
 
+    Create it outside `shard_while_loading`.
     `stored` has each tensor of the folder, and `skeleton` is the model that Lorimer runs. Both are on the
     meta device. Of some multimodal models, such as Qwen3.5, Lorimer runs only the language model.
     """
@@ -42,15 +44,16 @@ class ModelLayout:
         self._headers = {file: read_header(file) for file in list_weight_files(folder)}
         self.stored = {name: tensor for header in self._headers.values() for name, tensor in header.items()}
         self._check_causal()
+
         with explain_load_errors(folder):
             self.skeleton = build_empty_model(self.config)
             is_part = type(self.skeleton.config) is not type(self.config)
-            self._whole = (
+            self._full_model = (
                 build_empty_model(self.config, AutoModelForImageTextToText) if is_part else self.skeleton
             )
             # Only its quantiser knows which tensors a quantised model should have.
             if not self._quantisation:
-                self._check_whole(is_part)
+                self._check_tensors(is_part)
 
     @property
     def _quantisation(self) -> str | None:
@@ -60,24 +63,25 @@ class ModelLayout:
     @property
     def architecture(self) -> str:
         """The name of the class that config.json describes."""
-        return type(self._whole).__name__
+        return type(self._full_model).__name__
 
     @property
     def shapes_in_memory(self) -> dict[str, Shape]:
         return {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
 
     def _check_causal(self) -> None:
-        """transformers would open one like RoBERTa, and let each token see the tokens after it."""
+        """Refuse a masked model. transformers would open RoBERTa, and let a token see those after it."""
         for name in self.config.architectures or []:
             if name.endswith("ForMaskedLM"):
                 raise InputError(f"{self.folder} holds a {name}, which is not a causal language model")
 
-    def _check_whole(self, is_part: bool) -> None:
-        tied = [names for names in _names_by_tensor(self.skeleton) if len(names) > 1]
-        self.skeleton, report = self._rehearse(self.skeleton)
+    def _check_tensors(self, is_part: bool) -> None:
+        """Check the tensors. `is_part` says that the skeleton is only a multimodal model's text part."""
+        tied = [names for names in _group_by_tensor(self.skeleton) if len(names) > 1]
+        self.skeleton, report = self._dry_run_load(self.skeleton)
         unexpected = report["unexpected_keys"]
         if is_part and unexpected:  # they may belong to another part
-            unexpected = self._rehearse(self._whole)[1]["unexpected_keys"]
+            unexpected = self._dry_run_load(self._full_model)[1]["unexpected_keys"]
         refuse_faults(
             f"the tensors in {self.folder} do not match its config.json",
             report["missing_keys"],
@@ -90,7 +94,7 @@ class ModelLayout:
             self._check_tied(list(self.convert_to_stored(names)))
 
     def _check_floating_point(self) -> None:
-        """transformers would take a quantised model's integers for the weights themselves."""
+        """Refuse integer weights, which transformers would take for the values instead of quantised ones."""
         for name, tensor in self.convert_to_stored(self.skeleton.state_dict()).items():
             dtype = self.stored[name].dtype
             if tensor.is_floating_point() and not dtype.is_floating_point:
@@ -99,14 +103,14 @@ class ModelLayout:
                 )
 
     def _check_shards_agree(self) -> None:
-        """Of a tensor that two shards hold, each library takes whichever it reads last."""
+        """Refuse two different copies of a tensor, since each library takes whichever it reads last."""
         counts = Counter(name for header in self._headers.values() for name in header)
         for name, count in counts.items():
             if count > 1 and self._copies_differ([name]):
                 raise InputError(f"two shards in {self.folder} hold different values of {name}")
 
     def _check_tied(self, names: list[str]) -> None:
-        """Given two different tensors for a tied weight, transformers uses both, and vLLM only one."""
+        """Refuse two different tensors for a tied weight. transformers would use both, and vLLM one."""
         if len(names) > 1 and self._copies_differ(names):
             raise InputError(
                 f"{self.folder} holds different values for {' and '.join(names)}, which its config.json "
@@ -114,18 +118,18 @@ class ModelLayout:
             )
 
     def _copies_differ(self, names: list[str]) -> bool:
-        first, *others = (tensor for _, tensor in self._mapped(set(names)))
+        first, *others = (tensor for _, tensor in self._map_tensors(set(names)))
         return not all(torch.equal(first.to(other.dtype), other) for other in others)
 
-    def _mapped(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+    def _map_tensors(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         for file, header in self._headers.items():
-            own = sorted(names.intersection(header))
-            if own:
-                yield from map_tensors(file, own).items()
+            names_in_file = sorted(names.intersection(header))
+            if names_in_file:
+                yield from map_tensors(file, names_in_file).items()
 
-    def _rehearse(self, empty: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, Any]]:
+    def _dry_run_load(self, empty: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, Any]]:
         try:
-            with _without_warnings():
+            with _silence_warnings():
                 loaded: Any = type(empty).from_pretrained(
                     None,
                     config=empty.config,
@@ -145,68 +149,79 @@ class ModelLayout:
         return model, report
 
     def check_trainable(self) -> None:
-        """Refuses a model whose trained weights could not be written in this layout."""
+        """Refuse a model whose trained weights could not be written in this layout."""
         if self._quantisation:
             raise InputError(
                 f"{self.folder} is quantised ({self._quantisation}), so it can be scored and served but not "
                 "trained. Give a copy of it in bfloat16"
             )
-        groups = _names_by_tensor(self.skeleton)
-        untied = {name: one for own in groups if len(own) == 1 for name, one in own.items()}
-        lost = [name for name in self._reverted(untied) if not self._stored_name(name)]
+        groups = _group_by_tensor(self.skeleton)
+        untied: dict[str, Tensor] = {}
+        for group in groups:
+            if len(group) == 1:
+                untied |= group
+        unwritable = [name for name in self._revert_conversion(untied) if not self._find_stored_name(name)]
         for tied in groups:
             if len(tied) > 1 and not self.convert_to_stored(tied):
-                lost.extend(tied)
+                unwritable.extend(tied)
         problem = f"transformers cannot write {self.folder} back under its own names, so it cannot be trained"
-        refuse_faults(problem, lost)
+        refuse_faults(problem, unwritable)
 
     def convert_to_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Gives some of the model's tensors as the folder has them: renamed, and with fused experts apart.
+        """Return some of the model's tensors as the folder has them: renamed, with fused experts split.
 
         Of the names of a tied weight, only those that the folder has are kept.
         """
-        named = ((self._stored_name(name), tensor) for name, tensor in self._reverted(tensors).items())
+        named = (
+            (self._find_stored_name(name), tensor)
+            for name, tensor in self._revert_conversion(tensors).items()
+        )
         return {name: tensor for name, tensor in named if name}
 
-    def _reverted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _revert_conversion(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         reverted: dict[str, Tensor] = revert_weight_conversion(self.skeleton, dict(tensors))
         return reverted
 
-    def _stored_name(self, name: str) -> str | None:
-        """transformers adds or drops the base model's prefix as it loads, and does not undo that."""
+    def _find_stored_name(self, name: str) -> str | None:
+        """Return a tensor's name in the folder, if it is there.
+
+        transformers adds or drops the base model's prefix as it loads, and does not undo that.
+        """
         prefix = f"{self.skeleton.base_model_prefix}."
-        return next(
-            (one for one in (name, name.removeprefix(prefix), prefix + name) if one in self.stored), None
-        )
+        candidates = (name, name.removeprefix(prefix), prefix + name)
+        return next((candidate for candidate in candidates if candidate in self.stored), None)
 
     @cached_property
     def loaded_names(self) -> list[str]:
         """The names in the folder of the tensors that the model holds."""
         return list(self.convert_to_stored(self.skeleton.state_dict()))
 
-    def map_unloaded(self) -> dict[str, Tensor]:
-        """Gives the tensors that the model does not hold, such as a vision tower.
+    def map_unloaded_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors that the model does not load, such as a vision tower.
 
         They are mapped from their files, so they take no memory until they are read, and outlive the folder.
         """
         if self._quantisation:
             return {}
-        return dict(self._mapped(self.stored.keys() - self.loaded_names))
+        return dict(self._map_tensors(self.stored.keys() - self.loaded_names))
 
-    def name_in_whole(self, name: str) -> str:
-        """Gives a decoder module's name in the class that config.json describes, which vLLM goes by."""
-        own, whole = self._decoder_paths
-        return whole + name.removeprefix(own) if name.startswith(own) else name
+    def convert_to_full_name(self, name: str) -> str:
+        """Return a decoder module's name in the class that config.json describes, which vLLM uses."""
+        skeleton_path, full_path = self._decoder_paths
+        if name.startswith(skeleton_path):
+            return full_path + name.removeprefix(skeleton_path)
+        return name
 
     @cached_property
     def _decoder_paths(self) -> tuple[str, str]:
-        if self._whole.config_class is self.skeleton.config_class:
+        if self._full_model.config_class is self.skeleton.config_class:
             return "", ""
-        return _decoder_path(self.skeleton), _decoder_path(self._whole)
+        return _find_decoder_path(self.skeleton), _find_decoder_path(self._full_model)
 
 
 @contextmanager
 def explain_load_errors(folder: Path) -> Iterator[None]:
+    """Turn any library's error in this block into an InputError that names the folder."""
     transformers.logging.disable_progress_bar()
     try:
         yield
@@ -217,7 +232,7 @@ def explain_load_errors(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _without_warnings() -> Iterator[None]:
+def _silence_warnings() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -226,22 +241,22 @@ def _without_warnings() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _names_by_tensor(model: PreTrainedModel) -> list[dict[str, Tensor]]:
-    """Groups the model's state by tensor. A tied weight is a group with several names."""
+def _group_by_tensor(model: PreTrainedModel) -> list[dict[str, Tensor]]:
+    """Group the model's state by tensor. A tied weight is a group with several names."""
     groups: dict[int, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in model.state_dict(keep_vars=True).items():
         groups[id(tensor)][name] = tensor
     return list(groups.values())
 
 
-def _decoder_path(model: PreTrainedModel) -> str:
+def _find_decoder_path(model: PreTrainedModel) -> str:
     embeddings = model.get_input_embeddings()
     name: str = next(name for name, module in model.named_modules() if module is embeddings)
     return name.rpartition(".")[0] + "."
 
 
 def inspect_model_folder(folder: Path) -> ModelLayout:
-    """Refuses a folder whose tensors or tokenizer do not match its config."""
+    """Check a folder's tensors and tokenizer against its config, without loading the weights."""
     layout = ModelLayout(folder)
     with explain_load_errors(folder):
         check_vocabulary(load_tokenizer(folder), layout.config)

@@ -1,4 +1,4 @@
-"""The files beside a model's weights, which a trained model takes over from its base.
+"""This module handles the files beside a model's weights, which a trained model inherits from its base.
 
 They are copied, not saved anew by transformers, which would write them in a form that its older versions
 and other programs misread.
@@ -19,25 +19,29 @@ _PATTERNS = (
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:
-    """Gives their contents by their paths. Python files count only if a config names code of its own."""
-    files = _read(folder, _PATTERNS)
+    """Return the files' contents by path. Python files are included only if a config names custom code."""
+    files = _read_matching(folder, _PATTERNS)
     has_code = any(b'"auto_map"' in data for name, data in files.items() if name.endswith("config.json"))
-    return files | _read(folder, ("*.py",)) if has_code else files
+    if has_code:
+        files |= _read_matching(folder, ("*.py",))
+    return files
 
 
-def _read(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
+def _read_matching(folder: Path, patterns: tuple[str, ...]) -> dict[str, bytes]:
     paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def update_config_json(original: bytes, architecture: str, dtype: str | None) -> bytes:
-    """Gives config.json with that `architecture` if it names none, and with any new `dtype`."""
+    """Return config.json with that `architecture` if it names none, and with any new `dtype`."""
     config = json.loads(original)
     config["architectures"] = config.get("architectures") or [architecture]
     if dtype:
         for section in (config, config.get("text_config") or {}):
             _set_dtype(section, dtype)
-    return original if config == json.loads(original) else json.dumps(config, indent=2).encode() + b"\n"
+    if config == json.loads(original):
+        return original
+    return json.dumps(config, indent=2).encode() + b"\n"
 
 
 def _set_dtype(section: dict[str, Any], dtype: str) -> None:

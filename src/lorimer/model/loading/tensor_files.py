@@ -1,4 +1,4 @@
-"""Reading and writing single safetensors files."""
+"""This module reads and writes single safetensors files."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from lorimer.core.errors import InputError, first_line
 
 
 def read_header(file: Path) -> dict[str, Tensor]:
-    """Gives a file's tensors on the meta device."""
+    """Return a file's tensors on the meta device."""
     try:
         header: dict[str, Tensor] = load_state_dict(str(file), map_location="meta")
     except (SafetensorError, OSError, ValueError) as error:
@@ -20,17 +20,17 @@ def read_header(file: Path) -> dict[str, Tensor]:
 
 
 def map_tensors(file: Path, names: list[str]) -> dict[str, Tensor]:
-    """Gives those tensors mapped from the file, so they take no memory until they are read."""
+    """Return those tensors memory-mapped from the file, so they take no memory until they are read."""
     with safe_open(file, "pt") as opened:
         return {name: opened.get_tensor(name) for name in names}
 
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
-    """The file gets the usual permissions. safetensors alone would let no other user read it."""
+    """Write a file with the usual permissions. safetensors alone would let no other user read it."""
     file.touch()
     mode = file.stat().st_mode
     try:
         save_file(tensors, file, {"format": "pt"})
-    except SafetensorError as error:  # its name for a full disk
+    except SafetensorError as error:  # this is how it reports a full disk
         raise OSError(f"{file}: {error}") from error
     file.chmod(mode)

@@ -15,8 +15,10 @@ from lorimer.core.records import Record
 from lorimer.core.redaction import redact
 
 _POLL_SECONDS = 0.5
-# When one rank fails, the others soon fail for want of it. The monitor waits this long for the first cause.
+# When one rank fails, the others soon fail for want of it. The monitor waits this long to hear the first
+# cause, and less long once a torchrun has exited, after which only other pods can have more to say.
 _ROOT_CAUSE_SECONDS = 10.0
+_AFTER_EXIT_SECONDS = 3.0
 _MAX_TEXT_LENGTH = 16_000
 
 
@@ -165,6 +167,8 @@ class RankMonitor:
         deadline = time.monotonic() + _ROOT_CAUSE_SECONDS
         while (error := self._find_certain_cause()) is None and time.monotonic() < deadline:
             self._read(_POLL_SECONDS)
+            if any(report.kind == "exit" for report in self._failures):
+                deadline = min(deadline, time.monotonic() + _AFTER_EXIT_SECONDS)
         if error:
             return error
 

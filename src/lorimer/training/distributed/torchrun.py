@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -57,9 +58,14 @@ class Torchrun:
         self.process = process
         self._connection = connection
         self._log = log
+        self._has_reported_exit = False
 
     def read_reports(self, timeout: float) -> list[Report]:
-        """Return the ranks' new reports, followed by one of the kind "exit" if torchrun has exited."""
+        """Return the ranks' new reports, followed by one of the kind "exit" when torchrun has exited."""
+        if self._has_reported_exit:
+            time.sleep(timeout)
+            return []
+
         # Asking first means that all the ranks' last reports come before the exit.
         has_exited = self.process.poll() is not None
         reports = []
@@ -73,6 +79,7 @@ class Torchrun:
             timeout = 0
         if has_exited:
             reports.append(self._describe_exit())
+            self._has_reported_exit = True
         return reports
 
     def _describe_exit(self) -> Report:
