@@ -33,7 +33,8 @@ _OLD_MASKS = re.compile(r"\.(attn|attention)\.(masked_)?bias$")
 class ModelLayout:
     """A ModelLayout describes a model's folder. Creating one refuses a folder that is not complete.
 
-    Create it outside `shard_while_loading`.
+    Under ZeRO-3, create it before the block in which the model is loaded and sharded.
+
     `stored` has each tensor of the folder, and `skeleton` is the model that Lorimer runs. Both are on the
     meta device. Of some multimodal models, such as Qwen3.5, Lorimer runs only the language model.
     """
