@@ -1,3 +1,5 @@
+"""A Harbor task folder is read as its author meant it, or is refused with the cause."""
+
 import pytest
 
 from lorimer.core.errors import InputError, TaskError
@@ -200,7 +202,10 @@ services:
     files = {"environment/docker-compose.yaml": text, "task.toml": "environment.env.SERVER = 'db'"}
     task = load_task(make_task(tmp_path, files))
     assert task.env == {"PLACE": "/tests", "URL": "http://db/a", "SERVER": "db"}
-    assert not (task.unmet_needs or task.host_variables or task.compose.command or task.may_use_network)
+    assert not (task.unmet_needs)
+    assert not (task.host_variables)
+    assert not (task.compose.command)
+    assert not (task.may_use_network)
 
 
 def test_old_keys_and_canaries_are_understood(tmp_path):
@@ -212,8 +217,9 @@ def test_old_keys_and_canaries_are_understood(tmp_path):
     assert (task.instruction, task.is_benchmark, task.memory_mb) == ("Do it.", True, 2048)
 
 
-def test_tasks_are_found_at_any_depth_and_litter_is_ignored(tmp_path):
-    first, second = make_task(tmp_path / "a"), make_task(tmp_path / "set" / "b", {".DS_Store": "x"})
+def test_tasks_are_found_at_any_depth_and_junk_is_ignored(tmp_path):
+    first = make_task(tmp_path / "a")
+    second = make_task(tmp_path / "set" / "b", {".DS_Store": "x"})
     make_task(tmp_path / "__MACOSX" / "a")
     make_task(tmp_path / "run" / "tasks" / "stored", {"../../run.json": "", "../../prepare/x": ""})
     assert find_tasks(tmp_path) == {"a": first, "set/b": second}

@@ -1,3 +1,5 @@
+"""`lorimer tasks import harbor` moves the downloads of a task's tests into its image."""
+
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task
 
@@ -12,19 +14,19 @@ if uvx -p 3.13 \\
 
 
 def test_downloads_move_into_the_image_and_what_no_sandbox_gives_is_refused(lorimer, tmp_path):
-    make_task(tmp_path / "theirs/downloads", {"tests/test.sh": DOWNLOADING})
-    make_task(tmp_path / "theirs/plain")
-    make_task(tmp_path / "theirs/tools", {"task.toml": '[environment]\nos = "windows"'})
-    result = lorimer(
-        "tasks", "import", "harbor", tmp_path / "theirs", "--out", out := tmp_path / "out", "--json"
-    ).json()
-    assert result["imported"] == ["downloads", "plain"] and "windows" in result["refused"][0]["problems"][0]
+    make_task(tmp_path / "source/downloads", {"tests/test.sh": DOWNLOADING})
+    make_task(tmp_path / "source/plain")
+    make_task(tmp_path / "source/tools", {"task.toml": '[environment]\nos = "windows"'})
+    out = tmp_path / "out"
+    result = lorimer("tasks", "import", "harbor", tmp_path / "source", "--out", out, "--json").json()
+    assert result["imported"] == ["downloads", "plain"]
+    assert "windows" in result["refused"][0]["problems"][0]
     script = (out / "downloads/tests/test.sh").read_text()
-    assert "\nif /opt/test-runner/bin/pytest /tests/test_it.py -rA;" in script and "curl" not in script
+    assert "\nif /opt/test-runner/bin/pytest /tests/test_it.py -rA;" in script
+    assert "curl" not in script
     assert "pytest==8.4.1 numpy pytest\n" in (out / "downloads/environment/Dockerfile").read_text()
-    assert (
-        not load_task(out / "downloads").is_benchmark and lorimer("tasks", "check", out / "plain").code == 0
-    )
+    assert not load_task(out / "downloads").is_benchmark
+    assert lorimer("tasks", "check", out / "plain").code == 0
 
 
 def test_a_separate_verifiers_downloads_move_into_its_own_image(lorimer, tmp_path):
@@ -33,7 +35,7 @@ def test_a_separate_verifiers_downloads_move_into_its_own_image(lorimer, tmp_pat
         "tests/Dockerfile": "FROM a\nCOPY . /tests/\n",
         "tests/test.sh": "pip install pytest==8.4.1\npytest /tests\n",
     }
-    make_task(tmp_path / "theirs/apart", files)
-    lorimer("tasks", "import", "harbor", tmp_path / "theirs", "--out", tmp_path / "ours")
-    assert "pytest==8.4.1" in (tmp_path / "ours/apart/tests/Dockerfile").read_text()
-    assert "pytest" not in (tmp_path / "ours/apart/environment/Dockerfile").read_text()
+    make_task(tmp_path / "source/apart", files)
+    lorimer("tasks", "import", "harbor", tmp_path / "source", "--out", tmp_path / "out")
+    assert "pytest==8.4.1" in (tmp_path / "out/apart/tests/Dockerfile").read_text()
+    assert "pytest" not in (tmp_path / "out/apart/environment/Dockerfile").read_text()

@@ -1,4 +1,4 @@
-"""Made-up problems, in the formats of the published files."""
+"""HumanEval, APPS and LiveCodeBench are imported from made-up problems in their published formats."""
 
 import asyncio
 import base64
@@ -28,12 +28,12 @@ SUM_CODE = "n = sum(map(int, input().split()))\nprint(n, 1 / n)"
 PAIR_STARTER = "class Solution:\n    def pair(self, xs: List[int], n: int):\n"
 
 
-def lines(*rows):
+def to_jsonl(*rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 @pytest.fixture
-def bring(lorimer, tmp_path):
+def import_file(lorimer, tmp_path):
     def call(kind, content, name="test.jsonl", out="out"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return lorimer("tasks", "import", kind, tmp_path / name, "--out", tmp_path / out, "--json")
@@ -42,20 +42,20 @@ def bring(lorimer, tmp_path):
 
 
 def reward(folder, code):
-    async def play():
+    async def run_episode():
         async with BubblewrapSandboxes(SandboxConfig()).open(load_task(folder)) as sandbox:
             await sandbox.run(f"printf %s {shlex.quote(code)} > solution.py", 10)
             return (await sandbox.verify()).reward
 
-    return asyncio.run(play())
+    return asyncio.run(run_episode())
 
 
-def test_humaneval_gives_the_same_task_however_its_file_was_saved(bring, lorimer, tmp_path):
+def test_humaneval_gives_the_same_task_however_its_file_was_saved(import_file, lorimer, tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([DOUBLE]), tmp_path / "rows")
-    text = lines(DOUBLE)
+    text = to_jsonl(DOUBLE)
     forms = [text, gzip.compress(text.encode()), (tmp_path / "rows").read_bytes(), text.encode("utf-16")]
     for number, content in enumerate([*forms, f"\ufeff{text}\n".replace("\n", "\r\n")]):
-        assert bring("humaneval", content, out=f"out{number}").json() == {
+        assert import_file("humaneval", content, out=f"out{number}").json() == {
             "imported": ["humaneval-7"],
             "refused": [],
             "unknown_keys": [],
@@ -75,29 +75,30 @@ def test_humaneval_gives_the_same_task_however_its_file_was_saved(bring, lorimer
         "import os\ndef double(n): return 2 * n if os.path.exists('/tests/cases.json') else 0",
     ],
 )
-def test_a_solution_that_cheats_scores_zero(bring, tmp_path, cheat):
-    bring("humaneval", lines(DOUBLE))
+def test_a_solution_that_cheats_scores_zero(import_file, tmp_path, cheat):
+    import_file("humaneval", to_jsonl(DOUBLE))
     assert reward(tmp_path / "out/humaneval-7", cheat) == 0
 
 
-def test_a_solution_that_hangs_scores_zero(bring, tmp_path, monkeypatch):
+def test_a_solution_that_hangs_scores_zero(import_file, tmp_path, monkeypatch):
     monkeypatch.setattr("lorimer.tasks.importers.problem.CASE_SECONDS", 1)
-    bring("humaneval", lines(DOUBLE))
+    import_file("humaneval", to_jsonl(DOUBLE))
     assert reward(tmp_path / "out/humaneval-7", "def double(n):\n    while True: pass") == 0
 
 
-def test_apps_rows_and_folders_give_the_same_tasks(bring, lorimer, tmp_path):
+def test_apps_rows_and_folders_give_the_same_tasks(import_file, lorimer, tmp_path):
     calls = {"fn_name": "pair", "inputs": [[[1], 2]], "outputs": [[[1, 2.0]]]}
     solutions = [["print 'old'", SUM_CODE], [PAIR_STARTER + "        return (*xs, n + 1e-9)"], []]
     rows = [
-        {"id": at, "question": "Do it.", "solutions": json.dumps(code), "input_output": json.dumps(cases)}
-        for at, (code, cases) in enumerate(zip(solutions, (SUM_CASES, calls, {}), strict=True))
+        {"id": number, "question": "Do it.", "solutions": json.dumps(code), "input_output": json.dumps(cases)}
+        for number, (code, cases) in enumerate(zip(solutions, (SUM_CASES, calls, {}), strict=True))
     ]
-    assert bring("apps", lines(*rows)).json()["refused"] == [
+    assert import_file("apps", to_jsonl(*rows)).json()["refused"] == [
         {"name": "apps-test-0002", "problems": ["it has no test cases"]}
     ]
     for row in rows:
-        (folder := tmp_path / f"APPS/test/{row['id']:04}").mkdir(parents=True)
+        folder = tmp_path / f"APPS/test/{row['id']:04}"
+        folder.mkdir(parents=True)
         for key, name in (
             ("question", "question.txt"),
             ("solutions", "solutions.json"),
@@ -116,7 +117,7 @@ def test_apps_rows_and_folders_give_the_same_tasks(bring, lorimer, tmp_path):
         assert reward(tmp_path / "out/apps-test-0000", wrong) == 0
 
 
-def test_livecodebench_is_graded_on_its_private_cases_and_no_pickle_is_loaded(bring, lorimer, tmp_path):
+def test_livecodebench_is_graded_on_its_private_cases_and_no_pickle_is_loaded(import_file, lorimer, tmp_path):
     class Trap:
         def __reduce__(self):
             return open, (str(tmp_path / "sprung"), "w")
@@ -134,36 +135,37 @@ def test_livecodebench_is_graded_on_its_private_cases_and_no_pickle_is_loaded(br
         }
 
     hidden = json.dumps([{"input": "[]\n5", "output": "[5]", "testtype": "functional"}])
-    result = bring("livecodebench", lines(row("../1_A", hidden), row("2", Trap()))).json()
-    assert result["imported"] == ["livecodebench-1_a"] and len(result["refused"]) == 1
-    assert not (tmp_path / "sprung").exists() and lorimer("tasks", "check", tmp_path / "out").code == 0
+    result = import_file("livecodebench", to_jsonl(row("../1_A", hidden), row("2", Trap()))).json()
+    assert result["imported"] == ["livecodebench-1_a"]
+    assert len(result["refused"]) == 1
+    assert not (tmp_path / "sprung").exists()
+    assert lorimer("tasks", "check", tmp_path / "out").code == 0
     task = tmp_path / "out/livecodebench-1_a"
-    assert [reward(task, f"{PAIR_STARTER}        return {answer}") for answer in ("[*xs, n]", "[1, 2]")] == [
-        1,
-        0,
-    ]
+    assert reward(task, f"{PAIR_STARTER}        return [*xs, n]") == 1
+    assert reward(task, f"{PAIR_STARTER}        return [1, 2]") == 0
 
 
-def test_a_bad_row_is_refused_alone_and_an_edited_task_is_kept(bring, tmp_path):
-    content = "{broken\n" + lines({"task_id": "HumanEval/8"}, DOUBLE)
-    refused = bring("humaneval", content).json()["refused"]
-    assert [one["name"] for one in refused] == ["test.jsonl, row 1", "HumanEval/8"] and "no 'prompt'" in str(
-        refused
-    )
-    assert bring("humaneval", content).json()["imported"] == ["humaneval-7"]
+def test_a_bad_row_is_refused_alone_and_an_edited_task_is_kept(import_file, tmp_path):
+    content = "{broken\n" + to_jsonl({"task_id": "HumanEval/8"}, DOUBLE)
+    refused = import_file("humaneval", content).json()["refused"]
+    assert [refusal["name"] for refusal in refused] == ["test.jsonl, row 1", "HumanEval/8"]
+    assert "no 'prompt'" in str(refused)
+    assert import_file("humaneval", content).json()["imported"] == ["humaneval-7"]
     (tmp_path / "out/humaneval-7/instruction.md").write_text("Mine.")
-    assert "exists and is different" in bring("humaneval", lines(DOUBLE)).err
+    assert "exists and is different" in import_file("humaneval", to_jsonl(DOUBLE)).err
     assert (tmp_path / "out/humaneval-7/instruction.md").read_text() == "Mine."
 
 
 @pytest.mark.parametrize(
     ("kind", "content", "cause"),
     [
-        ("apps", lines(DOUBLE), "gives no apps task"),
+        ("apps", to_jsonl(DOUBLE), "gives no apps task"),
         ("humaneval", "", "gives no humaneval task"),
-        ("humaneval", gzip.compress(lines(DOUBLE).encode(), mtime=0)[:40], "cannot be read to its end"),
+        ("humaneval", gzip.compress(to_jsonl(DOUBLE).encode(), mtime=0)[:40], "cannot be read to its end"),
     ],
 )
-def test_a_file_of_another_kind_is_named(bring, tmp_path, kind, content, cause):
-    result = bring(kind, content)
-    assert result.code == 2 and cause in result.err and not (tmp_path / "out").exists()
+def test_a_file_of_another_kind_is_named(import_file, tmp_path, kind, content, cause):
+    result = import_file(kind, content)
+    assert result.code == 2
+    assert cause in result.err
+    assert not (tmp_path / "out").exists()

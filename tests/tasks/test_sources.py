@@ -1,4 +1,4 @@
-"""Tasks from a private repository, from S3, and from JSON Lines."""
+"""Seed tasks can come from a private repository, from S3, and from JSON Lines."""
 
 import json
 import os
@@ -43,10 +43,8 @@ def test_a_ref_is_a_branch_a_tag_or_a_commit(private):
         (f"#{first[:9]}:suite", first, ["t1", "t2"]),
     ):
         with open_seed_tasks(url + ending) as seeds:
-            assert (seeds.revision, [name for name in seeds.folders if "outside" not in name]) == (
-                commit,
-                names,
-            )
+            assert seeds.revision == commit
+            assert [name for name in seeds.folders if "outside" not in name] == names
 
 
 @pytest.mark.parametrize(
@@ -69,7 +67,8 @@ def test_a_wrong_ref_or_token_is_named(private, monkeypatch, ending, token, mess
 
 def test_a_run_records_its_commit_and_keeps_to_it(lorimer, private, tiny_config, tmp_path):
     repository, url, _ = private
-    commit, out = repository.git("rev-parse", "HEAD"), tmp_path / "run"
+    commit = repository.git("rev-parse", "HEAD")
+    out = tmp_path / "run"
     settings = f"tasks={url}#main:suite"
     assert (
         lorimer(
@@ -88,13 +87,13 @@ def test_a_run_records_its_commit_and_keeps_to_it(lorimer, private, tiny_config,
     add_tasks(repository.folder / "suite", [4])
     repository.commit()
     assert lorimer("stage", "prepare", "--run", out).code == 0
-    assert (
-        read_json(out / "run.json")["tasks_revision"] == commit
-        and GIT_TOKEN not in (out / "run.json").read_text()
-    )
+    assert read_json(out / "run.json")["tasks_revision"] == commit
+    assert GIT_TOKEN not in (out / "run.json").read_text()
     assert sorted(read_json(out / "prepare/tasks/split.json")["seeds"]) == ["t1", "t2", "t3"]
     refused = lorimer("run", tiny_config, "--out", out, "--set=tasks=https://me:word@example.com/a.git")
-    assert refused.code == 2 and "set GIT_TOKEN" in refused.err and "word@" not in refused.err
+    assert refused.code == 2
+    assert "set GIT_TOKEN" in refused.err
+    assert "word@" not in refused.err
 
 
 def test_lines_become_tasks_whose_names_do_not_depend_on_their_order(s3):
@@ -103,23 +102,22 @@ def test_lines_become_tasks_whose_names_do_not_depend_on_their_order(s3):
         LINE | {"instruction": "Other."},
     ]
     broken = [json.dumps({"image": "a", "instruction": "No test."}), "[1]", "{"]
-    found = []
+    fingerprints = []
     for order in (rows, rows[::-1]):
         open_store(s3).write(
             "mine.jsonl", "\r\n".join([*map(json.dumps, order), *broken]).encode("utf-8-sig")
         )
         with open_seed_tasks(f"{s3}/mine.jsonl") as seeds:
-            found.append(seeds.fingerprint)
+            fingerprints.append(seeds.fingerprint)
             task = load_task(seeds.folders["7"])
             assert (task.image, task.metadata, task.has_oracle) == (
                 "debian:bookworm",
                 {"id": "7", "group": "billing"},
                 True,
             )
-            assert len(seeds.refused) == 3 and seeds.refused[0].problems == [
-                "test_command: this key is required"
-            ]
-    assert found[0] == found[1]
+            assert len(seeds.refused) == 3
+            assert seeds.refused[0].problems == ["test_command: this key is required"]
+    assert fingerprints[0] == fingerprints[1]
 
 
 def test_a_task_with_no_oracle_is_unverified_and_must_fail_when_nothing_is_done(lorimer, tmp_path):
@@ -130,7 +128,8 @@ def test_a_task_with_no_oracle_is_unverified_and_must_fail_when_nothing_is_done(
         True,
         None,
         0,
-    ) and "unverified" in fine["warnings"][0]
+    )
+    assert "unverified" in fine["warnings"][0]
     assert free["problems"] == ["doing nothing scores 1, not 0"]
 
 
@@ -143,7 +142,7 @@ def test_each_id_gets_a_task_of_its_own(lorimer, tmp_path):
     ids = ["任务一", "任务二", "задача", "другая", "hello-c++", "hello-c#", "Hello-C", "काम", "कम"]
     ids += ["长" * 100 + end for end in "ab"]
     for _ in range(2):  # The second import finds its own tasks there.
-        assert import_lines(lorimer, tmp_path, *({"id": one} for one in ids)).code == 0
+        assert import_lines(lorimer, tmp_path, *({"id": task_id} for task_id in ids)).code == 0
     names = {load_task(folder).metadata["id"]: folder.name for folder in (tmp_path / "out").iterdir()}
     assert sorted(names) == sorted(ids)
     assert names["задача"] == "задача"
@@ -168,7 +167,8 @@ def test_each_id_gets_a_task_of_its_own(lorimer, tmp_path):
 def test_a_line_that_is_not_wholly_used_fails_the_import(lorimer, tmp_path, row, message, tasks):
     result = import_lines(lorimer, tmp_path, {"id": "a", "note": "mine", "_source": "me"}, {"id": "b"} | row)
     assert result.code == 1
-    assert message in result.out and "_source" not in result.out
+    assert message in result.out
+    assert "_source" not in result.out
     assert len(list((tmp_path / "out").iterdir())) == tasks
 
 
@@ -190,5 +190,6 @@ def test_a_repositorys_address_cannot_hold_a_secret(lorimer, private, tmp_path, 
     for words in (["check", address], ["import", "git", address, "--out", tmp_path, "--test-command=pytest"]):
         result = lorimer("tasks", *words)
         assert result.code == 2
-        assert "stored with the run" in result.err and "set GIT_TOKEN" in result.err
+        assert "stored with the run" in result.err
+        assert "set GIT_TOKEN" in result.err
         assert "swordfish" not in result.out + result.err

@@ -1,4 +1,4 @@
-"""`lorimer tasks import swe`. A small repository under bubblewrap stands in for the published images."""
+"""`lorimer tasks import swe` makes gradable tasks. A small repository stands in for the published images."""
 
 import asyncio
 import json
@@ -154,7 +154,7 @@ def test_the_fix_is_out_of_reach_and_only_a_change_to_the_code_counts(task):
     ]
     outputs = []
 
-    async def play_all():
+    async def run_episodes():
         sandboxes = LocalSandboxes(SandboxConfig())
         grader = VerifierReward(sandboxes)
         rewards = []
@@ -166,7 +166,7 @@ def test_the_fix_is_out_of_reach_and_only_a_change_to_the_code_counts(task):
             rewards.append((await grader.grade(load_task(task), act)).reward)
         return rewards
 
-    assert asyncio.run(play_all()) == [0, 0, 1]
+    assert asyncio.run(run_episodes()) == [0, 0, 1]
     assert outputs[0].split() == ["0", ".:", "sums.py", "tests", "tests:", "test_one.py"]
 
 
@@ -208,7 +208,7 @@ def test_a_column_may_be_json_text_and_a_wrong_one_is_named(lorimer, tmp_path):
     result = import_rows(lorimer, tmp_path, rows)
     assert result.code == 1
     assert result.json()["imported"] == ["row-0"]
-    first, second, third = (one["problems"][0] for one in result.json()["refused"])
+    first, second, third = (refusal["problems"][0] for refusal in result.json()["refused"])
     assert "its FAIL_TO_PASS is not valid JSON" in first
     assert second == "its patch is not text"
     assert "is not the hash of a commit" in third

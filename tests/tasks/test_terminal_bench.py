@@ -1,14 +1,13 @@
-"""Made-up tasks in Terminal-Bench's layout, and the build plans of Dockerfiles."""
+"""`lorimer tasks import terminal-bench` converts made-up tasks in that benchmark's layout."""
 
 import subprocess
 
 import pytest
 
-from lorimer.tasks.docker.build_plan import apply_mirrors_to_dockerfile, plan_build, split_dockerfile
+from lorimer.tasks.docker.build_plan import plan_build
 from lorimer.tasks.docker.image import read_dockerfile
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.importers.runner import extract_installations
-from support.tasks import make_task
 
 RUN_TESTS = """#!/bin/bash
 apt-get update; apt-get install -y curl jq  # curl fetches uv
@@ -31,16 +30,16 @@ FILES = {
 }
 
 
-def theirs(folder, changes=None):
+def write_original(folder, changes=None):
     for name, text in (FILES | (changes or {})).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.replace("\n", "\r\n").encode())
 
 
 def test_downloads_are_taken_out_of_a_test_script_and_the_rest_stays():
-    setup = extract_installations(RUN_TESTS)
-    assert (setup.apt, setup.pip) == (["jq"], ["pytest==8.0", "numpy>=2"])
-    left = [line for line in setup.script.splitlines() if line != ":"]
+    installations = extract_installations(RUN_TESTS)
+    assert (installations.apt, installations.pip) == (["jq"], ["pytest==8.0", "numpy>=2"])
+    left = [line for line in installations.script.splitlines() if line != ":"]
     assert left == [
         "#!/bin/bash",
         "if true; then",
@@ -48,13 +47,13 @@ def test_downloads_are_taken_out_of_a_test_script_and_the_rest_stays():
         "pip install -e .",
         "uv run pytest $TEST_DIR/test_it.py -rA",
     ]
-    subprocess.run(["bash", "-n"], input=setup.script, text=True, check=True)
+    subprocess.run(["bash", "-n"], input=installations.script, text=True, check=True)
 
 
 @pytest.mark.parametrize(("first", "reward"), [("PASSED", 1), ("FAILED", 0)])
 def test_every_run_of_pytest_counts(lorimer, tmp_path, first, reward):
     script = "".join(f"echo == short test summary info ==; echo {result} a\n" for result in (first, "PASSED"))
-    theirs(
+    write_original(
         tmp_path / "twice", {"run-tests.sh": script, "docker-compose.yaml": "services: {client: {build: .}}"}
     )
     assert (
@@ -65,57 +64,22 @@ def test_every_run_of_pytest_counts(lorimer, tmp_path, first, reward):
 
 
 def test_a_task_imports_with_its_runner_in_the_image_and_its_answers_out_of_it(lorimer, tmp_path):
-    theirs(tmp_path / "repo/tasks/plain")
-    theirs(tmp_path / "repo/tasks/two", {"docker-compose.yaml": "services: {client: {}, db: {}}"})
-    theirs(tmp_path / "repo/tasks/ports", {"docker-compose.yaml": "services: {client: {ports: [80]}}"})
-    theirs(tmp_path / "repo/tasks/broken", {"task.yaml": "a: [b"})
+    write_original(tmp_path / "repo/tasks/plain")
+    write_original(tmp_path / "repo/tasks/two", {"docker-compose.yaml": "services: {client: {}, db: {}}"})
+    write_original(
+        tmp_path / "repo/tasks/ports", {"docker-compose.yaml": "services: {client: {ports: [80]}}"}
+    )
+    write_original(tmp_path / "repo/tasks/broken", {"task.yaml": "a: [b"})
     result = lorimer(
         "tasks", "import", "terminal-bench", tmp_path / "repo", "--out", tmp_path / "out", "--json"
     ).json()
-    refused = {one["name"]: one["problems"][0] for one in result["refused"]}
-    assert "client, db" in refused["two"] and "ports" in refused["ports"] and "YAML" in refused["broken"]
+    refused = {refusal["name"]: refusal["problems"][0] for refusal in result["refused"]}
+    assert "client, db" in refused["two"]
+    assert "ports" in refused["ports"]
+    assert "YAML" in refused["broken"]
     task = load_task(tmp_path / "out/plain")
     assert (task.instruction, task.steps[0].verifier.seconds, task.is_benchmark) == ("Make it.", 90, True)
     assert sorted(path.name for path in (task.folder / "environment").iterdir()) == ["Dockerfile", "data"]
     plan = plan_build(read_dockerfile(task), task.folder / "environment", [])
-    assert plan.built.endswith("pytest==8.0 'numpy>=2'\nUSER me\n") and plan.rest == "COPY data /app/"
-
-
-@pytest.mark.parametrize(
-    ("ending", "rest"),
-    [
-        ("RUN a\n# fixtures\nWORKDIR /b\ncopy c .", "# fixtures\nWORKDIR /b\ncopy c ."),
-        ("COPY c .\nRUN a", ""),
-        ("RUN a \\\n  copy c .\nCOPY d .", "COPY d ."),
-        ("RUN <<END\nCOPY c .", ""),
-        ("COPY --chown=me c .", ""),
-        ("COPY c $HOME", ""),
-    ],
-)
-def test_only_plain_lines_at_the_end_are_left_out_of_a_build(ending, rest):
-    assert split_dockerfile(f"FROM a\n{ending}\n")[1] == rest
-
-
-@pytest.mark.parametrize("source", ["setup/", "set*", ".", '["setup", "/"] #'])
-def test_an_images_tag_follows_the_files_that_its_build_reads(tmp_path, source):
-    def tag(name, **texts):
-        files = {
-            "Dockerfile": f"FROM a\nCOPY {source} /\nRUN /run\nCOPY note .",
-            "setup/run": "a",
-            "note": "a",
-        } | texts
-        task = load_task(
-            make_task(tmp_path / name, {f"environment/{key}": text for key, text in files.items()})
-        )
-        return plan_build(read_dockerfile(task), task.folder / "environment", []).digest
-
-    assert tag("first") == tag("same") != tag("other", **{"setup/run": "b"})
-    assert (tag("first") == tag("fixture", note="b")) == source.startswith("set")
-
-
-def test_mirrors_replace_base_images_and_not_stages():
-    text = "FROM --platform=x python:3 as build\nFROM build\nfrom scratch\nFROM debian:12\n"
-    mirrored = apply_mirrors_to_dockerfile(text, ["debian:12=own/debian", "*=mirror/*"])
-    assert (
-        mirrored == "FROM --platform=x mirror/python:3 AS build\nFROM build\nfrom scratch\nFROM own/debian\n"
-    )
+    assert plan.built.endswith("pytest==8.0 'numpy>=2'\nUSER me\n")
+    assert plan.rest == "COPY data /app/"

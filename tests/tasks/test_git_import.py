@@ -1,4 +1,4 @@
-"""What is read from a commit and from a runner's report, without a sandbox."""
+"""`lorimer tasks import git` reads commits and test reports correctly. These tests need no sandbox."""
 
 import subprocess
 from importlib.resources import files
@@ -153,7 +153,8 @@ def test_a_released_copy_of_a_python_project_is_left_out_however_it_is_named(tmp
     names = build_host_environment(
         History(tmp_path / "code"), "pytest", [], tmp_path / "packages"
     ).package_names
-    assert "pytest" in names and "iniconfig" not in names
+    assert "pytest" in names
+    assert "iniconfig" not in names
 
 
 def test_a_node_project_is_not_named_after_its_author(tmp_path):

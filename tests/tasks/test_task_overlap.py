@@ -29,7 +29,7 @@ COUNTRIES = ["France", "Spain", "Peru", "Japan", "Kenya", "Chile"]
 
 def function(number, is_fixed):
     words = re.findall(r"\w+", prose(f"code {number} {is_fixed}", 40))
-    lines = [f"    {' + '.join(words[at : at + 8])}\n" for at in range(0, 40, 8)]
+    lines = [f"    {' + '.join(words[index : index + 8])}\n" for index in range(0, 40, 8)]
     return f"def step{number}():\n{''.join(lines)}\n"
 
 
@@ -48,7 +48,7 @@ def commit(number):
         "environment/repo/README": prose("readme", 500),
         "solution/solve.sh": f"#!/bin/bash\ngit apply <<'END'\n{''.join(patch)}END\n",
         "tests/test_lib.py": "".join(
-            f"def test_{at}():\n    assert step{at}()\n" for at in range(number + 1)
+            f"def test_{index}():\n    assert step{index}()\n" for index in range(number + 1)
         ),
         "tests/test.sh": PASS_IF.format("pytest /tests"),
     }
@@ -80,7 +80,7 @@ def question_with_the_same_answer(number):
 
 def other_data(number):
     """Only the last line of its last file tells it from the others."""
-    files = {f"environment/a{at}.txt": prose(at, 20) for at in range(30)}
+    files = {f"environment/a{index}.txt": prose(index, 20) for index in range(30)}
     return files | {"instruction.md": TEMPLATE, "environment/z.txt": "row\n" * 9000 + str(number)}
 
 
@@ -98,13 +98,13 @@ def other_folder(number):
 
 
 def one_more_failing_test(number):
-    visible = {f"environment/test_{at}.py": f"assert step{at}()" for at in range(number + 1)}
+    visible = {f"environment/test_{index}.py": f"assert step{index}()" for index in range(number + 1)}
     own = {"environment/repo/lib.py": module_after(0), "instruction.md": TEMPLATE}
     return commit(number) | visible | own
 
 
 def in_chinese(number):
-    asked = [
+    questions = [
         "今天仓库里还剩多少台灯",
         "去年哪位顾客买得最多",
         "请列出所有缺货的商品",
@@ -113,7 +113,7 @@ def in_chinese(number):
         "退货最频繁的月份",
     ]
     template = "你是一名数据分析师你需要阅读数据库回答下面的问题并且把答案写入文件之中不要修改任何其他文件"
-    return question_with_the_same_answer(number) | {"instruction.md": template + asked[number]}
+    return question_with_the_same_answer(number) | {"instruction.md": template + questions[number]}
 
 
 FAMILIES = [
@@ -129,14 +129,14 @@ FAMILIES = [
 ]
 
 
-def tasks_of(folder, files_by_name):
+def load_tasks(folder, files_by_name):
     return {name: load_task(make_task(folder / name, files)) for name, files in files_by_name.items()}
 
 
 @pytest.mark.parametrize("count", [2, 6])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tasks_on_one_codebase_are_different(tmp_path, family, count):
-    tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(count)})
+    tasks = load_tasks(tmp_path, {f"t{number}": family(number) for number in range(count)})
     corpus = Corpus(tasks.values())
     duplicates = DuplicateIndex(corpus)
     for name, task in tasks.items():
@@ -180,8 +180,8 @@ DISGUISES = [saved_on_windows, reworded, with_a_hint_and_clutter, repackaged, de
 @pytest.mark.parametrize("count", [1, 6])
 @pytest.mark.parametrize("family", [commit, commit_as_a_whole_file])
 def test_each_disguise_of_a_held_out_fix_is_caught_however_many_there_are(tmp_path, family, count):
-    tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(count)})
-    copies = tasks_of(tmp_path, {disguise.__name__: disguise(family(0)) for disguise in DISGUISES})
+    tasks = load_tasks(tmp_path, {f"t{number}": family(number) for number in range(count)})
+    copies = load_tasks(tmp_path, {disguise.__name__: disguise(family(0)) for disguise in DISGUISES})
     held_out = HeldOutIndex(tasks, Corpus(copies.values()))
     assert {name: held_out.match(task) for name, task in copies.items()} == dict.fromkeys(copies, "t0")
 
@@ -189,14 +189,14 @@ def test_each_disguise_of_a_held_out_fix_is_caught_however_many_there_are(tmp_pa
 @pytest.mark.parametrize("count", [1, 6])
 @pytest.mark.parametrize("disguise", DISGUISES[:-1])
 def test_a_disguised_question_is_caught(tmp_path, disguise, count):
-    tasks = tasks_of(tmp_path, {f"t{number}": question(number) for number in range(count)})
+    tasks = load_tasks(tmp_path, {f"t{number}": question(number) for number in range(count)})
     copy = load_task(make_task(tmp_path / "copy", disguise(question(0))))
     assert HeldOutIndex(tasks, Corpus([*tasks.values(), copy])).match(copy) == "t0"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_copy_is_caught_among_many_that_share_its_text(tmp_path, family):
-    tasks = tasks_of(tmp_path, {f"t{number}": family(number) for number in range(6)})
+    tasks = load_tasks(tmp_path, {f"t{number}": family(number) for number in range(6)})
     copy = load_task(shutil.copytree(tmp_path / "t4", tmp_path / "copy"))
     duplicates = DuplicateIndex(Corpus(tasks.values()))
     assert not any(duplicates.admit(name, task) for name, task in tasks.items())
@@ -207,7 +207,7 @@ def test_the_same_fix_on_another_branch_is_caught_but_its_revert_is_not(tmp_path
     picked = commit(5) | {"solution/solve.sh": commit(0)["solution/solve.sh"].replace("@@ -1,", "@@ -7,")}
     swap = {"+": "-", "-": "+"}
     undoing = re.sub(r"(?m)^[+-](?= )", lambda sign: swap[sign[0]], commit(0)["solution/solve.sh"])
-    tasks = tasks_of(
+    tasks = load_tasks(
         tmp_path, {"fix": commit(0), "picked": picked, "revert": commit(1) | {"solution/solve.sh": undoing}}
     )
     held_out = HeldOutIndex({"fix": tasks["fix"]}, Corpus(tasks.values()))
@@ -217,7 +217,7 @@ def test_the_same_fix_on_another_branch_is_caught_but_its_revert_is_not(tmp_path
 
 def test_a_fix_of_one_word_is_caught_under_another_description(tmp_path):
     fix = commit(0) | {"solution/solve.sh": "git apply <<'END'\n@@ -1 +1 @@\n-limit = 1\n+limit = 2\nEND\n"}
-    tasks = tasks_of(tmp_path, {"fix": fix, "copy": described_anew(fix)})
+    tasks = load_tasks(tmp_path, {"fix": fix, "copy": described_anew(fix)})
     assert HeldOutIndex({"fix": tasks["fix"]}, Corpus()).match(tasks["copy"]) == "fix"
 
 
@@ -230,18 +230,19 @@ def test_other_names_for_its_files_do_not_hide_a_task(tmp_path):
             "tests/test.sh": PASS_IF.format(f"grep -q 3 {name}.json"),
         }
 
-    tasks = tasks_of(tmp_path, {name: task(name) for name in ("sales", "totals")})
+    tasks = load_tasks(tmp_path, {name: task(name) for name in ("sales", "totals")})
     assert HeldOutIndex({"sales": tasks["sales"]}, Corpus()).match(tasks["totals"]) == "sales"
 
 
 def test_the_repository_is_not_read_to_tell_different_fixes_apart(tmp_path, monkeypatch):
-    tasks = tasks_of(tmp_path, {f"t{number}": commit(number) for number in range(8)})
+    tasks = load_tasks(tmp_path, {f"t{number}": commit(number) for number in range(8)})
     read = []
     digest = features._hash_content
     monkeypatch.setattr(features, "_hash_content", lambda path: read.append(path) or digest(path))
     held_out = HeldOutIndex({"t0": tasks.pop("t0")}, Corpus(tasks.values()))
     assert not any(map(held_out.match, tasks.values()))
-    assert read and not any("environment" in path.parts for path in read)
+    assert read
+    assert not any("environment" in path.parts for path in read)
 
 
 def test_an_image_is_not_known_by_the_name_of_its_stage(tmp_path):
