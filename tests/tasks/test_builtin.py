@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
-from lorimer.sandbox.spec import SandboxConfig
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate.check import check_tasks
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.content import list_numbers, list_words

@@ -9,7 +9,7 @@ from lorimer.core.errors import TaskError
 from lorimer.synthesis.mining.running_tests import drop_doctests_of_fix
 from lorimer.tasks.docker.build_plan import split_dockerfile
 from lorimer.tasks.importers.git.environment import MinedEnvironment, build_host_environment
-from lorimer.tasks.importers.git.fixes import Change, Fix, read_fix
+from lorimer.tasks.importers.git.fixes import ChangedFile, Fix, read_fix
 from lorimer.tasks.importers.git.history import History
 from lorimer.tasks.importers.git.instruction import build_instruction, describe_from_message
 from lorimer.tasks.importers.git.interface import describe_interface
@@ -18,8 +18,8 @@ from support.repositories import commit
 
 
 def make_fix(message="", path="pkg/sums.py", before="", after="", tests=""):
-    code = [Change(path, before, after)]
-    return Fix(None, message, {path: None}, {}, b"", code, [Change("t", "", tests)])
+    code = [ChangedFile(path, before, after)]
+    return Fix(None, message, {path: None}, {}, b"", code, [ChangedFile("t", "", tests)])
 
 
 def test_a_message_loses_what_quotes_the_fix_or_is_about_the_commit():

@@ -8,7 +8,7 @@ from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message
 from lorimer.synthesis.settings import WriterConfig
 from lorimer.synthesis.writers.model.client import WriterClient
-from lorimer.tasks.importers.git.fixes import Change, Fix
+from lorimer.tasks.importers.git.fixes import ChangedFile, Fix
 from lorimer.tasks.importers.git.instruction import find_leaked_line
 
 _SYSTEM_PROMPT = """You write the issue that a commit resolves. \
@@ -50,7 +50,7 @@ def _find_problem(description: str, fix: Fix) -> str | None:
     return f"it quotes the fix's line `{leaked_line}`" if leaked_line else None
 
 
-def _format_diff(changes: Sequence[Change]) -> str:
+def _format_diff(changes: Sequence[ChangedFile]) -> str:
     lines: list[str] = []
     for change in changes:
         before = change.before.splitlines()

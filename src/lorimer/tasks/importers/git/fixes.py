@@ -13,8 +13,8 @@ _MAX_CHANGED_FILES = 1000
 
 
 @dataclass(frozen=True)
-class Change:
-    """A Change holds a file's text before and after a commit. A missing file's text is empty."""
+class ChangedFile:
+    """A ChangedFile holds a file's text before and after a commit. A missing file's text is empty."""
 
     path: str
     before: str
@@ -37,8 +37,8 @@ class Fix:
     after: Mapping[str, TreeFile]
     patch: bytes
     """The commit's change to the code, without tests, their configuration or documentation."""
-    code: list[Change]
-    tests: list[Change]
+    code: list[ChangedFile]
+    tests: list[ChangedFile]
 
 
 def iter_fixing_commits(history: History, roles: FileRoles) -> Iterator[Commit]:
@@ -61,8 +61,8 @@ def read_fix(history: History, roles: FileRoles, commit: Commit) -> Fix:
     def read_text(tree: Mapping[str, TreeFile], path: str) -> str:
         return decode(history.read_files([tree[path]])[0]) if path in tree else ""
 
-    def read_change(path: str) -> Change:
-        return Change(path, read_text(before, path), read_text(after, path))
+    def read_change(path: str) -> ChangedFile:
+        return ChangedFile(path, read_text(before, path), read_text(after, path))
 
     return Fix(
         commit=commit,

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from lorimer.tasks.importers.git.fixes import Change, Fix
+from lorimer.tasks.importers.git.fixes import ChangedFile, Fix
 
 _WORD = re.compile(r"[A-Za-z_$][\w$]*")
 _STRING_OR_COMMENT = re.compile(
@@ -46,7 +46,7 @@ def describe_interface(fix: Fix) -> list[str]:
     return lines
 
 
-def _iter_new_signatures(change: Change, words_in_tests: set[str]) -> Iterator[str]:
+def _iter_new_signatures(change: ChangedFile, words_in_tests: set[str]) -> Iterator[str]:
     """Yield the Python definitions that are new or have other parameters, if the tests name them."""
     old_signatures = _read_signatures(change.path, change.before)
     for name, signature in _read_signatures(change.path, change.after).items():
@@ -84,7 +84,7 @@ def _iter_signatures(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, s
             yield name, name if is_property else f"{name}({ast.unparse(node.args)})"
 
 
-def _is_interface_name(word: str, change: Change, fix: Fix) -> bool:
+def _is_interface_name(word: str, change: ChangedFile, fix: Fix) -> bool:
     """Return whether the fix defines a name, which is then no local variable or library's name."""
     name = re.escape(word)
     definition = (
@@ -103,7 +103,7 @@ def _is_interface_name(word: str, change: Change, fix: Fix) -> bool:
     return bool(is_option or is_field)
 
 
-def _find_new_strings(change: Change, test_strings: set[str]) -> list[str]:
+def _find_new_strings(change: ChangedFile, test_strings: set[str]) -> list[str]:
     """Return the strings, such as error messages, that the tests expect and the fix is the first to write."""
     new_strings = [text for text in _find_strings(change.after) if text not in change.before]
     unseen_test_strings = [text for text in test_strings if text not in change.before]
