@@ -110,7 +110,7 @@ def _remove_spare_weights(run: Run) -> None:
     run.store.remove("mlflow-artifacts")
     for round_number in range(1, run.graph.rounds + 1):
         for name in (outputs.MODEL, "state"):
-            run.store.remove(run.graph.step("train", round_number) / name)
+            run.store.remove(run.graph.unit("train", round_number) / name)
 
 
 def _share_of_mixed_groups(run: Run) -> float:
@@ -123,7 +123,7 @@ def _share_of_mixed_groups(run: Run) -> float:
 
 def _count_overhead_tokens(run: Run, round_number: int) -> int:
     """Count the tokens of a round's probes and writer. Evaluation and the warm start are not counted."""
-    probing_steps = [run.graph.step("synthesis", round_number)]
+    probing_steps = [run.graph.unit("synthesis", round_number)]
     if round_number == 1:
         probing_steps.append(run.graph.probes)
     probes = [load_if_exists(run.store, step / outputs.SCORES, BatchScores) for step in probing_steps]

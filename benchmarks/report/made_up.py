@@ -100,7 +100,7 @@ class MadeUp:
             for one in rewrites
             if one.child
         }
-        planning, writing = (run.graph.step(stage, number) for stage in ("curriculum", "synthesis"))
+        planning, writing = (run.graph.unit(stage, number) for stage in ("curriculum", "synthesis"))
         plan = outputs.Plan(objective=0, choices=choices, unrewritable=[])
         run.ledger.run_once(planning, lambda: run.save(planning / outputs.PLAN, plan))
         run.ledger.begin(writing)
@@ -110,7 +110,7 @@ class MadeUp:
 
     def _train_round(self, number: int) -> None:
         run, train, rng = self.run, self.run.config.train, self._rng
-        playing, learning = (run.graph.step(stage, number) for stage in ("rollout", "train"))
+        playing, learning = (run.graph.unit(stage, number) for stage in ("rollout", "train"))
         run.ledger.begin(playing)
         run.ledger.begin(learning)
         for step in range(1, train.steps + 1):

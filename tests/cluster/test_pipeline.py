@@ -175,7 +175,7 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
     run = run_of(launcher)
     assert "ZeRO-3 over 2 ranks" in launcher.logs["train"]
     alone, own_updates = retrain(run, model)
-    for update, own in zip(run.updates(run.graph.step("train", 1)), own_updates, strict=True):
+    for update, own in zip(run.updates(run.graph.unit("train", 1)), own_updates, strict=True):
         assert (
             update.gradient_norm == pytest.approx(own.gradient_norm, rel=1e-3) and update.logprob_gap < 1e-3
         )

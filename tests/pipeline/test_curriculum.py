@@ -111,10 +111,10 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
         rates = {
             one.name: PassRate(attempts=40, reward_sum=40 * ("-" in one.name)) for one in run.pool(number - 1)
         }
-        step = run.graph.step("rollout", number - 1) if number > 1 else run.graph.probes
+        step = run.graph.unit("rollout", number - 1) if number > 1 else run.graph.probes
         for each in [
             step,
-            *(run.graph.step(name, number - 1) for name in ("train", "evaluate") if number > 1),
+            *(run.graph.unit(name, number - 1) for name in ("train", "evaluate") if number > 1),
         ]:
             run.ledger.run_once(each, lambda: None)
         run.save(step / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

@@ -51,7 +51,7 @@ def test_a_run_in_s3_with_a_model_server_learns_the_same_and_is_linked_in_mlflow
     assert result.code == 0 and "warm start" not in result.err, result.err
     run = Run(open_store(s3))
     assert json.loads(run.store.read("summary.json")) == outcome(finished[0])[0]
-    assert max(update.logprob_gap for update in run.updates(run.graph.step("train", 2))) < 1e-3
+    assert max(update.logprob_gap for update in run.updates(run.graph.unit("train", 2))) < 1e-3
     assert not [name for name in run.store.names("round-2/train") if name.startswith("checkpoint")]
     assert (
         lorimer("status", s3, "--json").json()["finished"]

@@ -107,7 +107,7 @@ def test_sigterm_between_steps_saves_the_state_and_the_next_launch_resumes_exact
         train_round_1(run, progress, terminate_after_step_1)
     assert said[-1] == "saving a checkpoint after step 1"
     assert run.store.exists("round-1/train/checkpoint-1/state.json")
-    assert not run.ledger.is_done(run.graph.step("train", 1))
+    assert not run.ledger.is_done(run.graph.unit("train", 1))
 
     said.clear()
     run.store.write(run.batch_key(1, 2), second_batch)
@@ -167,7 +167,7 @@ def test_two_pods_warm_start_and_train_as_one_rank_does(
     assert losses[:3] == pytest.approx([update.loss for update in of_one_rank[:3]], rel=1e-3)
 
     _, alone = retrain(run, run.store.locate("prepare/warm-start/model"))
-    updates = run.updates(run.graph.step("train", 1))
+    updates = run.updates(run.graph.unit("train", 1))
     assert any(update.gradient_norm for update in updates)
     for update, expected in zip(updates, alone, strict=True):
         assert update.gradient_norm == pytest.approx(expected.gradient_norm, rel=1e-3)

@@ -166,7 +166,7 @@ def test_an_edited_report_is_kept(store, lorimer):
 
 def test_a_step_that_starts_over_removes_only_its_own_files(store):
     run = Run(store)
-    step = run.graph.step("train", 1)
+    step = run.graph.unit("train", 1)
     store.write(step / "update-0001-copy.json", store.read(step / "update-0001.json"))
     for name in ("model/model.gguf", "model/config.json", "update-0002.json"):
         store.write(step / name, MINE)

@@ -33,7 +33,7 @@ def opened(folder, tasks=5, **settings):
     pool = [PoolTask(name=f"task{at}", digest=digest) for at in range(tasks)]
     run.save(run.graph.tasks / outputs.SPLIT, outputs.Split(train=pool, held_out=pool, skipped=[]))
     for number in range(1, run.graph.rounds + 1):
-        run.save(run.graph.step("synthesis", number) / outputs.POOL, outputs.Pool(tasks=pool))
+        run.save(run.graph.unit("synthesis", number) / outputs.POOL, outputs.Pool(tasks=pool))
     return run
 
 

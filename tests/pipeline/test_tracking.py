@@ -98,7 +98,7 @@ def test_a_step_that_was_taken_twice_has_its_second_metrics(run, tracker, lorime
     assert history(run, "train/discarded") == [(1, 0), (2, 0), (3, 0), (4, 0), (5, 1)]
     assert history(run, "train/gradient_norm")[:3] == before[:3]
 
-    step = run.graph.step("evaluate", 1)
+    step = run.graph.unit("evaluate", 1)
     sheet = run.load_scores(step / "episodes.json")
     passed = [episode.model_copy(update={"reward": 1.0}) for episode in sheet.episodes]
     run.save(step / "scores.json", sheet.model_copy(update={"episodes": passed}))

@@ -166,7 +166,7 @@ def test_the_choices_show_their_diffs_and_rejections_and_the_map_its_factors(bro
 @pytest.mark.long
 def test_a_run_in_progress_shows_what_it_has(browser, tmp_path, run):
     copy = Run(open_store(str(shutil.copytree(run.store.locate(), tmp_path / "run"))))
-    for step in reversed(copy.graph.steps[:-1]):
+    for step in reversed(copy.graph.units[:-1]):
         copy.store.remove(step / "manifest.json")
         if "round-2" not in step.key or "rollout" in step.key:
             with opened(browser, tmp_path, render_report(copy)) as page:

@@ -80,13 +80,13 @@ def read_status(location: str) -> RunStatus | outputs.Notice:
 
     run = Run(store)
     failure = load_if_exists(store, outputs.FAILURE, outputs.Notice)
-    done = [step.key for step in run.graph.steps if run.ledger.is_done(step)]
+    done = [step.key for step in run.graph.units if run.ledger.is_done(step)]
     rounds = run.graph.rounds if run.file.goal == "train" else 0
     return RunStatus(
         run=run,
         done=done,
-        pending=[step.key for step in run.graph.steps if step.key not in done],
-        steps=sum(len(run.updates(run.graph.step("train", number))) for number in range(1, rounds + 1)),
+        pending=[step.key for step in run.graph.units if step.key not in done],
+        steps=sum(len(run.updates(run.graph.unit("train", number))) for number in range(1, rounds + 1)),
         planned_steps=run.config.rounds * run.config.train.steps if rounds else 0,
         cutoff=run.cutoff.text if run.cutoff else None,
         failure=failure.text if failure else None,

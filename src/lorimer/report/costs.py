@@ -58,8 +58,8 @@ def _list_warm_start_costs(run: Run) -> list[Cost]:
 
 
 def _list_curriculum_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
-    planning_steps = [run.graph.step("curriculum", summary.number) for summary in rounds]
-    synthesis_steps = [run.graph.step("synthesis", summary.number) for summary in rounds]
+    planning_steps = [run.graph.unit("curriculum", summary.number) for summary in rounds]
+    synthesis_steps = [run.graph.unit("synthesis", summary.number) for summary in rounds]
     first_probes = _load_probe_scores(run, run.graph.probes / outputs.SCORES)
     later_probes = [_load_probe_scores(run, step / outputs.SCORES) for step in synthesis_steps]
 
@@ -85,7 +85,7 @@ def _load_probe_scores(run: Run, key: str) -> BatchScores:
 
 def _list_training_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
     updates = [
-        update for summary in rounds for update in run.updates(run.graph.step("train", summary.number))
+        update for summary in rounds for update in run.updates(run.graph.unit("train", summary.number))
     ]
     return [
         sum_batch_costs("rollouts", [batch for summary in rounds for batch in summary.batches]),

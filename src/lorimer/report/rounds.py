@@ -121,7 +121,7 @@ class RoundSummary:
 def load_rounds(run: Run) -> list[RoundSummary]:
     """Load every round that has finished rewriting its tasks."""
     numbers = range(1, run.graph.rounds + 1)
-    finished = [number for number in numbers if run.ledger.is_done(run.graph.step("synthesis", number))]
+    finished = [number for number in numbers if run.ledger.is_done(run.graph.unit("synthesis", number))]
     return [_load_round(run, number) for number in finished]
 
 
@@ -152,7 +152,7 @@ def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str
     """
     rows: list[dict[str, object]] = []
     for summary in reversed(rounds):
-        diffs = run.load(run.graph.step("synthesis", summary.number) / outputs.DIFFS, outputs.Diffs).texts
+        diffs = run.load(run.graph.unit("synthesis", summary.number) / outputs.DIFFS, outputs.Diffs).texts
         rewrite_by_parent = {rewrite.parent: rewrite for rewrite in summary.pool.rewrites}
         for choice in summary.plan.choices:
             row = {
@@ -170,14 +170,14 @@ def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str
 
 
 def _load_round(run: Run, number: int) -> RoundSummary:
-    plan = run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan)
+    plan = run.load(run.graph.unit("curriculum", number) / outputs.PLAN, outputs.Plan)
     pool = run.load_synthesis(number)
 
     histograms = [
         _build_histogram("before rewriting", run.candidates(number - 1), run.pass_rates(number - 1)),
         _build_histogram("after rewriting", pool.tasks, pool.pass_rates),
     ]
-    if run.ledger.is_done(run.graph.step("rollout", number)):
+    if run.ledger.is_done(run.graph.unit("rollout", number)):
         histograms.append(_build_histogram("after training", pool.tasks, run.pass_rates(number)))
     histograms = [histogram for histogram in histograms if any(histogram.counts)]
 

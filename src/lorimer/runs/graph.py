@@ -17,11 +17,11 @@ class Checkpoint:
 
 
 class Graph:
-    """A Graph holds one run's units of work. `steps` lists, in order, those that the run's goal needs."""
+    """A Graph holds one run's units of work. `units` lists, in order, those that the run's goal needs."""
 
     def __init__(self, file: RunFile, cutoff: Cutoff | None = None) -> None:
         self.tasks = WorkUnit("prepare/tasks")
-        self.steps = [self.tasks]
+        self.units = [self.tasks]
         self.checkpoints = [Checkpoint("base", None, WorkUnit("prepare/base-scores", (self.tasks,)))]
 
         self.warm_start: WorkUnit | None = None
@@ -34,13 +34,13 @@ class Graph:
         evaluated = [] if file.goal == "synthesize" else self.checkpoints
         for checkpoint in evaluated:
             if checkpoint.made_by:
-                self.steps.append(checkpoint.made_by)
-            self.steps.append(checkpoint.scored_by)
+                self.units.append(checkpoint.made_by)
+            self.units.append(checkpoint.scored_by)
 
         evaluations = tuple(checkpoint.scored_by for checkpoint in evaluated)
         self.probes = WorkUnit("prepare/probes", evaluations or (self.tasks,))
         if ROUND_STAGES_BY_GOAL[file.goal]:
-            self.steps.append(self.probes)
+            self.units.append(self.probes)
 
         self.rounds = _count_rounds(file, cutoff)
         self._round_units: list[dict[str, WorkUnit]] = []
@@ -49,13 +49,13 @@ class Graph:
 
         self.judge: WorkUnit | None = None
         if file.config.series and file.goal == "train":
-            self.judge = WorkUnit("judge", (self.steps[-1],))
-            self.steps.append(self.judge)
+            self.judge = WorkUnit("judge", (self.units[-1],))
+            self.units.append(self.judge)
 
-        self.publish = WorkUnit(LAST_STAGE, (self.steps[-1],))
-        self.steps.append(self.publish)
+        self.publish = WorkUnit(LAST_STAGE, (self.units[-1],))
+        self.units.append(self.publish)
 
-    def step(self, stage: str, round_number: int) -> WorkUnit:
+    def unit(self, stage: str, round_number: int) -> WorkUnit:
         """Return the unit of that stage in that round."""
         return self._round_units[round_number - 1][stage]
 
@@ -67,11 +67,11 @@ class Graph:
         units: dict[str, WorkUnit] = {}
         for stage, needs in ROUND_STAGES.items():
             # A round's first stage needs whatever came last before the round.
-            inputs = tuple(units[name] for name in needs) or (self.steps[-1],)
+            inputs = tuple(units[name] for name in needs) or (self.units[-1],)
             units[stage] = WorkUnit(f"round-{round_number}/{stage}", inputs)
 
         self._round_units.append(units)
-        self.steps += [units[stage] for stage in stages]
+        self.units += [units[stage] for stage in stages]
         if "train" in stages:
             self.checkpoints.append(Checkpoint(f"round-{round_number}", units["train"], units["evaluate"]))
 

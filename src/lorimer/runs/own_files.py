@@ -60,7 +60,7 @@ class OwnFiles:
         if self._store.exists(key) or STATE_NAME.fullmatch(posixpath.basename(key)):
             self.set_aside(self._find_user_files(key))
 
-    def clear_step(self, unit_key: str) -> None:
+    def clear_unit(self, unit_key: str) -> None:
         """Remove all that a unit of work has written."""
         files = self._access.files(unit_key)
         if not files:

@@ -48,7 +48,7 @@ class Run:
         self._register_secrets()
 
         self.own_files = OwnFiles(store)
-        self.ledger = Ledger(store, self.own_files.clear_step)
+        self.ledger = Ledger(store, self.own_files.clear_unit)
         self.stored_tasks = StoredTasks(store)
         self.cutoff = load_if_exists(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
@@ -160,13 +160,13 @@ class Run:
 
     def load_synthesis(self, round_number: int) -> outputs.Pool:
         """Return all that a round's synthesis stage recorded: its pool, rewrites and pass rates."""
-        return self.load(self.graph.step("synthesis", round_number) / outputs.POOL, outputs.Pool)
+        return self.load(self.graph.unit("synthesis", round_number) / outputs.POOL, outputs.Pool)
 
     def rewrites_before(self, round_number: int) -> list[outputs.Rewrite]:
         """Return the rewrites of all earlier rounds. They are cached, because every round asks for them."""
         rewrites = []
         for earlier_round in range(1, round_number):
-            key = self.graph.step("synthesis", earlier_round) / outputs.POOL
+            key = self.graph.unit("synthesis", earlier_round) / outputs.POOL
             if key not in self._rewrites_by_key:
                 self._rewrites_by_key[key] = self.load(key, outputs.Pool).rewrites
             rewrites += self._rewrites_by_key[key]
@@ -188,17 +188,17 @@ class Run:
 
     def pass_rates(self, round_number: int) -> dict[str, PassRate]:
         """Return what is known of each task when a round has ended. Round 0 gives the probes' results."""
-        unit = self.graph.step("rollout", round_number) if round_number else self.graph.probes
+        unit = self.graph.unit("rollout", round_number) if round_number else self.graph.probes
         return self.load(unit / outputs.PASS_RATES, outputs.PassRates).tasks
 
     # Batches and steps
 
     def batch_key(self, round_number: int, step: int) -> str:
-        return self.graph.step("rollout", round_number) / outputs.batch_name(step)
+        return self.graph.unit("rollout", round_number) / outputs.batch_name(step)
 
     def batch_count(self, round_number: int) -> int:
         """Return how many of a round's batches are stored. Those made from outdated inputs do not count."""
-        if not self.ledger.has_begun(self.graph.step("rollout", round_number)):
+        if not self.ledger.has_begun(self.graph.unit("rollout", round_number)):
             return 0
         stored = 0
         while self.store.exists(self.batch_key(round_number, stored + 1)):

@@ -94,12 +94,12 @@ def build_context(
     run.own_files.progress = progress
 
     platform: Platform
+    remote_sandboxes = custom.sandboxes
     if stage_pod:
         platform = ClusterPlatform(run, progress, stage_pod, process_name)
         remote_sandboxes = custom.sandboxes or platform.sandboxes
     else:
         platform = LocalPlatform(run, progress)
-        remote_sandboxes = custom.sandboxes
 
     engine: EngineProvider
     if stage_pod or needs_servers or run.config.needs_server:

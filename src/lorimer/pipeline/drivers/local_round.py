@@ -19,7 +19,7 @@ from lorimer.pipeline.stages.train import in_process_training, train
 
 def rollout_and_train(context: RunContext, round_number: int) -> None:
     run = context.run
-    units = [run.graph.step("rollout", round_number), run.graph.step("train", round_number)]
+    units = [run.graph.unit("rollout", round_number), run.graph.unit("train", round_number)]
     if all(run.ledger.is_done(unit) for unit in units):
         return
     for unit in units:

@@ -63,4 +63,4 @@ def _check_round(run: Run, stage: str, round_number: int, worker: int) -> None:
     if worker > run.config.cluster.workers:
         raise InputError(f"--worker {worker}: cluster.workers is {run.config.cluster.workers}")
     if worker > 1:  # it would otherwise wait for a first worker that cannot start
-        run.ledger.check_inputs(run.graph.step("rollout", round_number))
+        run.ledger.check_inputs(run.graph.unit("rollout", round_number))

@@ -22,16 +22,16 @@ def estimate_work_left(run: Run, first_round: int) -> Counter[WorkKind]:
 
     has_begun = True  # once one round has not begun, the store need not be asked about the later ones
     for round_number in range(first_round, run.graph.rounds + 1):
-        has_begun = has_begun and is_done(run.graph.step("synthesis", round_number))
+        has_begun = has_begun and is_done(run.graph.unit("synthesis", round_number))
         if not has_begun:
             rewrites = seed_tasks // 2
             work.update({"gate": rewrites, "probe": rewrites * config.curriculum.probes})
         if run.file.goal != "train":
             continue
 
-        if not (has_begun and is_done(run.graph.step("evaluate", round_number))):
+        if not (has_begun and is_done(run.graph.unit("evaluate", round_number))):
             work["evaluation"] += evaluation_episodes
-        if not (has_begun and is_done(run.graph.step("train", round_number))):
+        if not (has_begun and is_done(run.graph.unit("train", round_number))):
             work.update(_estimate_training(run, run.batch_count(round_number) if has_begun else 0))
     return work
 
@@ -50,7 +50,7 @@ def _estimate_setup(run: Run, seed_tasks: int, evaluation_episodes: int) -> Coun
         work["probe"] += seed_tasks * config.curriculum.probes
 
     evaluations = [checkpoint.scored_by for checkpoint in graph.checkpoints]
-    before_rounds = [unit for unit in evaluations if unit.key.startswith("prepare/") and unit in graph.steps]
+    before_rounds = [unit for unit in evaluations if unit.key.startswith("prepare/") and unit in graph.units]
     work["evaluation"] += evaluation_episodes * sum(not is_done(unit) for unit in before_rounds)
     return work
 

@@ -35,7 +35,7 @@ def probe_tasks(
 
     checkpoint = run.graph.checkpoint_after(max(round_number - 1, 0))
     rollouts = context.rollouts(context.engine.sampler(context.checkpoints.key(checkpoint)))
-    unit = run.graph.step("synthesis", round_number) if round_number else run.graph.probes
+    unit = run.graph.unit("synthesis", round_number) if round_number else run.graph.probes
     label = f"round {round_number}: probing new tasks" if round_number else "measuring pass rates"
 
     waves = []

@@ -49,7 +49,7 @@ class Replay:
     def __init__(self, run: Run, round_number: int, steps_done: int, has_state: bool) -> None:
         self._run = run
         self._round = round_number
-        unit = run.graph.step("train", round_number)
+        unit = run.graph.unit("train", round_number)
         self._key = unit / _FILE
 
         self._recorded_histories = [metrics.history for metrics in run.updates(unit)]
@@ -103,4 +103,4 @@ class Replay:
         if not has_running_servers:
             # Episodes that are not yet in a batch may have been sampled with the lost weights too.
             for name in (JOURNAL, GROUPS):
-                run.store.remove(run.graph.step("rollout", self._round) / name)
+                run.store.remove(run.graph.unit("rollout", self._round) / name)

@@ -47,7 +47,7 @@ class RolloutLoop:
         self._worker = worker
         self._workers = workers
         self._settings = context.config.train
-        self._unit = context.run.graph.step("rollout", round_number)
+        self._unit = context.run.graph.unit("rollout", round_number)
         self._peers = Peers(context.run, round_number)
 
         self._batches_stored = 0

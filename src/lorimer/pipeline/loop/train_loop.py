@@ -57,7 +57,7 @@ class TrainLoop:
         self._context = context
         self._run = context.run
         self._round = round_number
-        self._unit = context.run.graph.step("train", round_number)
+        self._unit = context.run.graph.unit("train", round_number)
         self._trainer = trainer
         self._ranks = trainer.ranks
         self._on_step = on_step
@@ -185,13 +185,13 @@ class TrainLoop:
                 return step, key
 
         if self._round > 1:
-            return 0, run.graph.step("train", self._round - 1) / FINAL_STATE
+            return 0, run.graph.unit("train", self._round - 1) / FINAL_STATE
         return 0, None
 
     def _poll_for_batch(self, step: int) -> None:
         """Wait for the rollout stage to store a batch, and meanwhile keep its servers' weights current."""
         run = self._run
-        rollout = run.graph.step("rollout", self._round)
+        rollout = run.graph.unit("rollout", self._round)
         poll_seconds = Peers(run, self._round).poll_seconds
 
         def has_batch() -> bool:

@@ -80,7 +80,7 @@ class WeightPublisher:
         if not self._trainer.settings.lora_rank:
             return self._sender.send(client, version)
 
-        key = self._run.graph.step("train", self._round) / f"{outputs.ADAPTER}-{steps_done}"
+        key = self._run.graph.unit("train", self._round) / f"{outputs.ADAPTER}-{steps_done}"
         self.save_adapter(key)
         if not self._ranks.is_first:
             return None

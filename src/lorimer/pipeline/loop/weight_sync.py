@@ -97,7 +97,7 @@ def initial_weights(context: RunContext, round_number: int) -> WeightsRef:
     run = context.run
     adapter = None
     if context.config.train.lora_rank and round_number > 1:
-        adapter = context.checkpoints.location(run.graph.step("train", round_number - 1) / outputs.ADAPTER)
+        adapter = context.checkpoints.location(run.graph.unit("train", round_number - 1) / outputs.ADAPTER)
 
     model = context.checkpoints.weights(key_of_model_to_train(context, round_number))
     return model.model_copy(

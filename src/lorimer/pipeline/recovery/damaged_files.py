@@ -39,7 +39,7 @@ def recover_file(run: Run, key: str) -> str:
     if key.startswith("tasks/"):
         return _recover_task(run, key)
 
-    for unit in run.graph.steps:
+    for unit in run.graph.units:
         if key.startswith(f"{unit.key}/"):
             name = key.removeprefix(f"{unit.key}/").partition("/")[0]
             if not name.startswith("."):
@@ -78,7 +78,7 @@ def _recover_output(run: Run, unit: WorkUnit, name: str, key: str) -> str:
 
 def _can_replay(run: Run, train_unit: WorkUnit) -> bool:
     """Tell whether the trainer has an earlier state, from which it can take the round's steps again."""
-    train_keys = [run.graph.step("train", number).key for number in range(1, run.graph.rounds + 1)]
+    train_keys = [run.graph.unit("train", number).key for number in range(1, run.graph.rounds + 1)]
     index = train_keys.index(train_unit.key)
     return (
         index == 0
@@ -94,7 +94,7 @@ def _recover_task(run: Run, key: str) -> str:
     split = run.split()
     pools = {run.graph.tasks: [*split.train, *split.held_out]}
     for round_number in range(1, run.graph.rounds + 1):
-        unit = run.graph.step("synthesis", round_number)
+        unit = run.graph.unit("synthesis", round_number)
         if run.ledger.is_done(unit):
             pools[unit] = run.pool(round_number)
 
@@ -120,7 +120,7 @@ def _recompute_scores(run: Run, unit: WorkUnit, key: str) -> str:
             return "it has been worked out again from its episodes"
 
     run.store.remove(key)
-    run.own_files.clear_step(unit.key)
+    run.own_files.clear_unit(unit.key)
     return f"so are its episodes, so {unit.key} starts over"
 
 
@@ -137,6 +137,6 @@ def _redo_unit(run: Run, unit: WorkUnit, name: str) -> str:
         return "it is written again from the trainer's state"
 
     # The optimizer that the round began with is gone, so the weights of its batches would not come back.
-    run.own_files.clear_step(unit.key)
-    run.own_files.clear_step(unit.key.replace("/train", "/rollout"))
+    run.own_files.clear_unit(unit.key)
+    run.own_files.clear_unit(unit.key.replace("/train", "/rollout"))
     return "the run goes back to the round before"

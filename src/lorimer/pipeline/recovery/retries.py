@@ -102,7 +102,7 @@ def count_stored_files(run: Run) -> int:
     store = run.store
     with suppress(LorimerError, OSError):
         total = 0
-        for unit in run.graph.steps:
+        for unit in run.graph.units:
             journals = store.names(unit / JOURNAL)
             total += len(store.names(unit.key)) + len(journals)
             total += sum(len(store.names(unit / f"{JOURNAL}/{journal}")) for journal in journals)

@@ -22,7 +22,7 @@ from lorimer.tasks.task import Task
 def curriculum(context: RunContext, number: int) -> None:
     """Plan round `number` and store the plan, unless the run has reached one of its limits."""
     run = context.run
-    step = run.graph.step("curriculum", number)
+    step = run.graph.unit("curriculum", number)
     if number > 1 and not run.ledger.has_begun(step):
         run.ledger.check_inputs(step)
         cut_off_if_limit_reached(run, number - 1, run.config.train.steps, context.progress)

@@ -19,7 +19,7 @@ def prepare(context: RunContext) -> None:
     run.ledger.run_once(run.graph.tasks, lambda: split_tasks(context))
 
     base = run.graph.checkpoints[0]
-    if base.scored_by in run.graph.steps:  # a run that only synthesizes tasks evaluates nothing
+    if base.scored_by in run.graph.units:  # a run that only synthesizes tasks evaluates nothing
         evaluate_checkpoint(context, base)
 
 

@@ -25,7 +25,7 @@ def publish(context: RunContext) -> None:
 
     results = (PRODUCTS[run.file.goal], outputs.SUMMARY, outputs.REPORT)
     if not all(run.store.exists(key) for key in results):  # so that a deleted result is written again
-        run.own_files.clear_step(run.graph.publish.key)
+        run.own_files.clear_unit(run.graph.publish.key)
     run.ledger.run_once(run.graph.publish, lambda: _write_results(context))
 
     series = find_series(run) if run.file.goal != "evaluate" else None

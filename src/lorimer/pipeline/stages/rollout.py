@@ -20,7 +20,7 @@ from lorimer.store.ledger import GROUPS
 
 def rollout(context: RunContext, round_number: int, worker: int = 1) -> None:
     """Do one worker's part of a round's rollouts, as a process of its own."""
-    if context.run.ledger.is_done(context.run.graph.step("rollout", round_number)):
+    if context.run.ledger.is_done(context.run.graph.unit("rollout", round_number)):
         return
     if worker > 1:
         _follow_first_worker(context, round_number, worker)
@@ -37,7 +37,7 @@ def lead_rollouts(context: RunContext, round_number: int, workers: int) -> None:
 
     run = context.run
     announcement_key = live_key(round_number, weight_sync.ANNOUNCEMENT)
-    run.ledger.begin(run.graph.step("rollout", round_number))
+    run.ledger.begin(run.graph.unit("rollout", round_number))
     run.store.remove(announcement_key)  # a first worker that was killed has left its own
     if run.batch_count(round_number) == run.last_step(round_number):
         return
@@ -62,7 +62,7 @@ def lead_rollouts(context: RunContext, round_number: int, workers: int) -> None:
 def finish_rollout(context: RunContext, round_number: int) -> None:
     """Update the tasks' pass rates from the training episodes, which costs nothing, and end the stage."""
     run = context.run
-    unit = run.graph.step("rollout", round_number)
+    unit = run.graph.unit("rollout", round_number)
     before = run.load_synthesis(round_number).pass_rates
     by_step = [measure_pass_rates(scores.episodes) for scores in run.load_round_scores(round_number)]
     rates = decay_pass_rates(before, by_step, run.config.curriculum.half_life_steps)
@@ -78,7 +78,7 @@ def _follow_first_worker(context: RunContext, round_number: int, worker: int) ->
     used: list[weight_sync.ServerAnnouncement] = []
 
     def is_over() -> bool:
-        return run.ledger.is_done(run.graph.step("rollout", round_number))
+        return run.ledger.is_done(run.graph.unit("rollout", round_number))
 
     def find_new_servers() -> weight_sync.ServerAnnouncement | None:
         servers = weight_sync.find_announcement(run, round_number)

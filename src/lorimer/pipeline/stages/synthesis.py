@@ -29,7 +29,7 @@ from lorimer.tasks.task import Task
 def synthesis(context: RunContext, number: int) -> None:
     """Make the pool of round `number`."""
     run = context.run
-    step = run.graph.step("synthesis", number)
+    step = run.graph.unit("synthesis", number)
 
     def work() -> None:
         if run.store.exists(step / outputs.POOL):
@@ -58,7 +58,7 @@ def _build_pool(context: RunContext, number: int) -> outputs.Pool:
                 children[parent] = _store_child(run, pool, parent, result.accepted)
             else:
                 context.progress.warn(f"round {number}: {parent} stays as it is: {result.failures[-1]}")
-    run.save(run.graph.step("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
+    run.save(run.graph.unit("synthesis", number) / outputs.DIFFS, outputs.Diffs(texts=diffs))
 
     if results:
         accepted = format_count(len(children), "task")
@@ -75,7 +75,7 @@ def _build_pool(context: RunContext, number: int) -> outputs.Pool:
 
 
 def _load_choices(run: Run, number: int) -> list[Choice]:
-    return run.load(run.graph.step("curriculum", number) / outputs.PLAN, outputs.Plan).choices
+    return run.load(run.graph.unit("curriculum", number) / outputs.PLAN, outputs.Plan).choices
 
 
 def _store_child(run: Run, pool: Mapping[str, PoolTask], parent: str, draft: Draft) -> PoolTask:
@@ -185,7 +185,7 @@ def _restore_missing_rewrites(context: RunContext, number: int) -> None:
     if still_missing:
         entry = still_missing[0]
         task_location = run.store.locate(f"tasks/{entry.digest}")
-        step_location = run.store.locate(run.graph.step("synthesis", number).key)
+        step_location = run.store.locate(run.graph.unit("synthesis", number).key)
         raise NonRetryableError(
             f"{entry.name} did not come out the same again. Restore {task_location} from a copy, "
             f"or remove {step_location} to take the run again from there"

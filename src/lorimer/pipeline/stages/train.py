@@ -33,7 +33,7 @@ _STOP_REQUEST_SECONDS = 3.0
 @contextmanager
 def in_process_training(context: RunContext, round_number: int) -> Iterator[TrainLoop]:
     """Yield a loop that trains the embedded engine's own model. The block must `run` and `finish` it."""
-    model_key = context.run.graph.step("train", round_number) / outputs.MODEL
+    model_key = context.run.graph.unit("train", round_number) / outputs.MODEL
     with open_in_process_trainer(context, round_number, model_key) as trainer:
         loop = TrainLoop(context, round_number, trainer, on_step=lambda _: context.mlflow.try_sync())
         try:
@@ -47,7 +47,7 @@ def in_process_training(context: RunContext, round_number: int) -> Iterator[Trai
 def train(context: RunContext, round_number: int, check: Callable[[], None] = lambda: None) -> None:
     """Train under torchrun, beside a rollout stage that stores the batches. `check` may raise, to stop."""
     run = context.run
-    unit = run.graph.step("train", round_number)
+    unit = run.graph.unit("train", round_number)
     if run.ledger.is_done(unit):
         return
     run.ledger.begin(unit)
@@ -74,11 +74,11 @@ def train(context: RunContext, round_number: int, check: Callable[[], None] = la
 def train_when_fed(context: RunContext, round_number: int) -> None:
     """Train once there are batches. A trainer that started first could take the only GPU, and hang."""
     run = context.run
-    run.ledger.check_inputs(run.graph.step("train", round_number))
+    run.ledger.check_inputs(run.graph.unit("train", round_number))
 
     def is_fed() -> bool:
         if context.config.train.takes_turns:
-            return run.ledger.is_done(run.graph.step("rollout", round_number))
+            return run.ledger.is_done(run.graph.unit("rollout", round_number))
         return run.batch_count(round_number) > 0
 
     Peers(run, round_number).wait("rollout", is_fed)
@@ -130,7 +130,7 @@ def _abandon_weight_sync(run: Run, round_number: int) -> None:
 def _complete_round(context: RunContext, round_number: int) -> None:
     """Mark the stage as done, and remove the states and adapters that are no longer needed."""
     run = context.run
-    unit = run.graph.step("train", round_number)
+    unit = run.graph.unit("train", round_number)
     if not any(metrics.tokens_computed for metrics in run.updates(unit)):
         context.progress.warn(
             f"round {round_number} taught nothing: within each group, every episode got the same reward. "
@@ -143,4 +143,4 @@ def _complete_round(context: RunContext, round_number: int) -> None:
         for key in find_numbered_folders(run, unit, name).values():
             run.own_files.clear(key)
     if round_number > 1:
-        run.own_files.clear(run.graph.step("train", round_number - 1) / FINAL_STATE)
+        run.own_files.clear(run.graph.unit("train", round_number - 1) / FINAL_STATE)

@@ -118,7 +118,7 @@ def _find_stored_run(store: Store) -> Run | None:
 def _has_work(run: Run) -> bool:
     """Tell whether the run has finished anything. One that has not has nothing to lose."""
     try:
-        return any(run.ledger.is_done(unit) for unit in run.graph.steps)
+        return any(run.ledger.is_done(unit) for unit in run.graph.units)
     except Damaged:
         return True
 

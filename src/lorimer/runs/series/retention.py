@@ -52,7 +52,7 @@ def _prune_episodes(run: Run) -> bool:
     if run.store.exists(outputs.PRUNED):
         return False
 
-    for unit in run.graph.steps:
+    for unit in run.graph.units:
         run.store.remove(unit / GROUPS)
         run.store.remove(unit / JOURNAL)
         # An empty batch replaces each one, because batches are counted by their files.

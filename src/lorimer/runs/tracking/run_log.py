@@ -172,7 +172,7 @@ class RunLog:
     def _find_new_digests(self) -> dict[str, str]:
         """Return the digest of each finished unit that MLflow has not been compared with, by its key."""
         graph = self._run.graph
-        units = [graph.step("train", round_number) for round_number in self._training_rounds]
+        units = [graph.unit("train", round_number) for round_number in self._training_rounds]
         units += [checkpoint.scored_by for checkpoint in graph.checkpoints]
         digests = {unit.key: self._run.ledger.digest(unit) for unit in units}
         return {key: digest for key, digest in digests.items() if digest and digest != self._digests.get(key)}
@@ -202,7 +202,7 @@ class RunLog:
     def _find_outdated_versions(self, round_number: int, new_digests: Mapping[str, str]) -> Iterator[int]:
         """Yield the logged steps of a round that are no longer as the store has them."""
         run = self._run
-        key = run.graph.step("train", round_number).key
+        key = run.graph.unit("train", round_number).key
         has_just_finished = key in new_digests
         may_have_restarted = self._is_first_update and key not in self._digests
         if not has_just_finished and not may_have_restarted:
@@ -254,7 +254,7 @@ class RunLog:
         return [(step, (round_number - 1) * steps + step) for step in range(1, steps + 1)]
 
     def _load_update(self, round_number: int, step: int) -> StepMetrics | None:
-        key = self._run.graph.step("train", round_number) / outputs.update_name(step)
+        key = self._run.graph.unit("train", round_number) / outputs.update_name(step)
         return load_if_exists(self._run.store, key, StepMetrics)
 
     def _log_steps(self, round_number: int) -> None:
