@@ -1,4 +1,4 @@
-# What Lorimer needs in the namespace where its runs happen, whichever engine starts them.
+# What Lorimer needs in the namespace where its runs happen, whichever orchestrator starts them.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -9,7 +9,7 @@ spec:
     requests.memory: 3Ti
     requests.nvidia.com/gpu: "32"
 ---
-# Under a quota, a container with no requests is refused, and those that the engines add to a stage have none.
+# Under a quota, a container with no requests is refused, and those that the orchestrator adds have none.
 # There are no default limits: they would apply to the trainer too.
 apiVersion: v1
 kind: LimitRange

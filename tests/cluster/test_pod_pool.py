@@ -134,3 +134,9 @@ def test_a_pod_that_goes_while_the_watch_is_down_is_missed_by_no_one(site, names
 
     monkeypatch.setattr(site.api, "watch", expiring)
     assert asyncio.run(hold(site, manifest, 1, break_the_watch)) == "it was deleted"
+
+
+def test_the_end_of_a_pods_log_can_be_read(site, namespace):
+    namespace("run", "talker", f"--image={TASK_IMAGE}", "--restart=Never", "--", "seq", "5")
+    eventually(lambda: site.api.get("pods", "talker")["status"]["phase"] == "Succeeded", 60)
+    assert site.api.read_log("talker", 2) == "4\n5\n"

@@ -1,4 +1,4 @@
-"""The committed YAML of both engines, walked by stand-ins. tests/cluster runs its containers as pods."""
+"""The committed YAML of both orchestrators, walked by stand-ins. tests/cluster runs its containers as pods."""
 
 import json
 import multiprocessing
@@ -79,7 +79,7 @@ def test_in_kubeflow_no_input_dangles_and_nothing_is_cached_or_handles_an_exit(g
                 assert int(retry["backoffMaxDuration"].rstrip("s")) > 7 * 24 * 3600  # it becomes a deadline
 
 
-def test_both_engines_start_the_same_containers_with_the_forms_values():
+def test_both_orchestrators_start_the_same_containers_with_the_forms_values():
     def summary(target):
         started = []
         engine(target, "train", pretending(started)).run(model="m", rounds=2, train_gpus=1, image="cpu")

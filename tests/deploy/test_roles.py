@@ -1,4 +1,4 @@
-"""What each kind of pod is given, and `submit --dry-run`. tests/cluster has the API server's word on them."""
+"""What each kind of pod is given, and `submit --dry-run`. tests/cluster checks them on a real server."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ from support.engines import ENGINES, Failed
 from support.roles import ROLES, assert_is_dressed
 
 WEEKLY = Path(__file__).parents[2] / "examples/weekly/weekly.toml"
-PATIENCE = PendingTimeouts(pending=1, busy=2, queue=3)
+TIMEOUTS = PendingTimeouts(pending=1, busy=2, queue=3)
 
 
 @pytest.fixture
@@ -111,18 +111,16 @@ def test_a_wrong_scheduling_field_is_refused_at_submit(lorimer, tiny_config, set
 )
 def test_queued_and_busy_are_told_from_impossible(reason, message, seconds):
     status = {"conditions": [{"type": "PodScheduled", "reason": reason, "message": message}]}
-    assert read_pod_state({"metadata": {}, "status": status}).choose_timeout(PATIENCE) == seconds
+    assert read_pod_state({"metadata": {}, "status": status}).choose_timeout(TIMEOUTS) == seconds
 
 
-def test_so_is_a_quota_that_others_are_using():
+def test_a_busy_quota_is_told_from_one_that_is_too_small():
     said = (
         "exceeded quota: a, requested: pods=1,requests.memory={}, used: "
         "pods=9, limited: pods=9,requests.memory=1Gi"
     )
-    assert [QuotaExceededError(said.format(size)).choose_timeout(PATIENCE) for size in ("900Mi", "2Gi")] == [
-        2,
-        1,
-    ]
+    assert QuotaExceededError(said.format("900Mi")).choose_timeout(TIMEOUTS) == TIMEOUTS.busy
+    assert QuotaExceededError(said.format("2Gi")).choose_timeout(TIMEOUTS) == TIMEOUTS.pending
 
 
 @pytest.mark.long

@@ -206,6 +206,10 @@ def test_10000_tasks_put_nothing_large_in_a_parameter(submit, api, lorimer, tiny
         (["--cron", "0 0 2 * * 6"], "write minute, hour, day, month and weekday"),
         (["--cron", "0 24 * * *"], "'24' is no hour"),
         (["--cron", "0 2 * * 7"], "from 0 to 6"),
+        (["--cron", "0 2 * * fri-mon"], "'fri-mon' is no day of the week"),
+        (["--cron", "0 2 L * *"], "'l' is no day of the month"),
+        (["--cron", "0 2 * * sat#1"], "'sat#1' is no day of the week"),
+        (["--cron", "0 2 30-31 feb *"], "it would never fire"),
         (["--cron", "0 2 */2 * sat"], "make one of them *"),
         (["--set", f"cluster.secrets={'s' * 64}"], "over 63 characters"),
         (
@@ -228,7 +232,7 @@ def test_a_mistake_is_refused_before_anything_is_sent(submit, api, words, cause)
 
 
 @pytest.mark.parametrize("target", ["kfp", "argo"])
-def test_an_engine_that_is_not_named_or_not_there_is_said_to_be(lorimer, target):
+def test_a_missing_or_unreachable_orchestrator_is_reported(lorimer, target):
     command = (
         "submit",
         ROOT / "examples/quickstart.toml",

@@ -43,7 +43,7 @@ def test_rulings(candidate, start, tolerance, ruling, reason):
     assert judgement.ruling == ruling and reason in judgement.reason
 
 
-def test_a_target_that_was_not_played_holds_promotion_back():
+def test_a_target_that_was_not_scored_holds_promotion_back():
     assert (
         "not compared under other"
         in judge_candidate(scored(90, 90), *[scored(50, 50)] * 2, None, ["other"], 0).reason

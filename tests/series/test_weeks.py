@@ -117,7 +117,7 @@ def test_noise_is_not_promoted_but_training_goes_on_from_it(weeks, noise, regres
     )
 
 
-def test_a_regression_is_set_aside_after_the_champion_has_played_afresh(weeks, regression):
+def test_a_regression_is_set_aside_after_the_champion_is_scored_again(weeks, regression):
     assert weeks.aliases() == {"candidate": "regression", "champion": "gain", "latest-kept": "noise"}
     status = weeks.series("status", "--json").json()
     assert [one["kind"] for one in status["history"]] == [

@@ -109,12 +109,12 @@ def test_a_document_that_cannot_be_read_is_named(store, content, cause):
         load(store, "batch.json", Batch)
 
 
-def test_a_step_waits_for_its_inputs(store):
+def test_a_unit_of_work_waits_for_its_inputs(store):
     with pytest.raises(LorimerError, match="first has not finished"):
         Ledger(store).begin(SECOND)
 
 
-def test_a_step_is_redone_from_scratch_only_when_its_inputs_change(store):
+def test_a_unit_of_work_is_redone_from_scratch_only_when_its_inputs_change(store):
     ledger = Ledger(store)
 
     def redo_first(content):

@@ -95,7 +95,7 @@ class KubernetesApi:
         settings.retries = False  # urllib3 would add its own waits and retries to ours
         settings.connection_pool_maxsize = 2 * PARALLEL_REQUESTS
         self._client = client.ApiClient(settings)
-        # `_API_GROUPS` replaces discovery, which would cost every pod several requests and a cache file.
+        # `_API_GROUPS` replaces discovery, which would cost each stage some 20 requests and a cache file.
         self._dynamic = dynamic.DynamicClient(self._client, discoverer=lambda *_: None)
 
     @classmethod
