@@ -144,7 +144,7 @@ def test_a_deleted_pod_is_played_again_and_not_scored(site, namespace, tmp_path)
 def test_a_pod_that_loses_its_line_is_not_scored(site, tmp_path):
     async def cut():
         async with (kind := pods(site)).running(), kind.open(load_task(make_task(tmp_path))) as sandbox:
-            sandbox._agents._shell.hang_up()
+            sandbox._environment._shell.close()
             await sandbox.verify()
 
     with pytest.raises(InfrastructureError, match="stopped answering"):

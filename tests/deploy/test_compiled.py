@@ -1,4 +1,4 @@
-"""The committed YAML of both orchestrators, walked by stand-ins. tests/cluster runs its containers as pods."""
+"""Stand-ins for both orchestrators walk the committed YAML. tests/cluster runs its containers as pods."""
 
 import json
 import multiprocessing

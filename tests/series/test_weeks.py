@@ -127,7 +127,7 @@ def test_a_regression_is_set_aside_after_the_champion_is_scored_again(weeks, reg
         "set-aside",
     ]
     champion, candidate = (
-        regression.sheet(f"{step}/episodes.json").episodes for step in ("judge", "round-1/evaluate")
+        regression.load_scores(f"{step}/episodes.json").episodes for step in ("judge", "round-1/evaluate")
     )
     assert [one.task for one in champion] == [one.task for one in candidate]
     assert sum(one.passed for one in champion) > sum(one.passed for one in candidate)

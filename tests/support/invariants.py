@@ -20,8 +20,8 @@ class Witness:
 
     def look(self):
         keys = [
-            key.removeprefix(self._store._prefix(""))
-            for key in self._store._bucket.list(self._store._prefix(""), True)
+            key.removeprefix(self._store._object_prefix(""))
+            for key in self._store._bucket.list(self._store._object_prefix(""), True)
         ]
         self.tasks |= {
             found[1] for key in keys if (found := re.fullmatch(r"tasks/\.(\w+)\.folder\.json", key))
