@@ -191,5 +191,5 @@ def _measure_split_half_agreement(counts: _Counts) -> float | None:
         pairs = np.array(halves)
         pairs = pairs[:, ~np.isnan(pairs).any(0)]
         if pairs.shape[1] >= _MIN_PAIRS_TO_CORRELATE and (pairs.std(1) > 1e-9).all():
-            correlations.append(np.corrcoef(pairs)[0, 1])
+            correlations.append(np.asarray(np.corrcoef(pairs))[0, 1])
     return round(float(np.mean(correlations)), 2) if correlations else None
