@@ -1,1 +1,1 @@
-"""Speed against peers. `make bench NAME=...` runs one."""
+"""These benchmarks time Lorimer, mostly against other tools. `make bench NAME=...` runs one of them."""

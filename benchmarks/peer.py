@@ -1,4 +1,4 @@
-"""Installing a peer apart from the product, and running each side."""
+"""This module installs another tool in an environment of its own, and runs each side of a comparison."""
 
 import json
 import os
@@ -14,9 +14,10 @@ TRL = "1.20.0"
 
 
 def peer_python(name: str, *requirements: str, shared: bool = True) -> Path:
-    """An environment of its own. A shared one also sees the product's, so that both use the same torch."""
+    """Return the Python of a new environment. A shared one also sees Lorimer's packages, such as torch."""
     home = WORK / name
-    python, stamp = home / "bin" / "python", home / "installed"
+    python = home / "bin" / "python"
+    stamp = home / "installed"
     if not stamp.exists() or stamp.read_text() != " ".join(requirements):
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
         if shared:
@@ -31,7 +32,7 @@ def peer_python(name: str, *requirements: str, shared: bool = True) -> Path:
 
 
 def run_side(python: str | Path, module: str, *arguments: object) -> Any:
-    """Each side has a process of its own, and ends with a line of JSON."""
+    """Run a module in a process of its own, and return the JSON on the last line of its output."""
     print(f"running {module} {' '.join(map(str, arguments))}", file=sys.stderr)
     command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
     environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -1,4 +1,4 @@
-"""A model and multi-turn groups from a real run: the quickstart's warm start and first step."""
+"""This module records a model and multi-turn groups from the demo's warm start and first step."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ _SETTINGS = (
 
 
 def record() -> None:
-    """It does nothing the second time."""
+    """Make the run. If it exists already, it resumes and has nothing left to do."""
     command = [
         sys.executable,
         "-m",
@@ -24,7 +24,7 @@ def record() -> None:
         str(ROOT / "examples/quickstart.toml"),
         f"--out={_RUN}",
     ]
-    subprocess.run([*command, *(f"--set={one}" for one in _SETTINGS)], check=True, stdout=sys.stderr)
+    subprocess.run([*command, *(f"--set={setting}" for setting in _SETTINGS)], check=True, stdout=sys.stderr)
 
 
 def groups() -> list[list[Episode]]:

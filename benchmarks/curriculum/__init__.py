@@ -1,0 +1,1 @@
+"""This benchmark times the curriculum's planner against SCIP."""

@@ -1,4 +1,4 @@
-"""Planning 10,000 seeds with 50 coverage targets, against the paper's formulation in SCIP."""
+"""Plan 10,000 seed tasks with 50 skill targets, in Lorimer and by the paper's formulation in SCIP."""
 
 import json
 import os
@@ -13,25 +13,35 @@ from typing import Any
 from benchmarks.peer import WORK, peer_python
 
 _PYSCIPOPT = "6.3.0"
-_SEEDS, _SKILLS, _SELECT = 10_000, 50, 2_000
+_SEEDS = 10_000
+_SKILLS = 50
+_SELECT = 2_000
 
 
 def write_seeds(file: Path, seed: int = 0) -> list[str]:
-    """Returns targets that bind: rare skills are hard ones, which the best seeds alone would not cover."""
-    rng, skills = random.Random(seed), [f"skill{at}" for at in range(_SKILLS)]
-    lines, counts = ["task,attempts,passes,skills"], Counter[str]()
-    for at in range(_SEEDS):
-        own = sorted(set(rng.choices(range(_SKILLS), [1 / (rank + 5) for rank in range(_SKILLS)], k=3)))
-        rate, attempts = rng.betavariate(0.5, 0.3 + max(own) / 25), rng.randint(4, 32)
-        passes = sum(rng.random() < rate for _ in range(attempts))
-        lines.append(f"task{at},{attempts},{passes},{' '.join(skills[rank] for rank in own)}")
-        counts.update(skills[rank] for rank in own)
+    """Write made-up pass counts, and return a target for each skill.
+
+    The rare skills are the hard ones, so the best-scoring seeds alone would not meet the targets.
+    """
+    rng = random.Random(seed)
+    skills = [f"skill{rank}" for rank in range(_SKILLS)]
+    frequencies = [1 / (rank + 5) for rank in range(_SKILLS)]
+    lines = ["task,attempts,passes,skills"]
+    counts = Counter[str]()
+    for number in range(_SEEDS):
+        ranks = sorted(set(rng.choices(range(_SKILLS), frequencies, k=3)))
+        pass_rate = rng.betavariate(0.5, 0.3 + max(ranks) / 25)
+        attempts = rng.randint(4, 32)
+        passes = sum(rng.random() < pass_rate for _ in range(attempts))
+        task_skills = [skills[rank] for rank in ranks]
+        lines.append(f"task{number},{attempts},{passes},{' '.join(task_skills)}")
+        counts.update(task_skills)
     file.write_text("\n".join(lines) + "\n")
     return [f"{skill}={min(counts[skill] // 2, 90)}" for skill in skills]
 
 
 def _timed(*command: object) -> tuple[Any, float, float]:
-    """A whole process: what it printed, its seconds and its peak megabytes."""
+    """Run a command, and return the JSON that it printed, its seconds and its peak megabytes."""
     started = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -42,7 +52,8 @@ def _timed(*command: object) -> tuple[Any, float, float]:
 
 def main() -> None:
     peer = peer_python("scip", f"pyscipopt=={_PYSCIPOPT}", shared=False)
-    targets = write_seeds(file := WORK / "seeds.csv")
+    file = WORK / "seeds.csv"
+    targets = write_seeds(file)
     command = [sys.executable, "-m", "lorimer", "curriculum", "plan", file, "--json", f"--select={_SELECT}"]
     cover = [f"--cover={target}" for target in targets]
     free, _, _ = _timed(*command, "--method=paper")

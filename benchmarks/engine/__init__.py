@@ -1,1 +1,1 @@
-"""Sampling multi-turn episodes that arrive over time, against transformers."""
+"""This benchmark times the sampling of multi-turn episodes, against transformers."""

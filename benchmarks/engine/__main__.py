@@ -1,4 +1,4 @@
-"""Runs each side in turn, and ends with one line of JSON."""
+"""Run each engine in turn, and end with one line of JSON."""
 
 import sys
 from importlib.metadata import version
@@ -13,11 +13,13 @@ def main() -> None:
         side: run_side(sys.executable, "engine.sides", side)
         for side in ("ours", "generate", "generate_batch")
     }
-    for side, own in sides.items():
+    for side, result in sides.items():
         print(
-            f"{side}: {own['seconds']:.1f} s for {own['episodes']} episodes, {own['tokens']:,} sampled tokens"
+            f"{side}: {result['seconds']:.1f} s for {result['episodes']} episodes, "
+            f"{result['tokens']:,} sampled tokens"
         )
-    ours, best = sides.pop("ours"), min(sides, key=lambda side: sides[side]["seconds"])
+    ours = sides.pop("ours")
+    best = min(sides, key=lambda side: sides[side]["seconds"])
     print_result(
         "engine", f"transformers {version('transformers')} {best}", ours["seconds"], sides[best]["seconds"]
     )

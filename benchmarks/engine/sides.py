@@ -9,7 +9,9 @@ import json
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -22,66 +24,79 @@ from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy
 from lorimer.model.thread import call_on_model_thread, run_beside_model
 
-_GROUPS, _SECONDS_APART, _TOOL_SECONDS = 6, 0.5, 0.05
-_Ask = Callable[[list[int], int], Awaitable[list[int]]]
-_Many = Callable[[list[list[int]], int], list[list[int]]]
+_GROUPS = 6
+_SECONDS_APART = 0.5
+_TOOL_SECONDS = 0.05
+# A _Generate samples a reply of a given length to one prompt. A _GenerateMany does so for several prompts.
+_Generate = Callable[[list[int], int], Awaitable[list[int]]]
+_GenerateMany = Callable[[list[list[int]], int], list[list[int]]]
 
 
-async def _replay(ask: _Ask) -> dict[str, float]:
-    async def play(episode: Episode, delay: float) -> int:
+@dataclass(frozen=True)
+class _WaitingCall:
+    prompt: list[int]
+    length: int
+    reply: asyncio.Future[list[int]]
+
+
+async def _replay(generate: _Generate) -> dict[str, float]:
+    async def replay_episode(episode: Episode, delay: float) -> int:
         await asyncio.sleep(delay)
-        ends: list[list[int]] = []
+        sequences: list[list[int]] = []
         for call in episode.calls:
-            prompt = ([] if call.parent is None else ends[call.parent]) + call.added_token_ids
-            ends.append(prompt + (said := await ask(prompt, len(call.completion_token_ids))))
-            if len(said) != len(call.completion_token_ids):
+            history = [] if call.parent is None else sequences[call.parent]
+            prompt = history + call.added_token_ids
+            reply = await generate(prompt, len(call.completion_token_ids))
+            if len(reply) != len(call.completion_token_ids):
                 raise SystemExit("a reply was not as long as asked")
+            sequences.append(prompt + reply)
             await asyncio.sleep(_TOOL_SECONDS)
         return sum(len(call.completion_token_ids) for call in episode.calls)
 
-    await ask([5] * 20, 4)
-    started, groups = time.perf_counter(), recorded.groups()[:_GROUPS]
-    tokens = await asyncio.gather(
-        *(play(one, at * _SECONDS_APART) for at, group in enumerate(groups) for one in group)
-    )
+    await generate([5] * 20, 4)  # The first call warms the model up, and is not timed.
+    started = time.perf_counter()
+    replays = []
+    for index, group in enumerate(recorded.groups()[:_GROUPS]):
+        replays += [replay_episode(episode, index * _SECONDS_APART) for episode in group]
+    tokens = await asyncio.gather(*replays)
     return {"seconds": time.perf_counter() - started, "tokens": sum(tokens), "episodes": len(tokens)}
 
 
-def _ours() -> _Ask:
-    engine, seeds = (
-        EmbeddedEngine(Policy(recorded.MODEL, precision="float32"), 16384, stop_tokens=frozenset()),
-        iter(range(10**6)),
-    )
+def _ours() -> _Generate:
+    engine = EmbeddedEngine(Policy(recorded.MODEL, precision="float32"), 16384, stop_tokens=frozenset())
+    seeds = count()
 
-    async def ask(prompt: list[int], length: int) -> list[int]:
-        return (await engine.generate(prompt, Sampling(length, 1.0, next(seeds)))).tokens
+    async def generate(prompt: list[int], length: int) -> list[int]:
+        generation = await engine.generate(prompt, Sampling(length, 1.0, next(seeds)))
+        return generation.tokens
 
-    return ask
+    return generate
 
 
-def _in_batches(sample: _Many) -> _Ask:
-    """Whenever the model is free, it takes all the calls that are waiting."""
-    waiting: list[tuple[list[int], int, asyncio.Future[list[int]]]] = []
-    turn = asyncio.Lock()
+def _in_batches(generate_many: _GenerateMany) -> _Generate:
+    """Whenever the model is free, give it all the calls that are waiting."""
+    waiting: list[_WaitingCall] = []
+    model_lock = asyncio.Lock()
 
-    async def ask(prompt: list[int], length: int) -> list[int]:
+    async def generate(prompt: list[int], length: int) -> list[int]:
         reply: asyncio.Future[list[int]] = asyncio.get_running_loop().create_future()
-        waiting.append((prompt, length, reply))
-        await asyncio.sleep(0.005)  # for those that come together
-        async with turn:
+        waiting.append(_WaitingCall(prompt, length, reply))
+        await asyncio.sleep(0.005)  # This lets calls that arrive together join one batch.
+        async with model_lock:
             if not reply.done():
-                taken, waiting[:] = waiting[:], []
-                said = await call_on_model_thread(
-                    partial(sample, [one[0] for one in taken], max(one[1] for one in taken))
-                )
-                for (_, wanted, future), tokens in zip(taken, said, strict=True):
-                    future.set_result(tokens[:wanted])
+                calls = waiting.copy()
+                waiting.clear()
+                prompts = [call.prompt for call in calls]
+                longest = max(call.length for call in calls)
+                replies = await call_on_model_thread(partial(generate_many, prompts, longest))
+                for call, tokens in zip(calls, replies, strict=True):
+                    call.reply.set_result(tokens[: call.length])
         return await reply
 
-    return ask
+    return generate
 
 
-def _theirs(side: str) -> _Ask:
+def _theirs(side: str) -> _Generate:
     model: Any = AutoModelForCausalLM.from_pretrained(recorded.MODEL, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     model.generation_config.eos_token_id = None
@@ -91,7 +106,9 @@ def _theirs(side: str) -> _Ask:
 
     def generate(prompts: list[list[int]], length: int) -> list[list[int]]:
         width = max(map(len, prompts))
-        tokens = torch.tensor([[-1] * (width - len(one)) + one for one in prompts], device=model.device)
+        tokens = torch.tensor(
+            [[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device
+        )
         output = model.generate(tokens.clamp(min=0), settings(length), attention_mask=(tokens >= 0).long())
         return list(output[:, width:].tolist())
 
@@ -107,10 +124,11 @@ def _theirs(side: str) -> _Ask:
         results = model.generate_batch(
             prompts, settings(length, eos_token_id=-1), sizes, persistent_manager=True, warmup=False
         )
-        return [one.generated_tokens for one in results.values()]
+        return [result.generated_tokens for result in results.values()]
 
     return _in_batches(generate if side == "generate" else generate_batch)
 
 
 if __name__ == "__main__":
-    print(json.dumps(run_beside_model(_replay(_ours() if sys.argv[1] == "ours" else _theirs(sys.argv[1])))))
+    generate_reply = _ours() if sys.argv[1] == "ours" else _theirs(sys.argv[1])
+    print(json.dumps(run_beside_model(_replay(generate_reply))))

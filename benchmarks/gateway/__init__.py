@@ -1,1 +1,1 @@
-"""What a recording gateway adds to a model call, and how ours holds up under load."""
+"""This benchmark times what a recording gateway adds to a model call, and tests Lorimer's under load."""

@@ -1,4 +1,4 @@
-"""Runs every side against one stand-in engine, and ends with one line of JSON."""
+"""Run every gateway against one stand-in engine, and end with one line of JSON."""
 
 import asyncio
 import json

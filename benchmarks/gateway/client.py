@@ -1,4 +1,4 @@
-"""Playing an episode as a Chat Completions harness would."""
+"""This module runs an episode as a Chat Completions harness would."""
 
 import time
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ async def timed(server: Server, episode: Episode, request: Json) -> tuple[float,
     return time.perf_counter() - start, orjson.loads(answer)
 
 
-class Player:
+class Client:
     """Sends the whole conversation each turn, with every reply as it came."""
 
     def __init__(self, server: Server, episode: Episode, number: int, **extra: object) -> None:
@@ -51,7 +51,7 @@ class Player:
         self._messages = work.opening(number)
         self._request = {"model": work.MODEL, "messages": self._messages, "tools": work.TOOLS, **extra}
 
-    async def play_until(self, turns: int) -> None:
+    async def run_until(self, turns: int) -> None:
         for turn in range(len(self.seconds), turns):
             seconds, answer = await timed(self._server, self.episode, self._request)
             reply = answer["choices"][0]["message"]

@@ -1,4 +1,4 @@
-"""A stand-in for vLLM that answers at once: it parses nothing, and every body is made beforehand."""
+"""This stand-in for vLLM answers at once. It parses nothing, and every reply is made beforehand."""
 
 import sys
 
@@ -10,7 +10,8 @@ from benchmarks.gateway.work import Json, Turn
 
 
 def _body(kind: str, turn: Turn, choice: Json, **rest: object) -> bytes:
-    prompt, reply = len(turn.prompt_ids), len(turn.reply_ids)
+    prompt = len(turn.prompt_ids)
+    reply = len(turn.reply_ids)
     return orjson.dumps(
         {
             "id": f"cmpl-{prompt}",

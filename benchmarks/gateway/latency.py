@@ -1,33 +1,34 @@
-"""The time that each gateway adds to a late turn."""
+"""This module measures the time that each gateway adds to a late turn."""
 
 import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from benchmarks.gateway import work
-from benchmarks.gateway.client import Episode, Gateway, Player, timed
+from benchmarks.gateway.client import Client, Episode, Gateway, timed
 from benchmarks.gateway.server import Failure, Server
 
 _UNTIMED_EPISODES = 1
 _EPISODES = 20
-_CHAT, _TOKENS = "engine alone, messages", "engine alone, token ids"
+_CHAT = "engine alone, messages"
+_TOKENS = "engine alone, token ids"
 
 # Plays the episode with a given number, and gives each turn's seconds and prompt tokens.
 _Side = Callable[[int], Awaitable[tuple[list[float], list[int]]]]
 
 
 async def _through(gateway: Gateway, number: int) -> tuple[list[float], list[int]]:
-    player = Player(gateway.server, await gateway.open(), number)
-    await player.play_until(work.TURNS)
-    if await gateway.close(player.episode) != [turn.reply_ids for turn in work.script()]:
+    client = Client(gateway.server, await gateway.open(), number)
+    await client.run_until(work.TURNS)
+    if await gateway.close(client.episode) != [turn.reply_ids for turn in work.script()]:
         raise Failure(f"{gateway.title} did not record every call's sampled ids")
-    return player.seconds, player.prompt_tokens
+    return client.seconds, client.prompt_tokens
 
 
 async def _direct_chat(engine: Server, number: int) -> tuple[list[float], list[int]]:
-    player = Player(engine, Episode(""), number, logprobs=True, return_token_ids=True)
-    await player.play_until(work.TURNS)
-    return player.seconds, player.prompt_tokens
+    client = Client(engine, Episode(""), number, logprobs=True, return_token_ids=True)
+    await client.run_until(work.TURNS)
+    return client.seconds, client.prompt_tokens
 
 
 async def _direct_tokens(engine: Server, _: int) -> tuple[list[float], list[int]]:

@@ -1,4 +1,4 @@
-"""Many episodes at once through our gateway: no call may be lost, and memory is watched."""
+"""This module sends many episodes at once through the gateway. It checks every call, and watches memory."""
 
 import asyncio
 import resource
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import psutil
 
 from benchmarks.gateway import work
-from benchmarks.gateway.client import Player
+from benchmarks.gateway.client import Client
 from benchmarks.gateway.ours import Lorimer
 from benchmarks.gateway.server import Failure
 
@@ -51,22 +51,22 @@ def _rss(ours: Lorimer) -> int:
     return psutil.Process(ours.server.pid).memory_info().rss
 
 
-def _read(ours: Lorimer, players: list[Player], turns: int) -> _Reading:
+def _read(ours: Lorimer, clients: list[Client], turns: int) -> _Reading:
     last_reply = len(work.script()[turns - 1].reply_ids)
-    unique = sum(player.prompt_tokens[-1] + last_reply for player in players)
-    return _Reading(turns, unique, sum(sum(player.prompt_tokens) for player in players), _rss(ours))
+    unique = sum(client.prompt_tokens[-1] + last_reply for client in clients)
+    return _Reading(turns, unique, sum(sum(client.prompt_tokens) for client in clients), _rss(ours))
 
 
-async def _check_record(ours: Lorimer, player: Player) -> None:
-    name = player.episode.id
+async def _check_record(ours: Lorimer, client: Client) -> None:
+    name = client.episode.id
     calls = (await ours.server.ask("GET", f"/episodes/{name}"))["calls"]
-    if len(calls) != len(player.seconds):
-        raise Failure(f"episode {name} made {len(player.seconds)} calls, and {len(calls)} were recorded")
+    if len(calls) != len(client.seconds):
+        raise Failure(f"episode {name} made {len(client.seconds)} calls, and {len(calls)} were recorded")
     chain: list[int] = []
     for index, (call, turn) in enumerate(zip(calls, work.script(), strict=False)):
         prompt = call["prompt_token_ids"]
         recorded = (len(prompt), call["completion_token_ids"], call["logprobs"])
-        if recorded != (player.prompt_tokens[index], turn.reply_ids, turn.logprobs):
+        if recorded != (client.prompt_tokens[index], turn.reply_ids, turn.logprobs):
             raise Failure(f"call {index} of episode {name} was recorded wrongly")
         if prompt[: len(chain)] != chain:
             raise Failure(f"call {index} of episode {name} does not extend the call before it")
@@ -79,17 +79,17 @@ async def _wave(ours: Lorimer, wave: int) -> list[_Reading]:
     start = time.perf_counter()
     # The harnesses hang up before their episodes are finished, as they do in training.
     async with ours.server.crowd() as server:
-        players = [Player(server, each, wave * _EPISODES + index) for index, each in enumerate(episodes)]
+        clients = [Client(server, each, wave * _EPISODES + index) for index, each in enumerate(episodes)]
         for turns in _STOPS:
-            await _all(player.play_until(turns) for player in players)
-            readings.append(_read(ours, players, turns))
+            await _all(client.run_until(turns) for client in clients)
+            readings.append(_read(ours, clients, turns))
     seconds = time.perf_counter() - start
     # One at a time: a record spells out every prompt, and a thousand at once would hide what is kept.
-    for player in players:
-        await _check_record(ours, player)
-        await ours.close(player.episode)
+    for client in clients:
+        await _check_record(ours, client)
+        await ours.close(client.episode)
     await asyncio.sleep(2)  # the gateway hands memory back once a second
-    calls = sum(len(player.seconds) for player in players)
+    calls = sum(len(client.seconds) for client in clients)
     print(
         f"  wave {wave + 1}: {calls:,} calls in {seconds:.1f} s, none lost, each episode one chain; "
         f"RSS {readings[-1].rss / 1e6:.0f} MB with all open, {_rss(ours) / 1e6:.0f} MB with all finished"
@@ -100,7 +100,8 @@ async def _wave(ours: Lorimer, wave: int) -> list[_Reading]:
 def _report_growth(readings: list[_Reading]) -> None:
     print("Growth in the first wave (bytes per unique token stay level if it is linear)")
     for before, after in pairwise(readings):
-        grown, unique = after.rss - before.rss, after.unique_tokens - before.unique_tokens
+        grown = after.rss - before.rss
+        unique = after.unique_tokens - before.unique_tokens
         sent = after.sent_tokens - before.sent_tokens
         print(
             f"  turns {before.turns + 1}-{after.turns}: {sent / 1e6:.1f}M prompt tokens, "

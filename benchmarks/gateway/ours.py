@@ -1,4 +1,4 @@
-"""`lorimer serve`, in front of the stand-in engine."""
+"""This module starts `lorimer serve` in front of the stand-in engine."""
 
 import sys
 from collections.abc import AsyncIterator

@@ -1,4 +1,4 @@
-"""Running a server on loopback for as long as it is needed."""
+"""This module runs a server on loopback for as long as it is needed."""
 
 import asyncio
 import os

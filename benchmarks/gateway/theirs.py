@@ -1,4 +1,4 @@
-"""Each peer's own server, unmodified, recording token ids and logprobs in memory as for training."""
+"""This module starts the other gateways, unmodified. Each records token ids and logprobs in memory."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,7 +11,9 @@ from benchmarks.gateway.client import Episode, Gateway
 from benchmarks.gateway.server import HOME, HOST, KEY, Server, serving
 from benchmarks.peer import peer_python
 
-_RLLM, _LIGHTNING, _OPENENV = "0.1.0", "1.0.2", "0.10.0"
+_RLLM = "0.1.0"
+_LIGHTNING = "1.0.2"
+_OPENENV = "0.10.0"
 # No peer asks for these, but each is faster with them: uvicorn takes up the first two, and
 # without the third httpx retries a failed import several times a call.
 _SPEEDUPS = ("uvloop", "httptools", "sniffio")

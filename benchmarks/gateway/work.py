@@ -1,4 +1,4 @@
-"""The episode that every side plays: a shell agent that reads one log after another."""
+"""Every gateway serves the same episode, in which a shell agent reads one log after another."""
 
 import random
 from dataclasses import dataclass

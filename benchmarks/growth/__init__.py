@@ -1,0 +1,1 @@
+"""This benchmark measures how a run's costs grow with its size, and whether a long run leaks."""

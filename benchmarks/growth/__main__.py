@@ -1,4 +1,4 @@
-"""How a run's costs grow with its tasks, episodes and rounds, and whether 10,000 episodes leave anything."""
+"""Multiply a run's tasks, episodes and rounds in turn, and then watch 10,000 episodes for leaks."""
 
 import json
 import sys
@@ -7,7 +7,8 @@ from statistics import median
 from benchmarks.peer import run_side
 
 # Start-up is most of the smallest run, so two sizes would make any growth look slower than the work.
-_MIDDLE, _LARGEST = 4, 10
+_MIDDLE = 4
+_LARGEST = 10
 _LEAST_EPISODES = 10_000
 # The allocator's pools settle slowly. This is 2.5 kB an episode, less than the record of one.
 _SLACK = {"memory_mb": 20}
@@ -34,17 +35,19 @@ def _show_growth(what: str, usual: dict[str, float]) -> None:
 
 
 def _grown_over_many_episodes() -> list[str]:
-    """Compares the second tenth of the steps with the last. In the first, the trainer is still allocating."""
+    """Compare the second tenth of the steps with the last. In the first, the trainer is still allocating."""
     result = run_side(sys.executable, "growth.holdings")
-    samples, grown = result["samples"], []
-    episodes, tenth = sum(sample.pop("episodes") for sample in samples), len(samples) // 10
+    samples = result["samples"]
+    grown = []
+    episodes = sum(sample.pop("episodes") for sample in samples)
+    tenth = len(samples) // 10
     if episodes < _LEAST_EPISODES:
         sys.exit(f"only {episodes:,} episodes were scored")
     print(f"{episodes:,} episodes in {result['cpu_s']} CPU s; the median of each tenth of the steps:")
     for name in samples[0]:
         values = [sample[name] for sample in samples]
-        medians = [median(values[at * tenth : (at + 1) * tenth]) for at in range(10)]
-        print(f"  {name}: {', '.join(f'{one:g}' for one in medians)}")
+        medians = [median(values[part * tenth : (part + 1) * tenth]) for part in range(10)]
+        print(f"  {name}: {', '.join(f'{value:g}' for value in medians)}")
         if medians[-1] > medians[1] + _SLACK.get(name, 0):
             grown.append(name)
     return grown

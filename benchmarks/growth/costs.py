@@ -1,4 +1,4 @@
-"""What one run costs, with some multiple of the tasks, the episodes or the rounds."""
+"""Measure the costs of one run, with some multiple of the tasks, the episodes or the rounds."""
 
 import json
 import resource
@@ -24,7 +24,8 @@ def main(what: str, times: int) -> None:
     config = write_inputs(
         replace(usual, **{name: getattr(usual, name) * times for name in _MULTIPLIED[what]})
     )
-    calls, before = _count_store_calls(), cpu_seconds()
+    calls = _count_store_calls()
+    before = cpu_seconds()
     run(config)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps({"cpu_s": round(cpu_seconds() - before, 1), "peak_mb": round(megabytes), **calls}))

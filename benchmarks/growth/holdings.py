@@ -1,4 +1,4 @@
-"""What a run holds after each of its steps, over 10,000 episodes."""
+"""Measure the memory, files, threads and processes that a run of 10,000 episodes holds after each step."""
 
 import json
 import os
@@ -16,7 +16,9 @@ _SIZE = Size(steps=50, group_size=25)
 
 
 def main() -> None:
-    config, samples, save_batch = write_inputs(_SIZE), [], Run.save_batch
+    config = write_inputs(_SIZE)
+    samples = []
+    save_batch = Run.save_batch
 
     def save_and_sample(self: Run, key: str, batch: Batch) -> None:
         """No episode is open then, so whatever is held has outlived one."""

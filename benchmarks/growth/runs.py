@@ -1,4 +1,4 @@
-"""A whole `lorimer run` in this process, with the tests' tiny model and tasks that it can learn."""
+"""This module makes a whole run in this process, with the tests' tiny model and tasks that it can learn."""
 
 import contextlib
 import os
@@ -40,7 +40,8 @@ def write_inputs(size: Size) -> Path:
     shutil.rmtree(FOLDER, ignore_errors=True)
     _support("weeks").add_tasks(FOLDER / "tasks", range(size.tasks))
     _support("models").save_tiny_model(FOLDER / "tiny")
-    (config := FOLDER / "config.toml").write_text(_CONFIG.format(size=size))
+    config = FOLDER / "config.toml"
+    config.write_text(_CONFIG.format(size=size))
     return config
 
 
@@ -53,12 +54,13 @@ def run(config: Path) -> None:
 
 
 def cpu_seconds() -> float:
-    """With those of the children that have ended."""
+    """Return this process's CPU time, with that of its children that have ended."""
     return sum(os.times()[:4])
 
 
 def _support(name: str) -> ModuleType:
     """The tests' modules import each other from their own folder."""
-    if (tests := str(ROOT / "tests")) not in sys.path:
+    tests = str(ROOT / "tests")
+    if tests not in sys.path:
         sys.path.append(tests)
     return import_module(f"support.{name}")

@@ -1,4 +1,4 @@
-"""The time and size of the report of 100,000 episodes, most of them of training or most held out."""
+"""Build the reports of two runs of 100,000 episodes: one mostly of training, and one mostly held out."""
 
 import json
 import shutil
@@ -32,22 +32,24 @@ _SHAPES: dict[str, dict[str, Any]] = {
 def main() -> None:
     worst_seconds = worst_megabytes = 0.0
     for name, shape in _SHAPES.items():
-        shutil.rmtree(folder := WORK / "report" / name, ignore_errors=True)
+        folder = WORK / "report" / name
+        shutil.rmtree(folder, ignore_errors=True)
         run = MadeUp(folder, Config.model_validate(_COMMON | shape)).fill()
-        sheets = [
-            *run.scores().values(),
-            *(one for at in range(run.graph.rounds) for one in run.load_round_scores(at + 1)),
-        ]
+        batches = list(run.scores().values())
+        for round_number in range(1, run.graph.rounds + 1):
+            batches += run.load_round_scores(round_number)
         stored = sum(path.stat().st_size for path in folder.rglob("*.json")) / 1e6
         started = time.perf_counter()
         subprocess.run([sys.executable, "-m", "lorimer", "report", folder], check=True)
-        seconds, megabytes = time.perf_counter() - started, (folder / "report.html").stat().st_size / 1e6
-        episodes = sum(len(sheet.episodes) for sheet in sheets)
+        seconds = time.perf_counter() - started
+        megabytes = (folder / "report.html").stat().st_size / 1e6
+        episodes = sum(len(batch.episodes) for batch in batches)
         print(
             f"mostly {name}: {episodes:,} episodes in {stored:.0f} MB; {seconds:.1f} s, {megabytes:.1f} MB",
             flush=True,
         )
-        worst_seconds, worst_megabytes = max(worst_seconds, seconds), max(worst_megabytes, megabytes)
+        worst_seconds = max(worst_seconds, seconds)
+        worst_megabytes = max(worst_megabytes, megabytes)
     print(
         json.dumps(
             {"name": "report", "ours_s": round(worst_seconds, 1), "megabytes": round(worst_megabytes, 1)}

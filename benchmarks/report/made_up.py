@@ -1,4 +1,4 @@
-"""A finished run of any size, written without a model. The report's tests use it too."""
+"""This module writes a finished run of any size, without a model. The report's tests use it too."""
 
 import random
 import string
@@ -42,7 +42,8 @@ def begin(folder: Path, config: Config) -> Run:
         tasks_fingerprint="",
         harnesses=resolve_harnesses(config.harness, config.seed, config.promotion.targets),
     )
-    save(store := FolderStore(str(folder)), outputs.RUN_FILE, file)
+    store = FolderStore(str(folder))
+    save(store, outputs.RUN_FILE, file)
     return Run(store)
 
 
@@ -50,14 +51,17 @@ class MadeUp:
     """The model gets better with each round, and opaque tool names hurt it. `mark` is in every text."""
 
     def __init__(self, folder: Path, config: Config, mark: str = "") -> None:
-        self.run, self._mark, self._rng = begin(folder, config), mark, random.Random(config.seed)
+        self.run = begin(folder, config)
+        self._mark = mark
+        self._rng = random.Random(config.seed)
         self._words = ["".join(self._rng.choices(string.ascii_lowercase, k=7)) for _ in range(20_000)]
         self._train = self._tasks("train", config.builtin.count)
         self._held_out = self._tasks("held", config.builtin.held_out)
         self._ease = {task.name: self._rng.uniform(-0.3, 0.3) for task in self._train + self._held_out}
 
     def fill(self) -> Run:
-        run, graph = self.run, self.run.graph
+        run = self.run
+        graph = self.run.graph
         skipped = [SkippedTask(name=f"broken{self._mark}", problems=[self._text(8)])]
         split = outputs.Split(train=self._train, held_out=self._held_out, skipped=skipped)
         run.ledger.run_once(graph.tasks, lambda: run.save(graph.tasks / outputs.SPLIT, split))
@@ -69,36 +73,38 @@ class MadeUp:
         return run
 
     def _rewrite(self, number: int) -> None:
-        run, rates, action = self.run, self._rates(number - 1).tasks, Action("increase", "in_depth")
+        run = self.run
+        rates = self._rates(number - 1).tasks
+        action = Action("increase", "in_depth")
         choices = [
             Choice(
                 task=name,
-                action="keep" if at % 2 else "increase",
-                direction=None if at % 2 else "in_depth",
+                action="keep" if index % 2 else "increase",
+                direction=None if index % 2 else "in_depth",
                 score=1,
                 pass_rate=rate.mean,
                 predicted_pass_rate=0.5,
                 added_skills=[],
                 reason=self._text(6),
             )
-            for at, (name, rate) in enumerate(rates.items())
+            for index, (name, rate) in enumerate(rates.items())
         ]
         rewrites = [
             outputs.Rewrite(
                 parent=name,
                 action=action,
-                child=f"{name}-{number}" if at % 5 else None,
-                technique="model" if at % 5 else None,
-                failures=[] if at % 5 else [f"the oracle scores 0: {self._text(20)}"],
+                child=f"{name}-{number}" if index % 5 else None,
+                technique="model" if index % 5 else None,
+                failures=[] if index % 5 else [f"the oracle scores 0: {self._text(20)}"],
                 before=rates[name],
                 after=PassRate(attempts=4, reward_sum=2),
             )
-            for at, name in enumerate(list(rates)[::2])
+            for index, name in enumerate(list(rates)[::2])
         ]
         diffs = {
-            one.parent: f"=== instruction.md\n-{self._text(30)}\n+{self._text(40)}"
-            for one in rewrites
-            if one.child
+            rewrite.parent: f"=== instruction.md\n-{self._text(30)}\n+{self._text(40)}"
+            for rewrite in rewrites
+            if rewrite.child
         }
         planning, writing = (run.graph.unit(stage, number) for stage in ("curriculum", "synthesis"))
         plan = outputs.Plan(objective=0, choices=choices, unrewritable=[])
@@ -109,10 +115,12 @@ class MadeUp:
         run.ledger.finish(writing, seconds=60)
 
     def _train_round(self, number: int) -> None:
-        run, train, rng = self.run, self.run.config.train, self._rng
-        playing, learning = (run.graph.unit(stage, number) for stage in ("rollout", "train"))
-        run.ledger.begin(playing)
-        run.ledger.begin(learning)
+        run = self.run
+        train = self.run.config.train
+        rng = self._rng
+        rollout, training = (run.graph.unit(stage, number) for stage in ("rollout", "train"))
+        run.ledger.begin(rollout)
+        run.ledger.begin(training)
         for step in range(1, train.steps + 1):
             pairs = [
                 (rng.choice(self._train), rng.choice(run.harnesses.train))
@@ -124,13 +132,14 @@ class MadeUp:
             update = StepMetrics(
                 loss=0, logprob_gap=0, tokens_computed=9000, tokens_unpacked=90_000, seconds=15
             )
-            run.save(learning / outputs.update_name(step), update)
-        run.save(playing / outputs.PASS_RATES, self._rates(number))
-        run.ledger.finish(playing)
-        run.ledger.finish(learning)
+            run.save(training / outputs.update_name(step), update)
+        run.save(rollout / outputs.PASS_RATES, self._rates(number))
+        run.ledger.finish(rollout)
+        run.ledger.finish(training)
 
     def _evaluate(self, number: int) -> None:
-        run, step = self.run, self.run.graph.checkpoint_after(number).scored_by
+        run = self.run
+        step = self.run.graph.checkpoint_after(number).scored_by
         groups = [
             [self._episode(*pair, number)]
             for side in list_evaluated_harness_sets(run)
@@ -161,12 +170,12 @@ class MadeUp:
             ),
             calls=[
                 ModelCall(
-                    parent=at - 1 if at else None,
+                    parent=index - 1 if index else None,
                     added_token_ids=rng.choices(_TOKENS, k=60),
                     completion_token_ids=rng.choices(_TOKENS, k=20),
                     logprobs=[-0.123456] * 20,
                 )
-                for at in range(_TURNS)
+                for index in range(_TURNS)
             ],
             transcript=[TranscriptMessage(role=role, text=self._text(25)) for role in roles],
         )
@@ -183,7 +192,10 @@ class MadeUp:
         )
 
     def _tasks(self, prefix: str, count: int) -> list[PoolTask]:
-        return [PoolTask(name=f"{prefix}-{at}{self._mark}", digest=f"{prefix}{at}") for at in range(count)]
+        return [
+            PoolTask(name=f"{prefix}-{index}{self._mark}", digest=f"{prefix}{index}")
+            for index in range(count)
+        ]
 
     def _text(self, words: int) -> str:
         return " ".join([self._mark, *self._rng.choices(self._words, k=words)]).strip()

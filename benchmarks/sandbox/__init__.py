@@ -1,1 +1,1 @@
-"""One episode's worth of sandbox, against rootless Podman."""
+"""This benchmark times the sandbox of one episode, against rootless Podman."""

@@ -1,1 +1,1 @@
-"""One whole GRPO step, sampling included, against TRL."""
+"""This benchmark times one whole GRPO step, with its sampling, against TRL."""

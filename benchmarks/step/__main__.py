@@ -1,4 +1,4 @@
-"""Runs each side in a process of its own, in turn, and ends with one line of JSON."""
+"""Run each trainer in turn, in a process of its own, and end with one line of JSON."""
 
 import json
 import os
@@ -41,7 +41,8 @@ def main() -> None:
     peer_s, _ = _report("TRL", theirs)
     ours_s, steps = _report("Lorimer", skipping)
     whole_s, _ = _report("Lorimer with no group skipped", whole)
-    flat, groups = sum(step["flat_groups"] for step in steps), len(steps) * work.TASKS
+    flat = sum(step["flat_groups"] for step in steps)
+    groups = len(steps) * work.TASKS
     print(f"{flat} of {groups} groups ({flat / groups:.0%}) were flat and skipped")
     print(f"with none skipped, the speedup is {peer_s / whole_s:.2f}")
     print_result("step", f"trl {TRL} GRPOTrainer", ours_s, peer_s)

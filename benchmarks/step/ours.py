@@ -1,4 +1,4 @@
-"""Lorimer's side. `python -m benchmarks.step.ours MODE OUT` writes its timings to OUT."""
+"""This is Lorimer's side. `python -m benchmarks.step.ours MODE OUT` writes its timings to OUT."""
 
 import json
 import sys
@@ -15,7 +15,9 @@ from lorimer.training.checkpoints.model_files import write_model
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer
 
-_DEMONSTRATIONS, _DEMONSTRATION_BATCH, _WARM_START_RATE = 36, 6, 1e-4
+_DEMONSTRATIONS = 36
+_DEMONSTRATION_BATCH = 6
+_WARM_START_RATE = 1e-4
 
 
 def warm_start() -> None:

@@ -1,4 +1,4 @@
-"""TRL's side. `python -m benchmarks.step.theirs OURS OUT` takes the prompts that Lorimer sampled from."""
+"""This is TRL's side. `python -m benchmarks.step.theirs OURS OUT` uses the prompts that Lorimer used."""
 
 import asyncio
 import json
@@ -36,15 +36,14 @@ class _Stopwatch(TrainerCallback):
 
 
 async def _rewards(assignments: list[Assignment], replies: list[str]) -> list[float]:
-    sandboxes, slots = BubblewrapSandboxes(work.SANDBOX), asyncio.Semaphore(8)
+    sandboxes = BubblewrapSandboxes(work.SANDBOX)
+    slots = asyncio.Semaphore(8)
 
     async def reward(assignment: Assignment, reply: str) -> float:
-        toolbox = ToolSet(HarnessSpace().build_options(assignment.harness), assignment.tool_variant)
+        tools = ToolSet(HarnessSpace().build_options(assignment.harness), assignment.tool_variant)
         async with slots, sandboxes.open(assignment.task) as sandbox:
-            for _, _, call in islice(Fenced().find(reply, toolbox.tools), 1):
-                await toolbox.execute(
-                    call, lambda command: sandbox.run(command, work.SANDBOX.command_seconds)
-                )
+            for _, _, call in islice(Fenced().find(reply, tools.tools), 1):
+                await tools.execute(call, lambda command: sandbox.run(command, work.SANDBOX.command_seconds))
             return (await sandbox.verify()).reward or 0.0
 
     return await asyncio.gather(*map(reward, assignments, replies))
@@ -59,7 +58,7 @@ def time_steps(prompt_tokens: list[list[int]]) -> list[dict[str, float]]:
     passed: list[float] = []
 
     def sandbox_reward(completions: list[str], index: list[int], **_: Any) -> list[float]:
-        rewards = asyncio.run(_rewards([assignments[at] for at in index], completions))
+        rewards = asyncio.run(_rewards([assignments[row] for row in index], completions))
         passed.append(sum(rewards))
         return rewards
 

@@ -1,4 +1,4 @@
-"""The work that both sides do: 6 one-command tasks, 8 replies each, scored in the sandbox, one update."""
+"""Both sides sample 8 replies to each of 6 one-command tasks, score them, and take one update."""
 
 from itertools import cycle
 
@@ -13,8 +13,10 @@ from lorimer.tasks.harbor.reader import load_task
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = WORK / "step" / "model"
-TASKS, GROUP_SIZE = 6, 8
-UNTIMED_STEPS, TIMED_STEPS = 1, 3
+TASKS = 6
+GROUP_SIZE = 8
+UNTIMED_STEPS = 1
+TIMED_STEPS = 3
 LEARNING_RATE = 1e-6
 EPISODE = EpisodeConfig(max_turns=1, reply_tokens=28)
 SANDBOX = SandboxConfig(command_seconds=3)
@@ -25,19 +27,23 @@ _HARNESSES = [name for name in TRAIN_HARNESSES if parse_levels(name)["W"] == 0]
 
 
 def groups(purpose: str, count: int, size: int) -> list[list[Assignment]]:
-    made = []
-    every = generate_specs(_FAMILIES, count, 1, 0, "train", derive_seed(purpose))
+    groups_of_episodes = []
+    specs = generate_specs(_FAMILIES, count, 1, 0, "train", derive_seed(purpose))
     harnesses = cycle(_HARNESSES)
-    for index, settings in enumerate(every):
+    for index, settings in enumerate(specs):
         if index % len(_FAMILIES) == 0:
             next(harnesses)  # so that a family meets another harness each time
-        folder, harness = WORK / "step" / "tasks" / settings.name, next(harnesses)
+        folder = WORK / "step" / "tasks" / settings.name
+        harness = next(harnesses)
         write_task(settings, folder)
-        task, seed = load_task(folder), settings.seed
-        made.append([Assignment(settings.name, task, harness, seed, seed + at) for at in range(size)])
-    return made
+        task = load_task(folder)
+        seed = settings.seed
+        groups_of_episodes.append(
+            [Assignment(settings.name, task, harness, seed, seed + attempt) for attempt in range(size)]
+        )
+    return groups_of_episodes
 
 
 def steps() -> list[list[list[Assignment]]]:
-    every = groups("steps", TASKS * (UNTIMED_STEPS + TIMED_STEPS), GROUP_SIZE)
-    return [every[start : start + TASKS] for start in range(0, len(every), TASKS)]
+    all_groups = groups("steps", TASKS * (UNTIMED_STEPS + TIMED_STEPS), GROUP_SIZE)
+    return [all_groups[start : start + TASKS] for start in range(0, len(all_groups), TASKS)]

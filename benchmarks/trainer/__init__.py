@@ -1,1 +1,1 @@
-"""One update on recorded multi-turn groups, against TRL."""
+"""This benchmark times one update on recorded multi-turn groups, against TRL."""

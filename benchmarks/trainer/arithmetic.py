@@ -1,4 +1,4 @@
-"""How many operations on matrices some work executes, and how many this machine can do in a second."""
+"""This module counts the matrix operations of some work, and those that this machine does in a second."""
 
 import time
 from collections.abc import Callable
@@ -9,31 +9,36 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.trainer.work import wait_for_device
 
-_SIZE, _REPEATS = 2048, 8
+_SIZE = 2048
+_REPEATS = 8
 
 
 def _linear(rows: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
     return 2 * torch.Size(rows).numel() * weight[0]
 
 
-def _attention(products: int, is_causal_at: int) -> Callable[..., int]:
-    """A causal call is counted without the scores that it has no need of."""
+def _attention(products: int, query_index: int, is_causal_index: int) -> Callable[..., int]:
+    """Return a counter for an attention kernel. The indices are positions among the kernel's arguments."""
 
     def count(*shapes: Any, **_: Any) -> int:
-        (_, heads, queries, width), keys = shapes[products == 5], shapes[1 + (products == 5)][2]
-        is_causal = len(shapes) > is_causal_at and shapes[is_causal_at]
-        return int(2 * products * heads * width * (queries * keys - keys * (keys - 1) / 2 * bool(is_causal)))
+        _batch, heads, queries, width = shapes[query_index]
+        keys = shapes[query_index + 1][2]
+        scores = queries * keys
+        is_causal = len(shapes) > is_causal_index and shapes[is_causal_index]
+        if is_causal:
+            scores -= keys * (keys - 1) / 2
+        return int(2 * products * heads * width * scores)
 
     return count
 
 
 def operations_in(work: Callable[[], object]) -> int:
-    """torch counts its usual products. These are the others that Lorimer calls."""
+    """Count the matrix operations of `work`, including those of kernels that torch does not count."""
     more = {
         torch.ops.mkldnn._linear_pointwise: _linear,
         torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1],
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention(2, 4),
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention(5, 7),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention(2, 0, 4),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention(5, 1, 7),
     }
     with FlopCounterMode(display=False, custom_mapping=more) as counter:
         work()
@@ -41,7 +46,7 @@ def operations_in(work: Callable[[], object]) -> int:
 
 
 def matrix_rate(device: torch.device) -> float:
-    """For large float32 matrices, by the faster of the two libraries that torch has on a CPU."""
+    """Return the operations a second on large float32 matrices, by torch's faster library on a CPU."""
     left, right = torch.randn(2, _SIZE, _SIZE, device=device)
     ways = [lambda: left @ right]
     if device.type == "cpu":

@@ -1,4 +1,4 @@
-"""Lorimer's side. `python -m benchmarks.trainer.ours COPIES` trains on that many times the batch."""
+"""This is Lorimer's side. `python -m benchmarks.trainer.ours COPIES` trains on copies of the batch."""
 
 import json
 import resource
@@ -19,7 +19,7 @@ from lorimer.training.trainer import Trainer
 
 
 def _copy(episode: Episode, number: int) -> Episode:
-    """With another first token, so that it shares nothing with the other copies."""
+    """Return a copy with another first token, so that it shares no prefix with the other copies."""
     calls = [
         call
         if call.parent is not None
@@ -32,20 +32,26 @@ def _copy(episode: Episode, number: int) -> Episode:
 
 
 def measure(copies: int) -> dict[str, float]:
-    policy, once = Policy(recorded.MODEL, precision="float32"), work.batch()
+    policy = Policy(recorded.MODEL, precision="float32")
+    recorded_batch = work.batch()
     settings = TrainConfig(learning_rate=work.LEARNING_RATE, activation_checkpointing=False, max_mismatch=99)
     trainer = Trainer(policy, settings)
     work.GRADIENTS.mkdir(exist_ok=True)
     hook = trainer.optimizer.register_step_pre_hook(
         lambda *_: save_file({"gradient": work.sample_of_gradient(policy.model)}, work.GRADIENTS / "ours")
     )
-    operations = operations_in(lambda: trainer.train_on_batch(once, 1.0)) if copies == 1 else 0
+    operations = operations_in(lambda: trainer.train_on_batch(recorded_batch, 1.0)) if copies == 1 else 0
     hook.remove()
-    trainer.train_on_batch(once, 1.0)
+    trainer.train_on_batch(recorded_batch, 1.0)
     batch = Batch(
-        groups=[[_copy(one, number) for one in group] for number in range(copies) for group in once.groups]
+        groups=[
+            [_copy(episode, number) for episode in group]
+            for number in range(copies)
+            for group in recorded_batch.groups
+        ]
     )
-    seconds, rates = [], []
+    seconds = []
+    rates = []
     for _ in range(work.TIMED_STEPS + 1 if copies == 1 else 1):
         started = time.perf_counter()
         update = trainer.train_on_batch(batch, 1.0)

@@ -1,4 +1,4 @@
-"""TRL's side: its GRPOTrainer, given the recorded tokens in place of sampling its own.
+"""This is TRL's side. Its GRPOTrainer is given the recorded tokens in place of sampling its own.
 
 `python -m benchmarks.trainer.theirs chains` has a row for each episode, with the tools' output masked.
 With `calls`, each model call is a row; that takes so long that its one step is timed.
@@ -37,18 +37,19 @@ _ROWS_A_PASS = 8
 def _rows(episode: Episode, advantage: float, is_merged: bool) -> list[_Row]:
     if not is_merged:
         pairs = zip(episode.prompts(), (call.completion_token_ids for call in episode.calls), strict=True)
-        return [(prompt, said, [True] * len(said), advantage) for prompt, said in pairs]
+        return [(prompt, reply, [True] * len(reply), advantage) for prompt, reply in pairs]
     rows: list[_Row] = []
     for chain in build_chains([episode]):
-        start, tokens = chain.predicting_positions[0] + 1, chain.tokens.tolist()
+        start = chain.predicting_positions[0] + 1
+        tokens = chain.tokens.tolist()
         is_sampled = np.isin(np.arange(start, len(tokens)), chain.predicting_positions + 1).tolist()
         rows.append((tokens[:start], tokens[start:], is_sampled, advantage))
     return rows
 
 
 def _inputs(rows: Sequence[_Row], total: int) -> dict[str, torch.Tensor]:
-    prompts, completions, masks, gains = (
-        [torch.tensor(one) for one in column] for column in zip(*rows, strict=True)
+    prompts, completions, masks, advantages = (
+        [torch.tensor(value) for value in column] for column in zip(*rows, strict=True)
     )
     return {
         "prompt_ids": pad(prompts, padding_side="left"),
@@ -56,7 +57,7 @@ def _inputs(rows: Sequence[_Row], total: int) -> dict[str, torch.Tensor]:
         "completion_ids": pad(completions),
         "completion_mask": pad(list(map(torch.ones_like, completions))),
         "tool_mask": pad(masks).long(),
-        "advantages": torch.stack(gains),
+        "advantages": torch.stack(advantages),
         "num_items_in_batch": torch.tensor(total),
     }
 
@@ -80,24 +81,29 @@ class _Stopwatch(TrainerCallback):
 
 def measure(layout: str) -> dict[str, float]:
     groups = work.batch().groups
-    gains = compute_batch_advantages(groups, GRPO(TrainConfig()))
+    advantages = compute_batch_advantages(groups, GRPO(TrainConfig()))
     by_group = [
-        [row for one, gain in zip(*pair, strict=True) for row in _rows(one, gain, layout == "chains")]
-        for pair in zip(groups, gains, strict=True)
+        [
+            row
+            for episode, advantage in zip(*pair, strict=True)
+            for row in _rows(episode, advantage, layout == "chains")
+        ]
+        for pair in zip(groups, advantages, strict=True)
     ]
     total = sum(sum(row[2]) for rows in by_group for row in rows)
     # Rows of like length go together, which spares TRL most of its padding.
     by_group = [sorted(rows, key=lambda row: len(row[0]) + len(row[1])) for rows in by_group]
     passes = [
-        _inputs(rows[at : at + _ROWS_A_PASS], total)
+        _inputs(rows[start : start + _ROWS_A_PASS], total)
         for rows in by_group
-        for at in range(0, len(rows), _ROWS_A_PASS)
+        for start in range(0, len(rows), _ROWS_A_PASS)
     ]
-    coming, stopwatch = cycle(passes), _Stopwatch(layout)
+    next_passes = cycle(passes)
+    stopwatch = _Stopwatch(layout)
 
     class Replaying(GRPOTrainer):  # type: ignore[misc]
         def _prepare_inputs(self, _: Any) -> dict[str, torch.Tensor]:
-            return {name: one.to(self.model.device) for name, one in next(coming).items()}
+            return {name: tensor.to(self.model.device) for name, tensor in next(next_passes).items()}
 
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         settings = GRPOConfig(
@@ -122,7 +128,7 @@ def measure(layout: str) -> dict[str, float]:
             train_dataset=Dataset.from_dict({"prompt": [""] * 1000}),
             callbacks=[stopwatch],
         ).train()
-    tokens = sum(one["prompt_ids"].numel() + one["completion_ids"].numel() for one in passes)
+    tokens = sum(inputs["prompt_ids"].numel() + inputs["completion_ids"].numel() for inputs in passes)
     return {"seconds": statistics.fmean(stopwatch.seconds[-work.TIMED_STEPS :]), "tokens": tokens}
 
 
