@@ -260,7 +260,7 @@ class KubernetesApi:
             stop=tenacity.stop_after_attempt(self._max_attempts),
             reraise=True,
         )
-        return retrying(_send_once, request)
+        return retrying(lambda: _send_once(request))
 
 
 class PodEvents:

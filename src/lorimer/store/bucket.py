@@ -196,7 +196,7 @@ class Bucket:
             reraise=True,
         )
         try:
-            return retrying(self._send_once, request)
+            return retrying(lambda: self._send_once(request))
         except _TransientError as error:
             advice = "" if self._has_answered else "; check AWS_ENDPOINT_URL"
             raise InfrastructureError(f"the store at {self._endpoint} {error}{advice}") from None
