@@ -102,7 +102,7 @@ class _MessagesExchange:
 
     def format_stream(self, reply: Reply) -> bytes:
         message = self.format_reply(reply)
-        empty_message = message | {
+        empty_message: Json = message | {
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
