@@ -79,7 +79,7 @@ def measure_trial(
 ) -> Trial:
     """Read a finished run's learning curve, and score its last model."""
     harnesses = run.harnesses.held_out or run.harnesses.train
-    scored_checkpoints = run.scored()
+    scored_checkpoints = run.load_scored_checkpoints()
 
     curve = []
     total_tokens = 0
@@ -152,7 +152,7 @@ def _evaluate(run: Run, harnesses: Sequence[str], tasks: EvaluationTasks | None,
 
 
 def _pass_rates(scored: ScoredCheckpoint, harnesses: Sequence[str]) -> Scores:
-    episodes = scored.sheet.for_harnesses(harnesses).episodes
+    episodes = scored.scores.for_harnesses(harnesses).episodes
     return mean_by_task((episode.task, episode.passed) for episode in episodes)
 
 

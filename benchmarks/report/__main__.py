@@ -35,7 +35,7 @@ def main() -> None:
         folder = WORK / "report" / name
         shutil.rmtree(folder, ignore_errors=True)
         run = MadeUp(folder, Config.model_validate(_COMMON | shape)).fill()
-        batches = list(run.scores().values())
+        batches = list(run.load_held_out_scores().values())
         for round_number in range(1, run.graph.rounds + 1):
             batches += run.load_round_scores(round_number)
         stored = sum(path.stat().st_size for path in folder.rglob("*.json")) / 1e6

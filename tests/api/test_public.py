@@ -29,11 +29,11 @@ def test_the_docs_examples_train_with_their_own_writer_and_sandboxes(tiny_config
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)), names := {})
     run, result = Run(FolderStore("runs/hints")), names["result"]
     assert {one.technique for one in run.load_synthesis(1).rewrites} == {"hint"}
-    assert all("One command is enough" in run.task(entry).instruction for entry in run.pool(1))
-    assert {run.task(entry).folder for entry in run.split().held_out} <= set(names["opened"])
+    assert all("One command is enough" in run.task(entry).instruction for entry in run.load_pool(1))
+    assert {run.task(entry).folder for entry in run.load_split().held_out} <= set(names["opened"])
     rows = read_json(tmp_path / "runs/hints/summary.json")["evaluations"]
     assert all(vars(one).items() <= row.items() for one, row in zip(result.evaluations, rows, strict=True))
-    assert Path(result.report).is_file() and names["scores"][0].episodes == 2 * len(run.split().held_out)
+    assert Path(result.report).is_file() and names["scores"][0].episodes == 2 * len(run.load_split().held_out)
 
 
 def test_an_engine_of_ones_own_is_asked_in_place_of_the_model(tiny_model, tiny_config, policy, capsys):

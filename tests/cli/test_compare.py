@@ -24,8 +24,8 @@ def runs(tmp_path_factory):
     longer = {"harness": white | {"held_out": ["S1T0O0C0W0"]}, "episode": {"max_turns": 50}}
     MadeUp(folder / "longer", Config.model_validate(small | longer)).fill()
     run = MadeUp(folder / "other", Config.model_validate(small | {"harness": white})).fill()
-    renewed = [task.model_copy(update={"digest": f"new{task.digest}"}) for task in run.split().held_out]
-    run.save(run.graph.tasks / outputs.SPLIT, run.split().model_copy(update={"held_out": renewed}))
+    renewed = [task.model_copy(update={"digest": f"new{task.digest}"}) for task in run.load_split().held_out]
+    run.save(run.graph.tasks / outputs.SPLIT, run.load_split().model_copy(update={"held_out": renewed}))
     return folder
 
 

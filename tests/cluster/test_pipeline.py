@@ -115,7 +115,7 @@ def assert_nothing_is_left(namespace):
 def test_a_scheduled_run_goes_to_the_end(first, trial, mlflow):
     launcher, pipeline, run = first
     assert [spec["spec"]["serviceAccountName"] for spec in launcher.specs] == ["lorimer"] * 12
-    episodes = [episode for sheet in run.load_round_scores(1) for episode in sheet.episodes]
+    episodes = [episode for batch_scores in run.load_round_scores(1) for episode in batch_scores.episodes]
     assert len(episodes) == 12 and {one.harness for one in episodes} == {"S0T0O0C0W0", "claude-code:compact"}
     demonstrated = run.load("prepare/warm-start/demonstrations.json", Batch).episodes
     assert {one.harness for one in demonstrated if one.passed} == {"S0T0O0C0W0", "claude-code:compact"}
@@ -144,9 +144,9 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
     turns = f"{form['settings']} engine.kind=embedded train.max_staleness=1"
     pipeline.run(**form | ON_ONE_GPU | {"settings": turns})
     earlier, run = first[2], run_of(launcher)
-    assert run.file.earlier.location == earlier.store.locate() and run.pool(0) == earlier.candidates(1)
+    assert run.file.earlier.location == earlier.store.locate() and run.load_pool(0) == earlier.load_candidates(1)
     assert run.file.model_fingerprint == fingerprint(earlier.store.folder("model"))
-    assert run.split().held_out == earlier.split().held_out and list(run.scores()) == ["base", "round-1"]
+    assert run.load_split().held_out == earlier.load_split().held_out and list(run.load_held_out_scores()) == ["base", "round-1"]
     pulled = namespace(
         "get", "events", "-o", "jsonpath={range .items[*]}{.involvedObject.name} {.message}{'\\n'}{end}"
     )
@@ -175,7 +175,7 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
     run = run_of(launcher)
     assert "ZeRO-3 over 2 ranks" in launcher.logs["train"]
     alone, own_updates = retrain(run, model)
-    for update, own in zip(run.updates(run.graph.unit("train", 1)), own_updates, strict=True):
+    for update, own in zip(run.load_step_metrics(run.graph.unit("train", 1)), own_updates, strict=True):
         assert (
             update.gradient_norm == pytest.approx(own.gradient_norm, rel=1e-3) and update.logprob_gap < 1e-3
         )

@@ -114,8 +114,8 @@ def weeks(lorimer, trial, argo_server, mlflow, tiny_model, tmp_path_factory):
 
         gain = fire(unsolved={"t1"})
         withdrawn = {
-            next(task.parent for task in gain.run.candidates(1) if task.parent),
-            max(names(gain.run.split().held_out)),
+            next(task.parent for task in gain.run.load_candidates(1) if task.parent),
+            max(names(gain.run.load_split().held_out)),
         }
         for name in withdrawn:
             shutil.rmtree(suite / name)
@@ -168,7 +168,7 @@ def test_a_firing_during_a_run_is_skipped(weeks):
 def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks):
     runs = [one.run for one in (weeks.gain, weeks.noise, weeks.regression)]
     assert [run.file.tasks_revision for run in runs] == weeks.commits
-    assert [(len(run.split().added), set(run.split().withdrawn)) for run in runs] == [
+    assert [(len(run.load_split().added), set(run.load_split().withdrawn)) for run in runs] == [
         (0, set()),
         (4, weeks.withdrawn),
         (2, set()),
@@ -177,12 +177,12 @@ def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks):
         "2 unverified, 4 added, 2 withdrawn, 14 had passed the gate before"
         in weeks.noise.launcher.logs["prepare"]
     )
-    held_out = set().union(*(names(run.split().held_out) for run in runs))
+    held_out = set().union(*(names(run.load_split().held_out) for run in runs))
     for run in runs:
-        assert any(task.parent for task in run.candidates(1)) and cases_of(run, run.candidates(1)).isdisjoint(
+        assert any(task.parent for task in run.load_candidates(1)) and cases_of(run, run.load_candidates(1)).isdisjoint(
             held_out
         )
-    assert all(cases_of(run, run.candidates(1)).isdisjoint(weeks.withdrawn) for run in runs[1:])
+    assert all(cases_of(run, run.load_candidates(1)).isdisjoint(weeks.withdrawn) for run in runs[1:])
     assert len(weeks.model.trained_on) >= 3 * 8 and cases_in(" ".join(weeks.model.trained_on)).isdisjoint(
         held_out
     )

@@ -129,9 +129,9 @@ def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished
     run, files = Run(open_store(str(finished[0]))), list(finished[0].rglob("*"))
     played = {
         "training": [
-            one for number in (1, 2) for sheet in run.load_round_scores(number) for one in sheet.episodes
+            one for number in (1, 2) for batch_scores in run.load_round_scores(number) for one in batch_scores.episodes
         ],
-        "evaluation": [one for sheet in run.scores().values() for one in sheet.episodes],
+        "evaluation": [one for batch_scores in run.load_held_out_scores().values() for one in batch_scores.episodes],
     }
     assert all(estimate["episodes"][kind] == len(own) for kind, own in played.items())
     assert (

@@ -19,7 +19,7 @@ OFFSETS = np.array(
 
 def effects(rng, tasks, is_played=True):
     chance = rng.uniform(0.2, 0.9, (tasks, 1)) + OFFSETS
-    episodes = scored(rng, chance, HARNESSES, is_played=is_played).sheet.episodes
+    episodes = scored(rng, chance, HARNESSES, is_played=is_played).scores.episodes
     return {effect.level: effect.change for effect in estimate_factor_effects(episodes, HarnessSpace())}
 
 
@@ -42,7 +42,7 @@ def test_their_intervals_cover_the_truth_however_many_harnesses_a_task_meets(tas
 
 def test_levels_that_always_go_together_get_no_effect():
     rng, names = np.random.default_rng(0), ["S0T0O0C0W0", "S1T1O0C0W0", "S0T0O2C0W0", "codex"]
-    found = estimate_factor_effects(scored(rng, np.full((20, 4), 0.5), names).sheet.episodes, HarnessSpace())
+    found = estimate_factor_effects(scored(rng, np.full((20, 4), 0.5), names).scores.episodes, HarnessSpace())
     assert {effect.level: effect.change is not None for effect in found} == {
         "S1": False,
         "T1": False,

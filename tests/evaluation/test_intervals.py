@@ -46,7 +46,7 @@ def test_a_partial_reward_is_not_a_pass():
 def test_pass_at_k_and_pass_all_k_are_means_over_every_pick_of_k_attempts():
     tasks = [[1, 0, 0, 1, 1], [0, 0, 0, 0, 1], [1, 1, 1], [1]]
     mean = analyse_checkpoint(
-        ScoredCheckpoint(checkpoint="", sheet=BatchScores(episodes=episodes(*tasks)), tasks=[]), k=3
+        ScoredCheckpoint(checkpoint="", scores=BatchScores(episodes=episodes(*tasks)), tasks=[]), k=3
     ).mean
     for figure, rule in ((mean.pass_at_k, any), (mean.pass_all_k, all)):
         assert figure.value == pytest.approx(
@@ -58,7 +58,7 @@ def test_pass_at_k_and_pass_all_k_are_means_over_every_pick_of_k_attempts():
 def test_dropped_episodes_are_counted_and_never_scored():
     lost = [LostEpisode(task="0", harness=name) for name in ("h", "down", "down")]
     analysis = analyse_checkpoint(
-        ScoredCheckpoint(checkpoint="", sheet=BatchScores(episodes=episodes([1], [1]), lost=lost), tasks=[])
+        ScoredCheckpoint(checkpoint="", scores=BatchScores(episodes=episodes([1], [1]), lost=lost), tasks=[])
     )
     assert [
         (one.harness, one.dropped, one.pass_at_1 and one.pass_at_1.value) for one in analysis.harnesses

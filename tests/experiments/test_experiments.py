@@ -149,7 +149,7 @@ def test_a_question_is_answered_and_asking_again_runs_nothing(small, tmp_path, m
         for run in (Run(FolderStore(str(file.parent))) for file in tmp_path.glob("*/run.json"))
     }
     assert len(runs) == 4 and runs["paper"].base_model.startswith(runs["fixed"].location)
-    first, last = (runs["easy-to-hard"].pool(number) for number in (1, 2))
+    first, last = (runs["easy-to-hard"].load_pool(number) for number in (1, 2))
     assert [runs["easy-to-hard"].task(one).metadata["lorimer"]["depth"] for one in first] == [0, 0]
     assert len(last) == 4 and (tmp_path / "synthesis.png").stat().st_size
     assert len(list(tmp_path.rglob("*.safetensors"))) == 6  # five last models, and the warm start

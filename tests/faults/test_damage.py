@@ -88,13 +88,13 @@ def test_a_stage_by_itself_goes_back_as_far_as_it_must(resume, finished):
 
 
 def test_a_damaged_task_is_fetched_again(resume, stopped, finished, tmp_path):
-    digest = Run(FolderStore(str(stopped["trained"]))).split().held_out[0].digest
+    digest = Run(FolderStore(str(stopped["trained"]))).load_split().held_out[0].digest
     resume("trained", f"tasks/*{digest}/tests/test.sh")
     assert outcome(tmp_path / "run") == outcome(finished[0])
 
 
 def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, finished, tmp_path):
-    digest = next(one.digest for one in Run(FolderStore(str(stopped["trained"]))).pool(2) if one.parent)
+    digest = next(one.digest for one in Run(FolderStore(str(stopped["trained"]))).load_pool(2) if one.parent)
     _, said = resume("trained", f"tasks/*{digest}/tests/test.sh")
     assert "/synthesis makes it again" in said and "step 1/3" not in said
     assert outcome(tmp_path / "run") == outcome(finished[0])
@@ -103,7 +103,7 @@ def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, fini
 def test_a_checkpoint_whose_figures_are_lost_rolls_nothing_back(stopped, tmp_path):
     run = Run(FolderStore(str(shutil.copytree(stopped["trained"], tmp_path / "run"))))
     recover_file(run, "round-2/train/update-0001.json")
-    assert Replay(run, 2, 1, True).record_step(2, True) == run.updates(run.graph.unit("train", 2))[1].history
+    assert Replay(run, 2, 1, True).record_step(2, True) == run.load_step_metrics(run.graph.unit("train", 2))[1].history
     assert not run.store.exists("round-2/train/rolled-back.json")
 
 
@@ -131,10 +131,10 @@ def test_batches_of_weights_that_cannot_come_back_are_discarded(resume):
     run, said = resume(
         "training", "round-2/train/checkpoint-2/part-0/*.safetensors", "round-2/rollout/batch-0001.json"
     )
-    assert [one.discarded for one in run.updates(run.graph.unit("train", 2))] == [True, True, False]
+    assert [one.discarded for one in run.load_step_metrics(run.graph.unit("train", 2))] == [True, True, False]
     assert "step 1/3: the batch is discarded, because its file was damaged" in said
     assert "step 2/3: the batch is discarded, because it was sampled with rolled-back weights" in said
-    assert run.updates(run.graph.unit("train", 2))[2].logprob_gap < 1e-3
+    assert run.load_step_metrics(run.graph.unit("train", 2))[2].logprob_gap < 1e-3
 
 
 def test_what_cannot_be_recovered_is_named(lorimer, finished, tiny_config, tmp_path):

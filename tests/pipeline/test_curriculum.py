@@ -109,7 +109,7 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
     run, techniques = Run(open_store(str(tmp_path))), []
     for number in range(1, 5):
         rates = {
-            one.name: PassRate(attempts=40, reward_sum=40 * ("-" in one.name)) for one in run.pool(number - 1)
+            one.name: PassRate(attempts=40, reward_sum=40 * ("-" in one.name)) for one in run.load_pool(number - 1)
         }
         step = run.graph.unit("rollout", number - 1) if number > 1 else run.graph.probes
         for each in [

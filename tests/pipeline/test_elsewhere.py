@@ -51,7 +51,7 @@ def test_a_run_in_s3_with_a_model_server_learns_the_same_and_is_linked_in_mlflow
     assert result.code == 0 and "warm start" not in result.err, result.err
     run = Run(open_store(s3))
     assert json.loads(run.store.read("summary.json")) == outcome(finished[0])[0]
-    assert max(update.logprob_gap for update in run.updates(run.graph.unit("train", 2))) < 1e-3
+    assert max(update.logprob_gap for update in run.load_step_metrics(run.graph.unit("train", 2))) < 1e-3
     assert not [name for name in run.store.names("round-2/train") if name.startswith("checkpoint")]
     assert (
         lorimer("status", s3, "--json").json()["finished"]
@@ -111,7 +111,7 @@ def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_confi
     one, two, three = (Run(open_store(str(tmp_path / name))) for name in ("one", "two", "three"))
     assert (one.file.earlier, three.base_model) == (None, str(tmp_path / "two/model"))
     assert two.file.model_fingerprint == fingerprint(tmp_path / "one/model")
-    assert three.pool(0) == two.pool(1) != two.pool(0) and three.split().held_out == one.split().held_out
+    assert three.load_pool(0) == two.load_pool(1) != two.load_pool(0) and three.load_split().held_out == one.load_split().held_out
     assert read_json(tmp_path / "weekly.series/state.json")["latest"] == "three"
     other = lorimer(
         "run", tiny_config, "--out", tmp_path / "four", *settings(*builtin, f"model={tmp_path}/one/model")

@@ -161,13 +161,13 @@ def test_two_pods_warm_start_and_train_as_one_rank_does(
     eventually(lambda: [process.poll() for process in pod_processes] == [0] * 4, 60)
 
     run = Run(FolderStore(str(tmp_path)))
-    of_one_rank = Run(FolderStore(str(finished[0]))).updates(run.graph.warm_start)
-    losses = [update.loss for update in run.updates(run.graph.warm_start)]
+    of_one_rank = Run(FolderStore(str(finished[0]))).load_step_metrics(run.graph.warm_start)
+    losses = [update.loss for update in run.load_step_metrics(run.graph.warm_start)]
     assert len(losses) == len(of_one_rank)
     assert losses[:3] == pytest.approx([update.loss for update in of_one_rank[:3]], rel=1e-3)
 
     _, alone = retrain(run, run.store.locate("prepare/warm-start/model"))
-    updates = run.updates(run.graph.unit("train", 1))
+    updates = run.load_step_metrics(run.graph.unit("train", 1))
     assert any(update.gradient_norm for update in updates)
     for update, expected in zip(updates, alone, strict=True):
         assert update.gradient_norm == pytest.approx(expected.gradient_norm, rel=1e-3)

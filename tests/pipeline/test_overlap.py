@@ -51,7 +51,7 @@ def server(tiny_model):
 def opened(folder, number=1):
     run = Run(FolderStore(str(folder)))
     batches = [run.load(run.batch_key(number, at + 1), Batch) for at in range(run.batch_count(number))]
-    return batches, run.updates(run.graph.unit("train", number))
+    return batches, run.load_step_metrics(run.graph.unit("train", number))
 
 
 def versions(batch):

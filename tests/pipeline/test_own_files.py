@@ -106,14 +106,14 @@ def test_more_rounds_keep_what_was_added_and_edited(finished, lorimer, tiny_conf
     assert kept == {"kept/1/round-2/train/state/notes.txt": MINE, "kept/2/model/README.md": MINE}
     assert f"{run}/kept/2" in result.err
     assert read_json(verify_checksums(run / "model", "") / "lorimer.json")["checkpoint"] == "round-3"
-    names = {entry.name for entry in Run(FolderStore(str(run))).candidates(3)}
+    names = {entry.name for entry in Run(FolderStore(str(run))).load_candidates(3)}
     assert {path.name for path in (run / "new-tasks").iterdir()} == names | {task.name}
 
 
 def test_publishing_again_keeps_the_users_files_and_nothing_else(store):
     assert publish_again(store) == publish_again(store) == ""
     assert store.names("kept") == []
-    edited, lost, *others = Run(store).candidates(1)
+    edited, lost, *others = Run(store).load_candidates(1)
     store.remove(f"new-tasks/{lost.name}")
     staying = ["model/.git/HEAD", "model/onnx/a", "new-tasks/mine/a", f"new-tasks/{edited.name}/task.toml"]
     moved = ["model/config.json", "model/model.safetensors", "model/adapter_config.json", "summary.json"]

@@ -99,9 +99,9 @@ def test_a_step_that_was_taken_twice_has_its_second_metrics(run, tracker, lorime
     assert history(run, "train/gradient_norm")[:3] == before[:3]
 
     step = run.graph.unit("evaluate", 1)
-    sheet = run.load_scores(step / "episodes.json")
-    passed = [episode.model_copy(update={"reward": 1.0}) for episode in sheet.episodes]
-    run.save(step / "scores.json", sheet.model_copy(update={"episodes": passed}))
+    batch_scores = run.load_scores(step / "episodes.json")
+    passed = [episode.model_copy(update={"reward": 1.0}) for episode in batch_scores.episodes]
+    run.save(step / "scores.json", batch_scores.model_copy(update={"episodes": passed}))
     run.ledger.finish(step)
     assert history(run, "held_out/pass_at_1")[2:] != [(2, 1.0)]
     assert lorimer("sync", run.location).code == 0

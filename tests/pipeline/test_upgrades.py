@@ -22,7 +22,7 @@ from lorimer.pipeline.publishing.model_card import ModelCard, read_card
 from lorimer.pipeline.recovery.damaged_files import recover_file
 from lorimer.pipeline.startup.opening import save_run
 from lorimer.pipeline.startup.request import build_request
-from lorimer.pipeline.task_pool.seed_tasks import split_tasks
+from lorimer.pipeline.task_pool.seed_tasks import build_first_pool
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
@@ -291,16 +291,16 @@ def test_a_pass_by_the_released_gate_is_not_believed(released):
         "verifier_secrets=[])"
     )
     passed = GateCache([run.store], conditions)
-    folder = run.task(run.split().train[0]).folder
+    folder = run.task(run.load_split().train[0]).folder
     assert any(name.startswith(folder.name) for name in run.store.names("gate"))
     assert not passed.has(passed.make_key(folder, is_eval_only=False))
 
 
 def test_a_lost_task_is_put_back_without_dividing_the_tasks_again(released):
     run = save_run(request(released / "config.toml", released / "run"), FolderStore(str(released / "run")))
-    before = run.split()
+    before = run.load_split()
     recover_file(run, f"tasks/{before.held_out[0].digest}")
     make_task(released / "tasks/skipped-by-that-release")
-    split_tasks(build_context(run, Progress()))
-    assert run.split() == before
+    build_first_pool(build_context(run, Progress()))
+    assert run.load_split() == before
     assert run.task(before.held_out[0]).has_oracle

@@ -78,7 +78,7 @@ def test_it_opens_with_the_answer_for_seen_unseen_and_black_box_harnesses(browse
         expect(page.locator(".lead")).to_contain_text(
             "got better under seen harnesses, unseen harnesses and claude-code"
         )
-        before, *_, after = (sheet.for_harnesses(["claude-code"]).episodes for sheet in run.scores().values())
+        before, *_, after = (batch_scores.for_harnesses(["claude-code"]).episodes for batch_scores in run.load_held_out_scores().values())
         rates = [f"{sum(one.passed for one in own) / len(own):.0%}" for own in (before, after)]
         card = page.locator(".card").last
         expect(card).to_be_in_viewport(ratio=1)
@@ -105,7 +105,7 @@ def test_text_from_models_and_tasks_stays_text(browser, tmp_path, report, is_fra
 
 
 def test_caught_episodes_are_counted_and_say_why(browser, tmp_path, run, report):
-    caught = list(run.scores().values())[-1].for_harnesses(["claude-code"]).caught
+    caught = list(run.load_held_out_scores().values())[-1].for_harnesses(["claude-code"]).caught
     assert caught
     with opened(browser, tmp_path, report) as page:
         expect(page.locator(".card").last).to_contain_text(f"{caught} caught")
@@ -131,8 +131,8 @@ def test_a_cell_of_the_heat_map_shows_its_rate_and_leads_to_its_episodes(browser
         page.locator("#heat").get_by_label("task").fill("held-17")
         cell = page.locator("#heat tbody tr").last.locator("td").last
         before, *_, after = (
-            [one for one in sheet.for_harnesses(["claude-code"]).episodes if one.task.startswith("held-17")]
-            for sheet in run.scores().values()
+            [one for one in batch_scores.for_harnesses(["claude-code"]).episodes if one.task.startswith("held-17")]
+            for batch_scores in run.load_held_out_scores().values()
         )
         passed = sum(one.passed for one in after)
         assert cell.get_attribute("title").endswith(f"under claude-code: {passed} of 3 passed")

@@ -21,8 +21,8 @@ def scored(ours, theirs, lost=0):
         for name, own in passed.items()
         for at in range(100)
     ]
-    sheet = BatchScores(episodes=played[lost:], lost=[LostEpisode(task="0", harness="ours")] * lost)
-    return ScoredCheckpoint(checkpoint="any", sheet=sheet, tasks=TASKS)
+    batch_scores = BatchScores(episodes=played[lost:], lost=[LostEpisode(task="0", harness="ours")] * lost)
+    return ScoredCheckpoint(checkpoint="any", scores=batch_scores, tasks=TASKS)
 
 
 @pytest.mark.parametrize(

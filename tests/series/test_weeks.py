@@ -81,14 +81,14 @@ def gain(weeks):
 
 @pytest.fixture(scope="module")
 def noise(weeks, gain):
-    rewritten = [task for task in gain.candidates(1) if task.parent]
-    weeks.withdrawn = {rewritten[0].parent, max(names(gain.split().held_out))}
+    rewritten = [task for task in gain.load_candidates(1) if task.parent]
+    weeks.withdrawn = {rewritten[0].parent, max(names(gain.load_split().held_out))}
     for name in weeks.withdrawn:
         shutil.rmtree(weeks.folder / "tasks" / name)
     add_tasks(weeks.folder / "tasks", range(16, 19))
     add_tasks(weeks.folder / "tasks", range(19, 22), {"solution/solve.sh": None})
     # A near-copy of a held-out task, whose name comes first.
-    weeks.copied = min(names(gain.split().held_out))
+    weeks.copied = min(names(gain.load_split().held_out))
     shutil.copytree(weeks.folder / "tasks" / weeks.copied, weeks.folder / "tasks/a-copy")
     return weeks.fire("noise")
 
@@ -134,7 +134,7 @@ def test_a_regression_is_set_aside_after_the_champion_is_scored_again(weeks, reg
 
 
 def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks, gain, noise, regression):
-    split, before = noise.split(), gain.split()
+    split, before = noise.load_split(), gain.load_split()
     assert (set(split.added), set(split.withdrawn)) == ({f"t{at}" for at in range(16, 22)}, weeks.withdrawn)
     assert "3 unverified, 6 added, 2 withdrawn, 15 had passed the gate before" in weeks.said["noise"]
     assert [(one.name, one.problems) for one in split.skipped] == [
@@ -142,7 +142,7 @@ def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks, gain, 
     ]
     assert names(before.held_out) - weeks.withdrawn <= names(split.held_out)
     assert cases_of(noise, split.train).isdisjoint(weeks.withdrawn)
-    spared = [task for task in gain.candidates(1) if cases_of(gain, [task]).isdisjoint(weeks.withdrawn)]
+    spared = [task for task in gain.load_candidates(1) if cases_of(gain, [task]).isdisjoint(weeks.withdrawn)]
     assert any(task.parent for task in spared) and names(spared) <= names(split.train)
     assert cases_of(noise, split.train) == split.seeds.keys() - names(split.held_out)
     trained = cases_in(" ".join(weeks.model.trained_on))

@@ -51,7 +51,7 @@ class Witness:
         kept = [_identity(one) for key in keys for one in run.load(key, Batch).episodes]
         assert set(kept) == self.episodes and len(set(kept)) == len(kept)
         assert self.checkpoints == sorted(self.checkpoints) and self.tasks <= set(run.store.names("tasks"))
-        assert all(run.task(entry) for entry in (*run.split().held_out, *run.candidates(run.graph.rounds)))
+        assert all(run.task(entry) for entry in (*run.load_split().held_out, *run.load_candidates(run.graph.rounds)))
 
 
 def _identity(episode):
@@ -64,11 +64,11 @@ def assert_each_batch_counts_once(run):
     train = run.config.train
     start = run.store.locate("prepare/warm-start/model") if run.graph.warm_start else run.base_model
     for number in range(1, run.graph.rounds + 1):
-        slots = [slot for sheet in run.load_round_scores(number) for slot in sheet.slots]
+        slots = [slot for batch_scores in run.load_round_scores(number) for slot in batch_scores.slots]
         assert sorted(slots) == list(range(train.steps * train.tasks_per_step))
-        for at, sheet in enumerate(run.load_round_scores(number)):
+        for at, batch_scores in enumerate(run.load_round_scores(number)):
             version = (number - 1) * train.steps + at
-            assert sheet.versions == [version]
+            assert batch_scores.versions == [version]
 
     model, updates = retrain(run, start)
     assert max(update.logprob_gap for update in updates) < 1e-3  # so each was sampled with those very weights

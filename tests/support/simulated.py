@@ -24,5 +24,5 @@ def scored(rng, chance, harnesses, attempts=1, seen=(), is_played=True):
     ]
     tasks = [PoolTask(name=str(task), digest=str(task)) for task in range(len(chance))]
     return ScoredCheckpoint(
-        checkpoint="base", sheet=BatchScores(episodes=episodes), tasks=tasks, seen=list(seen)
+        checkpoint="base", scores=BatchScores(episodes=episodes), tasks=tasks, seen=list(seen)
     )

@@ -15,14 +15,14 @@ from support.tasks import PASS_IF, make_task, steps_task
         ({"solution/solve.sh": "#!/bin/bash\ntuoch done"}, (0, 0), "tuoch: command not found"),
         ({"tests/test.sh": PASS_IF.format("true")}, (1, 1), "doing nothing scores 1, not 0"),
         ({"tests/test.sh": "#!/bin/bash\necho oops"}, (None, None), "the tests wrote neither"),
-        ({"solution/solve.sh": "#!/bin/bash\necho 42 > done"}, (1, 0), "it scores 1 with done spoilt"),
+        ({"solution/solve.sh": "#!/bin/bash\necho 42 > done"}, (1, 0), "it scores 1 with done corrupted"),
         (
             {
                 "instruction.md": "Create done and a.txt.",
                 "solution/solve.sh": "#!/bin/bash\ntouch done a.txt",
             },
             (1, 0),
-            "it scores 1 with a.txt spoilt",
+            "it scores 1 with a.txt corrupted",
         ),
         (
             {

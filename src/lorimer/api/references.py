@@ -72,7 +72,7 @@ def resolve_tasks(location: str) -> dict[str, Path]:
     may_be_run = not (is_jsonl(location) or Repository.parse(location))
     run = _find_run(location) if may_be_run else None
     if run:
-        return {entry.name: run.task(entry).folder for entry in run.split().held_out}
+        return {entry.name: run.task(entry).folder for entry in run.load_split().held_out}
     return _fetched_tasks.enter_context(open_seed_tasks(location)).folders
 
 
@@ -88,7 +88,7 @@ def resolve_scores(reference: str, every_checkpoint: bool) -> dict[str, ScoredCh
             raise NoStoredScores(f"{reference} is neither a run nor the output folder of an evaluation")
         return {reference: load(open_store(reference), outputs.EVALUATION, StoredEvaluation)}
 
-    scored = run.scored()
+    scored = run.load_scored_checkpoints()
     if not scored:
         raise InputError(f"{location} has not scored a checkpoint yet")
     checkpoints = list(scored)

@@ -152,9 +152,9 @@ def _write_outputs(request: StageRequest, run: Run | None, location: str) -> Non
 
 def _compute_metrics(run: Run) -> dict[str, float]:
     """Return the newest checkpoint's pass rates beside the base model's, or else counts of the tasks."""
-    scores = list(run.scores().values())
+    scores = list(run.load_held_out_scores().values())
     if not scores:
-        pool = run.pool(1)
+        pool = run.load_pool(1)
         return {"tasks": len(pool), "rewritten": sum(bool(task.parent) for task in pool)}
 
     rates = headline_metrics(scores[-1].episodes, run.seen_harnesses)

@@ -24,7 +24,7 @@ from lorimer.runs.run import Run, configured_tracking_uri
 
 def print_run_results(run: Run) -> None:
     """Print the pass rates so far and, once the run is published, where its products are."""
-    results = summarize_results(run.scored())
+    results = summarize_results(run.load_scored_checkpoints())
     if results:
         _print_pass_rates(results)
     if not run.ledger.is_done(run.graph.publish):

@@ -70,9 +70,9 @@ class Analysis(Record):
 
 
 def analyse_checkpoint(scored: ScoredCheckpoint, k: int = 1) -> Analysis:
-    episodes = scored.sheet.episodes
-    dropped = Counter(lost.harness for lost in scored.sheet.lost)
-    by_harness: dict[str, list[EpisodeScore]] = {harness: [] for harness in scored.sheet.harnesses}
+    episodes = scored.scores.episodes
+    dropped = Counter(lost.harness for lost in scored.scores.lost)
+    by_harness: dict[str, list[EpisodeScore]] = {harness: [] for harness in scored.scores.harnesses}
     for episode in episodes:
         by_harness[episode.harness].append(episode)
 

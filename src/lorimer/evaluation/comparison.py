@@ -47,7 +47,7 @@ def compare_models(models: Mapping[str, ScoredCheckpoint]) -> list[Comparison]:
             test = run_paired_test(before, after, harnesses)
             if test is None:
                 continue
-            dropped = [*baseline.sheet.lost, *candidate.sheet.lost]
+            dropped = [*baseline.scores.lost, *candidate.scores.lost]
             if title != ALL_HARNESSES:
                 dropped = [episode for episode in dropped if episode.harness in harnesses]
             comparisons.append(
@@ -67,7 +67,7 @@ def list_caveats(models: Mapping[str, ScoredCheckpoint]) -> list[str]:
     (baseline_name, baseline), *candidates = models.items()
     caveats = []
     for candidate_name, candidate in candidates:
-        attempted = {*baseline.sheet.harnesses, *candidate.sheet.harnesses}
+        attempted = {*baseline.scores.harnesses, *candidate.scores.harnesses}
         left_out = attempted - (_list_scored_harnesses(baseline) & _list_scored_harnesses(candidate))
         if left_out:
             names = ", ".join(sorted(left_out))
@@ -79,7 +79,7 @@ def list_caveats(models: Mapping[str, ScoredCheckpoint]) -> list[str]:
 
 
 def _list_scored_harnesses(model: ScoredCheckpoint) -> set[str]:
-    return {episode.harness for episode in model.sheet.episodes}
+    return {episode.harness for episode in model.scores.episodes}
 
 
 def _find_differences(

@@ -45,7 +45,7 @@ TestT = TypeVar("TestT", bound=PairedTest)
 def collect_outcomes(scored: ScoredCheckpoint) -> Outcomes:
     digests = {task.name: task.digest for task in scored.tasks}
     outcomes: dict[Cell, list[bool]] = defaultdict(list)
-    for episode in scored.sheet.episodes:
+    for episode in scored.scores.episodes:
         outcomes[digests[episode.task], episode.harness].append(episode.passed)
     return dict(outcomes)
 

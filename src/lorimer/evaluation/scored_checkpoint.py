@@ -1,6 +1,6 @@
 """This module holds the result of evaluating one checkpoint, with all that is needed to interpret it."""
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from lorimer.core.records import Document, HarnessBuild, PoolTask, Record, SkippedTask
 from lorimer.evaluation.batch_scores import BatchScores
@@ -12,9 +12,11 @@ from lorimer.sandbox.settings import SandboxConfig
 class ScoredCheckpoint(Record):
     """A scored checkpoint holds a model's scores on held-out tasks, and the conditions that they had."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     checkpoint: str
-    sheet: BatchScores
-    """The score of each episode. `evaluation.json` stores them under this name."""
+    scores: BatchScores = Field(validation_alias="sheet", serialization_alias="sheet")
+    """The score of each episode. The alias is their key in `evaluation.json`."""
     tasks: list[PoolTask]
     seen: list[str] = Field(default_factory=list)
     """The harnesses that the model counts as trained under."""

@@ -67,7 +67,7 @@ class _Counts(NamedTuple):
 
 def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
     """Measure the distances between harnesses. Return None if too few of them ran the same tasks."""
-    harnesses = sorted({episode.harness for model in models for episode in model.sheet.episodes})
+    harnesses = sorted({episode.harness for model in models for episode in model.scores.episodes})
     if len(harnesses) < _MIN_HARNESSES:
         return None
 
@@ -97,7 +97,7 @@ def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
 
 def _find_families_if_sparse(models: Sequence[ScoredCheckpoint], harness_count: int) -> dict[str, str]:
     """Return each task's family, or nothing if the tasks met enough harnesses to be subjects themselves."""
-    pairs = {(episode.task, episode.harness) for model in models for episode in model.sheet.episodes}
+    pairs = {(episode.task, episode.harness) for model in models for episode in model.scores.episodes}
     task_count = len({task for task, _ in pairs})
     if len(pairs) >= _MIN_DENSITY * harness_count * task_count:
         return {}
@@ -113,7 +113,7 @@ def _count_by_unit(
     columns = []
     passed = []
     for model_index, model in enumerate(models):
-        for episode in model.sheet.episodes:
+        for episode in model.scores.episodes:
             unit = (model_index, families.get(episode.task, episode.task))
             rows.append(row_of_harness[episode.harness])
             columns.append(column_of_unit.setdefault(unit, len(column_of_unit)))

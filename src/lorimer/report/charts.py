@@ -203,9 +203,9 @@ def build_heat_map_rows(
 
     cells_by_task: dict[str, list[tuple[int, ...]]] = defaultdict(list)
     for checkpoint_index, model in enumerate(models.values()):
-        episodes = Counter((episode.task, episode.harness) for episode in model.sheet.episodes)
+        episodes = Counter((episode.task, episode.harness) for episode in model.scores.episodes)
         passes = Counter(
-            (episode.task, episode.harness) for episode in model.sheet.episodes if episode.passed
+            (episode.task, episode.harness) for episode in model.scores.episodes if episode.passed
         )
         for (task, harness), count in episodes.items():
             cells_by_task[task].append(

@@ -53,7 +53,7 @@ def _list_warm_start_costs(run: Run) -> list[Cost]:
     if not (step and run.ledger.is_done(step)):
         return []
     demonstrations = len(run.load_scores(step / outputs.DEMONSTRATIONS).episodes)
-    trained_tokens = sum(update.tokens_computed for update in run.updates(step))
+    trained_tokens = sum(update.tokens_computed for update in run.load_step_metrics(step))
     return [Cost("warm start", run.ledger.seconds(step), demonstrations, trained_tokens=trained_tokens)]
 
 
@@ -85,7 +85,7 @@ def _load_probe_scores(run: Run, key: str) -> BatchScores:
 
 def _list_training_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
     updates = [
-        update for summary in rounds for update in run.updates(run.graph.unit("train", summary.number))
+        update for summary in rounds for update in run.load_step_metrics(run.graph.unit("train", summary.number))
     ]
     return [
         sum_batch_costs("rollouts", [batch for summary in rounds for batch in summary.batches]),

@@ -50,11 +50,11 @@ _SCRIPTS = ("common", "episodes", "heat_map", "similarity_map", "choices", "star
 def render_report(run: Run) -> str:
     """Render a run's report from the stages that have finished, so it works while the run is going."""
     config = run.config
-    models = run.scored()
+    models = run.load_scored_checkpoints()
     results = summarize_results(models)
     rounds = load_rounds(run)
 
-    evaluations = {name: model.sheet for name, model in models.items()}
+    evaluations = {name: model.scores for name, model in models.items()}
     training_batches = [batch for summary in rounds for batch in summary.batches]
     episode_files = choose_episode_files(run, evaluations, results, rounds)
 
@@ -75,7 +75,7 @@ def render_report(run: Run) -> str:
         cutoff=run.cutoff,
         judgement=load_if_exists(run.store, judge / outputs.JUDGEMENT, Judgement) if judge else None,
         next_step=unfinished[0] if unfinished else None,
-        split=run.split() if run.ledger.is_done(run.graph.tasks) else None,
+        split=run.load_split() if run.ledger.is_done(run.graph.tasks) else None,
         held_out_content=held_out_content,
         rounds=rounds,
         reward_chart=charts.build_reward_chart([summary.rewards for summary in rounds]),
@@ -93,7 +93,7 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
     """Write the report of the finished evaluation that a store holds."""
     evaluation = load(store, outputs.EVALUATION, StoredEvaluation)
     models = {evaluation.checkpoint: evaluation}
-    scores = evaluation.sheet
+    scores = evaluation.scores
     episode_file = EpisodeFile(evaluation.checkpoint, outputs.EPISODES, scores, is_held_out=True)
 
     page = _render(
@@ -121,9 +121,9 @@ def _build_results_context(
 
     effects_at_start = []
     if results.start != results.last:
-        effects_at_start = estimate_factor_effects(models[results.start].sheet.episodes, last.space)
+        effects_at_start = estimate_factor_effects(models[results.start].scores.episodes, last.space)
 
-    episodes = (episode for model in models.values() for episode in model.sheet.episodes)
+    episodes = (episode for model in models.values() for episode in model.scores.episodes)
     compactions = [episode.compactions for episode in episodes if parse_levels(episode.harness)]
     return {
         "results": results,

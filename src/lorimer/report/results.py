@@ -64,7 +64,7 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
     last = checkpoints[-1]
 
     seen = models[last].seen
-    all_harnesses = {harness for model in models.values() for harness in model.sheet.harnesses}
+    all_harnesses = {harness for model in models.values() for harness in model.scores.harnesses}
     harnesses_by_title = group_harnesses(all_harnesses, seen)
     tests = _test_each_group(models[start], models[last], harnesses_by_title) if start != last else {}
 
@@ -74,7 +74,7 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
         is_seen = harnesses[0] in seen
         is_black_box = not parse_levels(harnesses[0])
         white_box_hue = "seen" if is_seen else "unseen"
-        scores = {name: _count_passes(model.sheet.for_harnesses(harnesses)) for name, model in models.items()}
+        scores = {name: _count_passes(model.scores.for_harnesses(harnesses)) for name, model in models.items()}
         groups.append(
             HarnessGroup(
                 title=title,

@@ -174,11 +174,11 @@ def _load_round(run: Run, number: int) -> RoundSummary:
     pool = run.load_synthesis(number)
 
     histograms = [
-        _build_histogram("before rewriting", run.candidates(number - 1), run.pass_rates(number - 1)),
+        _build_histogram("before rewriting", run.load_candidates(number - 1), run.load_pass_rates(number - 1)),
         _build_histogram("after rewriting", pool.tasks, pool.pass_rates),
     ]
     if run.ledger.is_done(run.graph.unit("rollout", number)):
-        histograms.append(_build_histogram("after training", pool.tasks, run.pass_rates(number)))
+        histograms.append(_build_histogram("after training", pool.tasks, run.load_pass_rates(number)))
     histograms = [histogram for histogram in histograms if any(histogram.counts)]
 
     return RoundSummary(number, plan, pool, list(run.load_round_scores(number)), histograms)

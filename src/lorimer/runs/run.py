@@ -148,14 +148,14 @@ class Run:
             self._tasks_by_digest[digest] = load_stored_task(folder)
         return self._tasks_by_digest[digest]
 
-    def split(self) -> outputs.Split:
+    def load_split(self) -> outputs.Split:
         """Return the division of the run's tasks into seed tasks and held-out ones."""
         return self.load(self.graph.tasks / outputs.SPLIT, outputs.Split)
 
-    def pool(self, round_number: int) -> list[PoolTask]:
+    def load_pool(self, round_number: int) -> list[PoolTask]:
         """Return the tasks that a round trains on. Round 0 gives the seed tasks."""
         if round_number == 0:
-            return self.split().train
+            return self.load_split().train
         return self.load_synthesis(round_number).tasks
 
     def load_synthesis(self, round_number: int) -> outputs.Pool:
@@ -172,21 +172,21 @@ class Run:
             rewrites += self._rewrites_by_key[key]
         return rewrites
 
-    def candidates(self, round_number: int) -> list[PoolTask]:
+    def load_candidates(self, round_number: int) -> list[PoolTask]:
         """Return the tasks that the next round chooses from: this round's, and its retired ones."""
         if round_number == 0:
-            return self.pool(0)
+            return self.load_pool(0)
         pool = self.load_synthesis(round_number)
         return pool.tasks + pool.retired
 
     def tasks_easiest_first(self, round_number: int) -> dict[str, Task]:
         """Return the candidates by name, from the highest pass rate down, as writers want them."""
-        rates = self.pass_rates(round_number)
-        entries = self.candidates(round_number)
+        rates = self.load_pass_rates(round_number)
+        entries = self.load_candidates(round_number)
         entries.sort(key=lambda entry: rates.get(entry.name, PassRate()).mean or 0, reverse=True)
         return {entry.name: self.task(entry) for entry in entries}
 
-    def pass_rates(self, round_number: int) -> dict[str, PassRate]:
+    def load_pass_rates(self, round_number: int) -> dict[str, PassRate]:
         """Return what is known of each task when a round has ended. Round 0 gives the probes' results."""
         unit = self.graph.unit("rollout", round_number) if round_number else self.graph.probes
         return self.load(unit / outputs.PASS_RATES, outputs.PassRates).tasks
@@ -225,7 +225,7 @@ class Run:
 
         return Journal(self.store, unit / f"{JOURNAL}/{name}")
 
-    def updates(self, unit: WorkUnit) -> list[StepMetrics]:
+    def load_step_metrics(self, unit: WorkUnit) -> list[StepMetrics]:
         """Return the metrics of each step that a train unit, or the warm start, has taken."""
         if not self.ledger.has_begun(unit):
             return []
@@ -246,7 +246,7 @@ class Run:
 
     # Evaluations
 
-    def scores(self) -> dict[str, BatchScores]:
+    def load_held_out_scores(self) -> dict[str, BatchScores]:
         """Return the held-out scores of each checkpoint that has been evaluated, in order."""
         return {
             checkpoint.name: self.load_scores(checkpoint.scored_by / outputs.EPISODES)
@@ -254,14 +254,14 @@ class Run:
             if self.ledger.is_done(checkpoint.scored_by)
         }
 
-    def scored(self) -> dict[str, ScoredCheckpoint]:
+    def load_scored_checkpoints(self) -> dict[str, ScoredCheckpoint]:
         """Return each evaluated checkpoint's scores, with the conditions that a comparison needs."""
-        scores_by_name = self.scores()
-        tasks = self.split().held_out if scores_by_name else []
+        scores_by_name = self.load_held_out_scores()
+        tasks = self.load_split().held_out if scores_by_name else []
         return {
             name: ScoredCheckpoint(
                 checkpoint=name,
-                sheet=scores,
+                scores=scores,
                 tasks=tasks,
                 seen=self.seen_harnesses,
                 space=self.harnesses.space,
@@ -274,6 +274,6 @@ class Run:
     def evaluations(self) -> list[HarnessScore]:
         """Return a row for each evaluated checkpoint under each harness, as summary.json has them."""
         rows = []
-        for name, scores in self.scores().items():
+        for name, scores in self.load_held_out_scores().items():
             rows += score_by_harness(name, scores.episodes, self.seen_harnesses, self.harnesses.builds)
         return rows

@@ -82,7 +82,7 @@ def _score(
         skipped=suite.skipped,
     )
 
-    episodes = scored.sheet.episodes
+    episodes = scored.scores.episodes
     run_order = list(dict.fromkeys(episode.harness for episode in episodes))
     scores = score_by_harness(scored.checkpoint, episodes, scored.seen, scored.builds)
     scores.sort(key=lambda score: run_order.index(score.harness))

@@ -150,7 +150,7 @@ class EvaluationSuite:
         card = model.card
         scored = ScoredCheckpoint(
             checkpoint=card.checkpoint if card else "base",
-            sheet=episodes.scores,
+            scores=episodes.scores,
             tasks=[make_pool_entry(name, task.folder) for name, task in tasks.items()],
             seen=[*(card.seen_harnesses if card else ()), *self._also_seen],
             space=self._space,

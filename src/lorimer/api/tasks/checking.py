@@ -13,7 +13,7 @@ from lorimer.core.records import SkippedTask
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
-from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
+from lorimer.pipeline.task_pool.selection import Selection, keep_tasks_that_fit, order_for_gate, select_tasks
 from lorimer.synthesis.gate.check import GateResult
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.sources.seeds import open_seed_tasks
@@ -45,7 +45,7 @@ def check_tasks_for_run(
         refused_lines = [line for source in sources for line in source.refused]
 
         results = run_gate(
-            in_gate_order(folders, config, progress),
+            order_for_gate(folders, config, progress),
             config.sandbox,
             progress,
             is_eval_only=lambda name, task: is_evaluation_only(task, config),
@@ -55,9 +55,9 @@ def check_tasks_for_run(
             SkippedTask(name=result.task, problems=result.problems) for result in results if not result.ok
         ]
         if rollouts:
-            usable, too_long = that_fit(usable, rollouts, progress)
+            usable, too_long = keep_tasks_that_fit(usable, rollouts, progress)
             skipped += too_long
-        selection = select(usable, [*skipped, *refused_lines], config)
+        selection = select_tasks(usable, [*skipped, *refused_lines], config)
 
     results_by_name = _fail_skipped_tasks(results, selection)
     line_results = [GateResult(task=line.name, ok=False, problems=line.problems) for line in refused_lines]
@@ -65,7 +65,7 @@ def check_tasks_for_run(
         results=[results_by_name[name] for name in folders] + line_results,
         selection=selection,
         unknown_keys=[message for source in sources for message in source.unknown_keys],
-        run_problem=selection.why_too_few(" ".join(locations)),
+        run_problem=selection.explain_shortage(" ".join(locations)),
     )
 
 

@@ -16,7 +16,7 @@ def estimate_work_left(run: Run, first_round: int) -> Counter[WorkKind]:
     if run.graph.rounds and config.tasks != BUILTIN and not has_tasks:
         return Counter()  # most of the work depends on how many of the user's tasks pass the gate
 
-    seed_tasks = len(run.pool(0)) if has_tasks else config.builtin.count
+    seed_tasks = len(run.load_pool(0)) if has_tasks else config.builtin.count
     evaluation_episodes = config.evaluation.episodes * len(list_evaluated_harness_sets(run))
     work = _estimate_setup(run, seed_tasks, evaluation_episodes)
 

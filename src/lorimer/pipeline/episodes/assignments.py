@@ -42,7 +42,7 @@ def plan_step_groups(run: Run, round_number: int, step: int) -> list[list[Assign
         purpose += f" of generation {run.generation}"
 
     block, position = divmod(step - 1, schedule.length)
-    tasks = islice(cycle_tasks(run.pool(round_number), seed, purpose), block * settings.tasks_per_step, None)
+    tasks = islice(cycle_tasks(run.load_pool(round_number), seed, purpose), block * settings.tasks_per_step, None)
 
     needs = None
     if schedule.adaptive_share:
@@ -64,7 +64,7 @@ def plan_evaluation_groups(run: Run) -> list[list[Assignment]]:
     They are the same for every checkpoint, down to the random numbers, so any difference is the model's.
     """
     config = run.config
-    held_out = run.split().held_out
+    held_out = run.load_split().held_out
     # Each run of a series draws anew, or a champion could owe its place to one lucky draw.
     seed = derive_seed(config.seed, run.generation) if run.generation else config.seed
     episodes = config.evaluation.episodes

@@ -52,7 +52,7 @@ class Replay:
         unit = run.graph.unit("train", round_number)
         self._key = unit / _FILE
 
-        self._recorded_histories = [metrics.history for metrics in run.updates(unit)]
+        self._recorded_histories = [metrics.history for metrics in run.load_step_metrics(unit)]
         if 0 < steps_done <= len(self._recorded_histories):
             self._history = self._recorded_histories[steps_done - 1]
         else:

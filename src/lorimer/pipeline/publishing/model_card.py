@@ -115,7 +115,7 @@ def _render_front_matter(run: Run) -> list[str]:
 
 
 def _render_training(run: Run) -> list[str]:
-    split = run.split()
+    split = run.load_split()
     unverified = sum(not task.verified for task in split.train)
     tasks_version = run.file.tasks_revision or run.file.tasks_fingerprint
     lines = [

@@ -54,7 +54,7 @@ def publish_tasks(run: Run) -> None:
     """Write the last round's tasks to RUN/new-tasks. Tasks that its user added or edited stay as they are."""
     key = outputs.NEW_TASKS
     access = get_file_access(run.store)
-    folders = {entry.name: run.task(entry).folder for entry in run.candidates(run.graph.rounds)}
+    folders = {entry.name: run.task(entry).folder for entry in run.load_candidates(run.graph.rounds)}
     if access.files(key) == [key]:  # a file or a link, in place of the folder
         run.own_files.move_to_kept(key)
 
@@ -116,7 +116,7 @@ def _find_unchanged_tasks(run: Run) -> set[str]:
 
     entries: set[tuple[str, str]] = set()
     for round_number in range(run.graph.rounds + 1):
-        entries.update((task.name, task.digest) for task in run.candidates(round_number))
+        entries.update((task.name, task.digest) for task in run.load_candidates(round_number))
 
     unchanged = set()
     for name, digest in entries:

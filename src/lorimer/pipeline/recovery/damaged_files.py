@@ -91,12 +91,12 @@ def _recover_task(run: Run, key: str) -> str:
     run.own_files.move_to_kept(key)
     digest = key.split("/")[1]
 
-    split = run.split()
+    split = run.load_split()
     pools = {run.graph.tasks: [*split.train, *split.held_out]}
     for round_number in range(1, run.graph.rounds + 1):
         unit = run.graph.unit("synthesis", round_number)
         if run.ledger.is_done(unit):
-            pools[unit] = run.pool(round_number)
+            pools[unit] = run.load_pool(round_number)
 
     # The first pool that holds the task is that of the unit which made it.
     for unit, pool in pools.items():

@@ -50,13 +50,13 @@ def _list_candidates(context: RunContext, number: int) -> list[Candidate]:
     """Return each task of the last round with its pass rate, and the rewrites that are worth offering."""
     run = context.run
     method = context.config.curriculum.method
-    pass_rates = run.pass_rates(number - 1)
+    pass_rates = run.load_pass_rates(number - 1)
     tasks = run.tasks_easiest_first(number - 1)
     offers_by_task = list_offers(tasks, context.config.synthesis_settings, context.custom.writer)
     hopeless_rewrites = _find_hopeless_rewrites(context, number)
 
     candidates = []
-    for entry in run.candidates(number - 1):
+    for entry in run.load_candidates(number - 1):
         task = tasks[entry.name]
         rate = pass_rates.get(entry.name, PassRate())
         offers = {}

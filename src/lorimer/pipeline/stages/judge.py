@@ -28,7 +28,7 @@ def judge(context: RunContext) -> None:
 def _compare_with_champion(context: RunContext, unit: WorkUnit, series: Series) -> None:
     run = context.run
     state = series.load_state()
-    start, *_, candidate = run.scored().values()
+    start, *_, candidate = run.load_scored_checkpoints().values()
 
     weights = _locate_champion(run, series, state)
     if weights.model == run.base_model:
@@ -36,7 +36,7 @@ def _compare_with_champion(context: RunContext, unit: WorkUnit, series: Series) 
     else:
         sampler = context.engine.sampler_for(weights)
         scores = score_on_held_out_tasks(context, unit, "champion", sampler, derive_seed(weights.model))
-        champion = start.model_copy(update={"sheet": scores})
+        champion = start.model_copy(update={"scores": scores})
 
     tolerance = context.config.promotion.tolerance
     judgement = judge_candidate(candidate, start, champion, state.champion, run.harnesses.targets, tolerance)

@@ -2,7 +2,7 @@
 
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.stages.evaluate import evaluate_checkpoint
-from lorimer.pipeline.task_pool.seed_tasks import split_tasks
+from lorimer.pipeline.task_pool.seed_tasks import build_first_pool
 from lorimer.runs.run import configured_tracking_uri
 
 
@@ -16,7 +16,7 @@ def prepare(context: RunContext) -> None:
         notice = harnesses.space.describe_inactive_levels(names, context.config.episode.max_turns)
         if notice:
             context.progress.say(notice)
-    run.ledger.run_once(run.graph.tasks, lambda: split_tasks(context))
+    run.ledger.run_once(run.graph.tasks, lambda: build_first_pool(context))
 
     base = run.graph.checkpoints[0]
     if base.scored_by in run.graph.units:  # a run that only synthesizes tasks evaluates nothing

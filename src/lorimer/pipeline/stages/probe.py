@@ -18,6 +18,6 @@ def probe(context: RunContext) -> None:
 
 def _probe_seed_tasks(context: RunContext) -> None:
     run = context.run
-    pool = run.pool(0)
+    pool = run.load_pool(0)
     rates = probe_tasks(context, 0, pool, {}, len(pool))
     run.save(run.graph.probes / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

@@ -43,8 +43,8 @@ def synthesis(context: RunContext, number: int) -> None:
 def _build_pool(context: RunContext, number: int) -> outputs.Pool:
     run = context.run
     choices = _load_choices(run, number)
-    old_rates = run.pass_rates(number - 1)
-    pool = {entry.name: entry for entry in run.candidates(number - 1)}
+    old_rates = run.load_pass_rates(number - 1)
+    pool = {entry.name: entry for entry in run.load_candidates(number - 1)}
 
     # Both of these are keyed by the parent's name.
     children: dict[str, PoolTask] = {}
@@ -119,7 +119,7 @@ def _run_writer(
 
     rewriter = Rewriter(
         pool=pool,
-        held_out={entry.name: run.task(entry) for entry in run.split().held_out},
+        held_out={entry.name: run.task(entry) for entry in run.load_split().held_out},
         find_other_problem=context.rollouts(context.checkpoints.tokenizer).find_length_problem,
         sandboxes=context.sandboxes(),
         scratch=scratch,
@@ -193,4 +193,4 @@ def _restore_missing_rewrites(context: RunContext, number: int) -> None:
 
 
 def _list_missing_tasks(run: Run, number: int) -> list[PoolTask]:
-    return [entry for entry in run.pool(number) if not run.store.exists(f"tasks/{entry.digest}")]
+    return [entry for entry in run.load_pool(number) if not run.store.exists(f"tasks/{entry.digest}")]

@@ -131,7 +131,7 @@ def _complete_round(context: RunContext, round_number: int) -> None:
     """Mark the stage as done, and remove the states and adapters that are no longer needed."""
     run = context.run
     unit = run.graph.unit("train", round_number)
-    if not any(metrics.tokens_computed for metrics in run.updates(unit)):
+    if not any(metrics.tokens_computed for metrics in run.load_step_metrics(unit)):
         context.progress.warn(
             f"round {round_number} taught nothing: within each group, every episode got the same reward. "
             "If none passed, try a warm start, easier tasks, or higher limits under [episode]"

@@ -60,7 +60,7 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
     run = context.run
     settings = context.config.warm_start
     teacher = Teacher(settings.teacher) if settings.teacher.url else None
-    pool = [task for task in run.pool(0) if teacher or task.verified]
+    pool = [task for task in run.load_pool(0) if teacher or task.verified]
     if not pool:
         raise InputError(
             "warm_start.demonstrations: no task has a solution to show; name a teacher, or set it to 0"

@@ -25,7 +25,7 @@ def describe_changed_tasks(run: Run, location: str) -> str:
 
 
 def _list_changes(run: Run, location: str) -> list[str]:
-    split = run.split()
+    split = run.load_split()
     earlier_names = set(split.seeds) | {task.name for task in split.skipped}
     with open_seed_tasks(location) as source:
         changes = [f"{name} is gone" for name in split.seeds if name not in source.folders]

@@ -23,7 +23,7 @@ def inherit_pool(
     held_out_index = HeldOutIndex({entry.name: run.task(entry) for entry in held_out}, corpus)
 
     pool = []
-    for entry in earlier.candidates(earlier.graph.rounds):
+    for entry in earlier.load_candidates(earlier.graph.rounds):
         if not all(digest in seeds_by_digest for digest in entry.roots):
             continue
         if entry.digest in seeds_by_digest:

@@ -12,7 +12,7 @@ from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.task_pool.admission import admit_tasks, open_gate_cache
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only, recognize_renamed_tasks
 from lorimer.pipeline.task_pool.inheritance import inherit_pool
-from lorimer.pipeline.task_pool.selection import Selection, in_gate_order, select, that_fit
+from lorimer.pipeline.task_pool.selection import Selection, keep_tasks_that_fit, order_for_gate, select_tasks
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import find_series
@@ -31,7 +31,7 @@ from lorimer.tasks.task import Task
 _SERIES_SPLITS_FILE = "sides.json"
 
 
-def split_tasks(context: RunContext) -> None:
+def build_first_pool(context: RunContext) -> None:
     """Put the run's tasks through the gate, and store which are trained on and which are held out."""
     run = context.run
     earlier = Run(open_store(run.file.earlier.location)) if run.file.earlier else None
@@ -46,7 +46,7 @@ def split_tasks(context: RunContext) -> None:
 
     for task in selection.skipped:
         context.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
-    problem = selection.why_too_few(context.config.tasks, _will_train(run))
+    problem = selection.explain_shortage(context.config.tasks, _will_train(run))
     if problem:
         raise InputError(f"tasks: {problem}")
     if selection.benchmark_notice:
@@ -89,8 +89,8 @@ def _select_users_tasks(
 
     with open_seed_tasks(config.tasks, run.file.tasks_revision) as source:
         _update_fingerprint(run, source)
-        earlier_names = earlier.split().seeds if earlier else {}
-        folders = in_gate_order(source.folders, config, context.progress, earlier_names)
+        earlier_names = earlier.load_split().seeds if earlier else {}
+        folders = order_for_gate(source.folders, config, context.progress, earlier_names)
         usable, skipped = _check_tasks(context, folders, is_eval_only, gate_cache)
         skipped += source.refused
         for notice in source.unknown_keys:
@@ -99,7 +99,7 @@ def _select_users_tasks(
         return usable, Selection(train=[], held_out=list(usable), skipped=skipped, reserved=[], sides={})
 
     tasks = {name: run.task(entry) for name, entry in usable.items()}
-    remembered = earlier.split().sides if earlier else {}
+    remembered = earlier.load_split().sides if earlier else {}
     # The series also remembers the runs that failed or were set aside.
     series = find_series(run)
     series_splits = load_if_exists(series.store, _SERIES_SPLITS_FILE, outputs.Sides) if series else None
@@ -108,9 +108,9 @@ def _select_users_tasks(
     if earlier:
         remembered = recognize_renamed_tasks(tasks, remembered, _load_withdrawn_tasks(earlier, usable))
 
-    selection = select(tasks, skipped, config, remembered)
+    selection = select_tasks(tasks, skipped, config, remembered)
     # A split that cannot be run is not remembered, so that its user can name another.
-    if series and _will_train(run) and not selection.why_too_few(config.tasks):
+    if series and _will_train(run) and not selection.explain_shortage(config.tasks):
         save(series.store, _SERIES_SPLITS_FILE, outputs.Sides(sides=selection.sides))
     return usable, selection
 
@@ -122,7 +122,7 @@ def _check_tasks(
     admitted, rejected = admit_tasks(context, "checking tasks", folders, is_eval_only, gate_cache)
     rollouts = context.rollouts(context.checkpoints.tokenizer)
     tasks = {entry.name: context.run.task(entry) for entry in admitted}
-    fitting, too_long = that_fit(tasks, rollouts, context.progress)
+    fitting, too_long = keep_tasks_that_fit(tasks, rollouts, context.progress)
     if fitting:
         first_task = next(iter(fitting.values()))
         rollouts.check_harnesses(first_task)
@@ -136,7 +136,7 @@ def _make_split(
     train = [usable[name] for name in selection.train]
     held_out = [usable[name] for name in selection.held_out]
     digests = {task.name: task.digest for task in (*train, *held_out)}
-    earlier_digests = earlier.split().seeds if earlier else digests
+    earlier_digests = earlier.load_split().seeds if earlier else digests
     return outputs.Split(
         train=inherit_pool(run, earlier, train, held_out) if earlier else train,
         held_out=held_out,
@@ -169,7 +169,7 @@ def _update_fingerprint(run: Run, source: SeedSource) -> None:
 
 def _load_withdrawn_tasks(earlier: Run, usable: dict[str, PoolTask]) -> dict[SplitName, dict[str, Task]]:
     """Return, by split, the earlier run's tasks that this run no longer has."""
-    earlier_split = earlier.split()
+    earlier_split = earlier.load_split()
     held_out_names = {entry.name for entry in earlier_split.held_out}
     current_digests = {entry.digest for entry in usable.values()}
 

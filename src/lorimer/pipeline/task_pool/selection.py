@@ -50,7 +50,7 @@ class Selection:
             "kept for evaluation; train.on_benchmarks=true allows training on those that have a solution"
         )
 
-    def why_too_few(self, source: str, trains: bool = True) -> str | None:
+    def explain_shortage(self, source: str, trains: bool = True) -> str | None:
         """Say why a run could not start with these tasks, if it could not."""
         if self.held_out and (self.train or not trains):
             return None
@@ -69,7 +69,7 @@ class Selection:
         return text
 
 
-def in_gate_order(
+def order_for_gate(
     folders: Mapping[str, Path], config: Config, progress: Progress, earlier_names: Collection[str] = ()
 ) -> dict[str, Path]:
     """Order the tasks for the gate, which keeps the first of two near-duplicates.
@@ -95,7 +95,7 @@ def in_gate_order(
     return {name: folders[name] for name in order}
 
 
-def that_fit(
+def keep_tasks_that_fit(
     tasks: Mapping[str, Task], rollouts: "Rollouts", progress: Progress
 ) -> tuple[dict[str, Task], list[SkippedTask]]:
     """Return the tasks whose prompt fits the model's context, and the others with the reason."""
@@ -112,7 +112,7 @@ def that_fit(
     return fitting, skipped
 
 
-def select(
+def select_tasks(
     usable: Mapping[str, Task],
     skipped: Sequence[SkippedTask],
     config: Config,

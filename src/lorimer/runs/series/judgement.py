@@ -104,7 +104,7 @@ def _compare(candidate: ScoredCheckpoint, other: ScoredCheckpoint, targets: Sequ
     tests = {name: test for name in targets if (test := run_paired_test(before, after, [name]))}
     corrected = dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
     return _Comparison(
-        overall=run_paired_test(before, after, candidate.sheet.harnesses),
+        overall=run_paired_test(before, after, candidate.scores.harnesses),
         targets={name: corrected.get(name) for name in targets},
     )
 
@@ -121,5 +121,5 @@ def _describe_regression(other_model: str, comparison: _Comparison) -> str | Non
 
 
 def _compute_lost_share(checkpoint: ScoredCheckpoint) -> float:
-    lost = len(checkpoint.sheet.lost)
-    return lost / (lost + len(checkpoint.sheet.episodes))
+    lost = len(checkpoint.scores.lost)
+    return lost / (lost + len(checkpoint.scores.episodes))

@@ -282,7 +282,7 @@ class RunLog:
 
     def _compute_sliced_pass_rates(self, scores: BatchScores) -> dict[str, float]:
         """Return the pass rate under each harness, and then that of each task or family of tasks."""
-        families = {task.name: task.family or task.name for task in self._run.split().held_out}
+        families = {task.name: task.family or task.name for task in self._run.load_split().held_out}
         slices: dict[str, list[bool]] = defaultdict(list)
         for episode in scores.episodes:
             slices[f"by_harness/{_to_metric_name(episode.harness)}"].append(episode.passed)
@@ -304,8 +304,8 @@ class RunLog:
         run = self._run
         client = self._client
         tasks = {
-            "train": [task.model_dump() for task in run.pool(run.graph.rounds)],
-            "held_out": [task.model_dump() for task in run.split().held_out],
+            "train": [task.model_dump() for task in run.load_pool(run.graph.rounds)],
+            "held_out": [task.model_dump() for task in run.load_split().held_out],
         }
         with explain_errors(self._uri):
             # These are rendered or masked anew, because the first release's stored files may hold a key.
@@ -350,7 +350,7 @@ class RunLog:
         if run.file.tasks_revision:
             tags["lorimer.tasks_revision"] = run.file.tasks_revision
 
-        headline = headline_metrics(run.scores()[checkpoint.name].episodes, run.seen_harnesses)
+        headline = headline_metrics(run.load_held_out_scores()[checkpoint.name].episodes, run.seen_harnesses)
         return tags | {
             f"held_out.{_to_metric_name(name)}": f"{value:.4f}" for name, value in headline.items()
         }

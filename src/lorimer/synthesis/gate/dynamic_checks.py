@@ -146,7 +146,7 @@ class DynamicChecks:
             label += f" in step {target.name}"
         self.corrupted_rewards[label] = grade.reward
         if (grade.reward or 0) >= 1:
-            self.problems.append(f"the tests pass a damaged solution: it scores 1 with {label} spoilt")
+            self.problems.append(f"the tests pass a damaged solution: it scores 1 with {label} corrupted")
 
     async def _do_nothing(self, sandbox: Sandbox, step: Step) -> None:
         """Do no work, but raise TaskError if one of the task's MCP servers does not start."""
@@ -164,7 +164,7 @@ class DynamicChecks:
         scripts = [folder / "test.sh" for step in self._task.steps for folder in step.tests]
         texts = (decode(script.read_bytes()) for script in scripts if script.is_file())
         if any(map(_DOWNLOAD_COMMAND.search, texts)) and not self._sandboxes.is_online:
-            return "; its tests download, with no network: `lorimer tasks import harbor` mends that"
+            return "; its tests download, with no network: `lorimer tasks import harbor` fixes that"
         if keeps_processes(self._task):
             return (
                 "; its processes stay running for the tests, so in a container it has none of root's "

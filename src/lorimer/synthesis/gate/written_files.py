@@ -55,10 +55,10 @@ def choose_files_to_corrupt(written: WrittenFiles, instruction: str) -> dict[str
     """Return groups of files, by a label, whose corruption the tests ought to notice.
 
     Each file name that the instruction mentions is one group. The other files may be scratch files, which
-    tests are right to ignore. If the instruction mentions none, all lasting files form one group.
+    tests are right to ignore. If the instruction mentions none, all persistent files form one group.
     """
     works_in_tmp = written.workdir.startswith("/tmp")
-    lasting = [path for path in written.paths if works_in_tmp or not path.startswith(_SCRATCH_FOLDERS)]
+    persistent = [path for path in written.paths if works_in_tmp or not path.startswith(_SCRATCH_FOLDERS)]
 
     groups: dict[str, list[str]] = defaultdict(list)
     for path in written.paths:
@@ -67,11 +67,11 @@ def choose_files_to_corrupt(written: WrittenFiles, instruction: str) -> dict[str
         name = posixpath.basename(path)
         # A name without a dot, in some other folder, could be an ordinary word of the instruction.
         is_distinctive = "." in name or posixpath.dirname(path) == written.workdir
-        is_mentioned_by_name = is_distinctive and path in lasting and _mentions(instruction, name)
+        is_mentioned_by_name = is_distinctive and path in persistent and _mentions(instruction, name)
         if is_mentioned_by_name or _mentions(instruction, path):
             groups[name].append(path)
-    if lasting and not groups:
-        groups["the files that it wrote"] = lasting
+    if persistent and not groups:
+        groups["the files that it wrote"] = persistent
     return {label: paths[:MAX_FILES_PER_COMMAND] for label, paths in groups.items()}
 
 
