@@ -76,7 +76,8 @@ class Result:
 @pytest.fixture(scope="session")
 def lorimer():
     def call(*arguments):
-        out, err = io.StringIO(), io.StringIO()
+        out = io.StringIO()
+        err = io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             try:
                 code = main([str(argument) for argument in arguments])

@@ -27,7 +27,8 @@ def test_the_docs_examples_train_with_their_own_writer_and_sandboxes(tiny_config
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Run, "tracking_uri", None)
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)), names := {})
-    run, result = Run(FolderStore("runs/hints")), names["result"]
+    run = Run(FolderStore("runs/hints"))
+    result = names["result"]
     assert {one.technique for one in run.load_synthesis(1).rewrites} == {"hint"}
     assert all("One command is enough" in run.task(entry).instruction for entry in run.load_pool(1))
     assert {run.task(entry).folder for entry in run.load_split().held_out} <= set(names["opened"])
@@ -43,7 +44,8 @@ def test_an_engine_of_ones_own_is_asked_in_place_of_the_model(tiny_model, tiny_c
             tokens.append(min(policy.stop_tokens))
             return Generation(tokens, [0.0] * len(tokens))
 
-    task, settings = tiny_config.parent / "tasks/a", {"episode": {"max_turns": 1}}
+    task = tiny_config.parent / "tasks/a"
+    settings = {"episode": {"max_turns": 1}}
     (score,) = api.evaluate(
         tiny_model, task, ["S0T0O0C0W0"], attempts=3, settings=settings, engine=Scripted(), quiet=True
     )

@@ -25,7 +25,8 @@ def at(server):
 
 def model(request):
     """It passes the easy task, fails the hard one, and has no room for the huge one."""
-    text, tool = str(request["messages"]), request["tools"][0]["function"]
+    text = str(request["messages"])
+    tool = request["tools"][0]["function"]
     if "huge" in text:
         return 400, "This model's maximum context length is 8192 tokens."
     if "easy" not in text or "tool_calls" in text:

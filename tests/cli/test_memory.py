@@ -47,7 +47,8 @@ def test_each_example_fits_as_it_says(lorimer, tmp_path, example):
 
 
 def test_what_does_not_fit_names_remedies_that_work(lorimer, tmp_path):
-    example, small = next(one for one in EXAMPLES if one.stem == "one-node"), ("--gpu-memory", 32)
+    example = next(one for one in EXAMPLES if one.stem == "one-node")
+    small = ("--gpu-memory", 32)
     check = memory_check(lorimer, tmp_path, example, *small)
     assert check["status"] == "failed" and "train.lora_rank, train.offload" in check["detail"]
     for remedy in ("lora_rank = 16", 'offload = "optimizer"'):

@@ -67,7 +67,8 @@ def pushed():
 
 
 def test_an_image_is_built_once_for_tasks_that_differ_in_fixtures(site, tmp_path, monkeypatch):
-    folders, store = {}, open_store(str(tmp_path / "run"))
+    folders = {}
+    store = open_store(str(tmp_path / "run"))
     for word in ("plum", "pear"):
         test = PASS_IF.format(f"grep -q {word} note.txt && [ -f done ] && [ -f /built ]")
         files = {"environment/Dockerfile": BUILT, "environment/note.txt": word, "tests/test.sh": test}

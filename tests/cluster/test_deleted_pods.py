@@ -34,7 +34,9 @@ WANTED = {"sandbox": 8, "engine": 2, "trainer": 2, "stage": 3}
 def test_a_run_survives_and_loses_nothing(trial, finished, tiny_config):
     config = load_config(tiny_config, [*SETTINGS, f"model={finished[0]}/prepare/warm-start/model"]).config
     form = fill_form(upload_inputs(config, STORE, print), "train") | {"image": STAGE_IMAGE}
-    launcher, rng, done = PodLauncher(trial), random.Random(0), Counter()
+    launcher = PodLauncher(trial)
+    rng = random.Random(0)
+    done = Counter()
     witness = Witness(store := open_store(f"{STORE}/{launcher.run_name}"))
     with ThreadPoolExecutor(1) as pool:
         pipeline = pool.submit(

@@ -72,7 +72,8 @@ def test_a_pod_gets_a_gpu_on_a_node_of_a_type_that_its_task_accepts(site, namesp
     kubectl("patch", "node", "node1", "--subresource=status", "--patch", pretended)
     toml = "[environment]\ngpus = 1\ngpu_types = ['H100', 'A100']"
     task = load_task(make_task(tmp_path / "task", {"task.toml": toml}))
-    here, elsewhere = {"kubernetes.io/hostname": "node1"}, {"kubernetes.io/hostname": "node2"}
+    here = {"kubernetes.io/hostname": "node1"}
+    elsewhere = {"kubernetes.io/hostname": "node2"}
     pod, _ = pod_of(pods(site, gpu_types={"h100": elsewhere, "a100": here}), task, namespace)
     assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
     with pytest.raises(TaskError, match=r"1 GPU.*node affinity"):

@@ -143,10 +143,15 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
     launcher, pipeline = kubeflow(namespace := kubeflow_namespace(trial))
     turns = f"{form['settings']} engine.kind=embedded train.max_staleness=1"
     pipeline.run(**form | ON_ONE_GPU | {"settings": turns})
-    earlier, run = first[2], run_of(launcher)
-    assert run.file.earlier.location == earlier.store.locate() and run.load_pool(0) == earlier.load_candidates(1)
+    earlier = first[2]
+    run = run_of(launcher)
+    assert run.file.earlier.location == earlier.store.locate() and run.load_pool(
+        0
+    ) == earlier.load_candidates(1)
     assert run.file.model_fingerprint == fingerprint(earlier.store.folder("model"))
-    assert run.load_split().held_out == earlier.load_split().held_out and list(run.load_held_out_scores()) == ["base", "round-1"]
+    assert run.load_split().held_out == earlier.load_split().held_out and list(
+        run.load_held_out_scores()
+    ) == ["base", "round-1"]
     pulled = namespace(
         "get", "events", "-o", "jsonpath={range .items[*]}{.involvedObject.name} {.message}{'\\n'}{end}"
     )
@@ -160,7 +165,8 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
 
 def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas(finished, trial, form):
     launcher, pipeline = kubeflow(namespace := kubeflow_namespace(trial))
-    warm, model = finished[0] / "prepare/warm-start/model", f"{STORE}/warm"
+    warm = finished[0] / "prepare/warm-start/model"
+    model = f"{STORE}/warm"
     with open_store(STORE).new_folder("warm") as folder:
         shutil.copytree(warm, folder, dirs_exist_ok=True)
     settings = (

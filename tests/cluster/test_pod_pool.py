@@ -37,7 +37,8 @@ def manifest(site, tmp_path):
 @pytest.fixture
 def requests(site, monkeypatch):
     """Counts by method. `faults` are raised in place of the next creations."""
-    sent, send = Counter(), site.api._client.request
+    sent = Counter()
+    send = site.api._client.request
     sent.faults = []
 
     def counted(method, *arguments, **options):
@@ -51,11 +52,9 @@ def requests(site, monkeypatch):
 
 
 async def hold(site, manifest, count, while_held):
-    pool, release, made = (
-        PodPool(site.api, {"test": "yes"}, PendingTimeouts(600, 600, 600), {"test": "yes"}),
-        asyncio.Event(),
-        [],
-    )
+    pool = PodPool(site.api, {"test": "yes"}, PendingTimeouts(600, 600, 600), {"test": "yes"})
+    release = asyncio.Event()
+    made = []
 
     async def one():
         async with pool.pod(manifest()) as pod:
@@ -109,7 +108,8 @@ def test_at_a_full_quota_the_queue_adds_no_requests(site, namespace, manifest, r
 
 
 def test_a_429_is_tried_again_after_the_pause_that_it_names(site, manifest, requests, monkeypatch):
-    pauses, busy = [], ApiException(429, "Too Many Requests")
+    pauses = []
+    busy = ApiException(429, "Too Many Requests")
     busy.headers = {"Retry-After": "7"}
     monkeypatch.setattr("tenacity.nap.time", type("Clock", (), {"sleep": pauses.append}))
     requests.faults += [busy, busy]
@@ -118,7 +118,8 @@ def test_a_429_is_tried_again_after_the_pause_that_it_names(site, manifest, requ
 
 
 def test_a_pod_that_goes_while_the_watch_is_down_is_missed_by_no_one(site, namespace, manifest, monkeypatch):
-    watches, watch = [], site.api.watch
+    watches = []
+    watch = site.api.watch
 
     def expiring(labels, version):
         watches.append(watch(labels, version))

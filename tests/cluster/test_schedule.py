@@ -55,7 +55,9 @@ GRADED = {
 
 @pytest.fixture(scope="module")
 def weeks(lorimer, trial, argo_server, mlflow, tiny_model, tmp_path_factory):
-    folder, series, skills = tmp_path_factory.mktemp("weekly"), f"weekly-{uuid.uuid4().hex[:4]}", {}
+    folder = tmp_path_factory.mktemp("weekly")
+    series = f"weekly-{uuid.uuid4().hex[:4]}"
+    skills = {}
     suite = (repository := Repository(folder / "repository")).folder / "suite"
 
     def solves(model, prompt):
@@ -122,7 +124,8 @@ def weeks(lorimer, trial, argo_server, mlflow, tiny_model, tmp_path_factory):
         add_tasks(suite, range(16, 18), GRADED)
         add_tasks(suite, range(18, 20), {"solution/solve.sh": None})
         commits.append(repository.commit())
-        noise, skipped = fire(unsolved=set()), []
+        noise = fire(unsolved=set())
+        skipped = []
         add_tasks(suite, range(20, 22), GRADED)
         commits.append(repository.commit())
         regression = fire(meanwhile=lambda: skipped.append(fire()))
@@ -179,9 +182,9 @@ def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks):
     )
     held_out = set().union(*(names(run.load_split().held_out) for run in runs))
     for run in runs:
-        assert any(task.parent for task in run.load_candidates(1)) and cases_of(run, run.load_candidates(1)).isdisjoint(
-            held_out
-        )
+        assert any(task.parent for task in run.load_candidates(1)) and cases_of(
+            run, run.load_candidates(1)
+        ).isdisjoint(held_out)
     assert all(cases_of(run, run.load_candidates(1)).isdisjoint(weeks.withdrawn) for run in runs[1:])
     assert len(weeks.model.trained_on) >= 3 * 8 and cases_in(" ".join(weeks.model.trained_on)).isdisjoint(
         held_out
@@ -204,7 +207,8 @@ def test_results_name_their_harnesses_and_hold_no_secret(weeks):
 
 
 def test_retention_and_rollback(weeks, lorimer, mlflow, trial):
-    gain, noise = weeks.gain.run, weeks.noise.run
+    gain = weeks.gain.run
+    noise = weeks.noise.run
     assert b"case" not in gain.store.read(gain.batch_key(1, 1)) and b"case" in noise.store.read(
         noise.batch_key(1, 1)
     )

@@ -138,7 +138,9 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     boxes = {
         "mine.toml": BlackBox("mine.toml", load_recipes([str(tmp_path / "mine.toml")])["mine.toml"], None)
     }
-    cluster, made, create = load_config(roles).config.cluster, [], site.api.create
+    cluster = load_config(roles).config.cluster
+    made = []
+    create = site.api.create
 
     def counted(kind, body, **query):
         pod = create(kind, body, **query)  # first, or two that are made together would not see each other
@@ -192,10 +194,8 @@ def test_egress_follows_the_phase_where_both_administrator_and_task_allow_it(
         return next(iter(chosen), "none")
 
     async def play():
-        kind, task = (
-            PodSandboxes(site, {"test": "yes"}, SandboxConfig(), ClusterConfig()),
-            load_task(make_task(tmp_path, {"task.toml": toml})),
-        )
+        kind = PodSandboxes(site, {"test": "yes"}, SandboxConfig(), ClusterConfig())
+        task = load_task(make_task(tmp_path, {"task.toml": toml}))
         async with kind.running(), kind.open(task) as sandbox:
             before = selected()
             await sandbox.verify()
@@ -207,7 +207,8 @@ def test_egress_follows_the_phase_where_both_administrator_and_task_allow_it(
 def test_a_job_in_a_queue_waits_for_longer_than_one_that_fits_nowhere(site, namespace, monkeypatch):
     """As Kueue does it: the Job is made suspended, and let go later."""
     monkeypatch.setattr("lorimer.cluster.gang._CHECK_SECONDS", 0.3)
-    create, said = site.api.create, []
+    create = site.api.create
+    said = []
 
     def suspended(kind, body, **query):
         return create(
@@ -247,7 +248,8 @@ def test_pods_that_cannot_all_start_give_their_places_back_and_start_together_la
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "theirs"}, "spec": {"containers": [theirs]}}
     )
     namespace("wait", "pod/theirs", "--for=condition=Ready")
-    job, said = replace(idle_job(2), gpus=1), []
+    job = replace(idle_job(2), gpus=1)
+    said = []
 
     def say(text):
         said.append(text)

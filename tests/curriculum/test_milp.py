@@ -55,7 +55,8 @@ def test_an_optional_skill_is_taken_only_to_meet_a_target():
 
 
 def random_case(number):
-    rng, is_paper = random.Random(number), number % 2
+    rng = random.Random(number)
+    is_paper = number % 2
 
     def skills():
         return frozenset(rng.sample(SKILLS, rng.randint(0, 2)))

@@ -98,7 +98,8 @@ def test_an_effect_starts_at_the_papers_and_moves_to_what_is_measured(shift):
 
 
 def test_an_action_that_was_measured_to_do_nothing_gives_way():
-    (before,), (after,) = plan([rate(0, 8)]), plan([rate(0, 8)], measured={EASIER: rewrites(0)})
+    (before,) = plan([rate(0, 8)])
+    (after,) = plan([rate(0, 8)], measured={EASIER: rewrites(0)})
     assert (before.rewrite, after.rewrite) == (EASIER, ("reduce", "in_breadth"))
 
 

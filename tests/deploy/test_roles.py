@@ -29,10 +29,8 @@ def config(tiny_config, tmp_path):
 
 @pytest.mark.parametrize("target", ENGINES)
 def test_stages_get_their_role_and_pass_the_others_on(lorimer, config, tmp_path, target):
-    result, started = (
-        lorimer("compile", "--target", target, "--config", config, "--out", tmp_path / "p.yaml"),
-        [],
-    )
+    result = lorimer("compile", "--target", target, "--config", config, "--out", tmp_path / "p.yaml")
+    started = []
     assert ("Kubeflow cannot set it" in result.err) == (target == "kfp")
     with pytest.raises(Failed):
         ENGINES[target]((tmp_path / "p.yaml").read_text(), started.append).run(run=str(tmp_path / "run"))
@@ -45,7 +43,8 @@ def test_stages_get_their_role_and_pass_the_others_on(lorimer, config, tmp_path,
 
 
 def test_a_gpu_pod_has_sized_shared_memory_and_a_model_cache(config):
-    role, site = load_config(config).config.cluster.role("trainer"), StagePod(None, "stage", "1", "", "image")
+    role = load_config(config).config.cluster.role("trainer")
+    site = StagePod(None, "stage", "1", "", "image")
     job = Job("a", "trainer", "", "", 2, 8, 1024, {"args": []}, role).build_manifest(site, {})
     assert_is_dressed(pod := job["spec"]["template"], "trainer")
     assert job["metadata"]["labels"]["example.com/queue"] == "night"
@@ -126,12 +125,18 @@ def test_a_busy_quota_is_told_from_one_that_is_too_small():
 @pytest.mark.long
 def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished):
     estimate = lorimer("submit", tiny_config, "--target=argo", "--dry-run", "--json").json()
-    run, files = Run(open_store(str(finished[0]))), list(finished[0].rglob("*"))
+    run = Run(open_store(str(finished[0])))
+    files = list(finished[0].rglob("*"))
     played = {
         "training": [
-            one for number in (1, 2) for batch_scores in run.load_round_scores(number) for one in batch_scores.episodes
+            one
+            for number in (1, 2)
+            for batch_scores in run.load_round_scores(number)
+            for one in batch_scores.episodes
         ],
-        "evaluation": [one for batch_scores in run.load_held_out_scores().values() for one in batch_scores.episodes],
+        "evaluation": [
+            one for batch_scores in run.load_held_out_scores().values() for one in batch_scores.episodes
+        ],
     }
     assert all(estimate["episodes"][kind] == len(own) for kind, own in played.items())
     assert (

@@ -56,7 +56,9 @@ class Api(BaseHTTPRequestHandler):
 def api(monkeypatch, tmp_path):
     monkeypatch.setattr("kfp.Client._LOCAL_KFP_CONTEXT", str(tmp_path / "none"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Api) as server:
-        server.created, server.is_multi_user, server.url = {}, False, f"http://127.0.0.1:{server.server_port}"
+        server.created = {}
+        server.is_multi_user = False
+        server.url = f"http://127.0.0.1:{server.server_port}"
         server.schedules = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server

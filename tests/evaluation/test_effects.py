@@ -30,7 +30,9 @@ def test_the_effects_are_recovered():
 
 @pytest.mark.parametrize(("tasks", "each"), [(15, 36), (72, 2), (90, 1)])
 def test_their_intervals_cover_the_truth_however_many_harnesses_a_task_meets(tasks, each):
-    rng, hits, values = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    hits = []
+    values = []
     for _ in range(200):
         found = effects(rng, tasks, rng.random((tasks, 36)).argsort(1) < each)
         hits += [found[level].low <= true <= found[level].high for level, true in TRUTH.items()]
@@ -41,7 +43,8 @@ def test_their_intervals_cover_the_truth_however_many_harnesses_a_task_meets(tas
 
 
 def test_levels_that_always_go_together_get_no_effect():
-    rng, names = np.random.default_rng(0), ["S0T0O0C0W0", "S1T1O0C0W0", "S0T0O2C0W0", "codex"]
+    rng = np.random.default_rng(0)
+    names = ["S0T0O0C0W0", "S1T1O0C0W0", "S0T0O2C0W0", "codex"]
     found = estimate_factor_effects(scored(rng, np.full((20, 4), 0.5), names).scores.episodes, HarnessSpace())
     assert {effect.level: effect.change is not None for effect in found} == {
         "S1": False,
@@ -53,7 +56,8 @@ def test_levels_that_always_go_together_get_no_effect():
 @pytest.mark.parametrize("attempts", [1, 4])
 def test_a_black_box_is_placed_beside_the_harnesses_that_it_behaves_like(attempts):
     """Each level of T suits other tasks. All pass about as often, so a mean could not tell them apart."""
-    rng, names = np.random.default_rng(0), [*TRAIN_HARNESSES, "claude-code", "codex"]
+    rng = np.random.default_rng(0)
+    names = [*TRAIN_HARNESSES, "claude-code", "codex"]
     by_level = rng.uniform(0, 1, (300, 3))
     kinds = [parse_levels(name)["T"] for name in TRAIN_HARNESSES] + [0, 2]
     alike = measure_similarity([scored(rng, by_level[:, kinds], names, attempts)])

@@ -73,7 +73,8 @@ def test_dropped_episodes_are_counted_and_never_scored():
 @pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
     """In 600 trials, a true 95% lands between 92.3 and 97.7. The worst harness's errs on the wide side."""
-    rng, offsets = np.random.default_rng(0), ease + np.array([0.4, 0.3, 0, -0.8])
+    rng = np.random.default_rng(0)
+    offsets = ease + np.array([0.4, 0.3, 0, -0.8])
     everything = chances(rng, 200_000, offsets)
     rates = everything.mean(0)
     truth = {
@@ -85,7 +86,8 @@ def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
         "change": -0.3 * rates.mean(),
         "worst": rates.min(),
     }
-    hits, naive = [], []
+    hits = []
+    naive = []
     for _ in range(600):
         chance = chances(rng, tasks, offsets)
         model = scored(rng, chance, BOXES, attempts, BOXES[:2])
@@ -115,7 +117,8 @@ def test_intervals_cover_the_truth_95_times_in_100(tasks, attempts, ease):
 
 
 def test_a_change_has_the_paired_t_interval_and_the_sign_flip_test():
-    before, after = [0, 0, 1, 0, 1, 0, 0, 1] * 3, [1, 0, 1, 1, 0, 1, 1, 1] * 3
+    before = [0, 0, 1, 0, 1, 0, 0, 1] * 3
+    after = [1, 0, 1, 1, 0, 1, 1, 1] * 3
     test = run_paired_test(cells(before), cells(after), ["h"])
     assert test.change.value == pytest.approx(3 / 8)
     assert (test.change.low, test.change.high) == pytest.approx(
@@ -146,7 +149,11 @@ def test_the_tasks_that_a_difference_needs_are_not_guessed_from_one():
 
 
 def test_noise_is_seldom_called_a_difference_even_among_many_and_a_real_one_is_found():
-    rng, offsets, alone, among_five, found = np.random.default_rng(0), np.zeros(2), [], [], []
+    rng = np.random.default_rng(0)
+    offsets = np.zeros(2)
+    alone = []
+    among_five = []
+    found = []
     for _ in range(200):
         chance = chances(rng, 40, offsets)
         first, *twins = (collect_outcomes(scored(rng, chance, "ab", 2)) for _ in range(6))

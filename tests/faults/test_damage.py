@@ -32,7 +32,8 @@ def flip(file):
 @pytest.fixture(scope="module")
 def stopped(lorimer, tiny_config, tmp_path_factory):
     """Runs that were stopped as they were about to write a file."""
-    folders, write = {}, FolderStore.write
+    folders = {}
+    write = FolderStore.write
     for key in ("round-2/rollout/batch-0003.json", "round-2/evaluate/started.json"):
 
         def interrupted(store, name, data, key=key):
@@ -103,7 +104,10 @@ def test_a_damaged_rewrite_comes_back_and_no_round_is_lost(resume, stopped, fini
 def test_a_checkpoint_whose_figures_are_lost_rolls_nothing_back(stopped, tmp_path):
     run = Run(FolderStore(str(shutil.copytree(stopped["trained"], tmp_path / "run"))))
     recover_file(run, "round-2/train/update-0001.json")
-    assert Replay(run, 2, 1, True).record_step(2, True) == run.load_step_metrics(run.graph.unit("train", 2))[1].history
+    assert (
+        Replay(run, 2, 1, True).record_step(2, True)
+        == run.load_step_metrics(run.graph.unit("train", 2))[1].history
+    )
     assert not run.store.exists("round-2/train/rolled-back.json")
 
 

@@ -58,7 +58,9 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
 ):
     """It comes back with the model that it was started with, here just as the warm start is to be scored."""
     monkeypatch.setenv("LORIMER_ENGINE_KEY", KEY)
-    play, (port,), restarts = EpisodeRunner.run, free_ports(1), []
+    play = EpisodeRunner.run
+    (port,) = free_ports(1)
+    restarts = []
     first, second = (model_server(tiny_model, port=port) for _ in range(2))
     control = first.__enter__()[1]
 
@@ -87,7 +89,8 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
 
 
 def test_when_most_episodes_are_lost_the_run_stops_and_a_resume_plays_only_those(run, monkeypatch):
-    play, played = EpisodeRunner.run, []
+    play = EpisodeRunner.run
+    played = []
 
     async def mostly_failing(player, assignment):
         if played[:1] not in ([], [assignment.seed]) and is_down:
@@ -176,10 +179,8 @@ def test_the_next_process_removes_what_a_killed_one_left(tmp_path):
         "import tempfile, sys, lorimer.core.scratch as s; s.use_scratch_folder(); "
         "print(tempfile.mkdtemp(), flush=True); input()"
     )
-    command, options = (
-        [sys.executable, "-c", script],
-        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True},
-    )
+    command = [sys.executable, "-c", script]
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     one, two = (
         subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}, **options) for _ in range(2)
     )

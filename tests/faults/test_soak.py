@@ -24,7 +24,8 @@ from support.invariants import Witness, assert_each_batch_counts_once
 
 pytestmark = pytest.mark.long
 
-FAULTS, SEED = int(os.environ.get("LORIMER_FAULTS", 0)), int(os.environ.get("LORIMER_FAULT_SEED", 0))
+FAULTS = int(os.environ.get("LORIMER_FAULTS", 0))
+SEED = int(os.environ.get("LORIMER_FAULT_SEED", 0))
 PIPELINE = Path(__file__).parents[2] / "pipelines/compiled/train.argo.yaml"
 QUICK = ("rounds=1", "warm_start.demonstrations=0", "curriculum.select=1")
 

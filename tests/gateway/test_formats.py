@@ -19,7 +19,9 @@ EDIT = Tool("edit", "change a file", {"properties": {name: {"type": kind} for na
 BASH = Tool("bash", "run it", make_text_schema("command"))
 TOOLS = (EDIT, BASH)
 CALL = ToolCall("edit", {"path": "12", "lines": ["a", "é"], "count": 12, "force": True})
-IM, LLAMA, GLM = ["<|im_end|>"], ["<|eot_id|>"], ["<|user|>", "<|observation|>"]
+IM = ["<|im_end|>"]
+LLAMA = ["<|eot_id|>"]
+GLM = ["<|user|>", "<|observation|>"]
 # Each family's format and stop tokens.
 NATIVE = {
     "qwen2_5": (QwenJson(), IM),
@@ -118,7 +120,8 @@ def test_any_result_is_tokenised_as_the_template_and_the_tokenizer_would(name):
 def test_qwen3_keeps_old_reasoning_in_the_chain_although_its_template_strips_it():
     tokenizer, template = family("qwen3")
     engine = ScriptedEngine(tokenizer, ["<think>\nSecret.\n</think>\n\nYes"])
-    recording, opening = Gateway(engine, template, 1.0, 500, 9000).open_episode(0), [Message("user", "Go.")]
+    recording = Gateway(engine, template, 1.0, 500, 9000).open_episode(0)
+    opening = [Message("user", "Go.")]
     asyncio.run(recording.complete(Request(opening)))
     asyncio.run(recording.complete(Request([*opening, Message("assistant", "Yes"), *opening])))
     assert [call.parent for call in recording.calls] == [None, 0] and "Secret." in engine.text(1)
@@ -135,7 +138,8 @@ def test_a_tools_output_cannot_close_its_own_tag():
 @pytest.mark.parametrize("tool_format", [Fenced(), *NATIVE_FORMATS])
 @given(command=st.text("a `\n$'\"{}<>\\", min_size=1))
 def test_parallel_calls_survive_being_written_and_read(tool_format, command):
-    replies, calls = ReplyFormat(tool_format), (CALL, ToolCall("bash", {"command": command}))
+    replies = ReplyFormat(tool_format)
+    calls = (CALL, ToolCall("bash", {"command": command}))
     assert replies.read(replies.write(Message("assistant", "", calls), TOOLS), TOOLS).calls == calls
 
 
@@ -157,7 +161,8 @@ def test_thinking_is_switched_through_the_template():
     tokenizer = tiny_tokenizer(chat_template_of("qwen3"))
     template = ChatTemplate(tokenizer, frozenset([tokenizer.eos_token_id]))
     for thinking in (True, False):
-        own, asked = template.with_thinking(thinking), [Message("user", "Go.")]
+        own = template.with_thinking(thinking)
+        asked = [Message("user", "Go.")]
         for tokens in (
             own.encode_prompt(asked, []),
             own.encode_continuation(asked, [], tokenizer.eos_token_id),

@@ -82,7 +82,8 @@ def test_a_system_message_after_a_user_message_is_accepted_and_keeps_the_chain(s
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_reason_for_stopping_is_given(served, stream):
     episode, _ = served("one END two")
-    stopped, cut = ask(episode, GO, stream, stop_sequences=["END"]), ask(episode, GO, stream, max_tokens=2)
+    stopped = ask(episode, GO, stream, stop_sequences=["END"])
+    cut = ask(episode, GO, stream, max_tokens=2)
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == (
         "one ",
         "stop_sequence",

@@ -16,7 +16,9 @@ from lorimer.gateway.recording import Budget
 from support.gateway import ADMIN, OpenEpisode, episode_of
 from support.models import scripted_gateway
 
-CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 GO = [{"role": "user", "content": "Go."}]
 HELLO = {"messages": GO, "input": "Go."}
 
@@ -185,7 +187,8 @@ def test_an_engines_failure_is_a_500_and_the_retry_is_sampled_afresh(served):
 
 
 def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatch):
-    recordings, open_episode = weakref.WeakSet(), Gateway.open_episode
+    recordings = weakref.WeakSet()
+    open_episode = Gateway.open_episode
 
     def remembered(*arguments):
         recordings.add(recording := open_episode(*arguments))
@@ -195,7 +198,8 @@ def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatc
 
     async def run_episode(http, number):
         opened = await (await http.post("/episodes", headers=ADMIN)).json()
-        messages, key = [], {"x-api-key": opened["api_key"]}
+        messages = []
+        key = {"x-api-key": opened["api_key"]}
         for _ in range(3):
             messages.append({"role": "user", "content": f"<{number}>"})
             answer = await (await http.post(CHAT, headers=key, json={"messages": messages})).json()
@@ -226,7 +230,8 @@ def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatc
 def test_memory_grows_with_the_turns_and_not_with_their_square(moving):
     async def held_after(turns):
         gateway = scripted_gateway(["a"], context_tokens=100_000)
-        recording, texts = gateway.open_episode(0), []
+        recording = gateway.open_episode(0)
+        texts = []
         tracemalloc.start()
         for turn in range(turns):
             texts += [("user", f"{turn} " * 60)]

@@ -16,7 +16,9 @@ from support.tasks import make_task
 
 def trace(name, turns, output="a<b"):
     """Every request to a model that always runs a command, and every command."""
-    options, requests, commands = HarnessSpace().build_options(name), [], []
+    options = HarnessSpace().build_options(name)
+    requests = []
+    commands = []
     tool_set = ToolSet(options, 0)
 
     async def call_model(messages, tools, purpose):
@@ -142,7 +144,8 @@ def test_xml_observations_escape_the_output():
 def test_tools_work_under_any_names_and_treat_text_as_text(tmp_path, level):
     tool_set = ToolSet(HarnessSpace().build_options(f"S0T{level}O0C0W0"), 5)
     shell, read, write, edit, *distractors = (tool.name for tool in tool_set.tools)
-    path, text = "new folder/-it's.txt", "$(touch x) * old\nold"
+    path = "new folder/-it's.txt"
+    text = "$(touch x) * old\nold"
     calls = [
         (write, path, text),
         (edit, path, "* old", "& \\1"),

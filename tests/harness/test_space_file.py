@@ -120,7 +120,8 @@ def test_each_ablation_is_a_setting():
 
 @pytest.mark.long
 def test_a_run_keeps_its_levels_and_hands_them_to_its_model(lorimer, tiny_config, tmp_path):
-    levels, run = tmp_path / "levels.toml", tmp_path / "run"
+    levels = tmp_path / "levels.toml"
+    run = tmp_path / "run"
     levels.write_text("[L1]\nreminder = 'Hurry.'\nsystem_note = 'Be brief.'")
     settings = f"harness.space={levels} harness.train=S0T0O0C0W0L1"
     settings += " rounds=1 train.steps=1 warm_start.demonstrations=0"

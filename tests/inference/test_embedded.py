@@ -31,7 +31,8 @@ def branching_prompts():
 @pytest.mark.parametrize("cache_tokens", [960, 8000])
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
 def test_logprobs_equal_those_of_the_untouched_model(policy, tiny_model, cache_tokens, temperature):
-    plain, prompts = AutoModelForCausalLM.from_pretrained(tiny_model), branching_prompts()
+    plain = AutoModelForCausalLM.from_pretrained(tiny_model)
+    prompts = branching_prompts()
     engine = EmbeddedEngine(policy, cache_tokens)
     for prompt, reply in zip(prompts, generate(engine, prompts, temperature=temperature), strict=True):
         expected = plain_logprobs(plain, prompt, reply.tokens, temperature)
@@ -39,7 +40,8 @@ def test_logprobs_equal_those_of_the_untouched_model(policy, tiny_model, cache_t
 
 
 def test_a_shared_prefix_is_computed_once_within_a_batch_and_across_turns(policy):
-    engine, shared = EmbeddedEngine(policy, 4000, stop_tokens=frozenset()), list(range(2, 202))
+    engine = EmbeddedEngine(policy, 4000, stop_tokens=frozenset())
+    shared = list(range(2, 202))
     generate(engine, [[*shared, 300 + at // 4] for at in range(8)], max_tokens=1)
     assert engine.tokens_computed == 200 + 2
     generate(engine, [[*shared, 300, 7, 8, 9]], max_tokens=1)
@@ -90,7 +92,8 @@ def test_a_failing_model_fails_its_callers_instead_of_hanging(policy):
 def test_faster_linear_layers_compute_the_same():
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    layer, inputs = torch.nn.Linear(16, 24), torch.randn(1, 9, 16, requires_grad=True)
+    layer = torch.nn.Linear(16, 24)
+    inputs = torch.randn(1, 9, 16, requires_grad=True)
 
     def results():
         with torch.no_grad(), cache_packed_weights({}):

@@ -100,7 +100,8 @@ def test_its_own_sender_gives_each_replica_the_published_tensors(replicas, tmp_p
 
     from lorimer.training.distributed.nccl import NcclSender
 
-    sent, (control, logs) = {}, replicas
+    sent = {}
+    (control, logs) = replicas
     monkeypatch.setattr(nccl_engine, "open_trainer_endpoint", lambda info: object())
     monkeypatch.setattr(
         nccl_engine, "packed_nccl_broadcast_producer", lambda iterator, **_: sent.update(iterator)

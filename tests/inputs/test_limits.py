@@ -176,7 +176,8 @@ def test_a_diff_does_not_hold_a_large_file(tmp_path):
         with hollow(tmp_path / side / "data", MIB).open("ab") as file:
             file.write(end)
     tracemalloc.start()
-    text, peak = diff_tasks(tmp_path / "before", tmp_path / "after"), tracemalloc.get_traced_memory()[1]
+    text = diff_tasks(tmp_path / "before", tmp_path / "after")
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert text == "=== data\n… binary or large: 1,048,577 bytes, then 1,048,577" and peak < MIB
 

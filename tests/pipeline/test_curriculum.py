@@ -88,7 +88,8 @@ def test_a_writer_that_does_not_answer_stops_the_run_before_any_work(lorimer, ti
 
 
 def test_a_task_that_cannot_be_played_takes_no_later_probes(lorimer, tiny_config, tmp_path, monkeypatch):
-    play, tries = EpisodeRunner.run, Counter()
+    play = EpisodeRunner.run
+    tries = Counter()
 
     async def losing_rewrites(self, assignment):
         if "-" in assignment.name:
@@ -106,10 +107,12 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
     fields = [f"--field={one}" for one in ("rounds=4", "warm_start.demonstrations=0", "curriculum.probes=0")]
     for words in (["start", "--config", tiny_config, *fields], ["prepare"], ["probe"]):
         assert lorimer("stage", *words, "--run", tmp_path).code == 0
-    run, techniques = Run(open_store(str(tmp_path))), []
+    run = Run(open_store(str(tmp_path)))
+    techniques = []
     for number in range(1, 5):
         rates = {
-            one.name: PassRate(attempts=40, reward_sum=40 * ("-" in one.name)) for one in run.load_pool(number - 1)
+            one.name: PassRate(attempts=40, reward_sum=40 * ("-" in one.name))
+            for one in run.load_pool(number - 1)
         }
         step = run.graph.unit("rollout", number - 1) if number > 1 else run.graph.probes
         for each in [

@@ -111,7 +111,10 @@ def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_confi
     one, two, three = (Run(open_store(str(tmp_path / name))) for name in ("one", "two", "three"))
     assert (one.file.earlier, three.base_model) == (None, str(tmp_path / "two/model"))
     assert two.file.model_fingerprint == fingerprint(tmp_path / "one/model")
-    assert three.load_pool(0) == two.load_pool(1) != two.load_pool(0) and three.load_split().held_out == one.load_split().held_out
+    assert (
+        three.load_pool(0) == two.load_pool(1) != two.load_pool(0)
+        and three.load_split().held_out == one.load_split().held_out
+    )
     assert read_json(tmp_path / "weekly.series/state.json")["latest"] == "three"
     other = lorimer(
         "run", tiny_config, "--out", tmp_path / "four", *settings(*builtin, f"model={tmp_path}/one/model")

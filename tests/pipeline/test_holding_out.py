@@ -58,7 +58,8 @@ def test_a_side_follows_the_id_or_group_whatever_else_is_there(tmp_path):
     files = {
         f"t{at}": {"task.toml": f"[metadata]\ngroup = {at // 4}"} if at < 80 else {} for at in range(200)
     }
-    tasks, config = tasks_of(tmp_path, **files), Config(model="m")
+    tasks = tasks_of(tmp_path, **files)
+    config = Config(model="m")
     held_out = set(assign_splits(tasks, config).held_out)
     assert 30 < len(held_out) < 70
     assert all((f"t{at}" in held_out) == (f"t{at - at % 4}" in held_out) for at in range(80))
@@ -69,7 +70,8 @@ def test_a_side_follows_the_id_or_group_whatever_else_is_there(tmp_path):
 def test_nothing_moves_a_task_that_has_had_a_side(tmp_path):
     tasks = tasks_of(tmp_path, **{f"t{at}": {} for at in range(12)})
     first = assign_splits(tasks, Config(model="m"))
-    secret, trained = first.held_out[0], min(tasks.keys() - set(first.held_out))
+    secret = first.held_out[0]
+    trained = min(tasks.keys() - set(first.held_out))
     renamed = {f"new-{name}": task for name, task in tasks.items()}
     other = Config(model="m", seed=5, evaluation={"held_out_share": 0.9})
     assert assign_splits(renamed, other, first.split_by_key).held_out == [
@@ -102,7 +104,8 @@ def test_a_rewrite_among_the_seeds_is_on_its_parents_side(tmp_path):
 
 
 def test_a_task_that_is_both_edited_and_renamed_keeps_its_side(tmp_path):
-    tasks, config = tasks_of(tmp_path, **{f"t{at}": {} for at in range(20)}), Config(model="m")
+    tasks = tasks_of(tmp_path, **{f"t{at}": {} for at in range(20)})
+    config = Config(model="m")
     first = assign_splits(tasks, config)
     edited = tasks_of(
         tmp_path, **{f"new-{name}": {"instruction.md": f"{prose(name)} Thanks."} for name in tasks}

@@ -106,7 +106,8 @@ def test_eval_takes_a_recipe_file_and_knows_that_training_used_it(lorimer, mixed
 
 def test_eval_says_so_when_it_scores_a_compact_profile_in_place_of_one_too_long(lorimer, mixed):
     command = ("eval", "--model", mixed / "run/model", "--tasks", mixed / "tasks/a", "--json", "--harness")
-    result, insisted = lorimer(*command, "codex"), lorimer(*command, "codex:stock")
+    result = lorimer(*command, "codex")
+    insisted = lorimer(*command, "codex:stock")
     assert [row["harness"] for row in result.json()["evaluations"]] == ["codex:compact"]
     assert "codex:compact is scored instead" in " ".join(result.err.split())
     assert insisted.code == 1 and "does not fit" in insisted.err
@@ -115,10 +116,8 @@ def test_eval_says_so_when_it_scores_a_compact_profile_in_place_of_one_too_long(
 def test_parquet_holds_every_training_episode_token_for_token(lorimer, mixed, tmp_path):
     command = ("export", mixed / "run", "--format", "parquet", "--kind", "training", "--out")
     assert lorimer(*command, tmp_path / "all.parquet").code == 0
-    rows, stored = (
-        pyarrow.parquet.read_table(tmp_path / "all.parquet").to_pylist(),
-        training_episodes(mixed / "run"),
-    )
+    rows = pyarrow.parquet.read_table(tmp_path / "all.parquet").to_pylist()
+    stored = training_episodes(mixed / "run")
     for field in ("calls", "reward", "task", "harness"):
         assert [row[field] for row in rows] == [episode[field] for episode in stored]
     assert len({row["id"] for row in rows}) == 24 and len({(row["step"], row["group"]) for row in rows}) == 4

@@ -61,7 +61,8 @@ def versions(batch):
 def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
     start, server, tmp_path, monkeypatch
 ):
-    run_group, run = RolloutLoop._run_group, tmp_path / "run"
+    run_group = RolloutLoop._run_group
+    run = tmp_path / "run"
 
     class Slow(Collector):
         async def collect(self, groups, journal):
@@ -131,7 +132,9 @@ def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finish
 
 @pytest.mark.slow
 def test_a_stop_between_two_batches_loses_no_finished_group(start, server, tmp_path, monkeypatch):
-    run, write, settings = tmp_path / "run", FolderStore.write, (server, "rounds=1", "train.steps=2")
+    run = tmp_path / "run"
+    write = FolderStore.write
+    settings = (server, "rounds=1", "train.steps=2")
 
     def full(store, key, data):
         if key.endswith("batch-0002.json"):

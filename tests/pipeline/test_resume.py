@@ -54,7 +54,8 @@ def test_ctrl_c_then_the_same_command_ends_as_if_never_stopped(finished, lorimer
     ],
 )
 def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_path, monkeypatch, stop_at):
-    run, write = tmp_path / "run", FolderStore.write
+    run = tmp_path / "run"
+    write = FolderStore.write
 
     def interrupted(store, key, data):
         if key == stop_at:
@@ -121,7 +122,9 @@ def test_a_stage_fails_with_its_peers_reason_less_any_secret(peers, monkeypatch)
 
 
 def test_a_stage_retries_by_itself_but_not_bad_input(finished, lorimer, tmp_path, monkeypatch):
-    run, write, faults = shutil.copytree(finished[0], tmp_path / "run"), FolderStore.write, []
+    run = shutil.copytree(finished[0], tmp_path / "run")
+    write = FolderStore.write
+    faults = []
 
     def failing(store, key, data):
         if key.endswith("plan.json") and faults:
@@ -143,7 +146,8 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
     file["config"]["cluster"]["workers"], file["config"]["train"]["steps"] = 2, 1
     del file["checksum"]
     (folder / "run.json").write_text(json.dumps(file))
-    run, asked = Run(FolderStore(str(folder))), []
+    run = Run(FolderStore(str(folder)))
+    asked = []
     groups = Run(FolderStore(str(finished[0]))).load("round-1/rollout/batch-0001.json", Batch).groups
 
     async def play(collector, asked_for, journal):

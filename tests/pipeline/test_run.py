@@ -129,7 +129,8 @@ def test_eval_scores_a_trained_model(finished, lorimer, tiny_config):
 
 
 def test_any_checkpoint_is_scored_on_the_runs_own_tasks_and_compared(finished, lorimer, tmp_path):
-    run, exam = finished[0], ("--tasks", finished[0], "--harness", "S0T0O0C0W0", "--attempts", 6)
+    run = finished[0]
+    exam = ("--tasks", finished[0], "--harness", "S0T0O0C0W0", "--attempts", 6)
     for name in ("base", "round-1"):
         result = lorimer("eval", "--model", f"{run}@{name}", *exam, "--json", "--out", tmp_path / name)
         (row,) = result.json()["evaluations"]

@@ -82,10 +82,8 @@ def test_a_task_meets_its_anchors_nearest_neighbours_on_successive_steps(seed, k
 
 @given(st.integers(0, 99), st.sampled_from([0, 0.25, 0.5, 0.9]))
 def test_every_harness_is_an_anchor_in_turn_whatever_the_needs(seed, share):
-    schedule, needs = (
-        HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", share, seed),
-        dict.fromkeys(TRAIN_HARNESSES, 0),
-    )
+    schedule = HarnessSchedule(TRAIN_HARNESSES, 2, "nearest", share, seed)
+    needs = dict.fromkeys(TRAIN_HARNESSES, 0)
     draws = round(2 * 18 / (1 - share))
     anchors = Counter(schedule.draw_harnesses(draw, needs | {"S0T0O0C0W0": 1})[0] for draw in range(draws))
     assert anchors == dict.fromkeys(TRAIN_HARNESSES, 2) | {"S0T0O0C0W0": draws - 34}
@@ -126,10 +124,8 @@ def test_adaptive_sampling_moves_groups_to_where_rewards_still_differ(tmp_path):
     """T0 is mastered and T1 is hopeless, so only T2 teaches."""
 
     def share_of_t2(adaptive):
-        harness, train = (
-            {"adaptive_share": adaptive, "per_task": 1},
-            {"steps": 9, "tasks_per_step": 12, "group_size": 4},
-        )
+        harness = {"adaptive_share": adaptive, "per_task": 1}
+        train = {"steps": 9, "tasks_per_step": 12, "group_size": 4}
         run = opened(tmp_path / str(adaptive), harness=harness, train=train)
         last = played_rounds(run, lambda one: [1, 0, one.seed % 2][parse_levels(one.harness)["T"]])[-1]
         used = [group[0].harness for batch in last for group in batch]

@@ -41,7 +41,8 @@ def test_no_other_cuts_of_the_sorted_chains_cost_less(sequences, most):
         return sum(nodes_in(own) * STRETCH + _PASS_COST for own in passes)
 
     (hand,) = assign_passes(chains_from([np.repeat(one, STRETCH) for one in sequences]), most * STRETCH, 1)
-    ordered, count = sorted(sequences), len(sequences)
+    ordered = sorted(sequences)
+    count = len(sequences)
     ways = [
         [ordered[start:stop] for start, stop in pairwise([0, *cuts, count])]
         for size in range(count)

@@ -23,9 +23,13 @@ def prefixes(sequence):
 
 @given(st.lists(st.tuples(SEQUENCES, st.none() | st.integers(0, 3), st.none() | st.integers(0, 2))))
 def test_each_live_prefix_has_one_node_of_its_own_and_freed_nodes_are_used_again(steps):
-    tree, nodes, paths, most = TokenTree(), {}, [], 0
+    tree = TokenTree()
+    nodes = {}
+    paths = []
+    most = 0
     for sequence, limit, kept in steps:
-        known, path = sum(prefix in nodes for prefix in prefixes(sequence)), []
+        known = sum(prefix in nodes for prefix in prefixes(sequence))
+        path = []
         assert tree.grow(path, sequence, limit) == len(path) - known == len(sequence[known:][:limit])
         for prefix, node in zip(prefixes(sequence), path, strict=False):
             assert nodes.setdefault(prefix, node) == node
@@ -40,9 +44,12 @@ def test_each_live_prefix_has_one_node_of_its_own_and_freed_nodes_are_used_again
 
 @given(st.lists(TURNS, min_size=1, max_size=8))
 def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it_was_sampled_in(turns):
-    template, tokenizer = gateway().template, gateway().engine.tokenizer
+    template = gateway().template
+    tokenizer = gateway().engine.tokenizer
     engine = ScriptedEngine(tokenizer, [f"touch done {at}" for at in range(len(turns))])
-    recording, histories, seen = replace(gateway(), engine=engine).open_episode(0), [[]], []
+    recording = replace(gateway(), engine=engine).open_episode(0)
+    histories = [[]]
+    seen = []
 
     async def play():
         for earlier, words, rewrites in turns:
@@ -70,7 +77,8 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
     st.lists(st.sampled_from(["ch d", "o", "é", "数\n", "\n\n", "touch done", "never"]), max_size=3),
 )
 def test_a_stop_keeps_the_fewest_tokens_that_complete_it(said, stops):
-    template, tokenizer = gateway().template, gateway().engine.tokenizer
+    template = gateway().template
+    tokenizer = gateway().engine.tokenizer
     tokens = [*tokenizer.encode(said), tokenizer.eos_token_id]
     completion = cut_at_stop(Generation(tokens, [-1.0] * len(tokens)), stops, template)
     kept = completion.generation

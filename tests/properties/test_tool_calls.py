@@ -51,7 +51,8 @@ def test_arguments_of_any_type_survive_being_written_and_read(tool_format, calls
 @in_each_format
 @given(data=st.data(), schema=st.dictionaries(st.sampled_from(["properties", "required"]), VALUES))
 def test_any_reply_is_words_and_calls_that_can_be_sent_on(tool_format, data, schema):
-    written, tools = tool_format.write(CALL, TOOLS), [Tool("run", "", make_text_schema("command") | schema)]
+    written = tool_format.write(CALL, TOOLS)
+    tools = [Tool("run", "", make_text_schema("command") | schema)]
     text = data.draw(near([written, f"{written}\nAnd:\n{written}"], *WORDS))
     whole, first = (ReplyFormat(tool_format).read(text, tools, most) for most in (None, 1))
     assert first.calls == whole.calls[:1] and whole.written == text

@@ -47,7 +47,8 @@ def report(run):
 @contextmanager
 def opened(browser, tmp_path, report, width=1100, is_framed=False):
     """Whatever is done with it, nothing may be logged or fetched."""
-    page, complaints = browser.new_page(viewport={"width": width, "height": 800}), []
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    complaints = []
     (file := tmp_path / "report.html").write_text(report)
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(str(error)))
@@ -78,7 +79,10 @@ def test_it_opens_with_the_answer_for_seen_unseen_and_black_box_harnesses(browse
         expect(page.locator(".lead")).to_contain_text(
             "got better under seen harnesses, unseen harnesses and claude-code"
         )
-        before, *_, after = (batch_scores.for_harnesses(["claude-code"]).episodes for batch_scores in run.load_held_out_scores().values())
+        before, *_, after = (
+            batch_scores.for_harnesses(["claude-code"]).episodes
+            for batch_scores in run.load_held_out_scores().values()
+        )
         rates = [f"{sum(one.passed for one in own) / len(own):.0%}" for own in (before, after)]
         card = page.locator(".card").last
         expect(card).to_be_in_viewport(ratio=1)
@@ -131,7 +135,11 @@ def test_a_cell_of_the_heat_map_shows_its_rate_and_leads_to_its_episodes(browser
         page.locator("#heat").get_by_label("task").fill("held-17")
         cell = page.locator("#heat tbody tr").last.locator("td").last
         before, *_, after = (
-            [one for one in batch_scores.for_harnesses(["claude-code"]).episodes if one.task.startswith("held-17")]
+            [
+                one
+                for one in batch_scores.for_harnesses(["claude-code"]).episodes
+                if one.task.startswith("held-17")
+            ]
             for batch_scores in run.load_held_out_scores().values()
         )
         passed = sum(one.passed for one in after)

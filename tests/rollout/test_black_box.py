@@ -31,7 +31,8 @@ def test_a_recipe_file_alone_adds_a_harness_and_the_task_stays_text(tmp_path):
 def test_the_sandbox_reaches_its_own_episode_and_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "hunter2")
     with socket.create_server(("127.0.0.1", 0)) as outside:
-        host_server, admin_route = ("127.0.0.1", outside.getsockname()[1]), "sys.argv[1] + '/episodes', b''"
+        host_server = ("127.0.0.1", outside.getsockname()[1])
+        admin_route = "sys.argv[1] + '/episodes', b''"
         probes = [
             f'python3 -c "import socket; socket.create_connection({host_server})"',
             f'python3 -c "import sys, urllib.request as r; r.urlopen({admin_route})" $GATEWAY_URL',

@@ -14,8 +14,10 @@ from support.servers import free_ports, process
 
 @pytest.mark.long
 def test_the_card_has_its_scores_and_a_command_that_serves_it(lorimer, finished, monkeypatch):
-    card, (port,) = read_card(model := finished[0] / "model"), free_ports(1)
-    page, last = (model / "README.md").read_text(), card.scores[-1]
+    card = read_card(model := finished[0] / "model")
+    (port,) = free_ports(1)
+    page = (model / "README.md").read_text()
+    last = card.scores[-1]
     assert card.serving.command in page and "chat_template.jinja" in page and "Create the file" not in page
     assert f"`{last.harness}` | `lorimer " in page and f"| {last.passed}/{last.episodes} |" in page
     assert (model / "chat_template.jinja").read_text() == tiny_tokenizer().chat_template

@@ -40,7 +40,8 @@ HARD = 1
 
 @pytest.fixture(scope="module")
 def weeks(lorimer, tiny_model, tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("weeks"), ScriptedModel(solves)
+    folder = tmp_path_factory.mktemp("weeks")
+    model = ScriptedModel(solves)
     (folder / "weekly.toml").write_text(CONFIG.format(model=tiny_model))
     with (
         mlflow_server(tmp_path_factory.mktemp("mlflow")) as uri,
@@ -50,7 +51,8 @@ def weeks(lorimer, tiny_model, tmp_path_factory):
     ):
         patch.setenv("MLFLOW_TRACKING_URI", uri)
         patch.setenv("LORIMER_WEBHOOK", hook)
-        client, said = MlflowClient(uri, uri), {}
+        client = MlflowClient(uri, uri)
+        said = {}
 
         def fire(name, *settings, code=0):
             words = [f"--set={one}" for one in (f"engine.url={url}", *settings)]
@@ -134,7 +136,8 @@ def test_a_regression_is_set_aside_after_the_champion_is_scored_again(weeks, reg
 
 
 def test_tasks_come_and_go_and_none_that_is_held_out_is_trained_on(weeks, gain, noise, regression):
-    split, before = noise.load_split(), gain.load_split()
+    split = noise.load_split()
+    before = gain.load_split()
     assert (set(split.added), set(split.withdrawn)) == ({f"t{at}" for at in range(16, 22)}, weeks.withdrawn)
     assert "3 unverified, 6 added, 2 withdrawn, 15 had passed the gate before" in weeks.said["noise"]
     assert [(one.name, one.problems) for one in split.skipped] == [

@@ -81,7 +81,8 @@ def cutting_proxy(port, cuts):
 
 def test_transfers_that_are_cut_are_made_again(s3, minio, monkeypatch):
     monkeypatch.setattr("lorimer.store.bucket._PART_BYTES", 5 << 20)
-    data, cuts = bytes(range(256)) * 50_000, []
+    data = bytes(range(256)) * 50_000
+    cuts = []
     with cutting_proxy(minio.ports[0], cuts) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         store = open_store(s3)
@@ -94,7 +95,8 @@ def test_transfers_that_are_cut_are_made_again(s3, minio, monkeypatch):
 
 
 def test_a_folder_whose_upload_stopped_does_not_exist(s3, monkeypatch):
-    store, put_file = open_store(s3), Bucket.put_file
+    store = open_store(s3)
+    put_file = Bucket.put_file
 
     def stopping(bucket, key, path):
         put_file(bucket, key, path)

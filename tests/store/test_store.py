@@ -46,7 +46,8 @@ def test_a_key_is_not_mistaken_for_a_longer_one(store):
 
 
 def test_of_writers_of_one_key_one_wins_whole(tmp_path):
-    store, texts = open_store(str(tmp_path)), [bytes([at]) * 1000 * at for at in range(100)]
+    store = open_store(str(tmp_path))
+    texts = [bytes([at]) * 1000 * at for at in range(100)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda text: store.write("key", text), texts))
     assert store.read("key") in texts and [path.name for path in tmp_path.iterdir()] == ["key"]

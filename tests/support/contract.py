@@ -20,10 +20,8 @@ class SandboxContract(RewardContract, HarborContract):
 
         def play(*commands, files=None, timeout=20, **limits):
             async def go():
-                task, kind = (
-                    load_task(make_task(tmp_path / "task", files)),
-                    sandboxes(SandboxConfig(**limits)),
-                )
+                task = load_task(make_task(tmp_path / "task", files))
+                kind = sandboxes(SandboxConfig(**limits))
                 async with kind.running(), kind.open(task) as sandbox:
                     return *[await sandbox.run(one, timeout) for one in commands], await sandbox.verify()
 
@@ -56,7 +54,8 @@ class SandboxContract(RewardContract, HarborContract):
 
     def test_each_step_has_its_own_files_setup_and_tests(self, sandboxes, tmp_path):
         async def solve():
-            task, kind = load_task(make_task(tmp_path, steps_task())), sandboxes(SandboxConfig())
+            task = load_task(make_task(tmp_path, steps_task()))
+            kind = sandboxes(SandboxConfig())
             async with kind.running():
                 return await VerifierReward(kind).grade(task, lambda own, step: own.run_oracle())
 

@@ -77,7 +77,8 @@ class Kubeflow:
     def __init__(self, text, launch):
         self.spec, platform = yaml.safe_load_all(text)
         self.settings = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
-        self.launch, self.shown = launch, {}
+        self.launch = launch
+        self.shown = {}
 
     def run(self, **values):
         check_kubeflow_parameters(self.spec, values)
@@ -90,7 +91,8 @@ class Kubeflow:
         values = {
             name: one["defaultValue"] for name, one in declared.items() if "defaultValue" in one
         } | values
-        tasks, done = component["dag"]["tasks"], {}
+        tasks = component["dag"]["tasks"]
+        done = {}
         needs = {name: task.get("dependentTasks", []) for name, task in tasks.items()}
         _walk(needs, lambda name: self._task(tasks[name], values, done), done)
 
@@ -109,7 +111,8 @@ class Kubeflow:
         component = self.spec["components"][task["componentRef"]["name"]]
         if not (loop := task.get("parameterIterator")):
             return self._component(component, values)
-        items, failures = values[loop["items"]["inputParameter"]], []
+        items = values[loop["items"]["inputParameter"]]
+        failures = []
 
         def iteration(item):
             try:
@@ -123,11 +126,10 @@ class Kubeflow:
             raise failures[0]
 
     def _container(self, component, values):
-        label, outputs = component["executorLabel"], component.get("outputDefinitions", {})
-        container, settings = (
-            self.spec["deploymentSpec"]["executors"][label]["container"],
-            self.settings[label],
-        )
+        label = component["executorLabel"]
+        outputs = component.get("outputDefinitions", {})
+        container = self.spec["deploymentSpec"]["executors"][label]["container"]
+        settings = self.settings[label]
         _covers(
             settings,
             "configMapAsVolume",
@@ -161,7 +163,8 @@ class Kubeflow:
         resources = {
             "requests": {"cpu": wanted["resourceCpuRequest"], "memory": wanted["resourceMemoryRequest"]}
         }
-        volumes, mounts = [], []
+        volumes = []
+        mounts = []
         for key, kind, source, field_name in (
             ("secretAsVolume", "secret", "secretName", "secretName"),
             ("configMapAsVolume", "configMap", "configMapName", "name"),
@@ -227,7 +230,8 @@ class Argo:
             self.spec, "entrypoint", "serviceAccountName", "artifactRepositoryRef", "arguments", "templates"
         )
         self.templates = {template["name"]: template for template in self.spec["templates"]}
-        self.launch, self.shown = launch, {}
+        self.launch = launch
+        self.shown = {}
 
     def run(self, **values):
         given = {one["name"]: one["value"] for one in self.spec["arguments"]["parameters"]}
@@ -249,7 +253,8 @@ class Argo:
         if "container" in template:
             return self._container(self._filled(template, scope))
         _covers(template, "name", "inputs", "dag", "parallelism", "failFast")
-        tasks, done = {task["name"]: task for task in template["dag"]["tasks"]}, {}
+        tasks = {task["name"]: task for task in template["dag"]["tasks"]}
+        done = {}
         needs = {name: task.get("dependencies", []) for name, task in tasks.items()}
         _walk(needs, lambda name: self._task(tasks[name], template, scope, done), done)
 
@@ -287,7 +292,9 @@ class Argo:
             "podSpecPatch",
             *of_the_pod,
         )
-        spec, outputs, name = template["container"], template.get("outputs", {}), template["name"]
+        spec = template["container"]
+        outputs = template.get("outputs", {})
+        name = template["name"]
         parameters = {one["name"]: one["valueFrom"]["path"] for one in outputs.get("parameters", [])}
         pages = {one["name"]: one["path"] for one in outputs.get("artifacts", [])}
         pod = {"serviceAccountName": self.spec["serviceAccountName"]}

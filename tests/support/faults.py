@@ -37,7 +37,8 @@ def _stage(words, variables):
     os.setsid()
     os.environ.update(variables)
     tempfile.tempdir = variables["TMPDIR"]
-    lorimer.store.lease._RENEW_SECONDS, lorimer.store.lease._EXPIRY_SECONDS = 0.5, 3
+    lorimer.store.lease._RENEW_SECONDS = 0.5
+    lorimer.store.lease._EXPIRY_SECONDS = 3
     lorimer.pipeline.recovery.retries._RETRY_SECONDS = 2
     lorimer.rollout.collect._BACKOFF = tenacity.wait_exponential(multiplier=0.5, exp_base=4)
     sys.exit(main(words))
@@ -47,7 +48,8 @@ class Proxy:
     """Counts uploads on their way to the store, and can cut some half-way."""
 
     def __init__(self, port):
-        self._port, self._door = port, socket.create_server(("127.0.0.1", 0))
+        self._port = port
+        self._door = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._door.getsockname()[1]}"
         self.uploads = self.to_cut = self.cut = 0
         threading.Thread(target=self._accept, daemon=True).start()
@@ -73,11 +75,13 @@ class Proxy:
             while data := source.recv(1 << 16):
                 if _UPLOAD.match(data):
                     self.uploads += 1
-                    head, size = data.find(b"\r\n\r\n") + 4, re.search(rb"(?i)content-length: (\d+)", data)
+                    head = data.find(b"\r\n\r\n") + 4
+                    size = re.search(rb"(?i)content-length: (\d+)", data)
                     left = head + int(size[1]) // 2 if self.to_cut > 0 and size and int(size[1]) > 1 else None
                 if left is not None and (left := left - len(data)) < 0:
                     target.sendall(data[:left])
-                    self.to_cut, self.cut = self.to_cut - 1, self.cut + 1
+                    self.to_cut = self.to_cut - 1
+                    self.cut = self.cut + 1
                     break
                 target.sendall(data)
         for one in (source, target):
@@ -90,10 +94,15 @@ class World(ExitStack):
 
     def __init__(self, folder, model, seed):
         super().__init__()
-        self._folder, self._model, self.rng = folder, model, random.Random(seed)
+        self._folder = folder
+        self._model = model
+        self.rng = random.Random(seed)
         self.kinds = ["kill", "restart_store", "restart_mlflow", "restart_engine", "cut_uploads"]
-        self.running, self.killed, self.doomed = {}, Counter(), set()
-        self._services, self._ports = {}, dict(zip(("mlflow", "engine"), free_ports(2), strict=True))
+        self.running = {}
+        self.killed = Counter()
+        self.doomed = set()
+        self._services = {}
+        self._ports = dict(zip(("mlflow", "engine"), free_ports(2), strict=True))
 
     def __enter__(self):
         super().__enter__()
@@ -107,7 +116,8 @@ class World(ExitStack):
             self.kinds.append("fill_disk")
         self.store = self.enter_context(S3Server("minio", self._folder / "minio"))
         self.callback((proxy := Proxy(self.store.ports[0])).close)
-        self.proxy, self.engine_url = proxy, f"http://127.0.0.1:{self._ports['engine']}"
+        self.proxy = proxy
+        self.engine_url = f"http://127.0.0.1:{self._ports['engine']}"
         self.variables = {
             "AWS_ENDPOINT_URL": proxy.url,
             "AWS_ACCESS_KEY_ID": KEY_ID,
@@ -165,7 +175,9 @@ class World(ExitStack):
         )
 
     def cut_uploads(self):
-        before, self.proxy.to_cut, deadline = self.proxy.cut, self.rng.randint(1, 4), time.monotonic() + 20
+        before = self.proxy.cut
+        self.proxy.to_cut = self.rng.randint(1, 4)
+        deadline = time.monotonic() + 20
         while self.proxy.to_cut > 0 and self.running and time.monotonic() < deadline:
             time.sleep(0.05)
         self.proxy.to_cut = 0

@@ -18,7 +18,8 @@ ADMIN = {"authorization": "Bearer admin"}
 
 @contextmanager
 def serving(application):
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=0.1)
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(application, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
     thread = threading.Thread(target=loop.run_forever)

@@ -13,7 +13,9 @@ from lorimer.tasks.harbor.reader import load_task
 from support.tasks import PASS_IF, make_task, steps_task
 
 # The proxy is in this process, whose loopback no sandbox shares.
-FIRST_HOST, SECOND_HOST, THIRD_HOST = "127.0.0.2", "127.0.0.3", "127.0.0.4"
+FIRST_HOST = "127.0.0.2"
+SECOND_HOST = "127.0.0.3"
+THIRD_HOST = "127.0.0.4"
 SEPARATE = '[verifier]\nenvironment_mode = "separate"\n'
 OWN_IMAGE = "FROM debian:bookworm\nENV WHO=judge\nWORKDIR /app\nCOPY stale /app/out/\nCOPY . /tests/\n"
 # It prints the status of a plain request to each host, and then of a tunnel to each.

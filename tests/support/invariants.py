@@ -15,8 +15,11 @@ class Witness:
     """Looks at a run in S3 from time to time, and remembers what it had then."""
 
     def __init__(self, store):
-        self._store, self._read = store, set()
-        self.tasks, self.episodes, self.checkpoints = set(), set(), []
+        self._store = store
+        self._read = set()
+        self.tasks = set()
+        self.episodes = set()
+        self.checkpoints = []
 
     def look(self):
         keys = [
@@ -51,7 +54,9 @@ class Witness:
         kept = [_identity(one) for key in keys for one in run.load(key, Batch).episodes]
         assert set(kept) == self.episodes and len(set(kept)) == len(kept)
         assert self.checkpoints == sorted(self.checkpoints) and self.tasks <= set(run.store.names("tasks"))
-        assert all(run.task(entry) for entry in (*run.load_split().held_out, *run.load_candidates(run.graph.rounds)))
+        assert all(
+            run.task(entry) for entry in (*run.load_split().held_out, *run.load_candidates(run.graph.rounds))
+        )
 
 
 def _identity(episode):

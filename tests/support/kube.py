@@ -108,7 +108,9 @@ class PodLauncher:
     """Runs an engine's containers as pods that a Workflow owns, with the labels that the engines add."""
 
     def __init__(self, namespace, labels=None):
-        self.namespace, self.logs, self.specs = namespace, {}, []
+        self.namespace = namespace
+        self.logs = {}
+        self.specs = []
         self.name = f"run-{uuid.uuid4().hex[:6]}"
         self._labels = {"workflows.argoproj.io/workflow": self.name, **(labels or {})}
         owner = {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow"}

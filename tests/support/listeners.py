@@ -46,7 +46,8 @@ def listening(answer, host="127.0.0.1"):
 
 @contextmanager
 def webhook(host="127.0.0.1", statuses=()):
-    heard, statuses = [], list(statuses)
+    heard = []
+    statuses = list(statuses)
 
     def answer(request, body):
         heard.append(json.loads(body))
@@ -108,13 +109,18 @@ class ScriptedModel:
     """A server. `solves` takes the weights' location and the prompt. In training, every other try passes."""
 
     def __init__(self, solves):
-        self._solves, self._tokenizer, self._lock = solves, tiny_tokenizer(), threading.Lock()
-        self._weights, self.trained_on = {}, []
+        self._solves = solves
+        self._tokenizer = tiny_tokenizer()
+        self._lock = threading.Lock()
+        self._weights = {}
+        self.trained_on = []
 
     def __call__(self, request, body):
-        asked, headers = json.loads(body or "{}"), {}
+        asked = json.loads(body or "{}")
+        headers = {}
         if request.path == "/weights":
-            self._weights, answer = asked, {}
+            self._weights = asked
+            answer = {}
         elif request.path == "/v1/models":
             answer = {"data": [{"id": "scripted"}]}
         elif request.path == "/v1/completions":
@@ -129,7 +135,8 @@ class ScriptedModel:
         return 200, headers, json.dumps(answer).encode()
 
     def _reply(self, prompt):
-        tool, is_first = re.search(r"per line:\n(\w+)\(", prompt), "touch done" not in prompt
+        tool = re.search(r"per line:\n(\w+)\(", prompt)
+        is_first = "touch done" not in prompt
         if self._weights["version"] is None:
             solves = self._solves(self._weights["model"], prompt)
         else:

@@ -36,7 +36,8 @@ def use(name, amount=0, path="total.txt"):
 
 
 def answer(asked):
-    method, parameters = asked.get("method"), asked.get("params", {})
+    method = asked.get("method")
+    parameters = asked.get("params", {})
     if "id" not in asked:
         return None
     if method == "initialize":

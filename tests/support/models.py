@@ -80,8 +80,13 @@ class ScriptedEngine:
     """
 
     def __init__(self, tokenizer, replies, logprob=-0.5):
-        self.prompts, self.completions, self.samplings, self.gate = [], [], [], None
-        self.tokenizer, self.logprob, self._replies = tokenizer, logprob, replies
+        self.prompts = []
+        self.completions = []
+        self.samplings = []
+        self.gate = None
+        self.tokenizer = tokenizer
+        self.logprob = logprob
+        self._replies = replies
 
     def text(self, call):
         return self.tokenizer.decode(self.prompts[call])

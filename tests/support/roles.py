@@ -34,7 +34,8 @@ volumes = [{ path = "/notes/build", config_map = "notes" }]
 
 
 def assert_is_dressed(pod, role, is_kubeflows=False):
-    spec, labels = pod["spec"], pod["metadata"]["labels"]
+    spec = pod["spec"]
+    labels = pod["metadata"]["labels"]
     container = spec["containers"][0]
     assert {
         "key": "example.com/batch",

@@ -16,7 +16,8 @@ from minio import Minio
 
 from lorimer.harness.recipes.install import Install, ensure_installed
 
-KEY_ID, SECRET = "test-key-id", "test-secret-4f9c1d"
+KEY_ID = "test-key-id"
+SECRET = "test-secret-4f9c1d"
 _PACKAGES = {"minio": "minio-server=2025.01", "old-minio": "minio-server=2023.08", "seaweedfs": "seaweedfs=4"}
 
 
@@ -82,7 +83,9 @@ class S3Server:
     """With one bucket, `runs`."""
 
     def __init__(self, kind, folder, tls=False):
-        self.kind, self.folder, self.ports = kind, folder, free_ports(8)
+        self.kind = kind
+        self.folder = folder
+        self.ports = free_ports(8)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.ports[0]}"
         self.certificate = folder / "certs/public.crt"
         self.certificate.parent.mkdir()
@@ -94,7 +97,8 @@ class S3Server:
         http = urllib3.PoolManager(
             ca_certs=self.certificate if self.certificate.exists() else None, timeout=10
         )
-        secure, address = self.url.startswith("https"), self.url.partition("//")[2]
+        secure = self.url.startswith("https")
+        address = self.url.partition("//")[2]
         self.client = Minio(address, KEY_ID, SECRET, secure=secure, http_client=http)
         eventually(lambda: self.client.bucket_exists("runs") or self.client.make_bucket("runs"))
         return self
@@ -103,7 +107,8 @@ class S3Server:
         self.stop()
 
     def start(self):
-        programs, ports = ensure_installed(Install(conda=[_PACKAGES[self.kind]])) / "bin", self.ports
+        programs = ensure_installed(Install(conda=[_PACKAGES[self.kind]])) / "bin"
+        ports = self.ports
         if self.kind == "seaweedfs":
             names = [
                 f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")

@@ -87,16 +87,19 @@ def retrain(run, model):
 
 def made_up_batch(folder=None, rewards=REWARDS, seed=0, temperature=1.0):
     """Episodes of several calls, some of which branch, with the logprobs that the untouched model gives."""
-    rng, model = random.Random(seed), folder and AutoModelForCausalLM.from_pretrained(folder)
+    rng = random.Random(seed)
+    model = folder and AutoModelForCausalLM.from_pretrained(folder)
 
     def tokens(most):
         return rng.choices(range(2, 6), k=rng.randint(1, most))  # so few that episodes often start alike
 
     def episode(prompt, reward):
-        calls, ends = [], []
+        calls = []
+        ends = []
         for at in range(rng.randint(1, 4)):
             parent = rng.choice([at - 1, at - 1, 0, None]) if at else None
-            added, said = prompt + tokens(2) if parent is None else tokens(8), tokens(5)
+            added = prompt + tokens(2) if parent is None else tokens(8)
+            said = tokens(5)
             ends.append(([] if parent is None else ends[parent]) + added + said)
             logprobs = (
                 plain_logprobs(model, ends[-1][: -len(said)], said, temperature).tolist() if model else []
@@ -156,7 +159,8 @@ def textbook_gradient(folder, batch):
 
 def gradients_seen(trainer):
     """A list that gets what the optimizer is handed at each step."""
-    seen, model = [], trainer.policy.model
+    seen = []
+    model = trainer.policy.model
     trainer.optimizer.register_step_pre_hook(
         lambda *_: seen.append([one.grad.clone() for one in model.parameters() if one.grad is not None])
     )

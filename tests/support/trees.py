@@ -12,7 +12,8 @@ def visible(ends):
 
 
 def random_tree(seed, longest):
-    rng, sequences = np.random.default_rng(seed), [[1]]
+    rng = np.random.default_rng(seed)
+    sequences = [[1]]
     for _ in range(12):
         earlier = sequences[rng.integers(len(sequences))]
         sequences.append(

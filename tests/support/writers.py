@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support.tasks import PASS_IF
 
-TOKENS_IN, TOKENS_OUT = 1000, 200
+TOKENS_IN = 1000
+TOKENS_OUT = 200
 
 
 def reply(files=None, word="plum"):
@@ -73,7 +74,10 @@ def endpoint(script, tls=None):
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/v1"
-        server.script, server.requests, server.times, server.lock = script, [], [], threading.Lock()
+        server.script = script
+        server.requests = []
+        server.times = []
+        server.lock = threading.Lock()
         server.flags = [f"--set=writer.url={server.url}", "--set=writer.model=big"]
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

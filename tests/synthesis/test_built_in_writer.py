@@ -26,7 +26,9 @@ def seed_task(folder, depth, breadth):
     ],
 )
 def test_each_action_moves_its_own_setting(lorimer, tmp_path, change, direction, depth, breadth, new_skills):
-    seed, action, writer = seed_task(tmp_path / "seed", 1, 1), Action(change, direction), BuiltInWriter()
+    seed = seed_task(tmp_path / "seed", 1, 1)
+    action = Action(change, direction)
+    writer = BuiltInWriter()
     lorimer(
         "tasks",
         "rewrite",

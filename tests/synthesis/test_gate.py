@@ -102,7 +102,8 @@ def test_the_end_of_a_failing_oracles_test_output_is_shown(lorimer, tmp_path):
 
 
 def test_an_oracle_that_passes_only_once_is_flaky(tmp_path, monkeypatch):
-    solve, runs = BubblewrapEnvironment.run_oracle, iter([True, False])
+    solve = BubblewrapEnvironment.run_oracle
+    runs = iter([True, False])
     monkeypatch.setattr(
         BubblewrapEnvironment, "run_oracle", lambda self: solve(self) if next(runs) else self.run(":", 9)
     )

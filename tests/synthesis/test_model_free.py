@@ -108,11 +108,9 @@ def test_the_program_that_applies_a_patch_is_no_hint(tmp_path):
 
 def test_hints_distractors_and_other_names(rewrite, tmp_path):
     seed = make_task(tmp_path / "tally", TALLY)
-    (hinted,), (cluttered,), (renamed,) = (
-        rewrite(seed, "reduce", "in_breadth"),
-        rewrite(seed, "increase"),
-        rewrite(seed, "diversify"),
-    )
+    (hinted,) = rewrite(seed, "reduce", "in_breadth")
+    (cluttered,) = rewrite(seed, "increase")
+    (renamed,) = rewrite(seed, "diversify")
     assert hinted.instruction.endswith("it can be done with sort, head.")
     assert len(after(cluttered, "ls")[0].split()) > 3 and build_of(cluttered) == build_of(load_task(seed))
     assert "words.txt" not in renamed.instruction and after(renamed, "ls")[0].strip() in renamed.instruction

@@ -168,7 +168,8 @@ def test_the_token_budget_holds_with_calls_side_by_side(rewrite):
     ],
 )
 def test_calls_keep_to_their_limits(tmp_path, limits, most_at_once, least_seconds):
-    starts, under_way = [], [0]
+    starts = []
+    under_way = [0]
 
     async def ask(request):
         starts.append(asyncio.get_running_loop().time())

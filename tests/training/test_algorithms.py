@@ -83,7 +83,8 @@ def test_importance_weights(kind, expected):
 
 
 def test_generalised_advantages():
-    values, (gamma, lam) = [0.2, 0.5, 0.1], (0.9, 0.8)
+    values = [0.2, 0.5, 0.1]
+    (gamma, lam) = (0.9, 0.8)
     errors = [gamma * 0.5 - 0.2, gamma * 0.1 - 0.5, 1 - 0.1]
     expected = [sum((gamma * lam) ** gap * one for gap, one in enumerate(errors[at:])) for at in range(3)]
     ppo = PPO(TrainConfig(discount=gamma, gae_lambda=lam))
@@ -119,11 +120,15 @@ def test_stale_tokens_are_weighted_and_those_too_stale_are_left_out(policy, plai
 def test_the_kl_term_and_the_entropy(policy, plain, batch, tmp_path):
     other = save_tiny_model(tmp_path, seed=1)
     update, (gradient,) = step(policy, batch, reference=Policy(other), kl=0.05, skip_flat=False)
-    reference, loss, total = AutoModelForCausalLM.from_pretrained(other), 0, 0
+    reference = AutoModelForCausalLM.from_pretrained(other)
+    loss = 0
+    total = 0
     for episode, advantage in scored(batch):
-        ours, theirs = torch.cat(replies(plain, episode)), torch.cat(replies(reference, episode)).detach()
+        ours = torch.cat(replies(plain, episode))
+        theirs = torch.cat(replies(reference, episode)).detach()
         kl = ((theirs - ours).exp() - (theirs - ours) - 1).sum()
-        loss, total = loss + 0.05 * kl - advantage * ours.sum(), total + kl.item()
+        loss = loss + 0.05 * kl - advantage * ours.sum()
+        total = total + kl.item()
     assert_same(gradient, gradient_of(plain, loss / sampled_tokens(batch)))
     entropies = [
         torch.distributions.Categorical(logits=logits[0, len(prompt) - 1 : -1]).entropy()
@@ -146,15 +151,18 @@ def test_under_an_adapter_the_reference_is_the_model_without_it(policy, batch):
 def test_a_second_minibatch_is_clipped_against_the_weights_before_the_first(
     policy, plain, tiny_model, algorithm
 ):
-    batch, after_first = made_up_batch(tiny_model, [[1, 0, 0], [0, 1, 1, 0, 0.5, 1]]), {}
+    batch = made_up_batch(tiny_model, [[1, 0, 0], [0, 1, 1, 0, 0.5, 1]])
+    after_first = {}
     settings = {"algorithm": algorithm, "minibatches": 2, "clip_low": 0.05, "clip_high": 0.1}
     trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, micro_batch_tokens=80, **settings))
     trainer.optimizer.register_step_pre_hook(
         lambda *_: after_first.update({name: one.clone() for name, one in policy.model.state_dict().items()})
     )
-    seen, update = gradients_seen(trainer), trainer.train_on_batch(batch, 1.0)
+    seen = gradients_seen(trainer)
+    update = trainer.train_on_batch(batch, 1.0)
     plain.load_state_dict(after_first)
-    second, loss = Batch(groups=batch.groups[1:]), 0
+    second = Batch(groups=batch.groups[1:])
+    loss = 0
     for episode, advantage in scored(second):
         length = sum(len(call.logprobs) for call in episode.calls)
         for reply, call in zip(replies(plain, episode), episode.calls, strict=True):
@@ -185,7 +193,8 @@ def test_ppo_needs_no_groups_and_its_value_head_learns_the_returns(policy, plain
     batch = made_up_batch(tiny_model, [[1], [0], [1], [1]])
     settings = {"algorithm": "ppo", "group_size": 1, "value_learning_rate": 1e-2, "learning_rate": 1e-7}
     trainer = Trainer(policy, TrainConfig(**settings))
-    seen, updates = gradients_seen(trainer), [trainer.train_on_batch(batch, 1.0) for _ in range(25)]
+    seen = gradients_seen(trainer)
+    updates = [trainer.train_on_batch(batch, 1.0) for _ in range(25)]
     # The head starts at 0, so at first each advantage is the reward, whitened over the tokens.
     logprobs = [torch.cat(replies(plain, episode)) for episode in batch.episodes]
     rewards = torch.cat(

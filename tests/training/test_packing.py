@@ -29,7 +29,8 @@ from support.trees import random_tree, visible
 
 @given(st.integers(0, 999), st.sampled_from([1, 60, 150, 10_000]), st.integers(1, 4), st.booleans())
 def test_each_sampled_token_is_a_target_once_in_its_own_context(seed, most, ranks, as_trees):
-    episodes, found = made_up_batch(seed=seed).episodes, {}
+    episodes = made_up_batch(seed=seed).episodes
+    found = {}
     hands = assign_passes(build_chains(episodes), most, ranks, as_trees)
     assert len({len(hand) for hand in hands}) == 1
     for pack in (pack_chains(chains) for hand in hands for chains in hand):
@@ -98,7 +99,8 @@ def test_spare_memory_saves_checkpointed_layers_from_attending_twice(layers_that
                 lambda x, number=number: plan.attend(number, x, x, x, None).transpose(1, 2), output
             )
         output.square().sum().backward()
-        result, hidden.grad = hidden.grad, None
+        result = hidden.grad
+        hidden.grad = None
         return result
 
     expected = gradient(SegmentPlan([first, *others]), lambda layer, inputs: layer(inputs))
@@ -110,7 +112,8 @@ def test_spare_memory_saves_checkpointed_layers_from_attending_twice(layers_that
 @pytest.mark.parametrize("seed", range(4))
 def test_the_block_mask_for_cuda_is_the_one_that_torch_would_make(seed):
     ends = random_tree(seed, 700).ends
-    ours, nodes = FlexPlan(ends, torch.device("cpu")).mask, torch.arange(len(ends))
+    ours = FlexPlan(ends, torch.device("cpu")).mask
+    nodes = torch.arange(len(ends))
     theirs = create_block_mask(ours.mask_mod, None, None, len(ends), len(ends), "cpu")
     assert torch.equal(ours.mask_mod(0, 0, nodes[:, None], nodes), visible(ends))
     assert torch.equal(ours.to_dense(), theirs.to_dense()) and ours.full_kv_num_blocks.any()
@@ -130,7 +133,8 @@ class Largest(TorchDispatchMode):
 
 def test_a_long_group_makes_no_square_mask_and_never_holds_all_its_logits(tmp_path):
     policy = Policy(save_model(tmp_path, "llama", vocab_size=8192, max_position_embeddings=32768))
-    rng, (group,) = np.random.default_rng(0), made_up_batch(rewards=[[0, 1]]).groups
+    rng = np.random.default_rng(0)
+    (group,) = made_up_batch(rewards=[[0, 1]]).groups
 
     def long(episode):
         said = rng.integers(2, 8192, 4000).tolist()

@@ -88,7 +88,9 @@ def test_two_ranks_give_the_same_update_as_one(folder, name):
     """AdamW's step says little of a gradient's size, so its first moment is compared too."""
     kind, settings, _ = CASES[name]
     two_ranks.train(folder, f"{name}-alone", kind, settings)
-    two, one, slack = folder / name, folder / f"{name}-alone", 300 if name == "bfloat16" else 1
+    two = folder / name
+    one = folder / f"{name}-alone"
+    slack = 300 if name == "bfloat16" else 1
     torch.testing.assert_close(
         moments(two / "first"), moments(one / "first"), atol=1e-6 * slack, rtol=1e-3 * slack
     )

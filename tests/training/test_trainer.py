@@ -30,7 +30,8 @@ from support.training import (
 
 def play(policy, folder, temperature=1.0, rewards=REWARDS):
     """Real episodes of several calls each, given rewards that differ."""
-    task, harnesses = load_task(make_task(folder)), ["S0T0O0C0W1", "S0T1O2C0W2", "S1T2O1C0W1"]
+    task = load_task(make_task(folder))
+    harnesses = ["S0T0O0C0W1", "S0T1O2C0W2", "S1T2O1C0W1"]
     limits = EpisodeConfig(max_turns=2, reply_tokens=6, temperature=temperature)
     groups = [
         [Assignment("task", task, harness, 0, seed) for seed in range(len(own))]
@@ -47,7 +48,8 @@ def play(policy, folder, temperature=1.0, rewards=REWARDS):
 
 def gradient_of_a_step(policy, batch, shuffle=None, **settings):
     trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, **settings))
-    seen, update = gradients_seen(trainer), trainer.train_on_batch(batch, 1.0, shuffle=shuffle)
+    seen = gradients_seen(trainer)
+    update = trainer.train_on_batch(batch, 1.0, shuffle=shuffle)
     (gradient,) = seen
     return gradient, update
 
@@ -58,7 +60,8 @@ def weights_of(policy):
 
 def test_advantages_are_never_pooled_across_harnesses(policy, tmp_path):
     """One task, always passed under one harness and never under another, teaches nothing."""
-    before, batch = weights_of(policy), play(policy, tmp_path, rewards=([1, 1], [0, 0]))
+    before = weights_of(policy)
+    batch = play(policy, tmp_path, rewards=([1, 1], [0, 0]))
     gradient, update = gradient_of_a_step(policy, batch, skip_flat=False)
     assert update.tokens_computed and not any(part.any() for part in gradient)
     assert all(map(torch.equal, before, policy.model.parameters()))
@@ -96,7 +99,8 @@ def test_each_architecture_gives_the_same_gradient_packed_and_unpacked(
 ):
     if is_thrifty:
         monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 2000)
-    policy, batch = Policy(save_model(tmp_path, kind)), made_up_batch(tmp_path)
+    policy = Policy(save_model(tmp_path, kind))
+    batch = made_up_batch(tmp_path)
     assert why_chains in (policy.no_tree_reason or "") and bool(why_chains) == bool(policy.no_tree_reason)
     gradient, update = gradient_of_a_step(
         policy, batch, algorithm="grpo", activation_checkpointing=is_thrifty
@@ -110,9 +114,11 @@ def test_a_window_that_holds_the_whole_context_is_no_hindrance(tmp_path):
 
 
 def test_checkpointing_keeps_few_activations_and_no_dropout(tmp_path):
-    batch, kept = made_up_batch(save_model(tmp_path, "llama", num_hidden_layers=8, attention_dropout=0.5)), []
+    batch = made_up_batch(save_model(tmp_path, "llama", num_hidden_layers=8, attention_dropout=0.5))
+    kept = []
     for checkpoints in (False, True):
-        sizes, trainer = [], Trainer(Policy(tmp_path), TrainConfig(activation_checkpointing=checkpoints))
+        sizes = []
+        trainer = Trainer(Policy(tmp_path), TrainConfig(activation_checkpointing=checkpoints))
         trainer.scorer.register_forward_hook(lambda *_, sizes=sizes: kept.append(sum(sizes)))
         with torch.autograd.graph.saved_tensors_hooks(
             lambda one, sizes=sizes: sizes.append(one.numel()) or one, lambda one: one
@@ -146,7 +152,8 @@ def test_logprobs_recorded_at_sampling_equal_the_trainers(request, tmp_path, mod
 
 
 def test_a_step_favours_the_episodes_that_did_better(policy, tiny_model, tmp_path):
-    batch, after = play(policy, tmp_path, rewards=[[1, 0]]), AutoModelForCausalLM.from_pretrained(tiny_model)
+    batch = play(policy, tmp_path, rewards=[[1, 0]])
+    after = AutoModelForCausalLM.from_pretrained(tiny_model)
     Trainer(policy, TrainConfig(learning_rate=1e-4)).train_on_batch(batch, 1.0)
     after.load_state_dict(policy.model.state_dict())
     winner, loser = (
@@ -181,11 +188,10 @@ def test_an_engine_that_ignores_the_temperature_is_caught_before_the_step(policy
 @pytest.mark.parametrize("settings", [{}, {"zero_stage": 1}, {"precision": "bfloat16"}], ids=str)
 def test_a_step_that_is_not_finite_is_skipped_and_leaves_no_trace(tiny_model, settings):
     settings = TrainConfig(learning_rate=1e-3, micro_batch_tokens=80, **settings)
-    batch, (hit, spared) = (
-        made_up_batch(tiny_model),
-        (Policy(tiny_model, None, settings.precision) for _ in "ab"),
-    )
-    trainer, factors = Trainer(hit, settings), iter([1, math.inf])
+    batch = made_up_batch(tiny_model)
+    (hit, spared) = (Policy(tiny_model, None, settings.precision) for _ in "ab")
+    trainer = Trainer(hit, settings)
+    factors = iter([1, math.inf])
     hit.model.model.norm.register_forward_hook(lambda module, inputs, output: output * next(factors, 1))
     assert trainer.train_on_batch(batch, 1.0).skipped and not trainer.train_on_batch(batch, 1.0).skipped
     Trainer(spared, settings).train_on_batch(batch, 1.0)

@@ -79,7 +79,8 @@ class Cluster:
     def step(self, tasks, harness, group_size=1, replies=None, faults=()):
         """One group, from the dataset command to advantages."""
         ray.get(self._server.prepare.remote(replies, faults))
-        row, uid = self._row(tasks, harness) | {"__rollout_n__": group_size}, str(uuid.uuid4())
+        row = self._row(tasks, harness) | {"__rollout_n__": group_size}
+        uid = str(uuid.uuid4())
         batch = tensordict_utils.get_tensordict(collate_fn([row]) | {"uid": np.array([uid], dtype=object)})
         tensordict_utils.assign_non_tensor_data(batch, "global_steps", 1)
         tag = {"is_prompt": True, "status": "pending", "global_steps": 1}

@@ -23,7 +23,8 @@ class Server:
         policy = self._policy
         embedded = EmbeddedEngine(policy, 16384)
         self._engine = ScriptedEngine(policy.tokenizer, replies) if replies else embedded
-        self._faults, self._served = list(faults), []
+        self._faults = list(faults)
+        self._served = []
 
     def served(self):
         return self._served

@@ -19,7 +19,8 @@ def test_each_sound_task_meets_each_harness_under_paths_that_work_anywhere(tmp_p
     harnesses = [f"--harness={name}" for name in ("codex:compact", "mine.toml", "Codex:compact")]
     result = dataset(tmp_path, "tasks", "--out", "new/rows.parquet", *harnesses)
     assert "skipped bad" in result.stderr
-    rows, task = pq.read_table(tmp_path / "new/rows.parquet").to_pylist(), str(tmp_path / "tasks" / "good")
+    rows = pq.read_table(tmp_path / "new/rows.parquet").to_pylist()
+    task = str(tmp_path / "tasks" / "good")
     assert [(row["data_source"], row["extra_info"]) for row in rows] == [
         ("codex:compact", {"index": 0, "task": task, "harness": "codex:compact"}),
         ("mine.toml", {"index": 1, "task": task, "harness": str(tmp_path / "mine.toml")}),

@@ -86,7 +86,9 @@ def read_status(location: str) -> RunStatus | outputs.Notice:
         run=run,
         done=done,
         pending=[step.key for step in run.graph.units if step.key not in done],
-        steps=sum(len(run.load_step_metrics(run.graph.unit("train", number))) for number in range(1, rounds + 1)),
+        steps=sum(
+            len(run.load_step_metrics(run.graph.unit("train", number))) for number in range(1, rounds + 1)
+        ),
         planned_steps=run.config.rounds * run.config.train.steps if rounds else 0,
         cutoff=run.cutoff.text if run.cutoff else None,
         failure=failure.text if failure else None,

@@ -85,7 +85,9 @@ def _load_probe_scores(run: Run, key: str) -> BatchScores:
 
 def _list_training_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
     updates = [
-        update for summary in rounds for update in run.load_step_metrics(run.graph.unit("train", summary.number))
+        update
+        for summary in rounds
+        for update in run.load_step_metrics(run.graph.unit("train", summary.number))
     ]
     return [
         sum_batch_costs("rollouts", [batch for summary in rounds for batch in summary.batches]),

@@ -74,7 +74,9 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
         is_seen = harnesses[0] in seen
         is_black_box = not parse_levels(harnesses[0])
         white_box_hue = "seen" if is_seen else "unseen"
-        scores = {name: _count_passes(model.scores.for_harnesses(harnesses)) for name, model in models.items()}
+        scores = {
+            name: _count_passes(model.scores.for_harnesses(harnesses)) for name, model in models.items()
+        }
         groups.append(
             HarnessGroup(
                 title=title,

@@ -174,7 +174,9 @@ def _load_round(run: Run, number: int) -> RoundSummary:
     pool = run.load_synthesis(number)
 
     histograms = [
-        _build_histogram("before rewriting", run.load_candidates(number - 1), run.load_pass_rates(number - 1)),
+        _build_histogram(
+            "before rewriting", run.load_candidates(number - 1), run.load_pass_rates(number - 1)
+        ),
         _build_histogram("after rewriting", pool.tasks, pool.pass_rates),
     ]
     if run.ledger.is_done(run.graph.unit("rollout", number)):

@@ -42,7 +42,9 @@ def plan_step_groups(run: Run, round_number: int, step: int) -> list[list[Assign
         purpose += f" of generation {run.generation}"
 
     block, position = divmod(step - 1, schedule.length)
-    tasks = islice(cycle_tasks(run.load_pool(round_number), seed, purpose), block * settings.tasks_per_step, None)
+    tasks = islice(
+        cycle_tasks(run.load_pool(round_number), seed, purpose), block * settings.tasks_per_step, None
+    )
 
     needs = None
     if schedule.adaptive_share:
