@@ -56,7 +56,7 @@ class TimedShell:
 
 async def run_white_box(
     options: AgentOptions,
-    tools: ToolSet,
+    tool_set: ToolSet,
     recording: Recording,
     shell: TimedShell,
     instruction: str,
@@ -65,8 +65,8 @@ async def run_white_box(
 ) -> tuple[str, Agent]:
     """Run the agent loop on an instruction. Return how it ended, and the agent with its transcript."""
 
-    async def call_model(messages: Sequence[Message], offered: Sequence[Tool], purpose: Purpose) -> Message:
-        request = Request(list(messages), tuple(offered), max_tool_calls=1, purpose=purpose)
+    async def call_model(messages: Sequence[Message], tools: Sequence[Tool], purpose: Purpose) -> Message:
+        request = Request(list(messages), tuple(tools), max_tool_calls=1, purpose=purpose)
         reply = await recording.complete(request)
         return reply.message
 
@@ -77,10 +77,10 @@ async def run_white_box(
             for connection in connections
             for tool in connection.tools
         ]
-        tools.add(server_tools)
+        tool_set.add(server_tools)
         notes = [*(connection.instructions for connection in connections), describe_skills(skills)]
 
-        agent = Agent(options, tools, call_model, shell)
+        agent = Agent(options, tool_set, call_model, shell)
         try:
             ending = await agent.run(instruction, max_turns, notes)
         except ContextFull as overflow:
