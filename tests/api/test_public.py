@@ -50,7 +50,7 @@ def test_an_engine_of_ones_own_is_asked_in_place_of_the_model(tiny_model, tiny_c
         tiny_model, task, ["S0T0O0C0W0"], attempts=3, settings=settings, engine=Scripted(), quiet=True
     )
     assert (score.episodes, score.passed) == (3, 3) and not capsys.readouterr().out
-    levels = PAGE.parents[1] / "examples/harnesses/levels.toml"
+    levels = PAGE.parents[2] / "examples/harnesses/levels.toml"
     (score,) = api.evaluate(
         tiny_model, task, "S0T0O0C0W0L1", space=levels, settings=settings, engine=Scripted()
     )

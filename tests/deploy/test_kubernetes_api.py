@@ -75,6 +75,12 @@ def test_a_refusal_names_its_cause_and_is_not_retried(message, error, advice):
     assert len(requests) == 1
 
 
+def test_a_watch_error_without_a_reason_also_asks_for_a_new_list():
+    bare_error = {"type": "ERROR", "object": {"code": 500}}
+    with scripted_api((200, {}, bare_error)) as (api, _), pytest.raises(NotFoundError):
+        list(api.watch({"run": "a"}, "7"))
+
+
 def test_a_watch_yields_its_events_and_reports_an_expired_version():
     added = {"type": "ADDED", "object": {"metadata": {"name": "a", "resourceVersion": "8"}}}
     gone = {"type": "ERROR", "object": {"code": 410, "reason": "Expired", "message": "too old"}}

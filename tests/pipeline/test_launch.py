@@ -19,6 +19,7 @@ from lorimer.core.progress import Progress
 from lorimer.pipeline.context.platforms import LocalPlatform
 from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.launch import pods
+from lorimer.pipeline.launch.launcher import plan_trainer
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import live_key
 from lorimer.pipeline.stages.train import train
@@ -186,3 +187,50 @@ def test_a_pod_exits_when_its_lease_is_gone_replaced_or_not_renewed(
         save(FolderStore(str(tmp_path)), pods._LEASE_KEY, lease)
     assert pods.main([str(tmp_path), "1", "this-job"]) == exit_code
     assert ("has not been heard from" in capsys.readouterr().err) == bool(exit_code)
+
+
+def test_a_pod_outlasts_an_outage_of_the_store_that_is_longer_than_its_lease(tmp_path, monkeypatch):
+    store = FolderStore(str(tmp_path))
+    save(store, pods._LEASE_KEY, pods.TrainerLease(job="job", renewals=0, pods=[], first_address=""))
+    monkeypatch.setenv(POD_NAME_VARIABLE, "pod")
+    clock = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(pods, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    read = store.read
+
+    def read_after_an_outage(key):
+        clock.seconds += 90
+        return read(key)
+
+    monkeypatch.setattr(store, "read", read_after_an_outage)
+    pod = pods._TrainerPod(store, "job")
+    pod._check_lease()
+    pod._check_lease()
+
+    clock.seconds += 61
+    with pytest.raises(InfrastructureError, match="has not been heard from"):
+        pod._check_lease()
+
+
+@pytest.mark.long
+def test_the_pods_get_the_key_of_a_users_servers_by_reference(untrained, tmp_path, monkeypatch):
+    secret = tmp_path / "secrets" / "team-keys"
+    secret.mkdir(parents=True)
+    (secret / "LORIMER_ENGINE_KEY").write_text("the-value-of-the-key")
+    monkeypatch.setattr("lorimer.core.mounts._OTHER_SECRETS", str(secret.parent))
+    engine = untrained.config.engine.model_copy(update={"url": "http://servers.example:8000"})
+    untrained.config = untrained.config.model_copy(update={"engine": engine})
+    jobs = []
+
+    def record_job(stage_pod, job, *_):
+        jobs.append(job)
+        raise InfrastructureError("this cluster starts nothing")
+
+    monkeypatch.setattr("lorimer.cluster.trainer.run_job", record_job)
+    spec = plan_trainer(build_context(untrained, Progress()), 1)
+    launch = pods.run_ranks_in_pods(untrained, spec, SimpleNamespace(image="lorimer"), Progress())
+    with pytest.raises(InfrastructureError, match="starts nothing"), launch:
+        pass
+
+    reference = {"secretKeyRef": {"name": "team-keys", "key": "LORIMER_ENGINE_KEY"}}
+    assert {"name": "LORIMER_ENGINE_KEY", "valueFrom": reference} in jobs[0].container["env"]
+    assert "the-value-of-the-key" not in repr(jobs[0])

@@ -18,7 +18,9 @@ from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.drivers.single_stage import run_stage
 from lorimer.pipeline.episodes.assignments import plan_step_groups
 from lorimer.pipeline.loop.peers import Peers
+from lorimer.pipeline.loop.rollout_loop import RolloutLoop
 from lorimer.rollout.collect import Collector
+from lorimer.rollout.episode import EpisodeRunner
 from lorimer.rollout.samplers import RemoteSampler, ServerEndpoint
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
@@ -72,6 +74,32 @@ def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_p
     client = MlflowClient(*[f"sqlite:///{run / 'mlflow.db'}"] * 2)
     (version,) = client.search_model_versions()
     assert len(client.get_metric_history(version.run_id, "train/reward")) == 6
+
+
+def test_episodes_that_were_lost_before_a_stop_run_on_resuming(lorimer, tiny_config, tmp_path, monkeypatch):
+    command = ["run", tiny_config, "--out", tmp_path, "--set=rounds=1", "--set=train.steps=1"]
+    run_episode = EpisodeRunner.run
+
+    async def fail_in_round_1(runner, assignment):
+        if (tmp_path / "round-1/rollout/started.json").exists():
+            raise InfrastructureError("the sandboxes are down")
+        return await run_episode(runner, assignment)
+
+    def interrupt(*_):
+        raise InputError("stopped before the batch was stored")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(EpisodeRunner, "run", fail_in_round_1)
+        patch.setattr(RolloutLoop, "_store_batch", interrupt)
+        assert "stopped before the batch" in lorimer(*command).err
+    assert list(tmp_path.glob("round-1/rollout/.groups/*.json"))
+
+    resumed = lorimer(*command)
+
+    assert resumed.code == 0, resumed.err
+    run = Run(FolderStore(str(tmp_path)))
+    scores = run.load_scores(run.batch_key(1, 1))
+    assert len(scores.episodes) == run.config.train.tasks_per_step * run.config.train.group_size
 
 
 @pytest.mark.slow

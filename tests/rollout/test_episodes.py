@@ -96,7 +96,7 @@ def test_an_infrastructure_failure_is_retried_then_dropped_and_never_a_zero(tmp_
     batch = run_episodes(make_task(tmp_path), scripted_gateway([TOUCH]), ["S0T0O0C0W0"] * 2, unreliable)
     assert (batch.dropped, [episode.reward for episode in batch.episodes]) == (1, [1])
     assert [(lost.task, lost.harness) for lost in batch.lost] == [("0", "S0T0O0C0W0")]
-    assert "the engine is down" in batch.loss_notice
+    assert "the engine is down" in batch.dropped_notice
     assert attempts == {"0": 3, "1": 2}
 
 

@@ -1,12 +1,16 @@
 """Ranks under a real torchrun: a failure in any of them is raised, and none outlives its stage."""
 
+import fcntl
 import os
+import resource
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,7 +18,7 @@ import pytest
 from lorimer.core.errors import Damaged, HarnessError, InputError, LorimerError, NonRetryableError
 from lorimer.core.progress import Progress
 from lorimer.training.distributed.reports import RankMonitor, Report
-from lorimer.training.distributed.torchrun import run_torchrun
+from lorimer.training.distributed.torchrun import Torchrun, run_torchrun
 from support.servers import eventually
 
 TESTS = Path(__file__).parents[1]
@@ -87,11 +91,12 @@ def test_ranks_listen_only_on_loopback_and_the_stage_hears_when_one_is_killed(ca
 
 
 @pytest.mark.long
-def test_a_ranks_own_error_reaches_the_stage_with_its_type_and_without_secrets():
+def test_a_ranks_own_error_reaches_the_stage_with_its_type_and_without_secrets(capfd):
     with two_ranks("damage") as (monitor, _, _), pytest.raises(Damaged) as raised:
         monitor.wait(give_up_after(180))
     assert str(raised.value) == "/run/state is damaged: it holds [SOME_API_KEY]"
     assert raised.value.location == "/run/state"
+    assert "Traceback" not in capfd.readouterr().err
 
 
 @pytest.mark.long
@@ -114,6 +119,18 @@ def test_the_ranks_and_torchrun_exit_when_their_stage_is_killed(tmp_path):
             stage.kill()
     assert len(pids) == 3
     eventually(lambda: not any(map(is_running, pids)), 30)
+
+
+def test_reports_are_read_from_a_descriptor_that_is_too_high_for_select(tmp_path):
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, 2048), hard_limit))
+    stage_end, rank_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    high_descriptor = fcntl.fcntl(stage_end, fcntl.F_DUPFD, 1024)
+    with stage_end, rank_end, socket.socket(fileno=high_descriptor) as connection:
+        report = Report(kind="say", text="hello")
+        rank_end.send(report.model_dump_json().encode())
+        running_process = SimpleNamespace(poll=lambda: None)
+        assert Torchrun(running_process, connection, tmp_path / "log").read_reports(1) == [report]
 
 
 def carry(error):

@@ -277,6 +277,8 @@ class PodEvents:
                 yield from events
         except client.ApiException as error:  # usually 410 Gone
             raise NotFoundError(error.reason) from None
+        except KeyError:  # the client assumes that an error event has its optional `reason` and `message`
+            raise NotFoundError("the watch ended with an error") from None
 
     def interrupt(self) -> None:
         """End the iteration from another thread."""

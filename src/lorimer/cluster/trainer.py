@@ -10,6 +10,7 @@ from lorimer.cluster.jobs import Job
 from lorimer.cluster.settings import PendingTimeouts, Role
 from lorimer.cluster.stage_pod import StagePod
 from lorimer.core.errors import InfrastructureError
+from lorimer.core.mounts import find_secret_with_key
 
 # A trainer pod finds its own name here. LORIMER_POD would make it take itself for a stage's pod.
 POD_NAME_VARIABLE = "LORIMER_TRAINER_POD"
@@ -21,6 +22,7 @@ class TrainerJob:
     """A TrainerJob describes the trainer's pods, which each run `python -m MODULE ARGUMENTS`.
 
     `gpus` and `memory_mb` are for each pod. `remedy` is the advice to give if the pods do not fit.
+    The pods do not mount `cluster.secrets`, and get only the `secret_variables` from them.
     """
 
     name: str
@@ -31,6 +33,7 @@ class TrainerJob:
     memory_mb: int
     role: Role
     remedy: str
+    secret_variables: Sequence[str] = ()
 
 
 class TrainerPods:
@@ -63,7 +66,7 @@ def run_trainer_job(
         "image": name_gpu_image(stage_pod.image) if trainer.gpus else stage_pod.image,
         "command": ["python", "-m", trainer.module],
         "args": list(trainer.arguments),
-        "env": [{"name": POD_NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+        "env": _list_variables(trainer),
     }
     job = Job(
         name=trainer.name,
@@ -79,6 +82,18 @@ def run_trainer_job(
     say(f"starting the trainer {trainer.name}")
     with run_job(stage_pod, job, labels, timeouts, say) as pods:
         yield TrainerPods(pods, _find_first_address(stage_pod, pods))
+
+
+def _list_variables(trainer: TrainerJob) -> list[dict[str, object]]:
+    """Return the container's variables. A secret is given by reference, so the Job never holds its value."""
+    variables: list[dict[str, object]] = [
+        {"name": POD_NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
+    ]
+    for name in trainer.secret_variables:
+        secret = find_secret_with_key(name)
+        if secret:
+            variables.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": name}}})
+    return variables
 
 
 def _find_first_address(stage_pod: StagePod, pods: JobPods) -> str:

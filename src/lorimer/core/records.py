@@ -218,7 +218,7 @@ class Episode(Record):
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
-    """Tell whether a group's rewards are all equal. Such a group gives no gradient, so it can be skipped."""
+    """Tell whether a group's rewards are all equal. GRPO gets no gradient from such a group."""
     return min(rewards) == max(rewards)
 
 
@@ -283,7 +283,7 @@ class Batch(Document):
         )
 
     @property
-    def loss_notice(self) -> str:
+    def dropped_notice(self) -> str:
         """A message that counts the dropped episodes, and gives the last one's cause."""
         lost = f"the infrastructure lost {self.dropped} episodes, which are not scored"
         return f"{lost}; the last one because {self.last_failure}"
@@ -308,7 +308,7 @@ class StepMetrics(Document):
     flat_groups: int = 0
     skipped: bool = False
     discarded: bool = False
-    history: int = 0  # a fingerprint of the steps that led up to this one
+    history: int = 0  # a hash of the steps that led up to this one
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     sending_seconds: float = 0.0

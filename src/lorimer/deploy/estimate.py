@@ -115,6 +115,6 @@ def _count_gpus(config: Config, is_training: bool) -> int:
     """Return the most GPUs that are in use at once."""
     trainer_gpus = config.train.gpus * config.train.pods if is_training else 0
     engine_gpus = 0 if config.engine.url else config.engine.gpus * config.engine.replicas
-    if config.train.takes_turns:
+    if config.train.trains_after_rollouts:
         return max(trainer_gpus, engine_gpus)
     return trainer_gpus + engine_gpus

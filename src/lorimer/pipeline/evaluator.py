@@ -47,7 +47,7 @@ def run_evaluation(
 
     prefix = f"{checkpoint}: " if checkpoint else ""
     if batch.dropped:
-        progress.warn(f"{prefix}{batch.loss_notice}")
+        progress.warn(f"{prefix}{batch.dropped_notice}")
     without_reply = sum(episode.turns == 0 for episode in scores.episodes)
     if without_reply:
         progress.warn(f"{prefix}{without_reply} of {total} episodes scored 0 with no room for a first reply")

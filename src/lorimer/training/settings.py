@@ -60,7 +60,8 @@ class TrainConfig(Section):
     skip_flat: bool = True
     """Leave out groups whose rewards are all equal."""
     advantage_scale: AdvantageScale = "group"
-    """An advantage is divided by the standard deviation of its `"group"`, of its `"batch"`, or `"none"`."""
+    """GRPO and GSPO divide an advantage by the standard deviation of its `"group"`, of its `"batch"`, or by
+    `"none"`. PPO normalises over the batch, unless this is `"none"`."""
     average: Average | None = None
     """Each `"token"`, or each `"episode"`, has the same weight in the loss. Default: by the algorithm."""
     importance: Importance = "truncate"
@@ -123,7 +124,7 @@ class TrainConfig(Section):
         return self.ranks > 1 or self.shards_weights
 
     @property
-    def takes_turns(self) -> bool:
+    def trains_after_rollouts(self) -> bool:
         """Whether the rollout stage can finish a whole round before the train stage begins."""
         return self.max_staleness >= self.steps - 1
 

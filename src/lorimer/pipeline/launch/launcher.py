@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # The warm start comes before round 1, and is launched as if it were round 0.
 WARM_START_ROUND = 0
+# This folder of the store holds the lease of a trainer's pods, and their reports. Removing it stops the pods.
+TRAINER_FOLDER = ".trainer"
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,13 @@ from lorimer.core.mounts import load_mounted_variables
 from lorimer.core.progress import Progress
 from lorimer.core.records import Document
 from lorimer.core.redaction import redact
+from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.context.checkpoints import Checkpoints
 from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.devices import share_threads
 from lorimer.pipeline.launch import rank_main
-from lorimer.pipeline.launch.launcher import TrainerSpec, plan_trainer
+from lorimer.pipeline.launch.launcher import TRAINER_FOLDER, TrainerSpec, plan_trainer
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import load, load_if_exists, save
@@ -36,8 +37,7 @@ from lorimer.store.locations import open_store
 from lorimer.training.distributed.reports import Report
 from lorimer.training.distributed.torchrun import Node, run_torchrun
 
-_FOLDER = ".trainer"
-_LEASE_KEY = f"{_FOLDER}/lease.json"
+_LEASE_KEY = f"{TRAINER_FOLDER}/lease.json"
 _RENEW_SECONDS = 2.0
 _POLL_SECONDS = 1.0
 _EXPIRY_SECONDS = 60.0
@@ -57,7 +57,7 @@ class StoredReports(Document):
 
 
 def _report_key(job: str, pod: str, number: int) -> str:
-    return f"{_FOLDER}/{job}/{pod}.{number}.json"
+    return f"{TRAINER_FOLDER}/{job}/{pod}.{number}.json"
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def run_ranks_in_pods(
         )
         save(run.store, _LEASE_KEY, lease)
 
-    run.store.remove(_FOLDER)  # this stops the pods of an earlier stage that was killed
+    run.store.remove(TRAINER_FOLDER)  # this stops the pods of an earlier stage that was killed
     try:
         with send_heartbeats(renew_lease, _RENEW_SECONDS):
             job = _describe_job(run, spec, name)
@@ -88,7 +88,7 @@ def run_ranks_in_pods(
                 yield PodReports(run.store, name, pods)
     finally:
         with suppress(LorimerError, OSError):
-            run.store.remove(_FOLDER)
+            run.store.remove(TRAINER_FOLDER)
 
 
 def _describe_job(run: Run, spec: TrainerSpec, name: str) -> TrainerJob:
@@ -105,13 +105,14 @@ def _describe_job(run: Run, spec: TrainerSpec, name: str) -> TrainerJob:
         memory_mb=estimate_trainer_pod_mb(dimensions, config.train, config.episode.context_tokens),
         role=config.cluster.role("trainer"),
         remedy=_suggest_remedy(config),
+        secret_variables=[KEY_VARIABLE] if config.engine.url else [],
     )
 
 
 def _suggest_remedy(config: Config) -> str:
     """Return what to change if the trainer's pods do not fit in the cluster."""
     remedy = "lower train.pods, train.gpus or cluster.roles.trainer.memory"
-    if config.engine.gpus and not config.train.takes_turns:
+    if config.engine.gpus and not config.train.trains_after_rollouts:
         return (
             "rollout and train run at the same time, "
             f"so set train.max_staleness={config.train.steps - 1} to take turns, {remedy}"
@@ -216,12 +217,10 @@ class _TrainerPod:
 
     def _check_lease(self) -> None:
         """Raise unless the stage still wants this pod. Renewals are timed by this machine's clock alone."""
-        try:
-            lease = load_if_exists(self._store, _LEASE_KEY, TrainerLease)
-        except (LorimerError, OSError):
-            if self._lease is None:
-                raise
-            lease = self._lease  # the store may come back before the lease expires
+        started = time.monotonic()
+        lease = load_if_exists(self._store, _LEASE_KEY, TrainerLease)
+        # While the store is down the stage cannot renew the lease, so that time does not count.
+        self._renewed_at += time.monotonic() - started
         if lease is None or lease.job != self._job:
             raise _LeaseEnded
 

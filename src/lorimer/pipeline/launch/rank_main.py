@@ -29,9 +29,11 @@ def main() -> None:
         report = Report.from_error(error, connection.rank)
         if report.kind == "crash":
             print(redact(traceback.format_exc()), end="", file=sys.stderr)
+            connection.send(report)
+            # An ordinary exit would wait for an upload, which may be waiting for the other ranks.
+            os._exit(1)
+        # The stage now stops all the ranks. If this one left first, the others would print tracebacks.
         connection.send(report)
-        # An ordinary exit would wait for an upload, which may be waiting for the other ranks.
-        os._exit(1)
     connection.wait_until_stopped()
 
 

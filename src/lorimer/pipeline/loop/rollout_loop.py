@@ -60,6 +60,8 @@ class RolloutLoop:
 
         It returns sooner if a limit ends the round. `label` names the progress bar.
         """
+        if self._workers == 1:  # another worker would not notice that its group has to run again
+            self._reopen_incomplete_groups()
         slots = self._find_pending_slots(last_step)
         if self._batches_stored < last_step:
             self._run_episodes(sampler, label, slots, partial(self._lead, slots, last_step))
@@ -202,11 +204,18 @@ class RolloutLoop:
 
         label = f"round {self._round}, step {step}"
         if batch.dropped:
-            self._context.progress.warn(f"{label}: {batch.loss_notice}")
+            self._context.progress.warn(f"{label}: {batch.dropped_notice}")
         if batch.caught_notice:
             self._context.progress.warn(f"{label}: {batch.caught_notice}")
 
     # What the store already holds
+
+    def _reopen_incomplete_groups(self) -> None:
+        """Have an earlier attempt's dropped episodes run again. The journals keep the other episodes."""
+        for slot in self._list_finished_slots():
+            key = self._group_key(slot)
+            if self._run.load(key, Batch).lost:
+                self._run.store.remove(key)
 
     def _find_pending_slots(self, last_step: int) -> list[int]:
         """Return this worker's slots up to that step whose groups are still to be run."""

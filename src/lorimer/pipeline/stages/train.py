@@ -12,7 +12,7 @@ from lorimer.core.errors import LorimerError
 from lorimer.core.records import Document
 from lorimer.core.signals import terminated
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.launch.launcher import launch_ranks, open_in_process_trainer
+from lorimer.pipeline.launch.launcher import TRAINER_FOLDER, launch_ranks, open_in_process_trainer
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.train_loop import (
@@ -50,6 +50,7 @@ def train(context: RunContext, round_number: int, check: Callable[[], None] = la
     unit = run.graph.unit("train", round_number)
     if run.ledger.is_done(unit):
         return
+    run.store.remove(TRAINER_FOLDER)  # the pods of a stage that was killed may still be training
     run.ledger.begin(unit)
     for name in (weight_sync.SENDING, STOP_REQUEST):  # a stage that was killed may have left these
         run.store.remove(live_key(round_number, name))
@@ -77,7 +78,7 @@ def train_when_fed(context: RunContext, round_number: int) -> None:
     run.ledger.check_inputs(run.graph.unit("train", round_number))
 
     def is_fed() -> bool:
-        if context.config.train.takes_turns:
+        if context.config.train.trains_after_rollouts:
             return run.ledger.is_done(run.graph.unit("rollout", round_number))
         return run.batch_count(round_number) > 0
 

@@ -79,7 +79,7 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
 
     context.progress.say(f"warm start: learnt from {format_count(len(passed), 'demonstration')}")
     if batch.dropped:
-        context.progress.warn(f"warm start: {batch.loss_notice}")
+        context.progress.warn(f"warm start: {batch.dropped_notice}")
     failed_count = len(batch.episodes) - len(passed)
     if failed_count:
         cause = "the teacher did" if teacher else "typed as commands, their solutions do"

@@ -57,6 +57,9 @@ class Torchrun:
     def __init__(self, process: "subprocess.Popen[bytes]", connection: socket.socket, log: Path) -> None:
         self.process = process
         self._connection = connection
+        # select() fails on a descriptor of 1024 or more, and a process with many episodes has that many open.
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
         self._log = log
         self._has_reported_exit = False
 
@@ -69,7 +72,7 @@ class Torchrun:
         # Asking first means that all the ranks' last reports come before the exit.
         has_exited = self.process.poll() is not None
         reports = []
-        while select.select([self._connection], [], [], timeout)[0]:
+        while self._poller.poll(timeout * 1000):
             data = self._connection.recv(_MAX_REPORT_BYTES)
             if not data:  # torchrun and all its ranks have closed the socket
                 self.process.wait()
