@@ -76,6 +76,7 @@ def open_everything(frame):
 def test_it_opens_with_the_answer_for_seen_unseen_and_black_box_harnesses(browser, tmp_path, run, report):
     with opened(browser, tmp_path, report) as page:
         assert page.locator("section[id]").evaluate_all("all => all.map(one => one.id)") == SECTIONS
+        expect(page.locator(".lead")).to_contain_text("the model got better over all harnesses together: +")
         expect(page.locator(".lead")).to_contain_text(
             "got better under seen harnesses, unseen harnesses and claude-code"
         )

@@ -140,7 +140,7 @@ def print_comparisons(comparisons: Sequence[Comparison]) -> None:
 
         print(escape_unprintable(f"A is {overall.baseline}"))
         print(escape_unprintable(f"B is {candidate}"), end="\n\n")
-        header = ["under", "tasks", "dropped", "A", "B", "B less A", "adjusted p", "B is"]
+        header = ["under", "tasks", "dropped", "A", "B", "B - A", "adjusted p", "B is"]
         print_table(header, [_format_comparison(row) for row in rows])
         print(f"\n{describe_paired_test(overall, 'B')}\n")
 

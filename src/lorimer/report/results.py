@@ -6,7 +6,13 @@ from itertools import cycle
 
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.intervals import Estimate, estimate_pass_rate
-from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
+from lorimer.evaluation.paired import (
+    Outcomes,
+    PairedTest,
+    apply_holm_correction,
+    collect_outcomes,
+    run_paired_test,
+)
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import group_harnesses
 from lorimer.harness.whitebox.space import parse_levels
@@ -53,6 +59,8 @@ class HeldOutResults:
     """Once there has been RL, this is the last checkpoint before it."""
     last: str
     groups: list[HarnessGroup]
+    overall_test: PairedTest | None
+    """This test is over all harnesses together, like the verdict of `lorimer compare`."""
 
 
 def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults | None:
@@ -66,7 +74,13 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
     seen = models[last].seen
     all_harnesses = {harness for model in models.values() for harness in model.scores.harnesses}
     harnesses_by_title = group_harnesses(all_harnesses, seen)
-    tests = _test_each_group(models[start], models[last], harnesses_by_title) if start != last else {}
+    tests = {}
+    overall_test = None
+    if start != last:
+        before = collect_outcomes(models[start])
+        after = collect_outcomes(models[last])
+        tests = _test_each_group(before, after, harnesses_by_title)
+        overall_test = run_paired_test(before, after, all_harnesses)
 
     groups = []
     black_box_hues = cycle(_BLACK_BOX_HUES)
@@ -88,14 +102,12 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
                 test=tests.get(title),
             )
         )
-    return HeldOutResults(checkpoints, start, last, groups)
+    return HeldOutResults(checkpoints, start, last, groups, overall_test)
 
 
 def _test_each_group(
-    start: ScoredCheckpoint, last: ScoredCheckpoint, harnesses_by_title: Mapping[str, list[str]]
+    before: Outcomes, after: Outcomes, harnesses_by_title: Mapping[str, list[str]]
 ) -> dict[str, PairedTest]:
-    before = collect_outcomes(start)
-    after = collect_outcomes(last)
     tests = {}
     for title, harnesses in harnesses_by_title.items():
         test = run_paired_test(before, after, harnesses)
