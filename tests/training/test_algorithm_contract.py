@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lorimer.config.loading import load_config
+from lorimer.training.algorithms.base import Algorithm
 from lorimer.training.algorithms.registry import ALGORITHMS
 from lorimer.training.minibatch import compute_batch_advantages
 from lorimer.training.settings import TrainConfig
@@ -22,6 +23,13 @@ def test_loading_the_settings_imports_no_numerical_library():
     script = "import sys, lorimer.training.settings; print(*{'torch', 'numpy', 'scipy'} & sys.modules.keys())"
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert not imported.stdout.split(), "an algorithm's file must import these only inside its methods"
+
+
+@for_each_algorithm
+def test_each_of_its_public_names_overrides_one_that_the_trainer_uses(name):
+    unused = {member for member in dir(ALGORITHMS[name]) if not member.startswith("_")}
+    unused -= {*dir(Algorithm), *Algorithm.__annotations__}
+    assert not unused, "the trainer never uses these: correct their names, or start them with an underscore"
 
 
 @for_each_algorithm

@@ -88,7 +88,7 @@ def test_generalised_advantages():
     errors = [gamma * 0.5 - 0.2, gamma * 0.1 - 0.5, 1 - 0.1]
     expected = [sum((gamma * lam) ** gap * one for gap, one in enumerate(errors[at:])) for at in range(3)]
     ppo = PPO(TrainConfig(discount=gamma, gae_lambda=lam))
-    assert ppo.compute_gae(torch.tensor(values), 1).tolist() == pytest.approx(expected)
+    assert ppo._compute_gae(torch.tensor(values), 1).tolist() == pytest.approx(expected)
 
 
 def test_stale_tokens_are_weighted_and_those_too_stale_are_left_out(policy, plain, batch):

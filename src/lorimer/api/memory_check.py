@@ -12,12 +12,9 @@ from lorimer.training.memory import (
     estimate_trainer_memory,
     read_dimensions,
 )
+from lorimer.training.settings import TrainConfig
 
 _DEFAULT_GPU_GB = 80
-_WAYS_TO_SAVE = (
-    "lower episode.context_tokens or train.micro_batch_tokens; or set train.lora_rank, train.offload, "
-    "train.activation_checkpointing, or more train.gpus"
-)
 
 
 def check_memory_fits(config: Config, gpu_gb: float | None) -> str:
@@ -65,8 +62,18 @@ def _check_trainer(config: Config, dimensions: ModelDimensions, gpu_gb: float | 
         f"; the longest episode that would fit has about {round(need.max_tokens(capacity), -3):,} tokens"
     )
     if need.total > capacity:
-        raise InputError(f"{finding}. To make it fit, {_WAYS_TO_SAVE}")
+        raise InputError(f"{finding}. To make it fit, {_list_ways_to_save(train, on_gpu)}")
     return finding
+
+
+def _list_ways_to_save(train: TrainConfig, on_gpu: bool) -> str:
+    settings = ["train.lora_rank", "train.offload"]
+    if not train.uses_activation_checkpointing(on_gpu):
+        settings.append("train.activation_checkpointing")
+    return (
+        "lower episode.context_tokens or train.micro_batch_tokens; "
+        f"or set {', '.join(settings)}, or more train.gpus"
+    )
 
 
 def _count_cached_tokens(config: Config) -> int:

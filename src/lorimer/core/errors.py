@@ -2,6 +2,7 @@
 
 An error's class decides what happens next. An InputError or a NonRetryableError ends the stage at once. Any
 other LorimerError makes the stage try again, and an InfrastructureError first retries just its episode.
+So does a SandboxSetupError in an episode, because the gate has shown that the task's sandbox can be set up.
 """
 
 

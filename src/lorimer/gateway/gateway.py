@@ -151,8 +151,7 @@ class _TokenRecording(Recording):
         context_tokens = self._gateway.context_tokens
 
         characters = sum(len(message.content) + len(str(message.calls)) for message in match.new_messages)
-        if isinstance(match.origin, bytes):
-            characters += len(match.origin)  # A new branch's prompt also describes the tools.
+        characters += match.tools_size
         if characters > max(context_tokens, _MAX_INLINE_CHARACTERS) * _MAX_CHARACTERS_PER_TOKEN:
             estimate = max(characters // TYPICAL_CHARACTERS_PER_TOKEN, context_tokens + 1)
             raise ContextFull(estimate, context_tokens, request)

@@ -39,6 +39,11 @@ class HistoryMatch:
     new_keys: tuple[Hashable, ...]
     """These keys identify the new messages."""
 
+    @property
+    def tools_size(self) -> int:
+        """The bytes of tool descriptions that the request adds. Only a new branch describes the tools."""
+        return len(self.origin) if isinstance(self.origin, bytes) else 0
+
 
 class History:
     """A History holds an episode's messages, in one trie for each list of tools.

@@ -64,7 +64,8 @@ class VerifierReward:
     async def _ensure_baseline(self, task: Task) -> Baseline:
         """Return the task's baseline, and measure it first if there is none.
 
-        A known baseline is returned without a pause, so that episodes which start together stay together.
+        If the baseline is known, this never yields to the event loop. The episodes of a group then reach the
+        engine together, and share one batch there.
         """
         digest = self._hash_task(task)
         async with self._baselines.get_lock(digest):

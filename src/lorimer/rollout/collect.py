@@ -65,7 +65,7 @@ class Collector:
         self, runner: EpisodeRunner, concurrency: int, on_each: Callable[[], None] = lambda: None
     ) -> None:
         self.runner = runner
-        self._slots = asyncio.Semaphore(concurrency)
+        self._semaphore = asyncio.Semaphore(concurrency)
         self._on_each = on_each
 
     async def collect(self, groups: Sequence[Sequence[Assignment]], journal: Journal | None = None) -> Batch:
@@ -75,7 +75,7 @@ class Collector:
         lost: list[LostEpisode] = []
 
         async def collect_episode(assignment: Assignment) -> Episode | None:
-            async with self._slots:
+            async with self._semaphore:
                 episode = await self._load_or_run(assignment, journal, errors)
             if episode is None:
                 lost.append(LostEpisode(task=assignment.name, harness=assignment.harness))

@@ -122,7 +122,7 @@ class EpisodeRunner:
         tools = ToolSet(options, assignment.tool_variant)
         reply_writer = self._get_reply_writer(assignment, ShellConventions(tools.shell_name))
 
-        # Here the shell keeps the time instead of the gateway, because only tools spend it.
+        # The time budget counts only the time in tools, so the shell enforces it, and not the gateway.
         total_seconds = self.gateway.budget.seconds or task.steps[0].agent.seconds
         shell = TimedShell(sandbox, self.resources.commands, self.command_seconds, total_seconds)
         budget = replace(self.gateway.budget, seconds=None)
@@ -198,8 +198,9 @@ def _join_steps(results: Sequence[_HarnessResult]) -> tuple[list[ModelCall], lis
     calls: list[ModelCall] = []
     transcript: list[Message] = []
     for result in results:
-        # An external model leaves no calls, so its replies are counted instead.
-        offset = len(calls) or sum(message.call_index is not None for message in transcript)
+        offset = len(calls)
+        if not calls:  # An external model leaves no calls, so its replies are counted instead.
+            offset = sum(message.call_index is not None for message in transcript)
         for call in result.recording.calls:
             if offset and call.parent is not None:
                 call = call.model_copy(update={"parent": call.parent + offset})
@@ -217,7 +218,7 @@ def _describe_ending(grade: Grade, harness_ending: str, transcript: Sequence[Mes
     if grade.problem:
         return "broke the tests"
 
-    # A harness takes a reply that was cut before it made a call for the model's final answer.
+    # If a reply is cut off before its tool call, the harness mistakes it for the model's final answer.
     replies = [message for message in transcript if message.role == "assistant"]
     ends_in_truncated_reply = bool(replies) and replies[-1].truncated and not replies[-1].calls
     if harness_ending == "finished" and ends_in_truncated_reply:

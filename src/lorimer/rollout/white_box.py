@@ -28,10 +28,10 @@ class TimedShell:
     """
 
     def __init__(
-        self, sandbox: Sandbox, slots: asyncio.Semaphore, command_seconds: float, total_seconds: float
+        self, sandbox: Sandbox, semaphore: asyncio.Semaphore, command_seconds: float, total_seconds: float
     ) -> None:
         self.sandbox = sandbox
-        self._slots = slots
+        self._semaphore = semaphore
         self._command_seconds = command_seconds
         self._seconds_left = total_seconds
 
@@ -46,7 +46,7 @@ class TimedShell:
     async def _run_timed(
         self, run_with_timeout: Callable[[float], Awaitable[CommandResult]]
     ) -> CommandResult:
-        async with self._slots:
+        async with self._semaphore:
             result = await run_with_timeout(min(self._command_seconds, self._seconds_left))
         self._seconds_left -= result.seconds
         if self._seconds_left <= 0:

@@ -110,7 +110,7 @@ class Sandbox(Protocol):
 
     @property
     def switchboard(self) -> "GatewayPort":
-        """The HTTP server that answers at `gateway_url`."""
+        """The port at `gateway_url`, to which a black-box episode attaches the gateway's HTTP handler."""
 
     @property
     def gateway_url(self) -> str:

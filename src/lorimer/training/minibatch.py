@@ -41,7 +41,8 @@ def split_batch(
 ) -> list[Minibatch]:
     """Deal a batch's groups into `train.minibatches` minibatches, and return those with tokens to train on.
 
-    `shuffle` shuffles each group's advantages. That is a control: a step as large, which teaches nothing.
+    `shuffle` shuffles the advantages within each group. This is for a control experiment: the update is as
+    large as usual, but the model should learn nothing from it.
     """
     settings = algorithm.settings
     advantages = compute_batch_advantages(groups, algorithm)
@@ -60,11 +61,14 @@ def split_batch(
             else:
                 episodes += groups[index]
                 episode_advantages += advantages[index]
+        if not episodes:
+            continue
 
         token_counts = [_count_sampled_tokens(episode) for episode in episodes + skipped]
         loss_weights = algorithm.compute_loss_weights(token_counts)[: len(episodes)]
         minibatch = _build_minibatch(episodes, episode_advantages, loss_weights, weight_version)
-        minibatch.loss_weights *= minibatch.staleness <= settings.max_staleness
+        is_too_stale = minibatch.staleness > settings.max_staleness
+        minibatch.loss_weights[is_too_stale] = 0
         if len(minibatch.loss_weights):
             minibatches.append(minibatch)
     return minibatches

@@ -111,7 +111,7 @@ def assign_passes(
     A pass holds at most `max_tokens` nodes, or one longer chain. Ranks wait for each other at every pass,
     so passes of similar size run side by side.
     """
-    # In lexicographic order, chains that share a prefix are neighbours.
+    # In lexicographic order, chains that share a prefix are neighbours. Big-endian bytes sort in that order.
     chains = sorted(chains, key=lambda chain: chain.inputs.astype(">u4").tobytes())
     if as_trees:
         passes = _PassPlanner(chains).plan(max_tokens, ranks)
@@ -214,7 +214,8 @@ class _PassPlanner:
         """
         cheapest_cost = 0
         start_of_last_pass = [0]  # in the cheapest plan for each number of chains
-        # Each candidate is a start, and the cost of a plan whose last pass starts there. Both rise along it.
+        # Each candidate is a start, and the cost of a plan whose last pass starts there. From the front of
+        # the queue to its back, both the starts and the costs increase.
         candidates: deque[tuple[int, int]] = deque()
         for stop in range(1, len(self._chains) + 1):
             newest = stop - 1

@@ -129,7 +129,7 @@ class TrainLoop:
         self._is_between_steps = True
 
     def save_if_between_steps(self) -> None:
-        """Save any unsaved steps. In the middle of a step the weights are of no version, so nothing is."""
+        """Save the state, unless a step is under way and has left the weights half updated."""
         if self._is_between_steps and self.steps_done > self._steps_saved:
             self._context.progress.say(f"saving a checkpoint after step {self.steps_done}")
             self._save_interim_state()

@@ -65,8 +65,10 @@ class WeightPublisher:
 
         batch_count = run.batch_count(self._round)
         has_batches_to_sample = batch_count < settings.steps
-        is_too_stale = steps_done + settings.max_staleness < batch_count
-        if is_too_stale or not has_batches_to_sample:
+        # After a restart the trainer relearns stored batches. Until it has caught up, its weights are too
+        # old to sample the next batch with, so sending them would be wasted.
+        is_catching_up = steps_done + settings.max_staleness < batch_count
+        if is_catching_up or not has_batches_to_sample:
             return None
 
         stack.enter_context(weight_sync.sync_in_progress(run, self._round))

@@ -27,7 +27,8 @@ Adding an algorithm takes two files.
 2. Import the class in registry.py, and add it to `_CLASSES` there.
 
 `train.algorithm = "rloo"` now selects it, and `pytest tests/training/test_algorithm_contract.py` tests it
-along with the others.
+along with the others. That test checks only what all algorithms share. Test your formula in
+tests/training/test_algorithms.py, and tell users of it in the table in docs/reference/training.md.
 
 Loading a config imports these files, and must stay quick. So import torch only inside a method, or under
 `TYPE_CHECKING` for annotations, as ppo.py does.

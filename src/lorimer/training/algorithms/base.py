@@ -18,7 +18,10 @@ class Algorithm(ABC):
     """An Algorithm turns rewards into advantages, and advantages into a loss.
 
     A subclass must give `name` and `compute_advantages`. The defaults of the rest make a clipped policy
-    gradient with one probability ratio for each token.
+    gradient with one probability ratio for each token. The name of any other method that a subclass adds
+    must start with an underscore, so that the contract test can catch a misspelt override.
+
+    `self.settings` is the config's [train] section. A new setting is a new field of `TrainConfig`.
     """
 
     name: ClassVar[str]
@@ -46,13 +49,17 @@ class Algorithm(ABC):
     ) -> list[float]:
         """Return the advantage of each episode of one group. All of an episode's tokens share it.
 
-        If `compares_within_groups` is true, the group has at least two different rewards.
+        `batch_rewards` are those of all the batch's episodes, for an algorithm that normalises over them.
+        If `compares_within_groups` is true, the group has at least two different rewards. The trainer uses
+        the result as it is, so `train.advantage_scale` has an effect only if this method reads it.
         """
 
     def compute_loss_weights(self, token_counts: Sequence[int]) -> list[float]:
-        """Return, for each episode of a minibatch, the weight in the loss of each of its sampled tokens.
+        """Return one weight for each episode. The loss is the sum of each token's loss times that weight.
 
-        Episodes of skipped flat groups are counted too, so that skipping them does not change the gradient.
+        `token_counts` has the number of sampled tokens of each episode of a minibatch, and is never empty. It
+        includes the episodes of skipped flat groups, so that skipping them does not change the gradient.
+        `train.average` is applied here, so an override must read it if that setting is to have an effect.
         """
         average = self.settings.average or self.default_average
         if average == "token":
@@ -69,7 +76,8 @@ class Algorithm(ABC):
     def compute_policy_loss(self, log_ratios: "Tensor", advantages: "Tensor") -> tuple["Tensor", "Tensor"]:
         """Return each token's loss, -min(r A, clip(r) A), and whether the clip removed its gradient.
 
-        The ratio r is the token's probability now over its probability before the batch. All are [tokens].
+        The ratio r is the token's probability now over its probability before the batch. It is 1, and so is
+        never clipped, unless `train.minibatches` is above 1. All the tensors are [tokens].
         """
         default_low, default_high = self.default_clip
         lowest = 1 - (self.settings.clip_low or default_low)

@@ -36,7 +36,7 @@ class PPO(Algorithm):
             if shuffle:
                 rewards = shuffle.sample(rewards, len(rewards))
             episodes = zip(minibatch.old_values.split(minibatch.token_counts), rewards, strict=True)
-            estimates = [self.compute_gae(values, reward) for values, reward in episodes if len(values)]
+            estimates = [self._compute_gae(values, reward) for values, reward in episodes if len(values)]
             minibatch.advantages = torch.cat(estimates)
             minibatch.returns = minibatch.advantages + minibatch.old_values
 
@@ -47,7 +47,7 @@ class PPO(Algorithm):
             for minibatch in minibatches:
                 minibatch.advantages = (minibatch.advantages - mean) / scale
 
-    def compute_gae(self, values: "Tensor", reward: float) -> "Tensor":
+    def _compute_gae(self, values: "Tensor", reward: float) -> "Tensor":
         """Return the advantages of one episode's sampled tokens. The reward comes with the last token."""
         import numpy as np
         from scipy.signal import lfilter
