@@ -311,7 +311,7 @@ def test_wildcards_are_matched_quickly(tmp_path, line, rules):
 
 
 def test_a_repository_is_not_fetched_beyond_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB, raising=False)
+    monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB)
     commit(tmp_path, "Add data", noise(1, 2 * MIB))
     monkeypatch.setattr("lorimer.tasks.sources.git.check_tree_size", None)  # The fetch itself must stop.
     with pytest.raises(InputError, match="holds over 1 MiB"), open_seed_tasks(f"file://{tmp_path}"):
@@ -319,7 +319,7 @@ def test_a_repository_is_not_fetched_beyond_the_limit(tmp_path, monkeypatch):
 
 
 def test_a_small_repository_cannot_stand_for_a_vast_tree(tmp_path, monkeypatch):
-    monkeypatch.setattr(input_limits, "FETCHED_FILES", 100, raising=False)
+    monkeypatch.setattr(input_limits, "FETCHED_FILES", 100)
     commit(tmp_path, "Start", {"task.toml": ""})
     tree = git(tmp_path, "rev-parse", "HEAD^{tree}")
     for _ in range(8):
@@ -331,7 +331,7 @@ def test_a_small_repository_cannot_stand_for_a_vast_tree(tmp_path, monkeypatch):
 
 
 def test_a_folder_in_s3_is_measured_before_it_is_fetched(s3, lorimer, tmp_path, monkeypatch):
-    monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB, raising=False)
+    monkeypatch.setattr(input_limits, "FETCHED_BYTES", MIB)
     for name in ("task.toml", "instruction.md"):
         open_store(s3).write(f"task/{name}", b" " * MIB)
     with pytest.raises(InputError, match="holds over 1 MiB"), open_seed_tasks(s3):

@@ -189,7 +189,7 @@ def test_what_seems_damaged_may_be_an_edit_and_is_kept(store, tmp_path, pattern)
 
 
 def test_retention_leaves_the_users_files(store, monkeypatch):
-    monkeypatch.setattr("lorimer.store.s3._LARGE_FILE_BYTES", 100, raising=False)
+    monkeypatch.setattr("lorimer.store.s3._LARGE_FILE_BYTES", 100)
     publish_again(store)
     mine = [
         "model/model.gguf",
