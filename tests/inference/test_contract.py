@@ -325,8 +325,8 @@ class TestMultimodal:
         served.assert_sampled(served.reply(), by=export, not_by=base)
 
     def test_weights_that_the_trainer_sends_are_sampled(self, served, base, tmp_path):
-        control = served.control
-        assert trained(base, tmp_path, seed=1).send_model(control.url, control.key, 1, is_vllm=True) is None
+        sender = WeightSender(trained(base, tmp_path, seed=1), to_vllm=True)
+        assert sender.send(served.control, version=1) is None
         served.assert_sampled(served.reply(), by=tmp_path / "model", not_by=base)
 
     @pytest.mark.parametrize("is_of_first_release", [False, True])

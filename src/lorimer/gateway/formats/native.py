@@ -1,6 +1,8 @@
 """This module holds the tool formats that model families were trained on.
 
 A format is chosen by what the chat template writes, because a fine-tuned folder has lost its family's name.
+That rules out the `renderers` library, which chooses by name. transformers' `parse_response` needs a response
+template, which few checkpoints carry.
 """
 
 import json
