@@ -1,6 +1,7 @@
 """This module loads the policy: the model that is trained and sampled from, with its tokenizer."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -132,10 +133,10 @@ def default_precision() -> Precision:
 
 
 def _load_model(layout: ModelLayout, dtype: torch.dtype) -> PreTrainedModel:
-    model: PreTrainedModel
-    model, report = choose_auto_class(layout.config).from_pretrained(
+    loaded: tuple[PreTrainedModel, dict[str, Any]] = choose_auto_class(layout.config).from_pretrained(
         layout.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
+    model, report = loaded
     # Quantisers and ZeRO-3 load in ways of their own, which the layout's dry run has not covered.
     refuse_faults(f"{layout.folder} did not load whole", report["missing_keys"])
     for module in find_non_text_modules(model):

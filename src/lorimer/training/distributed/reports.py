@@ -76,7 +76,7 @@ class Report(Record):
 
 
 def _find_damage(error: BaseException | None) -> Damaged | None:
-    while error and not isinstance(error, Damaged):
+    while error is not None and not isinstance(error, Damaged):
         error = error.__cause__
     return error
 
