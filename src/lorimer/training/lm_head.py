@@ -45,10 +45,13 @@ class LogitTransform:
     @classmethod
     def measure(cls, test_logits: Tensor, model_logits: Tensor) -> Self:
         """Work out the transform from what the model returned when its head returned `test_logits`."""
-        from_tiny, from_huge, _ = model_logits[0, :, 0].tolist()
-        scale = from_tiny / _TINY_LOGIT
-        is_capped = from_huge < scale * _HUGE_LOGIT / 2
-        transform = cls(model_logits.shape[-1], scale, from_huge if is_capped else None)
+        # The first position tests a tiny logit, which no cap affects, and the second a huge one.
+        transformed_tiny = model_logits[0, 0, 0].item()
+        transformed_huge = model_logits[0, 1, 0].item()
+        scale = transformed_tiny / _TINY_LOGIT
+        is_capped = transformed_huge < scale * _HUGE_LOGIT / 2
+        cap = transformed_huge if is_capped else None
+        transform = cls(vocabulary=model_logits.shape[-1], scale=scale, cap=cap)
 
         predicted = transform.apply(test_logits)
         if not torch.allclose(predicted, model_logits.float(), rtol=_TOLERANCE, atol=_TOLERANCE):
