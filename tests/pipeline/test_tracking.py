@@ -12,6 +12,7 @@ from mlflow import MlflowClient
 from sqlalchemy import Engine, event
 
 from lorimer.core.records import StepMetrics
+from lorimer.runs.outputs import UNTRACKED
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.client import open_client
 from lorimer.store.folder import FolderStore
@@ -124,3 +125,16 @@ def test_a_key_that_the_release_stored_does_not_reach_mlflow(finished, lorimer, 
     logged = [folder / "mlflow.db", *folder.glob("mlflow-artifacts/*/artifacts/*.*")]
     assert "run.json" in {path.name for path in logged}
     assert not any(b"swordfish" in path.read_bytes() for path in logged)
+
+
+def test_a_copy_of_a_run_keeps_its_artifacts_to_itself(finished, lorimer, tmp_path):
+    original = shutil.copytree(finished[0], tmp_path / "original", ignore=shutil.ignore_patterns("mlflow*"))
+    assert lorimer("sync", original).code == 0
+    copy = shutil.copytree(original, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow-artifacts"))
+    artifacts = sorted(path.relative_to(original) for path in original.glob("mlflow-artifacts/*/*/*"))
+    shutil.rmtree(original)
+
+    (copy / UNTRACKED).touch()
+    assert lorimer("sync", copy).code == 0
+    assert not original.exists()
+    assert sorted(path.relative_to(copy) for path in copy.glob("mlflow-artifacts/*/*/*")) == artifacts != []

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 # MLflow reads these as it is imported. Its default is to retry a dead server for minutes.
@@ -17,6 +18,8 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, first_line
 from lorimer.runs.tracking.database import MlflowDatabase
@@ -24,6 +27,7 @@ from lorimer.runs.tracking.database import MlflowDatabase
 __all__ = [
     "LOCATION_TAG",
     "Metric",
+    "MlflowClient",
     "MlflowException",
     "Param",
     "RunTag",
@@ -31,9 +35,12 @@ __all__ = [
     "check_tracking",
     "explain_errors",
     "open_client",
+    "to_metric_name",
+    "upload_folder",
 ]
 
 LOCATION_TAG = "lorimer.location"
+_MAX_NAME_LENGTH = 200
 # MLflow has no type of error for an outage.
 _IS_DOWN = re.compile(r"Max retries|timeout|timed out|Connection|OperationalError|error code 5\d\d")
 
@@ -55,6 +62,23 @@ def check_tracking(uri: str) -> None:
     """Raise unless MLflow answers at this URI."""
     with explain_errors(uri):
         open_client(uri).search_experiments(max_results=1)
+
+
+def upload_folder(client: MlflowClient, run_id: str, folder: Path, artifact_path: str | None = None) -> None:
+    """Upload a folder to the place where MLflow keeps a run's artifacts now.
+
+    The client's own `log_artifacts` remembers that place by the run's id for as long as the process lives.
+    It would send the artifacts of a copied or moved run to the old folder.
+    """
+    location = client.get_run(run_id).info.artifact_uri
+    location = add_databricks_profile_info_to_artifact_uri(location, client.tracking_uri)
+    repository = get_artifact_repository(location, tracking_uri=client.tracking_uri)
+    repository.log_artifacts(str(folder), artifact_path)
+
+
+def to_metric_name(name: str) -> str:
+    """Return a name that MLflow accepts. It allows few characters, and reads a name as a path."""
+    return re.sub(r"[^\w -]", "_", name.replace("@", "_at_"))[:_MAX_NAME_LENGTH]
 
 
 @contextmanager

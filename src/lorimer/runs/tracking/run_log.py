@@ -9,42 +9,38 @@ index, from 0 for the base model.
 """
 
 import math
-import re
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from lorimer.config.loading import flatten_settings
 from lorimer.core.records import StepMetrics
-from lorimer.core.redaction import redact, redact_settings
+from lorimer.core.redaction import redact_settings
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import headline_metrics
 from lorimer.runs import outputs
 from lorimer.runs.fixed_settings import select_fixed_settings
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run, configured_tracking_uri
+from lorimer.runs.tracking.artifacts import RunArtifacts
 from lorimer.runs.tracking.client import (
-    LOCATION_TAG,
     Metric,
-    MlflowException,
     Param,
     RunTag,
     ViewType,
     explain_errors,
     open_client,
+    to_metric_name,
 )
 from lorimer.runs.tracking.database import MlflowDatabase
 from lorimer.runs.tracking.step_metrics import COMPARED_METRICS, build_step_metrics, metrics_differ
 from lorimer.store.documents import load_if_exists
-from lorimer.store.ledger import WorkUnit
 from lorimer.store.locations import is_remote, make_absolute
 
 _RUN_TAG = "lorimer.run"
 _DIGEST_TAG_PREFIX = "lorimer.digest."
-_ALIAS = "candidate"
 # Every step has the first metric and every checkpoint the second, so they show what has been logged.
 _STEP_METRIC = "train/reward"
 _CHECKPOINT_METRIC = "held_out/pass_at_1"
@@ -52,7 +48,6 @@ _CHECKPOINT_PREFIXES = ("held_out/", "by_harness/", "by_task/")
 
 _ITEMS_PER_REQUEST = 100
 _MAX_SLICES = 200
-_MAX_NAME_LENGTH = 200
 _MAX_TAG_LENGTH = 5000
 
 
@@ -102,6 +97,7 @@ class RunLog:
     def _open(self) -> None:
         """Find or start the MLflow run, and read what it has."""
         self._id = self._find_or_start_run(self._find_or_create_experiment())
+        self._artifacts = RunArtifacts(self._run, self._client, self._id)
         self._log_settings()
 
         mlflow_run = self._client.get_run(self._id)
@@ -271,13 +267,13 @@ class RunLog:
         run = self._run
         scores = run.load_scores(checkpoint.scored_by / outputs.EPISODES)
         headline = headline_metrics(scores.episodes, run.seen_harnesses)
-        metrics = {f"held_out/{_to_metric_name(name)}": value for name, value in headline.items()}
+        metrics = {f"held_out/{to_metric_name(name)}": value for name, value in headline.items()}
         metrics["held_out/truncated_rate"] = scores.truncated_rate
         metrics |= self._compute_sliced_pass_rates(scores)
 
         if checkpoint != run.graph.checkpoints[-1]:  # the last one goes with its card, when it is published
             with explain_errors(self._uri):
-                self._upload(checkpoint)
+                self._artifacts.upload_checkpoint(checkpoint)
         self._log_metrics(metrics, index)
 
     def _compute_sliced_pass_rates(self, scores: BatchScores) -> dict[str, float]:
@@ -285,9 +281,9 @@ class RunLog:
         families = {task.name: task.family or task.name for task in self._run.load_split().held_out}
         slices: dict[str, list[bool]] = defaultdict(list)
         for episode in scores.episodes:
-            slices[f"by_harness/{_to_metric_name(episode.harness)}"].append(episode.passed)
+            slices[f"by_harness/{to_metric_name(episode.harness)}"].append(episode.passed)
         for episode in scores.episodes:
-            slices[f"by_task/{_to_metric_name(families[episode.task])}"].append(episode.passed)
+            slices[f"by_task/{to_metric_name(families[episode.task])}"].append(episode.passed)
         return {name: statistics.fmean(slices[name]) for name in list(slices)[:_MAX_SLICES]}
 
     def _log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
@@ -301,77 +297,8 @@ class RunLog:
     # Publishing the finished run
 
     def _publish(self, checkpoint: Checkpoint) -> None:
-        run = self._run
-        client = self._client
-        tasks = {
-            "train": [task.model_dump() for task in run.load_pool(run.graph.rounds)],
-            "held_out": [task.model_dump() for task in run.load_split().held_out],
-        }
         with explain_errors(self._uri):
-            # These are rendered or masked anew, because the first release's stored files may hold a key.
-            client.log_text(self._id, self._render_report(run), outputs.REPORT)
-            client.log_text(self._id, redact(run.store.read(outputs.SUMMARY).decode()), outputs.SUMMARY)
-            client.log_dict(self._id, _redact_nested(run.file.model_dump(mode="json")), outputs.RUN_FILE)
-            client.log_dict(self._id, tasks, "tasks.json")
+            self._artifacts.upload_documents(self._render_report(self._run))
             if checkpoint.made_by:
-                self._register(checkpoint, checkpoint.made_by)
-            client.set_terminated(self._id)
-
-    def _register(self, checkpoint: Checkpoint, made_by: WorkUnit) -> None:
-        """Add the checkpoint to MLflow's model registry, unless it is there, and make it the candidate."""
-        client = self._client
-        name = self._run.config.model_name
-        source = self._run.store.locate(made_by / outputs.MODEL)
-        if not is_remote(source):
-            self._upload(checkpoint)
-            source = f"{client.get_run(self._id).info.artifact_uri}/checkpoints/{checkpoint.name}"
-
-        try:
-            client.create_registered_model(name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-
-        for version in client.search_model_versions(f"run_id = '{self._id}'"):
-            if version.name == name and version.source == source:
-                break
-        else:
-            version = client.create_model_version(name, source, self._id, self._build_model_tags(checkpoint))
-        client.set_registered_model_alias(name, _ALIAS, version.version)
-
-    def _build_model_tags(self, checkpoint: Checkpoint) -> dict[str, str]:
-        run = self._run
-        tags = {
-            LOCATION_TAG: run.location,
-            "lorimer.base_model": redact(run.base_model),
-            "lorimer.tasks": redact(run.config.tasks),
-            "lorimer.tasks_fingerprint": run.file.tasks_fingerprint,
-        }
-        if run.file.tasks_revision:
-            tags["lorimer.tasks_revision"] = run.file.tasks_revision
-
-        headline = headline_metrics(run.load_held_out_scores()[checkpoint.name].episodes, run.seen_harnesses)
-        return tags | {
-            f"held_out.{_to_metric_name(name)}": f"{value:.4f}" for name, value in headline.items()
-        }
-
-    def _upload(self, checkpoint: Checkpoint) -> None:
-        """Copy a local checkpoint to MLflow. One in S3 stays only there, and the registry points at it."""
-        if not checkpoint.made_by or is_remote(self._run.location):
-            return
-        key = checkpoint.made_by / outputs.MODEL
-        if self._run.store.exists(key):
-            folder = self._run.store.folder(key)
-            self._client.log_artifacts(self._id, str(folder), f"checkpoints/{checkpoint.name}")
-
-
-def _redact_nested(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Mask the secrets in a table of settings, and in every table inside it."""
-    tables = {key: _redact_nested(value) for key, value in table.items() if isinstance(value, dict)}
-    plain = {key: value for key, value in table.items() if key not in tables}
-    return redact_settings(plain) | tables
-
-
-def _to_metric_name(name: str) -> str:
-    """Return a name that MLflow accepts. It allows few characters, and reads a name as a path."""
-    return re.sub(r"[^\w -]", "_", name.replace("@", "_at_"))[:_MAX_NAME_LENGTH]
+                self._artifacts.register(checkpoint, checkpoint.made_by)
+            self._client.set_terminated(self._id)

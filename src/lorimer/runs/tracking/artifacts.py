@@ -1,0 +1,104 @@
+"""This module uploads a run's checkpoints and documents to MLflow, and registers its final model."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lorimer.core.redaction import redact, redact_settings
+from lorimer.evaluation.summary import headline_metrics
+from lorimer.runs import outputs
+from lorimer.runs.graph import Checkpoint
+from lorimer.runs.run import Run
+from lorimer.runs.tracking.client import (
+    LOCATION_TAG,
+    MlflowClient,
+    MlflowException,
+    to_metric_name,
+    upload_folder,
+)
+from lorimer.store.ledger import WorkUnit
+from lorimer.store.locations import is_remote
+
+_ALIAS = "candidate"
+
+
+class RunArtifacts:
+    """RunArtifacts are the files and the model versions of the MLflow run whose id is `mlflow_id`."""
+
+    def __init__(self, run: Run, client: MlflowClient, mlflow_id: str) -> None:
+        self._run = run
+        self._client = client
+        self._id = mlflow_id
+
+    def upload_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Copy a local checkpoint to MLflow. One in S3 stays only there, and the registry points at it."""
+        if not checkpoint.made_by or is_remote(self._run.location):
+            return
+        key = checkpoint.made_by / outputs.MODEL
+        if self._run.store.exists(key):
+            folder = self._run.store.folder(key)
+            upload_folder(self._client, self._id, folder, f"checkpoints/{checkpoint.name}")
+
+    def upload_documents(self, report: str) -> None:
+        """Upload a finished run's report, summary, settings and list of tasks."""
+        run = self._run
+        tasks = {
+            "train": [task.model_dump() for task in run.load_pool(run.graph.rounds)],
+            "held_out": [task.model_dump() for task in run.load_split().held_out],
+        }
+        # These are rendered or masked anew, because the first release's stored files may hold a key.
+        texts = {
+            outputs.REPORT: report,
+            outputs.SUMMARY: redact(run.store.read(outputs.SUMMARY).decode()),
+            outputs.RUN_FILE: json.dumps(_redact_nested(run.file.model_dump(mode="json")), indent=2),
+            "tasks.json": json.dumps(tasks, indent=2),
+        }
+        with tempfile.TemporaryDirectory(prefix="lorimer-") as folder:
+            for name, text in texts.items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            upload_folder(self._client, self._id, Path(folder))
+
+    def register(self, checkpoint: Checkpoint, made_by: WorkUnit) -> None:
+        """Add the checkpoint to MLflow's model registry, unless it is there, and make it the candidate."""
+        client = self._client
+        name = self._run.config.model_name
+        source = self._run.store.locate(made_by / outputs.MODEL)
+        if not is_remote(source):
+            self.upload_checkpoint(checkpoint)
+            source = f"{client.get_run(self._id).info.artifact_uri}/checkpoints/{checkpoint.name}"
+
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+
+        for version in client.search_model_versions(f"run_id = '{self._id}'"):
+            if version.name == name and version.source == source:
+                break
+        else:
+            version = client.create_model_version(name, source, self._id, self._build_model_tags(checkpoint))
+        client.set_registered_model_alias(name, _ALIAS, version.version)
+
+    def _build_model_tags(self, checkpoint: Checkpoint) -> dict[str, str]:
+        run = self._run
+        tags = {
+            LOCATION_TAG: run.location,
+            "lorimer.base_model": redact(run.base_model),
+            "lorimer.tasks": redact(run.config.tasks),
+            "lorimer.tasks_fingerprint": run.file.tasks_fingerprint,
+        }
+        if run.file.tasks_revision:
+            tags["lorimer.tasks_revision"] = run.file.tasks_revision
+
+        headline = headline_metrics(run.load_held_out_scores()[checkpoint.name].episodes, run.seen_harnesses)
+        return tags | {f"held_out.{to_metric_name(name)}": f"{value:.4f}" for name, value in headline.items()}
+
+
+def _redact_nested(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Mask the secrets in a table of settings, and in every table inside it."""
+    tables = {key: _redact_nested(value) for key, value in table.items() if isinstance(value, dict)}
+    plain = {key: value for key, value in table.items() if key not in tables}
+    return redact_settings(plain) | tables
