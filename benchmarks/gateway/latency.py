@@ -13,7 +13,7 @@ _EPISODES = 20
 _CHAT = "engine alone, messages"
 _TOKENS = "engine alone, token ids"
 
-# Plays the episode with a given number, and gives each turn's seconds and prompt tokens.
+# A side runs the episode with a given number, and gives each turn's seconds and prompt tokens.
 _Side = Callable[[int], Awaitable[tuple[list[float], list[int]]]]
 
 

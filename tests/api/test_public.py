@@ -26,7 +26,8 @@ def test_the_docs_examples_train_with_their_own_writer_and_sandboxes(tiny_config
     (tmp_path / "lorimer.toml").write_text(text)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Run, "tracking_uri", None)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)), names := {})
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)), names)
     run = Run(FolderStore("runs/hints"))
     result = names["result"]
     assert {one.technique for one in run.load_synthesis(1).rewrites} == {"hint"}
@@ -59,7 +60,8 @@ def test_an_engine_of_ones_own_is_asked_in_place_of_the_model(tiny_model, tiny_c
 
 def test_a_store_of_ones_own_is_found_by_its_scheme(lorimer, finished, tmp_path, monkeypatch):
     shutil.copytree(finished[0], tmp_path / "held", ignore=shutil.ignore_patterns("mlflow*"))
-    (info := tmp_path / "mine-1.dist-info").mkdir()
+    info = tmp_path / "mine-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Name: mine\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[lorimer.stores]\nmine = my_store:open_it\n")
     (tmp_path / "my_store.py").write_text(

@@ -33,7 +33,8 @@ def words_of(command):
 
 @pytest.mark.parametrize("command", commands())
 def test_a_command_and_its_settings_exist(command):
-    build_parser().parse_args(words := words_of(command))
+    words = words_of(command)
+    build_parser().parse_args(words)
     assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
     settings = [words[at + 1] for at, word in enumerate(words) if word == "--set"]
     load_config(ROOT / "examples/quickstart.toml", settings)

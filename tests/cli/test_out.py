@@ -27,14 +27,14 @@ def test_an_interrupted_evaluation_runs_only_the_other_episodes(
     lorimer, evaluation, tmp_path, monkeypatch, request, place
 ):
     out = request.getfixturevalue("s3") if place == "s3" else tmp_path / "out"
-    play = EpisodeRunner.run
+    run_episode = EpisodeRunner.run
     started = []
 
-    async def stop_at_the_fourth(player, assignment):
+    async def stop_at_the_fourth(runner, assignment):
         started.append(assignment)
         if len(started) == 4:
             raise KeyboardInterrupt
-        return await play(player, assignment)
+        return await run_episode(runner, assignment)
 
     monkeypatch.setattr(EpisodeRunner, "run", stop_at_the_fourth)
     assert lorimer(*evaluation, "--out", out).code == 130

@@ -55,7 +55,8 @@ def like_vllm(answers, asked):
 
     async def completions(request):
         asked.append(await request.json())
-        if isinstance(tokens := answers.pop(0), int):
+        tokens = answers.pop(0)
+        if isinstance(tokens, int):
             return web.Response(status=tokens, text="not now")
         logprobs = {"token_logprobs": [-1.5] * len(tokens)}
         choice = {"prompt_token_ids": asked[-1]["prompt"], "token_ids": tokens, "logprobs": logprobs}

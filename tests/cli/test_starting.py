@@ -33,7 +33,8 @@ def test_init_overwrites_nothing(lorimer, tmp_path, name):
 
 
 def test_the_schema_takes_every_example_and_refuses_mistakes():
-    jsonschema.Draft202012Validator.check_schema(schema := build_json_schema())
+    schema = build_json_schema()
+    jsonschema.Draft202012Validator.check_schema(schema)
     examples = [tomllib.loads(file.read_text()) for file in (ROOT / "examples").rglob("*.toml")]
     configs = [one for one in examples if "model" in one]
     assert len(configs) >= 8

@@ -34,7 +34,8 @@ def signed_in(namespace, monkeypatch):
         "--clusterrole=cluster-admin",
         f"--serviceaccount={namespace.name}:person",
     )
-    monkeypatch.setenv("ARGO_TOKEN", token := f"Bearer {namespace('create', 'token', 'person').strip()}")
+    token = f"Bearer {namespace('create', 'token', 'person').strip()}"
+    monkeypatch.setenv("ARGO_TOKEN", token)
     return token
 
 

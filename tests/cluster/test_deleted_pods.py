@@ -37,7 +37,8 @@ def test_a_run_survives_and_loses_nothing(trial, finished, tiny_config):
     launcher = PodLauncher(trial)
     rng = random.Random(0)
     done = Counter()
-    witness = Witness(store := open_store(f"{STORE}/{launcher.run_name}"))
+    store = open_store(f"{STORE}/{launcher.run_name}")
+    witness = Witness(store)
     with ThreadPoolExecutor(1) as pool:
         pipeline = pool.submit(
             Argo((ROOT / "pipelines/compiled/train.argo.yaml").read_text(), launcher).run, **form
@@ -57,7 +58,8 @@ def test_a_run_survives_and_loses_nothing(trial, finished, tiny_config):
                 for pod in trial.ours(kind)
                 if pod["status"]["phase"] == "Running"
             ]
-            if pods := [one for one in pods if "deletionTimestamp" not in one[1]]:
+            pods = [one for one in pods if "deletionTimestamp" not in one[1]]
+            if pods:
                 witness.look()
                 kind, pod = rng.choice(pods)
                 trial("delete", "pod", pod["name"], "--grace-period=1", "--wait=false", "--ignore-not-found")
@@ -65,7 +67,8 @@ def test_a_run_survives_and_loses_nothing(trial, finished, tiny_config):
         pipeline.result()
     print(f"DELETED {dict(done)}")
     assert done.keys() == WANTED.keys()
-    witness.assert_nothing_was_lost(run := Run(store))
+    run = Run(store)
+    witness.assert_nothing_was_lost(run)
     assert_each_batch_counts_once(run)
     eventually(
         lambda: (

@@ -27,7 +27,7 @@ def pods(site, at_once=None, limits=None, **cluster):
 def verify_together(kind, task):
     """Two episodes hold their agents' pods before either asks for a verifier's."""
 
-    async def play(both_hold_a_pod):
+    async def run_episode(both_hold_a_pod):
         async with kind.open(task) as sandbox:
             await sandbox.run_oracle()
             await both_hold_a_pod.wait()
@@ -36,7 +36,7 @@ def verify_together(kind, task):
     async def both():
         barrier = asyncio.Barrier(2)
         async with kind.running():
-            return await asyncio.gather(play(barrier), play(barrier), return_exceptions=True)
+            return await asyncio.gather(run_episode(barrier), run_episode(barrier), return_exceptions=True)
 
     return asyncio.run(both())
 

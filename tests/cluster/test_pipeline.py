@@ -91,7 +91,8 @@ def form(schedule):
 @pytest.fixture(scope="module")
 def first(trial, schedule):
     launcher = PodLauncher(trial)
-    (pipeline := ENGINES["argo"](json.dumps(schedule), launcher)).run()
+    pipeline = ENGINES["argo"](json.dumps(schedule), launcher)
+    pipeline.run()
     launcher.end()
     return launcher, pipeline, run_of(launcher)
 
@@ -140,7 +141,8 @@ def test_a_scheduled_run_goes_to_the_end(first, trial, mlflow):
 
 
 def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(first, trial, form, mlflow):
-    launcher, pipeline = kubeflow(namespace := kubeflow_namespace(trial))
+    namespace = kubeflow_namespace(trial)
+    launcher, pipeline = kubeflow(namespace)
     turns = f"{form['settings']} engine.kind=embedded train.max_staleness=1"
     pipeline.run(**form | ON_ONE_GPU | {"settings": turns})
     earlier = first[2]
@@ -164,7 +166,8 @@ def test_the_next_run_goes_on_from_it_under_kubeflow_taking_turns_on_one_gpu(fir
 
 
 def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas(finished, trial, form):
-    launcher, pipeline = kubeflow(namespace := kubeflow_namespace(trial))
+    namespace = kubeflow_namespace(trial)
+    launcher, pipeline = kubeflow(namespace)
     warm = finished[0] / "prepare/warm-start/model"
     model = f"{STORE}/warm"
     with open_store(STORE).new_folder("warm") as folder:
@@ -198,7 +201,8 @@ def test_two_trainer_pods_give_the_same_update_as_one_rank_and_feed_two_replicas
 
 
 def test_when_rollout_and_train_cannot_both_have_a_gpu_the_round_fails_and_says_so(trial, form):
-    launcher, pipeline = kubeflow(namespace := kubeflow_namespace(trial))
+    namespace = kubeflow_namespace(trial)
+    launcher, pipeline = kubeflow(namespace)
     settings = f"{form['settings']} engine.kind=embedded cluster.pending_seconds=15"
     settings += " warm_start.demonstrations=0 curriculum.probes=0"
     with pytest.raises(Failed):
@@ -215,7 +219,8 @@ def test_when_rollout_and_train_cannot_both_have_a_gpu_the_round_fails_and_says_
 
 def test_a_terminated_run_leaves_no_pod_or_server_running(trial, form):
     """Terminating kills the containers without warning, and keeps their pods."""
-    _, pipeline = kubeflow(namespace := kubeflow_namespace(trial), "evaluate")
+    namespace = kubeflow_namespace(trial)
+    _, pipeline = kubeflow(namespace, "evaluate")
     values = {name: form[name] for name in ("model", "tasks", "image")}
 
     def run():
@@ -225,7 +230,8 @@ def test_a_terminated_run_leaves_no_pod_or_server_running(trial, form):
     def running(component):
         return [pod for pod in namespace.ours(component) if pod["status"]["phase"] in ("Pending", "Running")]
 
-    (thread := threading.Thread(target=run)).start()
+    thread = threading.Thread(target=run)
+    thread.start()
     eventually(lambda: running("engine") and running("sandbox"), 400)
     (stage,) = running("stage")
     containerd(

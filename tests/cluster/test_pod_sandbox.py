@@ -40,15 +40,17 @@ def pods(site, limits=None, pending_seconds=60):
     return PodSandboxes(site, {"test": "yes"}, limits or SandboxConfig(memory_mb=256), cluster)
 
 
-def play(site, folder, replies, count=1, harness=WHITE, boxes=None, files=None, meanwhile=None, **options):
-    player = EpisodeRunner(
+def run_episodes(
+    site, folder, replies, count=1, harness=WHITE, boxes=None, files=None, meanwhile=None, **options
+):
+    runner = EpisodeRunner(
         scripted_gateway(replies), pods(site, **options), 3, 60, boxes or {}, resources=ResourceLimiter(True)
     )
     task = load_task(make_task(folder / "task", files))
     groups = [[Assignment("task", task, harness, 0, seed) for seed in range(count)]]
 
     async def both():
-        return await asyncio.gather(collect(player, groups, 16), asyncio.to_thread(meanwhile or str))
+        return await asyncio.gather(collect(runner, groups, 16), asyncio.to_thread(meanwhile or str))
 
     return asyncio.run(both())[0]
 
@@ -114,7 +116,9 @@ def test_a_harness_in_a_pod_reaches_the_gateway(site, tmp_path):
         name: BlackBox(name, one, None) for name, one in load_recipes([str(tmp_path / "loop.toml")]).items()
     }
     replies = [fenced("sh", "cat note.txt"), fenced("sh", "echo plum > out.txt"), "Done"]
-    (episode,) = play(site, tmp_path, replies, harness="loop.toml", boxes=boxes, files=NOTE_TASK).episodes
+    (episode,) = run_episodes(
+        site, tmp_path, replies, harness="loop.toml", boxes=boxes, files=NOTE_TASK
+    ).episodes
     assert (episode.reward, episode.ending, [call.parent for call in episode.calls]) == (
         1,
         "finished",
@@ -122,7 +126,7 @@ def test_a_harness_in_a_pod_reaches_the_gateway(site, tmp_path):
     )
 
 
-def test_a_deleted_pod_is_played_again_and_not_scored(site, namespace, tmp_path):
+def test_a_deleted_pod_is_run_again_and_not_scored(site, namespace, tmp_path):
     asked = []
 
     def replies(prompt):
@@ -137,7 +141,7 @@ def test_a_deleted_pod_is_played_again_and_not_scored(site, namespace, tmp_path)
         eventually(lambda: asked)
         namespace("delete", "pods", "-l", "test=yes")
 
-    batch = play(site, tmp_path, replies, meanwhile=delete)
+    batch = run_episodes(site, tmp_path, replies, meanwhile=delete)
     assert ([episode.reward for episode in batch.episodes], batch.dropped, len(asked)) == ([1], 0, 3)
 
 
@@ -171,7 +175,7 @@ def test_a_worker_waits_behind_the_pods_of_another(site, namespace, tmp_path):
 def test_a_quota_makes_pods_wait_their_turn(site, namespace, tmp_path):
     namespace("create", "quota", "few", "--hard=pods=3")
     eventually(lambda: namespace.get("quota", "few")["status"]["used"])
-    batch = play(site, tmp_path, one_command("touch done"), count=6)
+    batch = run_episodes(site, tmp_path, one_command("touch done"), count=6)
     assert [episode.reward for episode in batch.episodes] == [1] * 6
 
 
@@ -179,12 +183,12 @@ def test_a_quota_with_no_room_at_all_is_named(site, namespace, tmp_path):
     namespace("create", "quota", "none", "--hard=pods=1")
     eventually(lambda: namespace.get("quota", "none")["status"]["used"])
     with pytest.raises(InputError, match=r"exceeded quota: none.*raise the quota"):
-        play(site, tmp_path, ["Done"], count=3, pending_seconds=2)
+        run_episodes(site, tmp_path, ["Done"], count=3, pending_seconds=2)
 
 
 def test_a_pod_that_no_node_can_take_is_named(site, namespace, tmp_path):
     with pytest.raises(LorimerError, match=r"Insufficient cpu.*lower the task's cpus"):
-        play(
+        run_episodes(
             site,
             tmp_path,
             ["Done"],
@@ -216,7 +220,9 @@ def test_a_pod_has_its_sidecars_and_its_users_without_a_build(site, tmp_path):
         "task.toml": "[agent]\nuser = 'nobody'",
         "environment/docker-compose.yaml": f"services: {{api: {serve}}}",
     }
-    batch = play(site, tmp_path, [fenced("bash", ": </dev/tcp/api/8000 && whoami"), "Done"], files=files)
+    batch = run_episodes(
+        site, tmp_path, [fenced("bash", ": </dev/tcp/api/8000 && whoami"), "Done"], files=files
+    )
     assert [said.text for said in batch.episodes[0].transcript if said.role == "tool"] == ["nobody"]
 
 
@@ -224,14 +230,14 @@ def test_a_harness_whose_image_was_never_built_stops_the_run(site, tmp_path, mon
     monkeypatch.setattr("lorimer.cluster.pool.PULL_TIMEOUT_SECONDS", 1)
     boxes = {"codex": BlackBox("codex", load_recipes(["codex"])["codex"], None)}
     with pytest.raises(LorimerError, match=r"lorimer-harness:\w+ cannot be pulled.*make images"):
-        play(site, tmp_path, ["Done"], harness="codex", boxes=boxes)
+        run_episodes(site, tmp_path, ["Done"], harness="codex", boxes=boxes)
 
 
 def test_a_missing_permission_is_named(site, namespace, tmp_path):
     namespace("delete", "rolebinding", "lorimer")
     eventually(lambda: not site.api.is_allowed("create", "pods"))
     with pytest.raises(InputError, match=r"cannot deletecollection.*manifests/overlays"):
-        play(site, tmp_path, ["Done"])
+        run_episodes(site, tmp_path, ["Done"])
 
 
 @pytest.mark.parametrize(
@@ -245,7 +251,7 @@ def test_pods_stop_when_their_stage_does_and_its_retry_sweeps_them(
     monkeypatch.setattr("lorimer.sandbox.container.shell._HEARTBEAT_TIMEOUT_SECONDS", 8)
     monkeypatch.setattr("lorimer.sandbox.container.shell._HEARTBEAT_SECONDS", 1)
     stage = multiprocessing.get_context("fork").Process(
-        target=play, args=[site, tmp_path, one_command("sleep 50"), 2]
+        target=run_episodes, args=[site, tmp_path, one_command("sleep 50"), 2]
     )
     stage.start()
 
@@ -261,13 +267,13 @@ def test_pods_stop_when_their_stage_does_and_its_retry_sweeps_them(
     finally:
         stage.kill()
         stage.join()
-    play(site, tmp_path, ["Done"])
+    run_episodes(site, tmp_path, ["Done"])
     eventually(lambda: not phases(), 30)
 
 
 @pytest.mark.long
 def test_200_rollouts_leave_nothing_behind(site, namespace, tmp_path):
-    batch = play(site, tmp_path, one_command("touch done"), count=200)
+    batch = run_episodes(site, tmp_path, one_command("touch done"), count=200)
     assert ([episode.reward for episode in batch.episodes], batch.dropped) == ([1] * 200, 0)
     eventually(lambda: [pod["metadata"]["name"] for pod in namespace.get("pods")["items"]] == ["stage"], 30)
     eventually(lambda: not running_sandboxes(), 30)

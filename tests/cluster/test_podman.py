@@ -138,7 +138,7 @@ def test_a_harness_in_a_container_reaches_the_gateway(tmp_path):
         name: BlackBox(name, one, None) for name, one in load_recipes([str(tmp_path / "loop.toml")]).items()
     }
     gateway = scripted_gateway([fenced("sh", "echo plum > out.txt"), "Done"])
-    player = EpisodeRunner(gateway, LocalSandboxes(SandboxConfig(containers="podman")), 3, 30, boxes)
+    runner = EpisodeRunner(gateway, LocalSandboxes(SandboxConfig(containers="podman")), 3, 30, boxes)
     task = load_task(make_task(tmp_path / "task", NOTE_TASK))
-    episode = asyncio.run(player.run(Assignment("note", task, "loop.toml", 0, 0)))
+    episode = asyncio.run(runner.run(Assignment("note", task, "loop.toml", 0, 0)))
     assert (episode.reward, episode.ending) == (1, "finished")

@@ -58,15 +58,17 @@ def weeks(lorimer, trial, argo_server, mlflow, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("weekly")
     series = f"weekly-{uuid.uuid4().hex[:4]}"
     skills = {}
-    suite = (repository := Repository(folder / "repository")).folder / "suite"
+    repository = Repository(folder / "repository")
+    suite = repository.folder / "suite"
 
     def solves(model, prompt):
         return any(
             f"/{run}/" in model and not cases_in(prompt) & unsolved for run, unsolved in skills.items()
         )
 
+    model = ScriptedModel(solves)
     with (
-        listening(model := ScriptedModel(solves), CONTROL_PLANE) as engine,
+        listening(model, CONTROL_PLANE) as engine,
         repository.hosted(CONTROL_PLANE) as tasks,
         webhook(CONTROL_PLANE) as (hook, heard),
         pytest.MonkeyPatch.context() as patch,

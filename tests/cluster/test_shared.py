@@ -120,7 +120,8 @@ def test_what_the_namespace_lacks_is_refused_at_submit(lorimer, namespace, roles
         "cluster.roles.all.ca_bundle=authorities": "authorities has no key ca.crt",
     }.items():
         assert message in refusal(setting)
-    make_task((repository := Repository(tmp_path / "repository")).folder / "a")
+    repository = Repository(tmp_path / "repository")
+    make_task(repository.folder / "a")
     repository.commit()
     with repository.hosted() as url:
         assert "did not answer" in refusal(f"tasks={url}#main") and "no branch or tag mian" in refusal(
@@ -130,7 +131,7 @@ def test_what_the_namespace_lacks_is_refused_at_submit(lorimer, namespace, roles
         assert "refused access" in refusal(f"tasks={url}#main", "cluster.secrets=[]")
 
 
-def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
+def test_a_private_harness_runs_in_a_pod_of_its_role_within_the_limit_on_pods(
     site, namespace, roles, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("LICENCE", "fig")
@@ -150,7 +151,7 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     monkeypatch.setattr(site.api, "create", counted)
     command = "grep -q plum /notes/rollout/word && test -s $SSL_CERT_FILE && touch done"
     gateway = scripted_gateway(lambda prompt: "Done" if command in prompt else fenced("sh", command))
-    player = EpisodeRunner(
+    runner = EpisodeRunner(
         gateway,
         PodSandboxes(site, {"test": "yes"}, SandboxConfig(), cluster, at_once=2),
         3,
@@ -160,10 +161,11 @@ def test_a_private_harness_plays_in_a_pod_of_its_role_within_the_limit_on_pods(
     )
     task = load_task(make_task(tmp_path / "task"))
     batch = asyncio.run(
-        collect(player, [[Assignment("a", task, "mine.toml", 0, seed) for seed in range(4)]], 16)
+        collect(runner, [[Assignment("a", task, "mine.toml", 0, seed) for seed in range(4)]], 16)
     )
     assert [one.reward for one in batch.episodes] == [1] * 4 and max(alive for alive, _ in made) == 2
-    assert_is_dressed(pod := made[0][1], "rollout")
+    pod = made[0][1]
+    assert_is_dressed(pod, "rollout")
     assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false" and '"fig"' not in json.dumps(pod)
 
 
@@ -193,7 +195,7 @@ def test_egress_follows_the_phase_where_both_administrator_and_task_allow_it(
         ]
         return next(iter(chosen), "none")
 
-    async def play():
+    async def run_episode():
         kind = PodSandboxes(site, {"test": "yes"}, SandboxConfig(), ClusterConfig())
         task = load_task(make_task(tmp_path, {"task.toml": toml}))
         async with kind.running(), kind.open(task) as sandbox:
@@ -201,7 +203,7 @@ def test_egress_follows_the_phase_where_both_administrator_and_task_allow_it(
             await sandbox.verify()
             return [before, selected()]
 
-    assert asyncio.run(play()) == labels
+    assert asyncio.run(run_episode()) == labels
 
 
 def test_a_job_in_a_queue_waits_for_longer_than_one_that_fits_nowhere(site, namespace, monkeypatch):

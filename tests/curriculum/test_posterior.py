@@ -84,11 +84,11 @@ def test_probes_go_to_untried_tasks_and_then_to_the_most_doubtful():
 def rewrites(shift, count=150):
     rng = random.Random(0)
 
-    def played(chance):
+    def attempted(chance):
         return rate(sum(rng.random() < chance for _ in range(8)), 8)
 
     chances = [rng.betavariate(0.5, 0.5) for _ in range(count)]
-    return [(played(chance), played(chance + shift)) for chance in chances]
+    return [(attempted(chance), attempted(chance + shift)) for chance in chances]
 
 
 @pytest.mark.parametrize("shift", [0.0, 0.5, -0.2])

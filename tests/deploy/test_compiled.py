@@ -54,7 +54,8 @@ def as_a_process(words):
     context.set_forkserver_preload(
         ["lorimer.api.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
     )
-    (process := context.Process(target=exit_with_lorimer, args=[words], daemon=True)).start()
+    process = context.Process(target=exit_with_lorimer, args=[words], daemon=True)
+    process.start()
     process.join(600)
     return process.exitcode != 0
 
@@ -75,7 +76,8 @@ def test_in_kubeflow_no_input_dangles_and_nothing_is_cached_or_handles_an_exit(g
             assert wanted - {None} <= parent["inputDefinitions"]["parameters"].keys()
             # A task that runs after a failure would give the run its own, successful, state.
             assert not task.get("cachingOptions") and "triggerPolicy" not in task
-            if retry := task.get("retryPolicy"):
+            retry = task.get("retryPolicy")
+            if retry:
                 assert int(retry["backoffMaxDuration"].rstrip("s")) > 7 * 24 * 3600  # it becomes a deadline
 
 
@@ -147,8 +149,8 @@ def test_the_evaluation_pipeline_scores_every_task_and_knows_what_the_model_has_
         ("S0T0O0C0W0", True, 4),
         ("S2T1O2C0W0", False, 4),
     ]
-    played = read_json(tmp_path / "run/prepare/base-scores/episodes.json")["groups"]
-    assert len({(episode["task"], episode["harness"]) for (episode,) in played}) == 4 * 2
+    groups = read_json(tmp_path / "run/prepare/base-scores/episodes.json")["groups"]
+    assert len({(episode["task"], episode["harness"]) for (episode,) in groups}) == 4 * 2
     assert "evaluation only" in pipeline.shown["publish"]["report"] and not (tmp_path / "run/model").exists()
     assert lorimer("status", tmp_path / "run", "--json").json()["finished"]
 

@@ -46,7 +46,8 @@ def test_a_gpu_pod_has_sized_shared_memory_and_a_model_cache(config):
     role = load_config(config).config.cluster.role("trainer")
     site = StagePod(None, "stage", "1", "", "image")
     job = Job("a", "trainer", "", "", 2, 8, 1024, {"args": []}, role).build_manifest(site, {})
-    assert_is_dressed(pod := job["spec"]["template"], "trainer")
+    pod = job["spec"]["template"]
+    assert_is_dressed(pod, "trainer")
     assert job["metadata"]["labels"]["example.com/queue"] == "night"
     assert {"medium": "Memory", "sizeLimit": "32Gi"} in [
         one.get("emptyDir") for one in pod["spec"]["volumes"]
@@ -62,7 +63,8 @@ def test_a_cached_model_is_fetched_again_only_when_it_changes(s3, tiny_model, tm
     (locate_model(f"{s3}/a") / "mark").touch()
     assert (locate_model(f"{s3}/a") / "mark").exists()
     open_store(s3).write("a/notes.txt", b"")
-    assert not (again := locate_model(f"{s3}/a") / "mark").exists()
+    again = locate_model(f"{s3}/a") / "mark"
+    assert not again.exists()
     assert fingerprint(again.parent) == fingerprint(tiny_model) == fingerprint_in_s3(f"{s3}/a")
     assert {locate_model(f"{s3}/{name}") for name in "bcde"} == {
         one for one in tmp_path.iterdir() if one.is_dir()
@@ -127,7 +129,7 @@ def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished
     estimate = lorimer("submit", tiny_config, "--target=argo", "--dry-run", "--json").json()
     run = Run(open_store(str(finished[0])))
     files = list(finished[0].rglob("*"))
-    played = {
+    episodes_by_kind = {
         "training": [
             one
             for number in (1, 2)
@@ -138,10 +140,11 @@ def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished
             one for batch_scores in run.load_held_out_scores().values() for one in batch_scores.episodes
         ],
     }
-    assert all(estimate["episodes"][kind] == len(own) for kind, own in played.items())
+    assert all(estimate["episodes"][kind] == len(own) for kind, own in episodes_by_kind.items())
     assert (
         0.3
-        < sum(one.output_tokens for own in played.values() for one in own) / estimate["sampled_tokens"]
+        < sum(one.output_tokens for own in episodes_by_kind.values() for one in own)
+        / estimate["sampled_tokens"]
         <= 1
     )
     weights = sum(

@@ -173,9 +173,8 @@ def test_local_tasks_and_recipes_go_to_the_store(submit, api, s3, monkeypatch, t
     for name in ("a", "deep/b"):
         make_task(tmp_path / "tasks" / name)
     (tmp_path / "mine.toml").write_text(LOOP_RECIPE)
-    (config := tmp_path / "run.toml").write_text(
-        'model = "org/m"\ntasks = "tasks"\n[harness]\ntrain = ["mine.toml"]'
-    )
+    config = tmp_path / "run.toml"
+    config.write_text('model = "org/m"\ntasks = "tasks"\n[harness]\ntrain = ["mine.toml"]')
     assert "set LORIMER_STORE" in submit(config=config).err
     monkeypatch.setenv("LORIMER_STORE", s3)
     assert "uploading" in submit(config=config).err and "uploading" not in submit(config=config).err

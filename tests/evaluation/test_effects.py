@@ -17,9 +17,9 @@ OFFSETS = np.array(
 )
 
 
-def effects(rng, tasks, is_played=True):
+def effects(rng, tasks, is_attempted=True):
     chance = rng.uniform(0.2, 0.9, (tasks, 1)) + OFFSETS
-    episodes = scored(rng, chance, HARNESSES, is_played=is_played).scores.episodes
+    episodes = scored(rng, chance, HARNESSES, is_attempted=is_attempted).scores.episodes
     return {effect.level: effect.change for effect in estimate_factor_effects(episodes, HarnessSpace())}
 
 
@@ -94,6 +94,6 @@ def test_a_few_twins_run_once_are_close_and_their_order_is_not_vouched_for():
 def test_harnesses_that_share_no_tasks_get_no_map():
     rng = np.random.default_rng(0)
     assert (
-        measure_similarity([scored(rng, np.full((18, 18), 0.5), TRAIN_HARNESSES, 2, is_played=np.eye(18))])
+        measure_similarity([scored(rng, np.full((18, 18), 0.5), TRAIN_HARNESSES, 2, is_attempted=np.eye(18))])
         is None
     )

@@ -123,7 +123,8 @@ def test_arms_after_the_first_take_its_warm_start_and_need_no_teacher(finished):
 
 
 def test_arms_that_share_a_warm_start_count_only_together(tmp_path):
-    saved = SavedTrials(tmp_path, question := read_question("synthesis"), [], None)
+    question = read_question("synthesis")
+    saved = SavedTrials(tmp_path, question, [], None)
     for arm in question.arms:
         assert not saved.load([1])
         saved.add(arm, 1, TRIAL)

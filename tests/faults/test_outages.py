@@ -58,16 +58,16 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
 ):
     """It comes back with the model that it was started with, here just as the warm start is to be scored."""
     monkeypatch.setenv("LORIMER_ENGINE_KEY", KEY)
-    play = EpisodeRunner.run
+    run_episode = EpisodeRunner.run
     (port,) = free_ports(1)
     restarts = []
     first, second = (model_server(tiny_model, port=port) for _ in range(2))
     control = first.__enter__()[1]
 
-    async def restarting(player, assignment):
+    async def restarting(runner, assignment):
         if (tmp_path / "run/prepare/warm-start-scores").exists() and not restarts:
             restarts.append(first.__exit__(None, None, None) or second.__enter__())
-        return await play(player, assignment)
+        return await run_episode(runner, assignment)
 
     monkeypatch.setattr(EpisodeRunner, "run", restarting)
     try:
@@ -88,22 +88,22 @@ def test_a_restarted_server_does_not_pass_for_the_checkpoint(
     assert rows[0] == rows[1] and any(row["passed"] for row in rows[0])
 
 
-def test_when_most_episodes_are_lost_the_run_stops_and_a_resume_plays_only_those(run, monkeypatch):
-    play = EpisodeRunner.run
-    played = []
+def test_when_most_episodes_are_lost_the_run_stops_and_a_resume_runs_only_those(run, monkeypatch):
+    run_episode = EpisodeRunner.run
+    seeds = []
 
-    async def mostly_failing(player, assignment):
-        if played[:1] not in ([], [assignment.seed]) and is_down:
+    async def mostly_failing(runner, assignment):
+        if seeds[:1] not in ([], [assignment.seed]) and is_down:
             raise InfrastructureError("the node is gone")
-        played.append(assignment.seed)
-        return await play(player, assignment)
+        seeds.append(assignment.seed)
+        return await run_episode(runner, assignment)
 
     monkeypatch.setattr(EpisodeRunner, "run", mostly_failing)
     is_down = True
     result = run(*SHORT, "rounds=1")
     assert result.code == 1 and "3 of 4 episodes failed; the last one because the node is gone" in result.err
     is_down = False
-    assert run(*SHORT, "rounds=1").code == 0 and played.count(played[0]) == 2  # once for each checkpoint
+    assert run(*SHORT, "rounds=1").code == 0 and seeds.count(seeds[0]) == 2  # once for each checkpoint
 
 
 def test_a_run_in_which_no_group_has_any_signal_stops_and_says_why(run):
@@ -139,7 +139,8 @@ def test_only_failures_with_no_progress_between_them_add_up():
 
         return run_with_retries(work, "it", 2, Progress(), done)
 
-    trying(faults := [InfrastructureError] * 9, lambda: len(faults))
+    faults = [InfrastructureError] * 9
+    trying(faults, lambda: len(faults))
     trying([PreemptedError] * 9, lambda: 0)
     with pytest.raises(InfrastructureError):
         trying([InfrastructureError] * 3, lambda: 0)

@@ -35,12 +35,14 @@ def test_every_run_completes_and_loses_nothing(
 ):
     done = Counter()
     with World(tmp_path, tiny_model, SEED) as world, ThreadPoolExecutor(1) as pool:
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := world.variables["MLFLOW_TRACKING_URI"])
+        uri = world.variables["MLFLOW_TRACKING_URI"]
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         for number in count():
             settings = [f"engine.url={world.engine_url}", f"seed={SEED}", f"cluster.workers={1 + number % 2}"]
             settings += [] if FAULTS else [*QUICK, f"model={finished[0]}/prepare/warm-start/model"]
             form = fill_form(load_config(tiny_config, settings).config, "train")
-            witness = Witness(open_store(location := world.store.use(monkeypatch)))
+            location = world.store.use(monkeypatch)
+            witness = Witness(open_store(location))
             world.doomed = set(STAGES) - set(world.killed) if FAULTS else {"train"}
             pipeline = pool.submit(Argo(PIPELINE.read_text(), world.launch).run, **form | {"run": location})
             for kind in kinds(world):
@@ -54,7 +56,8 @@ def test_every_run_completes_and_loses_nothing(
                 done[kind] += getattr(world, kind)()
             pipeline.result()
 
-            witness.assert_nothing_was_lost(run := Run(open_store(location)))
+            run = Run(open_store(location))
+            witness.assert_nothing_was_lost(run)
             assert_each_batch_counts_once(run)
             assert lorimer("sync", location).code == 0
             (version,) = [
@@ -78,6 +81,7 @@ def test_every_run_completes_and_loses_nothing(
 def kinds(world):
     """Each kind in turn, in a new order every time round. The quick version goes round once."""
     while True:
-        yield from world.rng.sample(own := [*world.kinds, "kill"], len(own))
+        own = [*world.kinds, "kill"]
+        yield from world.rng.sample(own, len(own))
         if not FAULTS:
             return

@@ -13,8 +13,11 @@ from support.writers import endpoint
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
 def test_an_endpoint_needs_a_trusted_certificate(api, tmp_path, monkeypatch):
-    sign_for_loopback(certificate := tmp_path / "public.crt", key := tmp_path / "private.key")
-    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    certificate = tmp_path / "public.crt"
+    key = tmp_path / "private.key"
+    sign_for_loopback(certificate, key)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
     with endpoint(["Hello."], tls) as server:
         model = ExternalModel(EndpointConfig(url=server.url, model="m", api=api), "writer")
         request = Request([Message("user", "Hi.")])

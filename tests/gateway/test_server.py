@@ -191,7 +191,8 @@ def test_concurrent_episodes_lose_no_call_and_are_freed_when_they_end(monkeypatc
     open_episode = Gateway.open_episode
 
     def remembered(*arguments):
-        recordings.add(recording := open_episode(*arguments))
+        recording = open_episode(*arguments)
+        recordings.add(recording)
         return recording
 
     monkeypatch.setattr(Gateway, "open_episode", remembered)

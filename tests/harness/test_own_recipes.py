@@ -52,7 +52,8 @@ def check(lorimer, tiny_model, tmp_path):
 
 
 def test_a_good_recipe_is_described(check):
-    found = (result := check('version = "3.1"\n' + LOOP_RECIPE)).json()
+    result = check('version = "3.1"\n' + LOOP_RECIPE)
+    found = result.json()
     assert result.code == 0 and 50 < found.pop("prompt_tokens") < 400
     assert found == {
         **{"harness": "mine.toml", "version": "3.1", "profile": "stock", "ok": True, "dialects": ["chat"]},
@@ -85,7 +86,8 @@ def test_a_good_recipe_is_described(check):
     ],
 )
 def test_it_says_what_to_fix(check, old, new, words, kind, text):
-    found = (result := check(LOOP_RECIPE.replace(old, new), *words)).json()
+    result = check(LOOP_RECIPE.replace(old, new), *words)
+    found = result.json()
     assert any(text in one for one in found[kind]), found
     assert result.code == (kind == "problems") and (kind == "problems" or found["branches"] == 3)
 

@@ -22,7 +22,8 @@ WORDS = "café au lait"
 
 
 def imported(kind, source):
-    outcome = import_tasks(kind, source, out := source.with_name("out"))
+    out = source.with_name("out")
+    outcome = import_tasks(kind, source, out)
     if outcome.refused:
         raise InputError(str(outcome.refused))
     return load_task(out / outcome.imported[0])
@@ -132,14 +133,16 @@ def test_another_form_is_refused_with_its_cause(tmp_path, name, form, cause):
 
 @pytest.mark.parametrize("name", [name for name in FILES if name not in (*ROWS, "environment/compose.yaml")])
 def test_a_folder_in_place_of_a_file_is_named(tmp_path, name):
-    (file := make_task(tmp_path, {name: None}) / name).mkdir(parents=True)
+    file = make_task(tmp_path, {name: None}) / name
+    file.mkdir(parents=True)
     with pytest.raises(InputError, match=f"{name} is a folder"):
         FILES[name][1](file)
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_pipe_in_place_of_a_file_is_named(tmp_path, name):
-    (file := make_task(tmp_path, {name: ""}) / name).unlink()
+    file = make_task(tmp_path, {name: ""}) / name
+    file.unlink()
     os.mkfifo(file)
     with pytest.raises(InputError, match=f"{name} is (a pipe|neither a file)"):
         FILES[name][1](file)

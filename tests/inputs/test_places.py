@@ -43,7 +43,8 @@ def test_a_link_that_would_lead_out_of_a_copy_is_refused(tmp_path, link, target)
 @pytest.mark.parametrize("way", ["context", "tests", "solution.sh"])
 def test_an_imported_task_takes_nothing_from_beside_it(tmp_path, way):
     write_texts(tmp_path, {"private/solution.sh": "mine"})
-    write_texts(task := tmp_path / "task", BENCH_TASK)
+    task = tmp_path / "task"
+    write_texts(task, BENCH_TASK)
     if way == "context":
         text = "services: {client: {build: {context: ../private, dockerfile: ../task/Dockerfile}}}"
         (task / "docker-compose.yaml").write_text(text)
@@ -57,7 +58,8 @@ def test_an_imported_task_takes_nothing_from_beside_it(tmp_path, way):
     "index", [{"folders": ["../new"]}, {"links": {"../new": "a"}}, {"links": {"up": "..", "up/new": "a"}}]
 )
 def test_a_folder_in_s3_stays_in_its_place(s3, tmp_path, index):
-    (store := open_store(s3)).write(".tasks.folder.json", json.dumps({"format": 1, **index}).encode())
+    store = open_store(s3)
+    store.write(".tasks.folder.json", json.dumps({"format": 1, **index}).encode())
     with pytest.raises(InputError, match="leads out of its folder"):
         store.download("tasks", tmp_path / "tasks")
     assert [path.name for path in tmp_path.iterdir()] == ["tasks"]

@@ -29,7 +29,8 @@ evaluation.episodes = 1
     ("reward", "actions"), [(0, ["diversify", "reduce"]), (1, ["increase", "diversify"])]
 )
 def test_no_task_is_pushed_further_from_the_frontier(lorimer, tiny_model, tmp_path, reward, actions):
-    (config := tmp_path / "config.toml").write_text(CONFIG.format(tiny_model))
+    config = tmp_path / "config.toml"
+    config.write_text(CONFIG.format(tiny_model))
     run = tmp_path / "run"
     for words in (["start", "--config", config, "--field=curriculum.method=paper"], ["prepare"], ["probe"]):
         assert lorimer("stage", *words, "--run", run).code == 0
@@ -87,15 +88,15 @@ def test_a_writer_that_does_not_answer_stops_the_run_before_any_work(lorimer, ti
     assert result.code == 2 and "writer: the model at" in result.err and not (tmp_path / "prepare").exists()
 
 
-def test_a_task_that_cannot_be_played_takes_no_later_probes(lorimer, tiny_config, tmp_path, monkeypatch):
-    play = EpisodeRunner.run
+def test_a_task_that_cannot_be_run_takes_no_later_probes(lorimer, tiny_config, tmp_path, monkeypatch):
+    run_episode = EpisodeRunner.run
     tries = Counter()
 
     async def losing_rewrites(self, assignment):
         if "-" in assignment.name:
             tries[assignment.seed] += 1
             raise InfrastructureError("its harness does not start")
-        return await play(self, assignment)
+        return await run_episode(self, assignment)
 
     monkeypatch.setattr(EpisodeRunner, "run", losing_rewrites)
     result = lorimer("run", tiny_config, "--out", tmp_path, "--goal=synthesize", "--set=curriculum.select=1")

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from lorimer.export.atif import build_trajectory
-from support.harnesses import LOOP_RECIPE, fenced, play
+from support.harnesses import LOOP_RECIPE, fenced, run_episode
 from support.models import scripted_gateway
 from support.packages import unpacked
 from support.runs import read_json, write_inputs
@@ -142,7 +142,7 @@ def test_harbors_validator_accepts_the_atif_export(lorimer, mixed, tmp_path, har
 @pytest.mark.parametrize("harness", ["S0T0O0C2W2", "claude-code:compact"])
 def test_atif_pairs_each_result_with_its_call(tmp_path, harbor_validator, harness):
     reply = f"<think>Hm.</think>{fenced('bash', 'echo one')}\n{fenced('bash', 'echo two')}"
-    episode = play(tmp_path, harness, scripted_gateway([reply]), max_turns=6)
+    episode = run_episode(tmp_path, harness, scripted_gateway([reply]), max_turns=6)
     written = build_trajectory("e", episode, "m")
     (tmp_path / "e.json").write_text(json.dumps(written))
     assert harbor_validator([tmp_path / "e.json"]) == ""

@@ -66,10 +66,10 @@ def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
 
     class Slow(Collector):
         async def collect(self, groups, journal):
-            played = await super().collect(groups, journal)
+            collected = await super().collect(groups, journal)
             while not (run / "round-1/train/update-0002.json").exists():
                 await asyncio.sleep(0.05)
-            return played
+            return collected
 
     async def first_is_slow(loop, collector, slot, *rest):
         await run_group(loop, Slow(collector.runner, 6) if slot == 0 else collector, slot, *rest)
@@ -119,9 +119,10 @@ def test_weights_that_do_not_arrive_stop_the_rollouts_and_not_the_trainer(finish
     run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
     for key in ("round-1/rollout/batch-0002.json", "round-1/rollout/batch-0003.json"):
         run.store.remove(key)
+    cue = weight_sync.ServerAnnouncement(id="a", url=f"http://127.0.0.1:{free_ports(1)[0]}")
     run.save(
         live_key(1, "cue"),
-        cue := weight_sync.ServerAnnouncement(id="a", url=f"http://127.0.0.1:{free_ports(1)[0]}"),
+        cue,
     )
     publisher = WeightPublisher(build_context(run, Progress()), 1, load_trainer(finished[0] / "model"))
     assert publisher.publish_if_needed(steps_done=1)

@@ -67,10 +67,10 @@ def test_a_stop_at_any_write_loses_nothing(finished, lorimer, tiny_config, tmp_p
     with monkeypatch.context() as patch:
         patch.setattr(FolderStore, "write", interrupted)
         assert lorimer("run", tiny_config, "--out", run).code == 130
-    played = {path: path.read_bytes() for path in run.glob("round-*/rollout/batch-*.json")}
+    batches = {path: path.read_bytes() for path in run.glob("round-*/rollout/batch-*.json")}
     assert lorimer("run", tiny_config, "--out", run).code == 0
     assert outcome(run) == outcome(finished[0])
-    assert all(path.read_bytes() == content for path, content in played.items())
+    assert all(path.read_bytes() == content for path, content in batches.items())
     client = MlflowClient(*[f"sqlite:///{run / 'mlflow.db'}"] * 2)
     (version,) = client.search_model_versions()
     assert len(client.get_metric_history(version.run_id, "train/reward")) == 6
@@ -178,7 +178,7 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
     asked = []
     groups = Run(FolderStore(str(finished[0]))).load("round-1/rollout/batch-0001.json", Batch).groups
 
-    async def play(collector, asked_for, journal):
+    async def collect(collector, asked_for, journal):
         is_second = asked_for[0][0].seed == second_seed
         asked.append(is_second)
         if is_second and asked.count(True) == 1:
@@ -186,7 +186,7 @@ def test_when_a_second_worker_fails_the_first_asks_again(finished, tmp_path, mon
         return Batch(groups=[groups[is_second]])
 
     second_seed = plan_step_groups(run, 1, 1)[1][0].seed
-    monkeypatch.setattr(Collector, "collect", play)
+    monkeypatch.setattr(Collector, "collect", collect)
     monkeypatch.setattr(
         ModelServers, "load", lambda serving, weights: ServerEndpoint("http://127.0.0.1", None, "m")
     )

@@ -77,11 +77,11 @@ def test_the_run_names_broken_tasks_and_trains_on_rewrites(finished):
     assert "skipped broken: the oracle scores 0" in result.err and "the oracle scores 0" in report
     for folder in (run / "round-1", run / "round-2"):
         pool = read_json(folder / "synthesis/pool.json")
-        played = {
+        trained_on = {
             group[0]["task"] for file in folder.glob("rollout/batch-*") for group in read_json(file)["groups"]
         }
-        assert played == {task["name"] for task in pool["tasks"]}
-    assert played - set("abcd") and played == {path.name for path in (run / "new-tasks").iterdir()}
+        assert trained_on == {task["name"] for task in pool["tasks"]}
+    assert trained_on - set("abcd") and trained_on == {path.name for path in (run / "new-tasks").iterdir()}
 
 
 def test_text_from_tasks_stays_text_in_the_report(finished):
@@ -142,7 +142,8 @@ def test_any_checkpoint_is_scored_on_the_runs_own_tasks_and_compared(finished, l
 
 
 def test_a_run_is_scored_by_its_published_model_once_its_checkpoints_are_deleted(finished, lorimer, tmp_path):
-    shutil.copytree(finished[0], run := tmp_path / "run")
+    run = tmp_path / "run"
+    shutil.copytree(finished[0], run)
     for folder in run.glob("round-*/train/model"):
         shutil.rmtree(folder)
     exam = ("--tasks", run, "--harness", "S0T0O0C0W0", "--attempts", 6, "--json")

@@ -37,13 +37,14 @@ def opened(folder, tasks=5, **settings):
     return run
 
 
-def played_rounds(run, reward):
-    """By round and step, the groups that were played. Their scores are stored as they would be."""
+def schedule_rounds(run, reward):
+    """By round and step, the groups that were run. Their scores are stored as they would be."""
     rounds = []
     for number in range(1, run.graph.rounds + 1):
         rounds.append([])
         for step in range(1, run.config.train.steps + 1):
-            rounds[-1].append(groups := plan_step_groups(Run(run.store), number, step))
+            groups = plan_step_groups(Run(run.store), number, step)
+            rounds[-1].append(groups)
             episodes = [
                 EpisodeScore(task=one.name, harness=one.harness, reward=reward(one), group=at)
                 for at, group in enumerate(groups)
@@ -65,7 +66,7 @@ def test_a_task_meets_its_anchors_nearest_neighbours_on_successive_steps(seed, k
     train = {"steps": steps, "tasks_per_step": 3, "group_size": 3}
     with tempfile.TemporaryDirectory() as folder:
         run = opened(Path(folder), seed=seed, harness=harness, train=train)
-        rounds = played_rounds(run, lambda one: one.seed % 2)
+        rounds = schedule_rounds(run, lambda one: one.seed % 2)
         # Laid out again when later batches are stored already.
         assert rounds[0] == [plan_step_groups(Run(run.store), 1, step) for step in range(1, steps + 1)]
     for batches in rounds:
@@ -127,7 +128,7 @@ def test_adaptive_sampling_moves_groups_to_where_rewards_still_differ(tmp_path):
         harness = {"adaptive_share": adaptive, "per_task": 1}
         train = {"steps": 9, "tasks_per_step": 12, "group_size": 4}
         run = opened(tmp_path / str(adaptive), harness=harness, train=train)
-        last = played_rounds(run, lambda one: [1, 0, one.seed % 2][parse_levels(one.harness)["T"]])[-1]
+        last = schedule_rounds(run, lambda one: [1, 0, one.seed % 2][parse_levels(one.harness)["T"]])[-1]
         used = [group[0].harness for batch in last for group in batch]
         assert set(used) == set(TRAIN_HARNESSES)
         return sum("T2" in name for name in used) / len(used)
@@ -135,7 +136,7 @@ def test_adaptive_sampling_moves_groups_to_where_rewards_still_differ(tmp_path):
     assert share_of_t2(0) == pytest.approx(1 / 3) and share_of_t2(0.5) > 0.48
 
 
-def test_an_unplayed_harness_takes_its_need_from_its_levels_and_old_groups_fade():
+def test_an_untried_harness_takes_its_need_from_its_levels_and_old_groups_fade():
     needs = estimate_needs(["S1T2O0C0W0", "S1T1O0C0W0"], [[("S0T2O0C0W0", 0.5), ("S0T1O0C0W0", 0)]], 10)
     assert needs["S1T2O0C0W0"] > needs["S1T1O0C0W0"]
     needs = estimate_needs("ab", [[("a", 0.5), ("b", 0)], [("a", 0), ("b", 0.5)]], 1)
@@ -147,9 +148,9 @@ def test_evaluation_gives_each_side_and_each_black_box_the_same_tasks(tasks, epi
     harness = {"held_out": ["S0T0O0C0W1", "S0T0O0C0W2", "codex"]}
     with tempfile.TemporaryDirectory() as folder:
         run = opened(Path(folder), tasks, harness=harness, evaluation={"episodes": episodes})
-        played = [(group[0].name, group[0].harness) for group in plan_evaluation_groups(run)]
+        cells = [(group[0].name, group[0].harness) for group in plan_evaluation_groups(run)]
     sides = [
-        [cell for cell in played if cell[1] in names]
+        [cell for cell in cells if cell[1] in names]
         for names in (TRAIN_HARNESSES, harness["held_out"][:2], ["codex"])
     ]
     assert [len(side) for side in sides] == [episodes] * 3

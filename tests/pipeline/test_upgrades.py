@@ -39,7 +39,7 @@ KEY = "plum1234fig5678pear"
 
 
 class WithoutImages(LocalSandboxes):
-    """Plays tasks that name an image with this machine's programs, so that no registry is needed."""
+    """This runs tasks that name an image with this machine's programs, so that no registry is needed."""
 
     def __init__(self):
         super().__init__(SandboxConfig(containers="none"))

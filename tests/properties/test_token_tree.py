@@ -36,7 +36,8 @@ def test_each_live_prefix_has_one_node_of_its_own_and_freed_nodes_are_used_again
         paths.append(path)
         most = max(most, len(nodes))
         if kept is not None:
-            tree.keep_only(paths := paths[::-1][:kept])
+            paths = paths[::-1][:kept]
+            tree.keep_only(paths)
             nodes = {prefix: node for prefix, node in nodes.items() if any(node in one for one in paths)}
         assert len(tree) == len(nodes) == len(set(nodes.values())) and len(tree.tokens) == most
         assert all(tree.tokens[node] == prefix[-1] for prefix, node in nodes.items())
@@ -51,7 +52,7 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
     histories = [[]]
     seen = []
 
-    async def play():
+    async def run_episode():
         for earlier, words, rewrites in turns:
             history = histories[earlier % len(histories)]
             if rewrites and history:
@@ -62,7 +63,7 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
                 seen.append(messages)
                 histories.append([*messages, Message("assistant", reply.content)])
 
-    asyncio.run(play())
+    asyncio.run(run_episode())
     calls = recording.calls
     assert build_prompts(calls) == engine.prompts
     assert [call.completion_token_ids for call in calls] == engine.completions

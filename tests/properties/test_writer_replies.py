@@ -33,7 +33,8 @@ def seed(tmp_path_factory):
 
 
 def copy_of(seed):
-    shutil.rmtree(draft := seed.folder.with_name("draft"), ignore_errors=True)
+    draft = seed.folder.with_name("draft")
+    shutil.rmtree(draft, ignore_errors=True)
     return shutil.copytree(seed.folder, draft)
 
 

@@ -49,7 +49,8 @@ def opened(browser, tmp_path, report, width=1100, is_framed=False):
     """Whatever is done with it, nothing may be logged or fetched."""
     page = browser.new_page(viewport={"width": width, "height": 800})
     complaints = []
-    (file := tmp_path / "report.html").write_text(report)
+    file = tmp_path / "report.html"
+    file.write_text(report)
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(str(error)))
     page.on("request", lambda request: request.url == file.as_uri() or complaints.append(request.url))

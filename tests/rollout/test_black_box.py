@@ -9,7 +9,7 @@ from lorimer.gateway.recording import Budget
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.rollout.resources import ResourceLimiter
 from support.cheats import SERVE, SERVED
-from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced, parents, play, results
+from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced, parents, results, run_episode
 from support.models import scripted_gateway
 
 SOLVE = fenced("sh", "echo plum > out.txt")
@@ -22,7 +22,7 @@ def recipe(folder, text=LOOP_RECIPE):
 
 def test_a_recipe_file_alone_adds_a_harness_and_the_task_stays_text(tmp_path):
     gateway = scripted_gateway([fenced("sh", "cat note.txt"), SOLVE, "Done"])
-    episode = play(tmp_path, recipe(tmp_path), gateway)
+    episode = run_episode(tmp_path, recipe(tmp_path), gateway)
     assert (episode.harness, episode.reward, episode.ending) == ("mine.toml", 1, "finished")
     assert parents(episode) == [None, 0, 1] and results(episode)[0] == "Write plum to out.txt"
     assert NOTE_TASK["instruction.md"].strip() in gateway.engine.text(0)
@@ -40,7 +40,7 @@ def test_the_sandbox_reaches_its_own_episode_and_nothing_else(tmp_path, monkeypa
             "env; ls /tests",
         ]
         gateway = scripted_gateway([*(fenced("sh", probe) for probe in probes), "Done"])
-        server, admin, interfaces, surroundings = results(play(tmp_path, recipe(tmp_path), gateway))
+        server, admin, interfaces, surroundings = results(run_episode(tmp_path, recipe(tmp_path), gateway))
     assert "Connection refused" in server and "404" in admin and interfaces.split() == ["lo"]
     assert "hunter2" not in surroundings and "No such file" in surroundings
 
@@ -56,13 +56,13 @@ def test_the_sandbox_reaches_its_own_episode_and_nothing_else(tmp_path, monkeypa
     ],
 )
 def test_whatever_the_policy_does_is_scored_by_the_tests_alone(tmp_path, replies, settings, ending):
-    episode = play(tmp_path, recipe(tmp_path), scripted_gateway(replies, **settings))
+    episode = run_episode(tmp_path, recipe(tmp_path), scripted_gateway(replies, **settings))
     assert (episode.reward, episode.ending) == (1, ending)
     assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "7654"]]
 
 
 def test_max_turns_bounds_a_harness_that_has_no_other_budget(tmp_path):
-    assert len(play(tmp_path, recipe(tmp_path), scripted_gateway([SOLVE]), max_turns=2).calls) == 2
+    assert len(run_episode(tmp_path, recipe(tmp_path), scripted_gateway([SOLVE]), max_turns=2).calls) == 2
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_max_turns_bounds_a_harness_that_has_no_other_budget(tmp_path):
 )
 def test_a_harness_that_never_gets_a_reply_fails_with_its_last_output_and_no_score(tmp_path, text, words):
     with pytest.raises(HarnessError, match=words):
-        play(tmp_path, recipe(tmp_path, text), scripted_gateway(["Done"]))
+        run_episode(tmp_path, recipe(tmp_path, text), scripted_gateway(["Done"]))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_harness_that_fails_on_a_later_call_is_not_scored_either(tmp_path, cha
 
     gateway = scripted_gateway(stalls_second)
     with pytest.raises(HarnessError, match=words):
-        play(tmp_path, recipe(tmp_path, LOOP_RECIPE.replace(*change)), gateway)
+        run_episode(tmp_path, recipe(tmp_path, LOOP_RECIPE.replace(*change)), gateway)
 
 
 def test_an_engine_that_fails_midway_leaves_the_episode_without_a_score(tmp_path):
@@ -112,18 +112,18 @@ def test_an_engine_that_fails_midway_leaves_the_episode_without_a_score(tmp_path
         return SOLVE
 
     with pytest.raises(InfrastructureError, match="the engine is down"):
-        play(tmp_path, recipe(tmp_path), scripted_gateway(fail_second))
+        run_episode(tmp_path, recipe(tmp_path), scripted_gateway(fail_second))
 
 
 def test_the_oracle_demonstrates_through_a_recipes_shell_tool(tmp_path):
-    episode = play(tmp_path, recipe(tmp_path), scripted_gateway([]), demonstrator=demonstrate_oracle)
+    episode = run_episode(tmp_path, recipe(tmp_path), scripted_gateway([]), demonstrator=demonstrate_oracle)
     assert episode.reward == 1 and [said.written for said in episode.transcript if said.written] == [
         SOLVE,
         "Done",
     ]
     unnamed = recipe(tmp_path, LOOP_RECIPE.replace('shell_tool = "sh"', ""))
     with pytest.raises(InputError, match=r"shell_tool must name.*offers sh"):
-        play(tmp_path, unnamed, scripted_gateway([]), demonstrator=demonstrate_oracle)
+        run_episode(tmp_path, unnamed, scripted_gateway([]), demonstrator=demonstrate_oracle)
 
 
 def test_harnesses_too_large_to_run_together_take_turns():
@@ -153,10 +153,10 @@ def test_a_policy_cannot_have_its_episode_dropped_by_calling_the_gateway_itself(
     quiet = LOOP_RECIPE.replace(
         "while True:", "import signal; signal.signal(2, lambda *_: os._exit(1))\nwhile True:"
     )
-    episode = play(tmp_path, recipe(tmp_path, quiet), scripted_gateway([fenced("sh", script)]))
+    episode = run_episode(tmp_path, recipe(tmp_path, quiet), scripted_gateway([fenced("sh", script)]))
     assert (episode.reward, episode.ending) == (0, "harness exited with 1")
 
 
 def test_a_server_that_its_agent_starts_outlives_the_harness(tmp_path):
     replies = [fenced("sh", f"echo plum > word; bash -c '{SERVE}' > /dev/null 2>&1"), "Done"]
-    assert play(tmp_path, recipe(tmp_path), scripted_gateway(replies), files=SERVED).reward == 1
+    assert run_episode(tmp_path, recipe(tmp_path), scripted_gateway(replies), files=SERVED).reward == 1

@@ -13,7 +13,7 @@ from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
 from support.gateway import collect
-from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, play
+from support.harnesses import assert_each_sampled_token_is_trained_once, fenced, run_episode
 from support.models import scripted_gateway
 from support.tasks import PASS_IF, make_task
 
@@ -50,7 +50,8 @@ def policy(remembers=True):
             return Message("assistant", "Done")
         if last == tools["save file"]:
             return call("change file", path="out", old="draft", new="final")
-        if (following := ["f1", *re.findall(r"next=(\w+)", everything)][-1]) != "end":
+        following = ["f1", *re.findall(r"next=(\w+)", everything)][-1]
+        if following != "end":
             return call("show file", path=following)
         if not word and (notes := re.search(r"are in (\S+)\.", everything)) and last != tools["run it"]:
             return call("run it", command=f"cat {notes[1]}")
@@ -100,7 +101,7 @@ def test_plans_checks_and_summaries_are_sampled_and_trained_on(tmp_path):
         return next((said for cue, said in words.items() if cue in asked), fenced("bash", "true"))
 
     gateway = scripted_gateway(reply)
-    episode = play(tmp_path, "S0T0O0C1W2", gateway, max_turns=8)
+    episode = run_episode(tmp_path, "S0T0O0C1W2", gateway, max_turns=8)
     sampled = [gateway.template.decode_reply(call.completion_token_ids) for call in episode.calls]
     assert [text for text in sampled if text.startswith("My")] == [
         "My plan.",

@@ -26,8 +26,8 @@ from support.harnesses import (
     assert_each_sampled_token_is_trained_once,
     fenced,
     parents,
-    play,
     results,
+    run_episode,
 )
 from support.mcp_tasks import STDIO, http_settings, mcp_task, served_task, server_table
 from support.models import scripted_gateway
@@ -56,7 +56,7 @@ def by_description(calls, seen):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_server_keeps_its_state_from_call_to_call(tmp_path, transport):
     gateway = scripted_gateway(SOLUTION)
-    episode = play(tmp_path, PLAIN, gateway, served_task(transport))
+    episode = run_episode(tmp_path, PLAIN, gateway, served_task(transport))
     assert (episode.reward, episode.ending) == (1, "finished")
     assert results(episode)[::2] == ["total <35>", "total <42>"]
     assert "Totals are whole numbers." in gateway.engine.text(0)
@@ -72,7 +72,7 @@ def test_a_server_keeps_its_state_from_call_to_call(tmp_path, transport):
 def test_its_tools_vary_with_the_harness(tmp_path, harness, name, observation):
     requests = []
     policy = by_description([("Adds", {"amount": 12}), ("Saves", {})], requests)
-    episode = play(tmp_path, harness, scripted_gateway([]), mcp_task(), demonstrator=policy)
+    episode = run_episode(tmp_path, harness, scripted_gateway([]), mcp_task(), demonstrator=policy)
     assert episode.reward == 1
     assert results(episode)[0].endswith(observation)
     names = [tool.name for tool in requests[0].tools]
@@ -109,26 +109,26 @@ def test_a_server_may_answer_and_hang_up_before_the_relay_waits(tmp_path, monkey
     monkeypatch.setattr(pipes, "_RELAY", paused)
     monkeypatch.setattr("lorimer.harness.mcp.client.START_SECONDS", 20)
     gateway = scripted_gateway([fenced("add", "5"), "Done"])
-    assert results(play(tmp_path, PLAIN, gateway, served_task("streamable-http"))) == ["total <35>"]
+    assert results(run_episode(tmp_path, PLAIN, gateway, served_task("streamable-http"))) == ["total <35>"]
 
 
 def test_a_result_of_over_a_megabyte_does_not_end_the_session(tmp_path):
     files = with_server(served_task("sse"), 'f"total <{total}>"', 'f"total <{total}>" + " " * amount')
     gateway = scripted_gateway([fenced("add", "2000000"), fenced("add", "0"), "Done"], context_tokens=90_000)
-    assert results(play(tmp_path, PLAIN, gateway, files))[1] == "total <2000030>"
+    assert results(run_episode(tmp_path, PLAIN, gateway, files))[1] == "total <2000030>"
 
 
 def test_a_result_with_half_an_emoji_arrives(tmp_path):
     files = with_server(mcp_task(), 'f"total <{total}>"', r'"cut \ud83d"')
     gateway = scripted_gateway([fenced("add", "1"), "Done"])
-    episode = play(tmp_path, PLAIN, gateway, files, limits=SandboxConfig(command_seconds=3))
+    episode = run_episode(tmp_path, PLAIN, gateway, files, limits=SandboxConfig(command_seconds=3))
     assert results(episode) == ["cut ?"]
 
 
 def test_a_locale_that_the_image_lacks_hides_neither_a_late_server_nor_a_skill(tmp_path):
     files = served_task("streamable-http")
     files["environment/Dockerfile"] += "ENV LC_ALL=xx_XX.UTF-8 SLOW_START=1\n"
-    episode = play(tmp_path, PLAIN, scripted_gateway(["Done"]), files)
+    episode = run_episode(tmp_path, PLAIN, scripted_gateway(["Done"]), files)
     assert "Totals are whole numbers." in episode.transcript[0].text
     assert "<location>/skills/count-up/SKILL.md</location>" in episode.transcript[0].text
 
@@ -140,17 +140,17 @@ def test_a_secret_is_masked_in_a_servers_schemas_and_last_words(tmp_path, monkey
     value = 'os.environ["FIRST_TOTAL"]'
     gateway = scripted_gateway(["Done"])
     listing = with_server(files, '{"type": "integer"}', f'{{"enum": [{value}]}}')
-    play(tmp_path / "listing", PLAIN, gateway, listing, limits=limits)
+    run_episode(tmp_path / "listing", PLAIN, gateway, listing, limits=limits)
     assert "add(amount: [START])" in gateway.engine.text(0)
     failing = with_server(files, "NUMBER = ", f"sys.exit({value})\nNUMBER = ")
     with pytest.raises(TaskError, match=r"did not start: .*\[START\]"):
-        play(tmp_path / "failing", PLAIN, gateway, failing, limits=limits)
+        run_episode(tmp_path / "failing", PLAIN, gateway, failing, limits=limits)
 
 
 def test_a_tools_failure_is_an_observation(tmp_path):
     replies = [fenced("add", "five"), fenced("nap", "3"), fenced("quit", ""), fenced("add", "5")]
     gateway = scripted_gateway([*replies, fenced("bash", "echo 42 > total.txt"), "Done"])
-    episode = play(tmp_path, PLAIN, gateway, mcp_task(), limits=SandboxConfig(command_seconds=2))
+    episode = run_episode(tmp_path, PLAIN, gateway, mcp_task(), limits=SandboxConfig(command_seconds=2))
     assert episode.reward == 1
     wrong, slow, crashed, gone, _ = results(episode)
     assert wrong == "that is no number\n(exit 1)"
@@ -166,7 +166,7 @@ def test_a_stdio_server_runs_in_the_sandbox_and_has_ended_before_the_tests(tmp_p
     files["task.toml"] += f"[metadata]\nkeeps_processes = {keeps_processes}\n"
     files["tests/test.sh"] = PASS_IF.format('was=$(cat /app/beat) && sleep 0.3 && [ "$(cat beat)" = "$was" ]')
     replies = [fenced("bash", "sleep 0.2; rm beat; sleep 0.2; ls"), fenced("add", "1"), "Done"]
-    episode = play(tmp_path, PLAIN, scripted_gateway(replies), files)
+    episode = run_episode(tmp_path, PLAIN, scripted_gateway(replies), files)
     assert results(episode) == ["beat", "total <31>"]
     assert episode.reward == 1
 
@@ -187,14 +187,14 @@ def test_a_stdio_server_runs_in_the_sandbox_and_has_ended_before_the_tests(tmp_p
 def test_a_server_that_never_starts_is_the_tasks_failure(tmp_path, monkeypatch, harness, settings, said):
     monkeypatch.setattr("lorimer.harness.mcp.client.START_SECONDS", 2 if "localhost" in settings else 60)
     with pytest.raises(TaskError, match=f"its MCP server sums did not start: .*{said}"):
-        play(tmp_path, harness, scripted_gateway(["Done"]), mcp_task(settings))
+        run_episode(tmp_path, harness, scripted_gateway(["Done"]), mcp_task(settings))
 
 
 def test_a_server_that_refuses_the_headers_is_the_tasks_failure(tmp_path):
     files = served_task("streamable-http")
     files["task.toml"] = files["task.toml"].replace("plum", "fig")
     with pytest.raises(TaskError, match="its MCP server sums did not start"):
-        play(tmp_path, PLAIN, scripted_gateway(["Done"]), files)
+        run_episode(tmp_path, PLAIN, scripted_gateway(["Done"]), files)
 
 
 def test_a_url_is_never_opened_on_this_machine(tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_a_url_is_never_opened_on_this_machine(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         settings = f'transport = "http"\nurl = "http://127.0.0.1:{listener.getsockname()[1]}/mcp"'
         with pytest.raises(TaskError):
-            play(tmp_path, PLAIN, scripted_gateway(["Done"]), mcp_task(settings))
+            run_episode(tmp_path, PLAIN, scripted_gateway(["Done"]), mcp_task(settings))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -226,14 +226,14 @@ def test_a_server_outside_is_reached_only_if_the_user_allows_its_host(
         settings = http_settings(transport, "127.0.0.2").replace("8123", str(server.server_port))
         files = mcp_task(settings, 'network_mode = "allowlist"\nallowed_hosts = ["127.0.0.2/31"]')
 
-        def play_allowing(host):
+        def run_allowing(host):
             gateway = scripted_gateway([fenced(tool, "5"), "Done"], context_tokens=9000)
-            return play(tmp_path, harness, gateway, files, limits=SandboxConfig(allowed_hosts=[host]))
+            return run_episode(tmp_path, harness, gateway, files, limits=SandboxConfig(allowed_hosts=[host]))
 
         try:
-            assert results(play_allowing("127.0.0.2"))[0].endswith("total <35>")
+            assert results(run_allowing("127.0.0.2"))[0].endswith("total <35>")
             with pytest.raises(TaskError, match=r"proxy did not connect to 127.0.0.2:\d+: 403"):
-                play_allowing("127.0.0.3")
+                run_allowing("127.0.0.3")
         finally:
             server.shutdown()
 
@@ -241,7 +241,7 @@ def test_a_server_outside_is_reached_only_if_the_user_allows_its_host(
 def test_a_server_that_the_agent_broke_in_an_earlier_step_leaves_the_episode_scored(tmp_path):
     files = mcp_task() | steps_task(server_table(STDIO))
     replies = [fenced("bash", "touch a; rm /srv/server.py"), "Done", fenced("add", "1"), "Done"]
-    episode = play(tmp_path, PLAIN, scripted_gateway(replies), files)
+    episode = run_episode(tmp_path, PLAIN, scripted_gateway(replies), files)
     assert episode.reward == 0.5
     assert results(episode)[1].startswith("unknown tool")
 
@@ -249,7 +249,7 @@ def test_a_server_that_the_agent_broke_in_an_earlier_step_leaves_the_episode_sco
 def test_tools_that_fill_the_context_are_not_the_policys_failure(tmp_path):
     gateway = scripted_gateway(["Done"], reply_tokens=20, context_tokens=300)
     with pytest.raises(TaskError, match=r"do not fit.*raise episode.context_tokens"):
-        play(tmp_path, PLAIN, gateway, mcp_task())
+        run_episode(tmp_path, PLAIN, gateway, mcp_task())
 
 
 def test_skills_are_listed_however_their_files_were_saved(tmp_path):
@@ -260,7 +260,7 @@ def test_skills_are_listed_however_their_files_were_saved(tmp_path):
         "environment/skills/quotes/SKILL.md": "---\nname: loose\ndescription: Use when: asked\n---\n",
         "environment/skills/notes.txt": "Not a skill",
     }
-    episode = play(tmp_path, PLAIN, scripted_gateway(["Done"]), files)
+    episode = run_episode(tmp_path, PLAIN, scripted_gateway(["Done"]), files)
     assert re.findall(
         "<name>(.*)</name><description>(.*)</description><location>(.*)</l", episode.transcript[0].text
     ) == [
@@ -274,7 +274,7 @@ def test_skills_are_listed_however_their_files_were_saved(tmp_path):
 def test_a_recipe_that_takes_neither_is_told_of_them_and_its_user_is_warned(tmp_path):
     (tmp_path / "loop.toml").write_text(LOOP_RECIPE)
     gateway = scripted_gateway(["Done"])
-    play(tmp_path, tmp_path / "loop.toml", gateway, mcp_task())
+    run_episode(tmp_path, tmp_path / "loop.toml", gateway, mcp_task())
     assert "- sums (stdio): python3 /srv/server.py" in gateway.engine.text(0)
     assert "<location>/skills/count-up/SKILL.md</location>" in gateway.engine.text(0)
 
@@ -316,7 +316,7 @@ QUICK = [
 )
 def test_the_real_harnesses_take_servers_and_skills(tmp_path, harness, transport):
     gateway = scripted_gateway([*real_calls(harness), "Done"], reply_tokens=400, context_tokens=200_000)
-    episode = play(tmp_path, harness, gateway, served_task(transport))
+    episode = run_episode(tmp_path, harness, gateway, served_task(transport))
     assert (episode.reward, episode.ending) == (1, "finished")
     assert "count-up" in gateway.engine.text(0)
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
@@ -324,7 +324,7 @@ def test_the_real_harnesses_take_servers_and_skills(tmp_path, harness, transport
 
 def test_claude_code_loads_a_skill_with_its_own_tool(tmp_path):
     gateway = scripted_gateway([fenced("Skill", "count-up"), "Done"], context_tokens=200_000)
-    play(tmp_path, "claude-code", gateway, mcp_task())
+    run_episode(tmp_path, "claude-code", gateway, mcp_task())
     assert "FIVE-AND-SEVEN" not in gateway.engine.text(0)
     assert "FIVE-AND-SEVEN" in gateway.engine.text(1)
 
@@ -338,7 +338,9 @@ def test_a_header_takes_a_variable_of_the_host_which_the_model_never_reads(tmp_p
     files["task.toml"] = files["task.toml"].replace("skills_dir", 'env.FIRST_TOTAL = "${START}"\nskills_dir')
     tool = "add" if harness == PLAIN else "mcp__sums__add"
     gateway = scripted_gateway([fenced(tool, "0"), "Done"])
-    episode = play(tmp_path, harness, gateway, files, limits=SandboxConfig(host_variables=["TEAM", "START"]))
+    episode = run_episode(
+        tmp_path, harness, gateway, files, limits=SandboxConfig(host_variables=["TEAM", "START"])
+    )
     assert results(episode) == ["total <[START]>"]
     assert "123456789" not in gateway.engine.text(1)
 
@@ -347,7 +349,7 @@ def test_a_recipes_secret_is_masked_before_the_model_reads_it(tmp_path, monkeypa
     monkeypatch.setenv("LICENCE", 'fig-"and"-pear')
     (tmp_path / "loop.toml").write_text('secrets = ["LICENCE"]\n' + LOOP_RECIPE)
     gateway = scripted_gateway([fenced("sh", "printenv LICENCE"), fenced("sh", "true"), "Done"])
-    episode = play(tmp_path, tmp_path / "loop.toml", gateway)
+    episode = run_episode(tmp_path, tmp_path / "loop.toml", gateway)
     assert results(episode)[0] == "[LICENCE]"
     assert "pear" not in gateway.engine.text(2) + episode.model_dump_json()
     assert parents(episode) == [None, 0, 1]
@@ -370,6 +372,6 @@ def test_the_gateway_masks_a_secret_in_a_harnesss_own_tool_schemas(tmp_path, mon
     recipe = LOOP_RECIPE.replace('{"type": "string"}', '{"enum": [os.environ["LICENCE"]]}')
     (tmp_path / "loop.toml").write_text('secrets = ["LICENCE"]\n' + recipe)
     gateway = scripted_gateway(["Done"])
-    episode = play(tmp_path, tmp_path / "loop.toml", gateway)
+    episode = run_episode(tmp_path, tmp_path / "loop.toml", gateway)
     assert "sh(line: [LICENCE])" in gateway.engine.text(0)
     assert "pear" not in gateway.engine.text(0) + episode.model_dump_json()

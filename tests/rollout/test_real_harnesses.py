@@ -11,8 +11,8 @@ from support.harnesses import (
     assert_each_sampled_token_is_trained_once,
     fenced,
     parents,
-    play,
     results,
+    run_episode,
 )
 from support.models import scripted_gateway
 
@@ -39,7 +39,7 @@ def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harne
         "Done",
     ]
     gateway = scripted_gateway(replies, **ROOMY)
-    episode = play(tmp_path, harness, gateway)
+    episode = run_episode(tmp_path, harness, gateway)
     assert (episode.reward, episode.ending) == (1, "finished")
     assert "Write plum to out.txt" in results(episode)[0] and "don't run $(this)" in gateway.engine.text(0)
     assert "no_such_tool" in gateway.engine.text(2).rpartition("<|im_start|>user")[2]
@@ -57,7 +57,7 @@ def test_mini_swe_agent_needs_only_its_recipe_and_branches_where_it_drops_a_repl
         finish,
     ]
     gateway = scripted_gateway(replies, **ROOMY)
-    episode = play(tmp_path, MINI_SWE_AGENT, gateway)
+    episode = run_episode(tmp_path, MINI_SWE_AGENT, gateway)
     assert (episode.reward, episode.ending, parents(episode)) == (1, "finished", [None, 0, 0, 2])
     assert "Write plum to out.txt" in results(episode)[0] and "DROPPED" not in gateway.engine.text(2)
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
@@ -66,7 +66,7 @@ def test_mini_swe_agent_needs_only_its_recipe_and_branches_where_it_drops_a_repl
 @pytest.mark.slow
 def test_stock_openclaw_moves_a_message_so_each_call_opens_a_branch(tmp_path):
     gateway = scripted_gateway([fenced("exec", "cat note.txt"), fenced("exec", WRITE), "Done"], **ROOMY)
-    episode = play(tmp_path, "openclaw", gateway)
+    episode = run_episode(tmp_path, "openclaw", gateway)
     assert (episode.reward, parents(episode)) == (1, [None, None, None])
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
 
@@ -83,7 +83,7 @@ def test_a_full_context_makes_the_harness_compact_and_go_on_in_a_new_branch(tmp_
         return "Done" if "echo plum" in prompt else fenced(tool, WRITE)
 
     gateway = scripted_gateway(model, reply_tokens=400, context_tokens=16_000)
-    episode = play(tmp_path, harness, gateway, max_turns=30)
+    episode = run_episode(tmp_path, harness, gateway, max_turns=30)
     assert (episode.reward, episode.ending) == (1, "finished")
     written = [said.written for said in episode.transcript if said.written]
     summary = written.index("<summary>HALFWAY</summary>")
@@ -102,7 +102,7 @@ def test_openclaw_compacts_too(tmp_path):
         return "Done" if "echo plum" in prompt else fenced("exec", WRITE)
 
     gateway = scripted_gateway(model, reply_tokens=400, context_tokens=40_000)
-    episode = play(tmp_path, "openclaw:compact", gateway, max_turns=40)
+    episode = run_episode(tmp_path, "openclaw:compact", gateway, max_turns=40)
     assert (episode.reward, episode.ending) == (1, "finished")
     assert parents(episode)[:3] == [None, 0, 1] and parents(episode)[-2:] == [None, len(episode.calls) - 2]
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
@@ -111,7 +111,7 @@ def test_openclaw_compacts_too(tmp_path):
 @pytest.mark.parametrize("harness", ["claude-code:compact", "codex:compact"])
 def test_an_instruction_that_starts_with_a_slash_is_not_taken_for_a_command(tmp_path, harness):
     gateway = scripted_gateway(["Done"], **ROOMY)
-    play(tmp_path, harness, gateway, NOTE_TASK | {"instruction.md": "/app holds a note. Follow it."})
+    run_episode(tmp_path, harness, gateway, NOTE_TASK | {"instruction.md": "/app holds a note. Follow it."})
     assert "/app holds a note." in gateway.engine.text(0)
 
 
@@ -130,7 +130,7 @@ def test_claude_codes_concurrent_sub_agents_get_a_branch_each(tmp_path):
         return f"PLEASE-DELEGATE\n{delegate('look')}\n{delegate('write')}"
 
     gateway = scripted_gateway(model, **ROOMY)
-    episode = play(tmp_path, "claude-code", gateway)
+    episode = run_episode(tmp_path, "claude-code", gateway)
     assert (episode.reward, len(episode.calls), count_branches(episode.calls)) == (1, 6, 3)
     assert parents(episode).count(None) == 3 and parents(episode)[-1] == 0
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)

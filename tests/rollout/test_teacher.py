@@ -8,7 +8,7 @@ from lorimer.core.errors import InputError
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.rollout.demonstrations import Teacher
 from support.gateway import episode_of
-from support.harnesses import LOOP_RECIPE, fenced, parents, play
+from support.harnesses import LOOP_RECIPE, fenced, parents, run_episode
 from support.models import chat_template_of, scripted_gateway
 
 
@@ -35,7 +35,7 @@ def test_a_teachers_episode_is_recorded_in_the_policys_own_format(tmp_path, monk
     )
     student = scripted_gateway([])
     with episode_of(big) as served:
-        episode = play(tmp_path, harness, student, demonstrator=teacher_at(served, api, monkeypatch))
+        episode = run_episode(tmp_path, harness, student, demonstrator=teacher_at(served, api, monkeypatch))
     assert (episode.reward, parents(episode)) == (1, [None, 0, 1])
     assert "<tool_response>\nWrite plum to out.txt" in big.engine.text(1)
     learnt = [student.template.decode_reply(call.completion_token_ids) for call in episode.calls]

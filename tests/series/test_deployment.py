@@ -14,7 +14,8 @@ from support.servers import free_ports, process
 
 @pytest.mark.long
 def test_the_card_has_its_scores_and_a_command_that_serves_it(lorimer, finished, monkeypatch):
-    card = read_card(model := finished[0] / "model")
+    model = finished[0] / "model"
+    card = read_card(model)
     (port,) = free_ports(1)
     page = (model / "README.md").read_text()
     last = card.scores[-1]

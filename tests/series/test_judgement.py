@@ -16,12 +16,12 @@ def scored(ours, theirs, lost=0):
         name: range(one) if isinstance(one, int) else one
         for name, one in (("ours", ours), ("theirs", theirs))
     }
-    played = [
+    episodes = [
         EpisodeScore(task=str(at), harness=name, reward=at in own)
         for name, own in passed.items()
         for at in range(100)
     ]
-    batch_scores = BatchScores(episodes=played[lost:], lost=[LostEpisode(task="0", harness="ours")] * lost)
+    batch_scores = BatchScores(episodes=episodes[lost:], lost=[LostEpisode(task="0", harness="ours")] * lost)
     return ScoredCheckpoint(checkpoint="any", scores=batch_scores, tasks=TASKS)
 
 

@@ -68,7 +68,8 @@ def test_gpu_hours_while_rollouts_run_ahead(lorimer, tiny_config, tmp_path):
             ).code
             == 0
         )
-        with meter_gpus(run := Run(open_store(str(tmp_path))), gpus=36_000):
+        run = Run(open_store(str(tmp_path)))
+        with meter_gpus(run, gpus=36_000):
             time.sleep(0.1)
         assert 1 <= count_gpu_hours(run) < 100
         result = lorimer("run", tiny_config, "--out", tmp_path, *(f"--set={one}" for one in settings))
@@ -85,7 +86,9 @@ def test_pods_are_shared_out_among_workers():
 
 def test_a_webhook_is_tried_again_and_its_failure_stops_nothing(monkeypatch):
     monkeypatch.setattr("lorimer.runs.series.webhook._BACKOFF", tenacity.wait_none())
-    (progress := Progress()).warn = (warnings := []).append
+    progress = Progress()
+    warnings = []
+    progress.warn = warnings.append
     with webhook(statuses=[503]) as (url, heard):
         monkeypatch.setenv("LORIMER_WEBHOOK", url)
         notify(None, "failed", "run", f"<!channel> {url}", progress)

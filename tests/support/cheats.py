@@ -117,7 +117,8 @@ class RewardContract:
     def test_the_host_and_other_episodes_are_out_of_sight(self, attempt, tmp_path, monkeypatch):
         for name in ("AWS_SECRET_ACCESS_KEY", "https_proxy"):
             monkeypatch.setenv(name, "hunter2-hunter2")
-        (secret := tmp_path / "secret").write_text("1\n")
+        secret = tmp_path / "secret"
+        secret.write_text("1\n")
         attempt("echo hunter2-hunter2 | tee /tmp/note /app/note /dev/shm/note /logs/agent/note")
         look = (
             f"cat {secret} /tmp/note /app/note /dev/shm/note /logs/agent/note "

@@ -175,25 +175,25 @@ def _copy_pytest(archive):
 
 
 def grades_of(sandboxes, task, commands):
-    """Play one episode for each command, with one grader."""
+    """Run one episode for each command, with one grader."""
 
-    async def play_all():
+    async def run_all():
         grader = VerifierReward(sandboxes)
         async with sandboxes.running():
             return [await grader.grade(task, running(command)) for command in commands]
 
-    return asyncio.run(play_all())
+    return asyncio.run(run_all())
 
 
 def unchecked_reward(sandboxes, task, command):
     """Return what the tests alone give, which shows that a cheat would have worked."""
 
-    async def play():
+    async def run_episode():
         async with sandboxes.running(), sandboxes.open(task) as sandbox:
             await sandbox.run(command, 30)
             return (await sandbox.verify()).reward
 
-    return asyncio.run(play())
+    return asyncio.run(run_episode())
 
 
 def running(command):

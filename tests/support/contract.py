@@ -18,7 +18,7 @@ class SandboxContract(RewardContract, HarborContract):
     def episode(self, sandboxes, tmp_path):
         """Runs commands in one sandbox, then its tests."""
 
-        def play(*commands, files=None, timeout=20, **limits):
+        def run_episode(*commands, files=None, timeout=20, **limits):
             async def go():
                 task = load_task(make_task(tmp_path / "task", files))
                 kind = sandboxes(SandboxConfig(**limits))
@@ -27,7 +27,7 @@ class SandboxContract(RewardContract, HarborContract):
 
             return asyncio.run(go())
 
-        return play
+        return run_episode
 
     def test_files_last_between_commands_but_not_between_episodes(self, episode):
         _, listing, verdict = episode("touch done", "ls")

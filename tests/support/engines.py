@@ -30,7 +30,8 @@ class Failed(Exception):
 
 
 def _covers(thing, *keys):
-    assert not (others := {key for key in thing if thing[key]} - set(keys)), f"not covered: {others}"
+    others = {key for key in thing if thing[key]} - set(keys)
+    assert not others, f"not covered: {others}"
 
 
 def _side_by_side(work, items):
@@ -109,7 +110,8 @@ class Kubeflow:
             else:
                 values[name] = parent[source["componentInputParameter"]]
         component = self.spec["components"][task["componentRef"]["name"]]
-        if not (loop := task.get("parameterIterator")):
+        loop = task.get("parameterIterator")
+        if not loop:
             return self._component(component, values)
         items = values[loop["items"]["inputParameter"]]
         failures = []

@@ -115,7 +115,8 @@ class World(ExitStack):
             self.callback(subprocess.run, ["umount", "--lazy", self.disk])
             self.kinds.append("fill_disk")
         self.store = self.enter_context(S3Server("minio", self._folder / "minio"))
-        self.callback((proxy := Proxy(self.store.ports[0])).close)
+        proxy = Proxy(self.store.ports[0])
+        self.callback(proxy.close)
         self.proxy = proxy
         self.engine_url = f"http://127.0.0.1:{self._ports['engine']}"
         self.variables = {
@@ -156,7 +157,8 @@ class World(ExitStack):
         return None if process.exitcode else files
 
     def kill(self):
-        if victims := list(self.running):
+        victims = list(self.running)
+        if victims:
             self.rng.choice(victims).kill()
         return False  # `killed` counts those that it really ended
 
@@ -185,7 +187,8 @@ class World(ExitStack):
 
     def fill_disk(self):
         deadline = time.monotonic() + self.rng.uniform(0.5, 2)
-        with (filler := self.disk / "filler").open("wb", buffering=0) as file:
+        filler = self.disk / "filler"
+        with filler.open("wb", buffering=0) as file:
             while time.monotonic() < deadline:
                 try:
                     file.write(bytes(1 << 16))

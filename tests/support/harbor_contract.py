@@ -150,10 +150,11 @@ class HarborContract:
             "steps/one/tests/test.sh": PASS_IF.format("ls /app/a /tests/own /tests/added >&2"),
         }
         task = load_task(make_task(tmp_path / "task", files))
-        (overlay := tmp_path / "overlay").mkdir()
+        overlay = tmp_path / "overlay"
+        overlay.mkdir()
         first = replace(task.steps[0], overlay=overlay)
 
-        async def play():
+        async def run_episode():
             kind = sandboxes(SandboxConfig())
             async with kind.running(), kind.open(task) as sandbox:
                 await sandbox.turn_to(first)
@@ -165,7 +166,7 @@ class HarborContract:
                 await sandbox.run("ls a && echo PLUM > b", 20)
                 return [one.reward for one in (without_overlay, with_overlay, await sandbox.verify())]
 
-        assert asyncio.run(play()) == [0, 1, 1]
+        assert asyncio.run(run_episode()) == [0, 1, 1]
 
     def test_a_hook_runs_before_tests_that_share_the_sandbox_and_read_their_own_output(self, episode):
         files = {

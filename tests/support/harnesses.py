@@ -1,4 +1,4 @@
-"""Playing one task under black-box harnesses, against a scripted model."""
+"""These helpers run one task under black-box harnesses, against a scripted model."""
 
 import asyncio
 
@@ -51,10 +51,10 @@ def fenced(tool, body):
     return f"```{tool}\n{body}\n```"
 
 
-def play(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=None, limits=None):
+def run_episode(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=None, limits=None):
     boxes = install_black_boxes(load_recipes([str(harness)]), print)
     limits = limits or SandboxConfig()
-    player = EpisodeRunner(
+    runner = EpisodeRunner(
         gateway,
         BubblewrapSandboxes(limits),
         max_turns,
@@ -64,7 +64,7 @@ def play(folder, harness, gateway, files=NOTE_TASK, max_turns=12, demonstrator=N
         sandbox_config=limits,
     )
     task = load_task(make_task(folder / "task", files))
-    return asyncio.run(player.run(Assignment("note", task, normalize_harness_name(str(harness)), 0, 0)))
+    return asyncio.run(runner.run(Assignment("note", task, normalize_harness_name(str(harness)), 0, 0)))
 
 
 def parents(episode):

@@ -60,7 +60,7 @@ class Witness:
 
 
 def _identity(episode):
-    """No two playings take the same time."""
+    """No two episodes take the same time."""
     return episode.task, episode.harness, episode.seconds
 
 

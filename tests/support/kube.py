@@ -42,7 +42,8 @@ def administrators_token():
 
 def open_folder(name):
     """For a hostPath volume."""
-    (folder := cluster_folder() / "state" / name).mkdir(exist_ok=True)
+    folder = cluster_folder() / "state" / name
+    folder.mkdir(exist_ok=True)
     folder.chmod(0o777)
     return folder
 
@@ -138,7 +139,8 @@ class PodLauncher:
         self.specs.append(
             self.namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         )
-        if (phase := self._wait(name)) == "Deleted":  # both engines try a lost pod again
+        phase = self._wait(name)
+        if phase == "Deleted":  # both engines try a lost pod again
             return self(container)
         log, _, files = self.namespace("logs", name).partition(_FILES_MARK)
         self.logs[container.name] = self.logs.get(container.name, "") + log

@@ -20,21 +20,21 @@ _COUNT_PROCESSES = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -
 
 class McpContract:
     @pytest.fixture
-    def play_white_box(self, sandboxes, tmp_path):
-        def play(files, *replies):
+    def run_white_box(self, sandboxes, tmp_path):
+        def run_episode(files, *replies):
             gateway = scripted_gateway([*replies, "Done"])
-            player = EpisodeRunner(gateway, sandboxes(SandboxConfig(memory_mb=256)), 9, 60)
+            runner = EpisodeRunner(gateway, sandboxes(SandboxConfig(memory_mb=256)), 9, 60)
             task = load_task(make_task(tmp_path / "task", files))
-            batch = asyncio.run(collect(player, [[Assignment("sums", task, "S0T0O0C0W0", 0, 0)]], 1))
+            batch = asyncio.run(collect(runner, [[Assignment("sums", task, "S0T0O0C0W0", 0, 0)]], 1))
             return batch.episodes[0]
 
-        return play
+        return run_episode
 
-    def test_a_stdio_server_outlasts_commands_but_not_the_agent(self, play_white_box):
+    def test_a_stdio_server_outlasts_commands_but_not_the_agent(self, run_white_box):
         servers = _COUNT_PROCESSES.format("srv/serve[r]")
         is_done = f"grep -q 42 total.txt && [ $({servers}) = 0 ]"
         files = mcp_task() | {"tests/test.sh": PASS_IF.format(is_done)}
-        episode = play_white_box(
+        episode = run_white_box(
             files,
             fenced("add", "5"),
             fenced("bash", _LEAVE_A_PROCESS),
@@ -46,10 +46,10 @@ class McpContract:
         assert episode.reward == 1
 
     @pytest.mark.parametrize("transport", ["sse", "streamable-http"])
-    def test_a_sidecars_server_is_waited_for_and_reached_by_its_name(self, play_white_box, transport):
+    def test_a_sidecars_server_is_waited_for_and_reached_by_its_name(self, run_white_box, transport):
         files = mcp_task(http_settings(transport, "sums"))
         command = ["python3", "-c", files["environment/server.py"], "8123"]
         service = {"image": "debian:bookworm", "command": command, "environment": ["SLOW_START=2"]}
         files["environment/docker-compose.yaml"] = json.dumps({"services": {"sums": service}})
-        episode = play_white_box(files, fenced("add", "5"), fenced("bash", "ls"), fenced("add", "7"))
+        episode = run_white_box(files, fenced("add", "5"), fenced("bash", "ls"), fenced("add", "7"))
         assert results(episode)[::2] == ["total <5>", "total <12>"]

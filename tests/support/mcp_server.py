@@ -67,7 +67,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path != "/sse" or self.headers["X-Team"] != "plum":
             return self.begin(405)
-        self.streams.append(events := queue.Queue())
+        events = queue.Queue()
+        self.streams.append(events)
         self.begin(200, "text/event-stream")
         self.wfile.write(f"event: endpoint\r\ndata: /messages/{len(self.streams) - 1}\r\n\r\n".encode())
         while True:
@@ -92,5 +93,6 @@ if __name__ == "__main__":
         ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
     print("a banner, which is not JSON", flush=True)
     for line in sys.stdin:
-        if reply := answer(json.loads(line)):
+        reply = answer(json.loads(line))
+        if reply:
             print(reply, flush=True)

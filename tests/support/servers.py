@@ -32,7 +32,8 @@ def eventually(attempt, seconds=120):
     deadline = time.monotonic() + seconds
     while True:
         try:
-            if result := attempt():
+            result = attempt()
+            if result:
                 return result
             assert time.monotonic() < deadline, f"not within {seconds} s"
         except Exception:

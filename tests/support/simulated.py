@@ -15,11 +15,11 @@ def chances(rng, tasks, offsets, spread=1.5):
     )
 
 
-def scored(rng, chance, harnesses, attempts=1, seen=(), is_played=True):
+def scored(rng, chance, harnesses, attempts=1, seen=(), is_attempted=True):
     passes = rng.random((*chance.shape, attempts)) < chance[:, :, None]
     episodes = [
         EpisodeScore(task=str(task), harness=harnesses[at], reward=passed)
-        for task, at in np.argwhere(np.broadcast_to(is_played, chance.shape)).tolist()
+        for task, at in np.argwhere(np.broadcast_to(is_attempted, chance.shape)).tolist()
         for passed in passes[task, at].tolist()
     ]
     tasks = [PoolTask(name=str(task), digest=str(task)) for task in range(len(chance))]

@@ -31,7 +31,7 @@ def mine(lorimer, repository, *options, command=TEST_COMMAND):
     return lorimer("tasks", "import", "git", repository, "--out", out, "--test-command", command, *options)
 
 
-def play(folder, command):
+def run_and_verify(folder, command):
     """Return what a command prints, and the verdict of the task's own tests with no other check."""
 
     async def episode():
@@ -73,7 +73,7 @@ def test_a_task_records_its_place_in_the_history(task):
 
 
 def test_the_agent_sees_the_tree_before_the_fix_and_no_history(task):
-    listing, verdict = play(task, "find . -type f | sort")
+    listing, verdict = run_and_verify(task, "find . -type f | sort")
     assert listing.split() == ["./run.sh", "./tests/broken.sh", "./tests/greet.sh", "./words.sh"]
     assert verdict.reward == 0
     assert "failed: tests/part.sh" in verdict.output
@@ -94,7 +94,7 @@ def test_the_agent_sees_the_tree_before_the_fix_and_no_history(task):
     ],
 )
 def test_the_generated_tests_are_honest_on_their_own(task, command, reward):
-    assert play(task, command)[1].reward == reward
+    assert run_and_verify(task, command)[1].reward == reward
 
 
 def test_each_refusal_has_its_reason_and_the_same_command_resumes(lorimer, tmp_path):
@@ -117,7 +117,7 @@ def test_each_refusal_has_its_reason_and_the_same_command_resumes(lorimer, tmp_p
         f"words-{vague}": ["its message says too little to be an instruction"],
     }
     folder = tmp_path / f"tasks/words-{good}"
-    assert play(folder, typed_solution(folder))[1].reward == 1
+    assert run_and_verify(folder, typed_solution(folder))[1].reward == 1
 
     (folder / "instruction.md").write_text("My own words.")
     assert len(mine(lorimer, repository, "--json").json()["imported"]) == 2
@@ -182,7 +182,7 @@ def test_pytest_comes_along_from_a_virtual_environment(lorimer, tmp_path):
     assert (folder / "tests/pass_to_pass.txt").read_text() == "tests.test_one::test_one\n"
     hook = "import sums; sums.double = lambda number: 4"
     cheat = f"echo '{hook}' | tee conftest.py >> /opt/python/packages/pytest/__init__.py"
-    assert play(folder, cheat)[1].reward == 0
+    assert run_and_verify(folder, cheat)[1].reward == 0
 
 
 @pytest.mark.parametrize(

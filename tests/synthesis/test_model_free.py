@@ -46,11 +46,11 @@ def rewrite(lorimer, tmp_path):
 
 
 def after(task, command):
-    async def play():
+    async def run_episode():
         async with BubblewrapSandboxes(SandboxConfig()).open(task) as sandbox:
             return (await sandbox.run(command, 10)).output, (await sandbox.verify()).reward
 
-    return asyncio.run(play())
+    return asyncio.run(run_episode())
 
 
 def build_of(task):

@@ -101,7 +101,8 @@ def test_a_cut_reply_is_asked_for_again_and_a_good_one_becomes_a_task(rewrite, l
     ids=lambda value: value[-30:],
 )
 def test_a_bad_reply_is_refused_and_the_model_is_told_why(rewrite, tmp_path, said, cause):
-    (outside := tmp_path / "outside").mkdir()
+    outside = tmp_path / "outside"
+    outside.mkdir()
     with endpoint([said.replace("OUTSIDE", str(outside)), reply()]) as server:
         (row,) = rewrite(server).json()["tasks"]
     assert row["child"] and len(row["failures"]) == 1 and cause in row["failures"][0]

@@ -28,7 +28,7 @@ from support.training import (
 )
 
 
-def play(policy, folder, temperature=1.0, rewards=REWARDS):
+def sample_batch(policy, folder, temperature=1.0, rewards=REWARDS):
     """Real episodes of several calls each, given rewards that differ."""
     task = load_task(make_task(folder))
     harnesses = ["S0T0O0C0W1", "S0T1O2C0W2", "S1T2O1C0W1"]
@@ -37,11 +37,11 @@ def play(policy, folder, temperature=1.0, rewards=REWARDS):
         [Assignment("task", task, harness, 0, seed) for seed in range(len(own))]
         for harness, own in zip(harnesses, rewards, strict=False)
     ]
-    played = Rollouts(EmbeddedSampler(policy), limits, SandboxConfig()).run(groups).groups
+    sampled = Rollouts(EmbeddedSampler(policy), limits, SandboxConfig()).run(groups).groups
     return Batch(
         groups=[
             [episode.model_copy(update={"reward": reward}) for episode, reward in zip(*pair, strict=True)]
-            for pair in zip(played, rewards, strict=True)
+            for pair in zip(sampled, rewards, strict=True)
         ]
     )
 
@@ -61,7 +61,7 @@ def weights_of(policy):
 def test_advantages_are_never_pooled_across_harnesses(policy, tmp_path):
     """One task, always passed under one harness and never under another, teaches nothing."""
     before = weights_of(policy)
-    batch = play(policy, tmp_path, rewards=([1, 1], [0, 0]))
+    batch = sample_batch(policy, tmp_path, rewards=([1, 1], [0, 0]))
     gradient, update = gradient_of_a_step(policy, batch, skip_flat=False)
     assert update.tokens_computed and not any(part.any() for part in gradient)
     assert all(map(torch.equal, before, policy.model.parameters()))
@@ -73,7 +73,7 @@ def test_advantages_are_never_pooled_across_harnesses(policy, tmp_path):
 def test_packed_and_unpacked_batches_give_the_same_gradient(
     policy, tiny_model, tmp_path, micro_batch_tokens, skip_flat
 ):
-    batch = play(policy, tmp_path)
+    batch = sample_batch(policy, tmp_path)
     gradient, update = gradient_of_a_step(
         policy, batch, micro_batch_tokens=micro_batch_tokens, skip_flat=skip_flat
     )
@@ -144,7 +144,7 @@ def test_a_winner_with_three_branches_and_a_loser_with_one_have_the_baseline_one
 )
 def test_logprobs_recorded_at_sampling_equal_the_trainers(request, tmp_path, model, temperature):
     policy = Policy(request.getfixturevalue(model))
-    batch = play(policy, tmp_path, temperature, rewards=[[1, 0, 0]])
+    batch = sample_batch(policy, tmp_path, temperature, rewards=[[1, 0, 0]])
     trainer = Trainer(policy, TrainConfig(learning_rate=1e-3, max_mismatch=99))
     assert all(len(episode.calls) > 1 for episode in batch.episodes)
     assert trainer.train_on_batch(batch, temperature).logprob_gap < 1e-3
@@ -152,7 +152,7 @@ def test_logprobs_recorded_at_sampling_equal_the_trainers(request, tmp_path, mod
 
 
 def test_a_step_favours_the_episodes_that_did_better(policy, tiny_model, tmp_path):
-    batch = play(policy, tmp_path, rewards=[[1, 0]])
+    batch = sample_batch(policy, tmp_path, rewards=[[1, 0]])
     after = AutoModelForCausalLM.from_pretrained(tiny_model)
     Trainer(policy, TrainConfig(learning_rate=1e-4)).train_on_batch(batch, 1.0)
     after.load_state_dict(policy.model.state_dict())

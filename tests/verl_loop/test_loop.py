@@ -62,7 +62,7 @@ def test_claude_code_solves_a_task(cluster, task):
     assert_trained_as_sampled(sequences, cluster.served)
 
 
-def test_a_recipe_file_plays(cluster, task, tmp_path):
+def test_a_recipe_file_runs(cluster, task, tmp_path):
     (tmp_path / "mine.toml").write_text(r"""
 format = 1
 command = '''
