@@ -65,7 +65,7 @@ def test_a_good_recipe_is_described(check):
     ("old", "new", "words", "kind", "text"),
     [
         ("python3 ", "pyhton3 ", (), "problems", "pyhton3: command not found"),
-        ('shell_tool = "sh"', 'shell_tool = "run"', (), "problems", "it offers sh"),
+        ('shell_tool = "sh"', 'shell_tool = "run"', (), "problems", "the harness offers sh"),
         ("subprocess.getoutput(line)", '"needs approval"', (), "problems", "The tool said: needs approval"),
         ("exit()", "exit(3)", (), "problems", "exited with 3"),
         ("python3 ", "true || npx x; python3 ", (), "problems", "an episode downloads nothing"),

@@ -5,6 +5,7 @@ import torch
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
+from lorimer.core.wording import format_count
 from lorimer.model.loading.source import locate_model
 from lorimer.training.memory import (
     ModelDimensions,
@@ -30,7 +31,8 @@ def check_memory_fits(config: Config, gpu_gb: float | None) -> str:
     )
     contexts = need.max_tokens(_measure_gpu(gpu_gb) * engine.gpu_share) // need.tokens
     finding += (
-        f". A model server takes {_format_gb(need.fixed)} of each GPU, and holds {contexts} whole contexts"
+        f". A model server takes {_format_gb(need.fixed)} of each GPU, "
+        f"and its KV cache has room for {format_count(contexts, 'episode')} of full length"
     )
     if not contexts:
         raise InputError(f"{finding}; raise engine.gpus or engine.gpu_share, or lower episode.context_tokens")

@@ -15,7 +15,7 @@ def format_count(count: int, noun: str) -> str:
     """Return a phrase such as "1 task" or "2,000 harnesses"."""
     if count == 1:
         return f"{count:,} {noun}"
-    ending = "es" if noun.endswith("s") else "s"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
     return f"{count:,} {noun}{ending}"
 
 

@@ -102,12 +102,11 @@ class BlackBox:
             "SKILLS_DIR": str(skills[0].path.parent.parent) if skills else "",
             **{name: str(value) for name, value in limits.items()},
         }
-        mcp_variables, mcp_files = build_mcp_config(recipe, connections, variables)
-        files = {**mcp_files, _TASK_FILE: instruction}
-        process = self._build_process(variables | mcp_variables, files, monitor)
-
         timer = asyncio.create_task(monitor.stop_on_timeout(recipe.start_seconds))
         try:
+            mcp_variables, mcp_files = build_mcp_config(recipe, connections, variables)
+            files = {**mcp_files, _TASK_FILE: instruction}
+            process = self._build_process(variables | mcp_variables, files, monitor)
             result = await sandbox.host(process)
         finally:
             timer.cancel()

@@ -31,8 +31,8 @@ from lorimer.training.settings import TrainConfig
 
 _LossFunction = Callable[[Minibatch, Tensor, TokenScores, Totals], Tensor]
 _OUT_OF_MEMORY_ADVICE = (
-    "lower train.micro_batch_tokens or episode.context_tokens, or set train.activation_checkpointing, "
-    "train.offload or train.lora_rank. `lorimer doctor CONFIG` estimates what each saves"
+    "lower train.micro_batch_tokens or episode.context_tokens, or set train.offload or train.lora_rank. "
+    "`lorimer doctor CONFIG` estimates what each saves"
 )
 
 

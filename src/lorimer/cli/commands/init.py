@@ -36,7 +36,8 @@ def init(arguments: Namespace) -> None:
     (folder / _SCHEMA).write_text(format_json_schema())
     (folder / _CONFIG).write_text(f"#:schema ./{_SCHEMA}\n{(_STARTER / _CONFIG).read_text()}")
 
-    print(f"Wrote {_CONFIG}, its schema and an example task. Next:\n")
+    print(f"Wrote {_CONFIG}, its schema and an example task.")
+    print('The config uses the built-in tasks; set tasks = "tasks" in it once you have two or more. Next:\n')
     print(
         " ", shlex.join(["lorimer", "run", str(folder / _CONFIG), "--out", str(folder / "runs/quickstart")])
     )

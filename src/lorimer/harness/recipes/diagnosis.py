@@ -163,7 +163,7 @@ def _find_episode_problems(model: ScriptedModel, episode: Episode) -> Iterator[s
     if declared_shell and not tools:
         yield "it offered the model no tools; switch on its native tool calls"
     elif declared_shell and used_shell != declared_shell:
-        yield f"shell_tool should name the tool that runs a command; it offers {', '.join(tools)}"
+        yield f"shell_tool should name the tool that runs a command; the harness offers {', '.join(tools)}"
     elif used_shell and not episode.passed:
         tool_outputs = [message.text for message in episode.transcript if message.role == "tool"]
         last_output = tool_outputs[-1] if tool_outputs else "nothing"

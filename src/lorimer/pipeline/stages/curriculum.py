@@ -41,7 +41,9 @@ def _plan_round(context: RunContext, number: int) -> outputs.Plan:
         context.progress.say(f"round {number}: no writer can rewrite {tasks}")
     action_counts = Counter(choice.action for choice in solution.choices)
     if action_counts:
-        summary = ", ".join(f"{action} {count}" for action, count in sorted(action_counts.items()))
+        summary = ", ".join(
+            f"{action} {format_count(count, 'task')}" for action, count in sorted(action_counts.items())
+        )
         context.progress.say(f"round {number}: the curriculum chose to {summary}")
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 

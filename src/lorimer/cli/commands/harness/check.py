@@ -13,6 +13,7 @@ from lorimer.cli.arguments import (
     get_flag_names,
 )
 from lorimer.core.terminal import escape_unprintable, print_json
+from lorimer.core.wording import format_count
 
 if TYPE_CHECKING:
     from lorimer.harness.recipes.diagnosis import Diagnosis
@@ -43,11 +44,13 @@ def check(arguments: Namespace) -> int:
 def _print_diagnosis(diagnosis: "Diagnosis") -> None:
     tools = f"the tools {', '.join(diagnosis.tools)}" if diagnosis.tools else "no tools"
     prompt = f"{diagnosis.prompt_tokens:,} tokens, with {tools}" if diagnosis.prompt_tokens else "none"
+    calls = format_count(diagnosis.calls, "model call")
+    branches = format_count(diagnosis.branches, "branch")
 
     _print_row("harness", f"{diagnosis.harness} ({diagnosis.version}, {diagnosis.profile})")
     _print_row("dialect", ", ".join(diagnosis.dialects) or "none heard")
     _print_row("prompt", prompt)
-    _print_row("branches", f"{diagnosis.branches} in {diagnosis.calls} calls")
+    _print_row("branches", f"{calls} formed {branches}")
     _print_row("task", "solved" if diagnosis.solved else "not solved")
     for problem in diagnosis.problems:
         _print_row("fix", problem)
