@@ -48,7 +48,8 @@ class Question(Section):
         """Load the config of one arm with one seed. The arm's settings win over the `overrides`."""
         settings = flatten_settings(self.arms[arm])
         arm_overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
-        loaded = load_config(_HERE / "configs" / self.config, [*overrides, *arm_overrides, f"seed={seed}"])
+        all_overrides = [*overrides, *arm_overrides, f"seed={seed}"]
+        loaded = load_config(_HERE / "configs" / self.config, all_overrides, "--set")
         if self.needs_writer and not loaded.config.writer.is_model:
             raise InputError("this question needs a writer: --set writer.url=URL --set writer.model=NAME")
         return loaded

@@ -123,10 +123,10 @@ def _share_of_mixed_groups(run: Run) -> float:
 
 def _count_overhead_tokens(run: Run, round_number: int) -> int:
     """Count the tokens of a round's probes and writer. Evaluation and the warm start are not counted."""
-    probing_steps = [run.graph.unit("synthesis", round_number)]
+    probing_units = [run.graph.unit("synthesis", round_number)]
     if round_number == 1:
-        probing_steps.append(run.graph.probes)
-    probes = [load_if_exists(run.store, step / outputs.SCORES, BatchScores) for step in probing_steps]
+        probing_units.append(run.graph.probes)
+    probes = [load_if_exists(run.store, unit / outputs.SCORES, BatchScores) for unit in probing_units]
     writer = run.load_synthesis(round_number).spending
     return _count_tokens(batch for batch in probes if batch) + writer.input_tokens + writer.output_tokens
 

@@ -53,6 +53,8 @@ def test_an_evaluation_is_exported(lorimer, evaluation, tmp_path):
     assert lorimer("export", out, "--format=parquet", "--out", tmp_path / "all.parquet").code == 0
     rows = pyarrow.parquet.read_table(tmp_path / "all.parquet").to_pylist()
     assert [(row["kind"], row["task"]) for row in rows] == [("evaluation", name) for name in "aabb"]
+    for taken in ("all.parquet", "missing/../all.parquet"):
+        assert "exists" in lorimer("export", out, "--format=parquet", "--out", tmp_path / taken).err
     assert lorimer("export", out, "--format=atif", "--out", tmp_path / "atif").code == 0
     models = [json.loads(file.read_text())["agent"]["model_name"] for file in (tmp_path / "atif").iterdir()]
     assert models == ["big"] * 4

@@ -140,7 +140,7 @@ def test_serve_samples_token_ids_from_a_remote_engine_within_its_context(tiny_mo
 
 @pytest.mark.parametrize(("answers", "words"), [([400], "400: not now"), ([500] * 3, "500: not now")])
 def test_a_remote_engines_failure_is_the_infrastructures(monkeypatch, answers, words):
-    monkeypatch.setattr(remote, "_MAX_ATTEMPTS", 3)
+    monkeypatch.setattr(remote, "_RETRY_DELAYS_SECONDS", (0, 0))
 
     async def generate(url):
         async with remote.connect_engine(url, None, "m", frozenset([1])) as engine:

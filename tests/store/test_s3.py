@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 import tenacity
 
-from lorimer.core.errors import InfrastructureError, InputError
+from lorimer.core.errors import Damaged, InfrastructureError, InputError
 from lorimer.store.bucket import Bucket
 from lorimer.store.locations import open_store
 from support.listeners import listening
@@ -123,6 +123,15 @@ def test_an_index_cannot_write_outside_its_folder(s3):
     store.write(".task.folder.json", b'{"format": 1, "links": {"out": "/tmp", "out/planted": "a"}}')
     with pytest.raises(InputError, match="leads out of its folder"):
         store.folder("task")
+
+
+def test_a_damaged_index_is_reported_as_damage_to_its_folder(s3):
+    store = open_store(s3)
+    store.write("train/checkpoint-4/a", b"")
+    store.write("train/.checkpoint-4.folder.json", b'{"format": 1, "li')
+    with pytest.raises(Damaged, match="its index cannot be read") as raised:
+        store.folder("train/checkpoint-4")
+    assert raised.value.location == store.locate("train/checkpoint-4")
 
 
 @pytest.fixture

@@ -53,6 +53,15 @@ class PreviewCall:
 
 
 @dataclass(frozen=True)
+class LoadedHarness:
+    """A LoadedHarness has a recipe if it is a black box. Otherwise it is a point of the space."""
+
+    name: str
+    recipe: Recipe | None
+    space: HarnessSpace
+
+
+@dataclass(frozen=True)
 class HarnessPreview:
     """A harness preview holds the calls that a harness makes in one short episode."""
 
@@ -113,26 +122,28 @@ def check_recipe(
     return diagnose(spec.name, spec.profile, script, episode, min(context_limits, default=None))
 
 
-def preview_harness(
-    harness: str, space_file: str | None, task_folder: Path | None, progress: Progress
-) -> HarnessPreview:
-    """Return the calls that a harness makes on a task, or on a built-in one if none is given."""
+def load_harness(harness: str, space_file: str | None) -> LoadedHarness:
+    """Read a harness's recipe and its space, and raise if the name fits neither."""
     spec = HarnessSpec.parse(harness)
     space = read_space(space_file)
     recipe = spec.load_recipe()
     space.check(spec.source)
+    return LoadedHarness(spec.name, recipe, space)
 
+
+def preview_harness(harness: LoadedHarness, task_folder: Path | None, progress: Progress) -> HarnessPreview:
+    """Return the calls that a harness makes on a task, or on a built-in one if none is given."""
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         if not task_folder:
             task_folder = Path(scratch)
             write_task(_PREVIEW_TASK, task_folder)
         task = load_task(task_folder)
-        needs_sandbox = recipe or task.mcp_servers or task.skills_dir
+        needs_sandbox = harness.recipe or task.mcp_servers or task.skills_dir
         if needs_sandbox:
-            exchanges = _record_in_sandbox(spec.name, recipe, space, task, progress)
+            exchanges = _record_in_sandbox(harness.name, harness.recipe, harness.space, task, progress)
         else:
-            exchanges = preview_calls(space.build_options(spec.name), task.instruction)
-    return HarnessPreview(spec.name, space, list(_find_new_messages(exchanges)))
+            exchanges = preview_calls(harness.space.build_options(harness.name), task.instruction)
+    return HarnessPreview(harness.name, harness.space, list(_find_new_messages(exchanges)))
 
 
 def render_branches(calls: Sequence[PreviewCall], model_folder: Path) -> list[RenderedBranch]:

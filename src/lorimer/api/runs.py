@@ -80,12 +80,12 @@ def read_status(location: str) -> RunStatus | outputs.Notice:
 
     run = Run(store)
     failure = load_if_exists(store, outputs.FAILURE, outputs.Notice)
-    done = [step.key for step in run.graph.units if run.ledger.is_done(step)]
+    done = [unit.key for unit in run.graph.units if run.ledger.is_done(unit)]
     rounds = run.graph.rounds if run.file.goal == "train" else 0
     return RunStatus(
         run=run,
         done=done,
-        pending=[step.key for step in run.graph.units if step.key not in done],
+        pending=[unit.key for unit in run.graph.units if unit.key not in done],
         steps=sum(
             len(run.load_step_metrics(run.graph.unit("train", number))) for number in range(1, rounds + 1)
         ),

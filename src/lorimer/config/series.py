@@ -9,7 +9,7 @@ class PromotionConfig(Section):
     """These settings decide when a series' new model becomes its champion."""
 
     targets: list[str] | None = None
-    """A new champion must not be worse under any of these harnesses of the run. The default is its black-box
+    """A new champion must not be worse under any of these harnesses of the run. Default: its black-box
     harnesses."""
     tolerance: float = Field(default=0, ge=0, lt=1)
     """A target's pass rate may fall by this much; 0.01 is one point."""
@@ -32,9 +32,9 @@ class RetentionConfig(Section):
     """These settings prune a series' older runs."""
 
     episodes: NonNegativeInt | None = None
-    """This many of a series' newest runs keep their episodes. By default, all do."""
+    """This many of a series' newest runs keep their episodes. Default: all."""
     checkpoints: NonNegativeInt | None = None
-    """This many of a series' newest runs keep their weights. By default, all do."""
+    """This many of a series' newest runs keep their weights. Default: all."""
 
 
 class WebhookConfig(Section):

@@ -45,9 +45,10 @@ def export_episodes(
 
 
 def _check_unused(out: Path, export_format: ExportFormat) -> None:
-    if not out.exists():
+    target = out.resolve()
+    if not target.exists():
         return
     if export_format == "parquet":
         raise OutputExists(f"{out} exists; name a new file")
-    if not out.is_dir() or any(out.iterdir()):
+    if not target.is_dir() or any(target.iterdir()):
         raise OutputExists(f"{out} exists; name a new folder")

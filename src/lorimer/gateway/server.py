@@ -17,6 +17,7 @@ from lorimer.core.memory import release_freed_memory
 from lorimer.core.records import ModelCall, build_prompts, count_branches
 from lorimer.gateway.apis.base import ApiError
 from lorimer.gateway.apis.parsing import Fields
+from lorimer.gateway.apis.registry import WIRE_APIS
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording
 from lorimer.gateway.router import Router, Session, describe_error, make_error_response, read_body
@@ -76,6 +77,10 @@ def _create_app(router: Router) -> web.Application:
 
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[dispatch])
     app.router.add_get("/health", report_health)
+    # The middleware would pass these calls on too, but aiohttp is slow with a path that it does not know.
+    for api in WIRE_APIS:
+        for route in api.routes:
+            app.router.add_post(f"/{{path:{route.path.removeprefix('/')}}}", router.__call__)
     return app
 
 

@@ -32,7 +32,7 @@ class HarnessConfig(Section):
     """The run trains under these [harnesses](harnesses.md). Default: the paper's 18,
     [selected](scaling.md#selection) for balance."""
     held_out: _Harnesses | None = None
-    """These harnesses are used only for evaluation, and the list may be empty. If you name none, a
+    """These harnesses are used only for evaluation, and the list may be empty. If you leave it out, a
     balanced set is chosen that has nothing in common with `train`. Default: the paper's other 18."""
     levels: list[str] = Field(default_factory=list)
     """Harnesses are selected from these levels, like `["C0", "W0", "W1"]`. A factor that is not named

@@ -1,5 +1,6 @@
 """This module samples tokens over HTTP, from the completions route of vLLM or of `lorimer engine`."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import aiohttp
 import numpy as np
 import orjson
-import tenacity
 
 from lorimer.core.errors import InfrastructureError, InputError, WeightsChangedError
 from lorimer.core.seeds import derive_seed
@@ -15,8 +15,7 @@ from lorimer.inference.engine import Generation, Sampling
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, make_headers, split_replica_urls
 
 # A harness that sees an error changes its history, so a call waits out an engine's restart instead.
-_MAX_ATTEMPTS = 6
-_BACKOFF = tenacity.wait_exponential(multiplier=0.25, exp_base=4, max=30)  # This is about 50 s in all.
+_RETRY_DELAYS_SECONDS = (0.25, 1, 4, 16, 30)
 _CONNECT_TIMEOUT_SECONDS = 10
 _REPLY_TIMEOUT_SECONDS = 1800
 _PROMPT_ECHO = b'"prompt_token_ids":['
@@ -112,18 +111,18 @@ class RemoteReplica:
 
         Once one call has run out of retries, the others try only once, until the server is back.
         """
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_is_transient),
-            wait=_BACKOFF,
-            stop=tenacity.stop_after_attempt(1 if self._outage else _MAX_ATTEMPTS),
-            reraise=True,
-        )
-        try:
-            return await retrying(self._post_once, route, request)
-        except InfrastructureError as error:
-            if _is_transient(error):
-                self._outage = error
-            raise
+        # This is a plain loop, because tenacity would leave garbage for the cycle collector at every call.
+        delays = [] if self._outage else list(_RETRY_DELAYS_SECONDS)
+        while True:
+            try:
+                return await self._post_once(route, request)
+            except InfrastructureError as error:
+                if not _is_transient(error):
+                    raise
+                if not delays:
+                    self._outage = error
+                    raise
+            await asyncio.sleep(delays.pop(0))
 
     async def _post_once(self, route: str, request: bytes) -> tuple[bytes, str | None]:
         try:

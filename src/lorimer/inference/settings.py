@@ -25,8 +25,8 @@ class EngineConfig(Section):
     url: Annotated[str, AfterValidator(_check_urls)] | None = None
     """The run uses your own model servers at these addresses, which are separated by commas."""
     kind: Literal["embedded", "vllm"] | None = None
-    """This engine samples the tokens. The default is `"vllm"` if `engine.gpus` is set, and `"embedded"`
-    otherwise."""
+    """This engine samples the tokens. Default: `"vllm"` if `engine.gpus` is set, or else
+    `"embedded"`."""
     gpus: int = Field(default=0, ge=0, le=input_limits.CONCURRENCY)
     """Each replica gets this many GPUs, which vLLM uses for tensor parallelism."""
     replicas: Concurrency = 1

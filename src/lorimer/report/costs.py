@@ -49,27 +49,27 @@ def list_run_costs(
 
 
 def _list_warm_start_costs(run: Run) -> list[Cost]:
-    step = run.graph.warm_start
-    if not (step and run.ledger.is_done(step)):
+    unit = run.graph.warm_start
+    if not (unit and run.ledger.is_done(unit)):
         return []
-    demonstrations = len(run.load_scores(step / outputs.DEMONSTRATIONS).episodes)
-    trained_tokens = sum(update.tokens_computed for update in run.load_step_metrics(step))
-    return [Cost("warm start", run.ledger.seconds(step), demonstrations, trained_tokens=trained_tokens)]
+    demonstrations = len(run.load_scores(unit / outputs.DEMONSTRATIONS).episodes)
+    trained_tokens = sum(update.tokens_computed for update in run.load_step_metrics(unit))
+    return [Cost("warm start", run.ledger.seconds(unit), demonstrations, trained_tokens=trained_tokens)]
 
 
 def _list_curriculum_costs(run: Run, rounds: Sequence[RoundSummary]) -> list[Cost]:
-    planning_steps = [run.graph.unit("curriculum", summary.number) for summary in rounds]
-    synthesis_steps = [run.graph.unit("synthesis", summary.number) for summary in rounds]
+    planning_units = [run.graph.unit("curriculum", summary.number) for summary in rounds]
+    synthesis_units = [run.graph.unit("synthesis", summary.number) for summary in rounds]
     first_probes = _load_probe_scores(run, run.graph.probes / outputs.SCORES)
-    later_probes = [_load_probe_scores(run, step / outputs.SCORES) for step in synthesis_steps]
+    later_probes = [_load_probe_scores(run, unit / outputs.SCORES) for unit in synthesis_units]
 
     # The synthesis stage also probes its new tasks, and that time is counted with the probes.
-    synthesis_seconds = sum(run.ledger.seconds(step) for step in synthesis_steps)
+    synthesis_seconds = sum(run.ledger.seconds(unit) for unit in synthesis_units)
     rewriting_seconds = max(synthesis_seconds - sum(probes.seconds for probes in later_probes), 0)
     writer = sum((summary.pool.spending for summary in rounds), ModelUsage())
     return [
         sum_batch_costs("probing pass rates", [first_probes, *later_probes]),
-        Cost("planning", sum(run.ledger.seconds(step) for step in planning_steps)),
+        Cost("planning", sum(run.ledger.seconds(unit) for unit in planning_units)),
         Cost(
             "rewriting and the gate",
             rewriting_seconds,

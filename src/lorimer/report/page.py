@@ -59,7 +59,7 @@ def render_report(run: Run) -> str:
     episode_files = choose_episode_files(run, evaluations, results, rounds)
 
     # The last stage is the one that writes the final report, so the report does not wait for it.
-    unfinished = [step.key for step in run.graph.units[:-1] if not run.ledger.is_done(step)]
+    unfinished = [unit.key for unit in run.graph.units[:-1] if not run.ledger.is_done(unit)]
     judge = run.graph.judge
     held_out_content = list_words("held-out") + list_numbers("held-out") if config.tasks == BUILTIN else None
 

@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import Field
 
-from lorimer.core.errors import InputError
+from lorimer.core.errors import Damaged, InputError
 from lorimer.core.records import Document
 from lorimer.store.bucket import PARALLEL_FILES, Bucket
 from lorimer.store.documents import parse, serialize
@@ -217,11 +217,12 @@ class S3Store:
     def _read_index(self, key: str) -> FolderIndex | None:
         """Return a folder's index, or None. A folder that another tool uploaded has none."""
         try:
-            return parse(
-                self._bucket.get(self._locate_index(key)), FolderIndex, f"the index of {self.locate(key)}"
-            )
+            return parse(self._bucket.get(self._locate_index(key)), FolderIndex, self.locate(key))
         except FileNotFoundError:
             return None
+        except Damaged as error:
+            # The error names the folder, since recovery must replace all of it and not only its index.
+            raise Damaged(error.location, f"its index cannot be read: {error.problem}") from error
 
     def _restore(self, folder: Path, index: FolderIndex) -> None:
         for name in index.folders:

@@ -102,7 +102,8 @@ def read_test_scripts(step: Step) -> str:
 def keeps_processes(task: Task) -> bool:
     """Return whether the processes that an agent leaves running should stay alive for the tests.
 
-    They stay only if the tests or a collect hook seem to call one. Otherwise they could only cheat.
+    Unless the task's metadata decides, they stay only if the tests or a collect hook seem to call one.
+    Otherwise they could only cheat.
     """
     declared = task.metadata.get("keeps_processes")
     if isinstance(declared, bool):

@@ -22,13 +22,13 @@ from lorimer.tasks.task import Task
 def curriculum(context: RunContext, number: int) -> None:
     """Plan round `number` and store the plan, unless the run has reached one of its limits."""
     run = context.run
-    step = run.graph.unit("curriculum", number)
-    if number > 1 and not run.ledger.has_begun(step):
-        run.ledger.check_inputs(step)
+    unit = run.graph.unit("curriculum", number)
+    if number > 1 and not run.ledger.has_begun(unit):
+        run.ledger.check_inputs(unit)
         cut_off_if_limit_reached(run, number - 1, run.config.train.steps, context.progress)
     # A run that has been cut off has fewer rounds, and this one may no longer be among them.
     if number <= run.graph.rounds:
-        run.ledger.run_once(step, lambda: run.save(step / outputs.PLAN, _plan_round(context, number)))
+        run.ledger.run_once(unit, lambda: run.save(unit / outputs.PLAN, _plan_round(context, number)))
 
 
 def _plan_round(context: RunContext, number: int) -> outputs.Plan:
@@ -41,10 +41,8 @@ def _plan_round(context: RunContext, number: int) -> outputs.Plan:
         context.progress.say(f"round {number}: no writer can rewrite {tasks}")
     action_counts = Counter(choice.action for choice in solution.choices)
     if action_counts:
-        summary = ", ".join(
-            f"{action} {format_count(count, 'task')}" for action, count in sorted(action_counts.items())
-        )
-        context.progress.say(f"round {number}: the curriculum chose to {summary}")
+        choices = [f"{action} {format_count(count, 'task')}" for action, count in action_counts.items()]
+        context.progress.say(f"round {number}: the curriculum chose to {', '.join(sorted(choices))}")
     return outputs.Plan(**dict(solution), unrewritable=unrewritable)
 
 

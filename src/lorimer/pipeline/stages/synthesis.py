@@ -29,15 +29,15 @@ from lorimer.tasks.task import Task
 def synthesis(context: RunContext, number: int) -> None:
     """Make the pool of round `number`."""
     run = context.run
-    step = run.graph.unit("synthesis", number)
+    unit = run.graph.unit("synthesis", number)
 
     def work() -> None:
-        if run.store.exists(step / outputs.POOL):
+        if run.store.exists(unit / outputs.POOL):
             _restore_missing_rewrites(context, number)
         else:
-            run.save(step / outputs.POOL, _build_pool(context, number))
+            run.save(unit / outputs.POOL, _build_pool(context, number))
 
-    run.ledger.run_once(step, work)
+    run.ledger.run_once(unit, work)
 
 
 def _build_pool(context: RunContext, number: int) -> outputs.Pool:
@@ -185,10 +185,10 @@ def _restore_missing_rewrites(context: RunContext, number: int) -> None:
     if still_missing:
         entry = still_missing[0]
         task_location = run.store.locate(f"tasks/{entry.digest}")
-        step_location = run.store.locate(run.graph.unit("synthesis", number).key)
+        unit_location = run.store.locate(run.graph.unit("synthesis", number).key)
         raise NonRetryableError(
             f"{entry.name} did not come out the same again. Restore {task_location} from a copy, "
-            f"or remove {step_location} to take the run again from there"
+            f"or remove {unit_location} to take the run again from there"
         )
 
 

@@ -39,7 +39,7 @@ def check_run(
     if not stage_pod and not custom.sandboxes:
         asyncio.run(LocalSandboxes(config.sandbox).check())
 
-    # A URL reaches run.json only after its server has answered, so the stages can always wait for it.
+    # An unfinished run takes a new URL only after its server has answered, so the stages can wait for it.
     stored_url = Run(store).config.engine.url if store.exists(RUN_FILE) else None
     if config.engine.url and config.engine.url != stored_url and not request.is_finished:
         check_server_answers(config.engine.url)

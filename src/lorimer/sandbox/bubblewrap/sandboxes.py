@@ -67,7 +67,8 @@ class BubblewrapSandboxes:
         self._owner = None
 
         if os.geteuid() == 0:
-            # The kernel does not hold root to a process limit, even inside a namespace, so nobody runs it.
+            # The kernel does not hold root to a process limit, even inside a namespace.
+            # So the sandbox runs as the user `nobody`.
             setpriv = shutil.which("setpriv")
             if setpriv is None:
                 raise InputError("as root, the sandbox needs setpriv, from the util-linux package")

@@ -20,7 +20,7 @@ class Copy:
     source: Path
     target: str
     mode: int | None
-    """None means the default mode."""
+    """None means that a file keeps its source's mode, and that its owner may read and write it."""
     name: str
     """The name that a file gets if its target turns out to be a folder."""
     kind: EntryKind

@@ -103,14 +103,14 @@ def open_seed_tasks(
             path = scratch / location.rpartition("/")[2]
             path.write_bytes(read_file(location))
         elif is_remote(location):
-            path = stack.enter_context(fetch_folder(location))
+            path = stack.enter_context(open_task_folder(location))
         else:
             path = Path(location).expanduser()
         yield SeedSource(path, commit, scratch)
 
 
 @contextmanager
-def fetch_folder(location: str) -> Iterator[Path]:
+def open_task_folder(location: str) -> Iterator[Path]:
     """Yield a local copy of a remote folder of tasks, including the files that they share."""
     store = open_store(location)
     if is_in_s3(location):

@@ -34,13 +34,14 @@ def register(commands: Commands) -> None:
 
 
 def show(arguments: Namespace) -> None:
-    from lorimer.api.harnesses import preview_harness, render_branches
+    from lorimer.api.harnesses import load_harness, preview_harness, render_branches
     from lorimer.api.references import resolve_model
 
+    harness = load_harness(arguments.name, arguments.space)
     model = None
     if arguments.model:
         model = resolve_model(arguments.model, get_flag_names("harness show"), with_weights=False)
-    preview = preview_harness(arguments.name, arguments.space, arguments.task, create_progress())
+    preview = preview_harness(harness, arguments.task, create_progress())
 
     if arguments.json:
         print_json({"harness": preview.name, "calls": [_convert_call(call) for call in preview.calls]})

@@ -128,14 +128,14 @@ def _import_history(arguments: Namespace) -> "ImportResult":
 def _import_data_set(arguments: Namespace) -> "ImportResult":
     from lorimer.store.locations import is_remote
     from lorimer.tasks.importers.importing import import_tasks
-    from lorimer.tasks.sources.seeds import fetch_folder
+    from lorimer.tasks.sources.seeds import open_task_folder
 
     for name in _GIT_ONLY:
         if getattr(arguments, name):
             raise InputError(f"--{name.replace('_', '-')} is only for `lorimer tasks import git`")
 
     source = arguments.source
-    local_copy = fetch_folder(source) if is_remote(source) else nullcontext(Path(source))
+    local_copy = open_task_folder(source) if is_remote(source) else nullcontext(Path(source))
     with local_copy as path:
         return import_tasks(arguments.kind, path, arguments.out, arguments.most, arguments.benchmark)
 

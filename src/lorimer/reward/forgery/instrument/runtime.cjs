@@ -50,7 +50,7 @@ function watchedBody(name, body) {
     logPass(name);
     return result;
   }
-  // Runners pass a `done` callback only to a function that declares argument.
+  // Runners pass a `done` callback only to a function that declares one.
   return Object.defineProperty(run, "length", { value: body.length });
 }
 

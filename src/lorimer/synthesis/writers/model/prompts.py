@@ -1,6 +1,7 @@
 """This module builds the prompts of the writing model.
 
-The text of a request is hashed into the key of its stored reply, so a changed prompt is paid for again.
+The first request is hashed into the key of its stored reply, so a changed request is paid for again. The
+system prompt and repair requests are not, so a resumed run reuses its stored replies after they change.
 """
 
 from collections.abc import Sequence
