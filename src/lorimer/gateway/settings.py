@@ -21,7 +21,8 @@ class EpisodeConfig(Section):
     max_tokens: TokenCount | None = None
     """An episode may sample this many tokens in all."""
     max_seconds: PositiveFloat | None = None
-    """An episode may take this many seconds, not counting its waits for the model. Default: the task's own timeout."""
+    """An episode may take this many seconds, not counting its waits for the model. Default: the task's own
+    timeout."""
     reply_tokens: TokenCount = 256
     """One reply may have this many tokens."""
     context_tokens: TokenCount = 4096
@@ -30,7 +31,8 @@ class EpisodeConfig(Section):
     """Training and evaluation both sample at this temperature. There is no top-p or top-k, because they would
     make the trainer's logprobs wrong."""
     thinking: bool | None = None
-    """This turns reasoning on or off, for a model whose chat template has `enable_thinking`. Default: the template's."""
+    """This turns reasoning on or off, for a model whose chat template has `enable_thinking`. Default: the
+    template's."""
     fenced_fallback: bool = False
     """If this is true, a model whose own [tool format](gateway.md#tool-formats) Lorimer cannot read is
     accepted, and is asked for fenced blocks instead."""
