@@ -81,7 +81,7 @@ def _decide(
     if overall.verdict != "better":
         return "keep", f"its change from the champion, {format_change(overall.change)}, is within noise"
 
-    improvement = f"it is better than the champion: its change is {format_change(overall.change)}"
+    improvement = f"it is better than the champion, with a change of {format_change(overall.change)}"
     untested = [name for name, test in against_champion.targets.items() if test is None]
     if untested:
         return "keep", f"{improvement}, but was not compared under {format_list(untested)}"
@@ -113,10 +113,11 @@ def _describe_regression(other_model: str, comparison: _Comparison) -> str | Non
     """Say where the candidate is worse beyond noise, if it is anywhere."""
     overall = comparison.overall
     if overall and overall.verdict == "worse":
-        return f"it is worse than {other_model}: its change is {format_change(overall.change)}"
+        return f"it is worse than {other_model}, with a change of {format_change(overall.change)}"
     for name, test in comparison.targets.items():
         if test and test.verdict == "worse":
-            return f"it is worse than {other_model} under {name}: its change is {format_change(test.change)}"
+            change = format_change(test.change)
+            return f"it is worse than {other_model} under {name}, with a change of {change}"
     return None
 
 
