@@ -13,9 +13,8 @@ from lorimer.model.policy import Policy
 from lorimer.store.folder import FolderStore
 from lorimer.training.checkpoints.state import TrainerState
 from lorimer.training.distributed.ranks import Ranks
-from lorimer.training.distributed.zero import shard_while_loading
 from lorimer.training.settings import TrainConfig
-from lorimer.training.trainer import Trainer
+from lorimer.training.trainer import Trainer, load_trainable_policy
 from support.training import (
     gradients_seen,
     made_up_batch,
@@ -67,8 +66,7 @@ def gradient_by_transformers(folder, batch, settings):
 def gradient_by_lorimer(folder, batch, settings):
     """Return it from a checkpoint, where AdamW's first moment after one step is a tenth of it."""
     ranks = Ranks()
-    with shard_while_loading(settings):
-        policy = Policy(folder, precision=settings.precision)
+    policy = load_trainable_policy(folder, settings, SIZES["max_position_embeddings"])
     trainer = Trainer(policy, settings, ranks)
     trainer.train_on_batch(batch, 1.0)
     state = TrainerState(trainer, FolderStore(str(folder / "run")))
