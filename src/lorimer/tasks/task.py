@@ -49,7 +49,7 @@ class Step:
     oracle: Path
     """The path of solve.sh, which may not exist."""
     tests: tuple[Path, ...]
-    """The folders that are copied to /tests. Later ones are laid over earlier ones."""
+    """The folders that are copied to /tests. Later ones are laid over earlier ones. There may be none."""
     agent: Phase
     verifier: Phase
     solution_env: dict[str, str]
@@ -145,6 +145,11 @@ class Task:
     @property
     def has_oracle(self) -> bool:
         return all(step.oracle.is_file() for step in self.steps)
+
+    @property
+    def has_tests(self) -> bool:
+        """Return whether tests score the task. If they do not, the config's [reward] must."""
+        return all(step.tests for step in self.steps)
 
     @property
     def verifiers(self) -> list["Task"]:
