@@ -27,6 +27,7 @@ from lorimer.curriculum.settings import CurriculumConfig
 from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.harness.settings import HarnessConfig
 from lorimer.inference.settings import EngineConfig
+from lorimer.reward.settings import RewardConfig
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.settings import SynthesisSettings, WriterConfig
 from lorimer.tasks.builtin.families import FAMILIES
@@ -129,6 +130,7 @@ class Config(Section):
     series: Annotated[str, AfterValidator(_validate_series_name)] | None = None
     """Runs with the same series name [continue from one another](weekly.md#a-series)."""
     builtin: BuiltinConfig = BuiltinConfig()
+    reward: RewardConfig = RewardConfig()
     harness: HarnessConfig = HarnessConfig()
     episode: EpisodeConfig = EpisodeConfig()
     sandbox: SandboxConfig = SandboxConfig()

@@ -70,6 +70,13 @@ class InfrastructureError(LorimerError):
     """Something failed through no fault of the policy. Its episode is retried, then dropped, never scored."""
 
 
+class ScoringError(InfrastructureError):
+    """A reward function or a judge gave no score, even after its own retries.
+
+    The episode is dropped at once. Running it again would cost far more, and would not mend the scorer.
+    """
+
+
 class PreemptedError(InfrastructureError):
     """The cluster evicted or deleted a Job's pods. That does not mean that the Job is faulty."""
 

@@ -196,18 +196,29 @@ class TranscriptMessage(Record):
     truncated: bool | None = None  # as in ModelCall, and also for an external model's reply
 
 
+class SourceScore(Record):
+    """A SourceScore is what one source of reward, such as the function or the judge, gave an episode."""
+
+    value: float
+    parts: dict[str, float] = Field(default_factory=dict)
+    explanation: str = ""
+    weight: float = 1.0  # The reward is the weighted mean of its sources' values.
+
+
 class Evidence(Record):
     """Evidence is what an episode's reward rests on.
 
-    `problem` says why the tests gave no reward, or why the reward was not earned.
+    `problem` says why the tests gave no reward, or why the reward was not earned. `scores` has each source's
+    score by the source's name. It is empty if the tests are the only source, or the episode was caught.
     """
 
     problem: str = ""
     output: str = ""  # the end of what the tests printed
     tests: dict[str, TestResult] = Field(default_factory=dict)
     tests_left_out: int = 0  # how many more tests there were than `tests` lists
-    parts: dict[str, float] = Field(default_factory=dict)  # the reward's named components
+    parts: dict[str, float] = Field(default_factory=dict)  # the named components of the tests' reward
     diff: str = ""  # what the agent changed
+    scores: dict[str, SourceScore] = Field(default_factory=dict)
 
 
 class EpisodeTexts(Record):
@@ -218,12 +229,17 @@ class EpisodeTexts(Record):
 
 
 class EpisodeOutcome(Record):
-    """An EpisodeOutcome says how one attempt at a task under a harness went. `ending` says why it stopped."""
+    """An EpisodeOutcome says how one attempt at a task under a harness went. `ending` says why it stopped.
+
+    `reward` is any finite number. `parts` has the values behind it, before weighting: each source's under its
+    name, such as "judge", if there are several, and a source's own parts under names like "function/format".
+    """
 
     task: str
     harness: str
     reward: float
     ending: str
+    parts: dict[str, float] = Field(default_factory=dict)
     compactions: int = 0  # how often the harness shortened its history
     relayed: ModelUsage | None = None  # an external model's usage, which takes the place of `calls`
     seconds: float = 0.0

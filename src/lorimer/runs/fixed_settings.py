@@ -8,6 +8,7 @@ from lorimer.config.whole import Config
 MAY_CHANGE = (
     "rounds",
     "tracking.",
+    "reward.seconds",
     "episode.concurrency",
     "episode.cache_tokens",
     "episode.fenced_fallback",

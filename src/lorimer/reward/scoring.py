@@ -1,0 +1,104 @@
+"""This module gives a finished episode its reward, by combining its tests' result with its scorers' scores.
+
+It needs only what is stored of an episode, so a new episode and a stored one are scored by the same code.
+"""
+
+import math
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from lorimer.core.concurrency import gather_or_cancel
+from lorimer.core.errors import InputError
+from lorimer.core.records import CAUGHT, EpisodeOutcome, EpisodeTexts, Evidence, SourceScore
+from lorimer.reward.conversation import build_messages, find_final_answer
+from lorimer.reward.episode import RewardEpisode, TestsResult
+from lorimer.reward.scorer import Scorer
+from lorimer.reward.settings import TESTS, RewardConfig, RewardWeights
+from lorimer.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A Reward has the values of an episode's `reward`, `parts` and `evidence.scores`."""
+
+    value: float
+    parts: dict[str, float] = field(default_factory=dict)
+    scores: dict[str, SourceScore] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A Scoring holds a run's scorers, by the names of their sources. With none, the tests alone count."""
+
+    scorers: Mapping[str, Scorer] = field(default_factory=dict)
+    weights: RewardWeights = field(default_factory=RewardWeights)
+
+    async def score(self, task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> Reward:
+        """Return the reward of an episode that only its tests have scored, or of any stored episode."""
+        if outcome.ending == CAUGHT:
+            return Reward(0.0)
+        tests = read_tests_result(task, outcome, texts)
+        if tests and not self.scorers:
+            return Reward(tests.reward, _name_parts(TESTS, tests.parts))
+
+        scores = {TESTS: SourceScore(value=tests.reward, parts=tests.parts)} if tests else {}
+        if not any(getattr(self.weights, name) for name in [*scores, *self.scorers]):
+            raise InputError(
+                f"nothing scores the task {outcome.task}, which has no tests; "
+                "set reward.function, reward.match or reward.judge, with a weight above 0"
+            )
+        episode = build_reward_episode(task, outcome, texts)
+        new_scores = await gather_or_cancel(scorer.score(episode) for scorer in self.scorers.values())
+        scores.update(zip(self.scorers, new_scores, strict=True))
+        return combine_scores(scores, self.weights)
+
+
+@asynccontextmanager
+async def open_scoring(config: RewardConfig) -> AsyncIterator[Scoring]:
+    """Start the scorers that the config names, and stop them afterwards."""
+    scorers: dict[str, Scorer] = {}
+    yield Scoring(scorers, config.weights)
+
+
+def combine_scores(scores: Mapping[str, SourceScore], weights: RewardWeights) -> Reward:
+    """Return the weighted mean of the sources' scores, with all their parts."""
+    weighted = {
+        name: score.model_copy(update={"weight": getattr(weights, name)}) for name, score in scores.items()
+    }
+    total = math.fsum(score.weight * score.value for score in weighted.values())
+    total_weight = math.fsum(score.weight for score in weighted.values())
+
+    parts: dict[str, float] = {}
+    for name, score in scores.items():
+        if len(scores) > 1:
+            parts[name] = score.value
+        parts |= _name_parts(name, score.parts)
+    return Reward(total / total_weight, parts, weighted)
+
+
+def build_reward_episode(task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> RewardEpisode:
+    """Return what a scorer sees of an episode."""
+    return RewardEpisode(
+        task=task.metadata,
+        messages=build_messages(texts.transcript),
+        final_answer=find_final_answer(texts.transcript),
+        tests=read_tests_result(task, outcome, texts),
+        prompt=task.instruction,
+        ending=outcome.ending,
+        harness=outcome.harness,
+        diff=texts.evidence.diff if texts.evidence else "",
+    )
+
+
+def read_tests_result(task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> TestsResult | None:
+    """Return what the task's tests made of an episode, or None if it has no tests."""
+    if not task.has_tests:
+        return None
+    evidence = texts.evidence or Evidence()
+    reward = evidence.scores[TESTS].value if TESTS in evidence.scores else outcome.reward
+    return TestsResult(reward, dict(evidence.parts), dict(evidence.tests), evidence.output)
+
+
+def _name_parts(source: str, parts: Mapping[str, float]) -> dict[str, float]:
+    return {f"{source}/{name}": value for name, value in parts.items()}

@@ -1,0 +1,65 @@
+"""This module defines the config's `[reward]` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from lorimer.core.section import Section
+
+# These are the names of the sources of reward, in the weights and in an episode's scores and parts.
+TESTS = "tests"
+FUNCTION = "function"
+MATCH = "match"
+JUDGE = "judge"
+
+
+def split_function(reference: str) -> tuple[str, str]:
+    """Return the file and the function's name in "FILE.py:NAME"."""
+    file, _, name = reference.rpartition(":")
+    return file, name
+
+
+def _validate_function(reference: str) -> str:
+    file, name = split_function(reference)
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError(f'it should name a file and a function, like "reward.py:score", not {reference!r}')
+    return reference
+
+
+class RewardWeights(Section):
+    """An episode's reward is the [weighted mean](rewards.md#combining-sources) of its sources' scores."""
+
+    tests: NonNegativeFloat = 1.0
+    """This is the weight of a task's tests. A source whose weight is 0 is recorded, but not trained on."""
+    function: NonNegativeFloat = 1.0
+    """This is the weight of `reward.function`."""
+    match: NonNegativeFloat = 1.0
+    """This is the weight of `reward.match`."""
+    judge: NonNegativeFloat = 1.0
+    """This is the weight of the judge."""
+
+
+class RewardConfig(Section):
+    """These settings add [sources of reward](rewards.md) to a task's tests, or take their place."""
+
+    function: Annotated[str, AfterValidator(_validate_function)] | None = None
+    """This [Python function](rewards.md#a-reward-function), like `"reward.py:score"`, scores each episode."""
+    seconds: PositiveFloat = 60.0
+    """A call of the function that takes longer than this is stopped, and counts as a failure."""
+    match: Literal["exact", "numeric"] | None = None
+    """The final answer scores 1 if it [matches](rewards.md#matches) the task's own answer, and else 0."""
+    answer_field: str = Field(default="answer", min_length=1)
+    """This field of a row, or of a task's metadata, holds the answer that `match` expects."""
+    weights: RewardWeights = RewardWeights()
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the sources that are set, apart from the tests, which depend on the task."""
+        settings = {FUNCTION: self.function, MATCH: self.match}
+        return [name for name, setting in settings.items() if setting]
+
+    @model_validator(mode="after")
+    def _check_something_is_rewarded(self) -> Self:
+        if not any(getattr(self.weights, name) for name in [TESTS, *self.sources]):
+            raise ValueError("every source of reward has a weight of 0, so raise one of reward.weights")
+        return self
