@@ -1,11 +1,10 @@
 """The report in a real Chromium, by itself and in a frame like that of Kubeflow's viewer."""
 
-import os
 import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
@@ -13,18 +12,9 @@ from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES
 from lorimer.report.page import render_report
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
+from support.browser import HOSTILE
 
-HOSTILE = """</script><!--<img src=x onerror="document.title='hit'"><b>'\u2028&amp;"""
 SECTIONS = ["answer", "learning", "heat", "effects", "similarity", "curriculum", "costs", "episodes"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture(scope="module")

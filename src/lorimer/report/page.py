@@ -3,19 +3,12 @@
 The results and the charts are plain HTML, so they show even where scripts are blocked.
 """
 
-import base64
-import hashlib
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lorimer.config.loading import flatten_settings
 from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact_settings
-from lorimer.core.wording import format_count, format_list
-from lorimer.evaluation import formatting
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.effects import estimate_factor_effects
@@ -26,6 +19,7 @@ from lorimer.report import charts
 from lorimer.report.costs import list_run_costs, sum_batch_costs
 from lorimer.report.embedded_data import embed_list
 from lorimer.report.episodes import EpisodeFile, choose_episode_files, sample_episodes
+from lorimer.report.rendering import compute_script_digest, create_environment, join_scripts
 from lorimer.report.results import HeldOutResults, summarize_results
 from lorimer.report.rounds import build_choice_rows, count_rejections, load_rounds
 from lorimer.runs import outputs
@@ -44,7 +38,16 @@ _MAX_CHOICES_BYTES = 3_500_000
 _MAX_EPISODES_BYTES = 3_500_000
 
 # The scripts are joined into one, in this order.
-_SCRIPTS = ("common", "episodes", "heat_map", "similarity_map", "choices", "start")
+_SCRIPTS = (
+    "common",
+    "address",
+    "terms",
+    "episodes",
+    "heat_map",
+    "similarity_map",
+    "choices",
+    "start",
+)
 
 
 def render_report(run: Run) -> str:
@@ -151,32 +154,11 @@ def _build_episodes_context(
 
 
 def _render(template: str, **variables: Any) -> str:
-    environment = Environment(
-        loader=PackageLoader("lorimer.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+    script = join_scripts(_SCRIPTS)
+    digest = compute_script_digest(script)
+    return (
+        create_environment().get_template(template).render(script=script, script_digest=digest, **variables)
     )
-    environment.filters |= {
-        "format_count": format_count,
-        "format_list": format_list,
-        "number": "{:,}".format,
-        "percent": "{:.0%}".format,
-        "format_rate": formatting.format_rate,
-        "format_change": formatting.format_change,
-        "format_mean": formatting.format_mean,
-        "format_duration": formatting.format_duration,
-        "describe_paired_test": formatting.describe_paired_test,
-        "describe_reliability": formatting.describe_reliability,
-    }
-    environment.tests["reliable"] = formatting.is_reliable
-
-    # The page's content security policy allows only the script that has this digest.
-    folder = files("lorimer.report") / "scripts"
-    script = "\n".join((folder / f"{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return environment.get_template(template).render(script=script, script_digest=digest, **variables)
 
 
 def _write(own_files: OwnFiles, page: str) -> None:

@@ -1,7 +1,7 @@
 "use strict";
 // These helpers are shared by the other scripts, which page.py joins into one.
 // Text from tasks and models only ever becomes a text node, so it is never read as markup.
-// No script uses storage or history, because Kubeflow's viewer has neither.
+// No script uses storage, because Kubeflow's viewer has none.
 
 const ENTRIES_PER_PAGE = 12;
 const ANY_OPTION = ["", "any"];
