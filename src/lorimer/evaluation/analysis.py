@@ -1,8 +1,10 @@
-"""This module describes how one model does across harnesses: its rates, its worst harness and its gap."""
+"""This module describes how one model does across harnesses: its scores, its worst harness and its gap."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+
+from pydantic import Field
 
 from lorimer.core.records import Record
 from lorimer.evaluation.batch_scores import EpisodeScore, compute_truncated_rate
@@ -13,9 +15,13 @@ from lorimer.evaluation.intervals import (
     MeanEstimate,
     estimate_mean,
     estimate_mean_change,
+    estimate_pass_rate,
     estimate_rate,
+    estimate_score,
+    find_range,
     mean_by_task,
 )
+from lorimer.evaluation.rewards import PASS_RATE, Measure, choose_measure, estimate_rewards, has_passes
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import SEEN, UNSEEN, split_seen_and_unseen
 
@@ -36,6 +42,10 @@ class EpisodeStatistics(Record):
     """The chance that at least one of k attempts passes."""
     pass_all_k: Estimate | None = None
     """The chance that all of k attempts pass, which is written pass^k."""
+    reward: Estimate | None = None
+    """The mean reward."""
+    parts: dict[str, Estimate] = Field(default_factory=dict)
+    """The mean of each part of the reward."""
     turns: MeanEstimate | None = None
     input_tokens: MeanEstimate | None = None
     output_tokens: MeanEstimate | None = None
@@ -49,10 +59,11 @@ class HarnessStatistics(EpisodeStatistics):
 
 
 class WorstHarness(Record):
-    """The worst harness is the one with the lowest pass rate."""
+    """The worst harness is the one with the lowest mean reward, which may be a pass rate."""
 
     harness: str
     pass_at_1: Estimate
+    reward: Estimate
 
 
 class Analysis(Record):
@@ -60,12 +71,16 @@ class Analysis(Record):
 
     tasks: int
     k: int
+    measure: Measure = PASS_RATE
+    """This says what the gap and the effects are differences of."""
+    has_passes: bool = True
+    """This is false under a shaped reward whose highest value was not 1, where pass rates say nothing."""
     harnesses: list[HarnessStatistics]
     mean: EpisodeStatistics
     """The statistics over all harnesses together."""
     worst: WorstHarness | None
     gap: Estimate | None
-    """The pass rate under seen harnesses minus the pass rate under unseen ones."""
+    """The measure under seen harnesses minus the measure under unseen ones."""
     effects: list[Effect]
 
 
@@ -84,6 +99,8 @@ def analyse_checkpoint(scored: ScoredCheckpoint, k: int = 1) -> Analysis:
     return Analysis(
         tasks=len({episode.task for episode in episodes}),
         k=k,
+        measure=choose_measure(episodes),
+        has_passes=has_passes(episodes),
         harnesses=sorted(harnesses, key=lambda statistics: not statistics.seen),
         mean=_summarize(episodes, dropped.total(), k),
         worst=_find_worst_harness(by_harness),
@@ -100,6 +117,7 @@ def _summarize(episodes: Sequence[EpisodeScore], dropped: int, k: int) -> Episod
     for episode in episodes:
         outcomes[episode.task, episode.harness].append(episode.passed)
 
+    rewards = estimate_rewards(episodes)
     return EpisodeStatistics(
         episodes=len(episodes),
         passed=sum(episode.passed for episode in episodes),
@@ -109,6 +127,8 @@ def _summarize(episodes: Sequence[EpisodeScore], dropped: int, k: int) -> Episod
         pass_at_1=_estimate_over_attempts(outcomes, 1, _chance_that_all_pass),
         pass_at_k=_estimate_over_attempts(outcomes, k, _chance_that_any_passes),
         pass_all_k=_estimate_over_attempts(outcomes, k, _chance_that_all_pass),
+        reward=rewards.mean,
+        parts=rewards.parts,
         turns=estimate_mean((episode.task, episode.turns) for episode in episodes),
         input_tokens=estimate_mean((episode.task, episode.input_tokens) for episode in episodes),
         output_tokens=estimate_mean((episode.task, episode.output_tokens) for episode in episodes),
@@ -141,9 +161,9 @@ def _estimate_over_attempts(
 
 
 def _find_worst_harness(by_harness: Mapping[str, Sequence[EpisodeScore]]) -> WorstHarness | None:
-    """Return the harness with the lowest pass rate, if at least two were scored.
+    """Return the harness with the lowest mean reward, if at least two were scored.
 
-    The lowest of many noisy rates is biased downwards, so the interval's upper end has a Bonferroni
+    The lowest of many noisy means is biased downwards, so the interval's upper end has a Bonferroni
     correction for the number of harnesses.
     """
     harnesses = [harness for harness, episodes in by_harness.items() if episodes]
@@ -152,25 +172,31 @@ def _find_worst_harness(by_harness: Mapping[str, Sequence[EpisodeScore]]) -> Wor
 
     def estimate(harness: str, tail: float) -> Estimate:
         episodes = by_harness[harness]
-        return estimate_rate(_compute_task_rates(episodes).items(), len(episodes), tail)
+        if choose_measure(episodes) == PASS_RATE:
+            return estimate_rate(_compute_task_means(episodes).items(), len(episodes), tail)
+        return estimate_score([(episode.task, episode.reward) for episode in episodes], tail)
 
-    rates = {harness: estimate(harness, TAIL) for harness in harnesses}
-    worst = min(rates, key=lambda harness: rates[harness].value)
-    low = min(rate.low for rate in rates.values())
+    means = {harness: estimate(harness, TAIL) for harness in harnesses}
+    worst = min(means, key=lambda harness: means[harness].value)
+    low = min(mean.low for mean in means.values())
     high = min(estimate(harness, TAIL / len(harnesses)).high for harness in harnesses)
-    return WorstHarness(harness=worst, pass_at_1=Estimate(value=rates[worst].value, low=low, high=high))
+    reward = Estimate(value=means[worst].value, low=low, high=high)
+    is_pass_rate = all(choose_measure(episodes) == PASS_RATE for episodes in by_harness.values())
+    pass_rate = reward if is_pass_rate else estimate_pass_rate(by_harness[worst])
+    return WorstHarness(harness=worst, pass_at_1=pass_rate, reward=reward)
 
 
 def _estimate_gap(episodes: Sequence[EpisodeScore], seen: Sequence[str]) -> Estimate | None:
-    """Estimate the seen pass rate minus the unseen one, over the tasks that ran under both kinds."""
+    """Estimate the seen mean reward minus the unseen one, over the tasks that ran under both kinds."""
     sides = split_seen_and_unseen(episodes, set(seen))
-    seen_rates = _compute_task_rates(sides.get(SEEN, []))
-    unseen_rates = _compute_task_rates(sides.get(UNSEEN, []))
-    gaps = [seen_rates[task] - unseen_rates[task] for task in seen_rates if task in unseen_rates]
+    seen_means = _compute_task_means(sides.get(SEEN, []))
+    unseen_means = _compute_task_means(sides.get(UNSEEN, []))
+    gaps = [seen_means[task] - unseen_means[task] for task in seen_means if task in unseen_means]
     if not gaps:
         return None
-    return estimate_mean_change(gaps, min(len(sides[SEEN]), len(sides[UNSEEN])))
+    span = find_range([episode.reward for episode in episodes]).span
+    return estimate_mean_change(gaps, min(len(sides[SEEN]), len(sides[UNSEEN])), span)
 
 
-def _compute_task_rates(episodes: Sequence[EpisodeScore]) -> dict[str, float]:
-    return mean_by_task((episode.task, episode.passed) for episode in episodes)
+def _compute_task_means(episodes: Sequence[EpisodeScore]) -> dict[str, float]:
+    return mean_by_task((episode.task, episode.reward) for episode in episodes)

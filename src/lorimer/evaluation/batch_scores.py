@@ -25,6 +25,8 @@ class EpisodeScore(Record):
     task: str
     harness: str
     reward: float
+    parts: dict[str, float] = Field(default_factory=dict)
+    """The value of each named part of the reward, before its weight."""
     ending: str = ""
     group: int = 0
     """The index of the episode's group in its batch."""

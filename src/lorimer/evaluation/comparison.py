@@ -3,13 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from lorimer.core.errors import InputError
-from lorimer.evaluation.paired import (
-    Outcomes,
-    PairedTest,
-    apply_holm_correction,
-    collect_outcomes,
-    run_paired_test,
-)
+from lorimer.evaluation.paired import Outcomes, PairedModels, PairedTest, apply_holm_correction
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import group_harnesses
 from lorimer.harness.whitebox.space import parse_levels
@@ -36,15 +30,14 @@ class Comparison(PairedTest):
 def compare_models(models: Mapping[str, ScoredCheckpoint]) -> list[Comparison]:
     """Test each model against the first, over all harnesses and under each group of them."""
     (baseline_name, baseline), *candidates = models.items()
-    before = collect_outcomes(baseline)
 
     comparisons = []
     for candidate_name, candidate in candidates:
-        after = collect_outcomes(candidate)
-        _check_overlap(baseline_name, before, candidate_name, after)
-        shared_harnesses = {harness for _, harness in before.keys() & after.keys()}
+        pair = PairedModels(baseline, candidate)
+        _check_overlap(baseline_name, pair.before, candidate_name, pair.after)
+        shared_harnesses = {harness for _, harness in pair.before.keys() & pair.after.keys()}
         for title, harnesses in _group_shared_harnesses(shared_harnesses, baseline, candidate).items():
-            test = run_paired_test(before, after, harnesses)
+            test = pair.test(harnesses)
             if test is None:
                 continue
             dropped = [*baseline.scores.lost, *candidate.scores.lost]

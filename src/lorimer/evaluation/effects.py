@@ -1,4 +1,4 @@
-"""This module estimates what each level of a harness factor does to the pass rate, other factors fixed.
+"""This module estimates what each level of a harness factor does to the reward, other factors fixed.
 
 One least-squares fit takes all the factors together, with a random intercept for each task. The more
 the tasks differ, the more the fit relies on differences within a task, and it still works with one
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lorimer.core.records import Record
 from lorimer.evaluation.batch_scores import EpisodeScore
-from lorimer.evaluation.intervals import Estimate, estimate_change
+from lorimer.evaluation.intervals import Estimate, estimate_change, find_range
 from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 
 _Floats = NDArray[np.float64]
@@ -24,7 +24,7 @@ _SINGULAR_VALUE_CUTOFF = 1e-10
 
 
 class Effect(Record):
-    """An effect is the change in pass rate when a factor takes `level` instead of `against`."""
+    """An effect is the change in pass rate or mean reward when a factor takes `level`, not `against`."""
 
     factor: str
     level: str
@@ -55,8 +55,9 @@ def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: HarnessSpac
     # The design has a row for each episode, and a column for each term: 1 if the harness has that level.
     harness_rows = [[levels.get(factor, 0) == level for factor, level in terms] for levels in harness_levels]
     design = np.array(harness_rows, float)[harness_index]
-    passed = np.array([episode.passed for episode in white_box], float)
-    changes = _fit(design, passed, task_index)
+    reward_range = find_range([episode.reward for episode in white_box])
+    scores = np.array([reward_range.normalize(episode.reward) for episode in white_box])
+    changes = _fit(design, scores, task_index)
 
     return [
         Effect(
@@ -64,13 +65,13 @@ def estimate_factor_effects(episodes: Sequence[EpisodeScore], space: HarnessSpac
             level=f"{factor}{level}",
             against=f"{factor}{lowest_level[factor]}",
             about=space.levels[f"{factor}{level}"].about,
-            change=change,
+            change=change.rescale(reward_range.span) if change else None,
         )
         for (factor, level), change in zip(terms, changes, strict=True)
     ]
 
 
-def _fit(design: _Floats, passed: _Floats, task_index: _Indices) -> list[Estimate | None]:
+def _fit(design: _Floats, scores: _Floats, task_index: _Indices) -> list[Estimate | None]:
     """Return the coefficient of each column of the design, or None where it cannot be identified."""
     episodes_per_task = np.bincount(task_index)
     tasks = len(episodes_per_task)
@@ -78,9 +79,9 @@ def _fit(design: _Floats, passed: _Floats, task_index: _Indices) -> list[Estimat
         return [None] * design.shape[1]
 
     # Subtracting part of each task's mean turns the random-intercept model into ordinary least squares.
-    data = np.column_stack([design, np.ones(len(design)), passed])
+    data = np.column_stack([design, np.ones(len(design)), scores])
     task_means = np.column_stack([np.bincount(task_index, column) / episodes_per_task for column in data.T])
-    shrinkage = _compute_task_shrinkage(passed, task_index)
+    shrinkage = _compute_task_shrinkage(scores, task_index)
     columns = (data - (shrinkage[:, None] * task_means)[task_index]).T
 
     # Each task's share of the normal equations has the shape [regressor, column, task].
@@ -108,13 +109,13 @@ def _fit(design: _Floats, passed: _Floats, task_index: _Indices) -> list[Estimat
     return changes
 
 
-def _compute_task_shrinkage(passed: _Floats, task_index: _Indices) -> _Floats:
+def _compute_task_shrinkage(scores: _Floats, task_index: _Indices) -> _Floats:
     """Return the share of each task's mean to subtract, from the variances within and between tasks."""
     sizes = np.bincount(task_index)
-    means = np.bincount(task_index, passed) / sizes
+    means = np.bincount(task_index, scores) / sizes
 
-    degrees_of_freedom = max(len(passed) - len(sizes), 1)
-    within = max(((passed - means[task_index]) ** 2).sum() / degrees_of_freedom, _MIN_WITHIN_TASK_VARIANCE)
+    degrees_of_freedom = max(len(scores) - len(sizes), 1)
+    within = max(((scores - means[task_index]) ** 2).sum() / degrees_of_freedom, _MIN_WITHIN_TASK_VARIANCE)
     has_repeats = sizes.max() > 1
     between = max(means.var(ddof=1) - within * (1 / sizes).mean(), 0) if has_repeats else 0
     return np.asarray(1 - np.sqrt(within / (within + sizes * between)), float)

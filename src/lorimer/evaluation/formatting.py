@@ -1,11 +1,16 @@
 """This module puts statistics into words, so that the terminal and the report say them alike."""
 
+import math
+from collections.abc import Mapping
+
 from lorimer.core.wording import format_count
 from lorimer.evaluation.intervals import Estimate, MeanEstimate
 from lorimer.evaluation.paired import PairedTest
+from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE, Measure
 from lorimer.evaluation.similarity import Similarity
 
 _NOT_AVAILABLE = "n/a"
+_MAX_DECIMALS = 8
 # Below this correlation, two halves of the tasks share less than a quarter of their variance.
 _MIN_RELIABLE_AGREEMENT = 0.5
 
@@ -17,13 +22,49 @@ def format_rate(rate: Estimate | None) -> str:
     return f"{rate.value:.0%} ({rate.low * 100:.0f} to {rate.high * 100:.0f})"
 
 
-def format_change(change: Estimate | None) -> str:
-    """Format a change of rate and its interval like `+18 points (+7 to +29)`."""
+def format_score(score: Estimate | None, measure: Measure) -> str:
+    """Format a pass rate as `format_rate` does, or a mean reward like `0.54 (0.43 to 0.65)`."""
+    if score is None or measure == PASS_RATE:
+        return format_rate(score)
+    return _format_estimate(score, sign="-")
+
+
+def format_value(value: float, measure: Measure) -> str:
+    """Format a pass rate like `54%`, or a mean reward like `0.54`, without an interval."""
+    if measure == PASS_RATE:
+        return f"{value:.0%}"
+    return f"{value:z,.{_count_decimals(abs(value))}f}"
+
+
+def format_parts(parts: Mapping[str, float]) -> str:
+    """Format the means of a reward's parts like `correct 0.54, brevity 0.80`."""
+    return ", ".join(f"{name} {format_value(value, MEAN_REWARD)}" for name, value in parts.items())
+
+
+def format_change(change: Estimate | None, measure: Measure = PASS_RATE) -> str:
+    """Format a change and its interval like `+18 points (+7 to +29)`, or `+0.18 (+0.07 to +0.29)`."""
     if change is None:
         return _NOT_AVAILABLE
+    if measure != PASS_RATE:
+        return _format_estimate(change, sign="+")
     points = round(change.value * 100)
     unit = "point" if abs(points) == 1 else "points"
     return f"{points:+} {unit} ({round(change.low * 100):+} to {round(change.high * 100):+})"
+
+
+def _format_estimate(estimate: Estimate, sign: str) -> str:
+    decimals = _count_decimals(estimate.high - estimate.low)
+    value, low, high = (
+        f"{number:{sign}z,.{decimals}f}" for number in (estimate.value, estimate.low, estimate.high)
+    )
+    return f"{value} ({low} to {high})"
+
+
+def _count_decimals(size: float) -> int:
+    """Return two decimals, or as many more as it takes to show something of this size."""
+    if size < 10**-_MAX_DECIMALS:
+        return 2
+    return min(max(math.ceil(-math.log10(size / 3)), 2), _MAX_DECIMALS)
 
 
 def format_mean(mean: MeanEstimate | None) -> str:

@@ -5,7 +5,7 @@ Episodes of one task are correlated, so every interval takes tasks, not episodes
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,24 @@ class Estimate(Record):
     value: float
     low: float
     high: float
+
+    def rescale(self, factor: float, offset: float = 0.0) -> "Estimate":
+        """Return the estimate of `offset + factor * value`, for a positive factor."""
+        return Estimate(
+            value=offset + factor * self.value,
+            low=offset + factor * self.low,
+            high=offset + factor * self.high,
+        )
+
+
+class ScoreRange(NamedTuple):
+    """A score range says where some scores lie. Methods for rates work on scores that it has normalized."""
+
+    lowest: float = 0.0
+    span: float = 1.0
+
+    def normalize(self, score: float) -> float:
+        return (score - self.lowest) / self.span
 
 
 class MeanEstimate(Record):
@@ -86,6 +104,54 @@ def estimate_pass_rate(episodes: Sequence[EpisodeScore]) -> Estimate:
     return estimate_rate(((episode.task, episode.passed) for episode in episodes), len(episodes))
 
 
+def is_binary(scores: Iterable[float]) -> bool:
+    return all(score in (0, 1) for score in scores)
+
+
+def find_range(scores: Collection[float]) -> ScoreRange:
+    """Return the range of the scores. If they are all equal, it is widened to include 0 and 1."""
+    lowest = min(scores, default=0.0)
+    highest = max(scores, default=0.0)
+    if math.isclose(lowest, highest):
+        lowest = min(lowest, 0.0)
+        highest = max(highest, 1.0)
+    return ScoreRange(lowest, highest - lowest)
+
+
+def estimate_score(measurements: Collection[Measurement], tail: float = TAIL) -> Estimate:
+    """Estimate the mean of scores that may be any numbers, such as shaped rewards.
+
+    Student's interval is too short on the side of a rare value, such as an occasional success or penalty.
+    Wilson's interval over the range of the scores allows for that, but assumes that no score lies outside
+    the range. So each end is taken from whichever of the two reaches further.
+    """
+    scores = [score for _, score in measurements]
+    if is_binary(scores):
+        return estimate_rate(measurements, len(scores), tail)
+
+    mean, error, tasks = _compute_clustered_mean(measurements)
+    lowest, span = find_range(scores)
+    if error <= _ZERO_ERROR * span:  # With no variance between tasks, each task counts as a single trial.
+        lowest, span = find_range([*scores, 0, 1] if tasks == 1 else scores)
+        rate = min(max((mean - lowest) / span, 0), 1)
+        bounded = wilson_interval(rate, tasks, tail).rescale(span, lowest)
+        return Estimate(value=mean, low=min(bounded.low, mean), high=max(bounded.high, mean))
+
+    half_width = t_quantile(tasks, tail) * error
+    rate = (mean - lowest) / span
+    trials = rate * (1 - rate) * (float(ndtri(tail)) * span / half_width) ** 2
+    bounded = wilson_interval(rate, trials, tail).rescale(span, lowest)
+    low = min(mean - half_width, bounded.low)
+    high = max(mean + half_width, bounded.high)
+
+    # Scores that were never negative are taken to be unable to be, and likewise for those above 1.
+    if min(scores) >= 0:
+        low = max(low, 0)
+    if max(scores) <= 1:
+        high = min(high, 1)
+    return Estimate(value=mean, low=low, high=high)
+
+
 def estimate_mean(measurements: Iterable[Measurement]) -> MeanEstimate:
     """Estimate the mean of counts, with Student's interval."""
     mean, error, tasks = _compute_clustered_mean(measurements)
@@ -96,7 +162,7 @@ def estimate_mean(measurements: Iterable[Measurement]) -> MeanEstimate:
 
 
 def estimate_change(value: float, error: float, tasks: int, episodes: int) -> Estimate:
-    """Put Student's interval around a difference of two pass rates.
+    """Put Student's interval around a difference of two means of scores that lie between 0 and 1.
 
     `error` is the difference's standard error, and `episodes` counts those of the smaller side. Where
     outcomes seldom differ, their variance understates the uncertainty. An event that did not occur in n
@@ -107,11 +173,11 @@ def estimate_change(value: float, error: float, tasks: int, episodes: int) -> Es
     return Estimate(value=value, low=max(value - half_width, -1), high=min(value + half_width, 1))
 
 
-def estimate_mean_change(changes: Sequence[float], episodes: int) -> Estimate:
-    """Estimate a difference of two pass rates from the change on each task."""
-    measurements = ((str(index), change) for index, change in enumerate(changes))
+def estimate_mean_change(changes: Sequence[float], episodes: int, span: float = 1.0) -> Estimate:
+    """Estimate a difference of two means from the change on each task. `span` is that of the scores."""
+    measurements = ((str(index), change / span) for index, change in enumerate(changes))
     mean, error, tasks = _compute_clustered_mean(measurements)
-    return estimate_change(mean, error, tasks, episodes)
+    return estimate_change(mean, error, tasks, episodes).rescale(span)
 
 
 def mean_by_task(measurements: Iterable[Measurement]) -> dict[str, float]:

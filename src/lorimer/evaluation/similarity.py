@@ -1,17 +1,18 @@
 """This module measures how alike harnesses are from their results alone, so it can place black boxes too.
 
-A harness's profile is its pass rate on each unit. A unit is one checkpoint on one subject, and a subject
-is a task or a family of tasks. The distance between two harnesses is the root mean square difference of
-their profiles, after subtracting the part that sampling noise explains.
+A harness's profile is its pass rate, or its mean reward, on each unit. A unit is one checkpoint on one
+subject, and a subject is a task or a family of tasks. The distance between two harnesses is the root mean
+square difference of their profiles, after subtracting the part that sampling noise explains.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorimer.core.records import Record
+from lorimer.evaluation.intervals import ScoreRange, find_range
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.harness.whitebox.space import parse_levels
 
@@ -58,11 +59,16 @@ class Similarity(Record):
 
 
 class _Counts(NamedTuple):
-    """Both matrices have a row for each harness and a column for each unit."""
+    """Each matrix has a row for each harness and a column for each unit. Scores lie between 0 and 1."""
 
     episodes: _Floats
     passes: _Floats
-    subject_of_unit: NDArray[np.intp]
+    """The sum of the scores."""
+    partial_credit: _Floats
+    """The sum of score * (1 - score), which is how much less the scores vary than passes and failures do."""
+
+    def select(self, index: Any) -> "_Counts":
+        return _Counts(*(matrix[index] for matrix in self))
 
 
 def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
@@ -72,8 +78,9 @@ def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
         return None
 
     families = _find_families_if_sparse(models, len(harnesses))
-    episodes, passes, subject_of_unit = _count_by_unit(models, harnesses, families)
-    squared = _compute_squared_distances(episodes, passes)
+    reward_range = find_range([episode.reward for model in models for episode in model.scores.episodes])
+    counts, subject_of_unit = _count_by_unit(models, harnesses, families, reward_range)
+    squared = _compute_squared_distances(counts) * reward_range.span**2
 
     is_measured = ~np.isnan(squared) & ~np.eye(len(harnesses), dtype=bool)
     kept = np.flatnonzero(is_measured.any(1))
@@ -91,7 +98,7 @@ def measure_similarity(models: Sequence[ScoredCheckpoint]) -> Similarity | None:
         places=points,
         distances=[[None if np.isnan(value) else round(value, 4) for value in row] for row in distances],
         by_family=bool(families),
-        agreement=_measure_split_half_agreement(_Counts(episodes[kept], passes[kept], subject_of_unit)),
+        agreement=_measure_split_half_agreement(counts.select(kept), subject_of_unit),
     )
 
 
@@ -105,33 +112,40 @@ def _find_families_if_sparse(models: Sequence[ScoredCheckpoint], harness_count: 
 
 
 def _count_by_unit(
-    models: Sequence[ScoredCheckpoint], harnesses: Sequence[str], families: Mapping[str, str]
-) -> _Counts:
+    models: Sequence[ScoredCheckpoint],
+    harnesses: Sequence[str],
+    families: Mapping[str, str],
+    reward_range: ScoreRange,
+) -> tuple[_Counts, NDArray[np.intp]]:
+    """Return the counts, and the index of each unit's subject."""
     row_of_harness = {harness: row for row, harness in enumerate(harnesses)}
     column_of_unit: dict[tuple[int, str], int] = {}
     rows = []
     columns = []
-    passed = []
+    scores = []
     for model_index, model in enumerate(models):
         for episode in model.scores.episodes:
             unit = (model_index, families.get(episode.task, episode.task))
             rows.append(row_of_harness[episode.harness])
             columns.append(column_of_unit.setdefault(unit, len(column_of_unit)))
-            passed.append(float(episode.passed))
+            scores.append(reward_range.normalize(episode.reward))
 
     episodes = np.zeros((len(harnesses), len(column_of_unit)))
     passes = np.zeros_like(episodes)
+    partial_credit = np.zeros_like(episodes)
     np.add.at(episodes, (rows, columns), 1)
-    np.add.at(passes, (rows, columns), passed)
+    np.add.at(passes, (rows, columns), scores)
+    np.add.at(partial_credit, (rows, columns), [score * (1 - score) for score in scores])
     _, subject_of_unit = np.unique([subject for _, subject in column_of_unit], return_inverse=True)
-    return _Counts(episodes, passes, subject_of_unit)
+    return _Counts(episodes, passes, partial_credit), subject_of_unit
 
 
-def _compute_squared_distances(episodes: _Floats, passes: _Floats) -> _Floats:
+def _compute_squared_distances(counts: _Counts) -> _Floats:
     """Return the squared distance of each pair of harnesses, or NaN where they share too few units.
 
     The estimates scatter around the true values, so those of identical harnesses may be negative.
     """
+    episodes, passes, partial_credit = counts
     was_run = (episodes > 0).astype(float)
     rates = passes / np.maximum(episodes, 1)
 
@@ -140,8 +154,10 @@ def _compute_squared_distances(episodes: _Floats, passes: _Floats) -> _Floats:
     unit_rates = passes.sum(0) / np.maximum(unit_episodes, 1)
     harness_offsets = (passes - episodes * unit_rates).sum(1) / np.maximum(episodes.sum(1), 1)
     expected = np.clip(unit_rates + harness_offsets[:, None], 0, 1)
-    predicted_variance = expected * (1 - expected) * unit_episodes / np.maximum(unit_episodes - 1, 1)
-    observed_variance = rates * (1 - rates) / np.maximum(episodes - 1, 1)
+    unit_variance = expected * (1 - expected) - partial_credit.sum(0) / np.maximum(unit_episodes, 1)
+    predicted_variance = np.maximum(unit_variance, 0) * unit_episodes / np.maximum(unit_episodes - 1, 1)
+    cell_variance = rates * (1 - rates) - partial_credit / np.maximum(episodes, 1)
+    observed_variance = cell_variance / np.maximum(episodes - 1, 1)
     noise = np.where(episodes > 1, observed_variance, predicted_variance)
 
     # (a - b)² = a² + b² - 2ab, averaged over the units that both harnesses ran.
@@ -177,15 +193,15 @@ def _find_nearest(harness: str, harnesses: Sequence[str], squared: _Floats) -> l
     return neighbours
 
 
-def _measure_split_half_agreement(counts: _Counts) -> float | None:
+def _measure_split_half_agreement(counts: _Counts, subject_of_unit: NDArray[np.intp]) -> float | None:
     rng = np.random.default_rng(0)
     upper_triangle = np.triu_indices(len(counts.episodes), 1)
     correlations = []
     for _ in range(_SPLIT_HALF_TRIALS):
-        shuffled_subjects = rng.permutation(counts.subject_of_unit.max() + 1)
-        in_first_half = shuffled_subjects[counts.subject_of_unit] % 2 == 0
+        shuffled_subjects = rng.permutation(subject_of_unit.max() + 1)
+        in_first_half = shuffled_subjects[subject_of_unit] % 2 == 0
         halves = [
-            _compute_squared_distances(counts.episodes[:, half], counts.passes[:, half])[upper_triangle]
+            _compute_squared_distances(counts.select(np.s_[:, half]))[upper_triangle]
             for half in (in_first_half, ~in_first_half)
         ]
         pairs = np.array(halves)

@@ -6,13 +6,8 @@ from itertools import cycle
 
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.intervals import Estimate, estimate_pass_rate
-from lorimer.evaluation.paired import (
-    Outcomes,
-    PairedTest,
-    apply_holm_correction,
-    collect_outcomes,
-    run_paired_test,
-)
+from lorimer.evaluation.paired import PairedModels, PairedTest, apply_holm_correction
+from lorimer.evaluation.rewards import Measure, choose_measure, estimate_rewards
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import group_harnesses
 from lorimer.harness.whitebox.space import parse_levels
@@ -29,6 +24,10 @@ class PassCount:
     dropped: int
     caught: int
     rate: Estimate | None
+    reward: Estimate | None
+    """The mean reward, which equals the pass rate if every reward is 0 or 1."""
+    parts: dict[str, Estimate]
+    """The mean of each part of the reward."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,13 @@ class HeldOutResults:
     groups: list[HarnessGroup]
     overall_test: PairedTest | None
     """This test is over all harnesses together, like the verdict of `lorimer compare`."""
+    measure: Measure
+    """This says whether to show pass rates or mean rewards."""
+
+    @property
+    def part_names(self) -> list[str]:
+        counts = (count for group in self.groups for count in group.scores.values())
+        return list(dict.fromkeys(name for count in counts for name in count.parts))
 
 
 def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults | None:
@@ -77,10 +83,9 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
     tests = {}
     overall_test = None
     if start != last:
-        before = collect_outcomes(models[start])
-        after = collect_outcomes(models[last])
-        tests = _test_each_group(before, after, harnesses_by_title)
-        overall_test = run_paired_test(before, after, all_harnesses)
+        pair = PairedModels(models[start], models[last])
+        tests = _test_each_group(pair, harnesses_by_title)
+        overall_test = pair.test(all_harnesses)
 
     groups = []
     black_box_hues = cycle(_BLACK_BOX_HUES)
@@ -102,25 +107,29 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
                 test=tests.get(title),
             )
         )
-    return HeldOutResults(checkpoints, start, last, groups, overall_test)
+    measure = choose_measure(episode for model in models.values() for episode in model.scores.episodes)
+    return HeldOutResults(checkpoints, start, last, groups, overall_test, measure)
 
 
 def _test_each_group(
-    before: Outcomes, after: Outcomes, harnesses_by_title: Mapping[str, list[str]]
+    pair: PairedModels, harnesses_by_title: Mapping[str, list[str]]
 ) -> dict[str, PairedTest]:
     tests = {}
     for title, harnesses in harnesses_by_title.items():
-        test = run_paired_test(before, after, harnesses)
+        test = pair.test(harnesses)
         if test:
             tests[title] = test
     return dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
 
 
 def _count_passes(scores: BatchScores) -> PassCount:
+    rewards = estimate_rewards(scores.episodes) if scores.episodes else None
     return PassCount(
         passed=sum(episode.passed for episode in scores.episodes),
         episodes=len(scores.episodes),
         dropped=len(scores.lost),
         caught=scores.caught,
         rate=estimate_pass_rate(scores.episodes) if scores.episodes else None,
+        reward=rewards.mean if rewards else None,
+        parts=rewards.parts if rewards else {},
     )
