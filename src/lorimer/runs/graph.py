@@ -22,10 +22,16 @@ class Graph:
     def __init__(self, file: RunFile, cutoff: Cutoff | None = None) -> None:
         self.tasks = WorkUnit("prepare/tasks")
         self.units = [self.tasks]
-        self.checkpoints = [Checkpoint("base", None, WorkUnit("prepare/base-scores", (self.tasks,)))]
+
+        self.inherited = WorkUnit("prepare/inherited", (self.tasks,)) if file.start else None
+        base_scores = WorkUnit("prepare/base-scores", (self.inherited or self.tasks,))
+        base_made_by = self.inherited if file.has_trained_before else None
+        self.checkpoints = [Checkpoint("base", base_made_by, base_scores)]
+        if self.inherited and not base_made_by:
+            self.units.append(self.inherited)
 
         self.warm_start: WorkUnit | None = None
-        if file.config.warm_start.demonstrations and file.goal == "train" and not file.earlier:
+        if file.config.warm_start.demonstrations and file.goal == "train" and not file.has_trained_before:
             self.warm_start = WorkUnit("prepare/warm-start", (self.tasks,))
             scores = WorkUnit("prepare/warm-start-scores", (self.warm_start,))
             self.checkpoints.append(Checkpoint("warm-start", self.warm_start, scores))

@@ -44,6 +44,12 @@ DEMONSTRATIONS = "demonstrations.json"
 SCORES = "scores.json"
 DIFFS = "diffs.json"
 JUDGEMENT = "judgement.json"
+INHERITANCE = "inheritance.json"
+EARLIER_PARTS = "earlier-parts.json"
+REFERENCE = "reference"
+# These name the trainer's state at the end of a round, and the states that it saves during one.
+FINAL_STATE = "state"
+INTERIM_STATE = "checkpoint"
 
 # At the top of the run, when something has happened to it. All but the first are Notices.
 CUTOFF = "cutoff.json"
@@ -75,11 +81,34 @@ def upgrade_episode_config(episode: Any) -> Any:
     return {"fenced_fallback": True, **episode} if isinstance(episode, dict) else episode
 
 
+class StartingPoint(Record):
+    """A StartingPoint is the checkpoint of an earlier run that a run copies, and trains on from.
+
+    Round 0 stands for all that precedes RL.
+    """
+
+    run_id: str
+    round: int
+    step: int
+    has_weights: bool  # False if they are still those of the config's model
+    evaluation_generation: int  # this seeds the held-out episodes, which stay those of the earlier run
+
+    @property
+    def description(self) -> str:
+        if self.round:
+            return f"step {self.step} of round {self.round}"
+        return "the start of its RL" if self.has_weights else "its base model"
+
+
 class EarlierRun(Record):
-    """This names the run that a run continues from, and the model that it left."""
+    """This names the run that a run continues from, and the model that the run loads where it lies.
+
+    With a `start`, that is only the config's model. Without one, as in a series, it is the earlier run's.
+    """
 
     location: str
     model: str
+    start: StartingPoint | None = None
 
 
 class RunFile(Document):
@@ -116,8 +145,32 @@ class RunFile(Document):
 
     @property
     def base_model(self) -> str:
-        """The model that the run starts from."""
+        """The model outside the run that it starts from, unless it has copied an earlier run's weights."""
         return self.earlier.model if self.earlier else self.config.model
+
+    @property
+    def start(self) -> StartingPoint | None:
+        return self.earlier.start if self.earlier else None
+
+    @property
+    def has_trained_before(self) -> bool:
+        """Whether the run starts from weights that an earlier run has trained."""
+        return self.start.has_weights if self.start else self.earlier is not None
+
+    @property
+    def evaluation_generation(self) -> int:
+        return self.start.evaluation_generation if self.start else self.generation
+
+
+class Inheritance(Document):
+    """An Inheritance says how a run uses what it has copied from an earlier run."""
+
+    reference_key: str | None
+    """This is the model that RL began from. None stands for the base model."""
+    loads_state: bool
+    """The first round loads the trainer's state, which has the exact weights or the LoRA adapter."""
+    keeps_optimizer: bool
+    pass_rates: dict[str, PassRate]
 
 
 class Notice(Document):

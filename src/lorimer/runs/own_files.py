@@ -24,10 +24,10 @@ from lorimer.store.ledger import GROUPS, JOURNAL, MANIFEST, STARTED
 EPISODES_NAME = re.compile(r"(batch-\d+|episodes|demonstrations)\.json")
 _PARTS_FOLDER_NAME = re.compile(r"batch-\d+|episodes|demonstrations")
 STATE_NAME = re.compile(r"state|checkpoint-\d+")
-WEIGHTS_NAME = re.compile(r"model|adapter(-\d+)?")
+WEIGHTS_NAME = re.compile(r"model|reference|adapter(-\d+)?")
 _DOCUMENT_NAME = re.compile(
     r"(started|manifest|split|pass-rates|plan|pool|diffs|judgement|rolled-back|episodes|demonstrations|scores"
-    r"|(batch|scores|update)-\d+)\.json"
+    r"|inheritance|earlier-parts|(batch|scores|update)-\d+)\.json"
 )
 # A trainer's state is known by these names alone, since it is large and is removed every few steps.
 _STATE_FILE = re.compile(r"state\.json|part-\d+/(tensors\.safetensors|checksums\.json)")

@@ -1,0 +1,89 @@
+"""This module keeps the curves of the runs that a run continues, so that they outlive those runs."""
+
+import statistics
+
+from lorimer.core.records import Document, Record, StepMetrics
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.runs import outputs
+from lorimer.runs.continuation.changes import SettingChange, list_setting_changes
+from lorimer.runs.continuation.newest_checkpoint import count_rounds_with_pools
+from lorimer.runs.run import Run
+from lorimer.store.documents import load_if_exists
+
+
+class EarlierStep(Record):
+    """An EarlierStep sums up one training step of an earlier run."""
+
+    round: int
+    step: int
+    episodes: int
+    passed: int
+    mean_reward: float
+    rollout_seconds: float
+    update: StepMetrics
+
+
+class EarlierPart(Record):
+    """An EarlierPart is what one run did up to the checkpoint at which the next run took over."""
+
+    location: str
+    checkpoint: str
+    """This is a phrase for that checkpoint, such as "step 10 of round 2"."""
+    steps: list[EarlierStep]
+    lost_steps: int
+    """The run took this many more steps after the checkpoint. They are not among `steps`."""
+    held_out: dict[str, BatchScores]
+    """These are the scores of each of the run's evaluated checkpoints, in order."""
+    changes: list[SettingChange]
+    """The next run changed these settings."""
+    notes: list[str]
+    """These clauses say what the next run kept, such as the optimizer, and what it could not."""
+
+
+class EarlierParts(Document):
+    parts: list[EarlierPart]
+
+
+def load_earlier_parts(run: Run) -> list[EarlierPart]:
+    """Return the parts that came before this run, oldest first. This reads only the run's own store."""
+    unit = run.graph.inherited
+    stored = load_if_exists(run.store, unit / outputs.EARLIER_PARTS, EarlierParts) if unit else None
+    return stored.parts if stored else []
+
+
+def summarize_earlier_run(earlier: Run, later: Run, notes: list[str]) -> EarlierPart:
+    """Return the part that an earlier run has in the run that continues it."""
+    start = later.file.start
+    assert start
+    steps = []
+    lost_steps = 0
+    for round_number in range(1, count_rounds_with_pools(earlier) + 1):
+        updates = earlier.load_step_metrics(earlier.graph.unit("train", round_number))
+        for step, update in enumerate(updates, 1):
+            if (round_number, step) > (start.round, start.step):
+                lost_steps += 1
+            else:
+                steps.append(_summarize_step(earlier, round_number, step, update))
+
+    return EarlierPart(
+        location=earlier.location,
+        checkpoint=start.description,
+        steps=steps,
+        lost_steps=lost_steps,
+        held_out=earlier.load_held_out_scores(),
+        changes=list_setting_changes(earlier.file, later.file),
+        notes=notes,
+    )
+
+
+def _summarize_step(run: Run, round_number: int, step: int, update: StepMetrics) -> EarlierStep:
+    scores = run.load_scores(run.batch_key(round_number, step))
+    return EarlierStep(
+        round=round_number,
+        step=step,
+        episodes=len(scores.episodes),
+        passed=sum(episode.passed for episode in scores.episodes),
+        mean_reward=statistics.fmean(episode.reward for episode in scores.episodes),
+        rollout_seconds=scores.seconds,
+        update=update,
+    )
