@@ -312,6 +312,7 @@ class LostEpisode(Record):
 
     task: str
     harness: str
+    error: str = Field(default="", exclude_if=lambda error: not error)  # why its last attempt failed
 
 
 E = TypeVar("E", bound=EpisodeOutcome)

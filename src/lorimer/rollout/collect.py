@@ -54,14 +54,14 @@ class Collector:
     ) -> B:
         """Obtain each episode of these groups, starting them in order."""
         started = time.monotonic()
-        errors: list[LorimerError] = []
         lost: list[LostEpisode] = []
 
         async def collect_episode(assignment: Assignment) -> EpisodeOutcome | None:
+            errors: list[LorimerError] = []
             async with self._semaphore:
                 episode = await obtain(assignment, errors)
             if episode is None:
-                lost.append(LostEpisode(task=assignment.name, harness=assignment.harness))
+                lost.append(_describe_dropped(assignment, errors[-1]))
 
             # Counting stored episodes would make a resumed phase look much faster than it is.
             if not was_stored(assignment):
@@ -75,7 +75,7 @@ class Collector:
         collected_groups = await gather_or_cancel(map(collect_group, groups))
         return kind(
             groups=[group for group in collected_groups if group],
-            last_failure=redact(str(errors[-1])) if lost else None,
+            last_failure=lost[-1].error if lost else None,
             lost=lost,
             seconds=time.monotonic() - started,
         )
@@ -90,6 +90,8 @@ class Collector:
 
         episode = await self._run_with_retries(assignment, errors)
         if episode is None:
+            dropped = _describe_dropped(assignment, errors[-1])
+            await asyncio.to_thread(journal.record_dropped, assignment, dropped)
             return None
         return await asyncio.to_thread(journal.write, assignment, episode)
 
@@ -110,6 +112,10 @@ class Collector:
             retry_error_callback=lambda _: None,
         )
         return await retrying(attempt)
+
+
+def _describe_dropped(assignment: Assignment, error: LorimerError) -> LostEpisode:
+    return LostEpisode(task=assignment.name, harness=assignment.harness, error=redact(str(error)))
 
 
 def require_enough_episodes(batch: B) -> B:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from lorimer.core.errors import Damaged
-from lorimer.core.records import Batch, Episode
+from lorimer.core.records import Batch, Episode, LostEpisode
 from lorimer.rollout.episode import Assignment
 from lorimer.store.base import Store
 from lorimer.store.batches.index import BatchIndex, EpisodeEntry, parse_batch
@@ -14,7 +14,7 @@ from lorimer.store.batches.reading import check_parts
 from lorimer.store.batches.writing import write_parts
 from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
-from lorimer.store.ledger import JOURNAL
+from lorimer.store.ledger import DROPPED, JOURNAL
 
 # The name is hidden, so that a journal's folder lists one name for each episode.
 _PARTS = ".parts"
@@ -56,6 +56,11 @@ class Journal:
         index = self.write_parts(Batch(groups=[[episode]]))
         save(self._store, self._make_key(assignment), index, indent=None)
         return index.episodes[0]
+
+    def record_dropped(self, assignment: Assignment, lost: LostEpisode) -> None:
+        """Store why an episode was dropped, so that `lorimer watch` can show it before its batch exists."""
+        key = f"{self._folder}/{DROPPED}/{_make_file_name(assignment)}"
+        save(self._store, key, BatchIndex(groups=[], lost=[lost]), indent=None)
 
     def write_parts(self, batch: Batch) -> BatchIndex:
         """Put whole episodes into parts that last as long as this journal, and return their index."""

@@ -19,6 +19,8 @@ STARTED = "started.json"
 # These folders hold finished episodes and groups until their batch is stored.
 JOURNAL = ".episodes"
 GROUPS = ".groups"
+# This folder of a journal says why episodes were dropped. A resumed stage runs them again.
+DROPPED = ".dropped"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
