@@ -65,6 +65,8 @@ class BatchScores(Document):
     slots: list[int] = Field(default_factory=list)
     versions: list[int] = Field(default_factory=list)
     """The weight versions that sampled any part of the batch."""
+    episode_seconds: list[float] = Field(default_factory=list)
+    """How long each episode took, which tells it from others with the same score. It may be empty."""
 
     @classmethod
     def from_batch(cls, batch: BatchOf[Any]) -> "BatchScores":
@@ -86,6 +88,7 @@ class BatchScores(Document):
             cache_hit_rate=compute_cache_hit_rate(batch.episodes),
             slots=batch.slots,
             versions=sorted(versions),
+            episode_seconds=[episode.seconds for episode in batch.episodes],
         )
 
     @classmethod
@@ -95,6 +98,7 @@ class BatchScores(Document):
             episodes=[episode for part in parts for episode in part.episodes],
             lost=[lost for part in parts for lost in part.lost],
             seconds=sum(part.seconds for part in parts),
+            episode_seconds=[seconds for part in parts for seconds in part.episode_seconds],
         )
 
     @property

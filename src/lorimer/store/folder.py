@@ -1,9 +1,11 @@
 """This module implements a store in a local folder."""
 
+import fcntl
 import hashlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +14,9 @@ from filelock import FileLock, Timeout
 
 from lorimer.core.errors import Busy, InputError
 from lorimer.store.file_access import list_files
+
+# `find_last_work_time` holds a free lock for an instant, which must not turn a starting run away.
+_LOCK_WAIT_SECONDS = 0.2
 
 
 class FolderStore:
@@ -124,7 +129,7 @@ class FolderStore:
     def lock(self, name: str) -> Iterator[None]:
         lock = FileLock(self._root / ".locks" / name)
         try:
-            lock.acquire(blocking=False)
+            lock.acquire(timeout=_LOCK_WAIT_SECONDS)
         except Timeout as error:
             raise Busy(f"another process is working in {self._root}") from error
         except OSError as error:
@@ -133,6 +138,31 @@ class FolderStore:
             yield
         finally:
             lock.release()
+
+    def list_documents(self, key: str, recursive: bool) -> dict[str, float]:
+        """Return the keys of the JSON files in a folder, with the time at which each was written."""
+        times = {}
+        for folder, _, names in os.walk(self._root / key):
+            prefix = Path(folder).relative_to(self._root)
+            for name in names:
+                if name.endswith(".json"):
+                    with suppress(FileNotFoundError):  # It has just been removed.
+                        times[str(prefix / name)] = Path(folder, name).stat().st_mtime
+            if not recursive:
+                break
+        return times
+
+    def find_last_work_time(self) -> float | None:
+        """Return the present time if a process holds one of the store's locks. This writes nothing."""
+        for name in self.names(".locks"):
+            try:
+                with (self._root / ".locks" / name).open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return time.time()
+            except FileNotFoundError:
+                continue
+        return None
 
     def _prepare_temporary_path(self, key: str, suffix: str = "partial") -> Path:
         """Return a hidden path beside the key, after removing any folder that was left there."""

@@ -195,6 +195,20 @@ class S3Store:
     def lock(self, name: str) -> AbstractContextManager[None]:
         return hold_lease(self._bucket, self._object_prefix(f".locks/{name}"), self.locate())
 
+    def list_documents(self, key: str, recursive: bool) -> dict[str, float]:
+        """Return the keys of the JSON files in a folder, with the time at which each was written."""
+        root = self._object_prefix("")
+        return {
+            path.removeprefix(root): written.timestamp()
+            for path, written in self._bucket.list(self._object_prefix(key), recursive).items()
+            if written and path.endswith(".json")
+        }
+
+    def find_last_work_time(self) -> float | None:
+        """Return when a process last renewed one of the store's locks, by the store's clock."""
+        claims = self._bucket.list(self._object_prefix(".locks"), recursive=True)
+        return max((written.timestamp() for written in claims.values() if written), default=None)
+
     def _object_key(self, key: str) -> str:
         return "/".join([*self._parts, key] if key else self._parts)
 
