@@ -135,7 +135,8 @@ def _resolve_relative_paths(values: dict[str, Any], folder: Path) -> None:
 def _resolve_recipe_path(name: object, folder: Path) -> object:
     if not isinstance(name, str):
         return name
-    file_name = re.match(r".+\.toml", name, re.I)  # A profile may follow it, as in `mine.toml:compact`.
+    # A profile may follow the file's name, as in `mine.toml:compact`.
+    file_name = re.match(r".+\.(toml|py)", name, re.I)
     if file_name and (folder / file_name[0]).is_file():
         return str(folder / name)
     return name

@@ -32,6 +32,10 @@ class HarnessSet(Record):
     targets: list[str]
     """The harnesses in which a series checks a new model before it promotes it."""
 
+    @property
+    def has_white_boxes(self) -> bool:
+        return any(name not in self.recipes for name in (*self.train, *self.held_out))
+
 
 def resolve_harnesses(
     settings: HarnessConfig, seed: int, promotion_targets: Sequence[str] | None = None
@@ -93,7 +97,9 @@ def _choose_harnesses(settings: HarnessConfig, space: HarnessSpace, seed: int) -
 
     train = list(map(normalize_harness_name, settings.train))
     if held_out is None:
-        held_out = selector.select_held_out(train)
+        # Whoever brings only agents of their own wants the model for those, and their tasks may need them.
+        are_all_own = all(HarnessSpec.parse(text).is_file for text in settings.train)
+        held_out = [] if are_all_own else selector.select_held_out(train)
     return train, held_out
 
 

@@ -1,4 +1,4 @@
-"""This module parses what users may write for a harness: S0T1O2C0W1, codex:compact, or a recipe file."""
+"""This module parses what users may write for a harness: S0T1O2C0W1, codex:compact, or a file."""
 
 import re
 from collections.abc import Iterable
@@ -11,14 +11,14 @@ from lorimer.harness.recipes.recipe import STOCK, Recipe
 from lorimer.harness.recipes.recipe_file import BUILT_IN, read_recipe
 from lorimer.harness.whitebox.space import HarnessSpace, format_harness_name, parse_levels
 
-_FILE_AND_PROFILE = re.compile(r"(.+\.toml)(?::([\w-]+))?", re.IGNORECASE)
+_FILE_AND_PROFILE = re.compile(r"(.+\.(?:toml|py))(?::([\w-]+))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class HarnessSpec:
     """A spec identifies one harness, as a user named it."""
 
-    source: str  # a white-box name, a built-in recipe's name, or the path of a recipe file
+    source: str  # a white-box name, a built-in recipe's name, or the path of a recipe or a Python agent
     profile: str = STOCK
 
     @classmethod
@@ -38,6 +38,7 @@ class HarnessSpec:
         guess = f"did you mean {close_names[0]}? " if close_names else ""
         raise InputError(
             f"unknown harness {text!r}: {guess}There are {', '.join(BUILT_IN)}, .toml recipe files, "
+            ".py agents, "
             f"and names like S0T1O2C0W1, with one level of each factor ({HarnessSpace().format_levels()})"
         )
 
@@ -46,7 +47,7 @@ class HarnessSpec:
 
     @property
     def is_file(self) -> bool:
-        return self.source.lower().endswith(".toml")
+        return self.source.lower().endswith((".toml", ".py"))
 
     @property
     def name(self) -> str:

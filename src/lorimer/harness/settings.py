@@ -33,7 +33,8 @@ class HarnessConfig(Section):
     [selected](scaling.md#selection) for balance."""
     held_out: _Harnesses | None = None
     """These harnesses are used only for evaluation, and the list may be empty. If you leave it out, a
-    balanced set is chosen that has nothing in common with `train`. Default: the paper's other 18."""
+    balanced set is chosen that has nothing in common with `train`. Default: the paper's other 18, or none
+    if `train` names only files of your own."""
     levels: list[str] = Field(default_factory=list)
     """Harnesses are selected from these levels, like `["C0", "W0", "W1"]`. A factor that is not named
     keeps all of its levels. Default: all."""

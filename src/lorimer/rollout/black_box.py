@@ -5,12 +5,13 @@ that the policy caused, which is scored, from a fault of the harness or the infr
 """
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorimer.core.errors import HarnessError, HarnessPromptTooLongError, InfrastructureError, LorimerError
-from lorimer.core.redaction import read_secret_variables
+from lorimer.core.redaction import mask_secrets, read_secret_variables, redact
 from lorimer.core.wording import format_count
 from lorimer.gateway.apis.base import ApiError
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
@@ -30,18 +31,32 @@ from lorimer.sandbox.protocol import (
 from lorimer.tasks.task import Task
 
 _TASK_FILE = ".lorimer-task.md"
+_CRASHED = "harness exited with"
 _TIMEOUT_POLL_SECONDS = 0.25
 # A shell reports a process that a signal ended as this plus the signal's number.
 _SIGNAL_EXIT_BASE = 128
 
 
 @dataclass(frozen=True)
+class HarnessExit:
+    """A HarnessExit says how a harness ended. If it crashed, `crash_output` is the last that it printed."""
+
+    ending: str
+    crash_output: str = ""
+
+
+@dataclass(frozen=True)
 class BlackBox:
-    """A BlackBox is an installed harness. `programs` is the folder that it was installed in, if any."""
+    """A BlackBox is an installed harness. `programs` is the folder that it was installed in, if any.
+
+    The first time that the harness crashes, `warn` is given its output.
+    """
 
     name: str
     recipe: Recipe
     programs: Path | None
+    warn: Callable[[str], None] = lambda text: None
+    _has_warned: threading.Event = field(default_factory=threading.Event, init=False, compare=False)
 
     def find_caveat(self, tasks: Iterable[Task]) -> str | None:
         """Return a warning if some of the tasks have MCP servers that this harness is not handed."""
@@ -62,7 +77,7 @@ class BlackBox:
         extensions: TaskExtensions,
         limits: Mapping[str, int],
         on_call: Callable[[], None],
-    ) -> str:
+    ) -> HarnessExit:
         """Run the harness on an instruction, and return how it ended. `limits` become recipe variables.
 
         Raise HarnessError for an ending that the policy had no part in.
@@ -113,7 +128,23 @@ class BlackBox:
             router.close_session(key)
 
         self._raise_if_not_scorable(monitor, result)
-        return monitor.describe_ending(result.exit_code)
+        ending = monitor.describe_ending(result.exit_code)
+        if not ending.startswith(_CRASHED):
+            return HarnessExit(ending)
+        output = redact(mask_secrets(result.output, {**secrets, **extensions.secrets})).strip()
+        self._warn_of_first_crash(result.exit_code, output)
+        return HarnessExit(ending, output)
+
+    def _warn_of_first_crash(self, exit_code: int, output: str) -> None:
+        """Show a crash, which may be the agent's own bug. It is scored, as a reply may have caused it."""
+        if self._has_warned.is_set():
+            return
+        self._has_warned.set()
+        details = f"Its last output:\n{output}" if output else "It printed nothing."
+        self.warn(
+            f"the harness {self.name} exited with {exit_code} after a reply of the model. Such episodes are "
+            f"scored as they stand, and each keeps what its harness printed. {details}"
+        )
 
     def _build_process(
         self, variables: Mapping[str, str], extra_files: Mapping[str, str], monitor: "_HarnessMonitor"
@@ -149,7 +180,7 @@ class BlackBox:
 def install_black_boxes(recipes: Mapping[str, Recipe], say: Callable[[str], None]) -> dict[str, BlackBox]:
     """Install each recipe's harness unless it is cached, and report progress to `say`."""
     return {
-        name: BlackBox(name, recipe, ensure_installed(recipe.install, say))
+        name: BlackBox(name, recipe, ensure_installed(recipe.install, say), say)
         for name, recipe in recipes.items()
     }
 
@@ -229,7 +260,7 @@ class _HarnessMonitor:
             return self._budget_ending
         if isinstance(self._last_error, ContextFull):
             return "context full"
-        return f"harness exited with {exit_code}" if exit_code else "finished"
+        return f"{_CRASHED} {exit_code}" if exit_code else "finished"
 
     def find_initial_overflow(self) -> ContextFull | None:
         """Return the overflow, if the harness's own opening prompt did not fit in the context.

@@ -60,6 +60,7 @@ class Rollouts:
     records_routing: bool = False
     cache_share: float = 1.0
     lengths: LengthHistory = field(default_factory=LengthHistory)
+    has_white_boxes: bool = True
 
     @property
     def context_tokens(self) -> int:
@@ -127,12 +128,19 @@ class Rollouts:
         return [caveat for caveat in caveats if caveat]
 
     def find_length_problem(self, task: Task) -> str | None:
-        """Return why a task's first prompt would not fit in the context under some white-box harness."""
+        """Return why a task's first prompt would not fit in the context under some white-box harness.
+
+        If there is none, the task's own text is all that is known of the prompt.
+        """
         if isinstance(self.sampler, ExternalSampler):
             return None
-        options = self._longest_prompt_options
-        messages = build_opening_messages(options, task.instruction)
-        length = len(self.sampler.template.encode_prompt(messages, ToolSet(options, 0).tools))
+        template = self.sampler.template
+        if self.has_white_boxes:
+            options = self._longest_prompt_options
+            messages = build_opening_messages(options, task.instruction)
+            length = len(template.encode_prompt(messages, ToolSet(options, 0).tools))
+        else:
+            length = len(template.encode_prompt([Message("user", task.instruction)], ()))
         if length < self.context_tokens:
             return None
         return f"its prompt takes {length} tokens, but an episode's context holds {self.context_tokens}"

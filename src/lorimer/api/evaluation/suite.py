@@ -147,6 +147,7 @@ class EvaluationSuite:
             create_sandboxes=self._request.sandboxes,
             space=self._space,
             baselines=self._baselines,
+            has_white_boxes=any(map(parse_levels, self._harnesses)),
         )
         tasks = self._select_tasks_that_fit(rollouts)
         harnesses, black_boxes = self._install_harnesses(rollouts, trial_task=next(iter(tasks.values())))
@@ -227,8 +228,8 @@ class EvaluationSuite:
         """Split comma-separated names, replace each named set by its members, and check every name."""
         harnesses = []
         for entry in entries:
-            is_recipe_file = ".toml" in entry.lower()  # A path may hold a comma.
-            words = [entry] if is_recipe_file else entry.split(",")
+            is_file = ".toml" in entry.lower() or ".py" in entry.lower()  # A path may hold a comma.
+            words = [entry] if is_file else entry.split(",")
             for word in words:
                 if word.strip():
                     harnesses += self._find_harness_set(word) or [word]

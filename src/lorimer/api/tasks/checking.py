@@ -78,7 +78,14 @@ def _create_tokenizer_rollouts(config: Config) -> "Rollouts":
     tokenizer = TokenizerOnlySampler(locate_model(config.model, weights=False))
     harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
     black_boxes = {name: BlackBox(name, recipe, None) for name, recipe in harnesses.recipes.items()}
-    return Rollouts(tokenizer, config.episode, config.sandbox, black_boxes, space=harnesses.space)
+    return Rollouts(
+        tokenizer,
+        config.episode,
+        config.sandbox,
+        black_boxes,
+        space=harnesses.space,
+        has_white_boxes=harnesses.has_white_boxes,
+    )
 
 
 def _fail_skipped_tasks(results: Sequence[GateResult], selection: Selection) -> dict[str, GateResult]:

@@ -28,7 +28,7 @@ from lorimer.store.locations import read_file
 
 _CACHE_FORMAT = "1"
 _DEFAULT_NODE = "nodejs=24"
-_DEFAULT_PYTHON = "python=3.12"
+DEFAULT_PYTHON_VERSION = "3.12"
 _MAX_SHOWN_CHARACTERS = 2000
 
 _Package = Annotated[str, must_match(r"[^-\s\x00][^\x00]*", "a package")]
@@ -137,11 +137,12 @@ def _install_packages(install: Install, prefix: Path) -> None:
         npm = ["npm", "install", "--global", "--prefix", str(prefix), "--no-audit", "--no-fund"]
         _run_installer("npm", prefix, [*npm, *install.npm])
     if install.pip or install.wheels:
-        pip = ["python", "-I", "-m", "pip", "install", "--quiet", "--no-user"]
+        pip = ["python", "-I", "-m", "pip", "install", "--quiet", "--no-user", "--no-compile"]
         with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
             wheels = [str(fetch_wheel(wheel, Path(scratch))) for wheel in install.wheels]
             _run_installer("pip", prefix, [*pip, *install.pip, *wheels])
 
+    _compile_bytecode(prefix)
     _point_scripts_at_mount(prefix)
     _make_world_readable(prefix)
 
@@ -155,7 +156,7 @@ def _list_missing_runtimes(install: Install) -> list[str]:
     if install.pip or install.wheels:
         runtimes.append("pip")
         if "python" not in conda_names:
-            runtimes.append(_DEFAULT_PYTHON)
+            runtimes.append(f"python={DEFAULT_PYTHON_VERSION}")
     return runtimes
 
 
@@ -185,6 +186,20 @@ def _run_installer(installer: str, prefix: Path, command: list[str]) -> None:
     if result.returncode:
         output = result.stdout.decode(errors="replace").strip()[-_MAX_SHOWN_CHARACTERS:]
         raise LorimerError(f"{installer} could not install a harness. Its last output:\n{output}")
+
+
+def _compile_bytecode(prefix: Path) -> None:
+    """Compile the Python modules now, because an episode cannot write their bytecode, and would redo it.
+
+    Ordinary bytecode counts only while its source keeps its time of change, which a copy into a pod does not.
+    """
+    python = prefix / "bin" / "python"
+    if not python.exists():
+        return
+    libraries = {folder.resolve() for folder in prefix.glob("lib/python3*")}
+    options = ["-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash"]
+    # Packages ship templates and test data that do not compile, so the exit code says nothing.
+    subprocess.run([python, "-I", "-m", "compileall", *options, *libraries], capture_output=True, check=False)
 
 
 def _point_scripts_at_mount(prefix: Path) -> None:

@@ -1,7 +1,7 @@
 """This module reads a recipe file.
 
 A recipe is built up in layers, of which the later ones win: the built-in recipe that the file `extends`, that
-recipe's profile, the file's own keys, and the file's profile.
+recipe's profile, the file's own keys, and the file's profile. A Python file can stand for a recipe too.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ from lorimer.core.section import explain_value, pick_first_problem
 from lorimer.core.text import decode, decode_strictly, parse_toml
 from lorimer.core.wording import suggest
 from lorimer.harness.recipes.install import Install
+from lorimer.harness.recipes.python_agent import describe_python_agent, is_python_agent
 from lorimer.harness.recipes.recipe import STOCK, Recipe, RecipeMcpServer
 from lorimer.store.locations import make_absolute, read_file
 
@@ -70,7 +71,12 @@ def list_recipe_files(path: str, profile: str) -> list[str]:
 
 def _read_values_and_profiles(path: str) -> tuple[_Values, _Values]:
     text = decode_strictly(read_file(path, input_limits.SETTINGS_BYTES), path)
-    values = parse_toml(text, path)
+    if is_python_agent(path):
+        defaults, own_values = describe_python_agent(text, path)
+        _reconcile_installs(defaults, own_values)
+        values = _merge(defaults, own_values)
+    else:
+        values = parse_toml(text, path)
     profiles = values.pop("profiles", {})
     if not isinstance(profiles, dict) or not all(isinstance(table, dict) for table in profiles.values()):
         raise InputError(f"{path}: profiles: write each as a section, like [profiles.compact]")

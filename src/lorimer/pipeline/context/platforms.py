@@ -100,7 +100,8 @@ class ClusterPlatform:
         from lorimer.rollout.black_box import BlackBox
 
         # Nothing is installed here, because each harness reaches its pods in an image.
-        return {name: BlackBox(name, recipe, None) for name, recipe in self._run.harnesses.recipes.items()}
+        recipes = self._run.harnesses.recipes
+        return {name: BlackBox(name, recipe, None, self._progress.warn) for name, recipe in recipes.items()}
 
     def start_servers(
         self, name: str, arguments: list[str], logs: ServerLogs

@@ -72,6 +72,7 @@ class RunContext:
             self.remote_sandboxes,
             self.run.harnesses.space,
             self.baselines,
+            has_white_boxes=self.run.harnesses.has_white_boxes,
         )
 
 

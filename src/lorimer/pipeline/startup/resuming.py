@@ -18,6 +18,7 @@ from lorimer.core.wording import format_list
 from lorimer.harness.harness_set import HarnessSet
 from lorimer.harness.names import HarnessSpec
 from lorimer.harness.recipes.moved_secrets import replace_moved_secrets
+from lorimer.harness.recipes.python_agent import is_python_agent
 from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.pipeline.task_pool.changed_tasks import describe_changed_tasks
 from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, select_fixed_settings
@@ -93,7 +94,8 @@ def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[st
         differences.append("it has other levels in harness.space")
     for spec in _list_recipe_specs(as_typed):
         if not _is_same_recipe(spec, stored, new):
-            differences.append(f"its recipe {spec.name} was different")
+            kind = "agent" if is_python_agent(spec.source) else "recipe"
+            differences.append(f"its {kind} {spec.name} was different")
     if _was_given("rounds", stored, new):
         differences += _list_reasons_against_rounds(stored_run, new.config.rounds)
     return differences
@@ -137,7 +139,7 @@ def _list_recipe_specs(config: Config) -> list[HarnessSpec]:
 def _read_recipe_file(spec: HarnessSpec) -> dict[str, Any]:
     """Return a recipe file's own values, without those of any recipe that it extends."""
     text = decode_strictly(read_file(spec.source, input_limits.SETTINGS_BYTES), spec.source)
-    return parse_toml(text, spec.source)
+    return {"source": text} if is_python_agent(spec.source) else parse_toml(text, spec.source)
 
 
 def _is_same_recipe(spec: HarnessSpec, stored: RunFile, new: RunFile) -> bool:
