@@ -16,7 +16,7 @@ FlagContainer: TypeAlias = argparse._ActionsContainer
 Handler: TypeAlias = Callable[[argparse.Namespace], int | None]
 
 MODEL_HELP = "a folder, a Hugging Face name, RUN or RUN@CHECKPOINT"
-HARNESS_HELP = "a name like S0T1O2C0W1, claude-code, codex:compact or openclaw, or a recipe file"
+HARNESS_HELP = "a name like S0T1O2C0W1, claude-code or codex:compact, a recipe file, or a Python agent"
 _MAX_PORT = 65535
 
 

@@ -218,6 +218,7 @@ class Evidence(Record):
     tests_left_out: int = 0  # how many more tests there were than `tests` lists
     parts: dict[str, float] = Field(default_factory=dict)  # the named components of the tests' reward
     diff: str = ""  # what the agent changed
+    harness_output: str = ""  # the last that a black-box harness printed, if it crashed
     scores: dict[str, SourceScore] = Field(default_factory=dict)
 
 

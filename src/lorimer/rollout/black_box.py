@@ -49,13 +49,13 @@ class HarnessExit:
 class BlackBox:
     """A BlackBox is an installed harness. `programs` is the folder that it was installed in, if any.
 
-    The first time that the harness crashes, `warn` is given its output.
+    The first time that the harness crashes, `say` is given its output, line by line.
     """
 
     name: str
     recipe: Recipe
     programs: Path | None
-    warn: Callable[[str], None] = lambda text: None
+    say: Callable[[str], None] = lambda text: None
     _has_warned: threading.Event = field(default_factory=threading.Event, init=False, compare=False)
 
     def find_caveat(self, tasks: Iterable[Task]) -> str | None:
@@ -140,11 +140,13 @@ class BlackBox:
         if self._has_warned.is_set():
             return
         self._has_warned.set()
-        details = f"Its last output:\n{output}" if output else "It printed nothing."
-        self.warn(
-            f"the harness {self.name} exited with {exit_code} after a reply of the model. Such episodes are "
-            f"scored as they stand, and each keeps what its harness printed. {details}"
+        details = "Its last output:" if output else "It printed nothing."
+        self.say(
+            f"warning: the harness {self.name} exited with {exit_code} after a reply of the model. "
+            f"Such an episode is scored as it stands, and keeps what its harness printed. {details}"
         )
+        for line in output.splitlines():
+            self.say(f"  {line}")
 
     def _build_process(
         self, variables: Mapping[str, str], extra_files: Mapping[str, str], monitor: "_HarnessMonitor"

@@ -72,6 +72,7 @@ class _HarnessResult:
     recording: Recording
     compactions: int = 0
     admission_seconds: float = 0.0  # how long it waited to start
+    crash_output: str = ""
 
 
 @dataclass(frozen=True)
@@ -189,10 +190,12 @@ class EpisodeRunner:
             assignment.seed, budget, self._get_reply_writer(assignment, conventions)
         )
         async with self.resources.reserve_for_harness(recipe.memory_mb) as mark_started:
-            ending = await black_box.run(
+            harness_exit = await black_box.run(
                 sandbox, recording, task.instruction, extensions, limits, mark_started
             )
-        return _HarnessResult(ending, recording.transcript, recording)
+        return _HarnessResult(
+            harness_exit.ending, recording.transcript, recording, crash_output=harness_exit.crash_output
+        )
 
     def _get_reply_writer(self, assignment: Assignment, conventions: ShellConventions) -> ReplyWriter | None:
         return self.demonstrator(assignment, conventions) if self.demonstrator else None
@@ -204,6 +207,7 @@ def _build_episode(
     """Combine what the harness did in each step, and the grade, into the record that is stored."""
     calls, transcript = _join_steps(results)
     usages = [result.recording.relayed for result in results if result.recording.relayed]
+    crash_output = "\n".join(result.crash_output for result in results if result.crash_output)
     return Episode(
         task=assignment.name,
         harness=assignment.harness,
@@ -220,7 +224,7 @@ def _build_episode(
         ),
         cache_queries=sum(result.recording.meter.cache_queries for result in results),
         cache_hits=sum(result.recording.meter.cache_hits for result in results),
-        evidence=grade.evidence(),
+        evidence=grade.evidence().model_copy(update={"harness_output": crash_output}),
     )
 
 

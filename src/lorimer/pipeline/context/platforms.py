@@ -101,7 +101,7 @@ class ClusterPlatform:
 
         # Nothing is installed here, because each harness reaches its pods in an image.
         recipes = self._run.harnesses.recipes
-        return {name: BlackBox(name, recipe, None, self._progress.warn) for name, recipe in recipes.items()}
+        return {name: BlackBox(name, recipe, None, self._progress.say) for name, recipe in recipes.items()}
 
     def start_servers(
         self, name: str, arguments: list[str], logs: ServerLogs
