@@ -23,6 +23,7 @@ from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.inference.cache_size import CacheSize, parse_cache_size
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.routing import START_FIELD
+from lorimer.inference.server.vllm_hangs import raise_on_hang
 from lorimer.inference.server.vllm_process import VllmProcess, run_vllm
 from lorimer.inference.settings import BackendOptions, EngineConfig
 from lorimer.model.loading.layout import ModelLayout, inspect_model_folder
@@ -80,6 +81,10 @@ class VllmBackend:
         # vLLM reuses a cached prefix only for the same salt, so each weight version gets a new one.
         self._cache_salt = uuid.uuid4().hex
         self._is_receiving = False
+        self._completions_in_flight = 0
+
+    def has_requests(self) -> bool:
+        return self._completions_in_flight > 0
 
     async def complete(self, body: bytes) -> web.Response:
         overrides = {"model": self._adapter_name or MODEL_NAME, "cache_salt": self._cache_salt}
@@ -88,7 +93,11 @@ class VllmBackend:
             # Otherwise a caller that wants no routing would get that of its whole prompt.
             fields.setdefault(START_FIELD, len(fields["prompt"]))
         request = orjson.dumps(fields)
-        status, answer = await self._send("POST", "/v1/completions", request)
+        self._completions_in_flight += 1
+        try:
+            status, answer = await self._send("POST", "/v1/completions", request)
+        finally:
+            self._completions_in_flight -= 1
         return web.Response(body=answer, status=status, content_type="application/json")
 
     async def read_cache_size(self) -> None:
@@ -264,7 +273,7 @@ def _build_variables() -> dict[str, str]:
 async def run_vllm_backend(
     folder: Path, config: EngineConfig, options: BackendOptions
 ) -> AsyncIterator[VllmBackend]:
-    """Start vLLM, and yield a backend once it is ready. If vLLM exits, the block ends with an error."""
+    """Start vLLM, and yield a backend once it is ready. If vLLM exits or hangs, the block raises."""
     if options.temperature > _MAX_TEMPERATURE:
         raise InputError(f"episode.temperature: vLLM samples at temperatures up to {_MAX_TEMPERATURE}")
     layout = _inspect_for_vllm(folder)
@@ -305,14 +314,16 @@ async def _start_vllm(
     arguments = _build_serve_arguments(layout, port, config, options, context_tokens)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         async with session, run_vllm(arguments, _build_variables()) as process, task_group() as group:
-            watcher = group.create_task(_raise_on_exit(process))
+            exit_watcher = group.create_task(_raise_on_exit(process))
             while not await _is_healthy(session, url):
                 await asyncio.sleep(0.5)
             process.forget_errors()
             backend = VllmBackend(session, url, context_tokens, layout, Path(scratch))
             await backend.read_cache_size()
+            hang_watcher = group.create_task(raise_on_hang(session, url, backend.has_requests))
             yield backend
-            watcher.cancel()
+            exit_watcher.cancel()
+            hang_watcher.cancel()
 
 
 async def _raise_on_exit(process: VllmProcess) -> None:
