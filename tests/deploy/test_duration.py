@@ -136,8 +136,8 @@ def test_both_commands_give_the_same_range_from_a_config_alone(lorimer, tmp_path
         assert "H100" in output and "has not been compared" in output
 
 
-def test_a_dry_run_counts_the_routing_of_one_round(lorimer, tmp_path):
+def test_a_dry_run_counts_the_routing_of_two_checkpoints_batches(lorimer, tmp_path):
     make_config("Qwen3-30B-A3B-Instruct-2507").save_pretrained(tmp_path)
     flags = [EXAMPLES / "qwen3-30b-claude-code.toml", f"--set=model={tmp_path}", "--target=argo"]
     storage = lorimer("submit", *flags, "--dry-run", "--json").json()["storage_bytes"]
-    assert storage["routing"] == 25 * 64 * 131_072 * 48 * 8
+    assert storage["routing"] == 22 * 64 * 131_072 * 48 * 8

@@ -78,9 +78,11 @@ def estimate_run(
         state_bytes = count_trained_parameters(dimensions, train) * _OPTIMIZER_BYTES_PER_PARAMETER
         storage_bytes["models"] = (checkpoints + 1) * dimensions.parameters * bytes_per_weight
         storage_bytes["optimizer"] = _OPTIMIZER_STATES_AT_ONCE * state_bytes
-        if train.replay_routing and operations.routing_bytes:  # it is kept for one round at a time
-            tokens_per_round = episodes["training"] // rounds * limits.context_tokens
-            storage_bytes["routing"] = tokens_per_round * operations.routing_bytes
+        if train.replay_routing and operations.routing_bytes:
+            # A batch's routing is kept until the second checkpoint after it, and rollouts run ahead.
+            batches = min(train.steps, 2 * train.checkpoint_steps + train.max_staleness + 1)
+            tokens = batches * train.tasks_per_step * train.group_size * limits.context_tokens
+            storage_bytes["routing"] = tokens * operations.routing_bytes
 
     estimate = Estimate(
         tasks=tasks,

@@ -16,12 +16,14 @@ from typing import TYPE_CHECKING
 from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import StepMetrics
 from lorimer.core.seeds import derive_seed
+from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.replay import Replay
+from lorimer.pipeline.loop.stored_routing import count_lost_routing, remove_routing
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.ledger import WorkUnit
@@ -263,12 +265,18 @@ class TrainLoop:
             progress.warn(f"{label}: the batch is discarded, because its file was damaged")
         else:
             progress.say(f"{label}: {_summarize_step(scores, metrics)}")
-        self._warn_if_routing_is_missing(metrics)
+        if self._trainer.expects_routing and metrics.tokens_computed:
+            self._warn_if_routing_is_missing(label, metrics)
         check_rewards_vary(self._run, self._round, self.steps_done)
 
-    def _warn_if_routing_is_missing(self, metrics: StepMetrics) -> None:
-        is_missing = self._trainer.expects_routing and metrics.tokens_computed and not metrics.replayed_rate
-        if not is_missing or self._has_warned_of_routing:
+    def _warn_if_routing_is_missing(self, label: str, metrics: StepMetrics) -> None:
+        lost = count_lost_routing(self._run, self._round, self.steps_done)
+        if lost:
+            self._context.progress.warn(
+                f"{label}: the stored routing of {format_count(lost, 'episode')} is gone, so the trainer "
+                "chose its own experts there"
+            )
+        if lost or metrics.replayed_rate or self._has_warned_of_routing:
             return
         self._has_warned_of_routing = True
         if self.policy.routers:
@@ -292,6 +300,10 @@ class TrainLoop:
 
         self._is_between_steps = False
         self.wait_for_upload()
+        if self._trainer.expects_routing:
+            # The last state is now whole in the store, so no restart goes back beyond it.
+            covered_steps = range(1, self._steps_saved + 1)
+            self._ranks.run_on_first(lambda: remove_routing(self._run, self._round, covered_steps))
         self._state.save(key, replaces=self._ranks.run_on_first(list_older_states))
         self._steps_saved = self.steps_done
         self._is_between_steps = True

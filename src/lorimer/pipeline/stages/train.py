@@ -15,6 +15,7 @@ from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.launch.launcher import TRAINER_FOLDER, launch_ranks, open_in_process_trainer
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import Peers, live_key
+from lorimer.pipeline.loop.stored_routing import remove_routing
 from lorimer.pipeline.loop.train_loop import (
     FINAL_STATE,
     INTERIM_STATE,
@@ -24,7 +25,6 @@ from lorimer.pipeline.loop.train_loop import (
 )
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
-from lorimer.store.batches.index import ROUTING, parts_folder
 from lorimer.training.distributed.reports import RankMonitor
 
 # Ranks that are waiting for a batch see a request to stop well within this time.
@@ -148,6 +148,4 @@ def _complete_round(context: RunContext, round_number: int) -> None:
     if round_number > 1:
         run.own_files.clear(run.graph.unit("train", round_number - 1) / FINAL_STATE)
 
-    # The experts' routing is a hundred times the size of the tokens, and only this stage reads it.
-    for step in range(1, run.batch_count(round_number) + 1):
-        run.own_files.remove_parts(f"{parts_folder(run.batch_key(round_number, step))}/{ROUTING}")
+    remove_routing(run, round_number, range(1, run.batch_count(round_number) + 1))
