@@ -39,6 +39,18 @@ SIZES = {
     "max_position_embeddings": 32_768,
     "initializer_range": 0.02,
 }
+# With every expert in use, rounding cannot change which of them a token is sent to.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+OWN_SIZES = {
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gpt_oss": {"head_dim": 64, "sliding_window": 128, "num_local_experts": 4, "num_experts_per_tok": 4},
+}
 AS_ON_A_GPU = {"precision": "bfloat16", "activation_checkpointing": True, "compile": True}
 
 
@@ -87,13 +99,13 @@ def gradient_by_lorimer(folder, batch, settings):
         ("qwen3", {"zero_stage": 3, "lora_rank": 8, "offload": "all"}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"zero_stage": 3}),
+        ("qwen3_5_text", {}),
+        ("gpt_oss", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value) or "defaults",
 )
 def test_the_gradient_of_a_long_group_in_bfloat16(tmp_path, record_property, kind, keys):
-    # With every expert in use, rounding cannot change which of them a token is sent to.
-    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-    save_model(tmp_path, kind, **SIZES, **experts if kind == "qwen3_moe" else {})
+    save_model(tmp_path, kind, **SIZES | OWN_SIZES[kind])
     batch = multi_turn_group(random.Random(0), EPISODE_TOKENS)
     without_an_engine = {"importance": "none", "max_mismatch": 99}
     settings = TrainConfig(
