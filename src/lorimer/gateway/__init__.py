@@ -5,6 +5,6 @@ A call arrives over HTTP at `router.py`, where one of the wire APIs in `apis/` t
 that this one extends (`history.py`), tokenises what is new (`template.py`), has an engine sample the reply,
 and parses the reply's tool calls (`formats/`). Start reading at `gateway.py`.
 
-`relay.py` and `external.py` pass calls on to someone else's model instead. `server.py` holds the routes of
-`lorimer serve`.
+`relay.py` and `external.py` pass calls on to someone else's model instead, and `metered.py` keeps such calls
+within rate limits and a budget. `server.py` holds the routes of `lorimer serve`.
 """

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
-from lorimer.core.redaction import redact
+from lorimer.core.redaction import redact, register_secret
 from lorimer.gateway.apis.parsing import BadRequest, Fields
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.base import parse_json
@@ -77,6 +77,7 @@ class ExternalModel:
             return "none"
         if not os.environ.get(variable):
             raise InputError(f"{self.section}: the key's environment variable {variable} is not set")
+        register_secret(variable)  # An endpoint's error may quote the key.
         return os.environ[variable]
 
     def _build_sampling_fields(self, request: Request, stop_field: str) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""This module defines the config's [episode] section, and the section that names an external model."""
+"""This module defines the config's [episode] section, and the sections that name an external model."""
 
 import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from lorimer.core.section import Concurrency, Count, Section, TokenCount
 
@@ -105,3 +105,24 @@ class EndpointConfig(Section):
         if self.api_key_env and not re.fullmatch(r"[A-Za-z_]\w*", self.api_key_env):
             raise ValueError("api_key_env is the name of an environment variable, never the key itself")
         return self
+
+
+class MeteredEndpointConfig(EndpointConfig):
+    """These settings name an external model, and limit how much it is used."""
+
+    concurrency: Concurrency = 4
+    """At most this many calls run at once."""
+    requests_per_minute: PositiveFloat | None = None
+    """At most this many calls start in a minute."""
+    tokens_per_minute: PositiveFloat | None = None
+    """Calls use at most this many input and output tokens in a minute."""
+    token_budget: PositiveInt | None = None
+    """The whole run may use at most this many input and output tokens."""
+    input_price: NonNegativeFloat = 0
+    """The cost report uses this price for a million input tokens."""
+    output_price: NonNegativeFloat = 0
+    """The cost report uses this price for a million output tokens."""
+
+    def compute_cost(self, input_tokens: int, output_tokens: int) -> float:
+        """Return what these tokens cost at the model's prices."""
+        return (input_tokens * self.input_price + output_tokens * self.output_price) / 1e6

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import model_validator
 
-from lorimer.core.section import Concurrency, Count, TokenCount
+from lorimer.core.section import Count, TokenCount
 from lorimer.curriculum.settings import CurriculumConfig
-from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
+from lorimer.gateway.settings import EpisodeConfig, MeteredEndpointConfig
 from lorimer.tasks.builtin.settings import BuiltinConfig
 
 
-class WriterConfig(EndpointConfig):
+class WriterConfig(MeteredEndpointConfig):
     """These settings name the model that rewrites tasks. Without one, the model-free writer is used."""
 
     policy: bool = False
@@ -20,18 +20,6 @@ class WriterConfig(EndpointConfig):
     """A reply may have at most this many tokens."""
     attempts: Count = 3
     """The model may reply this many times for one rewrite, repairs included."""
-    concurrency: Concurrency = 4
-    """At most this many calls run at once."""
-    requests_per_minute: PositiveFloat | None = None
-    """At most this many calls start in a minute."""
-    tokens_per_minute: PositiveFloat | None = None
-    """Calls use at most this many input and output tokens in a minute."""
-    token_budget: PositiveInt | None = None
-    """The whole run may use at most this many input and output tokens."""
-    input_price: NonNegativeFloat = 0
-    """The cost report uses this price for a million input tokens."""
-    output_price: NonNegativeFloat = 0
-    """The cost report uses this price for a million output tokens."""
 
     @property
     def is_model(self) -> bool:

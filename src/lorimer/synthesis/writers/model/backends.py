@@ -12,10 +12,11 @@ from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.external import ExternalModel, ExternalReply, RequestRefused
 from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.metered import Ask
 from lorimer.gateway.recording import Budget, ContextFull
 from lorimer.store.base import Store
 from lorimer.synthesis.settings import SynthesisSettings, WriterConfig
-from lorimer.synthesis.writers.model.client import Ask, WriterClient
+from lorimer.synthesis.writers.model.client import WriterClient
 
 if TYPE_CHECKING:
     from lorimer.rollout.samplers import Sampler

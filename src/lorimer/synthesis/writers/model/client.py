@@ -1,28 +1,20 @@
-"""This module calls the writing model within its rate limits and token budget.
+"""This module calls the writing model, and stores every reply as it arrives.
 
-Every reply is stored as it arrives, so that a resumed run pays for no call twice.
+A resumed run therefore pays for no call twice.
 """
 
 import asyncio
-import math
-import time
-from collections.abc import Awaitable, Callable
 
 from lorimer.core.errors import InfrastructureError, TaskError
 from lorimer.core.records import Document, ModelUsage
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.external import ExternalReply
+from lorimer.gateway.metered import Ask, BudgetSpent, MeteredModel
 from lorimer.store.base import Store
 from lorimer.store.documents import load, load_if_exists, save
 from lorimer.synthesis.settings import WriterConfig
 
 CALLS = "writer-calls"  # the folder of the store that holds the replies
-_BYTES_PER_TOKEN = 3
-_TOKENS_PER_MESSAGE = 8
-_MIN_USEFUL_REPLY_TOKENS = 256
-
-# This function sends one request to a model. `backends.py` makes them.
-Ask = Callable[[Request], Awaitable[ExternalReply]]
 
 
 class StoredCall(Document):
@@ -33,11 +25,6 @@ class StoredCall(Document):
     """Whether the limit on tokens truncated the reply."""
     input_tokens: int
     output_tokens: int
-
-
-def estimate_tokens(text: str) -> int:
-    """Estimate the tokens of a message. The estimate is on the high side for most tokenizers."""
-    return len(text.encode(errors="replace")) // _BYTES_PER_TOKEN + _TOKENS_PER_MESSAGE
 
 
 def count_spent_tokens(store: Store) -> int:
@@ -56,18 +43,15 @@ class WriterClient:
         self._config = config
         self._store = store
         self._calls: list[StoredCall] = []
-        self._slots = asyncio.Semaphore(config.concurrency)
-        self._budget = _TokenBudget(
-            config.token_budget - count_spent_tokens(store) if config.token_budget else math.inf
-        )
-        self._rate_limiter = _RateLimiter(config.requests_per_minute, config.tokens_per_minute)
+        spent_tokens = count_spent_tokens(store) if config.token_budget else 0
+        self._model = MeteredModel(self._ask_unless_failed, config, spent_tokens)
 
     @property
     def usage(self) -> ModelUsage:
         """The tokens and cost of the calls that it has returned, including those found in the store."""
         input_tokens = sum(call.input_tokens for call in self._calls)
         output_tokens = sum(call.output_tokens for call in self._calls)
-        cost = (input_tokens * self._config.input_price + output_tokens * self._config.output_price) / 1e6
+        cost = self._config.compute_cost(input_tokens, output_tokens)
         return ModelUsage(
             calls=len(self._calls), input_tokens=input_tokens, output_tokens=output_tokens, cost=cost
         )
@@ -80,87 +64,29 @@ class WriterClient:
         store_key = f"{CALLS}/{key}.json"
         call = await asyncio.to_thread(load_if_exists, self._store, store_key, StoredCall)
         if call is None:
-            async with self._slots:
-                call = await self._call_model(messages)
-                # Nothing is awaited between the reply and this line, so an interrupt cannot lose the reply.
-                save(self._store, store_key, call)
+            call = await self._call_model(messages)
+            # Nothing is awaited between the reply and this line, so an interrupt cannot lose the reply.
+            save(self._store, store_key, call)
         self._calls.append(call)
         return call
 
     async def _call_model(self, messages: list[Message]) -> StoredCall:
-        prompt_tokens = sum(estimate_tokens(message.content) for message in messages)
-        reply_tokens = await self._budget.reserve(prompt_tokens, self._config.max_tokens)
-        reserved_tokens = prompt_tokens + reply_tokens
         try:
-            await self._rate_limiter.acquire(reserved_tokens)
-            if self.failure:
-                raise self.failure
-            reply = await self._ask(Request(messages, max_tokens=reply_tokens))
+            reply = await self._model.call(messages)
+        except BudgetSpent:
+            raise TaskError("writer.token_budget is spent") from None
+        return StoredCall(
+            text=reply.message.content,
+            is_cut=reply.is_cut,
+            input_tokens=reply.input_tokens,
+            output_tokens=reply.output_tokens,
+        )
 
-            text = reply.message.content
-            input_tokens = reply.input_tokens or prompt_tokens
-            output_tokens = reply.output_tokens or estimate_tokens(text)
-            self._budget.spend(input_tokens + output_tokens)
-            self._rate_limiter.correct(input_tokens + output_tokens - reserved_tokens)
-            return StoredCall(
-                text=text, is_cut=reply.is_cut, input_tokens=input_tokens, output_tokens=output_tokens
-            )
+    async def _ask_unless_failed(self, request: Request) -> ExternalReply:
+        if self.failure:
+            raise self.failure
+        try:
+            return await self._ask(request)
         except InfrastructureError as error:
             self.failure = error
             raise
-        finally:
-            self._budget.release(reserved_tokens)
-
-
-class _TokenBudget:
-    """This class keeps concurrent calls within a budget, by reserving the most that each could take."""
-
-    def __init__(self, tokens_left: float) -> None:
-        self._tokens_left = tokens_left
-        self._reserved = 0
-        self._released = asyncio.Event()
-
-    async def reserve(self, prompt_tokens: int, max_reply_tokens: int) -> int:
-        """Reserve a prompt and the longest reply that the budget allows, and return that reply's length.
-
-        If a full reply might not fit, it first waits to see what the calls under way really cost.
-        """
-        while self._reserved and self._tokens_left - self._reserved < prompt_tokens + max_reply_tokens:
-            self._released.clear()
-            await self._released.wait()
-        reply_tokens = int(min(max_reply_tokens, self._tokens_left - prompt_tokens))
-        if reply_tokens < min(max_reply_tokens, _MIN_USEFUL_REPLY_TOKENS):
-            raise TaskError("writer.token_budget is spent")
-        self._reserved += prompt_tokens + reply_tokens
-        return reply_tokens
-
-    def spend(self, tokens: int) -> None:
-        self._tokens_left -= tokens
-
-    def release(self, reserved_tokens: int) -> None:
-        self._reserved -= reserved_tokens
-        self._released.set()
-
-
-class _RateLimiter:
-    """This class spreads calls evenly over each minute."""
-
-    def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
-        self._seconds_per_request = 60 / requests_per_minute if requests_per_minute else 0
-        self._seconds_per_token = 60 / tokens_per_minute if tokens_per_minute else 0
-        # These are the times at which each limit allows the next call.
-        self._next_by_requests = 0.0
-        self._next_by_tokens = 0.0
-
-    async def acquire(self, tokens: int) -> None:
-        """Wait until both limits allow a call, and count one of this many tokens."""
-        # It sleeps for at most a second at a time, because `correct` may bring the next call forward.
-        while (wait := max(self._next_by_requests, self._next_by_tokens) - time.monotonic()) > 0:
-            await asyncio.sleep(min(wait, 1))
-        now = time.monotonic()
-        self._next_by_requests = now + self._seconds_per_request
-        self._next_by_tokens = now + tokens * self._seconds_per_token
-
-    def correct(self, extra_tokens: int) -> None:
-        """Allow for a call that took this many more tokens than it acquired, or fewer if negative."""
-        self._next_by_tokens += extra_tokens * self._seconds_per_token

@@ -10,10 +10,11 @@ from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import RewriteOffer
 from lorimer.curriculum.skills import find_skills
 from lorimer.gateway.conversation import Message
+from lorimer.gateway.metered import estimate_tokens
 from lorimer.synthesis.settings import SynthesisSettings, WriterConfig
 from lorimer.synthesis.writers.base import Desk, Draft, Order
 from lorimer.synthesis.writers.model import prompts
-from lorimer.synthesis.writers.model.client import StoredCall, WriterClient, estimate_tokens
+from lorimer.synthesis.writers.model.client import StoredCall, WriterClient
 from lorimer.synthesis.writers.model.replies import apply_reply, read_reply, runs_new_commands
 from lorimer.tasks.editing import ensure_dockerfile, set_skills
 from lorimer.tasks.files.contents import hash_task
