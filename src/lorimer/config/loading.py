@@ -32,9 +32,10 @@ _SECRET_REMEDIES = {
     "engine.url": "set LORIMER_ENGINE_KEY",
     "engine.arguments": "vLLM gets this process's variables, so set HF_TOKEN or the like",
     "writer.url": "name its variable in writer.api_key_env",
+    "reward.judge.url": "name its variable in reward.judge.api_key_env",
     "warm_start.teacher.url": "name its variable in warm_start.teacher.api_key_env",
     **dict.fromkeys(
-        ("writer.api_key_env", "warm_start.teacher.api_key_env", "webhook.url_env"),
+        ("writer.api_key_env", "reward.judge.api_key_env", "warm_start.teacher.api_key_env", "webhook.url_env"),
         "put it in an environment variable, and give that variable's name",
     ),
 }

@@ -102,12 +102,16 @@ class ModelUsage(Record):
     def __add__(self, other: "ModelUsage") -> "ModelUsage":
         return ModelUsage(**{name: value + getattr(other, name) for name, value in self})
 
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
     def summary(self, accepted: int) -> str:
         """Describe the usage of a model that wrote tasks, of which `accepted` passed the gate."""
         calls = format_count(self.calls, "call")
         text = f"{calls}, {self.input_tokens:,} tokens in and {self.output_tokens:,} out"
         if accepted:
-            text += f", {(self.input_tokens + self.output_tokens) // accepted:,} for each accepted task"
+            text += f", {self.tokens // accepted:,} for each accepted task"
         if self.cost:
             text += f"; at its prices, {self.cost:.4g}"
         return text

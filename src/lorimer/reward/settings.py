@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from lorimer.core.section import Section
+from lorimer.reward.judge.settings import JudgeConfig
 
 # These are the names of the sources of reward, in the weights and in an episode's scores and parts.
 TESTS = "tests"
@@ -50,12 +51,13 @@ class RewardConfig(Section):
     """The final answer scores 1 if it [matches](rewards.md#matches) the task's own answer, and else 0."""
     answer_field: str = Field(default="answer", min_length=1)
     """This field of a row, or of a task's metadata, holds the answer that `match` expects."""
+    judge: JudgeConfig = JudgeConfig()
     weights: RewardWeights = RewardWeights()
 
     @property
     def sources(self) -> list[str]:
         """The names of the sources that are set, apart from the tests, which depend on the task."""
-        settings = {FUNCTION: self.function, MATCH: self.match}
+        settings = {FUNCTION: self.function, MATCH: self.match, JUDGE: self.judge.url}
         return [name for name, setting in settings.items() if setting]
 
     @model_validator(mode="after")

@@ -2,6 +2,7 @@
 
 from lorimer.config.loading import flatten_settings
 from lorimer.config.whole import Config
+from lorimer.reward.judge.settings import OPERATING_KEYS
 
 # These decide how much is done, how fast and where it is logged, but not what is learnt.
 # A key that ends in a dot stands for its whole section.
@@ -9,6 +10,7 @@ MAY_CHANGE = (
     "rounds",
     "tracking.",
     "reward.seconds",
+    *(f"reward.judge.{key}" for key in OPERATING_KEYS),
     "episode.concurrency",
     "episode.cache_tokens",
     "episode.fenced_fallback",

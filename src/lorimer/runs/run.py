@@ -64,6 +64,8 @@ class Run:
         recipe_secrets = [name for recipe in self.harnesses.recipes.values() for name in recipe.secrets]
         for name in (*recipe_secrets, *sandbox.verifier_secrets, *sandbox.host_variables):
             register_secret(name)
+        if self.config.reward.judge.api_key_env:
+            register_secret(self.config.reward.judge.api_key_env)
 
     # What the run is
 

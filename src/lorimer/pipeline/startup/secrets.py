@@ -22,6 +22,8 @@ def list_required_secrets(config: Config, harnesses: HarnessSet) -> dict[str, li
         required["warm_start.teacher"] = [config.warm_start.teacher.api_key_env]
     if config.writer.api_key_env:
         required["writer"] = [config.writer.api_key_env]
+    if config.reward.judge.api_key_env:
+        required["reward.judge"] = [config.reward.judge.api_key_env]
     return required | {name: recipe.secrets for name, recipe in harnesses.recipes.items()}
 
 

@@ -114,8 +114,11 @@ class Judge:
         self._meter.usage += ModelUsage(
             calls=1, input_tokens=reply.input_tokens, output_tokens=reply.output_tokens, cost=cost
         )
-        # The write is shielded, because the call is paid for even if its episode is being cancelled.
-        await asyncio.shield(asyncio.to_thread(self._meter.save))
+        try:
+            await asyncio.to_thread(self._meter.save)
+        except asyncio.CancelledError:
+            self._meter.save()  # The call has been paid for, although its episode is being stopped.
+            raise
         return reply
 
     async def _deduct_other_processes(self) -> None:
