@@ -77,14 +77,15 @@ def fit_transcript(messages: Sequence[Mapping[str, Any]], max_tokens: int) -> Fi
     if fits(whole):
         return whole
 
-    lengths = range(longest, _MIN_MESSAGE_CHARACTERS - 1, -1)
+    shortest = min(_MIN_MESSAGE_CHARACTERS, essential_characters)
+    lengths = range(longest, shortest - 1, -1)
     position = bisect_left(lengths, True, key=lambda length: fits(write(length)))
     if position < len(lengths):
         return write(lengths[position])
 
     counts = range(len(others))
-    count = bisect_left(counts, True, key=lambda count: fits(write(_MIN_MESSAGE_CHARACTERS, count)))
-    return write(_MIN_MESSAGE_CHARACTERS, count)
+    count = bisect_left(counts, True, key=lambda count: fits(write(shortest, count)))
+    return write(shortest, count)
 
 
 def _split_message(message: Mapping[str, Any]) -> Iterator[_Entry]:
