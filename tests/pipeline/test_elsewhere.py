@@ -95,6 +95,7 @@ def test_doctor_says_what_works_and_how_to_fix_the_rest(lorimer, tiny_config, s3
     code, found = verdicts(tiny_config, "--out", s3)
     assert code == 0 and [name for name in found if not found[name].startswith("ok")] == [
         "driver",
+        "judge",
         "time",
         "cluster",
         "network",

@@ -7,8 +7,6 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.judges import judge_config, read_mark, read_transcript, verdict
-from support.writers import TOKENS_IN, TOKENS_OUT, Cut, endpoint
 
 from lorimer.config.loading import build_config
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
@@ -22,6 +20,8 @@ from lorimer.reward.judge.rubric import fill_rubric, find_rubric_problem
 from lorimer.reward.judge.scorer import Judge
 from lorimer.reward.judge.transcript import fit_transcript
 from lorimer.store.folder import FolderStore
+from support.judges import judge_config, read_mark, read_transcript, verdict
+from support.writers import TOKENS_IN, TOKENS_OUT, Cut, endpoint
 
 TOKENS = TOKENS_IN + TOKENS_OUT
 
@@ -90,7 +90,10 @@ def test_an_agent_that_has_seen_a_prompt_can_neither_close_its_transcript_nor_wr
         ("**Score-MARK:** .5.\r\n", 0.5),
         ("```\nSCORE-MARK: 0\n```", 0),
         ("<think>SCORE-MARK: 1\nNo.</think>\nSCORE-MARK:\n0.2", 0.2),
-        *[(f"SCORE-MARK: {number}", None) for number in ("7", "-1", "1/5", "1 out of 10", "0,5", "nan", "1%")],
+        *[
+            (f"SCORE-MARK: {number}", None)
+            for number in ("7", "-1", "1/5", "1 out of 10", "0,5", "nan", "1%")
+        ],
         ("SCORE-MARK: 1\nSCORE-MARK: NUMBER", None),
         ('SCORE: 1\n{"score": 1}', None),
     ],

@@ -22,6 +22,8 @@ from lorimer.core.wording import format_count
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
+from lorimer.reward.judge import checks as judge_checks
+from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.runs.run import configured_tracking_uri
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.local import find_container_program
@@ -172,6 +174,14 @@ def check_tasks(config: Config | None) -> str:
     with open_seed_tasks(config.tasks) as source:
         revision = f" at {source.revision}" if source.revision else ""
         return f"{format_count(len(source.folders), 'task')}{revision} and {recipes}"
+
+
+def check_judge(config: Config | None) -> str:
+    judge = _require_config(config).reward.judge
+    if not judge.url:
+        raise CheckSkipped("the config has no reward.judge")
+    judge_checks.check_judge(judge, JudgeMeter())
+    return f"{judge.model} at {judge.url} answers this machine, and gave a verdict on a tiny episode"
 
 
 def check_cluster(config: Config | None, namespace: str | None) -> str:

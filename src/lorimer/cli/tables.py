@@ -18,6 +18,7 @@ from lorimer.evaluation.formatting import (
 from lorimer.evaluation.similarity import Similarity
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.report.results import HeldOutResults, PassCount, summarize_results
+from lorimer.reward.judge.meter import load_judge_usage
 from lorimer.runs import outputs
 from lorimer.runs.run import Run, configured_tracking_uri
 
@@ -27,6 +28,9 @@ def print_run_results(run: Run) -> None:
     results = summarize_results(run.load_scored_checkpoints())
     if results:
         _print_pass_rates(results)
+    judge_usage = load_judge_usage(run.store)
+    if judge_usage.calls:
+        print(f"\nThe judge took {judge_usage.summary()}")
     if not run.ledger.is_done(run.graph.publish):
         return
 

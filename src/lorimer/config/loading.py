@@ -35,7 +35,12 @@ _SECRET_REMEDIES = {
     "reward.judge.url": "name its variable in reward.judge.api_key_env",
     "warm_start.teacher.url": "name its variable in warm_start.teacher.api_key_env",
     **dict.fromkeys(
-        ("writer.api_key_env", "reward.judge.api_key_env", "warm_start.teacher.api_key_env", "webhook.url_env"),
+        (
+            "writer.api_key_env",
+            "reward.judge.api_key_env",
+            "warm_start.teacher.api_key_env",
+            "webhook.url_env",
+        ),
         "put it in an environment variable, and give that variable's name",
     ),
 }

@@ -106,8 +106,8 @@ class ModelUsage(Record):
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
-    def summary(self, accepted: int) -> str:
-        """Describe the usage of a model that wrote tasks, of which `accepted` passed the gate."""
+    def summary(self, accepted: int = 0) -> str:
+        """Describe the usage. For a model that wrote tasks, `accepted` of them passed the gate."""
         calls = format_count(self.calls, "call")
         text = f"{calls}, {self.input_tokens:,} tokens in and {self.output_tokens:,} out"
         if accepted:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorimer.core.records import ModelUsage
+from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.rounds import RoundSummary
+from lorimer.reward.judge.meter import load_judge_usage
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
+from lorimer.store.base import Store
 from lorimer.store.documents import load_if_exists
 
 
@@ -45,7 +48,17 @@ def list_run_costs(
         *_list_training_costs(run, rounds),
         sum_batch_costs("evaluation", evaluations),
     ]
-    return [cost for cost in costs if cost.seconds]
+    return [cost for cost in costs if cost.seconds] + list_judge_costs(run.store)
+
+
+def list_judge_costs(store: Store) -> list[Cost]:
+    """Return the judge's tokens, if there is a judge. Its time is part of the episodes' time."""
+    usage = load_judge_usage(store)
+    if not usage.calls:
+        return []
+    price = f", {usage.cost:,.2f} at its prices" if usage.cost else ""
+    work = f"the judge ({format_count(usage.calls, 'call')}{price})"
+    return [Cost(work, 0, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)]
 
 
 def _list_warm_start_costs(run: Run) -> list[Cost]:

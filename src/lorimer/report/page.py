@@ -16,7 +16,7 @@ from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluat
 from lorimer.evaluation.similarity import measure_similarity
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.report import charts
-from lorimer.report.costs import list_run_costs, sum_batch_costs
+from lorimer.report.costs import list_judge_costs, list_run_costs, sum_batch_costs
 from lorimer.report.embedded_data import embed_list
 from lorimer.report.episodes import EpisodeFile, choose_episode_files, sample_episodes
 from lorimer.report.rendering import compute_script_digest, create_environment, join_scripts
@@ -108,7 +108,7 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
         settings=flatten_settings(evaluation.model_dump(include={"model", "seed", "episode", "sandbox"})),
         run_file=None,
         skipped=evaluation.skipped,
-        costs=[sum_batch_costs("evaluation", [scores])],
+        costs=[sum_batch_costs("evaluation", [scores]), *list_judge_costs(store)],
     )
     _write(OwnFiles(store, progress), page)
 

@@ -13,8 +13,10 @@ from lorimer.core.errors import InputError
 from lorimer.core.records import CAUGHT, EpisodeOutcome, EpisodeTexts, Evidence, SourceScore
 from lorimer.reward.conversation import build_messages, find_final_answer
 from lorimer.reward.episode import RewardEpisode, TestsResult
+from lorimer.reward.judge.meter import JudgeMeter
+from lorimer.reward.judge.scorer import Judge
 from lorimer.reward.scorer import Scorer
-from lorimer.reward.settings import TESTS, RewardConfig, RewardWeights
+from lorimer.reward.settings import JUDGE, TESTS, RewardConfig, RewardWeights
 from lorimer.tasks.task import Task
 
 
@@ -55,9 +57,11 @@ class Scoring:
 
 
 @asynccontextmanager
-async def open_scoring(config: RewardConfig) -> AsyncIterator[Scoring]:
+async def open_scoring(config: RewardConfig, judge_meter: JudgeMeter | None = None) -> AsyncIterator[Scoring]:
     """Start the scorers that the config names, and stop them afterwards."""
     scorers: dict[str, Scorer] = {}
+    if config.judge.url:
+        scorers[JUDGE] = Judge(config.judge, judge_meter or JudgeMeter())
     yield Scoring(scorers, config.weights)
 
 

@@ -13,6 +13,7 @@ from lorimer.core.tokens import BatchTokens
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import HarnessScore, score_by_harness
+from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.runs import outputs
 from lorimer.runs.graph import Graph
 from lorimer.runs.own_files import OwnFiles
@@ -51,6 +52,7 @@ class Run:
 
         self.own_files = OwnFiles(store)
         self.ledger = Ledger(store, self.own_files.clear_unit)
+        self.judge_meter = JudgeMeter(store)
         self.stored_tasks = StoredTasks(store)
         self.cutoff = load_if_exists(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)

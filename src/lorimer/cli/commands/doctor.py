@@ -74,6 +74,7 @@ def _list_checks(arguments: Namespace) -> dict[str, Callable[[], str]]:
         "driver": checks.check_driver,
         "memory": lambda: checks.check_memory(config, arguments.gpu_memory),
         "tasks": lambda: checks.check_tasks(config),
+        "judge": lambda: checks.check_judge(config),
         "time": lambda: checks.check_time(config),
         "cluster": lambda: checks.check_cluster(config, arguments.namespace),
         "network": lambda: checks.check_network(config, arguments.namespace, arguments.image),

@@ -4,6 +4,7 @@ from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.launch.trial import run_memory_trial
 from lorimer.pipeline.stages.evaluate import evaluate_checkpoint
 from lorimer.pipeline.task_pool.seed_tasks import build_first_pool
+from lorimer.reward.judge.checks import check_judge
 from lorimer.runs.run import configured_tracking_uri
 
 
@@ -29,13 +30,17 @@ def prepare(context: RunContext) -> None:
 
 
 def _check_services(context: RunContext) -> None:
-    """Try MLflow, the teacher and the writer now, so that a wrong setting does not show hours later."""
+    """Try MLflow and the external models now, so that a wrong setting does not show hours later."""
     config = context.config
     graph = context.run.graph
     is_done = context.run.ledger.is_done
 
     if configured_tracking_uri(config):
         context.mlflow.check()
+
+    has_episodes_left = not (is_done(graph.checkpoints[-1].scored_by) or is_done(graph.publish))
+    if config.reward.judge.url and has_episodes_left:
+        check_judge(config.reward.judge, context.run.judge_meter)
 
     if config.warm_start.teacher.url and graph.warm_start and not is_done(graph.warm_start):
         from lorimer.rollout.demonstrations import Teacher

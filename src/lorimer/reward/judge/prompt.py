@@ -71,7 +71,9 @@ class JudgePrompt:
         echo = re.sub(r"[<\[]", " ", reply[-_MAX_ECHOED_CHARACTERS:]).strip()
         return [
             Message("assistant", echo or "(nothing)"),
-            Message("user", f"Your reply {problem}. Give your reasons in one sentence. {self._verdict_format}"),
+            Message(
+                "user", f"Your reply {problem}. Give your reasons in one sentence. {self._verdict_format}"
+            ),
         ]
 
     def read_verdict(self, reply: str) -> Verdict:
