@@ -33,11 +33,16 @@ def test_init_overwrites_nothing(lorimer, tmp_path, name):
     assert [one.read_text() for one in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_run_may_open_more_files_than_the_usual_limit(lorimer, tmp_path):
+@pytest.mark.parametrize("command", ["run", "eval"])
+def test_a_command_with_episodes_may_open_more_files_than_the_usual_limit(lorimer, tmp_path, command):
+    arguments = {
+        "run": [tmp_path / "missing.toml", "--out", tmp_path / "run"],
+        "eval": ["--model", tmp_path, "--tasks", tmp_path / "missing", "--harness", "S0T0O0C0W0"],
+    }
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit - 1, hard_limit))
     try:
-        lorimer("run", tmp_path / "missing.toml", "--out", tmp_path / "run")
+        lorimer(command, *arguments[command])
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard_limit, hard_limit)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))

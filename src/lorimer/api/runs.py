@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
+from lorimer.core.open_files import raise_open_file_limit
 from lorimer.core.progress import Progress
 from lorimer.pipeline.loop.limits import count_gpu_hours
 from lorimer.report.page import render_report, write_evaluation_report, write_report
@@ -64,6 +65,7 @@ def start_run(
     from lorimer.pipeline.context.run_context import CustomParts
     from lorimer.pipeline.drivers.whole_run import run_locally
 
+    raise_open_file_limit()
     loaded = load_config(config_file, overrides, names.settings)
     if writer and loaded.config.writer.is_model:
         raise InputError("the config names a writing model, so it cannot be given a writer too")

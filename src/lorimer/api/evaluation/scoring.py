@@ -8,6 +8,7 @@ from lorimer.api.evaluation.models import EvaluatedModel, TokenModel
 from lorimer.api.evaluation.suite import EvaluationRequest, EvaluationSuite
 from lorimer.api.references import resolve_scores
 from lorimer.core.errors import InputError
+from lorimer.core.open_files import raise_open_file_limit
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.evaluation.summary import HarnessScore, score_by_harness
 from lorimer.rollout.journal import Journal, open_temporary_journal
@@ -28,6 +29,7 @@ def evaluate_model(
     model: EvaluatedModel, request: EvaluationRequest, k: int = 1, out: str | None = None
 ) -> EvaluationResult:
     """Score one model. With `out`, store each episode there so that a repeat resumes, and write a report."""
+    raise_open_file_limit()
     folder = None if out is None else EvaluationFolder(out, request.names, request.progress)
     suite = EvaluationSuite(request, model)
     model.check(suite.config.episode)

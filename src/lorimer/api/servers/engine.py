@@ -18,12 +18,12 @@ from lorimer.api.argument_names import ArgumentNames
 from lorimer.api.references import resolve_model
 from lorimer.api.servers.listening import (
     bind_socket,
-    raise_open_file_limit,
     read_or_create_key,
     serve_application,
 )
 from lorimer.api.settings import build_settings
 from lorimer.config.whole import Config
+from lorimer.core.open_files import raise_open_file_limit
 from lorimer.gateway.template import load_template
 from lorimer.inference.server.app import Backend, ModelServer
 from lorimer.inference.server.lease import find_lease, reporting_damage, wait_for_expiry

@@ -17,12 +17,12 @@ from lorimer.api.argument_names import ArgumentNames
 from lorimer.api.references import resolve_model
 from lorimer.api.servers.listening import (
     bind_socket,
-    raise_open_file_limit,
     read_or_create_key,
     serve_application,
 )
 from lorimer.api.settings import build_settings, choose_generous_limits, sets_context
 from lorimer.core.errors import InfrastructureError, InputError
+from lorimer.core.open_files import raise_open_file_limit
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.server import create_episode_app, create_plain_app
 from lorimer.gateway.settings import EpisodeConfig

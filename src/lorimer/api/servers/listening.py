@@ -1,12 +1,11 @@
 """This module holds what both servers need: a socket, a key, and enough open files."""
 
 import os
-import resource
 import secrets
 import socket
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 
@@ -38,13 +37,6 @@ async def serve_application(application: web.Application, listener: socket.socke
         yield site.name
     finally:
         await runner.cleanup()
-
-
-def raise_open_file_limit() -> None:
-    """Allow as many open files as possible. Each connection takes one, and the usual limit is only 1,024."""
-    with suppress(ValueError, OSError):
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def read_or_create_key(variable: str, description: str) -> str:

@@ -22,10 +22,8 @@ def run(arguments: Namespace) -> None:
     use_scratch_folder()
 
     from lorimer.api.runs import SkippedRun, start_run
-    from lorimer.api.servers.listening import raise_open_file_limit
     from lorimer.cli.tables import print_run_results
 
-    raise_open_file_limit()  # Each episode in flight holds several pipes, connections and files.
     finished = start_run(
         arguments.config,
         arguments.out,

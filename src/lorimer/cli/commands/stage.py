@@ -36,9 +36,9 @@ def stage(arguments: Namespace) -> None:
 
     use_scratch_folder()
 
-    from lorimer.api.servers.listening import raise_open_file_limit
     from lorimer.api.stage import OUTPUTS, StageRequest, StartForm, execute_stage
     from lorimer.core.mounts import load_mounted_variables
+    from lorimer.core.open_files import raise_open_file_limit
 
     load_mounted_variables()
     raise_open_file_limit()
