@@ -15,6 +15,7 @@ import tomlkit
 
 from lorimer.api.references import resolve_tasks
 from lorimer.config.loading import LoadedConfig
+from lorimer.config.whole import Config
 from lorimer.core.errors import LorimerError
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.intervals import mean_by_task
@@ -53,7 +54,7 @@ class EvaluationTasks:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        folders = resolve_tasks(str(path))
+        folders = resolve_tasks(str(path), Config(model="none")).folders
         return cls(path, sorted((name, hash_task(folder)) for name, folder in folders.items()))
 
 

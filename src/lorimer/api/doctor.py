@@ -22,6 +22,7 @@ from lorimer.core.wording import format_count
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
+from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
 from lorimer.reward.judge import checks as judge_checks
 from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.runs.run import configured_tracking_uri
@@ -30,7 +31,6 @@ from lorimer.sandbox.local import find_container_program
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.builtin.settings import BUILTIN
-from lorimer.tasks.sources.seeds import open_seed_tasks
 
 if TYPE_CHECKING:
     from lorimer.cluster.api import KubernetesApi
@@ -153,7 +153,8 @@ def check_time(config: Config | None) -> str:
     harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
     folder = locate_model(config.model, weights=False)
     shares_gpus = bool(config.train.lora_rank) and config.engine.gpu_share <= _SHARED_GPU_SHARE
-    duration = estimate_run(config, "train", harnesses, _count_tasks(config), folder, shares_gpus).duration
+    task_count, are_rows = _count_tasks(config)
+    duration = estimate_run(config, "train", harnesses, task_count, folder, shares_gpus, are_rows).duration
     assert duration
     cases = [
         f"{format_range(case.hours)} hours with episodes of {case.episode_tokens:,} tokens"
@@ -171,9 +172,14 @@ def check_tasks(config: Config | None) -> str:
     recipes = format_count(len(harnesses.recipes), "recipe")
     if config.tasks == BUILTIN:
         return f"built-in tasks and {recipes}"
-    with open_seed_tasks(config.tasks) as source:
+    with open_tasks(config) as source:
+        check_tasks_suit(source, config)
         revision = f" at {source.revision}" if source.revision else ""
-        return f"{format_count(len(source.folders), 'task')}{revision} and {recipes}"
+        finding = f"{format_count(source.count, 'row' if source.rows else 'task')}{revision} and {recipes}"
+        if source.refused:
+            first = source.refused[0]
+            finding += f"; {len(source.refused):,} will be skipped, such as {first.name}: {first.problems[0]}"
+        return finding
 
 
 def check_judge(config: Config | None) -> str:
@@ -222,11 +228,12 @@ def check_network(config: Config | None, namespace: str | None, image: str | Non
     return "NetworkPolicy is enforced: a pod labelled as a rollout pod could not reach another pod"
 
 
-def _count_tasks(config: Config) -> int:
+def _count_tasks(config: Config) -> tuple[int, bool]:
+    """Return the number of tasks, and whether they are rows."""
     if config.tasks == BUILTIN:
-        return config.builtin.count + config.builtin.held_out
-    with open_seed_tasks(config.tasks) as source:
-        return len(source.folders)
+        return config.builtin.count + config.builtin.held_out, False
+    with open_tasks(config) as source:
+        return source.count, bool(source.rows)
 
 
 def _require_config(config: Config | None) -> Config:

@@ -20,10 +20,11 @@ from lorimer.deploy.submission import Receipt, Submission
 from lorimer.deploy.uploads import list_local_inputs, upload_inputs
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.model.loading.source import locate_model
+from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
 from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.sources import git
-from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
+from lorimer.tasks.sources.seeds import is_local
 
 if TYPE_CHECKING:
     from lorimer.deploy.estimate import Estimate
@@ -136,7 +137,7 @@ class PendingSubmission:
 
     def estimate(self) -> "Estimate":
         """Estimate the episodes, tokens, storage and hours of one run, without uploading anything."""
-        task_count = self._count_tasks()
+        task_count, are_rows = self._count_tasks()
 
         from lorimer.deploy.estimate import estimate_run
         from lorimer.pipeline.startup.model_checks import check_model_suits
@@ -147,7 +148,9 @@ class PendingSubmission:
         folder = locate_model(config.model, weights=False)
         check_model_suits(config, folder, self._options.goal == "train", self._progress.warn)
         takes_turns = config.train.trains_after_rollouts
-        return estimate_run(config, self._options.goal, self._harnesses, task_count, folder, takes_turns)
+        return estimate_run(
+            config, self._options.goal, self._harnesses, task_count, folder, takes_turns, are_rows
+        )
 
     def submit(self, host: str, out: str | None) -> Receipt:
         """Upload the inputs that are on this machine, and start or schedule the run."""
@@ -156,7 +159,7 @@ class PendingSubmission:
             self._progress.warn(
                 "every run gets the tasks as they are now; to have new ones picked up, keep them in S3 or git"
             )
-        config = upload_inputs(self._config, os.environ.get(STORE_VARIABLE), self._progress.say)
+        config = upload_inputs(self._config, os.environ.get(STORE_VARIABLE), self._progress.say, options.goal)
         form = _build_form(config, options) | {"run": out or ""}
 
         if options.target == "kfp":
@@ -169,17 +172,19 @@ class PendingSubmission:
             )
         )
 
-    def _count_tasks(self) -> int:
+    def _count_tasks(self) -> tuple[int, bool]:
+        """Return the number of tasks, and whether they are rows."""
         config = self._config
         if config.tasks == BUILTIN:
-            return config.builtin.count + config.builtin.held_out
+            return config.builtin.count + config.builtin.held_out, False
 
         variables = {**os.environ, **self._choose_git_credentials()}
         try:
-            with open_seed_tasks(config.tasks, variables=variables) as source:
+            with open_tasks(config, variables=variables) as source:
+                check_tasks_suit(source, config, self._options.goal)
                 for line in source.refused[:_MAX_SKIPPED_TASKS_SHOWN]:
                     self._progress.warn(f"{line.name} will be skipped: {line.problems[0]}")
-                return len(source.folders)
+                return source.count, bool(source.rows)
         except InputError as error:
             raise self._loaded.error_at("tasks", error) from error
 

@@ -6,15 +6,18 @@ A run can stand for any of the three: `RUN` means its newest checkpoint or its h
 
 import atexit
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
+from lorimer.core.records import SkippedTask
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.model.loading.requirements import read_length_before_scaling
 from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.pipeline.publishing.model_card import ModelCard, build_card, read_card
+from lorimer.pipeline.task_pool.opening import open_tasks
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
@@ -22,7 +25,8 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.documents import load
 from lorimer.store.locations import is_remote, open_store
 from lorimer.tasks.sources.git import Repository
-from lorimer.tasks.sources.seeds import is_jsonl, open_seed_tasks
+from lorimer.tasks.sources.seeds import is_task_file
+from lorimer.tasks.task import Task
 
 # These sandbox settings give a task access to the machine's network or variables.
 _ACCESS_SETTINGS = {"network", "allowed_hosts", "host_variables", "verifier_secrets", "mirrors"}
@@ -42,6 +46,16 @@ class ModelFiles:
 
     folder: Path
     card: ModelCard | None
+
+
+@dataclass(frozen=True)
+class ResolvedTasks:
+    """Resolved tasks are either folders or rows, by name."""
+
+    folders: dict[str, Path]
+    rows: dict[str, Task]
+    refused: list[SkippedTask] = field(default_factory=list)
+    """The lines of a file that make no task."""
 
 
 def resolve_model(
@@ -70,13 +84,17 @@ def resolve_model(
     return ModelFiles(folder, _keep_rope_as_trained(_remove_access_settings(card), folder))
 
 
-def resolve_tasks(location: str) -> dict[str, Path]:
-    """Return each task's folder by its name. For a run, these are its held-out tasks."""
-    may_be_run = not (is_jsonl(location) or Repository.parse(location))
+def resolve_tasks(location: str, config: Config) -> ResolvedTasks:
+    """Return the tasks at a location, read with the config's [rows]. A run gives its held-out tasks."""
+    may_be_run = not (is_task_file(location) or Repository.parse(location))
     run = _find_run(location) if may_be_run else None
     if run:
-        return {entry.name: run.task(entry).folder for entry in run.load_split().held_out}
-    return _fetched_tasks.enter_context(open_seed_tasks(location)).folders
+        tasks = {entry.name: run.task(entry) for entry in run.load_split().held_out}
+        folders = {name: task.folder for name, task in tasks.items() if not task.is_row}
+        return ResolvedTasks(folders, rows={name: task for name, task in tasks.items() if task.is_row})
+
+    source = _fetched_tasks.enter_context(open_tasks(config, location))
+    return ResolvedTasks(source.folders, source.rows, source.refused)
 
 
 def resolve_scores(reference: str, every_checkpoint: bool) -> dict[str, ScoredCheckpoint]:

@@ -28,6 +28,7 @@ from lorimer.tasks.builtin.settings import BUILTIN
 _SECRET_REMEDIES = {
     "model": "set HF_TOKEN, or the variables for S3",
     "tasks": "set GIT_TOKEN, or the variables for S3",
+    "rows.shared_files": "set GIT_TOKEN, or the variables for S3",
     "tracking.uri": "set MLFLOW_TRACKING_URI or MLFLOW_TRACKING_PASSWORD",
     "engine.url": "set LORIMER_ENGINE_KEY",
     "engine.arguments": "vLLM gets this process's variables, so set HF_TOKEN or the like",
@@ -126,6 +127,11 @@ def _resolve_relative_paths(values: dict[str, Any], folder: Path) -> None:
         value = values.get(key)
         if isinstance(value, str) and value not in ("", BUILTIN) and (folder / value).exists():
             values[key] = str(folder / value)
+
+    rows = values.get("rows")
+    shared_files = rows.get("shared_files") if isinstance(rows, dict) else None
+    if isinstance(shared_files, str) and shared_files and (folder / shared_files).exists():
+        values["rows"]["shared_files"] = str(folder / shared_files)
 
     harness = values.get("harness")
     if not isinstance(harness, dict):

@@ -1,6 +1,7 @@
 """This module defines the whole config. A key's docstring is its entry in the manual and the JSON Schema."""
 
 import re
+from collections.abc import Container
 from typing import Annotated, Self
 
 from pydantic import (
@@ -33,6 +34,7 @@ from lorimer.synthesis.settings import SynthesisSettings, WriterConfig
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.follow_ups import FOLLOW_UPS
 from lorimer.tasks.builtin.settings import BUILTIN, BuiltinConfig
+from lorimer.tasks.rows.settings import RowsConfig
 from lorimer.tasks.sources.git import Repository
 from lorimer.training.settings import TrainConfig
 
@@ -118,8 +120,8 @@ class Config(Section):
     """Training starts from this model: a Hugging Face name, a folder or `s3://...`, with safetensors
     weights."""
     tasks: Annotated[str, AfterValidator(_validate_tasks_source)] = Field(default=BUILTIN, min_length=1)
-    """The tasks are `"builtin"`, or [your own](tasks.md#where-tasks-come-from): a folder or JSON
-    Lines, on this machine, in S3 or in git."""
+    """The tasks are `"builtin"`, or [your own](tasks.md#where-tasks-come-from): a folder, or a
+    JSON Lines, CSV or Parquet file, on this machine, in S3 or in git."""
     rounds: int = Field(default=2, gt=0, le=input_limits.ROUNDS)
     """The run plans, rewrites, trains and evaluates this many times."""
     seed: int = 0
@@ -130,6 +132,7 @@ class Config(Section):
     series: Annotated[str, AfterValidator(_validate_series_name)] | None = None
     """Runs with the same series name [continue from one another](weekly.md#a-series)."""
     builtin: BuiltinConfig = BuiltinConfig()
+    rows: RowsConfig = RowsConfig()
     reward: RewardConfig = RewardConfig()
     harness: HarnessConfig = HarnessConfig()
     episode: EpisodeConfig = EpisodeConfig()
@@ -183,6 +186,20 @@ class Config(Section):
     @property
     def pending_timeouts(self) -> PendingTimeouts:
         return self.cluster.pending_timeouts(is_unattended=bool(self.series))
+
+    def should_probe_rows(self, count: int, given_keys: Container[str]) -> bool:
+        """Return whether this many rows are probed before training. `given_keys` are those that the user set.
+
+        Probes of more rows than a round trains on could cost far more than the training that they guide.
+        """
+        return "curriculum.probes" in given_keys or count <= self.train.steps * self.train.tasks_per_step
+
+    @field_validator("rows")
+    @classmethod
+    def _check_shared_files(cls, rows: RowsConfig) -> RowsConfig:
+        if rows.shared_files:
+            _validate_tasks_source(rows.shared_files)
+        return rows
 
     @field_validator("curriculum")
     @classmethod

@@ -55,8 +55,11 @@ class PassRate(Record):
         return self.reward_sum / self.attempts if self.attempts else None
 
 
+ROW_DIGEST_PREFIX = "row-"
+
+
 class PoolTask(Record):
-    """A PoolTask is a task that has passed the gate. Its folder is stored under its digest.
+    """A PoolTask is a task that has passed the gate. Its folder, or its row, is stored under its digest.
 
     For a rewrite, `seeds` are the digests of the seed tasks that went into it, its main one first. A task is
     `verified` if it has an oracle.
@@ -69,6 +72,10 @@ class PoolTask(Record):
     parent: str | None = None
     seeds: list[str] = Field(default_factory=list)
     verified: bool = True
+
+    @property
+    def is_row(self) -> bool:
+        return self.digest.startswith(ROW_DIGEST_PREFIX)
 
     @property
     def roots(self) -> list[str]:

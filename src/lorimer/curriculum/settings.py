@@ -14,7 +14,8 @@ class CurriculumConfig(Section):
     method: Method = "posterior"
     """The plan is made by this method: `"posterior"`, `"paper"`, or a [baseline](curriculum.md#methods)."""
     probes: CountOrZero = 4
-    """This many episodes, on average, measure the pass rate of each seed task and each new rewrite."""
+    """This many episodes, on average, measure the pass rate of each seed task and each new rewrite.
+    Unless you set it, [a large set of rows](tasks.md#tasks-without-tests) is not probed."""
     half_life_steps: PositiveFloat = 10
     """An episode counts half as much towards a pass rate after this many optimizer steps."""
     select: CountOrZero | None = None

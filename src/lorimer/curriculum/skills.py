@@ -48,7 +48,7 @@ _SKILL_BY_EXTENSION = {
 
 
 def find_skills(task: Task) -> frozenset[str]:
-    """Return the skills that a task declares. If it declares none, infer them from its oracle and files."""
+    """Return the skills that a task declares. If a folder declares none, infer them from its files."""
     declared = list(task.keywords)
     for key in ("skills", "tags", "category"):
         value = task.metadata.get(key)
@@ -57,6 +57,8 @@ def find_skills(task: Task) -> frozenset[str]:
         else:
             declared += _SEPARATOR.split(str(value or ""))
     skills = frozenset(filter(None, map(normalize_skill, declared)))
+    if task.is_row:
+        return skills
     return skills or _infer_skills(task)
 
 

@@ -8,6 +8,7 @@ from lorimer.harness.harness_set import HarnessSet
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.model.operations import measure_operations
 from lorimer.model.tokenizer import load_model_config
+from lorimer.pipeline.startup.resuming import list_given_keys
 from lorimer.runs.names import Goal
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.training.memory import count_trained_parameters, read_dimensions
@@ -36,7 +37,13 @@ class Estimate(Workload):
 
 
 def estimate_run(
-    config: Config, goal: Goal, harnesses: HarnessSet, tasks: int, model_folder: Path, takes_turns: bool
+    config: Config,
+    goal: Goal,
+    harnesses: HarnessSet,
+    tasks: int,
+    model_folder: Path,
+    takes_turns: bool,
+    are_rows: bool = False,
 ) -> Estimate:
     """Estimate one run on this number of tasks. The model's folder need not hold the weights.
 
@@ -49,6 +56,11 @@ def estimate_run(
     seed_tasks = tasks - _count_held_out_tasks(config, tasks) if rounds else 0
     selected = config.curriculum.select
     rewrites = rounds * (seed_tasks if selected is None else min(seed_tasks, selected))
+    probed_tasks = seed_tasks + rewrites
+    gate_sandboxes = _GATE_SANDBOXES_PER_TASK * (tasks + rewrites)
+    if are_rows:  # They are never rewritten, and the gate starts the one sandbox that they share.
+        probed_tasks = seed_tasks if config.should_probe_rows(seed_tasks, list_given_keys(config)) else 0
+        gate_sandboxes = 1
     demonstrations = config.warm_start.demonstrations if is_training else 0
     # Each round makes a checkpoint, and so does a warm start.
     checkpoints = rounds + bool(demonstrations) if is_training else 0
@@ -56,7 +68,7 @@ def estimate_run(
     train = config.train
     episodes = {
         "demonstration": demonstrations,
-        "probe": (seed_tasks + rewrites) * config.curriculum.probes,
+        "probe": probed_tasks * config.curriculum.probes,
         "training": rounds * train.steps * train.tasks_per_step * train.group_size if is_training else 0,
         "evaluation": _count_evaluation_episodes(config, goal, harnesses, tasks, checkpoints),
     }
@@ -87,7 +99,7 @@ def estimate_run(
     estimate = Estimate(
         tasks=tasks,
         episodes=episodes,
-        gate_sandboxes=_GATE_SANDBOXES_PER_TASK * (tasks + rewrites),
+        gate_sandboxes=gate_sandboxes,
         sampled_tokens=(all_episodes - demonstrations) * tokens_per_episode,
         context_tokens=all_episodes * limits.context_tokens,
         storage_bytes=storage_bytes,

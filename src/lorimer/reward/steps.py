@@ -52,6 +52,17 @@ class StepRunner:
                 await begin_first_step(task, sandbox)
                 return await self._run_steps(task, sandbox, agent, grade_step)
 
+    async def run_without_tests(self, task: Task, agent: Agent, recipe: HarnessRecipe | None = None) -> None:
+        """Take the agent through a task that has no tests to forge, so that no snapshot is needed."""
+        async with self.sandboxes.open(task, recipe) as sandbox:
+            await begin_first_step(task, sandbox)
+            await agent(sandbox, task.steps[0])
+            for step in task.steps[1:]:
+                problem = await begin_step(step, sandbox)
+                if problem:  # The agent has broken the sandbox, and is scored on what it did until then.
+                    return
+                await agent(sandbox, step)
+
     async def _run_steps(
         self, task: Task, sandbox: Sandbox, agent: Agent, grade_step: GradeStep
     ) -> list[Grade]:

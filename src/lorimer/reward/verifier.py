@@ -39,6 +39,10 @@ class VerifierReward:
         self._control_rewards: dict[Hashable, float] = {}
 
     async def grade(self, task: Task, agent: Agent, recipe: HarnessRecipe | None = None) -> Grade:
+        if not task.has_tests:
+            await self._runner.run_without_tests(task, agent, recipe)
+            return Grade(None)
+
         baseline = await self._ensure_baseline(task)
         step_grader = StepGrader(baseline)
         grades = await self._runner.run(task, agent, step_grader.grade_step, recipe)

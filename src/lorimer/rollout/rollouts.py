@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from lorimer.core.records import Batch
-from lorimer.gateway.conversation import Message, Request
+from lorimer.gateway.conversation import Message, Request, Tool
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Budget
 from lorimer.gateway.relay import AskModel, Relay
@@ -32,6 +32,8 @@ from lorimer.store.batches.index import BatchIndex
 from lorimer.tasks.task import Task
 
 T = TypeVar("T")
+# A tokenizer may cut the text around an instruction differently once the instruction is there.
+_MARGIN_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -134,16 +136,28 @@ class Rollouts:
         """
         if isinstance(self.sampler, ExternalSampler):
             return None
-        template = self.sampler.template
-        if self.has_white_boxes:
-            options = self._longest_prompt_options
-            messages = build_opening_messages(options, task.instruction)
-            length = len(template.encode_prompt(messages, ToolSet(options, 0).tools))
-        else:
-            length = len(template.encode_prompt([Message("user", task.instruction)], ()))
+        # No token is shorter than a byte, so most of a large set of rows need not be tokenized.
+        messages, tools = self._build_first_prompt(task.instruction)
+        task_bytes = len(messages[-1].content.encode(errors="replace"))
+        if self._shortest_prompt_tokens + task_bytes + _MARGIN_TOKENS < self.context_tokens:
+            return None
+
+        length = len(self.sampler.template.encode_prompt(messages, tools))
         if length < self.context_tokens:
             return None
         return f"its prompt takes {length} tokens, but an episode's context holds {self.context_tokens}"
+
+    def _build_first_prompt(self, instruction: str) -> tuple[list[Message], Sequence[Tool]]:
+        if not self.has_white_boxes:
+            return [Message("user", instruction)], ()
+        options = self._longest_prompt_options
+        return build_opening_messages(options, instruction), ToolSet(options, 0).tools
+
+    @cached_property
+    def _shortest_prompt_tokens(self) -> int:
+        """The length of the first prompt of a task whose instruction is one character."""
+        assert not isinstance(self.sampler, ExternalSampler)
+        return len(self.sampler.template.encode_prompt(*self._build_first_prompt(".")))
 
     @cached_property
     def _longest_prompt_options(self) -> AgentOptions:

@@ -50,7 +50,7 @@ MAY_CHANGE = (
     "sandbox.verifier_secrets",
 )
 # These are compared by content, so that moving a folder does not make another run.
-BY_FINGERPRINT = ("model", "tasks", "harness.space")
+BY_FINGERPRINT = ("model", "tasks", "rows.shared_files", "harness.space")
 
 
 def select_fixed_settings(config: Config) -> dict[str, object]:

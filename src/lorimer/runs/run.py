@@ -25,6 +25,7 @@ from lorimer.store.locations import is_remote, make_absolute
 from lorimer.tasks.files.contents import has_digest
 from lorimer.tasks.sources.legacy import load_stored_task
 from lorimer.tasks.sources.stored import StoredTasks
+from lorimer.tasks.sources.stored_rows import StoredRows
 from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Run:
         self.ledger = Ledger(store, self.own_files.clear_unit)
         self.judge_meter = JudgeMeter(store)
         self.stored_tasks = StoredTasks(store)
+        self.stored_rows = StoredRows(store, self.stored_tasks)
         self.cutoff = load_if_exists(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
 
@@ -147,6 +149,8 @@ class Run:
     def task(self, entry: PoolTask) -> Task:
         """Return the stored task for an entry of a pool. The first call checks it against its digest."""
         digest = entry.digest
+        if entry.is_row:
+            return self.stored_rows.task(entry.name, digest)
         if digest not in self._tasks_by_digest:
             folder = self.stored_tasks.folder(digest)
             if folder is None or not has_digest(folder, digest):
@@ -187,10 +191,12 @@ class Run:
 
     def tasks_easiest_first(self, round_number: int) -> dict[str, Task]:
         """Return the candidates by name, from the highest pass rate down, as writers want them."""
-        rates = self.load_pass_rates(round_number)
-        entries = self.load_candidates(round_number)
-        entries.sort(key=lambda entry: rates.get(entry.name, PassRate()).mean or 0, reverse=True)
-        return {entry.name: self.task(entry) for entry in entries}
+        return self.sort_easiest_first(self.load_candidates(round_number), self.load_pass_rates(round_number))
+
+    def sort_easiest_first(self, entries: list[PoolTask], rates: dict[str, PassRate]) -> dict[str, Task]:
+        """Return the tasks of these entries by name, from the highest pass rate down."""
+        ordered = sorted(entries, key=lambda entry: rates.get(entry.name, PassRate()).mean or 0, reverse=True)
+        return {entry.name: self.task(entry) for entry in ordered}
 
     def load_pass_rates(self, round_number: int) -> dict[str, PassRate]:
         """Return what is known of each task when a round has ended. Round 0 gives the probes' results."""

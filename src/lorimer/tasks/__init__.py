@@ -1,9 +1,10 @@
 """This package reads, generates, imports, compares and stores tasks.
 
-Every task is a Harbor folder, whether a user wrote it, Lorimer generated it or a writer rewrote it. Start
-with `task.py`, which defines `Task`, and `harbor/reader.py`, which loads one from its folder.
+A task is a Harbor folder, whether a user wrote it, Lorimer generated it or a writer rewrote it, or else it is
+a row of a file. Start with `task.py`, which defines `Task`, and `harbor/reader.py`, which loads a folder.
 
 - `harbor/` reads a task folder and its task.toml.
+- `rows/` makes tasks from the rows of a JSON Lines, CSV or Parquet file.
 - `docker/` interprets the task's Dockerfile and compose file.
 - `files/` lists, hashes and diffs a task's files, and shares large ones between tasks.
 - `builtin/` generates the built-in tasks.

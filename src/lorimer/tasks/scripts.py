@@ -105,6 +105,8 @@ def keeps_processes(task: Task) -> bool:
     Unless the task's metadata decides, they stay only if the tests or a collect hook seem to call one.
     Otherwise they could only cheat.
     """
+    if task.is_row:  # A row's fields are its user's data, and not settings.
+        return False
     declared = task.metadata.get("keeps_processes")
     if isinstance(declared, bool):
         return declared

@@ -122,6 +122,12 @@ class Task:
     """Whether this object describes a separate verifier's container."""
     verifier_context: Path | None = None
     """The build context of a separate verifier whose image contains the tests."""
+    row_digest: str | None = None
+    """The digest of a task that is a row. Its `folder` does not identify it, since all rows share that."""
+
+    @property
+    def is_row(self) -> bool:
+        return self.row_digest is not None
 
     @property
     def build_context(self) -> Path:
@@ -150,6 +156,11 @@ class Task:
     def has_tests(self) -> bool:
         """Return whether tests score the task. If they do not, the config's [reward] must."""
         return all(step.tests for step in self.steps)
+
+    @property
+    def is_rewritable(self) -> bool:
+        """Return whether the gate could check a rewrite of the task, which takes tests and an oracle."""
+        return self.has_tests and self.has_oracle
 
     @property
     def verifiers(self) -> list["Task"]:

@@ -9,7 +9,7 @@ from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
 from lorimer.api.evaluation.models import EvaluatedModel, TokenModel
 from lorimer.api.references import resolve_tasks
 from lorimer.api.settings import build_settings, sets_context
-from lorimer.api.tasks.gate import run_gate
+from lorimer.api.tasks.gate import run_gate, run_row_gate
 from lorimer.config.loading import flatten_settings
 from lorimer.core.errors import HarnessPromptTooLongError, InputError
 from lorimer.core.progress import Progress
@@ -24,6 +24,8 @@ from lorimer.harness.whitebox.space import parse_levels
 from lorimer.harness.whitebox.space_file import read_space
 from lorimer.model.loading.requirements import fit_context
 from lorimer.pipeline.evaluator import run_evaluation
+from lorimer.pipeline.task_pool.opening import explain_missing_reward
+from lorimer.pipeline.task_pool.selection import warn_of_skipped_tasks
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment
@@ -33,12 +35,13 @@ from lorimer.store.batches.index import BatchIndex
 from lorimer.tasks.builtin.generator import make_pool_entry
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.rows.row_set import make_row_entry
 from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
 
-_SECTIONS = ("seed", "episode", "sandbox")
+_SECTIONS = ("seed", "rows", "episode", "sandbox")
 # These settings change only how fast episodes run, so an evaluation may resume with other values of them.
 _SPEED_SETTINGS = {"episode": {"concurrency", "cache_tokens"}, "sandbox": {"containers", "mirrors"}}
 _HARNESS_SETS = ("train", "held_out", "all")
@@ -81,9 +84,15 @@ class EvaluationSuite:
 
         defaults = first_model.choose_default_settings(request.overrides)
         self.config = build_settings(request.overrides, request.names, _SECTIONS, defaults, first_model.name)
-        self._folders = resolve_tasks(request.tasks)
+        resolved = resolve_tasks(request.tasks, self.config)
+        self._folders = resolved.folders
+        self._rows = resolved.rows
+        problem = explain_missing_reward(self._folders.values(), self.config.reward)
+        if problem:
+            raise InputError(f"{request.tasks}: {problem}, with {request.names.settings}")
 
-        self.skipped: list[SkippedTask] = []
+        self.skipped = list(resolved.refused)
+        warn_of_skipped_tasks(self.skipped, self._progress)
         self._tasks: dict[str, Task] = {}
         self._baselines = BaselineCache()
 
@@ -106,13 +115,20 @@ class EvaluationSuite:
     def check_tasks(self) -> None:
         """Put the tasks through the gate, and skip those that fail."""
         create_sandboxes = self._request.sandboxes
+        sandboxes = create_sandboxes() if create_sandboxes else None
+        if self._rows:
+            run_row_gate(self._rows, self.config.sandbox, sandboxes)
+            self._tasks = self._rows
+            return
+
         results = run_gate(
             self._folders,
             self.config.sandbox,
             self._progress,
             is_eval_only=lambda name, task: True,
-            sandboxes=create_sandboxes() if create_sandboxes else None,
+            sandboxes=sandboxes,
             baselines=self._baselines,
+            has_reward=bool(self.config.reward.sources),
         )
         for result in results:
             if result.ok:
@@ -125,8 +141,9 @@ class EvaluationSuite:
         """Return all that an episode depends on besides the model, each under a name that its user knows."""
         settings = self.config.model_dump(mode="json", include=set(_SECTIONS), exclude=_SPEED_SETTINGS)
         recipes = load_recipes(self._harnesses)
+        row_digests = {name: task.row_digest for name, task in self._rows.items()}
         return flatten_settings(settings) | {
-            "tasks": {name: hash_task(folder) for name, folder in self._folders.items()},
+            "tasks": row_digests or {name: hash_task(folder) for name, folder in self._folders.items()},
             "harnesses": sorted(normalize_harness_name(harness) for harness in self._harnesses),
             "recipes": {
                 name: recipe.portable().model_dump(mode="json", exclude={"hold_seconds"})
@@ -163,7 +180,10 @@ class EvaluationSuite:
         scored = ScoredCheckpoint(
             checkpoint=card.checkpoint if card else "base",
             scores=episodes.scores,
-            tasks=[make_pool_entry(name, task.folder) for name, task in tasks.items()],
+            tasks=[
+                make_row_entry(name, task) if task.is_row else make_pool_entry(name, task.folder)
+                for name, task in tasks.items()
+            ],
             seen=[*(card.seen_harnesses if card else ()), *self._also_seen],
             space=self._space,
             episode=self.config.episode,

@@ -6,17 +6,26 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lorimer.api.tasks.folders import merge_task_folders
-from lorimer.api.tasks.gate import run_gate
+from lorimer.api.tasks.gate import run_gate, run_row_gate
 from lorimer.config.whole import Config
+from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import SkippedTask
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only
-from lorimer.pipeline.task_pool.selection import Selection, keep_tasks_that_fit, order_for_gate, select_tasks
+from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
+from lorimer.pipeline.task_pool.selection import (
+    Selection,
+    check_held_out_patterns,
+    keep_tasks_that_fit,
+    order_for_gate,
+    select_tasks,
+)
 from lorimer.synthesis.gate.check import GateResult
 from lorimer.tasks.harbor.reader import load_task
-from lorimer.tasks.sources.seeds import open_seed_tasks
+from lorimer.tasks.sources.seeds import SeedSource
+from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
@@ -40,17 +49,22 @@ def check_tasks_for_run(
     """Check tasks as a run would. `check_lengths` also tests their prompts against the model's context."""
     rollouts = _create_tokenizer_rollouts(config) if check_lengths else None
     with ExitStack() as stack:
-        sources = [stack.enter_context(open_seed_tasks(location)) for location in locations]
+        sources = [stack.enter_context(open_tasks(config, location)) for location in locations]
         folders = merge_task_folders(source.folders for source in sources)
         refused_lines = [line for source in sources for line in source.refused]
 
-        results = run_gate(
-            order_for_gate(folders, config, progress),
-            config.sandbox,
-            progress,
-            is_eval_only=lambda name, task: is_evaluation_only(task, config),
-        )
-        usable = {result.task: load_task(folders[result.task]) for result in results if result.ok}
+        if any(source.rows for source in sources):
+            usable = _check_rows(sources, config, progress)
+            results = [GateResult(task=name, ok=True, problems=[]) for name in usable]
+        else:
+            results = run_gate(
+                order_for_gate(folders, config, progress),
+                config.sandbox,
+                progress,
+                is_eval_only=lambda name, task: is_evaluation_only(task, config),
+                has_reward=bool(config.reward.sources),
+            )
+            usable = {result.task: load_task(folders[result.task]) for result in results if result.ok}
         skipped = [
             SkippedTask(name=result.task, problems=result.problems) for result in results if not result.ok
         ]
@@ -58,15 +72,37 @@ def check_tasks_for_run(
             usable, too_long = keep_tasks_that_fit(usable, rollouts, progress)
             skipped += too_long
         selection = select_tasks(usable, [*skipped, *refused_lines], config)
+        run_problem = selection.explain_shortage(" ".join(locations)) or _find_run_problem(sources[0], config)
 
     results_by_name = _fail_skipped_tasks(results, selection)
     line_results = [GateResult(task=line.name, ok=False, problems=line.problems) for line in refused_lines]
     return TaskCheck(
-        results=[results_by_name[name] for name in folders] + line_results,
+        results=[results_by_name[name] for name in folders or results_by_name] + line_results,
         selection=selection,
         unknown_keys=[message for source in sources for message in source.unknown_keys],
-        run_problem=selection.explain_shortage(" ".join(locations)),
+        run_problem=run_problem,
     )
+
+
+def _check_rows(sources: Sequence[SeedSource], config: Config, progress: Progress) -> dict[str, Task]:
+    if len(sources) > 1:
+        raise InputError("a run takes one file of rows and nothing beside it, so check that file by itself")
+    source = sources[0]
+    check_held_out_patterns(source.rows, config, progress)
+    run_row_gate(source.rows, config.sandbox)
+    for notice in source.notices:
+        progress.warn(notice)
+    return source.rows
+
+
+def _find_run_problem(source: SeedSource, config: Config) -> str | None:
+    """Say why a run would refuse rows. A folder that nothing would score has already failed the gate."""
+    try:
+        if source.rows:
+            check_tasks_suit(source, config)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _create_tokenizer_rollouts(config: Config) -> "Rollouts":

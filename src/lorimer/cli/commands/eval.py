@@ -65,7 +65,7 @@ def add_evaluation_flags(command: ArgumentParser, are_required: bool) -> None:
         "--tasks",
         required=are_required,
         metavar="PATH",
-        help="a task, a folder of them, or a run for its held-out tasks",
+        help="a task, a folder of them, a file of rows, or a run for its held-out tasks",
     )
     command.add_argument(
         "--harness",

@@ -4,6 +4,7 @@ from collections import Counter
 
 from lorimer.core.progress import WorkKind
 from lorimer.pipeline.episodes.assignments import list_evaluated_harness_sets
+from lorimer.pipeline.episodes.probing import select_tasks_to_probe
 from lorimer.runs.run import Run
 from lorimer.tasks.builtin.settings import BUILTIN
 
@@ -16,14 +17,15 @@ def estimate_work_left(run: Run, first_round: int) -> Counter[WorkKind]:
     if run.graph.rounds and config.tasks != BUILTIN and not has_tasks:
         return Counter()  # most of the work depends on how many of the user's tasks pass the gate
 
-    seed_tasks = len(run.load_pool(0)) if has_tasks else config.builtin.count
+    seed_tasks = len(select_tasks_to_probe(run)) if has_tasks else config.builtin.count
+    has_rows = has_tasks and any(entry.is_row for entry in run.load_pool(0))
     evaluation_episodes = config.evaluation.episodes * len(list_evaluated_harness_sets(run))
     work = _estimate_setup(run, seed_tasks, evaluation_episodes)
 
     has_begun = True  # once one round has not begun, the store need not be asked about the later ones
     for round_number in range(first_round, run.graph.rounds + 1):
         has_begun = has_begun and is_done(run.graph.unit("synthesis", round_number))
-        if not has_begun:
+        if not (has_begun or has_rows):
             rewrites = seed_tasks // 2
             work.update({"gate": rewrites, "probe": rewrites * config.curriculum.probes})
         if run.file.goal != "train":

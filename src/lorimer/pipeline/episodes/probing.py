@@ -15,6 +15,14 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 
 
+def select_tasks_to_probe(run: Run) -> list[PoolTask]:
+    """Return the seed tasks that the probe stage measures."""
+    pool = run.load_pool(0)
+    if run.config.should_probe_rows(len(pool), run.file.given or ()):
+        return pool
+    return [entry for entry in pool if not entry.is_row]
+
+
 def probe_tasks(
     context: RunContext,
     round_number: int,

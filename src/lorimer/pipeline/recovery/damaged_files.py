@@ -104,6 +104,10 @@ def _recover_task(run: Run, key: str) -> str:
     digest = key.split("/")[1]
 
     split = run.load_split()
+    if any(task.is_row for task in split.held_out):
+        run.store.remove(run.graph.tasks / MANIFEST)
+        return f"{run.graph.tasks.key} makes it again"
+
     pools = {run.graph.tasks: [*split.train, *split.held_out]}
     for round_number in range(1, run.graph.rounds + 1):
         unit = run.graph.unit("synthesis", round_number)

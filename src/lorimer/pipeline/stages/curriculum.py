@@ -18,6 +18,8 @@ from lorimer.synthesis.writers.model.client import count_spent_tokens
 from lorimer.tasks.builtin.generator import read_builtin_spec
 from lorimer.tasks.task import Task
 
+_ROUNDING = 1e-9
+
 
 def curriculum(context: RunContext, number: int) -> None:
     """Plan round `number` and store the plan, unless the run has reached one of its limits."""
@@ -36,7 +38,8 @@ def _plan_round(context: RunContext, number: int) -> outputs.Plan:
     solution = _solve(context, number, candidates)
 
     unrewritable = [candidate.task for candidate in candidates if not candidate.offers]
-    if unrewritable:
+    has_rows = any(entry.is_row for entry in context.run.load_pool(0))
+    if unrewritable and not has_rows:
         tasks = format_count(len(unrewritable), "task")
         context.progress.say(f"round {number}: no writer can rewrite {tasks}")
     action_counts = Counter(choice.action for choice in solution.choices)
@@ -51,12 +54,16 @@ def _list_candidates(context: RunContext, number: int) -> list[Candidate]:
     run = context.run
     method = context.config.curriculum.method
     pass_rates = run.load_pass_rates(number - 1)
-    tasks = run.tasks_easiest_first(number - 1)
+    entries = run.load_candidates(number - 1)
+    if method != "easy-to-hard" and not context.config.curriculum.cover:
+        # A row that has never been tried can only be kept, and a task that the plan leaves out is kept.
+        entries = [entry for entry in entries if entry.name in pass_rates or not entry.is_row]
+    tasks = run.sort_easiest_first(entries, pass_rates)
     offers_by_task = list_offers(tasks, context.config.synthesis_settings, context.custom.writer)
     hopeless_rewrites = _find_hopeless_rewrites(context, number)
 
     candidates = []
-    for entry in run.load_candidates(number - 1):
+    for entry in entries:
         task = tasks[entry.name]
         rate = pass_rates.get(entry.name, PassRate())
         offers = {}
@@ -117,6 +124,10 @@ def _compute_limits(context: RunContext, number: int, candidates: list[Candidate
         retire = len(candidates) * (config.rounds - number) // config.rounds
     else:
         retire = int(settings.retire_share * len(candidates))
+        means = [candidate.rate.mean or 0 for candidate in candidates]
+        if config.reward.sources and any(not -_ROUNDING <= mean <= 1 + _ROUNDING for mean in means):
+            # Such a reward is no pass rate, so it does not show which tasks always pass or always fail.
+            retire = 0
 
     budget = None
     if config.writer.token_budget and settings.method != "paper":

@@ -4,7 +4,7 @@ It first evaluates the warm start, if there is one, because that is the model th
 """
 
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.episodes.probing import probe_tasks
+from lorimer.pipeline.episodes.probing import probe_tasks, select_tasks_to_probe
 from lorimer.pipeline.stages.evaluate import evaluate_checkpoint
 from lorimer.runs import outputs
 
@@ -18,6 +18,12 @@ def probe(context: RunContext) -> None:
 
 def _probe_seed_tasks(context: RunContext) -> None:
     run = context.run
-    pool = run.load_pool(0)
+    pool = select_tasks_to_probe(run)
+    is_left_out = len(pool) < len(run.load_pool(0))
+    if is_left_out and context.config.curriculum.probes:
+        context.progress.say(
+            "the rows are not probed, because they are more than a round trains on; "
+            "training measures their pass rates, and setting curriculum.probes probes them all"
+        )
     rates = probe_tasks(context, 0, pool, {}, len(pool))
     run.save(run.graph.probes / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

@@ -40,7 +40,7 @@ def _write_results(context: RunContext) -> None:
     run = context.run
     if run.file.goal == "train":
         _write_model(context)
-    if run.graph.rounds:
+    if run.graph.rounds and not any(entry.is_row for entry in run.load_pool(0)):  # Rows are never new.
         publish_tasks(run)
     publish_summary(run)
     write_report(run)

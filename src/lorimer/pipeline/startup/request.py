@@ -23,6 +23,7 @@ from lorimer.pipeline.startup.resuming import (
     merge_settings,
 )
 from lorimer.pipeline.startup.secrets import check_secrets
+from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
 from lorimer.runs.names import Goal
 from lorimer.runs.outputs import RUN_FILE, SKIPPED, EarlierRun, RunFile
 from lorimer.runs.run import Run, configured_tracking_uri
@@ -31,7 +32,7 @@ from lorimer.store.base import Store
 from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import is_in_s3, is_remote, make_absolute
 from lorimer.tasks.builtin.settings import BUILTIN
-from lorimer.tasks.sources.seeds import is_local, open_seed_tasks
+from lorimer.tasks.sources.seeds import is_local
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def build_request(
     """
     stored = _find_stored_run(store)
     _check_location(loaded.config, store)
-    tasks_fingerprint, tasks_revision = _fingerprint_tasks(loaded, stored)
+    tasks_fingerprint, tasks_revision = _fingerprint_tasks(loaded, stored, goal)
     config = _make_portable(loaded.config)
     harnesses = _resolve_harnesses(loaded)
     earlier, generation = _find_predecessor(loaded, config, store, stored)
@@ -137,16 +138,19 @@ def _check_location(config: Config, store: Store) -> None:
         raise InputError(f"{location}: MLflow cannot keep its database under a path with ? or %; rename it")
 
 
-def _fingerprint_tasks(loaded: LoadedConfig, stored: Run | None) -> tuple[str, str | None]:
+def _fingerprint_tasks(loaded: LoadedConfig, stored: Run | None, goal: Goal) -> tuple[str, str | None]:
     """Return the tasks' fingerprint and commit. A run keeps the remote tasks that it has already fetched."""
     source = loaded.config.tasks
     if source == BUILTIN:
         return BUILTIN, None
-    if stored and stored.config.tasks == source and not is_local(source) and _has_work(stored):
+    inputs = (source, loaded.config.rows.shared_files)
+    has_same_inputs = stored and (stored.config.tasks, stored.config.rows.shared_files) == inputs
+    if stored and has_same_inputs and not is_local(source) and _has_work(stored):
         return stored.file.tasks_fingerprint, stored.file.tasks_revision
 
     try:
-        with open_seed_tasks(source) as seeds:
+        with open_tasks(loaded.config) as seeds:
+            check_tasks_suit(seeds, loaded.config, goal)
             if stored and seeds.has_fingerprint(stored.file.tasks_fingerprint):
                 return stored.file.tasks_fingerprint, seeds.revision
             return seeds.fingerprint, seeds.revision
@@ -157,12 +161,17 @@ def _fingerprint_tasks(loaded: LoadedConfig, stored: Run | None) -> tuple[str, s
 def _make_portable(config: Config) -> Config:
     """Return the config as it is stored: with absolute paths, and harnesses by their names alone."""
     has_local_tasks = config.tasks != BUILTIN and is_local(config.tasks)
+    rows = config.rows
+    if rows.shared_files and is_local(rows.shared_files):
+        # A link is not resolved, because the file has the link's name in the sandbox.
+        rows = rows.model_copy(update={"shared_files": str(Path(rows.shared_files).expanduser().absolute())})
     harness_lists = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
     harness_names = {key: list(map(normalize_harness_name, specs)) for key, specs in harness_lists.items()}
     return config.model_copy(
         update={
             "model": config.model if _is_on_hub(config.model) else make_absolute(config.model),
             "tasks": make_absolute(config.tasks) if has_local_tasks else config.tasks,
+            "rows": rows,
             "harness": config.harness.model_copy(update=harness_names),
             "continue_from": config.continue_from and make_absolute(config.continue_from),
         }

@@ -87,7 +87,7 @@ def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[st
     if stored.model_fingerprint != new.model_fingerprint:
         differences.append(f"it started from other weights, those of {stored.config.model}")
     if stored.tasks_fingerprint != new.tasks_fingerprint:
-        changes = describe_changed_tasks(stored_run, as_typed.tasks)
+        changes = describe_changed_tasks(stored_run, as_typed)
         differences.append(f"it has other tasks, taken from {stored.config.tasks}{changes}")
 
     if stored.harnesses.space != new.harnesses.space:

@@ -11,7 +11,10 @@ from lorimer.pipeline.context.run_context import RunContext
 from lorimer.runs.run import Run
 from lorimer.synthesis.gate.cache import GateCache
 from lorimer.synthesis.gate.check import IsEvalOnly, check_tasks, summarize_warnings
+from lorimer.synthesis.gate.rows import check_row_environments
 from lorimer.tasks.builtin.generator import make_pool_entry
+from lorimer.tasks.rows.row_set import make_row_entry
+from lorimer.tasks.task import Task
 
 
 def open_gate_cache(context: RunContext, earlier: Run | None) -> GateCache:
@@ -39,6 +42,7 @@ def admit_tasks(
                 cache,
                 context.baselines,
                 context.config.sandbox,
+                has_reward=bool(context.config.reward.sources),
             )
         )
     for warning in summarize_warnings(results):
@@ -47,6 +51,13 @@ def admit_tasks(
     admitted = [store_task(context.run, result.task, folders[result.task]) for result in results if result.ok]
     skipped = [SkippedTask(name=result.task, problems=result.problems) for result in results if not result.ok]
     return admitted, skipped
+
+
+def admit_rows(context: RunContext, rows: Mapping[str, Task]) -> list[PoolTask]:
+    """Check that the rows' sandbox starts, store them all, and return their entries for a pool."""
+    asyncio.run(check_row_environments(rows.values(), context.sandboxes()))
+    context.run.stored_rows.keep(rows.values(), context.config.rows.prompt_field)
+    return [make_row_entry(name, task) for name, task in rows.items()]
 
 
 def store_task(run: Run, name: str, folder: Path) -> PoolTask:

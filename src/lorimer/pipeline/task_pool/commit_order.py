@@ -23,7 +23,7 @@ class CommitPosition(NamedTuple):
 def read_commit_position(task: Task) -> CommitPosition | None:
     """Return what `lorimer tasks import git` recorded. A task with a group goes with that group instead."""
     commit_number = task.metadata.get("commit_number")
-    if not isinstance(commit_number, int) or "group" in task.metadata:
+    if task.is_row or not isinstance(commit_number, int) or "group" in task.metadata:
         return None
     return CommitPosition(str(task.metadata.get("repository")), commit_number)
 

@@ -22,10 +22,14 @@ from lorimer.pipeline.task_pool.named_split import read_named_split
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
+from lorimer.tasks.rows.fields import get_field
+from lorimer.tasks.rows.prompts import hash_prompt
+from lorimer.tasks.rows.row_set import get_row_id
 from lorimer.tasks.task import Task
 
 # derive_seed returns integers below this bound.
 _SEED_RANGE = 2**48
+_PROMPT_KEY = "prompt:"
 _PARTICIPLES: dict[SplitName, str] = {"train": "trained on", "held-out": "held out"}
 
 
@@ -73,9 +77,13 @@ def assign_splits(
     trained_before = {name: tasks[name] for name in keys if _has_split(keys[name], "train", remembered)}
     trained_index = HeldOutIndex(trained_before, corpus, "has been trained on")
 
-    def priority(name: str) -> tuple[bool, int]:
-        """Put a seed before its rewrites, and a task that follows its group before one that opposes it."""
-        return named_splits.get(name) == "train", len(keys[name])
+    def priority(name: str) -> tuple[bool, bool, int]:
+        """Put a seed before its rewrites, and a task that follows its group before one that opposes it.
+
+        A row that the user holds out comes first of all, so that any other with its prompt gives way.
+        """
+        is_held_out_row = tasks[name].is_row and named_splits.get(name) == "held-out"
+        return not is_held_out_row, named_splits.get(name) == "train", len(keys[name])
 
     split_by_key = dict(remembered)
     assigned: dict[str, SplitName] = {}
@@ -135,6 +143,9 @@ def _list_keys(name: str, task: Task) -> list[str]:
 
     A rewrite also has the keys of its seed, and of any task that was chained to it.
     """
+    if task.is_row:
+        return _list_row_keys(name, task)
+
     lineage = read_lineage(task.folder)
     keys = []
 
@@ -154,6 +165,16 @@ def _list_keys(name: str, task: Task) -> list[str]:
     return keys
 
 
+def _list_row_keys(name: str, task: Task) -> list[str]:
+    """Return a row's keys. Its prompt comes before its id, so that rows which ask the same share a split."""
+    group = get_field(task.metadata, "group")
+    keys = [] if group is None else [f"group:{group}"]
+    keys.append(_PROMPT_KEY + hash_prompt(task.instruction))
+    if get_row_id(task.metadata):
+        keys.append(f"id:{name}")
+    return keys
+
+
 def _has_split(keys: list[str], split: SplitName, split_by_key: Mapping[str, SplitName]) -> bool:
     return any(split_by_key.get(key) == split for key in keys)
 
@@ -163,7 +184,10 @@ def _find_conflict(keys: list[str], split: SplitName, split_by_key: Mapping[str,
     for key in keys:
         earlier_split = split_by_key.get(key, split)
         if earlier_split != split:
-            return f"it would be {_PARTICIPLES[split]}, but its {key} has been {_PARTICIPLES[earlier_split]}"
+            label = "prompt" if key.startswith(_PROMPT_KEY) else key
+            return (
+                f"it would be {_PARTICIPLES[split]}, but its {label} has been {_PARTICIPLES[earlier_split]}"
+            )
     return None
 
 

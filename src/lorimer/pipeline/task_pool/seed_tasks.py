@@ -9,26 +9,34 @@ from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, NonRetryableError
 from lorimer.core.records import PoolTask, SkippedTask, SplitName
 from lorimer.pipeline.context.run_context import RunContext
-from lorimer.pipeline.task_pool.admission import admit_tasks, open_gate_cache
+from lorimer.pipeline.task_pool.admission import admit_rows, admit_tasks, open_gate_cache
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only, recognize_renamed_tasks
 from lorimer.pipeline.task_pool.inheritance import inherit_pool
-from lorimer.pipeline.task_pool.selection import Selection, keep_tasks_that_fit, order_for_gate, select_tasks
+from lorimer.pipeline.task_pool.opening import open_tasks
+from lorimer.pipeline.task_pool.selection import (
+    Selection,
+    check_held_out_patterns,
+    keep_tasks_that_fit,
+    order_for_gate,
+    select_tasks,
+    warn_of_skipped_tasks,
+)
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import find_series
 from lorimer.store.documents import load_if_exists, save
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate.cache import GateCache
-from lorimer.synthesis.gate.check import IsEvalOnly
 from lorimer.tasks.builtin.families.content import Split
 from lorimer.tasks.builtin.generator import generate_specs, write_task
 from lorimer.tasks.builtin.settings import BUILTIN
 from lorimer.tasks.files.contents import has_digest
-from lorimer.tasks.sources.seeds import SeedSource, open_seed_tasks
+from lorimer.tasks.sources.seeds import SeedSource
 from lorimer.tasks.task import Task
 
 # A series keeps this file beside its runs. It has the split of every task that the series has seen.
 _SERIES_SPLITS_FILE = "sides.json"
+_GATE_LABEL = "checking tasks"
 
 
 def build_first_pool(context: RunContext) -> None:
@@ -44,8 +52,7 @@ def build_first_pool(context: RunContext) -> None:
     else:
         usable, selection = _select_users_tasks(context, gate_cache, earlier)
 
-    for task in selection.skipped:
-        context.progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
+    warn_of_skipped_tasks(selection.skipped, context.progress)
     problem = selection.explain_shortage(context.config.tasks, _will_train(run))
     if problem:
         raise InputError(f"tasks: {problem}")
@@ -70,11 +77,14 @@ def _select_built_in_tasks(
         def is_eval_only(name: str, task: Task) -> bool:
             return name in held_out_folders
 
-        usable, skipped = _check_tasks(context, train_folders | held_out_folders, is_eval_only, gate_cache)
+        folders = train_folders | held_out_folders
+        admitted, skipped = admit_tasks(context, _GATE_LABEL, folders, is_eval_only, gate_cache)
 
+    tasks = {entry.name: context.run.task(entry) for entry in admitted}
+    usable, too_long = _keep_runnable(context, admitted, tasks)
     train = [name for name in usable if name not in held_out_folders]
     held_out = [name for name in usable if name in held_out_folders]
-    return usable, Selection(train, held_out, skipped, reserved=[], sides={})
+    return usable, Selection(train, held_out, skipped + too_long, reserved=[], sides={})
 
 
 def _select_users_tasks(
@@ -87,18 +97,27 @@ def _select_users_tasks(
     def is_eval_only(name: str, task: Task) -> bool:
         return not _will_train(run) or is_evaluation_only(task, config)
 
-    with open_seed_tasks(config.tasks, run.file.tasks_revision) as source:
+    with open_tasks(config, revision=run.file.tasks_revision) as source:
         _update_fingerprint(run, source)
         earlier_names = earlier.load_split().seeds if earlier else {}
-        folders = order_for_gate(source.folders, config, context.progress, earlier_names)
-        usable, skipped = _check_tasks(context, folders, is_eval_only, gate_cache)
-        skipped += source.refused
-        for notice in source.unknown_keys:
+        skipped: list[SkippedTask] = []
+        if source.rows:
+            check_held_out_patterns(source.rows, config, context.progress, bool(earlier_names))
+            admitted = admit_rows(context, source.rows)
+            tasks = source.rows
+        else:
+            folders = order_for_gate(source.folders, config, context.progress, earlier_names)
+            admitted, skipped = admit_tasks(context, _GATE_LABEL, folders, is_eval_only, gate_cache)
+            tasks = {entry.name: run.task(entry) for entry in admitted}
+
+        usable, too_long = _keep_runnable(context, admitted, tasks)
+        skipped += too_long + source.refused
+        for notice in (*source.unknown_keys, *source.notices):
             context.progress.warn(notice)
     if not _will_train(run) and not earlier:
         return usable, Selection(train=[], held_out=list(usable), skipped=skipped, reserved=[], sides={})
 
-    tasks = {name: run.task(entry) for name, entry in usable.items()}
+    tasks = {name: tasks[name] for name in usable}
     remembered = earlier.load_split().sides if earlier else {}
     # The series also remembers the runs that failed or were set aside.
     series = find_series(run)
@@ -115,19 +134,17 @@ def _select_users_tasks(
     return usable, selection
 
 
-def _check_tasks(
-    context: RunContext, folders: dict[str, Path], is_eval_only: IsEvalOnly, gate_cache: GateCache
+def _keep_runnable(
+    context: RunContext, admitted: list[PoolTask], tasks: dict[str, Task]
 ) -> tuple[dict[str, PoolTask], list[SkippedTask]]:
-    """Return the tasks that pass the gate and fit the model's context, and the others with the reason."""
-    admitted, rejected = admit_tasks(context, "checking tasks", folders, is_eval_only, gate_cache)
+    """Return the tasks that fit the model's context, and the others. This also tries each black box."""
     rollouts = context.rollouts(context.checkpoints.tokenizer)
-    tasks = {entry.name: context.run.task(entry) for entry in admitted}
     fitting, too_long = keep_tasks_that_fit(tasks, rollouts, context.progress)
     if fitting:
         first_task = next(iter(fitting.values()))
         rollouts.check_harnesses(first_task)
     usable = {entry.name: entry for entry in admitted if entry.name in fitting}
-    return usable, rejected + too_long
+    return usable, too_long
 
 
 def _make_split(
@@ -151,7 +168,7 @@ def _make_split(
 def _describe_counts(split: outputs.Split, gate_cache_hits: int) -> str:
     """Return the end of the stage's last message, like "; 2 added, 1 withdrawn"."""
     counts = {
-        "unverified": sum(not task.verified for task in (*split.train, *split.held_out)),
+        "unverified": sum(not (task.verified or task.is_row) for task in (*split.train, *split.held_out)),
         "added": len(split.added),
         "withdrawn": len(split.withdrawn),
         "had passed the gate before": gate_cache_hits,
@@ -168,16 +185,17 @@ def _update_fingerprint(run: Run, source: SeedSource) -> None:
 
 
 def _load_withdrawn_tasks(earlier: Run, usable: dict[str, PoolTask]) -> dict[SplitName, dict[str, Task]]:
-    """Return, by split, the earlier run's tasks that this run no longer has."""
+    """Return, by split, the earlier run's task folders that this run no longer has."""
     earlier_split = earlier.load_split()
     held_out_names = {entry.name for entry in earlier_split.held_out}
     current_digests = {entry.digest for entry in usable.values()}
 
     withdrawn: dict[SplitName, dict[str, Task]] = {"train": {}, "held-out": {}}
     for name, digest in earlier_split.seeds.items():
-        if digest not in current_digests:
+        entry = PoolTask(name=name, digest=digest)
+        if digest not in current_digests and not entry.is_row:
             split_name: SplitName = "held-out" if name in held_out_names else "train"
-            withdrawn[split_name][name] = earlier.task(PoolTask(name=name, digest=digest))
+            withdrawn[split_name][name] = earlier.task(entry)
     return withdrawn
 
 
@@ -188,12 +206,29 @@ def _restore_lost_tasks(run: Run, earlier: Run | None) -> bool:
     """
     split = load_if_exists(run.store, run.graph.tasks / outputs.SPLIT, outputs.Split)
     entries = [*split.train, *split.held_out] if split else []
+    if any(entry.is_row for entry in entries):
+        return _restore_lost_rows(run, entries)
+
     lost = [entry for entry in entries if not run.store.exists(f"tasks/{entry.digest}")]
     if not lost:
         return False
     with _open_seed_folders(run) as folders:
         for entry in lost:
             run.stored_tasks.keep(entry.digest, _find_original(entry, folders, run, earlier))
+    return True
+
+
+def _restore_lost_rows(run: Run, entries: list[PoolTask]) -> bool:
+    if run.stored_rows.is_complete():
+        return False
+    with open_tasks(run.config, revision=run.file.tasks_revision) as source:
+        digests = {task.row_digest for task in source.rows.values()}
+        if not all(entry.digest in digests for entry in entries):
+            raise NonRetryableError(
+                f"{run.config.tasks} no longer has the run's rows. Restore {run.store.locate('tasks')} from "
+                f"a copy, or remove {run.store.locate(run.graph.tasks.key)} to take the run from its start"
+            )
+        run.stored_rows.keep(source.rows.values(), run.config.rows.prompt_field)
     return True
 
 
@@ -217,7 +252,7 @@ def _open_seed_folders(run: Run) -> Iterator[dict[str, Path]]:
         with _generate_built_in_tasks(run) as (train_folders, held_out_folders):
             yield train_folders | held_out_folders
     else:
-        with open_seed_tasks(run.config.tasks, run.file.tasks_revision) as source:
+        with open_tasks(run.config, revision=run.file.tasks_revision) as source:
             yield source.folders
 
 

@@ -24,6 +24,8 @@ from lorimer.tasks.task import Task
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
 
+_MAX_SKIPPED_SHOWN = 50
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -39,7 +41,9 @@ class Selection:
 
     @property
     def sizes(self) -> str:
-        return f"{len(self.train)} to train on, {len(self.held_out)} held out, {len(self.skipped)} skipped"
+        return (
+            f"{len(self.train):,} to train on, {len(self.held_out):,} held out, {len(self.skipped):,} skipped"
+        )
 
     @property
     def benchmark_notice(self) -> str | None:
@@ -86,13 +90,30 @@ def order_for_gate(
             tasks[name] = task
             if read_named_split(name, task, config) == "held-out":
                 held_out.add(name)
-    for pattern in find_unmatched_patterns(tasks, config):
-        problem = f"evaluation.held_out: {pattern!r} matches no task that can be read"
-        if not earlier_names:
-            raise InputError(f"{problem}; {_suggest_name(pattern, list(folders))}")
-        progress.warn(problem)  # In a series, a named task may have been withdrawn.
+    check_held_out_patterns(tasks, config, progress, bool(earlier_names))
     order = sorted(folders, key=lambda name: (name not in earlier_names, name not in held_out))
     return {name: folders[name] for name in order}
+
+
+def check_held_out_patterns(
+    tasks: Mapping[str, Task], config: Config, progress: Progress, continues_run: bool = False
+) -> None:
+    """Refuse an entry of evaluation.held_out that names no task."""
+    for pattern in find_unmatched_patterns(tasks, config):
+        problem = f"evaluation.held_out: {pattern!r} matches no task that can be read"
+        if not continues_run:
+            raise InputError(problem + _suggest_name(pattern, list(tasks)))
+        progress.warn(problem)  # In a series, a named task may have been withdrawn.
+
+
+def warn_of_skipped_tasks(skipped: Sequence[SkippedTask], progress: Progress) -> None:
+    """Name the first of the skipped tasks. A large file of rows may have thousands."""
+    for task in skipped[:_MAX_SKIPPED_SHOWN]:
+        progress.warn(f"skipped {task.name}: {'; '.join(task.problems)}")
+    if len(skipped) > _MAX_SKIPPED_SHOWN:
+        progress.warn(
+            f"skipped {len(skipped) - _MAX_SKIPPED_SHOWN:,} more, which `lorimer tasks check` lists"
+        )
 
 
 def keep_tasks_that_fit(
@@ -132,5 +153,8 @@ def select_tasks(
 
 
 def _suggest_name(pattern: str, names: list[str]) -> str:
+    """Return the end of a message about a pattern that matches nothing."""
+    if not names:
+        return ""
     nearest = get_close_matches(pattern, names, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"the tasks have names like {names[0]}"
+    return f"; did you mean {nearest[0]}?" if nearest else f"; the tasks have names like {names[0]}"

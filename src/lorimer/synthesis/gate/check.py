@@ -18,7 +18,7 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.synthesis.gate.cache import GateCache
 from lorimer.synthesis.gate.dynamic_checks import DynamicChecks
 from lorimer.synthesis.gate.static_checks import find_static_problems
-from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.harbor.reader import NEEDS_REWARD, has_tests_folder, load_task
 from lorimer.tasks.overlap.corpus import Corpus, DuplicateIndex
 from lorimer.tasks.task import Task
 
@@ -26,6 +26,7 @@ _MAX_ATTEMPTS = 3
 _MAX_SHARE_OF_SANDBOX_FAILURES = 0.1
 _START_TIMEOUT_SECONDS = 60
 _UNVERIFIED = "it is unverified: with no solution/solve.sh, nothing shows that its tests can be passed"
+_NO_TESTS = "it has no tests, so only the config's [reward] scores it"
 
 # This function says, from a task's name and the task, whether the task is used only for evaluation.
 # Such a task needs only working tests, so that a published benchmark stays whole.
@@ -61,6 +62,8 @@ class Gate:
 
     If sandboxes keep failing for a few tasks, those tasks are at fault, and are rejected. If they fail for
     over a tenth of `expected_tasks`, the infrastructure is at fault, and the gate gives up.
+
+    A task without tests passes only with `has_reward`, which says that something else will score it.
     """
 
     def __init__(
@@ -70,7 +73,9 @@ class Gate:
         concurrency: int | None = None,
         baselines: BaselineCache | None = None,
         sandbox_config: SandboxConfig | None = None,
+        has_reward: bool = False,
     ) -> None:
+        self._has_reward = has_reward
         self.sandboxes = sandboxes
         self.slots = asyncio.Semaphore(concurrency or os.cpu_count() or 1)
         self._baselines = baselines
@@ -116,18 +121,24 @@ class Gate:
     async def _run_checks(
         self, name: str, task: Task, is_eval_only: bool, is_model_written: bool
     ) -> GateResult:
+        if not (task.has_tests or self._has_reward):
+            raise TaskError(f"tests/test.sh is missing; add it, or {NEEDS_REWARD}")
         static_problems = [] if is_eval_only else await asyncio.to_thread(find_static_problems, task)
 
         baselines = BaselineCache() if self._baselines is None else self._baselines
         checks = DynamicChecks(
             task, self.sandboxes, baselines, self._sandbox_config, fill_empty_files=is_model_written
         )
-        await checks.check_noop_and_oracle()
-        if task.has_oracle and not (static_problems or checks.problems or is_eval_only):
+        if task.has_tests:
+            await checks.check_noop_and_oracle()
+        else:
+            await checks.check_sandbox_starts()
+        runs_oracle = task.has_tests and task.has_oracle
+        if runs_oracle and not (static_problems or checks.problems or is_eval_only):
             await checks.check_flakiness_and_corruption()
 
         output = ""
-        if task.has_oracle and checks.oracle_grade.reward != 1:
+        if runs_oracle and checks.oracle_grade.reward != 1:
             output = (
                 f"solve.sh:\n{checks.oracle_output[-1000:]}\ntests:\n{checks.oracle_grade.output[-2000:]}"
             )
@@ -160,16 +171,17 @@ async def check_tasks(
     cache: GateCache | None = None,
     baselines: BaselineCache | None = None,
     sandbox_config: SandboxConfig | None = None,
+    has_reward: bool = False,
 ) -> list[GateResult]:
     """Check the tasks in these folders, and return their results in the same order.
 
     Of tasks that are nearly the same, only the first good one passes. `on_each` is called after each task.
     """
-    gate = Gate(sandboxes, len(folders), concurrency, baselines, sandbox_config)
+    gate = Gate(sandboxes, len(folders), concurrency, baselines, sandbox_config, has_reward)
 
     async def check(name: str, folder: Path) -> GateResult:
         key = None
-        if cache:
+        if cache and (has_reward or has_tests_folder(folder)):
             with suppress(TaskError):  # The gate will report why the task cannot be loaded.
                 key = cache.make_key(folder, is_eval_only(name, load_task(folder)))
 
@@ -206,6 +218,8 @@ def _reject_duplicates(
 
 
 def _list_static_warnings(task: Task, sandboxes: Sandboxes) -> list[str]:
+    if not task.has_tests:
+        return [*sandboxes.caveats(task), _NO_TESTS]
     is_unverified = not (task.has_oracle or task.is_benchmark)
     return sandboxes.caveats(task) + ([_UNVERIFIED] if is_unverified else [])
 

@@ -57,6 +57,17 @@ class DynamicChecks:
         self._fill_empty_files = fill_empty_files
         self._verifier = VerifierReward(sandboxes, baselines)
 
+    async def check_sandbox_starts(self) -> None:
+        """Check all that can be checked of a task without tests: that it starts, and can run a command."""
+
+        async def run_command(sandbox: Sandbox, step: Step) -> None:
+            await self._do_nothing(sandbox, step)
+            result = await sandbox.run("true", step.agent.seconds)
+            if result.exit_code:
+                self.problems.append(f"no command runs in its sandbox: {result.output.strip()[-200:]!r}")
+
+        await self._verifier.grade(self._task, run_command)
+
     async def check_noop_and_oracle(self) -> None:
         """Check that doing nothing scores 0 and that the oracle scores 1, and record the task's baseline."""
         oracle_run = await self._verifier.measure_baseline(self._task)

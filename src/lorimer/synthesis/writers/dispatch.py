@@ -74,7 +74,7 @@ def rewrite_tasks(
 
 
 def _offer_every_action(task: Task) -> Mapping[Action, RewriteOffer]:
-    if not task.has_oracle:
+    if not task.is_rewritable:
         return {}
     return dict.fromkeys(ACTIONS, RewriteOffer(find_skills(task)))
 
@@ -87,7 +87,9 @@ def _list_offers_of_model(pool: Mapping[str, Task], settings: SynthesisSettings)
         if target_skills:
             # Each task may also gain one target skill, so that a target can be met that no task is near.
             addable_skills |= {target_skills[derive_seed(name) % len(target_skills)]}
-        offers[name] = list_model_offers(task, addable_skills, settings.writer) if task.has_oracle else {}
+        offers[name] = {}
+        if task.is_rewritable:
+            offers[name] = list_model_offers(task, addable_skills, settings.writer)
     return offers
 
 

@@ -17,7 +17,7 @@ from lorimer.tasks.files.archives import check_archive, is_shared_archive
 
 FIRST_RELEASE_JUNK = {".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__"}
 _CACHES = {".pytest_cache", ".mypy_cache", ".ruff_cache", ".hypothesis", ".ipynb_checkpoints"}
-_JUNK = FIRST_RELEASE_JUNK | _CACHES | {"desktop.ini"}
+JUNK = FIRST_RELEASE_JUNK | _CACHES | {"desktop.ini"}
 # These are junk only beside task.toml. Deeper down, a repository or an editor's file may be the subject.
 _TOP_LEVEL_JUNK = re.compile(r"\.git|\.idea|\.vscode|\._.*|\..*\.sw[a-p]|.*~")
 _TASK_PARTS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
@@ -61,7 +61,7 @@ def _search_for_tasks(root: Path) -> Iterator[Path]:
         with os.scandir(folder) as entries:
             for entry in entries:
                 _check_count_and_depth(root, next(entry_counter), input_limits.COUNT, depth)
-                if not entry.name.startswith(".") and entry.name not in _JUNK:
+                if not entry.name.startswith(".") and entry.name not in JUNK:
                     children.append(folder / entry.name)
         for child in sorted(filter(Path.is_dir, children)):
             yield from search(child, depth + 1)
@@ -103,7 +103,7 @@ def walk(folder: Path, max_entries: int) -> Iterator[Path]:
                     pending.append((path, depth + 1))
 
 
-def iter_files(folders: Iterable[Path], left_out: Container[str] = _JUNK) -> Iterator[Path]:
+def iter_files(folders: Iterable[Path], left_out: Container[str] = JUNK) -> Iterator[Path]:
     """Yield the files in some folders of a task that has already been loaded, and so is within the limits.
 
     This is several times as fast as `list_task_entries`.
@@ -182,4 +182,4 @@ def _is_junk(path: Path, folder: Path) -> bool:
     parts = path.relative_to(folder).parts
     if _TOP_LEVEL_JUNK.fullmatch(parts[0]) and (folder / "task.toml").is_file():
         return True
-    return not _JUNK.isdisjoint(parts)
+    return not JUNK.isdisjoint(parts)

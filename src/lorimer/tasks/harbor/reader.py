@@ -53,6 +53,7 @@ _DEFAULT_ARTIFACT = Artifact(source="/logs/artifacts")
 _COLLECT_SCRIPT = "pre_artifacts.sh"
 _COLLECT_SCRIPT_SECONDS = 300
 _EMPTY_CONTEXT = Path(os.devnull)
+NEEDS_REWARD = "set reward.function, reward.match or reward.judge"
 
 
 def load_task(folder: Path, host_values: Mapping[str, str] | None = None) -> Task:
@@ -71,6 +72,11 @@ def load_task(folder: Path, host_values: Mapping[str, str] | None = None) -> Tas
         raise TaskError(": ".join(filter(None, ["task.toml", key, problem]))) from error
     except (InputError, OSError) as error:
         raise TaskError(str(error)) from error
+
+
+def has_tests_folder(folder: Path) -> bool:
+    """Return whether a task is meant to have tests. A task with no tests/ at all is left to [reward]."""
+    return (folder / "tests").exists() or any(folder.glob("steps/*/tests"))
 
 
 class _TaskReader:
@@ -194,7 +200,8 @@ class _TaskReader:
                 return (verifier_container.build_context,)
             return tests or (step_tests,)
 
-        if not any((folder / "test.sh").is_file() for folder in tests):
+        needs_script = verifier_container is not None or has_tests_folder(self._folder)
+        if needs_script and not any((folder / "test.sh").is_file() for folder in tests):
             raise TaskError(f"{prefix}tests/test.sh is missing")
         return tests
 
@@ -326,6 +333,6 @@ def _has_canary(folder: Path, steps: tuple[Step, ...]) -> bool:
 
     files = [folder / "task.toml", folder / "environment/Dockerfile"]
     for step in steps:
-        files += [step.oracle, step.tests[-1] / "test.sh"]
+        files += [step.oracle, *(tests / "test.sh" for tests in step.tests[-1:])]
     texts = (decode(read_bytes(file, input_limits.TEXT_BYTES)) for file in files if file.is_file())
     return any(_CANARY_GUID.search(text[:2000]) for text in texts)

@@ -46,7 +46,7 @@ def list_row_entries(
     for file, number, row in numbered_rows(source, max_row_bytes):
         entry: ImportEntry
         try:
-            parsed = _parse_line(row) if isinstance(row, str) else row
+            parsed = parse_line(row) if isinstance(row, str) else row
             values = {key: value for key, value in parsed.items() if value is not None}
             entry = (name_row(values, file), partial(read_row, values))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -79,7 +79,8 @@ def _list_row_files(source: Path) -> list[Path]:
     return sorted(path for path in walk(source, input_limits.COUNT) if path.name.lower().endswith(_SUFFIXES))
 
 
-def _parse_line(line: str) -> Row:
+def parse_line(line: str) -> Row:
+    """Return the object on a line of JSON Lines, or raise ValueError with the likely mistake."""
     if line.lstrip().startswith("["):
         raise ValueError("it starts a JSON array; JSON Lines has one object on each line")
     try:

@@ -19,6 +19,8 @@ class Corpus:
 
     Common shingles say nothing about whether two tasks are the same. Copies of one task count once towards
     making a shingle common, so that copying a task often does not hide it.
+
+    Rows are left out. They have only a prompt to compare, and equal prompts are kept in one split.
     """
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
@@ -33,7 +35,7 @@ class Corpus:
             self.add(task)
 
     def add(self, task: Task) -> None:
-        if task.folder in self._features:
+        if task.is_row or task.folder in self._features:
             return
 
         features = TaskFeatures(task)
@@ -49,6 +51,8 @@ class Corpus:
 
     def iter_pairs(self, task: Task, among: Container[Path]) -> Iterator[tuple[Path, TaskPair]]:
         """Pair a task with each task in the folders `among` that may be the same, the likeliest first."""
+        if task.is_row:
+            return
         features = self._features.get(task.folder) or TaskFeatures(task)
         for candidate in self._iter_candidates(features, among):
             yield candidate.task.folder, TaskPair(features, candidate, self._common_keys)

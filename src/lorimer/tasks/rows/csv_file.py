@@ -76,5 +76,7 @@ def _find_header(file: Path, text: str, prompt_field: str) -> tuple[int, str, li
 
 
 def _split_header(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line[: input_limits.SETTINGS_BYTES]], delimiter=delimiter, skipinitialspace=True))
+    cells = next(
+        csv.reader([line[: input_limits.SETTINGS_BYTES]], delimiter=delimiter, skipinitialspace=True)
+    )
     return [cell.strip() for cell in cells]

@@ -22,10 +22,7 @@ def write_environment(folder: Path, image: str, shared_files: Path | None, priva
     """Write the environment into a folder. Raise InputError if a shared file equals a `private` one."""
     dockerfile = f"FROM {image}\nWORKDIR {WORKDIR}\n"
     if shared_files:
-        for name, source in _list_shared_files(shared_files, private).items():
-            target = get_shared_folder(folder) / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            link_or_copy(source, target)
+        copy_shared_files(shared_files, get_shared_folder(folder), private)
         dockerfile += "COPY files/ ./\n"
 
     texts = {
@@ -34,6 +31,14 @@ def write_environment(folder: Path, image: str, shared_files: Path | None, priva
         "environment/Dockerfile": dockerfile,
     }
     write_texts(folder, texts)
+
+
+def copy_shared_files(shared_files: Path, folder: Path, private: Sequence[Path] = ()) -> None:
+    """Fill a folder as an episode's working folder is filled. It may hold hard links, so only read it."""
+    for name, source in _list_shared_files(shared_files, private).items():
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        link_or_copy(source, target)
 
 
 def get_shared_folder(environment: Path) -> Path:

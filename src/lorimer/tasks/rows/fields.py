@@ -12,9 +12,8 @@ from lorimer.core import input_limits
 
 def get_field(row: Mapping[str, Any], name: str) -> Any:
     """Return a field's value, or None if it is missing or empty. A header may be in any letter case."""
-    if name in row:
-        value = row[name]
-    else:
+    value = row.get(name)
+    if name not in row:
         value = next((row[key] for key in row if key.lower() == name.lower()), None)
     is_blank = isinstance(value, str) and not value.strip()
     return None if is_blank else value

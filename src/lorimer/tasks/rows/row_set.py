@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.records import ROW_DIGEST_PREFIX, SkippedTask
+from lorimer.core.records import ROW_DIGEST_PREFIX, PoolTask, SkippedTask
 from lorimer.core.wording import format_count
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.harbor.reader import load_task
@@ -26,7 +26,7 @@ _NAME_HASH_DIGITS = 12
 
 @dataclass(frozen=True)
 class RowSet:
-    """A RowSet holds the tasks that a file's rows make. They are sorted by name, whatever the file's order."""
+    """A RowSet holds the tasks that a file's rows make, sorted by name whatever the file's order."""
 
     tasks: dict[str, Task]
     refused: list[SkippedTask]
@@ -76,6 +76,11 @@ def make_row_task(shared_task: Task, row: Row, prompt_field: str, digest: str) -
     return replace(shared_task, steps=(step,), metadata=row, row_digest=digest)
 
 
+def make_row_entry(name: str, task: Task) -> PoolTask:
+    """Return the entry that lists a row in a pool."""
+    return PoolTask(name=name, digest=str(task.row_digest), verified=False)
+
+
 def get_row_id(row: Row) -> str | None:
     """Return what a row calls itself, in its `id` or else in its `name`."""
     for field in ("id", "name"):
@@ -86,7 +91,7 @@ def get_row_id(row: Row) -> str | None:
 
 
 def _hash_row(row: Row) -> str:
-    """Return a hash of a row's values. A column that is added for other rows, and is empty here, is ignored."""
+    """Return a hash of a row's values. Empty ones are left out, so that a new column changes no old row."""
     filled = {key: value for key, value in row.items() if value not in (None, "")}
     try:
         data = json.dumps(filled, sort_keys=True, ensure_ascii=False).encode()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lorimer.core.progress import Progress
     from lorimer.synthesis.gate.check import GateResult
 
-_SECTIONS = ("sandbox", "evaluation", "episode", "harness", "train", "seed")
+_SECTIONS = ("sandbox", "evaluation", "episode", "harness", "train", "seed", "rows", "reward")
 _MAX_NAMES_SHOWN = 10
 _MAX_OUTPUT_LINES = 15
 
@@ -34,7 +34,7 @@ def register(commands: Commands) -> None:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="folders or JSON Lines, here, in S3 or in git (default: the config's)",
+        help="folders, or JSON Lines, CSV or Parquet, here, in S3 or in git (default: the config's)",
     )
     command.add_argument("--config", type=Path, help="a run's config, whose model and settings to check with")
     command.add_argument(

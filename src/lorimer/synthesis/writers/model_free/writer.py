@@ -40,7 +40,7 @@ class ModelFreeWriter:
         self._seed = seed
         self._names_by_chain_key: dict[Hashable, list[str]] = defaultdict(list)
         for name, task in pool.items():
-            if task.has_oracle:
+            if task.is_rewritable:
                 self._names_by_chain_key[chaining.compute_chain_key(task)].append(name)
 
     def list_offers(self, name: str, task: Task) -> Mapping[Action, RewriteOffer]:
@@ -48,7 +48,7 @@ class ModelFreeWriter:
         built_in_offers = self._built_in.list_offers(task)
         if built_in_offers:
             return built_in_offers
-        if not task.has_oracle:
+        if not task.is_rewritable:
             return {}
 
         skills = find_skills(task)
@@ -71,7 +71,7 @@ class ModelFreeWriter:
     async def write(self, order: Order, desk: Desk) -> None:
         if self._built_in.list_offers(order.task):
             await self._built_in.write(order, desk)
-        elif order.task.has_oracle:
+        elif order.task.is_rewritable:
             async for draft in self._iter_drafts(order, desk):
                 objections = await desk.submit(draft)
                 if objections is None:
