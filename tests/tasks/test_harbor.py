@@ -63,7 +63,7 @@ COMPOSE = "environment/docker-compose.yaml"
         ({"task.toml": "[agent]\nnetwork_mode = 'allowlist'\nallowed_hosts = ['a:80']"}, "no scheme, port"),
         ({"task.toml": "[agent]\nuser = 'bob'"}, "the user bob, which needs a container"),
         ({"instruction.md": " \n"}, "instruction.md is empty"),
-        ({"tests/test.sh": None}, "tests/test.sh is missing"),
+        ({"tests/test.sh": None, "tests/check.sh": "true"}, "tests/test.sh is missing"),
         ({"environment/Dockerfile": None}, "Dockerfile is missing"),
         ({"environment/Dockerfile": "FROM a\nRUN make"}, "uses RUN, which needs a container"),
         ({"environment/Dockerfile": "FROM a\nUSER bob"}, "uses USER"),
