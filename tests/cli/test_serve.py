@@ -15,7 +15,7 @@ from aiohttp import web
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.inference import remote
+from lorimer.inference import remote, remote_replica
 from lorimer.inference.engine import Sampling
 from support.gateway import OpenEpisode, add_prompts, serving
 from support.models import chat_template_of, plain_logprobs
@@ -140,7 +140,7 @@ def test_serve_samples_token_ids_from_a_remote_engine_within_its_context(tiny_mo
 
 @pytest.mark.parametrize(("answers", "words"), [([400], "400: not now"), ([500] * 3, "500: not now")])
 def test_a_remote_engines_failure_is_the_infrastructures(monkeypatch, answers, words):
-    monkeypatch.setattr(remote, "_RETRY_DELAYS_SECONDS", (0, 0))
+    monkeypatch.setattr(remote_replica, "_RETRY_DELAYS_SECONDS", (0, 0))
 
     async def generate(url):
         async with remote.connect_engine(url, None, "m", frozenset([1])) as engine:

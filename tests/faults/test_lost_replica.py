@@ -16,7 +16,7 @@ from aiohttp import web
 
 from lorimer.core.errors import InfrastructureError, WeightsChangedError
 from lorimer.core.http import json_response
-from lorimer.inference import remote
+from lorimer.inference import remote, remote_replica
 from lorimer.inference.engine import Sampling
 from lorimer.inference.server.app import ModelServer
 from lorimer.inference.server.logs import MAX_LOG_BYTES, ServerLogs
@@ -73,7 +73,7 @@ def weights(version, mark=None):
 @pytest.fixture
 def pair(tmp_path, monkeypatch):
     """Two servers with the mark "ours" and weight version 0, and their backends."""
-    monkeypatch.setattr(remote, "_RETRY_DELAYS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(remote_replica, "_RETRY_DELAYS_SECONDS", (0, 0, 0))
     monkeypatch.setattr(remote, "_WATCH_SECONDS", 0.02)
     backends = [NamingBackend(0), NamingBackend(1)]
     with ExitStack() as stack:
@@ -195,8 +195,8 @@ def test_a_call_that_every_replica_fails_does_not_go_round_them_for_ever(pair, m
                 await asyncio.sleep(0.01)
             return await post_once(replica, route, request)
 
-        post_once = remote.RemoteReplica._post_once
-        monkeypatch.setattr(remote.RemoteReplica, "_post_once", post_once_both_are_in_use)
+        post_once = remote_replica.RemoteReplica._post_once
+        monkeypatch.setattr(remote_replica.RemoteReplica, "_post_once", post_once_both_are_in_use)
         admission = Admission(engine, 100, LengthHistory())
         async with asyncio.timeout(20), admission.admit(EpisodeState(0, "task", "harness", 1)) as admitted:
             await (admitted if is_admitted else engine).generate([5], Sampling(1, 1.0, 0))
@@ -280,7 +280,7 @@ def test_a_run_goes_on_when_a_server_is_killed_and_its_replacement_joins(
     """Step 2 runs on the survivor alone. Step 3 waits for the replacement, so that step 4 can use it."""
     folder = tmp_path / "run"
     run_group = RolloutLoop._run_group
-    generate = remote.RemoteReplica.generate
+    generate = remote_replica.RemoteReplica.generate
     versions_by_url = {}
     killed = []
 
@@ -313,7 +313,7 @@ def test_a_run_goes_on_when_a_server_is_killed_and_its_replacement_joins(
             await asyncio.to_thread(eventually, lambda: len(engine.replicas) == 2)
         await run_group(loop, collector, slot, *rest)
 
-    monkeypatch.setattr(remote.RemoteReplica, "generate", kill_a_server_and_generate)
+    monkeypatch.setattr(remote_replica.RemoteReplica, "generate", kill_a_server_and_generate)
     monkeypatch.setattr(RolloutLoop, "_run_group", run_group_in_time)
     settings = [
         "engine.replicas=2",

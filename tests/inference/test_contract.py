@@ -190,7 +190,7 @@ class TestFullWeights:
     def test_nothing_is_sampled_after_weights_fail_to_load_until_others_do(
         self, served, base, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr("lorimer.inference.remote._RETRY_DELAYS_SECONDS", ())
+        monkeypatch.setattr("lorimer.inference.remote_replica._RETRY_DELAYS_SECONDS", ())
         trained(base, tmp_path, seed=3)
         broken = save_model(tmp_path / "broken", "qwen3")
         (broken / "model.safetensors").write_bytes(b"not tensors")

@@ -28,7 +28,6 @@ def _stage(words, variables):
     """With every wait cut short, so that a hundred faults take minutes."""
     import tenacity
 
-    import lorimer.inference.remote
     import lorimer.pipeline.recovery.retries
     import lorimer.rollout.collect
     import lorimer.store.lease

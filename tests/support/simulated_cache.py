@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 from lorimer.inference.cache_size import CacheSize
 from lorimer.inference.engine import Generation, Sampling
-from lorimer.inference.remote import RemoteEngine, ReplicaLost
+from lorimer.inference.remote import RemoteEngine
+from lorimer.inference.remote_replica import ReplicaLost
 from lorimer.rollout.admission.load import EpisodeState
 from lorimer.rollout.admission.scheduler import Admission, LengthHistory
 

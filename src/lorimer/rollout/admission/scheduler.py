@@ -20,7 +20,8 @@ from itertools import count
 from operator import attrgetter
 
 from lorimer.inference.engine import Engine, Generation, Sampling
-from lorimer.inference.remote import MoveLimit, RemoteEngine, ReplicaLost
+from lorimer.inference.remote import RemoteEngine
+from lorimer.inference.remote_replica import MoveLimit, ReplicaLost
 from lorimer.rollout.admission.forecast import forecast_lengths
 from lorimer.rollout.admission.load import EpisodeState, ReplicaLoad, hash_blocks
 
