@@ -22,10 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.handler(arguments) or 0)
     except LorimerError as error:
         print(f"lorimer: {redact(str(error))}", file=sys.stderr)
+        _print_notes(error)
         return error.exit_code
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         hint = " The same command resumes." if arguments.is_resumable(arguments) else ""
         print(f"\nlorimer: stopped.{hint}", file=sys.stderr)
+        _print_notes(interrupt)
         return _INTERRUPTED_EXIT_CODE
     except BrokenPipeError:
         # Python flushes standard output at exit, which would fail again on the closed pipe.
@@ -34,6 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"lorimer: {redact(str(error))}", file=sys.stderr)
         return 1
+
+
+def _print_notes(error: BaseException) -> None:
+    for note in getattr(error, "__notes__", []):
+        print(redact(note), file=sys.stderr)
 
 
 def _print_redacted_traceback(

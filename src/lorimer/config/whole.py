@@ -128,7 +128,8 @@ class Config(Section):
     """The seed decides the tasks, the split, the order and the random draws.
     Two runs still [drift apart](results.md#the-demo)."""
     continue_from: str | None = Field(default=None, min_length=1)
-    """The run [continues from](runs.md#going-on-from-another-run) this finished run."""
+    """The run [continues from](runs.md#going-on-from-another-run) the newest checkpoint of this stopped or
+    finished run."""
     series: Annotated[str, AfterValidator(_validate_series_name)] | None = None
     """Runs with the same series name [continue from one another](weekly.md#a-series)."""
     builtin: BuiltinConfig = BuiltinConfig()

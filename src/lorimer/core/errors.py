@@ -31,6 +31,10 @@ class Damaged(InputError):
         self.problem = problem
 
 
+class ChangedSettings(InputError):
+    """A run cannot resume with these settings, but a new run could continue from it."""
+
+
 class Busy(InputError):
     """Another live process holds the lock."""
 

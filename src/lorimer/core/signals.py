@@ -1,8 +1,10 @@
-"""This module handles SIGTERM, which a process gets when its machine or pod is about to be taken away."""
+"""This module handles Ctrl-C, and SIGTERM, which a process gets when its machine or pod is about to go."""
 
 import signal
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,31 @@ def stop_on_sigterm() -> None:
     """Make SIGTERM stop the process as Ctrl-C does, and set `terminated`."""
     terminated.clear()
     signal.signal(signal.SIGTERM, _handle_sigterm)
+
+
+@contextmanager
+def postpone_ctrl_c(announce: Callable[[], None]) -> Iterator[None]:
+    """Stop only after the block at a first Ctrl-C. A second one, or SIGTERM, stops it at once."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    was_pressed = False
+
+    def handle_ctrl_c(number: int, frame: FrameType | None) -> None:
+        nonlocal was_pressed
+        if was_pressed or terminated.is_set():
+            raise KeyboardInterrupt
+        was_pressed = True
+        announce()
+
+    signal.signal(signal.SIGINT, handle_ctrl_c)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if was_pressed:
+        raise KeyboardInterrupt
 
 
 def _handle_sigterm(number: int, frame: FrameType | None) -> None:

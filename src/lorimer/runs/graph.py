@@ -6,6 +6,9 @@ from lorimer.runs.names import LAST_STAGE, ROUND_STAGES, ROUND_STAGES_BY_GOAL
 from lorimer.runs.outputs import Cutoff, RunFile
 from lorimer.store.ledger import WorkUnit
 
+# This unit holds what a run has copied from the run that it continues.
+INHERITED = "prepare/inherited"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -23,7 +26,7 @@ class Graph:
         self.tasks = WorkUnit("prepare/tasks")
         self.units = [self.tasks]
 
-        self.inherited = WorkUnit("prepare/inherited", (self.tasks,)) if file.start else None
+        self.inherited = WorkUnit(INHERITED, (self.tasks,)) if file.start else None
         base_scores = WorkUnit("prepare/base-scores", (self.inherited or self.tasks,))
         base_made_by = self.inherited if file.has_trained_before else None
         self.checkpoints = [Checkpoint("base", base_made_by, base_scores)]

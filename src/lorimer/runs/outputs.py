@@ -91,6 +91,9 @@ class StartingPoint(Record):
     round: int
     step: int
     has_weights: bool  # False if they are still those of the config's model
+    model_fingerprint: str | None  # of the config's model, if the earlier run loaded that
+    model_revision: str | None
+    seen_harnesses: list[str]
     evaluation_generation: int  # this seeds the held-out episodes, which stay those of the earlier run
 
     @property
@@ -101,9 +104,9 @@ class StartingPoint(Record):
 
 
 class EarlierRun(Record):
-    """This names the run that a run continues from, and the model that the run loads where it lies.
+    """This names the run that a run continues from.
 
-    With a `start`, that is only the config's model. Without one, as in a series, it is the earlier run's.
+    With a `start`, the run copies that checkpoint. Without one, as in a series, it loads `model` in place.
     """
 
     location: str
@@ -146,7 +149,7 @@ class RunFile(Document):
     @property
     def base_model(self) -> str:
         """The model outside the run that it starts from, unless it has copied an earlier run's weights."""
-        return self.earlier.model if self.earlier else self.config.model
+        return self.earlier.model if self.earlier and not self.start else self.config.model
 
     @property
     def start(self) -> StartingPoint | None:
@@ -165,12 +168,12 @@ class RunFile(Document):
 class Inheritance(Document):
     """An Inheritance says how a run uses what it has copied from an earlier run."""
 
-    reference_key: str | None
+    reference_key: str | None = None
     """This is the model that RL began from. None stands for the base model."""
-    loads_state: bool
+    loads_state: bool = False
     """The first round loads the trainer's state, which has the exact weights or the LoRA adapter."""
-    keeps_optimizer: bool
-    pass_rates: dict[str, PassRate]
+    keeps_optimizer: bool = False
+    pass_rates: dict[str, PassRate] = Field(default_factory=dict)
 
 
 class Notice(Document):

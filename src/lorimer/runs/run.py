@@ -91,6 +91,12 @@ class Run:
         return self.file.base_model
 
     @property
+    def first_model(self) -> str:
+        """The location of the checkpoint `base`: the base model, or the copy of an earlier run's weights."""
+        made_by = self.graph.checkpoints[0].made_by
+        return make_absolute(self.store.locate(made_by / outputs.MODEL)) if made_by else self.base_model
+
+    @property
     def last_model(self) -> str:
         """The model that a later run continues from: the published one, or the base if this trains none."""
         if self.file.goal != "train":
@@ -133,6 +139,23 @@ class Run:
         if self.cutoff and self.cutoff.round == round_number:
             return self.cutoff.steps
         return self.config.train.steps
+
+    def load_inheritance(self) -> outputs.Inheritance:
+        """Return how the run uses an earlier run's checkpoint. It is empty for a run that copies none."""
+        unit = self.graph.inherited
+        return self.load(unit / outputs.INHERITANCE, outputs.Inheritance) if unit else outputs.Inheritance()
+
+    def find_reference_key(self) -> str | None:
+        """Return the key of the model that RL began from, or None if that is the base model.
+
+        The KL term holds the policy to that model, and a LoRA adapter is trained on top of it.
+        """
+        made_by = self.graph.checkpoint_after(0).made_by
+        if made_by is None:
+            return None
+        if made_by is self.graph.inherited:
+            return self.load_inheritance().reference_key
+        return made_by / outputs.MODEL
 
     # Documents
 

@@ -132,10 +132,12 @@ class Bucket:
         with path.open("rb") as file:
             self._upload(key, file, path.stat().st_size)
 
-    def copy(self, source: str, key: str) -> None:
+    def copy(self, source: str, key: str, source_bucket: str | None = None) -> None:
+        original = CopySource(source_bucket or self.name, source)
+
         def attempt() -> None:
             try:
-                result = self._client.copy_object(self.name, key, CopySource(self.name, source))
+                result = self._client.copy_object(self.name, key, original)
             except ValueError as error:
                 if "ETag" in str(error):
                     raise _UnfinishedRequestError from None

@@ -76,7 +76,7 @@ class FolderStore:
     def copy(self, source: str, key: str) -> None:
         with self.new_folder(key) as folder:
             files = self.folder(source)
-            shutil.copytree(files, folder, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True)
+            shutil.copytree(files, folder, symlinks=True, copy_function=link_or_copy, dirs_exist_ok=True)
 
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
@@ -183,7 +183,7 @@ def _merge(source: Path, target: Path) -> None:
         source.rename(target)
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     """Hard-link weights, and copy other files. People edit those, which must not change the original."""
     if source.endswith(".safetensors"):
         with suppress(OSError):  # not every file system has hard links

@@ -126,6 +126,17 @@ class S3Store:
         self._copy_files(source, key)
         self._bucket.put(self._locate_index(key), serialize(index))
 
+    def copy_store(self, source: "S3Store", key: str) -> None:
+        """Replace a folder with all the plain files of another store, which may be in another bucket."""
+        old = source._object_prefix("")
+        new = self._object_prefix(key)
+        self.remove(key)
+        _transfer_in_parallel(
+            source._list_files(""),
+            lambda name: self._bucket.copy(old + name, new + name, source._bucket.name),
+        )
+        self._bucket.put(self._locate_index(key), serialize(FolderIndex()))
+
     @contextmanager
     def new_folder(self, key: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=_get_scratch_folder().name) as scratch:

@@ -35,7 +35,7 @@ class TrainConfig(Section):
     learning_rate: PositiveFloat = 1e-6
     """AdamW uses this constant rate, with no weight decay and with gradients clipped to norm 1."""
     checkpoint_steps: PositiveInt = 10
-    """Inside a round, the trainer saves its state after every so many steps."""
+    """Inside a round, the trainer saves its state after every so many steps, and at Ctrl-C."""
     flat_steps: NonNegativeInt = 20
     """The run stops after this many steps in a row in which no group's rewards differ; 0 never stops it."""
     shuffle_advantages: bool = False

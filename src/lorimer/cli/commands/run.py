@@ -22,15 +22,17 @@ def run(arguments: Namespace) -> None:
     use_scratch_folder()
 
     from lorimer.api.runs import SkippedRun, start_run
+    from lorimer.cli.continuing import suggest_continuing
     from lorimer.cli.tables import print_run_results
 
-    finished = start_run(
-        arguments.config,
-        arguments.out,
-        arguments.set,
-        create_progress(),
-        goal=arguments.goal,
-        names=get_flag_names("run"),
-    )
+    with suggest_continuing(arguments):
+        finished = start_run(
+            arguments.config,
+            arguments.out,
+            arguments.set,
+            create_progress(),
+            goal=arguments.goal,
+            names=get_flag_names("run"),
+        )
     if not isinstance(finished, SkippedRun):
         print_run_results(finished)

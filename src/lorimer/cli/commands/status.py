@@ -33,6 +33,7 @@ def status(arguments: Namespace) -> None:
 
 
 def _print_as_json(run_status: "RunStatus") -> None:
+    earlier = run_status.run.file.earlier
     print_json(
         {
             "finished": not run_status.pending,
@@ -42,6 +43,7 @@ def _print_as_json(run_status: "RunStatus") -> None:
             "gpu_hours": run_status.gpu_hours,
             "cutoff": run_status.cutoff,
             "failure": run_status.failure,
+            "continues_from": earlier.location if earlier else None,
             "evaluations": [row.model_dump() for row in run_status.run.evaluations()],
         }
     )
@@ -49,11 +51,12 @@ def _print_as_json(run_status: "RunStatus") -> None:
 
 def _print_as_text(run_status: "RunStatus") -> None:
     from lorimer.cli.tables import print_run_results
+    from lorimer.runs.continuation.parts import describe_continuation
 
     state = f"next is {run_status.pending[0]}" if run_status.pending else "finished"
     steps = f"{run_status.steps} of {run_status.planned_steps} optimizer steps taken"
     print(f"{run_status.run.store.locate()}: {state}; {steps}")
-    for notice in (run_status.cutoff, run_status.failure):
+    for notice in (*describe_continuation(run_status.run), run_status.cutoff, run_status.failure):
         if notice:
             print("\n".join(escape_unprintable(line) for line in notice.split("\n")))
     print_run_results(run_status.run)

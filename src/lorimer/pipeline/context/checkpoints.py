@@ -31,6 +31,11 @@ class Checkpoints:
         """Return the store key of a checkpoint's weights, which the other methods take."""
         return checkpoint.made_by / outputs.MODEL if checkpoint.made_by else BASE_KEY
 
+    @property
+    def reference_key(self) -> str:
+        """The key of the model that RL began from: the KL term's reference, and a LoRA adapter's base."""
+        return self._run.find_reference_key() or BASE_KEY
+
     def location(self, key: str) -> str:
         """Return the path, URI or Hugging Face name at which another process finds those weights."""
         return self._run.base_model if key == BASE_KEY else make_absolute(self._run.store.locate(key))

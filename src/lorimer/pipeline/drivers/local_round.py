@@ -5,7 +5,7 @@ loops take turns. With model servers, they run side by side.
 """
 
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 
 from lorimer.core.errors import UpstreamStageError
 from lorimer.core.progress import Progress
@@ -55,6 +55,7 @@ def _run_side_by_side(context: RunContext, round_number: int) -> None:
     """Run each stage in a thread. The servers and the trainer's ranks are processes, so these mostly wait."""
     peers = Peers(context.run, round_number)
     stopped = threading.Event()
+    interrupted = threading.Event()
     context.run.store.remove(live_key(round_number))
 
     # vLLM sizes its cache by the memory that is free as it starts, and fails if that changes meanwhile.
@@ -66,6 +67,9 @@ def _run_side_by_side(context: RunContext, round_number: int) -> None:
     def raise_if_stopped() -> None:
         if stopped.is_set():
             raise CancelledError
+        if interrupted.is_set():
+            interrupted.clear()
+            raise KeyboardInterrupt
 
     def run_train_stage() -> None:
         with peers.heartbeat("train"):
@@ -79,6 +83,10 @@ def _run_side_by_side(context: RunContext, round_number: int) -> None:
             training.result()
         except UpstreamStageError:
             training.result()  # the trainer's own error says more
+            raise
+        except KeyboardInterrupt:
+            interrupted.set()  # a signal reaches only this thread, and the train stage saves at it
+            wait([training])
             raise
         finally:
             stopped.set()

@@ -68,7 +68,8 @@ def plan_evaluation_groups(run: Run) -> list[list[Assignment]]:
     config = run.config
     held_out = run.load_split().held_out
     # Each run of a series draws anew, or a champion could owe its place to one lucky draw.
-    seed = derive_seed(config.seed, run.generation) if run.generation else config.seed
+    generation = run.file.evaluation_generation
+    seed = derive_seed(config.seed, generation) if generation else config.seed
     episodes = config.evaluation.episodes
     if run.file.goal == "evaluate":
         episodes = max(episodes, len(held_out))

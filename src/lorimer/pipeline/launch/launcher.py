@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError
-from lorimer.pipeline.context.checkpoints import Checkpoints
+from lorimer.pipeline.context.checkpoints import BASE_KEY, Checkpoints
 from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.devices import find_trainer_share, trainer_variables
 from lorimer.pipeline.launch import rank_main
 from lorimer.pipeline.loop.limits import meter_gpus
 from lorimer.pipeline.loop.weight_sync import key_of_model_to_train
+from lorimer.runs import outputs
+from lorimer.runs.graph import INHERITED
 from lorimer.runs.run import Run
 from lorimer.training.distributed.reports import RankMonitor
 from lorimer.training.distributed.torchrun import Torchrun, run_torchrun
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 WARM_START_ROUND = 0
 # The trial of memory comes before that. See trial.py.
 TRIAL_ROUND = -1
+# So does the conversion of an earlier run's state to a model. See conversion.py.
+CONVERSION_ROUND = -2
 # This folder of the store holds the lease of a trainer's pods, and their reports. Removing it stops the pods.
 TRAINER_FOLDER = ".trainer"
 
@@ -59,20 +63,20 @@ class TrainerSpec:
 
 def plan_trainer(context: RunContext, round_number: int) -> TrainerSpec:
     config = context.config
-    graph = context.run.graph
-    base_key = context.checkpoints.key(graph.checkpoints[0])
+    if round_number == CONVERSION_ROUND:
+        copied_key = f"{INHERITED}/{outputs.REFERENCE}"
+        model_key = copied_key if context.run.store.exists(copied_key) else BASE_KEY
+        return TrainerSpec(round_number, config.train, model_key, None)
     if round_number == TRIAL_ROUND:
         return TrainerSpec(
-            round_number, config.train, base_key, base_key if config.train.needs_reference_model else None
+            round_number, config.train, BASE_KEY, BASE_KEY if config.train.needs_reference_model else None
         )
     if round_number == WARM_START_ROUND:
         # Supervised learning uses no RL algorithm, and the default one adds no value head.
         changes = {"learning_rate": config.warm_start.learning_rate, "algorithm": None}
-        return TrainerSpec(round_number, config.train.model_copy(update=changes), base_key, None)
+        return TrainerSpec(round_number, config.train.model_copy(update=changes), BASE_KEY, None)
 
-    reference_key = None
-    if config.train.needs_reference_model:
-        reference_key = context.checkpoints.key(graph.checkpoint_after(0))
+    reference_key = context.checkpoints.reference_key if config.train.needs_reference_model else None
     return TrainerSpec(
         round_number, config.train, key_of_model_to_train(context, round_number), reference_key
     )

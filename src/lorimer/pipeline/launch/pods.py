@@ -29,7 +29,13 @@ from lorimer.pipeline.context.checkpoints import Checkpoints
 from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.devices import share_threads
 from lorimer.pipeline.launch import rank_main
-from lorimer.pipeline.launch.launcher import TRAINER_FOLDER, TRIAL_ROUND, TrainerSpec, plan_trainer
+from lorimer.pipeline.launch.launcher import (
+    CONVERSION_ROUND,
+    TRAINER_FOLDER,
+    TRIAL_ROUND,
+    TrainerSpec,
+    plan_trainer,
+)
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import load, load_if_exists, save
@@ -112,7 +118,7 @@ def _describe_job(run: Run, spec: TrainerSpec, name: str) -> TrainerJob:
 def _suggest_remedy(config: Config, round_number: int) -> str:
     """Return what to change if the trainer's pods do not fit in the cluster."""
     remedy = "lower train.pods, train.gpus or cluster.roles.trainer.memory"
-    runs_alone = round_number == TRIAL_ROUND
+    runs_alone = round_number in (TRIAL_ROUND, CONVERSION_ROUND)
     if config.engine.gpus and not config.train.trains_after_rollouts and not runs_alone:
         return (
             "rollout and train run at the same time, "

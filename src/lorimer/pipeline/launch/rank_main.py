@@ -46,7 +46,8 @@ def _train(
     gpu_share: float,
 ) -> None:
     from lorimer.pipeline.context.run_context import build_context
-    from lorimer.pipeline.launch.launcher import TRIAL_ROUND, WARM_START_ROUND, plan_trainer
+    from lorimer.pipeline.launch.conversion import write_state_as_model
+    from lorimer.pipeline.launch.launcher import CONVERSION_ROUND, TRIAL_ROUND, WARM_START_ROUND, plan_trainer
     from lorimer.pipeline.launch.trial import prepare_rank_for_trial, take_trial_step
     from lorimer.pipeline.loop.train_loop import TrainLoop
     from lorimer.pipeline.nvidia_driver import check_cuda_starts
@@ -70,17 +71,20 @@ def _train(
     reference = None
     if reference_folder:
         reference = load_trainable_policy(Path(reference_folder), settings, context_tokens)
-    trainer = Trainer(policy, settings, ranks, reference)
 
     def report_step(episodes: int) -> None:
         connection.send(Report(kind="step", count=episodes))
 
-    if round_number == TRIAL_ROUND:
-        take_trial_step(context, trainer)
-    elif round_number == WARM_START_ROUND:
-        learn_from_demonstrations(context, trainer, report_step)
+    if round_number == CONVERSION_ROUND:
+        write_state_as_model(context, policy, ranks)
     else:
-        TrainLoop(context, round_number, trainer, report_step).run_beside_rollouts()
+        trainer = Trainer(policy, settings, ranks, reference)
+        if round_number == TRIAL_ROUND:
+            take_trial_step(context, trainer)
+        elif round_number == WARM_START_ROUND:
+            learn_from_demonstrations(context, trainer, report_step)
+        else:
+            TrainLoop(context, round_number, trainer, report_step).run_beside_rollouts()
 
     ranks.barrier()
     if ranks.is_first:

@@ -8,7 +8,6 @@ it. No episode is run twice.
 """
 
 import random
-import re
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import StepMetrics
 from lorimer.core.seeds import derive_seed
+from lorimer.core.signals import postpone_ctrl_c
 from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.pipeline.context.run_context import RunContext
@@ -25,18 +25,16 @@ from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.replay import Replay
 from lorimer.pipeline.loop.stored_routing import count_lost_routing, remove_routing
 from lorimer.runs import outputs
-from lorimer.runs.run import Run
-from lorimer.store.ledger import WorkUnit
+from lorimer.runs.continuation.newest_checkpoint import find_numbered_folders
+from lorimer.runs.outputs import FINAL_STATE, INTERIM_STATE
 from lorimer.training.checkpoints import STATE_INDEX
 
 if TYPE_CHECKING:
     from lorimer.training.trainer import Trainer
 
-# These name the trainer's state at the end of a round, and the states that it saves during one.
-FINAL_STATE = "state"
-INTERIM_STATE = "checkpoint"
-# A stage that has had SIGTERM leaves this file for its ranks, and rank 0 removes it when it starts to save.
+# A stage that is being stopped leaves this file for its ranks, and rank 0 removes it when it starts to save.
 STOP_REQUEST = "stop-request"
+STOPPING_NOTICE = "stopping once the trainer has saved its last step; press Ctrl-C again to stop now"
 
 _MAX_SKIPPED_STEPS = 3
 
@@ -75,7 +73,9 @@ class TrainLoop:
         self.steps_done, state_key = self._ranks.run_on_first(self._find_resume_point)
         self._steps_saved = self.steps_done
         if state_key:
-            self._state.load(state_key)
+            is_inherited = round_number == 1 and self.steps_done == 0
+            with_optimizer = not is_inherited or self._run.load_inheritance().keeps_optimizer
+            self._state.load(state_key, with_optimizer)
         if round_number == 1:
             context.progress.say(f"training by {trainer.describe()}")
 
@@ -87,7 +87,8 @@ class TrainLoop:
         """Take the steps that are left. `wait_for_batch(step)` returns once that batch is in the store."""
         while self.steps_done < self._ranks.run_on_first(lambda: self._run.last_step(self._round)):
             wait_for_batch(self.steps_done + 1)
-            self.train_step()
+            with postpone_ctrl_c(lambda: self._context.progress.say(STOPPING_NOTICE)):
+                self.train_step()
 
     def run_beside_rollouts(self) -> None:
         """Train a whole round on batches from a rollout stage, and send its model servers the weights."""
@@ -188,9 +189,8 @@ class TrainLoop:
             if 0 < step <= batch_count and self._is_complete(key):
                 return step, key
 
-        if self._round > 1:
-            return 0, run.graph.unit("train", self._round - 1) / FINAL_STATE
-        return 0, None
+        unit = weight_sync.find_unit_to_train_on(run, self._round)
+        return 0, unit / FINAL_STATE if unit else None
 
     def _poll_for_batch(self, step: int) -> None:
         """Wait for the rollout stage to store a batch, and meanwhile keep its servers' weights current."""
@@ -314,12 +314,6 @@ class TrainLoop:
 
 class _StopRequested(Exception):
     pass
-
-
-def find_numbered_folders(run: Run, unit: WorkUnit, name: str) -> dict[int, str]:
-    """Return the keys of a work unit's folders that are called NAME-NUMBER, by their numbers."""
-    matches = (re.fullmatch(rf"{name}-(\d+)", folder) for folder in run.store.names(unit.key))
-    return {int(match[1]): unit / match[0] for match in matches if match}
 
 
 def _summarize_step(scores: BatchScores, metrics: StepMetrics) -> str:

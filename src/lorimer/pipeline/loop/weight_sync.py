@@ -16,6 +16,7 @@ from lorimer.pipeline.loop.peers import live_key
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
+from lorimer.store.ledger import WorkUnit
 
 # The messages' names in the store.
 ANNOUNCEMENT = "cue"
@@ -92,16 +93,25 @@ def key_of_model_to_train(context: RunContext, round_number: int) -> str:
     A LoRA adapter stays on top of one model in all rounds, because merging it in 16 bits would lose small
     changes.
     """
-    rounds_before = 0 if context.config.train.lora_rank else round_number - 1
-    return context.checkpoints.key(context.run.graph.checkpoint_after(rounds_before))
+    if context.config.train.lora_rank:
+        return context.checkpoints.reference_key
+    return context.checkpoints.key(context.run.graph.checkpoint_after(round_number - 1))
+
+
+def find_unit_to_train_on(run: Run, round_number: int) -> WorkUnit | None:
+    """Return the unit whose trainer's state and adapter a round begins with, if there is one."""
+    if round_number > 1:
+        return run.graph.unit("train", round_number - 1)
+    return run.graph.inherited if run.load_inheritance().loads_state else None
 
 
 def initial_weights(context: RunContext, round_number: int) -> WeightsRef:
     """Return the weights that the servers must have when a round begins."""
     run = context.run
     adapter = None
-    if context.config.train.lora_rank and round_number > 1:
-        adapter = context.checkpoints.location(run.graph.unit("train", round_number - 1) / outputs.ADAPTER)
+    unit = find_unit_to_train_on(run, round_number) if context.config.train.lora_rank else None
+    if unit:
+        adapter = context.checkpoints.location(unit / outputs.ADAPTER)
 
     model = context.checkpoints.weights(key_of_model_to_train(context, round_number))
     return model.model_copy(

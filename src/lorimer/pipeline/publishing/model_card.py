@@ -131,6 +131,10 @@ def _render_training(run: Run) -> list[str]:
         f"- Trained on: {len(split.train):,}, of which {unverified:,} have no solution to verify them",
         f"- Held out: {len(split.held_out):,}",
     ]
+    if run.file.earlier and run.file.start:
+        lines.append(
+            f"- Continues from: {_as_code(run.file.earlier.location)}, at {run.file.start.description}"
+        )
     if run.cutoff:
         lines.append(f"- Shorter than planned: {run.cutoff.text}")
     return lines

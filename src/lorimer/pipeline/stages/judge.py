@@ -31,7 +31,7 @@ def _compare_with_champion(context: RunContext, unit: WorkUnit, series: Series) 
     start, *_, candidate = run.load_scored_checkpoints().values()
 
     weights = _locate_champion(run, series, state)
-    if weights.model == run.base_model:
+    if weights.model == run.first_model:
         champion = start  # The run has scored its own base model already.
     else:
         sampler = context.engine.sampler_for(weights)
@@ -49,4 +49,4 @@ def _locate_champion(run: Run, series: Series, state: SeriesState) -> WeightsRef
         return WeightsRef(model=Run(open_store(series.locate(state.champion))).last_model)
     if state.origin:
         return WeightsRef(**dict(state.origin))
-    return WeightsRef(model=run.base_model)
+    return WeightsRef(model=run.first_model)

@@ -3,6 +3,7 @@
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.launch.trial import run_memory_trial
 from lorimer.pipeline.stages.evaluate import evaluate_checkpoint
+from lorimer.pipeline.stages.inherit import inherit
 from lorimer.pipeline.task_pool.seed_tasks import build_first_pool
 from lorimer.reward.judge.checks import check_judge
 from lorimer.runs.run import configured_tracking_uri
@@ -23,6 +24,7 @@ def prepare(context: RunContext) -> None:
         if notice:
             context.progress.say(notice)
     run.ledger.run_once(run.graph.tasks, lambda: build_first_pool(context))
+    inherit(context)
 
     base = run.graph.checkpoints[0]
     if base.scored_by in run.graph.units:  # a run that only synthesizes tasks evaluates nothing

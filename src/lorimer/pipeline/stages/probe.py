@@ -25,5 +25,7 @@ def _probe_seed_tasks(context: RunContext) -> None:
             "the rows are not probed, because they are more than a round trains on; "
             "training measures their pass rates, and setting curriculum.probes probes them all"
         )
-    rates = probe_tasks(context, 0, pool, {}, len(pool))
+    inherited_rates = run.load_inheritance().pass_rates
+    new_task_count = sum(entry.name not in inherited_rates for entry in pool)
+    rates = probe_tasks(context, 0, pool, inherited_rates, new_task_count)
     run.save(run.graph.probes / outputs.PASS_RATES, outputs.PassRates(tasks=rates))

@@ -4,11 +4,13 @@ The work itself is in loop/train_loop.py. This module runs that loop in this pro
 that run it and watches them.
 """
 
+import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from lorimer.core.errors import LorimerError
+from lorimer.core.errors import BatchLostError, LorimerError, NonRetryableError, UpstreamStageError
 from lorimer.core.records import Document
 from lorimer.core.signals import terminated
 from lorimer.pipeline.context.run_context import RunContext
@@ -16,19 +18,18 @@ from lorimer.pipeline.launch.launcher import TRAINER_FOLDER, launch_ranks, open_
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.stored_routing import remove_routing
-from lorimer.pipeline.loop.train_loop import (
-    FINAL_STATE,
-    INTERIM_STATE,
-    STOP_REQUEST,
-    TrainLoop,
-    find_numbered_folders,
-)
+from lorimer.pipeline.loop.train_loop import STOP_REQUEST, STOPPING_NOTICE, TrainLoop
 from lorimer.runs import outputs
+from lorimer.runs.continuation.newest_checkpoint import find_numbered_folders
 from lorimer.runs.run import Run
+from lorimer.training.checkpoints import STATE_INDEX
 from lorimer.training.distributed.reports import RankMonitor
 
 # Ranks that are waiting for a batch see a request to stop well within this time.
 _STOP_REQUEST_SECONDS = 3.0
+# These end a run while its trainer is still sound. SIGTERM arrives as KeyboardInterrupt too.
+_IN_PROCESS_STOPS = (KeyboardInterrupt, NonRetryableError, BatchLostError)
+_RANKS_STOPS = (KeyboardInterrupt, UpstreamStageError)
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def in_process_training(context: RunContext, round_number: int) -> Iterator[Trai
     with open_in_process_trainer(context, round_number, model_key) as trainer:
         loop = TrainLoop(context, round_number, trainer, on_step=lambda _: context.mlflow.try_sync())
         try:
-            with _save_on_sigterm(loop.save_if_between_steps):
+            with _save_on(_IN_PROCESS_STOPS, loop.save_if_between_steps):
                 yield loop
         finally:
             loop.wait_for_upload()
@@ -64,7 +65,7 @@ def train(context: RunContext, round_number: int, check: Callable[[], None] = la
     try:
         with (
             launch_ranks(context, round_number, on_step=lambda _: context.mlflow.try_sync()) as ranks,
-            _save_on_sigterm(lambda: _ask_ranks_to_save(run, round_number, ranks)),
+            _save_on(_RANKS_STOPS, lambda: _ask_ranks_to_save(context, round_number, ranks, check)),
         ):
             Peers(run, round_number).wait("rollout", needs_no_more_batches)
             ranks.wait(check)
@@ -96,26 +97,43 @@ def _has_all_batches(run: Run, round_number: int) -> bool:
 
 
 @contextmanager
-def _save_on_sigterm(save: Callable[[], None]) -> Iterator[None]:
-    """Call `save` if SIGTERM ends the block, since the machine may be about to go. Ctrl-C saves nothing."""
+def _save_on(stops: tuple[type[BaseException], ...], save: Callable[[], None]) -> Iterator[None]:
+    """Call `save` if one of these ends the block, so that a run which continues this one loses no step."""
     try:
         yield
-    except KeyboardInterrupt:
-        if terminated.is_set():
-            with suppress(LorimerError, OSError):
-                save()
+    except stops:
+        with suppress(LorimerError, OSError):
+            save()
         raise
 
 
-def _ask_ranks_to_save(run: Run, round_number: int, ranks: RankMonitor) -> None:
-    """Wait while the ranks save their state, unless they are in the middle of a step."""
+def _ask_ranks_to_save(
+    context: RunContext, round_number: int, ranks: RankMonitor, check: Callable[[], None]
+) -> None:
+    """Wait while the ranks save their state. Only Ctrl-C waits for a step that they are in the middle of."""
+    run = context.run
+    if not _has_unsaved_batches(run, round_number):
+        return
+    is_ctrl_c = isinstance(sys.exception(), KeyboardInterrupt) and not terminated.is_set()
+    if is_ctrl_c:
+        context.progress.say(STOPPING_NOTICE)
+
     key = live_key(round_number, STOP_REQUEST)
     run.save(key, Document())
-    deadline = time.monotonic() + _STOP_REQUEST_SECONDS
+    deadline = math.inf if is_ctrl_c else time.monotonic() + _STOP_REQUEST_SECONDS
+    check_while_waiting = check if is_ctrl_c else lambda: None
     while run.store.exists(key):
         if ranks.poll(timeout=0.1) or time.monotonic() > deadline:
             return
-    ranks.wait()
+        check_while_waiting()
+    ranks.wait(check_while_waiting)
+
+
+def _has_unsaved_batches(run: Run, round_number: int) -> bool:
+    unit = run.graph.unit("train", round_number)
+    states = find_numbered_folders(run, unit, outputs.INTERIM_STATE)
+    steps_saved = [step for step, key in states.items() if run.store.exists(f"{key}/{STATE_INDEX}")]
+    return run.batch_count(round_number) > max(steps_saved, default=0)
 
 
 def _abandon_weight_sync(run: Run, round_number: int) -> None:
@@ -142,10 +160,11 @@ def _complete_round(context: RunContext, round_number: int) -> None:
     run.ledger.finish(unit)
 
     # A state is three times the size of the model, and only the newest is of use.
-    for name in (INTERIM_STATE, outputs.ADAPTER):
+    for name in (outputs.INTERIM_STATE, outputs.ADAPTER):
         for key in find_numbered_folders(run, unit, name).values():
             run.own_files.clear(key)
-    if round_number > 1:
-        run.own_files.clear(run.graph.unit("train", round_number - 1) / FINAL_STATE)
+    previous_unit = weight_sync.find_unit_to_train_on(run, round_number)
+    if previous_unit:
+        run.own_files.clear(previous_unit / outputs.FINAL_STATE)
 
     remove_routing(run, round_number, range(1, run.batch_count(round_number) + 1))

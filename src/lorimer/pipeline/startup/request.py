@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from lorimer.cluster.stage_pod import get_stage_pod
 from lorimer.config.loading import LoadedConfig, build_config
 from lorimer.config.whole import Config
-from lorimer.core.errors import Damaged, InputError
+from lorimer.core.errors import ChangedSettings, Damaged, InputError
 from lorimer.harness.harness_set import HarnessSet, resolve_harnesses
 from lorimer.harness.names import normalize_harness_name
 from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
@@ -69,9 +69,12 @@ def build_request(
     tasks_fingerprint, tasks_revision = _fingerprint_tasks(loaded, stored, goal)
     config = _make_portable(loaded.config)
     harnesses = _resolve_harnesses(loaded)
-    earlier, generation = _find_predecessor(loaded, config, store, stored)
+    earlier, generation = _find_predecessor(loaded, config, store, stored, goal)
     model = _locate_base_model(loaded, stored, earlier)
     card = read_card(model.folder)
+    seen_before = card.seen_harnesses if card else []
+    if earlier and earlier.start:
+        seen_before = list(dict.fromkeys([*earlier.start.seen_harnesses, *seen_before]))
     context_tokens = _settle_context(loaded, stored, model.folder, goal, say)
 
     file = RunFile(
@@ -89,7 +92,7 @@ def build_request(
         own_parts=list(custom_parts),
         goal=goal,
         earlier=earlier,
-        seen_before=card.seen_harnesses if card else [],
+        seen_before=seen_before,
     )
     request = match_stored_run(RunRequest(loaded, file, model.folder), store)
     check_secrets(request.file.config, request.file.harnesses)
@@ -104,15 +107,25 @@ def match_stored_run(request: RunRequest, store: Store) -> RunRequest:
 
     differences = list_differences(stored, request.file, request.loaded.config)
     if differences:
-        raise InputError(
-            f"{store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
-        )
+        raise _explain_different_run(stored, request.file, differences)
 
     config = build_config(merge_settings(stored.file, request.file), request.loaded.origin.source).config
     harnesses = merge_harnesses(stored.file, request.file)
     file = request.file.model_copy(update={"id": stored.file.id, "config": config, "harnesses": harnesses})
     is_finished = store.exists(stored.graph.publish / MANIFEST) and stored.config.rounds == config.rounds
     return replace(request, file=file, resumes=True, is_finished=is_finished)
+
+
+def _explain_different_run(stored: Run, new: RunFile, differences: list[str]) -> InputError:
+    message = (
+        f"{stored.store.locate()} holds a different run ({'; '.join(differences)}); choose another folder"
+    )
+    both_train = stored.file.goal == "train" and new.goal == "train"
+    if not both_train or new.config.series or stored.file.model_fingerprint != new.model_fingerprint:
+        return InputError(message)
+    return ChangedSettings(
+        f"{message}, and set continue_from={stored.location} to go on from this run's newest checkpoint"
+    )
 
 
 def _find_stored_run(store: Store) -> Run | None:
@@ -197,13 +210,13 @@ def _resolve_harnesses(loaded: LoadedConfig) -> HarnessSet:
 
 
 def _find_predecessor(
-    loaded: LoadedConfig, config: Config, store: Store, stored: Run | None
+    loaded: LoadedConfig, config: Config, store: Store, stored: Run | None, goal: Goal
 ) -> tuple[EarlierRun | None, int]:
     """Return the run that this one continues from, if any, and how many runs came before this one."""
     if stored and _has_work(stored):  # its series may have moved on since it began
         return stored.file.earlier, stored.generation
     try:
-        return find_earlier_run(config, store)
+        return find_earlier_run(config, store, goal)
     except InputError as error:
         raise loaded.error_at("series" if config.series else "continue_from", error) from error
 
@@ -221,8 +234,22 @@ def _settle_context(
 
 def _locate_base_model(loaded: LoadedConfig, stored: Run | None, earlier: EarlierRun | None) -> _BaseModel:
     configured = loaded.config.model
-    model = earlier.model if earlier else configured
     revision = stored.file.model_revision if stored and stored.config.model == configured else None
+    if earlier is None or earlier.start is None:
+        return _locate_model(loaded, earlier.model if earlier else configured, revision)
+
+    model = _locate_model(loaded, configured, earlier.start.model_revision or revision)
+    if earlier.start.model_fingerprint not in (None, model.fingerprint):
+        raise loaded.error_at(
+            "model",
+            f"{earlier.location} began with the model that its own config names, "
+            f"and {configured} has other weights; to train those, leave out continue_from",
+        )
+    return model
+
+
+def _locate_model(loaded: LoadedConfig, model: str, revision: str | None) -> _BaseModel:
+    configured = loaded.config.model
     # A stage's pod has no use for the weights, and no room for them.
     in_pod = get_stage_pod() is not None
     try:

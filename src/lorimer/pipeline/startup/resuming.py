@@ -21,6 +21,7 @@ from lorimer.harness.recipes.moved_secrets import replace_moved_secrets
 from lorimer.harness.recipes.python_agent import is_python_agent
 from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.pipeline.task_pool.changed_tasks import describe_changed_tasks
+from lorimer.runs.continuation.starting_point import may_name_same_run
 from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, select_fixed_settings
 from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
@@ -73,6 +74,10 @@ def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[st
     """Say how the run that is asked for differs from the stored one. `as_typed` has the recipes' paths."""
     stored = stored_run.file
     requested = select_fixed_settings(new.config)
+    source = new.config.continue_from
+    is_renamed = source != stored.config.continue_from
+    if stored.start and source and is_renamed and may_name_same_run(stored.start, source):
+        requested["continue_from"] = stored.config.continue_from
     differences = [
         f"its {key} is {value}, not {requested[key]}"
         for key, value in select_fixed_settings(stored.config).items()

@@ -10,6 +10,7 @@ from lorimer.core.errors import Busy, LorimerError
 from lorimer.core.progress import Progress
 from lorimer.pipeline.startup.request import RunRequest
 from lorimer.runs import outputs
+from lorimer.runs.graph import INHERITED
 from lorimer.runs.names import STAGES
 from lorimer.runs.series.earlier import began_from_latest
 from lorimer.runs.series.state import ActiveRun, Origin, Series, SeriesState, get_run_name
@@ -63,16 +64,19 @@ def _find_reason_to_skip(
 
 def _make_active(name: str, file: outputs.RunFile, series: Series, state: SeriesState) -> None:
     if not (state.latest or state.champion or state.pending):
-        _record_origin(file, series, state)
+        _record_origin(name, file, series, state)
     if name not in state.runs:
         state.runs.append(name)
     state.active = ActiveRun(run=name, workflow=_find_own_workflow())
 
 
-def _record_origin(file: outputs.RunFile, series: Series, state: SeriesState) -> None:
+def _record_origin(name: str, file: outputs.RunFile, series: Series, state: SeriesState) -> None:
     """Record the model that the series begins with, and keep retention from deleting it."""
+    if file.start and file.start.has_weights:
+        state.origin = Origin(model=f"{series.locate(name)}/{INHERITED}/{outputs.MODEL}", revision=None)
+        return
     state.origin = Origin(model=file.base_model, revision=file.model_revision)
-    if file.earlier:
+    if file.earlier and not file.start:
         notice = outputs.Notice(text=f"{series.locate(series.name)} begins with this model")
         with suppress(LorimerError, OSError):  # that run may be someone else's, and read-only
             save(open_store(file.earlier.location), outputs.PINNED, notice)

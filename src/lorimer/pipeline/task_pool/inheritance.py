@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lorimer.core.records import PoolTask
+from lorimer.runs.continuation.newest_checkpoint import count_rounds_with_pools
 from lorimer.runs.run import Run
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.overlap.corpus import Corpus, HeldOutIndex
@@ -23,7 +24,7 @@ def inherit_pool(
     held_out_index = HeldOutIndex({entry.name: run.task(entry) for entry in held_out}, corpus)
 
     pool = []
-    for entry in earlier.load_candidates(earlier.graph.rounds):
+    for entry in earlier.load_candidates(count_rounds_with_pools(earlier)):
         if not all(digest in seeds_by_digest for digest in entry.roots):
             continue
         if entry.digest in seeds_by_digest:

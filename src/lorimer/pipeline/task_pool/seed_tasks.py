@@ -22,10 +22,10 @@ from lorimer.pipeline.task_pool.selection import (
     warn_of_skipped_tasks,
 )
 from lorimer.runs import outputs
+from lorimer.runs.continuation.starting_point import open_earlier_run, require_earlier_run
 from lorimer.runs.run import Run
 from lorimer.runs.series.state import find_series
 from lorimer.store.documents import load_if_exists, save
-from lorimer.store.locations import open_store
 from lorimer.synthesis.gate.cache import GateCache
 from lorimer.tasks.builtin.families.content import Split
 from lorimer.tasks.builtin.generator import generate_specs, write_task
@@ -42,9 +42,9 @@ _GATE_LABEL = "checking tasks"
 def build_first_pool(context: RunContext) -> None:
     """Put the run's tasks through the gate, and store which are trained on and which are held out."""
     run = context.run
-    earlier = Run(open_store(run.file.earlier.location)) if run.file.earlier else None
-    if _restore_lost_tasks(run, earlier):
+    if _restore_lost_tasks(run, open_earlier_run(run)):
         return
+    earlier = require_earlier_run(run) if run.file.earlier else None
 
     gate_cache = open_gate_cache(context, earlier)
     if context.config.tasks == BUILTIN:

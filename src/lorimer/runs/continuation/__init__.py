@@ -1,5 +1,5 @@
 """What a run takes over from the run that `continue_from` names.
 
-newest_checkpoint.py finds where the earlier run got to. changes.py compares the two runs' settings. parts.py
-keeps the earlier runs' curves, for the report. pipeline/stages/inherit.py does the copying.
+starting_point.py chooses the checkpoint, which newest_checkpoint.py finds. changes.py compares the two runs'
+settings. parts.py keeps the earlier runs' curves. pipeline/stages/inherit.py does the copying.
 """

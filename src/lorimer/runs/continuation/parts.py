@@ -3,6 +3,7 @@
 import statistics
 
 from lorimer.core.records import Document, Record, StepMetrics
+from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs import outputs
 from lorimer.runs.continuation.changes import SettingChange, list_setting_changes
@@ -49,6 +50,20 @@ def load_earlier_parts(run: Run) -> list[EarlierPart]:
     unit = run.graph.inherited
     stored = load_if_exists(run.store, unit / outputs.EARLIER_PARTS, EarlierParts) if unit else None
     return stored.parts if stored else []
+
+
+def describe_continuation(run: Run) -> list[str]:
+    """Return the lines that say how a run follows on from an earlier one. Any other run has none."""
+    parts = load_earlier_parts(run)
+    if not parts:
+        return [f"the run continues from {run.file.earlier.location}"] if run.file.earlier else []
+
+    part = parts[-1]
+    lines = [f"the run continues from {part.location}, at {part.checkpoint}"]
+    if part.lost_steps:
+        lines.append(f"it leaves out {format_count(part.lost_steps, 'step')} after that checkpoint")
+    lines += [f"it changes {change}" for change in part.changes]
+    return lines + part.notes
 
 
 def summarize_earlier_run(earlier: Run, later: Run, notes: list[str]) -> EarlierPart:

@@ -75,7 +75,7 @@ def _prune_weights(run: Run, models_in_use: set[str]) -> bool:
     if run.file.goal != "train":
         return False
 
-    checkpoints = run.graph.checkpoints
+    checkpoints = run.graph.checkpoints[1:]  # a `base` inside the run is the model that the series began with
     training_units = [checkpoint.made_by for checkpoint in checkpoints if checkpoint.made_by]
     # RUN/model comes first, since the checksums of its small files are kept with the last checkpoint.
     keys = [outputs.MODEL] if run.store.exists(outputs.MODEL) else []

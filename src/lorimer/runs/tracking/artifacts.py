@@ -34,7 +34,7 @@ class RunArtifacts:
 
     def upload_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Copy a local checkpoint to MLflow. One in S3 stays only there, and the registry points at it."""
-        if not checkpoint.made_by or is_remote(self._run.location):
+        if checkpoint.name == "base" or not checkpoint.made_by or is_remote(self._run.location):
             return
         key = checkpoint.made_by / outputs.MODEL
         if self._run.store.exists(key):

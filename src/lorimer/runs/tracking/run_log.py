@@ -137,9 +137,13 @@ class RunLog:
         if matches:
             return str(matches[0].info.run_id)
 
-        started = self._client.create_run(
-            experiment, tags={_RUN_TAG: run.file.id}, run_name=Path(run.location).name
-        )
+        tags = {_RUN_TAG: run.file.id}
+        if run.file.earlier:
+            tags["lorimer.earlier_location"] = run.file.earlier.location
+        if run.file.start:
+            tags["lorimer.earlier_run"] = run.file.start.run_id
+            tags["lorimer.earlier_checkpoint"] = run.file.start.description
+        started = self._client.create_run(experiment, tags=tags, run_name=Path(run.location).name)
         return str(started.info.run_id)
 
     def _log_settings(self) -> None:

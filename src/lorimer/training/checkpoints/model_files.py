@@ -5,6 +5,7 @@ Under ZeRO-3 the weights are gathered a layer at a time. Every rank must take pa
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from lorimer.model.loading.tensor_files import save_tensors
 from lorimer.model.policy import Policy
 from lorimer.store.base import Store
 from lorimer.store.checksums import write_checksums
+from lorimer.training.distributed.ranks import Ranks
 from lorimer.training.distributed.zero import gather_parameter, get_full_shape
 from lorimer.training.trainer import Trainer
 
@@ -31,7 +33,15 @@ _BASE_LAYER = ".base_layer."
 _Gather = Callable[[Tensor], Tensor]
 
 
-def save_model(trainer: Trainer, store: Store, key: str) -> None:
+@dataclass(frozen=True)
+class PolicyOnRanks:
+    """This stands in for a trainer when a policy is to be saved without having been trained here."""
+
+    policy: Policy
+    ranks: Ranks
+
+
+def save_model(trainer: Trainer | PolicyOnRanks, store: Store, key: str) -> None:
     """Put the trainer's model in the store. Every rank must call this."""
     if trainer.ranks.is_first:
         with store.new_folder(key) as folder:
@@ -44,7 +54,7 @@ def save_model(trainer: Trainer, store: Store, key: str) -> None:
     trainer.ranks.barrier()
 
 
-def save_lora_adapter(trainer: Trainer, store: Store, key: str, base: WeightsRef) -> None:
+def save_lora_adapter(trainer: Trainer | PolicyOnRanks, store: Store, key: str, base: WeightsRef) -> None:
     """Put the trainer's adapter in the store, naming `base` as its model. Every rank must call this."""
     from lorimer.model.adapters import extract_adapter, save_adapter
 

@@ -5,7 +5,7 @@ grouped into parts, which the ranks take turns to write and to read.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
@@ -20,18 +20,22 @@ from lorimer.core.records import Document
 from lorimer.model.architecture import find_non_text_modules
 from lorimer.model.loading.tensor_checks import check_shapes
 from lorimer.model.loading.tensor_files import read_header, save_tensors
+from lorimer.model.policy import Policy
 from lorimer.store.base import Store
 from lorimer.store.checksums import verify_checksums, write_checksums
 from lorimer.store.documents import load, save
 from lorimer.training.checkpoints import STATE_INDEX
 from lorimer.training.checkpoints.model_files import check_finite
-from lorimer.training.distributed.zero import deepspeed, get_full_shape
+from lorimer.training.distributed.ranks import Ranks
+from lorimer.training.distributed.zero import deepspeed, get_full_shape, set_parameter
 from lorimer.training.trainer import Trainer
 
 _TENSORS_FILE = "tensors.safetensors"
 _WEIGHT = "weight"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _ELEMENTS_PER_PART = 1 << 24
+# The scorer's other parameters are those of a value head.
+_POLICY_PREFIX = "model."
 
 
 class StateIndex(Document):
@@ -91,14 +95,24 @@ class TrainerState:
         if upload:
             upload.result()
 
-    def load(self, key: str) -> None:
-        """Load a state into a trainer that has not taken a step yet."""
+    def load(self, key: str, with_optimizer: bool = True) -> None:
+        """Load a state into a trainer that has not taken a step yet. It keeps its own learning rates.
+
+        Without the optimizer, only the policy's weights are loaded, so the state may be another algorithm's.
+        """
         index = self._drop_non_text_parameters(load(self._store, f"{key}/{STATE_INDEX}", StateIndex))
-        if {name for part in index.parts for name in part} != self._parameters.keys():
+        expected_names = set(self._parameters)
+        if not with_optimizer:
+            parts = [[name for name in part if name.startswith(_POLICY_PREFIX)] for part in index.parts]
+            index = StateIndex(optimizer_steps=0, parts=parts)
+            expected_names = {name for name in expected_names if name.startswith(_POLICY_PREFIX)}
+        if {name for part in index.parts for name in part} != expected_names:
             raise InputError(f"{self._store.locate(key)} is the state of another model")
         # This downloads the parts, on all ranks at once.
         for number in range(self._ranks.rank, len(index.parts), self._ranks.size):
-            self._check_part(key, number, index)
+            _check_part(
+                self._store, _part_key(key, number), index.parts[number], index.moments, self._parameters
+            )
 
         self._load_tensors(key, index, [_WEIGHT])
         # This also copies the float32 weights to those that the model computes with.
@@ -173,23 +187,6 @@ class TrainerState:
         parts = [[name for name in part if not name.startswith(prefixes)] for part in index.parts]
         return index.model_copy(update={"parts": parts})
 
-    def _check_part(self, key: str, number: int, index: StateIndex) -> None:
-        part_key = _part_key(key, number)
-        location = self._store.locate(part_key)
-        if not self._store.exists(f"{part_key}/{_TENSORS_FILE}"):
-            raise Damaged(location, "it is missing")
-        file = verify_checksums(self._store.folder(part_key), location) / _TENSORS_FILE
-
-        expected = {
-            f"{kind}.{name}": get_full_shape(self._parameters[name])
-            for name, kind in product(index.parts[number], [_WEIGHT, *index.moments])
-        }
-        try:
-            stored = {name: tensor.shape for name, tensor in read_header(file).items() if name in expected}
-            check_shapes("its tensors are not those of this model", stored, expected)
-        except InputError as error:
-            raise Damaged(location, str(error)) from error
-
     def _load_tensors(self, key: str, index: StateIndex, kinds: Sequence[str]) -> None:
         """Have one rank read each part, and broadcast its tensors to the others."""
         for number, names in enumerate(index.parts):
@@ -221,6 +218,53 @@ class TrainerState:
             deepspeed.utils.safe_set_full_fp32_param(parameter, value)
         else:
             deepspeed.utils.safe_set_full_optimizer_state(parameter, value, kind)
+
+
+def load_weights(policy: Policy, ranks: Ranks, store: Store, key: str) -> None:
+    """Put a state's weights into a policy that has no trainer. Every rank must call this."""
+    parameters = {
+        _POLICY_PREFIX + name: parameter
+        for name, parameter in policy.model.named_parameters()
+        if parameter.requires_grad
+    }
+    index = load(store, f"{key}/{STATE_INDEX}", StateIndex)
+    if not parameters.keys() <= {name for part in index.parts for name in part}:
+        raise InputError(f"{store.locate(key)} is the state of another model")
+
+    parts = [[name for name in part if name in parameters] for part in index.parts]
+    for number, names in enumerate(parts):
+        if number % ranks.size == 0 and number + ranks.rank < len(parts):
+            # Each rank fetches one of the next parts, so that they download at once.
+            own_number = number + ranks.rank
+            _check_part(store, _part_key(key, own_number), parts[own_number], (), parameters)
+        reader = number % ranks.size
+        is_reader = reader == ranks.rank
+        saved = load_file(store.folder(_part_key(key, number)) / _TENSORS_FILE) if is_reader else {}
+        for name in names:
+            parameter = parameters[name]
+            value = saved[f"{_WEIGHT}.{name}"] if is_reader else torch.empty(get_full_shape(parameter))
+            set_parameter(parameter, ranks.broadcast(value, reader))
+        store.release(_part_key(key, number))
+
+
+def _check_part(
+    store: Store, part_key: str, names: list[str], moments: Sequence[str], parameters: Mapping[str, Tensor]
+) -> None:
+    """Fetch a part, and raise Damaged unless it has the weights and those moments of the named parameters."""
+    location = store.locate(part_key)
+    if not store.exists(f"{part_key}/{_TENSORS_FILE}"):
+        raise Damaged(location, "it is missing")
+    file = verify_checksums(store.folder(part_key), location) / _TENSORS_FILE
+
+    expected = {
+        f"{kind}.{name}": get_full_shape(parameters[name])
+        for name, kind in product(names, [_WEIGHT, *moments])
+    }
+    try:
+        stored = {name: tensor.shape for name, tensor in read_header(file).items() if name in expected}
+        check_shapes("its tensors are not those of this model", stored, expected)
+    except InputError as error:
+        raise Damaged(location, str(error)) from error
 
 
 def _part_key(state_key: str, number: int) -> str:

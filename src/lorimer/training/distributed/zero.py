@@ -166,6 +166,13 @@ def gather_parameter(parameter: Tensor) -> Tensor:
         return parameter.detach().clone()
 
 
+@torch.no_grad()
+def set_parameter(parameter: Tensor, value: Tensor) -> None:
+    """Give a parameter this full value, before any engine holds it. Every rank must call this."""
+    with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+        parameter.copy_(value)
+
+
 def get_full_shape(parameter: Tensor) -> torch.Size:
     """Return a parameter's shape as it would be if it were not sharded."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
