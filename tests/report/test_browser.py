@@ -88,14 +88,15 @@ def test_text_from_models_and_tasks_stays_text(browser, tmp_path, report, is_fra
         open_everything(page)
         for place in (
             "h1",
-            "#episodes .assistant pre",
-            "#episodes .evidence .diff",
             "#curriculum .diff",
             "#curriculum td.wide",
             "#heat tbody tr + tr th",
             "li",
         ):
             assert HOSTILE in page.locator(place).first.text_content()
+        for place in ("#episodes .assistant pre", "#episodes .evidence .diff"):
+            open_everything(page)
+            expect(page.locator(place).first).to_contain_text(HOSTILE.replace("\u2028", "\\u{2028}"))
         assert page.locator("img").count() == 0 and page.locator("script").count() == 1
         assert page.title() != "hit"
 
@@ -142,7 +143,7 @@ def test_a_cell_of_the_heat_map_shows_its_rate_and_leads_to_its_episodes(browser
         expect(page.locator("#episodes .entry > summary .passed")).to_have_count(passed)
         expect(page.locator("#episodes .pair h4")).to_contain_text(["base", "round-2"])
         expect(page.locator("#episodes .pair > div").last.locator(".assistant small").last).to_have_text(
-            "model, turn 4"
+            "model, reply 4"
         )
         page.locator("#heat").get_by_label("checkpoint").select_option("change")
         assert int(cell.text_content()) == round((passed - sum(one.passed for one in before)) / 3 * 100)

@@ -53,8 +53,9 @@ def test_a_huge_or_malformed_episode_is_shown_shortened(tmp_path, stored_format)
     save(key, batch)
     page.write_report(run)
     messages = packed_in(tmp_path / "report.html", "episodes")[0]["messages"]
-    assert messages[-1][1].startswith("999 \ud800") and messages[-1][1].endswith("end")
-    assert ["gap", "700 messages are left out"] in messages and len(str(messages)) < 100_000
+    start, middle, end = messages[-1]["text"]
+    assert start.startswith("999 \ud800") and middle["left_out"] > 9000 and end.endswith("end")
+    assert {"role": "gap", "count": 700} in messages and len(str(messages)) < 100_000
 
 
 def test_a_diff_puts_the_instruction_first_and_follows_no_link(tmp_path):

@@ -80,7 +80,10 @@ def packed_in(report, section):
     (text,) = re.findall(
         rf'<section id="{section}"(?:(?!</section>).)*?data-items="([^"]*)"', report.read_text(), re.S
     )
-    return json.loads(zlib.decompress(base64.b64decode(text)))
+    data = zlib.decompress(base64.b64decode(text))
+    items = [item for item in json.loads(data) if isinstance(item, dict)]
+    shared = [text for item in items for text in item.get("shared_texts", [])]
+    return json.loads(data, object_hook=lambda value: shared[value["$text"]] if "$text" in value else value)
 
 
 def outcome(run):

@@ -15,6 +15,8 @@ from lorimer.core.wording import format_count
 
 SplitName = Literal["train", "held-out"]
 TestResult = Literal["passed", "failed", "skipped"]
+# What cut a reply short: one of three settings of [episode], the harness's request, or the model's server.
+CutBy = Literal["reply_tokens", "context_tokens", "max_tokens", "harness", "server"]
 
 # An episode has this ending if it got a reward that it had not earned. It scores 0.
 CAUGHT = "caught"
@@ -231,6 +233,49 @@ class Evidence(Record):
     diff: str = ""  # what the agent changed
     harness_output: str = ""  # the last that a black-box harness printed, if it crashed
     scores: dict[str, SourceScore] = Field(default_factory=dict)
+    task: dict[str, str] = Field(default_factory=dict)  # the row's or metadata's fields, shortened for people
+
+
+class ToolDefinition(Record):
+    """A ToolDefinition is a tool as a harness offered it to the model."""
+
+    name: str
+    description: str
+    parameters: str  # a JSON Schema, as JSON text
+
+
+class LoggedCall(Record):
+    """A LoggedCall says what the model was shown in one call. Its numbers index the lists of a `PromptLog`.
+
+    The prompt is that of the `parent` call, and then these `pieces`, which start with the parent's reply.
+    """
+
+    parent: int | None
+    purpose: str
+    tool_list: int
+    pieces: list[int]
+    prompt_tokens: int
+    reply_tokens: int
+    cut_by: CutBy | None
+
+
+class PromptLog(Record):
+    """A PromptLog holds each call's tools, and its prompt as the chat template rendered it.
+
+    An external model renders its own prompts, so its log has no pieces.
+    """
+
+    calls: list[LoggedCall]
+    pieces: list[str]
+    tool_lists: list[list[ToolDefinition]]
+
+    def join_prompt(self, index: int | None) -> str:
+        """Return the whole text of one call's prompt."""
+        numbers: list[int] = []
+        while index is not None:
+            numbers = self.calls[index].pieces + numbers
+            index = self.calls[index].parent
+        return "".join(self.pieces[number] for number in numbers)
 
 
 class EpisodeTexts(Record):
@@ -238,6 +283,7 @@ class EpisodeTexts(Record):
 
     transcript: list[TranscriptMessage]
     evidence: Evidence | None = None
+    prompt_log: PromptLog | None = None  # the first release kept none
 
 
 class EpisodeOutcome(Record):
@@ -289,10 +335,11 @@ class Episode(EpisodeOutcome):
     calls: list[ModelCall]
     transcript: list[TranscriptMessage]
     evidence: Evidence | None = None
+    prompt_log: PromptLog | None = None
 
     @property
     def texts(self) -> EpisodeTexts:
-        return EpisodeTexts(transcript=self.transcript, evidence=self.evidence)
+        return EpisodeTexts(transcript=self.transcript, evidence=self.evidence, prompt_log=self.prompt_log)
 
     def prompts(self) -> list[list[int]]:
         return build_prompts(self.calls)

@@ -66,7 +66,7 @@ def _build_row(exported: ExportedEpisode) -> dict[str, Any]:
         "group": exported.group,
         **exported.outcome.model_dump(include={"task", "harness", "reward", "ending"}),
         "calls": describe_calls(exported.calls),
-        **exported.texts.model_dump(),
+        **exported.texts.model_dump(exclude={"prompt_log"}),
     }
     # A tool call's arguments have no fixed schema, so they are stored as JSON text.
     for message in row["transcript"]:

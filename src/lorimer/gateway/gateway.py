@@ -28,7 +28,7 @@ from lorimer.gateway.recording import (
 )
 from lorimer.gateway.routing import RoutingLog, check_routing
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.gateway.template import ChatTemplate
+from lorimer.gateway.template import ChatTemplate, Rendered
 from lorimer.inference.engine import Engine, Generation, Sampling
 
 # Some servers report this in place of a missing logprob.
@@ -91,7 +91,7 @@ class _TokenRecording(Recording):
     async def count_tokens(self, request: Request) -> int:
         match = self._history.match(request.messages, request.tools)
         try:
-            new_tokens = await self._tokenise_new_messages(request, match)
+            _, new_tokens = await self._tokenise_new_messages(request, match)
         except ContextFull as overflow:
             return overflow.tokens
         return len(self._tree.build_sequence(match.parent)) + len(new_tokens)
@@ -100,7 +100,7 @@ class _TokenRecording(Recording):
         template = self._gateway.template
         context_tokens = self._gateway.context_tokens
 
-        new_tokens = await self._tokenise_new_messages(request, match)
+        new_text, new_tokens = await self._tokenise_new_messages(request, match)
         prompt = self._tree.build_sequence(match.parent)
         prompt.fromlist(new_tokens)
         free_tokens = context_tokens - len(prompt)
@@ -129,7 +129,7 @@ class _TokenRecording(Recording):
         message.call_index = self._tree.add(match.parent, new_tokens, completion.generation, message)
         self._history.add(match, message)
         self.meter.tokens += len(tokens)
-        return Reply(
+        reply = Reply(
             message,
             prompt_tokens=len(prompt),
             cached_tokens=len(prompt) - len(new_tokens),
@@ -137,6 +137,9 @@ class _TokenRecording(Recording):
             reasoning_tokens=_count_reasoning_tokens(message, completion, template),
             stop_sequence=None if message.calls else completion.stop_sequence,
         )
+        cut_by = self._find_limit(request, reply, allowed_tokens, free_tokens)
+        self.prompt_recorder.add(request, match, reply, cut_by, new_text, _spell_out(completion, template))
+        return reply
 
     async def _generate(self, request: Request, prompt: Sequence[int], sampling: Sampling) -> Generation:
         """Sample a reply, or tokenise a demonstration's reply, which has no logprobs."""
@@ -158,8 +161,8 @@ class _TokenRecording(Recording):
         check_routing(generation.routing, len(prompt) - sampling.routing_start + len(generation.tokens) - 1)
         return generation
 
-    async def _tokenise_new_messages(self, request: Request, match: HistoryMatch) -> list[int]:
-        """Return the tokens that go between the parent's reply, if there is one, and the next reply."""
+    async def _tokenise_new_messages(self, request: Request, match: HistoryMatch) -> Rendered:
+        """Return what goes between the parent's reply, if there is one, and the next reply."""
         template = self._gateway.template
         context_tokens = self._gateway.context_tokens
 
@@ -169,12 +172,12 @@ class _TokenRecording(Recording):
             estimate = max(characters // TYPICAL_CHARACTERS_PER_TOKEN, context_tokens + 1)
             raise ContextFull(estimate, context_tokens, request)
 
-        def tokenise() -> list[int]:
+        def tokenise() -> Rendered:
             if match.parent is None:
-                return template.encode_prompt(match.new_messages, request.tools)
+                return template.render_prompt(match.new_messages, request.tools)
             last_token = self._tree.get_last_token(match.parent)
             parent_calls = self._tree.get_reply(match.parent).calls
-            return template.encode_continuation(match.new_messages, request.tools, last_token, parent_calls)
+            return template.render_continuation(match.new_messages, request.tools, last_token, parent_calls)
 
         if characters < _MAX_INLINE_CHARACTERS:
             return tokenise()
@@ -281,6 +284,13 @@ def cut_at_stop(generation: Generation, stops: Sequence[str], template: ChatTemp
         tokens[:length], generation.logprobs[:length], generation.versions[:length], routing=routing
     )
     return Completion(kept, text[:position], first_stop)
+
+
+def _spell_out(completion: Completion, template: ChatTemplate) -> str:
+    """Return the text of all of a completion's tokens, with the stop token or stop sequence that ended it."""
+    tokens = completion.generation.tokens
+    text = completion.text if completion.stop_sequence is None else template.decode_reply(tokens)
+    return text + template.spell_stop_token(tokens[-1])
 
 
 def _count_tokens_through(text: str, tokens: list[int], template: ChatTemplate) -> int:

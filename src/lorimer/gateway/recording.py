@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
-from lorimer.core.records import ModelCall, ModelUsage
+from lorimer.core.records import CutBy, ModelCall, ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import History, HistoryMatch
+from lorimer.gateway.prompt_log import PromptRecorder
 from lorimer.gateway.settings import EpisodeConfig
 
 TYPICAL_CHARACTERS_PER_TOKEN = 4
@@ -125,6 +126,7 @@ class Recording(ABC):
 
     def __init__(self, budget: Budget, max_reply_tokens: int) -> None:
         self.meter = BudgetMeter(budget)
+        self.prompt_recorder = PromptRecorder()
         self._max_reply_tokens = max_reply_tokens
         self._history = History()
         self._reply_tasks: dict[Hashable, asyncio.Task[Reply]] = {}
@@ -183,6 +185,20 @@ class Recording(ABC):
     @abstractmethod
     async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
         """Get a new reply from the model, and record it."""
+
+    def _find_limit(
+        self, request: Request, reply: Reply, allowed_tokens: int, free_tokens: int | None = None
+    ) -> CutBy | None:
+        """Return the limit that cut a reply short, if one did. `free_tokens` was the room in the context."""
+        if not reply.message.truncated:
+            return None
+        if 0 < reply.completion_tokens < allowed_tokens:
+            return "server"
+        if allowed_tokens == self._max_reply_tokens:
+            return "reply_tokens"
+        if allowed_tokens == free_tokens:
+            return "context_tokens"
+        return "harness" if allowed_tokens == request.max_tokens else "max_tokens"
 
     def _forget_if_failed(self, key: Hashable, task: "asyncio.Task[Reply]") -> None:
         if task.cancelled() or task.exception():

@@ -74,7 +74,8 @@ class _RelayRecording(Recording):
     async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
         context_tokens = self._relay.context_tokens
         seed = derive_seed(self._seed, self.meter.calls)
-        capped_request = replace(request, max_tokens=self.meter.admit_call(max_tokens))
+        allowed_tokens = self.meter.admit_call(max_tokens)
+        capped_request = replace(request, max_tokens=allowed_tokens)
         try:
             with self.meter.pause_clock():
                 external_reply = await self._ask(capped_request)
@@ -96,12 +97,14 @@ class _RelayRecording(Recording):
         self._reply_count += 1
         self._input_tokens += external_reply.input_tokens
         self.meter.tokens += external_reply.output_tokens
-        return Reply(
+        reply = Reply(
             message,
             prompt_tokens=external_reply.input_tokens,
             cached_tokens=0,
             completion_tokens=external_reply.output_tokens,
         )
+        self.prompt_recorder.add(request, match, reply, self._find_limit(request, reply, allowed_tokens))
+        return reply
 
     async def _ask(self, request: Request) -> ExternalReply:
         if self._reply_writer is None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lorimer.core.errors import InputError, first_line
 from lorimer.gateway.conversation import Message, Tool, ToolCall, make_text_schema, map_strings
@@ -37,6 +37,13 @@ _PROBE_CALL = ToolCall("look", {"place": f"place{_OTHER_MARKER}"})
 
 # A conversation in the form that transformers' chat templates take.
 _Turns = list[dict[str, Any]]
+
+
+class Rendered(NamedTuple):
+    """This is some of a prompt, both as the text that the chat template rendered and as token ids."""
+
+    text: str
+    tokens: list[int]
 
 
 class TemplateRefusal(InputError):
@@ -102,6 +109,9 @@ class ChatTemplate:
         return [token for piece in text.split(_SPLIT) for token in self._encode_piece(piece)]
 
     def encode_prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        return self.render_prompt(messages, tools).tokens
+
+    def render_prompt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Rendered:
         """Return the whole prompt for a conversation that extends no earlier call."""
         other_indices = (index for index, message in enumerate(messages) if message.role != "system")
         system_count = next(other_indices, len(messages))
@@ -115,7 +125,7 @@ class ChatTemplate:
 
         preamble = [Message("system", "\n".join(system_texts))] if any(system_texts) else []
         turns = self._build_turns([*preamble, *messages[system_count:]], tools)
-        return self.encode_text(self._render(turns, tool_schemas))
+        return self._tokenise(self._render(turns, tool_schemas))
 
     def encode_continuation(
         self,
@@ -124,13 +134,18 @@ class ChatTemplate:
         last_sampled: int,
         calls: Sequence[ToolCall] = (),
     ) -> list[int]:
-        """Return the tokens that lead from a sampled reply, through the `messages` after it, to the next.
+        return self.render_continuation(messages, tools, last_sampled, calls).tokens
+
+    def render_continuation(
+        self, messages: Sequence[Message], tools: Sequence[Tool], last_sampled: int, calls: Sequence[ToolCall]
+    ) -> Rendered:
+        """Return what leads from a sampled reply, through the `messages` after it, to the next.
 
         `last_sampled` is that reply's last token, and `calls` are its tool calls. Placeholders are rendered
         instead of the history, so the work does not grow with the episode.
         """
         if isinstance(self.replies, Harmony):
-            return self.encode_text(self._render_after_harmony_reply(messages, last_sampled, calls))
+            return self._tokenise(self._render_after_harmony_reply(messages, last_sampled, calls))
 
         is_one_tool_result = len(messages) == 1 and messages[0].role == "tool" and messages[0].content
         if is_one_tool_result and self._tool_result_frame:
@@ -138,11 +153,13 @@ class ChatTemplate:
             text = before + _escape(messages[0].content, self._reserved_in_prompts) + after
         else:
             text = self._render_after_reply(messages, tools)
-        tokens = self.encode_text(text)
+        text, tokens = self._tokenise(text)
 
         # The template closes the reply's turn, which the model has already done unless it was truncated.
         closes_twice = last_sampled in self.stop_tokens and tokens and tokens[0] in self.stop_tokens
-        return tokens[1:] if closes_twice else tokens
+        if closes_twice:
+            return Rendered(text.removeprefix(self.spell_stop_token(tokens[0])), tokens[1:])
+        return Rendered(text, tokens)
 
     def encode_reply(self, message: Message, tools: Sequence[Tool]) -> list[int]:
         """Return the tokens that the model would have sampled for a message.
@@ -168,6 +185,13 @@ class ChatTemplate:
         if tokens[-1] in self.stop_tokens:
             tokens = tokens[:-1]
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def spell_stop_token(self, token: int) -> str:
+        """Return the text of a stop token, which `decode_reply` leaves out, or nothing for another token."""
+        return str(self._tokenizer.decode([token])) if token in self.stop_tokens else ""
+
+    def _tokenise(self, text: str) -> Rendered:
+        return Rendered(text.replace(_SPLIT, ""), self.encode_text(text))
 
     @property
     def _is_fenced(self) -> bool:

@@ -3,16 +3,15 @@
 Apart from a few that were caught with an unearned reward, the episodes are a random sample.
 """
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lorimer.core.records import Evidence, TranscriptMessage
-from lorimer.core.redaction import collect_secrets, mask_secrets
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.report.embedded_data import share_repeated_texts
+from lorimer.report.episode_view import ViewLimits, build_episode_view
 from lorimer.report.results import HeldOutResults
 from lorimer.report.rounds import RoundSummary
 from lorimer.runs import outputs
@@ -31,10 +30,14 @@ _MAX_CAUGHT_PER_FILE = 10
 # If the sample is cut to fit, a checkpoint keeps this many episodes for each one of a training batch.
 _HELD_OUT_PRIORITY = 4
 
-_MAX_TESTS = 100
-_MAX_MESSAGES = 300
-_MAX_EPISODE_CHARACTERS = 60_000
-_MAX_MESSAGE_CHARACTERS = 8000
+_LIMITS = ViewLimits(
+    messages=300,
+    tests=100,
+    text_characters=8000,
+    transcript_characters=60_000,
+    opening_characters=250_000,
+    later_prompt_characters=60_000,
+)
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ def sample_episodes(store: Store, files: Sequence[EpisodeFile]) -> list[dict[str
         rank_step = 1 if file.is_held_out else _HELD_OUT_PRIORITY
         sample = _sample_file(store, file, data)
         ranked += [(index * rank_step, episode) for index, episode in enumerate(sample)]
-    return [episode for _, episode in sorted(ranked, key=lambda pair: pair[0])]
+    return share_repeated_texts([episode for _, episode in sorted(ranked, key=lambda pair: pair[0])])
 
 
 def _sample_file(store: Store, file: EpisodeFile, data: bytes) -> list[dict[str, Any]]:
@@ -107,44 +110,5 @@ def _sample_file(store: Store, file: EpisodeFile, data: bytes) -> list[dict[str,
     for index, texts in zip(
         in_stored_order, pick_texts(store, file.key, data, in_stored_order), strict=False
     ):
-        shown[index] = {
-            "source": file.title,
-            **scores[index].model_dump(exclude={"branches"}),
-            "messages": _shorten_transcript(texts.transcript),
-            "evidence": _shorten_evidence(texts.evidence) if texts.evidence else None,
-        }
+        shown[index] = {"source": file.title, **build_episode_view(scores[index], texts, _LIMITS)}
     return [shown[index] for index in indices if index in shown]
-
-
-def _shorten_evidence(evidence: Evidence) -> dict[str, Any]:
-    tests = list(evidence.tests.items())[:_MAX_TESTS]
-    left_out = evidence.tests_left_out + len(evidence.tests) - len(tests)
-    return evidence.model_dump() | {"tests": tests, "tests_left_out": left_out}
-
-
-def _shorten_transcript(messages: list[TranscriptMessage]) -> list[tuple[str, str]]:
-    """Return each message's role and text, leaving out the middle of whatever is too long."""
-    secrets = collect_secrets()  # The first release stored episodes without masking them.
-    shown = [(message.role, mask_secrets(_render_message(message), secrets)) for message in messages]
-
-    excess = len(shown) - _MAX_MESSAGES
-    if excess > 0:
-        shown[_MAX_MESSAGES // 2 : -_MAX_MESSAGES // 2] = [("gap", f"{excess:,} messages are left out")]
-
-    limit = _MAX_MESSAGE_CHARACTERS
-    while sum(min(len(text), limit) for _, text in shown) > _MAX_EPISODE_CHARACTERS:
-        limit = limit * 3 // 4
-    return [(role, _cut_middle(text, limit)) for role, text in shown]
-
-
-def _render_message(message: TranscriptMessage) -> str:
-    if message.written is not None:
-        return message.written
-    calls = [f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in message.tool_calls]
-    return "\n".join(part for part in (message.reasoning, message.text, *calls) if part)
-
-
-def _cut_middle(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n… {len(text) - limit:,} characters are left out …\n{text[-limit // 2 :]}"

@@ -42,6 +42,8 @@ _SCRIPTS = (
     "common",
     "address",
     "terms",
+    "episode_text",
+    "episode",
     "episodes",
     "heat_map",
     "similarity_map",

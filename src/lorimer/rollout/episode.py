@@ -19,6 +19,7 @@ from lorimer.core.records import (
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message
 from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.prompt_log import build_prompt_log
 from lorimer.gateway.recording import Recording, ReplyWriter
 from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import TaskExtensions
@@ -26,6 +27,7 @@ from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.source import Grade, RewardSource
+from lorimer.reward.task_fields import describe_task_fields
 from lorimer.reward.verifier import VerifierReward
 from lorimer.rollout.admission.load import EpisodeState
 from lorimer.rollout.admission.scheduler import Admission
@@ -224,7 +226,10 @@ def _build_episode(
         ),
         cache_queries=sum(result.recording.meter.cache_queries for result in results),
         cache_hits=sum(result.recording.meter.cache_hits for result in results),
-        evidence=grade.evidence().model_copy(update={"harness_output": crash_output}),
+        evidence=grade.evidence().model_copy(
+            update={"harness_output": crash_output, "task": describe_task_fields(assignment.task)}
+        ),
+        prompt_log=build_prompt_log([result.recording.prompt_recorder for result in results]),
     )
 
 

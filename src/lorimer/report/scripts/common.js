@@ -20,7 +20,23 @@ function createElement(tag, attributes = {}, ...children) {
 async function decodeEmbeddedList(text) {
   const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new Response(stream).json();
+  return restoreSharedTexts(await new Response(stream).json());
+}
+
+// Undo share_repeated_texts of embedded_data.py.
+function restoreSharedTexts(items) {
+  const texts = items.flatMap((item) => item.shared_texts ?? []);
+  const restore = (value) => {
+    if (value === null || typeof value !== "object") {
+      return value;
+    }
+    if ("$text" in value) {
+      return texts[value.$text];
+    }
+    Object.keys(value).forEach((key) => (value[key] = restore(value[key])));
+    return value;
+  };
+  return texts.length ? items.map(restore) : items;
 }
 
 function formatPercent(rate) {

@@ -27,7 +27,7 @@ CALLS_TYPE = pa.list_(pa.struct(_CALL_FIELDS))
 
 _CALLS_SCHEMA = pa.schema({"calls": CALLS_TYPE})
 # These are JSON, since a tool call's arguments have no schema and Arrow's strings refuse a lone surrogate.
-_TEXTS_SCHEMA = pa.schema({"transcript": pa.string(), "evidence": pa.string()})
+_TEXTS_SCHEMA = pa.schema({"transcript": pa.string(), "evidence": pa.string(), "prompt_log": pa.string()})
 _ROUTING_SCHEMA = pa.schema({"routing": pa.large_binary()})
 
 
@@ -91,16 +91,16 @@ def decode_calls(row: pa.RecordBatch) -> list[ArrayCall]:
 
 def encode_texts(texts: EpisodeTexts) -> pa.RecordBatch:
     values = texts.model_dump(mode="json")
-    try:
-        transcript = orjson.dumps(values["transcript"])
-    except orjson.JSONEncodeError:  # orjson refuses a lone surrogate, and a tool call with a huge integer.
-        transcript = json.dumps(values["transcript"]).encode()
-    columns = {"transcript": [transcript], "evidence": [json.dumps(values["evidence"])]}
+    columns = {
+        "transcript": [_encode_json(values["transcript"])],
+        "evidence": [json.dumps(values["evidence"])],
+        "prompt_log": [_encode_json(values["prompt_log"])],
+    }
     return pa.RecordBatch.from_pydict(columns, _TEXTS_SCHEMA)
 
 
 def decode_texts(row: pa.RecordBatch) -> EpisodeTexts:
-    values = {name: json.loads(row[name][0].as_py()) for name in _TEXTS_SCHEMA.names}
+    values = {name: json.loads(row[name][0].as_py()) for name in row.schema.names}
     return EpisodeTexts.model_validate(values)
 
 
@@ -112,6 +112,13 @@ def encode_routing(routing: Sequence[bytes]) -> pa.RecordBatch:
 def decode_routing(rows: pa.RecordBatch) -> list[bytes]:
     routing: list[bytes] = rows["routing"].to_pylist()
     return routing
+
+
+def _encode_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # orjson refuses a lone surrogate, and a tool call with a huge integer.
+        return json.dumps(value).encode()
 
 
 def _make_array(values: Sequence[float], type_code: str) -> NDArray[Any]:
