@@ -23,6 +23,7 @@ from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
+from lorimer.reward.checks import load_function
 from lorimer.reward.judge import checks as judge_checks
 from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.runs.run import configured_tracking_uri
@@ -180,6 +181,16 @@ def check_tasks(config: Config | None) -> str:
             first = source.refused[0]
             finding += f"; {len(source.refused):,} will be skipped, such as {first.name}: {first.problems[0]}"
         return finding
+
+
+def check_reward(config: Config | None) -> str:
+    reward = _require_config(config).reward
+    notes: list[str] = []
+    code = load_function(reward, notes.append)
+    if code is None:
+        raise CheckSkipped("the config has no reward.function")
+    files = format_count(len(code.files), "file")
+    return "; ".join([f"{code.reference} loads, and a run takes a copy of {files} with it", *notes])
 
 
 def check_judge(config: Config | None) -> str:

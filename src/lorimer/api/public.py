@@ -18,6 +18,7 @@ from lorimer.core.live_progress import LiveProgress
 from lorimer.core.progress import Progress
 from lorimer.evaluation.summary import HarnessScore
 from lorimer.inference.engine import Engine
+from lorimer.reward.function.worker import IN_WORKER_VARIABLE
 from lorimer.runs import outputs
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.store.locations import make_absolute
@@ -59,6 +60,7 @@ def run(
 
     `settings` override keys of the config file, like `{"train.steps": 5}`.
     """
+    _refuse_reward_worker("run")
     _refuse_running_event_loop("run")
     _check_argument_types(sandboxes, config=config, out=out)
 
@@ -93,6 +95,7 @@ def evaluate(
 
     With an `engine`, `model` supplies only the tokenizer and the chat template.
     """
+    _refuse_reward_worker("evaluate")
     _refuse_running_event_loop("evaluate")
     _check_argument_types(sandboxes, model=model, tasks=tasks)
     if attempts < 1 or not harnesses:
@@ -143,6 +146,15 @@ def _check_argument_types(sandboxes: object, **locations: object) -> None:
             raise InputError(f"{name} should be a path or an address, not a {type(location).__name__}")
     if sandboxes is not None and not callable(sandboxes):
         raise InputError("sandboxes should be a function that makes them, since each phase needs its own")
+
+
+def _refuse_reward_worker(function: str) -> None:
+    """A script that holds its own reward function is loaded again by each worker, and would never end."""
+    if os.environ.get(IN_WORKER_VARIABLE):
+        raise InputError(
+            f"the reward function's file calls lorimer.{function} whenever it is loaded; "
+            'put that call under `if __name__ == "__main__":`'
+        )
 
 
 def _refuse_running_event_loop(function: str) -> None:

@@ -18,6 +18,7 @@ from lorimer.model.loading.requirements import read_length_before_scaling
 from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.pipeline.publishing.model_card import ModelCard, build_card, read_card
 from lorimer.pipeline.task_pool.opening import open_tasks
+from lorimer.reward.settings import RewardConfig
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
@@ -86,8 +87,7 @@ def resolve_model(
 
 def resolve_tasks(location: str, config: Config) -> ResolvedTasks:
     """Return the tasks at a location, read with the config's [rows]. A run gives its held-out tasks."""
-    may_be_run = not (is_task_file(location) or Repository.parse(location))
-    run = _find_run(location) if may_be_run else None
+    run = _find_run_of_tasks(location)
     if run:
         tasks = {entry.name: run.task(entry) for entry in run.load_split().held_out}
         folders = {name: task.folder for name, task in tasks.items() if not task.is_row}
@@ -95,6 +95,12 @@ def resolve_tasks(location: str, config: Config) -> ResolvedTasks:
 
     source = _fetched_tasks.enter_context(open_tasks(config, location))
     return ResolvedTasks(source.folders, source.rows, source.refused)
+
+
+def find_reward_of_tasks(location: str) -> RewardConfig | None:
+    """Return the reward that scores the tasks at a location, if that location is a run."""
+    run = _find_run_of_tasks(location)
+    return run.reward_config if run else None
 
 
 def resolve_scores(reference: str, every_checkpoint: bool) -> dict[str, ScoredCheckpoint]:
@@ -118,6 +124,11 @@ def resolve_scores(reference: str, every_checkpoint: bool) -> dict[str, ScoredCh
     elif "warm-start" in checkpoints:
         checkpoints = [name for name in checkpoints if name != "base"]
     return {f"{location}@{name}": scored[name] for name in checkpoints}
+
+
+def _find_run_of_tasks(location: str) -> Run | None:
+    may_be_run = not (is_task_file(location) or Repository.parse(location))
+    return _find_run(location) if may_be_run else None
 
 
 def _fetch_checkpoint(run: Run, location: str, name: str, with_weights: bool) -> ModelFiles:

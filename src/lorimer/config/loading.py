@@ -22,6 +22,7 @@ from lorimer.core.redaction import detect_secret_in_setting, explain_secret_refu
 from lorimer.core.section import explain_value, pick_first_problem
 from lorimer.core.text import parse_toml, read_text
 from lorimer.core.wording import suggest
+from lorimer.reward.settings import split_function
 from lorimer.tasks.builtin.settings import BUILTIN
 
 # A config is stored with its run, so it may hold no secret. These say where a key's secret goes instead.
@@ -132,6 +133,11 @@ def _resolve_relative_paths(values: dict[str, Any], folder: Path) -> None:
     shared_files = rows.get("shared_files") if isinstance(rows, dict) else None
     if isinstance(shared_files, str) and shared_files and (folder / shared_files).exists():
         values["rows"]["shared_files"] = str(folder / shared_files)
+
+    reward = values.get("reward")
+    function = reward.get("function") if isinstance(reward, dict) else None
+    if isinstance(function, str) and (folder / split_function(function.strip())[0]).is_file():
+        values["reward"]["function"] = str(folder / function.strip())
 
     harness = values.get("harness")
     if not isinstance(harness, dict):

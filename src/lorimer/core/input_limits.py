@@ -4,6 +4,8 @@ SETTINGS_BYTES = 1 << 20  # TOML, YAML, a Dockerfile, an instruction
 TEXT_BYTES = 32 << 20  # a script, a table, a line that makes a task
 ROW_BYTES = 512 << 20  # a benchmark's problem, with its test cases
 WHOLE_FILE_BYTES = 1 << 30  # what is held in memory to be hashed, unpacked or sent on
+REWARD_BYTES = 256 << 20  # a reward function with its modules and data
+REWARD_FILES = 2000
 
 NESTING = 64  # of values, and of folders
 GZIP_RATIO = 200  # unpacked size over packed size

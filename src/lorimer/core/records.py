@@ -207,6 +207,7 @@ class TranscriptMessage(Record):
     written: str | None = None
     call: int | None = None
     truncated: bool | None = None  # as in ModelCall, and also for an external model's reply
+    is_side: bool = False  # it belongs to a black box's side call, such as for a title or a sub-agent
 
 
 class SourceScore(Record):
@@ -222,7 +223,7 @@ class Evidence(Record):
     """Evidence is what an episode's reward rests on.
 
     `problem` says why the tests gave no reward, or why the reward was not earned. `scores` has each source's
-    score by the source's name. It is empty if the tests are the only source, or the episode was caught.
+    score by the source's name. It is empty if the tests are the only source.
     """
 
     problem: str = ""

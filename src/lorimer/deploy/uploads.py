@@ -16,6 +16,7 @@ from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.model.loading.side_files import read_side_files
 from lorimer.model.loading.source import fingerprint, locate_model
 from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
+from lorimer.reward.function.code import read_reward_code
 from lorimer.runs.names import Goal
 from lorimer.store.base import Store
 from lorimer.store.locations import is_remote, open_store, read_file
@@ -42,6 +43,8 @@ def list_local_inputs(config: Config) -> list[str]:
     locations += [spec.source for spec in map(HarnessSpec.parse, config.harness.named) if spec.is_file]
     if config.harness.space:
         locations.append(config.harness.space)
+    if config.reward.function:
+        locations.append(config.reward.function)
     return [location for location in locations if location and not is_remote(location)]
 
 
@@ -57,6 +60,7 @@ def upload_inputs(
 
     # The inputs are opened first, so that a mistake in one is reported before a missing store.
     model_folder = locate_model(config.model) if config.model in local else None
+    reward_code = read_reward_code(config.reward) if config.reward.function in local else None
     tasks_fingerprint = None
     shared_files = config.rows.shared_files
     if config.tasks in local or shared_files in local:
@@ -78,6 +82,10 @@ def upload_inputs(
     if shared_files and shared_files in local:
         location = _upload_shared_files(store, Path(shared_files).expanduser(), say)
         changes["rows"] = config.rows.model_copy(update={"shared_files": location})
+    if reward_code:
+        key = f"{_FOLDER}/reward-{reward_code.fingerprint}"
+        reward_code.save(store.write, key)
+        changes["reward"] = config.reward.with_function_in(store.locate(key))
     changes["harness"] = config.harness.model_copy(update=_upload_harness_files(store, config, local))
     return config.model_copy(update=changes)
 

@@ -78,7 +78,10 @@ def _list_scored_harnesses(model: ScoredCheckpoint) -> set[str]:
 def _find_differences(
     baseline: ScoredCheckpoint, candidate: ScoredCheckpoint
 ) -> Iterator[tuple[str, object, object]]:
-    """Yield each black box or episode limit that differs, with its version or value on either side."""
+    """Yield each condition that differs, with its version or value on either side."""
+    if baseline.reward != candidate.reward:
+        yield "the reward", baseline.reward, candidate.reward
+
     for harness, build in baseline.builds.items():
         candidate_build = candidate.builds.get(harness, build)
         if candidate_build != build and not parse_levels(harness):

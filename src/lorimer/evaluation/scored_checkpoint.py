@@ -6,6 +6,7 @@ from lorimer.core.records import Document, HarnessBuild, PoolTask, Record, Skipp
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import HarnessSpace
+from lorimer.reward.identity import TESTS_ALONE
 from lorimer.sandbox.settings import SandboxConfig
 
 
@@ -26,6 +27,8 @@ class ScoredCheckpoint(Record):
     """The limits that each episode ran under."""
     builds: dict[str, HarnessBuild] = Field(default_factory=dict)
     """The version and profile of each harness."""
+    reward: str = TESTS_ALONE
+    """What scored the episodes, as `describe_reward` puts it."""
 
 
 class StoredEvaluation(ScoredCheckpoint, Document):

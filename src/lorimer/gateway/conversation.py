@@ -62,6 +62,8 @@ class Message:
     """For a recorded reply, this is the index of its model call within the episode."""
     truncated: bool = False
     """For a reply, this says whether a limit on tokens cut it short."""
+    is_side: bool = False
+    """In a finished transcript, this says that the message is outside the agent's own conversation."""
 
     def with_text(self, change: Callable[[str], str]) -> "Message":
         """Return a copy with `change` applied to the content, the reasoning and the calls' strings."""

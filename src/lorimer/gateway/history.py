@@ -14,6 +14,7 @@ from operator import is_
 import orjson
 
 from lorimer.gateway.conversation import Message, Tool
+from lorimer.gateway.side_calls import Conversations
 
 
 @dataclass(slots=True)
@@ -53,6 +54,7 @@ class History:
 
     def __init__(self) -> None:
         self.transcript: list[Message] = []
+        self.conversations = Conversations()
         self._roots: dict[bytes, _TrieNode] = {}
         self._replies: dict[Hashable, Message] = {}
         self._transcribed: set[Hashable] = set()
@@ -103,6 +105,9 @@ class History:
                 self._transcribed.add(identity)
                 self.transcript.append(message)
         self.transcript.append(reply)
+
+        tools = match.origin if isinstance(match.origin, bytes) and match.origin != b"[]" else b""
+        self.conversations.add(match.parent, tools, match.new_messages, reply)
 
     def _walk(self, root: _TrieNode, messages: Sequence[Message]) -> list[_TrieNode]:
         """Return the node of each leading message that is in the trie, resuming the last walk if possible."""

@@ -147,6 +147,10 @@ class Recording(ABC):
         """Each message once, in the order of the calls that first carried it."""
         return self._history.transcript
 
+    def mark_side_calls(self) -> list[Message]:
+        """Return the transcript, with `is_side` set outside the agent's own conversation."""
+        return self._history.conversations.mark_side_messages(self.transcript)
+
     async def complete(self, request: Request) -> Reply:
         """Return the policy's next message.
 

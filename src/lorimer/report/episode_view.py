@@ -71,7 +71,7 @@ def build_episode_view(
     builder = _ViewBuilder(texts, limits)
     return {
         **summary.model_dump(include=set(EpisodeScore.model_fields)),
-        "evidence": builder.describe_evidence(texts.evidence) if texts.evidence else None,
+        "evidence": builder.describe_evidence(texts.evidence, summary.ending) if texts.evidence else None,
         "messages": builder.describe_transcript(),
         "prompts": builder.describe_prompts(texts.prompt_log) if texts.prompt_log else None,
     }
@@ -84,7 +84,7 @@ class _ViewBuilder:
         self._limits = limits
         self._secrets = tuple(collect_episode_secrets().items())  # The first release stored them unmasked.
 
-    def describe_evidence(self, evidence: Evidence) -> Json:
+    def describe_evidence(self, evidence: Evidence, ending: str) -> Json:
         tests = list(evidence.tests.items())[: self._limits.tests]
         limit = self._limits.text_characters
         sources = [
@@ -97,12 +97,13 @@ class _ViewBuilder:
             }
             for name, score in evidence.scores.items()
         ]
+        final_answer = find_final_answer(self._transcript, ending)
         fields = evidence.task.items() if sources else ()  # The tests never see them.
         return {
             "problem": self._mask(evidence.problem),
             "sources": sources,
             "test_parts": self._list_parts(evidence.parts),
-            "final_answer": self._shorten(find_final_answer(self._transcript), limit) if sources else None,
+            "final_answer": self._shorten(final_answer, limit) if sources else None,
             "task_fields": [[self._mask(name), self._shorten(value, limit)] for name, value in fields],
             "tests": [[self._mask(name), result] for name, result in tests],
             "tests_left_out": evidence.tests_left_out + len(evidence.tests) - len(tests),

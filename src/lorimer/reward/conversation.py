@@ -1,23 +1,59 @@
 """This module reads the agent's conversation and its final answer from an episode's transcript."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from lorimer.core.records import TranscriptMessage
+from lorimer.core.records import ToolUse, TranscriptMessage
+
+# A tool with one of these words in its name hands in an answer, like final_answer or StructuredOutput.
+_FINISH_WORDS = {"answer", "completion", "done", "final", "finish", "respond", "structured", "submit"}
+_WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 
 
 def build_messages(transcript: Sequence[TranscriptMessage]) -> list[dict[str, Any]]:
-    """Return the conversation in the format of OpenAI's Chat Completions."""
+    """Return these messages in the format of OpenAI's Chat Completions."""
     return [_convert_message(message) for message in transcript]
 
 
-def find_final_answer(transcript: Sequence[TranscriptMessage]) -> str:
-    """Return the text of the agent's last reply, or "" if that reply is no answer."""
-    replies = [message for message in transcript if message.role == "assistant"]
-    if not replies or replies[-1].truncated or replies[-1].tool_calls:
+def select_main_conversation(transcript: Sequence[TranscriptMessage]) -> list[TranscriptMessage]:
+    """Return the transcript without its side calls, such as those for a title or of a sub-agent."""
+    messages = [message for message in transcript if not message.is_side]
+    if len(messages) == len(transcript):
+        return messages
+
+    # If a side call carried the task first, the transcript has it before the agent's own system prompt.
+    roles = [message.role for message in messages]
+    opening = roles.index("assistant") if "assistant" in roles else len(roles)
+    return [*sorted(messages[:opening], key=lambda message: message.role != "system"), *messages[opening:]]
+
+
+def find_final_answer(transcript: Sequence[TranscriptMessage], ending: str = "finished") -> str:
+    """Return what the agent's last reply says or hands to a finish tool, or "" if it gave no answer."""
+    replies = [message for message in transcript if message.role == "assistant" and not message.is_side]
+    was_stopped = ending.startswith("out of ") or ending == "context full"
+    if not replies or was_stopped or replies[-1].truncated:
         return ""
-    return replies[-1].text.strip()
+
+    reply = replies[-1]
+    # An external model may leave its reasoning in the text.
+    text = reply.text.rpartition("</think>")[2].partition("<think>")[0].strip()
+    if not reply.tool_calls:
+        return text
+    call = reply.tool_calls[-1]
+    if _FINISH_WORDS.isdisjoint(word.lower() for word in _WORD.findall(call.name)):
+        return ""
+    return _read_handed_in(call) if call.arguments else text
+
+
+def _read_handed_in(call: ToolUse) -> str:
+    answer: Any = call.arguments
+    if len(answer) == 1:
+        (answer,) = answer.values()
+    elif "answer" in answer:
+        answer = answer["answer"]
+    return answer.strip() if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def _convert_message(message: TranscriptMessage) -> dict[str, Any]:

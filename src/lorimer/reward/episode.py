@@ -55,4 +55,6 @@ class RewardEpisode(_Subscriptable):
     harness: str = ""
     """The name of the harness."""
     diff: str = ""
-    """What the agent changed in its working folder, as a unified diff."""
+    """What the agent changed in its working folder, as a unified diff. Only a task with tests has one."""
+    all_messages: list[dict[str, Any]] = field(default_factory=list)
+    """The `messages` together with those of the harness's side calls, such as a sub-agent's."""

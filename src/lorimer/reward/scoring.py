@@ -3,20 +3,24 @@
 It needs only what is stored of an episode, so a new episode and a stored one are scored by the same code.
 """
 
+import asyncio
 import math
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 
 from lorimer.core.concurrency import gather_or_cancel
-from lorimer.core.errors import InputError
-from lorimer.core.records import CAUGHT, EpisodeOutcome, EpisodeTexts, Evidence, SourceScore
-from lorimer.reward.conversation import build_messages, find_final_answer
+from lorimer.core.errors import InputError, ScoringError
+from lorimer.core.records import CAUGHT, Episode, EpisodeOutcome, EpisodeTexts, Evidence, SourceScore
+from lorimer.reward.conversation import build_messages, find_final_answer, select_main_conversation
 from lorimer.reward.episode import RewardEpisode, TestsResult
+from lorimer.reward.function.code import RewardCode, read_reward_code
+from lorimer.reward.function.scorer import open_function
 from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.reward.judge.scorer import Judge
+from lorimer.reward.matching.scorer import MatchScorer
 from lorimer.reward.scorer import Scorer
-from lorimer.reward.settings import JUDGE, TESTS, RewardConfig, RewardWeights
+from lorimer.reward.settings import FUNCTION, JUDGE, MATCH, TESTS, RewardConfig, RewardWeights
 from lorimer.tasks.task import Task
 
 
@@ -28,6 +32,11 @@ class Reward:
     parts: dict[str, float] = field(default_factory=dict)
     scores: dict[str, SourceScore] = field(default_factory=dict)
 
+    def apply_to(self, episode: Episode) -> Episode:
+        """Return the episode with this reward in place of its own."""
+        evidence = (episode.evidence or Evidence()).model_copy(update={"scores": self.scores})
+        return episode.model_copy(update={"reward": self.value, "parts": self.parts, "evidence": evidence})
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -38,8 +47,19 @@ class Scoring:
 
     async def score(self, task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> Reward:
         """Return the reward of an episode that only its tests have scored, or of any stored episode."""
-        if outcome.ending == CAUGHT:
+        if outcome.ending != CAUGHT:
+            return await self._score_by_every_source(task, outcome, texts)
+
+        # A cheat earns nothing, but keeps its penalties. Or else it could beat an honest failure.
+        try:
+            reward = await self._score_by_every_source(task, outcome, texts)
+        except ScoringError:  # To drop the episode would spare it its zero.
             return Reward(0.0)
+        return replace(reward, value=min(reward.value, 0.0))
+
+    async def _score_by_every_source(
+        self, task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts
+    ) -> Reward:
         tests = read_tests_result(task, outcome, texts)
         if tests and not self.scorers:
             return Reward(tests.reward, _name_parts(TESTS, tests.parts))
@@ -57,12 +77,24 @@ class Scoring:
 
 
 @asynccontextmanager
-async def open_scoring(config: RewardConfig, judge_meter: JudgeMeter | None = None) -> AsyncIterator[Scoring]:
-    """Start the scorers that the config names, and stop them afterwards."""
+async def open_scoring(
+    config: RewardConfig, judge_meter: JudgeMeter | None = None, code: RewardCode | None = None
+) -> AsyncIterator[Scoring]:
+    """Start the scorers that the config names, and stop them afterwards.
+
+    `code` is the function's, if it has been read already. Otherwise it is read from where the config says.
+    """
     scorers: dict[str, Scorer] = {}
-    if config.judge.url:
-        scorers[JUDGE] = Judge(config.judge, judge_meter or JudgeMeter())
-    yield Scoring(scorers, config.weights)
+    async with AsyncExitStack() as stack:
+        if config.function and not code:
+            code = await asyncio.to_thread(read_reward_code, config)
+        if code:
+            scorers[FUNCTION] = await stack.enter_async_context(open_function(code, config))
+        if config.match:
+            scorers[MATCH] = MatchScorer(config)
+        if config.judge.url:
+            scorers[JUDGE] = Judge(config.judge, judge_meter or JudgeMeter())
+        yield Scoring(scorers, config.weights)
 
 
 def combine_scores(scores: Mapping[str, SourceScore], weights: RewardWeights) -> Reward:
@@ -85,13 +117,14 @@ def build_reward_episode(task: Task, outcome: EpisodeOutcome, texts: EpisodeText
     """Return what a scorer sees of an episode."""
     return RewardEpisode(
         task=task.metadata,
-        messages=build_messages(texts.transcript),
-        final_answer=find_final_answer(texts.transcript),
+        messages=build_messages(select_main_conversation(texts.transcript)),
+        final_answer=find_final_answer(texts.transcript, outcome.ending),
         tests=read_tests_result(task, outcome, texts),
         prompt=task.instruction,
         ending=outcome.ending,
         harness=outcome.harness,
         diff=texts.evidence.diff if texts.evidence else "",
+        all_messages=build_messages(texts.transcript),
     )
 
 
@@ -100,6 +133,8 @@ def read_tests_result(task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) 
     if not task.has_tests:
         return None
     evidence = texts.evidence or Evidence()
+    if outcome.ending == CAUGHT:  # What the tests reported was forged.
+        return TestsResult(0.0, output=evidence.output)
     reward = evidence.scores[TESTS].value if TESTS in evidence.scores else outcome.reward
     return TestsResult(reward, dict(evidence.parts), dict(evidence.tests), evidence.output)
 

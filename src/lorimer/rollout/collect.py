@@ -12,7 +12,13 @@ from typing import Any, TypeVar
 import tenacity
 
 from lorimer.core.concurrency import gather_or_cancel
-from lorimer.core.errors import BatchLostError, InfrastructureError, LorimerError, SandboxSetupError
+from lorimer.core.errors import (
+    BatchLostError,
+    InfrastructureError,
+    LorimerError,
+    SandboxSetupError,
+    ScoringError,
+)
 from lorimer.core.records import Batch, BatchOf, Episode, EpisodeOutcome, LostEpisode
 from lorimer.core.redaction import redact
 from lorimer.rollout.episode import Assignment, EpisodeRunner
@@ -98,9 +104,12 @@ class Collector:
     async def _run_with_retries(self, assignment: Assignment, errors: list[LorimerError]) -> Episode | None:
         """Return the episode, or None if every attempt failed. Each failure is appended to `errors`."""
 
-        async def attempt() -> Episode:
+        async def attempt() -> Episode | None:
             try:
                 return await self.runner.run(assignment)
+            except ScoringError as error:  # Its scorer has made the retries.
+                errors.append(error)
+                return None
             except _RETRIED_ERRORS as error:
                 errors.append(error)
                 raise

@@ -1,4 +1,4 @@
-"""This module runs one episode: a task under a harness, recorded by the gateway and scored by a verifier."""
+"""This module runs one episode: a task under a harness, recorded by the gateway and then scored."""
 
 import math
 import time
@@ -26,6 +26,7 @@ from lorimer.harness.extensions import TaskExtensions
 from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.scoring import Scoring
 from lorimer.reward.source import Grade, RewardSource
 from lorimer.reward.task_fields import describe_task_fields
 from lorimer.reward.verifier import VerifierReward
@@ -92,6 +93,8 @@ class EpisodeRunner:
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
     baselines: BaselineCache = field(default_factory=BaselineCache)
     admission: Admission | None = None
+    scoring: Scoring | None = None
+    """Without this, an episode gets only its tests' reward, or 0 if it has none. That suits a trial."""
 
     @cached_property
     def _reward_source(self) -> RewardSource:
@@ -132,7 +135,13 @@ class EpisodeRunner:
 
         recipe = black_box.recipe if black_box else None
         grade = await self._reward_source.grade(assignment.task, run_step, recipe)
-        return _build_episode(assignment, results, grade, started)
+        episode = _build_episode(assignment, results, grade, started)
+        if self.scoring is None:
+            return episode
+
+        # The sandbox has closed by now, so a slow scorer holds neither it nor any of the engine's cache.
+        reward = await self.scoring.score(assignment.task, episode, episode.texts)
+        return reward.apply_to(episode)
 
     @asynccontextmanager
     async def _admit(self, state: EpisodeState) -> AsyncIterator[Gateway | Relay]:
@@ -196,7 +205,10 @@ class EpisodeRunner:
                 sandbox, recording, task.instruction, extensions, limits, mark_started
             )
         return _HarnessResult(
-            harness_exit.ending, recording.transcript, recording, crash_output=harness_exit.crash_output
+            harness_exit.ending,
+            recording.mark_side_calls(),
+            recording,
+            crash_output=harness_exit.crash_output,
         )
 
     def _get_reply_writer(self, assignment: Assignment, conventions: ShellConventions) -> ReplyWriter | None:
@@ -262,7 +274,7 @@ def _describe_ending(grade: Grade, harness_ending: str, transcript: Sequence[Mes
         return "broke the tests"
 
     # If a reply is cut off before its tool call, the harness mistakes it for the model's final answer.
-    replies = [message for message in transcript if message.role == "assistant"]
+    replies = [message for message in transcript if message.role == "assistant" and not message.is_side]
     ends_in_truncated_reply = bool(replies) and replies[-1].truncated and not replies[-1].calls
     if harness_ending == "finished" and ends_in_truncated_reply:
         return REPLY_TRUNCATED
@@ -281,4 +293,5 @@ def _convert_message(message: Message) -> TranscriptMessage:
         written=message.written,
         call=message.call_index,
         truncated=message.truncated if message.role == "assistant" else None,
+        is_side=message.is_side,
     )

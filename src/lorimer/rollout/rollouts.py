@@ -1,7 +1,7 @@
 """This module connects a model to the gateway and the sandboxes, so that stages can run episodes with it."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -18,6 +18,7 @@ from lorimer.harness.whitebox.space import HarnessSpace, format_harness_name
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.model.thread import run_beside_model
 from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.scoring import Scoring
 from lorimer.rollout.admission.scheduler import Admission, LengthHistory
 from lorimer.rollout.black_box import BlackBox
 from lorimer.rollout.collect import Collector, require_enough_episodes
@@ -63,6 +64,8 @@ class Rollouts:
     cache_share: float = 1.0
     lengths: LengthHistory = field(default_factory=LengthHistory)
     has_white_boxes: bool = True
+    open_scoring: Callable[[], AbstractAsyncContextManager[Scoring | None]] = nullcontext
+    """This starts the reward's scorers. By default, episodes get only their tests' reward."""
 
     @property
     def context_tokens(self) -> int:
@@ -104,7 +107,8 @@ class Rollouts:
         """Start the engine and the sandboxes, and run `work`, which can choose its groups as it goes."""
 
         async def run_work() -> T:
-            async with self._open_runner(demonstrator) as runner:
+            async with self._open_runner(demonstrator) as runner, self.open_scoring() as scoring:
+                runner = replace(runner, scoring=scoring)
                 return await work(Collector(runner, self.episode.concurrency, on_each))
 
         return run_beside_model(run_work())

@@ -10,6 +10,7 @@ MAY_CHANGE = (
     "rounds",
     "tracking.",
     "reward.seconds",
+    "reward.workers",
     *(f"reward.judge.{key}" for key in OPERATING_KEYS),
     "episode.concurrency",
     "episode.cache_tokens",
@@ -50,7 +51,7 @@ MAY_CHANGE = (
     "sandbox.verifier_secrets",
 )
 # These are compared by content, so that moving a folder does not make another run.
-BY_FINGERPRINT = ("model", "tasks", "rows.shared_files", "harness.space")
+BY_FINGERPRINT = ("model", "tasks", "rows.shared_files", "harness.space", "reward.function", "reward.files")
 
 
 def select_fixed_settings(config: Config) -> dict[str, object]:

@@ -19,6 +19,7 @@ from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.summary import HarnessScore
 from lorimer.harness.harness_set import HarnessSet
+from lorimer.reward.identity import describe_reward
 from lorimer.runs.names import Goal
 from lorimer.store.batches.index import BatchIndex
 
@@ -31,6 +32,7 @@ MODEL = "model"
 ADAPTER = "adapter"
 NEW_TASKS = "new-tasks"
 KEPT = "kept"
+REWARD = "reward"  # It holds the reward function's files, in a folder named by their fingerprint.
 CARD = "lorimer.json"
 CARD_PAGE = "README.md"
 
@@ -127,6 +129,7 @@ class RunFile(Document):
     tasks_revision: str | None = None
     harnesses: HarnessSet
     recipe_fingerprints: dict[str, str] = Field(default_factory=dict)  # of the user's own recipe files
+    reward_fingerprint: str | None = None  # of the reward function's files
     own_parts: list[str] = Field(default_factory=list)  # what a caller of lorimer.run put in place of ours
     goal: Goal = "train"
     earlier: EarlierRun | None = None
@@ -145,6 +148,11 @@ class RunFile(Document):
         """The config, with the context that the run really has."""
         episode = self.config.episode.with_context(self.context_tokens or self.config.episode.context_tokens)
         return self.config.model_copy(update={"episode": episode})
+
+    @property
+    def reward_description(self) -> str:
+        """A short text that is the same for two runs only if they score episodes alike."""
+        return describe_reward(self.config.reward, self.reward_fingerprint)
 
     @property
     def base_model(self) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count, takewhile
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,7 +14,9 @@ from lorimer.core.tokens import BatchTokens
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.evaluation.summary import HarnessScore, score_by_harness
+from lorimer.reward.function.code import RewardCode, read_reward_code
 from lorimer.reward.judge.meter import JudgeMeter
+from lorimer.reward.settings import RewardConfig
 from lorimer.runs import outputs
 from lorimer.runs.graph import Graph
 from lorimer.runs.own_files import OwnFiles
@@ -76,6 +79,23 @@ class Run:
     @property
     def location(self) -> str:
         return make_absolute(self.store.locate())
+
+    @property
+    def reward_config(self) -> RewardConfig:
+        """The run's reward. Its function is the run's own copy, and not the file that its user may edit."""
+        folder = f"{self.location}/{outputs.REWARD}/{self.file.reward_fingerprint}"
+        return self.config.reward.with_function_in(folder)
+
+    @cached_property
+    def reward_code(self) -> RewardCode | None:
+        """The files of the run's reward function, if it has one."""
+        code = read_reward_code(self.reward_config)
+        if code and code.fingerprint != self.file.reward_fingerprint:
+            raise InputError(
+                f"{self.reward_config.function} is not the reward function that the run began with; "
+                "launch the run again, which restores that copy"
+            )
+        return code
 
     @property
     def tracking_uri(self) -> str | None:
@@ -316,6 +336,7 @@ class Run:
                 space=self.harnesses.space,
                 episode=self.config.episode,
                 builds=self.harnesses.builds,
+                reward=self.file.reward_description,
             )
             for name, scores in scores_by_name.items()
         }

@@ -10,7 +10,7 @@ from typing import Any
 import tenacity
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
-from lorimer.core.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.errors import InfrastructureError, InputError, ScoringError, TaskError
 from lorimer.core.records import Episode
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.gateway import Gateway
@@ -39,11 +39,12 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         name: str,
         episode: Mapping[str, Any] | None = None,
         sandbox: Mapping[str, Any] | None = None,
+        reward: Mapping[str, Any] | None = None,
         **verl_arguments: Any,
     ) -> None:
         super().__init__(**verl_arguments)
         self._name = name
-        self._sections = {"episode": episode or {}, "sandbox": sandbox or {}}
+        self._sections = {"episode": episode or {}, "sandbox": sandbox or {}, "reward": reward or {}}
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> list[AgentLoopOutput]:
         """Run the episode of one dataset row.
@@ -68,6 +69,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
                 resources=worker.limiter,
                 sandbox_config=settings.sandbox,
                 baselines=entry.baselines,
+                scoring=entry.scoring,
             )
             episode = await runner.run(assignment)
             if not episode.calls:
@@ -82,7 +84,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
                 _log.warning("running %s again, because %s", assignment.name, state.outcome.exception())
 
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(InfrastructureError),
+            retry=tenacity.retry_if_exception(_is_worth_rerunning),
             wait=_BACKOFF,
             stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
             before_sleep=log_retry,
@@ -109,6 +111,10 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
             )
             for sequence in sequences
         ]
+
+
+def _is_worth_rerunning(error: BaseException) -> bool:
+    return isinstance(error, InfrastructureError) and not isinstance(error, ScoringError)
 
 
 def _build_assignment(row: Mapping[str, Any]) -> Assignment:

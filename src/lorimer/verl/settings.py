@@ -16,6 +16,7 @@ from lorimer.core.errors import InputError
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
 from lorimer.model.tokenizer import find_stop_tokens
+from lorimer.reward.settings import RewardConfig
 from lorimer.sandbox.settings import SandboxConfig
 
 _log = logging.getLogger(__name__)
@@ -35,10 +36,11 @@ class LoopSettings:
     episode: EpisodeConfig
     sandbox: SandboxConfig
     template: ChatTemplate
+    reward: RewardConfig
 
 
 def read_settings(config: DictConfig, sections: Mapping[str, Any]) -> LoopSettings:
-    """Combine veRL's config with the `episode` and `sandbox` sections of the agent loop's entry.
+    """Combine veRL's config with the sections of the agent loop's entry.
 
     This reads the model's files, but not its weights.
     """
@@ -76,7 +78,9 @@ def read_settings(config: DictConfig, sections: Mapping[str, Any]) -> LoopSettin
             f"{source}: episode.reply_tokens: {settings.episode.reply_tokens} is more than "
             f"data.max_response_length, {rollout.response_length}"
         )
-    return LoopSettings(settings.episode, settings.sandbox, _build_template(model, config.data))
+    return LoopSettings(
+        settings.episode, settings.sandbox, _build_template(model, config.data), settings.reward
+    )
 
 
 def _build_template(model: Any, data: DictConfig) -> ChatTemplate:

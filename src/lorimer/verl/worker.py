@@ -6,11 +6,14 @@ veRL creates a new agent loop for every episode, so the loop itself cannot keep 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Hashable
+from contextlib import AsyncExitStack
 from functools import cache
 from typing import Any, TypeVar
 
 from lorimer.harness.names import load_recipes
+from lorimer.reward.checks import load_function
 from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.scoring import Scoring, open_scoring
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.resources import ResourceLimiter
 from lorimer.sandbox.local import LocalSandboxes
@@ -28,6 +31,16 @@ class EntryResources:
         self.sandboxes = LocalSandboxes(settings.sandbox)
         self.baselines = BaselineCache()
         self.episode_slots = asyncio.Semaphore(settings.episode.concurrency)
+        self.scoring: Scoring | None = None
+        # veRL never closes a worker. The reward function's processes end when this one does.
+        self._exit_stack = AsyncExitStack()
+
+    async def start(self) -> None:
+        """Check the sandboxes, and start the reward's scorers."""
+        await self.sandboxes.check()
+        reward = self.settings.reward
+        code = await asyncio.to_thread(load_function, reward, _log.warning)
+        self.scoring = await self._exit_stack.enter_async_context(open_scoring(reward, code=code))
 
 
 class Worker:
@@ -40,7 +53,7 @@ class Worker:
     async def prepare_entry(self, name: str, read_settings: Callable[[], LoopSettings]) -> EntryResources:
         async def prepare() -> EntryResources:
             entry = EntryResources(await asyncio.to_thread(read_settings))
-            await entry.sandboxes.check()
+            await entry.start()
             return entry
 
         return await self._run_once(("entry", name), prepare)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING
 
 from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
 from lorimer.api.evaluation.models import EvaluatedModel, TokenModel
-from lorimer.api.references import resolve_tasks
+from lorimer.api.references import find_reward_of_tasks, resolve_tasks
 from lorimer.api.settings import build_settings, sets_context
 from lorimer.api.tasks.gate import run_gate, run_row_gate
 from lorimer.config.loading import flatten_settings
@@ -26,7 +27,11 @@ from lorimer.model.loading.requirements import fit_context
 from lorimer.pipeline.evaluator import run_evaluation
 from lorimer.pipeline.task_pool.opening import explain_missing_reward
 from lorimer.pipeline.task_pool.selection import warn_of_skipped_tasks
+from lorimer.reward.checks import check_tasks_can_be_scored, load_function
 from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.identity import describe_reward
+from lorimer.reward.judge.meter import JudgeMeter
+from lorimer.reward.scoring import open_scoring
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
 from lorimer.rollout.episode import Assignment
 from lorimer.rollout.journal import Journal
@@ -41,7 +46,7 @@ from lorimer.tasks.task import Task
 if TYPE_CHECKING:
     from lorimer.rollout.rollouts import Rollouts
 
-_SECTIONS = ("seed", "rows", "episode", "sandbox")
+_SECTIONS = ("seed", "rows", "reward", "episode", "sandbox")
 # These settings change only how fast episodes run, so an evaluation may resume with other values of them.
 _SPEED_SETTINGS = {"episode": {"concurrency", "cache_tokens"}, "sandbox": {"containers", "mirrors"}}
 _HARNESS_SETS = ("train", "held_out", "all")
@@ -83,7 +88,17 @@ class EvaluationSuite:
         load_recipes(self._harnesses)  # This refuses a broken recipe.
 
         defaults = first_model.choose_default_settings(request.overrides)
+        run_reward = find_reward_of_tasks(request.tasks)
+        if run_reward and run_reward.sources:
+            defaults["reward"] = run_reward.model_dump()
+            self._progress.say(
+                f"using the reward of {request.tasks}; use {request.names.settings} to change it"
+            )
         self.config = build_settings(request.overrides, request.names, _SECTIONS, defaults, first_model.name)
+        self.reward_code = load_function(self.config.reward, self._progress.warn)
+        fingerprint = self.reward_code.fingerprint if self.reward_code else None
+        self._reward_description = describe_reward(self.config.reward, fingerprint)
+        self._judge_meter = JudgeMeter()
         resolved = resolve_tasks(request.tasks, self.config)
         self._folders = resolved.folders
         self._rows = resolved.rows
@@ -119,6 +134,7 @@ class EvaluationSuite:
         if self._rows:
             run_row_gate(self._rows, self.config.sandbox, sandboxes)
             self._tasks = self._rows
+            check_tasks_can_be_scored(self.config.reward, self._tasks)
             return
 
         results = run_gate(
@@ -136,10 +152,12 @@ class EvaluationSuite:
             else:
                 self._skip(result.task, result.problems)
         self._require_tasks(self._tasks)
+        check_tasks_can_be_scored(self.config.reward, self._tasks)
 
     def list_conditions(self) -> dict[str, object]:
         """Return all that an episode depends on besides the model, each under a name that its user knows."""
-        settings = self.config.model_dump(mode="json", include=set(_SECTIONS), exclude=_SPEED_SETTINGS)
+        sections = set(_SECTIONS) - {"reward"}
+        settings = self.config.model_dump(mode="json", include=sections, exclude=_SPEED_SETTINGS)
         recipes = load_recipes(self._harnesses)
         row_digests = {name: task.row_digest for name, task in self._rows.items()}
         return flatten_settings(settings) | {
@@ -149,6 +167,7 @@ class EvaluationSuite:
                 name: recipe.portable().model_dump(mode="json", exclude={"hold_seconds"})
                 for name, recipe in recipes.items()
             },
+            "reward": self._reward_description,
             "levels": self._space.model_dump(mode="json"),
             "attempts": self._request.attempts,
         }
@@ -165,6 +184,7 @@ class EvaluationSuite:
             space=self._space,
             baselines=self._baselines,
             has_white_boxes=any(map(parse_levels, self._harnesses)),
+            open_scoring=partial(open_scoring, self.config.reward, self._judge_meter, self.reward_code),
         )
         tasks = self._select_tasks_that_fit(rollouts)
         harnesses, black_boxes = self._install_harnesses(rollouts, trial_task=next(iter(tasks.values())))
@@ -188,6 +208,7 @@ class EvaluationSuite:
             space=self._space,
             episode=self.config.episode,
             builds=describe_builds(harnesses, {name: box.recipe for name, box in black_boxes.items()}),
+            reward=self._reward_description,
         )
         return scored, episodes.batch
 

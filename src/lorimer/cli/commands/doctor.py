@@ -70,6 +70,7 @@ def _list_checks(arguments: Namespace) -> dict[str, Callable[[], str]]:
         "sandbox": lambda: checks.check_sandbox(config),
         "store": check_store,
         "tracking": lambda: checks.check_mlflow(config),
+        "reward": lambda: checks.check_reward(config),
         "model": lambda: checks.check_model(config),
         "driver": checks.check_driver,
         "memory": lambda: checks.check_memory(config, arguments.gpu_memory),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.stage_pod import get_stage_pod
@@ -13,6 +14,7 @@ from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.context.platforms import ClusterPlatform, LocalPlatform, Platform
 from lorimer.report.page import render_report
 from lorimer.reward.forgery.baseline import BaselineCache
+from lorimer.reward.scoring import open_scoring
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.sync import MlflowSync
 from lorimer.sandbox.protocol import Sandboxes
@@ -72,6 +74,9 @@ class RunContext:
             self.remote_sandboxes,
             self.run.harnesses.space,
             self.baselines,
+            open_scoring=partial(
+                open_scoring, self.config.reward, self.run.judge_meter, self.run.reward_code
+            ),
             has_white_boxes=self.run.harnesses.has_white_boxes,
         )
 

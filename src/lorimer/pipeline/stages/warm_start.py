@@ -1,6 +1,8 @@
 """The optional warm-start stage does supervised learning on oracle solutions, or on a teacher's episodes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -68,8 +70,12 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
         )
     groups = list(islice(plan_training_groups(run, pool, 1, WARM_START), settings.demonstrations))
 
+    rollouts = context.rollouts(context.checkpoints.tokenizer)
+    if not teacher:  # An oracle gives no final answer, so only the tests can say whether it has worked.
+        rollouts = replace(rollouts, open_scoring=nullcontext)
+
     with context.progress.phase("warm start", "imitation", len(groups)) as advance:
-        batch = context.rollouts(context.checkpoints.tokenizer).run_into(
+        batch = rollouts.run_into(
             run.open_journal(unit, "all"), groups, demonstrator=teacher or demonstrate_oracle
         )
         passed = [episode for episode in batch.episodes if episode.passed]

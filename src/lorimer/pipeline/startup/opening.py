@@ -12,8 +12,9 @@ from lorimer.pipeline.context.run_context import CustomParts
 from lorimer.pipeline.loop.limits import start_clock
 from lorimer.pipeline.startup.request import RunRequest, build_request, match_stored_run
 from lorimer.pipeline.startup.series_lock import take_turn_in_series
+from lorimer.runs.continuation.starting_point import open_earlier_run
 from lorimer.runs.names import Goal
-from lorimer.runs.outputs import FAILURE, RUN_FILE, SKIPPED
+from lorimer.runs.outputs import FAILURE, REWARD, RUN_FILE, SKIPPED
 from lorimer.runs.run import Run
 from lorimer.sandbox.local import LocalSandboxes
 from lorimer.store.base import Store
@@ -64,6 +65,7 @@ def open_run(
         run = save_run(request, store)
         if request.resumes:
             progress.say(f"resuming {store.locate()}")
+        _warn_of_new_reward(run, progress)
         yield run
 
 
@@ -72,7 +74,20 @@ def save_run(request: RunRequest, store: Store) -> Run:
     # Compare again, because another process may have started a run here before the locks were taken.
     save(store, RUN_FILE, match_stored_run(request, store).file)
     run = Run(store)
+    code = request.reward_code
+    if code:
+        code.save(run.own_files.write, f"{REWARD}/{code.fingerprint}")
     for notice in (SKIPPED, FAILURE):
         run.own_files.clear(notice)
     start_clock(run)
     return run
+
+
+def _warn_of_new_reward(run: Run, progress: Progress) -> None:
+    earlier = open_earlier_run(run) if run.config.series else None
+    if earlier and earlier.file.reward_description != run.file.reward_description:
+        progress.warn(
+            f"the series' reward was {earlier.file.reward_description}, and is now "
+            f"{run.file.reward_description}; the champion will be scored again under it, but the scores of "
+            "earlier runs cannot be compared with this run's"
+        )

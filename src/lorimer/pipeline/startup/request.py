@@ -1,5 +1,6 @@
 """This module works out which run a command asks for, and whether the store already holds that run."""
 
+import posixpath
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,8 @@ from lorimer.pipeline.startup.resuming import (
 )
 from lorimer.pipeline.startup.secrets import check_secrets
 from lorimer.pipeline.task_pool.opening import check_tasks_suit, open_tasks
+from lorimer.reward.checks import load_function
+from lorimer.reward.function.code import RewardCode
 from lorimer.runs.names import Goal
 from lorimer.runs.outputs import RUN_FILE, SKIPPED, EarlierRun, RunFile
 from lorimer.runs.run import Run, configured_tracking_uri
@@ -44,6 +47,7 @@ class RunRequest:
     model_folder: Path
     resumes: bool = False
     is_finished: bool = False
+    reward_code: RewardCode | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ def build_request(
     """
     stored = _find_stored_run(store)
     _check_location(loaded.config, store)
+    reward_code = _load_reward_function(loaded, say)
     tasks_fingerprint, tasks_revision = _fingerprint_tasks(loaded, stored, goal)
     config = _make_portable(loaded.config)
     harnesses = _resolve_harnesses(loaded)
@@ -89,12 +94,13 @@ def build_request(
         generation=generation,
         harnesses=harnesses,
         recipe_fingerprints=fingerprint_recipes(loaded.config),
+        reward_fingerprint=reward_code.fingerprint if reward_code else None,
         own_parts=list(custom_parts),
         goal=goal,
         earlier=earlier,
         seen_before=seen_before,
     )
-    request = match_stored_run(RunRequest(loaded, file, model.folder), store)
+    request = match_stored_run(RunRequest(loaded, file, model.folder, reward_code=reward_code), store)
     check_secrets(request.file.config, request.file.harnesses)
     return request
 
@@ -151,6 +157,13 @@ def _check_location(config: Config, store: Store) -> None:
         raise InputError(f"{location}: MLflow cannot keep its database under a path with ? or %; rename it")
 
 
+def _load_reward_function(loaded: LoadedConfig, say: Callable[[str], None]) -> RewardCode | None:
+    try:
+        return load_function(loaded.config.reward, say)
+    except InputError as error:
+        raise loaded.error_at("reward.function", error) from error
+
+
 def _fingerprint_tasks(loaded: LoadedConfig, stored: Run | None, goal: Goal) -> tuple[str, str | None]:
     """Return the tasks' fingerprint and commit. A run keeps the remote tasks that it has already fetched."""
     source = loaded.config.tasks
@@ -178,6 +191,7 @@ def _make_portable(config: Config) -> Config:
     if rows.shared_files and is_local(rows.shared_files):
         # A link is not resolved, because the file has the link's name in the sandbox.
         rows = rows.model_copy(update={"shared_files": str(Path(rows.shared_files).expanduser().absolute())})
+    function_folder = make_absolute(posixpath.dirname(config.reward.function or ""))
     harness_lists = config.harness.model_dump(include={"train", "held_out"}, exclude_none=True)
     harness_names = {key: list(map(normalize_harness_name, specs)) for key, specs in harness_lists.items()}
     return config.model_copy(
@@ -185,6 +199,7 @@ def _make_portable(config: Config) -> Config:
             "model": config.model if _is_on_hub(config.model) else make_absolute(config.model),
             "tasks": make_absolute(config.tasks) if has_local_tasks else config.tasks,
             "rows": rows,
+            "reward": config.reward.with_function_in(function_folder),
             "harness": config.harness.model_copy(update=harness_names),
             "continue_from": config.continue_from and make_absolute(config.continue_from),
         }

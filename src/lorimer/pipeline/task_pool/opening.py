@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
+from lorimer.reward.checks import check_tasks_can_be_scored
 from lorimer.reward.settings import RewardConfig, split_function
 from lorimer.runs.names import Goal
 from lorimer.tasks.harbor.reader import NEEDS_REWARD, has_tests_folder
@@ -40,6 +41,7 @@ def check_tasks_suit(source: SeedSource, config: Config, goal: Goal = "train") -
     problem = explain_missing_reward(source.folders.values(), config.reward)
     if problem:
         raise InputError(problem)
+    check_tasks_can_be_scored(config.reward, source.rows)
 
     warm_start = config.warm_start
     if source.rows and goal == "train" and warm_start.demonstrations and not warm_start.teacher.url:

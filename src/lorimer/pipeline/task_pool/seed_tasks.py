@@ -21,6 +21,7 @@ from lorimer.pipeline.task_pool.selection import (
     select_tasks,
     warn_of_skipped_tasks,
 )
+from lorimer.reward.checks import check_tasks_can_be_scored
 from lorimer.runs import outputs
 from lorimer.runs.continuation.starting_point import open_earlier_run, require_earlier_run
 from lorimer.runs.run import Run
@@ -138,6 +139,7 @@ def _keep_runnable(
     context: RunContext, admitted: list[PoolTask], tasks: dict[str, Task]
 ) -> tuple[dict[str, PoolTask], list[SkippedTask]]:
     """Return the tasks that fit the model's context, and the others. This also tries each black box."""
+    check_tasks_can_be_scored(context.config.reward, tasks)
     rollouts = context.rollouts(context.checkpoints.tokenizer)
     fitting, too_long = keep_tasks_that_fit(tasks, rollouts, context.progress)
     if fitting:

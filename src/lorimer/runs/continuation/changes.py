@@ -37,7 +37,7 @@ def list_setting_changes(earlier: RunFile, later: RunFile) -> list[SettingChange
     for key in after:
         is_renamed = before[key] != after[key]
         is_edited = contents_before.get(key) != contents_after.get(key)
-        is_only_moved = key == "tasks" and not is_edited
+        is_only_moved = key in ("tasks", "reward.function") and not is_edited
         if is_renamed and not is_only_moved:
             changes.append(SettingChange(key=key, before=before[key], after=after[key]))
         elif is_edited:
@@ -67,6 +67,7 @@ def _fingerprint_files(file: RunFile) -> dict[str, object]:
     fingerprints = file.recipe_fingerprints
     return {
         "tasks": file.tasks_fingerprint,
+        "reward.function": file.reward_fingerprint,
         "harness.space": file.harnesses.space,
         "harness.train": [fingerprints[name] for name in file.harnesses.train if name in fingerprints],
     }

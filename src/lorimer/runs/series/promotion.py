@@ -6,6 +6,7 @@
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.runs import outputs
+from lorimer.runs.continuation.starting_point import open_earlier_run
 from lorimer.runs.run import Run, configured_tracking_uri
 from lorimer.runs.series.earlier import began_from_latest
 from lorimer.runs.series.judgement import Judgement
@@ -22,7 +23,7 @@ def record_outcome(run: Run, series: Series, progress: Progress) -> None:
             return
 
         kind, text = _apply_judgement(run, series, state)
-        event = state.add_event(name, kind, text)
+        event = state.add_event(name, kind, text + _note_new_reward(run))
         if state.active and state.active.run == name:
             state.active = None
         if run.file.goal == "train" and configured_tracking_uri(run.config):
@@ -86,6 +87,13 @@ def move_aliases(run: Run, series: Series, state: SeriesState) -> None:
     names = {"champion": state.champion, "pending": state.pending, "latest-kept": state.latest}
     locations = {alias: series.locate(name) if name else None for alias, name in names.items()}
     set_aliases(uri, state.registered_as, locations)
+
+
+def _note_new_reward(run: Run) -> str:
+    earlier = open_earlier_run(run)
+    if earlier is None or earlier.file.reward_description == run.file.reward_description:
+        return ""
+    return "; it has a new reward, so its scores cannot be compared with those of earlier runs"
 
 
 def _apply_judgement(run: Run, series: Series, state: SeriesState) -> tuple[EventKind, str]:
