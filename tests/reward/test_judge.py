@@ -237,6 +237,28 @@ def test_a_transcript_that_the_server_finds_too_long_is_halved():
     assert "shortened" in result.explanation
 
 
+def test_a_transcript_that_leaves_no_room_for_the_reply_is_halved():
+    def script(request):
+        if len(str(request)) < 8000:
+            return verdict(request, 1)
+        cut_reply = {"message": {"content": "The agent"}, "finish_reason": "length"}
+        return {"choices": [cut_reply], "usage": {"prompt_tokens": 32766, "completion_tokens": 2}}
+
+    with endpoint(script) as server:
+        assert score(server, make_episode(middle=make_turn("1234 " * 2000))).value == 1
+
+
+def test_cached_tokens_count_as_input():
+    def script(request):
+        usage = {"input_tokens": 1, "cache_read_input_tokens": 295, "output_tokens": 9}
+        return {"content": [{"type": "text", "text": verdict(request, 1)}], "usage": usage}
+
+    meter = JudgeMeter()
+    with endpoint(script) as server:
+        score(server, meter=meter, api="anthropic")
+    assert meter.usage.input_tokens == 296
+
+
 def test_a_rubric_takes_fields_once_and_leaves_other_braces_alone():
     rubric = r'{{ gold sql }} {{rows}} \boxed{rows} {"a": {"b": 1}} {x}'
     fields = {"gold sql": r"{{rows}} \1", "rows": [1, "é"]}

@@ -24,6 +24,8 @@ _DEFAULT_RETRIES = 4
 _TIMEOUT_SECONDS = 600
 # These statuses blame the one request, and not the endpoint or the key.
 _REQUEST_ERROR_STATUSES = (400, 403, 413, 422)
+# In Anthropic's API, input_tokens leaves out the part of the prompt that is cached.
+_ANTHROPIC_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class RequestRefused(InfrastructureError):
@@ -234,7 +236,8 @@ def _parse_anthropic_reply(body: Fields) -> ExternalReply:
             thoughts.append(block.require("thinking", str))
 
     message = Message("assistant", "\n".join(texts), tuple(calls), "\n".join(thoughts), truncated=is_cut)
-    return ExternalReply(message, _get_usage(body, "input_tokens"), _get_usage(body, "output_tokens"), is_cut)
+    input_tokens = sum(_get_usage(body, name) for name in _ANTHROPIC_INPUT_COUNTS)
+    return ExternalReply(message, input_tokens, _get_usage(body, "output_tokens"), is_cut)
 
 
 def _has_complete_arguments(function: Fields) -> bool:

@@ -87,6 +87,11 @@ class Judge:
         for _ in range(self._config.attempts):
             reply = await self._call([*prompt.messages, *repair])
             text = reply.message.content
+            if reply.is_cut and reply.input_tokens + self._config.max_tokens > self._config.context_tokens:
+                raise RequestRefused(
+                    f"reward.judge: a prompt of {reply.input_tokens:,} tokens was too long to leave room "
+                    "for the reply (reward.judge.context_tokens)"
+                )
             try:
                 if reply.is_cut:  # A score in it may be a draft, or the start of another number.
                     raise UnusableReply("was cut off at its limit of tokens (reward.judge.max_tokens)")
