@@ -17,8 +17,12 @@ def build_settings(
     sections: Sequence[str],
     defaults: Mapping[str, Any] | None = None,
     model: str | None = None,
+    source: str | None = None,
 ) -> Config:
-    """Apply `KEY=VALUE` overrides to defaults. Refuse keys outside `sections`, which would do nothing."""
+    """Apply `KEY=VALUE` overrides to defaults. Refuse keys outside `sections`, which would do nothing.
+
+    `source` names the file that the defaults came from, if they did.
+    """
     for override in overrides:
         key = override.partition("=")[0]
         section = key.partition(".")[0].strip()
@@ -32,7 +36,7 @@ def build_settings(
         raise InputError(problem)
 
     values = {"model": model or "none", **(defaults or {})}  # Every config must name a model.
-    return build_config(values, names.command, overrides, names.settings).config
+    return build_config(values, source or names.command, overrides, names.settings).config
 
 
 def sets_context(overrides: Sequence[str], names: ArgumentNames) -> bool:

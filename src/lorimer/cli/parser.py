@@ -12,6 +12,7 @@ _COMMANDS = (
     "report",
     "sync",
     "export",
+    "regrade",
     "eval",
     "compare",
     "serve",

@@ -75,9 +75,14 @@ class LoadedConfig:
 
 def load_config(path: Path, overrides: Sequence[str] = (), overrides_name: str = "settings") -> LoadedConfig:
     """Read and validate a TOML file, with overrides."""
+    return build_config(read_config_values(path), str(path), overrides, overrides_name)
+
+
+def read_config_values(path: Path) -> dict[str, Any]:
+    """Return a TOML file's values, not yet validated, with its relative paths taken from its folder."""
     values = parse_toml(read_text(path, input_limits.SETTINGS_BYTES), str(path))
     _resolve_relative_paths(values, path.parent)
-    return build_config(values, str(path), overrides, overrides_name)
+    return values
 
 
 def build_config(

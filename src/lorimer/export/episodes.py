@@ -63,7 +63,7 @@ def read_episodes(
     for source, key in batches:
         if source.kind in kinds:
             for exported in _read_batch(store, source, key, only_passed):
-                yield _remove_secrets(exported, secrets) if secrets else exported
+                yield _remove_secrets(exported, secrets)
 
 
 def _read_batch(store: Store, source: BatchSource, key: str, only_passed: bool) -> Iterator[ExportedEpisode]:
@@ -103,11 +103,17 @@ def _remove_secrets(episode: ExportedEpisode, secrets: Mapping[str, str]) -> Exp
 
     An episode that held a secret also loses its token ids, since the secret could be decoded from them.
     """
-    texts = episode.texts.model_dump()
-    masked = _mask_recursively(texts, secrets)
-    if masked == texts:
-        return episode
-    return replace(episode, calls=[], texts=EpisodeTexts.model_validate(masked))
+    masked = mask_texts(episode.texts, secrets)
+    return episode if masked is episode.texts else replace(episode, calls=[], texts=masked)
+
+
+def mask_texts(texts: EpisodeTexts, secrets: Mapping[str, str]) -> EpisodeTexts:
+    """Return a copy of an episode's texts with these secrets masked, or the same texts if they hold none."""
+    if not secrets:
+        return texts
+    values = texts.model_dump()
+    masked = _mask_recursively(values, secrets)
+    return texts if masked == values else EpisodeTexts.model_validate(masked)
 
 
 def _mask_recursively(value: Any, secrets: Mapping[str, str]) -> Any:

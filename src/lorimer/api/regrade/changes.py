@@ -111,7 +111,9 @@ class RegradeResult:
             after=reward.value,
             parts_before=outcome.parts,
             parts_after=reward.parts,
-            explanations={name: score.explanation for name, score in reward.scores.items() if score.explanation},
+            explanations={
+                name: score.explanation for name, score in reward.scores.items() if score.explanation
+            },
         )
         self.episodes.append(change)
 

@@ -15,7 +15,7 @@ from lorimer.api.regrade.groups import (
     read_groups,
     sample_groups,
 )
-from lorimer.api.regrade.settings import build_reward, describe_reward
+from lorimer.api.regrade.settings import announce_reward, build_reward
 from lorimer.api.regrade.stored import open_stored_work
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
@@ -23,6 +23,8 @@ from lorimer.core.progress import Progress
 from lorimer.core.records import EpisodeTexts, SourceScore
 from lorimer.core.redaction import redact
 from lorimer.export.episodes import BatchSource, list_stored_batches
+from lorimer.reward.checks import load_function
+from lorimer.reward.function.code import RewardCode
 from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.judge.checks import check_judge
 from lorimer.reward.judge.meter import JudgeMeter
@@ -59,7 +61,8 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
     matching = list_groups(work, batches, request.wanted)
     if not matching:
         raise InputError(f"{store.locate()} holds no finished batch with such episodes")
-    progress.say(describe_reward(work.reward, reward))
+    code = load_function(reward, progress.warn)
+    announce_reward(work.reward, reward, code, progress)
 
     # A judge does not always repeat itself, so asking the same one again would pay for noise.
     keeps_verdicts = bool(reward.judge.url) and reward.judge.judges_like(work.reward.judge)
@@ -80,9 +83,11 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
     with progress.phase("regrading", "evaluation", result.chosen_episodes) as advance:
         regrader = _Regrader(read_groups(store, work, chosen), result, keeps_verdicts, advance)
         try:
-            asyncio.run(regrader.run(reward, meter))
-        except NonRetryableError as error:  # What has been scored may have been paid for, so it is shown.
-            result.stopped = redact(str(error))
+            asyncio.run(regrader.run(reward, meter, code))
+        except (NonRetryableError, InputError) as error:
+            if not result.regraded_episodes and not result.failed:
+                raise
+            result.stopped = redact(str(error))  # What was scored may have been paid for, so it is shown.
     result.judge_usage = meter.usage
     result.sort()
     return result
@@ -105,9 +110,9 @@ class _Regrader:
         self._reading = asyncio.Lock()
         self._failures_in_a_row = 0
 
-    async def run(self, reward: RewardConfig, meter: JudgeMeter) -> None:
+    async def run(self, reward: RewardConfig, meter: JudgeMeter, code: RewardCode | None) -> None:
         groups_at_once = max(reward.judge.concurrency, _MIN_GROUPS_AT_ONCE)
-        async with open_scoring(reward, meter) as scoring:
+        async with open_scoring(reward, meter, code) as scoring:
             await gather_or_cancel(self._regrade_groups(scoring) for _ in range(groups_at_once))
 
     async def _regrade_groups(self, scoring: Scoring) -> None:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from lorimer.api.argument_names import ArgumentNames
 from lorimer.api.settings import build_settings
-from lorimer.config.loading import flatten_settings, read_config_values
+from lorimer.config.loading import read_config_values
 from lorimer.core.errors import InputError
-from lorimer.core.wording import format_list
+from lorimer.core.progress import Progress
+from lorimer.reward.function.code import RewardCode, read_reward_code
+from lorimer.reward.identity import describe_reward
 from lorimer.reward.settings import RewardConfig
 
 _SECTION = "reward"
@@ -27,12 +29,17 @@ def build_reward(
     return build_settings(overrides, names, [_SECTION], section, source=str(config_file)).reward
 
 
-def describe_reward(own: RewardConfig, new: RewardConfig) -> str:
-    """Name the settings in which the new reward differs."""
-    old_settings = flatten_settings({_SECTION: own.model_dump()})
-    new_settings = flatten_settings({_SECTION: new.model_dump()})
-    changed = [key for key, value in new_settings.items() if value != old_settings[key]]
-    description = f"with another {format_list(changed)}" if changed else "under their own reward"
+def announce_reward(
+    own: RewardConfig, new: RewardConfig, code: RewardCode | None, progress: Progress
+) -> None:
+    """Name both rewards, or say that they are the same. `code` is that of the new reward's function."""
+    own_code = read_reward_code(own)
+    own_description = describe_reward(own, own_code.fingerprint if own_code else None)
+    new_description = describe_reward(new, code.fingerprint if code else None)
+    if new_description == own_description:
+        progress.say(f"the reward is the episodes' own: {own_description}")
+    else:
+        progress.say(f"the episodes' own reward: {own_description}")
+        progress.say(f"the new reward: {new_description}")
     if new.function and new.function == own.function:
-        description += f". The function is the stored copy, {new.function}"
-    return f"scoring the episodes {description}"
+        progress.say("the function is the stored copy; to try an edited one, name it with reward.function")

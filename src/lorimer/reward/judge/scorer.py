@@ -112,7 +112,7 @@ class Judge:
             raise JudgeBudgetSpent(
                 f"the judge has used {self._other_tokens + self._meter.usage.tokens:,} tokens, and "
                 f"reward.judge.token_budget ({self._config.token_budget:,}) does not cover another call. "
-                "No episode was scored without it. Raise that setting, and repeat the command to go on"
+                "No episode was scored without it. Raise that setting and repeat the command"
             ) from None
 
         cost = self._config.compute_cost(reply.input_tokens, reply.output_tokens)

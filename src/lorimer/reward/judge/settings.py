@@ -38,8 +38,8 @@ class JudgeConfig(MeteredEndpointConfig):
     """At most this many calls run at once."""
 
     def judges_like(self, other: "JudgeConfig") -> bool:
-        """Tell whether another judge has the same model and rubric, and is asked in the same way."""
-        ignored = set(OPERATING_KEYS)
+        """Tell whether another judge is the same model at the same address, and is asked in the same way."""
+        ignored = set(OPERATING_KEYS) - {"url"}
         return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
     @model_validator(mode="after")
