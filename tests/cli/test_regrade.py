@@ -117,9 +117,8 @@ def test_filters_choose_episodes(lorimer, released):
         return lorimer("regrade", released, *flags, "--json").json()["regraded"]
 
     assert count("--round=1") == 36 + 12
-    assert count("--kind=training", "--round=2", "--task=b") == 24
+    assert count("--kind=training", "--round=2", "--task=b") == 12
     assert count("--kind=evaluation", "--harness=S2T0O2C0W0") == 18
-    assert count("--kind=demonstration") == 60
     assert count("--kind=training", "--limit=17") == 12
     assert count("--kind=training", "--limit=1") == 6
     assert "no finished batch with such episodes" in lorimer("regrade", released, "--round=9").err
@@ -154,6 +153,16 @@ def test_an_episode_that_the_function_fails_on_is_named_and_is_no_zero(lorimer, 
     assert "changes for 0 of 11 episodes" in result.out
     assert "failed on 1 episode. On evaluation-round-1-0005-00" in result.out
     assert "ZeroDivisionError" in result.out
+
+
+def test_a_reward_that_always_fails_is_not_tried_on_everything(lorimer, released, monkeypatch):
+    monkeypatch.setattr(regrading, "_MAX_FAILURES_IN_A_ROW", 2)
+    monkeypatch.setattr(regrading, "_MIN_GROUPS_AT_ONCE", 1)
+    with endpoint(lambda request: 400 if len(server.requests) > 1 else verdict(request, 1)) as server:
+        flags = as_flags(*judge_settings(server), "reward.judge.concurrency=1")
+        found = lorimer("regrade", released, *flags, "--json").json()
+    assert (len(found["failed"]), found["regraded"]) == (6, 0)  # The first group has six episodes.
+    assert "in a row" in found["stopped"]
 
 
 def test_it_says_what_it_could_not_read(lorimer, released):
@@ -231,7 +240,8 @@ def test_a_judged_run_in_s3_stops_at_its_budget_resumes_and_regrades_to_itself(
         model = {json.dumps(str(tiny_model))}
         tasks = "rows.jsonl"
         rounds = 1
-        reward = {{ function = "reward.py:score", judge = {{ api_key_env = "GRADER_AUTH", max_tokens = 900 }} }}
+        reward.function = "reward.py:score"
+        reward.judge = {{ api_key_env = "GRADER_AUTH", max_tokens = 900 }}
         harness = {{ train = ["S0T0O0C0W0"], held_out = [] }}
         episode = {{ max_turns = 1, reply_tokens = 8 }}
         warm_start = {{ demonstrations = 0 }}

@@ -129,4 +129,4 @@ def _list_notes(result: RegradeResult) -> Iterator[str]:
         failed = format_count(len(result.failed), "episode")
         yield f"Not regraded: the reward failed on {failed}. On {episode}, {reason}"
     if result.stopped:
-        yield f"Regrading stopped early, because {result.stopped}."
+        yield f"Regrading stopped early: {result.stopped}."

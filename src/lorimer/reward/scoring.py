@@ -8,6 +8,7 @@ import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, ScoringError
@@ -21,7 +22,19 @@ from lorimer.reward.judge.scorer import Judge
 from lorimer.reward.matching.scorer import MatchScorer
 from lorimer.reward.scorer import Scorer
 from lorimer.reward.settings import FUNCTION, JUDGE, MATCH, TESTS, RewardConfig, RewardWeights
-from lorimer.tasks.task import Task
+
+
+class ScoredTask(Protocol):
+    """A ScoredTask is all that scoring needs of a task. A `Task` is one."""
+
+    @property
+    def metadata(self) -> dict[str, Any]: ...
+
+    @property
+    def instruction(self) -> str: ...
+
+    @property
+    def has_tests(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ class Scoring:
     scorers: Mapping[str, Scorer] = field(default_factory=dict)
     weights: RewardWeights = field(default_factory=RewardWeights)
 
-    async def score(self, task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> Reward:
+    async def score(self, task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts) -> Reward:
         """Return the reward of an episode that only its tests have scored, or of any stored episode."""
         if outcome.ending != CAUGHT:
             return await self._score_by_every_source(task, outcome, texts)
@@ -58,7 +71,7 @@ class Scoring:
         return replace(reward, value=min(reward.value, 0.0))
 
     async def _score_by_every_source(
-        self, task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts
+        self, task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts
     ) -> Reward:
         tests = read_tests_result(task, outcome, texts)
         if tests and not self.scorers:
@@ -113,7 +126,7 @@ def combine_scores(scores: Mapping[str, SourceScore], weights: RewardWeights) ->
     return Reward(total / total_weight, parts, weighted)
 
 
-def build_reward_episode(task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> RewardEpisode:
+def build_reward_episode(task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts) -> RewardEpisode:
     """Return what a scorer sees of an episode."""
     return RewardEpisode(
         task=task.metadata,
@@ -128,7 +141,7 @@ def build_reward_episode(task: Task, outcome: EpisodeOutcome, texts: EpisodeText
     )
 
 
-def read_tests_result(task: Task, outcome: EpisodeOutcome, texts: EpisodeTexts) -> TestsResult | None:
+def read_tests_result(task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts) -> TestsResult | None:
     """Return what the task's tests made of an episode, or None if it has no tests."""
     if not task.has_tests:
         return None

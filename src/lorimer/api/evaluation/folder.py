@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from lorimer.api.argument_names import ArgumentNames
+from lorimer.api.evaluation.reward_inputs import REWARD_INPUTS, RewardInputs
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
 from lorimer.core.records import Document
@@ -13,6 +14,8 @@ from lorimer.core.wording import format_count, format_list
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.evaluation.summary import HarnessScore
 from lorimer.report.page import write_evaluation_report
+from lorimer.reward.function.code import RewardCode
+from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.rollout.journal import Journal
 from lorimer.runs import outputs
 from lorimer.runs.own_files import OwnFiles
@@ -38,6 +41,7 @@ class EvaluationFolder:
     def __init__(self, location: str, names: ArgumentNames, progress: Progress) -> None:
         """Refuse a folder that cannot be written, or that holds anything but an unfinished evaluation."""
         self._store = open_store(location)
+        self.judge_meter = JudgeMeter(self._store)
         self._location = location
         self._argument = f"{names.out} {location}"
         self._progress = progress
@@ -60,6 +64,13 @@ class EvaluationFolder:
 
             save(self._store, _UNFINISHED, UnfinishedEvaluation(conditions=hashes))
             yield Journal(self._store, JOURNAL)
+
+    def save_reward(self, inputs: RewardInputs, code: RewardCode | None) -> None:
+        """Store the reward and the tasks' fields, so that the episodes can be regraded."""
+        files = OwnFiles(self._store, self._progress)
+        files.write(REWARD_INPUTS, serialize(inputs))
+        if code:
+            code.save(files.write, outputs.REWARD)
 
     def save(self, evaluation: StoredEvaluation, batch: BatchIndex, scores: list[HarnessScore]) -> str:
         """Replace the journal with the finished evaluation, and return where its report is."""

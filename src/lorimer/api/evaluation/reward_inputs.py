@@ -10,7 +10,7 @@ REWARD_INPUTS = "reward-inputs.json"
 
 
 class TaskFacts(Record):
-    """TaskFacts are all that a scorer needs of a task."""
+    """TaskFacts are a `ScoredTask` that can be stored."""
 
     metadata: dict[str, Any]
     instruction: str

@@ -31,7 +31,7 @@ def evaluate_model(
     """Score one model. With `out`, store each episode there so that a repeat resumes, and write a report."""
     raise_open_file_limit()
     folder = None if out is None else EvaluationFolder(out, request.names, request.progress)
-    suite = EvaluationSuite(request, model)
+    suite = EvaluationSuite(request, model, folder.judge_meter if folder else None)
     model.check(suite.config.episode)
     suite.check_context(model)
 
@@ -42,6 +42,7 @@ def evaluate_model(
 
     with folder.open_journal({"model": model.identify(), **suite.list_conditions()}) as journal:
         result, batch = _score(suite, model, k, journal)
+        folder.save_reward(suite.collect_reward_inputs(), suite.reward_code)
         report = folder.save(result.evaluation, batch, result.scores)
     return replace(result, report=report)
 

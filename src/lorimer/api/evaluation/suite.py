@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
 from lorimer.api.evaluation.models import EvaluatedModel, TokenModel
+from lorimer.api.evaluation.reward_inputs import RewardInputs, TaskFacts
 from lorimer.api.references import find_reward_of_tasks, resolve_tasks
 from lorimer.api.settings import build_settings, sets_context
 from lorimer.api.tasks.gate import run_gate, run_row_gate
@@ -30,6 +31,7 @@ from lorimer.pipeline.task_pool.selection import warn_of_skipped_tasks
 from lorimer.reward.checks import check_tasks_can_be_scored, load_function
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.identity import describe_reward
+from lorimer.reward.judge.checks import check_judge
 from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.reward.scoring import open_scoring
 from lorimer.rollout.black_box import BlackBox, install_black_boxes
@@ -76,7 +78,9 @@ class EvaluationSuite:
     once, and then `score` for each model.
     """
 
-    def __init__(self, request: EvaluationRequest, first_model: EvaluatedModel) -> None:
+    def __init__(
+        self, request: EvaluationRequest, first_model: EvaluatedModel, judge_meter: JudgeMeter | None = None
+    ) -> None:
         """Take the default limits, the levels and the sets of harnesses from `first_model`."""
         self._request = request
         self._progress = request.progress
@@ -98,7 +102,7 @@ class EvaluationSuite:
         self.reward_code = load_function(self.config.reward, self._progress.warn)
         fingerprint = self.reward_code.fingerprint if self.reward_code else None
         self._reward_description = describe_reward(self.config.reward, fingerprint)
-        self._judge_meter = JudgeMeter()
+        self._judge_meter = judge_meter or JudgeMeter()
         resolved = resolve_tasks(request.tasks, self.config)
         self._folders = resolved.folders
         self._rows = resolved.rows
@@ -128,7 +132,10 @@ class EvaluationSuite:
             fit_context(model.fetch().folder, context_tokens, is_chosen, self._progress.say)
 
     def check_tasks(self) -> None:
-        """Put the tasks through the gate, and skip those that fail."""
+        """Try the judge, if there is one. Then put the tasks through the gate, and skip those that fail."""
+        if self.config.reward.judge.url:
+            check_judge(self.config.reward.judge, self._judge_meter)
+
         create_sandboxes = self._request.sandboxes
         sandboxes = create_sandboxes() if create_sandboxes else None
         if self._rows:
@@ -172,6 +179,11 @@ class EvaluationSuite:
             "attempts": self._request.attempts,
         }
 
+    def collect_reward_inputs(self) -> RewardInputs:
+        """Return what it takes to score the episodes again, apart from the reward function's files."""
+        tasks = {name: TaskFacts.from_task(task) for name, task in self._tasks.items()}
+        return RewardInputs(reward=self.config.reward, tasks=tasks)
+
     def score(self, model: EvaluatedModel, journal: Journal) -> tuple[ScoredCheckpoint, BatchIndex]:
         """Load a model and run every episode with it. Return its scores, and the episodes' index."""
         from lorimer.rollout.rollouts import Rollouts
@@ -195,6 +207,8 @@ class EvaluationSuite:
         groups = self._plan_groups(tasks, harnesses)
         self._progress.expect({"evaluation": journal.count_missing(groups)})
         episodes = run_evaluation(rollouts, groups, self._progress, journal)
+        if self._judge_meter.usage.calls:
+            self._progress.say(f"the judge took {self._judge_meter.usage.summary()}")
 
         card = model.card
         scored = ScoredCheckpoint(

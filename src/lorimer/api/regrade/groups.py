@@ -27,6 +27,8 @@ class EpisodeFilter:
     harnesses: Collection[str] = ()
 
     def allows_batch(self, batch: BatchSource) -> bool:
+        if batch.kind == "demonstration":  # The reward does not score these.
+            return False
         is_of_round = batch.round in self.rounds or batch.checkpoint in (f"round-{n}" for n in self.rounds)
         return (not self.kinds or batch.kind in self.kinds) and (not self.rounds or is_of_round)
 

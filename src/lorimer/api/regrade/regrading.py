@@ -24,8 +24,8 @@ from lorimer.core.records import EpisodeTexts, SourceScore
 from lorimer.core.redaction import redact
 from lorimer.export.episodes import BatchSource, list_stored_batches
 from lorimer.reward.checks import load_function
-from lorimer.reward.function.code import RewardCode
 from lorimer.reward.episode import RewardEpisode
+from lorimer.reward.function.code import RewardCode
 from lorimer.reward.judge.checks import check_judge
 from lorimer.reward.judge.meter import JudgeMeter
 from lorimer.reward.scoring import Scoring, open_scoring
@@ -62,7 +62,7 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
     if not matching:
         raise InputError(f"{store.locate()} holds no finished batch with such episodes")
     code = load_function(reward, progress.warn)
-    announce_reward(work.reward, reward, code, progress)
+    announce_reward(work, reward, code, progress)
 
     # A judge does not always repeat itself, so asking the same one again would pay for noise.
     keeps_verdicts = bool(reward.judge.url) and reward.judge.judges_like(work.reward.judge)
@@ -82,12 +82,7 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
     )
     with progress.phase("regrading", "evaluation", result.chosen_episodes) as advance:
         regrader = _Regrader(read_groups(store, work, chosen), result, keeps_verdicts, advance)
-        try:
-            asyncio.run(regrader.run(reward, meter, code))
-        except (NonRetryableError, InputError) as error:
-            if not result.regraded_episodes and not result.failed:
-                raise
-            result.stopped = redact(str(error))  # What was scored may have been paid for, so it is shown.
+        asyncio.run(regrader.run(reward, meter, code))
     result.judge_usage = meter.usage
     result.sort()
     return result
@@ -116,7 +111,7 @@ class _Regrader:
             await gather_or_cancel(self._regrade_groups(scoring) for _ in range(groups_at_once))
 
     async def _regrade_groups(self, scoring: Scoring) -> None:
-        while True:
+        while not self._result.stopped:
             async with self._reading:
                 group = await asyncio.to_thread(next, self._groups, None)
             if group is None:
@@ -146,6 +141,10 @@ class _Regrader:
         except ScoringError as error:
             self._note_failure(episode_id, error)
             return None
+        except (NonRetryableError, InputError) as error:
+            # The calls that are under way may have been paid for, so they are finished and shown.
+            self._result.stopped = self._result.stopped or redact(str(error))
+            return None
         self._failures_in_a_row = 0
         self._result.add_episode(_name_part(group.place.batch), episode_id, outcome, reward)
         self._on_each()
@@ -156,7 +155,7 @@ class _Regrader:
         self._on_each()
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
-            raise NonRetryableError(f"the reward failed on {_MAX_FAILURES_IN_A_ROW} episodes in a row")
+            self._result.stopped = f"the reward failed on {_MAX_FAILURES_IN_A_ROW} episodes in a row"
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lorimer.api.argument_names import ArgumentNames
+from lorimer.api.regrade.stored import StoredWork
 from lorimer.api.settings import build_settings
 from lorimer.config.loading import read_config_values
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
-from lorimer.reward.function.code import RewardCode, read_reward_code
+from lorimer.reward.function.code import RewardCode
 from lorimer.reward.identity import describe_reward
 from lorimer.reward.settings import RewardConfig
 
@@ -29,17 +30,13 @@ def build_reward(
     return build_settings(overrides, names, [_SECTION], section, source=str(config_file)).reward
 
 
-def announce_reward(
-    own: RewardConfig, new: RewardConfig, code: RewardCode | None, progress: Progress
-) -> None:
+def announce_reward(work: StoredWork, new: RewardConfig, code: RewardCode | None, progress: Progress) -> None:
     """Name both rewards, or say that they are the same. `code` is that of the new reward's function."""
-    own_code = read_reward_code(own)
-    own_description = describe_reward(own, own_code.fingerprint if own_code else None)
-    new_description = describe_reward(new, code.fingerprint if code else None)
-    if new_description == own_description:
-        progress.say(f"the reward is the episodes' own: {own_description}")
+    description = describe_reward(new, code.fingerprint if code else None)
+    if description == work.reward_description:
+        progress.say(f"the reward is the episodes' own: {description}")
     else:
-        progress.say(f"the episodes' own reward: {own_description}")
-        progress.say(f"the new reward: {new_description}")
-    if new.function and new.function == own.function:
+        progress.say(f"the episodes' own reward: {work.reward_description}")
+        progress.say(f"the new reward: {description}")
+    if new.function and new.function == work.reward.function:
         progress.say("the function is the stored copy; to try an edited one, name it with reward.function")

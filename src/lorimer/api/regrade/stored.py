@@ -13,6 +13,7 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.base import Store
 from lorimer.store.documents import load_if_exists
+from lorimer.store.locations import make_absolute
 
 _UNKNOWN_TASK = TaskFacts(metadata={}, instruction="", has_tests=True)
 
@@ -21,6 +22,7 @@ class StoredWork(Protocol):
     """StoredWork is a run or an evaluation. `reward` is the one that scored its episodes."""
 
     reward: RewardConfig
+    reward_description: str
 
     def load_scores(self, batch_key: str) -> BatchScores: ...
 
@@ -37,6 +39,7 @@ def open_stored_work(store: Store, progress: Progress) -> StoredWork:
 class _Run:
     def __init__(self, run: Run, progress: Progress) -> None:
         self.reward = run.reward_config
+        self.reward_description = run.file.reward_description
         self._run = run
         self._pool_round: int | None = None
         self._pool: dict[str, PoolTask] = {}
@@ -47,7 +50,7 @@ class _Run:
         return self._run.load_scores(batch_key)
 
     def find_task(self, batch: BatchSource, name: str) -> TaskFacts:
-        round_number = batch.round or 0
+        round_number = batch.round or 0  # An evaluation has no round.
         if round_number != self._pool_round:
             self._pool = {entry.name: entry for entry in self._load_pool(round_number)}
             self._pool_round = round_number
@@ -56,15 +59,16 @@ class _Run:
     def _load_pool(self, round_number: int) -> list[PoolTask]:
         if round_number:
             return self._run.load_pool(round_number)
-        split = self._run.load_split()
-        return [*split.train, *split.held_out]
+        return self._run.load_split().held_out
 
 
 class _Evaluation:
     def __init__(self, store: Store, evaluation: StoredEvaluation, progress: Progress) -> None:
         self._scores = evaluation.scores
         self._inputs = load_if_exists(store, REWARD_INPUTS, RewardInputs)
-        self.reward = self._inputs.reward if self._inputs else RewardConfig()
+        reward = self._inputs.reward if self._inputs else RewardConfig()
+        self.reward = reward.with_function_in(make_absolute(store.locate(outputs.REWARD)))
+        self.reward_description = evaluation.reward
         if self._inputs is None:
             progress.warn(
                 "this evaluation did not store its tasks, so `task` and `prompt` are empty in its episodes; "

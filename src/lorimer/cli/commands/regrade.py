@@ -15,8 +15,6 @@ from lorimer.cli.arguments import (
 )
 from lorimer.core.terminal import print_json
 
-_DEFAULT_KINDS = ("training", "evaluation")
-
 
 def register(commands: Commands) -> None:
     command = add_command(commands, "regrade", regrade, "score a run's episodes under another reward")
@@ -31,12 +29,7 @@ def register(commands: Commands) -> None:
     add_json_flag(command)
 
     episodes = command.add_argument_group("which episodes (each filter is repeatable)")
-    episodes.add_argument(
-        "--kind",
-        action="append",
-        choices=["demonstration", *_DEFAULT_KINDS],
-        help="default: training and evaluation",
-    )
+    episodes.add_argument("--kind", action="append", default=[], choices=["training", "evaluation"])
     episodes.add_argument("--round", action="append", default=[], type=parse_positive_count, metavar="N")
     episodes.add_argument("--task", action="append", default=[], metavar="NAME")
     episodes.add_argument("--harness", action="append", default=[], metavar="NAME")
@@ -57,7 +50,7 @@ def regrade(arguments: Namespace) -> int:
     from lorimer.store.locations import open_store
 
     wanted = EpisodeFilter(
-        kinds=arguments.kind or _DEFAULT_KINDS,
+        kinds=arguments.kind,
         rounds=arguments.round,
         tasks=arguments.task,
         harnesses=arguments.harness,
