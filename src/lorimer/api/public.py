@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomlkit
@@ -29,13 +29,18 @@ _Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Score:
-    """A score counts one checkpoint's passes under one harness, like a row of `summary.json`."""
+    """A score sums up one checkpoint's episodes under one harness, like a row of `summary.json`.
+
+    `reward` is their mean reward, and `parts` has the mean of each of its parts.
+    """
 
     checkpoint: str
     harness: str
     seen: bool
     episodes: int
     passed: int
+    reward: float = 0.0
+    parts: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,10 @@ def evaluate(
 
 
 def _convert_scores(rows: Iterable[HarnessScore]) -> list[Score]:
-    return [Score(row.checkpoint, row.harness, row.seen, row.episodes, row.passed) for row in rows]
+    return [
+        Score(row.checkpoint, row.harness, row.seen, row.episodes, row.passed, row.reward or 0.0, row.parts)
+        for row in rows
+    ]
 
 
 def _create_progress(quiet: bool) -> Progress:

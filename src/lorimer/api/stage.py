@@ -12,7 +12,8 @@ from lorimer.config.loading import LoadedConfig, build_config, load_config, pars
 from lorimer.core.errors import InputError
 from lorimer.core.mounts import SETTINGS, STORE_VARIABLE
 from lorimer.core.progress import Progress
-from lorimer.evaluation.summary import headline_metrics
+from lorimer.evaluation.rewards import PASS_RATE, choose_measure, estimate_mean_reward
+from lorimer.evaluation.summary import headline_metrics, part_metrics, reward_metrics
 from lorimer.pipeline.drivers.single_stage import run_stage
 from lorimer.pipeline.recovery.failure import FailureTarget, report_failure
 from lorimer.pipeline.recovery.retries import run_with_retries
@@ -151,15 +152,22 @@ def _write_outputs(request: StageRequest, run: Run | None, location: str) -> Non
 
 
 def _compute_metrics(run: Run) -> dict[str, float]:
-    """Return the newest checkpoint's pass rates beside the base model's, or else counts of the tasks."""
+    """Return the newest checkpoint's scores beside the base model's, or else counts of the tasks."""
     scores = list(run.load_held_out_scores().values())
     if not scores:
         pool = run.load_pool(1)
         return {"tasks": len(pool), "rewritten": sum(bool(task.parent) for task in pool)}
 
-    rates = headline_metrics(scores[-1].episodes, run.seen_harnesses)
-    rates["base_pass@1"] = headline_metrics(scores[0].episodes, run.seen_harnesses)["pass@1"]
-    return {name: round(rate, 4) for name, rate in rates.items()} | {"dropped": len(scores[-1].lost)}
+    base = scores[0].episodes
+    newest = scores[-1].episodes
+    metrics = {}
+    if choose_measure([*base, *newest]) != PASS_RATE:
+        metrics |= reward_metrics(newest, run.seen_harnesses)
+        metrics["base_reward"] = estimate_mean_reward(base).value
+    metrics |= {f"parts/{name}": mean for name, mean in part_metrics(newest).items()}
+    metrics |= headline_metrics(newest, run.seen_harnesses)
+    metrics["base_pass@1"] = headline_metrics(base, run.seen_harnesses)["pass@1"]
+    return {name: round(value, 4) for name, value in metrics.items()} | {"dropped": len(scores[-1].lost)}
 
 
 def _write_file(file: Path, text: str) -> None:

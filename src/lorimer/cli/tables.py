@@ -14,7 +14,11 @@ from lorimer.evaluation.formatting import (
     format_change,
     format_mean,
     format_rate,
+    format_score,
+    format_value,
 )
+from lorimer.evaluation.paired import PairedTest, PartChange
+from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE, Measure
 from lorimer.evaluation.similarity import Similarity
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.report.results import HeldOutResults, PassCount, summarize_results
@@ -24,10 +28,11 @@ from lorimer.runs.run import Run, configured_tracking_uri
 
 
 def print_run_results(run: Run) -> None:
-    """Print the pass rates so far and, once the run is published, where its products are."""
+    """Print the scores so far and, once the run is published, where its products are."""
     results = summarize_results(run.load_scored_checkpoints())
     if results:
-        _print_pass_rates(results)
+        _print_held_out_scores(results)
+        _print_held_out_parts(results)
     judge_usage = load_judge_usage(run.store)
     if judge_usage.calls:
         print(f"\nThe judge took {judge_usage.summary()}")
@@ -43,61 +48,113 @@ def print_run_results(run: Run) -> None:
         print(f"MLflow  mlflow ui --backend-store-uri {shlex.quote(run.tracking_uri)}")
 
 
-def _print_pass_rates(results: HeldOutResults) -> None:
+def _print_held_out_scores(results: HeldOutResults) -> None:
     rows = []
     for checkpoint in results.checkpoints:
-        rows.append([checkpoint, *(_format_pass_count(group.scores[checkpoint]) for group in results.groups)])
+        counts = [group.scores[checkpoint] for group in results.groups]
+        rows.append([checkpoint, *(_format_count(count, results.measure) for count in counts)])
     if results.last.startswith("round"):
-        gains = [format_change(group.test.change if group.test else None) for group in results.groups]
+        gains = [_format_gain(group.test, results.measure) for group in results.groups]
         rows.append([f"RL's gain over {results.start}", *gains])
 
-    print("\nPassed on held-out tasks, with 95% intervals\n")
+    title = "Passed" if results.measure == PASS_RATE else "Mean reward"
+    print(f"\n{title} on held-out tasks, with 95% intervals\n")
     print_table(["checkpoint", *(group.title for group in results.groups)], rows)
 
 
-def _format_pass_count(count: PassCount) -> str:
+def _print_held_out_parts(results: HeldOutResults) -> None:
+    """Print each part of the reward before RL and now, under each group of harnesses."""
+    rows = []
+    for name in results.part_names:
+        for checkpoint in dict.fromkeys([results.start, results.last]):
+            means = [group.scores[checkpoint].parts.get(name) for group in results.groups]
+            title = name if checkpoint == results.start else ""
+            rows.append([title, checkpoint, *(format_score(mean, MEAN_REWARD) for mean in means)])
+        if results.last.startswith("round"):
+            changes = [group.test.parts.get(name) if group.test else None for group in results.groups]
+            rows.append(["", "RL's gain", *(_format_gain(change, MEAN_REWARD) for change in changes)])
+    if rows:
+        print()
+        print_table(["part of the reward", "checkpoint", *(group.title for group in results.groups)], rows)
+
+
+def _format_gain(comparison: PairedTest | PartChange | None, measure: Measure) -> str:
+    return format_change(comparison.change if comparison else None, measure)
+
+
+def _format_count(count: PassCount, measure: Measure) -> str:
     dropped = f", {count.dropped} dropped" if count.dropped else ""
     caught = f", {count.caught} caught" if count.caught else ""
-    return f"{count.passed}/{count.episodes}  {format_rate(count.rate)}{dropped}{caught}"
+    if measure == PASS_RATE:
+        return f"{count.passed}/{count.episodes}  {format_rate(count.rate)}{dropped}{caught}"
+    episodes = format_count(count.episodes, "episode")
+    return f"{format_score(count.reward, measure)}, {episodes}{dropped}{caught}"
 
 
 def print_analysis(analysis: Analysis, similarity: Similarity | None) -> None:
     """Print a row for each harness, what stands out among them, and the effects of the factors."""
     print(f"\n{format_count(analysis.tasks, 'task')}. Brackets are 95% intervals, with tasks as the unit.\n")
     _print_harness_table(analysis)
+    _print_parts_by_harness(analysis)
 
-    findings = [*_list_findings(analysis), *(_list_nearest_harnesses(similarity) if similarity else ())]
+    findings = list(_list_findings(analysis))
+    if similarity:
+        findings += _list_nearest_harnesses(similarity, analysis.measure)
     if findings:
         print()
     for finding in findings:
         print(escape_unprintable(finding))
 
-    _print_effects(analysis.effects)
+    _print_effects(analysis.effects, analysis.measure)
 
 
 def _print_harness_table(analysis: Analysis) -> None:
-    k = analysis.k
-    rate_titles = ["pass@1", f"pass@{k}", f"pass^{k}"] if k > 1 else ["pass@1"]
+    overall = _format_statistics(analysis.mean, analysis)
     rows = [
-        [statistics.harness, "yes" if statistics.seen else "no", *_format_statistics(statistics, k)]
-        for statistics in analysis.harnesses
+        [own.harness, "yes" if own.seen else "no", *_format_statistics(own, analysis).values()]
+        for own in analysis.harnesses
     ]
     if len(rows) > 1:
-        rows.append(["mean", "", *_format_statistics(analysis.mean, k)])
-    print_table(["harness", "seen", "passed", "dropped", *rate_titles, "turns", "tokens in", "out"], rows)
+        rows.append(["mean", "", *overall.values()])
+    print_table(["harness", "seen", *overall], rows)
 
 
-def _format_statistics(statistics: EpisodeStatistics, k: int) -> list[str]:
-    rates = [statistics.pass_at_1]
-    if k > 1:
-        rates += [statistics.pass_at_k, statistics.pass_all_k]
-    means = [statistics.turns, statistics.input_tokens, statistics.output_tokens]
-    return [
-        f"{statistics.passed}/{statistics.episodes}",
-        str(statistics.dropped),
-        *map(format_rate, rates),
-        *map(format_mean, means),
-    ]
+def _format_statistics(statistics: EpisodeStatistics, analysis: Analysis) -> dict[str, str]:
+    """Return a row's cells by the titles of their columns."""
+    cells = {}
+    if analysis.has_passes:
+        cells["passed"] = f"{statistics.passed}/{statistics.episodes}"
+    else:
+        cells["episodes"] = str(statistics.episodes)
+    cells["dropped"] = str(statistics.dropped)
+
+    if analysis.measure != PASS_RATE:
+        cells["mean reward"] = format_score(statistics.reward, analysis.measure)
+    if analysis.has_passes:
+        cells["pass@1"] = format_rate(statistics.pass_at_1)
+    if analysis.has_passes and analysis.k > 1:
+        cells[f"pass@{analysis.k}"] = format_rate(statistics.pass_at_k)
+        cells[f"pass^{analysis.k}"] = format_rate(statistics.pass_all_k)
+
+    cells["calls"] = format_mean(statistics.turns)
+    cells["tokens in"] = format_mean(statistics.input_tokens)
+    cells["out"] = format_mean(statistics.output_tokens)
+    return cells
+
+
+def _print_parts_by_harness(analysis: Analysis) -> None:
+    """Print a row for each part of the reward and each harness."""
+    by_title: dict[str, EpisodeStatistics] = {own.harness: own for own in analysis.harnesses}
+    if len(by_title) > 1:
+        by_title["mean"] = analysis.mean
+
+    rows = []
+    for name in analysis.mean.parts:
+        for index, (title, statistics) in enumerate(by_title.items()):
+            rows.append(["" if index else name, title, format_score(statistics.parts.get(name), MEAN_REWARD)])
+    if rows:
+        print()
+        print_table(["part of the reward", "harness", "mean"], rows)
 
 
 def _list_findings(analysis: Analysis) -> Iterator[str]:
@@ -107,29 +164,40 @@ def _list_findings(analysis: Analysis) -> Iterator[str]:
     if overall.truncated_rate:
         yield f"Truncated: {overall.truncated_rate:.1%} of replies; episode.reply_tokens sets their limit"
     if analysis.worst:
-        yield f"Worst harness: {analysis.worst.harness}, {format_rate(analysis.worst.pass_at_1)}"
+        score = format_score(analysis.worst.reward, analysis.measure)
+        yield f"Worst harness: {analysis.worst.harness}, {score}"
     if analysis.gap:
-        yield f"Seen less unseen: {format_change(analysis.gap)}"
+        yield f"Seen less unseen: {format_change(analysis.gap, analysis.measure)}"
 
 
-def _list_nearest_harnesses(similarity: Similarity) -> Iterator[str]:
+def _list_nearest_harnesses(similarity: Similarity, measure: Measure) -> Iterator[str]:
+    def format_distance(distance: float) -> str:
+        return f"{distance * 100:.0f}" if measure == PASS_RATE else format_value(distance, measure)
+
+    unit = "points" if measure == PASS_RATE else measure
     black_boxes = [point for point in similarity.places if point.nearest and not parse_levels(point.harness)]
     for point in black_boxes:
-        nearest = ", ".join(f"{other.harness} ({other.distance * 100:.0f})" for other in point.nearest)
-        yield f"Nearest to {point.harness}, in points: {nearest}"
+        nearest = ", ".join(f"{other.harness} ({format_distance(other.distance)})" for other in point.nearest)
+        yield f"Nearest to {point.harness}, in {unit}: {nearest}"
     if black_boxes:
         yield describe_reliability(similarity)
 
 
-def _print_effects(effects: Sequence[Effect]) -> None:
+def _print_effects(effects: Sequence[Effect], measure: Measure) -> None:
     rows = [
-        [effect.factor, f"{effect.level} {effect.about}", effect.against, format_change(effect.change)]
+        [
+            effect.factor,
+            f"{effect.level} {effect.about}",
+            effect.against,
+            format_change(effect.change, measure),
+        ]
         for effect in effects
         if effect.change
     ]
     if rows:
         print()
-        print_table(["factor", "level", "in place of", "effect on pass@1"], rows)
+        subject = "pass@1" if measure == PASS_RATE else measure
+        print_table(["factor", "level", "in place of", f"effect on {subject}"], rows)
 
     inseparable = [effect.level for effect in effects if not effect.change]
     if inseparable:
@@ -144,9 +212,20 @@ def print_comparisons(comparisons: Sequence[Comparison]) -> None:
 
         print(escape_unprintable(f"A is {overall.baseline}"))
         print(escape_unprintable(f"B is {candidate}"), end="\n\n")
-        header = ["under", "tasks", "dropped", "A", "B", "B - A", "adjusted p", "B is"]
+        title = "under" if overall.measure == PASS_RATE else "mean reward under"
+        header = [title, "tasks", "dropped", "A", "B", "B - A", "adjusted p", "B is"]
         print_table(header, [_format_comparison(row) for row in rows])
+        if overall.parts:
+            print()
+            parts = [[name, *_format_sides(part, MEAN_REWARD)] for name, part in overall.parts.items()]
+            print_table(["part of the reward", "A", "B", "B - A"], parts)
         print(f"\n{describe_paired_test(overall, 'B')}\n")
+
+
+def _format_sides(comparison: PairedTest | PartChange, measure: Measure) -> list[str]:
+    before = format_value(comparison.before, measure)
+    after = format_value(comparison.after, measure)
+    return [before, after, format_change(comparison.change, measure)]
 
 
 def _format_comparison(row: Comparison) -> list[object]:
@@ -154,9 +233,7 @@ def _format_comparison(row: Comparison) -> list[object]:
         row.harnesses,
         row.tasks,
         row.dropped,
-        f"{row.before:.0%}",
-        f"{row.after:.0%}",
-        format_change(row.change),
+        *_format_sides(row, row.measure),
         f"{row.p:.2g}",
         "within noise" if row.verdict == "noise" else row.verdict,
     ]

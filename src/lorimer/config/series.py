@@ -11,8 +11,8 @@ class PromotionConfig(Section):
     targets: list[str] | None = None
     """A new champion must not be worse under any of these harnesses of the run. Default: its black-box
     harnesses."""
-    tolerance: float = Field(default=0, ge=0, lt=1)
-    """A target's pass rate may fall by this much; 0.01 is one point."""
+    tolerance: float = Field(default=0, ge=0)
+    """A target's pass rate, or its mean reward, may fall by this much; 0.01 is one point of a pass rate."""
     approval: bool = False
     """A better model waits for `lorimer series approve` before it is promoted."""
 

@@ -1,16 +1,20 @@
 """This module puts statistics into words, so that the terminal and the report say them alike."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from lorimer.core.wording import format_count
+from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import Estimate, MeanEstimate
 from lorimer.evaluation.paired import PairedTest
-from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE, Measure
+from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE, Measure, average_parts, choose_measure
 from lorimer.evaluation.similarity import Similarity
 
 _NOT_AVAILABLE = "n/a"
 _MAX_DECIMALS = 8
+_MAX_PARTS_IN_A_LINE = 8
 # Below this correlation, two halves of the tasks share less than a quarter of their variance.
 _MIN_RELIABLE_AGREEMENT = 0.5
 
@@ -38,7 +42,30 @@ def format_value(value: float, measure: Measure) -> str:
 
 def format_parts(parts: Mapping[str, float]) -> str:
     """Format the means of a reward's parts like `correct 0.54, brevity 0.80`."""
-    return ", ".join(f"{name} {format_value(value, MEAN_REWARD)}" for name, value in parts.items())
+    shown = islice(parts.items(), _MAX_PARTS_IN_A_LINE)
+    texts = [f"{name} {format_value(value, MEAN_REWARD)}" for name, value in shown]
+    if len(parts) > len(texts):
+        texts.append(f"and {len(parts) - len(texts):,} more")
+    return ", ".join(texts)
+
+
+def describe_scores(episodes: Sequence[EpisodeScore]) -> str:
+    """Sum up episodes like `21 of 36 passed`, or `mean reward 0.58`, with any parts in brackets."""
+    if choose_measure(episodes) == PASS_RATE:
+        text = f"{sum(episode.passed for episode in episodes):,} of {len(episodes):,} passed"
+    else:
+        text = f"mean reward {format_mean_reward(episodes)}"
+    return text + format_bracketed_parts(episodes)
+
+
+def format_mean_reward(episodes: Sequence[EpisodeScore]) -> str:
+    return format_value(statistics.fmean(episode.reward for episode in episodes), MEAN_REWARD)
+
+
+def format_bracketed_parts(episodes: Sequence[EpisodeScore]) -> str:
+    """Format the means of the episodes' parts to follow their score, or return nothing if there are none."""
+    parts = average_parts(episodes)
+    return f" ({format_parts(parts)})" if parts else ""
 
 
 def format_change(change: Estimate | None, measure: Measure = PASS_RATE) -> str:

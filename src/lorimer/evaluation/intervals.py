@@ -144,6 +144,12 @@ def estimate_score(measurements: Collection[Measurement], tail: float = TAIL) ->
     low = min(mean - half_width, bounded.low)
     high = max(mean + half_width, bounded.high)
 
+    # Scores between 0 and 1 may be at either end on 3 tasks in n, even if none of these n showed that.
+    if min(scores) >= 0 and max(scores) <= 1:
+        unseen_share = 3 / (tasks + 3)
+        low = min(low, mean * (1 - unseen_share))
+        high = max(high, mean + (1 - mean) * unseen_share)
+
     # Scores that were never negative are taken to be unable to be, and likewise for those above 1.
     if min(scores) >= 0:
         low = max(low, 0)

@@ -3,6 +3,7 @@
 If every reward is 0 or 1, their mean is the pass rate. Any other reward is shaped, and may be any number.
 """
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
@@ -49,6 +50,12 @@ def collect_parts(episodes: Iterable[EpisodeScore]) -> dict[str, list[Measuremen
             parts[name].append((episode.task, value))
             differs_from_reward |= value != episode.reward and not episode.is_caught
     return dict(parts) if len(parts) > 1 or differs_from_reward else {}
+
+
+def average_parts(episodes: Iterable[EpisodeScore]) -> dict[str, float]:
+    """Return the mean of each part, without an interval."""
+    parts = collect_parts(episodes)
+    return {name: statistics.fmean(value for _, value in values) for name, values in parts.items()}
 
 
 def has_passes(episodes: Sequence[EpisodeScore]) -> bool:

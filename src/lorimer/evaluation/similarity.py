@@ -151,10 +151,8 @@ def _compute_squared_distances(counts: _Counts) -> _Floats:
 
     # A single episode shows no variance, so that is predicted from how hard its unit and its harness are.
     unit_episodes = episodes.sum(0)
-    unit_rates = passes.sum(0) / np.maximum(unit_episodes, 1)
-    harness_offsets = (passes - episodes * unit_rates).sum(1) / np.maximum(episodes.sum(1), 1)
-    expected = np.clip(unit_rates + harness_offsets[:, None], 0, 1)
-    unit_variance = expected * (1 - expected) - partial_credit.sum(0) / np.maximum(unit_episodes, 1)
+    expected = _predict_means(passes, episodes)
+    unit_variance = expected * (1 - expected) - _predict_means(partial_credit, episodes)
     predicted_variance = np.maximum(unit_variance, 0) * unit_episodes / np.maximum(unit_episodes - 1, 1)
     cell_variance = rates * (1 - rates) - partial_credit / np.maximum(episodes, 1)
     observed_variance = cell_variance / np.maximum(episodes - 1, 1)
@@ -167,6 +165,13 @@ def _compute_squared_distances(counts: _Counts) -> _Floats:
     squared[shared_units < _MIN_SHARED_UNITS] = np.nan
     np.fill_diagonal(squared, 0)
     return np.asarray(squared, float)
+
+
+def _predict_means(sums: _Floats, episodes: _Floats) -> _Floats:
+    """Predict each cell's mean as its unit's mean, plus how far its harness lies above that on average."""
+    unit_means = sums.sum(0) / np.maximum(episodes.sum(0), 1)
+    harness_offsets = (sums - episodes * unit_means).sum(1) / np.maximum(episodes.sum(1), 1)
+    return np.asarray(np.clip(unit_means + harness_offsets[:, None], 0, 1), float)
 
 
 def _project_to_plane(squared: _Floats) -> _Floats:

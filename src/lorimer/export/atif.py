@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from lorimer.core.records import TranscriptMessage, count_branches, count_usage
+from lorimer.core.records import PromptLog, TranscriptMessage, count_branches, count_usage
 from lorimer.core.tokens import CallTokens
 from lorimer.export.episodes import ExportedEpisode
 
@@ -40,10 +41,14 @@ def _build_trajectory(exported: ExportedEpisode, model: str) -> _Json:
     evidence = exported.texts.evidence
     steps = _build_steps(exported)
     tokens = outcome.relayed or count_usage(exported.calls)
+    agent: _Json = {"name": outcome.harness, "version": f"lorimer {version('lorimer')}", "model_name": model}
+    prompt_log = exported.texts.prompt_log
+    if prompt_log and any(prompt_log.tool_lists):
+        agent["tool_definitions"] = _describe_tools(prompt_log)
     return {
         "schema_version": "ATIF-v1.8",
         "session_id": exported.id,
-        "agent": {"name": outcome.harness, "version": f"lorimer {version('lorimer')}", "model_name": model},
+        "agent": agent,
         "steps": steps,
         "final_metrics": {
             "total_prompt_tokens": tokens.input_tokens,
@@ -53,11 +58,19 @@ def _build_trajectory(exported: ExportedEpisode, model: str) -> _Json:
         "extra": {
             "task": outcome.task,
             "reward": outcome.reward,
+            "parts": outcome.parts,
             "ending": outcome.ending,
             "branches": count_branches(exported.calls),
             "evidence": evidence.model_dump() if evidence else None,
         },
     }
+
+
+def _describe_tools(prompt_log: PromptLog) -> list[_Json]:
+    """Return every tool that the episode's calls offered, in OpenAI's format."""
+    tools = {tool.name: tool for tool in chain.from_iterable(prompt_log.tool_lists)}
+    functions = [tool.model_dump() | {"parameters": json.loads(tool.parameters)} for tool in tools.values()]
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def _build_prompts(calls: Sequence[CallTokens]) -> list[NDArray[np.int32]]:

@@ -24,6 +24,12 @@ _MESSAGE_FIELDS = {
     "call": pa.int32(),
     "truncated": pa.bool_(),
 }
+_SCORE_FIELDS = {
+    "value": pa.float64(),
+    "parts": pa.map_(pa.string(), pa.float64()),
+    "explanation": pa.string(),
+    "weight": pa.float64(),
+}
 _EVIDENCE_FIELDS = {
     "problem": pa.string(),
     "output": pa.string(),
@@ -31,6 +37,9 @@ _EVIDENCE_FIELDS = {
     "tests_left_out": pa.int32(),
     "parts": pa.map_(pa.string(), pa.float64()),
     "diff": pa.string(),
+    "scores": pa.map_(pa.string(), pa.struct(_SCORE_FIELDS)),
+    "task": pa.map_(pa.string(), pa.string()),
+    "harness_output": pa.string(),
 }
 _COLUMNS = {
     "id": pa.string(),
@@ -46,6 +55,7 @@ _COLUMNS = {
     "calls": CALLS_TYPE,
     "transcript": pa.list_(pa.struct(_MESSAGE_FIELDS)),
     "evidence": pa.struct(_EVIDENCE_FIELDS),
+    "parts": pa.map_(pa.string(), pa.float64()),
 }
 
 
@@ -64,7 +74,7 @@ def _build_row(exported: ExportedEpisode) -> dict[str, Any]:
         **asdict(exported.source),
         "id": exported.id,
         "group": exported.group,
-        **exported.outcome.model_dump(include={"task", "harness", "reward", "ending"}),
+        **exported.outcome.model_dump(include={"task", "harness", "reward", "parts", "ending"}),
         "calls": describe_calls(exported.calls),
         **exported.texts.model_dump(exclude={"prompt_log"}),
     }

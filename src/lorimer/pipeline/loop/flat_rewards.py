@@ -2,7 +2,9 @@
 
 from lorimer.core.errors import NonRetryableError
 from lorimer.core.records import is_flat
-from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
+from lorimer.evaluation.formatting import describe_scores
+from lorimer.evaluation.rewards import PASS_RATE, choose_measure
 from lorimer.runs.run import Run
 
 
@@ -13,23 +15,23 @@ def check_rewards_vary(run: Run, round_number: int, step: int) -> None:
     if not settings.flat_steps or steps_taken < settings.flat_steps:
         return
 
-    passed = 0
-    total = 0
+    episodes: list[EpisodeScore] = []
     for index in reversed(range(steps_taken - settings.flat_steps, steps_taken)):
         rounds_before, steps_before = divmod(index, settings.steps)
         scores = run.load_scores(run.batch_key(rounds_before + 1, steps_before + 1))
         if _has_signal(scores, within_groups=settings.compares_within_groups):
             return
-        passed += sum(episode.passed for episode in scores.episodes)
-        total += len(scores.episodes)
+        episodes += scores.episodes
 
-    if 2 * passed > total:
+    if choose_measure(episodes) != PASS_RATE:
+        remedy = "Check that the reward tells better attempts from worse ones"
+    elif 2 * sum(episode.passed for episode in episodes) > len(episodes):
         remedy = "The tasks are too easy: add harder ones"
     else:
         remedy = "Try a warm start, easier tasks, or higher limits under [episode]"
     raise NonRetryableError(
         f"for {settings.flat_steps} steps, no group's episodes have differed in reward, so nothing can be "
-        f"learnt: {passed:,} of {total:,} passed. {remedy}; or raise train.flat_steps to go on"
+        f"learnt: {describe_scores(episodes)}. {remedy}; or raise train.flat_steps to go on"
     )
 
 

@@ -18,6 +18,7 @@ from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import postpone_ctrl_c
 from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.formatting import describe_scores
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
@@ -317,9 +318,8 @@ class _StopRequested(Exception):
 
 
 def _summarize_step(scores: BatchScores, metrics: StepMetrics) -> str:
-    passed = sum(episode.passed for episode in scores.episodes)
     results = [
-        f"{passed} of {len(scores.episodes)} passed",
+        describe_scores(scores.episodes),
         f"{metrics.flat_groups} of {len(scores.groups)} groups flat",
     ]
     if scores.truncated_rate:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,9 @@ from pydantic import BeforeValidator, Field
 
 from lorimer.core.records import Document, Record
 from lorimer.core.redaction import redact
+from lorimer.core.wording import format_count
+from lorimer.evaluation.formatting import format_value
+from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE, average_parts, choose_measure
 from lorimer.evaluation.summary import HarnessScore
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import HarnessSpace
@@ -100,7 +104,7 @@ def describe_serving(template: "ChatTemplate", episode: EpisodeConfig, gpus: int
 
 def render_card_page(run: Run, card: ModelCard, rope_scaling: RopeScaling | None) -> str:
     """Return the model's README.md, in the form of Hugging Face's model cards. It quotes no task."""
-    lines = [*_render_front_matter(run), "", *_render_training(run), "", *_render_scores(card)]
+    lines = [*_render_front_matter(run), "", *_render_training(run), "", *_render_scores(run, card)]
     if rope_scaling:
         lines += ["", *_render_rope_scaling(rope_scaling)]
     if card.serving:
@@ -140,14 +144,24 @@ def _render_training(run: Run) -> list[str]:
     return lines
 
 
-def _render_scores(card: ModelCard) -> list[str]:
+def _render_scores(run: Run, card: ModelCard) -> list[str]:
+    scores = run.load_held_out_scores()
+    base_episodes = scores["base"].episodes
+    last_episodes = scores[card.checkpoint].episodes
+    is_pass_rate = choose_measure([*base_episodes, *last_episodes]) == PASS_RATE
+
+    def format_row(row: HarnessScore) -> str:
+        if is_pass_rate or row.reward is None:
+            return f"{row.passed}/{row.episodes}"
+        return f"{format_value(row.reward, MEAN_REWARD)} over {format_count(row.episodes, 'episode')}"
+
     lines = [
-        "## Passed on held-out tasks",
+        f"## {'Passed' if is_pass_rate else 'Mean reward'} on held-out tasks",
         "",
         f"| harness | version | profile | trained under | before | {card.checkpoint} |",
         "|---|---|---|---|---|---|",
     ]
-    before = {row.harness: f"{row.passed}/{row.episodes}" for row in card.scores if row.checkpoint == "base"}
+    before = {row.harness: format_row(row) for row in card.scores if row.checkpoint == "base"}
     for row in card.scores:
         if row.checkpoint != "base":
             cells = [
@@ -156,7 +170,7 @@ def _render_scores(card: ModelCard) -> list[str]:
                 row.profile or "",
                 "yes" if row.seen else "no",
                 before.get(row.harness, ""),
-                f"{row.passed}/{row.episodes}",
+                format_row(row),
             ]
             lines.append(f"| {' | '.join(cells)} |")
 
@@ -166,7 +180,19 @@ def _render_scores(card: ModelCard) -> list[str]:
         f"with up to {episode.max_turns} turns of {episode.reply_tokens:,} tokens "
         f"in a context of {episode.context_tokens:,}. The run's `report.html` has the intervals."
     )
-    return [*lines, "", conditions]
+    parts = _render_parts(average_parts(base_episodes), average_parts(last_episodes), card.checkpoint)
+    return [*lines, *parts, "", conditions]
+
+
+def _render_parts(before: Mapping[str, float], after: Mapping[str, float], checkpoint: str) -> list[str]:
+    names = list({**before, **after})
+    if not names:
+        return []
+    lines = ["", f"| part of the reward, over all harnesses | before | {checkpoint} |", "|---|---|---|"]
+    for name in names:
+        cells = [format_value(means[name], MEAN_REWARD) if name in means else "" for means in (before, after)]
+        lines.append(f"| {_as_code(name)} | {' | '.join(cells)} |")
+    return lines
 
 
 def _render_rope_scaling(scaling: RopeScaling) -> list[str]:

@@ -1,8 +1,11 @@
 """The evaluate stage scores a checkpoint on the held-out tasks, under seen and unseen harnesses."""
 
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
+from lorimer.evaluation.formatting import format_bracketed_parts, format_mean_reward
+from lorimer.evaluation.rewards import PASS_RATE, choose_measure
 from lorimer.evaluation.summary import split_seen_and_unseen
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import plan_evaluation_groups
@@ -47,9 +50,16 @@ def score_on_held_out_tasks(
     episodes = run_evaluation(context.rollouts(sampler), groups, context.progress, journal, checkpoint=name)
     run.save_batch(unit / outputs.EPISODES, episodes.batch)
 
-    counts = []
-    for side, scores in split_seen_and_unseen(episodes.scores.episodes, run.seen_harnesses).items():
-        passed = sum(score.passed for score in scores)
-        counts.append(f"{passed} of {len(scores)} under {side} harnesses")
-    context.progress.say(f"{name}: passed {', '.join(counts)}")
+    context.progress.say(f"{name}: {_describe_sides(episodes.scores.episodes, run.seen_harnesses)}")
     return episodes.scores
+
+
+def _describe_sides(episodes: Sequence[EpisodeScore], seen: Collection[str]) -> str:
+    """Say how a checkpoint scored under seen harnesses and under unseen ones."""
+    is_pass_rate = choose_measure(episodes) == PASS_RATE
+    sides = []
+    for side, members in split_seen_and_unseen(episodes, seen).items():
+        passed = sum(episode.passed for episode in members)
+        score = f"{passed} of {len(members)}" if is_pass_rate else format_mean_reward(members)
+        sides.append(f"{score} under {side} harnesses{format_bracketed_parts(members)}")
+    return f"{'passed' if is_pass_rate else 'mean reward'} {', '.join(sides)}"

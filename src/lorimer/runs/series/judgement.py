@@ -6,8 +6,9 @@ from typing import Literal
 
 from lorimer.core.records import Document
 from lorimer.core.wording import format_list
-from lorimer.evaluation.formatting import format_change
-from lorimer.evaluation.paired import PairedTest, apply_holm_correction, collect_outcomes, run_paired_test
+from lorimer.evaluation.formatting import format_change, format_value
+from lorimer.evaluation.paired import PairedModels, PairedTest, apply_holm_correction
+from lorimer.evaluation.rewards import PASS_RATE
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 
 # "set-aside" discards the model. "go-back" does too, and the next run then starts from the champion.
@@ -79,15 +80,16 @@ def _decide(
         episodes = "the episodes that would compare it with the champion"
         return "keep", f"the infrastructure lost {lost_share:.0%} of {episodes}"
     if overall.verdict != "better":
-        return "keep", f"its change from the champion, {format_change(overall.change)}, is within noise"
+        return "keep", f"its change from the champion, {_describe_change(overall)}, is within noise"
 
-    improvement = f"it is better than the champion, with a change of {format_change(overall.change)}"
+    improvement = f"it is better than the champion, with a change of {_describe_change(overall)}"
     untested = [name for name, test in against_champion.targets.items() if test is None]
     if untested:
         return "keep", f"{improvement}, but was not compared under {format_list(untested)}"
 
     drops = [
-        f"{name} fell from {test.before:.0%} to {test.after:.0%}"
+        f"{name} fell from {format_value(test.before, test.measure)} "
+        f"to {format_value(test.after, test.measure)}"
         for name, test in against_champion.targets.items()
         if test and test.before - test.after > tolerance + 1e-9
     ]
@@ -98,13 +100,11 @@ def _decide(
 
 def _compare(candidate: ScoredCheckpoint, other: ScoredCheckpoint, targets: Sequence[str]) -> _Comparison:
     """Run a paired test over all harnesses, and one for each target, corrected for the number of targets."""
-    before = collect_outcomes(other)
-    after = collect_outcomes(candidate)
-
-    tests = {name: test for name in targets if (test := run_paired_test(before, after, [name]))}
+    pair = PairedModels(other, candidate)
+    tests = {name: test for name in targets if (test := pair.test([name]))}
     corrected = dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
     return _Comparison(
-        overall=run_paired_test(before, after, candidate.scores.harnesses),
+        overall=pair.test(candidate.scores.harnesses),
         targets={name: corrected.get(name) for name in targets},
     )
 
@@ -113,12 +113,17 @@ def _describe_regression(other_model: str, comparison: _Comparison) -> str | Non
     """Say where the candidate is worse beyond noise, if it is anywhere."""
     overall = comparison.overall
     if overall and overall.verdict == "worse":
-        return f"it is worse than {other_model}, with a change of {format_change(overall.change)}"
+        return f"it is worse than {other_model}, with a change of {_describe_change(overall)}"
     for name, test in comparison.targets.items():
         if test and test.verdict == "worse":
-            change = format_change(test.change)
+            change = _describe_change(test)
             return f"it is worse than {other_model} under {name}, with a change of {change}"
     return None
+
+
+def _describe_change(test: PairedTest) -> str:
+    change = format_change(test.change, test.measure)
+    return change if test.measure == PASS_RATE else f"{change} in {test.measure}"
 
 
 def _compute_lost_share(checkpoint: ScoredCheckpoint) -> float:

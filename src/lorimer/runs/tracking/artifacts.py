@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lorimer.core.redaction import redact, redact_settings
-from lorimer.evaluation.summary import headline_metrics
+from lorimer.evaluation.summary import headline_metrics, part_metrics, reward_metrics
 from lorimer.runs import outputs
 from lorimer.runs.graph import Checkpoint
 from lorimer.runs.run import Run
@@ -93,7 +93,12 @@ class RunArtifacts:
         if run.file.tasks_revision:
             tags["lorimer.tasks_revision"] = run.file.tasks_revision
 
-        headline = headline_metrics(run.load_held_out_scores()[checkpoint.name].episodes, run.seen_harnesses)
+        episodes = run.load_held_out_scores()[checkpoint.name].episodes
+        headline = headline_metrics(episodes, run.seen_harnesses) | reward_metrics(
+            episodes, run.seen_harnesses
+        )
+        for name, mean in part_metrics(episodes).items():
+            tags[f"held_out.parts.{to_metric_name(name)}"] = f"{mean:.4f}"
         return tags | {f"held_out.{to_metric_name(name)}": f"{value:.4f}" for name, value in headline.items()}
 
 

@@ -19,7 +19,7 @@ from lorimer.config.loading import flatten_settings
 from lorimer.core.records import StepMetrics
 from lorimer.core.redaction import redact_settings
 from lorimer.evaluation.batch_scores import BatchScores
-from lorimer.evaluation.summary import headline_metrics
+from lorimer.evaluation.summary import headline_metrics, reward_metrics
 from lorimer.runs import outputs
 from lorimer.runs.fixed_settings import select_fixed_settings
 from lorimer.runs.graph import Checkpoint
@@ -35,7 +35,12 @@ from lorimer.runs.tracking.client import (
     to_metric_name,
 )
 from lorimer.runs.tracking.database import MlflowDatabase
-from lorimer.runs.tracking.step_metrics import COMPARED_METRICS, build_step_metrics, metrics_differ
+from lorimer.runs.tracking.step_metrics import (
+    COMPARED_METRICS,
+    build_part_metrics,
+    build_step_metrics,
+    metrics_differ,
+)
 from lorimer.store.documents import load_if_exists
 from lorimer.store.locations import is_remote, make_absolute
 
@@ -44,6 +49,7 @@ _DIGEST_TAG_PREFIX = "lorimer.digest."
 # Every step has the first metric and every checkpoint the second, so they show what has been logged.
 _STEP_METRIC = "train/reward"
 _CHECKPOINT_METRIC = "held_out/pass_at_1"
+_CHECKPOINT_REWARD = "held_out/reward"
 _CHECKPOINT_PREFIXES = ("held_out/", "by_harness/", "by_task/")
 
 _ITEMS_PER_REQUEST = 100
@@ -109,7 +115,7 @@ class RunLog:
         }
         self._logged = {
             name: {point.step: point.value for point in self._client.get_metric_history(self._id, name)}
-            for name in (*COMPARED_METRICS, _CHECKPOINT_METRIC)
+            for name in (*COMPARED_METRICS, _CHECKPOINT_METRIC, _CHECKPOINT_REWARD)
         }
 
     def _find_or_create_experiment(self) -> str:
@@ -239,8 +245,11 @@ class RunLog:
 
         # MLflow has the metrics but no digest, so only their values can tell.
         scores = self._run.load_scores(unit / outputs.EPISODES)
-        pass_rate = headline_metrics(scores.episodes, self._run.seen_harnesses)["pass@1"]
-        return not math.isclose(pass_rate, logged[index], abs_tol=1e-6)
+        pass_rate = statistics.fmean(episode.passed for episode in scores.episodes)
+        reward = statistics.fmean(episode.reward for episode in scores.episodes)
+        logged_reward = self._logged[_CHECKPOINT_REWARD].get(index, reward)  # The first release logged none.
+        has_same_pass_rate = math.isclose(pass_rate, logged[index], abs_tol=1e-6)
+        return not (has_same_pass_rate and math.isclose(reward, logged_reward, rel_tol=1e-6))
 
     # Logging metrics
 
@@ -271,23 +280,25 @@ class RunLog:
         run = self._run
         scores = run.load_scores(checkpoint.scored_by / outputs.EPISODES)
         headline = headline_metrics(scores.episodes, run.seen_harnesses)
+        headline |= reward_metrics(scores.episodes, run.seen_harnesses)
         metrics = {f"held_out/{to_metric_name(name)}": value for name, value in headline.items()}
+        metrics |= {f"held_out/{name}": mean for name, mean in build_part_metrics(scores).items()}
         metrics["held_out/truncated_rate"] = scores.truncated_rate
-        metrics |= self._compute_sliced_pass_rates(scores)
+        metrics |= self._compute_sliced_rewards(scores)
 
         if checkpoint != run.graph.checkpoints[-1]:  # the last one goes with its card, when it is published
             with explain_errors(self._uri):
                 self._artifacts.upload_checkpoint(checkpoint)
         self._log_metrics(metrics, index)
 
-    def _compute_sliced_pass_rates(self, scores: BatchScores) -> dict[str, float]:
-        """Return the pass rate under each harness, and then that of each task or family of tasks."""
+    def _compute_sliced_rewards(self, scores: BatchScores) -> dict[str, float]:
+        """Return the mean reward under each harness, and then that of each task or family of tasks."""
         families = {task.name: task.family or task.name for task in self._run.load_split().held_out}
-        slices: dict[str, list[bool]] = defaultdict(list)
+        slices: dict[str, list[float]] = defaultdict(list)
         for episode in scores.episodes:
-            slices[f"by_harness/{to_metric_name(episode.harness)}"].append(episode.passed)
+            slices[f"by_harness/{to_metric_name(episode.harness)}"].append(episode.reward)
         for episode in scores.episodes:
-            slices[f"by_task/{to_metric_name(families[episode.task])}"].append(episode.passed)
+            slices[f"by_task/{to_metric_name(families[episode.task])}"].append(episode.reward)
         return {name: statistics.fmean(slices[name]) for name in list(slices)[:_MAX_SLICES]}
 
     def _log_metrics(self, metrics: Mapping[str, float], step: int) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from lorimer.core.records import StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.summary import part_metrics
+from lorimer.runs.tracking.client import to_metric_name
 
 # A step that is replayed from the same batch and the same weights repeats these, up to a GPU's rounding.
 _TOLERANCES = {
@@ -37,7 +39,12 @@ def build_step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, flo
     }
     if batch.cache_hit_rate is not None:
         metrics["cache_hit_rate"] = batch.cache_hit_rate
+    metrics |= build_part_metrics(batch)
     return {f"train/{name}": float(value) for name, value in metrics.items()}
+
+
+def build_part_metrics(batch: BatchScores) -> dict[str, float]:
+    return {f"parts/{to_metric_name(name)}": mean for name, mean in part_metrics(batch.episodes).items()}
 
 
 def metrics_differ(logged: Mapping[str, float], stored: Mapping[str, float], count_replays: bool) -> bool:
