@@ -51,12 +51,14 @@ def test_an_endpoint_is_scored_under_white_and_black_boxes(lorimer, tasks, tmp_p
         ["base", "mine.toml", False, 6, 3],
     ]
     assert found["mean"]["dropped"] == 3  # a black box that does not fit at all is not scored
+    assert found["mean"].pop("parts") == {}
     figures = {name: one["value"] for name, one in found["mean"].items() if isinstance(one, dict)}
     assert figures == pytest.approx(
         {
             "pass_at_1": 0.4,
             "pass_at_k": 0.4,
             "pass_all_k": 0.4,
+            "reward": 0.4,
             "turns": 1.2,
             "input_tokens": 1200,
             "output_tokens": 360,

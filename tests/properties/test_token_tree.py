@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lorimer.core.records import build_prompts
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.gateway import cut_at_stop
+from lorimer.gateway.prompt_log import build_prompt_log
 from lorimer.inference.engine import Generation
 from lorimer.model.token_tree import TokenTree
 from support.models import ScriptedEngine, scripted_gateway
@@ -67,6 +68,10 @@ def test_however_a_harness_branches_each_call_is_recorded_in_the_context_that_it
     calls = recording.calls
     assert build_prompts(calls) == engine.prompts
     assert [call.completion_token_ids for call in calls] == engine.completions
+    log = build_prompt_log([recording.prompt_recorder])
+    assert [log.join_prompt(index) for index in range(len(calls))] == list(
+        map(tokenizer.decode, engine.prompts)
+    )
     for messages, call, prompt in zip(seen, calls, engine.prompts, strict=True):
         assert tokenizer.decode(prompt) == tokenizer.decode(template.encode_prompt(messages, ()))
         extended = [at for at, history in enumerate(histories[1:]) if messages[: len(history)] == history]

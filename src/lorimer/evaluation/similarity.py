@@ -153,7 +153,7 @@ def _compute_squared_distances(counts: _Counts) -> _Floats:
     unit_episodes = episodes.sum(0)
     expected = _predict_means(passes, episodes)
     unit_variance = expected * (1 - expected) - _predict_means(partial_credit, episodes)
-    predicted_variance = np.maximum(unit_variance, 0) * unit_episodes / np.maximum(unit_episodes - 1, 1)
+    predicted_variance = unit_variance * unit_episodes / np.maximum(unit_episodes - 1, 1)
     cell_variance = rates * (1 - rates) - partial_credit / np.maximum(episodes, 1)
     observed_variance = cell_variance / np.maximum(episodes - 1, 1)
     noise = np.where(episodes > 1, observed_variance, predicted_variance)
