@@ -186,6 +186,7 @@ class _ViewBuilder:
         return {
             "role": "assistant",
             "number": number,
+            "is_side": message.is_side,
             "call": message.call if is_logged else None,
             "reasoning": self._shorten(message.reasoning, limit),
             "text": self._shorten(message.text, limit),

@@ -242,6 +242,9 @@ function drawReply(reply, episode) {
   if (call && call.purpose !== "act") {
     facts.push(`a ${call.purpose}, which is not a turn`);
   }
+  if (reply.is_side) {
+    facts.push("a side call, as for a title or a sub-agent");
+  }
   if (call?.reply_tokens) {
     facts.push(formatCount(call.reply_tokens, "token"));
   }
