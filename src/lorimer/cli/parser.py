@@ -8,6 +8,7 @@ from importlib.metadata import version
 _COMMANDS = (
     "init",
     "run",
+    "watch",
     "status",
     "report",
     "sync",

@@ -26,6 +26,7 @@ from lorimer.store.batches.index import BatchIndex
 # At the top of the run, or in a folder of weights.
 RUN_FILE = "run.json"
 EVALUATION = "evaluation.json"
+UNFINISHED = "unfinished.json"
 SUMMARY = "summary.json"
 REPORT = "report.html"
 MODEL = "model"

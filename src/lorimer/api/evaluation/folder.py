@@ -25,8 +25,6 @@ from lorimer.store.documents import load_if_exists, save, serialize
 from lorimer.store.ledger import JOURNAL
 from lorimer.store.locations import check_writable, make_absolute, open_store
 
-_UNFINISHED = "unfinished.json"
-
 
 class UnfinishedEvaluation(Document):
     """An unfinished evaluation records the conditions that its episodes ran under."""
@@ -62,7 +60,7 @@ class EvaluationFolder:
                 episodes = format_count(stored_episodes, "episode")
                 self._progress.say(f"resuming {self._location}, which holds {episodes}")
 
-            save(self._store, _UNFINISHED, UnfinishedEvaluation(conditions=hashes))
+            save(self._store, outputs.UNFINISHED, UnfinishedEvaluation(conditions=hashes))
             yield Journal(self._store, JOURNAL)
 
     def save_reward(self, inputs: RewardInputs, code: RewardCode | None) -> None:
@@ -81,7 +79,7 @@ class EvaluationFolder:
         files.write(outputs.EVALUATION, serialize(evaluation))
         write_evaluation_report(self._store, self._progress)
 
-        self._store.remove(_UNFINISHED)
+        self._store.remove(outputs.UNFINISHED)
         self._store.remove(JOURNAL)
         return self._store.locate(outputs.REPORT)
 
@@ -89,7 +87,7 @@ class EvaluationFolder:
         """Return None for an empty folder. Refuse one that holds other files."""
         if not self._store.names():
             return None
-        unfinished = load_if_exists(self._store, _UNFINISHED, UnfinishedEvaluation)
+        unfinished = load_if_exists(self._store, outputs.UNFINISHED, UnfinishedEvaluation)
         if unfinished is None:
             raise InputError(f"{self._argument} holds files; choose an empty or new folder")
         return unfinished

@@ -1,4 +1,4 @@
-"""This module holds what both servers need: a socket, a key, and enough open files."""
+"""This module holds what the servers need: a socket, a key, and enough open files."""
 
 import os
 import secrets
