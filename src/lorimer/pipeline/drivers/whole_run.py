@@ -1,5 +1,6 @@
 """This driver runs all of a run's stages in this process, and keeps the model loaded between them."""
 
+import shlex
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,8 @@ def run_locally(
             if run is None:
                 return None
             target.store = store
+            if not request.is_finished:
+                progress.say(f"to see it live: lorimer watch {shlex.quote(store.locate())}")
             context = build_context(run, progress, custom=custom, base_policy=base_policy)
             del base_policy  # or it would stay in memory beside each model that replaces it
             _run_to_the_end(context)
