@@ -1,0 +1,1 @@
+"""This benchmark times `lorimer watch` on large runs."""
