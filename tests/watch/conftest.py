@@ -7,8 +7,11 @@ import pytest
 
 from lorimer.watch.views.address import Address
 from lorimer.watch.views.pages import Pages
-from support.browser import browser  # noqa: F401
+from support.browser import browser
 from support.watching import ScriptedRun, open_follower
+
+
+__all__ = ["browser"]
 
 
 class Watcher:
