@@ -101,7 +101,7 @@ def _time_start(url: str, started: float, process: psutil.Process) -> dict[str, 
         waits.append(_time_view(url, _VIEWS["episodes"]))
         if "still reading" not in status["html"]:
             record_once("all episodes listed")
-            if not status["unsearchable"]:
+            if "searchable" not in status["html"]:
                 record_once("all episodes searchable")
                 return figures | {"slowest list meanwhile, s": max(waits)}
         time.sleep(1.5)

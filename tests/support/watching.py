@@ -117,7 +117,9 @@ class ScriptedRun:
         """Store what has been played as an evaluation's batch, or as the probes' scores."""
         batch = BatchIndex.merge(list(self._journaled.values()))
         if stage == "prepare/probes":
-            self.run.save(f"{stage}/{outputs.SCORES}", BatchScores.concatenate([BatchScores.from_batch(batch)]))
+            self.run.save(
+                f"{stage}/{outputs.SCORES}", BatchScores.concatenate([BatchScores.from_batch(batch)])
+            )
         else:
             self.run.save_batch(f"{stage}/{outputs.EPISODES}", batch)
         self.run.ledger.finish(self.units[stage])

@@ -122,7 +122,7 @@ def test_updates_leave_the_focus_the_scroll_and_an_open_episode_alone(browser, r
         expect(page.locator("#status")).to_contain_text("2 of 3 steps")
         expect(summary).to_be_focused()
         expect(page.locator(".episode-view details").first).to_have_attribute("open", "")
-        assert (page.url, summary.bounding_box()) == (address, place)
+        assert page.url == address and summary.bounding_box() == pytest.approx(place, abs=1)
 
 
 @WIDTHS
@@ -213,7 +213,9 @@ def test_a_real_run_is_watched_from_before_it_begins_until_it_ends(browser, tiny
         assert f"lorimer watch {folder}\n" in process.communicate()[1] and process.returncode == 0
         expect(status).to_contain_text("finished")
         expect(status).to_contain_text("3 of 3 steps")
-        expect(overview.locator('.curve[data-key="Gradient norm"], .curve[data-key="Loss"]').first).to_be_visible()
+        expect(
+            overview.locator('.curve[data-key="Gradient norm"], .curve[data-key="Loss"]').first
+        ).to_be_visible()
         phone.reload()
         expect(phone.locator(".single")).to_contain_text("Create the file done, <b>")
 

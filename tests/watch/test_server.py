@@ -18,7 +18,9 @@ from support.watching import make_episode, serve_in_thread
 
 def request(url, path, method="GET", **headers):
     connection = HTTPConnection(urlsplit(url).netloc, timeout=30)
-    connection.request(method, path, headers={name.replace("_", "-"): value for name, value in headers.items()})
+    connection.request(
+        method, path, headers={name.replace("_", "-"): value for name, value in headers.items()}
+    )
     response = connection.getresponse()
     return response.status, response.headers, response.read().decode()
 
@@ -28,7 +30,13 @@ def test_only_this_machine_and_this_page_may_read(run, folder, tmp_path):
         # A tunnel's end may have any port.
         for host in ("localhost:9", "127.0.0.1:8000", "[::1]:8000", "LOCALHOST"):
             assert request(url, "/view", Host=host)[0] == 200
-        for host in ("evil.example", "localhost.evil.example", "127.0.0.1.evil.example:80", "a@localhost", ""):
+        for host in (
+            "evil.example",
+            "localhost.evil.example",
+            "127.0.0.1.evil.example:80",
+            "a@localhost",
+            "",
+        ):
             assert {request(url, path, Host=host)[0] for path in ("/", "/view", "/status")} == {403}
 
         for site in ("cross-site", "same-site"):
@@ -65,7 +73,9 @@ def test_the_command_listens_on_loopback_without_torch_and_leaves_nothing(run, f
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     command = [sys.executable, "-m", "lorimer", "watch", folder, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={"TMPDIR": str(scratch)}) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env={"TMPDIR": str(scratch)}
+    ) as process:
         try:
             url = re.search(r"http://\S+", process.stdout.readline())[0]
             eventually(lambda: "1 episode" in json.loads(request(url, "/status")[2])["html"])

@@ -7,13 +7,29 @@ import pytest
 from lorimer.watch.views.curves import Curves, Step
 from support.watching import OTHER_HARNESS, ScriptedRun, make_episode
 
-TYPED = ['"', "a OR b", "NEAR(a b)", "x*", "text:a", "'; DROP TABLE episodes; --", "%", "_", "\\", "(", "\0", ".*"]
+TYPED = [
+    '"',
+    "a OR b",
+    "NEAR(a b)",
+    "x*",
+    "text:a",
+    "'; DROP TABLE episodes; --",
+    "%",
+    "_",
+    "\\",
+    "(",
+    "\0",
+    ".*",
+]
 
 
 def test_a_search_finds_the_phrase_as_typed_and_not_only_its_words(run, folder, watch):
     run.take_step(
         [make_episode("phrase", 1, "I run RM  -rf\n/tmp/cache"), make_episode("words", 1, "rf then rm /tmp")],
-        [make_episode("result", 0, result="ValueError: 没有这个文件 ошибка"), make_episode("odd", 0, "\ud800 lone")],
+        [
+            make_episode("result", 0, result="ValueError: 没有这个文件 ошибка"),
+            make_episode("odd", 0, "\ud800 lone"),
+        ],
     )
     watcher = watch(folder)
     assert watcher.tasks(q="rm -rf /tmp/ca") == ["phrase"]
@@ -32,10 +48,13 @@ def test_a_search_finds_the_phrase_as_typed_and_not_only_its_words(run, folder, 
 def test_what_is_typed_stays_text_in_every_query(run, folder, watch):
     run.take_step([make_episode(f"task-{index}", 1, f"say {text} now") for index, text in enumerate(TYPED)])
     watcher = watch(folder)
-    for index, text in enumerate(TYPED):
-        assert watcher.tasks(q=text) == [f"task-{index}"]
+    for text in TYPED:
+        expected = [f"task-{index}" for index, said in enumerate(TYPED) if text in said]
+        assert watcher.tasks(q=text) == sorted(expected)
         assert watcher.tasks(task=text) == []
-        fields = dict.fromkeys(["harness", "ending", "from", "step", "min", "order", "after", "page", "id"], text)
+        fields = dict.fromkeys(
+            ["harness", "ending", "from", "step", "min", "order", "after", "page", "id"], text
+        )
         for view in ("episodes", "episode", "groups", "group", "tasks", "steps", "dropped", text):
             assert watcher.text(view, **fields)
 
@@ -45,11 +64,14 @@ def test_a_secret_is_masked_in_results_and_cannot_be_searched_for(run, folder, w
     monkeypatch.setenv("SOME_API_KEY", secret)
     run.drop("b", f"refused {secret}")
     run.take_step([make_episode("a", 0, result=f"the key is {secret}.", problem=f"it printed {secret}")])
+    run.take_step([make_episode("b", 0, f"I saw {secret}")])
     watcher = watch(folder)
     assert "the key is [SOME_API_KEY]" in watcher.text("episodes", q="the key")
     assert watcher.tasks(q=secret[:9]) == watcher.tasks(q=secret[:9], within="1") == []
 
-    (episode_id,) = watcher.episodes()
+    assert "last reply: I saw [SOME_API_KEY]" in watcher.text("episodes")
+
+    (episode_id,) = watcher.episodes(task="a")
     for view in ("", "episodes", "episode", "group", "dropped"):
         assert secret not in str(watcher.view(view, id=episode_id))
 
@@ -85,13 +107,17 @@ def test_pages_list_each_episode_once_while_new_ones_arrive(run, folder, watch, 
 
 
 def test_it_points_out_tasks_that_always_fail_and_episodes_that_were_caught(run, folder, watch):
-    run.take_step([make_episode("hopeless", 0) for _ in range(4)], [make_episode("unlucky", 0) for _ in range(3)])
+    run.take_step(
+        [make_episode("hopeless", 0) for _ in range(4)], [make_episode("unlucky", 0) for _ in range(3)]
+    )
     cheat = make_episode("mixed", 0, problem="it edited the tests")
     run.take_step([cheat, make_episode("mixed", 1), make_episode("mixed", 0), make_episode("mixed", 0)])
     watcher = watch(folder)
     assert "1 task always fails hopeless 1 episode caught cheating it edited the tests" in watcher.text()
-    assert "1 task" in watcher.text("tasks", only="failing") and "mixed" not in watcher.text("tasks", only="failing")
-    assert "mixed 1 caught 4 25%" in watcher.text("tasks", only="caught")
+    assert "1 task" in watcher.text("tasks", only="failing") and "mixed" not in watcher.text(
+        "tasks", only="failing"
+    )
+    assert "mixed Solve mixed. 1 caught 4 25%" in watcher.text("tasks", only="caught")
     assert "mixed" in watcher.text("groups") and "hopeless" not in watcher.text("groups")
 
 

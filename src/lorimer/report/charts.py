@@ -136,7 +136,7 @@ def build_reward_chart(rewards_by_round: Sequence[Sequence[float]]) -> LineChart
         if first_step:
             chart.dividers.append(chart.to_x(first_step - 0.5))
         raw = _plot_steps(chart, first_step, rewards)
-        smoothed = _plot_steps(chart, first_step, _compute_moving_mean(rewards))
+        smoothed = _plot_steps(chart, first_step, compute_moving_mean(rewards))
         chart.lines.append(ChartLine("plain", raw, is_faint=True, has_dots=has_dots))
         chart.lines.append(ChartLine("plain", smoothed, has_dots=False))
         first_step += len(rewards)
@@ -153,7 +153,7 @@ def _plot_steps(chart: LineChart, first_step: int, values: Sequence[float]) -> l
     return points
 
 
-def _compute_moving_mean(values: Sequence[float]) -> list[float]:
+def compute_moving_mean(values: Sequence[float]) -> list[float]:
     radius = max(len(values) // 10, 2)
     windows = (values[max(index - radius, 0) : index + radius + 1] for index in range(len(values)))
     return [statistics.fmean(window) for window in windows]

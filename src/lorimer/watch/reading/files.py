@@ -111,7 +111,9 @@ def read_file(store: Store, file: StoredFile, seen_harnesses: list[str]) -> File
     return FileContents(list(_list_episodes(file, scores, batch)), _list_dropped(scores, batch), figures)
 
 
-def _list_episodes(file: StoredFile, scores: BatchScores, batch: BatchOf[Any] | None) -> Iterator[FoundEpisode]:
+def _list_episodes(
+    file: StoredFile, scores: BatchScores, batch: BatchOf[Any] | None
+) -> Iterator[FoundEpisode]:
     stored = batch.episodes if batch else []
     has_seconds = len(scores.episode_seconds) == len(scores.episodes)
     export_name = _name_as_exported(file)
@@ -133,7 +135,9 @@ def _list_episodes(file: StoredFile, scores: BatchScores, batch: BatchOf[Any] | 
         episode_id = _hash(file.stage.key, score.task, score.harness, score.reward, distinction)
         export_id = export_name and f"{export_name}-{score.group:04}-{group_sizes[score.group]:02}"
         group_sizes[score.group] += 1
-        yield FoundEpisode(episode_id, export_id, _identify_group(file, score), score, seconds, problem, texts)
+        yield FoundEpisode(
+            episode_id, export_id, _identify_group(file, score), score, seconds, problem, texts
+        )
 
 
 def _identify_group(file: StoredFile, score: EpisodeScore) -> str:

@@ -1,18 +1,19 @@
 """This module keeps the index up to date, in short turns, so that new episodes never wait behind old ones."""
 
-import secrets
 import sqlite3
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from lorimer.core.errors import Damaged, LorimerError
-from lorimer.core.redaction import redact
+from lorimer.core.redaction import collect_episode_secrets, redact
 from lorimer.runs.continuation.parts import EarlierPart, load_earlier_parts
 from lorimer.store.batches.parts import PARALLEL_PARTS
 from lorimer.store.locations import is_remote
 from lorimer.watch.reading.files import FileContents, StoredFile, list_files, read_file
 from lorimer.watch.reading.index import Index
+from lorimer.watch.reading.previews import make_preview
 from lorimer.watch.reading.scanner import Scanner, Snapshot
 from lorimer.watch.reading.texts import TextReader
 from lorimer.watch.reading.watched_store import WatchedStore
@@ -34,8 +35,8 @@ class Follower:
         self.index = index
         self.snapshot = Snapshot()
         self.earlier_parts: list[EarlierPart] = []
-        self.launch = secrets.token_hex(4)  # This tells its versions from those of an earlier process.
-        self.version = 0  # It rises whenever a view may have changed, except for what a search can find.
+        self.launch = uuid.uuid4().hex  # This tells its versions from those of an earlier process.
+        self.version = 0  # It rises whenever a view may have changed.
         self.is_loading = True  # The files of the first scan are still being read.
         self.trouble = ""  # This says why the last turn failed.
         self.unreadable: dict[str, str] = {}  # This has a message for each file that could not be parsed.
@@ -129,24 +130,29 @@ class Follower:
             return FileContents()
 
     def _read_words(self, deadline: float) -> bool:
-        """Make the newest episodes searchable, and say whether some may be left."""
-        while time.monotonic() < deadline:
-            episodes = self.index.list_not_searchable(_EPISODES_PER_READ)
-            if not episodes:
-                self.index.commit()
-                return False
-            for number, key, row in episodes:
-                self._add_words(number, key, row)
-        self.index.commit()
-        return True
+        """Make the newest episodes searchable, and say whether some are left."""
+        episodes = self.index.list_not_searchable(_EPISODES_PER_READ)
+        if not episodes:
+            return False
 
-    def _add_words(self, number: int, key: str, row: int) -> None:
+        secrets = collect_episode_secrets()
+        while episodes and time.monotonic() < deadline:
+            for number, key, row in episodes:
+                self._add_words(number, key, row, secrets)
+            episodes = self.index.list_not_searchable(_EPISODES_PER_READ)
+        self.index.commit()
+        self.version += 1
+        return bool(episodes)
+
+    def _add_words(self, number: int, key: str, row: int, secrets: dict[str, str]) -> None:
         try:
-            sections = split_into_sections(self._texts.read(key, row))
+            texts = self._texts.read(key, row)
         except Damaged:  # Most often it has just moved into a batch, from which it will be read.
             self.index.give_up_words(number)
-        else:
-            self.index.add_words(number, {name: list_distinct_words(text) for name, text in sections.items()})
+            return
+        sections = split_into_sections(texts, secrets)
+        words = {name: list_distinct_words(text) for name, text in sections.items()}
+        self.index.add_words(number, words, make_preview(texts, secrets))
 
 
 def _rank_by_urgency(file: StoredFile) -> tuple[int, int, float]:

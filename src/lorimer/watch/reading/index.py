@@ -1,7 +1,7 @@
 """This module writes the index: a temporary SQLite file with a row for each episode of the run.
 
 Every row names the file that it came from, so it goes when that file does. The index holds no transcript. It
-holds only which words each one has, which takes a small fraction of the room.
+holds only which words each one has, and a preview, which takes a small fraction of the room.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from lorimer.core.redaction import redact
 from lorimer.watch.reading.files import FileContents, FoundEpisode, StoredFile
+from lorimer.watch.reading.previews import Preview
 from lorimer.watch.reading.words import SECTIONS
 
 # An episode's `sequence` orders it by its stage, and then by its step.
@@ -37,6 +38,7 @@ CREATE INDEX not_searchable ON episodes (sequence) WHERE search_state = 'pending
 CREATE TABLE dropped (file TEXT, stage TEXT, step INTEGER, sequence INTEGER, task TEXT, harness TEXT, error TEXT);
 CREATE INDEX dropped_by_file ON dropped (file);
 CREATE TABLE figures (file TEXT PRIMARY KEY, stage TEXT, step INTEGER, sequence INTEGER, figures TEXT);
+CREATE TABLE previews (number INTEGER PRIMARY KEY, prompt TEXT, reply TEXT);
 CREATE VIRTUAL TABLE words USING fts5 (text, content = '', detail = none, columnsize = 0, tokenize = ascii);
 """
 
@@ -106,11 +108,12 @@ class Index:
         """
         return sorted(self._writer.execute(query, (limit,)))  # FTS5 is quickest with rising numbers.
 
-    def add_words(self, number: int, words_by_section: Mapping[str, str]) -> None:
+    def add_words(self, number: int, words_by_section: Mapping[str, str], preview: Preview) -> None:
         """Make an episode searchable. Each section of its texts has a row of words."""
         for offset, section in enumerate(SECTIONS):
             row = (number * len(SECTIONS) + offset, words_by_section[section])
             self._writer.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", row)
+        self._writer.execute("INSERT OR REPLACE INTO previews VALUES (?, ?, ?)", (number, *preview))
         self._writer.execute("UPDATE episodes SET search_state = 'done' WHERE number = ?", (number,))
 
     def give_up_words(self, number: int) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorimer.runs.run import Run
-from lorimer.store.ledger import WorkUnit
+from lorimer.store.ledger import JOURNAL, WorkUnit
 
 StageState = Literal["waiting", "begun", "done"]
 EpisodeKind = Literal["training", "evaluation", "probe", "demonstration"]
@@ -33,6 +33,11 @@ class Stage:
     def update_count(self) -> int:
         """How many optimizer steps it has stored."""
         return sum("/update-" in key for key in self.files)
+
+    @property
+    def journaled_count(self) -> int:
+        """How many episodes have ended and are not yet in a batch."""
+        return sum(f"{JOURNAL}/" in key for key in self.files)
 
     @property
     def source(self) -> str:

@@ -22,11 +22,15 @@ class TextReader:
         self._read_part = lru_cache(_CACHED_PARTS)(lambda key: read_part(store, key))
         self._read_whole_batch: Callable[[str], list[EpisodeTexts]] = lru_cache(1)(self._read_format_1)
 
-    def read(self, key: str, row: int) -> EpisodeTexts:
-        """Return an episode's texts. Raise Damaged if their file has gone, or is not as it was written."""
-        if PART_NAME.search(key):
-            return decode_texts(self._read_part(key).slice(row, 1))
-        return self._read_whole_batch(key)[row]
+    def read(self, key: str, row: int, needs_prompts: bool = False) -> EpisodeTexts:
+        """Return an episode's texts. Raise Damaged if their file has gone, or is not as it was written.
+
+        The rendered prompts are large, and repeat the messages, so a search goes without them.
+        """
+        if not PART_NAME.search(key):
+            return self._read_whole_batch(key)[row]
+        columns = self._read_part(key).slice(row, 1)
+        return decode_texts(columns if needs_prompts else columns.select(["transcript", "evidence"]))
 
     def _read_format_1(self, key: str) -> list[EpisodeTexts]:
         location = self._store.locate(key)

@@ -36,7 +36,9 @@ def open_watched_store(location: str) -> WatchedStore:
 
     names = store.names()
     if names and _MARKERS.isdisjoint(names):
-        nested = (name for name in names[:_MAX_FOLDERS_SEARCHED] if store.exists(f"{name}/{outputs.RUN_FILE}"))
+        nested = (
+            name for name in names[:_MAX_FOLDERS_SEARCHED] if store.exists(f"{name}/{outputs.RUN_FILE}")
+        )
         nearest = next(nested, None)
         advice = f"did you mean {location.rstrip('/')}/{nearest}?" if nearest else "give the --out of one"
         raise InputError(f"{location} holds no run and no evaluation; {advice}")

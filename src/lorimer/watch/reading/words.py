@@ -5,11 +5,11 @@ that the query stands there as it was typed.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lorimer.core.records import EpisodeTexts
-from lorimer.core.redaction import collect_episode_secrets, mask_secrets
+from lorimer.core.redaction import mask_secrets
 
 # A search can be limited to one of these sections of an episode's texts.
 SECTIONS = {
@@ -27,14 +27,14 @@ _WORD = re.compile(rf"[^\W_{_UNSPACED}]+|[{_UNSPACED}]")
 _MIN_PREFIX_LENGTH = 3
 
 
-def split_into_sections(texts: EpisodeTexts) -> dict[str, str]:
+def split_into_sections(texts: EpisodeTexts, secrets: Mapping[str, str]) -> dict[str, str]:
     """Return the text of each section, with secrets masked, so that a search cannot find or test for one."""
     pieces: dict[str, list[str]] = {section: [] for section in SECTIONS}
     for message in texts.transcript:
         section = pieces[_SECTION_OF_ROLE.get(message.role, "prompts")]
         section += [message.reasoning, message.text]
         for call in message.tool_calls:
-            section += [call.name, *_list_values(call.arguments)]
+            section += [call.name, *list_values(call.arguments)]
         if message.written and message.written != message.text:
             section.append(message.written)
 
@@ -42,17 +42,16 @@ def split_into_sections(texts: EpisodeTexts) -> dict[str, str]:
     if evidence:
         explanations = [score.explanation for score in evidence.scores.values()]
         pieces["reward"] += [evidence.problem, evidence.output, evidence.diff, *evidence.tests]
-        pieces["reward"] += [*explanations, *evidence.task.values()]
+        pieces["reward"] += [*explanations, *evidence.task.values(), evidence.harness_output]
 
-    secrets = collect_episode_secrets()
     return {section: mask_secrets("\n".join(filter(None, pieces[section])), secrets) for section in SECTIONS}
 
 
-def _list_values(value: Any) -> Iterator[str]:
+def list_values(value: Any) -> Iterator[str]:
     """Yield the values within a tool call's arguments, without the escapes that JSON would add."""
     if isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _list_values(inner)
+            yield from list_values(inner)
     else:
         yield str(value)
 

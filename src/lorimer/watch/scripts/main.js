@@ -18,7 +18,7 @@ const leftViews = new Map();
 let navigationNumber = 0;
 let isNavigating = false;
 let typingTimer = null;
-let lastUnsearchable = 0;
+let typedControl = null;
 
 async function fetchJson(path) {
   const response = await fetch(path);
@@ -151,11 +151,9 @@ async function pollOnce() {
     return;
   }
 
-  const canFindMore = readAddress("q") !== "" && status.unsearchable !== lastUnsearchable;
-  lastUnsearchable = status.unsearchable;
   if (shown?.address !== formatAddress({})) {
     await navigate();
-  } else if (!shown.view.isFinal && (status.version !== shown.view.version || canFindMore)) {
+  } else if (!shown.view.isFinal && status.version !== shown.view.version) {
     await update();
   } else if (!refreshButton.hidden) {
     drawView(shown.view, { sparesReader: true }); // The reader may have left the list since.
@@ -177,7 +175,6 @@ async function keepPolling() {
 }
 
 // A filter changes the address at once. The view follows when the typing pauses.
-let typedControl = null;
 main.addEventListener("input", ({ target }) => {
   if (target.matches(".filters [name]")) {
     const isTextField = target instanceof HTMLInputElement;

@@ -27,7 +27,8 @@ function showReadings() {
     const reading = figure.querySelector(".reading");
     const readings = JSON.parse(figure.dataset.readings);
     reading.firstChild.data = isPointing ? readings[pointedColumn] || "n/a" : reading.dataset.latest;
-    reading.dataset.step = isPointing && figure.matches(".main, :hover") ? titles[pointedColumn] : "";
+    const isLabelled = figure.matches(isPointing ? ".main, :hover" : ".main");
+    reading.dataset.step = isLabelled ? titles.at(pointedColumn ?? -1) : "";
   }
 }
 

@@ -24,7 +24,11 @@ _MAX_PARTS = 24
 
 # Each figure has a title, an explanation and a format.
 _TRAINER_FIGURES = {
-    "loss": ("Loss", "The policy's loss. In RL it hovers around 0, and says little about progress.", "{:.3g}"),
+    "loss": (
+        "Loss",
+        "The policy's loss. In RL it hovers around 0, and says little about progress.",
+        "{:.3g}",
+    ),
     "entropy": ("Entropy", "How varied the model's tokens are. Near 0, it has stopped exploring.", "{:.3g}"),
     "gradient_norm": ("Gradient norm", "The norm of the gradient, before clipping.", "{:.3g}"),
     "kl": ("KL", "How far the model has moved from its reference model, for each token.", "{:.3g}"),
@@ -87,7 +91,9 @@ class Curve:
         return next(filter(None, reversed(self.readings)))
 
 
-def list_steps(connection: sqlite3.Connection, snapshot: Snapshot, earlier: Sequence[EarlierPart]) -> list[Step]:
+def list_steps(
+    connection: sqlite3.Connection, snapshot: Snapshot, earlier: Sequence[EarlierPart]
+) -> list[Step]:
     """Return the steps of the runs that this one continues, and then its own."""
     steps = []
     for part_number, part in enumerate(earlier, 1):
@@ -166,7 +172,9 @@ class Curves:
                 chart.lines.append(ChartLine(hue, points, has_dots=False))
 
         tick_format = "{:.3g}" if "%" not in value_format else _choose_percent_format(chart)
-        return Curve(title, explanation, chart, "{:,.0f}" if chart.max_value >= 100 else tick_format, readings)
+        return Curve(
+            title, explanation, chart, "{:,.0f}" if chart.max_value >= 100 else tick_format, readings
+        )
 
     def _make_axes(self, values: Sequence[float]) -> LineChart:
         """Return an empty chart whose four intervals have a round size, and cover 0 and these values."""
@@ -179,7 +187,9 @@ class Curves:
         bottom = math.floor(lowest / size) * size
 
         chart = LineChart(len(self._columns), bottom, bottom + 4 * size)
-        chart.set_labels([(index, str(index * self._width + len(c))) for index, c in enumerate(self._columns)])
+        chart.set_labels(
+            [(index, str(index * self._width + len(c))) for index, c in enumerate(self._columns)]
+        )
         for index in range(1, len(self._columns)):
             before = self._columns[index - 1][-1]
             after = self._columns[index][-1]
@@ -194,7 +204,9 @@ def _choose_percent_format(chart: LineChart) -> str:
     return f"{{:.{decimals}%}}"
 
 
-def _place_point(chart: LineChart, column: int, mean: float, values: Sequence[float], title: str) -> LinePoint:
+def _place_point(
+    chart: LineChart, column: int, mean: float, values: Sequence[float], title: str
+) -> LinePoint:
     low = chart.to_y(min(values))
     high = chart.to_y(max(values))
     return LinePoint(chart.to_x(column), chart.to_y(mean), low, high, title)

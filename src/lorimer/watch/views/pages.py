@@ -4,6 +4,7 @@ import math
 import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -21,7 +22,7 @@ from lorimer.watch.views.address import Address, make_link
 from lorimer.watch.views.curves import Curves, list_steps
 from lorimer.watch.views.progress import list_held_out_rows, measure_progress
 from lorimer.watch.views.search import search_transcripts
-from lorimer.watch.views.selection import Selection, find_episode, list_group
+from lorimer.watch.views.selection import Selection, find_episode, find_preview, find_prompt, list_group
 from lorimer.watch.views.totals import MIN_FAILURES, Totals, count_totals, list_errors, list_tasks
 from lorimer.watch.views.transcripts import choose_pair, load_episode_views, load_parts
 
@@ -69,7 +70,9 @@ class Pages:
         return self._environment.get_template("shell.html.jinja").render()
 
     def render_style(self) -> str:
-        return "\n".join(self._environment.get_template(name).render() for name in (*_SHARED_STYLES, "watch.css"))
+        return "\n".join(
+            self._environment.get_template(name).render() for name in (*_SHARED_STYLES, "watch.css")
+        )
 
     def join_script(self) -> str:
         folder = files("lorimer.watch") / "scripts"
@@ -77,7 +80,7 @@ class Pages:
         return "\n".join([join_scripts(_SHARED_SCRIPTS), *own])
 
     def render_status(self) -> dict[str, Any]:
-        """Return the top of the page, and the numbers by which its script tells that a view is outdated."""
+        """Return the top of the page, and the version by which its script tells that a view is outdated."""
         follower = self._follower
         version = follower.version
         snapshot = follower.snapshot
@@ -93,26 +96,30 @@ class Pages:
             location=follower.store.locate(),
             episodes=episodes,
             dropped=dropped,
+            unsearchable=unsearchable,
         )
-        return {"html": html, "version": f"{follower.launch}-{version}", "unsearchable": unsearchable}
+        return {"html": html, "version": f"{follower.launch}-{version}"}
 
     def render_view(self, address: Address) -> dict[str, Any]:
         follower = self._follower
         version = follower.version  # It is read first, so that the view is at least this new.
+        is_loading = follower.is_loading
         snapshot = follower.snapshot
         with follower.index.read() as connection:
             totals = self._count_totals(connection, version)
             build = self._builders.get(address["view"], self._build_overview)
             view = build(connection, address, totals)
+            html = self._environment.get_template(f"views/{view.template}.jinja").render(
+                address=address,
+                snapshot=snapshot,
+                stages={stage.key: stage for stage in snapshot.stages},
+                totals=totals,
+                is_loading=is_loading,
+                find_preview=partial(find_preview, connection),
+                find_prompt=partial(find_prompt, connection),
+                **view.variables,
+            )
 
-        html = self._environment.get_template(f"views/{view.template}.jinja").render(
-            address=address,
-            snapshot=snapshot,
-            stages={stage.key: stage for stage in snapshot.stages},
-            totals=totals,
-            is_loading=follower.is_loading,
-            **view.variables,
-        )
         return {
             "html": html,
             "title": view.title,
@@ -139,7 +146,9 @@ class Pages:
             "held_out": list_held_out_rows(connection, follower.snapshot.stages),
             "latest": Selection(connection, Address({})).list_episodes(_PREVIEW_SIZE),
             "failing": list_tasks(connection, totals, only="failing", limit=3),
-            "caught": Selection(connection, Address({"ending": "caught"})).list_episodes(min(totals.caught, 1)),
+            "caught": Selection(connection, Address({"ending": "caught"})).list_episodes(
+                min(totals.caught, 1)
+            ),
             "errors": list_errors(connection, limit=1),
             "failure": redact(notices.get(outputs.FAILURE, "")),
             "notices": [redact(text) for name, text in sorted(notices.items()) if name != outputs.FAILURE],
@@ -171,8 +180,14 @@ class Pages:
         if episode is None:
             return View("missing", "Episode", {})
         views, problems = load_episode_views(self._texts, [episode])
-        variables = {"episode": episode, "group": list_group(connection, episode["group_id"]), "problems": problems}
-        return View("episode", episode["task"], variables, views, is_final=bool(views and episode["export_id"]))
+        variables = {
+            "episode": episode,
+            "group": list_group(connection, episode["group_id"]),
+            "problems": problems,
+        }
+        return View(
+            "episode", episode["task"], variables, views, is_final=bool(views and episode["export_id"])
+        )
 
     def _build_group(self, connection: sqlite3.Connection, address: Address, totals: Totals) -> View:
         """A group is addressed by any of its episodes, whose ids never change."""
@@ -218,7 +233,9 @@ class Pages:
     def _build_steps(self, connection: sqlite3.Connection, address: Address, totals: Totals) -> View:
         steps = list_steps(connection, self._follower.snapshot, self._follower.earlier_parts)
         remaining = steps[::-1][address.read_count("page") * _PAGE_SIZE :]
-        return View("steps", "Steps", {"steps": remaining[:_PAGE_SIZE], "has_more": len(remaining) > _PAGE_SIZE})
+        return View(
+            "steps", "Steps", {"steps": remaining[:_PAGE_SIZE], "has_more": len(remaining) > _PAGE_SIZE}
+        )
 
     def _build_dropped(self, connection: sqlite3.Connection, address: Address, totals: Totals) -> View:
         offset = address.read_count("page") * _SHORT_PAGE_SIZE
@@ -242,5 +259,7 @@ def _create_environment() -> Environment:
 
 
 def _count_not_searchable(connection: sqlite3.Connection) -> int:
-    count: int = connection.execute("SELECT count(*) FROM episodes WHERE search_state = 'pending'").fetchone()[0]
+    count: int = connection.execute(
+        "SELECT count(*) FROM episodes WHERE search_state = 'pending'"
+    ).fetchone()[0]
     return count

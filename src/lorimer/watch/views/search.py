@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lorimer.core.errors import Damaged
-from lorimer.core.records import EpisodeTexts
+from lorimer.core.redaction import collect_episode_secrets
+from lorimer.core.terminal import escape_unprintable
 from lorimer.watch.reading.texts import TextReader
 from lorimer.watch.reading.words import SECTIONS, compile_pattern, split_into_sections
 from lorimer.watch.views.address import Address
@@ -31,10 +32,9 @@ class Excerpt(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchPage:
-    """A SearchPage holds the matches among `checked` episodes. The next page begins after `last_id`."""
+    """A SearchPage holds some episodes that match. The next page begins after `last_id`."""
 
     matches: list[tuple[sqlite3.Row, Excerpt]]
-    checked: int
     last_id: str | None  # None if no episode is left
 
 
@@ -42,30 +42,36 @@ def search_transcripts(selection: Selection, address: Address, reader: TextReade
     pattern = compile_pattern(address["q"])
     sections = [address["in"]] if address["in"] in SECTIONS else list(SECTIONS)
     candidates = selection.list_episodes(_MAX_CANDIDATES + 1)
+    secrets = collect_episode_secrets()
     deadline = time.monotonic() + _MAX_SECONDS
 
     matches: list[tuple[sqlite3.Row, Excerpt]] = []
     for checked, episode in enumerate(candidates):
         is_full = len(matches) == _PAGE_SIZE or checked == _MAX_CANDIDATES
         if is_full or (checked and time.monotonic() > deadline):
-            return SearchPage(matches, checked, candidates[checked - 1]["id"])
+            return SearchPage(matches, candidates[checked - 1]["id"])
         try:
             texts = reader.read(episode["texts_key"], episode["texts_row"])
         except Damaged:  # It is moving into its batch, and the page will be drawn again once it is there.
             continue
-        excerpt = _find_excerpt(texts, sections, pattern)
+        excerpt = _find_excerpt(split_into_sections(texts, secrets), sections, pattern)
         if excerpt:
             matches.append((episode, excerpt))
-    return SearchPage(matches, len(candidates), None)
+    return SearchPage(matches, None)
 
 
-def _find_excerpt(texts: EpisodeTexts, sections: list[str], pattern: re.Pattern[str]) -> Excerpt | None:
-    text_by_section = split_into_sections(texts)
+def _find_excerpt(
+    text_by_section: dict[str, str], sections: list[str], pattern: re.Pattern[str]
+) -> Excerpt | None:
     for section in sections:
         text = text_by_section[section]
         match = pattern.search(text)
         if match:
             before = text[max(match.start() - _CONTEXT_CHARACTERS, 0) : match.start()]
             after = text[match.end() : match.end() + 2 * _CONTEXT_CHARACTERS]
-            return Excerpt(SECTIONS[section], before, " ".join(match[0].split()), after)
+            return Excerpt(SECTIONS[section], *map(_fit_on_one_line, (before, match[0], after)))
     return None
+
+
+def _fit_on_one_line(text: str) -> str:
+    return escape_unprintable(re.sub(r"\s+", " ", text))

@@ -6,6 +6,7 @@ Only text from this module becomes SQL. Whatever was typed is passed as a value.
 import sqlite3
 from collections.abc import Iterator
 
+from lorimer.watch.reading.previews import Preview
 from lorimer.watch.reading.words import SECTIONS, build_word_query
 from lorimer.watch.views.address import Address
 
@@ -27,6 +28,19 @@ def find_episode(connection: sqlite3.Connection, episode_id: str) -> sqlite3.Row
     row: sqlite3.Row | None
     row = connection.execute(f"SELECT * FROM episodes WHERE {column} = ?", (episode_id,)).fetchone()
     return row
+
+
+def find_preview(connection: sqlite3.Connection, episode: sqlite3.Row) -> Preview:
+    """Return an episode's preview, which is empty until its transcript has been read."""
+    query = "SELECT prompt, reply FROM previews WHERE number = ?"
+    return Preview(*connection.execute(query, (episode["number"],)).fetchone() or ("", ""))
+
+
+def find_prompt(connection: sqlite3.Connection, task: str) -> str:
+    """Return the start of a task's prompt, from any of its episodes."""
+    query = "SELECT prompt FROM episodes JOIN previews USING (number) WHERE task = ? LIMIT 1"
+    row = connection.execute(query, (task,)).fetchone()
+    return row["prompt"] if row else ""
 
 
 def list_group(connection: sqlite3.Connection, group_id: str) -> list[sqlite3.Row]:
@@ -63,7 +77,9 @@ class Selection:
         if last_shown:
             where += f" AND ({column}, number) {'<' if is_falling else '>'} (?, ?)"
             values += [last_shown[column], last_shown["number"]]
-        query = f"SELECT * FROM episodes WHERE {where} ORDER BY {column} {direction}, number {direction} LIMIT ?"
+        query = (
+            f"SELECT * FROM episodes WHERE {where} ORDER BY {column} {direction}, number {direction} LIMIT ?"
+        )
         return self._connection.execute(query, [*values, limit]).fetchall()
 
     def list_groups(self, limit: int, offset: int) -> Iterator[list[sqlite3.Row]]:

@@ -54,7 +54,7 @@ class Totals:
 def count_totals(connection: sqlite3.Connection) -> Totals:
     query = """
         SELECT harness, ending, stage, count(*) AS episodes, min(reward) AS lowest, max(reward) AS highest,
-            max(iif(reward = 1, 0, reward)) AS highest_below_pass
+            max(iif(reward = 1, 0, reward)) AS highest_other
         FROM episodes GROUP BY harness, ending, kind, stage
     """
     rows = connection.execute(query).fetchall()
@@ -63,7 +63,7 @@ def count_totals(connection: sqlite3.Connection) -> Totals:
         episodes_by_stage[row["stage"]] = episodes_by_stage.get(row["stage"], 0) + row["episodes"]
 
     # If any reward is neither 0 nor 1, one of these is such a reward.
-    extremes = [row[name] for row in rows for name in ("lowest", "highest", "highest_below_pass")]
+    extremes = [row[name] for row in rows for name in ("lowest", "highest", "highest_other")]
     return Totals(
         episodes=sum(episodes_by_stage.values()),
         caught=sum(row["episodes"] for row in rows if row["ending"] == CAUGHT),
@@ -91,7 +91,7 @@ def list_tasks(
     query = f"""
         SELECT *, count(*) OVER () AS total FROM ({_TASKS})
         WHERE {_TASK_CONDITIONS.get(only, "true")} AND instr(lower(task), lower(:name))
-        ORDER BY {_TASK_ORDERS.get(order, "mean")}, episodes DESC, task LIMIT :limit OFFSET :offset
+        ORDER BY {_TASK_ORDERS.get(order, "always_fails DESC, mean")}, episodes DESC, task LIMIT :limit OFFSET :offset
     """
     values = {
         "caught": CAUGHT,

@@ -39,7 +39,7 @@ def load_episode_views(
     for episode in episodes:
         try:
             if episode["texts_key"]:
-                texts = reader.read(episode["texts_key"], episode["texts_row"])
+                texts = reader.read(episode["texts_key"], episode["texts_row"], needs_prompts=True)
                 views[episode["id"]] = build_episode_view(_rebuild_score(episode), texts)
             elif episode["kind"] == "probe":
                 problems[episode["id"]] = "A run keeps a probe's transcript only until its stage has ended."
