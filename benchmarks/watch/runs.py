@@ -1,4 +1,4 @@
-"""This module writes a run of any size without a model. Its transcripts are pieces of Python's own library."""
+"""This module writes a run of any size without a model. Its transcripts quote Python's library."""
 
 import random
 import sysconfig

@@ -1,4 +1,4 @@
-"""A run that a test writes episode by episode, through the real journals and ledger, and a page to watch it."""
+"""A run that a test writes episode by episode, through the real journals and ledger, and its live page."""
 
 import asyncio
 import random

@@ -10,7 +10,6 @@ from lorimer.watch.views.pages import Pages
 from support.browser import browser
 from support.watching import ScriptedRun, open_follower
 
-
 __all__ = ["browser"]
 
 

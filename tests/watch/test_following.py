@@ -1,19 +1,27 @@
 """The index follows a run through everything that can happen to it."""
 
 import asyncio
+import re
 import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
+from lorimer.api.argument_names import PYTHON_NAMES
+from lorimer.api.evaluation.folder import EvaluationFolder
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import Batch
+from lorimer.core.progress import Progress
+from lorimer.core.records import Batch, PoolTask
+from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.export.episodes import list_stored_batches, read_episodes
 from lorimer.rollout.collect import Collector
 from lorimer.rollout.episode import Assignment
 from lorimer.runs import outputs
 from lorimer.runs.series.retention import _prune_episodes
+from lorimer.sandbox.settings import SandboxConfig
+from lorimer.store.batches.index import BatchIndex
 from lorimer.store.bucket import Bucket
 from lorimer.store.folder import FolderStore
 from support.runs import snapshot
@@ -177,6 +185,51 @@ def test_a_run_of_the_first_release_opens_whole_by_exported_ids_and_is_not_touch
     for view in ("", "groups", "tasks", "steps", "dropped"):
         assert watcher.text(view)
     assert (snapshot(folder), sorted(folder.rglob("*"))) == before
+
+
+def test_an_evaluation_is_followed_from_its_journal_to_its_results(folder, watch):
+    evaluation = EvaluationFolder(str(folder), PYTHON_NAMES, Progress())
+    with evaluation.open_journal({}) as journal:
+        watcher = watch(folder)
+        entries = [
+            journal.write(Assignment("a", None, HARNESS, 0, reward), make_episode("a", reward))
+            for reward in (0, 1)
+        ]
+        assert "running" in watcher.status() and "evaluating, 2 so far" in watcher.status()
+        live = watcher.episodes()
+
+        batch = BatchIndex(groups=[entries])
+        stored = StoredEvaluation(
+            checkpoint="mine",
+            model="my-model",
+            scores=BatchScores.from_batch(batch),
+            tasks=[PoolTask(name="a", digest="a")],
+            k=1,
+            sandbox=SandboxConfig(),
+            seed=0,
+            skipped=[],
+        )
+        evaluation.save(stored, batch, [])
+
+    assert "finished my-model" in watcher.status() and "mine 50%" in watcher.text()
+    assert len(live) == 2 and watcher.episodes() == live
+    assert "Winners 1" in watcher.text("group", id="evaluation-mine-0000-01")
+
+
+@pytest.mark.slow
+def test_a_continued_run_begins_with_the_curves_of_its_earlier_part(
+    lorimer, finished, tiny_config, folder, watch
+):
+    settings = [f"continue_from={finished[0]}", "train.learning_rate=2e-3", "rounds=1"]
+    result = lorimer("run", tiny_config, "--out", folder, *(f"--set={setting}" for setting in settings))
+    assert result.code == 0, result.err
+
+    watcher = watch(folder)
+    assert "train.learning_rate from 0.001 to 0.002" in watcher.text()
+    assert re.findall(r"(earlier run 1, )?round \d, step \d", watcher.text("steps")) == [
+        *[""] * 3,
+        *["earlier run 1, "] * 6,
+    ]
 
 
 @pytest.mark.long

@@ -82,6 +82,7 @@ def test_the_keyboard_goes_from_a_search_to_a_group_and_back(browser, run, url, 
         expect(page.locator(ROW_LINKS)).to_have_count(4)
 
 
+@pytest.mark.long
 @WIDTHS
 def test_updates_leave_the_focus_the_scroll_and_an_open_episode_alone(browser, run, url, width):
     long_reply = "\n".join(f"line {number}" for number in range(60))
@@ -174,6 +175,7 @@ def test_a_chart_reads_out_a_step_and_opens_its_episodes(browser, run, url):
         expect(page.get_by_label("step", exact=True)).to_have_value("1")
 
 
+@pytest.mark.long
 def test_a_page_and_its_address_outlive_a_restart_of_watch(browser, run, folder, tmp_path):
     run.play(make_episode("a", 1, "the reply"))
     page = browser.new_page()

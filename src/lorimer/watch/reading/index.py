@@ -35,7 +35,9 @@ CREATE INDEX by_group ON episodes (group_id);
 CREATE INDEX by_task ON episodes (task, kind, reward, ending);
 CREATE INDEX by_harness ON episodes (harness, ending, kind, stage, reward);
 CREATE INDEX not_searchable ON episodes (sequence) WHERE search_state = 'pending';
-CREATE TABLE dropped (file TEXT, stage TEXT, step INTEGER, sequence INTEGER, task TEXT, harness TEXT, error TEXT);
+CREATE TABLE dropped (
+    file TEXT, stage TEXT, step INTEGER, sequence INTEGER, task TEXT, harness TEXT, error TEXT
+);
 CREATE INDEX dropped_by_file ON dropped (file);
 CREATE TABLE figures (file TEXT PRIMARY KEY, stage TEXT, step INTEGER, sequence INTEGER, figures TEXT);
 CREATE TABLE previews (number INTEGER PRIMARY KEY, prompt TEXT, reply TEXT);

@@ -87,11 +87,12 @@ def list_tasks(
     name: str = "",
     order: str = "",
 ) -> list[sqlite3.Row]:
-    """Return a page of tasks, by default from the lowest mean reward. Each row has the `total` of them all."""
+    """Return a page of tasks, by default the worst first. Each row has the `total` of them all."""
     query = f"""
         SELECT *, count(*) OVER () AS total FROM ({_TASKS})
         WHERE {_TASK_CONDITIONS.get(only, "true")} AND instr(lower(task), lower(:name))
-        ORDER BY {_TASK_ORDERS.get(order, "always_fails DESC, mean")}, episodes DESC, task LIMIT :limit OFFSET :offset
+        ORDER BY {_TASK_ORDERS.get(order, "always_fails DESC, mean")}, episodes DESC, task
+        LIMIT :limit OFFSET :offset
     """
     values = {
         "caught": CAUGHT,

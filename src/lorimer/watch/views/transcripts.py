@@ -1,4 +1,4 @@
-"""This module chooses the episodes that a view opens, and loads what the report's script needs to draw them."""
+"""This module chooses the episodes that a view opens, and loads what the script needs to draw them."""
 
 import json
 import sqlite3
