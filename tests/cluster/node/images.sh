@@ -73,12 +73,14 @@ if compgen -G "${PIP_FIND_LINKS:-$dir/wheels}/torch-*+cpu-*" >/dev/null; then
   options+=" --build-arg TORCH_INDEX=https://pypi.org/simple"
 fi
 # A harness's image is tagged by its content, so one that is there need not follow the code.
-harness=claude-code
-tag=$(.venv/bin/python -c "from lorimer.cluster.images import name_harness_image as name
-from lorimer.harness.names import load_recipes as load
-print(name('localhost/lorimer', load(['$harness'])['$harness'].install.digest))")
-[ -f "$dir/images/${tag//[\/:]/_}.tar.id" ] && harness=
-ours=$(.venv/bin/python images/build.py localhost --no-cuda --no-push --harness $harness \
+harnesses=()
+for harness in claude-code src/lorimer/cli/starter/agent/agent.py; do
+  tag=$(.venv/bin/python -c "from lorimer.cluster.images import name_harness_image as name
+from lorimer.harness.names import HarnessSpec
+print(name('localhost/lorimer', HarnessSpec.parse('$harness').load_recipe().install.digest))")
+  [ -f "$dir/images/${tag//[\/:]/_}.tar.id" ] || harnesses+=("$harness")
+done
+ours=$(.venv/bin/python images/build.py localhost --no-cuda --no-push --harness "${harnesses[@]}" \
   --builder "${buildah[*]}" --build-options "$options")
 minio=$(sed -n 's/^ *image: \(.*minio.*\)/\1/p' manifests/overlays/trial/minio.yaml)
 with_file $debian "$dir/env/bin/minio" /usr/bin/minio "$minio" --entrypoint '["minio"]'
