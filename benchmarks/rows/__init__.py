@@ -1,0 +1,1 @@
+"""This benchmark times the sandbox of one episode, against rootless Podman."""
