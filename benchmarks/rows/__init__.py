@@ -1,1 +1,1 @@
-"""This benchmark times the sandbox of one episode, against rootless Podman."""
+"""This benchmark times the handling of a large file of rows."""

@@ -17,7 +17,9 @@ from lorimer.pipeline.task_pool.holding_out import assign_splits
 from lorimer.pipeline.task_pool.opening import open_tasks
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
+from lorimer.sandbox.container.archives import pack_copies
 from lorimer.sandbox.settings import SandboxConfig
+from lorimer.tasks.docker.image import read_unbuilt_image
 from support.rows import make_questions, write_rows
 
 ROWS = [
@@ -259,3 +261,16 @@ def test_rows_and_shared_files_travel_through_s3(shared, s3):
     assert one_file.fingerprint == here.fingerprint
     with pytest.raises(InputError, match="the agent could read it"):
         read(sent.tasks, rows={"shared_files": s3})
+
+
+def test_containers_that_start_together_share_one_archive_of_the_files(shared):
+    file, data = shared
+    with open_tasks(configure(file, rows={"shared_files": str(data)})) as source:
+        (task,) = source.rows.values()
+        image = read_unbuilt_image(task)
+        first = pack_copies(image, [])
+        assert (image.base, image.workdir) == ("python:3.12-slim-bookworm", "/app")
+        assert pack_copies(read_unbuilt_image(task), []) is first
+
+        image.copies[-1].source.write_text("another database")
+        assert b"another database" in pack_copies(image, [])

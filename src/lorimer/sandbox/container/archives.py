@@ -3,24 +3,45 @@
 import io
 import os
 import tarfile
+import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from lorimer.sandbox.commands import is_script, normalize_script
 from lorimer.tasks.docker.image import Image
 from lorimer.tasks.harbor.harborignore import list_unignored
 
+_packing_lock = threading.Lock()
+
+
+class _FileToPack(NamedTuple):
+    source: Path
+    target: str
+    mode: int | None
+    version: tuple[int, int]
+    """The file's size and the time of its last change."""
+
 
 def pack_copies(image: Image, existing_folders: Collection[str]) -> bytes:
     """Pack the files that a Dockerfile copies. No folder is packed, so the image's keep their modes."""
     folders = {*existing_folders, *list_image_folders(image)}
-    members = []
+    files = []
     for copy in image.copies:
         if copy.kind != "folder":
             target = f"{copy.target}/{copy.name}" if copy.target in folders else copy.target
-            members.append(_read_member(copy.source, target, copy.mode))
-    return _pack(members)
+            status = copy.source.lstat()
+            files.append(_FileToPack(copy.source, target, copy.mode, (status.st_size, status.st_ctime_ns)))
+    with _packing_lock:
+        return _pack_files(tuple(files))
+
+
+@lru_cache(maxsize=1)
+def _pack_files(files: tuple[_FileToPack, ...]) -> bytes:
+    """Pack files. Episodes that start together share the archive, or each would hold the rows' database."""
+    return _pack(_read_member(file.source, file.target, file.mode) for file in files)
 
 
 def list_image_folders(image: Image) -> list[str]:
