@@ -34,16 +34,17 @@ def write_project(folder, model):
 
 
 @pytest.mark.parametrize("command", ["run", "eval"])
-def test_rows_without_a_reward_are_refused_before_the_model_is_looked_for(lorimer, tmp_path, command):
+def test_rows_without_a_reward_are_refused_before_a_model_is_loaded(lorimer, tiny_model, tmp_path, command):
     rows = write_rows(tmp_path / "rows.jsonl", make_questions(4))
     (tmp_path / "config.toml").write_text('model = "./absent"\ntasks = "rows.jsonl"\n')
     arguments = {
         "run": [tmp_path / "config.toml", "--out", tmp_path / "run"],
-        "eval": ["--model", "m", "--endpoint", "http://127.0.0.1:9/v1", "--tasks", rows],
+        "eval": ["--model", tiny_model, "--harness", "S0T0O0C0W0", "--tasks", rows],
     }
     result = lorimer(command, *arguments[command])
     assert result.code == 2
     assert "nothing would score an episode" in result.err
+    assert "loading" not in result.err
 
 
 def test_a_warm_start_on_rows_is_refused_before_the_model_is_looked_for(lorimer, tmp_path):

@@ -22,7 +22,7 @@ from lorimer.runs.graph import Graph
 from lorimer.runs.own_files import OwnFiles
 from lorimer.store.base import Store
 from lorimer.store.batches.index import BatchIndex
-from lorimer.store.documents import load, load_if_exists, save
+from lorimer.store.documents import DocumentCache, load, load_if_exists, save
 from lorimer.store.ledger import JOURNAL, Ledger, WorkUnit
 from lorimer.store.locations import is_remote, make_absolute
 from lorimer.tasks.files.contents import has_digest
@@ -62,6 +62,7 @@ class Run:
         self.cutoff = load_if_exists(store, outputs.CUTOFF, outputs.Cutoff)
         self.graph = Graph(self.file, self.cutoff)
 
+        self._task_lists = DocumentCache(store)  # These are read often, and may list 50,000 rows.
         self._tasks_by_digest: dict[str, Task] = {}
         self._rewrites_by_key: dict[str, list[outputs.Rewrite]] = {}
 
@@ -203,7 +204,7 @@ class Run:
 
     def load_split(self) -> outputs.Split:
         """Return the division of the run's tasks into seed tasks and held-out ones."""
-        return self.load(self.graph.tasks / outputs.SPLIT, outputs.Split)
+        return self._task_lists.load(self.graph.tasks / outputs.SPLIT, outputs.Split)
 
     def load_pool(self, round_number: int) -> list[PoolTask]:
         """Return the tasks that a round trains on. Round 0 gives the seed tasks."""
@@ -213,7 +214,7 @@ class Run:
 
     def load_synthesis(self, round_number: int) -> outputs.Pool:
         """Return all that a round's synthesis stage recorded: its pool, rewrites and pass rates."""
-        return self.load(self.graph.unit("synthesis", round_number) / outputs.POOL, outputs.Pool)
+        return self._task_lists.load(self.graph.unit("synthesis", round_number) / outputs.POOL, outputs.Pool)
 
     def rewrites_before(self, round_number: int) -> list[outputs.Rewrite]:
         """Return the rewrites of all earlier rounds. They are cached, because every round asks for them."""

@@ -7,7 +7,7 @@ whitespace therefore does not count as damage.
 import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from lorimer.core.errors import Damaged, InputError
 from lorimer.core.records import Document
@@ -39,6 +39,30 @@ def load_if_exists(store: Store, key: str, kind: type[D]) -> D | None:
         return parse(store.read(key), kind, store.locate(key))
     except FileNotFoundError:
         return None
+
+
+class DocumentCache:
+    """A DocumentCache remembers the last document of each kind that it parsed. Do not change what it returns.
+
+    It always reads the file, so it notices damage and what another process has written.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._last_by_kind: dict[type[Document], tuple[bytes, Any]] = {}
+
+    def load(self, key: str, kind: type[D]) -> D:
+        """Do as the function `load` does."""
+        try:
+            data = self._store.read(key)
+        except FileNotFoundError:
+            raise InputError(f"{self._store.locate(key)} is missing") from None
+
+        last_data, document = self._last_by_kind.get(kind, (None, None))
+        if data != last_data:
+            document = parse(data, kind, self._store.locate(key))
+            self._last_by_kind[kind] = (data, document)
+        return cast(D, document)
 
 
 def serialize(document: Document, indent: int | None = None) -> bytes:
