@@ -28,6 +28,7 @@ from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import save
 from lorimer.store.folder import FolderStore
+from lorimer.store.ledger import WorkUnit
 
 _TURNS = 4
 _TOKENS = range(50_000)
@@ -138,10 +139,12 @@ class MadeUp:
         run.ledger.finish(training)
 
     def _evaluate(self, number: int) -> None:
+        self._score(self.run.graph.checkpoint_after(number).scored_by, skill=number)
+
+    def _score(self, step: WorkUnit, skill: float) -> None:
         run = self.run
-        step = self.run.graph.checkpoint_after(number).scored_by
         groups = [
-            [self._episode(*pair, number)]
+            [self._episode(*pair, skill)]
             for side in list_evaluated_harness_sets(run)
             for _, pair in zip(
                 range(run.config.evaluation.episodes), cycle_pairs(self._held_out, side), strict=False

@@ -1,17 +1,18 @@
 """This module lays out the report's charts. Positions are percentages of a plot's width and height.
 
-Text is laid over a plot as HTML, so it keeps its size in a narrow panel. The heat map is the exception:
-the page's script draws it, from the rows that are built here.
+Text is laid over a plot as HTML, so it keeps its size in a narrow panel.
 """
 
 import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
+from lorimer.evaluation.formatting import format_score, format_value
+from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE
 from lorimer.evaluation.similarity import Similarity
+from lorimer.report.axes import GRID_STEPS, find_axis, round_up
+from lorimer.report.metrics import Metric
 from lorimer.report.results import HeldOutResults
 
 _MAX_AXIS_LABELS = 5
@@ -21,10 +22,10 @@ _MAP_ASPECT_RATIO = 2
 # The shares of the map's width and height that the points may cover, which leaves room for their labels.
 _MAP_USABLE_WIDTH = 0.78
 _MAP_USABLE_HEIGHT = 0.8
-_MAP_MIN_SPAN = 0.1
+_MAP_MIN_SPAN = 1e-4
 _MAP_LABEL_WIDTH = 9
 _MAP_LABEL_HEIGHT = 4.5
-_RULER_LENGTHS = (1, 2, 5, 10, 20)
+_MIN_RULER_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class LineChart:
     @property
     def ticks(self) -> list[tuple[float, float]]:
         """The position and the value of each horizontal grid line."""
-        values = [self.min_value + (self.max_value - self.min_value) * quarter / 4 for quarter in range(5)]
+        step = (self.max_value - self.min_value) / GRID_STEPS
+        values = [round(self.min_value + index * step, 12) for index in range(GRID_STEPS + 1)]
         return [(self.to_y(value), value) for value in values]
 
     def set_labels(self, candidates: Sequence[tuple[float, str]]) -> None:
@@ -91,41 +93,49 @@ class MapMarker:
 
 @dataclass(frozen=True)
 class SimilarityMap:
-    """A similarity map holds its markers, and a ruler that shows how wide a distance in points is."""
+    """A similarity map holds its markers, and a ruler that shows how wide some distance is."""
 
     markers: list[MapMarker]
-    ruler_points: int
+    ruler_distance: float
     ruler_width: float
 
 
-def build_pass_rate_chart(results: HeldOutResults) -> LineChart:
-    """Chart the held-out pass rate at each checkpoint, with a line for each group of harnesses."""
-    chart = LineChart(len(results.checkpoints))
+def build_held_out_chart(results: HeldOutResults, metric: Metric) -> LineChart:
+    """Chart a metric on the held-out tasks at each checkpoint, with a line for each group of harnesses."""
+    estimates = [metric.select(count) for group in results.groups for count in group.scores.values()]
+    ends = [end for estimate in estimates if estimate for end in (estimate.low, estimate.high)]
+    axis = (0.0, 1.0) if metric.measure == PASS_RATE else find_axis(ends)
+    chart = LineChart(len(results.checkpoints), *axis)
     chart.set_labels(list(enumerate(results.checkpoints)))
 
     for index, group in enumerate(results.groups):
         # Each line is shifted sideways a little, so that the whiskers do not cover one another.
         spacing = min(0.07, 0.5 / len(results.groups))
         shift = (index - (len(results.groups) - 1) / 2) * spacing
-        points = [
-            LinePoint(
-                x=chart.to_x(column + shift),
-                y=chart.to_y(score.rate.value),
-                low=chart.to_y(score.rate.low),
-                high=chart.to_y(score.rate.high),
-                title=f"{checkpoint}, {group.title}: {score.passed} of {score.episodes}",
-            )
-            for column, (checkpoint, score) in enumerate(group.scores.items())
-            if score.rate
-        ]
+        points = []
+        for column, (checkpoint, count) in enumerate(group.scores.items()):
+            estimate = metric.select(count)
+            if estimate:
+                points.append(
+                    LinePoint(
+                        x=chart.to_x(column + shift),
+                        y=chart.to_y(estimate.value),
+                        low=chart.to_y(estimate.low),
+                        high=chart.to_y(estimate.high),
+                        title=f"{checkpoint}, {group.title}: {format_score(estimate, metric.measure)}",
+                    )
+                )
         chart.lines.append(ChartLine(group.hue, points))
     return chart
 
 
-def build_reward_chart(rewards_by_round: Sequence[Sequence[float]]) -> LineChart:
-    """Chart the mean reward of each step, with a moving mean that stays within its round."""
+def build_reward_chart(rewards_by_round: Sequence[Sequence[float | None]]) -> LineChart:
+    """Chart the mean reward of each step, with a moving mean that stays within its round.
+
+    It charts a part of the reward just as well. A step at which no episode had that part is None.
+    """
     all_rewards = [reward for rewards in rewards_by_round for reward in rewards]
-    chart = LineChart(len(all_rewards), min([0.0, *all_rewards]), max([1.0, *all_rewards]))
+    chart = LineChart(len(all_rewards), *find_axis([reward for reward in all_rewards if reward is not None]))
     has_dots = len(all_rewards) <= _MAX_DOTS
 
     labels = []
@@ -135,8 +145,9 @@ def build_reward_chart(rewards_by_round: Sequence[Sequence[float]]) -> LineChart
         labels.append((first_step + (len(rewards) - 1) / 2, f"round {number}"))
         if first_step:
             chart.dividers.append(chart.to_x(first_step - 0.5))
-        raw = _plot_steps(chart, first_step, rewards)
-        smoothed = _plot_steps(chart, first_step, compute_moving_mean(rewards))
+        known = {step: reward for step, reward in enumerate(rewards, first_step) if reward is not None}
+        raw = _plot_steps(chart, list(known), list(known.values()))
+        smoothed = _plot_steps(chart, list(known), compute_moving_mean(list(known.values())))
         chart.lines.append(ChartLine("plain", raw, is_faint=True, has_dots=has_dots))
         chart.lines.append(ChartLine("plain", smoothed, has_dots=False))
         first_step += len(rewards)
@@ -145,11 +156,12 @@ def build_reward_chart(rewards_by_round: Sequence[Sequence[float]]) -> LineChart
     return chart
 
 
-def _plot_steps(chart: LineChart, first_step: int, values: Sequence[float]) -> list[LinePoint]:
+def _plot_steps(chart: LineChart, steps: Sequence[int], values: Sequence[float]) -> list[LinePoint]:
     points = []
-    for step, value in enumerate(values, first_step):
+    for step, value in zip(steps, values, strict=True):
         y = chart.to_y(value)
-        points.append(LinePoint(chart.to_x(step), y, low=y, high=y, title=f"step {step + 1}: {value:.2f}"))
+        title = f"step {step + 1}: {format_value(value, MEAN_REWARD)}"
+        points.append(LinePoint(chart.to_x(step), y, low=y, high=y, title=title))
     return points
 
 
@@ -182,8 +194,8 @@ def build_similarity_map(similarity: Similarity, results: HeldOutResults) -> Sim
         has_label = group.is_black_box or _has_room_for_label(x, y, markers)
         markers.append(MapMarker(point.harness, group.hue, x, y, group.is_black_box, has_label))
 
-    ruler_points = max(points for points in _RULER_LENGTHS if points / 100 <= span / 4)
-    return SimilarityMap(markers, ruler_points, round(ruler_points / span, 1))
+    ruler_distance = round_up(span * _MIN_RULER_SHARE)
+    return SimilarityMap(markers, ruler_distance, round(100 * ruler_distance / span, 1))
 
 
 def _has_room_for_label(x: float, y: float, markers: Sequence[MapMarker]) -> bool:
@@ -192,27 +204,3 @@ def _has_room_for_label(x: float, y: float, markers: Sequence[MapMarker]) -> boo
         for marker in markers
         if marker.has_label
     )
-
-
-def build_heat_map_rows(
-    models: Mapping[str, ScoredCheckpoint], results: HeldOutResults
-) -> list[dict[str, object]]:
-    """Return a row for each task. A cell is (checkpoint index, harness index, passes, episodes)."""
-    harnesses = [harness for group in results.groups for harness in group.harnesses]
-    harness_index = {harness: index for index, harness in enumerate(harnesses)}
-
-    cells_by_task: dict[str, list[tuple[int, ...]]] = defaultdict(list)
-    for checkpoint_index, model in enumerate(models.values()):
-        episodes = Counter((episode.task, episode.harness) for episode in model.scores.episodes)
-        passes = Counter(
-            (episode.task, episode.harness) for episode in model.scores.episodes if episode.passed
-        )
-        for (task, harness), count in episodes.items():
-            cells_by_task[task].append(
-                (checkpoint_index, harness_index[harness], passes[task, harness], count)
-            )
-
-    families = {task.name: task.family for model in models.values() for task in model.tasks}
-    return [
-        {"task": task, "family": families.get(task), "cells": cells} for task, cells in cells_by_task.items()
-    ]

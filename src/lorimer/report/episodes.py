@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lorimer.core.records import PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.embedded_data import share_repeated_texts
@@ -76,7 +77,9 @@ def choose_episode_files(
     return files
 
 
-def sample_episodes(store: Store, files: Sequence[EpisodeFile]) -> list[dict[str, Any]]:
+def sample_episodes(
+    store: Store, files: Sequence[EpisodeFile], tasks: Sequence[PoolTask]
+) -> list[dict[str, Any]]:
     """Sample episodes from files that are given in order of priority.
 
     The files are interleaved, so the result can be cut anywhere and still hold some episodes of each.
@@ -91,7 +94,10 @@ def sample_episodes(store: Store, files: Sequence[EpisodeFile]) -> list[dict[str
         rank_step = 1 if file.is_held_out else _HELD_OUT_PRIORITY
         sample = _sample_file(store, file, data)
         ranked += [(index * rank_step, episode) for index, episode in enumerate(sample)]
-    return share_repeated_texts([episode for _, episode in sorted(ranked, key=lambda pair: pair[0])])
+
+    families = {task.name: task.family for task in tasks}
+    episodes = [episode for _, episode in sorted(ranked, key=lambda pair: pair[0])]
+    return share_repeated_texts([episode | {"family": families.get(episode["task"])} for episode in episodes])
 
 
 def _sample_file(store: Store, file: EpisodeFile, data: bytes) -> list[dict[str, Any]]:

@@ -39,6 +39,8 @@ GLOSSARY = {
     "held-out": "Held-out tasks are used only to score the model. It never trains on them.",
     "seed task": "A task that training starts with, before any rewrite.",
     "family": "A kind of task, such as copying a file. Its tasks differ in their details.",
+    "depth": "How hard a built-in task's job is.",
+    "breadth": "How many further requirements a built-in task has.",
     "oracle": "A task's reference solution.",
     "gate": "The checks that a task must pass before it is used. For example, doing nothing must fail its "
     "tests, and its reference solution must pass them.",
@@ -53,7 +55,9 @@ GLOSSARY = {
     "reward": "The score that an episode gets. RL moves the model towards episodes that score higher.",
     "part": "One named score among those that make up an episode's reward.",
     "passed": "An episode has passed if its reward is 1 or more.",
-    "pass@1": "The chance that one attempt at a task passes.",
+    "pass rate": "The share of episodes that passed, which means that they got a reward of 1 or more.",
+    "mean reward": "The mean of the episodes' rewards. It takes the place of a pass rate where rewards are "
+    "not all 0 or 1.",
     "pass@k": "The chance that at least one of that many attempts at a task passes.",
     "pass^k": "The chance that every one of that many attempts at a task passes.",
     "dropped": "A dropped episode was lost to a failure of the infrastructure. It is counted, but it is "
@@ -68,6 +72,28 @@ GLOSSARY = {
     "champion": "The best model of the series so far. A new model replaces it only if it is better by more "
     "than noise.",
 }
+
+# These are the curriculum's actions, in plain words.
+ACTION_TITLES = {
+    "increase in_depth": "harder, same skills",
+    "increase in_breadth": "harder, nearby skills",
+    "reduce in_depth": "easier, same skills",
+    "reduce in_breadth": "easier, nearby skills",
+    "diversify in_depth": "different, same skills",
+    "diversify in_breadth": "different, nearby skills",
+}
+
+_METHODS = {
+    "posterior": GLOSSARY["posterior"],
+    "paper": "The curriculum's method from the Envs-FORGE paper. It takes each measured pass rate as exact.",
+    "fixed": "The curriculum's method that keeps every task as it is.",
+    "easy-to-hard": "The curriculum's method that starts with the tasks that look easiest, and adds harder "
+    "ones in each round. It rewrites nothing.",
+}
+
+
+def explain_method(name: str) -> str:
+    return _METHODS.get(name, "A baseline method, which rewrites tasks at random, whatever their pass rates.")
 
 
 def explain_checkpoint(name: str) -> str:

@@ -4,21 +4,28 @@ The results and the charts are plain HTML, so they show even where scripts are b
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from lorimer.config.loading import flatten_settings
 from lorimer.core.progress import Progress
+from lorimer.core.records import PoolTask
 from lorimer.core.redaction import redact_settings
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.effects import estimate_factor_effects
+from lorimer.evaluation.formatting import is_reliable
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.evaluation.similarity import measure_similarity
-from lorimer.harness.whitebox.space import parse_levels
+from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 from lorimer.report import charts
 from lorimer.report.costs import list_judge_costs, list_run_costs, sum_batch_costs
 from lorimer.report.embedded_data import embed_list
 from lorimer.report.episodes import EpisodeFile, choose_episode_files, sample_episodes
+from lorimer.report.findings import collect_findings
+from lorimer.report.glossary import ACTION_TITLES, explain_checkpoint, explain_harness
+from lorimer.report.heat_map import build_heat_map_rows
+from lorimer.report.metrics import Metric, list_metrics
 from lorimer.report.rendering import compute_script_digest, create_environment, join_scripts
 from lorimer.report.results import HeldOutResults, summarize_results
 from lorimer.report.rounds import build_choice_rows, count_rejections, load_rounds
@@ -44,7 +51,11 @@ _SCRIPTS = (
     "terms",
     "episode_text",
     "episode",
-    "episodes",
+    "sections",
+    "grid",
+    "metrics",
+    "episode_list",
+    "heat_values",
     "heat_map",
     "similarity_map",
     "choices",
@@ -59,9 +70,13 @@ def render_report(run: Run) -> str:
     results = summarize_results(models)
     rounds = load_rounds(run)
 
+    split = run.load_split() if run.ledger.is_done(run.graph.tasks) else None
     evaluations = {name: model.scores for name, model in models.items()}
     training_batches = [batch for summary in rounds for batch in summary.batches]
     episode_files = choose_episode_files(run, evaluations, results, rounds)
+
+    metrics = _list_metrics(list(evaluations.values()) or training_batches)
+    tasks = [task for summary in rounds for task in summary.pool.tasks] + (split.held_out if split else [])
 
     # The last stage is the one that writes the final report, so the report does not wait for it.
     unfinished = [unit.key for unit in run.graph.units[:-1] if not run.ledger.is_done(unit)]
@@ -70,8 +85,12 @@ def render_report(run: Run) -> str:
 
     return _render(
         "run.html.jinja",
-        **_build_results_context(models, results, k=1),
-        **_build_episodes_context(run.store, episode_files, [*training_batches, *evaluations.values()]),
+        **_build_results_context(models, results, metrics, k=1),
+        **_build_episodes_context(
+            run.store, episode_files, [*training_batches, *evaluations.values()], tasks
+        ),
+        **_build_metrics_context(metrics),
+        explanations=_explain_names(episode_files, evaluations, run.harnesses.space),
         model=config.model,
         limits=config.episode,
         settings=redact_settings(flatten_settings(config.model_dump())),
@@ -80,10 +99,14 @@ def render_report(run: Run) -> str:
         cutoff=run.cutoff,
         judgement=load_if_exists(run.store, judge / outputs.JUDGEMENT, Judgement) if judge else None,
         next_step=unfinished[0] if unfinished else None,
-        split=run.load_split() if run.ledger.is_done(run.graph.tasks) else None,
+        split=split,
         held_out_content=held_out_content,
         rounds=rounds,
-        reward_chart=charts.build_reward_chart([summary.rewards for summary in rounds]),
+        training_charts={
+            metric.key: charts.build_reward_chart([summary.compute_step_means(metric) for summary in rounds])
+            for metric in metrics
+        },
+        action_titles=ACTION_TITLES,
         rejections=count_rejections(rounds),
         choices=embed_list(build_choice_rows(run, rounds), _MAX_CHOICES_BYTES),
         costs=list_run_costs(run, rounds, list(evaluations.values())),
@@ -100,11 +123,14 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
     models = {evaluation.checkpoint: evaluation}
     scores = evaluation.scores
     episode_file = EpisodeFile(evaluation.checkpoint, outputs.EPISODES, scores, is_held_out=True)
+    metrics = _list_metrics([scores])
 
     page = _render(
         "evaluation.html.jinja",
-        **_build_results_context(models, summarize_results(models), evaluation.k),
-        **_build_episodes_context(store, [episode_file], [scores]),
+        **_build_results_context(models, summarize_results(models), metrics, evaluation.k),
+        **_build_episodes_context(store, [episode_file], [scores], evaluation.tasks),
+        **_build_metrics_context(metrics),
+        explanations=_explain_names([episode_file], {evaluation.checkpoint: scores}, evaluation.space),
         model=evaluation.model,
         limits=evaluation.episode,
         settings=flatten_settings(evaluation.model_dump(include={"model", "seed", "episode", "sandbox"})),
@@ -115,8 +141,26 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
     _write(OwnFiles(store, progress), page)
 
 
+def _list_metrics(batches: Sequence[BatchScores]) -> list[Metric]:
+    return list_metrics([episode for batch in batches for episode in batch.episodes])
+
+
+def _build_metrics_context(metrics: Sequence[Metric]) -> dict[str, Any]:
+    return {"metrics": metrics, "measure": metrics[0].measure, "script_metrics": list(map(asdict, metrics))}
+
+
+def _explain_names(
+    episode_files: Sequence[EpisodeFile], evaluations: Mapping[str, BatchScores], space: HarnessSpace
+) -> dict[str, str]:
+    """Return the explanation of each checkpoint and harness that the page's script may show."""
+    batches = [*evaluations.values(), *(file.scores for file in episode_files)]
+    harnesses = {harness for batch in batches for harness in batch.harnesses}
+    explanations = {harness: explain_harness(harness, space) for harness in sorted(harnesses)}
+    return explanations | {name: explain_checkpoint(name) for name in evaluations}
+
+
 def _build_results_context(
-    models: Mapping[str, ScoredCheckpoint], results: HeldOutResults | None, k: int
+    models: Mapping[str, ScoredCheckpoint], results: HeldOutResults | None, metrics: Sequence[Metric], k: int
 ) -> dict[str, Any]:
     """Return the template's variables for the sections about held-out results."""
     if results is None:
@@ -130,28 +174,39 @@ def _build_results_context(
 
     episodes = (episode for model in models.values() for episode in model.scores.episodes)
     compactions = [episode.compactions for episode in episodes if parse_levels(episode.harness)]
+    analysis = analyse_checkpoint(last, k)
+    harnesses = [harness for group in results.groups for harness in group.harnesses]
     return {
         "results": results,
+        "harnesses": harnesses,
+        "has_families": any(task.family for task in last.tasks),
         "space": last.space,
         "builds": last.builds,
-        "analysis": analyse_checkpoint(last, k),
+        "analysis": analysis,
+        "findings": collect_findings(models, results, analysis),
         "effects_at_start": effects_at_start,
         "never_compacted": bool(compactions) and not any(compactions),
-        "pass_rate_chart": charts.build_pass_rate_chart(results),
+        "held_out_charts": {metric.key: charts.build_held_out_chart(results, metric) for metric in metrics},
         "similarity": similarity,
-        "similarity_map": charts.build_similarity_map(similarity, results) if similarity else None,
-        "heat_map": embed_list(charts.build_heat_map_rows(models, results), _MAX_HEAT_MAP_BYTES),
+        "similarity_map": charts.build_similarity_map(similarity, results)
+        if similarity and is_reliable(similarity)
+        else None,
+        "heat_map": embed_list(build_heat_map_rows(models, harnesses, metrics), _MAX_HEAT_MAP_BYTES),
     }
 
 
 def _build_episodes_context(
-    store: Store, episode_files: Sequence[EpisodeFile], all_batches: Sequence[BatchScores]
+    store: Store,
+    episode_files: Sequence[EpisodeFile],
+    all_batches: Sequence[BatchScores],
+    tasks: Sequence[PoolTask],
 ) -> dict[str, Any]:
     """Return the template's variables for the section of transcripts."""
     return {
-        "episodes": embed_list(sample_episodes(store, episode_files), _MAX_EPISODES_BYTES),
+        "episodes": embed_list(sample_episodes(store, episode_files, tasks), _MAX_EPISODES_BYTES),
         "episode_count": sum(len(batch.episodes) for batch in all_batches),
         "episode_sources": [file.title for file in episode_files],
+        "episode_harnesses": sorted({harness for file in episode_files for harness in file.scores.harnesses}),
     }
 
 

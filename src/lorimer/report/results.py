@@ -23,6 +23,8 @@ class PassCount:
     episodes: int
     dropped: int
     caught: int
+    cut_off: int
+    """The number of episodes in which a limit on tokens cut a reply short."""
     rate: Estimate | None
     reward: Estimate | None
     """The mean reward, which equals the pass rate if every reward is 0 or 1."""
@@ -93,9 +95,7 @@ def summarize_results(models: Mapping[str, ScoredCheckpoint]) -> HeldOutResults 
         is_seen = harnesses[0] in seen
         is_black_box = not parse_levels(harnesses[0])
         white_box_hue = "seen" if is_seen else "unseen"
-        scores = {
-            name: _count_passes(model.scores.for_harnesses(harnesses)) for name, model in models.items()
-        }
+        scores = {name: count_passes(model.scores.for_harnesses(harnesses)) for name, model in models.items()}
         groups.append(
             HarnessGroup(
                 title=title,
@@ -122,13 +122,14 @@ def _test_each_group(
     return dict(zip(tests, apply_holm_correction(list(tests.values())), strict=True))
 
 
-def _count_passes(scores: BatchScores) -> PassCount:
+def count_passes(scores: BatchScores) -> PassCount:
     rewards = estimate_rewards(scores.episodes) if scores.episodes else None
     return PassCount(
         passed=sum(episode.passed for episode in scores.episodes),
         episodes=len(scores.episodes),
         dropped=len(scores.lost),
         caught=scores.caught,
+        cut_off=sum(episode.truncated_replies > 0 for episode in scores.episodes),
         rate=estimate_pass_rate(scores.episodes) if scores.episodes else None,
         reward=rewards.mean if rewards else None,
         parts=rewards.parts if rewards else {},

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 from lorimer.core.records import PassRate, PoolTask, is_flat
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.report.axes import find_axis
+from lorimer.report.metrics import Metric
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 
 _HISTOGRAM_BINS = 5
+_MAX_CHOICES_WITHOUT_REWRITE = 1000
 _MAX_REJECTION_REASONS = 8
 _MAX_REASON_LENGTH = 160
 # A word with a digit, a slash or a quote in it names one task or file.
@@ -20,10 +23,12 @@ _SPECIFIC_WORD = re.compile(r"\S*[\d/'\"]\S*")
 
 @dataclass(frozen=True)
 class PassRateHistogram:
-    """A pass-rate histogram counts the tasks whose pass rate lies in each fifth of the range."""
+    """A pass-rate histogram counts the tasks whose mean reward lies in each fifth of a range."""
 
     title: str
     counts: list[int]
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class ActionForecast:
 
     action: str
     count: int
+    episodes: int
+    """The number of episodes that measured the rewrites."""
     shift: float | None
     """The effect that the plan had fitted for the action."""
     before: float
@@ -61,12 +68,12 @@ class RoundSummary:
     plan: outputs.Plan
     pool: outputs.Pool
     batches: list[BatchScores]
+    rates_before: Mapping[str, PassRate]
+    """What was known of each task when the round was planned."""
     histograms: list[PassRateHistogram]
 
-    @property
-    def rewards(self) -> list[float]:
-        """The mean reward of each step."""
-        return [statistics.fmean(episode.reward for episode in batch.episodes) for batch in self.batches]
+    def compute_step_means(self, metric: Metric) -> list[float | None]:
+        return [metric.compute_mean(batch.episodes) for batch in self.batches]
 
     @property
     def accepted_rewrites(self) -> int:
@@ -98,17 +105,20 @@ class RoundSummary:
         before: dict[str, list[float]] = defaultdict(list)
         predicted: dict[str, list[float]] = defaultdict(list)
         measured: dict[str, list[float]] = defaultdict(list)
+        episodes: Counter[str] = Counter()
         for rewrite in self.pool.rewrites:
             if rewrite.before.mean is not None and rewrite.after.mean is not None:
                 action = str(rewrite.action)
                 before[action].append(rewrite.before.mean)
                 predicted[action].append(predictions[rewrite.parent])
                 measured[action].append(rewrite.after.mean)
+                episodes[action] += round(rewrite.after.attempts)
 
         return [
             ActionForecast(
                 action=action,
                 count=len(measured[action]),
+                episodes=episodes[action],
                 shift=self.plan.shifts.get(action),
                 before=statistics.fmean(before[action]),
                 predicted=statistics.fmean(predicted[action]),
@@ -148,7 +158,8 @@ def _shorten(reason: str) -> str:
 def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str, object]]:
     """Return a row for each of the curriculum's choices, for the page's script.
 
-    Rewrites and late rounds come first, so that they remain if the list is cut to fit.
+    Rewrites and late rounds come first, so that they remain if the list is cut to fit. Only some of the
+    other choices are listed, retirements first, because a large pool would fill the page with them.
     """
     rows: list[dict[str, object]] = []
     for summary in reversed(rounds):
@@ -159,39 +170,55 @@ def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str
                 "round": summary.number,
                 **choice.model_dump(include={"task", "action", "direction", "reason"}),
                 "before": choice.pass_rate,
+                "episodes_before": round(summary.rates_before.get(choice.task, PassRate()).attempts, 1),
                 "predicted": round(choice.predicted_pass_rate, 3),
             }
             rewrite = rewrite_by_parent.get(choice.task)
             if rewrite:
                 row |= rewrite.model_dump(include={"child", "technique", "failures"})
-                row |= {"measured": rewrite.after.mean, "diff": diffs.get(choice.task)}
+                row |= {"measured": rewrite.after.mean, "episodes_after": rewrite.after.attempts}
+                row |= {"diff": diffs.get(choice.task)}
             rows.append(row)
-    return sorted(rows, key=lambda row: "failures" not in row)
+
+    rewrites = [row for row in rows if "failures" in row]
+    others = sorted((row for row in rows if "failures" not in row), key=lambda row: row["action"] != "retire")
+    return rewrites + others[:_MAX_CHOICES_WITHOUT_REWRITE]
 
 
 def _load_round(run: Run, number: int) -> RoundSummary:
     plan = run.load(run.graph.unit("curriculum", number) / outputs.PLAN, outputs.Plan)
     pool = run.load_synthesis(number)
 
-    histograms = [
-        _build_histogram(
-            "before rewriting", run.load_candidates(number - 1), run.load_pass_rates(number - 1)
-        ),
-        _build_histogram("after rewriting", pool.tasks, pool.pass_rates),
-    ]
+    rates_before = run.load_pass_rates(number - 1)
+
+    means = {}
+    if pool.rewrites:
+        means["before rewriting"] = _list_means(run.load_candidates(number - 1), rates_before)
+    means["after rewriting" if pool.rewrites else "before training"] = _list_means(
+        pool.tasks, pool.pass_rates
+    )
     if run.ledger.is_done(run.graph.unit("rollout", number)):
-        histograms.append(_build_histogram("after training", pool.tasks, run.load_pass_rates(number)))
-    histograms = [histogram for histogram in histograms if any(histogram.counts)]
+        means["after training"] = _list_means(pool.tasks, run.load_pass_rates(number))
 
-    return RoundSummary(number, plan, pool, list(run.load_round_scores(number)), histograms)
+    batches = list(run.load_round_scores(number))
+    return RoundSummary(number, plan, pool, batches, rates_before, _build_histograms(means))
 
 
-def _build_histogram(
-    title: str, tasks: Sequence[PoolTask], rates: Mapping[str, PassRate]
-) -> PassRateHistogram:
-    counts: Counter[int] = Counter()
-    for task in tasks:
-        mean = rates.get(task.name, PassRate()).mean
-        if mean is not None:
-            counts[min(max(int(mean * _HISTOGRAM_BINS), 0), _HISTOGRAM_BINS - 1)] += 1
-    return PassRateHistogram(title, [counts[index] for index in range(_HISTOGRAM_BINS)])
+def _list_means(tasks: Sequence[PoolTask], rates: Mapping[str, PassRate]) -> list[float]:
+    means = (rates[task.name].mean for task in tasks if task.name in rates)
+    return [mean for mean in means if mean is not None]
+
+
+def _build_histograms(means_by_title: Mapping[str, Sequence[float]]) -> list[PassRateHistogram]:
+    """Return histograms with one range, which is from 0 to 1 unless a reward lies outside that."""
+    low, high = find_axis([0, 1, *(mean for means in means_by_title.values() for mean in means)])
+    histograms = []
+    for title, means in means_by_title.items():
+        bins = Counter(
+            min(int((mean - low) / (high - low) * _HISTOGRAM_BINS), _HISTOGRAM_BINS - 1) for mean in means
+        )
+        if bins:
+            histograms.append(
+                PassRateHistogram(title, [bins[index] for index in range(_HISTOGRAM_BINS)], low, high)
+            )
+    return histograms

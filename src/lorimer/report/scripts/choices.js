@@ -33,11 +33,20 @@ function drawChoiceBody(choice) {
   ];
 }
 
-function drawChoice(choice) {
+// Give a task's score with the number of episodes behind it. Older episodes count for less than one.
+function describeTaskScore(mean, episodes, metric) {
+  if (mean === null) {
+    return "not measured";
+  }
+  return `${formatMetric(mean, metric)} in ${formatCount(Number(episodes.toFixed(1)), "episode")}`;
+}
+
+function drawChoice(choice, { metric, actionTitles }) {
   const fate = getFate(choice);
-  const action = choice.direction ? `${choice.action} ${choice.direction.replace("_", " ")} · ` : "";
-  const measured = choice.child ? ` → ${formatPercent(choice.measured)}` : "";
-  const details = ` round ${choice.round} · ${action}${formatPercent(choice.before)}${measured}`;
+  const action = choice.direction ? `${actionTitles[`${choice.action} ${choice.direction}`]} · ` : "";
+  const before = describeTaskScore(choice.before, choice.episodes_before, metric);
+  const after = choice.child ? ` → ${describeTaskScore(choice.measured, choice.episodes_after, metric)}` : "";
+  const details = ` round ${choice.round} · ${action}${before}${after}`;
   const heading = [
     createElement("span", { class: `badge ${FATE_CLASSES[fate] ?? ""}` }, fate),
     " ",
@@ -47,11 +56,11 @@ function drawChoice(choice) {
   return createEntry(heading, () => drawChoiceBody(choice));
 }
 
-function drawChoices(view, choices) {
+function drawChoices(view, settings, choices) {
   const rounds = distinct(choices.map((choice) => choice.round)).sort((first, second) => first - second);
-  const roundMenu = createMenu("round", [ANY_OPTION, ...rounds], refresh);
-  const fateMenu = createMenu("fate", [ANY_OPTION, ...distinct(choices.map(getFate))], refresh);
-  const taskSearch = createSearchBox("task", refresh);
+  const roundMenu = createAddressMenu("round", [ANY_OPTION, ...rounds], "curriculum.round");
+  const fateMenu = createAddressMenu("fate", [ANY_OPTION, ...distinct(choices.map(getFate))], "curriculum.fate");
+  const taskSearch = createAddressSearchBox("task", "curriculum.search");
   const list = createElement("div");
 
   function matchesFilters(choice) {
@@ -61,9 +70,10 @@ function drawChoices(view, choices) {
   }
 
   function refresh() {
-    showEntries(list, choices.filter(matchesFilters), drawChoice, "There is no such choice.");
+    const drawEntry = (choice) => drawChoice(choice, settings);
+    showEntries(list, choices.filter(matchesFilters), drawEntry, "There is no such choice.");
   }
 
   view.append(createControls(rounds.length > 1 && roundMenu, fateMenu, taskSearch), list);
-  refresh();
+  watchAddress(["curriculum.round", "curriculum.fate", "curriculum.search"], refresh);
 }

@@ -72,6 +72,15 @@ function createSearchBox(title, onChange) {
   return input;
 }
 
+// Create a menu that is kept in one field of the address. It needs address.js, as the next function does.
+function createAddressMenu(title, options, addressKey) {
+  return bindToAddress(createMenu(title, options, null), addressKey);
+}
+
+function createAddressSearchBox(title, addressKey) {
+  return bindToAddress(createSearchBox(title, null), addressKey);
+}
+
 // Create a row of labelled menus and search boxes. A field that is false is skipped.
 function createControls(...fields) {
   const addLabel = (field) => createElement("label", {}, `${field.getAttribute("aria-label")} `, field);
@@ -84,13 +93,16 @@ function paginate(list, items, pageSize, drawItem) {
   let shown = 0;
 
   function addPage() {
-    list.append(...items.slice(shown, shown + pageSize).map(drawItem));
+    const added = items.slice(shown, shown + pageSize).map(drawItem);
+    list.append(...added);
     shown += pageSize;
     moreButton.textContent = `Show more (${(items.length - shown).toLocaleString("en")} left)`;
     moreButton.hidden = shown >= items.length;
+    return added;
   }
 
-  moreButton.addEventListener("click", addPage);
+  // The focus goes to the first new item, since the button has moved past them all, or is now hidden.
+  moreButton.addEventListener("click", () => addPage()[0].querySelector("summary, button")?.focus());
   addPage();
   return moreButton;
 }

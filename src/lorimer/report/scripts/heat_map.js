@@ -1,184 +1,185 @@
-// This script draws the heat map: a row for each task or family of tasks, and a column for each harness.
+// This script draws the heat map. It has a row for each task or family of tasks, and a column for each
+// harness. Where there is only one harness, it has a column for each checkpoint instead.
 
 const CHANGE_OPTION = "change";
-// A column is the index of a harness, or this key for the sum over all harnesses.
-const ALL_COLUMN = "all";
-const MAX_COLUMNS_WITH_FIGURES = 24;
 const MIN_COLUMNS_FOR_GROUP_TITLE = 4;
+const MAX_ROOMY_COLUMNS = 14;
 const HEAT_ROWS_PER_PAGE = 24;
+const HEAT_FIELDS = ["heat.checkpoint", "heat.metric", "heat.rows", "heat.family", "heat.search"];
 
-// Return the colour for a strength from -1 (orange: failing or falling) to 1 (blue: passing or rising).
-function getHeatColour(strength) {
-  const hue = strength < 0 ? "#e8862a" : "#4a8af0";
-  return `color-mix(in srgb, ${hue} ${Math.round(Math.abs(strength) * 85)}%, #c4c9d0)`;
-}
-
-function groupTasksIntoRows(tasks, byFamily) {
+// Return the rows. A row's `filters` are the fields of the address that list its episodes.
+function groupTasksIntoRows(tasks, byFamily, sharedFilters) {
   const rows = new Map();
   for (const { task, family, cells } of tasks) {
-    const title = byFamily && family ? family : task;
-    if (!rows.has(title)) {
-      rows.set(title, { title, tasks: [], cells: [] });
+    const isFamily = byFamily && Boolean(family);
+    const title = isFamily ? family : task;
+    const key = `${isFamily} ${title}`;
+    if (!rows.has(key)) {
+      const filters = isFamily ? { ...sharedFilters, "episodes.family": family } : { "episodes.task": task };
+      rows.set(key, { title, isFamily, filters, cells: [] });
     }
-    const row = rows.get(title);
-    row.tasks.push(task);
     for (const cell of cells) {
-      row.cells.push(cell);
+      rows.get(key).cells.push(cell);
     }
   }
   return [...rows.values()];
 }
 
-// Return the passes and episodes of one checkpoint, by column.
-function countByColumn(cells, checkpoint) {
-  const counts = new Map();
-  for (const [cellCheckpoint, harness, passes, episodes] of cells) {
-    if (cellCheckpoint !== checkpoint) {
-      continue;
-    }
-    for (const column of [harness, ALL_COLUMN]) {
-      const sum = counts.get(column) ?? { passes: 0, episodes: 0 };
-      counts.set(column, { passes: sum.passes + passes, episodes: sum.episodes + episodes });
-    }
-  }
-  return counts;
+// Return the columns for one checkpoint, or for the change since the start. The first sums all harnesses.
+function listHarnessColumns({ checkpoints, start, harnesses }, choice) {
+  const shown =
+    choice === CHANGE_OPTION
+      ? { checkpoint: checkpoints.length - 1, since: checkpoints.indexOf(start) }
+      : { checkpoint: checkpoints.indexOf(choice) };
+  const columns = harnesses.map((title, harness) => ({ ...shown, harness, title, place: `under ${title}` }));
+  return [{ ...shown, harness: null, title: "all", place: "under all harnesses", isKey: true }, ...columns];
 }
 
-// Return what each column shows for the pass rate of one checkpoint.
-function computeRates(cells, checkpoint) {
-  const values = new Map();
-  for (const [column, { passes, episodes }] of countByColumn(cells, checkpoint)) {
-    const rate = passes / episodes;
-    values.set(column, {
-      value: rate,
-      figure: `${Math.round(rate * 100)}`,
-      tooltip: `${passes} of ${episodes} passed`,
-      strength: 2 * rate - 1,
-    });
+function listCheckpointColumns({ checkpoints, start }) {
+  const last = checkpoints.length - 1;
+  const columns = checkpoints.map((title, checkpoint) => {
+    return { checkpoint, harness: null, title, place: `at ${title}`, isKey: checkpoint === last };
+  });
+  if (last > 0) {
+    const since = checkpoints.indexOf(start);
+    columns.push({ checkpoint: last, since, harness: null, title: "change", place: `since ${start}` });
   }
-  return values;
+  return columns;
 }
 
-// Return what each column shows for the change from one checkpoint to another.
-function computeChanges(cells, firstCheckpoint, lastCheckpoint) {
-  const firstCounts = countByColumn(cells, firstCheckpoint);
-  const values = new Map();
-  for (const [column, after] of countByColumn(cells, lastCheckpoint)) {
-    const before = firstCounts.get(column);
-    if (!before) {
-      continue;
+function drawHeatHeader({ groups, harnesses, explanations }, columns) {
+  const titleRow = createElement("tr", {}, createElement("th", { class: "task" }));
+  for (const { title, harness } of columns) {
+    const isExplained = Object.hasOwn(explanations, title);
+    const label = isExplained ? createTerm(title, explanations[title]) : createElement("span", {}, title);
+    if (isExplained) {
+      label.tabIndex = -1;
     }
-    const change = after.passes / after.episodes - before.passes / before.episodes;
-    values.set(column, {
-      value: change,
-      figure: `${change > 0 ? "+" : ""}${Math.round(change * 100)}`,
-      tooltip: `${before.passes} of ${before.episodes}, then ${after.passes} of ${after.episodes} passed`,
-      strength: change,
-    });
+    titleRow.append(createElement("th", { scope: "col", class: harness === null ? "" : "harness" }, label));
   }
-  return values;
-}
+  if (harnesses.length === 1) {
+    return createElement("thead", {}, titleRow);
+  }
 
-function drawHeatHeader(groups) {
   const groupRow = createElement("tr", {}, createElement("th", { class: "task" }), createElement("th"));
-  const harnessRow = createElement("tr", {}, createElement("th", { class: "task" }), createElement("th", {}, "all"));
-  for (const { title, hue, harnesses } of groups) {
-    const attributes = { class: `side ${hue}`, colspan: harnesses.length, title };
-    groupRow.append(createElement("th", attributes, harnesses.length >= MIN_COLUMNS_FOR_GROUP_TITLE && title));
-    for (const harness of harnesses) {
-      harnessRow.append(createElement("th", { class: "harness" }, createElement("span", {}, harness)));
-    }
+  for (const { title, hue, size } of groups) {
+    const attributes = { class: `side ${hue}`, colspan: size, title };
+    groupRow.append(createElement("th", attributes, size >= MIN_COLUMNS_FOR_GROUP_TITLE && title));
   }
-  return createElement("thead", {}, groupRow, harnessRow);
+  return createElement("thead", {}, groupRow, titleRow);
 }
 
-function drawHeatLegend(showsChange) {
+function drawHeatLegend(metric, showsChange) {
   const ramp = createElement("span", { class: "ramp" });
-  ramp.style.background = `linear-gradient(90deg, ${[-1, 0, 1].map(getHeatColour)})`;
-  const lowLabel = showsChange ? "−100 points" : "none passed";
-  const highLabel = showsChange ? "+100" : "all";
-  return createElement("p", { class: "quiet small" }, lowLabel, ramp, highLabel);
+  const colours = [-1, 0, 1].map((strength) => getHeatColour(strength, FEW_EPISODES));
+  ramp.style.background = `linear-gradient(90deg, ${colours})`;
+  const lowLabel = showsChange ? "fell" : formatMetric(metric.low, metric);
+  const highLabel = showsChange ? "rose" : formatMetric(metric.high, metric);
+  const unit = showsChange && isPassRate(metric) ? " Changes are in percentage points." : "";
+  const counts = isPassRate(metric) && !showsChange ? "1/2 means that one of two passed" : "n is their number";
+  const note = `.${unit} A cell with few episodes is paler, and ${counts}.`;
+  return createElement("p", { class: "quiet small" }, lowLabel, ramp, highLabel, note);
 }
 
-// Draw the heat map and its filters. `showCellEpisodes` is null if the report holds no transcripts.
-function drawHeatMap(view, tasks, showCellEpisodes) {
-  const checkpoints = JSON.parse(view.dataset.checkpoints);
-  const groups = JSON.parse(view.dataset.groups);
-  const harnesses = groups.flatMap((group) => group.harnesses);
-  const startIndex = checkpoints.indexOf(view.dataset.start);
-  const lastIndex = checkpoints.length - 1;
-  const hasFamilies = tasks.some((task) => task.family);
+function drawHeatMap(view, settings, tasks) {
+  const { checkpoints, harnesses, metrics, start } = settings;
+  const families = distinct(tasks.map((task) => task.family).filter(Boolean)).sort();
+  const hasHarnessColumns = harnesses.length > 1;
 
-  const checkpointOptions = checkpoints.map((name, index) => [index, name]).reverse();
-  checkpointOptions.push([CHANGE_OPTION, `change since ${checkpoints[startIndex]}`]);
-  const checkpointMenu = createMenu("checkpoint", checkpointOptions, refresh);
-  const rowsMenu = createMenu("rows", ["families", "tasks"], refresh);
-  const taskSearch = createSearchBox("task", refresh);
+  const checkpointOptions = [...checkpoints].reverse();
+  if (checkpoints.length > 1) {
+    checkpointOptions.push([CHANGE_OPTION, `change since ${start}`]);
+  }
+  const checkpointMenu = createAddressMenu("checkpoint", checkpointOptions, "heat.checkpoint");
+  const metricMenu = createAddressMenu("show", listMetricOptions(metrics), "heat.metric");
+  const rowsMenu = createAddressMenu("rows", ["families", "tasks"], "heat.rows");
+  const familyMenu = createAddressMenu("family", [ANY_OPTION, ...families], "heat.family");
+  const taskSearch = createAddressSearchBox("task", "heat.search");
   const container = createElement("div");
 
-  const showsChange = () => checkpointMenu.value === CHANGE_OPTION;
-  const getShownCheckpoint = () => (showsChange() ? lastIndex : Number(checkpointMenu.value));
-
-  function computeValues(cells) {
-    return showsChange() ? computeChanges(cells, startIndex, lastIndex) : computeRates(cells, getShownCheckpoint());
-  }
-
-  function linkToEpisodes(cell, row, harness) {
-    function open() {
-      const checkpoint = checkpoints[getShownCheckpoint()];
-      showCellEpisodes({ checkpoint, harness, title: row.title, tasks: row.tasks });
-    }
-
-    cell.tabIndex = 0;
-    cell.addEventListener("click", open);
-    cell.addEventListener("keydown", (event) => {
-      if (event.key === "Enter") {
-        open();
-      }
+  function showEpisodes(button, row, column) {
+    goToSection("episodes", button, {
+      ...NO_EPISODE_FILTERS,
+      ...row.filters,
+      "episodes.from": checkpoints[column.checkpoint],
+      "episodes.harness": column.harness === null ? "" : harnesses[column.harness],
     });
   }
 
-  function drawCell(row, column) {
-    const shown = row.values.get(column);
+  function drawCell(row, column, shown) {
     if (!shown) {
       return createElement("td");
     }
-    const isSum = column === ALL_COLUMN;
-    const hasFigure = isSum || harnesses.length <= MAX_COLUMNS_WITH_FIGURES;
-    const title = `${row.title} under ${isSum ? "all harnesses" : harnesses[column]}: ${shown.tooltip}`;
-    const cell = createElement("td", { title, class: isSum ? "mean" : "" }, hasFigure && shown.figure);
-    cell.style.background = getHeatColour(shown.strength);
-    if (!isSum && row.tasks && showCellEpisodes) {
-      linkToEpisodes(cell, row, harnesses[column]);
+    const title = `${row.title} ${column.place}: ${shown.description}`;
+    const count = shown.needsCount && createElement("small", {}, `n=${shown.count}`);
+    const button = createElement("button", { title, tabindex: -1 }, shown.figure, count);
+    button.style.background = getHeatColour(shown.strength, shown.count);
+    if (document.getElementById("episodes")) {
+      button.addEventListener("click", () => showEpisodes(button, row, column));
     }
-    return cell;
+    return createElement("td", { class: column.isKey ? "mean" : "" }, button);
   }
 
-  // Draw one row. The row that sums all tasks is the only one without `tasks`.
-  function drawRow(row) {
-    const heading = createElement("th", { class: row.tasks ? "task" : "task mean", title: row.title }, row.title);
-    const cells = [ALL_COLUMN, ...harnesses.keys()].map((column) => drawCell(row, column));
-    return createElement("tr", {}, heading, ...cells);
+  // A family's name opens its tasks. A task's name may be cut short, so it shows itself in full.
+  function drawRowName(row) {
+    if (!row.isFamily) {
+      return createElement("button", { class: "term", title: row.title, tabindex: -1 }, row.title);
+    }
+    const title = `Show the tasks of ${row.title}`;
+    const button = createElement("button", { class: "link", title, tabindex: -1 }, row.title);
+    button.addEventListener("click", () => {
+      noteSectionOf(button);
+      changeAddress({ "heat.family": row.title });
+      container.querySelector("[tabindex='0']").focus();
+    });
+    return button;
+  }
+
+  function drawRow(row, columns, name = drawRowName(row)) {
+    const cells = columns.map((column, index) => drawCell(row, column, row.values[index]));
+    return createElement("tr", {}, createElement("th", { class: "task", scope: "row" }, name), ...cells);
   }
 
   function refresh() {
-    const matching = tasks.filter(({ task }) => matchesSearch(task, taskSearch));
-    const rows = groupTasksIntoRows(matching, hasFamilies && rowsMenu.value === "families");
-    for (const row of rows) {
-      row.values = computeValues(row.cells);
+    const metric = findMetric(metrics, "heat.metric");
+    const columns = hasHarnessColumns
+      ? listHarnessColumns(settings, checkpointMenu.value)
+      : listCheckpointColumns(settings);
+    const family = familyMenu.value;
+    const matching = tasks.filter((row) => matchesSearch(row.task, taskSearch) && (!family || row.family === family));
+    if (!matching.length) {
+      container.replaceChildren(createElement("p", { class: "quiet" }, "No task matches."));
+      return;
     }
-    // The worst rows come first. No value is above 1, so a row without one goes last.
-    const getSortKey = (row) => row.values.get(ALL_COLUMN)?.value ?? 2;
+
+    const filters = { "episodes.family": family, "episodes.search": taskSearch.value };
+    const rows = groupTasksIntoRows(matching, rowsMenu.value === "families" && !family, filters);
+    const sumTitle = matching.length < tasks.length ? "these tasks" : "all tasks";
+    const sumRow = { title: sumTitle, filters, cells: matching.flatMap((task) => task.cells) };
+    for (const row of [sumRow, ...rows]) {
+      row.values = computeRowValues(row.cells, columns, metric, metrics.indexOf(metric));
+    }
+    // The worst rows come first, and those without a value last.
+    const keyColumn = columns.findIndex((column) => column.isKey);
+    const getSortKey = (row) => row.values[keyColumn]?.value ?? Number.MAX_VALUE;
     rows.sort((first, second) => getSortKey(first) - getSortKey(second));
 
-    const sumRow = { title: "all tasks", values: computeValues(matching.flatMap((task) => task.cells)) };
-    const body = createElement("tbody", {}, drawRow(sumRow));
-    const moreButton = paginate(body, rows, HEAT_ROWS_PER_PAGE, drawRow);
-    const table = createElement("table", { class: "heat" }, drawHeatHeader(groups), body);
-    const scroller = createElement("div", { class: "scroll" }, table);
-    container.replaceChildren(scroller, moreButton, drawHeatLegend(showsChange()));
+    const body = createElement("tbody", {}, drawRow(sumRow, columns, createElement("strong", {}, sumTitle)));
+    const moreButton = paginate(body, rows, HEAT_ROWS_PER_PAGE, (row) => drawRow(row, columns));
+    const attributes = { class: columns.length <= MAX_ROOMY_COLUMNS ? "heat roomy" : "heat", "aria-label": "Scores" };
+    const table = createElement("table", attributes, drawHeatHeader(settings, columns), body);
+    makeGrid(table);
+    const legend = drawHeatLegend(metric, hasHarnessColumns && checkpointMenu.value === CHANGE_OPTION);
+    container.replaceChildren(createElement("div", { class: "scroll" }, table), moreButton, legend);
   }
 
-  view.append(createControls(lastIndex > 0 && checkpointMenu, hasFamilies && rowsMenu, taskSearch), container);
-  refresh();
+  const controls = createControls(
+    hasHarnessColumns && checkpoints.length > 1 && checkpointMenu,
+    metrics.length > 1 && metricMenu,
+    families.length > 0 && rowsMenu,
+    families.length > 0 && familyMenu,
+    taskSearch,
+  );
+  view.append(controls, container);
+  watchAddress(HEAT_FIELDS, refresh);
 }

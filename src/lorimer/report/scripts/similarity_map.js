@@ -7,7 +7,7 @@ function getLevel(harness, factor) {
   return harness.match(new RegExp(`${factor}\\d+`))?.[0] ?? `${factor}0`;
 }
 
-function drawMapColourMenu(view) {
+function drawMapColourMenu(view, { factors, levelTitles }) {
   const section = view.closest("section");
   const markers = [...section.querySelectorAll(".marker:not(.box)")];
   const legend = section.querySelector(".legend");
@@ -22,17 +22,20 @@ function drawMapColourMenu(view) {
   }
 
   function colourByFactor(factor) {
-    const levels = distinct(markers.map((marker) => getLevel(marker.title, factor))).sort();
+    const levels = distinct(markers.map((marker) => getLevel(marker.dataset.harness, factor))).sort();
     const getHue = (level) => LEVEL_HUES[levels.indexOf(level) % LEVEL_HUES.length];
     for (const marker of markers) {
-      marker.className = `marker ${getHue(getLevel(marker.title, factor))}`;
+      marker.className = `marker term ${getHue(getLevel(marker.dataset.harness, factor))}`;
     }
-    const drawKey = (level) => createElement("span", {}, createElement("i", { class: `key ${getHue(level)}` }), level);
+    const drawKey = (level) => {
+      const key = createElement("i", { class: `key ${getHue(level)}` });
+      return createElement("span", {}, key, `${level} ${levelTitles[level] ?? ""}`);
+    };
     legend.replaceChildren(...levels.map(drawKey));
   }
 
-  const options = [["", "seen or unseen"], ...JSON.parse(view.dataset.factors)];
-  const factorMenu = createMenu("colour by", options, () => {
+  const factorMenu = createAddressMenu("colour by", [["", "seen or unseen"], ...factors], "similarity.colour");
+  watchAddress(["similarity.colour"], () => {
     if (factorMenu.value) {
       colourByFactor(factorMenu.value);
     } else {

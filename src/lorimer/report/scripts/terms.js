@@ -1,5 +1,5 @@
 // This script shows a term's explanation beside it, on a click, a tap, Enter or Space.
-// A term is a button of the class "term", whose title is the explanation. glossary.py holds the words.
+// A term is an element of the class "term", usually a button, whose title is the explanation. glossary.py holds the words.
 
 const EXPLANATION_MARGIN_PIXELS = 8;
 
