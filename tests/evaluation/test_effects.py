@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from lorimer.evaluation.effects import estimate_factor_effects
+from lorimer.evaluation.formatting import is_reliable
 from lorimer.evaluation.similarity import measure_similarity
 from lorimer.harness.whitebox.space import HELD_OUT_HARNESSES, TRAIN_HARNESSES, HarnessSpace, parse_levels
 from support.simulated import scored
@@ -81,6 +82,14 @@ def test_harnesses_that_are_alike_lie_together_and_their_order_is_called_noise()
         [scored(rng, rng.uniform(0.2, 0.8, (200, 1)) + np.zeros(18), TRAIN_HARNESSES, 3)]
     )
     assert np.median(alike.distances) < 0.05 and abs(alike.agreement) < 0.3
+
+
+@pytest.mark.parametrize(("harnesses", "tasks"), [(5, 20), (8, 30)])
+def test_harnesses_that_do_not_differ_get_a_map_less_than_one_time_in_twenty(harnesses, tasks):
+    rng = np.random.default_rng(0)
+    chances = (rng.uniform(0.1, 0.9, (tasks, 1)) + np.zeros(harnesses) for _ in range(200))
+    maps = [measure_similarity([scored(rng, chance, TRAIN_HARNESSES[:harnesses])]) for chance in chances]
+    assert sum(map(is_reliable, maps)) < 10
 
 
 def test_a_few_twins_run_once_are_close_and_their_order_is_not_vouched_for():

@@ -26,9 +26,8 @@ def test_it_opens_reports_and_resumes(lorimer, stored):
     run = stored / "run"
     before = lorimer("status", run, "--json").json()
     assert (before["finished"], before["steps"], len(before["evaluations"])) == (False, 5, 9)
-    assert (
-        lorimer("report", run).code == 0 and "From warm-start to round-1" in (run / "report.html").read_text()
-    )
+    assert lorimer("report", run).code == 0
+    assert "From warm-start to round-1" in re.sub("<[^>]*>", "", (run / "report.html").read_text())
     assert lorimer("export", run, "--format=parquet", "--out", stored / "episodes.parquet").code == 0
 
     journal = [read_json(file)["groups"][0][0] for file in run.glob("round-2/rollout/.episodes/step-3/*")]

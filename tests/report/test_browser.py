@@ -13,8 +13,9 @@ from lorimer.report.page import render_report
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
 from support.browser import HOSTILE
+from support.made_up_runs import ThreeKindsOfHarness
 
-SECTIONS = ["answer", "learning", "heat", "effects", "similarity", "curriculum", "costs", "episodes"]
+SECTIONS = ["answer", "learning", "heat", "effects", "similarity", "curriculum", "costs", "episodes", "setup"]
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +68,9 @@ def open_everything(frame):
 def test_it_opens_with_the_answer_for_seen_unseen_and_black_box_harnesses(browser, tmp_path, run, report):
     with opened(browser, tmp_path, report) as page:
         assert page.locator("section[id]").evaluate_all("all => all.map(one => one.id)") == SECTIONS
-        expect(page.locator(".lead")).to_contain_text("the model got better over all harnesses together: +")
-        expect(page.locator(".lead")).to_contain_text(
+        expect(page.locator(".lead")).to_contain_text("RL made the model better. From base to round-2")
+        expect(page.locator(".lead")).to_contain_text("over all harnesses: +")
+        expect(page.locator("#answer")).to_contain_text(
             "got better under seen harnesses, unseen harnesses and claude-code"
         )
         before, *_, after = (
@@ -119,14 +121,14 @@ def test_it_is_usable_in_a_narrow_panel(browser, tmp_path, report):
         assert panel.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
         heights = panel.locator(".tick, .label").evaluate_all("all => all.map(one => one.offsetHeight)")
         assert min(heights) >= 14 and panel.locator(".plot").first.bounding_box()["width"] > 240
-        panel.get_by_role("button", name="Episodes").click()
+        panel.get_by_role("button", name="Episodes", exact=True).click()
         expect(panel.locator("#episodes h2")).to_be_in_viewport()
 
 
 def test_a_cell_of_the_heat_map_shows_its_rate_and_leads_to_its_episodes(browser, tmp_path, run, report):
     with opened(browser, tmp_path, report) as page:
         page.locator("#heat").get_by_label("task").fill("held-17")
-        cell = page.locator("#heat tbody tr").last.locator("td").last
+        cell = page.locator("#heat tbody tr").last.locator("td button").last
         before, *_, after = (
             [
                 one
@@ -141,15 +143,17 @@ def test_a_cell_of_the_heat_map_shows_its_rate_and_leads_to_its_episodes(browser
         expect(page.locator("#episodes h2")).to_be_in_viewport()
         expect(page.locator("#episodes .entry")).to_have_count(3)
         expect(page.locator("#episodes .entry > summary .passed")).to_have_count(passed)
-        expect(page.locator("#episodes .pair h4")).to_contain_text(["base", "round-2"])
-        expect(page.locator("#episodes .pair > div").last.locator(".assistant small").last).to_have_text(
+        expect(page.locator("#episodes .pair h4")).to_contain_text(["round-2", "base"])
+        expect(page.locator("#episodes .opened").locator(".assistant small").last).to_have_text(
             "model, reply 4"
         )
         page.locator("#heat").get_by_label("checkpoint").select_option("change")
-        assert int(cell.text_content()) == round((passed - sum(one.passed for one in before)) / 3 * 100)
+        assert int(cell.text_content().removesuffix("n=3")) == round(
+            (passed - sum(one.passed for one in before)) / 3 * 100
+        )
 
 
-def test_the_choices_show_their_diffs_and_rejections_and_the_map_its_factors(browser, tmp_path, report):
+def test_the_choices_show_their_diffs_and_rejections(browser, tmp_path, report):
     with opened(browser, tmp_path, report) as page:
         choices = page.locator("#curriculum")
         choices.get_by_label("fate").select_option("rejected")
@@ -159,8 +163,13 @@ def test_the_choices_show_their_diffs_and_rejections_and_the_map_its_factors(bro
         expect(choices.locator(".diff .added")).to_have_count(1)
         choices.get_by_role("button", name="Show more (4 left)").click()
         expect(choices.locator(".entry")).to_have_count(16)
+
+
+def test_a_map_that_would_hold_on_other_tasks_is_drawn_and_coloured_by_any_factor(browser, tmp_path, run):
+    alike = ThreeKindsOfHarness(tmp_path / "run", run.config.model_copy(update={"rounds": 1})).fill()
+    with opened(browser, tmp_path, render_report(alike)) as page:
         page.get_by_label("colour by").select_option("T")
-        expect(page.locator("#similarity .legend")).to_have_text("T0T1T2")
+        expect(page.locator("#similarity .legend span")).to_contain_text(["T0 original names", "T1", "T2"])
         expect(page.locator("#similarity .marker.box")).to_have_text("claude-code")
 
 

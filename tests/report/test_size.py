@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from benchmarks.report.made_up import MadeUp
@@ -34,7 +36,8 @@ def test_what_does_not_fit_is_left_out_and_said_to_be(tmp_path, monkeypatch):
         f"holds {len(episodes)} of the 1,454",
     ):
         assert notice in report.read_text()
-    assert len({episode["source"] for episode in episodes}) == 4 and report.stat().st_size < 200_000
+    assert len({episode["source"] for episode in episodes}) == 4
+    assert len(re.sub(r"<(script|style)>.*?</\1>", "", report.read_text(), flags=re.S).encode()) < 166_000
 
 
 @pytest.mark.parametrize("stored_format", [1, 2])

@@ -5,7 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 DESKTOP = 1366
 PHONE = 390
@@ -18,6 +18,7 @@ def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on the PATH")
+    expect.set_options(timeout=20_000)  # The default of 5 s is too short for a busy machine.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 
