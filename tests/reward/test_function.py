@@ -6,11 +6,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
 from lorimer.reward.checks import load_function
 from lorimer.reward.episode import RewardEpisode
@@ -229,3 +231,27 @@ def test_a_hung_worker_ends_although_lorimer_was_killed(tmp_path):
         worker = int(lorimer.stderr.readline())
         lorimer.send_signal(signal.SIGKILL)
         wait_for_end(worker)
+
+
+@pytest.mark.slow
+def test_a_function_that_always_hangs_is_found_out_before_every_episode_has_been_tried(tmp_path):
+    source = f"""
+        import time
+        def score(episode):
+            open("{tmp_path}/called-" + episode.prompt, "w")
+            time.sleep(99)
+    """
+    config = write_function(tmp_path, source, seconds=0.1, workers=4)
+
+    async def main():
+        async with open_function(read_reward_code(config), config) as scorer:
+
+            async def score(number):
+                with suppress(ScoringError):
+                    await scorer.score(RewardEpisode({}, prompt=str(number)))
+
+            await gather_or_cancel(map(score, range(512)))
+
+    with pytest.raises(NonRetryableError, match="was stopped after"):
+        asyncio.run(main())
+    assert len(list(tmp_path.glob("called-*"))) < 20

@@ -18,7 +18,7 @@ from lorimer.reward.function.code import RewardCode
 from lorimer.reward.function.process import Failure, WorkerProcess
 from lorimer.reward.settings import RewardConfig
 
-# These are the pauses before the second and the third attempt. A timeout has no third attempt.
+# These are the pauses before the second and the third attempt. A timeout gets one retry, at once.
 _RETRY_SECONDS = (0.5, 3.0)
 # A call that has waited this long for a worker starts a new one.
 _PATIENCE_SECONDS = 0.25
@@ -35,21 +35,23 @@ class FunctionScorer:
         self._config = config
         self._changed = asyncio.Event()
         self._queue = asyncio.Lock()
+        # Retries go first, or a broken function would be found out only after every episode's first call.
+        self._retry_queue = asyncio.Lock()
         self._has_scored = False
         self._failed_prompts: list[str] = []
         # The first worker loads while the first episodes run.
         self._workers = [self._start_worker()]
 
     async def score(self, episode: RewardEpisode) -> SourceScore:
-        result = await self._call(episode, is_alone=False)
-        for attempt, pause in enumerate(_RETRY_SECONDS):
-            if not isinstance(result, Failure) or (result.is_timeout and attempt):
-                break
-            if result.is_timeout:  # Waiting for its retry would put off the verdict for minutes.
-                self._stop_if_broken(episode, result)
-            await asyncio.sleep(pause)
-            # Another async call may have blocked the process that the two shared.
-            result = await self._call(episode, is_alone=result.is_timeout or attempt > 0)
+        result = await self._call(episode)
+        if isinstance(result, Failure) and result.is_timeout:
+            # It is made alone, because another async call may have blocked the process that the two shared.
+            result = await self._call(episode, is_retry=True, is_alone=True)
+        else:
+            for attempt, pause in enumerate(_RETRY_SECONDS):
+                if isinstance(result, Failure):
+                    await asyncio.sleep(pause)
+                    result = await self._call(episode, is_retry=True, is_alone=attempt > 0)
 
         if isinstance(result, Failure):
             self._stop_if_broken(episode, result)
@@ -59,35 +61,38 @@ class FunctionScorer:
 
     async def wait_until_loaded(self) -> None:
         """Raise InputError if the function cannot be loaded."""
-        worker = await self._find_worker(is_alone=False)
+        worker = await self._find_worker(is_retry=False, is_alone=False)
         if isinstance(worker, Failure):
             raise InputError(f"{self._code.reference} {worker.problem}")
 
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self._workers))
 
-    async def _call(self, episode: RewardEpisode, is_alone: bool) -> SourceScore | Failure:
-        worker = await self._find_worker(is_alone)
+    async def _call(
+        self, episode: RewardEpisode, is_retry: bool = False, is_alone: bool = False
+    ) -> SourceScore | Failure:
+        worker = await self._find_worker(is_retry, is_alone)
         return worker if isinstance(worker, Failure) else await worker.call(episode, is_alone)
 
-    async def _find_worker(self, is_alone: bool) -> WorkerProcess | Failure:
+    async def _find_worker(self, is_retry: bool, is_alone: bool) -> WorkerProcess | Failure:
         """Wait for a worker that can take a call now. Return a Failure if the only one could not load."""
         loop = asyncio.get_running_loop()
         patient_until = loop.time() + _PATIENCE_SECONDS
-        async with self._queue:
+        async with self._retry_queue if is_retry else self._queue:
             while True:
                 self._changed.clear()
                 load_failure = self._remove_ended_workers()
                 if load_failure and not self._workers:
                     return load_failure
-                for worker in self._workers:
-                    if worker.can_take_call(is_alone):
-                        return worker
+                free = [worker for worker in self._workers if worker.can_take_call(is_alone)]
+                if free and (is_retry or not self._retry_queue.locked()):
+                    return free[0]
 
                 # Workers load one at a time, so that a short burst of calls does not start them all.
                 has_room = len(self._workers) < self._config.workers and not load_failure
                 is_overdue = loop.time() >= patient_until or not self._workers
-                if has_room and is_overdue and all(worker.has_loaded for worker in self._workers):
+                is_loading = not all(worker.has_loaded for worker in self._workers)
+                if has_room and is_overdue and not free and not is_loading:
                     self._workers.append(self._start_worker())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE_SECONDS):
