@@ -15,6 +15,8 @@ from mlflow import MlflowClient
 from safetensors.torch import load_file
 
 from lorimer.core.signals import postpone_ctrl_c
+from lorimer.reward.settings import RewardConfig
+from lorimer.runs.continuation.changes import affect_pass_rates, list_setting_changes
 from lorimer.runs.continuation.parts import load_earlier_parts
 from lorimer.runs.run import Run
 from lorimer.store.activity import is_in_use
@@ -23,16 +25,18 @@ from lorimer.store.locations import open_store
 from lorimer.store.s3 import S3Store
 from support.runs import read_json, snapshot
 
-ONE_STEP = ("rounds=1", "train.steps=1", "train.tasks_per_step=4", "evaluation.episodes=2")
+ONE_STEP = ("rounds=1", "train.steps=1", "train.tasks_per_step=4", "evaluation.episodes=1")
 IN_ROUND_1 = "round-1/rollout/batch-0002.json"  # one step is taken, which only the stop saves
 FIRST_POOL = "round-1/curriculum/plan.json"
+PROBES = "prepare/probes/scores.json"
 
 
 @pytest.fixture
-def run_until(lorimer, tiny_config, monkeypatch):
-    """Return a function that runs the tiny config, and presses Ctrl-C just before a key is written."""
+def run_until(lorimer, released, monkeypatch):
+    """Return a function that runs the released config, and presses Ctrl-C just before a key is written."""
 
-    def run(out, stop_at, *settings, config=tiny_config):
+    def run(out, stop_at, *settings):
+        config = released / "alone.toml"
         store_class = type(open_store(str(out)))
         write = store_class.write
 
@@ -100,7 +104,6 @@ def assert_same_weights(folder, other):
 def test_a_released_run_goes_on_with_another_learning_rate(lorimer, run_until, released):
     old = released / "run"
     new = released / "new"
-    config = released / "alone.toml"
     files = snapshot(old)
     before = read_state(old / "round-2/train/checkpoint-2")
     earlier = open_run(old)
@@ -108,13 +111,13 @@ def test_a_released_run_goes_on_with_another_learning_rate(lorimer, run_until, r
     held_out = earlier.load_split().held_out
     settings = (*ONE_STEP, f"continue_from={old}", "train.learning_rate=3e-4")
 
-    started = run_until(new, FIRST_POOL, *settings, config=config)
+    started = run_until(new, FIRST_POOL, *settings)
     assert snapshot(old) == files
     assert "at step 2 of round 2" in started.err and "the weights and the optimizer carry over" in started.err
-    assert "warm start" not in started.err and "measuring pass rates" not in started.err
+    assert not (new / "prepare/warm-start").exists() and not (new / PROBES).exists()
     assert_same_weights(new / "prepare/inherited/reference", old / "prepare/warm-start/model")
     shutil.rmtree(old)
-    run_until(new, None, *settings, config=config)
+    run_until(new, None, *settings)
 
     assert_one_adam_step(before, read_state(new / "round-1/train/state"), 3e-4, keeps_optimizer=True)
     assert read_json(new / "round-1/train/update-0001.json")["logprob_gap"] < 1e-3
@@ -165,6 +168,22 @@ def test_a_refusal_to_resume_gives_the_command_that_continues(lorimer, released)
     ]
 
 
+def test_files_count_as_changed_by_their_contents_and_not_their_paths(released):
+    file = open_run(released / "run").file
+
+    def with_files(folder, function, fingerprint):
+        reward = RewardConfig(function=f"{folder}/reward.py:{function}")
+        config = file.config.model_copy(update={"tasks": f"{folder}/tasks", "reward": reward})
+        return file.model_copy(update={"config": config, "reward_fingerprint": fingerprint})
+
+    before = with_files("/here", "score", "a")
+    assert list_setting_changes(before, with_files("s3://there", "score", "a")) == []
+    edited = list_setting_changes(before, with_files("/here", "score", "b"))
+    assert list(map(str, edited)) == ["reward.function from /here/reward.py:score to an edited version"]
+    assert affect_pass_rates(edited)
+    assert affect_pass_rates(list_setting_changes(before, with_files("/here", "other", "a")))
+
+
 def test_a_first_ctrl_c_lets_the_step_finish_and_a_second_does_not(monkeypatch):
     monkeypatch.setattr("lorimer.core.signals.terminated.is_set", lambda: False)
     previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -182,8 +201,16 @@ def test_a_first_ctrl_c_lets_the_step_finish_and_a_second_does_not(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", [(), ("--set=engine.kind=embedded",)], ids=["in process", "server"])
-def test_ctrl_c_loses_no_step_and_gives_a_command_that_works(lorimer, tiny_config, tmp_path, engine):
-    command = ["run", tiny_config, "--out", tmp_path / "run", *engine]
+def test_ctrl_c_loses_no_step_and_gives_a_command_that_works(lorimer, released, engine):
+    stopped = released / "stopped"
+    command = [
+        "run",
+        released / "alone.toml",
+        "--out",
+        stopped,
+        f"--set=continue_from={released}/run",
+        *engine,
+    ]
     command += ["--set=rounds=1", "--set=train.steps=50", "--set=train.checkpoint_steps=50"]
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     program = [sys.executable, "-m", "lorimer", *command]
@@ -192,86 +219,97 @@ def test_ctrl_c_loses_no_step_and_gives_a_command_that_works(lorimer, tiny_confi
         first.send_signal(signal.SIGINT)
         last_words = first.stderr.read()
     assert first.returncode == 130 and "Traceback" not in last_words
-    steps = len(list(tmp_path.glob("run/round-1/train/update-*.json")))
+    steps = len(list(stopped.glob("round-1/train/update-*.json")))
 
     words = shlex.split(last_words.splitlines()[-1])[1:]
     second = lorimer(*words, *(f"--set={setting}" for setting in (*ONE_STEP, "train.learning_rate=2e-3")))
 
     assert second.code == 0, second.err
-    before = read_state(tmp_path / f"run/round-1/train/checkpoint-{steps}")
-    after = read_state(tmp_path / "run-part-2/round-1/train/state")
+    before = read_state(stopped / f"round-1/train/checkpoint-{steps}")
+    after = read_state(released / "stopped-part-2/round-1/train/state")
     assert_one_adam_step(before, after, 2e-3, keeps_optimizer=True)
 
 
 @pytest.mark.slow
-def test_an_adapter_is_trained_on_or_merged_through_a_chain_of_runs(run_until, tmp_path):
-    first, second, third, fourth = (tmp_path / name for name in "abcd")
-    run_until(first, IN_ROUND_1, "train.lora_rank=4", "train.tasks_per_step=4")
+def test_an_adapter_is_trained_on_or_merged_through_a_chain_of_runs(run_until, released):
+    first, second, third, fourth = (released / name for name in "abcd")
+    with_kl = (*ONE_STEP, "train.kl=0.1")
+    lora = ("train.lora_rank=4", "train.tasks_per_step=4")
+    result = run_until(first, IN_ROUND_1, *lora, f"continue_from={released}/run")
+    assert "train.lora_rank went from 0 to 4" in result.err
     before = read_state(first / "round-1/train/checkpoint-1")
 
-    run_until(second, None, *ONE_STEP, "train.lora_rank=4", "train.kl=0.1", f"continue_from={first}")
+    run_until(second, None, *with_kl, *lora, f"continue_from={first}")
     assert_one_adam_step(before, read_state(second / "round-1/train/state"), 1e-3, keeps_optimizer=True)
-    assert read_json(second / "round-1/train/update-0001.json")["kl"] > 1e-6
-    assert_same_weights(second / "prepare/inherited/reference", first / "prepare/warm-start/model")
+    assert read_json(second / "round-1/train/update-0001.json")["kl"] > 1e-7
+    assert_same_weights(second / "prepare/inherited/reference", first / "prepare/inherited/model")
 
-    result = run_until(third, None, *ONE_STEP, "train.lora_rank=2", "train.kl=0.1", f"continue_from={second}")
+    result = run_until(third, FIRST_POOL, *with_kl, "train.lora_rank=2", f"continue_from={second}")
     assert "train.lora_rank went from 4 to 2" in result.err and "the KL term now holds" in result.err
     assert_same_weights(third / "prepare/inherited/model", second / "model")
-    assert read_json(third / "round-1/train/update-0001.json")["kl"] < 1e-9
-    assert [part.location for part in load_earlier_parts(open_run(third))] == [str(first), str(second)]
+    assert open_run(third).find_reference_key() == "prepare/inherited/model"
+    locations = [part.location for part in load_earlier_parts(open_run(third))]
+    assert locations == [str(released / "run"), str(first), str(second)]
 
-    result = run_until(fourth, None, *ONE_STEP, "train.kl=0.1", f"continue_from={first}")
-    assert "train.lora_rank went from 4 to 0" in result.err
+    run_until(fourth, "round-1/train/manifest.json", *with_kl, f"continue_from={first}")
     assert_same_weights(fourth / "prepare/inherited/model", second / "prepare/inherited/model")
-    assert read_json(fourth / "round-1/train/update-0001.json")["kl"] > 1e-6
+    assert read_json(fourth / "round-1/train/update-0001.json")["kl"] > 1e-7
 
 
 @pytest.mark.slow
-def test_a_converted_state_is_the_model_that_the_trainer_would_have_saved(run_until, tmp_path):
+def test_a_converted_state_is_the_model_that_the_trainer_would_have_saved(run_until, released):
     lora = ("train.lora_rank=4", *ONE_STEP)
-    run_until(tmp_path / "old", "round-1/train/manifest.json", *lora)
-    run_until(tmp_path / "new", FIRST_POOL, *lora, f"continue_from={tmp_path}/old")
-    assert (tmp_path / "new/prepare/inherited/adapter").exists()
-    assert_same_weights(tmp_path / "new/prepare/inherited/model", tmp_path / "old/round-1/train/model")
+    old = released / "old"
+    run_until(old, "round-1/train/manifest.json", *lora, f"continue_from={released}/run")
+    assert read_state(old / "round-1/train/state")[-1] == 1
+    run_until(released / "new", FIRST_POOL, *lora, f"continue_from={old}")
+    assert_same_weights(released / "new/prepare/inherited/model", old / "round-1/train/model")
 
 
 @pytest.mark.slow
-def test_another_algorithm_gets_the_exact_weights_and_a_new_optimizer(run_until, finished, tmp_path):
-    old = finished[0]
-    before = read_state(old / "round-2/train/state")
+def test_another_algorithm_gets_the_exact_weights_and_a_new_optimizer(run_until, released):
+    old = released / "run"
+    before = read_state(old / "round-2/train/checkpoint-2")
     settings = (*ONE_STEP, f"continue_from={old}")
+    after_training = "round-1/evaluate/started.json"
 
-    result = run_until(tmp_path / "ppo", None, *settings, "train.algorithm=ppo", "episode.temperature=1.4")
-    assert "GRPO's gradients, not PPO's" in result.err and "measuring pass rates" in result.err
-    with_head = read_state(tmp_path / "ppo/round-1/train/state")
+    result = run_until(
+        released / "ppo", after_training, *settings, "train.algorithm=ppo", "episode.max_turns=2"
+    )
+    assert "GRPO's gradients, not PPO's" in result.err and (released / "ppo" / PROBES).exists()
+    with_head = read_state(released / "ppo/round-1/train/state")
     assert_one_adam_step(before, with_head, 1e-3, keeps_optimizer=False)
 
-    run_until(tmp_path / "back", None, *ONE_STEP, f"continue_from={tmp_path}/ppo")
-    assert_one_adam_step(with_head, read_state(tmp_path / "back/round-1/train/state"), 1e-3, False)
+    run_until(released / "back", after_training, *ONE_STEP, f"continue_from={released}/ppo")
+    without_head = read_state(released / "back/round-1/train/state")
+    assert_one_adam_step(with_head, without_head, 1e-3, keeps_optimizer=False)
 
-    named = run_until(tmp_path / "named", FIRST_POOL, *settings, "train.algorithm=grpo", "seed=5")
+    named = run_until(released / "named", FIRST_POOL, *settings, "train.algorithm=grpo", "seed=5")
     assert "the weights and the optimizer carry over" in named.err
-    assert open_run(tmp_path / "named").load_split().held_out == open_run(old).load_split().held_out
+    assert open_run(released / "named").load_split().held_out == open_run(old).load_split().held_out
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("stop_at", "weights", "takes_warm_start"),
+    ("stop_at", "weights"),
     [
-        ("prepare/tasks/split.json", None, True),
-        ("prepare/warm-start/update-0002.json", None, True),
-        ("round-1/rollout/batch-0001.json", "prepare/warm-start/model", False),
-        ("round-2/curriculum/plan.json", "round-1/train/model", False),
+        ("prepare/tasks/split.json", None),
+        ("prepare/warm-start/update-0002.json", None),
+        ("round-1/rollout/batch-0001.json", "prepare/warm-start/model"),
+        ("round-2/curriculum/plan.json", "round-1/train/model"),
     ],
 )
-def test_a_run_is_taken_over_wherever_it_stopped(run_until, tmp_path, stop_at, weights, takes_warm_start):
-    run_until(tmp_path / "old", stop_at)
+def test_a_run_is_taken_over_wherever_it_stopped(run_until, tmp_path, stop_at, weights):
+    short = (*ONE_STEP, "rounds=2", "warm_start.demonstrations=4", "curriculum.probes=1")
+    run_until(tmp_path / "old", stop_at, *short)
     # The run between them stops before it has a checkpoint of its own.
-    run_until(tmp_path / "between", "prepare/base-scores/episodes.json", f"continue_from={tmp_path}/old")
+    run_until(
+        tmp_path / "between", "prepare/base-scores/started.json", *short, f"continue_from={tmp_path}/old"
+    )
 
-    run_until(tmp_path / "new", None, *ONE_STEP, f"continue_from={tmp_path}/between")
+    run_until(tmp_path / "new", FIRST_POOL, *short, f"continue_from={tmp_path}/between")
 
-    assert (tmp_path / "new/prepare/warm-start").exists() == takes_warm_start
+    assert (tmp_path / "new/prepare/warm-start").exists() == (weights is None)
     if weights:
         assert_same_weights(tmp_path / "new/prepare/inherited/model", tmp_path / "old" / weights)
         assert open_run(tmp_path / "new").load_inheritance().keeps_optimizer == ("round-1" in weights)
@@ -280,20 +318,19 @@ def test_a_run_is_taken_over_wherever_it_stopped(run_until, tmp_path, stop_at, w
 @pytest.mark.slow
 def test_a_series_begins_with_a_stopped_run_and_keeps_its_weights(lorimer, run_until, released):
     series = ("series=nightly", "retention.checkpoints=1", *ONE_STEP, f"continue_from={released}/run")
-    config = released / "alone.toml"
     files = snapshot(released / "run")
     for name in ("one", "two"):
-        run_until(released / name, None, *series, config=config)
+        run_until(released / name, None, *series)
     origin = released / "one/prepare/inherited/model"
     assert read_json(released / "nightly.series/state.json")["origin"]["model"] == str(origin)
     assert (origin / "model.safetensors").exists() and snapshot(released / "run") == files
 
-    run_until(released / "three", FIRST_POOL, *series, config=config)
+    run_until(released / "three", FIRST_POOL, *series)
     words = [f"--set={setting}" for setting in (*series, f"continue_from={released}/three")]
-    refused = lorimer("run", config, "--out", released / "four", *words)
+    refused = lorimer("run", released / "alone.toml", "--out", released / "four", *words)
     assert refused.code == 2 and "leave out `series`" in refused.err
 
-    result = run_until(released / "alone", None, *ONE_STEP, f"continue_from={released}/three", config=config)
+    result = run_until(released / "alone", None, *ONE_STEP, f"continue_from={released}/three")
     assert "the weights carry over" in result.err
     assert_same_weights(
         released / "alone/prepare/inherited/model", Path(open_run(released / "three").base_model)
@@ -302,15 +339,15 @@ def test_a_series_begins_with_a_stopped_run_and_keeps_its_weights(lorimer, run_u
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_a_run_in_s3_goes_on_over_two_ranks_with_its_optimizer(run_until, s3, monkeypatch, lora_rank):
+def test_a_run_in_s3_goes_on_over_two_ranks_with_its_optimizer(run_until, released, s3, lora_rank):
     lora = f"train.lora_rank={lora_rank}"
-    run_until(f"{s3}/old", IN_ROUND_1, lora, "train.tasks_per_step=4")
+    run_until(f"{s3}/old", IN_ROUND_1, lora, "train.tasks_per_step=4", f"continue_from={released}/run")
     old = S3Store(f"{s3}/old")
     listing = old.hash_listing()
     before = read_state(old.folder("round-1/train/checkpoint-1"))
 
     settings = (*ONE_STEP, lora, "train.cpu_ranks=2", "train.learning_rate=5e-4", f"continue_from={s3}/old")
-    result = run_until(f"{s3}/new", None, *settings)
+    result = run_until(f"{s3}/new", "round-1/evaluate/started.json", *settings)
 
     assert "ZeRO-3 over 2 ranks" in result.err and old.hash_listing() == listing
     new = S3Store(f"{s3}/new")

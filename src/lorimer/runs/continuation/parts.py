@@ -2,9 +2,12 @@
 
 import statistics
 
+from pydantic import Field
+
 from lorimer.core.records import Document, Record, StepMetrics
 from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.rewards import collect_parts
 from lorimer.runs import outputs
 from lorimer.runs.continuation.changes import SettingChange, list_setting_changes
 from lorimer.runs.continuation.newest_checkpoint import count_rounds_with_pools
@@ -20,6 +23,8 @@ class EarlierStep(Record):
     episodes: int
     passed: int
     mean_reward: float
+    parts: dict[str, float] = Field(default_factory=dict)
+    """This has the mean of each part of the reward."""
     rollout_seconds: float
     update: StepMetrics
 
@@ -99,6 +104,10 @@ def _summarize_step(run: Run, round_number: int, step: int, update: StepMetrics)
         episodes=len(scores.episodes),
         passed=sum(episode.passed for episode in scores.episodes),
         mean_reward=statistics.fmean(episode.reward for episode in scores.episodes),
+        parts={
+            name: statistics.fmean(value for _, value in measurements)
+            for name, measurements in collect_parts(scores.episodes).items()
+        },
         rollout_seconds=scores.seconds,
         update=update,
     )
