@@ -1,5 +1,6 @@
 """`continue_from` takes over a stopped run, with other settings."""
 
+import re
 import shlex
 import shutil
 import signal
@@ -131,6 +132,10 @@ def test_a_released_run_goes_on_with_another_learning_rate(lorimer, run_until, r
     assert list(part.held_out) == ["base", "warm-start", "round-1"]
     change = "train.learning_rate from 0.001 to 0.0003"
     assert change in lorimer("status", new).out
+    report = (new / "report.html").read_text()
+    assert report.count('class="part-number"') == 3  # in each of the two charts, and above the changes
+    assert 'title="step 6: ' in report and 'title="part 1, warm-start' in report
+    assert re.search(r"train.learning_rate</code></th>\s*<td>0.001</td>\s*<td>0.0003</td>", report)
     client = MlflowClient(f"sqlite:///{new / 'mlflow.db'}")
     (logged,) = client.search_runs([client.get_experiment_by_name("lorimer").experiment_id])
     assert logged.data.tags["lorimer.earlier_checkpoint"] == "step 2 of round 2"
@@ -171,17 +176,16 @@ def test_a_refusal_to_resume_gives_the_command_that_continues(lorimer, released)
 def test_files_count_as_changed_by_their_contents_and_not_their_paths(released):
     file = open_run(released / "run").file
 
-    def with_files(folder, function, fingerprint):
-        reward = RewardConfig(function=f"{folder}/reward.py:{function}")
+    def with_files(folder, fingerprint):
+        reward = RewardConfig(function=f"{folder}/reward.py:score", files=[f"{folder}/data"])
         config = file.config.model_copy(update={"tasks": f"{folder}/tasks", "reward": reward})
         return file.model_copy(update={"config": config, "reward_fingerprint": fingerprint})
 
-    before = with_files("/here", "score", "a")
-    assert list_setting_changes(before, with_files("s3://there", "score", "a")) == []
-    edited = list_setting_changes(before, with_files("/here", "score", "b"))
+    before = with_files("/here", "a")
+    assert list_setting_changes(before, with_files("s3://there", "a")) == []
+    edited = list_setting_changes(before, with_files("/here", "b"))
     assert list(map(str, edited)) == ["reward.function from /here/reward.py:score to an edited version"]
     assert affect_pass_rates(edited)
-    assert affect_pass_rates(list_setting_changes(before, with_files("/here", "other", "a")))
 
 
 def test_a_first_ctrl_c_lets_the_step_finish_and_a_second_does_not(monkeypatch):

@@ -59,6 +59,8 @@ class LineChart:
     lines: list[ChartLine] = field(default_factory=list)
     labels: list[tuple[float, str]] = field(default_factory=list)
     dividers: list[float] = field(default_factory=list)
+    changes: list[tuple[float, int]] = field(default_factory=list)
+    """In a continued run, this has the position at which each later part begins, and that part's number."""
 
     def to_x(self, column: float) -> float:
         return round(100 * (column + 0.5) / self.columns, 2)

@@ -20,6 +20,7 @@ from lorimer.evaluation.similarity import measure_similarity
 from lorimer.harness.whitebox.space import HarnessSpace, parse_levels
 from lorimer.report import charts
 from lorimer.report.costs import list_judge_costs, list_run_costs, sum_batch_costs
+from lorimer.report.earlier_parts import build_held_out_charts, build_training_chart
 from lorimer.report.embedded_data import embed_list
 from lorimer.report.episodes import EpisodeFile, choose_episode_files, sample_episodes
 from lorimer.report.findings import collect_findings
@@ -30,6 +31,7 @@ from lorimer.report.rendering import compute_script_digest, create_environment, 
 from lorimer.report.results import HeldOutResults, summarize_results
 from lorimer.report.rounds import build_choice_rows, count_rejections, load_rounds
 from lorimer.runs import outputs
+from lorimer.runs.continuation.parts import EarlierPart, load_earlier_parts
 from lorimer.runs.own_files import OwnFiles
 from lorimer.runs.run import Run
 from lorimer.runs.series.judgement import Judgement
@@ -69,6 +71,7 @@ def render_report(run: Run) -> str:
     models = run.load_scored_checkpoints()
     results = summarize_results(models)
     rounds = load_rounds(run)
+    earlier_parts = load_earlier_parts(run)
 
     split = run.load_split() if run.ledger.is_done(run.graph.tasks) else None
     evaluations = {name: model.scores for name, model in models.items()}
@@ -85,7 +88,7 @@ def render_report(run: Run) -> str:
 
     return _render(
         "run.html.jinja",
-        **_build_results_context(models, results, metrics, k=1),
+        **_build_results_context(models, results, metrics, k=1, earlier_parts=earlier_parts),
         **_build_episodes_context(
             run.store, episode_files, [*training_batches, *evaluations.values()], tasks
         ),
@@ -102,9 +105,9 @@ def render_report(run: Run) -> str:
         split=split,
         held_out_content=held_out_content,
         rounds=rounds,
+        earlier_parts=earlier_parts,
         training_charts={
-            metric.key: charts.build_reward_chart([summary.compute_step_means(metric) for summary in rounds])
-            for metric in metrics
+            metric.key: build_training_chart(earlier_parts, rounds, metric) for metric in metrics
         },
         action_titles=ACTION_TITLES,
         rejections=count_rejections(rounds),
@@ -160,7 +163,11 @@ def _explain_names(
 
 
 def _build_results_context(
-    models: Mapping[str, ScoredCheckpoint], results: HeldOutResults | None, metrics: Sequence[Metric], k: int
+    models: Mapping[str, ScoredCheckpoint],
+    results: HeldOutResults | None,
+    metrics: Sequence[Metric],
+    k: int,
+    earlier_parts: Sequence[EarlierPart] = (),
 ) -> dict[str, Any]:
     """Return the template's variables for the sections about held-out results."""
     if results is None:
@@ -186,7 +193,7 @@ def _build_results_context(
         "findings": collect_findings(models, results, analysis),
         "effects_at_start": effects_at_start,
         "never_compacted": bool(compactions) and not any(compactions),
-        "held_out_charts": {metric.key: charts.build_held_out_chart(results, metric) for metric in metrics},
+        "held_out_charts": build_held_out_charts(earlier_parts, models, results, metrics),
         "similarity": similarity,
         "similarity_map": charts.build_similarity_map(similarity, results)
         if similarity and is_reliable(similarity)

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from lorimer.config.loading import flatten_settings
 from lorimer.core.records import Record
 from lorimer.core.redaction import redact_settings
-from lorimer.runs.fixed_settings import MAY_CHANGE
+from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE
 from lorimer.runs.outputs import RunFile
 
 # These name the same things in both runs, or say only where a run works and reports.
 _NOT_COMPARED = ("continue_from", "model", "cluster.", "tracking.", "retention.", "webhook.")
+# The files of each of these keys are in the fingerprint of another.
+_FINGERPRINTED_WITH = {"rows.shared_files": "tasks", "reward.files": "reward.function"}
 # These decide how hard a task is for a model, or what its episodes score.
 _BEARING_ON_PASS_RATES = ("reward.", "episode.", "harness.", "sandbox.")
 
@@ -35,12 +37,12 @@ def list_setting_changes(earlier: RunFile, later: RunFile) -> list[SettingChange
 
     changes = []
     for key in after:
-        is_renamed = before[key] != after[key]
-        is_edited = contents_before.get(key) != contents_after.get(key)
-        is_only_moved = key in ("tasks", "reward.function") and not is_edited
-        if is_renamed and not is_only_moved:
+        content_key = _FINGERPRINTED_WITH.get(key, key)
+        is_edited = contents_before.get(content_key) != contents_after.get(content_key)
+        is_only_moved = key in BY_FINGERPRINT and not is_edited
+        if before[key] != after[key] and not is_only_moved:
             changes.append(SettingChange(key=key, before=before[key], after=after[key]))
-        elif is_edited:
+        elif is_edited and key == content_key:
             changes.append(SettingChange(key=key, before=before[key], after="an edited version"))
     return changes
 
@@ -58,7 +60,7 @@ def _describe_settings(file: RunFile) -> dict[str, str]:
 
 def _format_value(value: object) -> str:
     if value is None:
-        return "its default"
+        return "unset"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -9,7 +9,7 @@ from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.rewards import collect_parts
 from lorimer.runs import outputs
-from lorimer.runs.continuation.changes import SettingChange, list_setting_changes
+from lorimer.runs.continuation.changes import SettingChange, affect_pass_rates, list_setting_changes
 from lorimer.runs.continuation.newest_checkpoint import count_rounds_with_pools
 from lorimer.runs.run import Run
 from lorimer.store.documents import load_if_exists
@@ -44,6 +44,14 @@ class EarlierPart(Record):
     """The next run changed these settings."""
     notes: list[str]
     """These clauses say what the next run kept, such as the optimizer, and what it could not."""
+
+    @property
+    def changes_difficulty(self) -> bool:
+        """Whether the same model could score differently in the next run."""
+        has_other_tasks = any(
+            change.key.startswith(("tasks", "rows.", "builtin.")) for change in self.changes
+        )
+        return has_other_tasks or affect_pass_rates(self.changes)
 
 
 class EarlierParts(Document):
