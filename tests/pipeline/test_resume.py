@@ -54,7 +54,8 @@ def test_ctrl_c_then_the_same_command_ends_as_if_never_stopped(finished, lorimer
     [
         pytest.param("prepare/warm-start/manifest.json", marks=pytest.mark.slow),
         "round-1/train/update-0003.json",  # after a checkpoint
-        "round-2/rollout/batch-0002.json",  # before one: it learns from the first batch again
+        "round-2/train/update-0002.json",  # before one: it learns from the first batch again
+        pytest.param("round-2/rollout/batch-0002.json", marks=pytest.mark.slow),  # the stop saves one
         pytest.param("round-2/train/manifest.json", marks=pytest.mark.slow),
         pytest.param("publish/manifest.json", marks=pytest.mark.slow),
     ],

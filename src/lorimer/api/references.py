@@ -189,6 +189,8 @@ def _split_checkpoint(reference: str) -> tuple[str, str]:
 
 def _choose_checkpoint(location: str, name: str, available: list[str]) -> str:
     """Return the named checkpoint if it is available, or the newest if none is named."""
+    if not available:
+        raise InputError(f"{location} has not yet copied the checkpoint that it continues from")
     if name and name not in available:
         raise InputError(f"{location} has no checkpoint {name!r} yet; choose from {', '.join(available)}")
     return name or available[-1]
