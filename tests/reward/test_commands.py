@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import lorimer as api
+from lorimer.api.doctor import check_reward
 from lorimer.config.loading import load_config
+from lorimer.core.errors import InputError
 from lorimer.deploy.uploads import upload_inputs
 from lorimer.reward.function.code import read_reward_code
 from lorimer.runs.run import Run
@@ -61,6 +63,14 @@ def test_a_row_without_an_answer_is_named_before_the_model_is_looked_for(lorimer
     )
     result = lorimer("run", config, "--out", tmp_path / "run", "--set", "reward.match=numeric")
     assert "1 of 10 tasks cannot be scored. The first is odd: its 'answer' is 'So.'" in result.err
+
+
+def test_the_doctor_loads_the_function(tmp_path):
+    config = load_config(write_project(tmp_path)).config
+    assert check_reward(config) == "reward.py:score loads, and a run takes a copy of 3 files with it"
+    (tmp_path / "bonus.txt").unlink()
+    with pytest.raises(InputError, match=r"reward\.files names bonus\.txt, which is not in"):
+        check_reward(config)
 
 
 @pytest.mark.long
