@@ -20,6 +20,7 @@ from lorimer.pipeline.task_pool.selection import select_tasks
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.store.folder import FolderStore
 from lorimer.synthesis.gate.rows import check_row_environments
+from lorimer.tasks.rows.settings import RowsConfig
 from lorimer.tasks.sources.stored import StoredTasks
 from lorimer.tasks.sources.stored_rows import StoredRows
 from lorimer.tasks.task import Task
@@ -44,14 +45,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
         folder = Path(scratch)
         _write_inputs(folder)
-        config = Config.model_validate({"model": "none", "rows": {"shared_files": str(folder / "shop.db")}})
+        rows = RowsConfig(shared_files=str(folder / "shop.db"))
+        config = Config(model="none", tasks=str(folder / "rows.jsonl"), rows=rows)
         for name in ("rows.csv", "rows.parquet", "rows.jsonl"):
             with timed(f"read {name}"), open_tasks(config, str(folder / name)) as source:
                 assert source.count == _ROWS
 
         sandboxes = BubblewrapSandboxes(config.sandbox)
         store = FolderStore(str(folder / "run"))
-        with open_tasks(config, str(folder / "rows.jsonl")) as source:
+        with open_tasks(config) as source:
             with timed("gate"):
                 asyncio.run(check_row_environments(source.rows.values(), sandboxes))
             with timed("store"):

@@ -53,6 +53,21 @@ def test_a_warm_start_on_rows_is_refused_before_the_model_is_looked_for(lorimer,
     assert "rows have no solutions to demonstrate" in result.err
 
 
+def test_a_row_without_an_answer_is_named_by_its_line_before_the_model_is_looked_for(lorimer, tmp_path):
+    config = write_project(tmp_path, "./absent")
+    write_rows(tmp_path / "rows.jsonl", [*make_questions(3), {"prompt": "And this?"}])
+    result = lorimer("run", config, "--out", tmp_path / "run", "--set", "reward.match=numeric")
+    assert "1 of 4 tasks cannot be scored" in result.err
+    assert "(line 4)" in result.err
+
+
+def test_shared_files_are_refused_without_rows(lorimer, tmp_path):
+    result = lorimer(
+        "run", write_project(tmp_path, "./absent"), "--out", tmp_path / "run", "--set", "tasks=builtin"
+    )
+    assert "rows.shared_files is set, but builtin holds no rows" in result.err
+
+
 def test_tasks_check_splits_rows_and_names_a_bad_line(lorimer, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [*make_questions(20), {"prompt": ""}])
     result = lorimer("tasks", "check", rows, "--json")
@@ -135,6 +150,25 @@ def test_a_runs_held_out_rows_are_evaluated_and_exported(trained, lorimer, tmp_p
     groups = read_groups(tmp_path / "scores", "episodes.json")
     assert {group[0]["task"]: group[0]["reward"] for group in groups} == answers
     assert lorimer("export", run, "--format", "parquet", "--out", tmp_path / "episodes.parquet").code == 0
+
+
+@pytest.mark.slow
+def test_a_file_of_rows_is_evaluated_with_its_shared_files(lorimer, tiny_model, tmp_path):
+    write_project(tmp_path, tiny_model)
+    (tmp_path / "rows.csv").write_text("question;answer\nOne?;1\n;2\n")
+    settings = [
+        "rows.prompt_field=question",
+        f"rows.shared_files={tmp_path}/shop.db",
+        "reward.match=numeric",
+        "episode.max_turns=1",
+        "episode.reply_tokens=4",
+    ]
+    flags = [word for setting in settings for word in ("--set", setting)]
+    tasks = ["--tasks", tmp_path / "rows.csv", "--harness", "S0T0O0C0W0"]
+    result = lorimer("eval", "--model", tiny_model, *tasks, *flags, "--out", tmp_path / "scores")
+    assert result.code == 0, result.err
+    assert "skipped rows.csv, line 3: its prompt is missing or empty" in result.err
+    assert len(read_groups(tmp_path / "scores", "episodes.json")) == 1
 
 
 @pytest.mark.slow

@@ -196,7 +196,7 @@ def test_a_training_row_gives_way_to_a_held_out_one_with_its_prompt(tmp_path):
     split = assign_splits(read(tmp_path / "rows.csv").rows, configure("x"))
     assert split.held_out == ["b", "c"]
     assert [(task.name, task.problems) for task in split.skipped] == [
-        ("a", ["it would be trained on, but its prompt has been held out"])
+        ("a", ["it would be trained on, but its prompt has been held out (line 2)"])
     ]
 
 

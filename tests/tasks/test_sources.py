@@ -9,7 +9,9 @@ from lorimer.core.errors import InputError
 from lorimer.store.locations import open_store
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.sources.seeds import open_seed_tasks
+from lorimer.tasks.rows.settings import RowsConfig
 from support.listeners import GIT_TOKEN, Repository
+from support.rows import make_questions, write_rows
 from support.runs import read_json
 from support.tasks import PASS_IF, make_task
 from support.weeks import add_tasks
@@ -30,6 +32,20 @@ def private(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     with repository.hosted() as url:
         yield repository, url, first
+
+
+def test_rows_in_git_get_the_shared_files_of_their_own_commit(private):
+    repository, url, _ = private
+    write_rows(repository.folder / "rows.jsonl", make_questions(2))
+    (repository.folder / "db").write_text("old")
+    pinned = repository.commit()
+    (repository.folder / "db").write_text("new")
+    repository.commit()
+
+    rows = RowsConfig(shared_files=f"{url}#main:db")
+    with open_seed_tasks(f"{url}#main:rows.jsonl", pinned, rows=rows) as seeds:
+        task = next(iter(seeds.rows.values()))
+        assert (task.build_context / "files/db").read_text() == "old"
 
 
 def test_a_ref_is_a_branch_a_tag_or_a_commit(private):

@@ -32,7 +32,7 @@ def check_tasks_can_be_scored(config: RewardConfig, tasks: Mapping[str, Task]) -
     for name, task in tasks.items():
         problem = _find_problem(config, task)
         if problem:
-            problems[name] = problem
+            problems[name] = task.locate(problem)
     if problems:
         name, problem = next(iter(problems.items()))
         raise InputError(

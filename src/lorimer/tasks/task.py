@@ -124,6 +124,12 @@ class Task:
     """The build context of a separate verifier whose image contains the tests."""
     row_digest: str | None = None
     """The digest of a task that is a row. Its `folder` does not identify it, since all rows share that."""
+    row_place: str = ""
+    """Where the row is in its file, such as "line 7". A row that comes from a run's store has no place."""
+
+    def locate(self, problem: str) -> str:
+        """Return a problem of this task with its line, because a hash is no help in finding a row."""
+        return f"{problem} ({self.row_place})" if self.row_place else problem
 
     @property
     def is_row(self) -> bool:

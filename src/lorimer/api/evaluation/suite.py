@@ -242,7 +242,7 @@ class EvaluationSuite:
         for name, task in self._tasks.items():
             problem = rollouts.find_length_problem(task)
             if problem:
-                self._skip(name, [problem])
+                self._skip(name, [task.locate(problem)])
             else:
                 tasks[name] = task
         self._require_tasks(tasks)

@@ -167,7 +167,7 @@ def _load_reward_function(loaded: LoadedConfig, say: Callable[[str], None]) -> R
 def _fingerprint_tasks(loaded: LoadedConfig, stored: Run | None, goal: Goal) -> tuple[str, str | None]:
     """Return the tasks' fingerprint and commit. A run keeps the remote tasks that it has already fetched."""
     source = loaded.config.tasks
-    if source == BUILTIN:
+    if source == BUILTIN and not loaded.config.rows.shared_files:  # `open_tasks` refuses those two together.
         return BUILTIN, None
     inputs = (source, loaded.config.rows.shared_files)
     has_same_inputs = stored and (stored.config.tasks, stored.config.rows.shared_files) == inputs

@@ -107,7 +107,9 @@ def assign_splits(
         if leak:
             problems[name] = leak
 
-    skipped = [SkippedTask(name=name, problems=[problem]) for name, problem in problems.items()]
+    skipped = [
+        SkippedTask(name=name, problems=[tasks[name].locate(problem)]) for name, problem in problems.items()
+    ]
     return SplitAssignment(held_out, skipped, split_by_key)
 
 

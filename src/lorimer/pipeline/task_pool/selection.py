@@ -125,7 +125,7 @@ def keep_tasks_that_fit(
     for name, task in tasks.items():
         problem = rollouts.find_length_problem(task)
         if problem:
-            skipped.append(SkippedTask(name=name, problems=[problem]))
+            skipped.append(SkippedTask(name=name, problems=[task.locate(problem)]))
         else:
             fitting[name] = task
     for caveat in rollouts.caveats(fitting.values()):

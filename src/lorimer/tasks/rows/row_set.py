@@ -49,7 +49,7 @@ def read_rows(file: Path, prompt_field: str, environment: Path) -> RowSet:
         try:
             row_hash = _hash_row(row)
             digest = hashlib.sha256(f"{row_hash} {prompt_field} {shared_digest}".encode()).hexdigest()
-            task = make_row_task(shared_task, row, prompt_field, ROW_DIGEST_PREFIX + digest[:20])
+            task = make_row_task(shared_task, row, prompt_field, ROW_DIGEST_PREFIX + digest[:20], place)
         except ValueError as error:
             refused.append(SkippedTask(name=f"{file.name}, {place}", problems=[str(error)]))
             continue
@@ -70,10 +70,10 @@ def read_rows(file: Path, prompt_field: str, environment: Path) -> RowSet:
     return RowSet(_name_tasks(tasks_by_hash), refused, notices)
 
 
-def make_row_task(shared_task: Task, row: Row, prompt_field: str, digest: str) -> Task:
+def make_row_task(shared_task: Task, row: Row, prompt_field: str, digest: str, place: str = "") -> Task:
     """Return a row's task. `shared_task` is the rows' environment, as loaded from its folder."""
     step = replace(shared_task.steps[0], instruction=render_prompt(get_field(row, prompt_field)))
-    return replace(shared_task, steps=(step,), metadata=row, row_digest=digest)
+    return replace(shared_task, steps=(step,), metadata=row, row_digest=digest, row_place=place)
 
 
 def make_row_entry(name: str, task: Task) -> PoolTask:
