@@ -8,8 +8,8 @@ import pytest
 from lorimer.core.errors import InputError
 from lorimer.store.locations import open_store
 from lorimer.tasks.harbor.reader import load_task
-from lorimer.tasks.sources.seeds import open_seed_tasks
 from lorimer.tasks.rows.settings import RowsConfig
+from lorimer.tasks.sources.seeds import open_seed_tasks
 from support.listeners import GIT_TOKEN, Repository
 from support.rows import make_questions, write_rows
 from support.runs import read_json

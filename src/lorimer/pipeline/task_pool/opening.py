@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from lorimer.reward.checks import check_tasks_can_be_scored
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.reward.checks import check_tasks_can_be_scored
@@ -42,7 +41,6 @@ def check_tasks_suit(source: SeedSource, config: Config, goal: Goal = "train") -
     problem = explain_missing_reward(source.folders.values(), config.reward)
     if problem:
         raise InputError(problem)
-    check_tasks_can_be_scored(config.reward, source.rows)
     check_tasks_can_be_scored(config.reward, source.rows)
 
     warm_start = config.warm_start
