@@ -8,9 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lorimer.api import doctor
 from lorimer.config.loading import build_config
+from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
 from lorimer.gateway.metered import estimate_tokens
+from lorimer.harness.harness_set import resolve_harnesses
+from lorimer.pipeline.startup.secrets import check_secrets
 from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.judge import scorer
 from lorimer.reward.judge.checks import check_judge
@@ -19,6 +23,7 @@ from lorimer.reward.judge.prompt import JudgePrompt, UnusableReply
 from lorimer.reward.judge.rubric import fill_rubric, find_rubric_problem
 from lorimer.reward.judge.scorer import Judge
 from lorimer.reward.judge.transcript import fit_transcript
+from lorimer.reward.settings import RewardConfig
 from lorimer.store.folder import FolderStore
 from support.judges import judge_config, read_mark, read_transcript, verdict
 from support.writers import TOKENS_IN, TOKENS_OUT, Cut, endpoint
@@ -305,3 +310,28 @@ def test_the_check_wants_a_verdict_and_says_what_to_change():
 def test_settings_that_cannot_work_are_refused(judge, message):
     with pytest.raises(InputError, match=message):
         build_config({"model": "any", "reward": {"judge": judge}}, "lorimer.toml")
+
+
+def test_tasks_are_not_rewritten_under_a_rubric_that_reads_their_fields():
+    def reads_answers(rubric):
+        return RewardConfig(judge={"url": "http://judge/v1", "model": "big", "rubric": rubric}).reads_answers
+
+    assert reads_answers("It must be {{answer}}.")
+    assert not reads_answers("Be polite.")
+
+
+def test_doctor_tries_the_judge_and_a_run_needs_its_key(monkeypatch):
+    with endpoint(lambda request: verdict(request, 1)) as server:
+        judge = judge_config(server, api_key_env="GRADER_AUTH")
+        config = Config(model="any", reward=RewardConfig(judge=judge))
+        missing = doctor.run_check("judge", lambda: doctor.check_judge(config))
+        assert (missing.status, server.requests) == ("failed", [])
+        assert "GRADER_AUTH is not set" in missing.detail
+
+        # `lorimer submit` looks for the same list of variables in the cluster's Secrets.
+        harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
+        with pytest.raises(InputError, match=r"reward\.judge needs the variable GRADER_AUTH"):
+            check_secrets(config, harnesses)
+
+        monkeypatch.setenv("GRADER_AUTH", "plum-orchard-lantern")
+        assert "gave a verdict" in doctor.check_judge(config)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from lorimer.core.section import Count, Section
+from lorimer.reward.judge.rubric import list_rubric_fields
 from lorimer.reward.judge.settings import JudgeConfig
 
 # These are the names of the sources of reward, in the weights and in an episode's scores and parts.
@@ -70,6 +71,11 @@ class RewardConfig(Section):
     """This field of a row, or of a task's metadata, holds the answer that `match` expects."""
     judge: JudgeConfig = JudgeConfig()
     weights: RewardWeights = RewardWeights()
+
+    @property
+    def reads_answers(self) -> bool:
+        """Whether a match or a rubric takes the right answer from a task's fields."""
+        return bool(self.match or list_rubric_fields(self.judge.rubric))
 
     @property
     def sources(self) -> list[str]:

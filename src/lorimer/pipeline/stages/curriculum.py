@@ -60,7 +60,7 @@ def _list_candidates(context: RunContext, number: int) -> list[Candidate]:
         entries = [entry for entry in entries if entry.name in pass_rates or not entry.is_row]
     tasks = run.sort_easiest_first(entries, pass_rates)
     offers_by_task = list_offers(tasks, context.config.synthesis_settings, context.custom.writer)
-    if context.config.reward.match:  # A rewrite would keep the old task's answer.
+    if context.config.reward.reads_answers:  # A rewrite would keep the old task's answer.
         offers_by_task = {name: {} for name in offers_by_task}
     hopeless_rewrites = _find_hopeless_rewrites(context, number)
 

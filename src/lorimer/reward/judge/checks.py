@@ -5,7 +5,7 @@ import asyncio
 from lorimer.core.errors import InputError, ScoringError
 from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.judge.meter import JudgeMeter
-from lorimer.reward.judge.rubric import make_example_fields
+from lorimer.reward.judge.rubric import list_rubric_fields
 from lorimer.reward.judge.scorer import Judge
 from lorimer.reward.judge.settings import JudgeConfig
 
@@ -14,7 +14,8 @@ _EXAMPLE_MESSAGES = [{"role": "user", "content": "Say OK."}, {"role": "assistant
 
 def check_judge(config: JudgeConfig, meter: JudgeMeter) -> None:
     """Have the judge score a tiny episode by its rubric. Raise InputError unless it gives a verdict."""
-    episode = RewardEpisode(task=make_example_fields(config.rubric), messages=_EXAMPLE_MESSAGES)
+    fields = dict.fromkeys(list_rubric_fields(config.rubric), "OK")
+    episode = RewardEpisode(task=fields, messages=_EXAMPLE_MESSAGES)
     try:
         asyncio.run(Judge(config, meter).score(episode))
     except ScoringError as error:

@@ -12,9 +12,14 @@ _FIELD = re.compile(r"\{\{\s*([^{}\n\"]+?)\s*\}\}")
 _WORD_IN_SINGLE_BRACES = re.compile(r"(?<![\w{$])\{(\w+)\}")
 
 
+def list_rubric_fields(rubric: str) -> list[str]:
+    """Return the names of the task's fields that a rubric uses."""
+    return _FIELD.findall(rubric)
+
+
 def find_rubric_problem(rubric: str, fields: Mapping[str, Any]) -> str | None:
     """Return why the rubric cannot be filled in from one task's fields, or None if it can."""
-    names = _FIELD.findall(rubric)
+    names = list_rubric_fields(rubric)
     for name in names:
         if name not in fields:
             advice = suggest(name, fields) if fields else "it has no fields"
@@ -36,8 +41,3 @@ def fill_rubric(rubric: str, fields: Mapping[str, Any]) -> str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
     return _FIELD.sub(format_field, rubric)
-
-
-def make_example_fields(rubric: str) -> dict[str, str]:
-    """Return fields with which the rubric can be tried when there is no task."""
-    return dict.fromkeys(_FIELD.findall(rubric), "OK")
