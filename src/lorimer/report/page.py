@@ -176,7 +176,9 @@ def _build_results_context(
     similarity = measure_similarity(list(models.values()))
 
     effects_at_start = []
-    if results.start != results.last:
+    # A model that never passes shows no effect of anything, and that is no finding.
+    rewards_at_start = {episode.reward for episode in models[results.start].scores.episodes}
+    if results.start != results.last and len(rewards_at_start) > 1:
         effects_at_start = estimate_factor_effects(models[results.start].scores.episodes, last.space)
 
     episodes = (episode for model in models.values() for episode in model.scores.episodes)

@@ -24,11 +24,11 @@ function drawChoiceBody(choice) {
   const rejections = (choice.failures ?? []).map((failure, index) =>
     createElement("p", { class: "alarm" }, `Attempt ${index + 1} was rejected: ${failure}`),
   );
+  const technique = `, written by the technique "${choice.technique}".`;
   return [
     choice.reason && createElement("p", {}, `Why: ${choice.reason}.`),
     ...rejections,
-    choice.child &&
-      createElement("p", {}, "It became ", createElement("code", {}, choice.child), ` (${choice.technique}).`),
+    choice.child && createElement("p", {}, "It became ", createElement("code", {}, choice.child), technique),
     choice.diff && drawTaskDiff(choice.diff),
   ];
 }
