@@ -5,7 +5,7 @@ import pytest
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
 from lorimer.core.records import TranscriptMessage
-from lorimer.report import page
+from lorimer.report import page, rounds
 from lorimer.tasks.files.diff import diff_tasks
 from support.runs import packed_in
 from support.tasks import make_task
@@ -74,3 +74,16 @@ def test_a_diff_puts_the_instruction_first_and_follows_no_link(tmp_path):
         "=== environment/old (removed)",
     ]
     assert lines[2:4] == ["-Create the file done.", "+Harder."] and "plum" not in str(lines)
+
+
+def test_a_large_pool_lists_its_rewrites_and_only_some_other_choices(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "_MAX_CHOICES_WITHOUT_REWRITE", 3)
+    small = {
+        "builtin": {"count": 20},
+        "train": {"steps": 1, "tasks_per_step": 1},
+        "evaluation": {"episodes": 2},
+    }
+    page.write_report(MadeUp(tmp_path, Config(model="m", rounds=1, **small)).fill())
+    actions = [choice["action"] for choice in packed_in(tmp_path / "report.html", "curriculum")]
+    assert actions == ["increase"] * 10 + ["keep"] * 3
+    assert "Only 13 of the 20 fit" in (tmp_path / "report.html").read_text()

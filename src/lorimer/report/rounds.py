@@ -158,14 +158,17 @@ def _shorten(reason: str) -> str:
 def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str, object]]:
     """Return a row for each of the curriculum's choices, for the page's script.
 
-    Rewrites and late rounds come first, so that they remain if the list is cut to fit. Only some of the
-    other choices are listed, retirements first, because a large pool would fill the page with them.
+    Rewrites and late rounds come first, so that they remain if the list is cut to fit. Only some of a
+    round's other choices are listed, retirements first, because a large pool would fill the page with them.
     """
     rows: list[dict[str, object]] = []
     for summary in reversed(rounds):
         diffs = run.load(run.graph.unit("synthesis", summary.number) / outputs.DIFFS, outputs.Diffs).texts
         rewrite_by_parent = {rewrite.parent: rewrite for rewrite in summary.pool.rewrites}
-        for choice in summary.plan.choices:
+        rewritten = [choice for choice in summary.plan.choices if choice.task in rewrite_by_parent]
+        others = [choice for choice in summary.plan.choices if choice.task not in rewrite_by_parent]
+        others.sort(key=lambda choice: choice.action != "retire")
+        for choice in rewritten + others[:_MAX_CHOICES_WITHOUT_REWRITE]:
             row = {
                 "round": summary.number,
                 **choice.model_dump(include={"task", "action", "direction", "reason"}),
@@ -179,10 +182,7 @@ def build_choice_rows(run: Run, rounds: Sequence[RoundSummary]) -> list[dict[str
                 row |= {"measured": rewrite.after.mean, "episodes_after": rewrite.after.attempts}
                 row |= {"diff": diffs.get(choice.task)}
             rows.append(row)
-
-    rewrites = [row for row in rows if "failures" in row]
-    others = sorted((row for row in rows if "failures" not in row), key=lambda row: row["action"] != "retire")
-    return rewrites + others[:_MAX_CHOICES_WITHOUT_REWRITE]
+    return sorted(rows, key=lambda row: "failures" not in row)
 
 
 def _load_round(run: Run, number: int) -> RoundSummary:
