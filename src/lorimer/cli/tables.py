@@ -165,7 +165,8 @@ def _list_findings(analysis: Analysis) -> Iterator[str]:
         yield f"Truncated: {overall.truncated_rate:.1%} of replies; episode.reply_tokens sets their limit"
     if analysis.worst:
         score = format_score(analysis.worst.reward, analysis.measure)
-        yield f"Worst harness: {analysis.worst.harness}, {score}"
+        caveat = "an interval that allows for picking the lowest of several"
+        yield f"Worst harness: {analysis.worst.harness}, {score}, {caveat}"
     if analysis.gap:
         yield f"Seen less unseen: {format_change(analysis.gap, analysis.measure)}"
 

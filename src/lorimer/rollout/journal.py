@@ -64,7 +64,7 @@ class Journal:
 
     def write_parts(self, batch: Batch) -> BatchIndex:
         """Put whole episodes into parts that last as long as this journal, and return their index."""
-        # They are compressed once, when they are copied into their batch.
+        # Their tokens are compressed once, when they are copied into their batch.
         return write_parts(self._store, f"{self._folder}/{_PARTS}", batch, is_compressed=False)
 
     def _make_key(self, assignment: Assignment) -> str:

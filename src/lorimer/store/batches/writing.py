@@ -53,7 +53,8 @@ def write_parts(store: Store, folder: str, batch: Batch | BatchIndex, is_compres
         routing = _copy_routing(store, f"{folder}/{ROUTING}", batch.episodes)
 
     call_rows = write_rows(store, f"{folder}/{CALLS}", calls, is_compressed)
-    text_rows = write_rows(store, f"{folder}/{TEXTS}", texts, is_compressed)
+    # Texts are compressed even in a journal, because each episode's hold its harness's whole prompt.
+    text_rows = write_rows(store, f"{folder}/{TEXTS}", texts, is_compressed=True)
     entries = (
         EpisodeEntry(**dict(episode.summarize()) | {CALLS: call_row, TEXTS: text_row, ROUTING: routing_key})
         for episode, call_row, text_row, routing_key in zip(
