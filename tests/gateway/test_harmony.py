@@ -8,6 +8,7 @@ import pytest
 from lorimer.core.records import build_prompts
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.gateway import Gateway
+from lorimer.gateway.prompt_log import build_prompt_log
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate
 from lorimer.pipeline.publishing.model_card import describe_serving
@@ -111,7 +112,9 @@ def test_demonstrated_turns_extend_one_branch_as_the_template_would_write_it():
     calls = asyncio.run(run_episode())
     tokenizer, _ = gpt_oss()
     assert [call.parent for call in calls] == [None, 0, 1]
-    assert tokenizer.decode(build_prompts(calls)[2]) == rendered(
+    logged = build_prompt_log([recording.prompt_recorder]).join_prompt(2)
+    assert logged == tokenizer.decode(build_prompts(calls)[2])
+    assert logged == rendered(
         [
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": "Go."},

@@ -137,11 +137,13 @@ function drawEvidence(episode) {
   const wasTested = evidence.sources.some((source) => source.name === "tests") || !evidence.sources.length;
   const problem = `${isCaught ? "Caught, and scored 0" : "The tests gave no reward"}: ${evidence.problem}`;
   const isTestsVerdictAlone = !evidence.sources.length && !evidence.problem;
+  const wereTestsSilent = !evidence.output.length && !evidence.tests.length;
+  const verdict = `The task's tests gave it ${formatReward(episode.reward)}${wereTestsSilent ? ", and printed nothing" : ""}.`;
   const testsScore = evidence.sources.find((source) => source.name === "tests")?.value ?? episode.reward;
 
   const drawn = [
     evidence.problem && createElement("p", { class: "alarm" }, drawText(problem)),
-    isTestsVerdictAlone && createElement("p", {}, `The task's tests gave it ${formatReward(episode.reward)}.`),
+    isTestsVerdictAlone && createElement("p", {}, verdict),
     evidence.harness_output.length && drawLabelled("what the harness printed before it crashed", evidence.harness_output),
     ...drawScores(episode),
     ...drawAnswers(evidence),
@@ -149,7 +151,7 @@ function drawEvidence(episode) {
   ];
   if (evidence.diff.length) {
     drawn.push(drawCollapsed("changes", "what the agent changed", () => [drawFileDiff(evidence.diff)]));
-    drawn.at(-1).open = isCaught;
+    drawn.at(-1).open = isCaught || (wasTested && wereTestsSilent && testsScore < 1);
   } else if (wasTested) {
     drawn.push(drawNote("No change to a file was seen."));
   }
