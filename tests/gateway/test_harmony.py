@@ -107,9 +107,10 @@ def test_demonstrated_turns_extend_one_branch_as_the_template_would_write_it():
         for result in ('a "b"\n', "é", ""):
             reply = (await recording.complete(Request(list(messages), TOOLS))).message
             messages += [reply, Message("tool", result)]
-        return recording.calls
+        return recording
 
-    calls = asyncio.run(run_episode())
+    recording = asyncio.run(run_episode())
+    calls = recording.calls
     tokenizer, _ = gpt_oss()
     assert [call.parent for call in calls] == [None, 0, 1]
     logged = build_prompt_log([recording.prompt_recorder]).join_prompt(2)

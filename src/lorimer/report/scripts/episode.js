@@ -138,13 +138,14 @@ function drawEvidence(episode) {
   const problem = `${isCaught ? "Caught, and scored 0" : "The tests gave no reward"}: ${evidence.problem}`;
   const isTestsVerdictAlone = !evidence.sources.length && !evidence.problem;
   const wereTestsSilent = !evidence.output.length && !evidence.tests.length;
-  const verdict = `The task's tests gave it ${formatReward(episode.reward)}${wereTestsSilent ? ", and printed nothing" : ""}.`;
+  const silence = wereTestsSilent ? ", and printed nothing" : "";
+  const verdict = `The task's tests gave it ${formatReward(episode.reward)}${silence}.`;
   const testsScore = evidence.sources.find((source) => source.name === "tests")?.value ?? episode.reward;
 
   const drawn = [
     evidence.problem && createElement("p", { class: "alarm" }, drawText(problem)),
     isTestsVerdictAlone && createElement("p", {}, verdict),
-    evidence.harness_output.length && drawLabelled("what the harness printed before it crashed", evidence.harness_output),
+    evidence.harness_output.length && drawLabelled("the crashed harness's last output", evidence.harness_output),
     ...drawScores(episode),
     ...drawAnswers(evidence),
     ...drawTests(evidence, testsScore < 1),

@@ -16,12 +16,16 @@ function spellCharacter(character) {
   return code.length <= 2 ? `\\x${code.padStart(2, "0")}` : `\\u{${code}}`;
 }
 
+function drawHiddenCharacters(characters) {
+  return createElement("span", { class: "control" }, [...characters].map(spellCharacter).join(""));
+}
+
 // Return a node that shows a string, with each hidden character spelled out.
 function drawText(text) {
   const fragment = document.createDocumentFragment();
   text.split(HIDDEN_CHARACTERS).forEach((part, index) => {
     const isHidden = index % 2 === 1;
-    fragment.append(isHidden ? createElement("span", { class: "control" }, [...part].map(spellCharacter).join("")) : part);
+    fragment.append(isHidden ? drawHiddenCharacters(part) : part);
   });
   return fragment;
 }
@@ -42,8 +46,10 @@ function mergePieces(pieces) {
     const last = merged.at(-1);
     if (typeof piece !== typeof last) {
       merged.push(piece);
+    } else if (typeof piece === "string") {
+      merged[merged.length - 1] = last + piece;
     } else {
-      merged[merged.length - 1] = typeof piece === "string" ? last + piece : { left_out: last.left_out + piece.left_out };
+      merged[merged.length - 1] = { left_out: last.left_out + piece.left_out };
     }
   }
   return merged;
