@@ -110,7 +110,8 @@ def test_a_released_run_goes_on_with_another_learning_rate(lorimer, run_until, r
     earlier = open_run(old)
     pool = earlier.load_candidates(2)
     held_out = earlier.load_split().held_out
-    settings = (*ONE_STEP, f"continue_from={old}", "train.learning_rate=3e-4")
+    as_released = "episode.fenced_fallback=true"  # its default has changed, which would call for new probes
+    settings = (*ONE_STEP, f"continue_from={old}", "train.learning_rate=3e-4", as_released)
 
     started = run_until(new, FIRST_POOL, *settings)
     assert snapshot(old) == files
@@ -177,7 +178,7 @@ def test_files_count_as_changed_by_their_contents_and_not_their_paths(released):
     file = open_run(released / "run").file
 
     def with_files(folder, fingerprint):
-        reward = RewardConfig(function=f"{folder}/reward.py:score", files=[f"{folder}/data"])
+        reward = RewardConfig(function=f"{folder}/reward.py:score", files=["data"])
         config = file.config.model_copy(update={"tasks": f"{folder}/tasks", "reward": reward})
         return file.model_copy(update={"config": config, "reward_fingerprint": fingerprint})
 

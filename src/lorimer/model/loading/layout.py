@@ -152,7 +152,8 @@ class ModelLayout:
 
     def check_trainable(self) -> None:
         """Refuse a model whose trained weights could not be written in this layout."""
-        refuse_quantised_model(self.folder)
+        if self._quantisation:  # otherwise the folder is not read, since a copy from S3 may be gone by now
+            refuse_quantised_model(self.folder)
         groups = _group_by_tensor(self.skeleton)
         untied: dict[str, Tensor] = {}
         for group in groups:

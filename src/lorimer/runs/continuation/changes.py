@@ -30,6 +30,8 @@ class SettingChange(Record):
 
 def list_setting_changes(earlier: RunFile, later: RunFile) -> list[SettingChange]:
     """Return the settings that differ. A file that was edited counts as a change of the key that names it."""
+    if earlier.context_tokens is None:  # release 0.1.0 stored only the context that was asked for
+        later = later.model_copy(update={"context_tokens": None})
     before = _describe_settings(earlier)
     after = _describe_settings(later)
     contents_before = _fingerprint_files(earlier)
