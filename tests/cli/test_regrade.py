@@ -227,6 +227,12 @@ def test_an_evaluation_keeps_its_rows_its_function_and_its_verdicts(lorimer, tmp
     ]
     assert sorted(change["after"] for change in changes) == [0, 1]
 
+    (moved / "reward-inputs.json").unlink()  # Release 0.1.0 did not write it.
+    flags = [write_function(tmp_path, "return len(episode.task)"), "--set=reward.weights.tests=0"]
+    result = lorimer("regrade", moved, *flags, "--json")
+    assert "did not store its tasks" in result.err
+    assert [change["after"] for change in result.json()["changed_episodes"]] == [0, 0]
+
 
 @pytest.mark.slow
 def test_a_judged_run_in_s3_stops_at_its_budget_resumes_and_regrades_to_itself(

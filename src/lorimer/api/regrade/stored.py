@@ -72,7 +72,7 @@ class _Evaluation:
         if self._inputs is None:
             progress.warn(
                 "this evaluation did not store its tasks, so `task` and `prompt` are empty in its episodes; "
-                "a new `lorimer eval --out` stores them"
+                "a new evaluation stores them"
             )
 
     def load_scores(self, batch_key: str) -> BatchScores:
