@@ -73,7 +73,9 @@ def _watch(folder: Path, scratch: Path) -> dict[str, float]:
             figures = _time_start(url, started, process)
             figures["index, MB"] = sum(path.stat().st_size for path in scratch.rglob("index.sqlite*")) / 1e6
             for name, address in _VIEWS.items():
-                figures[f"{name}, s"] = statistics.median(_time_view(url, address) for _ in range(_REPEATS))
+                cpu_before = sum(process.cpu_times()[:2])
+                figures[f"{name}, s"] = statistics.fmean(_time_view(url, address) for _ in range(_REPEATS))
+                figures[f"{name}, CPU s"] = (sum(process.cpu_times()[:2]) - cpu_before) / _REPEATS
             status = Path(f"/proc/{server.pid}/status").read_text()
             figures["peak memory, MB"] = int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1000
             return figures

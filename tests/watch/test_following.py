@@ -40,6 +40,9 @@ def test_an_episode_shows_before_its_batch_exists_and_keeps_its_address(run, fol
 
     run.store_batch()
     assert watcher.episodes() == from_journal
+    journal = folder / "round-1/rollout/.episodes/0"
+    journal.rename(journal.with_name(".0.removed"))
+    assert watcher.episodes() == from_journal
     run.clear_journals()
     for reader in (watcher, watch(folder)):
         assert reader.episodes() == from_journal

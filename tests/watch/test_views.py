@@ -69,7 +69,7 @@ def test_a_secret_is_masked_in_results_and_cannot_be_searched_for(run, folder, w
     assert "the key is [SOME_API_KEY]" in watcher.text("episodes", q="the key")
     assert watcher.tasks(q=secret[:9]) == watcher.tasks(q=secret[:9], within="1") == []
 
-    assert "last reply: I saw [SOME_API_KEY]" in watcher.text("episodes")
+    assert "answer I saw [SOME_API_KEY]" in watcher.text("episodes")
 
     (episode_id,) = watcher.episodes(task="a")
     for view in ("", "episodes", "episode", "group", "dropped"):

@@ -40,7 +40,7 @@ CREATE TABLE dropped (
 );
 CREATE INDEX dropped_by_file ON dropped (file);
 CREATE TABLE figures (file TEXT PRIMARY KEY, stage TEXT, step INTEGER, sequence INTEGER, figures TEXT);
-CREATE TABLE previews (number INTEGER PRIMARY KEY, prompt TEXT, reply TEXT);
+CREATE TABLE previews (number INTEGER PRIMARY KEY, prompt TEXT, call TEXT, answer TEXT);
 CREATE VIRTUAL TABLE words USING fts5 (text, content = '', detail = none, columnsize = 0, tokenize = ascii);
 """
 
@@ -115,7 +115,7 @@ class Index:
         for offset, section in enumerate(SECTIONS):
             row = (number * len(SECTIONS) + offset, words_by_section[section])
             self._writer.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", row)
-        self._writer.execute("INSERT OR REPLACE INTO previews VALUES (?, ?, ?)", (number, *preview))
+        self._writer.execute("INSERT OR REPLACE INTO previews VALUES (?, ?, ?, ?)", (number, *preview))
         self._writer.execute("UPDATE episodes SET search_state = 'done' WHERE number = ?", (number,))
 
     def give_up_words(self, number: int) -> None:

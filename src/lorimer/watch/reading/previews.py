@@ -1,39 +1,37 @@
-"""This module picks the two lines by which a list shows what an episode was about."""
+"""This module picks the few words by which a list shows what an episode was about."""
 
+import re
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
-from lorimer.core.records import EpisodeTexts, TranscriptMessage
+from lorimer.core.records import EpisodeTexts
 from lorimer.core.redaction import mask_secrets
 from lorimer.core.terminal import escape_unprintable
 from lorimer.watch.reading.words import list_values
 
-_MAX_CHARACTERS = 200
+_MAX_CHARACTERS = 160
+# Harnesses such as Claude Code put tagged notes of their own before the task's instruction.
+_LEADING_NOTES = re.compile(r"\A(\s*<([\w-]+)>.*?</\2>)+", re.DOTALL)
 
 
 class Preview(NamedTuple):
-    """A Preview has the start of what the model was asked, and of its last reply."""
+    """A Preview has the start of what the model was asked, of its last tool call, and of its answer."""
 
-    prompt: str
-    reply: str
+    prompt: str = ""
+    call: str = ""
+    answer: str = ""
 
 
 def make_preview(texts: EpisodeTexts, secrets: Mapping[str, str]) -> Preview:
-    prompt = ""
-    for message in texts.transcript:
-        if message.role == "assistant":
-            break
-        if message.role == "user":  # A harness may put messages of its own before the task's.
-            prompt = message.text
+    opening = takewhile(lambda message: message.role != "assistant", texts.transcript)
+    prompt = " ".join(_LEADING_NOTES.sub("", message.text) for message in opening if message.role == "user")
 
     replies = [message for message in texts.transcript if message.role == "assistant"]
-    reply = _describe_reply(replies[-1]) if replies else ""
-    return Preview(_shorten(prompt, secrets), _shorten(reply, secrets))
-
-
-def _describe_reply(reply: TranscriptMessage) -> str:
-    calls = [f"{call.name}: {' '.join(list_values(call.arguments))}" for call in reply.tool_calls]
-    return " ".join([reply.text, *calls])
+    calls = [call for reply in replies for call in reply.tool_calls]
+    call = " ".join([f"{calls[-1].name}:", *list_values(calls[-1].arguments)]) if calls else ""
+    answer = replies[-1].text if replies else ""
+    return Preview(*(_shorten(text, secrets) for text in (prompt, call, answer)))
 
 
 def _shorten(text: str, secrets: Mapping[str, str]) -> str:

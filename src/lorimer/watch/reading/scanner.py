@@ -5,6 +5,7 @@ only if the run is restarted or pruned, which shows at the top, or if it is repa
 take turns, and each scan lists just one of them.
 """
 
+import re
 import time
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -14,7 +15,7 @@ from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.documents import load, load_if_exists
-from lorimer.store.ledger import JOURNAL, MANIFEST, STARTED, WorkUnit
+from lorimer.store.ledger import DROPPED, JOURNAL, MANIFEST, STARTED, WorkUnit
 from lorimer.watch.reading.stages import Stage, StageState, describe_stage
 from lorimer.watch.reading.watched_store import WatchedStore
 
@@ -22,6 +23,8 @@ RunState = Literal["waiting", "running", "stopped", "failed", "finished", "skipp
 
 # A process renews its lock in S3 every five seconds. One that is killed leaves the lock behind.
 _SILENT_SECONDS = 30
+# This leaves out a journal that is being removed, which a folder store first renames to a hidden name.
+_JOURNAL_FILE = re.compile(rf"(/[^./][^/]*)?(/{re.escape(DROPPED)})?/[0-9a-f]+\.json")
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Scanner:
         lock_time = self._store.find_last_work_time()
         if lock_time is None:
             return False
-        if lock_time != self._lock_time:
+        if self._lock_time is None or lock_time > self._lock_time:
             # Only the first look compares the store's clock with this machine's.
             self._lock_seen_at = lock_time if self._lock_time is None else time.time()
             self._lock_time = lock_time
@@ -108,7 +111,7 @@ class Scanner:
     def _scan_evaluation(self) -> list[Stage]:
         if self._top.stages or outputs.UNFINISHED not in self._top_files:
             return self._top.stages
-        files = self._store.list_documents(JOURNAL, recursive=True)
+        files = self._list_journals(JOURNAL)
         return [Stage("", 0, "evaluating", "evaluation", state="begun", files=files)]
 
     def _scan_run(self, run: Run) -> list[Stage]:
@@ -134,7 +137,7 @@ class Scanner:
         files = {}
         was_done = unit.key in self._states and self._states[unit.key][1] == "done"
         if stage.kind and not was_done:
-            files = self._store.list_documents(unit / JOURNAL, recursive=True)
+            files = self._list_journals(unit / JOURNAL)
         files |= self._store.list_documents(unit.key, recursive=False)
 
         times = [files.get(unit / STARTED), files.get(unit / MANIFEST)]
@@ -145,6 +148,10 @@ class Scanner:
         # What a waiting stage holds was made from other inputs, and will be removed when it begins.
         state = self._states[unit.key][1]
         return stage if state == "waiting" else replace(stage, state=state, files=files)
+
+    def _list_journals(self, folder: str) -> dict[str, float]:
+        files = self._store.list_documents(folder, recursive=True)
+        return {key: when for key, when in files.items() if _JOURNAL_FILE.fullmatch(key.removeprefix(folder))}
 
 
 def _read_state(run: Run, unit: WorkUnit) -> StageState:

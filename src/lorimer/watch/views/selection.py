@@ -32,8 +32,9 @@ def find_episode(connection: sqlite3.Connection, episode_id: str) -> sqlite3.Row
 
 def find_preview(connection: sqlite3.Connection, episode: sqlite3.Row) -> Preview:
     """Return an episode's preview, which is empty until its transcript has been read."""
-    query = "SELECT prompt, reply FROM previews WHERE number = ?"
-    return Preview(*connection.execute(query, (episode["number"],)).fetchone() or ("", ""))
+    query = "SELECT prompt, call, answer FROM previews WHERE number = ?"
+    row = connection.execute(query, (episode["number"],)).fetchone()
+    return Preview(*row) if row else Preview()
 
 
 def find_prompt(connection: sqlite3.Connection, task: str) -> str:

@@ -89,9 +89,9 @@ def list_tasks(
 ) -> list[sqlite3.Row]:
     """Return a page of tasks, by default the worst first. Each row has the `total` of them all."""
     query = f"""
-        SELECT *, count(*) OVER () AS total FROM ({_TASKS})
+        SELECT *, count(*) OVER () AS total, sum(is_held_out) OVER () AS held_out_total FROM ({_TASKS})
         WHERE {_TASK_CONDITIONS.get(only, "true")} AND instr(lower(task), lower(:name))
-        ORDER BY {_TASK_ORDERS.get(order, "always_fails DESC, mean")}, episodes DESC, task
+        ORDER BY {_TASK_ORDERS.get(order, "always_fails DESC, is_held_out, mean")}, episodes DESC, task
         LIMIT :limit OFFSET :offset
     """
     values = {
