@@ -13,6 +13,8 @@ from support.browser import DESKTOP, HOSTILE, PHONE, fits_its_window, open_tab, 
 from support.watching import ScriptedRun, make_episode, serve_in_thread
 
 WIDTHS = pytest.mark.parametrize("width", [DESKTOP, PHONE])
+# This folds away what stands in the middle of a reply.
+FILLER = "thinking\n" * 100
 ROW_LINKS = ".episodes .name a"
 
 expect.set_options(timeout=30_000)
@@ -44,7 +46,7 @@ def tab_to(page, locator):
 @WIDTHS
 def test_the_keyboard_goes_from_a_search_to_a_group_and_back(browser, run, url, width):
     run.take_step(
-        [make_episode("copy", 1, "cp a b"), make_episode("copy", 0, "rm -rf a")],
+        [make_episode("copy", 1, "cp a b"), make_episode("copy", 0, f"{FILLER}rm -rf a\n{FILLER}")],
         [make_episode("sort", 1, "sort a"), make_episode("sort", 1, "sort -n a")],
     )
     with opened(browser, url, width) as page:
@@ -62,12 +64,13 @@ def test_the_keyboard_goes_from_a_search_to_a_group_and_back(browser, run, url, 
         page.keyboard.press("Enter")
         expect(page.get_by_role("heading", name="copy")).to_be_focused()
         assert page.evaluate("[...CSS.highlights.get('search')].map(String)") == ["rm -rf"]
+        assert 0 < page.evaluate("[...CSS.highlights.get('search')][0].getBoundingClientRect().top") < 800
 
         tab_to(page, page.get_by_role("link", name="Compare side by side"))
         page.keyboard.press("Enter")
         for _ in range(2):
             expect(page.locator(".winners")).to_contain_text("cp a b")
-            expect(page.locator(".losers")).to_contain_text("rm -rf a")
+            expect(page.locator(".losers")).to_contain_text("thinking")
             winner, loser = (page.locator(side).bounding_box() for side in (".winners", ".losers"))
             assert (winner["y"] == loser["y"]) == (width == DESKTOP) and fits_its_window(page)
             page.reload()

@@ -23,3 +23,15 @@ function highlightMatches(container, query) {
   CSS.highlights?.set("search", new Highlight(...ranges));
   return ranges[0];
 }
+
+// Do as `highlightMatches` does. If no match shows, first open what the episode has folded away.
+function revealMatches(container, query) {
+  if (query.trim() && !highlightMatches(container, query)) {
+    container.querySelectorAll(".expand").forEach((button) => button.click());
+  }
+  const firstMatch = highlightMatches(container, query);
+  if (query.trim() && !firstMatch) {
+    container.querySelectorAll(".evidence details:not([open])").forEach((details) => (details.open = true));
+  }
+  return firstMatch;
+}

@@ -67,6 +67,7 @@ function focusHeading() {
 
 // Put the reader where they left this page, or else at what they searched for, or at its top.
 function enterPage(left, isFirstPage) {
+  const firstMatch = revealMatches(main, readSearchedText());
   const links = [...main.querySelectorAll("a")];
   const leftLink = links.find((link) => link.getAttribute("href") === left?.focusedLink);
   if (leftLink) {
@@ -76,14 +77,17 @@ function enterPage(left, isFirstPage) {
   }
   scrollTo(0, left?.scrollY ?? 0);
 
-  const firstMatch = highlightSearch();
   if (firstMatch && !left && firstMatch.getBoundingClientRect().bottom > innerHeight) {
     scrollTo(0, firstMatch.getBoundingClientRect().top - innerHeight / 2);
   }
 }
 
+function readSearchedText() {
+  return readAddress("view") === "episode" ? readAddress("q") : "";
+}
+
 function highlightSearch() {
-  return highlightMatches(main, readAddress("view") === "episode" ? readAddress("q") : "");
+  highlightMatches(main, readSearchedText());
 }
 
 function markCurrentTab() {
@@ -193,8 +197,10 @@ document.addEventListener("click", ({ target }) => {
   leftViews.delete(target.closest("a")?.getAttribute("href"));
 });
 
-// An episode draws a collapsed part only when that is opened.
-main.addEventListener("toggle", () => requestAnimationFrame(highlightSearch), { capture: true });
+// An episode draws a folded part only when that is opened.
+for (const type of ["toggle", "click"]) {
+  main.addEventListener(type, () => requestAnimationFrame(highlightSearch), { capture: true });
+}
 
 refreshButton.addEventListener("click", () => {
   drawView(shown.view, { sparesReader: false });

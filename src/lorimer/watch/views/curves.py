@@ -10,7 +10,9 @@ import sqlite3
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 
+from lorimer.report.axes import GRID_STEPS, find_axis
 from lorimer.report.charts import ChartLine, LineChart, LinePoint, compute_moving_mean
 from lorimer.runs.continuation.parts import EarlierPart
 from lorimer.watch.reading.figures import PART_PREFIX, summarize_update
@@ -114,7 +116,6 @@ class Curves:
 
     def __init__(self, steps: Sequence[Step], reward_title: str, reward_format: str) -> None:
         width = max(math.ceil(len(steps) / _MAX_COLUMNS), 1)
-        self._width = width
         self._columns = [steps[start : start + width] for start in range(0, len(steps), width)]
         self.column_titles = [_describe_column(column) for column in self._columns]
         self.column_links = [column[-1].link for column in self._columns]
@@ -153,43 +154,21 @@ class Curves:
             return None
 
         chart = self._make_axes([value for values in values_by_column.values() for value in values])
-        means = {index: statistics.fmean(values) for index, values in values_by_column.items()}
-        readings = [value_format.format(means[i]) if i in means else "" for i in range(len(self._columns))]
-        is_smoothed = is_smoothed and len(means) >= _MIN_COLUMNS_TO_SMOOTH
+        readings = [""] * len(self._columns)
+        for index, values in values_by_column.items():
+            readings[index] = value_format.format(statistics.fmean(values))
 
-        for part in dict.fromkeys(column[-1].part for column in self._columns):
-            indices = [index for index in means if self._columns[index][-1].part == part]
-            hue = "earlier" if part else "seen"
-            points = [
-                _place_point(chart, index, means[index], values_by_column[index], readings[index])
-                for index in indices
-            ]
-            has_dots = len(means) <= _MAX_DOTS or len(points) == 1
-            chart.lines.append(ChartLine(hue, points, is_faint=is_smoothed, has_dots=has_dots))
-            if is_smoothed:
-                smoothed = zip(indices, compute_moving_mean([means[index] for index in indices]), strict=True)
-                points = [_place_point(chart, index, value, [value], "") for index, value in smoothed]
-                chart.lines.append(ChartLine(hue, points, has_dots=False))
-
-        tick_format = "{:.3g}" if "%" not in value_format else _choose_percent_format(chart)
-        return Curve(
-            title, explanation, chart, "{:,.0f}" if chart.max_value >= 100 else tick_format, readings
-        )
+        is_smoothed = is_smoothed and len(values_by_column) >= _MIN_COLUMNS_TO_SMOOTH
+        for part, indices in groupby(values_by_column, lambda index: self._columns[index][-1].part):
+            own_values = {index: values_by_column[index] for index in indices}
+            chart.lines += _plot_lines(chart, own_values, "earlier" if part else "seen", is_smoothed)
+        return Curve(title, explanation, chart, _choose_tick_format(chart, value_format), readings)
 
     def _make_axes(self, values: Sequence[float]) -> LineChart:
-        """Return an empty chart whose four intervals have a round size, and cover 0 and these values."""
-        lowest = min(0, *values)
-        highest = max(0, *values)
-        span = highest - lowest or 1
-        unit = 10 ** math.floor(math.log10(span / 4))
-        sizes = (unit * factor for factor in (1, 1.5, 2, 2.5, 4, 5, 7.5, 10, 20))
-        size = next(size for size in sizes if (math.floor(lowest / size) + 4) * size >= highest - span * 1e-9)
-        bottom = math.floor(lowest / size) * size
-
-        chart = LineChart(len(self._columns), bottom, bottom + 4 * size)
-        chart.set_labels(
-            [(index, str(index * self._width + len(c))) for index, c in enumerate(self._columns)]
-        )
+        """Return an empty chart that covers 0 and these values, with a divider before each round."""
+        chart = LineChart(len(self._columns), *find_axis([0.0, *values]))
+        steps_so_far = accumulate(map(len, self._columns))
+        chart.set_labels([(index, str(steps)) for index, steps in enumerate(steps_so_far)])
         for index in range(1, len(self._columns)):
             before = self._columns[index - 1][-1]
             after = self._columns[index][-1]
@@ -198,18 +177,32 @@ class Curves:
         return chart
 
 
-def _choose_percent_format(chart: LineChart) -> str:
-    interval = 100 * (chart.max_value - chart.min_value) / 4
-    decimals = next((count for count in range(3) if math.isclose(round(interval, count), interval)), 3)
+def _plot_lines(
+    chart: LineChart, values_by_column: Mapping[int, Sequence[float]], hue: str, is_smoothed: bool
+) -> list[ChartLine]:
+    """Return the line through each column's mean. If it is smoothed, it lies faintly under a moving mean."""
+    means = [statistics.fmean(values) for values in values_by_column.values()]
+    points = [
+        LinePoint(chart.to_x(column), chart.to_y(mean), chart.to_y(min(values)), chart.to_y(max(values)), "")
+        for (column, values), mean in zip(values_by_column.items(), means, strict=True)
+    ]
+    has_dots = chart.columns <= _MAX_DOTS or len(points) == 1
+    lines = [ChartLine(hue, points, is_faint=is_smoothed, has_dots=has_dots)]
+    if is_smoothed:
+        heights = map(chart.to_y, compute_moving_mean(means))
+        smoothed = [LinePoint(point.x, y, y, y, "") for point, y in zip(points, heights, strict=True)]
+        lines.append(ChartLine(hue, smoothed, has_dots=False))
+    return lines
+
+
+def _choose_tick_format(chart: LineChart, value_format: str) -> str:
+    """Return a format that has enough digits to tell the chart's grid lines apart."""
+    interval = (chart.max_value - chart.min_value) / GRID_STEPS
+    if "%" not in value_format:
+        return "{:,.0f}" if interval >= 50 else "{:.3g}"
+    points = 100 * interval
+    decimals = next((count for count in range(3) if math.isclose(round(points, count), points)), 3)
     return f"{{:.{decimals}%}}"
-
-
-def _place_point(
-    chart: LineChart, column: int, mean: float, values: Sequence[float], title: str
-) -> LinePoint:
-    low = chart.to_y(min(values))
-    high = chart.to_y(max(values))
-    return LinePoint(chart.to_x(column), chart.to_y(mean), low, high, title)
 
 
 def _describe_column(steps: Sequence[Step]) -> str:
