@@ -21,7 +21,7 @@ from benchmarks.peer import WORK
 from benchmarks.watch.runs import RARE_PHRASE, write_run
 
 # Each shape is a number of episodes, and the tokens of each.
-_SHAPES = {"many": (100_000, 1000), "long": (2000, 50_000)}
+_SHAPES = {"many": (100_000, 1000), "long": (1000, 50_000)}
 _VIEWS: dict[str, dict[str, str]] = {
     "overview": {},
     "episodes": {"view": "episodes"},

@@ -101,6 +101,7 @@ def list_steps(
     for part_number, part in enumerate(earlier, 1):
         for step in part.steps:
             rollout = {"reward": step.mean_reward, "rollout_seconds": step.rollout_seconds}
+            rollout |= {PART_PREFIX + name: mean for name, mean in step.parts.items()}
             steps.append(Step(step.round, step.step, rollout | summarize_update(step.update), part_number))
 
     rounds = {stage.key: stage.round for stage in snapshot.stages}
