@@ -5,7 +5,9 @@ import statistics
 import pytest
 from playwright.sync_api import expect
 
+from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.report.axes import find_axis
+from lorimer.report.metrics import list_metrics
 from lorimer.report.page import write_report
 from support.browser import DESKTOP, HOSTILE, PHONE, fits_its_window, open_tab
 from support.made_up_runs import OwnAgent
@@ -39,7 +41,7 @@ def test_it_has_only_the_sections_that_have_something_to_say(page):
     assert page.locator("nav button").all_text_contents() == titles
     text = page.locator("main").inner_text()
     for absent in ("pass rate", "%", "warm", "family", "gate", "unverified", "Each choice"):
-        assert absent not in text.replace("95%", "").replace("rewriting and the gate", "")
+        assert absent not in text.replace("95%", "")
     assert fits_its_window(page) and page.locator("img").count() == 0
 
 
@@ -105,3 +107,12 @@ def test_episodes_are_filtered_and_ordered_by_any_part(page, run):
 )
 def test_an_axis_has_round_ends_at_any_scale(values, axis):
     assert find_axis(values) == pytest.approx(axis)
+
+
+@pytest.mark.parametrize(
+    ("parts", "titles"),
+    [(["function/a", "function/b"], ["a", "b"]), (["function/a", "judge/a"], ["function/a", "judge/a"])],
+)
+def test_a_parts_title_names_its_source_only_if_there_are_several(parts, titles):
+    episode = EpisodeScore(task="t", harness="h", reward=0.5, parts=dict.fromkeys(parts, 0.25))
+    assert [metric.title for metric in list_metrics([episode])] == ["mean reward", *titles]

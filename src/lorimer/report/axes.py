@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 GRID_STEPS = 4
 _ROUND_FACTORS = (1, 2, 2.5, 5, 10)
-# Scores between 0 and 1 get that whole range, unless all of them would lie in the lowest tenth of it.
-_MIN_SHARE_OF_UNIT_RANGE = 0.1
+# Scores between 0 and 1 get that whole range, unless all of them would lie in the lowest quarter of it.
+_MIN_SHARE_OF_UNIT_RANGE = 0.25
 
 
 def round_up(size: float) -> float:

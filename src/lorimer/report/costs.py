@@ -25,6 +25,11 @@ class Cost:
     output_tokens: int = 0
     trained_tokens: int = 0
 
+    @property
+    def is_notable(self) -> bool:
+        """A stage that had nothing to do still takes a moment, which is not worth a row."""
+        return self.seconds >= 1 or any((self.episodes, self.input_tokens, self.trained_tokens))
+
 
 def sum_batch_costs(work: str, batches: Sequence[BatchScores]) -> Cost:
     total = BatchScores.concatenate(batches)
@@ -40,7 +45,7 @@ def sum_batch_costs(work: str, batches: Sequence[BatchScores]) -> Cost:
 def list_run_costs(
     run: Run, rounds: Sequence[RoundSummary], evaluations: Sequence[BatchScores]
 ) -> list[Cost]:
-    """Return the cost of each kind of work that has taken any time, in the order of the pipeline."""
+    """Return the cost of each kind of work that was done, in the order of the pipeline."""
     costs = [
         Cost("checking tasks", run.ledger.seconds(run.graph.tasks)),
         *_list_warm_start_costs(run),
@@ -48,7 +53,7 @@ def list_run_costs(
         *_list_training_costs(run, rounds),
         sum_batch_costs("evaluation", evaluations),
     ]
-    return [cost for cost in costs if cost.seconds] + list_judge_costs(run.store)
+    return [cost for cost in costs if cost.is_notable] + list_judge_costs(run.store)
 
 
 def list_judge_costs(store: Store) -> list[Cost]:

@@ -59,7 +59,10 @@ def list_metrics(episodes: Sequence[EpisodeScore]) -> list[Metric]:
         metrics.append(Metric("passed", PASS_RATE, PASS_RATE))
 
     commonest_first = sorted(collect_parts(episodes).items(), key=lambda part: -len(part[1]))
+    # Where one source gave every part, a title like "function/format" can do without the source.
+    has_one_source = len({name.partition("/")[0] for name, _ in commonest_first}) == 1
     for name, measurements in commonest_first[:_MAX_PARTS]:
         lowest, span = find_range([value for _, value in measurements])
-        metrics.append(Metric(f"part:{name}", name, MEAN_REWARD, lowest, lowest + span, part=name))
+        title = name.split("/", 1)[-1] if has_one_source else name
+        metrics.append(Metric(f"part:{name}", title, MEAN_REWARD, lowest, lowest + span, part=name))
     return metrics

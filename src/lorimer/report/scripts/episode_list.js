@@ -47,7 +47,7 @@ function drawEpisodeList(view, { checkpoints, start, sources, harnesses, metrics
   const outcomeMenu = createAddressMenu("outcome", [ANY_OPTION, ...outcomes], "episodes.outcome");
   const familyMenu = createAddressMenu("family", [ANY_OPTION, ...families], "episodes.family");
   const taskSearch = createAddressSearchBox("task", "episodes.search");
-  const scoreOptions = scores.map((metric) => [metric.key, metric.part ?? "reward"]);
+  const scoreOptions = scores.map((metric) => [metric.key, metric.part === null ? "reward" : metric.title]);
   const scoreMenu = createAddressMenu("score", scoreOptions, "episodes.score");
   const minBox = createNumberBox("at least", "episodes.min");
   const maxBox = createNumberBox("at most", "episodes.max");
