@@ -14,8 +14,8 @@ from lorimer.core.records import CutBy, LoggedCall, PromptLog, ToolDefinition
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.history import HistoryMatch
 
-# A piece ends after a line that is this long, and after one in so many of the other lines.
-_LONG_LINE_CHARACTERS = 500
+# A piece ends with the line that makes it this long, or sooner, after one in so many lines.
+_FULL_PIECE_CHARACTERS = 1000
 _LINES_PER_PIECE = 16
 
 
@@ -95,12 +95,12 @@ def build_prompt_log(recorders: Sequence[PromptRecorder]) -> PromptLog:
 
 
 def split_into_pieces(text: str) -> Iterator[str]:
-    """Split text after certain lines. Only a line's own content decides, so an edit changes few pieces."""
+    """Split text after certain lines. Their content chooses most of them, so an edit changes few pieces."""
     start = 0
     position = 0
     for line in text.splitlines(keepends=True):
         position += len(line)
-        if len(line) >= _LONG_LINE_CHARACTERS or _is_chosen(line):
+        if position - start >= _FULL_PIECE_CHARACTERS or _is_chosen(line):
             yield text[start:position]
             start = position
     if start < len(text):
