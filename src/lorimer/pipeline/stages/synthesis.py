@@ -193,4 +193,5 @@ def _restore_missing_rewrites(context: RunContext, number: int) -> None:
 
 
 def _list_missing_tasks(run: Run, number: int) -> list[PoolTask]:
-    return [entry for entry in run.load_pool(number) if not run.store.exists(f"tasks/{entry.digest}")]
+    with_folders = [entry for entry in run.load_pool(number) if not entry.is_row]
+    return [entry for entry in with_folders if not run.store.exists(f"tasks/{entry.digest}")]
