@@ -84,6 +84,10 @@ class Gate:
         self._tasks_with_sandbox_failures: set[str] = set()
 
     @property
+    def has_sandbox_failures(self) -> bool:
+        return bool(self._tasks_with_sandbox_failures)
+
+    @property
     def has_given_up(self) -> bool:
         return len(self._tasks_with_sandbox_failures) > self._max_sandbox_failures
 

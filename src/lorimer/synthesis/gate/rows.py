@@ -2,21 +2,22 @@
 
 from collections.abc import Iterable
 
-from lorimer.core.errors import InputError
+from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.synthesis.gate.check import Gate
 from lorimer.tasks.task import Task
 
 
 async def check_row_environments(rows: Iterable[Task], sandboxes: Sandboxes) -> None:
-    """Raise InputError unless the sandbox of each file's rows starts."""
+    """Raise InputError unless the rows' sandbox starts, or InfrastructureError if it may start later."""
     environments = dict.fromkeys(task.folder for task in rows)
     gate = Gate(sandboxes, len(environments), has_reward=True)
     async with sandboxes.running():
         for folder in environments:
             result = await gate.check("rows", folder, is_eval_only=lambda name, task: True)
-            if not result.ok:
-                raise InputError(
-                    f"the rows' sandbox does not start: {'; '.join(result.problems)}. "
-                    "It is made from rows.image and rows.shared_files"
-                )
+            if result.ok:
+                continue
+            problem = f"the rows' sandbox does not start: {'; '.join(result.problems)}"
+            if gate.has_sandbox_failures:
+                raise InfrastructureError(problem)
+            raise InputError(f"{problem}. It is made from rows.image and rows.shared_files")
