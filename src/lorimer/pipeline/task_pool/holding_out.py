@@ -54,7 +54,7 @@ def assign_splits(
     tasks: Mapping[str, Task], config: Config, remembered: Mapping[str, SplitName] | None = None
 ) -> SplitAssignment:
     """Assign each task to a split. `remembered` has the split that earlier runs gave to each key."""
-    remembered = remembered or {}
+    remembered = _follow_renumbered_rows(tasks, remembered) if remembered else {}
     benchmark_tasks = [name for name, task in tasks.items() if is_evaluation_only(task, config)]
 
     named_splits: dict[str, SplitName] = {}
@@ -137,6 +137,22 @@ def recognize_renamed_tasks(
             if index.match(task):
                 split_by_key[keys[-1]] = split
                 break
+    return split_by_key
+
+
+def _follow_renumbered_rows(
+    tasks: Mapping[str, Task], remembered: Mapping[str, SplitName]
+) -> dict[str, SplitName]:
+    """Return the remembered splits, in which the id of each known row has the split of its prompt.
+
+    An id is often just a row's number, which passes to another row when the file is made again.
+    """
+    split_by_key = dict(remembered)
+    for name, task in tasks.items():
+        if task.is_row and get_row_id(task.metadata):
+            split = remembered.get(_PROMPT_KEY + hash_prompt(task.instruction))
+            if split:
+                split_by_key[f"id:{name}"] = split
     return split_by_key
 
 
