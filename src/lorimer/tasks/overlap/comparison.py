@@ -212,8 +212,9 @@ class TaskPair:
 
     @property
     def _tests_agree(self) -> bool:
-        """Return whether they have the same tests, or one has all of the other's."""
-        return not _each_has_extra(*self._test_contents)
+        """Return whether they have the same tests, or one has all of the other's. Both must have some."""
+        have_tests = self._first.task.has_tests and self._second.task.has_tests
+        return have_tests and not _each_has_extra(*self._test_contents)
 
     @cached_property
     def _data_differs(self) -> bool:
