@@ -113,7 +113,7 @@ class PendingSubmission:
         from lorimer.deploy.preflight import check_namespace, needs_namespace_check
 
         is_required = needs_namespace_check(self._config, self._harnesses)
-        is_useful = self._options.cron or git.Repository.parse(self._config.tasks)
+        is_useful = self._options.cron or self._find_repositories()
         if not (is_required or is_useful):
             return
 
@@ -129,10 +129,11 @@ class PendingSubmission:
             raise NamespaceNotReady(str(error)) from error
 
     def check_tasks(self) -> None:
-        """Check that the run will be able to read tasks that it fetches by itself."""
-        tasks = self._config.tasks
-        is_in_unknown_bucket = tasks.startswith("s3://") and not os.environ.get(STORE_VARIABLE)
-        if not is_local(tasks) and not is_in_unknown_bucket:
+        """Check that the run will be able to read the tasks and shared files that it fetches by itself."""
+        locations = self._locate_task_inputs().values()
+        is_in_s3 = any(location.startswith("s3://") for location in locations)
+        is_in_unknown_bucket = is_in_s3 and not os.environ.get(STORE_VARIABLE)
+        if not all(map(is_local, locations)) and not is_in_unknown_bucket:
             self._count_tasks()
 
     def estimate(self) -> "Estimate":
@@ -188,19 +189,30 @@ class PendingSubmission:
         except InputError as error:
             raise self._loaded.error_at("tasks", error) from error
 
+    def _locate_task_inputs(self) -> dict[str, str]:
+        """Return where the tasks and any shared files are, by their keys in the config."""
+        locations = {"tasks": self._config.tasks, "rows.shared_files": self._config.rows.shared_files}
+        return {key: location for key, location in locations.items() if location}
+
+    def _find_repositories(self) -> dict[str, git.Repository]:
+        """Return the git repositories that the run fetches, by their keys in the config."""
+        parsed = {key: git.Repository.parse(location) for key, location in self._locate_task_inputs().items()}
+        return {key: repository for key, repository in parsed.items() if repository}
+
     def _choose_git_credentials(self) -> Mapping[str, str]:
         """Return variables that make git use only the cluster's credentials, since the run has no others."""
         cluster = self._cluster_variables
-        repository = git.Repository.parse(self._config.tasks)
-        if not (cluster and repository):
+        repositories = self._find_repositories()
+        if not (cluster and repositories):
             return {}
 
-        uses_ssh = re.match(r"ssh://|[^/]*@", repository.url)
         has_ssh_key = cluster.get("GIT_SSH_KEY") and cluster.get("GIT_KNOWN_HOSTS")
-        if uses_ssh and not has_ssh_key:
-            raise self._loaded.error_at(
-                "tasks", "a run needs GIT_SSH_KEY and GIT_KNOWN_HOSTS in one of cluster.secrets"
-            )
+        for key, repository in repositories.items():
+            uses_ssh = re.match(r"ssh://|[^/]*@", repository.url)
+            if uses_ssh and not has_ssh_key:
+                raise self._loaded.error_at(
+                    key, "a run needs GIT_SSH_KEY and GIT_KNOWN_HOSTS in one of cluster.secrets"
+                )
 
         credentials = {name: cluster.get(name, "") for name in git.CREDENTIAL_VARIABLES}
         return credentials | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_ASKPASS": "", "SSH_AUTH_SOCK": ""}
