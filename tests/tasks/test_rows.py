@@ -5,22 +5,33 @@ import datetime
 import json
 import shutil
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lorimer.api.pipelines import PendingSubmission, PipelineOptions
+from lorimer.config.loading import build_config
 from lorimer.config.whole import Config
-from lorimer.core.errors import InputError
+from lorimer.core.errors import InfrastructureError, InputError, TaskError
+from lorimer.core.progress import Progress
+from lorimer.core.records import PoolTask
 from lorimer.deploy.uploads import upload_inputs
+from lorimer.pipeline.stages.synthesis import _list_missing_tasks
 from lorimer.pipeline.task_pool.holding_out import assign_splits
 from lorimer.pipeline.task_pool.opening import open_tasks
 from lorimer.reward.verifier import VerifierReward
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
 from lorimer.sandbox.container.archives import pack_copies
 from lorimer.sandbox.settings import SandboxConfig
+from lorimer.store.folder import FolderStore
+from lorimer.synthesis.gate.rows import check_row_environments
 from lorimer.tasks.docker.image import read_unbuilt_image
+from lorimer.tasks.harbor.reader import load_task
+from lorimer.tasks.rows.row_set import make_row_entry
 from support.rows import make_questions, write_rows
+from support.tasks import make_task
 
 ROWS = [
     {"id": "a", "prompt": 'Say "é", then;\nstop.', "answer": "007"},
@@ -200,6 +211,59 @@ def test_a_training_row_gives_way_to_a_held_out_one_with_its_prompt(tmp_path):
     ]
 
 
+def test_rows_that_are_numbered_anew_keep_their_split(tmp_path):
+    def split(rows, remembered):
+        numbered = [row | {"id": number} for number, row in enumerate(rows)]
+        tasks = read(write_rows(tmp_path / "rows.jsonl", numbered)).rows
+        assignment = assign_splits(tasks, configure("x"), remembered)
+        assert not assignment.skipped
+        return {tasks[name].metadata["answer"] for name in assignment.held_out}, assignment.split_by_key
+
+    rows = make_questions(40)
+    held_out, remembered = split(rows, {})
+    still_held_out, remembered = split(rows[::-1], remembered)
+    assert still_held_out == held_out
+
+    reworded = [row | {"prompt": f"Tell me: {row['prompt']}"} for row in rows[::-1]]
+    assert split(reworded, remembered)[0] == held_out
+
+
+def test_folders_without_tests_overlap_only_if_one_holds_the_others_question(tmp_path):
+    question = "How many of the orders that customers placed in the online shop last spring were {}?"
+    folders = {
+        "held": (question.format("refunded"), "held-out"),
+        "other": (question.format("shipped"), "train"),
+        "hinted": (question.format("refunded") + " Use SQL.", "train"),
+    }
+    tasks = {}
+    for name, (instruction, split) in folders.items():
+        files = {"instruction.md": instruction, "task.toml": f'metadata.split = "{split}"'}
+        files |= {"tests/test.sh": None, "solution/solve.sh": None}
+        tasks[name] = load_task(make_task(tmp_path / name, files))
+    assert [task.name for task in assign_splits(tasks, configure("x")).skipped] == ["hinted"]
+
+
+def test_an_interrupted_synthesis_takes_no_row_for_a_lost_rewrite(tmp_path):
+    rewrite = PoolTask(name="rewrite", digest="0" * 20)
+    pool = [make_row_entry("row", read_one(tmp_path, ROWS[0])), rewrite]
+    run = SimpleNamespace(store=FolderStore(str(tmp_path / "run")), load_pool=lambda number: pool)
+    assert _list_missing_tasks(run, 1) == [rewrite]
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(TaskError, InputError), (InfrastructureError, InfrastructureError)]
+)
+def test_the_gate_blames_the_user_only_for_what_another_try_cannot_mend(tmp_path, fault, raised):
+    class Failing(BubblewrapSandboxes):
+        def open(self, task, recipe=None):
+            raise fault("no pod")
+
+    with open_tasks(configure(write_rows(tmp_path / "rows.jsonl", ROWS))) as source:
+        checking = check_row_environments(source.rows.values(), Failing(SandboxConfig()))
+        with pytest.raises(raised, match="sandbox does not start: no pod"):
+            asyncio.run(checking)
+
+
 @pytest.fixture
 def shared(tmp_path):
     """Return a file of rows, and a folder that they share."""
@@ -261,6 +325,16 @@ def test_rows_and_shared_files_travel_through_s3(shared, s3):
     assert one_file.fingerprint == here.fingerprint
     with pytest.raises(InputError, match="the agent could read it"):
         read(sent.tasks, rows={"shared_files": s3})
+
+
+def test_submit_checks_that_the_cluster_can_fetch_the_shared_files(tmp_path):
+    rows = {"shared_files": "ssh://git@example.invalid/files.git#main"}
+    loaded = build_config({"model": "m", "tasks": str(tmp_path / "absent.jsonl"), "rows": rows}, "run.toml")
+    options = PipelineOptions("argo", "train", config_file=None, image=None, cron=None)
+    submission = PendingSubmission(loaded, options, None, Progress())
+    submission._cluster_variables = {"GIT_TOKEN": "which is of no use to SSH"}
+    with pytest.raises(InputError, match=r"rows\.shared_files: a run needs GIT_SSH_KEY"):
+        submission.check_tasks()
 
 
 def test_containers_that_start_together_share_one_archive_of_the_files(shared):
