@@ -148,7 +148,9 @@ def test_a_match_explains_what_it_read():
     assert explanation == "The final answer was read as 1,250, and the task expects 18"
 
 
-@pytest.mark.parametrize("expected", [None, "", "many", [], {"value": 1}, float("nan")])
+@pytest.mark.parametrize(
+    "expected", [None, "", "many", [], {"value": 1}, float("nan"), "2x + 1", "3 hours and 1 minute"]
+)
 def test_a_task_without_a_usable_answer_is_an_error_and_not_a_zero(expected):
     with pytest.raises(InputError, match="its 'answer' is"):
         match("numeric", "1", expected)

@@ -77,12 +77,23 @@ class Number:
 def read_answer(reply: str) -> tuple[Number, str] | None:
     """Return the number that a reply answers with and how it is written, or None if there is none."""
     text = _normalize(reply)
-    numbers = [number for number in map(_read_number, _NUMBER.finditer(text)) if number]
+    numbers = _list_numbers(text)
     chosen = _choose(text, numbers)
     if chosen is None or _is_one_of_several(text, numbers, chosen):
         return None
     is_in_function = _FUNCTION_BEFORE.search(text[: chosen.start]) or _FUNCTION_AFTER.match(text, chosen.end)
     return None if is_in_function else (chosen, text[chosen.start : chosen.end])
+
+
+def has_unmarked_numbers(text: str) -> bool:
+    """Tell whether a text has several different numbers, and marks none of them as its answer."""
+    text = _normalize(text)
+    numbers = _list_numbers(text)
+    return not find_marked_answers(text) and not all(numbers[0].equals(number) for number in numbers)
+
+
+def _list_numbers(text: str) -> list[Number]:
+    return [number for number in map(_read_number, _NUMBER.finditer(text)) if number]
 
 
 def _are_close(value: Fraction, wanted: Fraction) -> bool:

@@ -13,7 +13,7 @@ from lorimer.core.redaction import redact
 from lorimer.core.wording import suggest
 from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.matching.markers import find_marked_answers
-from lorimer.reward.matching.numbers import Number, read_answer
+from lorimer.reward.matching.numbers import Number, has_unmarked_numbers, read_answer
 from lorimer.reward.settings import RewardConfig
 
 # An answer is looked for only at the end of a reply. That bounds the time that a match takes.
@@ -89,7 +89,10 @@ def _compare_numbers(reply: str, expected: list[str]) -> tuple[str | None, bool]
 def _read_expected(text: str) -> Number | None:
     """Read a task's answer. It may be a worked solution, of which only a last line "#### 72" need be read."""
     last_line = text.rstrip().rpartition("\n")[2]
-    answer = read_answer(last_line if last_line.startswith("####") else text[-_TAIL_CHARACTERS:])
+    tail = last_line if last_line.startswith("####") else text[-_TAIL_CHARACTERS:]
+    if has_unmarked_numbers(tail):  # To take "2x + 3" for 3 would reward a wrong answer.
+        return None
+    answer = read_answer(tail)
     return answer[0] if answer else None
 
 
