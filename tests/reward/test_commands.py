@@ -11,10 +11,12 @@ from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
 from lorimer.deploy.uploads import upload_inputs
 from lorimer.reward.function.code import read_reward_code
+from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
 from support.rows import make_questions, write_rows
-from support.runs import read_groups
+from support.runs import read_groups, write_inputs
+from support.writers import endpoint
 
 CONFIG = """
 model = "{model}"
@@ -73,6 +75,48 @@ def test_the_doctor_loads_the_function(tmp_path):
         check_reward(config)
 
 
+def test_an_unfinished_evaluation_refuses_another_reward(lorimer, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    write_project(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", make_questions(1))
+    monkeypatch.setattr("lorimer.api.evaluation.folder.EvaluationFolder.save_reward", interrupt)
+    with endpoint(lambda request: "OK") as server:
+        command = (
+            *("eval", "--model=policy", "--endpoint", server.url, "--harness=S0T0O0C0W0"),
+            *("--tasks", tmp_path / "rows.jsonl", "--out", tmp_path / "out"),
+            *("--set", f"reward.function={tmp_path}/reward.py:score", "--set", "reward.files=['bonus.txt']"),
+        )
+        assert lorimer(*command).code == 130
+        assert lorimer(*command, "--set", "reward.seconds=5").code == 130
+
+        (tmp_path / "helper.py").write_text("def read_bonus():\n    return 1\n")
+        refused = lorimer(*command)
+    assert refused.code == 2
+    assert "differs in its reward;" in refused.err
+
+
+@pytest.mark.slow
+def test_an_oracle_s_demonstrations_are_scored_by_the_tests_alone(lorimer, tiny_model, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("lorimer.pipeline.stages.warm_start._train", interrupt)
+    (tmp_path / "never.py").write_text("def score(episode):\n    return 0\n")
+    settings = [
+        f"reward.function={tmp_path}/never.py:score",
+        "warm_start.demonstrations=2",
+        "evaluation.episodes=1",
+    ]
+    flags = [f"--set={setting}" for setting in settings]
+    assert lorimer("run", write_inputs(tmp_path, tiny_model), "--out", tmp_path / "run", *flags).code == 130
+
+    unit = Run(FolderStore(str(tmp_path / "run"))).graph.warm_start
+    groups = read_groups(tmp_path / "run", unit / outputs.DEMONSTRATIONS)
+    assert [group[0]["reward"] for group in groups] == [1, 1]
+
+
 @pytest.mark.long
 def test_the_function_travels_to_a_cluster_with_its_modules_and_data(tmp_path, s3):
     config = load_config(write_project(tmp_path, "org/model")).config
@@ -114,7 +158,7 @@ def test_a_run_stops_for_a_broken_function_and_keeps_to_the_mended_one(lorimer, 
     evaluate = ("eval", "--model", tiny_model, "--tasks", tmp_path / "run", "--harness", "S0T0O0C0W0")
     evaluate += ("--set", "episode.reply_tokens=4", "--set", "episode.max_turns=1")
     edited = f"reward.function={tmp_path}/reward.py:score"
-    assert lorimer(*evaluate, "--out", tmp_path / "own").code == 0
+    assert lorimer(*evaluate, "--out", tmp_path / "own", "--trust-reward").code == 0
     assert lorimer(*evaluate, "--out", tmp_path / "edited", "--set", edited).code == 0
     assert read_groups(tmp_path / "own", "episodes.json")[0][0]["reward"] == 0.25
     assert read_groups(tmp_path / "edited", "episodes.json")[0][0]["reward"] == 0.5
