@@ -187,6 +187,51 @@ def test_only_the_reward_can_be_changed(lorimer, released, tmp_path):
     assert "no [reward] section" in lorimer("regrade", released, "--config", tmp_path / "none.toml").err
 
 
+def store_reward(run, **reward):
+    """Give a stored run this reward, as its author could have."""
+    file = json.loads((run / outputs.RUN_FILE).read_text())
+    file["config"]["reward"] = reward
+    file["reward_fingerprint"] = "abc"
+    file.pop("checksum")
+    (run / outputs.RUN_FILE).write_text(json.dumps(file))
+
+
+def evaluate_on(run, server):
+    return ["eval", "--model=policy", "--endpoint", server.url, "--harness=S0T0O0C0W0", "--tasks", run]
+
+
+def test_a_stored_function_runs_only_if_it_is_trusted(lorimer, released, tmp_path):
+    store_reward(released, function="theirs.py:score")
+    mark = tmp_path / "it-ran"
+    (released / "reward/abc").mkdir(parents=True)
+    (released / "reward/abc/theirs.py").write_text(f"open('{mark}', 'w')\nscore = lambda episode: 1")
+    regrade = ["regrade", released, "--limit=1"]
+
+    with endpoint(lambda request: "Done.") as server:
+        for words in (regrade, [*regrade, "--set=reward.weights.tests=2"], evaluate_on(released, server)):
+            refused = lorimer(*words)
+            assert refused.code == 2
+            assert "theirs.py:score outside any sandbox" in refused.err
+            assert "--trust-reward" in refused.err
+    assert lorimer(*regrade, write_function(tmp_path, "return 1")).code == 0
+    assert not mark.exists()
+
+    assert lorimer(*regrade, "--trust-reward").code == 0
+    assert mark.exists()
+
+
+def test_a_stored_judge_gets_a_key_only_if_it_is_trusted(lorimer, released, monkeypatch):
+    monkeypatch.setenv("GRADER_AUTH", "plum-orchard-lantern")
+    regrade = ["regrade", released, "--limit=1", "--set=reward.judge.rubric=Be kind."]
+    with endpoint(lambda request: verdict(request, 1)) as server:
+        judge = {"url": server.url, "model": "big", "rubric": "Be brief.", "api_key_env": "GRADER_AUTH"}
+        store_reward(released, judge=judge)
+        for words in (regrade, evaluate_on(released, server)):
+            assert f"the value of GRADER_AUTH to {server.url}" in lorimer(*words).err
+        assert not server.requests
+        assert lorimer(*regrade, "--trust-reward").code == 0
+
+
 def test_an_evaluation_keeps_its_rows_its_function_and_its_verdicts(lorimer, tmp_path):
     rows = [{"prompt": f"Name {city}.", "answer": city} for city in ("Paris", "Rome")]
 
@@ -212,12 +257,11 @@ def test_an_evaluation_keeps_its_rows_its_function_and_its_verdicts(lorimer, tmp
     (tmp_path / "new.py").unlink()
     (tmp_path / "rows.jsonl").unlink()
     moved = out.rename(tmp_path / "moved")
-    same = lorimer("regrade", moved, "--json").json()
+    same = lorimer("regrade", moved, "--trust-reward", "--json").json()
     assert (same["regraded"], same["changed_episodes"], same["failed"]) == (2, [], [])
 
-    changes = lorimer("regrade", moved, "--set=reward.weights.function=0", "--json").json()[
-        "changed_episodes"
-    ]
+    flags = ["--set=reward.weights.function=0", "--trust-reward", "--json"]
+    changes = lorimer("regrade", moved, *flags).json()["changed_episodes"]
     assert [(change["before"], change["after"]) for change in changes] == [(2.875, 0.75), (2.125, 0.25)]
     assert changes[0]["explanations"] == {"judge": "I compared them."}
 
@@ -285,6 +329,7 @@ def test_a_judged_run_in_s3_stops_at_its_budget_resumes_and_regrades_to_itself(
     reasons = {episode.texts.evidence.scores["judge"].explanation for episode in episodes}
     assert reasons == {"The key is [GRADER_AUTH]."}
 
-    found = lorimer("regrade", s3, "--json").json()
+    found = lorimer("regrade", s3, "--trust-reward", "--json").json()
     assert (found["regraded"], found["changed_episodes"], found["compared_groups"]) == (len(episodes), [], 4)
-    assert lorimer("regrade", s3, "--set=reward.weights.judge=3", "--json").json()["changed_episodes"]
+    flags = ["--set=reward.weights.judge=3", "--trust-reward", "--json"]
+    assert lorimer("regrade", s3, *flags).json()["changed_episodes"]

@@ -15,6 +15,7 @@ class ArgumentNames:
     model: str = "model"
     harnesses: str = "harnesses"
     out: str = "out"
+    trust_reward: str = "trust_reward=True"
     attempts: str | None = "attempts"
     """This is None if the caller has no such argument."""
     endpoint: str | None = None

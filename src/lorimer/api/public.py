@@ -92,6 +92,7 @@ def evaluate(
     attempts: int = 1,
     space: _Location | None = None,
     settings: Mapping[str, object] | None = None,
+    trust_reward: bool = False,
     engine: Engine | None = None,
     sandboxes: Callable[[], Sandboxes] | None = None,
     quiet: bool = False,
@@ -99,6 +100,7 @@ def evaluate(
     """Score a model on tasks under each harness, as `lorimer eval` does.
 
     With an `engine`, `model` supplies only the tokenizer and the chat template.
+    If `tasks` is a run, `trust_reward` lets its stored reward function run and its judge be asked.
     """
     _refuse_reward_worker("evaluate")
     _refuse_running_event_loop("evaluate")
@@ -115,6 +117,7 @@ def evaluate(
         attempts=attempts,
         space=os.fspath(space) if space else None,
         overrides=_format_overrides(settings),
+        trusts_reward=trust_reward,
         sandboxes=sandboxes,
     )
     result = evaluate_model(TokenModel(os.fspath(model), engine=engine), request)

@@ -28,6 +28,7 @@ def get_flag_names(command: str) -> ArgumentNames:
         model="--model",
         harnesses="--harness",
         out="--out",
+        trust_reward="--trust-reward",
         attempts="--attempts" if command in ("eval", "compare") else None,
         endpoint="--endpoint" if command == "eval" else None,
     )
@@ -71,6 +72,14 @@ def add_space_flag(command: FlagContainer) -> None:
 
 def add_json_flag(command: FlagContainer) -> None:
     command.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def add_trust_reward_flag(command: FlagContainer) -> None:
+    command.add_argument(
+        "--trust-reward",
+        action="store_true",
+        help="run the reward function and ask the judge that RUN stored",
+    )
 
 
 def add_address_flags(command: FlagContainer) -> None:

@@ -11,6 +11,7 @@ from lorimer.api.evaluation.models import EvaluatedModel, TokenModel
 from lorimer.api.evaluation.reward_inputs import RewardInputs, TaskFacts
 from lorimer.api.references import find_reward_of_tasks, resolve_tasks
 from lorimer.api.settings import build_settings, sets_context
+from lorimer.api.stored_reward import refuse_untrusted_reward
 from lorimer.api.tasks.gate import run_gate, run_row_gate
 from lorimer.config.loading import flatten_settings
 from lorimer.core.errors import HarnessPromptTooLongError, InputError
@@ -67,6 +68,8 @@ class EvaluationRequest:
     """Harnesses to count as trained under, besides those that the model's card names."""
     space: str | None = None
     overrides: Sequence[str] = ()
+    trusts_reward: bool = False
+    """Whether the function and the judge of a run that `tasks` names may be used."""
     sandboxes: Callable[[], Sandboxes] | None = None
     names: ArgumentNames = PYTHON_NAMES
 
@@ -99,6 +102,8 @@ class EvaluationSuite:
                 f"using the reward of {request.tasks}; use {request.names.settings} to change it"
             )
         self.config = build_settings(request.overrides, request.names, _SECTIONS, defaults, first_model.name)
+        if not request.trusts_reward:
+            refuse_untrusted_reward(self.config.reward, request.overrides, request.names)
         self.reward_code = load_function(self.config.reward, self._progress.warn)
         fingerprint = self.reward_code.fingerprint if self.reward_code else None
         self._reward_description = describe_reward(self.config.reward, fingerprint)

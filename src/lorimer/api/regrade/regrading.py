@@ -17,6 +17,7 @@ from lorimer.api.regrade.groups import (
 )
 from lorimer.api.regrade.settings import announce_reward, build_reward
 from lorimer.api.regrade.stored import open_stored_work
+from lorimer.api.stored_reward import refuse_untrusted_reward
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
 from lorimer.core.progress import Progress
@@ -47,6 +48,7 @@ class RegradeRequest:
 
     config_file: Path | None
     overrides: Sequence[str]
+    trusts_reward: bool
     wanted: EpisodeFilter
     limit: int | None
     everything: bool
@@ -61,12 +63,15 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
     matching = list_groups(work, batches, request.wanted)
     if not matching:
         raise InputError(f"{store.locate()} holds no finished batch with such episodes")
-    code = load_function(reward, progress.warn)
-    announce_reward(work, reward, code, progress)
 
     # A judge does not always repeat itself, so asking the same one again would pay for noise.
     keeps_verdicts = bool(reward.judge.url) and reward.judge.judges_like(work.reward.judge)
     asks_judge = bool(reward.judge.url) and not keeps_verdicts
+    if not request.config_file and not request.trusts_reward:
+        refuse_untrusted_reward(reward, request.overrides, request.names, asks_judge)
+    code = load_function(reward, progress.warn)
+    announce_reward(work, reward, code, progress)
+
     meter = JudgeMeter()
     if keeps_verdicts:
         progress.say("the judge is unchanged, so its stored verdicts are used, and it is not asked")

@@ -13,6 +13,7 @@ from lorimer.cli.arguments import (
     add_json_flag,
     add_set_flag,
     add_space_flag,
+    add_trust_reward_flag,
     create_progress,
     get_flag_names,
     parse_http_url,
@@ -80,6 +81,7 @@ def add_evaluation_flags(command: ArgumentParser, are_required: bool) -> None:
     )
     add_space_flag(command)
     add_set_flag(command, "episode.max_turns=6")
+    add_trust_reward_flag(command)
     add_json_flag(command)
 
 
@@ -97,6 +99,7 @@ def build_request(
         seen=seen,
         space=arguments.space,
         overrides=arguments.set,
+        trusts_reward=arguments.trust_reward,
         names=names,
     )
 

@@ -8,6 +8,7 @@ from lorimer.cli.arguments import (
     add_command,
     add_json_flag,
     add_set_flag,
+    add_trust_reward_flag,
     create_progress,
     get_flag_names,
     parse_count,
@@ -23,6 +24,7 @@ def register(commands: Commands) -> None:
         "--config", type=Path, metavar="FILE", help="use this file's [reward] (default: the run's own)"
     )
     add_set_flag(command, "reward.function=new.py:score")
+    add_trust_reward_flag(command)
     command.add_argument(
         "--show", type=parse_count, default=20, metavar="N", help="list this many changes (default: 20)"
     )
@@ -58,6 +60,7 @@ def regrade(arguments: Namespace) -> int:
     request = RegradeRequest(
         config_file=arguments.config,
         overrides=arguments.set,
+        trusts_reward=arguments.trust_reward,
         wanted=wanted,
         limit=arguments.limit,
         everything=arguments.all,
