@@ -1,19 +1,25 @@
 """These tests use a reward through whole commands."""
 
+import asyncio
 import json
 import shutil
 
 import pytest
 
 import lorimer as api
+from benchmarks.report.made_up import begin
 from lorimer.api.doctor import check_reward
 from lorimer.config.loading import load_config
-from lorimer.core.errors import InputError
+from lorimer.core.errors import InputError, NonRetryableError, ScoringError
+from lorimer.core.progress import Progress
 from lorimer.deploy.uploads import upload_inputs
+from lorimer.pipeline.context.run_context import build_context
+from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.function.code import read_reward_code
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.store.folder import FolderStore
+from lorimer.store.ledger import JOURNAL
 from support.rows import make_questions, write_rows
 from support.runs import read_groups, write_inputs
 from support.writers import endpoint
@@ -115,6 +121,24 @@ def test_an_oracle_s_demonstrations_are_scored_by_the_tests_alone(lorimer, tiny_
     unit = Run(FolderStore(str(tmp_path / "run"))).graph.warm_start
     groups = read_groups(tmp_path / "run", unit / outputs.DEMONSTRATIONS)
     assert [group[0]["reward"] for group in groups] == [1, 1]
+
+
+def test_a_function_that_has_scored_episodes_is_not_taken_to_be_broken(tmp_path, monkeypatch):
+    """A resumed step runs only the episodes that were dropped, so all of its first calls may fail."""
+    monkeypatch.setattr("lorimer.reward.function.scorer._RETRY_SECONDS", ())
+    config = load_config(write_project(tmp_path)).config
+    (tmp_path / "bonus.txt").write_text("a quarter")
+    run = begin(tmp_path / "run", config)
+    run.reward_code = read_reward_code(config.reward)
+
+    async def list_errors():
+        async with build_context(run, Progress())._open_scoring() as scoring:
+            calls = [scoring.scorers["function"].score(RewardEpisode({}, prompt=str(n))) for n in range(8)]
+            return {type(error) for error in await asyncio.gather(*calls, return_exceptions=True)}
+
+    assert NonRetryableError in asyncio.run(list_errors())
+    run.store.write(run.graph.checkpoints[0].scored_by / f"{JOURNAL}/all/episode.json", b"{}")
+    assert asyncio.run(list_errors()) == {ScoringError}
 
 
 @pytest.mark.long

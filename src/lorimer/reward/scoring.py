@@ -91,18 +91,22 @@ class Scoring:
 
 @asynccontextmanager
 async def open_scoring(
-    config: RewardConfig, judge_meter: JudgeMeter | None = None, code: RewardCode | None = None
+    config: RewardConfig,
+    judge_meter: JudgeMeter | None = None,
+    code: RewardCode | None = None,
+    has_scored: bool = False,
 ) -> AsyncIterator[Scoring]:
     """Start the scorers that the config names, and stop them afterwards.
 
     `code` is the function's, if it has been read already. Otherwise it is read from where the config says.
+    A function that `has_scored` episodes before is not taken to be broken if its first calls here fail.
     """
     scorers: dict[str, Scorer] = {}
     async with AsyncExitStack() as stack:
         if config.function and not code:
             code = await asyncio.to_thread(read_reward_code, config)
         if code:
-            scorers[FUNCTION] = await stack.enter_async_context(open_function(code, config))
+            scorers[FUNCTION] = await stack.enter_async_context(open_function(code, config, has_scored))
         if config.match:
             scorers[MATCH] = MatchScorer(config)
         if config.judge.url:

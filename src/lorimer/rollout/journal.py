@@ -31,6 +31,11 @@ class Journal:
         self._folder = folder
         self._file_names = set(store.names(folder))
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether any episode was already stored when this journal was opened."""
+        return bool(self._file_names)
+
     def has(self, assignment: Assignment) -> bool:
         """Say whether an episode was already stored when this journal was opened."""
         return _make_file_name(assignment) in self._file_names

@@ -23,7 +23,7 @@ from lorimer.runs.own_files import OwnFiles
 from lorimer.store.base import Store
 from lorimer.store.batches.index import BatchIndex
 from lorimer.store.documents import DocumentCache, load, load_if_exists, save
-from lorimer.store.ledger import JOURNAL, Ledger, WorkUnit
+from lorimer.store.ledger import JOURNAL, MANIFEST, Ledger, WorkUnit
 from lorimer.store.locations import is_remote, make_absolute
 from lorimer.tasks.files.contents import has_digest
 from lorimer.tasks.sources.legacy import load_stored_task
@@ -288,6 +288,16 @@ class Run:
         """Return the scores of each batch that a round has stored, in order."""
         steps = range(1, self.batch_count(round_number) + 1)
         return (self.load_scores(self.batch_key(round_number, step)) for step in steps)
+
+    def has_scored_episodes(self) -> bool:
+        """Tell whether any stored work depends on the reward."""
+        store = self.store
+        for unit in self.graph.units:
+            journals = [unit / f"{JOURNAL}/{name}" for name in store.names(unit / JOURNAL)]
+            is_done = unit != self.graph.tasks and store.exists(unit / MANIFEST)
+            if is_done or store.exists(unit / outputs.EPISODES) or any(map(store.names, journals)):
+                return True
+        return False
 
     def open_journal(self, unit: WorkUnit, name: object) -> "Journal":
         """Return a journal of that unit of work, which keeps each episode as it finishes."""

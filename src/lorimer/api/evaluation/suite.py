@@ -201,7 +201,9 @@ class EvaluationSuite:
             space=self._space,
             baselines=self._baselines,
             has_white_boxes=any(map(parse_levels, self._harnesses)),
-            open_scoring=partial(open_scoring, self.config.reward, self._judge_meter, self.reward_code),
+            open_scoring=partial(
+                open_scoring, self.config.reward, self._judge_meter, self.reward_code, journal.is_resumed
+            ),
         )
         tasks = self._select_tasks_that_fit(rollouts)
         harnesses, black_boxes = self._install_harnesses(rollouts, trial_task=next(iter(tasks.values())))

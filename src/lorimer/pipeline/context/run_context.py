@@ -1,8 +1,8 @@
 """This module builds the context that every stage is given, and decides there how and where the run works."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from lorimer.cluster.stage_pod import get_stage_pod
@@ -14,7 +14,7 @@ from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.context.platforms import ClusterPlatform, LocalPlatform, Platform
 from lorimer.report.page import render_report
 from lorimer.reward.forgery.baseline import BaselineCache
-from lorimer.reward.scoring import open_scoring
+from lorimer.reward.scoring import Scoring, open_scoring
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.sync import MlflowSync
 from lorimer.sandbox.protocol import Sandboxes
@@ -74,11 +74,14 @@ class RunContext:
             self.remote_sandboxes,
             self.run.harnesses.space,
             self.baselines,
-            open_scoring=partial(
-                open_scoring, self.config.reward, self.run.judge_meter, self.run.reward_code
-            ),
+            open_scoring=self._open_scoring,
             has_white_boxes=self.run.harnesses.has_white_boxes,
         )
+
+    def _open_scoring(self) -> AbstractAsyncContextManager[Scoring]:
+        code = self.run.reward_code
+        has_scored = bool(code) and self.run.has_scored_episodes()
+        return open_scoring(self.config.reward, self.run.judge_meter, code, has_scored)
 
 
 def build_context(

@@ -23,9 +23,9 @@ from lorimer.harness.recipes.recipe_file import list_recipe_files
 from lorimer.pipeline.task_pool.changed_tasks import describe_changed_tasks
 from lorimer.runs.continuation.starting_point import may_name_same_run
 from lorimer.runs.fixed_settings import BY_FINGERPRINT, MAY_CHANGE, select_fixed_settings
-from lorimer.runs.outputs import EPISODES, RunFile
+from lorimer.runs.outputs import RunFile
 from lorimer.runs.run import Run
-from lorimer.store.ledger import JOURNAL, MANIFEST
+from lorimer.store.ledger import MANIFEST
 from lorimer.store.locations import read_file
 
 # What release 0.1.0 did if these were not set. Whenever a default in MAY_CHANGE moves, add the old one.
@@ -84,7 +84,7 @@ def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[st
         if value != requested[key] and _was_given(key, stored, new)
     ]
     # A function that failed on every episode may be mended in place, since nothing has its scores.
-    if stored.reward_fingerprint != new.reward_fingerprint and _has_scored_episodes(stored_run):
+    if stored.reward_fingerprint != new.reward_fingerprint and stored_run.has_scored_episodes():
         function = stored_run.reward_config.function
         differences.append(f"its reward function is {function}" if function else "it has no reward function")
 
@@ -108,16 +108,6 @@ def list_differences(stored_run: Run, new: RunFile, as_typed: Config) -> list[st
     if _was_given("rounds", stored, new):
         differences += _list_reasons_against_rounds(stored_run, new.config.rounds)
     return differences
-
-
-def _has_scored_episodes(run: Run) -> bool:
-    store = run.store
-    for unit in run.graph.units:
-        journals = [unit / f"{JOURNAL}/{name}" for name in store.names(unit / JOURNAL)]
-        is_done = unit != run.graph.tasks and store.exists(unit / MANIFEST)
-        if is_done or store.exists(unit / EPISODES) or any(map(store.names, journals)):
-            return True
-    return False
 
 
 def _was_given(key: str, stored: RunFile, new: RunFile) -> bool:

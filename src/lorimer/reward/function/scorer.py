@@ -29,7 +29,7 @@ _BROKEN_AFTER_EPISODES = 8
 class FunctionScorer:
     """A FunctionScorer is the `Scorer` of a reward function. Use it in one event loop."""
 
-    def __init__(self, code: RewardCode, folder: Path, config: RewardConfig) -> None:
+    def __init__(self, code: RewardCode, folder: Path, config: RewardConfig, has_scored: bool) -> None:
         self._code = code
         self._folder = folder
         self._config = config
@@ -37,7 +37,7 @@ class FunctionScorer:
         self._queue = asyncio.Lock()
         # Retries go first, or a broken function would be found out only after every episode's first call.
         self._retry_queue = asyncio.Lock()
-        self._has_scored = False
+        self._has_scored = has_scored
         self._failed_prompts: list[str] = []
         # The first worker loads while the first episodes run.
         self._workers = [self._start_worker()]
@@ -121,12 +121,14 @@ class FunctionScorer:
 
 
 @asynccontextmanager
-async def open_function(code: RewardCode, config: RewardConfig) -> AsyncIterator[FunctionScorer]:
+async def open_function(
+    code: RewardCode, config: RewardConfig, has_scored: bool = False
+) -> AsyncIterator[FunctionScorer]:
     """Yield a scorer that runs a copy of the code, and end its processes afterwards."""
     with tempfile.TemporaryDirectory(prefix="lorimer-", ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         await asyncio.to_thread(_copy_files, code, folder)
-        scorer = FunctionScorer(code, folder, config)
+        scorer = FunctionScorer(code, folder, config, has_scored)
         try:
             yield scorer
         finally:
