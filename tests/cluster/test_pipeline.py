@@ -24,7 +24,7 @@ from support.kube import (
     administrators_token,
     containerd,
 )
-from support.runs import write_inputs
+from support.runs import strip_tags, write_inputs
 from support.servers import SECRET, eventually
 from support.training import retrain
 
@@ -126,7 +126,7 @@ def test_a_scheduled_run_goes_to_the_end(first, trial, mlflow):
     assert len({name for name in started.split() if name.startswith("lorimer-sandbox")}) >= 12 + 10 + 4
     AutoModelForCausalLM.from_pretrained(run.store.folder("model"))
     assert (
-        "From warm-start to round-1" in pipeline.shown["publish"]["report"]
+        "From warm-start to round-1" in strip_tags(pipeline.shown["publish"]["report"])
         and "pass@1" in pipeline.shown["evaluate"]["metrics"]
     )
     version = mlflow.get_model_version_by_alias(run.config.series, "candidate")

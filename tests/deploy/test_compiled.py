@@ -17,7 +17,7 @@ from lorimer.config.loading import load_config
 from lorimer.deploy.pipelines.shipped import compile_shipped_files
 from lorimer.tasks.files.listing import find_tasks
 from support.engines import ENGINES, Failed, Kubeflow
-from support.runs import exit_with_lorimer, outcome, read_json
+from support.runs import exit_with_lorimer, outcome, read_json, strip_tags
 
 COMPILED = Path(__file__).parents[2] / "pipelines/compiled"
 PLAN = {"location": "s3://runs/a", "round_numbers": "[1, 2]", "worker_numbers": "[1, 2, 3]", "metrics": "{}"}
@@ -128,7 +128,7 @@ def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(fini
     assert all(torch.allclose(ours[name], theirs[name], atol=1e-4) for name in ours)
     last = [row for row in summary["evaluations"] if row["checkpoint"] == "round-2"]
     for shown in (pipeline.shown["evaluate"], pipeline.shown["publish"]):
-        assert "From warm-start to round-2" in shown["report"]
+        assert "From warm-start to round-2" in strip_tags(shown["report"])
         assert shown["metrics"]["pass@1"] == pytest.approx(sum(row["passed"] for row in last) / 12, abs=1e-4)
 
 

@@ -65,9 +65,17 @@ def test_the_report_holds_the_runs_own_episodes_and_counts_their_tokens(finished
     run = finished[0]
     shown = [one for one in packed_in(run / "report.html", "episodes") if one["source"] == "round-2"]
     stored = Run(open_store(str(run))).load_batch("round-2/evaluate/episodes.json").episodes
-    assert sorted((one["messages"][2][1], one["input_tokens"]) for one in shown) == sorted(
-        (one.transcript[2].written or one.transcript[2].text, sum(map(len, one.prompts()))) for one in stored
-    )
+
+    def read_shown(episode):
+        reply = episode["messages"][2]
+        text = "".join(reply["text"])
+        return text, ("".join(reply["written"]) or text).strip(), episode["input_tokens"]
+
+    def read_stored(episode):
+        reply = episode.transcript[2]
+        return reply.text, (reply.written or reply.text).strip(), sum(map(len, episode.prompts()))
+
+    assert sorted(map(read_shown, shown)) == sorted(map(read_stored, stored))
 
 
 def test_the_run_names_broken_tasks_and_trains_on_rewrites(finished):

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lorimer.runs.own_files import EPISODES_NAME
-from support.runs import read_groups, read_json
+from support.runs import read_groups, read_json, strip_tags
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("*.tar.xz"))
 
@@ -27,7 +27,7 @@ def test_it_opens_reports_and_resumes(lorimer, stored):
     before = lorimer("status", run, "--json").json()
     assert (before["finished"], before["steps"], len(before["evaluations"])) == (False, 5, 9)
     assert lorimer("report", run).code == 0
-    assert "From warm-start to round-1" in re.sub("<[^>]*>", "", (run / "report.html").read_text())
+    assert "From warm-start to round-1" in strip_tags((run / "report.html").read_text())
     assert lorimer("export", run, "--format=parquet", "--out", stored / "episodes.parquet").code == 0
 
     journal = [read_json(file)["groups"][0][0] for file in run.glob("round-2/rollout/.episodes/step-3/*")]

@@ -37,7 +37,9 @@ def test_what_does_not_fit_is_left_out_and_said_to_be(tmp_path, monkeypatch):
     ):
         assert notice in report.read_text()
     assert len({episode["source"] for episode in episodes}) == 4
-    assert len(re.sub(r"<(script|style)>.*?</\1>", "", report.read_text(), flags=re.S).encode()) < 166_000
+    content = re.sub(r"<(script|style)>.*?</\1>", "", report.read_text(), flags=re.S).encode()
+    script_and_style_bytes = report.stat().st_size - len(content)
+    assert len(content) < 165_000 and script_and_style_bytes < 80_000
 
 
 @pytest.mark.parametrize("stored_format", [1, 2])

@@ -75,6 +75,11 @@ def read_groups(run, key):
     return load_batch(FolderStore(str(run)), key).model_dump()["groups"]
 
 
+def strip_tags(html):
+    """Return a page's text, in which the words that it explains stand in their sentences."""
+    return re.sub("<[^>]*>", "", html)
+
+
 def packed_in(report, section):
     """What the page's script draws in that section."""
     (text,) = re.findall(
