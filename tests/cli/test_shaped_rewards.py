@@ -10,6 +10,8 @@ from pyarrow.parquet import read_table
 from benchmarks.report.made_up import MadeUp
 from lorimer.api.stage import OUTPUTS
 from lorimer.config.whole import Config
+from lorimer.core.errors import NonRetryableError
+from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
 from lorimer.pipeline.publishing.model_card import build_card, render_card_page
 from lorimer.runs.tracking.run_log import RunLog
 from support.rows import write_rows
@@ -73,6 +75,19 @@ def test_status_and_compare_show_the_mean_reward_and_its_parts(lorimer, run):
     table = lorimer("compare", *models).out
     assert f"{overall['before']:.2f} {overall['after']:.2f} +0." in find_row(table, "all harnesses")
     assert f"{overall['before'] + 0.1:.2f}" in find_row(table, "function/correct") and "%" not in table
+
+
+class AlwaysZero(MadeUp):
+    def _episode(self, task, harness, skill):
+        return super()._episode(task, harness, skill).model_copy(update={"reward": 0.0})
+
+
+def test_a_function_that_always_gives_zero_is_not_reported_as_failed_tests(tmp_path):
+    train = {"steps": 1, "tasks_per_step": 2, "flat_steps": 1}
+    small = {"builtin": {"count": 4, "held_out": 2}, "evaluation": {"episodes": 2}}
+    config = Config(model="m", rounds=1, train=train, reward={"function": "reward.py:score"}, **small)
+    with pytest.raises(NonRetryableError, match=r"mean reward 0\.00\. Check that the reward"):
+        check_rewards_vary(AlwaysZero(tmp_path, config).fill(), 1, 1)
 
 
 def test_the_orchestrators_metrics_and_the_model_card_show_them(run):

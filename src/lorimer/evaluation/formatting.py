@@ -49,9 +49,9 @@ def format_parts(parts: Mapping[str, float]) -> str:
     return ", ".join(texts)
 
 
-def describe_scores(episodes: Sequence[EpisodeScore]) -> str:
+def describe_scores(episodes: Sequence[EpisodeScore], may_be_shaped: bool = False) -> str:
     """Sum up episodes like `21 of 36 passed`, or `mean reward 0.58`, with any parts in brackets."""
-    if choose_measure(episodes) == PASS_RATE:
+    if choose_measure(episodes, may_be_shaped) == PASS_RATE:
         text = f"{sum(episode.passed for episode in episodes):,} of {len(episodes):,} passed"
     else:
         text = f"mean reward {format_mean_reward(episodes)}"

@@ -25,9 +25,14 @@ class RewardStatistics(Record):
     """A part's mean is over the episodes that have that part."""
 
 
-def choose_measure(episodes: Iterable[EpisodeScore | EpisodeOutcome]) -> Measure:
-    """Say whether these episodes are summed up by their pass rate, or by their mean reward."""
-    return PASS_RATE if is_binary(episode.reward for episode in episodes) else MEAN_REWARD
+def choose_measure(episodes: Iterable[EpisodeScore | EpisodeOutcome], may_be_shaped: bool = False) -> Measure:
+    """Say whether these episodes are summed up by their pass rate, or by their mean reward.
+
+    A few episodes may all get 0 or 1 from a shaped reward, so a log's lines also go by `may_be_shaped`.
+    """
+    if may_be_shaped or not is_binary(episode.reward for episode in episodes):
+        return MEAN_REWARD
+    return PASS_RATE
 
 
 def estimate_mean_reward(episodes: Sequence[EpisodeScore]) -> Estimate:

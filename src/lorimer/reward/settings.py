@@ -78,6 +78,11 @@ class RewardConfig(Section):
         return bool(self.match or list_rubric_fields(self.judge.rubric))
 
     @property
+    def may_be_shaped(self) -> bool:
+        """Whether a function or a judge gives scores, which need not be 0 or 1."""
+        return bool(self.function or self.judge.url)
+
+    @property
     def sources(self) -> list[str]:
         """The names of the sources that are set, apart from the tests, which depend on the task."""
         settings = {FUNCTION: self.function, MATCH: self.match, JUDGE: self.judge.url}

@@ -23,15 +23,16 @@ def check_rewards_vary(run: Run, round_number: int, step: int) -> None:
             return
         episodes += scores.episodes
 
-    if choose_measure(episodes) != PASS_RATE:
-        remedy = "Check that the reward tells better attempts from worse ones"
+    may_be_shaped = run.config.reward.may_be_shaped
+    if choose_measure(episodes, may_be_shaped) != PASS_RATE:
+        remedy = "Check that the reward tells better attempts from worse, and that the tasks suit the model"
     elif 2 * sum(episode.passed for episode in episodes) > len(episodes):
         remedy = "The tasks are too easy: add harder ones"
     else:
         remedy = "Try a warm start, easier tasks, or higher limits under [episode]"
     raise NonRetryableError(
         f"for {settings.flat_steps} steps, no group's episodes have differed in reward, so nothing can be "
-        f"learnt: {describe_scores(episodes)}. {remedy}; or raise train.flat_steps to go on"
+        f"learnt: {describe_scores(episodes, may_be_shaped)}. {remedy}; or raise train.flat_steps to go on"
     )
 
 

@@ -265,7 +265,8 @@ class TrainLoop:
         elif metrics.discarded:
             progress.warn(f"{label}: the batch is discarded, because its file was damaged")
         else:
-            progress.say(f"{label}: {_summarize_step(scores, metrics)}")
+            summary = _summarize_step(scores, metrics, self._run.config.reward.may_be_shaped)
+            progress.say(f"{label}: {summary}")
         if self._trainer.expects_routing and metrics.tokens_computed:
             self._warn_if_routing_is_missing(label, metrics)
         check_rewards_vary(self._run, self._round, self.steps_done)
@@ -317,9 +318,9 @@ class _StopRequested(Exception):
     pass
 
 
-def _summarize_step(scores: BatchScores, metrics: StepMetrics) -> str:
+def _summarize_step(scores: BatchScores, metrics: StepMetrics, may_be_shaped: bool) -> str:
     results = [
-        describe_scores(scores.episodes),
+        describe_scores(scores.episodes, may_be_shaped),
         f"{metrics.flat_groups} of {len(scores.groups)} groups flat",
     ]
     if scores.truncated_rate:

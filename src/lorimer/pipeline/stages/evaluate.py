@@ -50,13 +50,14 @@ def score_on_held_out_tasks(
     episodes = run_evaluation(context.rollouts(sampler), groups, context.progress, journal, checkpoint=name)
     run.save_batch(unit / outputs.EPISODES, episodes.batch)
 
-    context.progress.say(f"{name}: {_describe_sides(episodes.scores.episodes, run.seen_harnesses)}")
+    sides = _describe_sides(episodes.scores.episodes, run.seen_harnesses, run.config.reward.may_be_shaped)
+    context.progress.say(f"{name}: {sides}")
     return episodes.scores
 
 
-def _describe_sides(episodes: Sequence[EpisodeScore], seen: Collection[str]) -> str:
+def _describe_sides(episodes: Sequence[EpisodeScore], seen: Collection[str], may_be_shaped: bool) -> str:
     """Say how a checkpoint scored under seen harnesses and under unseen ones."""
-    is_pass_rate = choose_measure(episodes) == PASS_RATE
+    is_pass_rate = choose_measure(episodes, may_be_shaped) == PASS_RATE
     sides = []
     for side, members in split_seen_and_unseen(episodes, seen).items():
         passed = sum(episode.passed for episode in members)
