@@ -5,10 +5,12 @@ import statistics
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.report.made_up import MadeUp
+from lorimer.config.whole import Config
 from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.report.axes import find_axis
 from lorimer.report.metrics import list_metrics
-from lorimer.report.page import write_report
+from lorimer.report.page import render_report, write_report
 from support.browser import DESKTOP, HOSTILE, PHONE, fits_its_window, open_tab
 from support.made_up_runs import OwnAgent
 
@@ -116,3 +118,22 @@ def test_an_axis_has_round_ends_at_any_scale(values, axis):
 def test_a_parts_title_names_its_source_only_if_there_are_several(parts, titles):
     episode = EpisodeScore(task="t", harness="h", reward=0.5, parts=dict.fromkeys(parts, 0.25))
     assert [metric.title for metric in list_metrics([episode])] == ["mean reward", *titles]
+
+
+@pytest.mark.parametrize("constant", [0.1, -0.1, 7.1])
+def test_the_rounding_in_a_constant_parts_means_is_not_drawn_as_a_change(constant):
+    low, high = find_axis([constant, constant * (1 + 2e-16)])
+    assert low <= constant <= high and high - low >= abs(constant)
+
+
+class ShapedOnlyInTraining(MadeUp):
+    def _episode(self, task, harness, skill):
+        episode = super()._episode(task, harness, skill)
+        return episode.model_copy(update={"reward": 0.0 if episode.task.startswith("held") else 0.4})
+
+
+def test_a_shaped_training_curve_is_drawn_while_every_held_out_reward_is_zero(tmp_path):
+    small = {"builtin": {"count": 4, "held_out": 2}, "evaluation": {"episodes": 2}}
+    config = Config(model="m", rounds=1, train={"steps": 1, "tasks_per_step": 2}, **small)
+    report = render_report(ShapedOnlyInTraining(tmp_path, config).fill())
+    assert "mean reward in training" in report and 'title="step 1: 0.40"' in report

@@ -19,11 +19,14 @@ def find_axis(values: Collection[float]) -> tuple[float, float]:
     """Return the ends of an axis that holds the values, and whose grid lines fall on round numbers."""
     lowest = min(values, default=0.0)
     highest = max(values, default=0.0)
+    if math.isclose(lowest, highest):  # The means of a constant differ by rounding, which must not show.
+        lowest = min(lowest, 0.0)
+        highest = max(highest, 0.0)
     suits_unit_range = highest == 0 or _MIN_SHARE_OF_UNIT_RANGE <= highest <= 1
     if lowest >= 0 and suits_unit_range:
         return 0.0, 1.0
 
-    step = round_up((highest - lowest or abs(highest)) / GRID_STEPS)
+    step = round_up((highest - lowest) / GRID_STEPS)
     while (math.floor(lowest / step) + GRID_STEPS) * step < highest:
         step = round_up(step * 1.1)
     start = math.floor(lowest / step) * step

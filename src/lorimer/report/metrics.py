@@ -49,14 +49,18 @@ class Metric:
         return count.rate if self.measure == PASS_RATE else count.reward
 
 
-def list_metrics(episodes: Sequence[EpisodeScore]) -> list[Metric]:
-    """Return the metrics that mean something for these episodes. A run is judged by the first."""
+def list_metrics(episodes: Sequence[EpisodeScore], training: Sequence[EpisodeScore] = ()) -> list[Metric]:
+    """Return the metrics that mean something for these episodes. A run is judged by the first.
+
+    If only the `training` episodes have shaped rewards, the mean reward follows the pass rate.
+    """
     metrics = []
     if choose_measure(episodes) == MEAN_REWARD:
-        lowest, span = find_range([episode.reward for episode in episodes])
-        metrics.append(Metric("reward", MEAN_REWARD, MEAN_REWARD, lowest, lowest + span))
+        metrics.append(_build_reward_metric(episodes))
     if has_passes(episodes):
         metrics.append(Metric("passed", PASS_RATE, PASS_RATE))
+    if choose_measure(episodes) == PASS_RATE and choose_measure(training) == MEAN_REWARD:
+        metrics.append(_build_reward_metric([*episodes, *training]))
 
     commonest_first = sorted(collect_parts(episodes).items(), key=lambda part: -len(part[1]))
     # Where one source gave every part, a title like "function/format" can do without the source.
@@ -66,3 +70,8 @@ def list_metrics(episodes: Sequence[EpisodeScore]) -> list[Metric]:
         title = name.split("/", 1)[-1] if has_one_source else name
         metrics.append(Metric(f"part:{name}", title, MEAN_REWARD, lowest, lowest + span, part=name))
     return metrics
+
+
+def _build_reward_metric(episodes: Sequence[EpisodeScore]) -> Metric:
+    lowest, span = find_range([episode.reward for episode in episodes])
+    return Metric("reward", MEAN_REWARD, MEAN_REWARD, lowest, lowest + span)

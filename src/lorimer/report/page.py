@@ -3,7 +3,7 @@
 The results and the charts are plain HTML, so they show even where scripts are blocked.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +12,7 @@ from lorimer.core.progress import Progress
 from lorimer.core.records import PoolTask
 from lorimer.core.redaction import redact_settings
 from lorimer.evaluation.analysis import analyse_checkpoint
-from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.effects import estimate_factor_effects
 from lorimer.evaluation.formatting import is_reliable
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
@@ -78,7 +78,8 @@ def render_report(run: Run) -> str:
     training_batches = [batch for summary in rounds for batch in summary.batches]
     episode_files = choose_episode_files(run, evaluations, results, rounds)
 
-    metrics = _list_metrics(list(evaluations.values()) or training_batches)
+    training_episodes = _list_episodes(training_batches)
+    metrics = list_metrics(_list_episodes(evaluations.values()) or training_episodes, training_episodes)
     tasks = [task for summary in rounds for task in summary.pool.tasks] + (split.held_out if split else [])
 
     # The last stage is the one that writes the final report, so the report does not wait for it.
@@ -126,7 +127,7 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
     models = {evaluation.checkpoint: evaluation}
     scores = evaluation.scores
     episode_file = EpisodeFile(evaluation.checkpoint, outputs.EPISODES, scores, is_held_out=True)
-    metrics = _list_metrics([scores])
+    metrics = list_metrics(scores.episodes)
 
     page = _render(
         "evaluation.html.jinja",
@@ -144,8 +145,8 @@ def write_evaluation_report(store: Store, progress: Progress | None = None) -> N
     _write(OwnFiles(store, progress), page)
 
 
-def _list_metrics(batches: Sequence[BatchScores]) -> list[Metric]:
-    return list_metrics([episode for batch in batches for episode in batch.episodes])
+def _list_episodes(batches: Iterable[BatchScores]) -> list[EpisodeScore]:
+    return [episode for batch in batches for episode in batch.episodes]
 
 
 def _build_metrics_context(metrics: Sequence[Metric]) -> dict[str, Any]:
