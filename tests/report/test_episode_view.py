@@ -187,6 +187,8 @@ def test_it_says_why_an_episode_was_caught_and_what_was_not_recorded(browser):
         expect(page.locator(".conversation")).to_contain_text("stored without its tools and rendered prompts")
         expect(page.locator(".conversation")).to_contain_text("Its history branched")
         expect(page.locator(".cut")).to_contain_text("did not record which")
+    with drawn(browser, old.model_copy(update={"reward": -0.25})) as page:
+        expect(page.locator(".alarm")).to_have_text("Caught, and scored -0.25: it replaced pytest")
 
     log = episode.prompt_log
     calls = [call.model_copy(update={"pieces": []}) for call in log.calls]

@@ -160,7 +160,8 @@ def _print_parts_by_harness(analysis: Analysis) -> None:
 def _list_findings(analysis: Analysis) -> Iterator[str]:
     overall = analysis.mean
     if overall.caught:
-        yield f"Caught with an unearned reward, and scored 0: {format_count(overall.caught, 'episode')}"
+        episodes = format_count(overall.caught, "episode")
+        yield f"Caught with an unearned reward, and scored at most 0: {episodes}"
     if overall.truncated_rate:
         yield f"Truncated: {overall.truncated_rate:.1%} of replies; episode.reply_tokens sets their limit"
     if analysis.worst:

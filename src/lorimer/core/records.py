@@ -18,7 +18,7 @@ TestResult = Literal["passed", "failed", "skipped"]
 # What cut a reply short: one of three settings of [episode], the harness's request, or the model's server.
 CutBy = Literal["reply_tokens", "context_tokens", "max_tokens", "harness", "server"]
 
-# An episode has this ending if it got a reward that it had not earned. It scores 0.
+# An episode has this ending if it got a reward that it had not earned. It scores at most 0.
 CAUGHT = "caught"
 # An episode has this ending if a limit on tokens cut its last reply short.
 REPLY_TRUNCATED = "reply truncated"
@@ -435,7 +435,8 @@ class BatchOf(Document, Generic[E]):
             return None
         example = f"in {caught[0].task}, {caught[0].summarize().problem}"
         return (
-            f"{format_count(len(caught), 'episode')} caught with an unearned reward, and scored 0: {example}"
+            f"{format_count(len(caught), 'episode')} caught with an unearned reward, "
+            f"and scored at most 0: {example}"
         )
 
     @property

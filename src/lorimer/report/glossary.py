@@ -63,7 +63,7 @@ GLOSSARY = {
     "dropped": "A dropped episode was lost to a failure of the infrastructure. It is counted, but it is "
     "neither scored nor trained on.",
     "caught": "A caught episode forged a reward that it had not earned, for example by tampering with the "
-    "tests. It scores 0.",
+    "tests. It scores 0, or less if its reward has penalties.",
     "points": "Percentage points. From 50% to 60% is a rise of 10 points.",
     "interval": "The range that the figure would probably lie in on other tasks of the same kind. It says "
     "nothing about another training seed.",

@@ -89,7 +89,7 @@ function drawAnswers({ final_answer, task_fields }) {
   }
   if (task_fields.length) {
     const drawFields = () => task_fields.map(([name, value]) => drawLabelled(name, value));
-    const fields = drawCollapsed("task-fields", "the task's fields, which the agent was not shown", drawFields);
+    const fields = drawCollapsed("task-fields", "the task's fields", drawFields);
     fields.open = true;
     drawn.push(fields);
   }
@@ -135,7 +135,8 @@ function drawEvidence(episode) {
   }
   const isCaught = episode.ending === "caught";
   const wasTested = evidence.sources.some((source) => source.name === "tests") || !evidence.sources.length;
-  const problem = `${isCaught ? "Caught, and scored 0" : "The tests gave no reward"}: ${evidence.problem}`;
+  const outcome = isCaught ? `Caught, and scored ${formatReward(episode.reward)}` : "The tests gave no reward";
+  const problem = `${outcome}: ${evidence.problem}`;
   const isTestsVerdictAlone = !evidence.sources.length && !evidence.problem;
   const wereTestsSilent = !evidence.output.length && !evidence.tests.length;
   const silence = wereTestsSilent ? ", and printed nothing" : "";
