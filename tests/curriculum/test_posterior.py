@@ -131,3 +131,8 @@ def test_skills_come_from_metadata_or_else_from_the_solution(tmp_path):
         "version-control",
     }
     assert find_related_skills([frozenset("a"), frozenset("ab"), frozenset("c")]) == [{"b"}, set(), set()]
+
+
+def test_a_reward_outside_0_to_1_is_not_given_as_a_number_of_passes():
+    reasons = [choice.reason for choice in plan([rate(-2, 8), rate(20, 8)])]
+    assert [reason.split(";")[0] for reason in reasons] == ["mean reward -0.25, n=8", "mean reward 2.5, n=8"]

@@ -211,7 +211,12 @@ def _describe_pick(candidate: Candidate, picked: Option, predicted_rate: float) 
     rate = candidate.rate
     evidence = "unmeasured"
     if rate.attempts:
-        evidence = f"passed {round(rate.reward_sum, 1):.10g} of {round(rate.attempts, 1):.10g}"
+        total = round(rate.reward_sum, 1)
+        attempts = round(rate.attempts, 1)
+        if 0 <= total <= attempts:
+            evidence = f"passed {total:z.10g} of {attempts:.10g}"
+        else:
+            evidence = f"mean reward {rate.reward_sum / rate.attempts:.3g}, n={attempts:.10g}"
     expectation = "" if picked.move == "retire" else f" expects {predicted_rate:.2f} and"
     return f"{evidence}; {picked.move}{expectation} scores {picked.score:.2f}"
 
