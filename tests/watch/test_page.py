@@ -112,6 +112,7 @@ def test_updates_leave_the_focus_the_scroll_and_an_open_episode_alone(browser, r
         page.go_back()
         expect(page.locator(":focus")).to_have_text(name)
         assert page.evaluate("scrollY") == place[0]
+        expect(page.locator("#refresh")).to_be_visible()
         press(page.locator("#refresh"))
         expect(links.first).to_have_text("new-2")
 

@@ -20,13 +20,16 @@ _LOOPBACK = "127.0.0.1"
 _THREAD_SWITCH_SECONDS = 0.0002
 
 
-def watch_run(location: str, port: int, say: Callable[[str], None]) -> None:
-    """Serve the page of a run or an evaluation until the process is interrupted."""
+def watch_run(location: str, port: int, port_name: str, say: Callable[[str], None]) -> None:
+    """Serve the page of a run or an evaluation until the process is interrupted.
+
+    `port_name` is what the caller's user calls the port, for the message that it is taken.
+    """
     store = open_watched_store(location)
     try:
         listener = bind_socket(_LOOPBACK, port)
     except InputError as error:
-        raise InputError(f"{error}; choose another with --port, where 0 takes any free one") from error
+        raise InputError(f"{error}; choose another with {port_name}, where 0 takes any free one") from error
     if not store.names():
         say(f"{store.locate()} holds no run yet. The page will show it once it begins.")
 

@@ -28,4 +28,4 @@ def watch(arguments: Namespace) -> None:
 
     from lorimer.api.servers.watch import watch_run
 
-    watch_run(arguments.run, arguments.port, partial(print, flush=True))
+    watch_run(arguments.run, arguments.port, "--port", partial(print, flush=True))
