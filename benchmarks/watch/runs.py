@@ -36,7 +36,7 @@ def write_run(folder: Path, episodes: int, tokens: int) -> None:
     for step in range(1, steps + 1):
         groups = [maker.make_group(skill=step / steps) for _ in range(_GROUPS_PER_STEP)]
         run.save_batch(run.batch_key(1, step), Batch(groups=groups, seconds=40 + step % 7))
-        update = StepMetrics(loss=0.01, entropy=2 - step / steps, gradient_norm=1 + step % 3, seconds=15)
+        update = StepMetrics(entropy=2 - step / steps, gradient_norm=1 + step % 3, tokens_computed=9000)
         run.save(training / outputs.update_name(step), update)
 
 

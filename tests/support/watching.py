@@ -110,7 +110,7 @@ class ScriptedRun:
                 self.play(episode, slot)
         self.store_batch()
         self.clear_journals()
-        update = StepMetrics(**{"loss": 0.25, "entropy": 1.5, "seconds": 4.5} | metrics)
+        update = StepMetrics(**{"loss": 0.25, "entropy": 1.5, "seconds": 4.5, "tokens_computed": 9} | metrics)
         self.run.save(f"round-1/train/{outputs.update_name(self._steps)}", update)
 
     def finish_stage(self, stage):

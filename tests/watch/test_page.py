@@ -219,9 +219,7 @@ def test_a_real_run_is_watched_from_before_it_begins_until_it_ends(browser, tiny
         assert f"lorimer watch {folder}\n" in process.communicate()[1] and process.returncode == 0
         expect(status).to_contain_text("finished")
         expect(status).to_contain_text("3 of 3 steps")
-        expect(
-            overview.locator('.curve[data-key="Gradient norm"], .curve[data-key="Loss"]').first
-        ).to_be_visible()
+        expect(overview.locator('.curve[data-key="Update"]')).to_be_visible()
         phone.reload()
         expect(phone.locator(".single")).to_contain_text("Create the file done, <b>")
 

@@ -141,11 +141,13 @@ def test_a_reward_between_0_and_1_is_shaped_even_beside_passes_and_failures(run,
     assert "Mean reward 0.5" in watch(folder).text()
 
 
-def test_a_step_whose_loss_is_not_finite_is_left_out_of_the_curve(folder, watch):
+def test_a_step_whose_loss_is_not_finite_or_not_computed_is_left_out_of_the_curve(folder, watch):
     run = ScriptedRun(folder).start_training()
     run.take_step([make_episode("a", 1)], loss=0.5)
     run.take_step([make_episode("a", 1)], loss=float("nan"), skipped=True)
+    run.take_step([make_episode("a", 1)], loss=0, entropy=0, tokens_computed=0)
     watcher = watch(folder)
+    assert "Entropy 1.5" in watcher.text()
     assert "Loss 0.5" in watcher.text() and "Rollout 12.5 s" in watcher.text()
     assert "step 2 skipped" in watcher.text("steps")
 

@@ -10,6 +10,7 @@ from lorimer.evaluation.summary import group_harnesses
 
 # The figure for a part of the reward is named by this and the part's name.
 PART_PREFIX = "part:"
+_FIGURES_WITHOUT_TOKENS = ("skipped", "discarded", "seconds", "waiting_seconds", "sending_seconds")
 
 
 def summarize_batch(scores: BatchScores) -> dict[str, float]:
@@ -34,6 +35,8 @@ def summarize_batch(scores: BatchScores) -> dict[str, float]:
 
 def summarize_update(update: StepMetrics) -> dict[str, float]:
     values = update.model_dump(exclude={"format", "history"}, exclude_none=True)
+    if not update.tokens_computed:  # Every group was flat. An entropy of 0 would look like a collapse.
+        values = {name: values[name] for name in _FIGURES_WITHOUT_TOKENS}
     return {name: float(value) for name, value in values.items()}
 
 
