@@ -160,7 +160,7 @@ def _compute_metrics(run: Run) -> dict[str, float]:
 
     base = scores[0].episodes
     newest = scores[-1].episodes
-    metrics = {}
+    metrics: dict[str, float] = {}
     if choose_measure([*base, *newest]) != PASS_RATE:
         metrics |= reward_metrics(newest, run.seen_harnesses)
         metrics["base_reward"] = estimate_mean_reward(base).value

@@ -29,7 +29,8 @@ class EpisodeFilter:
     def allows_batch(self, batch: BatchSource) -> bool:
         if batch.kind == "demonstration":  # The reward does not score these.
             return False
-        is_of_round = batch.round in self.rounds or batch.checkpoint in (f"round-{n}" for n in self.rounds)
+        checkpoints = [f"round-{number}" for number in self.rounds]
+        is_of_round = batch.round in self.rounds or batch.checkpoint in checkpoints
         return (not self.kinds or batch.kind in self.kinds) and (not self.rounds or is_of_round)
 
     def allows_group(self, task: str, harness: str) -> bool:

@@ -97,7 +97,7 @@ def _list_numbers(text: str) -> list[Number]:
 
 
 def _are_close(value: Fraction, wanted: Fraction) -> bool:
-    return abs(value - wanted) <= _TOLERANCE * min(abs(wanted), 1)
+    return abs(value - wanted) <= _TOLERANCE * min(abs(wanted), Fraction(1))
 
 
 def _normalize(text: str) -> str:

@@ -25,8 +25,8 @@ _MAX_GROUP_SIZE = 1000
 def find_episode(connection: sqlite3.Connection, episode_id: str) -> sqlite3.Row | None:
     """Return an episode by its own id, or by the one that `lorimer export` gives it."""
     column = "export_id" if "-" in episode_id else "id"
-    row: sqlite3.Row | None
-    row = connection.execute(f"SELECT * FROM episodes WHERE {column} = ?", (episode_id,)).fetchone()
+    cursor = connection.execute(f"SELECT * FROM episodes WHERE {column} = ?", (episode_id,))
+    row: sqlite3.Row | None = cursor.fetchone()
     return row
 
 
