@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lorimer.runs.graph import INHERITED
 from lorimer.runs.run import Run
 from lorimer.store.ledger import JOURNAL, WorkUnit
 
@@ -11,6 +12,7 @@ EpisodeKind = Literal["training", "evaluation", "probe", "demonstration"]
 
 _SETUP_TITLES = {
     "prepare/tasks": "checking tasks",
+    INHERITED: "copying from the earlier run",
     "prepare/warm-start": "warm start",
     "prepare/probes": "probing tasks",
 }

@@ -43,7 +43,9 @@ class Totals:
 
     @property
     def failing_reward(self) -> float:
-        return self.lowest + _FAILING_SHARE * (self.highest - self.lowest)
+        """The highest reward that is a failure. One large penalty must not make 0 look like a success."""
+        reward = self.lowest + _FAILING_SHARE * (self.highest - self.lowest)
+        return max(reward, 0.0) if self.highest > 0 else reward
 
     def to_percent(self, reward: float) -> int:
         """Return where a reward lies in the range that has been seen, which includes 0 and 1."""
