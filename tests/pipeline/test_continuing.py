@@ -1,5 +1,7 @@
 """`continue_from` takes over a stopped run, with other settings."""
 
+import io
+import os
 import re
 import shlex
 import shutil
@@ -15,15 +17,19 @@ import torch
 from mlflow import MlflowClient
 from safetensors.torch import load_file
 
+from lorimer.core.live_progress import LiveProgress
 from lorimer.core.signals import postpone_ctrl_c
+from lorimer.pipeline.loop.train_loop import STOPPING_NOTICE
 from lorimer.reward.settings import RewardConfig
 from lorimer.runs.continuation.changes import affect_pass_rates, list_setting_changes
+from lorimer.runs.continuation.newest_checkpoint import find_newest_checkpoint
 from lorimer.runs.continuation.parts import load_earlier_parts
 from lorimer.runs.run import Run
 from lorimer.store.activity import is_in_use
 from lorimer.store.folder import FolderStore
 from lorimer.store.locations import open_store
 from lorimer.store.s3 import S3Store
+from lorimer.training.checkpoints.state import TrainerState
 from support.runs import read_json, snapshot
 
 ONE_STEP = ("rounds=1", "train.steps=1", "train.tasks_per_step=4", "evaluation.episodes=1")
@@ -202,6 +208,38 @@ def test_a_first_ctrl_c_lets_the_step_finish_and_a_second_does_not(monkeypatch):
     finally:
         signal.signal(signal.SIGINT, previous_handler)
     assert events == ["announced", "finished", "announced"]
+
+
+def test_the_notice_of_a_stop_does_not_end_a_run_whose_log_has_closed(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)  # Ctrl-C reaches the `tee` in `lorimer run 2>&1 | tee log` too.
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as log, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", log)
+        patch.setattr(sys, "stdout", log)  # When rich exits, it redirects this one.
+        LiveProgress().say(STOPPING_NOTICE)
+        with pytest.raises(BrokenPipeError):
+            log.write("the log is still closed")
+
+
+@pytest.mark.slow
+def test_ctrl_c_as_a_round_ends_still_saves_its_last_step(lorimer, released, monkeypatch):
+    save = TrainerState.save
+
+    def press_and_save(state, key):
+        signal.raise_signal(signal.SIGINT)
+        save(state, key)
+
+    monkeypatch.setattr(TrainerState, "save", press_and_save)
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    words = [f"--set={setting}" for setting in (*ONE_STEP, f"continue_from={released}/run")]
+    try:
+        result = lorimer("run", released / "alone.toml", "--out", released / "new", *words)
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)
+
+    assert result.code == 130, result.err
+    checkpoint = find_newest_checkpoint(open_run(released / "new"))
+    assert (checkpoint.round, checkpoint.step) == (1, 1)
 
 
 @pytest.mark.slow

@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 def make_console(stderr: bool = False) -> "Console":
     from rich.console import Console
 
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    class LogConsole(Console):
+        def on_broken_pipe(self) -> None:
+            """Go on in silence, where rich would exit. Ctrl-C ends a `tee` before the trainer has saved."""
+            self.quiet = True
+
+    console_class = LogConsole if stderr else Console
+    console = console_class(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200
     return console

@@ -88,7 +88,7 @@ class TrainLoop:
         """Take the steps that are left. `wait_for_batch(step)` returns once that batch is in the store."""
         while self.steps_done < self._ranks.run_on_first(lambda: self._run.last_step(self._round)):
             wait_for_batch(self.steps_done + 1)
-            with postpone_ctrl_c(lambda: self._context.progress.say(STOPPING_NOTICE)):
+            with postpone_ctrl_c(self._announce_stop):
                 self.train_step()
 
     def run_beside_rollouts(self) -> None:
@@ -153,14 +153,18 @@ class TrainLoop:
                 self._run.own_files.protect_user_files(self._unit / name)
             return self._is_complete(self._unit / FINAL_STATE)
 
-        self._is_between_steps = False
-        has_final_state = self._ranks.run_on_first(prepare_outputs)
-        if not has_final_state:
-            self._state.save(self._unit / FINAL_STATE)
+        with postpone_ctrl_c(self._announce_stop):
+            self._is_between_steps = False
+            has_final_state = self._ranks.run_on_first(prepare_outputs)
+            if not has_final_state:
+                self._state.save(self._unit / FINAL_STATE)
         save_model(self._trainer, self._run.store, self._unit / outputs.MODEL)
         if self._trainer.settings.lora_rank:
             self._publisher.save_adapter(self._unit / outputs.ADAPTER)
         self.wait_for_upload()
+
+    def _announce_stop(self) -> None:
+        self._context.progress.say(STOPPING_NOTICE)
 
     def _find_resume_point(self) -> tuple[int, str | None]:
         """Return how many of the round's steps are done, and the key of the state to load, if any."""
