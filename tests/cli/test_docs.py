@@ -48,6 +48,7 @@ def test_a_command_runs(lorimer, finished, tmp_path, monkeypatch, command):
         shutil.copytree(finished[0], f"runs/{name}")
     assert lorimer("init", "start").code == 0
     shutil.move("start/tasks", "my-tasks")
+    assert lorimer("init", "--agent", "sql-agent").code == 0
     result = lorimer(*words_of(re.sub(r"\[--direction .*?]", "", command)))  # not every task goes every way
     assert result.code == 0 and result.out + result.err, result.err
 
