@@ -94,6 +94,7 @@ def test_doctor_says_what_works_and_how_to_fix_the_rest(lorimer, tiny_config, s3
     monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri)
     code, found = verdicts(tiny_config, "--out", s3)
     assert code == 0 and [name for name in found if not found[name].startswith("ok")] == [
+        "reward",
         "driver",
         "judge",
         "time",
