@@ -124,7 +124,7 @@ def test_a_busy_quota_is_told_from_one_that_is_too_small():
     assert QuotaExceededError(said.format("2Gi")).choose_timeout(TIMEOUTS) == TIMEOUTS.pending
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_dry_run_bounds_what_the_run_then_takes(lorimer, tiny_config, finished):
     estimate = lorimer("submit", tiny_config, "--target=argo", "--dry-run", "--json").json()
     run = Run(open_store(str(finished[0])))

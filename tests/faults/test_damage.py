@@ -169,6 +169,7 @@ def test_only_a_typed_error_about_this_run_names_a_file_to_recover(finished):
 
 
 @pytest.mark.parametrize("is_running", [False, True], ids=["as it starts", "as it loads other weights"])
+@pytest.mark.slow
 def test_a_model_server_reports_damaged_weights_by_their_key(finished, tmp_path, is_running):
     run = Run(FolderStore(str(shutil.copytree(finished[0], tmp_path / "run"))))
     key = "round-1/train/model/model.safetensors"

@@ -32,6 +32,7 @@ def run(lorimer, tiny_config, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_mlflow_and_its_records_catch_up(run, lorimer, tmp_path):
     (port,) = free_ports(1)
     settings = (*SHORT, "rounds=1", "series=weekly", f"tracking.uri=http://127.0.0.1:{port}")

@@ -107,6 +107,7 @@ def test_doctor_says_what_works_and_how_to_fix_the_rest(lorimer, tiny_config, s3
     assert "to its server's --allowed-hosts" in found["tracking"] and found["model"].startswith("skipped")
 
 
+@pytest.mark.slow
 def test_runs_of_a_series_go_on_from_the_last_model_and_pool(lorimer, tiny_config, tmp_path):
     builtin = ("tasks=builtin", "builtin.count=2", "builtin.held_out=1", "series=weekly")
     builtin += ("curriculum.probes=2",)  # an untried task is not rewritten

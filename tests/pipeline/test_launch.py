@@ -87,7 +87,7 @@ def train_round_1(run, progress=None, check=lambda: None):
     train(build_context(run, progress or Progress(), needs_servers=True), 1, check)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_sigterm_between_steps_saves_the_state_and_the_next_launch_resumes_exactly(
     untrained, finished, monkeypatch
 ):
@@ -119,7 +119,7 @@ def test_sigterm_between_steps_saves_the_state_and_the_next_launch_resumes_exact
     torch.testing.assert_close(resumed, tensors_in(finished[0] / "round-1/train/model"), atol=0, rtol=0)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_damaged_batch_that_a_pod_finds_is_raised_in_its_stage(untrained, pod_processes):
     key = untrained.batch_key(1, 1)
     untrained.store.write(key, b"{")

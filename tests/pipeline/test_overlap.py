@@ -61,6 +61,7 @@ def versions(batch):
     return {version for episode in batch.episodes for call in episode.calls for version in call.versions}
 
 
+@pytest.mark.slow
 def test_a_slow_group_holds_up_no_step_and_no_token_is_learnt_from_when_too_old(
     start, server, tmp_path, monkeypatch
 ):
