@@ -66,6 +66,7 @@ clusterDomain: cluster.local
 localStorageCapacityIsolation: false
 imageGCHighThresholdPercent: 100
 maxPods: 250
+runtimeRequestTimeout: 10m # on a busy machine, unpacking the stage image takes longer than the default
 evictionHard: {memory.available: 100Mi}
 authentication: {anonymous: {enabled: false}, webhook: {enabled: false}, x509: {clientCAFile: $S/pki/tls.crt}}
 authorization: {mode: AlwaysAllow}
