@@ -49,7 +49,13 @@ OWN_SIZES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     },
-    "gpt_oss": {"head_dim": 64, "sliding_window": 128, "num_local_experts": 4, "num_experts_per_tok": 4},
+    "gpt_oss": {
+        "head_dim": 64,
+        "intermediate_size": 64,
+        "sliding_window": 128,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 4,
+    },
 }
 AS_ON_A_GPU = {"precision": "bfloat16", "activation_checkpointing": True, "compile": True}
 
@@ -65,8 +71,8 @@ def test_the_gradient_in_float32(tmp_path, kind):
     )
 
 
-def gradient_by_transformers(folder, batch, settings):
-    model = AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+def gradient_by_transformers(folder, batch, settings, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
     if settings.lora_rank:
         add_adapter(model, settings.lora_rank, settings.lora_alpha)
     for episode, advantage in scored(batch):
@@ -89,6 +95,13 @@ def gradient_by_lorimer(folder, batch, settings):
     return {name.removeprefix(prefix): 10 * one for name, one in saved.items() if name.startswith(prefix)}
 
 
+def measure_errors(actual, expected):
+    # An adapter's second factor starts at 0, so its first has no gradient yet.
+    return {
+        name: ((actual[name] - one).norm() / one.norm()).item() for name, one in expected.items() if one.any()
+    }
+
+
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -99,7 +112,8 @@ def gradient_by_lorimer(folder, batch, settings):
         ("qwen3", {"zero_stage": 3, "lora_rank": 8, "offload": "all"}),
         ("qwen3_moe", {}),
         ("qwen3_moe", {"zero_stage": 3}),
-        ("qwen3_5_text", {}),
+        # Its episodes are not packed, so on a CPU its passes are too short to be compiled.
+        ("qwen3_5_text", {"compile": DEVICE == "cuda"}),
         ("gpt_oss", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value) or "defaults",
@@ -119,10 +133,13 @@ def test_the_gradient_of_a_long_group_in_bfloat16(tmp_path, record_property, kin
     # The norm and the two halves of attention each have a graph with gradients, and one without.
     assert (counters["stats"]["unique_graphs"] >= 6) == settings.compile
     assert actual.keys() == expected.keys()
-    # An adapter's second factor starts at 0, so its first has no gradient yet.
-    errors = {
-        name: ((actual[name] - one).norm() / one.norm()).item() for name, one in expected.items() if one.any()
-    }
+    errors = measure_errors(actual, expected)
+    if kind == "qwen3_5_text":
+        # The gradient of a decay rate is a sum that nearly cancels, so bfloat16 itself blurs it.
+        plain = measure_errors(gradient_by_transformers(tmp_path, batch, settings, torch.bfloat16), expected)
+        for name in [name for name in errors if name.endswith(("A_log", "dt_bias"))]:
+            record_property(name, f"{errors[name]:.3f}, and {plain[name]:.3f} for transformers in bfloat16")
+            assert errors.pop(name) < max(0.05, 2 * plain[name]), name
     worst = max(errors, key=errors.get)
     record_property("largest error", f"{errors[worst]:.3f} in {worst}")
     assert errors[worst] < 0.05, worst
