@@ -57,6 +57,8 @@ OWN_SIZES = {
         "num_experts_per_tok": 4,
     },
 }
+# These tensors' gradients are sums over all tokens, which bfloat16 blurs in plain transformers too.
+LONG_SUMS = ("A_log", "dt_bias", "_proj_bias")
 AS_ON_A_GPU = {"precision": "bfloat16", "activation_checkpointing": True, "compile": True}
 
 
@@ -134,10 +136,10 @@ def test_the_gradient_of_a_long_group_in_bfloat16(tmp_path, record_property, kin
     assert (counters["stats"]["unique_graphs"] >= 6) == settings.compile
     assert actual.keys() == expected.keys()
     errors = measure_errors(actual, expected)
-    if kind == "qwen3_5_text":
-        # The gradient of a decay rate is a sum that nearly cancels, so bfloat16 itself blurs it.
+    long_sums = [name for name in errors if name.endswith(LONG_SUMS)]
+    if long_sums:
         plain = measure_errors(gradient_by_transformers(tmp_path, batch, settings, torch.bfloat16), expected)
-        for name in [name for name in errors if name.endswith(("A_log", "dt_bias"))]:
+        for name in long_sums:
             record_property(name, f"{errors[name]:.3f}, and {plain[name]:.3f} for transformers in bfloat16")
             assert errors.pop(name) < max(0.05, 2 * plain[name]), name
     worst = max(errors, key=errors.get)
