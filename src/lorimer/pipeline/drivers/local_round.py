@@ -5,7 +5,7 @@ loops take turns. With model servers, they run side by side.
 """
 
 import threading
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from lorimer.core.errors import UpstreamStageError
 from lorimer.core.progress import Progress
@@ -66,7 +66,7 @@ def _run_side_by_side(context: RunContext, round_number: int) -> None:
 
     def raise_if_stopped() -> None:
         if stopped.is_set():
-            raise CancelledError
+            raise UpstreamStageError("the rollout stage has stopped")  # The train stage saves at this.
         if interrupted.is_set():
             interrupted.clear()
             raise KeyboardInterrupt
