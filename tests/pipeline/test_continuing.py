@@ -17,6 +17,7 @@ import torch
 from mlflow import MlflowClient
 from safetensors.torch import load_file
 
+from lorimer.core.errors import NonRetryableError
 from lorimer.core.live_progress import LiveProgress
 from lorimer.core.signals import postpone_ctrl_c
 from lorimer.pipeline.loop.train_loop import STOPPING_NOTICE
@@ -240,6 +241,39 @@ def test_ctrl_c_as_a_round_ends_still_saves_its_last_step(lorimer, released, mon
     assert result.code == 130, result.err
     checkpoint = find_newest_checkpoint(open_run(released / "new"))
     assert (checkpoint.round, checkpoint.step) == (1, 1)
+
+
+@pytest.mark.slow
+def test_the_ranks_save_when_rollouts_beside_them_fail(lorimer, released, monkeypatch):
+    failed = released / "failed"
+    write = FolderStore.write
+
+    def fail_at_second_batch(store, key, data):
+        if key == IN_ROUND_1:
+            raise NonRetryableError("the reward is broken")
+        write(store, key, data)
+
+    monkeypatch.setattr(FolderStore, "write", fail_at_second_batch)
+    settings = (*ONE_STEP, "train.steps=3", "train.checkpoint_steps=3", "train.max_staleness=0")
+    settings += ("engine.kind=embedded", f"continue_from={released}/run")
+    flags = [f"--set={setting}" for setting in settings]
+    result = lorimer("run", released / "alone.toml", "--out", failed, *flags)
+
+    assert "the reward is broken" in result.err
+    checkpoint = find_newest_checkpoint(open_run(failed))
+    assert (checkpoint.round, checkpoint.step) == (1, 1)
+
+
+@pytest.mark.slow
+def test_a_continued_run_s_reward_is_mended_in_place_if_it_has_scored_nothing(lorimer, run_until, released):
+    function = released / "reward.py"
+    function.write_text("def score(episode):\n    return episode.task['typo']\n")
+    settings = (*ONE_STEP, f"continue_from={released}/run", f"reward.function={function}:score")
+    flags = [f"--set={setting}" for setting in settings]
+    assert "KeyError" in lorimer("run", released / "alone.toml", "--out", released / "new", *flags).err
+
+    function.write_text("def score(episode):\n    return 0.5\n")
+    run_until(released / "new", FIRST_POOL, *settings)
 
 
 @pytest.mark.slow

@@ -295,6 +295,8 @@ class Run:
         for unit in self.graph.units:
             journals = [unit / f"{JOURNAL}/{name}" for name in store.names(unit / JOURNAL)]
             is_done = unit != self.graph.tasks and store.exists(unit / MANIFEST)
+            if is_done and unit == self.graph.inherited:
+                is_done = bool(self.load_inheritance().pass_rates)  # It keeps none if the reward is new.
             if is_done or store.exists(unit / outputs.EPISODES) or any(map(store.names, journals)):
                 return True
         return False
