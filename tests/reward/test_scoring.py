@@ -84,7 +84,8 @@ def test_a_cheat_earns_nothing_from_other_sources_but_keeps_their_penalties(tmp_
     assert (episode.ending, episode.reward) == ("caught", 0)
     assert not function.episodes[0].tests.passed
     assert rescore(task, episode, function=FixedScorer(-1)).value == -0.5
-    assert rescore(task, episode, function=FixedScorer()).value == 0
+    with pytest.raises(ScoringError):  # A 0 would beat the honest episodes of a negative reward.
+        rescore(task, episode, function=FixedScorer())
 
 
 def test_an_episode_that_cannot_be_scored_is_dropped_without_running_again(tmp_path):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from lorimer.core.concurrency import gather_or_cancel
-from lorimer.core.errors import InputError, ScoringError
+from lorimer.core.errors import InputError
 from lorimer.core.records import CAUGHT, Episode, EpisodeOutcome, EpisodeTexts, Evidence, SourceScore
 from lorimer.reward.conversation import build_messages, find_final_answer, select_main_conversation
 from lorimer.reward.episode import RewardEpisode, TestsResult
@@ -60,14 +60,10 @@ class Scoring:
 
     async def score(self, task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts) -> Reward:
         """Return the reward of an episode that only its tests have scored, or of any stored episode."""
+        reward = await self._score_by_every_source(task, outcome, texts)
         if outcome.ending != CAUGHT:
-            return await self._score_by_every_source(task, outcome, texts)
-
+            return reward
         # A cheat earns nothing, but keeps its penalties. Or else it could beat an honest failure.
-        try:
-            reward = await self._score_by_every_source(task, outcome, texts)
-        except ScoringError:  # To drop the episode would spare it its zero.
-            return Reward(0.0)
         return replace(reward, value=min(reward.value, 0.0))
 
     async def _score_by_every_source(
