@@ -108,6 +108,10 @@ def test_another_number_does_not_match(reply, expected):
         "\\boxed{\\sqrt{7}}",
         "\\boxed{7\\pi}",
         "5^7",
+        "\\boxed{x + 7}",
+        "The answer is n-7.",
+        "\\boxed{7 - y}",
+        "\\boxed{5i}",
     ],
 )
 def test_a_list_of_guesses_or_an_unfinished_calculation_matches_none_of_its_numbers(reply):

@@ -54,8 +54,11 @@ _ALTERNATIVE = re.compile(r"[ ,]*(?:\w+[ ,]+){0,2}(?:or|maybe|perhaps|possibly)(
 _OPERATOR = re.compile(r" ?(?:[-+*/^x\u00d7÷:]|\\times|\\cdot|\\div) ?")
 _SEPARATOR = re.compile(r"[ ,;|]*(?:and )?")
 _LINE_BREAK = re.compile(r"[ ,;]*\n\s*(?:[-*] )?")
-_FUNCTION_BEFORE = re.compile(r"(?:\\sqrt|√|\^|\\[dt]?frac|\}\{)[{( ]*\Z")
-_FUNCTION_AFTER = re.compile(r" ?(?:\\pi|π|\\sqrt|√|\^)")
+
+# These make a number part of an expression. Other letters than these variables are often units, as in "5m".
+_VARIABLE = r"(?<![A-Za-z])[inxyz](?![A-Za-z])"
+_EXPRESSION_BEFORE = re.compile(rf"(?:\\sqrt|√|\^|\\[dt]?frac|\}}\{{|{_VARIABLE} ?[-+*/])[{{( ]*\Z")
+_EXPRESSION_AFTER = re.compile(rf" ?(?:\\pi|π|\\sqrt|√|\^)|(?: ?[-+*/] ?)?{_VARIABLE}")
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,9 @@ def read_answer(reply: str) -> tuple[Number, str] | None:
     chosen = _choose(text, numbers)
     if chosen is None or _is_one_of_several(text, numbers, chosen):
         return None
-    is_in_function = _FUNCTION_BEFORE.search(text[: chosen.start]) or _FUNCTION_AFTER.match(text, chosen.end)
-    return None if is_in_function else (chosen, text[chosen.start : chosen.end])
+    if _EXPRESSION_BEFORE.search(text[: chosen.start]) or _EXPRESSION_AFTER.match(text, chosen.end):
+        return None
+    return chosen, text[chosen.start : chosen.end]
 
 
 def has_unmarked_numbers(text: str) -> bool:
