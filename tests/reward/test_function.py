@@ -90,6 +90,7 @@ def test_a_function_runs_with_its_modules_and_data_but_without_heavy_imports(tmp
         ".env": "",
     }
     config = write_function(tmp_path, source, beside, files=["data/"])
+    (tmp_path / "data/empty").mkdir()
     assert set(read_reward_code(config).files) == {"reward.py", *beside} - {"agent.py", ".env"}
     (score,) = score_all(config, [{"x": 1}])
     assert score.parts == {"row": 11, "data": 3, "heavy": 0}

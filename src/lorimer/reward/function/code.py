@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
@@ -90,7 +90,8 @@ class _FolderReader:
         if not self._exists(path):
             raise InputError(f"reward.files names {path}, which is not in {self._folder}")
         names = self._list_names(path)
-        if not names:
+        is_empty_folder = not names and Path(self._folder, path).expanduser().is_dir()
+        if not names and not is_empty_folder:
             self.add_file(path)
         for name in names:
             if name != "__pycache__":
