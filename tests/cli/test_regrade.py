@@ -165,6 +165,18 @@ def test_a_reward_that_always_fails_is_not_tried_on_everything(lorimer, released
     assert "in a row" in found["stopped"]
 
 
+def test_ctrl_c_shows_the_verdicts_that_have_been_paid_for(lorimer, released, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(regrading, "_MIN_GROUPS_AT_ONCE", 1)
+    monkeypatch.setattr(regrading.RegradeResult, "add_group", interrupt)
+    with endpoint(lambda request: verdict(request, 1)) as server:
+        flags = as_flags(*judge_settings(server), "reward.judge.concurrency=1")
+        found = lorimer("regrade", released, *flags, "--json").json()
+    assert (found["regraded"], found["stopped"]) == (6, "it was interrupted")
+
+
 def test_it_says_what_it_could_not_read(lorimer, released):
     run = Run(open_store(str(released)))
     run.save(run.batch_key(1, 1), outputs.NO_EPISODES)

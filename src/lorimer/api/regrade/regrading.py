@@ -87,7 +87,12 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
     )
     with progress.phase("regrading", "evaluation", result.chosen_episodes) as advance:
         regrader = _Regrader(read_groups(store, work, chosen), result, keeps_verdicts, advance)
-        asyncio.run(regrader.run(reward, meter, code))
+        try:
+            asyncio.run(regrader.run(reward, meter, code))
+        except KeyboardInterrupt:  # The verdicts so far have been paid for, and are stored nowhere.
+            if not (asks_judge and result.regraded_episodes):
+                raise
+            result.stopped = "it was interrupted"
     result.judge_usage = meter.usage
     result.sort()
     return result
