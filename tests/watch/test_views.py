@@ -136,6 +136,14 @@ def test_a_shaped_reward_shows_as_a_mean_with_its_parts(run, folder, watch):
     assert [view["reward"] for view in page["episodes"].values()] == [-1, -3]
 
 
+def test_a_task_that_always_scores_1_of_5_always_fails(run, folder, watch):
+    run.take_step(
+        [make_episode("hopeless", 1) for _ in range(4)],
+        [make_episode("mixed", reward) for reward in (1, 2, 4, 5)],
+    )
+    assert "1 task always fails hopeless" in watch(folder).text()
+
+
 def test_one_large_penalty_does_not_hide_a_task_that_always_scores_0(run, folder, watch):
     run.take_step(
         [make_episode("hopeless", 0) for _ in range(4)],

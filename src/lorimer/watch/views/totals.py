@@ -16,7 +16,8 @@ _FAILING_SHARE = 0.25
 _TASKS = """
     SELECT task, count(*) AS episodes, avg(reward) AS mean, min(reward) AS worst, max(reward) AS best,
         sum(ending = :caught) AS caught, min(kind = 'evaluation') AS is_held_out,
-        count(*) >= :min_failures AND max(reward) <= :failing_reward AND max(reward) < 1 AS always_fails
+        count(*) >= :min_failures AND max(reward) <= :failing_reward
+            AND (max(reward) < 1 OR max(reward) <= :far_below_highest) AS always_fails
     FROM episodes WHERE kind != 'demonstration' GROUP BY task
 """
 _TASK_CONDITIONS = {"failing": "always_fails", "caught": "caught"}
@@ -100,6 +101,7 @@ def list_tasks(
         "caught": CAUGHT,
         "min_failures": MIN_FAILURES,
         "failing_reward": totals.failing_reward,
+        "far_below_highest": _FAILING_SHARE * totals.highest,  # On a scale of 1 to 5, a 1 is no pass.
         "name": name,
         "limit": limit,
         "offset": offset,
