@@ -168,8 +168,8 @@ def _list_findings(analysis: Analysis) -> Iterator[str]:
         score = format_score(analysis.worst.reward, analysis.measure)
         caveat = "an interval that allows for picking the lowest of several"
         yield f"Worst harness: {analysis.worst.harness}, {score}, {caveat}"
-    if analysis.gap:
-        yield f"Seen less unseen: {format_change(analysis.gap, analysis.measure)}"
+    if analysis.seen_to_unseen:
+        yield f"From seen to unseen harnesses: {format_change(analysis.seen_to_unseen, analysis.measure)}"
 
 
 def _list_nearest_harnesses(similarity: Similarity, measure: Measure) -> Iterator[str]:

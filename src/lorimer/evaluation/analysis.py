@@ -83,6 +83,12 @@ class Analysis(Record):
     """The measure under seen harnesses minus the measure under unseen ones."""
     effects: list[Effect]
 
+    @property
+    def seen_to_unseen(self) -> Estimate | None:
+        """The gap as people are shown it: a fall under unseen harnesses is negative."""
+        gap = self.gap
+        return Estimate(value=-gap.value, low=-gap.high, high=-gap.low) if gap else None
+
 
 def analyse_checkpoint(scored: ScoredCheckpoint, k: int = 1) -> Analysis:
     episodes = scored.scores.episodes

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from lorimer.evaluation.analysis import Analysis
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
-from lorimer.evaluation.intervals import Estimate
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.report.results import HeldOutResults, PassCount, count_passes
@@ -25,8 +24,6 @@ class Findings:
     """The last checkpoint's figures under each harness. They are estimated as those of a card are."""
     is_worst_beyond_chance: bool
     """Whether the worst harness is below the mean, even allowing for its being the lowest of many."""
-    seen_to_unseen: Estimate | None
-    """The score under unseen harnesses minus that under seen ones, so a fall is negative."""
     often_cut_off: list[str]
     """The checkpoints whose replies were often cut off by a limit on tokens."""
     most_white_box_calls: int
@@ -39,7 +36,6 @@ def collect_findings(
     totals = {name: count_passes(model.scores) for name, model in models.items()}
     worst = analysis.worst
     mean = analysis.mean.reward
-    gap = analysis.gap
     episodes = (episode for model in models.values() for episode in model.scores.episodes)
     white_box_calls = [episode.turns for episode in episodes if parse_levels(episode.harness)]
 
@@ -47,7 +43,6 @@ def collect_findings(
         totals=totals,
         by_harness=_count_by_harness(models[results.last].scores),
         is_worst_beyond_chance=bool(worst and mean and worst.reward.high < mean.value),
-        seen_to_unseen=Estimate(value=-gap.value, low=-gap.high, high=-gap.low) if gap else None,
         often_cut_off=[name for name, count in totals.items() if _is_often_cut_off(count)],
         most_white_box_calls=max(white_box_calls, default=0),
     )
