@@ -15,6 +15,7 @@ from lorimer.core.records import StepMetrics
 from lorimer.runs.outputs import UNTRACKED
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.client import open_client
+from lorimer.runs.tracking.step_metrics import build_step_metrics
 from lorimer.store.folder import FolderStore
 from support.runs import read_json
 from support.servers import mlflow_server
@@ -138,3 +139,10 @@ def test_a_copy_of_a_run_keeps_its_artifacts_to_itself(finished, lorimer, tmp_pa
     assert lorimer("sync", copy).code == 0
     assert not original.exists()
     assert sorted(path.relative_to(copy) for path in copy.glob("mlflow-artifacts/*/*/*")) == artifacts != []
+
+
+def test_a_step_that_trained_on_no_token_logs_no_entropy(finished):
+    run = Run(FolderStore(str(finished[0])))
+    scores = run.load_scores(run.batch_key(1, 1))
+    assert build_step_metrics(scores, StepMetrics(tokens_computed=9, entropy=2))["train/entropy"] == 2
+    assert "train/entropy" not in build_step_metrics(scores, StepMetrics(flat_groups=2))

@@ -18,12 +18,23 @@ _TOLERANCES = {
     "train/gradient_norm": 0.02,
 }
 COMPARED_METRICS = (*_TOLERANCES, "train/loss", "train/seconds")
+# A step that trained on no token has stored 0 for these, which would look like a collapse in a chart.
+_FIGURES_OF_TOKENS = {
+    "entropy",
+    "kl",
+    "value_loss",
+    "logprob_gap",
+    "clip_rate",
+    "capped_rate",
+    "replayed_rate",
+}
 
 
 def build_step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, float]:
     """Return the metrics of a step's batch and of its update, by their names in MLflow."""
     # A model call either extends an earlier call's tokens, or opens a new branch of the token tree.
     opening_calls = sum(episode.branches for episode in batch.episodes)
+    unmeasured = set() if update.tokens_computed else _FIGURES_OF_TOKENS
     metrics = {
         "reward": statistics.fmean(episode.reward for episode in batch.episodes),
         "rollout_seconds": batch.seconds,
@@ -35,7 +46,7 @@ def build_step_metrics(batch: BatchScores, update: StepMetrics) -> dict[str, flo
         "truncated_rate": batch.truncated_rate,
         "calls_extending": sum(episode.turns for episode in batch.episodes) - opening_calls,
         "calls_opening": opening_calls,
-        **update.model_dump(exclude={"format", "history"}, exclude_none=True),
+        **update.model_dump(exclude={"format", "history", *unmeasured}, exclude_none=True),
     }
     if batch.cache_hit_rate is not None:
         metrics["cache_hit_rate"] = batch.cache_hit_rate
