@@ -153,6 +153,15 @@ def test_a_runs_held_out_rows_are_evaluated_and_exported(trained, lorimer, tmp_p
 
 
 @pytest.mark.slow
+def test_other_rows_without_the_run_s_shared_files_get_a_warning(trained, lorimer, tmp_path):
+    rows = write_rows(tmp_path / "other.jsonl", make_questions(1))
+    command = ["eval", "--model", trained[0] / "run", "--tasks", rows, "--harness", "S0T0O0C0W0"]
+    assert (
+        "shop.db, but these episodes start without any" in lorimer(*command, "--set=reward.match=exact").err
+    )
+
+
+@pytest.mark.slow
 def test_a_file_of_rows_is_evaluated_with_its_shared_files(lorimer, tiny_model, tmp_path):
     write_project(tmp_path, tiny_model)
     (tmp_path / "rows.csv").write_text("question;answer\nOne?;1\n;2\n")

@@ -57,6 +57,7 @@ class ResolvedTasks:
     rows: dict[str, Task]
     refused: list[SkippedTask] = field(default_factory=list)
     """The lines of a file that make no task."""
+    is_from_run: bool = False
 
 
 def resolve_model(
@@ -91,7 +92,8 @@ def resolve_tasks(location: str, config: Config) -> ResolvedTasks:
     if run:
         tasks = {entry.name: run.task(entry) for entry in run.load_split().held_out}
         folders = {name: task.folder for name, task in tasks.items() if not task.is_row}
-        return ResolvedTasks(folders, rows={name: task for name, task in tasks.items() if task.is_row})
+        rows = {name: task for name, task in tasks.items() if task.is_row}
+        return ResolvedTasks(folders, rows, is_from_run=True)
 
     source = _fetched_tasks.enter_context(open_tasks(config, location))
     return ResolvedTasks(source.folders, source.rows, source.refused)
@@ -101,6 +103,12 @@ def find_reward_of_tasks(location: str) -> RewardConfig | None:
     """Return the reward that scores the tasks at a location, if that location is a run."""
     run = _find_run_of_tasks(location)
     return run.reward_config if run else None
+
+
+def find_shared_files_of_model(reference: str) -> str | None:
+    """Return the `rows.shared_files` that a model was trained with, if the reference names its run."""
+    run = _find_run(_split_checkpoint(reference)[0])
+    return run.config.rows.shared_files if run else None
 
 
 def resolve_scores(reference: str, every_checkpoint: bool) -> dict[str, ScoredCheckpoint]:

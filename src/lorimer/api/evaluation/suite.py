@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
 from lorimer.api.evaluation.models import EvaluatedModel, TokenModel
 from lorimer.api.evaluation.reward_inputs import RewardInputs, TaskFacts
-from lorimer.api.references import find_reward_of_tasks, resolve_tasks
+from lorimer.api.references import find_reward_of_tasks, find_shared_files_of_model, resolve_tasks
 from lorimer.api.settings import build_settings, sets_context
 from lorimer.api.stored_reward import refuse_untrusted_reward
 from lorimer.api.tasks.gate import run_gate, run_row_gate
@@ -114,6 +114,9 @@ class EvaluationSuite:
         problem = explain_missing_reward(self._folders.values(), self.config.reward)
         if problem:
             raise InputError(f"{request.tasks}: {problem}, with {request.names.settings}")
+
+        if self._card and self._rows and not resolved.is_from_run:
+            self._warn_if_shared_files_are_missing(first_model.name)
 
         self.skipped = list(resolved.refused)
         warn_of_skipped_tasks(self.skipped, self._progress)
@@ -232,6 +235,15 @@ class EvaluationSuite:
             reward=self._reward_description,
         )
         return scored, episodes.batch
+
+    def _warn_if_shared_files_are_missing(self, model_name: str) -> None:
+        """A run may come from anyone, so the path that it names is shown, and never read."""
+        trained_with = find_shared_files_of_model(model_name)
+        if trained_with and not self.config.rows.shared_files:
+            self._progress.warn(
+                f"{model_name} was trained with the files of {trained_with}, but these episodes start "
+                f"without any; use {self._request.names.settings} to set rows.shared_files"
+            )
 
     def _plan_groups(self, tasks: Mapping[str, Task], harnesses: Sequence[str]) -> list[list[Assignment]]:
         """Plan one group of attempts for each harness and task."""
