@@ -80,7 +80,9 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
         )
         passed = [episode for episode in batch.episodes if episode.passed]
         if teacher and not passed:
-            raise LorimerError(f"the teacher passed none of its {len(groups)} episodes")
+            raise LorimerError(
+                f"the teacher passed none of its {len(groups)} episodes; a pass takes a reward of 1 or more"
+            )
         run.save_batch(unit / outputs.DEMONSTRATIONS, BatchIndex(groups=[[episode] for episode in passed]))
         _train(context, unit, advance)
 
