@@ -40,15 +40,13 @@ def measure_operations(model_config: PreTrainedConfig) -> ModelOperations:
     layer_config = config.per_layer_config[-1] if getattr(config, "is_heterogeneous", False) else config
 
     all_experts = [block.get_submodule("experts") for block in find_expert_blocks(model)]
-    expert_parameters = sum(map(_count_parameters, all_experts))
+    expert_parameters = sum(map(count_parameters, all_experts))
     picks = getattr(config, "num_experts_per_tok", None) or 1
     expert_count = 0
     if all_experts:
         expert_count = getattr(all_experts[0], "num_experts", None) or len(list(all_experts[0].children()))
 
-    used_parameters = sum(
-        map(_count_parameters, [*find_decoder_layers(model), model.get_output_embeddings()])
-    )
+    used_parameters = sum(map(count_parameters, [*find_decoder_layers(model), model.get_output_embeddings()]))
     heads = getattr(layer_config, "num_attention_heads", 0)
     head_dim = getattr(layer_config, "head_dim", None)
     layer_types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
@@ -62,5 +60,5 @@ def measure_operations(model_config: PreTrainedConfig) -> ModelOperations:
     )
 
 
-def _count_parameters(module: nn.Module) -> int:
+def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())

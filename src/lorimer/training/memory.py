@@ -14,6 +14,7 @@ from lorimer.model.architecture import (
     find_decoder_layers,
     find_lora_targets,
 )
+from lorimer.model.operations import count_parameters
 from lorimer.model.tokenizer import load_model_config
 from lorimer.training.layer_sizes import CacheSizes, count_activations, count_per_pair, measure_cache
 from lorimer.training.lm_head import LOGITS_PER_CHUNK
@@ -81,8 +82,8 @@ def measure_dimensions(model_config: PreTrainedConfig) -> ModelDimensions:
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     lora_targets = find_lora_targets(model).values()
     return ModelDimensions(
-        parameters=_count_parameters(model),
-        largest_part=max(map(_count_parameters, [*find_decoder_layers(model), *embeddings])),
+        parameters=count_parameters(model),
+        largest_part=max(map(count_parameters, [*find_decoder_layers(model), *embeddings])),
         adapter_per_rank=sum(layer.in_features + layer.out_features for layer in lora_targets),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -193,7 +194,3 @@ def count_trained_parameters(model: ModelDimensions, train: TrainConfig) -> int:
 
 def _bytes_per_number(train: TrainConfig, on_gpu: bool) -> int:
     return 2 if train.resolve_precision(on_gpu) == "bfloat16" else _FLOAT32_BYTES
-
-
-def _count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
