@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from benchmarks.peer import ROOT, WORK
-from lorimer.core.records import Episode
+from lorimer.core.records.episodes import Episode
 from lorimer.store.batches.reading import load_batch
 from lorimer.store.folder import FolderStore
 

@@ -6,7 +6,9 @@ import string
 import numpy as np
 from numpy.typing import NDArray
 
-from lorimer.core.records import Episode, Evidence, ModelCall, ToolUse, TranscriptMessage
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Episode
+from lorimer.core.records.texts import Evidence, ToolUse, TranscriptMessage
 from lorimer.core.routing import encode_routing
 
 GROUPS = 64

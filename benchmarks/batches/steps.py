@@ -21,7 +21,7 @@ import psutil
 from benchmarks.batches.episodes import GROUP_SIZE, GROUPS, LAYERS, EpisodeMaker
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
-from lorimer.core.records import Episode
+from lorimer.core.records.episodes import Episode
 from lorimer.export.atif import write_atif
 from lorimer.export.episodes import ExportedEpisode, list_stored_batches, read_episodes
 from lorimer.export.writing import export_episodes

@@ -21,7 +21,7 @@ from statistics import fmean
 import psutil
 
 from benchmarks.cache import work
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.inference.server.local import run_local_servers
 from lorimer.inference.settings import KEY_VARIABLE

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks import recorded
-from lorimer.core.records import Episode
+from lorimer.core.records.episodes import Episode
 from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling
 from lorimer.model.policy import Policy

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.gpu.work import multi_turn_group, plain_sequences
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 
 
 @dataclass(frozen=True)

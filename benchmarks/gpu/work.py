@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from lorimer.core.records import Batch, Episode, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.training.packing import assign_passes, build_chains, pack_chains
 
 _GROUP_SIZE = 8

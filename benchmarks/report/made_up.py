@@ -5,19 +5,11 @@ import string
 from pathlib import Path
 
 from lorimer.config.whole import Config
-from lorimer.core.records import (
-    CAUGHT,
-    Batch,
-    Episode,
-    Evidence,
-    LostEpisode,
-    ModelCall,
-    PassRate,
-    PoolTask,
-    SkippedTask,
-    StepMetrics,
-    TranscriptMessage,
-)
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import CAUGHT, Batch, Episode, LostEpisode
+from lorimer.core.records.steps import StepMetrics
+from lorimer.core.records.tasks import PassRate, PoolTask, SkippedTask
+from lorimer.core.records.texts import Evidence, TranscriptMessage
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Choice
 from lorimer.harness.harness_set import resolve_harnesses

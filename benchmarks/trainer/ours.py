@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from benchmarks import recorded
 from benchmarks.trainer import work
 from benchmarks.trainer.arithmetic import matrix_rate, operations_in
-from lorimer.core.records import Batch, Episode
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.model.policy import Policy
 from lorimer.training.settings import TrainConfig
 from lorimer.training.trainer import Trainer

@@ -23,7 +23,7 @@ from trl.trainer.utils import pad
 
 from benchmarks import recorded
 from benchmarks.trainer import work
-from lorimer.core.records import Episode
+from lorimer.core.records.episodes import Episode
 from lorimer.training.algorithms.grpo import GRPO
 from lorimer.training.minibatch import compute_batch_advantages
 from lorimer.training.packing import build_chains

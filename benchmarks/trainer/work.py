@@ -4,7 +4,7 @@ import torch
 
 from benchmarks import recorded
 from benchmarks.peer import WORK
-from lorimer.core.records import Batch, is_flat
+from lorimer.core.records.episodes import Batch, is_flat
 
 GROUPS = 3
 TIMED_STEPS = 2

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from benchmarks.report.made_up import begin
 from lorimer.config.whole import Config
-from lorimer.core.records import CAUGHT, Batch, Episode, ModelCall, StepMetrics, TranscriptMessage
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import CAUGHT, Batch, Episode
+from lorimer.core.records.steps import StepMetrics
+from lorimer.core.records.texts import TranscriptMessage
 from lorimer.runs import outputs
 
 # One episode in a thousand has this phrase.

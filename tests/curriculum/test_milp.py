@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import InfeasiblePlan, Option, PlanLimits, compute_objective, solve

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.effects import fit_effect
 from lorimer.curriculum.methods import make_plan

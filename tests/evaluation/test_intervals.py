@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from lorimer.core.records import LostEpisode
+from lorimer.core.records.episodes import LostEpisode
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.intervals import estimate_pass_rate, wilson_interval

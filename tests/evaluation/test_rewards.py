@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from lorimer.core.records import CAUGHT, PoolTask
+from lorimer.core.records.episodes import CAUGHT
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.comparison import compare_models

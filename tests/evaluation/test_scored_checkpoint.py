@@ -1,6 +1,6 @@
 import json
 
-from lorimer.core.records import LostEpisode
+from lorimer.core.records.episodes import LostEpisode
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.sandbox.settings import SandboxConfig

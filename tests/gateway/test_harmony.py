@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from lorimer.core.records import build_prompts
+from lorimer.core.records.calls import build_prompts
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.prompt_log import build_prompt_log

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import build_prompts, count_branches
+from lorimer.core.records.calls import build_prompts, count_branches
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.recording import Budget, BudgetSpent, ContextFull, EpisodeEnded
 from support.models import CHATML, scripted_gateway, tiny_tokenizer

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from lorimer.core.records import Batch, Episode, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.core.routing import encode_routing
 from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.engine import Sampling

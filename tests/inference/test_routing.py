@@ -13,7 +13,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import Batch, Episode, build_prompts
+from lorimer.core.records.calls import build_prompts
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.core.routing import decode_routing
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.gateway import Gateway

@@ -6,7 +6,7 @@ import pytest
 
 from lorimer.config.loading import load_config
 from lorimer.core.errors import InputError
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.pipeline.startup.opening import save_run
 from lorimer.pipeline.startup.request import build_request
 from lorimer.runs import outputs

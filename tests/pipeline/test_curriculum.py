@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.rollout.episode import EpisodeRunner
 from lorimer.runs import outputs
 from lorimer.runs.run import Run

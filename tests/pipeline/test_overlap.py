@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorimer.core.progress import Progress
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.inference.server.embedded_backend import EmbeddedBackend
 from lorimer.inference.weight_sync import WeightsRef
 from lorimer.pipeline.context.run_context import build_context

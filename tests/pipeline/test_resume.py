@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.core.progress import Progress
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.pipeline.context.model_servers import ModelServers
 from lorimer.pipeline.context.run_context import build_context
 from lorimer.pipeline.drivers.single_stage import run_stage

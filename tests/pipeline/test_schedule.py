@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.report.made_up import begin
 from lorimer.config.whole import Config
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.harness.whitebox.space import TRAIN_HARNESSES, parse_levels
 from lorimer.pipeline.episodes.assignments import plan_evaluation_groups, plan_step_groups

@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from sqlalchemy import Engine, event
 
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.runs.outputs import UNTRACKED
 from lorimer.runs.run import Run
 from lorimer.runs.tracking.client import open_client

@@ -5,7 +5,7 @@ from functools import cache
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.core.records import build_prompts
+from lorimer.core.records.calls import build_prompts
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.gateway import cut_at_stop
 from lorimer.gateway.prompt_log import build_prompt_log

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.report.page import write_report
 from lorimer.runs import outputs
 from lorimer.runs.continuation.changes import SettingChange

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 
-from lorimer.core.records import CAUGHT, Batch, Episode, Evidence, SourceScore, ToolUse, TranscriptMessage
+from lorimer.core.records.episodes import CAUGHT, Batch, Episode
+from lorimer.core.records.texts import Evidence, SourceScore, ToolUse, TranscriptMessage
 from lorimer.gateway.conversation import Message, Request, Tool, make_text_schema
 from lorimer.gateway.prompt_log import build_prompt_log
 from lorimer.report.embedded_data import embed_list, share_repeated_texts

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
-from lorimer.core.records import TranscriptMessage
+from lorimer.core.records.texts import TranscriptMessage
 from lorimer.report import page, rounds
 from lorimer.tasks.files.diff import diff_tasks
 from support.runs import packed_in

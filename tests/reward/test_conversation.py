@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from lorimer.core.records import ToolUse, TranscriptMessage
+from lorimer.core.records.texts import ToolUse, TranscriptMessage
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall
 from lorimer.gateway.external import ExternalReply
 from lorimer.gateway.relay import Relay

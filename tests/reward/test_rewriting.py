@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from lorimer.config.whole import Config
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.pipeline.stages.curriculum import _list_candidates
 from lorimer.tasks.harbor.reader import load_task
 from support.tasks import make_task

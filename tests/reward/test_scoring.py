@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from lorimer.core.errors import ScoringError
-from lorimer.core.records import SourceScore
+from lorimer.core.records.texts import SourceScore
 from lorimer.reward.identity import describe_reward
 from lorimer.reward.scoring import Scoring
 from lorimer.reward.settings import RewardConfig, RewardWeights

@@ -6,7 +6,7 @@ import pytest
 from pyarrow.parquet import read_table
 
 from lorimer.core.errors import InfrastructureError, LorimerError
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.export.episodes import BatchSource, ExportedEpisode
 from lorimer.export.parquet import write_parquet

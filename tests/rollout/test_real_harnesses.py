@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lorimer.core.records import count_branches
+from lorimer.core.records.calls import count_branches
 from lorimer.harness.names import load_recipes
 from support.harnesses import (
     NOTE_TASK,

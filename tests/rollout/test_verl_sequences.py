@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorimer.core.records import ModelCall, build_prompts
+from lorimer.core.records.calls import ModelCall, build_prompts
 from lorimer.verl.sequences import TrainingSequence, split_into_sequences
 
 

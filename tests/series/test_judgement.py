@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from lorimer.core.records import LostEpisode, PoolTask
+from lorimer.core.records.episodes import LostEpisode
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.runs.series.judgement import judge_candidate

@@ -8,7 +8,9 @@ import pytest
 
 from benchmarks import recorded
 from lorimer.core.errors import Damaged, InputError
-from lorimer.core.records import Batch, Episode, Evidence, LostEpisode, ModelCall, ToolUse, TranscriptMessage
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch, Episode, LostEpisode
+from lorimer.core.records.texts import Evidence, ToolUse, TranscriptMessage
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.export.atif import write_atif
 from lorimer.export.episodes import BatchSource, read_episodes

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lorimer.core.errors import InputError, LorimerError
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.store.documents import load
 from lorimer.store.ledger import Ledger, WorkUnit
 from lorimer.store.locations import open_store

@@ -2,7 +2,8 @@
 
 from benchmarks.report.made_up import MadeUp
 from lorimer.config.whole import Config
-from lorimer.core.records import REPLY_TRUNCATED, ROW_DIGEST_PREFIX, Batch, PassRate, PoolTask
+from lorimer.core.records.episodes import REPLY_TRUNCATED, Batch
+from lorimer.core.records.tasks import ROW_DIGEST_PREFIX, PassRate, PoolTask
 from lorimer.curriculum.plan import Choice
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.runs import outputs

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.core.routing import encode_routing
 
 LAYERS = 2

@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from lorimer.core.progress import Progress
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.store.documents import load, save
 from lorimer.store.folder import FolderStore
 from lorimer.training import compilation

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lorimer.core.records import Batch, Episode, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.inference.weight_sync import WeightsRef
 from lorimer.model.loading.source import locate_model
 from lorimer.store.folder import FolderStore

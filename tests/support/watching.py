@@ -8,7 +8,10 @@ from queue import Queue
 
 from lorimer.api.servers.listening import bind_socket, serve_application
 from lorimer.config.whole import Config
-from lorimer.core.records import Episode, Evidence, LostEpisode, ModelCall, StepMetrics, TranscriptMessage
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Episode, LostEpisode
+from lorimer.core.records.steps import StepMetrics
+from lorimer.core.records.texts import Evidence, TranscriptMessage
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.rollout.episode import Assignment

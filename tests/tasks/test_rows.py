@@ -16,7 +16,7 @@ from lorimer.config.loading import build_config
 from lorimer.config.whole import Config
 from lorimer.core.errors import InfrastructureError, InputError, TaskError
 from lorimer.core.progress import Progress
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.deploy.uploads import upload_inputs
 from lorimer.pipeline.stages.synthesis import _list_missing_tasks
 from lorimer.pipeline.task_pool.holding_out import assign_splits

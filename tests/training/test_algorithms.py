@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.model.policy import Policy
 from lorimer.training.algorithms.grpo import GRPO
 from lorimer.training.algorithms.ppo import PPO

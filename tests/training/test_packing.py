@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from lorimer.core.records import Batch, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch
 from lorimer.model.attention.cpu import plan_cpu_segments
 from lorimer.model.attention.cuda import plan_cuda_segments
 from lorimer.model.attention.cuda_kernels import FlashKernel

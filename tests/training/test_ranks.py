@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import LorimerError
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.store.documents import load
 from lorimer.store.folder import FolderStore
 from lorimer.training.checkpoints import model_files

@@ -6,7 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import InputError
-from lorimer.core.records import Episode, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Episode
 from lorimer.model.policy import Policy
 from lorimer.model.routers import RouterLayout
 from lorimer.training.packing import build_chains

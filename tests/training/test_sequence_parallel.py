@@ -7,7 +7,8 @@ import torch
 from transformers import AutoConfig
 
 from lorimer.core.errors import InputError
-from lorimer.core.records import Batch, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch
 from lorimer.model.architecture import build_empty_model
 from lorimer.model.splitting import check_splittable
 from lorimer.store.documents import save

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lorimer.core.errors import InputError, NonRetryableError
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.model.policy import Policy
 from lorimer.rollout.episode import Assignment

@@ -9,7 +9,8 @@ import pytest
 import torch
 import urllib3
 
-from lorimer.core.records import Batch, Episode, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.core.routing import encode_routing
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import load_template

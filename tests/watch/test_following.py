@@ -12,7 +12,8 @@ from lorimer.api.argument_names import PYTHON_NAMES
 from lorimer.api.evaluation.folder import EvaluationFolder
 from lorimer.core.errors import InfrastructureError
 from lorimer.core.progress import Progress
-from lorimer.core.records import Batch, PoolTask
+from lorimer.core.records.episodes import Batch
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.export.episodes import list_stored_batches, read_episodes

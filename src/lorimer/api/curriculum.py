@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.curriculum.actions import ACTIONS, Method
 from lorimer.curriculum.methods import make_plan
 from lorimer.curriculum.milp import PlanLimits

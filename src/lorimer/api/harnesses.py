@@ -11,7 +11,7 @@ from lorimer.api.references import resolve_model
 from lorimer.api.settings import build_settings
 from lorimer.core.errors import HarnessError, InputError
 from lorimer.core.progress import Progress
-from lorimer.core.records import Episode
+from lorimer.core.records.episodes import Episode
 from lorimer.core.redaction import read_secret_variables, redact
 from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.external import ExternalReply

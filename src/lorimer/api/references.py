@@ -12,7 +12,7 @@ from pathlib import Path
 from lorimer.api.argument_names import PYTHON_NAMES, ArgumentNames
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
-from lorimer.core.records import SkippedTask
+from lorimer.core.records.tasks import SkippedTask
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint, StoredEvaluation
 from lorimer.model.loading.requirements import read_length_before_scaling
 from lorimer.model.loading.source import fingerprint, locate_model

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, softmax
 
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.curriculum.actions import Action, get_paper_shift
 from lorimer.curriculum.posterior import (
     BIN_EDGES,

@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from lorimer.core.records import PassRate, Record
+from lorimer.core.records import Record
+from lorimer.core.records.tasks import PassRate
 from lorimer.curriculum.actions import Action, Change, Direction
 
 

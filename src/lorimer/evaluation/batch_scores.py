@@ -8,15 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from lorimer.core.records import (
-    CAUGHT,
-    BatchOf,
-    Document,
-    EpisodeOutcome,
-    EpisodeSummary,
-    LostEpisode,
-    Record,
-)
+from lorimer.core.records import Document, Record
+from lorimer.core.records.episodes import CAUGHT, BatchOf, EpisodeOutcome, EpisodeSummary, LostEpisode
 
 
 class EpisodeScore(Record):

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from lorimer.core.records import EpisodeOutcome, Record
+from lorimer.core.records import Record
+from lorimer.core.records.episodes import EpisodeOutcome
 from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import Estimate, Measurement, estimate_score, is_binary
 

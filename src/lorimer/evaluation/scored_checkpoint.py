@@ -2,7 +2,8 @@
 
 from pydantic import ConfigDict, Field
 
-from lorimer.core.records import Document, HarnessBuild, PoolTask, Record, SkippedTask
+from lorimer.core.records import Document, Record
+from lorimer.core.records.tasks import HarnessBuild, PoolTask, SkippedTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.harness.whitebox.space import HarnessSpace

@@ -7,7 +7,8 @@ from itertools import islice
 
 from pydantic import Field
 
-from lorimer.core.records import HarnessBuild, Record
+from lorimer.core.records import Record
+from lorimer.core.records.tasks import HarnessBuild
 from lorimer.evaluation.batch_scores import EpisodeScore
 from lorimer.evaluation.intervals import estimate_pass_rate
 from lorimer.evaluation.rewards import average_parts, estimate_mean_reward

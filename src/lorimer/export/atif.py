@@ -11,7 +11,8 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from lorimer.core.records import PromptLog, TranscriptMessage, count_branches, count_usage
+from lorimer.core.records.calls import count_branches, count_usage
+from lorimer.core.records.texts import PromptLog, TranscriptMessage
 from lorimer.core.tokens import CallTokens
 from lorimer.export.episodes import ExportedEpisode
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lorimer.core.errors import InputError
-from lorimer.core.records import EpisodeOutcome, EpisodeTexts
+from lorimer.core.records.episodes import EpisodeOutcome
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.redaction import collect_episode_secrets, mask_secrets
 from lorimer.core.tokens import CallTokens
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation

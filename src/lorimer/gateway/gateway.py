@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Final
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import ModelCall
+from lorimer.core.records.calls import ModelCall
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import HistoryMatch

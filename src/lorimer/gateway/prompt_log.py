@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from lorimer.core.records import CutBy, LoggedCall, PromptLog, ToolDefinition
+from lorimer.core.records.texts import CutBy, LoggedCall, PromptLog, ToolDefinition
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.history import HistoryMatch
 

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
-from lorimer.core.records import CutBy, ModelCall, ModelUsage
+from lorimer.core.records.calls import ModelCall, ModelUsage
+from lorimer.core.records.texts import CutBy
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import History, HistoryMatch

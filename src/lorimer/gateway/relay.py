@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from lorimer.core.records import ModelUsage
+from lorimer.core.records.calls import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Reply, Request
 from lorimer.gateway.external import ExternalReply, RequestRefused

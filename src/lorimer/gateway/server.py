@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from lorimer.core.http import MAX_BODY_BYTES, Json, get_bearer_token, hash_key, json_response
 from lorimer.core.memory import release_freed_memory
-from lorimer.core.records import ModelCall, count_branches
+from lorimer.core.records.calls import ModelCall, count_branches
 from lorimer.gateway.apis.base import ApiError
 from lorimer.gateway.apis.parsing import Fields
 from lorimer.gateway.apis.registry import WIRE_APIS

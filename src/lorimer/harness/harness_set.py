@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 
 from lorimer.core.errors import InputError
-from lorimer.core.records import HarnessBuild, Record
+from lorimer.core.records import Record
+from lorimer.core.records.tasks import HarnessBuild
 from lorimer.core.wording import suggest
 from lorimer.harness.names import HarnessSpec, load_recipes, normalize_harness_name
 from lorimer.harness.recipes.recipe import Recipe

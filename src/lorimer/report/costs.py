@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lorimer.core.records import ModelUsage
+from lorimer.core.records.calls import ModelUsage
 from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.rounds import RoundSummary

@@ -12,9 +12,9 @@ from typing import Any
 
 import orjson
 
-from lorimer.core.records import (
+from lorimer.core.records.episodes import EpisodeSummary
+from lorimer.core.records.texts import (
     CutBy,
-    EpisodeSummary,
     EpisodeTexts,
     Evidence,
     LoggedCall,

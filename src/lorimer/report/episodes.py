@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.embedded_data import share_repeated_texts

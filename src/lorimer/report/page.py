@@ -9,7 +9,7 @@ from typing import Any
 
 from lorimer.config.loading import flatten_settings
 from lorimer.core.progress import Progress
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.core.redaction import redact_settings
 from lorimer.evaluation.analysis import analyse_checkpoint
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lorimer.core.records import PassRate, PoolTask, is_flat
+from lorimer.core.records.episodes import is_flat
+from lorimer.core.records.tasks import PassRate, PoolTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.report.axes import find_axis
 from lorimer.report.metrics import Metric

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from lorimer.core.records import ToolUse, TranscriptMessage
+from lorimer.core.records.texts import ToolUse, TranscriptMessage
 
 # A tool with one of these words in its name hands in an answer, like final_answer or StructuredOutput.
 _FINISH_WORDS = {"answer", "completion", "done", "final", "finish", "respond", "structured", "submit"}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from xml.etree import ElementTree
 
-from lorimer.core.records import TestResult
+from lorimer.core.records.texts import TestResult
 from lorimer.reward.forgery.markers import MarkerLogs, is_test_function
 
 _MAX_LINE_CHARACTERS = 500

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from lorimer.core.records import SourceScore
+from lorimer.core.records.texts import SourceScore
 from lorimer.reward.episode import RewardEpisode
 
 

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError
-from lorimer.core.records import CAUGHT, Episode, EpisodeOutcome, EpisodeTexts, Evidence, SourceScore
+from lorimer.core.records.episodes import CAUGHT, Episode, EpisodeOutcome
+from lorimer.core.records.texts import EpisodeTexts, Evidence, SourceScore
 from lorimer.reward.conversation import build_messages, find_final_answer, select_main_conversation
 from lorimer.reward.episode import RewardEpisode, TestsResult
 from lorimer.reward.function.code import RewardCode, read_reward_code

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from lorimer.core.records import Evidence, TestResult
+from lorimer.core.records.texts import Evidence, TestResult
 from lorimer.core.redaction import redact
 from lorimer.sandbox.protocol import HarnessRecipe, Sandbox
 from lorimer.tasks.task import Step, Task

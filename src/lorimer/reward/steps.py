@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from lorimer.core.records import TestResult
+from lorimer.core.records.texts import TestResult
 from lorimer.reward.forgery.monitored_step import BrokenSandbox, MonitoredStep
 from lorimer.reward.source import Agent, Grade
 from lorimer.reward.workspace import FileReader, make_diff

@@ -19,7 +19,7 @@ from lorimer.core.errors import (
     SandboxSetupError,
     ScoringError,
 )
-from lorimer.core.records import Batch, BatchOf, Episode, EpisodeOutcome, LostEpisode
+from lorimer.core.records.episodes import Batch, BatchOf, Episode, EpisodeOutcome, LostEpisode
 from lorimer.core.redaction import redact
 from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.rollout.journal import Journal

@@ -7,15 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lorimer.core.records import (
-    CAUGHT,
-    REPLY_TRUNCATED,
-    Episode,
-    ModelCall,
-    ModelUsage,
-    ToolUse,
-    TranscriptMessage,
-)
+from lorimer.core.records.calls import ModelCall, ModelUsage
+from lorimer.core.records.episodes import CAUGHT, REPLY_TRUNCATED, Episode
+from lorimer.core.records.texts import ToolUse, TranscriptMessage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Message
 from lorimer.gateway.gateway import Gateway

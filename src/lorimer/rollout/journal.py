@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from lorimer.core.errors import Damaged
-from lorimer.core.records import Batch, Episode, LostEpisode
+from lorimer.core.records.episodes import Batch, Episode, LostEpisode
 from lorimer.rollout.episode import Assignment
 from lorimer.store.base import Store
 from lorimer.store.batches.index import BatchIndex, EpisodeEntry, parse_batch

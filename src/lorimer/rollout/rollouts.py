@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.gateway.conversation import Message, Request, Tool
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Budget

@@ -12,7 +12,7 @@ from fractions import Fraction
 from itertools import count, cycle, islice
 from typing import TypeVar
 
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.core.seeds import make_rng
 from lorimer.harness.settings import AssignmentRule
 from lorimer.harness.whitebox.space import count_differing_factors, parse_levels

@@ -6,15 +6,9 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from lorimer.config.whole import Config
-from lorimer.core.records import (
-    Document,
-    ModelUsage,
-    PassRate,
-    PoolTask,
-    Record,
-    SkippedTask,
-    SplitName,
-)
+from lorimer.core.records import Document, Record
+from lorimer.core.records.calls import ModelUsage
+from lorimer.core.records.tasks import PassRate, PoolTask, SkippedTask, SplitName
 from lorimer.curriculum.actions import Action
 from lorimer.curriculum.plan import Solution
 from lorimer.evaluation.summary import HarnessScore

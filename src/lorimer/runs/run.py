@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import Damaged, InputError
-from lorimer.core.records import Batch, BatchOf, Document, PassRate, PoolTask, StepMetrics
+from lorimer.core.records import Document
+from lorimer.core.records.episodes import Batch, BatchOf
+from lorimer.core.records.steps import StepMetrics
+from lorimer.core.records.tasks import PassRate, PoolTask
 from lorimer.core.redaction import register_secret
 from lorimer.core.tokens import BatchTokens
 from lorimer.evaluation.batch_scores import BatchScores

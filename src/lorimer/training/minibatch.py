@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorimer.core.records import Episode, ModelCall, is_flat
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Episode, is_flat
 from lorimer.core.tokens import EpisodeTokens
 from lorimer.training.algorithms.base import Algorithm
 

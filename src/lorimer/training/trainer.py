@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from lorimer.core.errors import InputError
 from lorimer.core.memory import explain_out_of_memory, release_freed_memory
-from lorimer.core.records import StepMetrics, count_prompt_tokens, is_flat
+from lorimer.core.records.calls import count_prompt_tokens
+from lorimer.core.records.episodes import is_flat
+from lorimer.core.records.steps import StepMetrics
 from lorimer.core.tokens import BatchTokens, EpisodeTokens
 from lorimer.model.architecture import find_expert_blocks
 from lorimer.model.linear_attention import explain_slow_kernels

@@ -5,7 +5,8 @@ import random
 
 import torch
 
-from lorimer.core.records import Episode, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.episodes import Episode
 from lorimer.training.trainer import Trainer
 
 # Only from a step's second pass on do the gradients take memory beside the activations.

@@ -11,7 +11,7 @@ import tenacity
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput
 
 from lorimer.core.errors import InfrastructureError, InputError, ScoringError, TaskError
-from lorimer.core.records import Episode
+from lorimer.core.records.episodes import Episode
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.gateway import Gateway
 from lorimer.harness.names import normalize_harness_name

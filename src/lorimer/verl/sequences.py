@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lorimer.core.records import ModelCall, build_prompts
+from lorimer.core.records.calls import ModelCall, build_prompts
 
 
 @dataclass

@@ -16,7 +16,7 @@ from lorimer.api.tasks.gate import run_gate, run_row_gate
 from lorimer.config.loading import flatten_settings
 from lorimer.core.errors import HarnessPromptTooLongError, InputError
 from lorimer.core.progress import Progress
-from lorimer.core.records import SkippedTask
+from lorimer.core.records.tasks import SkippedTask
 from lorimer.core.seeds import derive_seed
 from lorimer.evaluation.scored_checkpoint import ScoredCheckpoint
 from lorimer.harness.harness_set import describe_builds

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Literal
 
-from lorimer.core.records import EpisodeOutcome, ModelUsage
+from lorimer.core.records.calls import ModelUsage
+from lorimer.core.records.episodes import EpisodeOutcome
 from lorimer.reward.scoring import Reward
 
 # "reversed": an episode now beats one that beat it. "ties changed": only ties were made or broken.

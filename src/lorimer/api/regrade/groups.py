@@ -8,7 +8,8 @@ from itertools import accumulate, islice
 from lorimer.api.evaluation.reward_inputs import TaskFacts
 from lorimer.api.regrade.stored import StoredWork
 from lorimer.core.errors import InputError
-from lorimer.core.records import EpisodeOutcome, EpisodeTexts
+from lorimer.core.records.episodes import EpisodeOutcome
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.redaction import collect_episode_secrets
 from lorimer.core.seeds import derive_seed
 from lorimer.export.episodes import BatchSource, mask_texts

@@ -21,7 +21,7 @@ from lorimer.api.stored_reward import refuse_untrusted_reward
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
 from lorimer.core.progress import Progress
-from lorimer.core.records import EpisodeTexts, SourceScore
+from lorimer.core.records.texts import EpisodeTexts, SourceScore
 from lorimer.core.redaction import redact
 from lorimer.export.episodes import BatchSource, list_stored_batches
 from lorimer.reward.checks import load_function

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from lorimer.api.evaluation.reward_inputs import REWARD_INPUTS, RewardInputs, TaskFacts
 from lorimer.core.progress import Progress
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.scored_checkpoint import StoredEvaluation
 from lorimer.export.episodes import BatchSource

@@ -10,7 +10,7 @@ from lorimer.api.tasks.gate import run_gate, run_row_gate
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
-from lorimer.core.records import SkippedTask
+from lorimer.core.records.tasks import SkippedTask
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.model.loading.source import locate_model
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only

@@ -13,7 +13,7 @@ from lorimer.api.tasks.folders import merge_task_folders
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
 from lorimer.core.progress import Progress
-from lorimer.core.records import ModelUsage
+from lorimer.core.records.calls import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import Action
 from lorimer.model.loading.requirements import fit_context

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from os.path import commonprefix
 
-from lorimer.core.records import Episode, Record, count_branches, count_prompt_tokens
+from lorimer.core.records import Record
+from lorimer.core.records.calls import count_branches, count_prompt_tokens
+from lorimer.core.records.episodes import Episode
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, find_tool
 from lorimer.harness.recipes.recipe import Recipe
 

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.harness.whitebox.space import parse_levels
 from lorimer.rollout.episode import Assignment

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from lorimer.core.errors import BatchLostError
-from lorimer.core.records import PassRate, PoolTask
+from lorimer.core.records.tasks import PassRate, PoolTask
 from lorimer.curriculum.pass_rates import measure_pass_rates, merge_pass_rates
 from lorimer.curriculum.posterior import allocate_probes
 from lorimer.evaluation.batch_scores import BatchScores

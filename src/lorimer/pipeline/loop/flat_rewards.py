@@ -1,7 +1,7 @@
 """This module stops a run whose rewards never vary, because nothing can be learnt from them."""
 
 from lorimer.core.errors import NonRetryableError
-from lorimer.core.records import is_flat
+from lorimer.core.records.episodes import is_flat
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.evaluation.formatting import describe_scores
 from lorimer.evaluation.rewards import PASS_RATE, choose_measure

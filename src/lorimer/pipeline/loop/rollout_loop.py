@@ -19,7 +19,7 @@ from itertools import groupby
 
 from lorimer.core.concurrency import gather_or_cancel, task_group
 from lorimer.core.errors import BatchLostError, Damaged
-from lorimer.core.records import Batch
+from lorimer.core.records.episodes import Batch
 from lorimer.inference.remote import RemoteEngine
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import plan_step_groups

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import NonRetryableError
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.core.seeds import derive_seed
 from lorimer.core.signals import postpone_ctrl_c
 from lorimer.core.wording import format_count

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lorimer.core.errors import WeightCheckError
-from lorimer.core.records import Document, StepMetrics
+from lorimer.core.records import Document
+from lorimer.core.records.steps import StepMetrics
 from lorimer.inference.surviving_replicas import SurvivingReplicas
 from lorimer.inference.weight_check.client import accept_weights, score_on_replicas
 from lorimer.inference.weight_check.judge import Judge, Logprobs, Reading, Verdict

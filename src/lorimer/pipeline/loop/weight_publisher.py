@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.inference.surviving_replicas import SurvivingReplicas
 from lorimer.inference.weight_check.client import announce_check
 from lorimer.inference.weight_sync import WeightSyncClient

@@ -7,7 +7,7 @@ phrase that tells the user what was done. A unit of work whose manifest is remov
 from contextlib import suppress
 
 from lorimer.core.errors import Damaged
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.core.wording import format_count
 from lorimer.curriculum.actions import Action, is_futile
 from lorimer.curriculum.methods import make_plan

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lorimer.core.errors import NonRetryableError
-from lorimer.core.records import ModelUsage, PassRate, PoolTask
+from lorimer.core.records.calls import ModelUsage
+from lorimer.core.records.tasks import PassRate, PoolTask
 from lorimer.core.seeds import derive_seed
 from lorimer.core.wording import format_count
 from lorimer.curriculum.plan import Choice

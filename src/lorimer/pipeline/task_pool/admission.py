@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from lorimer.core.records import PoolTask, SkippedTask
+from lorimer.core.records.tasks import PoolTask, SkippedTask
 from lorimer.pipeline.context.platforms import cache_store
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.runs.run import Run

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from lorimer.core.records import SplitName
+from lorimer.core.records.tasks import SplitName
 from lorimer.tasks.task import Task
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
-from lorimer.core.records import SkippedTask, SplitName
+from lorimer.core.records.tasks import SkippedTask, SplitName
 from lorimer.core.seeds import derive_seed
 from lorimer.pipeline.task_pool.commit_order import CommitPosition, hold_out_newest, read_commit_position
 from lorimer.pipeline.task_pool.named_split import read_named_split

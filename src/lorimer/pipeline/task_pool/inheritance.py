@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorimer.core.records import PoolTask
+from lorimer.core.records.tasks import PoolTask
 from lorimer.runs.continuation.newest_checkpoint import count_rounds_with_pools
 from lorimer.runs.run import Run
 from lorimer.tasks.lineage import read_lineage

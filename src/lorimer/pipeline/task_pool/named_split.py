@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import TaskError
-from lorimer.core.records import SplitName
+from lorimer.core.records.tasks import SplitName
 from lorimer.tasks.lineage import read_lineage
 from lorimer.tasks.rows.fields import get_field
 from lorimer.tasks.task import Task

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, NonRetryableError
-from lorimer.core.records import PoolTask, SkippedTask, SplitName
+from lorimer.core.records.tasks import PoolTask, SkippedTask, SplitName
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.task_pool.admission import admit_rows, admit_tasks, open_gate_cache
 from lorimer.pipeline.task_pool.holding_out import is_evaluation_only, recognize_renamed_tasks

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
-from lorimer.core.records import SkippedTask, SplitName
+from lorimer.core.records.tasks import SkippedTask, SplitName
 from lorimer.core.wording import format_count
 from lorimer.pipeline.task_pool.holding_out import assign_splits, is_evaluation_only
 from lorimer.pipeline.task_pool.named_split import find_unmatched_patterns, read_named_split

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lorimer.core.errors import InfrastructureError
-from lorimer.core.records import TestResult
+from lorimer.core.records.texts import TestResult
 from lorimer.reward.forgery.instrument.files import instrument_file
 from lorimer.reward.forgery.instrument.python import strip_instrumentation
 from lorimer.reward.forgery.markers import MarkerLog, parse_marker_log

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorimer.core.records import SourceScore
+from lorimer.core.records.texts import SourceScore
 from lorimer.core.redaction import redact
 from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.function import worker

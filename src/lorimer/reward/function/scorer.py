@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from lorimer.core.errors import InputError, NonRetryableError, ScoringError
-from lorimer.core.records import SourceScore
+from lorimer.core.records.texts import SourceScore
 from lorimer.core.redaction import redact
 from lorimer.reward.episode import RewardEpisode
 from lorimer.reward.function.code import RewardCode

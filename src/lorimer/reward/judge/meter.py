@@ -6,7 +6,8 @@ A run may judge a million episodes, so each process keeps one running total in t
 import threading
 import uuid
 
-from lorimer.core.records import Document, ModelUsage
+from lorimer.core.records import Document
+from lorimer.core.records.calls import ModelUsage
 from lorimer.store.base import Store
 from lorimer.store.documents import load, save
 

@@ -6,7 +6,8 @@ import re
 import time
 
 from lorimer.core.errors import InfrastructureError, InputError, NonRetryableError, ScoringError
-from lorimer.core.records import ModelUsage, SourceScore
+from lorimer.core.records.calls import ModelUsage
+from lorimer.core.records.texts import SourceScore
 from lorimer.core.redaction import redact
 from lorimer.core.wording import format_count
 from lorimer.gateway.conversation import Message

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorimer.core.errors import InputError
-from lorimer.core.records import SourceScore
+from lorimer.core.records.texts import SourceScore
 from lorimer.core.redaction import redact
 from lorimer.core.wording import suggest
 from lorimer.reward.episode import RewardEpisode

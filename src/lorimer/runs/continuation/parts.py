@@ -4,7 +4,8 @@ import statistics
 
 from pydantic import Field
 
-from lorimer.core.records import Document, Record, StepMetrics
+from lorimer.core.records import Document, Record
+from lorimer.core.records.steps import StepMetrics
 from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.rewards import collect_parts

@@ -1,6 +1,6 @@
 """This module carries the tasks' pass rates over from an earlier run, so that they need no new probes."""
 
-from lorimer.core.records import PassRate
+from lorimer.core.records.tasks import PassRate
 from lorimer.curriculum.pass_rates import decay_pass_rates, measure_pass_rates
 from lorimer.runs.continuation.changes import affect_pass_rates, list_setting_changes
 from lorimer.runs.continuation.newest_checkpoint import count_rounds_with_pools

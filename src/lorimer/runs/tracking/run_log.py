@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from lorimer.config.loading import flatten_settings
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.core.redaction import redact_settings
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import headline_metrics, reward_metrics

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping
 
-from lorimer.core.records import StepMetrics
+from lorimer.core.records.steps import StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.summary import part_metrics
 from lorimer.runs.tracking.client import to_metric_name

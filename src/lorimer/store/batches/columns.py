@@ -12,7 +12,8 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lorimer.core.records import EpisodeTexts, ModelCall
+from lorimer.core.records.calls import ModelCall
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.tokens import CallTokens
 
 _CALL_FIELDS = {

@@ -4,7 +4,8 @@ import re
 from typing import ClassVar
 
 from lorimer.core.errors import InputError
-from lorimer.core.records import Batch, BatchOf, EpisodeSummary, Record
+from lorimer.core.records import Record
+from lorimer.core.records.episodes import Batch, BatchOf, EpisodeSummary
 from lorimer.store.base import Store
 from lorimer.store.documents import parse_any_format
 

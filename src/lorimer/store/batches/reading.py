@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from lorimer.core.records import Batch, Episode, EpisodeOutcome, EpisodeTexts
+from lorimer.core.records.episodes import Batch, Episode, EpisodeOutcome
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.tokens import BatchTokens, CallTokens
 from lorimer.store.base import Store
 from lorimer.store.batches.columns import ArrayCall, decode_calls, decode_routing, decode_texts

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lorimer.core.records import Batch, Episode
+from lorimer.core.records.episodes import Batch, Episode
 from lorimer.store.base import Store
 from lorimer.store.batches.columns import encode_calls, encode_routing, encode_texts
 from lorimer.store.batches.index import (

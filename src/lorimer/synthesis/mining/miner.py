@@ -11,7 +11,7 @@ from pathlib import Path
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError, TaskError
 from lorimer.core.progress import Progress
-from lorimer.core.records import SkippedTask
+from lorimer.core.records.tasks import SkippedTask
 from lorimer.core.wording import format_count
 from lorimer.sandbox.protocol import Sandboxes
 from lorimer.synthesis.gate.check import Gate

@@ -7,7 +7,7 @@ The curriculum stage calls `list_offers` to learn what that writer can do. The s
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lorimer.core.records import ModelUsage
+from lorimer.core.records.calls import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.curriculum.actions import ACTIONS, Action
 from lorimer.curriculum.plan import RewriteOffer

@@ -8,7 +8,8 @@ from pathlib import Path
 import tomlkit
 from pydantic import Field, ValidationError
 
-from lorimer.core.records import PoolTask, Record
+from lorimer.core.records import Record
+from lorimer.core.records.tasks import PoolTask
 from lorimer.core.seeds import derive_seed, make_rng
 from lorimer.tasks.builtin.families import FAMILIES
 from lorimer.tasks.builtin.families.base import MAX_BREADTH, MAX_DEPTH, Job, join_lines

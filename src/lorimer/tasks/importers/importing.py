@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorimer.core.errors import InputError, first_line
-from lorimer.core.records import SkippedTask
+from lorimer.core.records.tasks import SkippedTask
 from lorimer.tasks.editing import edit_task_file
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.harbor.reader import load_task

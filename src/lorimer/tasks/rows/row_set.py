@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.records import ROW_DIGEST_PREFIX, PoolTask, SkippedTask
+from lorimer.core.records.tasks import ROW_DIGEST_PREFIX, PoolTask, SkippedTask
 from lorimer.core.wording import format_count
 from lorimer.tasks.files.contents import hash_task
 from lorimer.tasks.harbor.reader import load_task

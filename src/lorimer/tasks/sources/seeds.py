@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast
 
 from lorimer.core import input_limits
 from lorimer.core.errors import InputError
-from lorimer.core.records import SkippedTask
+from lorimer.core.records.tasks import SkippedTask
 from lorimer.store.locations import is_in_s3, is_remote, open_store, read_file
 from lorimer.tasks.files.contents import hash_as_first_release, hash_task
 from lorimer.tasks.files.listing import check_source_size, find_tasks

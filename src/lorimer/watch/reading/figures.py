@@ -3,7 +3,8 @@
 import statistics
 from typing import Any
 
-from lorimer.core.records import StepMetrics, is_flat
+from lorimer.core.records.episodes import is_flat
+from lorimer.core.records.steps import StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.rewards import choose_measure, estimate_mean_reward, estimate_rewards
 from lorimer.evaluation.summary import group_harnesses

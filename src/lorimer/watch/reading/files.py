@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from lorimer.core.records import BatchOf, LostEpisode, StepMetrics
+from lorimer.core.records.episodes import BatchOf, LostEpisode
+from lorimer.core.records.steps import StepMetrics
 from lorimer.evaluation.batch_scores import BatchScores, EpisodeScore
 from lorimer.runs import outputs
 from lorimer.store.base import Store

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
-from lorimer.core.records import EpisodeTexts
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.redaction import mask_secrets
 from lorimer.core.terminal import escape_unprintable
 from lorimer.watch.reading.words import list_values

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from lorimer.core.errors import Damaged
-from lorimer.core.records import Batch, EpisodeTexts
+from lorimer.core.records.episodes import Batch
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.store.base import Store
 from lorimer.store.batches.columns import decode_texts
 from lorimer.store.batches.index import PART_NAME, parse_batch

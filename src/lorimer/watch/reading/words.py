@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lorimer.core.records import EpisodeTexts
+from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.redaction import mask_secrets
 
 # A search can be limited to one of these sections of an episode's texts.

@@ -3,7 +3,7 @@
 import sqlite3
 from dataclasses import dataclass
 
-from lorimer.core.records import CAUGHT
+from lorimer.core.records.episodes import CAUGHT
 from lorimer.evaluation.intervals import is_binary
 from lorimer.evaluation.rewards import MEAN_REWARD, PASS_RATE, Measure
 

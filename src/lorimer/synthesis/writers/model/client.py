@@ -6,7 +6,8 @@ A resumed run therefore pays for no call twice.
 import asyncio
 
 from lorimer.core.errors import InfrastructureError, TaskError
-from lorimer.core.records import Document, ModelUsage
+from lorimer.core.records import Document
+from lorimer.core.records.calls import ModelUsage
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.external import ExternalReply
 from lorimer.gateway.metered import Ask, BudgetSpent, MeteredModel
