@@ -1,6 +1,6 @@
 """Every wire API in the registry passes these tests. A new API needs one entry in CLIENTS."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pytest
 
@@ -20,8 +20,11 @@ class Client:
     key_header: str
     key_prefix: str
     body: dict
-    streaming: dict = field(default_factory=lambda: {"stream": True})
     counting_path: str | None = None
+    streaming_path: str | None = None
+
+    def stream(self, episode):
+        return self.post(episode, self.body | {"stream": True}, self.streaming_path)
 
     def post(self, episode, body=None, path=None, key=None):
         headers = {self.key_header: self.key_prefix + (key or episode.api_key)}
@@ -33,6 +36,14 @@ CLIENTS = {
     "responses": Client("/v1/responses", "authorization", "Bearer ", {"input": QUESTION}),
     "messages": Client(
         "/v1/messages", "x-api-key", "", {"messages": QUESTION}, counting_path="/v1/messages/count_tokens"
+    ),
+    "gemini": Client(
+        "/v1beta/models/org/model:generateContent",
+        "x-goog-api-key",
+        "",
+        {"contents": [{"parts": [{"text": "Go."}]}]},
+        counting_path="/v1beta/models/org/model:countTokens",
+        streaming_path="/v1beta/models/org/model:streamGenerateContent?alt=sse",
     ),
 }
 
@@ -52,7 +63,7 @@ def test_a_call_is_answered_and_recorded_once_whether_streamed_or_not(served, cl
     whole = client.post(episode)
     assert whole.status_code == 200 and "Hello there" in str(whole.json())
 
-    streamed = client.post(episode, client.body | client.streaming)
+    streamed = client.stream(episode)
     assert streamed.headers["content-type"].startswith("text/event-stream")
     assert "Hello there" in streamed.text
     assert episode.parents() == [None]
@@ -79,8 +90,7 @@ def test_errors_have_the_apis_own_format_and_are_not_retried(served, api, client
 
 def test_a_full_context_is_reported_and_nothing_is_sampled(served, client):
     episode, engine = served("a", context_tokens=5)
-    for body in (client.body, client.body | client.streaming):
-        response = client.post(episode, body)
+    for response in (client.post(episode), client.stream(episode)):
         assert "error" in response.text and "tokens" in response.text
     assert engine.prompts == []
 

@@ -81,6 +81,28 @@ def for_responses(request):
     }
 
 
+def for_gemini(request):
+    def content(message):
+        if message.role == "tool":
+            result = {"id": message.answers, "name": "run", "response": {"output": message.content}}
+            return {"role": "user", "parts": [{"functionResponse": result}]}
+        calls = [
+            {"functionCall": {"id": one.id, "name": one.name, "args": one.arguments}} for one in message.calls
+        ]
+        role = "model" if message.role == "assistant" else "user"
+        return {"role": role, "parts": [{"text": message.content}, *calls]}
+
+    system, *others = request.messages
+    return {
+        "systemInstruction": {"parts": [{"text": system.content}]},
+        "contents": list(map(content, others)),
+        "tools": [
+            {"functionDeclarations": [described(tool, "parametersJsonSchema") for tool in request.tools]}
+        ],
+        "generationConfig": {"maxOutputTokens": request.max_tokens},
+    }
+
+
 def as_text(call):
     return json.dumps(call.arguments)
 
@@ -89,11 +111,12 @@ def described(tool, schema_field):
     return {"name": tool.name, "description": tool.description, schema_field: tool.schema}
 
 
-BODIES = {"chat": for_chat, "messages": for_messages, "responses": for_responses}
+BODIES = {"chat": for_chat, "messages": for_messages, "responses": for_responses, "gemini": for_gemini}
 ECHOES = {
     "chat": lambda answer: {"messages": [answer["choices"][0]["message"]]},
     "messages": lambda answer: {"messages": [answer]},
     "responses": lambda answer: {"input": answer["output"]},
+    "gemini": lambda answer: {"contents": [answer["candidates"][0]["content"]]},
 }
 in_each_api = pytest.mark.parametrize("api", WIRE_APIS, ids=lambda api: api.name)
 gateway = cache(lambda: scripted_gateway(["```run\nls\n```"], context_tokens=1 << 20))
@@ -162,16 +185,16 @@ def test_a_damaged_request_is_answered_or_refused_whatever_came_before(api, data
     assert (later.request, later_ignored) == (fresh.request, fresh_ignored)
     reply = asyncio.run(gateway().open_episode(0).complete(fresh.request))
     events = [line[6:] for line in fresh.format_stream(reply).splitlines() if line.startswith(b"data: {")]
-    assert len(list(map(json.loads, events))) > 1
+    assert len(list(map(json.loads, events))) >= (1 if api.name == "gemini" else 2)
 
 
 @in_each_api
 def test_a_message_nested_deeper_than_python_compares_can_be_sent_twice(api):
     deep = "[" * 1010 + "]" * 1010
     parse_cache = ParseCache()
-    items = f'[{{"role": "user", "content": "Go.", "extra": {deep}}}]'
+    items = f'[{{"role": "user", "content": "Go.", "parts": [{{"text": "Go."}}], "extra": {deep}}}]'
     for _ in range(2):
-        body = Fields.parse(f'{{"messages": {items}, "input": {items}}}'.encode())
+        body = Fields.parse(f'{{"messages": {items}, "input": {items}, "contents": {items}}}'.encode())
         assert api.parse(api.routes[0].path, body, parse_cache).request.messages == [ASKED]
 
 

@@ -159,7 +159,10 @@ class Fields:
         if part_type == "document" and self.get_child("source").get("type", str) == "text":
             return self.get_child("source").require("data", str)
 
-        media_name = _MEDIA_NAMES.get(part_type, "content")
+        return self.omit_media(_MEDIA_NAMES.get(part_type, "content"))
+
+    def omit_media(self, media_name: str) -> str:
+        """Note that this part is left out, and return the text that tells the model so."""
         self.ignored.append(media_name)
         return f"[{media_name} omitted: this model reads text only]"
 

@@ -4,7 +4,7 @@ import re
 
 from aiohttp import web
 
-from lorimer.gateway.apis import chat, messages, responses
+from lorimer.gateway.apis import chat, gemini, messages, responses
 from lorimer.gateway.apis.base import Route, WireApi
 
 # The first API also words the errors for requests that no API claims.
@@ -12,6 +12,7 @@ WIRE_APIS: tuple[WireApi, ...] = (
     chat.ChatApi(),
     responses.ResponsesApi(),
     messages.MessagesApi(),
+    gemini.GeminiApi(),
 )
 
 
