@@ -113,7 +113,7 @@ def test_the_real_claude_code_is_scored_through_either_api(lorimer, tasks, monke
         ("--set evaluation.episodes=2", "--attempts sets"),
         ("--k 2", "--k 2 needs --attempts 2"),
         ("--harness S0T0O0C0W3", "W0 W1 W2"),
-        ("--seen cursor", "claude-code, codex, openclaw"),
+        ("--seen cursor", "claude-code, codex, gemini-cli"),
     ],
 )
 def test_a_mistake_is_refused_before_any_episode(lorimer, tasks, flags, cause):

@@ -1,4 +1,6 @@
 import codecs
+import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from lorimer.harness.names import load_recipes, normalize_harness_name
 from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes import install
 from lorimer.harness.recipes.install import Install
+from lorimer.harness.recipes.recipe_file import BUILT_IN
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RECIPE = '''
@@ -42,11 +45,12 @@ def test_each_harness_has_one_name(typed, name):
     assert normalize_harness_name(typed) == name
 
 
-@pytest.mark.parametrize("harness", ["claude-code", "codex", "openclaw"])
+@pytest.mark.parametrize("harness", BUILT_IN)
 def test_built_in_recipes_are_pinned_and_have_two_profiles(harness):
     stock, compact = load_recipes([harness, f"{harness}:compact"]).values()
     assert stock != compact and stock.install == compact.install
-    assert stock.install.npm[0].rpartition("@")[2].count(".") == 2
+    (package,) = [*stock.install.npm, *stock.install.pip]
+    assert re.fullmatch(r".+(@|==)\d+\.\d+\.\d+", package)
 
 
 def test_a_profile_merges_tables_and_replaces_the_rest(tmp_path):
@@ -73,6 +77,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, saved):
         ('command = "x"\nfiles."a" = ""\nfiles."a/b" = ""', "both a file and a folder"),
         ('command = "x"\ninstall.npm = ["--registry=x"]', "is not a package"),
         ('command = "x"\ninstall.apt = []', "install.apt: unknown key"),
+        ('command = "x"\ntext_replies.command = "ls"', "it must hold .*COMMAND"),
         ('command = "x"\nprofiles = 1', "write each as a section"),
     ],
 )
@@ -102,6 +107,12 @@ def test_two_different_recipes_cannot_share_a_name(tmp_path):
         (tmp_path / folder / "x.toml").write_text(f'command = "{folder}"')
     with pytest.raises(InputError, match="rename one"):
         load_recipes([f"{tmp_path}/a/x.toml", f"{tmp_path}/b/x.toml"])
+
+
+def test_a_command_is_escaped_for_a_reply_in_json():
+    command = 'echo "${COMMAND}" \\\n> é'
+    reply = load_recipes(["terminus-2"])["terminus-2"].text_replies.write(command)
+    assert json.loads(reply)["commands"][0]["keystrokes"] == f"{command}\n"
 
 
 def test_a_scripts_own_variables_are_left_alone():

@@ -121,7 +121,7 @@ def test_narrowed_factors_take_only_the_levels_named(lorimer):
         ("select --size 244", "only 243"),
         ("select --levels C3", "C0 C1 C2"),
         ("show S0T3O0C0W0", "unknown level T3 in S0T3O0C0W0; the levels are S0 S1 S2, T0 T1 T2"),
-        ("show S0T0", "claude-code, codex, openclaw"),
+        ("show S0T0", "claude-code, codex, gemini-cli"),
     ],
 )
 def test_a_mistake_says_what_would_do(lorimer, words, cause):

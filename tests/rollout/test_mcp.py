@@ -34,6 +34,7 @@ from support.models import scripted_gateway
 from support.tasks import PASS_IF, make_task, steps_task
 
 PLAIN = "S0T0O0C0W0"
+MCP_CLIENTS = [name + profile for name in BUILT_IN if name != "terminus-2" for profile in ("", ":compact")]
 TRANSPORTS = ["stdio", "sse", "streamable-http"]
 SOLUTION = [fenced("add", "5"), fenced("bash", "ls"), fenced("add", "7"), fenced("sums_write", "{}"), "Done"]
 
@@ -279,13 +280,11 @@ def test_a_recipe_that_takes_neither_is_told_of_them_and_its_user_is_warned(tmp_
     assert "<location>/skills/count-up/SKILL.md</location>" in gateway.engine.text(0)
 
     tasks = [load_task(tmp_path / "task"), load_task(make_task(tmp_path / "plain"))]
-    recipes = load_recipes(
-        [str(tmp_path / "loop.toml"), *BUILT_IN, *(f"{name}:compact" for name in BUILT_IN)]
-    )
+    recipes = load_recipes([str(tmp_path / "loop.toml"), *MCP_CLIENTS])
     own, *built_in = (BlackBox(name, recipe, None) for name, recipe in recipes.items())
     assert "takes no MCP servers, so in 1 task" in own.find_caveat(tasks)
     assert own.find_caveat(tasks[1:]) is None
-    assert [box.find_caveat(tasks) for box in built_in] == [None] * 6
+    assert [box.find_caveat(tasks) for box in built_in] == [None] * 12
 
 
 def real_calls(harness):
@@ -293,7 +292,13 @@ def real_calls(harness):
     calls = [("add", '{"amount": 5}'), ("add", '{"amount": 7}'), ("write", '{"path": "/app/total.txt"}')]
     if harness == "openclaw":
         return [fenced("tool_call", f'{{"id": "sums__{name}", "args": {body}}}') for name, body in calls]
-    prefix = "sums__" if harness == "openclaw:compact" else "mcp__sums__"
+    if harness == "qwen-code":
+        return [
+            fenced("tool_call", f'{{"name": "mcp__sums__{name}", "arguments": {body}}}')
+            for name, body in calls
+        ]
+    prefixes = {"openclaw": "sums__", "gemini-cli": "mcp_sums_", "opencode": "sums_"}
+    prefix = prefixes.get(harness.partition(":")[0], "mcp__sums__")
     search = [fenced("ToolSearch", "select:mcp__sums__add,mcp__sums__write")] * (harness == "claude-code")
     return [*search, *(fenced(prefix + name, body) for name, body in calls)]
 
@@ -311,7 +316,7 @@ QUICK = [
     ("harness", "transport"),
     [
         pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-        for case in product([*BUILT_IN, *(f"{name}:compact" for name in BUILT_IN)], TRANSPORTS)
+        for case in product(MCP_CLIENTS, TRANSPORTS)
     ],
 )
 def test_the_real_harnesses_take_servers_and_skills(tmp_path, harness, transport):

@@ -21,6 +21,16 @@ from support.models import scripted_gateway
 MINI_SWE_AGENT = Path(__file__).parents[2] / "examples/harnesses/mini-swe-agent.toml"
 ROOMY = {"reply_tokens": 400, "context_tokens": 200_000}
 WRITE = "cd /app && echo plum > out.txt  "
+# These take several seconds to start.
+SLOW_SHELL_TOOLS = {"gemini-cli": "run_shell_command", "opencode": "bash", "qwen-code": "run_shell_command"}
+
+
+def slow_cases(*profiles):
+    return [
+        pytest.param(name + profile, tool, marks=pytest.mark.slow)
+        for name, tool in SLOW_SHELL_TOOLS.items()
+        for profile in profiles
+    ]
 
 
 @pytest.mark.parametrize(
@@ -31,6 +41,7 @@ WRITE = "cd /app && echo plum > out.txt  "
         ("codex", "exec_command"),
         ("codex:compact", "exec_command"),
         pytest.param("openclaw:compact", "exec", marks=pytest.mark.slow),
+        *slow_cases("", ":compact"),
     ],
 )
 def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harness, tool):
@@ -51,7 +62,13 @@ def test_a_task_of_several_turns_is_solved_as_one_unbroken_chain(tmp_path, harne
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("harness", "tool"), [("claude-code", "Bash"), ("codex", "exec_command"), ("openclaw:compact", "exec")]
+    ("harness", "tool"),
+    [
+        ("claude-code", "Bash"),
+        ("codex", "exec_command"),
+        ("openclaw:compact", "exec"),
+        *slow_cases(":compact"),
+    ],
 )
 def test_a_call_can_be_held_for_as_long_as_the_recipe_says(tmp_path, harness, tool):
     (recipe,) = load_recipes([harness]).values()
@@ -131,7 +148,79 @@ def test_openclaw_compacts_too(tmp_path):
     assert_each_sampled_token_is_trained_once(episode, gateway.engine)
 
 
-@pytest.mark.parametrize("harness", ["claude-code:compact", "codex:compact"])
+@pytest.mark.slow
+def test_gemini_cli_does_not_compact_within_one_instruction(tmp_path):
+    def model(prompt):
+        return fenced("run_shell_command", f"seq {len(prompt)} {len(prompt) + 700}")
+
+    episode = run_episode(
+        tmp_path, "gemini-cli:compact", scripted_gateway(model, reply_tokens=400, context_tokens=16_000)
+    )
+    assert episode.ending == "context full" and count_branches(episode.calls) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["opencode", "qwen-code"])
+def test_a_harness_that_is_told_the_contexts_size_compacts_and_goes_on(tmp_path, name):
+    tool = SLOW_SHELL_TOOLS[name]
+
+    def model(prompt):
+        if (
+            "Tools, one argument" not in prompt
+            or "state_snapshot" in prompt.rpartition("<|im_start|>user")[2]
+        ):
+            return "<state_snapshot>HALFWAY</state_snapshot>"
+        if "HALFWAY" not in prompt:
+            return fenced(tool, f"seq {len(prompt)} {len(prompt) + 700}")
+        return "Done" if "echo plum" in prompt else fenced(tool, WRITE)
+
+    gateway = scripted_gateway(model, reply_tokens=400, context_tokens=60_000)
+    episode = run_episode(tmp_path, f"{name}:compact", gateway, max_turns=40)
+    assert (episode.reward, episode.ending) == (1, "finished")
+    assert parents(episode)[:3] == [None, 0, 1] and None in parents(episode)[3:]
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harness", ["terminus-2", "terminus-2:compact"])
+def test_terminus_types_into_a_terminal_in_one_chain(tmp_path, harness):
+    (recipe,) = load_recipes([harness]).values()
+    write = recipe.text_replies.write
+    replies = [write('cat "note.txt"'), "This is no JSON.", write(WRITE), write(None), write(None)]
+    gateway = scripted_gateway(replies, **ROOMY)
+    episode = run_episode(tmp_path, harness, gateway)
+    assert (episode.reward, episode.ending, parents(episode)) == (1, "finished", [None, 0, 1, 2, 3])
+    assert "Write plum to out.txt" in gateway.engine.text(1) and "don't run $(this)" in gateway.engine.text(0)
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.slow
+def test_terminus_summarises_before_the_context_is_full(tmp_path):
+    (recipe,) = load_recipes(["terminus-2:compact"]).values()
+    write = recipe.text_replies.write
+
+    def model(prompt):
+        if "Terminal" not in prompt.rpartition("<|im_start|>user")[2] and "HALFWAY" not in prompt:
+            return "HALFWAY"
+        if "HALFWAY" not in prompt:
+            return write("seq 1000 1600")
+        return write(None if "echo plum" in prompt else WRITE)
+
+    gateway = scripted_gateway(model, reply_tokens=400, context_tokens=12_000)
+    episode = run_episode(tmp_path, "terminus-2:compact", gateway, max_turns=30)
+    assert (episode.reward, episode.ending) == (1, "finished")
+    assert count_branches(episode.calls) > 1
+    assert_each_sampled_token_is_trained_once(episode, gateway.engine)
+
+
+@pytest.mark.parametrize(
+    "harness",
+    [
+        "claude-code:compact",
+        "codex:compact",
+        *(pytest.param(f"{name}:compact", marks=pytest.mark.slow) for name in SLOW_SHELL_TOOLS),
+    ],
+)
 def test_an_instruction_that_starts_with_a_slash_is_not_taken_for_a_command(tmp_path, harness):
     gateway = scripted_gateway(["Done"], **ROOMY)
     run_episode(tmp_path, harness, gateway, NOTE_TASK | {"instruction.md": "/app holds a note. Follow it."})

@@ -17,6 +17,7 @@ from lorimer.gateway.prompt_log import build_prompt_log
 from lorimer.gateway.recording import Recording, ReplyWriter
 from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import TaskExtensions
+from lorimer.harness.recipes.recipe import TextReplies
 from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.reward.forgery.baseline import BaselineCache
@@ -50,10 +51,11 @@ class Assignment:
 
 @dataclass(frozen=True)
 class ShellConventions:
-    """ShellConventions name a harness's tool for commands, and any command that it needs in order to end."""
+    """ShellConventions say how a reply runs a command in a harness, and how it makes that harness end."""
 
     shell_tool: str | None
     finish_command: str | None = None
+    text_replies: TextReplies | None = None
 
 
 # A Demonstrator returns the function that writes one episode's replies in the policy's place.
@@ -186,10 +188,11 @@ class EpisodeRunner:
         )
         limits = {
             "CONTEXT_TOKENS": gateway.context_tokens,
+            "COMPACTION_TOKENS": gateway.context_tokens * 3 // 4,
             "REPLY_TOKENS": gateway.reply_tokens,
             "COMMAND_MS": round(self.command_seconds * 1000),
         }
-        conventions = ShellConventions(recipe.shell_tool, recipe.finish_command)
+        conventions = ShellConventions(recipe.shell_tool, recipe.finish_command, recipe.text_replies)
 
         recording = gateway.open_episode(
             assignment.seed, budget, self._get_reply_writer(assignment, conventions)

@@ -179,7 +179,7 @@ class EvaluationSuite:
             "tasks": row_digests or {name: hash_task(folder) for name, folder in self._folders.items()},
             "harnesses": sorted(normalize_harness_name(harness) for harness in self._harnesses),
             "recipes": {
-                name: recipe.portable().model_dump(mode="json", exclude={"hold_seconds"})
+                name: recipe.portable().model_dump(mode="json", exclude={"hold_seconds", "text_replies"})
                 for name, recipe in recipes.items()
             },
             "reward": self._reward_description,

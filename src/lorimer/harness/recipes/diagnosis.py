@@ -72,14 +72,23 @@ class ScriptedModel:
         commands = list(_SOLUTION)
         if self.recipe.finish_command:
             commands.append(self.recipe.finish_command)
+        command = commands[self._commands_sent] if self._commands_sent < len(commands) else None
+        if self.recipe.text_replies:
+            self._commands_sent += 1
+            return Message("assistant", self.recipe.text_replies.write(command))
+
         shell = self._find_shell(request)
-        if shell is None or self._commands_sent == len(commands):
+        if shell is None or command is None:
             return Message("assistant", "Done")
 
-        call = ToolCall(shell.name, {_get_first_parameter(shell): commands[self._commands_sent]})
+        call = ToolCall(shell.name, {_get_first_parameter(shell): command})
         self.shell = shell
         self._commands_sent += 1
         return Message("assistant", "", (call,))
+
+    @property
+    def has_tried_task(self) -> bool:
+        return self._commands_sent > 0
 
     @property
     def requests_with_tools(self) -> list[Request]:
@@ -173,9 +182,11 @@ def _find_episode_problems(model: ScriptedModel, episode: Episode) -> Iterator[s
             "its commands had no effect; switch off its approvals and its own sandbox. "
             f"The tool said: {last_output[:300]}"
         )
+    elif model.has_tried_task and not episode.passed:
+        yield "its commands had no effect; check that the harness can parse text_replies.command"
 
     # Without a shell the model can only say "Done", and an agent may well ask it for more than that.
-    kept_asking = used_shell is None and episode.ending == "out of calls"
+    kept_asking = not model.has_tried_task and episode.ending == "out of calls"
     if episode.ending != "finished" and not kept_asking:
         yield (
             f"it did not end when the model was done ({episode.ending}); "
@@ -193,14 +204,14 @@ def _find_episode_problems(model: ScriptedModel, episode: Episode) -> Iterator[s
 def _give_advice(model: ScriptedModel) -> Iterator[str]:
     recipe = model.recipe
     with_tools = model.requests_with_tools
-    if model.requests and not model.shell and not recipe.shell_tool:
+    if model.requests and not model.has_tried_task and not recipe.shell_tool:
         cause = "none of its tools runs a command" if with_tools else "it offered the model no tools"
         yield (
             f"{cause}, so the task was not tried, and a warm start needs a teacher; "
-            "if it has a shell tool, name that in shell_tool"
+            "if it can run commands, say how in shell_tool or text_replies"
         )
 
-    for before, after in pairwise(with_tools):
+    for before, after in pairwise(model.requests if recipe.text_replies else with_tools):
         change = _describe_history_change(before, after)
         if change:
             yield (

@@ -44,7 +44,13 @@ def build_mcp_config(
     }
     servers = recipe_servers | task_servers
     if not servers:
-        return {"MCP_CONFIG": "", "MCP_JSON": "{}", "MCP_TOML": ""}, {}
+        return {
+            "MCP_CONFIG": "",
+            "MCP_JSON": "{}",
+            "MCP_TOML": "",
+            "MCP_GEMINI": "{}",
+            "MCP_OPENCODE": "{}",
+        }, {}
 
     for_codex = recipe_servers | {
         name: _format_for_codex(settings) for name, settings in task_servers.items()
@@ -53,10 +59,14 @@ def build_mcp_config(
         name: _format_for_openclaw(settings) for name, settings in task_servers.items()
     }
     for_claude_code = {name: _format_for_claude_code(settings) for name, settings in servers.items()}
+    for_gemini = {name: _format_for_gemini(settings) for name, settings in servers.items()}
+    for_opencode = {name: _format_for_opencode(settings) for name, settings in servers.items()}
     mcp_variables = {
         "MCP_CONFIG": f"{HARNESS_HOME}/{MCP_FILE}",
         "MCP_JSON": json.dumps(for_openclaw),
         "MCP_TOML": tomlkit.dumps({"mcp_servers": for_codex}),
+        "MCP_GEMINI": json.dumps(for_gemini),
+        "MCP_OPENCODE": json.dumps(for_opencode),
     }
     return mcp_variables, {MCP_FILE: json.dumps({"mcpServers": for_claude_code})}
 
@@ -95,6 +105,24 @@ def _format_for_claude_code(settings: _Settings) -> _Settings:
 
 def _format_for_openclaw(settings: _Settings) -> _Settings:
     return {"connectionTimeoutMs": _START_TIMEOUT_SECONDS * 1000, **settings}
+
+
+def _format_for_gemini(settings: _Settings) -> _Settings:
+    """Return a form that gemini-cli and qwen-code agree on. They read a bare `url` differently."""
+    if "url" not in settings:
+        return settings
+    headers = settings.get("headers", {})
+    if settings.get("transport") == "sse":
+        return {"type": "sse", "url": settings["url"], "headers": headers}
+    return {"httpUrl": settings["url"], "headers": headers}
+
+
+def _format_for_opencode(settings: _Settings) -> _Settings:
+    timeout = {"timeout": _START_TIMEOUT_SECONDS * 1000}
+    if "url" in settings:
+        return {"type": "remote", "url": settings["url"], "headers": settings.get("headers", {}), **timeout}
+    command = [settings["command"], *settings.get("args", [])]
+    return {"type": "local", "command": command, "environment": settings.get("env", {}), **timeout}
 
 
 def _format_for_codex(settings: _Settings) -> _Settings:

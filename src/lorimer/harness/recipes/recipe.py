@@ -3,6 +3,7 @@
 docs/reference/harnesses.md explains each key.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -11,13 +12,18 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from lorimer.core.section import VariableName, must_match
-from lorimer.harness.placeholders import StrictTable, check_placeholders
+from lorimer.harness.placeholders import (
+    StrictTable,
+    allow_placeholders,
+    check_placeholders,
+    fill_placeholders,
+)
 from lorimer.harness.recipes.install import Install, ensure_installed
 
 # This is the profile of a harness that is named without one: it has its maker's own prompts and tools.
 STOCK = "stock"
 
-MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML")
+MCP_VARIABLES = ("MCP_CONFIG", "MCP_JSON", "MCP_TOML", "MCP_GEMINI", "MCP_OPENCODE")
 # Lorimer sets these variables for a recipe's command, and fills them into its `env` and `files`.
 VARIABLES = (
     "GATEWAY_URL",
@@ -26,11 +32,13 @@ VARIABLES = (
     "HARNESS_DIR",
     "HARNESS_HOME",
     "CONTEXT_TOKENS",
+    "COMPACTION_TOKENS",
     "REPLY_TOKENS",
     "COMMAND_MS",
     "SKILLS_DIR",
     *MCP_VARIABLES,
 )
+_COMMAND_VARIABLES = ("COMMAND", "COMMAND_IN_JSON")
 _DOWNLOADING_LAUNCHERS = ("npx", "uvx", "bunx", "pnpx")
 
 
@@ -69,6 +77,20 @@ class RecipeMcpServer(StrictTable):
         return self
 
 
+class TextReplies(StrictTable):
+    """These replies run a command and finish, in a harness that offers no tools and parses text."""
+
+    command: Annotated[str, allow_placeholders(_COMMAND_VARIABLES, needs_one_of=_COMMAND_VARIABLES)]
+    finish: str = "Done"
+
+    def write(self, command: str | None) -> str:
+        """Return the reply that runs this command, or without one, the reply that finishes."""
+        if command is None:
+            return self.finish
+        escaped = json.dumps(command, ensure_ascii=False)[1:-1]
+        return fill_placeholders(self.command, {"COMMAND": command, "COMMAND_IN_JSON": escaped})
+
+
 class Recipe(StrictTable):
     """A recipe is one profile of a recipe file, merged with whatever that file extends."""
 
@@ -87,6 +109,8 @@ class Recipe(StrictTable):
     """A command that makes an SSE server look like a stdio server, for a harness without that transport."""
     shell_tool: str | None = None
     """The harness's tool that runs a command, through which an oracle demonstrates for the warm start."""
+    text_replies: TextReplies | None = None
+    """The replies through which an oracle demonstrates, if the harness has no `shell_tool`."""
     finish_command: str | None = None
     """A command with which such a demonstration tells the harness to finish."""
     memory_mb: PositiveInt = 512

@@ -219,8 +219,10 @@ def _resolve_harnesses(loaded: LoadedConfig) -> HarnessSet:
 
     if config.warm_start.demonstrations and not config.warm_start.teacher.url:
         for name in harnesses.train:
-            if name in harnesses.recipes and not harnesses.recipes[name].shell_tool:
-                raise loaded.error_at("harness", f"{name} needs a shell_tool, to demonstrate solutions with")
+            recipe = harnesses.recipes.get(name)
+            if recipe and not (recipe.shell_tool or recipe.text_replies):
+                problem = f"{name} needs a shell_tool or text_replies, to demonstrate solutions with"
+                raise loaded.error_at("harness", problem)
     return harnesses
 
 

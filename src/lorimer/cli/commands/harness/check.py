@@ -23,7 +23,7 @@ _TITLE_WIDTH = 10
 
 def register(commands: Commands) -> None:
     command = add_command(commands, "check", check, "run one scripted episode, and say what to fix")
-    command.add_argument("recipe", metavar="RECIPE", help="a recipe file, or claude-code, codex or openclaw")
+    command.add_argument("recipe", metavar="RECIPE", help="a recipe file, or a built-in one like codex")
     command.add_argument("--model", help=f"whose tokens to count (default: the quickstart's): {MODEL_HELP}")
     add_set_flag(command, "episode.context_tokens=32768")
     add_json_flag(command)
