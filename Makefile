@@ -1,5 +1,4 @@
 PYTHON ?= python3
-HARNESSES ?= claude-code codex openclaw
 FAULTS ?= 100
 SEED ?= 0
 BIN := .venv/bin
@@ -62,7 +61,7 @@ docs: .venv/.installed
 
 images: .venv/.installed
 	@test -n "$(REGISTRY)" || { echo "Name a registry, like: make images REGISTRY=registry.example.com/team" >&2; exit 2; }
-	$(BIN)/python images/build.py $(REGISTRY) --harness $(HARNESSES) $(OPTIONS)
+	$(BIN)/python images/build.py $(REGISTRY) $(if $(HARNESSES),--harness $(HARNESSES)) $(OPTIONS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check

@@ -13,6 +13,7 @@ from lorimer.cluster.images import DEFAULT_IMAGE, name_gpu_image, name_harness_i
 from lorimer.core.errors import LorimerError
 from lorimer.harness.names import load_recipes
 from lorimer.harness.recipes.install import Wheel, fetch_wheel
+from lorimer.harness.recipes.recipe_file import BUILT_IN
 
 _ROOT = Path(__file__).parent.parent
 
@@ -30,7 +31,7 @@ class _Image:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("registry", help="like registry.example.com/team")
-    parser.add_argument("--harness", nargs="*", default=["claude-code", "codex", "openclaw"])
+    parser.add_argument("--harness", nargs="*", default=list(BUILT_IN))
     cuda = parser.add_mutually_exclusive_group()
     cuda.add_argument("--no-cuda", action="store_true")
     cuda.add_argument("--only-cuda", action="store_true")

@@ -19,12 +19,14 @@ from lorimer.harness.recipes.install import DEFAULT_PYTHON_VERSION
 _BLOCK_START = re.compile(r"^# /// script[ \t]*$", re.MULTILINE)
 _BLOCK_REST = re.compile(r"\n((?:#.*\n)*?)# ///[ \t]*$", re.MULTILINE)
 _METADATA_KEYS = ("dependencies", "requires-python", "tool")
-# The openai and anthropic packages read these, so an agent needs no code to find the gateway.
+# The openai, anthropic and google-genai packages read these, so an agent needs no code to find the gateway.
 _CLIENT_VARIABLES = {
     "OPENAI_BASE_URL": "${GATEWAY_URL}/v1",
     "OPENAI_API_KEY": "${EPISODE_KEY}",
     "ANTHROPIC_BASE_URL": "${GATEWAY_URL}",
     "ANTHROPIC_API_KEY": "${EPISODE_KEY}",
+    "GOOGLE_GEMINI_BASE_URL": "${GATEWAY_URL}",
+    "GEMINI_API_KEY": "${EPISODE_KEY}",
 }
 # -E and -s keep out the Python settings of the task's image. -u keeps prints in order with a traceback.
 _PYTHON = '"$HARNESS_DIR/bin/python" -E -s -u -X utf8'
