@@ -63,4 +63,5 @@ class RoutingWorker:
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
+    sys.argv[0] = "vllm"  # Its complaints about options start with this name.
     sys.exit(main())
