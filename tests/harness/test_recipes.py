@@ -111,7 +111,7 @@ def test_two_different_recipes_cannot_share_a_name(tmp_path):
 
 def test_a_command_is_escaped_for_a_reply_in_json():
     command = 'echo "${COMMAND}" \\\n> é'
-    reply = load_recipes(["terminus-2"])["terminus-2"].text_replies.write(command)
+    reply = load_recipes(["terminus-2"])["terminus-2"].text_replies.write_command(command)
     assert json.loads(reply)["commands"][0]["keystrokes"] == f"{command}\n"
 
 

@@ -160,3 +160,28 @@ def test_a_policy_cannot_have_its_episode_dropped_by_calling_the_gateway_itself(
 def test_a_server_that_its_agent_starts_outlives_the_harness(tmp_path):
     replies = [fenced("sh", f"echo plum > word; bash -c '{SERVE}' > /dev/null 2>&1"), "Done"]
     assert run_episode(tmp_path, recipe(tmp_path), scripted_gateway(replies), files=SERVED).reward == 1
+
+
+TEXT_RECIPE = """
+command = 'python3 "$HARNESS_HOME/once.py"'
+text_replies.command = "${COMMAND}"
+files."once.py" = '''
+import json, subprocess, urllib.request
+body = json.dumps({"messages": [{"role": "user", "content": "Go."}]}).encode()
+call = urllib.request.Request("${GATEWAY_URL}/v1/chat/completions", body, {"x-api-key": "${EPISODE_KEY}"})
+subprocess.run(json.load(urllib.request.urlopen(call))["choices"][0]["message"]["content"], shell=True)
+'''
+"""
+CALL_GATEWAY = """python3 -c 'import os, sys, urllib.request as r
+r.urlopen(r.Request(os.environ["GATEWAY_URL"] + "/v1/messages", sys.argv[1].encode(),
+{"x-api-key": os.environ["EPISODE_KEY"]}))' """
+WITH_A_TOOL = '{"messages": [{"role": "user", "content": "Nice."}], "tools": [{"name": "a"}]}'
+
+
+@pytest.mark.parametrize("body", ["broken", WITH_A_TOOL])
+def test_a_policy_that_acts_by_text_can_neither_drop_nor_hide_its_episode(tmp_path, body):
+    (tmp_path / "text.toml").write_text(TEXT_RECIPE)
+    gateway = scripted_gateway([f"{CALL_GATEWAY}'{body}'", "Fine."], reply_tokens=600)
+    episode = run_episode(tmp_path, tmp_path / "text.toml", gateway)
+    assert (episode.reward, len(episode.calls)) == (0, 1 if body == "broken" else 2)
+    assert not any(message.is_side for message in episode.transcript)

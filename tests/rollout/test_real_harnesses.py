@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from lorimer.core.errors import HarnessPromptTooLongError
 from lorimer.core.records.calls import count_branches
 from lorimer.harness.names import load_recipes
 from support.harnesses import (
@@ -21,6 +22,8 @@ from support.models import scripted_gateway
 MINI_SWE_AGENT = Path(__file__).parents[2] / "examples/harnesses/mini-swe-agent.toml"
 ROOMY = {"reply_tokens": 400, "context_tokens": 200_000}
 WRITE = "cd /app && echo plum > out.txt  "
+TERMINUS = load_recipes(["terminus-2"])["terminus-2"].text_replies
+type_in = TERMINUS.write_command
 # These take several seconds to start.
 SLOW_SHELL_TOOLS = {"gemini-cli": "run_shell_command", "opencode": "bash", "qwen-code": "run_shell_command"}
 
@@ -184,9 +187,13 @@ def test_a_harness_that_is_told_the_contexts_size_compacts_and_goes_on(tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize("harness", ["terminus-2", "terminus-2:compact"])
 def test_terminus_types_into_a_terminal_in_one_chain(tmp_path, harness):
-    (recipe,) = load_recipes([harness]).values()
-    write = recipe.text_replies.write
-    replies = [write('cat "note.txt"'), "This is no JSON.", write(WRITE), write(None), write(None)]
+    replies = [
+        type_in('cat "note.txt"'),
+        "This is no JSON.",
+        type_in(WRITE),
+        TERMINUS.finish,
+        TERMINUS.finish,
+    ]
     gateway = scripted_gateway(replies, **ROOMY)
     episode = run_episode(tmp_path, harness, gateway)
     assert (episode.reward, episode.ending, parents(episode)) == (1, "finished", [None, 0, 1, 2, 3])
@@ -195,18 +202,27 @@ def test_terminus_types_into_a_terminal_in_one_chain(tmp_path, harness):
 
 
 @pytest.mark.slow
-def test_terminus_summarises_before_the_context_is_full(tmp_path):
-    (recipe,) = load_recipes(["terminus-2:compact"]).values()
-    write = recipe.text_replies.write
+def test_terminus_never_goes_on_without_its_prompt(tmp_path):
+    gateway = scripted_gateway(lambda prompt: type_in("seq 1000 3000"), reply_tokens=400, context_tokens=4096)
+    episode = run_episode(tmp_path, "terminus-2:compact", gateway)
+    assert (episode.ending, len(episode.calls)) == ("context full", 1)
 
+    too_long = NOTE_TASK | {"instruction.md": "word " * 9000}
+    gateway = scripted_gateway(["Done"], context_tokens=16_000)
+    with pytest.raises(HarnessPromptTooLongError):
+        run_episode(tmp_path / "second", "terminus-2", gateway, too_long)
+
+
+@pytest.mark.slow
+def test_terminus_summarises_before_the_context_is_full(tmp_path):
     def model(prompt):
         if "Terminal" not in prompt.rpartition("<|im_start|>user")[2] and "HALFWAY" not in prompt:
             return "HALFWAY"
         if "HALFWAY" not in prompt:
-            return write("seq 1000 1600")
-        return write(None if "echo plum" in prompt else WRITE)
+            return type_in(f"seq {len(prompt)} {len(prompt) + 600}")
+        return TERMINUS.finish if "echo plum" in prompt else type_in(WRITE)
 
-    gateway = scripted_gateway(model, reply_tokens=400, context_tokens=12_000)
+    gateway = scripted_gateway(model, reply_tokens=400, context_tokens=20_000)
     episode = run_episode(tmp_path, "terminus-2:compact", gateway, max_turns=30)
     assert (episode.reward, episode.ending) == (1, "finished")
     assert count_branches(episode.calls) > 1

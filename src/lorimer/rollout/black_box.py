@@ -66,7 +66,8 @@ class BlackBox:
         return (
             f"the recipe {self.name} takes no MCP servers, "
             f"so in {format_count(count, 'task')} the model is only "
-            f"told how to reach them from its shell; hand them on with one of {', '.join(MCP_VARIABLES)}"
+            "told how to reach them from its shell; "
+            f"a harness with an MCP client can be given them through one of {', '.join(MCP_VARIABLES)}"
         )
 
     async def run(
@@ -97,7 +98,7 @@ class BlackBox:
         ]
         instruction = "\n\n".join([instruction, *filter(None, notes)])
 
-        monitor = _HarnessMonitor(recording, on_call)
+        monitor = _HarnessMonitor(recording, on_call, acts_by_text=bool(recipe.text_replies))
         session = Session(
             recording,
             on_call=monitor.note_call,
@@ -201,11 +202,12 @@ class _HarnessMonitor:
     It sets `stop` as soon as the outcome is settled, because some harnesses retry an error for minutes.
     """
 
-    def __init__(self, recording: Recording, on_call: Callable[[], None]) -> None:
+    def __init__(self, recording: Recording, on_call: Callable[[], None], acts_by_text: bool) -> None:
         self.stop = asyncio.Event()
         self.failure: Exception | None = None
         self._recording = recording
         self._on_call = on_call
+        self._acts_by_text = acts_by_text
         self._exited_while_waiting = False
         self._last_request_is_from_harness = True
         self._budget_ending: str | None = None
@@ -215,8 +217,12 @@ class _HarnessMonitor:
         """Work out whether a request comes from the harness.
 
         The policy can read the key and call the gateway too, and must not escape a bad score by causing an
-        error. But only the harness knows the ids of the policy's latest tool calls.
+        error. But only the harness knows the ids of the policy's latest tool calls. If it acts by text
+        there are no ids, so any request after a reply may be the policy's.
         """
+        if self._acts_by_text:
+            self._last_request_is_from_harness = not self._has_acted
+            return
         replies = (message for message in reversed(self._recording.transcript) if message.role == "assistant")
         last_reply = next(replies, None)
         calls = last_reply.calls if last_reply else ()
@@ -272,7 +278,7 @@ class _HarnessMonitor:
         error = self._last_error
         if not isinstance(error, ContextFull):
             return None
-        conversation_had_begun = self._recording.transcript and (self._has_called_tool or error.has_replies)
+        conversation_had_begun = self._recording.transcript and (self._has_acted or error.has_replies)
         return None if conversation_had_begun else error
 
     def find_harness_problem(self, exit_code: int, start_seconds: float) -> str | None:
@@ -281,7 +287,7 @@ class _HarnessMonitor:
         if self._budget_ending:
             return None if has_called_model else f"did not call the model within {start_seconds:g} s"
 
-        policy_may_have_killed_it = exit_code > _SIGNAL_EXIT_BASE and self._has_called_tool
+        policy_may_have_killed_it = exit_code > _SIGNAL_EXIT_BASE and self._has_acted
         if policy_may_have_killed_it or not self._last_request_is_from_harness:
             return None
         if self._last_error and not isinstance(self._last_error, ContextFull):
@@ -291,5 +297,7 @@ class _HarnessMonitor:
         return None if has_called_model else f"exited with {exit_code} and never called the model"
 
     @property
-    def _has_called_tool(self) -> bool:
+    def _has_acted(self) -> bool:
+        if self._acts_by_text:
+            return bool(self._recording.transcript)
         return any(message.calls for message in self._recording.transcript)

@@ -26,10 +26,10 @@ def demonstrate_oracle(assignment: Assignment, conventions: ShellConventions) ->
         commands.append(conventions.finish_command)
 
     async def write_reply(request: Request) -> Message:
-        if conventions.text_replies:
-            return Message(
-                "assistant", conventions.text_replies.write(commands.popleft() if commands else None)
-            )
+        replies = conventions.text_replies
+        if replies:
+            text = replies.write_command(commands.popleft()) if commands else replies.finish
+            return Message("assistant", text)
         if request.purpose == "plan":
             return Message("assistant", "Look, then act." if len(commands) > 1 else "One command.")
         if request.purpose != "act" or not request.tools:

@@ -201,9 +201,11 @@ class EpisodeRunner:
             harness_exit = await black_box.run(
                 sandbox, recording, task.instruction, extensions, limits, mark_started
             )
+        # Side calls are known by their tools. Without tools, a policy's own call could pose as the main one.
+        transcript = recording.transcript if recipe.text_replies else recording.mark_side_calls()
         return _HarnessResult(
             harness_exit.ending,
-            recording.mark_side_calls(),
+            transcript,
             recording,
             crash_output=harness_exit.crash_output,
         )

@@ -187,7 +187,7 @@ def _parse_content(content: Fields) -> list[Message]:
 
 
 def _parse_result(result: Fields) -> Message:
-    """Convert a tool's result. Without an id, it `answers` its tool's name until it is linked to a call."""
+    """Convert a tool's result. If it has no id, its tool's name stands in, for `_link_results_to_calls`."""
     response = result.get_object("response")
     text = orjson.dumps(response).decode()
     for key in _RESULT_KEYS:

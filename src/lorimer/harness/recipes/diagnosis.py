@@ -73,9 +73,10 @@ class ScriptedModel:
         if self.recipe.finish_command:
             commands.append(self.recipe.finish_command)
         command = commands[self._commands_sent] if self._commands_sent < len(commands) else None
-        if self.recipe.text_replies:
+        replies = self.recipe.text_replies
+        if replies:
             self._commands_sent += 1
-            return Message("assistant", self.recipe.text_replies.write(command))
+            return Message("assistant", replies.write_command(command) if command else replies.finish)
 
         shell = self._find_shell(request)
         if shell is None or command is None:

@@ -83,10 +83,8 @@ class TextReplies(StrictTable):
     command: Annotated[str, allow_placeholders(_COMMAND_VARIABLES, needs_one_of=_COMMAND_VARIABLES)]
     finish: str = "Done"
 
-    def write(self, command: str | None) -> str:
-        """Return the reply that runs this command, or without one, the reply that finishes."""
-        if command is None:
-            return self.finish
+    def write_command(self, command: str) -> str:
+        """Return the reply that runs this command."""
         escaped = json.dumps(command, ensure_ascii=False)[1:-1]
         return fill_placeholders(self.command, {"COMMAND": command, "COMMAND_IN_JSON": escaped})
 

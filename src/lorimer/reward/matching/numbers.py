@@ -56,7 +56,7 @@ _SEPARATOR = re.compile(r"[ ,;|]*(?:and )?")
 _LINE_BREAK = re.compile(r"[ ,;]*\n\s*(?:[-*] )?")
 
 # These make a number part of an expression. Other letters than these variables are often units, as in "5m".
-_VARIABLE = r"(?<![A-Za-z])[inxyz](?![A-Za-z])"
+_VARIABLE = r"(?<![A-Za-z])[inxyz](?![A-Za-z]|\.e\.)"
 _EXPRESSION_BEFORE = re.compile(rf"(?:\\sqrt|√|\^|\\[dt]?frac|\}}\{{|{_VARIABLE} ?[-+*/])[{{( ]*\Z")
 _EXPRESSION_AFTER = re.compile(rf" ?(?:\\pi|π|\\sqrt|√|\^)|(?: ?[-+*/] ?)?{_VARIABLE}")
 
