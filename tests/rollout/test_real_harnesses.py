@@ -219,7 +219,7 @@ def test_terminus_summarises_before_the_context_is_full(tmp_path):
         if "Terminal" not in prompt.rpartition("<|im_start|>user")[2] and "HALFWAY" not in prompt:
             return "HALFWAY"
         if "HALFWAY" not in prompt:
-            return type_in(f"seq {len(prompt)} {len(prompt) + 600}")
+            return type_in(f"seq -s, {len(prompt)} {len(prompt) + 600}")
         return TERMINUS.finish if "echo plum" in prompt else type_in(WRITE)
 
     gateway = scripted_gateway(model, reply_tokens=400, context_tokens=20_000)
