@@ -220,7 +220,7 @@ def test_terminus_summarises_before_the_context_is_full(tmp_path):
             return "HALFWAY"
         if "HALFWAY" not in prompt:
             return type_in(f"seq -s, {len(prompt)} {len(prompt) + 600}")
-        return TERMINUS.finish if "echo plum" in prompt else type_in(WRITE)
+        return TERMINUS.finish if "# cd /app" in prompt else type_in(WRITE)
 
     gateway = scripted_gateway(model, reply_tokens=400, context_tokens=20_000)
     episode = run_episode(tmp_path, "terminus-2:compact", gateway, max_turns=30)
