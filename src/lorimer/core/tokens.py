@@ -7,6 +7,8 @@ of the memory. Code that takes them must therefore work with both.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from lorimer.core.images import Image, PlacedImage
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -33,6 +35,9 @@ class CallTokens(Protocol):
     @property
     def truncated(self) -> bool | None: ...
 
+    @property
+    def images(self) -> Sequence[PlacedImage]: ...
+
 
 class EpisodeTokens(Protocol):
     """EpisodeTokens are an episode's reward and model calls."""
@@ -45,6 +50,9 @@ class EpisodeTokens(Protocol):
 
     def read_routing(self) -> list[bytes]:
         """Return each call's `ModelCall.routing`. It is large, so a stored episode does not keep it."""
+
+    def read_image(self, name: str) -> Image:
+        """Return an image that one of the calls has placed."""
 
 
 class BatchTokens(Protocol):

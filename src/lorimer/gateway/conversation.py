@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from lorimer.core.images import Image, split_at_images
+
 Role = Literal["system", "user", "assistant", "tool"]
 # Why a white-box harness calls the model: to act, or for a plan, a check of its work or a summary.
 Purpose = Literal["act", "plan", "check", "summary"]
@@ -64,6 +66,19 @@ class Message:
     """For a reply, this says whether a limit on tokens cut it short."""
     is_side: bool = False
     """In a finished transcript, this says that the message is outside the agent's own conversation."""
+    images: tuple[Image, ...] = ()
+    """These are the images that `content` refers to. Only a user's message or a tool's result has any."""
+
+    def split_content(self) -> list[str | Image]:
+        """Return the content's texts and images, in their order and without empty texts."""
+        images_by_name = {image.name: image for image in self.images}
+        parts: list[str | Image] = []
+        for text, name in split_at_images(self.content, images_by_name):
+            if text:
+                parts.append(text)
+            if name:
+                parts.append(images_by_name[name])
+        return parts
 
     def with_text(self, change: Callable[[str], str]) -> "Message":
         """Return a copy with `change` applied to the content, the reasoning and the calls' strings."""

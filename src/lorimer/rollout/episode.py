@@ -241,6 +241,8 @@ def _build_episode(
             update={"harness_output": crash_output, "task": describe_task_fields(assignment.task)}
         ),
         prompt_log=build_prompt_log([result.recording.prompt_recorder for result in results]),
+        images={image.name: image for message in transcript for image in message.images},
+        unseen_images=sum(len(result.recording.unseen_images) for result in results),
     )
 
 
@@ -293,4 +295,5 @@ def _convert_message(message: Message) -> TranscriptMessage:
         call=message.call_index,
         truncated=message.truncated if message.role == "assistant" else None,
         is_side=message.is_side,
+        images=list(dict.fromkeys(image.name for image in message.images)),
     )

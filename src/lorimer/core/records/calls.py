@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from lorimer.core.images import PlacedImage
 from lorimer.core.records import Record
 from lorimer.core.tokens import CallTokens
 from lorimer.core.wording import format_count
@@ -44,6 +45,8 @@ class ModelCall(Record):
     `versions` has the weight version that sampled each token, and is empty outside training. `truncated` says
     that a limit on tokens cut the completion short; it is None where that was not recorded.
 
+    `images` says which of `added_token_ids` stand for which image. All images have the same token ids.
+
     `routing` says which experts the engine chose, in the encoding of `core.routing`. It is empty unless a
     mixture of experts is being trained. It is a hundred times the size of the token ids, and only the trainer
     reads it, so it is never written as JSON.
@@ -55,6 +58,7 @@ class ModelCall(Record):
     logprobs: list[float]
     versions: list[int] = Field(default_factory=list)
     truncated: bool | None = None
+    images: list[PlacedImage] = Field(default_factory=list, exclude_if=lambda images: not images)
     routing: bytes = Field(default=b"", exclude=True, repr=False)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from pydantic import Field
 
+from lorimer.core.images import Image
 from lorimer.core.records import Document, Record
 from lorimer.core.records.calls import ModelCall, ModelUsage, build_prompts, count_branches, count_usage
 from lorimer.core.records.texts import EpisodeTexts, Evidence, PromptLog, TranscriptMessage
@@ -35,6 +36,8 @@ class EpisodeOutcome(Record):
     sampling_seconds: float = 0.0  # the part of `seconds` spent waiting for the model
     cache_queries: int = 0  # the prompt tokens that the engine says it looked for in its prefix cache
     cache_hits: int = 0  # those that it found there
+    # A model that reads text only was sent this many images, and got a note in place of each.
+    unseen_images: int = Field(default=0, exclude_if=lambda count: not count)
 
     @property
     def passed(self) -> bool:
@@ -67,6 +70,8 @@ class Episode(EpisodeOutcome):
     transcript: list[TranscriptMessage]
     evidence: Evidence | None = None
     prompt_log: PromptLog | None = None
+    # These are the images that the calls and the transcript name. A store keeps each in a file of its own.
+    images: dict[str, Image] = Field(default_factory=dict, exclude=True, repr=False)
 
     @property
     def texts(self) -> EpisodeTexts:
@@ -77,6 +82,9 @@ class Episode(EpisodeOutcome):
 
     def read_routing(self) -> list[bytes]:
         return [call.routing for call in self.calls]
+
+    def read_image(self, name: str) -> Image:
+        return self.images[name]
 
     def summarize(self) -> EpisodeSummary:
         usage = self.relayed or count_usage(self.calls)  # A chat endpoint returns no token ids.
@@ -95,6 +103,15 @@ class Episode(EpisodeOutcome):
 def is_flat(rewards: Sequence[float]) -> bool:
     """Tell whether a group's rewards are all equal. GRPO gets no gradient from such a group."""
     return min(rewards) == max(rewards)
+
+
+def describe_unseen_images(where: str) -> str:
+    """Return the warning for a model that was sent images which it cannot see."""
+    return (
+        f"in {where} the model was sent images, and got only a note that they were left out. "
+        "To see them, it must be a SmolVLM or Qwen-VL model, with episode.max_images above 0 and an engine "
+        "that takes images"
+    )
 
 
 class LostEpisode(Record):
@@ -168,6 +185,12 @@ class BatchOf(Document, Generic[E]):
             f"{format_count(len(caught), 'episode')} caught with an unearned reward, "
             f"and scored at most 0: {example}"
         )
+
+    @property
+    def unseen_images_notice(self) -> str | None:
+        """A message that counts the episodes in which a model that reads text only was sent images."""
+        count = sum(episode.unseen_images > 0 for episode in self.episodes)
+        return describe_unseen_images(format_count(count, "episode")) if count else None
 
     @property
     def dropped_notice(self) -> str:

@@ -35,6 +35,8 @@ class TranscriptMessage(Record):
     call: int | None = None
     truncated: bool | None = None  # as in ModelCall, and also for an external model's reply
     is_side: bool = False  # it belongs to a black box's side call, such as for a title or a sub-agent
+    # These are the names of the images that `text` refers to.
+    images: list[str] = Field(default_factory=list, exclude_if=lambda names: not names)
 
 
 class SourceScore(Record):

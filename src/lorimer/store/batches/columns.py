@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,10 +12,12 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lorimer.core.images import PlacedImage
 from lorimer.core.records.calls import ModelCall
 from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.tokens import CallTokens
 
+_IMAGE_FIELDS = {"name": pa.string(), "start": pa.int32(), "length": pa.int32(), "max_edge": pa.int32()}
 _CALL_FIELDS = {
     "parent": pa.int32(),
     "added_token_ids": pa.list_(pa.int32()),
@@ -23,6 +25,7 @@ _CALL_FIELDS = {
     "logprobs": pa.list_(pa.float64()),
     "versions": pa.list_(pa.int32()),
     "truncated": pa.bool_(),
+    "images": pa.list_(pa.struct(_IMAGE_FIELDS)),
 }
 CALLS_TYPE = pa.list_(pa.struct(_CALL_FIELDS))
 
@@ -42,6 +45,7 @@ class ArrayCall:
     logprobs: NDArray[np.float64]
     versions: NDArray[np.int32]
     truncated: bool | None
+    images: Sequence[PlacedImage]
 
     @classmethod
     def from_model_call(cls, call: ModelCall) -> "ArrayCall":
@@ -52,6 +56,7 @@ class ArrayCall:
             logprobs=_make_array(call.logprobs, "d"),
             versions=_make_array(call.versions, "i"),
             truncated=call.truncated,
+            images=call.images,
         )
 
     def to_model_call(self, routing: bytes) -> ModelCall:
@@ -62,13 +67,17 @@ class ArrayCall:
             logprobs=self.logprobs.tolist(),
             versions=self.versions.tolist(),
             truncated=self.truncated,
+            images=list(self.images),
             routing=routing,
         )
 
 
 def describe_calls(calls: Sequence[CallTokens]) -> list[dict[str, Any]]:
     """Return the calls as a value that pyarrow converts to `CALLS_TYPE`."""
-    return [{name: getattr(call, name) for name in _CALL_FIELDS} for call in calls]
+    return [
+        {name: getattr(call, name) for name in _CALL_FIELDS} | {"images": list(map(asdict, call.images))}
+        for call in calls
+    ]
 
 
 def encode_calls(calls: Sequence[ModelCall]) -> pa.RecordBatch:
@@ -85,6 +94,7 @@ def decode_calls(row: pa.RecordBatch) -> list[ArrayCall]:
         _split_lists(calls.field("logprobs")),
         _split_lists(calls.field("versions")),
         calls.field("truncated").to_pylist(),
+        ([PlacedImage(**image) for image in images] for images in calls.field("images").to_pylist()),
         strict=True,
     )
     return [ArrayCall(*fields) for fields in columns]

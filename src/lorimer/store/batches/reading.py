@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from lorimer.core.images import Image
 from lorimer.core.records.episodes import Batch, Episode, EpisodeOutcome
 from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.tokens import BatchTokens, CallTokens
@@ -14,6 +15,7 @@ from lorimer.store.batches.columns import ArrayCall, decode_calls, decode_routin
 from lorimer.store.batches.index import BatchIndex, EpisodeEntry, open_batch, parse_batch
 from lorimer.store.batches.parts import MissingPart, fetch_part, read_part, read_rows
 from lorimer.store.documents import is_intact_compact
+from lorimer.store.images import load_image
 
 _START_OF_FORMAT_1 = b'{"format": 1,'
 
@@ -34,6 +36,9 @@ class _StoredTokens:
         except MissingPart:  # A round's routing is removed once the round has been trained.
             pass
         return [b""] * len(self.calls)
+
+    def read_image(self, name: str) -> Image:
+        return load_image(self.store, name)
 
 
 @dataclass(frozen=True)
@@ -61,14 +66,15 @@ def load_batch(store: Store, key: str) -> Batch:
 
 
 def read_whole_episodes(store: Store, index: BatchIndex) -> Batch:
-    """Return the batch that an index describes, with all its tokens, texts and routing in memory."""
+    """Return the batch that an index describes, with all its tokens, texts, images and routing in memory."""
     entries = index.episodes
     episodes = []
     columns = zip(entries, _read_tokens(store, entries), _read_texts(store, entries), strict=True)
     for entry, tokens, texts in columns:
         outcome = {name: getattr(entry, name) for name in EpisodeOutcome.model_fields}
         calls = list(map(ArrayCall.to_model_call, tokens.calls, tokens.read_routing()))
-        episodes.append(Episode(**outcome, **dict(texts), calls=calls))
+        images = {name: load_image(store, name) for message in texts.transcript for name in message.images}
+        episodes.append(Episode(**outcome, **dict(texts), calls=calls, images=images))
     return Batch.arrange_like(index, episodes)
 
 

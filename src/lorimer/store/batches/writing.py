@@ -20,6 +20,7 @@ from lorimer.store.batches.index import (
 from lorimer.store.batches.parts import PARALLEL_PARTS, MissingPart, read_rows, write_part, write_rows
 from lorimer.store.documents import save
 from lorimer.store.file_access import get_file_access
+from lorimer.store.images import save_images
 
 
 def save_batch(store: Store, key: str, batch: Batch | BatchIndex) -> None:
@@ -47,6 +48,7 @@ def write_parts(store: Store, folder: str, batch: Batch | BatchIndex, is_compres
         calls = (encode_calls(episode.calls) for episode in batch.episodes)
         texts = (encode_texts(episode.texts) for episode in batch.episodes)
         routing = [_write_routing(store, f"{folder}/{ROUTING}", episode) for episode in batch.episodes]
+        save_images(store, (image for episode in batch.episodes for image in episode.images.values()))
     else:
         calls = read_rows(store, [entry.calls for entry in batch.episodes])
         texts = read_rows(store, [entry.texts for entry in batch.episodes])
