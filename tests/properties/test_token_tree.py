@@ -40,8 +40,8 @@ def test_each_live_prefix_has_one_node_of_its_own_and_freed_nodes_are_used_again
             paths = paths[::-1][:kept]
             tree.keep_only(paths)
             nodes = {prefix: node for prefix, node in nodes.items() if any(node in one for one in paths)}
-        assert len(tree) == len(nodes) == len(set(nodes.values())) and len(tree.tokens) == most
-        assert all(tree.tokens[node] == prefix[-1] for prefix, node in nodes.items())
+        assert len(tree) == len(nodes) == len(set(nodes.values()))
+        assert all(node < most for node in nodes.values())
 
 
 @given(st.lists(TURNS, min_size=1, max_size=8))

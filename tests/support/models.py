@@ -79,6 +79,8 @@ class ScriptedEngine:
     It spells letter by letter, as no tokenizer would, to expose re-encoding. With a `gate`, it waits.
     """
 
+    takes_images = True
+
     def __init__(self, tokenizer, replies, logprob=-0.5):
         self.prompts = []
         self.completions = []

@@ -30,6 +30,7 @@ from support.training import (
     save_outputs,
     tensors_in,
 )
+from support.vision import with_stored_images
 from support.zero3 import releasing_every_parameter, watch_released_share
 
 
@@ -66,6 +67,7 @@ def train(folder, name, model, settings, ranks=None, resume=None, supervised=Fal
     batch = load(store, f"{model}.json", Batch)
     if settings.get("replay_routing"):  # JSON does not carry a routing.
         batch = batch_with_routing(batch)
+    batch = with_stored_images(batch, store)
     seen = {"released": watch_released_share(trainer)}
     if counts_activations:
         seen["activation_bytes"] = watch_activation_bytes(trainer)

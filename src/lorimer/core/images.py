@@ -77,6 +77,10 @@ class PlacedImage:
     def move(self, distance: int) -> "PlacedImage":
         return PlacedImage(self.name, self.start + distance, self.length, self.max_edge)
 
+    @property
+    def indices(self) -> slice:
+        return slice(self.start, self.start + self.length)
+
 
 @dataclass(frozen=True)
 class PromptImage:
@@ -115,6 +119,15 @@ def read_base64_image(text: str) -> Image:
     except ValueError as error:
         raise UnusableImage("it is not valid base64") from error
     return read_image(data)
+
+
+def make_blank_image(edge: int) -> Image:
+    """Return a white square."""
+    import PIL.Image
+
+    file = io.BytesIO()
+    PIL.Image.new("RGB", (edge, edge), "white").save(file, "PNG")
+    return read_image(file.getvalue())
 
 
 def describe_omission(reason: object) -> str:

@@ -15,6 +15,7 @@ import orjson
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.core.redaction import redact, register_secret
+from lorimer.gateway.apis.content import build_message, read_parts
 from lorimer.gateway.apis.parsing import BadRequest, Fields
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
 from lorimer.gateway.formats.base import parse_json
@@ -210,7 +211,8 @@ def _parse_openai_reply(body: Fields) -> ExternalReply:
     )
 
     reasoning = reply.get("reasoning_content", str) or reply.get("reasoning", str) or ""
-    message = Message("assistant", reply.get_text("content"), calls, reasoning, truncated=is_cut)
+    text = build_message("assistant", read_parts(reply, "content")).content
+    message = Message("assistant", text, calls, reasoning, truncated=is_cut)
     return ExternalReply(
         message, _get_usage(body, "prompt_tokens"), _get_usage(body, "completion_tokens"), is_cut
     )

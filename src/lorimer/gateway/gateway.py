@@ -7,28 +7,30 @@ only its new messages are tokenised. Any other call opens a new branch, so an ep
 
 import asyncio
 import math
-from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Final
 
 from lorimer.core.errors import InfrastructureError
+from lorimer.core.images import Image
 from lorimer.core.records.calls import ModelCall
 from lorimer.core.seeds import derive_seed
+from lorimer.gateway.call_tree import CallTree
 from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import HistoryMatch
+from lorimer.gateway.prompt_images import Rendered, list_images
 from lorimer.gateway.recording import (
     TYPICAL_CHARACTERS_PER_TOKEN,
     Budget,
     ContextFull,
     Recording,
     ReplyWriter,
+    TooManyImages,
     assign_call_ids,
 )
-from lorimer.gateway.routing import RoutingLog, check_routing
+from lorimer.gateway.routing import check_routing
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.gateway.template import ChatTemplate, Rendered
+from lorimer.gateway.template import ChatTemplate
 from lorimer.inference.engine import Engine, Generation, Sampling
 
 # Some servers report this in place of a missing logprob.
@@ -37,8 +39,6 @@ _PLACEHOLDER_LOGPROB = -9999.0
 _MAX_CHARACTERS_PER_TOKEN = 32
 # Longer text is tokenised on another thread, so that other episodes go on meanwhile.
 _MAX_INLINE_CHARACTERS = 8000
-_INT32: Final = "i"
-_CHUNK_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,24 @@ class Gateway:
     context_tokens: int
     budget: Budget = field(default_factory=Budget)
     records_routing: bool = False  # only the trainer has a use for it
+    max_images: int = EpisodeConfig().max_images
 
     @classmethod
     def from_config(
         cls, config: EpisodeConfig, engine: Engine, template: ChatTemplate, longest_context: int | None
     ) -> "Gateway":
         """Return a gateway that enforces `config`. `longest_context` is the model's own limit, if any."""
+        template = template.configure(config)
+        if not getattr(engine, "takes_images", False):
+            template = template.without_images()
         return cls(
             engine=engine,
-            template=template.configure(config),
+            template=template,
             temperature=config.temperature,
             reply_tokens=config.reply_tokens,
             context_tokens=config.clamp_context(longest_context),
             budget=Budget.from_config(config),
+            max_images=config.max_images,
         )
 
     def open_episode(
@@ -82,27 +87,33 @@ class _TokenRecording(Recording):
         self._gateway = gateway
         self._seed = seed
         self._reply_writer = reply_writer
-        self._tree = _CallTree()
+        self._tree = CallTree()
 
     @property
     def calls(self) -> list[ModelCall]:
         return self._tree.export_calls()
 
+    @property
+    def images(self) -> dict[str, Image]:
+        return self._tree.export_images()
+
     async def count_tokens(self, request: Request) -> int:
         match = self._history.match(request.messages, request.tools)
         try:
-            _, new_tokens = await self._tokenise_new_messages(request, match)
+            added = await self._tokenise_new_messages(request, match)
         except ContextFull as overflow:
             return overflow.tokens
-        return len(self._tree.build_sequence(match.parent)) + len(new_tokens)
+        return len(self._tree.build_sequence(match.parent)) + len(added.tokens)
 
     async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
         template = self._gateway.template
         context_tokens = self._gateway.context_tokens
 
-        new_text, new_tokens = await self._tokenise_new_messages(request, match)
+        added = await self._tokenise_new_messages(request, match)
+        if not template.takes_images:
+            self.unseen_images.update(image.name for image in list_images(match.new_messages))
         prompt = self._tree.build_sequence(match.parent)
-        prompt.fromlist(new_tokens)
+        prompt.fromlist(added.tokens)
         free_tokens = context_tokens - len(prompt)
         if free_tokens < 1:
             raise ContextFull(len(prompt), context_tokens, request)
@@ -110,10 +121,15 @@ class _TokenRecording(Recording):
         seed = derive_seed(self._seed, self.meter.calls)
         allowed_tokens = self.meter.admit_call(min(free_tokens, max_tokens))
         # The parent's routing lacks its last token, which the engine reads only now.
-        first_unrouted = max(len(prompt) - len(new_tokens) - 1, 0)
+        first_unrouted = max(len(prompt) - len(added.tokens) - 1, 0)
         routing_start = first_unrouted if self._gateway.records_routing else None
         sampling = Sampling(
-            allowed_tokens, self._gateway.temperature, seed, episode=self._seed, routing_start=routing_start
+            allowed_tokens,
+            self._gateway.temperature,
+            seed,
+            episode=self._seed,
+            routing_start=routing_start,
+            images=self._tree.place_images(match.parent, added.images),
         )
         with self.meter.pause_clock():
             generation = await self._generate(request, prompt, sampling)
@@ -126,19 +142,19 @@ class _TokenRecording(Recording):
         message = template.replies.read(completion.text, request.tools, request.max_tool_calls, is_truncated)
         assign_call_ids(message, seed)
 
-        message.call_index = self._tree.add(match.parent, new_tokens, completion.generation, message)
+        message.call_index = self._tree.add(match.parent, added, completion.generation, message)
         self._history.add(match, message)
         self.meter.tokens += len(tokens)
         reply = Reply(
             message,
             prompt_tokens=len(prompt),
-            cached_tokens=len(prompt) - len(new_tokens),
+            cached_tokens=len(prompt) - len(added.tokens),
             completion_tokens=len(tokens),
             reasoning_tokens=_count_reasoning_tokens(message, completion, template),
             stop_sequence=None if message.calls else completion.stop_sequence,
         )
         cut_by = self._find_limit(request, reply, allowed_tokens, free_tokens)
-        self.prompt_recorder.add(request, match, reply, cut_by, new_text, _spell_out(completion, template))
+        self.prompt_recorder.add(request, match, reply, cut_by, added.text, _spell_out(completion, template))
         return reply
 
     async def _generate(self, request: Request, prompt: Sequence[int], sampling: Sampling) -> Generation:
@@ -172,6 +188,11 @@ class _TokenRecording(Recording):
             estimate = max(characters // TYPICAL_CHARACTERS_PER_TOKEN, context_tokens + 1)
             raise ContextFull(estimate, context_tokens, request)
 
+        new_image_count = len(list_images(match.new_messages)) if template.takes_images else 0
+        image_count = len(self._tree.place_images(match.parent, ())) + new_image_count
+        if image_count > self._gateway.max_images:
+            raise TooManyImages(image_count, self._gateway.max_images, context_tokens, request)
+
         def tokenise() -> Rendered:
             if match.parent is None:
                 return template.render_prompt(match.new_messages, request.tools)
@@ -179,79 +200,9 @@ class _TokenRecording(Recording):
             parent_calls = self._tree.get_reply(match.parent).calls
             return template.render_continuation(match.new_messages, request.tools, last_token, parent_calls)
 
-        if characters < _MAX_INLINE_CHARACTERS:
+        if characters < _MAX_INLINE_CHARACTERS and not new_image_count:
             return tokenise()
         return await asyncio.to_thread(tokenise)
-
-
-@dataclass(frozen=True, slots=True)
-class _PackedCall:
-    parent: int | None
-    new_token_chunks: tuple[bytes, ...]
-    completion: bytes
-    logprobs: "array[float]"
-    weight_versions: bytes
-    reply: Message
-
-
-class _CallTree:
-    """This tree stores the token ids of an episode's calls, in four bytes each.
-
-    A call holds only the prompt tokens that follow its parent's reply. Those are kept in chunks, and equal
-    chunks are kept once, so branches that start alike share the memory of that start.
-    """
-
-    def __init__(self) -> None:
-        self._calls: list[_PackedCall] = []
-        self._chunks: dict[bytes, bytes] = {}
-        self._routing = RoutingLog()
-
-    def add(
-        self, parent: int | None, new_tokens: Sequence[int], generation: Generation, reply: Message
-    ) -> int:
-        """Store a call, and return its index."""
-        data = _pack(new_tokens)
-        chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
-        call = _PackedCall(
-            parent=parent,
-            new_token_chunks=tuple(self._chunks.setdefault(chunk, chunk) for chunk in chunks),
-            completion=_pack(generation.tokens),
-            logprobs=array("d", generation.logprobs),
-            weight_versions=_pack(generation.versions),
-            reply=reply,
-        )
-        self._routing.append(generation.routing)
-        self._calls.append(call)
-        return len(self._calls) - 1
-
-    def build_sequence(self, index: int | None) -> "array[int]":
-        """Return a call's whole prompt followed by its completion, or no tokens for None."""
-        pieces_backwards: list[bytes] = []
-        while index is not None:
-            call = self._calls[index]
-            pieces_backwards += [call.completion, *reversed(call.new_token_chunks)]
-            index = call.parent
-        return array(_INT32, b"".join(reversed(pieces_backwards)))
-
-    def get_last_token(self, index: int) -> int:
-        return memoryview(self._calls[index].completion).cast(_INT32)[-1]
-
-    def get_reply(self, index: int) -> Message:
-        return self._calls[index].reply
-
-    def export_calls(self) -> list[ModelCall]:
-        return [
-            ModelCall(
-                parent=call.parent,
-                added_token_ids=_unpack(b"".join(call.new_token_chunks)),
-                completion_token_ids=_unpack(call.completion),
-                logprobs=call.logprobs.tolist(),
-                versions=_unpack(call.weight_versions),
-                truncated=call.reply.truncated,
-                routing=routing,
-            )
-            for call, routing in zip(self._calls, self._routing.read_all(), strict=True)
-        ]
 
 
 @dataclass(frozen=True)
@@ -312,11 +263,3 @@ def _count_reasoning_tokens(message: Message, completion: Completion, template: 
 
 def _is_usable_logprob(logprob: float | None) -> bool:
     return logprob is not None and math.isfinite(logprob) and logprob > _PLACEHOLDER_LOGPROB
-
-
-def _pack(numbers: Sequence[int]) -> bytes:
-    return array(_INT32, numbers).tobytes()
-
-
-def _unpack(data: bytes) -> list[int]:
-    return array(_INT32, data).tolist()

@@ -99,7 +99,7 @@ class History:
         self._replies[next(_iter_keys(reply))] = reply
 
         for message in match.new_messages:
-            identity = (message.role, message.content, message.answers)
+            identity = (message.role, message.content, message.answers, len(message.images))
             repeats_another_branch = match.parent is None and identity in self._transcribed
             if message.call_index is None and not repeats_another_branch:
                 self._transcribed.add(identity)
@@ -159,7 +159,7 @@ def _find_child(node: _TrieNode, message: Message) -> _TrieNode | None:
 def _iter_keys(message: Message) -> Iterator[Hashable]:
     """Yield the keys by which a message can be recognised, the most reliable first."""
     if message.role != "assistant":
-        yield message.role, message.content.strip()
+        yield message.role, message.content.strip(), *(image.name for image in message.images)
         return
 
     if message.calls and all(call.id for call in message.calls):

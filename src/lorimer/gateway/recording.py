@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
+from lorimer.core.images import Image
 from lorimer.core.records.calls import ModelCall, ModelUsage
 from lorimer.core.records.texts import CutBy
 from lorimer.core.seeds import derive_seed
@@ -33,6 +34,14 @@ class ContextFull(Exception):
         self.tokens = tokens
         self.limit = limit
         self.has_replies = any(message.role == "assistant" for message in request.messages)
+
+
+class TooManyImages(ContextFull):
+    """The conversation has more images than it may. A harness is told that its context is full."""
+
+    def __init__(self, count: int, limit: int, context_tokens: int, request: Request) -> None:
+        super().__init__(context_tokens + 1, context_tokens, request)
+        self.args = (f"the prompt has {count} images, but episode.max_images is {limit}",)
 
 
 class BudgetSpent(Exception):
@@ -138,6 +147,11 @@ class Recording(ABC):
     def calls(self) -> list[ModelCall]:
         """The token ids and logprobs of each call. An external model gives none, so its list is empty."""
         return []
+
+    @property
+    def images(self) -> dict[str, Image]:
+        """The images that the calls have placed, by name."""
+        return {}
 
     @property
     def relayed(self) -> ModelUsage | None:

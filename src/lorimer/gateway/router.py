@@ -21,7 +21,7 @@ from lorimer.gateway.apis.parsing import BadRequest, ParseCache
 from lorimer.gateway.apis.registry import match_route
 from lorimer.gateway.conversation import Request
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
-from lorimer.gateway.template import TemplateRefusal
+from lorimer.gateway.renderer import TemplateRefusal
 
 _UNKNOWN_EPISODE_KEY = ApiError(
     401, "invalid_api_key", "this key belongs to no open episode; a key expires when its episode ends"
@@ -139,6 +139,8 @@ async def _complete(
         response = _make_stream_response(exchange.format_stream(reply))
     else:
         response = json_response(exchange.format_reply(reply))
+    if session.recording.unseen_images and any(message.images for message in model_request.messages):
+        ignored.append("image")
     if ignored:
         response.headers["x-lorimer-ignored"] = ", ".join(sorted(set(ignored)))
     return response

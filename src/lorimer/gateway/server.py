@@ -7,12 +7,13 @@ is an ordinary model endpoint, with one key and no records.
 import asyncio
 import secrets
 import uuid
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lorimer.core.http import MAX_BODY_BYTES, Json, get_bearer_token, hash_key, json_response
+from lorimer.core.images import Image
 from lorimer.core.memory import release_freed_memory
 from lorimer.core.records.calls import ModelCall, count_branches
 from lorimer.gateway.apis.base import ApiError
@@ -91,9 +92,14 @@ class _OpenEpisode:
 
 
 @dataclass(frozen=True)
-class _FinishedEpisode:
+class _Record:
     calls: list[ModelCall]
-    reward: float
+    images: dict[str, Image]
+    reward: float | None
+
+    @classmethod
+    def of(cls, recording: Recording, reward: float | None) -> "_Record":
+        return cls(recording.calls, recording.images, reward)
 
 
 class _EpisodeRoutes:
@@ -104,7 +110,7 @@ class _EpisodeRoutes:
         self._router = router
         self._keep_finished = keep_finished
         self._open: dict[str, _OpenEpisode] = {}
-        self._finished: dict[str, _FinishedEpisode] = {}
+        self._finished: dict[str, _Record] = {}
         self._next_memory_release = 0.0
 
     async def open(self, request: web.Request) -> web.Response:
@@ -121,10 +127,10 @@ class _EpisodeRoutes:
     async def read(self, request: web.Request) -> web.Response:
         episode_id = request.match_info["id"]
         if episode_id in self._open:
-            return json_response(_format_record(episode_id, self._open[episode_id].recording.calls, None))
+            record = _Record.of(self._open[episode_id].recording, reward=None)
+            return json_response(_format_record(episode_id, record))
         if episode_id in self._finished:
-            finished = self._finished[episode_id]
-            return json_response(_format_record(episode_id, finished.calls, finished.reward))
+            return json_response(_format_record(episode_id, self._finished[episode_id]))
 
         message = f"there is no such episode; only the last {self._keep_finished} finished ones are kept"
         return make_error_response(request, ApiError(404, "not_found", message))
@@ -145,14 +151,14 @@ class _EpisodeRoutes:
 
         episode = self._open.pop(episode_id)
         self._router.close_session(episode.key)
-        finished = _FinishedEpisode(episode.recording.calls, float(reward))
+        finished = _Record.of(episode.recording, float(reward))
         self._finished[episode_id] = finished
         if len(self._finished) > self._keep_finished:
             oldest_id = next(iter(self._finished))
             del self._finished[oldest_id]
 
         self._schedule_memory_release()
-        return json_response(_format_record(episode_id, finished.calls, finished.reward))
+        return json_response(_format_record(episode_id, finished))
 
     def _schedule_memory_release(self) -> None:
         """Return freed memory to the system soon, unless that is already scheduled."""
@@ -162,23 +168,30 @@ class _EpisodeRoutes:
             loop.call_at(self._next_memory_release, release_freed_memory)
 
 
-def _format_record(episode_id: str, calls: list[ModelCall], reward: float | None) -> Json:
+def _format_record(episode_id: str, record: _Record) -> Json:
     """Return an episode's record. It leaves out whole prompts, which would grow with the turns squared."""
-    branch_count = count_branches(calls)
-    return {
+    branch_count = count_branches(record.calls)
+    formatted: Json = {
         "format": 2,
         "id": episode_id,
-        "reward": reward,
-        "extended": len(calls) - branch_count,
+        "reward": record.reward,
+        "extended": len(record.calls) - branch_count,
         "opened": branch_count,
-        "calls": [
-            {
-                "parent": call.parent,
-                "added_token_ids": call.added_token_ids,
-                "completion_token_ids": call.completion_token_ids,
-                "logprobs": call.logprobs,
-                "truncated": call.truncated,
-            }
-            for call in calls
-        ],
+        "calls": [_format_call(call) for call in record.calls],
     }
+    if record.images:
+        formatted["images"] = {name: image.encode_data_url() for name, image in record.images.items()}
+    return formatted
+
+
+def _format_call(call: ModelCall) -> Json:
+    formatted: Json = {
+        "parent": call.parent,
+        "added_token_ids": call.added_token_ids,
+        "completion_token_ids": call.completion_token_ids,
+        "logprobs": call.logprobs,
+        "truncated": call.truncated,
+    }
+    if call.images:
+        formatted["images"] = [asdict(place) for place in call.images]
+    return formatted

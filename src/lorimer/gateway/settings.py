@@ -1,9 +1,9 @@
 """This module defines the config's [episode] section, and the sections that name an external model."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lorimer.core.section import Concurrency, Count, Section, TokenCount
 
@@ -37,6 +37,12 @@ class EpisodeConfig(Section):
     fenced_fallback: bool = False
     """If this is true, a model whose own [tool format](gateway.md#tool-formats) Lorimer cannot read is
     accepted, and is asked for fenced blocks instead."""
+    max_images: NonNegativeInt = 100
+    """A conversation may have this many [images](images.md). At 0, a vision model is given text only, and
+    vLLM does not load its encoder."""
+    image_edge: Annotated[int, Field(ge=32, le=65536)] | None = None
+    """The model sees an image with at most this many pixels on its longer side. Default: the model's own
+    limit."""
     concurrency: Concurrency = 64
     """At most this many episodes run at once. They also wait for [room in the prefix
     cache](replicas.md#admission)."""

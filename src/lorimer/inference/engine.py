@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from lorimer.core.images import PromptImage
 from lorimer.core.routing import Routing
 
 # Lorimer's servers give the model that they sample from this name.
@@ -24,6 +25,8 @@ class Sampling:
     """Calls with the same value go to the same replica, which has their prefix cached."""
     routing_start: int | None = None
     """This asks for the reply's `routing`, from this position of the prompt on. An engine may ignore it."""
+    images: tuple[PromptImage, ...] = ()
+    """These are the prompt's images, in its order. Only an engine that `takes_images` gets any."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,10 @@ class Generation:
 
 
 class Engine(Protocol):
-    """An Engine samples tokens. It is called for many episodes at once."""
+    """An Engine samples tokens. It is called for many episodes at once.
+
+    An engine that reads `Sampling.images` says so with an attribute, `takes_images = True`.
+    """
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         """Continue a prompt until a stop token or `sampling.max_tokens`."""

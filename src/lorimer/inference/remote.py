@@ -50,6 +50,10 @@ class RemoteEngine:
         limits = [replica.longest_context for replica in self.replicas if replica.longest_context]
         return min(limits, default=None)
 
+    @property
+    def takes_images(self) -> bool:
+        return all(replica.takes_images for replica in self.replicas)
+
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         move_limit = MoveLimit()
         while True:

@@ -13,6 +13,7 @@ from lorimer.core.errors import InfrastructureError, WeightsChangedError
 from lorimer.core.seeds import derive_seed
 from lorimer.inference.cache_size import CacheSize
 from lorimer.inference.engine import Generation, Sampling
+from lorimer.inference.images import IMAGES_FIELD, format_images
 from lorimer.inference.routing import ROUTING_FIELD, START_FIELD, join_routing
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER
 
@@ -74,6 +75,8 @@ class RemoteReplica:
         self.url = url
         self.longest_context: int | None = model_card.get("max_model_len")
         self.model = str(model_card["id"])
+        # A plain vLLM would ignore the field with the images, and sample from their placeholders.
+        self.takes_images = bool(model_card.get("takes_images"))
         self.cache_size = cache_size
         self._engine = engine
         self._deadlines: set[asyncio.Timeout] = set()  # There is one for each request in flight.
@@ -142,6 +145,10 @@ class RemoteReplica:
         }
         if sampling.routing_start is not None:
             fields[START_FIELD] = len(prompt) + len(sampled) - 1 if sampled else sampling.routing_start
+        if sampling.images:
+            if not self.takes_images:
+                raise InfrastructureError(f"the model server at {self.url} takes no images")
+            fields[IMAGES_FIELD] = format_images(sampling.images)
         return orjson.dumps(self._constant_fields | fields, option=orjson.OPT_SERIALIZE_NUMPY)
 
     async def _post(self, route: str, request: bytes) -> tuple[bytes, str | None]:

@@ -54,6 +54,7 @@ class BackendOptions:
     precision: Literal["float32", "bfloat16"] | None
     lora_rank: int | None
     returns_routing: bool = False
+    max_images: int = 0
 
     def clamp_context(self, model_limit: int | None) -> int:
         """Return `context_tokens`, lowered to the model's own limit if it has one."""

@@ -15,6 +15,8 @@ from lorimer.model.attention.cpu import CpuPlan
 from lorimer.model.attention.cuda_kernels import avoid_building_cudnn_kernels
 from lorimer.model.attention.plan import TREE_ATTENTION, AttentionPlan
 from lorimer.model.cpu_linear import speed_up_linear_layers
+from lorimer.model.images.encoder import ImageEncoder
+from lorimer.model.images.processor import load_image_processor
 from lorimer.model.linear_attention import install_delta_rule_kernels
 from lorimer.model.loading.layout import ModelLayout, explain_load_errors
 from lorimer.model.loading.side_files import read_side_files
@@ -45,6 +47,7 @@ class Policy:
 
     If the model cannot attend over a prefix tree, `no_tree_reason` says why, and it gets plain sequences.
     It has `routers` if it is a mixture of experts whose routing can be recorded and replayed.
+    It has an `image_processor` and an `image_encoder` if it can be given images.
     A policy keeps all that it takes to write the model, because a fetched folder may be gone by then.
     """
 
@@ -68,6 +71,7 @@ class Policy:
             self.tokenizer = load_tokenizer(folder)
             check_vocabulary(self.tokenizer, self.layout.config)
             self._generation_config = load_generation_config(folder)
+            self.image_processor = load_image_processor(folder, self.tokenizer)
             self.side_files = read_side_files(folder)
             self.unloaded_tensors = self.layout.map_unloaded_tensors()
             self.model = _load_model(self.layout, self.dtype, self.rope_scaling)
@@ -78,6 +82,9 @@ class Policy:
         install_delta_rule_kernels(self.model)
         router_layout = find_routers(self.layout)
         self.routers = Routers(self.model, router_layout) if router_layout else None
+        self.image_encoder: ImageEncoder | None = None
+        if self.image_processor:
+            self.image_encoder = ImageEncoder(self.image_processor, self.model, self.layout, self.is_sharded)
 
         if self.device.type == "cpu" and self.dtype == torch.float32 and not self.is_sharded:
             speed_up_linear_layers(self.model)
@@ -110,9 +117,9 @@ class Policy:
 
     def _try_tree_attention(self) -> bool:
         """Switch to tree attention and return True, unless the model then computes something else."""
-        usual_attention = self.model.config._attn_implementation
+        usual_attention = self.model.config.get_text_config()._attn_implementation
         if self.is_sharded:  # it cannot run yet
-            self.model.set_attn_implementation(TREE_ATTENTION)
+            self._set_text_attention(TREE_ATTENTION)
             return True
 
         trial_tree = [_TRIAL_TOKENS, _TRIAL_POSITIONS]
@@ -122,15 +129,20 @@ class Policy:
         with torch.no_grad():
             expected = self.model(input_ids=tokens[:, _TRIAL_LAST_BRANCH], use_cache=False).logits
             try:
-                self.model.set_attn_implementation(TREE_ATTENTION)
+                self._set_text_attention(TREE_ATTENTION)
                 actual = self.model(tokens, position_ids=positions, use_cache=False, tree_plan=plan).logits
                 gaps = actual[0, -1].float().log_softmax(-1) - expected[0, -1].float().log_softmax(-1)
                 if gaps.abs().mean() < tolerance:
                     return True
             except (TypeError, ValueError, RuntimeError, AttributeError):
                 pass
-        self.model.set_attn_implementation(usual_attention)
+        self._set_text_attention(usual_attention)
         return False
+
+    def _set_text_attention(self, implementation: str) -> None:
+        """Choose the language model's attention. A vision encoder that is in use keeps its own."""
+        has_encoder = self.image_encoder and self.image_encoder.is_in_model
+        self.model.set_attn_implementation({"text_config": implementation} if has_encoder else implementation)
 
 
 def default_precision() -> Precision:

@@ -23,10 +23,12 @@ class Span:
 
 
 class TokenTree:
-    """A TokenTree's nodes are small integers. Those that `keep_only` frees are used again."""
+    """A TokenTree's nodes are small integers. Those that `keep_only` frees are used again.
+
+    A token may be any integer, so a caller can tell images apart by giving their placeholders other ones.
+    """
 
     def __init__(self) -> None:
-        self.tokens: list[int] = []  # by node
         self._children: dict[tuple[int, int], int] = {}  # by the parent node and the child's token
         self._free_nodes: list[int] = []
 
@@ -48,12 +50,8 @@ class TokenTree:
         self.follow(path, sequence)
         missing = sequence[len(path) :][:limit]
         for token in missing:
-            if self._free_nodes:
-                node = self._free_nodes.pop()
-                self.tokens[node] = token
-            else:
-                node = len(self.tokens)
-                self.tokens.append(token)
+            # With no free node, every node that was ever made is in use.
+            node = self._free_nodes.pop() if self._free_nodes else len(self._children)
             parent = path[-1] if path else ROOT
             self._children[parent, token] = node
             path.append(node)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from lorimer.core.errors import BatchLostError, InfrastructureError, InputError, LorimerError
 from lorimer.core.memory import release_freed_memory
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.gateway.template import ChatTemplate, load_template
+from lorimer.gateway.template import ChatTemplate, build_template, load_template
 from lorimer.inference.engine import Engine, Generation, Sampling
 from lorimer.inference.remote import RemoteEngine, connect_engine
 from lorimer.model.rope_scaling import find_longest_scaled_context
@@ -35,7 +35,7 @@ class EmbeddedSampler:
     """An EmbeddedSampler samples from a policy in this process, and labels tokens with a weight version."""
 
     def __init__(self, policy: "Policy", version: int | None = None) -> None:
-        self.template = ChatTemplate(policy.tokenizer, policy.stop_tokens)
+        self.template = build_template(policy)
         self.longest_context = policy.longest_context
         self._policy = policy
         self._version = version
@@ -67,6 +67,8 @@ class TokenizerOnlySampler:
 
 
 class _MissingEngine:
+    takes_images = True  # Demonstrations are for a model that will be given them.
+
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         raise LorimerError("no model is loaded")
 

@@ -10,17 +10,23 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lorimer.core.images import PlacedImage
 from lorimer.core.routing import Routing
 from lorimer.core.tokens import EpisodeTokens
+
+if TYPE_CHECKING:
+    from lorimer.model.images.inputs import PassImages
 
 Integers = NDArray[np.int64]
 # Chains hold a whole minibatch at once, so they use half the bytes that torch wants for a pack.
 SmallIntegers = NDArray[np.int32]
+# This maps an image's name and largest edge to its key.
+_ImageKeys = dict[tuple[str, int | None], int]
 
 # One more forward pass costs about as much as computing this many shared tokens a second time.
 _PASS_COST = 100
@@ -35,10 +41,22 @@ class Chain:
     token_indices: SmallIntegers  # [targets]: each target's index among the minibatch's sampled tokens
     episode: EpisodeTokens | None = None
     calls: Sequence[int] = ()  # the indices of the episode's calls that make up the chain, from its root
+    images: Sequence[PlacedImage] = ()
+    image_keys: Sequence[int] = ()  # for each image, a negative number that only the same image has
 
     @property
     def inputs(self) -> SmallIntegers:
         return self.tokens[:-1]
+
+    @property
+    def keys(self) -> SmallIntegers:
+        """The inputs as chains are compared by them. All images have the same tokens, but not keys."""
+        if not self.images:
+            return self.inputs
+        keys = self.inputs.copy()
+        for place, key in zip(self.images, self.image_keys, strict=True):
+            keys[place.indices] = key
+        return keys
 
 
 @dataclass(frozen=True)
@@ -52,6 +70,7 @@ class Pack:
     targets: Integers  # [targets]: token ids
     token_indices: Integers  # [targets]: each target's index among the minibatch's sampled tokens
     routing: Routing | None = None  # [nodes, layers, experts per token]: the experts to replay
+    images: "PassImages | None" = None
 
 
 # A rank with less to do than the others must still take part in each pass. It computes this pack.
@@ -73,18 +92,24 @@ class _Pass(NamedTuple):
 def build_chains(episodes: Sequence[EpisodeTokens]) -> list[Chain]:
     """Return every branch of these episodes. A model call that branches share is trained in the first."""
     chains: list[Chain] = []
+    image_keys: _ImageKeys = {}
     sampled_so_far = 0
     for episode in episodes:
         first_indices = []
         for call in episode.calls:
             first_indices.append(sampled_so_far)
             sampled_so_far += len(call.completion_token_ids)
-        chains += _build_branches(episode, first_indices)
+        chains += _build_branches(episode, first_indices, image_keys)
     return chains
 
 
-def _build_branches(episode: EpisodeTokens, first_indices: Sequence[int]) -> Iterator[Chain]:
-    """Yield an episode's chains. `first_indices` has the index of each call's first sampled token."""
+def _build_branches(
+    episode: EpisodeTokens, first_indices: Sequence[int], image_keys: _ImageKeys
+) -> Iterator[Chain]:
+    """Yield an episode's chains, and add its images to `image_keys`.
+
+    `first_indices` has the index of each call's first sampled token.
+    """
     calls = episode.calls
     leaves = set(range(len(calls))) - {call.parent for call in calls}
     trained_calls: set[int] = set()
@@ -97,9 +122,11 @@ def _build_branches(episode: EpisodeTokens, first_indices: Sequence[int]) -> Ite
         tokens = []
         predicting_positions = []
         token_indices = []
+        images: list[PlacedImage] = []
         length = 0
         for index in path:
             call = calls[index]
+            images += [place.move(length) for place in call.images]
             tokens.append(np.asarray(call.added_token_ids, np.int32))
             tokens.append(np.asarray(call.completion_token_ids, np.int32))
             length += len(call.added_token_ids)
@@ -110,12 +137,15 @@ def _build_branches(episode: EpisodeTokens, first_indices: Sequence[int]) -> Ite
             length += len(call.completion_token_ids)
 
         trained_calls.update(path)
+        keys = [image_keys.setdefault((place.name, place.max_edge), -1 - len(image_keys)) for place in images]
         yield Chain(
             tokens=np.concatenate(tokens),
             predicting_positions=np.concatenate(predicting_positions),
             token_indices=np.concatenate(token_indices),
             episode=episode,
             calls=path,
+            images=images,
+            image_keys=keys,
         )
 
 
@@ -128,7 +158,7 @@ def assign_passes(
     so passes of similar size run side by side. Ranks that share their passes count as one here.
     """
     # In lexicographic order, chains that share a prefix are neighbours. Big-endian bytes sort in that order.
-    chains = sorted(chains, key=lambda chain: chain.inputs.astype(">u4").tobytes())
+    chains = sorted(chains, key=lambda chain: chain.keys.astype(">u4").tobytes())
     if as_trees:
         passes = _PassPlanner(chains).plan(max_tokens, ranks)
     else:
@@ -180,7 +210,7 @@ def pack_chains(chains: Sequence[Chain]) -> Pack:
 def measure_shared_prefixes(chains: Sequence[Chain]) -> list[int]:
     """Return how many tokens each chain shares with the one before it."""
     lengths = [0] if chains else []
-    for previous, current in pairwise(chain.inputs for chain in chains):
+    for previous, current in pairwise(chain.keys for chain in chains):
         length = min(len(previous), len(current))
         differences = np.flatnonzero(previous[:length] != current[:length])
         lengths.append(int(differences[0]) if len(differences) else length)

@@ -1,7 +1,7 @@
 """This module holds the torch module that DeepSpeed trains, which scores the sampled tokens of a pack."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lorimer.model.architecture import find_decoder_layers
 from lorimer.model.attention.plan import TREE_ATTENTION
+from lorimer.model.images.inputs import Stretch, describe_pass
 from lorimer.model.policy import Policy
 from lorimer.model.splitting import find_delta_rule_layers, refuse_to_split
 from lorimer.training.compilation import compile_layers
@@ -146,15 +147,28 @@ class Scorer(nn.Module):
         if pack.routing is not None:
             # torch has few kernels for unsigned 16-bit integers.
             tree_inputs["routing"] = self._to_device(pack.routing[nodes].astype(np.int16))
+        if pack.images:
+            tree_inputs["position_ids"] = self._to_device(pack.images.positions[..., nodes]).unsqueeze(-2)
 
         head = self.model.get_output_embeddings()
-        with self._activate_checkpointing(), bypass_head(head, self._test_logits) as head_inputs:
+        with (
+            self._activate_checkpointing(),
+            self._show_images(pack, nodes),
+            bypass_head(head, self._test_logits) as head_inputs,
+        ):
             output = self.model(input_ids=tokens, use_cache=False, **tree_inputs)
         if self._sequence_group:
             check_kernels_were_split(self._delta_rule_layers, tree_inputs["tree_plan"])
         if self._transform is None:
             self._transform = LogitTransform.measure(self._test_logits, output.logits)
         return head_inputs[0]
+
+    def _show_images(self, pack: Pack, nodes: Integers) -> AbstractContextManager[None]:
+        encoder = self._policy.image_encoder
+        if encoder is None or not (pack.images or encoder.is_trained):
+            return nullcontext()
+        images = pack.images or describe_pass(encoder.processor, [Stretch(range(len(pack.tokens)), ())])
+        return encoder.show(images.select(nodes), self._policy.device, uses_cache=not encoder.is_trained)
 
     def _to_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._policy.device)

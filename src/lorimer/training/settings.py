@@ -88,6 +88,8 @@ class TrainConfig(Section):
     """Train a LoRA adapter of this rank, up to 512; 0 is a full fine-tune."""
     lora_alpha: PositiveInt = 32
     """An adapter's scale is this divided by its rank."""
+    image_encoder: bool = False
+    """Train a vision model's [image encoder](images.md#training) too, which needs a full fine-tune."""
     micro_batch_tokens: PositiveInt | None = None
     """One forward and backward pass takes this many tokens. Lower it to save memory; a longer episode still
     goes in whole. Default: 1024, or one context on GPUs."""
@@ -198,6 +200,8 @@ class TrainConfig(Section):
             raise ValueError("minibatches share a batch's groups, so there can be tasks_per_step at most")
         if self.offload == "all" and not self.shards_weights:
             raise ValueError('offload "all" needs zero_stage 3')
+        if self.image_encoder and self.lora_rank:
+            raise ValueError("image_encoder needs a full fine-tune, which is lora_rank = 0")
         if self.gpus and self.cpu_ranks > 1:
             raise ValueError("with gpus, each GPU is a rank, so cpu_ranks cannot be set too")
         if self.ranks % self.sequence_parallel:

@@ -28,6 +28,7 @@ from lorimer.model.splitting import check_splittable
 from lorimer.training.algorithms.registry import choose_algorithm
 from lorimer.training.distributed.ranks import Ranks
 from lorimer.training.distributed.zero import ZeroEngine, shard_while_loading
+from lorimer.training.images import pack_images, unfreeze_image_encoder
 from lorimer.training.loss import SUMMED_TOTALS, Totals, compute_rl_loss, compute_supervised_loss
 from lorimer.training.memory import estimate_spare_gpu_bytes, measure_dimensions
 from lorimer.training.minibatch import (
@@ -82,6 +83,8 @@ class Trainer:
             from lorimer.model.adapters import add_adapter
 
             add_adapter(policy.model, settings.lora_rank, settings.lora_alpha)
+        if settings.image_encoder:
+            unfreeze_image_encoder(policy.image_encoder)
 
         on_gpu = policy.device.type == "cuda"
         is_compiled = settings.uses_compile(on_gpu) and not policy.no_tree_reason
@@ -246,6 +249,9 @@ class Trainer:
         routers = self.policy.routers if replays and self.settings.replay_routing else None
         for number, chains_of_pass in enumerate(passes, 1):
             pack = pack_chains(chains_of_pass)
+            images = pack_images(chains_of_pass, self.policy.image_encoder)
+            if images:
+                pack = replace(pack, images=images)
             if routers and pack is not FILLER:
                 pack = replace(pack, routing=pack_routing(chains_of_pass, routers.layout))
             yield pack, number == len(passes)
@@ -260,6 +266,8 @@ class Trainer:
             minibatch_totals = self._accumulate_gradient(minibatch, temperature, compute_loss)
             self._check_mismatch(minibatch_totals)
             gradient_norm = self.zero.step()
+            if self.policy.image_encoder and self.settings.image_encoder:
+                self.policy.image_encoder.clear_cache()
             if math.isfinite(gradient_norm):
                 gradient_norms.append(gradient_norm)
                 for name in SUMMED_TOTALS:

@@ -107,6 +107,7 @@ def _build_backend_options(config: Config) -> BackendOptions:
         precision=config.train.precision,
         lora_rank=config.train.lora_rank,
         returns_routing=config.train.replay_routing,
+        max_images=config.episode.max_images,
     )
 
 

@@ -26,7 +26,7 @@ from lorimer.core.open_files import raise_open_file_limit
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.server import create_episode_app, create_plain_app
 from lorimer.gateway.settings import EpisodeConfig
-from lorimer.gateway.template import ChatTemplate, load_template
+from lorimer.gateway.template import ChatTemplate, build_template, load_template
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.requirements import fit_context
 from lorimer.model.thread import run_beside_model
@@ -96,7 +96,7 @@ def _serve_embedded(
     fit_context(folder, limits.context_tokens, is_chosen, partial(print, file=sys.stderr))
     policy = Policy(folder, limits.context_tokens)
     engine = EmbeddedEngine(policy, limits.cache_tokens)
-    template = ChatTemplate(policy.tokenizer, policy.stop_tokens)
+    template = build_template(policy)
 
     async def serve() -> None:
         await _serve(options, listener, Gateway.from_config(limits, engine, template, policy.longest_context))

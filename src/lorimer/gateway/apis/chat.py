@@ -8,6 +8,7 @@ from aiohttp import web
 
 from lorimer.core.http import Json
 from lorimer.gateway.apis.base import ApiError, Exchange, Route, WireApi, find_header_keys, make_id
+from lorimer.gateway.apis.content import build_message, read_parts
 from lorimer.gateway.apis.openai_common import (
     format_arguments,
     format_freeform_input,
@@ -140,12 +141,12 @@ class _ChatExchange:
 
 def _parse_message(message: Fields) -> Message:
     role = _ROLES[message.require_choice("role", _ROLES)]
-    content = message.get_text("content")
+    parts = read_parts(message, "content")
     if role == "assistant":
-        return Message(role, content, tuple(map(_parse_call, message.iter_children("tool_calls"))))
+        return build_message(role, parts, tuple(map(_parse_call, message.iter_children("tool_calls"))))
     if role == "tool":
-        return Message(role, content, answers=message.require("tool_call_id", str))
-    return Message(role, content)
+        return build_message(role, parts, answers=message.require("tool_call_id", str))
+    return build_message(role, parts)
 
 
 def _parse_call(call: Fields) -> ToolCall:

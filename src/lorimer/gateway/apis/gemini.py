@@ -11,6 +11,14 @@ from pydantic.alias_generators import to_snake
 
 from lorimer.core.http import Json, get_bearer_token
 from lorimer.gateway.apis.base import ApiError, Exchange, Route, WireApi, make_id
+from lorimer.gateway.apis.content import (
+    NOT_FETCHED,
+    Part,
+    build_message,
+    omit_image,
+    omit_media,
+    read_inline_image,
+)
 from lorimer.gateway.apis.gemini_schema import convert_schema
 from lorimer.gateway.apis.parsing import Fields, ParseCache
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
@@ -76,9 +84,10 @@ class _GeminiExchange:
         messages = list(_link_results_to_calls(chain.from_iterable(contents)))
         if not messages:
             raise body.make_error("contents", "expected at least one message")
-        system = _join_texts(body.get_child(_spell(body, "systemInstruction")).iter_children("parts"))
-        if system:
-            messages.insert(0, Message("system", system))
+        instruction = body.get_child(_spell(body, "systemInstruction"))
+        system = build_message("system", _read_parts(instruction.iter_children("parts")))
+        if system.content:
+            messages.insert(0, system)
 
         self.request = Request(
             messages,
@@ -180,9 +189,9 @@ def _parse_content(content: Fields) -> list[Message]:
         else:
             other_parts.append(part)
 
-    text = _join_texts(other_parts)
-    if text or not messages:
-        messages.append(Message(role, text, tuple(calls) if role == "assistant" else ()))
+    message = build_message(role, _read_parts(other_parts), tuple(calls) if role == "assistant" else ())
+    if message.content or not messages:
+        messages.append(message)
     return messages
 
 
@@ -194,9 +203,8 @@ def _parse_result(result: Fields) -> Message:
         if response.keys() == {key} and isinstance(response[key], str):
             text = response[key]
 
-    media_notes = _join_texts(result.iter_children("parts"))
-    content = "\n".join(filter(None, [text, media_notes]))
-    return Message("tool", content, answers=result.get("id", str) or result.require("name", str))
+    parts = [text, *_read_parts(result.iter_children("parts"))]
+    return build_message("tool", parts, answers=result.get("id", str) or result.require("name", str))
 
 
 def _link_results_to_calls(messages: Iterable[Message]) -> Iterator[Message]:
@@ -218,16 +226,20 @@ def _link_results_to_calls(messages: Iterable[Message]) -> Iterator[Message]:
         yield message
 
 
-def _join_texts(parts: Iterable[Fields]) -> str:
-    texts = (_convert_part_to_text(part) for part in parts if not part.get("thought", bool))
-    return "\n".join(filter(None, texts))
+def _read_parts(parts: Iterable[Fields]) -> Iterator[Part]:
+    return (_read_part(part) for part in parts if not part.get("thought", bool))
 
 
-def _convert_part_to_text(part: Fields) -> str:
-    """Return a part's text, or a note for the model if the part holds media."""
-    for name in ("inlineData", "fileData"):
-        media = part.get_child(_spell(part, name))
-        if media.values:
-            kind, _, _ = (media.get(_spell(media, "mimeType"), str) or "").partition("/")
-            return part.omit_media(kind if kind in ("image", "audio") else "file")
-    return part.get("text", str) or ""
+def _read_part(part: Fields) -> Part:
+    """Return a part's text or image, or a note for the model if it holds other media."""
+    inline = part.get_child(_spell(part, "inlineData"))
+    media = inline if inline.values else part.get_child(_spell(part, "fileData"))
+    if not media.values:
+        return part.get("text", str) or ""
+
+    kind, _, _ = (media.get(_spell(media, "mimeType"), str) or "").partition("/")
+    if kind != "image":
+        return omit_media(part, "audio" if kind == "audio" else "file")
+    if inline.values:
+        return read_inline_image(part, inline.require("data", str))
+    return omit_image(part, NOT_FETCHED)

@@ -17,6 +17,7 @@ from lorimer.gateway.apis.base import (
     find_header_keys,
     make_id,
 )
+from lorimer.gateway.apis.content import build_message, read_part, read_parts
 from lorimer.gateway.apis.parsing import Fields, ParseCache
 from lorimer.gateway.conversation import Message, Reply, Request, Role, Tool, ToolCall
 from lorimer.gateway.recording import ContextFull
@@ -64,7 +65,7 @@ class MessagesApi(WireApi):
 
 class _MessagesExchange:
     def __init__(self, body: Fields, cache: ParseCache) -> None:
-        system = _BILLING_LINE.sub("", body.get_text("system"))
+        system = _BILLING_LINE.sub("", build_message("system", read_parts(body, "system")).content)
         messages = list(chain.from_iterable(body.convert_items("messages", _parse_message, cache)))
         if not messages:
             raise body.make_error("messages", "expected at least one message")
@@ -153,7 +154,7 @@ def _parse_message(message: Fields) -> list[Message]:
     if not isinstance(message.values.get("content"), list):
         return [Message(role, message.require("content", str))]
 
-    texts = []
+    parts = []
     calls = []
     messages = []
     for block in message.iter_children("content"):
@@ -162,14 +163,13 @@ def _parse_message(message: Fields) -> list[Message]:
             name = block.require("name", str)
             calls.append(ToolCall(name, block.get_object("input"), block.require("id", str)))
         elif block_type == "tool_result":
-            result = block.get_text("content")
-            messages.append(Message("tool", result, answers=block.require("tool_use_id", str)))
+            result = read_parts(block, "content")
+            messages.append(build_message("tool", result, answers=block.require("tool_use_id", str)))
         elif block_type not in ("thinking", "redacted_thinking"):
-            texts.append(block.convert_part_to_text())
+            parts.append(read_part(block))
 
-    if any(texts) or not messages:
-        content = "\n".join(filter(None, texts))
-        messages.append(Message(role, content, tuple(calls) if role == "assistant" else ()))
+    if any(parts) or not messages:
+        messages.append(build_message(role, parts, tuple(calls) if role == "assistant" else ()))
     return messages
 
 

@@ -19,12 +19,6 @@ _MAX_CACHED_BODY_BYTES = 4 << 20
 # This decoder splits a JSON object into its fields without parsing their values.
 _FIELD_SPLITTER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _TYPE_NAMES = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
-_TEXT_PART_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
-_MEDIA_NAMES = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("audio", "input_audio"), "audio"),
-    **dict.fromkeys(("document", "file", "input_file"), "file"),
-}
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 
 
@@ -104,7 +98,7 @@ class Fields:
             item = Fields(items[index], f"{self._path}{name}.{index}.")
             results.append(convert(item))
             if item.ignored:
-                # Do not cache it: it must be reported each time, and it may be a large image.
+                # Do not cache it: it must be reported each time, and it may be a large file.
                 self.ignored += item.ignored
                 reusable_count = min(reusable_count, index)
 
@@ -136,35 +130,6 @@ class Fields:
         if len(stops) > _MAX_STOP_SEQUENCES or not all(isinstance(stop, str) for stop in stops):
             raise self.make_error(name, f"expected at most {_MAX_STOP_SEQUENCES} strings")
         return tuple(filter(None, stops))
-
-    def get_text(self, name: str) -> str:
-        """Return the text of a field that holds a string, or content parts that are joined into one."""
-        value = self.values.get(name)
-        if isinstance(value, str):
-            return value
-        if value is not None and not isinstance(value, list):
-            raise self.make_error(name, "expected a string or an array")
-        texts = (part.convert_part_to_text() for part in self.iter_children(name))
-        return "\n".join(filter(None, texts))
-
-    def convert_part_to_text(self) -> str:
-        """Return the text of this content part, or a note for the model if the part is not text."""
-        part_type = self.require("type", str)
-        if part_type in _TEXT_PART_TYPES:
-            return self.require("text", str)
-        if part_type == "refusal":
-            return self.require("refusal", str)
-        if part_type == "tool_reference":
-            return f"[tool available: {self.require('tool_name', str)}]"
-        if part_type == "document" and self.get_child("source").get("type", str) == "text":
-            return self.get_child("source").require("data", str)
-
-        return self.omit_media(_MEDIA_NAMES.get(part_type, "content"))
-
-    def omit_media(self, media_name: str) -> str:
-        """Note that this part is left out, and return the text that tells the model so."""
-        self.ignored.append(media_name)
-        return f"[{media_name} omitted: this model reads text only]"
 
     def ignore(self, name: str, *harmless_values: Any) -> None:
         """Note that a field is not honoured, unless it is absent or has one of the harmless values."""

@@ -20,6 +20,7 @@ from lorimer.gateway.apis.base import (
     find_header_keys,
     make_id,
 )
+from lorimer.gateway.apis.content import build_message, read_parts
 from lorimer.gateway.apis.openai_common import (
     format_arguments,
     format_freeform_input,
@@ -76,10 +77,10 @@ class _ResponsesExchange:
         if not body.values.get("input"):
             raise body.make_error("input", "this field is required")
 
-        instructions = body.get_text("instructions")
+        instructions = build_message("system", read_parts(body, "instructions"))
         messages = _parse_input(body, cache)
-        if instructions:
-            messages.insert(0, Message("system", instructions))
+        if instructions.content:
+            messages.insert(0, instructions)
 
         self._freeform_tools: set[str] = set()
         # The model sees one flat name for a tool in a namespace. This maps it back to its two parts.
@@ -228,7 +229,7 @@ def _parse_item(item: Fields) -> Message | None:
     """Convert one input item, or return None for a type of item that is ignored."""
     item_type = item.get("type", str) or "message"
     if item_type == "message":
-        return Message(_ROLES[item.require_choice("role", _ROLES)], item.get_text("content"))
+        return build_message(_ROLES[item.require_choice("role", _ROLES)], read_parts(item, "content"))
     if item_type in ("function_call", "custom_tool_call"):
         name = _join_name(item.get("namespace", str), item.require("name", str))
         if item_type == "function_call":
@@ -237,7 +238,7 @@ def _parse_item(item: Fields) -> Message | None:
             arguments = {"input": item.require("input", str)}
         return Message("assistant", "", (ToolCall(name, arguments, item.require("call_id", str)),))
     if item_type in ("function_call_output", "custom_tool_call_output"):
-        return Message("tool", item.get_text("output"), answers=item.get("call_id", str) or "")
+        return build_message("tool", read_parts(item, "output"), answers=item.get("call_id", str) or "")
     if item_type == "reasoning":
         return Message("assistant", "")
     if item_type == "item_reference":

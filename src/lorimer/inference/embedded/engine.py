@@ -32,8 +32,8 @@ class EmbeddedEngine:
         version: int | None = None,
         stop_tokens: frozenset[int] | None = None,
     ) -> None:
-        self._model = policy.model
-        self._routers = policy.routers
+        self.takes_images = policy.image_encoder is not None
+        self._policy = policy
         self._supports_trees = not policy.no_tree_reason
         self._stop_tokens = policy.stop_tokens if stop_tokens is None else stop_tokens
         self._cache_tokens = cache_tokens
@@ -51,6 +51,8 @@ class EmbeddedEngine:
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         if not prompt or sampling.max_tokens < 1 or len(prompt) + sampling.max_tokens > self._cache_tokens:
             raise ValueError(f"prompt and reply must be non-empty and fit in {self._cache_tokens} tokens")
+        if sampling.images and not self.takes_images:
+            raise ValueError("this model reads text only")
 
         request = SamplingRequest(list(prompt), sampling)
         future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
@@ -76,8 +78,8 @@ class EmbeddedEngine:
 
     def _create_scheduler(self) -> TreeScheduler | ChainScheduler:
         if self._supports_trees:
-            return TreeScheduler(self._model, self._routers, self._stop_tokens, self._cache_tokens)
-        return ChainScheduler(self._model, self._routers, self._stop_tokens)
+            return TreeScheduler(self._policy, self._stop_tokens, self._cache_tokens)
+        return ChainScheduler(self._policy, self._stop_tokens)
 
     async def _run_passes(self) -> None:
         """Run forward passes until no request is pending."""

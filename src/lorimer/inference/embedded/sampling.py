@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lorimer.core.images import PlacedImage
 from lorimer.core.routing import Routing
 from lorimer.inference.engine import Generation, Sampling
 
@@ -19,8 +20,9 @@ _BLOCK_SIZE = 256
 class SamplingRequest:
     """A SamplingRequest is one reply in progress.
 
-    `tokens` holds the prompt and what has been sampled so far. `path` holds the nodes of the prefix tree that
-    have been computed for those tokens. `routing_parts` holds the rows of routing that it has been given.
+    `tokens` holds the prompt and what has been sampled so far. `keys` holds the same for the prefix tree,
+    with a number of each image's own in place of its tokens. `path` holds the nodes of that tree that have
+    been computed. `routing_parts` holds the rows of routing that it has been given.
     """
 
     tokens: list[int]
@@ -36,6 +38,9 @@ class SamplingRequest:
         # A generator of its own makes a reply independent of what else is in the batch.
         self.rng = random.Random(self.sampling.seed)
         self.max_length = len(self.tokens) + self.sampling.max_tokens
+        self.keys = list(self.tokens)
+        for placed in self.sampling.images:
+            self.keys[placed.place.indices] = [_make_image_key(placed.place)] * placed.place.length
 
     @property
     def max_new_nodes(self) -> int:
@@ -72,8 +77,14 @@ def sample_next_tokens(requests: Sequence[SamplingRequest], logits: Tensor, rows
     token_logprobs = logprobs[request_rows, tokens].tolist()
     for request, token, logprob in zip(requests, tokens.tolist(), token_logprobs, strict=True):
         request.tokens.append(token)
+        request.keys.append(token)
         request.generation.tokens.append(token)
         request.generation.logprobs.append(logprob)
+
+
+def _make_image_key(place: PlacedImage) -> int:
+    """Return a number that no token and no other image has."""
+    return -int.from_bytes(f"{place.name} {place.max_edge}".encode())
 
 
 def _compute_logprobs(

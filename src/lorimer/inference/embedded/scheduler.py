@@ -6,16 +6,18 @@
 
 from bisect import bisect_left
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from lorimer.core.routing import Routing
 from lorimer.inference.embedded.sampling import SamplingRequest, sample_next_tokens
 from lorimer.model.attention.cached import KeyValuePool, compute_tree_logits
 from lorimer.model.cpu_linear import cache_packed_weights
+from lorimer.model.images.inputs import Stretch, describe_pass
+from lorimer.model.policy import Policy
 from lorimer.model.routers import Routers
 from lorimer.model.token_tree import Span, TokenTree
 
@@ -30,20 +32,18 @@ _SPARE_SHARE = 1 / 32
 class TreeScheduler:
     """A TreeScheduler samples many replies at once. It holds a cache, so it serves one weight version."""
 
-    def __init__(
-        self, model: PreTrainedModel, routers: Routers | None, stop_tokens: frozenset[int], cache_tokens: int
-    ) -> None:
+    def __init__(self, policy: Policy, stop_tokens: frozenset[int], cache_tokens: int) -> None:
         self.waiting: deque[SamplingRequest] = deque()
         self.tokens_computed = 0
         self._running: list[SamplingRequest] = []
-        self._model = model
+        self._policy = policy
         self._stop_tokens = stop_tokens
         self._cache_tokens = cache_tokens
         self._tree = TokenTree()
         # The paths of finished requests, by their last nodes. The least recently used comes first.
         self._idle_paths: dict[int, list[int]] = {}
         self._pool = KeyValuePool(cache_tokens)
-        self._routers = routers
+        routers = policy.routers
         self._routing_by_node = routers.layout.create_empty_routing(cache_tokens) if routers else None
         self._packed_weights: dict[torch.nn.Module, torch.Tensor] = {}
 
@@ -51,12 +51,23 @@ class TreeScheduler:
     def step(self) -> list[SamplingRequest]:
         """Run one forward pass, and return the requests that it finished."""
         self._admit_waiting()
-        spans, ready = self._plan_pass()
+        spans_by_request, ready = self._plan_pass()
+
+        spans = list(spans_by_request.values())
+        tokens = []
+        stretches = []
+        for request, span in spans_by_request.items():
+            tokens += request.tokens[span.new_positions.start : span.new_positions.stop]
+            stretches.append(Stretch(span.new_positions, request.sampling.images))
 
         last_nodes = list(dict.fromkeys(request.path[-1] for request in ready))
         new_nodes = [node for span in spans for node in span.new_nodes]
-        with cache_packed_weights(self._packed_weights), _record(self._routers, len(new_nodes)) as routing:
-            logits = compute_tree_logits(self._model, self._tree, spans, last_nodes, self._pool)
+        with (
+            _show_images(self._policy, stretches) as positions,
+            cache_packed_weights(self._packed_weights),
+            _record(self._policy.routers, len(new_nodes)) as routing,
+        ):
+            logits = compute_tree_logits(self._policy.model, tokens, spans, last_nodes, self._pool, positions)
         self.tokens_computed += len(new_nodes)
 
         if self._routing_by_node is not None and routing is not None:
@@ -81,7 +92,7 @@ class TreeScheduler:
         while self.waiting:
             request = self.waiting[0]
             request.path.clear()
-            self._tree.follow(request.path, request.tokens)
+            self._tree.follow(request.path, request.keys)
             reserved_nodes += request.max_new_nodes
 
             room = self._cache_tokens - reserved_nodes
@@ -115,10 +126,10 @@ class TreeScheduler:
         self._tree.keep_only([kept_nodes])
         return True
 
-    def _plan_pass(self) -> tuple[list[Span], list[SamplingRequest]]:
+    def _plan_pass(self) -> tuple[dict[SamplingRequest, Span], list[SamplingRequest]]:
         """Return the spans to compute now, and the requests that will then have logits to sample from."""
-        self._running.sort(key=lambda request: request.tokens)  # This puts shared prefixes side by side.
-        spans = []
+        self._running.sort(key=lambda request: request.keys)  # This puts shared prefixes side by side.
+        spans = {}
         ready = []
         scheduled_nodes: set[int] = set()
         for request in self._running:
@@ -128,7 +139,7 @@ class TreeScheduler:
             if token_allowance == 1 and is_reading_prompt:
                 continue
 
-            new_count = self._tree.grow(request.path, request.tokens, token_allowance)
+            new_count = self._tree.grow(request.path, request.keys, token_allowance)
             if not request.generation.tokens:
                 request.prefill_tokens += new_count
             if len(request.path) == len(request.tokens):
@@ -137,7 +148,7 @@ class TreeScheduler:
                     new_count = max(new_count, 1)  # Logits are not cached, so a cached last node runs again.
             if new_count:
                 span = Span(request.path, new_count)
-                spans.append(span)
+                spans[request] = span
                 scheduled_nodes.update(span.new_nodes)
         return spans, ready
 
@@ -148,12 +159,11 @@ class ChainScheduler:
     It shares no prefix, so it is slow. vLLM serves these models well.
     """
 
-    def __init__(self, model: PreTrainedModel, routers: Routers | None, stop_tokens: frozenset[int]) -> None:
+    def __init__(self, policy: Policy, stop_tokens: frozenset[int]) -> None:
         self.waiting: deque[SamplingRequest] = deque()
         self.tokens_computed = 0
-        self._model = model
+        self._policy = policy
         self._stop_tokens = stop_tokens
-        self._routers = routers
         self._cache: dict[str, Any] = {}
 
     @torch.inference_mode()
@@ -161,9 +171,15 @@ class ChainScheduler:
         """Sample one token for the first waiting request, and return that request if it has finished."""
         request = self.waiting[0]
         new_tokens = request.tokens[-1:] if self._cache else request.tokens
-        input_ids = torch.tensor([new_tokens], device=self._model.device)
-        with _record(self._routers, len(new_tokens)) as routing:
-            output = self._model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **self._cache)
+        input_ids = torch.tensor([new_tokens], device=self._policy.device)
+        new_indices = range(len(request.tokens) - len(new_tokens), len(request.tokens))
+        with (
+            _show_images(self._policy, [Stretch(new_indices, request.sampling.images)]) as positions,
+            _record(self._policy.routers, len(new_tokens)) as routing,
+        ):
+            # Some recurrent models have no argument for positions.
+            inputs = self._cache if positions is None else self._cache | {"position_ids": positions}
+            output = self._policy.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **inputs)
         if routing is not None:
             request.routing_parts.append(routing if self._cache else routing[request.unrouted_positions])
         self._cache = {name: output[name] for name in _CACHE_NAMES if name in output}
@@ -176,6 +192,18 @@ class ChainScheduler:
             return []
         self._cache = {}
         return [self.waiting.popleft()]
+
+
+@contextmanager
+def _show_images(policy: Policy, stretches: Sequence[Stretch]) -> Iterator[torch.Tensor | None]:
+    """Let the pass in this block see its images, and yield its position ids, or None if it has no image."""
+    encoder = policy.image_encoder
+    if encoder is None or not any(stretch.images for stretch in stretches):
+        yield None
+        return
+    images = describe_pass(encoder.processor, stretches)
+    with encoder.show(images, policy.device):
+        yield torch.from_numpy(images.positions).unsqueeze(-2).to(policy.device)
 
 
 def _record(routers: Routers | None, tokens: int) -> AbstractContextManager[Routing | None]:

@@ -21,7 +21,7 @@ def score_tokens(policy: Policy, tokens: Sequence[int]) -> list[float]:
         path: list[int] = []
         new_count = tree.grow(path, inputs, len(inputs))
         span = Span(path, new_count)
-        logits = compute_tree_logits(policy.model, tree, [span], path, KeyValuePool(len(inputs)))
+        logits = compute_tree_logits(policy.model, inputs, [span], path, KeyValuePool(len(inputs)))
 
     targets = torch.tensor(tokens[1:], device=policy.device)
     logprobs: list[float] = logits.log_softmax(-1).gather(-1, targets[:, None])[:, 0].tolist()

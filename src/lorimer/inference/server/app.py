@@ -21,7 +21,7 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from lorimer.core.errors import Damaged, InputError, LorimerError
-from lorimer.core.http import MAX_BODY_BYTES, get_bearer_token, hash_key, json_response
+from lorimer.core.http import get_bearer_token, hash_key, json_response
 from lorimer.inference.cache_size import CacheSize
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, WeightsRef
@@ -30,6 +30,8 @@ from lorimer.store.checksums import verify_checksums
 from lorimer.store.locations import fetch_folder, release_folder
 
 _INTERRUPT_INTERVAL_SECONDS = 0.05
+# A request holds all the images of its prompt.
+_MAX_BODY_BYTES = 4 << 30
 
 
 class _ScoreRequest(BaseModel):
@@ -42,9 +44,10 @@ class Backend(Protocol):
 
     longest_context: int
     cache_size: CacheSize | None
+    takes_images: bool
 
     async def complete(self, body: bytes) -> web.Response:
-        """Answer a request to vLLM's /v1/completions."""
+        """Answer a request to vLLM's /v1/completions, which may also have the field of `images.py`."""
 
     async def score(self, tokens: list[int]) -> list[float]:
         """Return the logprob of each token but the first, at a temperature of 1, without the prefix cache."""
@@ -92,7 +95,9 @@ class ModelServer:
         self._awaits_check = False
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._check_key_and_format_errors])
+        app = web.Application(
+            client_max_size=_MAX_BODY_BYTES, middlewares=[self._check_key_and_format_errors]
+        )
         app.router.add_get("/health", self._report_health)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_post("/v1/completions", self._complete)
@@ -134,6 +139,7 @@ class ModelServer:
             "root": location,
             "max_model_len": self._backend.longest_context,
             "cache_size": self._backend.cache_size,
+            "takes_images": self._backend.takes_images,
             "mark": self._mark,
             "version": self._weights.version if self._weights else None,
             "awaits_check": self._awaits_check,

@@ -12,6 +12,7 @@ from lorimer.core.http import json_response
 from lorimer.inference.embedded.engine import EmbeddedEngine
 from lorimer.inference.embedded.scoring import score_tokens
 from lorimer.inference.engine import Sampling
+from lorimer.inference.images import IMAGES_FIELD, parse_images
 from lorimer.inference.routing import ROUTING_FIELD, START_FIELD, format_routing
 from lorimer.inference.settings import BackendOptions
 from lorimer.model.policy import Policy
@@ -24,6 +25,7 @@ class _CompletionRequest(BaseModel):
     temperature: PositiveFloat = 1.0
     seed: int = 0
     routing_start: NonNegativeInt | None = Field(default=None, validation_alias=START_FIELD)
+    images: Any = Field(default=None, validation_alias=IMAGES_FIELD)
 
 
 class _LoadedModel:
@@ -51,6 +53,7 @@ class EmbeddedBackend:
         self._model: _LoadedModel | None = _LoadedModel(folder, options)
         self.longest_context = options.clamp_context(self._model.policy.longest_context)
         self.cache_size = self._model.engine.cache_size
+        self.takes_images = self._model.engine.takes_images
 
     async def complete(self, body: bytes) -> web.Response:
         request = _CompletionRequest.model_validate_json(body)
@@ -65,7 +68,11 @@ class EmbeddedBackend:
             raise ValueError(f"{START_FIELD} lies beyond the end of the prompt")
 
         sampling = Sampling(
-            request.max_tokens, request.temperature, request.seed, routing_start=request.routing_start
+            request.max_tokens,
+            request.temperature,
+            request.seed,
+            routing_start=request.routing_start,
+            images=parse_images(request.images, request.prompt, model.policy.image_processor),
         )
         generation = await model.engine.generate(request.prompt, sampling)
         if generation.tokens and generation.tokens[-1] in model.policy.stop_tokens:

@@ -1,8 +1,6 @@
 """This module runs vLLM 0.32 in a process of its own, as a model server's backend."""
 
 import asyncio
-import json
-import os
 import re
 import socket
 import sys
@@ -11,6 +9,7 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,21 @@ from lorimer.core.concurrency import task_group
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.inference.cache_size import CacheSize, parse_cache_size
 from lorimer.inference.engine import MODEL_NAME
+from lorimer.inference.images import IMAGES_FIELD
 from lorimer.inference.routing import START_FIELD
+from lorimer.inference.server.vllm_command import build_serve_arguments, build_variables
 from lorimer.inference.server.vllm_hangs import raise_on_hang
+from lorimer.inference.server.vllm_images import ROUTE, VllmImages
 from lorimer.inference.server.vllm_process import VllmProcess, run_vllm
 from lorimer.inference.settings import BackendOptions, EngineConfig
+from lorimer.model.images.processor import load_image_processor
 from lorimer.model.loading.layout import ModelLayout, inspect_model_folder
 from lorimer.model.loading.source import SINGLE_FILE, WEIGHTS_INDEX, list_weight_files
 from lorimer.model.loading.tensor_checks import check_shapes
-from lorimer.model.rope_scaling import choose_rope_scaling, find_longest_scaled_context
+from lorimer.model.rope_scaling import find_longest_scaled_context
 from lorimer.model.routers import find_routers
+from lorimer.model.tokenizer import load_tokenizer
 
-# vLLM accepts only these values for --max-lora-rank.
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MAX_TEMPERATURE = 2
 _TRANSFER_ROUTES = {
     "init": "/init_weight_transfer_engine",
@@ -45,15 +47,6 @@ _TRANSFER_ROUTES = {
 _PAUSE_ROUTE = "/pause?mode=abort&clear_cache=true"
 # vLLM uses one of these names whenever it refuses to return the experts' routing.
 _ROUTING_REFUSAL = re.compile("AuxOutput|routed-experts", re.IGNORECASE)
-_VLLM_VARIABLES = {
-    # vLLM listens on loopback, and a key that the user has set for some other vLLM would lock us out.
-    "VLLM_API_KEY": "",
-    "VLLM_SERVER_DEV_MODE": "1",
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It compiles at the first request, which needs nvcc.
-    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # So does this, on several GPUs. vLLM then uses its own all-reduce.
-}
 
 
 class VllmBackend:
@@ -61,6 +54,7 @@ class VllmBackend:
 
     vLLM silently skips missing tensors and unknown names. So new weights are first checked against `layout`,
     which describes the model that vLLM started on. Adapters whose tensors must be renamed go to `scratch`.
+    It has `images` if vLLM was started with its vision encoder.
     """
 
     def __init__(
@@ -70,7 +64,10 @@ class VllmBackend:
         longest_context: int,
         layout: ModelLayout,
         scratch: Path,
+        images: VllmImages | None = None,
     ) -> None:
+        self.takes_images = images is not None
+        self._images = images
         self.longest_context = longest_context
         self.cache_size: CacheSize | None = None
         self._session = session
@@ -92,10 +89,14 @@ class VllmBackend:
         if isinstance(fields.get("prompt"), list):
             # Otherwise a caller that wants no routing would get that of its whole prompt.
             fields.setdefault(START_FIELD, len(fields["prompt"]))
-        request = orjson.dumps(fields)
         self._completions_in_flight += 1
         try:
-            status, answer = await self._send("POST", "/v1/completions", request)
+            if not fields.get(IMAGES_FIELD):
+                status, answer = await self._send("POST", "/v1/completions", orjson.dumps(fields))
+            elif self._images:
+                status, answer = await self._images.complete(fields, partial(self._send, "POST", ROUTE))
+            else:
+                raise InputError("this server takes no images")
         finally:
             self._completions_in_flight -= 1
         return web.Response(body=answer, status=status, content_type="application/json")
@@ -219,56 +220,6 @@ def _inspect_for_vllm(folder: Path) -> ModelLayout:
     return layout
 
 
-def _build_serve_arguments(
-    layout: ModelLayout, port: int, config: EngineConfig, options: BackendOptions, context_tokens: int
-) -> list[str]:
-    flags: dict[str, object] = {
-        "--served-model-name": MODEL_NAME,
-        "--host": "127.0.0.1",
-        "--port": port,
-        "--tensor-parallel-size": max(config.gpus, 1),
-        "--max-model-len": context_tokens,
-        "--gpu-memory-utilization": config.gpu_share,
-        "--dtype": options.precision or "bfloat16",
-        "--generation-config": "vllm",  # The model's own config would narrow what is sampled.
-        "--logprobs-mode": "processed_logprobs",  # These are after temperature, like the trainer's.
-        # Beside Mistral's own files, vLLM would choose those, whose names are not the trainer's.
-        "--config-format": "hf",
-        "--load-format": "hf",
-    }
-    rope_scaling = choose_rope_scaling(layout.config, context_tokens)
-    overrides = rope_scaling.describe_changes(layout.config) if rope_scaling else {}
-    if not layout.config.architectures:
-        overrides["architectures"] = [layout.architecture]
-    if overrides:
-        flags["--hf-overrides"] = json.dumps(overrides)
-
-    is_quantised = hasattr(layout.config, "quantization_config")
-    if layout.config.model_type == "gpt_oss" and not is_quantised:
-        flags["--worker-extension-cls"] = "lorimer_gpt_oss.WorkerExtension"
-
-    # A vision tower would take memory, and updates by NCCL may lack it. The access log has a line per reply.
-    switches = ["--language-model-only", "--disable-uvicorn-access-log"]
-    switches.append("--enable-prompt-tokens-details")  # Each reply then says how much was cached.
-    if options.returns_routing:
-        switches.append("--enable-return-routed-experts")
-    if options.lora_rank:
-        flags["--max-lora-rank"] = min(rank for rank in _LORA_RANKS if rank >= options.lora_rank)
-        switches.append("--enable-lora")
-    else:
-        flags["--weight-transfer-config"] = json.dumps({"backend": "nccl"})
-
-    flag_arguments = []
-    for flag, value in flags.items():
-        flag_arguments += [flag, str(value)]
-    return ["serve", str(layout.folder), *flag_arguments, *switches, *config.arguments]
-
-
-def _build_variables() -> dict[str, str]:
-    folders = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("in_vllm"))]
-    return _VLLM_VARIABLES | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-
-
 @asynccontextmanager
 async def run_vllm_backend(
     folder: Path, config: EngineConfig, options: BackendOptions
@@ -311,19 +262,29 @@ async def _start_vllm(
         timeout=aiohttp.ClientTimeout(total=None),
     )
 
-    arguments = _build_serve_arguments(layout, port, config, options, context_tokens)
+    images = _prepare_for_images(layout, options)
+    if images is None:
+        options = replace(options, max_images=0)
+    arguments = build_serve_arguments(layout, port, config, options, context_tokens)
     with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
-        async with session, run_vllm(arguments, _build_variables()) as process, task_group() as group:
+        async with session, run_vllm(arguments, build_variables()) as process, task_group() as group:
             exit_watcher = group.create_task(_raise_on_exit(process))
             while not await _is_healthy(session, url):
                 await asyncio.sleep(0.5)
             process.forget_errors()
-            backend = VllmBackend(session, url, context_tokens, layout, Path(scratch))
+            backend = VllmBackend(session, url, context_tokens, layout, Path(scratch), images)
             await backend.read_cache_size()
             hang_watcher = group.create_task(raise_on_hang(session, url, backend.has_requests))
             yield backend
             exit_watcher.cancel()
             hang_watcher.cancel()
+
+
+def _prepare_for_images(layout: ModelLayout, options: BackendOptions) -> VllmImages | None:
+    if not options.max_images:
+        return None
+    processor = load_image_processor(layout.folder, load_tokenizer(layout.folder))
+    return VllmImages(processor, options.precision or "bfloat16") if processor else None
 
 
 async def _raise_on_exit(process: VllmProcess) -> None:

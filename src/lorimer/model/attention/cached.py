@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from lorimer.model.token_tree import Span, TokenTree
+from lorimer.model.token_tree import Span
 
 # Fetching a key costs about as much as this many queries reading it.
 _FETCH_COST = 16
@@ -124,15 +124,21 @@ def _attend_in_block(
 
 def compute_tree_logits(
     model: PreTrainedModel,
-    tree: TokenTree,
+    tokens: Sequence[int],
     spans: Sequence[Span],
     wanted: Sequence[int],
     pool: KeyValuePool,
+    position_ids: Tensor | None = None,
 ) -> Tensor:
-    """Run the spans' new nodes, and return the next-token logits of the `wanted` ones, [wanted, vocab]."""
+    """Run the spans' new nodes, and return the next-token logits of the `wanted` ones, [wanted, vocab].
+
+    `tokens` are those of the new nodes. Without `position_ids`, a node's position is its depth.
+    """
     device = model.device
     nodes = [node for span in spans for node in span.new_nodes]
-    positions = [position for span in spans for position in span.new_positions]
+    if position_ids is None:
+        depths = [position for span in spans for position in span.new_positions]
+        position_ids = torch.tensor([depths], device=device)
     row_of_node = {node: row for row, node in enumerate(nodes)}
     plan = _CachedPlan(
         new_nodes=torch.tensor(nodes, device=device),
@@ -140,8 +146,8 @@ def compute_tree_logits(
         pool=pool,
     )
     output = model(
-        input_ids=torch.tensor([[tree.tokens[node] for node in nodes]], device=device),
-        position_ids=torch.tensor([positions], device=device),
+        input_ids=torch.tensor([tokens], device=device),
+        position_ids=position_ids,
         logits_to_keep=torch.tensor([row_of_node[node] for node in wanted], dtype=torch.long, device=device),
         use_cache=False,
         tree_plan=plan,

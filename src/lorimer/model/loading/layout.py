@@ -120,10 +120,10 @@ class ModelLayout:
             )
 
     def _copies_differ(self, names: list[str]) -> bool:
-        first, *others = (tensor for _, tensor in self._map_tensors(set(names)))
+        first, *others = (tensor for _, tensor in self._iter_tensors(set(names)))
         return not all(torch.equal(first.to(other.dtype), other) for other in others)
 
-    def _map_tensors(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
+    def _iter_tensors(self, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         for file, header in self._headers.items():
             names_in_file = sorted(names.intersection(header))
             if names_in_file:
@@ -131,7 +131,7 @@ class ModelLayout:
 
     def _dry_run_load(self, empty: PreTrainedModel) -> tuple[PreTrainedModel, dict[str, Any]]:
         try:
-            with _silence_warnings():
+            with silence_warnings():
                 loaded: Any = type(empty).from_pretrained(
                     None,
                     config=empty.config,
@@ -195,14 +195,15 @@ class ModelLayout:
         """The names in the folder of the tensors that the model holds."""
         return list(self.convert_to_stored(self.skeleton.state_dict()))
 
-    def map_unloaded_tensors(self) -> dict[str, Tensor]:
-        """Return the tensors that the model does not load, such as a vision tower.
+    def map_tensors(self, names: set[str]) -> dict[str, Tensor]:
+        """Map tensors from their files. They take no memory until they are read, and outlive the folder."""
+        return dict(self._iter_tensors(names))
 
-        They are mapped from their files, so they take no memory until they are read, and outlive the folder.
-        """
+    def map_unloaded_tensors(self) -> dict[str, Tensor]:
+        """Map the tensors that the model does not load, such as Qwen3.5's vision encoder."""
         if self._quantisation:
             return {}
-        return dict(self._map_tensors(self.stored.keys() - self.loaded_names))
+        return self.map_tensors(self.stored.keys() - self.loaded_names)
 
     def convert_to_full_name(self, name: str) -> str:
         """Return a decoder module's name in the class that config.json describes, which vLLM uses."""
@@ -231,7 +232,7 @@ def explain_load_errors(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _silence_warnings() -> Iterator[None]:
+def silence_warnings() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -100,6 +100,8 @@ def _explain_unusable_state(
         return (
             f"train.lora_rank went from {before.lora_rank} to {now.lora_rank}, so other weights are trained"
         )
+    if before.image_encoder != now.image_encoder:
+        return "train.image_encoder changed, so other weights are trained"
     if now.lora_rank and before.lora_alpha != now.lora_alpha:
         return "train.lora_alpha changed, so a new adapter is trained"
     if now.lora_rank and not has_reference:

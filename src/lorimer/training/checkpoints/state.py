@@ -181,6 +181,8 @@ class TrainerState:
 
     def _drop_non_text_parameters(self, index: StateIndex) -> StateIndex:
         """Leave out Gemma 3's vision tower, which release 0.1.0 stored although no gradient reached it."""
+        if self._trainer.settings.image_encoder:
+            return index
         non_text = find_non_text_modules(self._trainer.policy.model)
         modules = self._trainer.scorer.named_modules()
         prefixes = tuple(f"{name}." for name, module in modules if module in non_text)

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -51,16 +51,19 @@ class NcclSender:
 class _PolicyWeights(WeightSource):  # type: ignore[misc]
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        # A server erases all its weights before an update, so it needs an encoder that was not loaded too.
+        encoder = policy.image_encoder
+        self._unloaded_encoder = encoder.stored_tensors if encoder and not encoder.is_in_model else {}
 
     def metadata(self) -> list[ParamMeta]:
-        shapes = list_weight_shapes(self._policy)
+        shapes = list_weight_shapes(self._policy) | self._unloaded_encoder
         return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in shapes.items()]
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         """Yield copies that no CUDA stream still works on, because vLLM takes them on two streams in turn."""
-        for name, tensor in gather_weights(self._policy):
+        for name, tensor in chain(gather_weights(self._policy), self._unloaded_encoder.items()):
             _finish_gpu_work()
-            copy = tensor.clone()
+            copy = tensor.to(self._policy.device, copy=True)
             _finish_gpu_work()
             yield name, copy
 

@@ -1,0 +1,43 @@
+"""This module gives a pack the images of its chains, and lets the vision encoder be trained."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from lorimer.core.errors import InputError
+from lorimer.core.images import PromptImage
+from lorimer.model.images.encoder import ImageEncoder
+from lorimer.model.images.inputs import PassImages, Stretch, describe_pass
+from lorimer.training.packing import Chain, measure_shared_prefixes
+
+# This many requests at once hide the latency of S3.
+_PARALLEL_READS = 8
+
+
+def pack_images(chains: Sequence[Chain], encoder: ImageEncoder | None) -> PassImages | None:
+    """Describe the images in the pack of these chains, or return None if it has none."""
+    readers = {
+        place.name: chain.episode.read_image for chain in chains if chain.episode for place in chain.images
+    }
+    if not readers:
+        return None
+    if encoder is None:
+        raise InputError("these episodes were sampled with images, but this model reads text only")
+
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        images = {image.name: image for image in pool.map(lambda name: readers[name](name), readers)}
+    stretches = [
+        Stretch(
+            range(shared_length, len(chain.inputs)),
+            [PromptImage(images[place.name], place) for place in chain.images],
+        )
+        for chain, shared_length in zip(chains, measure_shared_prefixes(chains), strict=True)
+    ]
+    return describe_pass(encoder.processor, stretches)
+
+
+def unfreeze_image_encoder(encoder: ImageEncoder | None) -> None:
+    if encoder is None or not encoder.is_in_model:
+        raise InputError(
+            "train.image_encoder needs a SmolVLM or Qwen-VL model. Qwen3.5's vision encoder stays frozen"
+        )
+    encoder.unfreeze()
