@@ -1,12 +1,8 @@
 """The Gemini API, called by Google's own client."""
 
-import importlib
-import sys
-
 import pytest
 
 from lorimer.gateway.apis.gemini_schema import convert_schema
-from support.packages import unpacked
 
 TWO_CALLS = "<think>Both.</think>On it.\n```look\nnote\n```\n```add\n2\n3\n```"
 LOOK = {"name": "look", "parameters_json_schema": {"properties": {"path": {"type": "string"}}}}
@@ -21,18 +17,6 @@ SETTINGS = {
 }
 GO = {"role": "user", "parts": [{"text": "Go."}]}
 GENERATE = "/v1beta/models/m:generateContent"
-
-
-@pytest.fixture(scope="module")
-def genai():
-    """The client asks for an older tenacity than constraints.txt pins, so it is not in the dev extra."""
-    folders = [
-        str(unpacked(package)) for package in ("google-genai==3.12.0", "distro==1.9.0", "websockets==17.4")
-    ]
-    sys.path.extend(folders)
-    yield importlib.import_module("google.genai")
-    for folder in folders:
-        sys.path.remove(folder)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Tiny random vision models with their makers' chat templates, and what transformers itself makes of images."""
+"""Tiny random vision models with their makers' chat templates, and what transformers makes of images."""
 
 import io
 import random

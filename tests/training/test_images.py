@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
 
 from lorimer.core.errors import InputError
 from lorimer.core.images import PlacedImage, PromptImage
@@ -90,23 +91,15 @@ def test_the_trees_gradient_is_that_of_plain_sequences(folder, batch, trains_enc
     logprobs = [one for episode in batch.episodes for one in reference_logprobs(model, folder, episode)]
     (-torch.cat(logprobs) * minibatch.advantages * minibatch.loss_weights).sum().backward()
     named = {name: one.grad for name, one in model.named_parameters() if one.grad is not None}
-    expected = transformers_names_on_disk(model, named)
+    expected = revert_weight_conversion(model, named)
     if not trains_encoder:
         expected = {name: one for name, one in expected.items() if not ENCODER_TENSOR.search(name)}
     assert any(map(ENCODER_TENSOR.search, gradient)) == trains_encoder
     torch.testing.assert_close(gradient, expected, atol=2e-5, rtol=1e-3)
 
 
-def transformers_names_on_disk(model, tensors):
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return revert_weight_conversion(model, tensors)
-
-
 def test_episodes_that_differ_only_in_pixels_part_at_the_image(batch):
-    one, other = (
-        episode.model_copy(update={"calls": episode.calls[:1]}) for episode in batch.episodes[:2]
-    )
+    one, other = (episode.model_copy(update={"calls": episode.calls[:1]}) for episode in batch.episodes[:2])
     assert one.calls[0].added_token_ids == other.calls[0].added_token_ids
     assert one.calls[0].logprobs != other.calls[0].logprobs
 
@@ -168,7 +161,11 @@ def test_a_placeholder_that_the_policy_sampled_is_only_a_token(folder, batch):
     prompt = build_template(policy).render_prompt([showing(picture(1))], ())
     prompt.tokens.append(policy.layout.config.image_token_id)
     (reply,) = sample_all(policy, [prompt])
-    changes = {"added_token_ids": prompt.tokens, "completion_token_ids": reply.tokens, "logprobs": reply.logprobs}
+    changes = {
+        "added_token_ids": prompt.tokens,
+        "completion_token_ids": reply.tokens,
+        "logprobs": reply.logprobs,
+    }
     call = batch.episodes[0].calls[0].model_copy(update=changes | {"versions": []})
     episode = batch.episodes[0].model_copy(update={"calls": [call]})
     metrics = load_trainer(folder, skip_flat=False).train_on_batch(Batch(groups=[[episode]]), 1.0)
@@ -212,7 +209,14 @@ def after_two_ranks(tmp_path_factory):
         batch = sample_group(Policy(save_vision_model(folder / kind, kind)))
         # An episode without an image gives one rank a pass that needs no encoder.
         last = batch.episodes[0].calls[0]
-        text = last.model_copy(update={"added_token_ids": [9] * 70, "images": [], "logprobs": [], "versions": [-1] * len(last.versions)})
+        text = last.model_copy(
+            update={
+                "added_token_ids": [9] * 70,
+                "images": [],
+                "logprobs": [],
+                "versions": [-1] * len(last.versions),
+            }
+        )
         batch.groups[0].append(batch.episodes[0].model_copy(update={"calls": [text]}))
         save(store, f"{kind}.json", batch)
         save_images(store, (image for episode in batch.episodes for image in episode.images.values()))

@@ -180,7 +180,10 @@ def _decode(opened: "PIL.Image.Image") -> "PIL.Image.Image":
     import PIL.ImageOps
 
     try:
-        upright = PIL.ImageOps.exif_transpose(opened).convert("RGBA")
+        upright = PIL.ImageOps.exif_transpose(opened)
+        if upright.mode == "I;16":  # Pillow would clip these values to 255, and not scale them.
+            upright = upright.point(lambda value: value / 256)
+        upright = upright.convert("RGBA")
     except Exception as error:  # Each of Pillow's decoders raises errors of its own.
         raise UnusableImage("its file is damaged") from error
     white = PIL.Image.new("RGBA", upright.size, "white")

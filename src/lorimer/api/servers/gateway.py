@@ -36,7 +36,7 @@ _GC_THRESHOLD = 20_000
 _EMBEDDED_CONTEXT_TOKENS = 32768
 _REMOTE_CONTEXT_TOKENS = 1 << 20
 # A trained model keeps these settings from its card, because they shape its prompts.
-_PROMPT_SETTINGS = {"thinking", "fenced_fallback"}
+_PROMPT_SETTINGS = {"thinking", "fenced_fallback", "image_edge", "max_images"}
 
 
 @dataclass(frozen=True)

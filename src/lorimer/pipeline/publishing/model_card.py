@@ -107,6 +107,8 @@ def render_card_page(run: Run, card: ModelCard, rope_scaling: RopeScaling | None
     lines = [*_render_front_matter(run), "", *_render_training(run), "", *_render_scores(run, card)]
     if rope_scaling:
         lines += ["", *_render_rope_scaling(rope_scaling)]
+    if card.episode.image_edge:
+        lines += ["", *_render_image_edge(card.episode.image_edge)]
     if card.serving:
         lines += ["", *_render_serving(card.serving)]
     return "\n".join(lines) + "\n"
@@ -201,6 +203,15 @@ def _render_rope_scaling(scaling: RopeScaling) -> list[str]:
         "",
         f"It was trained with YaRN at a factor of {scaling.factor:g}, and both columns above were scored so. "
         f"Its `config.json` has that scaling, which gives it {scaling.tokens:,} tokens.",
+    ]
+
+
+def _render_image_edge(edge: int) -> list[str]:
+    return [
+        "## Images",
+        "",
+        f"It was trained on images with at most {edge:,} pixels on their longer side. `lorimer serve` keeps "
+        "that limit. Its image processor is the base model's, so any other server needs the limit set.",
     ]
 
 
