@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pyarrow.parquet
 import pytest
@@ -12,7 +10,7 @@ from lorimer.export.atif import write_atif
 from lorimer.export.episodes import BatchSource, ExportedEpisode
 from support.harnesses import LOOP_RECIPE, fenced, run_episode
 from support.models import scripted_gateway
-from support.packages import unpacked
+from support.packages import validate_atif
 from support.runs import read_groups, read_json, write_inputs
 
 pytestmark = pytest.mark.long
@@ -42,19 +40,6 @@ def mixed(tmp_path_factory, lorimer, tiny_model):
     result = start(lorimer, config, folder / "run")
     assert result.code == 0, result.err
     return folder
-
-
-@pytest.fixture(scope="module")
-def harbor_validator():
-    """Harbor wants Python 3.12 and over a hundred packages. Its validator needs only pydantic."""
-    target = unpacked("harbor==0.26.0")
-    script = (
-        "import sys; from harbor.utils.trajectory_validator import TrajectoryValidator as V; v = V()\n"
-        "for file in sys.argv[1:]: v.validate(file) or print(file, v.get_errors())"
-    )
-    return lambda files: subprocess.check_output(
-        [sys.executable, "-c", script, *files], cwd=target, text=True
-    )
 
 
 def training_episodes(run):
@@ -136,23 +121,23 @@ def test_parquet_holds_every_training_episode_token_for_token(lorimer, mixed, tm
     assert "exists" in lorimer(*command, tmp_path / "all.parquet").err
 
 
-def test_harbors_validator_accepts_the_atif_export(lorimer, mixed, tmp_path, harbor_validator):
+def test_harbors_validator_accepts_the_atif_export(lorimer, mixed, tmp_path):
     assert lorimer("export", mixed / "run", "--format", "atif", "--out", tmp_path / "atif").code == 0
     files = list((tmp_path / "atif").iterdir())
     assert {file.name.partition("-")[0] for file in files} == {"demonstration", "round", "evaluation"}
-    assert harbor_validator(files) == ""
+    assert validate_atif(files) == ""
     files[0].write_text(json.dumps(read_json(files[0]) | {"reward": 1}))
-    assert "reward" in harbor_validator(files[:1])
+    assert "reward" in validate_atif(files[:1])
 
 
 @pytest.mark.parametrize("harness", ["S0T0O0C2W2", "claude-code:compact"])
-def test_atif_pairs_each_result_with_its_call(tmp_path, harbor_validator, harness):
+def test_atif_pairs_each_result_with_its_call(tmp_path, harness):
     reply = f"<think>Hm.</think>{fenced('bash', 'echo one')}\n{fenced('bash', 'echo two')}"
     episode = run_episode(tmp_path, harness, scripted_gateway([reply]), max_turns=6)
     exported = ExportedEpisode("e", BatchSource("training", "step"), 0, episode, episode.calls, episode.texts)
     write_atif([exported], "m", tmp_path / "atif")
     written = read_json(tmp_path / "atif/e.json")
-    assert harbor_validator([tmp_path / "atif/e.json"]) == ""
+    assert validate_atif([tmp_path / "atif/e.json"]) == ""
     steps = [step for step in written["steps"] if step["source"] == "agent"]
     assert [step["metrics"]["prompt_token_ids"] for step in steps] == episode.prompts()
     step = next(step for step in steps if "observation" in step)

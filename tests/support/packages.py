@@ -22,3 +22,13 @@ def unpacked(requirement):
             )
             (target / "whole").touch()
     return target
+
+
+def validate_atif(files):
+    """Return what Harbor finds wrong. It wants over a hundred packages, but its validator only pydantic."""
+    script = (
+        "import sys; from harbor.utils.trajectory_validator import TrajectoryValidator as V; v = V()\n"
+        "for file in sys.argv[1:]: v.validate(file) or print(file, v.get_errors())"
+    )
+    command = [sys.executable, "-c", script, *files]
+    return subprocess.check_output(command, cwd=unpacked("harbor==0.26.0"), text=True)

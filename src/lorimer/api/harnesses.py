@@ -11,7 +11,7 @@ from lorimer.api.references import resolve_model
 from lorimer.api.settings import build_settings
 from lorimer.core.errors import HarnessError, InputError
 from lorimer.core.progress import Progress
-from lorimer.core.records.episodes import Episode
+from lorimer.core.records.episodes import Episode, describe_unseen_images
 from lorimer.core.redaction import read_secret_variables, redact
 from lorimer.gateway.conversation import Message, Request, ToolCall
 from lorimer.gateway.external import ExternalReply
@@ -119,6 +119,8 @@ def check_recipe(
         episode = rollouts.run_with_collector(
             run_episode, on_each=lambda: None, demonstrator=lambda *_: script
         )
+    if isinstance(episode, Episode) and episode.unseen_images:
+        progress.warn(describe_unseen_images("this episode"))
     return diagnose(spec.name, spec.profile, script, episode, min(context_limits, default=None))
 
 

@@ -32,6 +32,8 @@ class EpisodeScore(Record):
     """The number of calls that opened a new branch of the token tree."""
     compactions: int = 0
     truncated_replies: int = 0
+    unseen_images: int = Field(default=0, exclude_if=lambda count: not count)
+    """The number of images for which a model that reads text only got a note."""
 
     @property
     def passed(self) -> bool:

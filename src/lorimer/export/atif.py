@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -11,10 +12,14 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from lorimer.core.images import PlacedImage, get_media_type, split_at_images
 from lorimer.core.records.calls import count_branches, count_usage
 from lorimer.core.records.texts import PromptLog, TranscriptMessage
 from lorimer.core.tokens import CallTokens
 from lorimer.export.episodes import ExportedEpisode
+
+# The trajectories refer to images in this folder, which lies beside them.
+IMAGES_FOLDER = "images"
 
 _Json = dict[str, Any]
 _SOURCE_BY_ROLE = {"system": "system", "user": "user", "tool": "user", "assistant": "agent"}
@@ -61,6 +66,7 @@ def _build_trajectory(exported: ExportedEpisode, model: str) -> _Json:
             "reward": outcome.reward,
             "parts": outcome.parts,
             "ending": outcome.ending,
+            "unseen_images": outcome.unseen_images,
             "branches": count_branches(exported.calls),
             "evidence": evidence.model_dump() if evidence else None,
         },
@@ -94,11 +100,12 @@ def _build_steps(exported: ExportedEpisode) -> list[_Json]:
         # A tool's result is not a step of its own, but an observation of the step that called the tool.
         caller = step_of_tool_call.get(message.answers) if message.role == "tool" else None
         if caller:
-            result = {"source_call_id": message.answers, "content": message.text}
+            result = {"source_call_id": message.answers, "content": _build_content(message)}
             caller.setdefault("observation", {"results": []})["results"].append(result)
             continue
 
-        step = {"step_id": len(steps) + 1, "source": _SOURCE_BY_ROLE[message.role], "message": message.text}
+        source = _SOURCE_BY_ROLE[message.role]
+        step = {"step_id": len(steps) + 1, "source": source, "message": _build_content(message)}
         if message.role == "assistant":
             step |= _build_agent_fields(message, exported.calls, prompts)
             step_of_tool_call |= {call.id: step for call in message.tool_calls}
@@ -106,6 +113,33 @@ def _build_steps(exported: ExportedEpisode) -> list[_Json]:
 
     # ATIF needs a step, even for an episode that ended before any message.
     return steps or [{"step_id": 1, "source": "system", "message": exported.outcome.ending}]
+
+
+def _build_content(message: TranscriptMessage) -> str | list[_Json]:
+    """Return a message's text, or its parts if it has images."""
+    if not message.images:
+        return message.text
+    parts: list[_Json] = []
+    for text, name in split_at_images(message.text, message.images):
+        if text:
+            parts.append({"type": "text", "text": text})
+        if name:
+            source = {"media_type": get_media_type(name), "path": f"{IMAGES_FOLDER}/{name}"}
+            parts.append({"type": "image", "source": source})
+    return parts
+
+
+def _place_images(
+    calls: Sequence[CallTokens], prompts: Sequence[NDArray[np.int32]], index: int | None
+) -> list[PlacedImage]:
+    """Return the place of each image in a call's whole prompt."""
+    places: list[PlacedImage] = []
+    while index is not None:
+        call = calls[index]
+        earlier_tokens = len(prompts[index]) - len(call.added_token_ids)
+        places = [place.move(earlier_tokens) for place in call.images] + places
+        index = call.parent
+    return places
 
 
 def _build_agent_fields(
@@ -133,5 +167,8 @@ def _build_agent_fields(
     }
     if len(call.logprobs):
         metrics["logprobs"] = call.logprobs
-    extra = {"call": message.call, "parent": call.parent, "truncated": call.truncated}
+    extra: _Json = {"call": message.call, "parent": call.parent, "truncated": call.truncated}
+    places = _place_images(calls, prompts, message.call)
+    if places:
+        extra["images"] = list(map(asdict, places))
     return fields | {"metrics": metrics, "extra": extra}

@@ -23,6 +23,7 @@ _MESSAGE_FIELDS = {
     "answers": pa.string(),
     "call": pa.int32(),
     "truncated": pa.bool_(),
+    "images": pa.list_(pa.string()),
 }
 _SCORE_FIELDS = {
     "value": pa.float64(),
@@ -56,6 +57,7 @@ _COLUMNS = {
     "transcript": pa.list_(pa.struct(_MESSAGE_FIELDS)),
     "evidence": pa.struct(_EVIDENCE_FIELDS),
     "parts": pa.map_(pa.string(), pa.float64()),
+    "unseen_images": pa.int32(),
 }
 
 
@@ -75,11 +77,13 @@ def _build_row(exported: ExportedEpisode) -> dict[str, Any]:
         "id": exported.id,
         "group": exported.group,
         **exported.outcome.model_dump(include={"task", "harness", "reward", "parts", "ending"}),
+        "unseen_images": exported.outcome.unseen_images,
         "calls": describe_calls(exported.calls),
         **exported.texts.model_dump(exclude={"prompt_log"}),
     }
-    # A tool call's arguments have no fixed schema, so they are stored as JSON text.
     for message in row["transcript"]:
+        message.setdefault("images", [])
+        # A tool call's arguments have no fixed schema, so they are stored as JSON text.
         for call in message["tool_calls"]:
             call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
     return row

@@ -5,18 +5,23 @@ imports what it needs.
 """
 
 import os
+import re
 import ssl
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from http import HTTPStatus
 from typing import Any
-
-import orjson
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
 from lorimer.core.redaction import redact, register_secret
 from lorimer.gateway.apis.parsing import BadRequest, Fields
 from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, make_text_schema
+from lorimer.gateway.external_messages import (
+    add_missing_results,
+    format_for_anthropic,
+    format_for_openai,
+    omit_images,
+)
 from lorimer.gateway.formats.base import parse_json
 from lorimer.gateway.settings import EndpointConfig
 
@@ -24,6 +29,13 @@ _DEFAULT_RETRIES = 4
 _TIMEOUT_SECONDS = 600
 # These statuses blame the one request, and not the endpoint or the key.
 _REQUEST_ERROR_STATUSES = (400, 403, 413, 422)
+# A server that reads text only answers an image with one of these, or with a 500 that names the cause.
+_IMAGE_ERROR_STATUSES = (400, 404, 415, 422)
+_IMAGE_MESSAGE = re.compile(r"image|multi-?modal|vision", re.IGNORECASE)
+# These are the words of OpenAI, Anthropic, vLLM, SGLang and llama.cpp.
+_OVERFLOW_MESSAGE = re.compile(
+    r"context[ _](length|window|size)|prompt is too long|maximum model length", re.IGNORECASE
+)
 # In Anthropic's API, input_tokens leaves out the part of the prompt that is cached.
 _ANTHROPIC_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -32,29 +44,71 @@ class RequestRefused(InfrastructureError):
     """An external model failed on one request. Other requests may well get an answer."""
 
 
+def is_context_overflow(error: Exception) -> bool:
+    """Say whether an external model rejected a request because its prompt was too long."""
+    return bool(_OVERFLOW_MESSAGE.search(str(error)))
+
+
 @dataclass(frozen=True)
 class ExternalReply:
     """An ExternalReply is an external model's message, with token counts that are 0 if it gave none.
 
-    `is_cut` says whether a limit on tokens truncated the message.
+    `is_cut` says whether a limit on tokens truncated the message. `unseen_images` names the images of the
+    request for which the model got only a note.
     """
 
     message: Message
     input_tokens: int
     output_tokens: int
     is_cut: bool
+    unseen_images: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
 class ExternalModel:
     """An ExternalModel is a client of one endpoint. Its errors name the config's `section` that set it up."""
 
-    config: EndpointConfig
-    section: str
-    temperature: float = 1.0
+    def __init__(self, config: EndpointConfig, section: str, temperature: float = 1.0) -> None:
+        self.config = config
+        self.section = section
+        self.temperature = temperature
+        self.takes_images = config.images  # None until the endpoint has shown it
 
     async def ask(self, request: Request, retries: int = _DEFAULT_RETRIES) -> ExternalReply:
-        """Return the model's reply. The libraries retry 408, 409, 429 and 5xx, and heed Retry-After."""
+        """Return the model's reply. The libraries retry 408, 409, 429 and 5xx, and heed Retry-After.
+
+        An endpoint reads text only if it refuses images before it has taken any, and answers without them.
+        """
+        if not any(message.images for message in request.messages):
+            return await self._send(request, retries)
+        if self.takes_images is False:
+            return await self._send_without_images(request, retries)
+
+        try:
+            reply = await self._send(request, retries)
+        except InfrastructureError as error:
+            if not _may_be_about_images(error):
+                raise
+            if self.takes_images:
+                raise RequestRefused(self._explain_image_error(error)) from error
+            reply = await self._send_without_images(request, retries)
+            self.takes_images = bool(self.takes_images)  # It may have taken another call's meanwhile.
+            return reply
+        self.takes_images = True
+        return reply
+
+    def _explain_image_error(self, error: InfrastructureError) -> str:
+        if self.config.images:
+            return (
+                f"{error}. The request had images; if it reads text only, set {self.section}.images to false"
+            )
+        return f"{error}. The request had images, which may be too many or too large for it"
+
+    async def _send_without_images(self, request: Request, retries: int) -> ExternalReply:
+        names = frozenset(image.name for message in request.messages for image in message.images)
+        reply = await self._send(replace(request, messages=list(map(omit_images, request.messages))), retries)
+        return replace(reply, unseen_images=names)
+
+    async def _send(self, request: Request, retries: int) -> ExternalReply:
         import anthropic
         import openai
 
@@ -97,7 +151,7 @@ class ExternalModel:
         arguments: dict[str, Any] = {
             "model": self.config.model,
             "max_completion_tokens": request.max_tokens or self.config.max_tokens,
-            "messages": [_format_for_openai(message) for message in _add_missing_results(request.messages)],
+            "messages": list(format_for_openai(add_missing_results(request.messages))),
             "extra_body": self._build_sampling_fields(request, "stop"),
         }
         if request.tools:
@@ -112,12 +166,12 @@ class ExternalModel:
     async def _ask_anthropic(self, request: Request, client_options: dict[str, Any]) -> ExternalReply:
         from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient
 
-        messages = list(_add_missing_results(request.messages))
+        messages = list(add_missing_results(request.messages))
         system_count = next((index for index, message in enumerate(messages) if message.role != "system"), 0)
         arguments: dict[str, Any] = {
             "model": self.config.model,
             "max_tokens": request.max_tokens or self.config.max_tokens,
-            "messages": [_format_for_anthropic(message) for message in messages[system_count:]],
+            "messages": [format_for_anthropic(message) for message in messages[system_count:]],
             "extra_body": self._build_sampling_fields(request, "stop_sequences"),
         }
         if system_count:
@@ -132,6 +186,14 @@ class ExternalModel:
         return _parse_anthropic_reply(Fields.parse(response.http_response.content))
 
 
+def _may_be_about_images(error: InfrastructureError) -> bool:
+    """Say whether an endpoint may have failed on a request because it had images."""
+    status = getattr(error.__cause__, "status_code", 0)
+    if status == HTTPStatus.INTERNAL_SERVER_ERROR:
+        return bool(_IMAGE_MESSAGE.search(str(error.__cause__)))
+    return status in _IMAGE_ERROR_STATUSES and not is_context_overflow(error)
+
+
 def _get_ssl_context() -> ssl.SSLContext:
     """Return a shared TLS context. Each client would load the certificates anew, and block every episode."""
     return _create_ssl_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
@@ -144,55 +206,12 @@ def _create_ssl_context(*_cache_key: str | None) -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-def _add_missing_results(messages: list[Message]) -> Iterator[Message]:
-    """Yield the messages, with a placeholder result after each tool call that has none.
-
-    Both APIs reject a call without a result. A harness leaves one when it had asked only for a plan.
-    """
-    answered_ids = {message.answers for message in messages}
-    for message in messages:
-        yield message
-        for call in message.calls:
-            if call.id not in answered_ids:
-                yield Message("tool", "not run", answers=call.id)
-
-
 def _format_tool(tool: Tool, schema_field: str) -> dict[str, Any]:
     return {
         "name": tool.name,
         "description": tool.description,
         schema_field: tool.schema or make_text_schema(),
     }
-
-
-def _format_for_openai(message: Message) -> dict[str, Any]:
-    formatted: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.role == "tool":
-        formatted["tool_call_id"] = message.answers
-    if message.calls:
-        formatted["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": orjson.dumps(call.arguments).decode()},
-            }
-            for call in message.calls
-        ]
-    return formatted
-
-
-def _format_for_anthropic(message: Message) -> dict[str, Any]:
-    """Format one message. The API itself joins neighbouring messages of one role, but rejects empty text."""
-    blocks: list[dict[str, Any]] = []
-    if message.role == "tool":
-        blocks.append({"type": "tool_result", "tool_use_id": message.answers, "content": message.content})
-    else:
-        if message.content.strip():
-            blocks.append({"type": "text", "text": message.content})
-        for call in message.calls:
-            blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
-    role = "assistant" if message.role == "assistant" else "user"
-    return {"role": role, "content": blocks or "(nothing)"}
 
 
 def _parse_openai_reply(body: Fields) -> ExternalReply:

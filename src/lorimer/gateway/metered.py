@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from lorimer.core.images import Image
 from lorimer.gateway.conversation import Message, Request
 from lorimer.gateway.external import ExternalReply
 from lorimer.gateway.settings import MeteredEndpointConfig
@@ -16,6 +17,10 @@ from lorimer.gateway.settings import MeteredEndpointConfig
 _BYTES_PER_TOKEN = 3
 _TOKENS_PER_MESSAGE = 8
 _MIN_USEFUL_REPLY_TOKENS = 256
+_PIXELS_PER_TOKEN = 750
+# Providers charge a minimum for a small image, and scale a large one down.
+_MIN_IMAGE_TOKENS = 256
+_MAX_IMAGE_TOKENS = 2500
 
 # This function sends one request to a model.
 Ask = Callable[[Request], Awaitable[ExternalReply]]
@@ -28,6 +33,12 @@ class BudgetSpent(Exception):
 def estimate_tokens(text: str) -> int:
     """Estimate the tokens of a message. The estimate is on the high side for most tokenizers."""
     return len(text.encode(errors="replace")) // _BYTES_PER_TOKEN + _TOKENS_PER_MESSAGE
+
+
+def estimate_image_tokens(image: Image) -> int:
+    """Estimate the tokens of an image. Models differ in this far more than they do for text."""
+    tokens = image.width * image.height // _PIXELS_PER_TOKEN
+    return min(max(tokens, _MIN_IMAGE_TOKENS), _MAX_IMAGE_TOKENS)
 
 
 class MeteredModel:
@@ -43,6 +54,7 @@ class MeteredModel:
     async def call(self, messages: list[Message]) -> ExternalReply:
         """Return the model's reply. Its counts of tokens are estimated if the model gave none."""
         prompt_tokens = sum(estimate_tokens(message.content) for message in messages)
+        prompt_tokens += sum(estimate_image_tokens(image) for message in messages for image in message.images)
         async with self._slots:
             reply_tokens = await self._budget.reserve(prompt_tokens, self._max_tokens)
             reserved_tokens = prompt_tokens + reply_tokens

@@ -3,15 +3,15 @@
 Such a model gives no token ids, so its episodes can be scored but not trained on.
 """
 
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from lorimer.core.records.calls import ModelUsage
 from lorimer.core.seeds import derive_seed
 from lorimer.gateway.conversation import Reply, Request
-from lorimer.gateway.external import ExternalReply, RequestRefused
+from lorimer.gateway.external import ExternalReply, RequestRefused, is_context_overflow
 from lorimer.gateway.history import HistoryMatch
+from lorimer.gateway.metered import estimate_image_tokens
 from lorimer.gateway.recording import (
     TYPICAL_CHARACTERS_PER_TOKEN,
     Budget,
@@ -22,16 +22,6 @@ from lorimer.gateway.recording import (
 )
 
 AskModel = Callable[[Request], Awaitable[ExternalReply]]
-
-# These are the words of OpenAI, Anthropic, vLLM, SGLang and llama.cpp.
-_OVERFLOW_MESSAGE = re.compile(
-    r"context[ _](length|window|size)|prompt is too long|maximum model length", re.IGNORECASE
-)
-
-
-def is_context_overflow(error: Exception) -> bool:
-    """Say whether an external model rejected a request because its prompt was too long."""
-    return bool(_OVERFLOW_MESSAGE.search(str(error)))
 
 
 @dataclass(frozen=True)
@@ -69,7 +59,8 @@ class _RelayRecording(Recording):
         """Estimate the prompt's length, because Chat Completions has no route that counts tokens."""
         characters = sum(len(message.content) + len(str(message.calls)) for message in request.messages)
         characters += sum(len(str(tool)) for tool in request.tools)
-        return characters // TYPICAL_CHARACTERS_PER_TOKEN
+        images = (image for message in request.messages for image in message.images)
+        return characters // TYPICAL_CHARACTERS_PER_TOKEN + sum(map(estimate_image_tokens, images))
 
     async def _produce_reply(self, request: Request, match: HistoryMatch, max_tokens: int) -> Reply:
         context_tokens = self._relay.context_tokens
@@ -94,6 +85,7 @@ class _RelayRecording(Recording):
         assign_call_ids(message, seed)
 
         self._history.add(match, message)
+        self.unseen_images |= external_reply.unseen_images
         self._reply_count += 1
         self._input_tokens += external_reply.input_tokens
         self.meter.tokens += external_reply.output_tokens

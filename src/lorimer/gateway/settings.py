@@ -93,6 +93,9 @@ class EndpointConfig(Section):
     """This environment variable holds the endpoint's key."""
     max_tokens: TokenCount = 4096
     """One reply may have this many tokens, hidden reasoning included."""
+    images: bool | None = None
+    """If this is true, the model is sent an episode's images. If it is false, it gets a note in place of
+    each. Default: it is sent them, unless it [refuses the first](gateway.md#images-for-external-models)."""
 
     @model_validator(mode="after")
     def _check_endpoint(self) -> Self:

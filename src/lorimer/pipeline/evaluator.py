@@ -47,6 +47,8 @@ def run_evaluation(
     prefix = f"{checkpoint}: " if checkpoint else ""
     if batch.dropped:
         progress.warn(f"{prefix}{batch.dropped_notice}")
+    if batch.unseen_images_notice:
+        progress.warn(f"{prefix}{batch.unseen_images_notice}")
     without_reply = sum(episode.turns == 0 for episode in scores.episodes)
     if without_reply:
         progress.warn(f"{prefix}{without_reply} of {total} episodes scored 0 with no room for a first reply")

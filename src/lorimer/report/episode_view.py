@@ -1,17 +1,19 @@
 """This module turns a stored episode into the data that `scripts/episode.js` draws.
 
 The report and `lorimer watch` both show an episode this way. A view is plain JSON, without secrets, and of a
-bounded size. Each of its texts is a list of pieces, in which `{"left_out": N}` stands for N characters.
+bounded size. Each of its texts is a list of pieces, in which `{"left_out": N}` stands for N characters,
+and `{"image": NAME}` for an image.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import orjson
 
+from lorimer.core.images import split_at_images
 from lorimer.core.records.episodes import EpisodeSummary
 from lorimer.core.records.texts import (
     CutBy,
@@ -29,12 +31,13 @@ from lorimer.gateway.prompt_log import split_into_pieces
 from lorimer.reward.conversation import find_final_answer
 
 Json = dict[str, Any]
-Piece = str | dict[str, int]
+Piece = str | dict[str, int] | dict[str, str]
 
 _MAX_NAME_CHARACTERS = 200
 _MAX_TOOL_CALLS = 50
 _MAX_ARGUMENTS = 30
 _MAX_CACHED_CHARACTERS = 10_000
+_MIN_CHARACTERS_BETWEEN_IMAGES = 200
 
 _CUT_REASONS: Mapping[CutBy, str] = {
     "reply_tokens": "it reached the limit for one reply, episode.reply_tokens",
@@ -72,6 +75,7 @@ def build_episode_view(
     return {
         **summary.model_dump(include=set(EpisodeScore.model_fields)),
         "evidence": builder.describe_evidence(texts.evidence, summary.ending) if texts.evidence else None,
+        "images": texts.list_images(),
         "messages": builder.describe_transcript(),
         "prompts": builder.describe_prompts(texts.prompt_log) if texts.prompt_log else None,
     }
@@ -81,6 +85,7 @@ class _ViewBuilder:
     def __init__(self, texts: EpisodeTexts, limits: ViewLimits) -> None:
         self._transcript = texts.transcript
         self._calls = texts.prompt_log.calls if texts.prompt_log else []
+        self._images = set(texts.list_images())
         self._limits = limits
         self._secrets = tuple(collect_episode_secrets().items())  # The first release stored them unmasked.
 
@@ -134,21 +139,29 @@ class _ViewBuilder:
             elif index == 0 and message.role == "system":
                 described.append({"role": "system", "text": self._split_opening(message.text)})
             else:
-                text = self._shorten(message.text, limit)
+                text = self._shorten_around_images(message.text, message.images, limit)
                 tool = self._mask_name(tool_names.get(message.answers, "")) if message.answers else ""
                 described.append({"role": message.role, "text": text, "tool": tool})
         return described
 
     def describe_prompts(self, log: PromptLog) -> Json:
-        """Describe the log of prompts. Its pieces are whole until a limit is reached, and then left out."""
+        """Describe the log of prompts. Its pieces are whole until a limit is reached, and then left out.
+
+        A piece that has images becomes a list of pieces.
+        """
         limits = self._limits
         opening = set(log.calls[0].pieces) if log.calls else set()
         room = {True: limits.opening_characters, False: limits.later_prompt_characters}
-        pieces: list[Piece] = []
+        pieces: list[Piece | list[Piece]] = []
         for number, piece in enumerate(log.pieces):
             is_opening = number in opening
             room[is_opening] -= len(piece)
-            pieces.append(self._mask(piece) if room[is_opening] >= 0 else {"left_out": len(piece)})
+            if room[is_opening] < 0:
+                pieces.append({"left_out": len(piece)})
+            elif self._has_image(piece):
+                pieces.append(self._shorten_around_images(piece, self._images, len(piece)))
+            else:
+                pieces.append(self._mask(piece))
 
         return {
             "pieces": pieces,
@@ -209,6 +222,21 @@ class _ViewBuilder:
         if len(text) > self._limits.opening_characters:
             return self._shorten(text, self._limits.opening_characters)
         return list(split_into_pieces(self._mask(text)))
+
+    def _has_image(self, text: str) -> bool:
+        return bool(self._images) and any(name for _, name in split_at_images(text, self._images))
+
+    def _shorten_around_images(self, text: str, names: Collection[str], limit: int) -> list[Piece]:
+        """Return a text with all its images. The stretches between them share the limit."""
+        stretches = list(split_at_images(text, names))
+        if len(text) > limit:
+            limit = max(limit // len(stretches), min(limit, _MIN_CHARACTERS_BETWEEN_IMAGES))
+        pieces: list[Piece] = []
+        for stretch, name in stretches:
+            pieces += self._shorten(stretch, limit)
+            if name:
+                pieces.append({"image": name})
+        return pieces
 
     def _shorten(self, text: str, limit: int) -> list[Piece]:
         text = self._mask(text)

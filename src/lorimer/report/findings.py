@@ -26,6 +26,8 @@ class Findings:
     """Whether the worst harness is below the mean, even allowing for its being the lowest of many."""
     often_cut_off: list[str]
     """The checkpoints whose replies were often cut off by a limit on tokens."""
+    episodes_with_unseen_images: int
+    """The number of evaluation episodes in which the model was sent images that it could not see."""
     most_white_box_calls: int
     """This can exceed `episode.max_turns`, which does not count plans, checks and summaries."""
 
@@ -36,7 +38,7 @@ def collect_findings(
     totals = {name: count_passes(model.scores) for name, model in models.items()}
     worst = analysis.worst
     mean = analysis.mean.reward
-    episodes = (episode for model in models.values() for episode in model.scores.episodes)
+    episodes = [episode for model in models.values() for episode in model.scores.episodes]
     white_box_calls = [episode.turns for episode in episodes if parse_levels(episode.harness)]
 
     return Findings(
@@ -44,6 +46,7 @@ def collect_findings(
         by_harness=_count_by_harness(models[results.last].scores),
         is_worst_beyond_chance=bool(worst and mean and worst.reward.high < mean.value),
         often_cut_off=[name for name, count in totals.items() if _is_often_cut_off(count)],
+        episodes_with_unseen_images=sum(episode.unseen_images > 0 for episode in episodes),
         most_white_box_calls=max(white_box_calls, default=0),
     )
 

@@ -26,6 +26,7 @@ from lorimer.report.episodes import EpisodeFile, choose_episode_files, sample_ep
 from lorimer.report.findings import collect_findings
 from lorimer.report.glossary import ACTION_TITLES, explain_checkpoint, explain_harness
 from lorimer.report.heat_map import build_heat_map_rows
+from lorimer.report.images import embed_images
 from lorimer.report.metrics import Metric, list_metrics
 from lorimer.report.rendering import compute_script_digest, create_environment, join_scripts
 from lorimer.report.results import HeldOutResults, summarize_results
@@ -45,12 +46,16 @@ from lorimer.tasks.builtin.settings import BUILTIN
 _MAX_HEAT_MAP_BYTES = 1_500_000
 _MAX_CHOICES_BYTES = 3_500_000
 _MAX_EPISODES_BYTES = 3_500_000
+# The episodes' images take up to this much more.
+_MAX_IMAGES_BYTES = 4_000_000
 
 # The scripts are joined into one, in this order.
 _SCRIPTS = (
     "common",
     "address",
     "terms",
+    "episode_image",
+    "embedded_images",
     "episode_text",
     "episode",
     "sections",
@@ -212,8 +217,12 @@ def _build_episodes_context(
     tasks: Sequence[PoolTask],
 ) -> dict[str, Any]:
     """Return the template's variables for the section of transcripts."""
+    sample = sample_episodes(store, episode_files, tasks)
+    episodes = embed_list(sample, _MAX_EPISODES_BYTES)
+    image_names = (name for episode in sample[: episodes.kept] for name in episode["images"])
     return {
-        "episodes": embed_list(sample_episodes(store, episode_files, tasks), _MAX_EPISODES_BYTES),
+        "episodes": episodes,
+        "images": asdict(embed_images(store, image_names, _MAX_IMAGES_BYTES)),
         "episode_count": sum(len(batch.episodes) for batch in all_batches),
         "episode_sources": [file.title for file in episode_files],
         "episode_harnesses": sorted({harness for file in episode_files for harness in file.scores.harnesses}),

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lorimer.core.images import split_at_images
 from lorimer.core.records.texts import ToolUse, TranscriptMessage
 
 # A tool with one of these words in its name hands in an answer, like final_answer or StructuredOutput.
@@ -12,9 +13,11 @@ _FINISH_WORDS = {"answer", "completion", "done", "final", "finish", "respond", "
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+")
 
 
-def build_messages(transcript: Sequence[TranscriptMessage]) -> list[dict[str, Any]]:
-    """Return these messages in the format of OpenAI's Chat Completions."""
-    return [_convert_message(message) for message in transcript]
+def build_messages(
+    transcript: Sequence[TranscriptMessage], image_urls: Mapping[str, str] | None = None
+) -> list[dict[str, Any]]:
+    """Return these messages in the format of OpenAI's Chat Completions. `image_urls` is keyed by name."""
+    return [_convert_message(message, image_urls or {}) for message in transcript]
 
 
 def select_main_conversation(transcript: Sequence[TranscriptMessage]) -> list[TranscriptMessage]:
@@ -56,8 +59,21 @@ def _read_handed_in(call: ToolUse) -> str:
     return answer.strip() if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
-def _convert_message(message: TranscriptMessage) -> dict[str, Any]:
-    converted: dict[str, Any] = {"role": message.role, "content": message.text}
+def _convert_content(message: TranscriptMessage, image_urls: Mapping[str, str]) -> str | list[dict[str, Any]]:
+    names = image_urls.keys() & message.images
+    if not names:
+        return message.text
+    parts: list[dict[str, Any]] = []
+    for text, name in split_at_images(message.text, names):
+        if text:
+            parts.append({"type": "text", "text": text})
+        if name:
+            parts.append({"type": "image_url", "image_url": {"url": image_urls[name]}})
+    return parts
+
+
+def _convert_message(message: TranscriptMessage, image_urls: Mapping[str, str]) -> dict[str, Any]:
+    converted: dict[str, Any] = {"role": message.role, "content": _convert_content(message, image_urls)}
     if message.role == "tool":
         converted["tool_call_id"] = message.answers
     if message.reasoning:

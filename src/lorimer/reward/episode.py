@@ -43,7 +43,8 @@ class RewardEpisode(_Subscriptable):
     task: dict[str, Any]
     """The whole row, or the metadata of a task that is a folder."""
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """The agent's conversation, in the format of OpenAI's Chat Completions."""
+    """The agent's conversation, in the format of OpenAI's Chat Completions. The `content` of a message with
+    images is a list of parts, in which each image is a data URL."""
     final_answer: str = ""
     """What the agent answered in the end. It is empty if the agent gave no answer."""
     tests: TestsResult | None = None

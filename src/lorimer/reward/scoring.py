@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import InputError
+from lorimer.core.images import Image
 from lorimer.core.records.episodes import CAUGHT, Episode, EpisodeOutcome
 from lorimer.core.records.texts import EpisodeTexts, Evidence, SourceScore
 from lorimer.reward.conversation import build_messages, find_final_answer, select_main_conversation
@@ -59,16 +60,27 @@ class Scoring:
     scorers: Mapping[str, Scorer] = field(default_factory=dict)
     weights: RewardWeights = field(default_factory=RewardWeights)
 
-    async def score(self, task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts) -> Reward:
-        """Return the reward of an episode that only its tests have scored, or of any stored episode."""
-        reward = await self._score_by_every_source(task, outcome, texts)
+    async def score(
+        self,
+        task: ScoredTask,
+        outcome: EpisodeOutcome,
+        texts: EpisodeTexts,
+        images: Mapping[str, Image] | None = None,
+    ) -> Reward:
+        """Return the reward of an episode that only its tests have scored, or of any stored episode.
+
+        A whole `Episode` brings its own images. Those of a stored one are given in `images`.
+        """
+        if images is None:
+            images = outcome.images if isinstance(outcome, Episode) else {}
+        reward = await self._score_by_every_source(task, outcome, texts, images)
         if outcome.ending != CAUGHT:
             return reward
         # A cheat earns nothing, but keeps its penalties. Or else it could beat an honest failure.
         return replace(reward, value=min(reward.value, 0.0))
 
     async def _score_by_every_source(
-        self, task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts
+        self, task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts, images: Mapping[str, Image]
     ) -> Reward:
         tests = read_tests_result(task, outcome, texts)
         if tests and not self.scorers:
@@ -80,7 +92,7 @@ class Scoring:
                 f"nothing scores the task {outcome.task}, which has no tests; "
                 "set reward.function, reward.match or reward.judge, with a weight above 0"
             )
-        episode = build_reward_episode(task, outcome, texts)
+        episode = build_reward_episode(task, outcome, texts, images)
         new_scores = await gather_or_cancel(scorer.score(episode) for scorer in self.scorers.values())
         scores.update(zip(self.scorers, new_scores, strict=True))
         return combine_scores(scores, self.weights)
@@ -127,18 +139,22 @@ def combine_scores(scores: Mapping[str, SourceScore], weights: RewardWeights) ->
     return Reward(total / total_weight, parts, weighted)
 
 
-def build_reward_episode(task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts) -> RewardEpisode:
+def build_reward_episode(
+    task: ScoredTask, outcome: EpisodeOutcome, texts: EpisodeTexts, images: Mapping[str, Image]
+) -> RewardEpisode:
     """Return what a scorer sees of an episode."""
+    # Both lists of messages share these strings, so each image is sent to a worker once.
+    image_urls = {name: image.encode_data_url() for name, image in images.items()}
     return RewardEpisode(
         task=task.metadata,
-        messages=build_messages(select_main_conversation(texts.transcript)),
+        messages=build_messages(select_main_conversation(texts.transcript), image_urls),
         final_answer=find_final_answer(texts.transcript, outcome.ending),
         tests=read_tests_result(task, outcome, texts),
         prompt=task.instruction,
         ending=outcome.ending,
         harness=outcome.harness,
         diff=texts.evidence.diff if texts.evidence else "",
-        all_messages=build_messages(texts.transcript),
+        all_messages=build_messages(texts.transcript, image_urls),
     )
 
 

@@ -8,6 +8,8 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 
 from lorimer.core.errors import Damaged
 from lorimer.core.progress import Progress
@@ -18,6 +20,7 @@ from lorimer.store.batches.index import PART_NAME
 from lorimer.store.checksums import CHECKSUMS_FILE, FolderChecksums, has_valid_checksum_line
 from lorimer.store.documents import is_intact, load_if_exists
 from lorimer.store.file_access import get_file_access
+from lorimer.store.images import IMAGES, PARALLEL_IMAGES, has_intact_image
 from lorimer.store.ledger import GROUPS, JOURNAL, MANIFEST, STARTED
 
 # What the folder of a unit of work may hold.
@@ -93,6 +96,21 @@ class OwnFiles:
                 self._store.remove(file)
         elif files:
             self._store.remove(folder)
+
+    def remove_images(self) -> None:
+        """Remove the episodes' images, which are the files whose names match their checksums."""
+
+        def is_ours(file: str) -> bool:
+            name = file.removeprefix(f"{IMAGES}/")
+            return _is_working_file(file, IMAGES) or has_intact_image(self._store, name)
+
+        files = self._access.files(IMAGES)
+        with ThreadPoolExecutor(PARALLEL_IMAGES) as pool:
+            ours = list(compress(files, pool.map(is_ours, files)))
+            if len(ours) < len(files):
+                list(pool.map(self._store.remove, ours))
+            elif files:
+                self._store.remove(IMAGES)
 
     def prune(self, key: str, digests: Mapping[str, Collection[str]]) -> bool:
         """Remove our files from a folder of weights or a state, and tell whether there were any."""

@@ -10,6 +10,9 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from lorimer.core.errors import Damaged, LorimerError
+from lorimer.core.images import get_media_type
+from lorimer.store.images import fetch_image_file
 from lorimer.watch.reading.follower import Follower
 from lorimer.watch.views.address import Address
 from lorimer.watch.views.pages import Pages
@@ -20,7 +23,8 @@ _HEADERS = {
     # Charts place their labels by style attributes, which can neither run nor fetch anything here.
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; "
-        "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "connect-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
     ),
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -47,12 +51,24 @@ def create_application(follower: Follower) -> web.Application:
     async def serve_view(request: web.Request) -> web.Response:
         return web.json_response(await asyncio.to_thread(pages.render_view, Address(request.query)))
 
+    async def serve_image(request: web.Request) -> web.Response:
+        """Serve only a file that has an image's name and matches it. The name also gives its type."""
+        name = request.match_info["name"]
+        try:
+            data = await asyncio.to_thread(fetch_image_file, follower.store, name)
+        except Damaged:
+            return web.Response(status=404, text="This image is missing or damaged.")
+        except (LorimerError, OSError):
+            return web.Response(status=503, text="The store did not give this image.")
+        return web.Response(body=data, content_type=get_media_type(name))
+
     application = web.Application(middlewares=[_keep_private])
     application.router.add_get("/", serve_text(pages.render_shell(), "text/html"))
     application.router.add_get("/style.css", serve_text(pages.render_style(), "text/css"))
     application.router.add_get("/script.js", serve_text(pages.join_script(), "text/javascript"))
     application.router.add_get("/status", serve_status)
     application.router.add_get("/view", serve_view)
+    application.router.add_get("/images/{name}", serve_image)
     return application
 
 

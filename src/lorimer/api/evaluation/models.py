@@ -14,8 +14,7 @@ from lorimer.api.settings import choose_generous_limits
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.section import explain_value, pick_first_problem
 from lorimer.gateway.conversation import Message, Request, Tool, make_text_schema
-from lorimer.gateway.external import ExternalModel
-from lorimer.gateway.relay import is_context_overflow
+from lorimer.gateway.external import ExternalModel, is_context_overflow
 from lorimer.gateway.settings import EndpointConfig, EpisodeConfig
 from lorimer.inference.engine import Engine
 from lorimer.inference.settings import KEY_VARIABLE

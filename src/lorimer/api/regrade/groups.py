@@ -1,13 +1,14 @@
 """This module chooses which groups of episodes to regrade, and reads them a few at a time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 
 from lorimer.api.evaluation.reward_inputs import TaskFacts
 from lorimer.api.regrade.stored import StoredWork
-from lorimer.core.errors import InputError
+from lorimer.core.errors import Damaged, InputError
+from lorimer.core.images import Image
 from lorimer.core.records.episodes import EpisodeOutcome
 from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.redaction import collect_episode_secrets
@@ -16,6 +17,7 @@ from lorimer.export.episodes import BatchSource, mask_texts
 from lorimer.store.base import Store
 from lorimer.store.batches.index import parse_batch, read_batch_file
 from lorimer.store.batches.reading import pick_texts
+from lorimer.store.images import load_image
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class StoredGroup:
     task: TaskFacts
     outcomes: Sequence[EpisodeOutcome]
     texts: Sequence[EpisodeTexts]
+    images: Sequence[Mapping[str, Image]] = field(default_factory=list)  # each episode's, once they are read
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,17 @@ def read_groups(
                 yield group
         except InputError as error:
             yield from (UnreadableGroup(place, str(error)) for place in batch_places[read_count:])
+
+
+def add_images(store: Store, group: StoredGroup | UnreadableGroup) -> StoredGroup | UnreadableGroup:
+    """Return the group with its images. Without one of them it would not be scored as it was in the run."""
+    if isinstance(group, UnreadableGroup):
+        return group
+    try:
+        images = [{name: load_image(store, name) for name in texts.list_images()} for texts in group.texts]
+    except Damaged as error:
+        return UnreadableGroup(group.place, str(error))
+    return replace(group, images=images)
 
 
 def _read_batch(store: Store, work: StoredWork, key: str, places: list[GroupPlace]) -> Iterator[StoredGroup]:

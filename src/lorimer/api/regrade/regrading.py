@@ -11,6 +11,7 @@ from lorimer.api.regrade.groups import (
     EpisodeFilter,
     StoredGroup,
     UnreadableGroup,
+    add_images,
     list_groups,
     read_groups,
     sample_groups,
@@ -85,8 +86,11 @@ def regrade_episodes(store: Store, request: RegradeRequest, progress: Progress) 
         chosen_episodes=sum(place.size for place in chosen),
         totals={_name_part(place.batch): Totals() for place in chosen},
     )
+    groups = read_groups(store, work, chosen)
+    if code or asks_judge:  # No other source looks at images.
+        groups = (add_images(store, group) for group in groups)
     with progress.phase("regrading", "evaluation", result.chosen_episodes) as advance:
-        regrader = _Regrader(read_groups(store, work, chosen), result, keeps_verdicts, advance)
+        regrader = _Regrader(groups, result, keeps_verdicts, advance)
         try:
             asyncio.run(regrader.run(reward, meter, code))
         except KeyboardInterrupt:  # The verdicts so far have been paid for, and are stored nowhere.
@@ -143,11 +147,12 @@ class _Regrader:
         episode_id = f"{group.place.id}-{index:02}"
         outcome = group.outcomes[index]
         texts = group.texts[index]
+        images = group.images[index] if group.images else {}
         if self._keeps_verdicts:
             scoring = replace(scoring, scorers={**scoring.scorers, JUDGE: _StoredVerdict(texts)})
 
         try:
-            reward = await scoring.score(group.task, outcome, texts)
+            reward = await scoring.score(group.task, outcome, texts, images)
         except ScoringError as error:
             self._note_failure(episode_id, error)
             return None

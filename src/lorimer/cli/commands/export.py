@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from lorimer.cli.arguments import Commands, add_command
+from lorimer.cli.arguments import Commands, add_command, create_progress
 from lorimer.core.errors import InputError
 
 _EPISODE_KINDS = ("demonstration", "training", "evaluation")
@@ -27,7 +27,9 @@ def export(arguments: Namespace) -> None:
     store = open_store(arguments.run)
     kinds = arguments.kind or _EPISODE_KINDS
     try:
-        export_episodes(store, arguments.format, Path(arguments.out), kinds, arguments.passed)
+        export_episodes(
+            store, arguments.format, Path(arguments.out), kinds, arguments.passed, create_progress()
+        )
     except OutputExists as error:
         raise InputError(f"--out {error}") from error
     print(arguments.out)

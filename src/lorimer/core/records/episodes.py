@@ -105,12 +105,14 @@ def is_flat(rewards: Sequence[float]) -> bool:
     return min(rewards) == max(rewards)
 
 
-def describe_unseen_images(where: str) -> str:
+def describe_unseen_images(where: str, is_external: bool = False) -> str:
     """Return the warning for a model that was sent images which it cannot see."""
+    problem = f"in {where} the model was sent images, and got only a note that they were left out"
+    if is_external:
+        return f"{problem}. To see them, it must be at an endpoint that takes images"
     return (
-        f"in {where} the model was sent images, and got only a note that they were left out. "
-        "To see them, it must be a SmolVLM or Qwen-VL model, with episode.max_images above 0 and an engine "
-        "that takes images"
+        f"{problem}. To see them, it must be a SmolVLM or Qwen-VL model, with episode.max_images above 0 "
+        "and an engine that takes images"
     )
 
 
@@ -189,8 +191,11 @@ class BatchOf(Document, Generic[E]):
     @property
     def unseen_images_notice(self) -> str | None:
         """A message that counts the episodes in which a model that reads text only was sent images."""
-        count = sum(episode.unseen_images > 0 for episode in self.episodes)
-        return describe_unseen_images(format_count(count, "episode")) if count else None
+        blind = [episode for episode in self.episodes if episode.unseen_images]
+        if not blind:
+            return None
+        is_external = blind[0].relayed is not None
+        return describe_unseen_images(format_count(len(blind), "episode"), is_external)
 
     @property
     def dropped_notice(self) -> str:

@@ -114,3 +114,7 @@ class EpisodeTexts(Record):
     transcript: list[TranscriptMessage]
     evidence: Evidence | None = None
     prompt_log: PromptLog | None = None  # the first release kept none
+
+    def list_images(self) -> list[str]:
+        """Return the name of each image in the transcript, once and in order."""
+        return list(dict.fromkeys(name for message in self.transcript for name in message.images))

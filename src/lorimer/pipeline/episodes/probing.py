@@ -47,6 +47,7 @@ def probe_tasks(
     label = f"round {round_number}: probing new tasks" if round_number else "measuring pass rates"
 
     waves = []
+    has_warned_of_images = False
     with context.progress.phase(label, "probe", probes_left * new_task_count) as advance:
         while probes_left and pool:
             wave_size = (probes_left - probes_left // 2) * new_task_count
@@ -65,6 +66,9 @@ def probe_tasks(
             else:
                 waves.append(BatchScores.from_batch(batch))
                 measured = measure_pass_rates(waves[-1].episodes)
+                if batch.unseen_images_notice and not has_warned_of_images:
+                    has_warned_of_images = True
+                    context.progress.warn(f"{label}: {batch.unseen_images_notice}")
             rates = merge_pass_rates(rates, measured)
 
             # A task whose episodes are all lost would stay the most uncertain, and take every probe.

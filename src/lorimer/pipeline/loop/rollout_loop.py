@@ -60,6 +60,7 @@ class RolloutLoop:
         self._groups_in_flight = 0
         self._idle_seconds = 0.0
         self._lengths = LengthHistory()
+        self._has_warned_of_images = False
 
     def make_batches(self, sampler: Sampler, label: str, last_step: int) -> None:
         """As the first worker, run episodes until the batches up to `last_step` are stored.
@@ -222,6 +223,9 @@ class RolloutLoop:
             self._context.progress.warn(f"{label}: {batch.dropped_notice}")
         if batch.caught_notice:
             self._context.progress.warn(f"{label}: {batch.caught_notice}")
+        if batch.unseen_images_notice and not self._has_warned_of_images:
+            self._has_warned_of_images = True
+            self._context.progress.warn(f"{label}: {batch.unseen_images_notice}")
 
     def _load_group(self, slot: int) -> BatchIndex:
         group = open_batch(self._run.store, self._group_key(slot))

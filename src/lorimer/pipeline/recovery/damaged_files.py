@@ -8,11 +8,14 @@ from contextlib import suppress
 
 from lorimer.core.errors import Damaged
 from lorimer.core.records.steps import StepMetrics
+from lorimer.core.wording import format_list
 from lorimer.evaluation.batch_scores import BatchScores
+from lorimer.pipeline.recovery.damaged_images import list_blocked_batches
 from lorimer.runs import outputs
 from lorimer.runs.own_files import EPISODES_NAME
 from lorimer.runs.run import Run
 from lorimer.store.batches.index import ROUTING, open_batch, parts_folder
+from lorimer.store.images import IMAGES, has_intact_image
 from lorimer.store.ledger import MANIFEST, STARTED, WorkUnit
 from lorimer.training.checkpoints import STATE_INDEX
 
@@ -39,6 +42,8 @@ def recover_file(run: Run, key: str) -> str:
     """Get the run past the damaged file at this key."""
     if key.startswith("tasks/"):
         return _recover_task(run, key)
+    if key.startswith(f"{IMAGES}/") and not key.endswith(".json"):
+        return _recover_image(run, key)
 
     for unit in run.graph.units:
         if key.startswith(f"{unit.key}/"):
@@ -86,6 +91,19 @@ def _discard_episodes(run: Run, index_key: str) -> str:
     run.own_files.copy_to_kept(index_key, parts=parts_folder(index_key))
     run.save(index_key, outputs.NO_EPISODES)
     return "its episodes are discarded"
+
+
+def _recover_image(run: Run, key: str) -> str:
+    """Discard the batches that cannot be trained on. A journal finds such episodes by itself."""
+    if has_intact_image(run.store, key.removeprefix(f"{IMAGES}/")):
+        return "a later episode has stored it again"
+    batch_keys = list_blocked_batches(run, key)
+    run.own_files.move_to_kept(key)
+    for batch_key in batch_keys:
+        _discard_episodes(run, batch_key)
+    if batch_keys:
+        return f"the episodes of {format_list(batch_keys)} are discarded"
+    return "the episodes that still need it run again"
 
 
 def _can_replay(run: Run, train_unit: WorkUnit) -> bool:

@@ -13,6 +13,7 @@ from lorimer.core.errors import InputError, LorimerError, NonRetryableError, Pre
 from lorimer.core.progress import Progress
 from lorimer.core.records import Document
 from lorimer.pipeline.recovery.damaged_files import find_damaged_key, recover_file
+from lorimer.pipeline.recovery.damaged_images import list_blocked_batches
 from lorimer.runs.run import Run
 from lorimer.store.ledger import JOURNAL
 
@@ -32,9 +33,10 @@ def run_with_recovery(
     """Run `work`, and whenever it meets a damaged file of this run, recover that file and run it again.
 
     Recovery may undo earlier stages, so `redo_earlier_stages` is called next, even if that falls to a later
-    process of the same name. A file that is damaged twice is given up on.
+    process of the same name. A file that is damaged twice is given up on, except for an image that has
+    since come to hold up other batches.
     """
-    recovered_keys: set[str] = set()
+    recovered: set[tuple[str, ...]] = set()
     redo_marker = f".going-back/{process_name}.json"
     while True:
         try:
@@ -44,9 +46,12 @@ def run_with_recovery(
             return work()
         except LorimerError as error:
             key = find_damaged_key(run, error)
-            if key is None or key in recovered_keys:
+            if key is None:
                 raise
-            recovered_keys.add(key)
+            damage = (key, *list_blocked_batches(run, key))
+            if damage in recovered:
+                raise
+            recovered.add(damage)
             run.save(redo_marker, Document())
             outcome = recover_file(run, key)
             progress.warn(f"{run.store.locate(key)} is damaged; {outcome}")

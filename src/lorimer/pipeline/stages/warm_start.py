@@ -78,6 +78,8 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
         batch = rollouts.run_into(
             run.open_journal(unit, "all"), groups, demonstrator=teacher or demonstrate_oracle
         )
+        if batch.unseen_images_notice:
+            context.progress.warn(f"warm start: {batch.unseen_images_notice}")
         passed = [episode for episode in batch.episodes if episode.passed]
         if teacher and not passed:
             raise LorimerError(

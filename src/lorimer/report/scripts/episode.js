@@ -1,5 +1,5 @@
 // This script draws one episode from the data of episode_view.py: why it got its reward, and its conversation.
-// It needs common.js and episode_text.js, and its style is in episode.css.
+// It needs common.js, episode_text.js and episode_image.js, and its style is in episode.css.
 
 const ENDING_EXPLANATIONS = new Map([
   ["out of turns", "The agent used all of its turns, which episode.max_turns sets."],
@@ -198,7 +198,7 @@ function collectPrompt(prompts, index) {
   for (let call = prompts.calls[index]; call; call = prompts.calls[call.parent]) {
     backwards.push(call.pieces.map((number) => prompts.pieces[number]));
   }
-  return backwards.reverse().flat();
+  return backwards.reverse().flat(2);
 }
 
 function drawExactTexts(reply, prompts) {
@@ -297,6 +297,10 @@ function describeMissingPrompts(episode) {
   return null;
 }
 
+function describeUnseenImages(episode) {
+  return `The model could not see ${formatCount(episode.unseen_images, "image")} here, and got only a note instead.`;
+}
+
 function drawConversation(episode) {
   const missing = describeMissingPrompts(episode);
   const firstCall = episode.prompts?.calls[0];
@@ -305,6 +309,7 @@ function drawConversation(episode) {
     { class: "conversation" },
     createElement("h5", {}, "Conversation"),
     missing && drawNote(missing),
+    episode.unseen_images > 0 && createElement("p", { class: "notice" }, describeUnseenImages(episode)),
     firstCall && drawToolDefinitions(episode.prompts.tool_lists[firstCall.tool_list]),
     ...episode.messages.map((message) => drawMessage(message, episode)),
   );

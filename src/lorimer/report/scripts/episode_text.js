@@ -1,5 +1,5 @@
 // This script draws text that a model, a tool or a task wrote, so that it can neither hide nor reorder anything.
-// A text is a list of pieces, each a string or `{left_out: N}`, as episode_view.py describes.
+// A text is a list of pieces, each a string, `{left_out: N}` or `{image: NAME}`, as episode_view.py describes.
 
 // These characters are invisible, or change the direction of others. Joiners stay, since scripts need them.
 const HIDDEN_CHARACTERS =
@@ -70,8 +70,28 @@ function isLong(pieces) {
   return text.length > 3 * END_CHARACTERS || text.split("\n").length > 3 * END_LINES;
 }
 
+// Each stretch between images is a block of its own, so no image is hidden in the middle of a long text.
+function drawTextWithImages(pieces) {
+  const block = createElement("div", { class: "with-images" });
+  const stretch = [];
+  const endStretch = () => stretch.length && block.append(drawTextBlock(stretch.splice(0)));
+  for (const piece of pieces) {
+    if (piece.image) {
+      endStretch();
+      block.append(drawImage(piece.image));
+    } else {
+      stretch.push(piece);
+    }
+  }
+  endStretch();
+  return block;
+}
+
 // Draw a text as a block. The middle of a long one is behind a button, and is not drawn until it is asked for.
 function drawTextBlock(allPieces) {
+  if (allPieces.some((piece) => piece.image)) {
+    return drawTextWithImages(allPieces);
+  }
   const pieces = mergePieces(allPieces);
   if (!pieces.length) {
     return createElement("pre", { class: "quiet" }, "(empty)");

@@ -58,8 +58,8 @@ class Judge:
     def __init__(self, config: JudgeConfig, meter: JudgeMeter) -> None:
         self._config = config
         self._meter = meter
-        endpoint = ExternalModel(config, "reward.judge", config.temperature)
-        self._model = MeteredModel(endpoint.ask, config, meter.usage.tokens)
+        self._endpoint = ExternalModel(config, "reward.judge", config.temperature)
+        self._model = MeteredModel(self._endpoint.ask, config, meter.usage.tokens)
         self._other_tokens = 0
         self._last_poll = -math.inf
         self._polling = asyncio.Lock()
@@ -72,13 +72,15 @@ class Judge:
 
         room = count_transcript_room(self._config, rubric)
         while True:
-            transcript = await asyncio.to_thread(fit_transcript, episode.messages, room)
+            max_images = 0 if self._endpoint.takes_images is False else self._config.max_images
+            transcript = await asyncio.to_thread(fit_transcript, episode.messages, room, max_images)
             try:
-                verdict = await self._ask_for_verdict(JudgePrompt(rubric, transcript.text))
-                return SourceScore(value=verdict.score, explanation=_explain(verdict, transcript))
+                verdict = await self._ask_for_verdict(JudgePrompt(rubric, transcript.text, transcript.images))
+                explanation = _explain(verdict, transcript, self._endpoint.takes_images is False)
+                return SourceScore(value=verdict.score, explanation=explanation)
             except InfrastructureError as error:
                 # The count of tokens is an estimate, which is too low for text such as tables of numbers.
-                room = min(room, estimate_tokens(transcript.text)) // 2
+                room = min(room, transcript.tokens) // 2
                 is_too_long = isinstance(error, RequestRefused) and _TOO_LONG.search(str(error))
                 if not is_too_long or room < _MIN_TRANSCRIPT_TOKENS:
                     raise ScoringError(str(error)) from error
@@ -137,9 +139,20 @@ class Judge:
             self._last_poll = time.monotonic()
 
 
-def _explain(verdict: Verdict, transcript: FittedTranscript) -> str:
+def _explain(verdict: Verdict, transcript: FittedTranscript, reads_text_only: bool) -> str:
     # The end is kept, because a model that thinks aloud concludes there.
     reasons = redact(verdict.reasons)
     if len(reasons) > _MAX_REASON_CHARACTERS:
         reasons = f"…{reasons[-_MAX_REASON_CHARACTERS:]}"
-    return f"{reasons}\n\n{transcript.notice}".strip()
+    paragraphs = [reasons, transcript.notice, _describe_unseen_images(transcript, reads_text_only)]
+    return "\n\n".join(filter(None, paragraphs)).strip()
+
+
+def _describe_unseen_images(transcript: FittedTranscript, reads_text_only: bool) -> str:
+    images = format_count(transcript.image_count, "image")
+    if transcript.image_count and reads_text_only:
+        return f"The judge reads text only, so it did not see this episode's {images} (reward.judge.images)."
+    if len(transcript.images) < transcript.image_count:
+        settings = "reward.judge.max_images and context_tokens"
+        return f"The judge saw {len(transcript.images)} of this episode's {images} ({settings})."
+    return ""

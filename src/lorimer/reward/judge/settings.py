@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import NonNegativeFloat, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from lorimer.core.section import Concurrency, Count, TokenCount
 from lorimer.gateway.settings import MeteredEndpointConfig
@@ -30,6 +30,8 @@ class JudgeConfig(MeteredEndpointConfig):
     context_tokens: TokenCount = 32768
     """The judge's prompt and reply may have this many tokens together. A longer transcript is
     [shortened](rewards.md#long-transcripts)."""
+    max_images: PositiveInt = 4
+    """The judge is shown at most this many of an episode's [images](rewards.md#images)."""
     temperature: NonNegativeFloat = 0
     """The judge samples at this temperature. Set it to 1 for a model that accepts no other."""
     attempts: Count = 3

@@ -7,17 +7,22 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lorimer.core.images import Image
 from lorimer.core.wording import format_count, format_list
-from lorimer.gateway.metered import estimate_tokens
+from lorimer.gateway.metered import estimate_image_tokens, estimate_tokens
+from lorimer.reward.judge.images import choose_images, list_image_urls
 
 _AGENT = "agent"
 _KINDS_BY_ROLE = {"assistant": _AGENT, "system": "system", "tool": "tool result"}
 # Servers turn text like <|im_end|>, <end_of_turn> or [/INST] into control tokens, even inside a message.
 # JSON also leaves three kinds of line break as they are, and half of a surrogate pair cannot be sent.
-_NEEDS_ESCAPE = re.compile(r"<(?=[^\s<>]{1,80}>)|\[(?=/?[A-Z_]{4,40}\])|[\x85\u2028\u2029\ud800-\udfff]")
+# A text that names one of the judge's images would bring it in once more.
+_NEEDS_ESCAPE = re.compile(
+    r"<(?=[^\s<>]{1,80}>)|\[(?=/?[A-Z_]{4,40}\]|image [0-9a-f]{24}\.)|[\x85\u2028\u2029\ud800-\udfff]"
+)
 _MIN_MESSAGE_CHARACTERS = 200
 # The task and the answer keep a character for every eight tokens that the whole transcript may have.
 _TOKENS_PER_ESSENTIAL_CHARACTER = 8
@@ -30,6 +35,12 @@ class FittedTranscript:
     text: str
     shortened_messages: int
     omitted_messages: int
+    images: tuple[Image, ...] = ()  # The text refers to these by their numbers, from 1.
+    image_count: int = 0  # how many different images the episode has
+
+    @property
+    def tokens(self) -> int:
+        return estimate_tokens(self.text) + sum(map(estimate_image_tokens, self.images))
 
     @property
     def notice(self) -> str:
@@ -48,15 +59,30 @@ class FittedTranscript:
 class _Entry:
     kind: str
     text: str
+    images: list[int | None] = field(default_factory=list)  # the number of each, or None if it is not shown
 
 
-def fit_transcript(messages: Sequence[Mapping[str, Any]], max_tokens: int) -> FittedTranscript:
-    """Write OpenAI-style messages in at most about this many tokens. The agent's reasoning is left out.
+def fit_transcript(
+    messages: Sequence[Mapping[str, Any]], max_tokens: int, max_images: int = 0
+) -> FittedTranscript:
+    """Write OpenAI-style messages in at most about this many tokens, of which images may take half.
+
+    The agent's reasoning is left out.
+    """
+    urls = [url for message in messages for url in list_image_urls(message)]
+    images = choose_images(urls, max_images, max_tokens // 2)
+    image_numbers = {url: number for number, url in enumerate(images, 1)}
+    entries = [entry for message in messages for entry in _split_message(message, image_numbers)]
+    fitted = _fit_entries(entries, max_tokens - sum(map(estimate_image_tokens, images.values())))
+    return replace(fitted, images=tuple(images.values()), image_count=len(set(urls)))
+
+
+def _fit_entries(entries: Sequence[_Entry], max_tokens: int) -> FittedTranscript:
+    """Write the entries in at most about this many tokens.
 
     The longest messages lose their middles first. If that is not enough, whole messages go, from the middle
     of the episode outwards. The task and the agent's last reply always stay.
     """
-    entries = [entry for message in messages for entry in _split_message(message)]
     essential = _find_essential(entries)
     essential_characters = max_tokens // _TOKENS_PER_ESSENTIAL_CHARACTER
     others = [index for index in range(len(entries)) if index not in essential]
@@ -88,10 +114,14 @@ def fit_transcript(messages: Sequence[Mapping[str, Any]], max_tokens: int) -> Fi
     return write(shortest, count)
 
 
-def _split_message(message: Mapping[str, Any]) -> Iterator[_Entry]:
+def _split_message(message: Mapping[str, Any], image_numbers: Mapping[str, int]) -> Iterator[_Entry]:
     calls = message.get("tool_calls", [])
-    if message["content"] or not calls:
-        yield _Entry(_KINDS_BY_ROLE.get(message["role"], "user"), message["content"])
+    text = message["content"]
+    if not isinstance(text, str):
+        text = "".join(part.get("text", "[image]") for part in text)
+    if text or not calls:
+        images = [image_numbers.get(url) for url in list_image_urls(message)]
+        yield _Entry(_KINDS_BY_ROLE.get(message["role"], "user"), text, images)
     for call in calls:
         yield _Entry("agent's tool call", f"{call['function']['name']} {call['function']['arguments']}")
 
@@ -116,10 +146,15 @@ def _write_entries(
                 lines.append(_write_line({"messages_left_out": len(omitted)}))
         elif len(entry.text) > limit:
             shortened_count += 1
-            lines.append(_write_line(_shorten(entry, limit)))
+            lines.append(_write_line(_shorten(entry, limit) | _describe_images(entry)))
         else:
-            lines.append(_write_line({"from": entry.kind, "text": entry.text}))
+            lines.append(_write_line({"from": entry.kind, "text": entry.text} | _describe_images(entry)))
     return FittedTranscript("\n".join(lines), shortened_count, len(omitted))
+
+
+def _describe_images(entry: _Entry) -> dict[str, object]:
+    """Return the key that lists a message's images. A text therefore cannot pretend to have one."""
+    return {"images": [number or "not shown" for number in entry.images]} if entry.images else {}
 
 
 def _shorten(entry: _Entry, limit: int) -> dict[str, object]:

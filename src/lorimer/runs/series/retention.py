@@ -49,7 +49,7 @@ def _open_older_runs(series: Series, state: SeriesState, keep: int | None) -> It
 
 
 def _prune_episodes(run: Run) -> bool:
-    """Remove a run's episodes. Return False if that was done before."""
+    """Remove a run's episodes and their images. Return False if that was done before."""
     if run.store.exists(outputs.PRUNED):
         return False
 
@@ -60,6 +60,7 @@ def _prune_episodes(run: Run) -> bool:
         for name in filter(EPISODES_NAME.fullmatch, run.store.names(unit.key)):
             run.save(unit / name, outputs.NO_EPISODES)
             run.own_files.remove_parts(unit / parts_folder(name))
+    run.own_files.remove_images()
     run.save(outputs.PRUNED, outputs.Notice(text="retention.episodes has removed its episodes"))
     return True
 

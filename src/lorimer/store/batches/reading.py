@@ -15,7 +15,7 @@ from lorimer.store.batches.columns import ArrayCall, decode_calls, decode_routin
 from lorimer.store.batches.index import BatchIndex, EpisodeEntry, open_batch, parse_batch
 from lorimer.store.batches.parts import MissingPart, fetch_part, read_part, read_rows
 from lorimer.store.documents import is_intact_compact
-from lorimer.store.images import load_image
+from lorimer.store.images import fetch_image_file, load_image
 
 _START_OF_FORMAT_1 = b'{"format": 1,'
 
@@ -73,7 +73,7 @@ def read_whole_episodes(store: Store, index: BatchIndex) -> Batch:
     for entry, tokens, texts in columns:
         outcome = {name: getattr(entry, name) for name in EpisodeOutcome.model_fields}
         calls = list(map(ArrayCall.to_model_call, tokens.calls, tokens.read_routing()))
-        images = {name: load_image(store, name) for message in texts.transcript for name in message.images}
+        images = {name: load_image(store, name) for name in texts.list_images()}
         episodes.append(Episode(**outcome, **dict(texts), calls=calls, images=images))
     return Batch.arrange_like(index, episodes)
 
@@ -111,9 +111,12 @@ def pick_texts(store: Store, key: str, data: bytes, positions: Sequence[int]) ->
 
 
 def check_parts(store: Store, entry: EpisodeEntry) -> None:
-    """Raise Damaged unless all of an episode's parts are as they were written."""
-    for key in filter(None, (entry.calls.part, entry.texts.part, entry.routing)):
+    """Raise Damaged unless all of an episode's parts and images are as they were written."""
+    for key in filter(None, (entry.calls.part, entry.routing)):
         fetch_part(store, key)
+    row = read_part(store, entry.texts.part).slice(entry.texts.number, 1)
+    for name in decode_texts(row.select(["transcript"])).list_images():
+        fetch_image_file(store, name)
 
 
 def _read_tokens(store: Store, entries: Sequence[EpisodeEntry]) -> Iterator[_StoredTokens]:

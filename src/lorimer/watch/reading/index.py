@@ -26,7 +26,7 @@ CREATE TABLE episodes (
     stage TEXT, kind TEXT, step INTEGER, sequence INTEGER,
     task TEXT, harness TEXT, reward REAL, parts TEXT, ending TEXT, problem TEXT, seconds REAL,
     turns INTEGER, input_tokens INTEGER, output_tokens INTEGER, truncated_replies INTEGER, branches INTEGER,
-    texts_key TEXT, texts_row INTEGER,
+    unseen_images INTEGER, texts_key TEXT, texts_row INTEGER,
     search_state TEXT  -- 'pending', 'done', or 'none' if there is no transcript to read
 );
 CREATE INDEX newest ON episodes (sequence);
@@ -44,7 +44,7 @@ CREATE TABLE previews (number INTEGER PRIMARY KEY, prompt TEXT, call TEXT, answe
 CREATE VIRTUAL TABLE words USING fts5 (text, content = '', detail = none, columnsize = 0, tokenize = ascii);
 """
 
-_INSERT = f"INSERT INTO episodes VALUES (NULL{', ?' * 23})"
+_INSERT = f"INSERT INTO episodes VALUES (NULL{', ?' * 24})"
 # An episode is in its journal and in its batch for a moment. The batch is where it will stay.
 _INSERT_FROM_JOURNAL = f"{_INSERT} ON CONFLICT (id) DO NOTHING"
 _INSERT_FROM_BATCH = f"""{_INSERT} ON CONFLICT (id) DO UPDATE SET
@@ -151,6 +151,7 @@ def _build_row(file: StoredFile, sequence: int, episode: FoundEpisode) -> tuple[
         score.output_tokens,
         score.truncated_replies,
         score.branches,
+        score.unseen_images,
         episode.texts.part if episode.texts else None,
         episode.texts.number if episode.texts else None,
         "pending" if episode.texts else "none",

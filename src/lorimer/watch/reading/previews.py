@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.redaction import mask_secrets
 from lorimer.core.terminal import escape_unprintable
-from lorimer.watch.reading.words import list_values
+from lorimer.watch.reading.words import list_values, replace_images
 
 _MAX_CHARACTERS = 160
 # Harnesses such as Claude Code put tagged notes of their own before the task's instruction.
@@ -25,7 +25,8 @@ class Preview(NamedTuple):
 
 def make_preview(texts: EpisodeTexts, secrets: Mapping[str, str]) -> Preview:
     opening = takewhile(lambda message: message.role != "assistant", texts.transcript)
-    prompt = " ".join(_LEADING_NOTES.sub("", message.text) for message in opening if message.role == "user")
+    requests = [replace_images(message, " [image] ") for message in opening if message.role == "user"]
+    prompt = " ".join(_LEADING_NOTES.sub("", request) for request in requests)
 
     replies = [message for message in texts.transcript if message.role == "assistant"]
     calls = [call for reply in replies for call in reply.tool_calls]

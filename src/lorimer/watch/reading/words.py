@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lorimer.core.records.texts import EpisodeTexts
+from lorimer.core.images import split_at_images
+from lorimer.core.records.texts import EpisodeTexts, TranscriptMessage
 from lorimer.core.redaction import mask_secrets
 
 # A search can be limited to one of these sections of an episode's texts.
@@ -32,7 +33,7 @@ def split_into_sections(texts: EpisodeTexts, secrets: Mapping[str, str]) -> dict
     pieces: dict[str, list[str]] = {section: [] for section in SECTIONS}
     for message in texts.transcript:
         section = pieces[_SECTION_OF_ROLE.get(message.role, "prompts")]
-        section += [message.reasoning, message.text]
+        section += [message.reasoning, replace_images(message, "\n")]
         for call in message.tool_calls:
             section += [call.name, *list_values(call.arguments)]
         if message.written and message.written != message.text:
@@ -45,6 +46,13 @@ def split_into_sections(texts: EpisodeTexts, secrets: Mapping[str, str]) -> dict
         pieces["reward"] += [*explanations, *evidence.task.values(), evidence.harness_output]
 
     return {section: mask_secrets("\n".join(filter(None, pieces[section])), secrets) for section in SECTIONS}
+
+
+def replace_images(message: TranscriptMessage, replacement: str) -> str:
+    """Return a message's text without its images' names, which are not words that anyone wrote."""
+    if not message.images:
+        return message.text
+    return replacement.join(text for text, _ in split_at_images(message.text, message.images))
 
 
 def list_values(value: Any) -> Iterator[str]:

@@ -26,8 +26,8 @@ from lorimer.watch.views.selection import Selection, find_episode, find_preview,
 from lorimer.watch.views.totals import MIN_FAILURES, Totals, count_totals, list_errors, list_tasks
 from lorimer.watch.views.transcripts import choose_pair, load_episode_views, load_parts
 
-_SHARED_SCRIPTS = ("common", "address", "terms", "episode_text", "episode")
-_OWN_SCRIPTS = ("patch", "highlight", "readings", "main")
+_SHARED_SCRIPTS = ("common", "address", "terms", "episode_image", "episode_text", "episode")
+_OWN_SCRIPTS = ("served_images", "patch", "highlight", "readings", "main")
 _SHARED_STYLES = ("style.css", "episode.css")
 
 _PAGE_SIZE = 50
