@@ -138,11 +138,13 @@ def test_an_evaluation_shows_exports_and_explains_them(lorimer, tmp_path):
 
     lorimer("export", out, "--format=parquet", "--out", tmp_path / "all.parquet")
     best = max(read_table(tmp_path / "all.parquet").to_pylist(), key=lambda row: row["reward"])
-    assert dict(best["parts"]) == {"function/correct": 0.6, "function/length": -0.1}
-    assert dict(best["evidence"]["scores"])["function"]["value"] == best["reward"] == 0.5
+    parts = {pair["key"]: pair["value"] for pair in best["parts"]}
+    scores = {pair["key"]: pair["value"] for pair in best["evidence"]["scores"]}
+    assert parts == {"function/correct": 0.6, "function/length": -0.1}
+    assert scores["function"]["value"] == best["reward"] == 0.5
     lorimer("export", out, "--format=atif", "--out", tmp_path / "atif")
     trajectory = json.loads((tmp_path / "atif" / f"{best['id']}.json").read_text())
-    assert trajectory["extra"]["parts"] == dict(best["parts"])
+    assert trajectory["extra"]["parts"] == parts
     assert trajectory["agent"]["tool_definitions"] == server.requests[-1]["tools"]
 
     worst = min(packed_in(out / "report.html", "episodes"), key=lambda episode: episode["reward"])

@@ -81,7 +81,7 @@ def test_an_unearned_reward_is_marked_counted_and_exported_with_its_evidence(tmp
         tmp_path / "episodes.parquet",
     )
     (row,) = read_table(tmp_path / "episodes.parquet").to_pylist()
-    assert row["evidence"]["tests"] == [("/app/test_calc.py", "failed")]
+    assert row["evidence"]["tests"] == [{"key": "/app/test_calc.py", "value": "failed"}]
     assert row["evidence"]["diff"].endswith("+raise SystemExit")
 
 

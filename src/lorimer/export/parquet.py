@@ -1,7 +1,7 @@
 """This module writes Parquet: one row for each episode, with its model calls as a tree."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,12 @@ from pyarrow.parquet import ParquetWriter
 from lorimer.export.episodes import ExportedEpisode
 from lorimer.store.batches.columns import CALLS_TYPE, describe_calls
 from lorimer.store.batches.parts import group_rows
+
+
+def _make_pairs_type(value_type: pa.DataType) -> pa.DataType:
+    """Return the type for a dict. Hugging Face's `datasets` cannot open a file that has Arrow's own maps."""
+    return pa.list_(pa.struct({"key": pa.string(), "value": value_type}))
+
 
 _ROW_GROUP_BYTES = 32 << 20
 _TOOL_CALL_FIELDS = {"id": pa.string(), "name": pa.string(), "arguments": pa.string()}
@@ -27,19 +33,19 @@ _MESSAGE_FIELDS = {
 }
 _SCORE_FIELDS = {
     "value": pa.float64(),
-    "parts": pa.map_(pa.string(), pa.float64()),
+    "parts": _make_pairs_type(pa.float64()),
     "explanation": pa.string(),
     "weight": pa.float64(),
 }
 _EVIDENCE_FIELDS = {
     "problem": pa.string(),
     "output": pa.string(),
-    "tests": pa.map_(pa.string(), pa.string()),
+    "tests": _make_pairs_type(pa.string()),
     "tests_left_out": pa.int32(),
-    "parts": pa.map_(pa.string(), pa.float64()),
+    "parts": _make_pairs_type(pa.float64()),
     "diff": pa.string(),
-    "scores": pa.map_(pa.string(), pa.struct(_SCORE_FIELDS)),
-    "task": pa.map_(pa.string(), pa.string()),
+    "scores": _make_pairs_type(pa.struct(_SCORE_FIELDS)),
+    "task": _make_pairs_type(pa.string()),
     "harness_output": pa.string(),
 }
 _COLUMNS = {
@@ -56,7 +62,7 @@ _COLUMNS = {
     "calls": CALLS_TYPE,
     "transcript": pa.list_(pa.struct(_MESSAGE_FIELDS)),
     "evidence": pa.struct(_EVIDENCE_FIELDS),
-    "parts": pa.map_(pa.string(), pa.float64()),
+    "parts": _make_pairs_type(pa.float64()),
     "unseen_images": pa.int32(),
 }
 
@@ -86,4 +92,16 @@ def _build_row(exported: ExportedEpisode) -> dict[str, Any]:
         # A tool call's arguments have no fixed schema, so they are stored as JSON text.
         for call in message["tool_calls"]:
             call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
+
+    row["parts"] = _list_pairs(row["parts"])
+    evidence = row["evidence"]
+    if evidence:
+        for score in evidence["scores"].values():
+            score["parts"] = _list_pairs(score["parts"])
+        for name in ("tests", "parts", "scores", "task"):
+            evidence[name] = _list_pairs(evidence[name])
     return row
+
+
+def _list_pairs(values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": value} for key, value in values.items()]

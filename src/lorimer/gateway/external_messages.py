@@ -44,7 +44,8 @@ def format_for_openai(messages: Iterable[Message]) -> Iterator[Json]:
             if are_results and message.images:
                 images = [part for part in message.split_content() if isinstance(part, Image)]
                 heading = f"From the result of the tool call {message.answers}:"
-                moved_parts += map(_format_openai_part, [heading, *images])
+                moved_parts.append(_format_openai_part(heading))
+                moved_parts += map(_format_openai_part, images)
                 yield _format_openai_message(_replace_images(message, _MOVED_IMAGE))
             else:
                 yield _format_openai_message(message)
