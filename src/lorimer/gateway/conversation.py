@@ -80,6 +80,13 @@ class Message:
                 parts.append(images_by_name[name])
         return parts
 
+    def replace_images(self, text: str) -> "Message":
+        """Return the message with this text in place of each image."""
+        if not self.images:
+            return self
+        texts = [part if isinstance(part, str) else text for part in self.split_content()]
+        return replace(self, content="".join(texts), images=())
+
     def with_text(self, change: Callable[[str], str]) -> "Message":
         """Return a copy with `change` applied to the content, the reasoning and the calls' strings."""
         calls = tuple(replace(call, arguments=map_strings(call.arguments, change)) for call in self.calls)

@@ -21,9 +21,9 @@ from lorimer.gateway.external_messages import (
     add_missing_results,
     format_for_anthropic,
     format_for_openai,
-    omit_images,
 )
 from lorimer.gateway.formats.base import parse_json
+from lorimer.gateway.prompt_images import omit_images
 from lorimer.gateway.settings import EndpointConfig
 
 _DEFAULT_RETRIES = 4

@@ -1,17 +1,15 @@
 """This module writes a conversation in OpenAI's and in Anthropic's format, for an external model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import orjson
 
 from lorimer.core.http import Json
-from lorimer.core.images import Image, describe_omission
+from lorimer.core.images import Image
 from lorimer.gateway.conversation import Message
 
-_OMITTED_IMAGE = describe_omission("this model reads text only")
 _MOVED_IMAGE = "[an image, which follows the tool results]"
 
 
@@ -28,11 +26,6 @@ def add_missing_results(messages: list[Message]) -> Iterator[Message]:
                 yield Message("tool", "not run", answers=call.id)
 
 
-def omit_images(message: Message) -> Message:
-    """Return the message with a note in place of each image."""
-    return _replace_images(message, _OMITTED_IMAGE)
-
-
 def format_for_openai(messages: Iterable[Message]) -> Iterator[Json]:
     """Yield the messages. A tool's result cannot hold an image in this API, so a user's message brings it.
 
@@ -46,7 +39,7 @@ def format_for_openai(messages: Iterable[Message]) -> Iterator[Json]:
                 heading = f"From the result of the tool call {message.answers}:"
                 moved_parts.append(_format_openai_part(heading))
                 moved_parts += map(_format_openai_part, images)
-                yield _format_openai_message(_replace_images(message, _MOVED_IMAGE))
+                yield _format_openai_message(message.replace_images(_MOVED_IMAGE))
             else:
                 yield _format_openai_message(message)
         if moved_parts:
@@ -64,11 +57,6 @@ def format_for_anthropic(message: Message) -> Json:
         blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
     role = "assistant" if message.role == "assistant" else "user"
     return {"role": role, "content": blocks or "(nothing)"}
-
-
-def _replace_images(message: Message, note: str) -> Message:
-    texts = [part if isinstance(part, str) else note for part in message.split_content()]
-    return replace(message, content="".join(texts), images=())
 
 
 def _format_openai_message(message: Message) -> Json:

@@ -57,9 +57,7 @@ def list_images(messages: Sequence[Message]) -> list[Image]:
 
 def mark_images(message: Message) -> str:
     """Return a message's text, with a marker for each image that `split_into_parts` knows."""
-    if not message.images:
-        return message.content
-    return "".join(part if isinstance(part, str) else _IMAGE_MARKER for part in message.split_content())
+    return message.replace_images(_IMAGE_MARKER).content
 
 
 def omit_images(message: Message) -> Message:
