@@ -1,4 +1,4 @@
-"""This module handles what a task adds to any harness: MCP servers, and Agent Skills.
+"""This module handles what a task adds to any harness: MCP servers, a screen, and Agent Skills.
 
 A skill is a folder with a SKILL.md, whose front matter has a name and a description.
 """
@@ -14,16 +14,22 @@ from xml.sax.saxutils import escape
 
 import yaml
 
+from lorimer.core.errors import TaskError
+from lorimer.core.images import Image
+from lorimer.harness.tool_result import list_images
 from lorimer.sandbox.host_variables import fill_host_variables, read_host_variables
 from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.task_file import McpServer
+from lorimer.tasks.screen.packing import SERVER_NAME
+from lorimer.tasks.screen.settings import Screen
 from lorimer.tasks.task import Task
 
 if TYPE_CHECKING:
     from lorimer.harness.mcp.client import McpConnection
 
 _READ_TIMEOUT_SECONDS = 60
+_SCREEN_START_SECONDS = 120
 _MAX_READ_BYTES = 4 << 20
 _MAX_DESCRIPTION_CHARACTERS = 1024  # as in the Agent Skills specification
 _FRONT_MATTER = re.compile(r"\ufeff?\s*---\s*\n(.*?)\n---", re.DOTALL)
@@ -58,6 +64,7 @@ class TaskExtensions:
     is_first_step: bool
     output_bytes: int  # a tool's result is cut to this size
     secrets: Mapping[str, str]  # the host's variables that the task is given, which are masked in results
+    screen: Screen | None = None  # its server is among `servers`
 
     @classmethod
     def for_step(cls, task: Task, config: SandboxConfig, is_first_step: bool) -> Self:
@@ -67,6 +74,7 @@ class TaskExtensions:
             is_first_step=is_first_step,
             output_bytes=config.output_bytes,
             secrets=read_host_variables(task, config),
+            screen=task.screen,
         )
 
     async def load_skills(self, sandbox: Sandbox) -> list[Skill]:
@@ -92,6 +100,22 @@ class TaskExtensions:
             sandbox, self.servers, self.output_bytes, self.secrets, must_start=self.is_first_step
         ) as connections:
             yield connections
+
+
+def find_screen(screen: Screen | None, connections: Sequence["McpConnection"]) -> "McpConnection | None":
+    """Return the connection to a task's screen. A task without one may have its own server of that name."""
+    if screen is None:
+        return None
+    return next((connection for connection in connections if connection.server.name == SERVER_NAME), None)
+
+
+async def take_first_screenshot(screen: "McpConnection") -> Image:
+    """Start the screen, and return what it shows. Raise TaskError if it shows nothing."""
+    result = await screen.call("screenshot", {}, _SCREEN_START_SECONDS)
+    images = list_images(result)
+    if not images:
+        raise TaskError(f"its screen gave no first screenshot: {result.output}")
+    return images[0]
 
 
 def _parse_skill(path: PurePosixPath, text: str) -> Skill:

@@ -16,7 +16,7 @@ from lorimer.core.wording import format_count
 from lorimer.gateway.apis.base import ApiError
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.router import Router, Session
-from lorimer.harness.extensions import TaskExtensions, describe_skills
+from lorimer.harness.extensions import TaskExtensions, describe_skills, find_screen
 from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes.install import ensure_installed
 from lorimer.harness.recipes.mcp_config import build_mcp_config, describe_servers
@@ -31,6 +31,7 @@ from lorimer.sandbox.protocol import (
 from lorimer.tasks.task import Task
 
 _TASK_FILE = ".lorimer-task.md"
+_SCREEN_NOTE = "Do this on the screen, with the tools of the MCP server `screen`. Take a screenshot first."
 _CRASHED = "harness exited with"
 _TIMEOUT_POLL_SECONDS = 0.25
 # A shell reports a process that a signal ended as this plus the signal's number.
@@ -60,13 +61,14 @@ class BlackBox:
 
     def find_caveat(self, tasks: Iterable[Task]) -> str | None:
         """Return a warning if some of the tasks have MCP servers that this harness is not handed."""
-        count = sum(bool(task.mcp_servers) for task in tasks)
-        if not count or self.recipe.takes_mcp_servers:
+        affected = [task for task in tasks if task.mcp_servers]
+        if not affected or self.recipe.takes_mcp_servers:
             return None
+        has_screens = any(task.screen for task in affected)
+        effect = "cannot use a screen" if has_screens else "is only told how to reach them from its shell"
         return (
             f"the recipe {self.name} takes no MCP servers, "
-            f"so in {format_count(count, 'task')} the model is only "
-            "told how to reach them from its shell; "
+            f"so in {format_count(len(affected), 'task')} the model {effect}; "
             f"a harness with an MCP client can be given them through one of {', '.join(MCP_VARIABLES)}"
         )
 
@@ -88,12 +90,15 @@ class BlackBox:
 
         # A harness would go on without an MCP server that fails to start, so each one is tried first.
         async with extensions.connect(sandbox) as connections:
-            servers = [connection.server for connection in connections]
+            screen = find_screen(extensions.screen, connections)
+            # A shell cannot show a screenshot, and the screen's command is its whole program.
+            servers = [connection.server for connection in connections if connection is not screen]
         skills = await extensions.load_skills(sandbox)
 
         # What the recipe cannot hand to the harness is described in the instruction instead.
         notes = [
             "" if recipe.takes_mcp_servers else describe_servers(servers),
+            _SCREEN_NOTE if screen and recipe.takes_mcp_servers else "",
             "" if recipe.takes_skills else describe_skills(skills),
         ]
         instruction = "\n\n".join([instruction, *filter(None, notes)])

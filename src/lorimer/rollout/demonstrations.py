@@ -5,23 +5,38 @@ policy's own format, so the policy learns them exactly as it would have to sampl
 """
 
 import asyncio
+import re
 from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.core.text import read_text
-from lorimer.gateway.conversation import Message, Request, ToolCall, find_tool
+from lorimer.gateway.conversation import Message, Request, Tool, ToolCall, find_tool
 from lorimer.gateway.external import ExternalModel
 from lorimer.gateway.recording import ReplyWriter
 from lorimer.gateway.settings import EndpointConfig
 from lorimer.rollout.episode import Assignment, ShellConventions
 from lorimer.tasks.builtin.generator import list_oracle_commands, read_builtin_spec
+from lorimer.tasks.screen.oracle import ACTIONS_FILE, read_oracle_actions
+from lorimer.tasks.screen.packing import SERVER_NAME
 from lorimer.tasks.task import Task
 
 
 def demonstrate_oracle(assignment: Assignment, conventions: ShellConventions) -> ReplyWriter:
-    """Return a function that replies with the commands of the task's oracle, one in each turn."""
-    commands = deque(_list_commands(assignment.task))
+    """Return a function that replies with the commands or actions of the task's oracle, one in each turn."""
+    task = assignment.task
+    actions = deque(read_oracle_actions(task.steps[0].oracle, task.screen))
+    commands = deque([] if actions else _list_commands(task))
+    if actions and conventions.text_replies:
+        raise InputError(f"{assignment.harness} has no tools, so it cannot demonstrate a task on a screen")
+    if commands and conventions.screen_tools and not conventions.shell_tool:
+        raise InputError(
+            f"{assignment.name}: to demonstrate a task that has no shell, write solution/{ACTIONS_FILE}"
+        )
+    if actions and not conventions.screen_tools and actions[0]["tool"] != "screenshot":
+        actions.appendleft({"tool": "screenshot"})  # Only a white-box harness shows the screen unasked.
     if conventions.finish_command:
         commands.append(conventions.finish_command)
 
@@ -31,9 +46,14 @@ def demonstrate_oracle(assignment: Assignment, conventions: ShellConventions) ->
             text = replies.write_command(commands.popleft()) if commands else replies.finish
             return Message("assistant", text)
         if request.purpose == "plan":
-            return Message("assistant", "Look, then act." if len(commands) > 1 else "One command.")
+            return Message(
+                "assistant", "Look, then act." if len(actions) + len(commands) > 1 else "One command."
+            )
         if request.purpose != "act" or not request.tools:
-            return Message("assistant", "Work remains." if commands else "Nothing is left.")
+            return Message("assistant", "Work remains." if actions or commands else "Nothing is left.")
+        if actions:
+            screen_call = _call_screen(actions.popleft(), conventions, request.tools, assignment.harness)
+            return Message("assistant", "", (screen_call,))
         if not commands:
             return Message("assistant", "Done")
 
@@ -71,6 +91,26 @@ class Teacher:
         message = reply.message
         message.calls = message.calls[: request.max_tool_calls]
         return message
+
+
+def _call_screen(
+    action: Mapping[str, Any], conventions: ShellConventions, tools: Sequence[Tool], harness: str
+) -> ToolCall:
+    """Return an action as a call, under the harness's name for its tool."""
+    arguments = dict(action)
+    kind = arguments.pop("tool")
+    if conventions.screen_tools:
+        return ToolCall(conventions.screen_tools[kind], arguments)
+
+    # Most harnesses put the server's name before the tool's, as in mcp__screen__click.
+    for pattern in (rf"(.*[\W_])?{SERVER_NAME}[\W_]+{kind}", kind):
+        for tool in tools:
+            if re.fullmatch(pattern, tool.name):
+                return ToolCall(tool.name, arguments)
+    raise InputError(
+        f"{harness}: to demonstrate a task on a screen, the harness must offer the screen's tool {kind}; "
+        f"it offers {', '.join(tool.name for tool in tools)}"
+    )
 
 
 def _list_commands(task: Task) -> list[str]:

@@ -18,6 +18,7 @@ from lorimer.gateway.recording import Recording, ReplyWriter
 from lorimer.gateway.relay import Relay
 from lorimer.harness.extensions import TaskExtensions
 from lorimer.harness.recipes.recipe import TextReplies
+from lorimer.harness.whitebox.screen import adapt_to_screen
 from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.tools import ToolSet
 from lorimer.reward.forgery.baseline import BaselineCache
@@ -56,6 +57,8 @@ class ShellConventions:
     shell_tool: str | None
     finish_command: str | None = None
     text_replies: TextReplies | None = None
+    screen_tools: Mapping[str, str] = field(default_factory=dict)
+    """A white-box harness's name for each tool of the task's screen."""
 
 
 # A Demonstrator returns the function that writes one episode's replies in the policy's place.
@@ -152,9 +155,10 @@ class EpisodeRunner:
         self, gateway: Gateway | Relay, assignment: Assignment, sandbox: Sandbox, extensions: TaskExtensions
     ) -> _HarnessResult:
         task = assignment.task
-        options = self.space.build_options(assignment.harness)
-        tools = ToolSet(options, assignment.tool_variant)
-        reply_writer = self._get_reply_writer(assignment, ShellConventions(tools.shell_name))
+        options = adapt_to_screen(self.space.build_options(assignment.harness), task.screen)
+        tools = ToolSet(options, assignment.tool_variant, task.screen)
+        conventions = ShellConventions(tools.shell_name, screen_tools=tools.screen_names)
+        reply_writer = self._get_reply_writer(assignment, conventions)
 
         # The time budget counts only the time in tools, so the shell enforces it, and not the gateway.
         total_seconds = gateway.budget.seconds or task.steps[0].agent.seconds

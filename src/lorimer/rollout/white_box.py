@@ -9,9 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import TaskError
+from lorimer.core.images import Image
 from lorimer.gateway.conversation import Message, Purpose, Request, Tool
 from lorimer.gateway.recording import BudgetSpent, ContextFull, Recording
-from lorimer.harness.extensions import TaskExtensions, describe_skills
+from lorimer.harness.extensions import TaskExtensions, describe_skills, find_screen, take_first_screenshot
 from lorimer.harness.whitebox.agent import Agent
 from lorimer.harness.whitebox.options import AgentOptions
 from lorimer.harness.whitebox.tools import ServerTool, ToolSet
@@ -43,6 +44,11 @@ class TimedShell:
     ) -> CommandResult:
         return await self._run_timed(partial(connection.call, tool, arguments))
 
+    async def start_screen(self, screen: "McpConnection") -> Image:
+        """Return the first screenshot. Starting the screen spends none of the task's time."""
+        async with self._semaphore:
+            return await take_first_screenshot(screen)
+
     async def _run_timed(
         self, run_with_timeout: Callable[[float], Awaitable[CommandResult]]
     ) -> CommandResult:
@@ -72,9 +78,20 @@ async def run_white_box(
 
     skills = await extensions.load_skills(shell.sandbox)
     async with extensions.connect(shell.sandbox) as connections:
+        screen = find_screen(extensions.screen, connections)
+        screenshot = None
+        if screen:
+            tool_set.connect_screen(partial(shell.call_tool, screen))
+            try:
+                screenshot = await shell.start_screen(screen)
+            except TaskError:
+                if extensions.is_first_step:  # In a later step, the agent may have broken it.
+                    raise
+
         server_tools = [
             ServerTool(connection.server.name, tool, partial(shell.call_tool, connection, tool.name))
             for connection in connections
+            if connection is not screen
             for tool in connection.tools
         ]
         tool_set.add(server_tools)
@@ -82,14 +99,15 @@ async def run_white_box(
 
         agent = Agent(options, tool_set, call_model, shell)
         try:
-            ending = await agent.run(instruction, max_turns, notes)
+            ending = await agent.run(instruction, max_turns, notes, screenshot)
         except ContextFull as overflow:
             # Prompts are measured before a run starts, but MCP tools and skills show only in the sandbox.
             has_replied = any(message.role == "assistant" for message in agent.transcript)
             is_first_prompt = extensions.is_first_step and not has_replied
             if is_first_prompt and (connections or skills):
+                additions = "tools and first screenshot" if screen else "MCP tools and skills"
                 raise TaskError(
-                    f"its MCP tools and skills do not fit: {overflow}; raise episode.context_tokens"
+                    f"its {additions} do not fit: {overflow}; raise episode.context_tokens"
                 ) from overflow
             ending = "context full"
         except BudgetSpent as spent:

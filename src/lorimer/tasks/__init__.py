@@ -8,6 +8,7 @@ a row of a file. Start with `task.py`, which defines `Task`, and `harbor/reader.
 - `docker/` interprets the task's Dockerfile and compose file.
 - `files/` lists, hashes and diffs a task's files, and shares large ones between tasks.
 - `builtin/` generates the built-in tasks.
+- `screen/` runs a task's browser or desktop, and `miniwob/` makes such tasks from MiniWoB's pages.
 - `importers/` converts benchmarks, JSON Lines and git commits into tasks.
 - `overlap/` finds tasks that duplicate each other, or that would leak a held-out task.
 - `sources/` fetches a run's seed tasks, and keeps tasks in a store.

@@ -7,6 +7,7 @@ from typing import Any
 from lorimer.tasks.docker.compose import Compose, Sidecar
 from lorimer.tasks.harbor.task_file import Artifact, Healthcheck, McpServer, ServiceCommand
 from lorimer.tasks.network_policy import NetworkPolicy
+from lorimer.tasks.screen.settings import Screen
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class Task:
     host_variables: dict[str, bool] = field(default_factory=dict)
     """The name of each host variable that the task refers to, and whether it is required."""
     mcp_servers: tuple[McpServer, ...] = ()
+    """These include the server of the task's screen, if it has one."""
+    screen: Screen | None = None
     skills_dir: str | None = None
     """A folder in the sandbox that holds the task's skills."""
     is_verifier: bool = False

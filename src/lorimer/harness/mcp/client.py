@@ -7,15 +7,18 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from mcp import Client, MCPError, types
 
 from lorimer.core.concurrency import gather_or_cancel
 from lorimer.core.errors import TaskError, first_line
+from lorimer.core.images import Image, UnusableImage, describe_omission, read_base64_image
 from lorimer.core.redaction import mask_secrets, redact
 from lorimer.gateway.conversation import Tool
 from lorimer.harness.mcp.transports import TransportFactory
+from lorimer.harness.tool_result import ToolResult, cut_around_images
 from lorimer.sandbox.commands import TIMED_OUT, OutputBuffer
 from lorimer.sandbox.network.pipes import ProcessLauncher, open_launcher
 from lorimer.sandbox.protocol import CommandResult, Sandbox
@@ -23,6 +26,7 @@ from lorimer.tasks.harbor.task_file import McpServer
 
 START_SECONDS = 60
 _MAX_TOOL_PAGES = 100
+_MAX_IMAGES_PER_RESULT = 16
 
 # Each failure reaches the model or the user in our words, so the package's tracebacks are not printed too.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -70,21 +74,34 @@ class McpConnection:
         try:
             async with asyncio.timeout(seconds):
                 result = await self._client.call_tool(tool, dict(arguments))
-            text = _render_result(result)
+            parts = _render_result(result)
             exit_code = int(result.is_error)
         except TimeoutError:
             return CommandResult(f"[stopped after {seconds:g} s]", TIMED_OUT, seconds)
         except Exception as error:  # The server decides what it sends, so the client may raise anything.
-            text = _describe_error(error)
+            parts = [_describe_error(error)]
             exit_code = 1
 
-        output = OutputBuffer(self._output_bytes)
-        output.add(self._mask(text).encode(errors="replace"))
-        return output.result(exit_code, time.monotonic() - started)
+        images = tuple(part for part in parts if isinstance(part, Image))
+        output = cut_around_images(self._join_parts(parts), images, self._cut)
+        return ToolResult(output, exit_code, time.monotonic() - started, images)
 
     async def close(self) -> None:
         self._connection_task.cancel()
         await asyncio.wait([self._connection_task])
+
+    def _join_parts(self, parts: Sequence[str | Image]) -> str:
+        """Return the parts as lines. Texts are masked together, since a secret may run over several."""
+        lines = []
+        for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+            joined = "\n".join(part if isinstance(part, str) else part.reference for part in run)
+            lines.append(self._mask(joined) if is_text else joined)
+        return "\n".join(lines)
+
+    def _cut(self, text: str) -> str:
+        output = OutputBuffer(self._output_bytes)
+        output.add(text.encode(errors="replace"))
+        return output.result(exit_code=0).output
 
     async def _keep_open(self) -> None:
         """Connect, list the tools, and hold the client open until it fails or is closed."""
@@ -155,11 +172,37 @@ async def _list_tools(client: Client) -> list[Tool]:
     return list(tools.values())
 
 
-def _render_result(result: types.CallToolResult) -> str:
-    """Return a tool's result as the text that the model will read."""
+def _render_result(result: types.CallToolResult) -> list[str | Image]:
+    """Return a tool's result as the texts and images that the model will be shown."""
     if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_render_block, result.content))
+        return [json.dumps(result.structured_content, ensure_ascii=False)]
+
+    parts: list[str | Image] = []
+    image_count = 0
+    for block in result.content:
+        data = _find_image_data(block)
+        if data is None:
+            parts.append(_render_block(block))
+            continue
+        image_count += 1
+        try:
+            if image_count > _MAX_IMAGES_PER_RESULT:
+                raise UnusableImage(f"a result may have {_MAX_IMAGES_PER_RESULT} images")
+            parts.append(read_base64_image(data))
+        except UnusableImage as error:
+            parts.append(describe_omission(error))
+    return parts
+
+
+def _find_image_data(block: types.ContentBlock) -> str | None:
+    match block:
+        case types.ImageContent():
+            return block.data
+        case types.EmbeddedResource(
+            resource=types.BlobResourceContents(blob=blob, mime_type=str(media_type))
+        ):
+            return blob if media_type.startswith("image/") else None
+    return None
 
 
 def _render_block(block: types.ContentBlock) -> str:

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 from xml.sax.saxutils import escape
 
+from lorimer.core.images import Image
 from lorimer.gateway.conversation import Message, Purpose, Tool
 from lorimer.harness.placeholders import fill_placeholders
+from lorimer.harness.tool_result import cut_around_images, list_images
 from lorimer.harness.whitebox.options import AgentOptions
 from lorimer.harness.whitebox.tools import Shell, ToolSet, build_write_command
 from lorimer.sandbox.protocol import CommandResult
@@ -47,10 +50,12 @@ class Agent:
         self._summary: list[Message] = []
         self._turns: list[list[Message]] = []
 
-    async def run(self, instruction: str, max_turns: int, notes: Sequence[str] = ()) -> str:
+    async def run(
+        self, instruction: str, max_turns: int, notes: Sequence[str] = (), screenshot: Image | None = None
+    ) -> str:
         """Work on the task, and return how that ended: "finished" or "out of turns"."""
         options = self._options
-        self._append(self._opening, *build_opening_messages(options, instruction, notes))
+        self._append(self._opening, *build_opening_messages(options, instruction, notes, screenshot))
         if options.plan_request:
             await self._ask_for_text(self._opening, options.plan_request, "plan")
 
@@ -63,7 +68,7 @@ class Agent:
             call = reply.calls[0]
             result = await self._tools.execute(call, self._shell)
             observation = _format_observation(options, call.name, result, number)
-            self._append(turn, Message("tool", observation, answers=call.id))
+            self._append(turn, Message("tool", observation, answers=call.id, images=list_images(result)))
 
             if number < max_turns:
                 if options.check_every and number % options.check_every == 0:
@@ -93,6 +98,7 @@ class Agent:
         else:
             note = f"Earlier turns: {summary}"
         self._turns = self._turns[-options.kept_turns :]
+        self._opening = list(map(_drop_screenshot, self._opening))
         self._summary = []
         self._append(self._summary, Message("user", note))
         self.compactions += 1
@@ -121,20 +127,34 @@ class Agent:
 
 
 def build_opening_messages(
-    options: AgentOptions, instruction: str, notes: Sequence[str] = ()
+    options: AgentOptions, instruction: str, notes: Sequence[str] = (), screenshot: Image | None = None
 ) -> list[Message]:
     """Return the system prompt and the task. `notes` describe the task's skills and MCP servers."""
     system_prompt = _join_lines(options.system_prompt, options.system_note, *notes)
     task = fill_placeholders(options.task, {"task": instruction})
-    return [Message("system", system_prompt), Message("user", task)]
+    if screenshot is None:
+        return [Message("system", system_prompt), Message("user", task)]
+    task_message = Message("user", f"{task}\n{screenshot.reference}", images=(screenshot,))
+    return [Message("system", system_prompt), task_message]
+
+
+def _drop_screenshot(message: Message) -> Message:
+    """Return an opening message without the first screenshot, which is older than any dropped turn."""
+    if not message.images:
+        return message
+    return Message(message.role, message.content.removesuffix(f"\n{message.images[0].reference}"))
+
+
+def _cut_output(output: str, limit: int | None) -> str:
+    if limit and len(output) > limit:
+        return f"{output[:limit]}\n({len(output) - limit} more characters)"
+    return output
 
 
 def _format_observation(options: AgentOptions, tool: str, result: CommandResult, turn_number: int) -> str:
     """Return a tool's result as the model is shown it."""
-    output = result.output.rstrip()
-    limit = options.output_characters
-    if limit and len(output) > limit:
-        output = f"{output[:limit]}\n({len(output) - limit} more characters)"
+    cut = partial(_cut_output, limit=options.output_characters)
+    output = cut_around_images(result.output.rstrip(), list_images(result), cut)
     exit_notice = f"(exit {result.exit_code})" if result.exit_code else ""
 
     escape_text = _ESCAPES[options.escape]

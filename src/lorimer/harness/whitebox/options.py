@@ -1,6 +1,6 @@
 """This module defines all that can differ between two white-box harnesses."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -8,6 +8,7 @@ from lorimer.core.section import must_match
 from lorimer.harness.placeholders import StrictTable, allow_placeholders
 
 ToolKind = Literal["bash", "read", "write", "edit", "wait", "ping"]
+ScreenToolKind = Literal["click", "type", "key", "scroll", "screenshot"]
 _OBSERVATION_VARIABLES = ("result", "output", "exit_code", "tool", "step", "pid", "seconds")
 # Each of these options has an effect only if the other one is set.
 _PREREQUISITES = {
@@ -53,7 +54,8 @@ class AgentOptions(StrictTable):
     # The tools
     tools: list[ToolKind] = Field(default=["bash", "read", "write", "edit"])
     tool_style: Literal["original", "aliases", "opaque"] = "original"
-    tool_names: dict[ToolKind, _ToolName] = Field(default_factory=dict)  # these override the style
+    # These names override the style.
+    tool_names: dict[Literal[ToolKind, ScreenToolKind], _ToolName] = Field(default_factory=dict)
     extra_tools: list[ExtraTool] = Field(default_factory=list)
     tool_example: Literal["command", "placeholder"] = "command"  # what the fenced format shows as a call
 
@@ -101,6 +103,6 @@ class AgentOptions(StrictTable):
             if option in self.model_fields_set and getattr(self, prerequisite) is None:
                 raise ValueError(f"{option} does nothing without {prerequisite}")
         for kind in self.tool_names:
-            if kind not in self.tools:
+            if kind not in (*self.tools, *get_args(ScreenToolKind)):
                 raise ValueError(f"tool_names names {kind}, which is not among its tools")
         return self

@@ -135,5 +135,7 @@ def _check_tool_names(levels: Mapping[str, Level]) -> None:
                 raise InputError(f"{name}: another tool can be called {tool}; choose another name")
 
         distinct_tools = ToolSet(options, variant=0).tools
-        if len(distinct_tools) < len(options.tools) + len(extra_names):
+        chosen_names = [*options.tool_names.values(), *extra_names]
+        has_repeated_name = len(set(chosen_names)) < len(chosen_names)
+        if has_repeated_name or len(distinct_tools) < len(options.tools) + len(extra_names):
             raise InputError(f"{name}: two of its tools have the same name")

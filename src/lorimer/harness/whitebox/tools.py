@@ -12,11 +12,23 @@ from lorimer.core.seeds import make_rng
 from lorimer.gateway.conversation import Tool, ToolCall, make_text_schema
 from lorimer.harness.whitebox.options import AgentOptions, ExtraTool
 from lorimer.sandbox.protocol import CommandResult
+from lorimer.tasks.screen.program.actions import list_tools
+from lorimer.tasks.screen.settings import Screen
 
 # This function runs a command in the episode's sandbox.
 Shell = Callable[[str], Awaitable[CommandResult]]
+# This function calls a tool of the task's screen, by its original name.
+CallScreen = Callable[[str, Mapping[str, Any]], Awaitable[CommandResult]]
 
 _MIN_OPAQUE_IDS = 10
+_OPAQUE_LETTERS = "fkqtx"
+_SCREEN_TOOL_ALIASES = {
+    "click": ("tap", "left_click", "mouse_click"),
+    "type": ("input", "enter_text", "type_text"),
+    "key": ("press", "hotkey", "keypress"),
+    "scroll": ("wheel", "swipe", "pan"),
+    "screenshot": ("look", "capture", "observe"),
+}
 # No synonyms are known for a server's tools, so their aliases are the ways in which harnesses name them.
 _SERVER_TOOL_ALIASES = (
     "mcp__{server}__{tool}",
@@ -90,9 +102,10 @@ class ToolSet:
     """A tool set holds the `tools` that the model is offered in one episode, and executes its calls.
 
     `variant` seeds the choice of aliases and opaque ids, so that a model cannot learn one set by heart.
+    With a `screen`, that screen's tools come first, and `screen_names` maps their original names to these.
     """
 
-    def __init__(self, options: AgentOptions, variant: int) -> None:
+    def __init__(self, options: AgentOptions, variant: int, screen: Screen | None = None) -> None:
         self._style = options.tool_style
         self._rng = make_rng("tools", options.tool_style, variant)
         self._server_tools: dict[str, ServerTool] = {}
@@ -101,7 +114,7 @@ class ToolSet:
         shell_tools += map(_convert_extra_tool, options.extra_tools)
         names = _name_shell_tools(shell_tools, options, self._rng)
         self._shell_tools = dict(zip(names, shell_tools, strict=True))
-        self.shell_name = names[options.tools.index("bash")]
+        self.shell_name = names[options.tools.index("bash")] if "bash" in options.tools else ""
 
         shows_example = options.tool_example == "command"
         self.tools = tuple(
@@ -113,6 +126,14 @@ class ToolSet:
             )
             for name, tool in self._shell_tools.items()
         )
+
+        self.screen_names = _name_screen_tools(options, names, self._rng) if screen else {}
+        self._call_screen: CallScreen | None = None
+        if screen:
+            self.tools = _build_screen_tools(screen, self.screen_names, shows_example) + self.tools
+
+    def connect_screen(self, call_screen: CallScreen) -> None:
+        self._call_screen = call_screen
 
     def add(self, server_tools: Sequence[ServerTool]) -> None:
         """Offer the tools of a task's MCP servers after the others, whose names stay as they are."""
@@ -130,6 +151,11 @@ class ToolSet:
         """Run a call. A wrong name or a missing argument is a result for the model to read, not an error."""
         if call.name in self._server_tools:
             return await self._server_tools[call.name].call(call.arguments)
+        for original_name, name in self.screen_names.items():
+            if name == call.name:
+                if self._call_screen is None:  # The agent has broken it in an earlier step.
+                    return CommandResult("the screen has stopped", exit_code=1)
+                return await self._call_screen(original_name, call.arguments)
         shell_tool = self._shell_tools.get(call.name)
         if shell_tool is None:
             names = ", ".join(tool.name for tool in self.tools)
@@ -167,15 +193,45 @@ def _name_shell_tools(tools: Sequence[_ShellTool], options: AgentOptions, rng: R
             free_aliases = [alias for alias in tool.aliases if alias not in fixed_names]
             names.append(rng.choice(free_aliases or [tool.name]))
     elif options.tool_style == "opaque":
-        letter = rng.choice("fkqtx")
+        letter = rng.choice(_OPAQUE_LETTERS)
         id_count = max(len(tools) + len(fixed_names), _MIN_OPAQUE_IDS)
         names = rng.sample(_list_free_ids(letter, id_count, fixed_names), len(tools))
     else:
         names = [tool.name for tool in tools]
 
-    for kind, name in options.tool_names.items():
-        names[options.tools.index(kind)] = name
+    for index, kind in enumerate(options.tools):
+        names[index] = options.tool_names.get(kind, names[index])
     return names
+
+
+def _name_screen_tools(options: AgentOptions, other_names: Sequence[str], rng: Random) -> dict[str, str]:
+    """Return a name for each of a screen's tools in the harness's style, which no other tool has."""
+    fixed_names: dict[str, str] = {str(kind): name for kind, name in options.tool_names.items()}
+    taken = {*other_names, *fixed_names.values()}
+    letter = other_names[-1][0] if other_names else rng.choice(_OPAQUE_LETTERS)
+
+    names = {}
+    for kind, aliases in _SCREEN_TOOL_ALIASES.items():
+        if options.tool_style == "opaque":
+            choices = _list_free_ids(letter, max(len(taken) + 1, _MIN_OPAQUE_IDS), taken)
+        elif options.tool_style == "aliases":
+            choices = [alias for alias in aliases if alias not in taken]
+        else:
+            choices = [] if kind in taken else [kind]
+        name = rng.choice(choices or [f"screen_{kind}"])
+        if kind in fixed_names and fixed_names[kind] not in other_names:
+            name = fixed_names[kind]
+        names[kind] = name
+        taken.add(name)
+    return names
+
+
+def _build_screen_tools(screen: Screen, names: Mapping[str, str], shows_example: bool) -> tuple[Tool, ...]:
+    examples = {"click": {"x": screen.width // 2, "y": screen.height // 2}} if shows_example else {}
+    return tuple(
+        Tool(names[tool["name"]], tool["description"], tool["inputSchema"], examples.get(tool["name"]))
+        for tool in list_tools(screen.model_dump())
+    )
 
 
 def _list_free_ids(letter: str, id_count: int, taken_names: Collection[str]) -> list[str]:

@@ -16,6 +16,7 @@ from lorimer.runs import outputs
 from lorimer.synthesis.writers.dispatch import list_offers
 from lorimer.synthesis.writers.model.client import count_spent_tokens
 from lorimer.tasks.builtin.generator import read_builtin_spec
+from lorimer.tasks.miniwob.families import read_page_spec
 from lorimer.tasks.task import Task
 
 _ROUNDING = 1e-9
@@ -87,7 +88,10 @@ def _find_hopeless_rewrites(context: RunContext, number: int) -> set[tuple[str, 
 
 
 def _estimate_difficulty(task: Task) -> tuple[int, int]:
-    """Return a sort key: a built-in task's depth plus breadth, then the length of instruction and oracle."""
+    """Return a sort key: a generated task's depth plus breadth, then the length of instruction and oracle."""
+    page = read_page_spec(task)
+    if page:
+        return page.depth, len(task.instruction)
     spec = read_builtin_spec(task)
     level = spec.depth + spec.breadth if spec else 0
     oracle_bytes = sum(step.oracle.stat().st_size for step in task.steps) if task.has_oracle else 0

@@ -19,6 +19,7 @@ from lorimer.core.scratch import force_remove
 from lorimer.sandbox.bubblewrap.host_image import HostImage, read_host_image
 from lorimer.sandbox.bubblewrap.namespaces import NamespaceRunner
 from lorimer.sandbox.bubblewrap.root_folder import RootFolder
+from lorimer.sandbox.bubblewrap.screen_packages import host_has_screen_packages
 from lorimer.sandbox.commands import ORACLE_ENV, SCRIPT_OUTPUT_BYTES, OutputBuffer
 from lorimer.sandbox.episode import open_sandbox
 from lorimer.sandbox.network.listeners import LOCAL_GATEWAY_URL, LOCAL_PROXY_URL
@@ -35,6 +36,7 @@ from lorimer.sandbox.requirements import apply_task_limits, list_local_caveats, 
 from lorimer.sandbox.runtime import Environment
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import run_healthcheck
+from lorimer.tasks.docker.errors import NeedsContainer
 from lorimer.tasks.docker.image import Image
 from lorimer.tasks.harbor.task_file import ServiceCommand
 from lorimer.tasks.network_policy import NetworkPolicy
@@ -145,6 +147,15 @@ class BubblewrapSandboxes:
 
     def _read_image(self, task: Task) -> HostImage:
         refuse_gpus(task)
+        if task.screen:
+            # The gate sees a screen work, so the host's browser or X server may always stand in.
+            host_image = read_host_image(task, accepts_simple_runs=True)
+            if self._config.containers == "none" or host_has_screen_packages(host_image.packages):
+                return host_image
+            packages = ", ".join(host_image.packages)
+            raise NeedsContainer(
+                f"its Dockerfile installs {packages}, which needs Podman or Docker; or install them, and set sandbox.containers to none"
+            )
         # Only an oracle can show that the host's packages are good enough.
         accepts_simple_runs = self._config.containers == "none" and task.has_oracle
         return read_host_image(task, accepts_simple_runs)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from lorimer.core.text import decode
-from lorimer.harness.extensions import TaskExtensions
+from lorimer.harness.extensions import TaskExtensions, find_screen, take_first_screenshot
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.results import find_error_line
 from lorimer.reward.source import Grade
@@ -22,6 +22,7 @@ from lorimer.synthesis.gate.written_files import (
     corrupt_files,
     track_written_files,
 )
+from lorimer.tasks.screen.oracle import read_oracle_actions
 from lorimer.tasks.scripts import keeps_processes
 from lorimer.tasks.task import Step, Task
 
@@ -160,11 +161,14 @@ class DynamicChecks:
             self.problems.append(f"the tests pass a damaged solution: it scores 1 with {label} corrupted")
 
     async def _do_nothing(self, sandbox: Sandbox, step: Step) -> None:
-        """Do no work, but raise TaskError if one of the task's MCP servers does not start."""
+        """Do no work, but raise TaskError if the task's screen or one of its MCP servers does not start."""
         is_first_step = step.name == self._task.steps[0].name
         extensions = TaskExtensions.for_step(self._task, self._sandbox_config, is_first_step)
-        async with extensions.connect(sandbox):
-            pass
+        async with extensions.connect(sandbox) as connections:
+            screen = find_screen(self._task.screen, connections)
+            # A browser is costly to start, and an oracle's actions already show that it works.
+            if screen and is_first_step and not read_oracle_actions(step.oracle, self._task.screen):
+                await take_first_screenshot(screen)
 
     async def _run_oracle(self, sandbox: Sandbox) -> None:
         result = await sandbox.run_oracle()

@@ -18,6 +18,7 @@ from lorimer.tasks.builtin.families.follow_ups import FOLLOW_UPS, FollowUp
 from lorimer.tasks.files.contents import hash_task, write_texts
 from lorimer.tasks.harbor.reader import load_task
 from lorimer.tasks.lineage import LINEAGE_FILE
+from lorimer.tasks.miniwob.families import read_page_spec
 from lorimer.tasks.task import Task
 
 _SCRIPT_START = "#!/bin/bash\ncd /app\n"
@@ -138,12 +139,15 @@ def read_builtin_spec(task: Task) -> BuiltinSpec | None:
 
 
 def make_pool_entry(name: str, folder: Path) -> PoolTask:
-    """Return the entry that lists any task in a pool. A built-in task's entry also names its family."""
+    """Return the entry that lists any task in a pool. A built-in or MiniWoB task's entry names its family."""
     digest = hash_task(folder)
     task = load_task(folder)
     spec = read_builtin_spec(task)
     if spec is None:
-        return PoolTask(name=name, digest=digest, verified=task.has_oracle)
+        page = read_page_spec(task)
+        return PoolTask(
+            name=name, digest=digest, family=page.family if page else None, verified=task.has_oracle
+        )
 
     family = FAMILIES[spec.family]
     return PoolTask(name=name, digest=digest, family=family.name, look_first=family.look_first)

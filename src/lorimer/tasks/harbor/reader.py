@@ -37,6 +37,9 @@ from lorimer.tasks.harbor.task_file import (
 from lorimer.tasks.harbor.unknown_keys import find_unknown_keys
 from lorimer.tasks.harbor.values import WrittenFloat
 from lorimer.tasks.network_policy import NetworkPolicy
+from lorimer.tasks.screen.oracle import read_oracle_actions
+from lorimer.tasks.screen.packing import SERVER_NAME, build_oracle_variables, build_server
+from lorimer.tasks.screen.settings import Screen
 from lorimer.tasks.task import Phase, SeparateVerifier, Step, Task, to_verifier_step
 
 _CANARY_COMMENT = r"<!--[^\n]*canary[^\n]*-->"
@@ -66,10 +69,7 @@ def load_task(folder: Path, host_values: Mapping[str, str] | None = None) -> Tas
         check_entries(folder)
         return _TaskReader(folder, HostReferences(host_values or {})).read_task()
     except ValidationError as error:
-        first_error = error.errors()[0]
-        key = ".".join(map(str, first_error["loc"]))
-        problem = first_error["msg"].removeprefix("Value error, ")
-        raise TaskError(": ".join(filter(None, ["task.toml", key, problem]))) from error
+        raise _explain_invalid_value(error) from error
     except (InputError, OSError) as error:
         raise TaskError(str(error)) from error
 
@@ -86,12 +86,15 @@ class _TaskReader:
         self._folder = folder
         self._host = host
         self._file = _read_task_file(folder)
+        self._screen = _read_screen(self._file)
         self._agent_container = self._read_container(self._file.environment, folder / "environment")
 
     def read_task(self) -> Task:
         file = self._file
         steps = tuple(map(self._read_step, file.steps)) or (self._read_step(None),)
         mcp_servers = tuple(map(self._fill_mcp_server, file.environment.mcp_servers))
+        if self._screen:
+            mcp_servers += (build_server(self._screen),)
         task = replace(self._agent_container, steps=steps)
 
         unmet_needs = list(file.iter_unmet_needs())
@@ -141,6 +144,7 @@ class _TaskReader:
             network=_NO_NETWORK if compose.is_offline else network,
             build_seconds=table.build_timeout_sec,
             unmet_needs=compose.unmet_needs,
+            screen=self._screen,
         )
 
     def _fill_mcp_server(self, server: McpServer) -> McpServer:
@@ -162,6 +166,8 @@ class _TaskReader:
         verifier_container = self._read_verifier_container(table, folder) if is_separate else None
         tests = self._find_test_folders(prefix, verifier_container)
         self._check_scripts(oracle, [test_folder / "test.sh" for test_folder in tests])
+        read_oracle_actions(oracle, self._screen)  # This raises now if an action is not valid.
+        screen_env = build_oracle_variables(self._screen) if self._screen else {}
 
         agent = self._read_phase(self._agent_container, file.agent, table.agent, may_have_secrets=False)
         # A later step's agent, in the same container, could find a secret that the tests had left behind.
@@ -180,7 +186,7 @@ class _TaskReader:
             tests=tests,
             agent=agent,
             verifier=verifier,
-            solution_env=agent.env | self._host.fill_table(file.solution.env),
+            solution_env=agent.env | screen_env | self._host.fill_table(file.solution.env),
             least_rewards=table.min_reward_by_name,
             healthcheck=table.healthcheck,
             collect_hooks=self._read_collect_hooks(table),
@@ -283,6 +289,26 @@ def _read_task_file(folder: Path) -> TaskFile:
     if problems:
         raise TaskError(f"task.toml: {'; '.join(problems[:_MAX_KEYS_REPORTED])}")
     return TaskFile.model_validate(values)
+
+
+def _read_screen(file: TaskFile) -> Screen | None:
+    if "screen" not in file.metadata:
+        return None
+    if any(server.name == SERVER_NAME for server in file.environment.mcp_servers):
+        raise TaskError(
+            f"task.toml: the MCP server {SERVER_NAME} has the name of the screen's own; rename it"
+        )
+    try:
+        return Screen.model_validate(file.metadata["screen"])
+    except ValidationError as error:
+        raise _explain_invalid_value(error, table=("metadata", "screen")) from error
+
+
+def _explain_invalid_value(error: ValidationError, table: Sequence[str] = ()) -> TaskError:
+    first_error = error.errors()[0]
+    key = ".".join(map(str, [*table, *first_error["loc"]]))
+    problem = first_error["msg"].removeprefix("Value error, ")
+    return TaskError(": ".join(filter(None, ["task.toml", key, problem])))
 
 
 def _asks_for_network(file: TaskFile) -> bool:

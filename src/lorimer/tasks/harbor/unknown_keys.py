@@ -13,7 +13,17 @@ _OLDER_NAMES = {"version": "schema_version"}
 # Harbor once had this key, and many published tasks still set it to false.
 _RETIRED_KEYS = ("verifier.restart_environment",)
 # These are the keys under [metadata] that Lorimer reads.
-_METADATA_KEYS = ("split", "group", "id", "benchmark", "skills", "tags", "may_change", "keeps_processes")
+_METADATA_KEYS = (
+    "split",
+    "group",
+    "id",
+    "benchmark",
+    "skills",
+    "tags",
+    "may_change",
+    "keeps_processes",
+    "screen",
+)
 _MIN_SIMILARITY = 0.75
 
 

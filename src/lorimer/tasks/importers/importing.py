@@ -63,7 +63,7 @@ def import_tasks(
             if title in name_by_title:
                 raise ValueError("an earlier task has the same id; give each task an id of its own")
             name = _choose_unused_name(title, used_names)
-            _write_task(read_problem(), kind, out / name, as_benchmark)
+            write_imported_task(read_problem(), kind, out / name, as_benchmark)
         except _BAD_PROBLEM_ERRORS as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
             result.refused.append(SkippedTask(name=title[:200], problems=[cause[:300]]))
@@ -113,7 +113,8 @@ def _choose_unused_name(title: str, used_names: set[str]) -> str:
     return name
 
 
-def _write_task(problem: Importable, kind: str, folder: Path, as_benchmark: bool) -> None:
+def write_imported_task(problem: Importable, kind: str, folder: Path, as_benchmark: bool) -> None:
+    """Write one task, whole or not at all. Raise ValueError if a different task is in its place."""
     with open_scratch_beside(folder.parent) as scratch:
         draft = scratch / folder.name
         problem.write(kind, draft)

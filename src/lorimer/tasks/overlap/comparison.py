@@ -51,6 +51,9 @@ class TaskPair:
 
     def are_same_task(self) -> bool:
         """Return whether training on one of the tasks would leak the other."""
+        if self._first.page_fingerprint and self._second.page_fingerprint:
+            # MiniWoB's tasks share their files and often their words. What differs is drawn in the browser.
+            return self._first.page_fingerprint == self._second.page_fingerprint
         if self.are_identical() or self._have_same_patch() or self._differ_only_in_wording():
             return True
         are_alike = self._have_same_solution or self._have_same_question() or self._combine_same_parts()

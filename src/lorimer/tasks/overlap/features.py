@@ -15,6 +15,7 @@ from lorimer.core.text import decode
 from lorimer.tasks.docker.syntax import iter_instructions, split_flags
 from lorimer.tasks.files.archives import is_shared_archive
 from lorimer.tasks.files.listing import iter_files
+from lorimer.tasks.miniwob.families import read_page_spec
 from lorimer.tasks.task import Task
 
 SHINGLE_WORDS = 4
@@ -62,6 +63,8 @@ class TaskFeatures:
         self.question_shingles = frozenset(self.ordered_question_shingles)
         self.question_hash = hash(("question", *self.question_words))
         self.solution = self._read_solution()
+        page = read_page_spec(task)
+        self.page_fingerprint = page.fingerprint if page else ""
 
     @property
     def solution_hash(self) -> int:
@@ -76,6 +79,8 @@ class TaskFeatures:
     def index_keys(self) -> frozenset[int]:
         """Return every key by which the task can be looked up: its shingles, and hashes of whole parts."""
         whole_parts = {self.question_hash, self.solution_hash, self.setup_hash, *map(hash, self.sentences)}
+        if self.page_fingerprint:
+            whole_parts.add(hash(self.page_fingerprint))
         return self.question_shingles | self.solution.shingles | whole_parts
 
     @cached_property

@@ -13,6 +13,7 @@ from lorimer.cli.arguments import (
     add_set_flag,
     create_progress,
     get_flag_names,
+    parse_count,
     parse_positive_count,
 )
 from lorimer.core.errors import InputError
@@ -22,7 +23,7 @@ from lorimer.core.wording import format_count
 if TYPE_CHECKING:
     from lorimer.tasks.importers.importing import ImportResult
 
-_KINDS = ("git", "swe", "terminal-bench", "humaneval", "apps", "livecodebench", "harbor", "jsonl")
+_KINDS = ("git", "swe", "terminal-bench", "humaneval", "apps", "livecodebench", "harbor", "jsonl", "miniwob")
 _GIT_ONLY = (
     "test_command",
     "junit",
@@ -31,8 +32,9 @@ _GIT_ONLY = (
     "package",
     "test_files",
     "test_seconds",
-    "set",
 )
+_MINIWOB_ONLY = ("page", "seeds", "first_seed")
+_DEFAULT_SEEDS = 10
 
 
 def register(commands: Commands) -> None:
@@ -40,7 +42,11 @@ def register(commands: Commands) -> None:
     command = add_command(commands, "import", import_, summary)
     command.add_argument("kind", choices=_KINDS, metavar="KIND", help="one of %(choices)s")
     command.add_argument(
-        "source", metavar="SOURCE", help="a file, or a folder of them; for git, a repository's folder or URL"
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a file, or a folder of them; for git, a repository's folder or URL; "
+        "for miniwob, its wheel or folder (default: the installed package)",
     )
     command.add_argument("--out", required=True, type=Path, metavar="DIR")
     command.add_argument(
@@ -49,6 +55,8 @@ def register(commands: Commands) -> None:
     command.add_argument("--benchmark", action="store_true", help="keep these tasks out of training")
     add_json_flag(command)
     _add_git_flags(command.add_argument_group("for git"))
+    _add_miniwob_flags(command.add_argument_group("for miniwob"))
+    add_set_flag(command.add_argument_group("for git and miniwob"), "writer.url=http://host:8000/v1")
 
 
 def _add_git_flags(group: FlagContainer) -> None:
@@ -82,13 +90,32 @@ def _add_git_flags(group: FlagContainer) -> None:
         metavar="N",
         help="the longest that the tests take (default: 600)",
     )
-    add_set_flag(group, "writer.url=http://host:8000/v1")
+
+
+def _add_miniwob_flags(group: FlagContainer) -> None:
+    group.add_argument(
+        "--page",
+        action="append",
+        metavar="NAME",
+        help="a page, a family or a pattern such as 'click-*'; repeatable (default: the pages with oracles)",
+    )
+    group.add_argument(
+        "--seeds",
+        type=parse_positive_count,
+        metavar="N",
+        help=f"how many seeds of each page to try (default: {_DEFAULT_SEEDS})",
+    )
+    group.add_argument("--first-seed", type=parse_count, metavar="N", help="the first of those (default: 0)")
 
 
 def import_(arguments: Namespace) -> int:
     from lorimer.api.tasks.folders import check_output_folder
 
+    _check_flags_fit_kind(arguments)
     check_output_folder(arguments.out)
+    if arguments.kind == "miniwob":
+        _print_result(_import_miniwob(arguments), arguments)
+        return 0  # Some seeds are expected to repeat a page.
     if arguments.kind == "git":
         _print_result(_import_history(arguments), arguments)
         return 0  # Most commits are expected to make no task, so a refusal is no failure here.
@@ -96,6 +123,30 @@ def import_(arguments: Namespace) -> int:
     result = _import_data_set(arguments)
     _print_result(result, arguments)
     return 1 if result.refused or result.unknown_keys else 0
+
+
+def _check_flags_fit_kind(arguments: Namespace) -> None:
+    if arguments.source is None and arguments.kind != "miniwob":
+        raise InputError(f"name the SOURCE, like `lorimer tasks import {arguments.kind} SOURCE --out DIR`")
+    if arguments.set and arguments.kind not in ("git", "miniwob"):
+        raise InputError("--set is only for `lorimer tasks import git` and `lorimer tasks import miniwob`")
+    for kind, names in (("git", _GIT_ONLY), ("miniwob", _MINIWOB_ONLY)):
+        for name in names:
+            if arguments.kind != kind and getattr(arguments, name) not in (None, []):
+                raise InputError(f"--{name.replace('_', '-')} is only for `lorimer tasks import {kind}`")
+
+
+def _import_miniwob(arguments: Namespace) -> "ImportResult":
+    from lorimer.api.settings import build_settings
+    from lorimer.api.tasks.miniwob import PageSelection, import_miniwob
+
+    config = build_settings(arguments.set, get_flag_names("tasks import miniwob"), ["sandbox"])
+    pages = [name for names in arguments.page or () for name in names.replace(",", " ").split()]
+    first_seed = arguments.first_seed or 0
+    seeds = range(first_seed, first_seed + (arguments.seeds or _DEFAULT_SEEDS))
+    source = Path(arguments.source) if arguments.source else None
+    selection = PageSelection(pages, seeds, arguments.most)
+    return import_miniwob(source, selection, arguments.out, arguments.benchmark, config.sandbox)
 
 
 def _import_history(arguments: Namespace) -> "ImportResult":
@@ -129,10 +180,6 @@ def _import_data_set(arguments: Namespace) -> "ImportResult":
     from lorimer.store.locations import is_remote
     from lorimer.tasks.importers.importing import import_tasks
     from lorimer.tasks.sources.seeds import open_task_folder
-
-    for name in _GIT_ONLY:
-        if getattr(arguments, name):
-            raise InputError(f"--{name.replace('_', '-')} is only for `lorimer tasks import git`")
 
     source = arguments.source
     local_copy = open_task_folder(source) if is_remote(source) else nullcontext(Path(source))

@@ -19,6 +19,7 @@ from lorimer.curriculum.plan import RewriteOffer
 from lorimer.curriculum.skills import find_skills
 from lorimer.synthesis.writers.base import Desk, Draft, Order
 from lorimer.synthesis.writers.built_in import BuiltInWriter
+from lorimer.synthesis.writers.miniwob import list_page_offers, rewrite_page
 from lorimer.synthesis.writers.model_free import chaining, hints, varying
 from lorimer.synthesis.writers.model_free.head_starts import draft_head_starts
 from lorimer.tasks.lineage import UNDO, read_lineage
@@ -40,11 +41,13 @@ class ModelFreeWriter:
         self._seed = seed
         self._names_by_chain_key: dict[Hashable, list[str]] = defaultdict(list)
         for name, task in pool.items():
-            if task.is_rewritable:
+            if task.is_rewritable and not task.screen:
                 self._names_by_chain_key[chaining.compute_chain_key(task)].append(name)
 
     def list_offers(self, name: str, task: Task) -> Mapping[Action, RewriteOffer]:
         """Return the rewrites for which some technique applies to this task."""
+        if task.screen:  # The techniques here work on files and commands, which a screen does not show.
+            return list_page_offers(task)
         built_in_offers = self._built_in.list_offers(task)
         if built_in_offers:
             return built_in_offers
@@ -69,7 +72,9 @@ class ModelFreeWriter:
         return offers
 
     async def write(self, order: Order, desk: Desk) -> None:
-        if self._built_in.list_offers(order.task):
+        if order.task.screen:
+            await rewrite_page(order, desk)
+        elif self._built_in.list_offers(order.task):
             await self._built_in.write(order, desk)
         elif order.task.is_rewritable:
             async for draft in self._iter_drafts(order, desk):

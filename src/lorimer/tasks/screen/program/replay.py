@@ -1,0 +1,48 @@
+"""This module prints an episode's reward, which it finds by playing the logged actions on a fresh page.
+
+The agent may have written the log itself. So the log supplies only actions, each of which is checked again.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .actions import ScreenError, parse_actions, parse_object
+from .session import ACTION_LOG, Session
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .actions import Action, Settings
+
+_MAX_LOG_CHARACTERS = 1 << 20
+
+
+def main(settings: Settings) -> None:
+    try:
+        actions = _read_log(settings)
+    except (ScreenError, OSError, UnicodeError) as error:
+        print(f"The log of actions cannot be played: {error}", file=sys.stderr)
+        actions = []
+
+    try:
+        session = Session(settings, log=None)
+        for action in actions:
+            session.perform(action)
+    except ScreenError as error:
+        sys.exit(f"error: {error}")
+    session.stop()
+    print(min(max(session.result or 0, 0), 1))
+
+
+def _read_log(settings: Settings) -> list[Action]:
+    """Return the actions that are worth playing.
+
+    A log which says that the episode earned nothing is believed, since that saves starting a browser.
+    """
+    with open(ACTION_LOG, encoding="utf-8") as file:
+        text = file.read(_MAX_LOG_CHARACTERS).strip()
+    if not text:
+        return []
+    last_entry = parse_object(text.rpartition("\n")[2])
+    earned_nothing = "result" in last_entry and not last_entry["result"]
+    return [] if earned_nothing else parse_actions(text, settings)
