@@ -154,7 +154,8 @@ class BubblewrapSandboxes:
                 return host_image
             packages = ", ".join(host_image.packages)
             raise NeedsContainer(
-                f"its Dockerfile installs {packages}, which needs Podman or Docker; or install them, and set sandbox.containers to none"
+                f"its Dockerfile installs {packages}; install Podman or Docker, "
+                'or install those packages here and set sandbox.containers = "none"'
             )
         # Only an oracle can show that the host's packages are good enough.
         accepts_simple_runs = self._config.containers == "none" and task.has_oracle

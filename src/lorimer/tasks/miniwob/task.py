@@ -31,6 +31,16 @@ _TASK_FILE = {
     "verifier": {"timeout_sec": 120, "environment_mode": "separate"},
     "environment": {"network_mode": "no-network"},
 }
+_TEST_SCRIPT = f"""#!/bin/bash
+log={ACTION_LOG}
+# A log which says that nothing was earned is believed, because that saves starting a browser.
+if [ ! -s $log ] || tail -n 1 $log | grep -Eq '"result": (null|0.0)}}$'; then
+  reward=0
+else
+  reward=$(REPLAY) || exit
+fi
+echo "$reward" > /logs/verifier/reward.txt
+"""
 _ORACLE = f"""#!/bin/bash
 # The verifier plays these actions, so they need not be played here too.
 cp /solution/{ACTIONS_FILE} {ACTION_LOG}
@@ -56,7 +66,7 @@ def write_problem(page: SurveyedPage, folder: Path) -> None:
     replay = join([*PYTHON, "/tests/replay.pyz", screen.model_dump_json()])
     texts = {
         "instruction.md": f"{page.instruction}\n",
-        "tests/test.sh": f'#!/bin/bash\nreward=$({replay}) &&\n  echo "$reward" > /logs/verifier/reward.txt\n',
+        "tests/test.sh": _TEST_SCRIPT.replace("REPLAY", replay),
     }
     if spec.has_oracle:
         texts["solution/solve.sh"] = _ORACLE

@@ -99,14 +99,14 @@ def parse_actions(text: str, settings: Settings) -> list[Action]:
         if not line.strip():
             continue
         try:
-            values = parse_object(line)
+            values = _parse_object(line)
             actions.append(check_action(values.get("tool"), values, settings))
         except ScreenError as error:
             raise ScreenError(f"line {number}: {error}") from error
     return actions
 
 
-def parse_object(line: str) -> dict[str, Any]:
+def _parse_object(line: str) -> dict[str, Any]:
     try:
         values = json.loads(line)
     except (ValueError, RecursionError):

@@ -32,6 +32,7 @@ _FLAGS = (
     # Chromium's own sandbox cannot start inside the task's.
     *("--headless", "--no-sandbox", "--no-zygote", "--disable-dev-shm-usage", "--no-first-run"),
     *("--disable-gpu", "--disable-software-rasterizer", "--disable-background-networking", "--mute-audio"),
+    *("--disable-features=RenderDocument,BackForwardCache", "--disable-site-isolation-trials"),
     # With these, the same state of a page gives the same pixels.
     *("--disable-partial-raster", "--disable-smooth-scrolling", "--disable-lcd-text"),
     *("--font-render-hinting=none", "--force-color-profile=srgb", "--lang=en-US"),
@@ -154,12 +155,13 @@ class Browser:
         return answer["result"].get("value")
 
     def _choose_flags(self, programs: Programs) -> list[str]:
-        if "headless-shell" in self._program:
-            flags = [
-                "--single-process"
-            ]  # This saves much of the start, but the whole browser crashes with it.
-        else:
-            flags = [f"--user-data-dir={programs.folder}/profile"]
-        if resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY:
-            flags.append("--js-flags=--jitless")  # The compiler reserves 512 MB, which counts to that limit.
+        # One process starts with much less work, but only the headless shell can run that way.
+        is_headless_shell = "headless-shell" in self._program
+        flags = ["--single-process" if is_headless_shell else f"--user-data-dir={programs.folder}/profile"]
+
+        # JavaScript's compiler reserves 512 MB, which counts to the limit on data that a verifier runs under.
+        # A page with a result goes without it in the episode too, so that its replay is the same.
+        has_data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+        if has_data_limit or self._settings["result"]:
+            flags.append("--js-flags=--jitless --single-threaded --min-semi-space-size=8")
         return flags

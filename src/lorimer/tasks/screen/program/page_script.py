@@ -21,7 +21,7 @@ PAGE_SCRIPT = """(() => {
 
   function addTimer(callback, delay, args, repeats) {
     const period = Math.max(Number(delay) || 0, MIN_DELAY_MS);
-    const run = typeof callback === 'function' ? () => callback.apply(window, args) : () => (0, eval)(callback);
+    const run = () => (typeof callback === 'function' ? callback.apply(window, args) : (0, eval)(callback));
     timers.set(++lastId, {run, period, repeats, due: elapsed + period});
     return lastId;
   }

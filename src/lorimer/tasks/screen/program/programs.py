@@ -52,7 +52,8 @@ class Programs:
             *((os.POSIX_SPAWN_DUP2, spare, number) for number, spare in enumerate(spares, 3)),
         ]
         try:
-            self._pids.append(os.posix_spawn(arguments[0], arguments, self.env, file_actions=file_actions))
+            pid = os.posix_spawn(arguments[0], arguments, self.env, file_actions=file_actions, setpgroup=0)
+            self._pids.append(pid)
         finally:
             for descriptor in (*descriptors, *spares):
                 os.close(descriptor)
@@ -67,10 +68,10 @@ class Programs:
         return ScreenError(f"{problem}; the last output was: {output}" if output else problem)
 
     def stop(self) -> None:
-        """Stop the programs. Their children and their folder go when the sandbox does."""
+        """Stop the programs and their children. Their folder goes when the sandbox does."""
         while self._pids:
             pid = self._pids.pop()
-            os.kill(pid, _SIGKILL)
+            os.killpg(pid, _SIGKILL)
             os.waitpid(pid, 0)
 
     def _choose_fonts(self) -> None:

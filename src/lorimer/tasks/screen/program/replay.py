@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from .actions import ScreenError, parse_actions, parse_object
+from .actions import ScreenError, parse_actions
 from .session import ACTION_LOG, Session
 
 TYPE_CHECKING = False
@@ -35,14 +35,5 @@ def main(settings: Settings) -> None:
 
 
 def _read_log(settings: Settings) -> list[Action]:
-    """Return the actions that are worth playing.
-
-    A log which says that the episode earned nothing is believed, since that saves starting a browser.
-    """
     with open(ACTION_LOG, encoding="utf-8") as file:
-        text = file.read(_MAX_LOG_CHARACTERS).strip()
-    if not text:
-        return []
-    last_entry = parse_object(text.rpartition("\n")[2])
-    earned_nothing = "result" in last_entry and not last_entry["result"]
-    return [] if earned_nothing else parse_actions(text, settings)
+        return parse_actions(file.read(_MAX_LOG_CHARACTERS), settings)

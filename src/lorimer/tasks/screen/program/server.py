@@ -36,7 +36,7 @@ def main(settings: Settings) -> None:
 def _answer(method: str, parameters: dict[str, Any], session: Session, settings: Settings) -> dict[str, Any]:
     if method == "initialize":
         version = parameters.get("protocolVersion")
-        result = {
+        result: dict[str, Any] = {
             "protocolVersion": version if version in _PROTOCOL_VERSIONS else _PROTOCOL_VERSIONS[-1],
             "capabilities": {"tools": {}},
             "serverInfo": {"name": "screen", "version": "1"},
