@@ -3,7 +3,7 @@ FAULTS ?= 100
 SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-vllm test-transformers test-image test-gpu gpu-check test-cluster test-schedule soak pipelines docs images lint bench experiment sandbox browser
+.PHONY: install demo test test-slow test-verl test-vllm test-transformers test-image test-gpu gpu-check test-cluster test-schedule soak pipelines docs images lint bench experiment sandbox browser screen
 
 install: sandbox .venv/.installed
 
@@ -11,10 +11,10 @@ demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
 
 # Most tests use tiny models or wait for servers, so processes serve better than threads, even on two cores.
-test: install browser
+test: install browser screen
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder -m 'not slow$(if $(LONG),, and not long)'
 
-test-slow: install
+test-slow: install browser screen
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow
 
 test-verl: sandbox .venv-verl/.installed
@@ -83,6 +83,12 @@ sandbox:
 # Without it, those tests are skipped.
 browser:
 	@sh scripts/install-program.sh chromium chromium "Testing the report" || true
+
+# The tests of screens need these, and no text task does. A package of fonts has no program to look for.
+screen:
+	@sh scripts/install-program.sh chromium-headless-shell "chromium-headless-shell fonts-liberation" "Testing screens" || true
+	@sh scripts/install-program.sh Xvfb xvfb "Testing screens" || true
+	@sh scripts/install-program.sh xdotool xdotool "Testing screens" || true
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Lorimer needs Python 3.11 or later. Name one, like: make PYTHON=python3.12")'

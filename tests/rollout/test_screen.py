@@ -114,17 +114,16 @@ def test_a_browser_waits_for_its_server_and_for_the_next_page(tmp_path):
 
 
 def with_only_programs(files, *names):
-    """Return a task on whose PATH there are only these of the host's programs."""
+    """Return a task on whose PATH there are only Python and these of the host's programs."""
     programs = {f"environment/bin/{name}": f'#!/bin/sh\nPATH=/usr/bin exec {name} "$@"\n' for name in names}
+    programs["environment/bin/python3"] = '#!/bin/sh\nexec /usr/bin/python3 "$@"\n'
     dockerfile = files["environment/Dockerfile"] + "COPY --chmod=755 bin /programs\nENV PATH=/programs\n"
     return files | programs | {"environment/Dockerfile": dockerfile}
 
 
 @pytest.mark.slow
 def test_the_whole_browser_stands_in_for_the_headless_shell(tmp_path):
-    assert (
-        demonstrate(tmp_path, with_only_programs(browser_task(), "python3", "grep", "chromium")).reward == 1
-    )
+    assert demonstrate(tmp_path, with_only_programs(browser_task(), "grep", "chromium")).reward == 1
 
 
 @pytest.mark.parametrize(
@@ -132,7 +131,7 @@ def test_the_whole_browser_stands_in_for_the_headless_shell(tmp_path):
 )
 def test_a_missing_program_is_named_with_its_package(tmp_path, make_files, package):
     with pytest.raises(TaskError, match=f"install the package {package}"):
-        demonstrate(tmp_path, with_only_programs(make_files(), "python3"))
+        demonstrate(tmp_path, with_only_programs(make_files()))
 
 
 def test_the_gate_opens_a_page_that_no_oracle_acts_on(lorimer, tmp_path):

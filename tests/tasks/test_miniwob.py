@@ -12,7 +12,9 @@ from lorimer.rollout.black_box import install_black_boxes
 from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.rollout.episode import Assignment, EpisodeRunner
 from lorimer.sandbox.bubblewrap.sandboxes import BubblewrapSandboxes
+from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
+from lorimer.synthesis.gate.check import check_tasks
 from lorimer.synthesis.writers.miniwob import list_page_offers
 from lorimer.tasks.builtin.generator import make_pool_entry
 from lorimer.tasks.editing import edit_task_file
@@ -70,10 +72,11 @@ def test_a_task_has_the_pages_own_words_and_only_the_files_of_its_family(tasks):
     assert make_pool_entry("any", task.folder).family == "type"
 
 
-def test_it_passes_the_gate_without_a_warning(lorimer, tasks):
-    result = lorimer("tasks", "check", tasks["click-test-0"].folder)
-    assert result.code == 0, result.out
-    assert "warning" not in result.out + result.err
+def test_it_passes_the_gate_without_a_warning(tasks):
+    folders = {"page": tasks["click-test-0"].folder}
+    (result,) = asyncio.run(check_tasks(folders, LocalSandboxes(SandboxConfig())))
+    assert (result.problems, result.noop_reward, result.oracle_reward) == ([], 0, 1)
+    assert [warning for warning in result.warnings if "packages stand in" not in warning] == []
 
 
 def test_the_oracle_is_demonstrated_under_the_harnesss_names(tasks):

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, StrictBool, field_validator, model_valida
 
 from lorimer.core.wording import suggest
 
-_Pixels = Annotated[int, Field(strict=True, ge=64, le=4096)]
+_Pixels = Annotated[int, Field(ge=64, le=4096)]
 _Text = Annotated[str, Field(pattern=r"\S")]
 
 
