@@ -21,7 +21,11 @@ from lorimer.tasks.task import Task
 
 # A seed may give a page that another task has, or that the oracle cannot solve.
 _MAX_ATTEMPTS = 3
-_DEPTH_CHANGES = {"increase": 1, "reduce": -1, "diversify": 0}
+_DEPTH_CHANGES = {
+    Action("increase", "in_depth"): 1,
+    Action("reduce", "in_depth"): -1,
+    Action("diversify", "in_depth"): 0,
+}
 
 
 def list_page_offers(task: Task) -> Mapping[Action, RewriteOffer]:
@@ -56,7 +60,7 @@ def _list_next_pages(task: Task) -> dict[Action, str]:
         return {}
     pages = spec.family_pages
     return {
-        Action(change, "in_depth"): pages[spec.depth + step]
-        for change, step in _DEPTH_CHANGES.items()
+        action: pages[spec.depth + step]
+        for action, step in _DEPTH_CHANGES.items()
         if 0 <= spec.depth + step < len(pages)
     }

@@ -5,6 +5,7 @@ An action reaches the page only as events of the mouse and the keyboard, so no t
 
 from __future__ import annotations
 
+import os
 import resource
 import time
 
@@ -46,12 +47,19 @@ _FRAMES_TO_SCROLL = 3
 _KEY_BY_CHARACTER = {"\n": "Enter", "\t": "Tab"}
 
 
+def _find_browser() -> str:
+    """Return a browser's path. Debian's scripts are passed over, as one needs the host's /etc/chromium.d."""
+    program = find_program(BROWSERS, "chromium-headless-shell")
+    behind_script = f"/usr/lib/chromium/{os.path.basename(program)}"
+    return behind_script if os.path.isfile(behind_script) else program
+
+
 class Browser:
     """A Browser has one tab. Its page gets one second of its own time after each action."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._program = find_program(BROWSERS, "chromium-headless-shell")
+        self._program = _find_browser()
         self._frames_to_wait = 0
 
     def start(self, programs: Programs) -> None:
