@@ -54,6 +54,7 @@ def build_serve_arguments(
     if options.max_images:
         flags["--limit-mm-per-prompt"] = json.dumps({"image": options.max_images, "video": 0})
         switches.append("--enable-scale-out")  # This opens the route that takes token ids with pixels.
+        switches.append("--no-mm-device-do-normalize")  # Those pixels have been normalised already.
     else:
         switches.append("--language-model-only")  # A vision encoder would only take memory.
     switches.append("--enable-prompt-tokens-details")  # Each reply then says how much was cached.
