@@ -3,12 +3,16 @@ FAULTS ?= 100
 SEED ?= 0
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-verl test-vllm test-transformers test-image test-gpu gpu-check test-cluster test-schedule soak pipelines docs images lint bench experiment sandbox browser screen
+.PHONY: install demo demo-gui headless-shell test test-slow test-verl test-vllm test-transformers test-image test-gpu gpu-check test-cluster test-schedule soak pipelines docs images lint bench experiment sandbox browser screen
 
 install: sandbox .venv/.installed
 
 demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
+
+demo-gui: install headless-shell
+	test -d tasks/miniwob || $(BIN)/lorimer tasks import miniwob --page click-test --page focus-text --seeds 90 --out tasks/miniwob
+	$(BIN)/lorimer run examples/gui.toml --out runs/gui
 
 # Most tests use tiny models or wait for servers, so processes serve better than threads, even on two cores.
 test: install browser screen
@@ -84,9 +88,12 @@ sandbox:
 browser:
 	@sh scripts/install-program.sh chromium chromium "Testing the report" || true
 
-# The tests of screens need these, and no text task does. A package of fonts has no program to look for.
-screen:
-	@sh scripts/install-program.sh chromium-headless-shell "chromium-headless-shell fonts-liberation" "Testing screens" || true
+# A package of fonts has no program to look for, so it comes with the browser.
+headless-shell:
+	@sh scripts/install-program.sh chromium-headless-shell "chromium-headless-shell fonts-liberation" "A task's browser" || true
+
+# The tests of screens need these, and no text task does.
+screen: headless-shell
 	@sh scripts/install-program.sh Xvfb xvfb "Testing screens" || true
 	@sh scripts/install-program.sh xdotool xdotool "Testing screens" || true
 

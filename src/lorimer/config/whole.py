@@ -65,6 +65,8 @@ class WarmStartConfig(Section):
     demonstrations: CountOrZero = 0
     """This many episodes are demonstrated before RL, and the model imitates those that pass.
     0 skips the warm start."""
+    epochs: Count = 1
+    """The model learns from each demonstration this many times."""
     batch_size: Count = 8
     """Each step of the warm start learns from this many demonstrations."""
     learning_rate: PositiveFloat = 1e-5

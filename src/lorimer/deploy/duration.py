@@ -125,13 +125,14 @@ def _time_stages(speed: Speed, goal: Goal, workload: Workload, overlaps: bool) -
     update_seconds = speed.time_update(trained_episodes, bool(train.kl) + scored_share) + pace.sync_seconds
 
     demonstrations = workload.episodes["demonstration"]
+    imitation_seconds = config.warm_start.epochs * speed.time_update(demonstrations)
     concurrency = config.episode.concurrency
     # Probes and evaluation each run once before the rounds, and once in each.
     times = rounds + 1
     seconds = {
         "starts": (times * _STARTS_PER_ROUND if steps else times) * pace.start_seconds,
         "gate": workload.gate_sandboxes * pace.sandbox_seconds / concurrency,
-        "warm start": demonstrations * speed.time_sandbox() / concurrency + speed.time_update(demonstrations),
+        "warm start": demonstrations * speed.time_sandbox() / concurrency + imitation_seconds,
         "probes": times * speed.time_batch(workload.episodes["probe"] / times),
         "rollouts": steps * (speed.time_overlapped_batch(batch) if overlaps else speed.time_batch(batch)),
         "updates": steps * update_seconds,

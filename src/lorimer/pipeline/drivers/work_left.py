@@ -47,7 +47,7 @@ def _estimate_setup(run: Run, seed_tasks: int, evaluation_episodes: int) -> Coun
     if not is_done(graph.tasks) and config.tasks == BUILTIN and not run.file.earlier:
         work["gate"] += seed_tasks + config.builtin.held_out
     if graph.warm_start and not is_done(graph.warm_start):
-        work["imitation"] += config.warm_start.demonstrations
+        work["imitation"] += config.warm_start.demonstrations * config.warm_start.epochs
     if graph.rounds and not is_done(graph.probes):
         work["probe"] += seed_tasks * config.curriculum.probes
 

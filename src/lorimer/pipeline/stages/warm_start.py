@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from lorimer.core.errors import InputError, LorimerError, NonRetryableError
+from lorimer.core.seeds import make_rng
 from lorimer.core.tokens import EpisodeTokens
 from lorimer.core.wording import format_count
 from lorimer.pipeline.context.engines import InProcessEngine
@@ -41,8 +42,9 @@ def learn_from_demonstrations(
     run = context.run
     unit = run.graph.warm_start
     assert unit
-    demonstrations = _load_demonstrations(context, unit)
-    batch_size = context.config.warm_start.batch_size
+    settings = context.config.warm_start
+    demonstrations = _repeat(_load_demonstrations(context, unit), settings.epochs, context.config.seed)
+    batch_size = settings.batch_size
 
     for step, start in enumerate(range(0, len(demonstrations), batch_size), 1):
         episodes = demonstrations[start : start + batch_size]
@@ -74,7 +76,7 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
     if not teacher:  # An oracle gives no final answer, so only the tests can say whether it has worked.
         rollouts = replace(rollouts, open_scoring=nullcontext)
 
-    with context.progress.phase("warm start", "imitation", len(groups)) as advance:
+    with context.progress.phase("warm start", "imitation", len(groups) * settings.epochs) as advance:
         batch = rollouts.run_into(
             run.open_journal(unit, "all"), groups, demonstrator=teacher or demonstrate_oracle
         )
@@ -104,6 +106,14 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
 def _load_demonstrations(context: RunContext, unit: WorkUnit) -> list[EpisodeTokens]:
     groups = context.run.load_tokens(unit / outputs.DEMONSTRATIONS).groups
     return [episode for group in groups for episode in group]
+
+
+def _repeat(demonstrations: list[EpisodeTokens], epochs: int, seed: int) -> list[EpisodeTokens]:
+    """Return the demonstrations of all the epochs. Each epoch after the first shuffles them."""
+    repeated = list(demonstrations)
+    for epoch in range(1, epochs):
+        repeated += make_rng(seed, WARM_START, epoch).sample(demonstrations, len(demonstrations))
+    return repeated
 
 
 def _train(context: RunContext, unit: WorkUnit, advance: Callable[[], None]) -> None:

@@ -9,22 +9,26 @@
   const findAll = (selector) => [...document.querySelectorAll(selector)];
   const findByText = (selector, text) => findAll(selector).find((element) => element.textContent === text);
 
-  // Return a click on the visible pixel of an element that is nearest to its middle.
+  function listPixels(box, spacing) {
+    const pixels = [];
+    for (let x = Math.ceil(box.left / spacing) * spacing; x < box.right; x += spacing) {
+      for (let y = Math.ceil(box.top / spacing) * spacing; y < box.bottom; y += spacing) pixels.push({x, y});
+    }
+    return pixels;
+  }
+
+  // Return a click on a visible pixel near an element's middle. Its coordinates are as round as they can be,
+  // because a model that imitates it cannot see the last digits of an exact middle.
   function click(element) {
     const box = element.getClientRects()[0];
-    const middleX = Math.floor(box.left + box.width / 2);
-    const middleY = Math.floor(box.top + box.height / 2);
+    const measureDistance = ({x, y}) => Math.hypot(x - box.left - box.width / 2, y - box.top - box.height / 2);
     const isOnElement = ({x, y}) => element.contains(document.elementFromPoint(x, y));
-    let pixel = {x: middleX, y: middleY};
-    if (!isOnElement(pixel)) {
-      const pixels = [];
-      for (let x = Math.ceil(box.left); x < box.right; x++) {
-        for (let y = Math.ceil(box.top); y < box.bottom; y++) pixels.push({x, y});
-      }
-      const measureDistance = ({x, y}) => Math.hypot(x - middleX, y - middleY);
-      pixel = pixels.sort((one, other) => measureDistance(one) - measureDistance(other)).find(isOnElement);
+    for (const spacing of [20, 10, 5, 1]) {
+      const pixels = listPixels(box, spacing).sort((one, other) => measureDistance(one) - measureDistance(other));
+      const pixel = pixels.find(isOnElement);
+      if (pixel) return {tool: 'click', ...pixel};
     }
-    return pixel ? {tool: 'click', ...pixel} : null;
+    return null;
   }
 
   function* fillIn(textsBySelector) {
