@@ -11,6 +11,7 @@ demo: install
 	$(BIN)/lorimer run examples/quickstart.toml --out runs/quickstart
 
 demo-gui: install headless-shell
+	$(BIN)/pip install --quiet --no-deps miniwob==1.1.0
 	test -d tasks/miniwob || $(BIN)/lorimer tasks import miniwob --page click-test --page focus-text --seeds 90 --out tasks/miniwob
 	$(BIN)/lorimer run examples/gui.toml --out runs/gui
 

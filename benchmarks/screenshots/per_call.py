@@ -26,7 +26,7 @@ class Update:
 
 
 def read_last_gradient(model: Any) -> torch.Tensor:
-    """Return the direction of the last layer's gradient. One side clips its length, and the other does not."""
+    """Return the direction of the last layer's gradient. Only Lorimer clips its length."""
     parameters = model.get_decoder().layers[-1].parameters()
     gradient = torch.cat([parameter.grad.flatten() for parameter in parameters])
     return torch.nn.functional.normalize(gradient, dim=0)

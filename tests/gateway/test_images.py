@@ -19,7 +19,7 @@ from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import load_template
 from lorimer.model.loading.source import locate_model
 from support.gateway import episode_of
-from support.models import scripted_gateway
+from support.models import chat_template_of, scripted_gateway
 from support.vision import REAL_VISION_MODEL, picture, save_vision_model, scripted_vision_gateway, showing
 
 FIRST = picture(1)
@@ -278,3 +278,18 @@ def test_a_template_that_takes_only_lists_of_parts_gets_tools_and_images(tmp_pat
     rendered = gateway.template.render_prompt([showing(FIRST)], [Tool("look", "see it")])
     assert "look(): see it" in rendered.text
     assert rendered.text.endswith(f"User: Look: {FIRST.reference}<end_of_utterance>\nAssistant:")
+
+
+def test_a_text_models_template_gets_the_images_markup_written_in(tmp_path):
+    folder = save_vision_model(tmp_path, "qwen2_5_vl")
+    messages = [Message("system", "Rules."), showing(FIRST)]
+    expected = load_template(folder).render_prompt(messages, ())
+    (folder / "chat_template.jinja").write_text(chat_template_of("qwen2_5"))
+    assert load_template(folder).render_prompt(messages, ()) == expected
+
+
+def test_messages_that_read_alike_but_hold_other_images_are_both_kept(qwen):
+    text = FIRST.reference + SECOND.reference
+    conversations = [[Message("user", text, images=(image,))] for image in (FIRST, SECOND)]
+    recording = complete_all(scripted_vision_gateway(qwen, ["Seen"]), *conversations)
+    assert [image for message in recording.transcript for image in message.images] == [FIRST, SECOND]

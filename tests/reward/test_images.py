@@ -95,3 +95,9 @@ def test_a_judge_that_reads_text_only_still_judges_and_says_so(settings):
         explanation = judge(server, make_gui_episode(make_screenshot(1)), **settings)
     assert "The judge reads text only, so it did not see this episode's 1 image" in explanation
     assert len(server.requests) == (1 if settings else 2)
+
+
+def test_an_image_that_the_judge_refuses_does_not_spare_an_episode_its_score():
+    with endpoint(lambda request: 400 if "base64" in str(request) else give_verdict(request)) as server:
+        explanation = judge(server, make_gui_episode(make_screenshot(1)), images=True)
+    assert explanation.startswith("Fine.") and "saw 0 of this episode's 1 image" in explanation

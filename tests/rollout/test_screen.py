@@ -234,3 +234,17 @@ def test_any_servers_images_reach_the_model_whole(tmp_path):
         "[image omitted: it is not a PNG, JPEG, GIF or WebP file]",
     ]
     assert list_screenshots(episode) == [red, blue, red]
+
+
+@pytest.mark.slow
+def test_letters_typed_at_a_list_in_two_actions_are_never_joined(tmp_path):
+    """A replay is quicker than any model, and must choose the same option."""
+    screen = """url = "file:///site/page.html"\nresult = 'list.value === "Bob" ? 1 : null'"""
+    files = browser_task() | {
+        "task.toml": f"[metadata.screen]\n{screen}\n",
+        "environment/page.html": '<select id="list" autofocus><option>-<option>Al<option>Bob</select>',
+    }
+    actions = [{"tool": "type", "text": text} for text in ("Al", "\0", "Bob")]
+    episode = demonstrate(tmp_path, files, calling(actions))
+    assert "text must be a text" in results(episode)[1]
+    assert episode.reward == 1

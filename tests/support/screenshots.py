@@ -6,7 +6,7 @@ import random
 import PIL.Image
 import PIL.ImageDraw
 
-from lorimer.core.images import PlacedImage, read_image
+from lorimer.core.images import ImagePlace, read_image
 from lorimer.core.records.calls import ModelCall
 from lorimer.core.records.episodes import Episode
 from lorimer.core.records.texts import LoggedCall, PromptLog, ToolUse, TranscriptMessage
@@ -57,7 +57,7 @@ def make_gui_episode(first, *later, task="click", reward=1.0, remark="", **field
             "completion_token_ids": [3],
             "logprobs": [-0.5],
         }
-        calls.append(ModelCall(parent=parent, images=[PlacedImage(image.name, 1, IMAGE_TOKENS)], **tokens))
+        calls.append(ModelCall(parent=parent, images=[ImagePlace(image.name, 1, IMAGE_TOKENS)], **tokens))
         counts = {"prompt_tokens": 7 * number + 6, "reply_tokens": 1}
         logged_calls.append(
             LoggedCall(parent=parent, purpose="act", tool_list=0, pieces=[number], cut_by=None, **counts)

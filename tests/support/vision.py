@@ -45,7 +45,7 @@ _OWN_TEXT = {
     "qwen3_vl": _INTERLEAVED,
     "qwen3_vl_moe": _INTERLEAVED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "qwen3_5": {
-        "layer_types": ["linear_attention", "full_attention"],
+        "layer_types": ["full_attention", "linear_attention"],
         "rope_parameters": _INTERLEAVED["rope_parameters"] | {"mrope_section": [2, 1, 1]},
         **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
         **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),

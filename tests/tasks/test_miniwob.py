@@ -26,9 +26,18 @@ from lorimer.tasks.screen.oracle import read_oracle_actions
 from lorimer.tasks.screen.program.session import ACTION_LOG, MAX_ACTIONS
 from support.harnesses import results
 from support.models import scripted_gateway
+from support.packages import unpacked
 from support.screens import calling, format_actions
 
 MISS = {"tool": "click", "x": 1, "y": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed_miniwob():
+    """Only its pages are needed, so it is not in the dev extra, to which it would add Selenium."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(unpacked("miniwob==1.1.0"))
+        yield
 
 
 def import_pages(lorimer, out, *flags):
@@ -215,3 +224,8 @@ def test_a_real_harness_plays_a_page_through_the_screens_tools(tasks, harness):
     assert (episode.reward, episode.ending) == (1, "finished")
     names = [call.name for message in episode.transcript for call in message.tool_calls]
     assert [name.rpartition("_")[2] for name in names] == ["screenshot", "click", "type", "click"]
+
+
+def test_a_source_may_follow_a_flag(lorimer, tmp_path):
+    flags = ["--out", tmp_path / "out", "--page", "click-test", "--seeds", 1]
+    assert lorimer("tasks", "import", "miniwob", *flags, unpacked("miniwob==1.1.0") / "miniwob").code == 0

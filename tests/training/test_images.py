@@ -9,7 +9,7 @@ from transformers import AutoModelForImageTextToText
 from transformers.core_model_loading import revert_weight_conversion
 
 from lorimer.core.errors import InputError
-from lorimer.core.images import PlacedImage, PromptImage
+from lorimer.core.images import ImagePlace, PromptImage
 from lorimer.core.records.episodes import Batch
 from lorimer.gateway.template import build_template
 from lorimer.inference.embedded import scheduler
@@ -182,7 +182,7 @@ def test_images_are_refused_by_a_model_that_would_see_other_tokens_or_none(folde
     with pytest.raises(InputError, match="image processor makes"):
         load_trainer(folder).train_on_demonstrations([episode.model_copy(update={"calls": [call]})])
 
-    placed = PromptImage(picture(1), PlacedImage(picture(1).name, 0, 1))
+    placed = PromptImage(picture(1), ImagePlace(picture(1).name, 0, 1))
     engine = EmbeddedEngine(Policy(tmp_path), 99)
     with pytest.raises(ValueError, match="reads text only"):
         asyncio.run(engine.generate([5], Sampling(1, 1.0, 0, images=(placed,))))

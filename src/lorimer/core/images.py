@@ -27,6 +27,7 @@ IMAGE_NAME = re.compile(r"[0-9a-f]{24}\.(?:png|jpeg|gif|webp)")
 _REFERENCE = re.compile(rf"\[image ({IMAGE_NAME.pattern})\]")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _NAME_DIGITS = 24
+_MAX_CHECKED_FILES = 100_000
 
 
 class UnusableImage(InputError):
@@ -59,12 +60,12 @@ class Image:
 
     def decode(self) -> "PIL.Image.Image":
         """Return the pixels in RGB: upright, of the first frame, and on white where they are transparent."""
-        return _decode(_open(self.data))
+        return _convert_to_rgb(_load_upright(_open(self.data)))
 
 
 @dataclass(frozen=True)
-class PlacedImage:
-    """A PlacedImage says which tokens stand for an image: `length` of them, from `start` on.
+class ImagePlace:
+    """An ImagePlace says which tokens stand for an image: `length` of them, from `start` on.
 
     `max_edge` is the value of `episode.image_edge` with which those tokens were counted.
     """
@@ -74,8 +75,8 @@ class PlacedImage:
     length: int
     max_edge: int | None = None
 
-    def move(self, distance: int) -> "PlacedImage":
-        return PlacedImage(self.name, self.start + distance, self.length, self.max_edge)
+    def move(self, distance: int) -> "ImagePlace":
+        return ImagePlace(self.name, self.start + distance, self.length, self.max_edge)
 
     @property
     def indices(self) -> slice:
@@ -87,7 +88,7 @@ class PromptImage:
     """A PromptImage is an image together with its place in a prompt."""
 
     image: Image
-    place: PlacedImage
+    place: ImagePlace
 
     def move(self, distance: int) -> "PromptImage":
         return PromptImage(self.image, self.place.move(distance))
@@ -95,6 +96,8 @@ class PromptImage:
 
 # A harness sends each screenshot again in every later call, and a group's episodes begin with the same one.
 _images_in_use: WeakValueDictionary[str, Image] = WeakValueDictionary()
+# A model server and the trainer keep no image between calls, but need not decode it again to learn its size.
+_checked_files: dict[str, tuple[str, int, int]] = {}
 
 
 def read_image(data: bytes) -> Image:
@@ -104,9 +107,10 @@ def read_image(data: bytes) -> Image:
     digest = hashlib.sha256(data).hexdigest()[:_NAME_DIGITS]
     image = _images_in_use.get(digest)
     if image is None:
-        opened = _open(data)
-        extension = "jpeg" if opened.format == "MPO" else str(opened.format).lower()  # Cameras write MPO.
-        width, height = _decode(opened).size
+        if len(_checked_files) > _MAX_CHECKED_FILES:
+            _checked_files.clear()
+        extension, width, height = _checked_files.get(digest) or _check_file(data)
+        _checked_files[digest] = (extension, width, height)
         image = Image(f"{digest}.{extension}", width, height, data)
         _images_in_use[digest] = image
     return image
@@ -175,16 +179,28 @@ def _open(data: bytes) -> "PIL.Image.Image":
     return opened
 
 
-def _decode(opened: "PIL.Image.Image") -> "PIL.Image.Image":
-    import PIL.Image
+def _check_file(data: bytes) -> tuple[str, int, int]:
+    """Decode a whole file, and return its extension, and its width and height when it is upright."""
+    opened = _open(data)
+    extension = "jpeg" if opened.format == "MPO" else str(opened.format).lower()  # Cameras write MPO.
+    width, height = _load_upright(opened).size
+    return extension, width, height
+
+
+def _load_upright(opened: "PIL.Image.Image") -> "PIL.Image.Image":
     import PIL.ImageOps
 
     try:
-        upright = PIL.ImageOps.exif_transpose(opened)
-        if upright.mode == "I;16":  # Pillow would clip these values to 255, and not scale them.
-            upright = upright.point(lambda value: value / 256)
-        upright = upright.convert("RGBA")
+        PIL.ImageOps.exif_transpose(opened, in_place=True)
     except Exception as error:  # Each of Pillow's decoders raises errors of its own.
         raise UnusableImage("its file is damaged") from error
-    white = PIL.Image.new("RGBA", upright.size, "white")
-    return PIL.Image.alpha_composite(white, upright).convert("RGB")
+    return opened
+
+
+def _convert_to_rgb(pixels: "PIL.Image.Image") -> "PIL.Image.Image":
+    import PIL.Image
+
+    if pixels.mode == "I;16":  # Pillow would clip these values to 255, and not scale them.
+        pixels = pixels.point(lambda value: value / 256)
+    white = PIL.Image.new("RGBA", pixels.size, "white")
+    return PIL.Image.alpha_composite(white, pixels.convert("RGBA")).convert("RGB")

@@ -7,7 +7,7 @@ of the memory. Code that takes them must therefore work with both.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from lorimer.core.images import Image, PlacedImage
+from lorimer.core.images import Image, ImagePlace
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,7 +36,7 @@ class CallTokens(Protocol):
     def truncated(self) -> bool | None: ...
 
     @property
-    def images(self) -> Sequence[PlacedImage]: ...
+    def images(self) -> Sequence[ImagePlace]: ...
 
 
 class EpisodeTokens(Protocol):

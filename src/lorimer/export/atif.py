@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from lorimer.core.images import PlacedImage, get_media_type, split_at_images
+from lorimer.core.images import ImagePlace, get_media_type, split_at_images
 from lorimer.core.records.calls import count_branches, count_usage
 from lorimer.core.records.texts import PromptLog, TranscriptMessage
 from lorimer.core.tokens import CallTokens
@@ -131,9 +131,9 @@ def _build_content(message: TranscriptMessage) -> str | list[_Json]:
 
 def _place_images(
     calls: Sequence[CallTokens], prompts: Sequence[NDArray[np.int32]], index: int | None
-) -> list[PlacedImage]:
+) -> list[ImagePlace]:
     """Return the place of each image in a call's whole prompt."""
-    places: list[PlacedImage] = []
+    places: list[ImagePlace] = []
     while index is not None:
         call = calls[index]
         earlier_tokens = len(prompts[index]) - len(call.added_token_ids)

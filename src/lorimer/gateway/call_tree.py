@@ -74,6 +74,9 @@ class CallTree:
         inherited = () if parent is None else self._calls[parent].all_images
         return inherited + tuple(image.move(self._measure(parent)) for image in new_images)
 
+    def count_images(self, index: int | None) -> int:
+        return 0 if index is None else len(self._calls[index].all_images)
+
     def export_images(self) -> dict[str, Image]:
         return {placed.image.name: placed.image for call in self._calls for placed in call.new_images}
 

@@ -189,7 +189,7 @@ class _TokenRecording(Recording):
             raise ContextFull(estimate, context_tokens, request)
 
         new_image_count = len(list_images(match.new_messages)) if template.takes_images else 0
-        image_count = len(self._tree.place_images(match.parent, ())) + new_image_count
+        image_count = self._tree.count_images(match.parent) + new_image_count
         if image_count > self._gateway.max_images:
             raise TooManyImages(image_count, self._gateway.max_images, context_tokens, request)
 

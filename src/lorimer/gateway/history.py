@@ -99,7 +99,7 @@ class History:
         self._replies[next(_iter_keys(reply))] = reply
 
         for message in match.new_messages:
-            identity = (message.role, message.content, message.answers, len(message.images))
+            identity = (message.role, message.content, message.answers, _list_image_names(message))
             repeats_another_branch = match.parent is None and identity in self._transcribed
             if message.call_index is None and not repeats_another_branch:
                 self._transcribed.add(identity)
@@ -159,7 +159,7 @@ def _find_child(node: _TrieNode, message: Message) -> _TrieNode | None:
 def _iter_keys(message: Message) -> Iterator[Hashable]:
     """Yield the keys by which a message can be recognised, the most reliable first."""
     if message.role != "assistant":
-        yield message.role, message.content.strip(), *(image.name for image in message.images)
+        yield message.role, message.content.strip(), _list_image_names(message)
         return
 
     if message.calls and all(call.id for call in message.calls):
@@ -168,6 +168,11 @@ def _iter_keys(message: Message) -> Iterator[Hashable]:
     text_without_whitespace = "".join(message.content.split())
     calls = [(call.name, call.arguments) for call in message.calls]
     yield "assistant", hash((text_without_whitespace, orjson.dumps(calls, option=orjson.OPT_SORT_KEYS)))
+
+
+def _list_image_names(message: Message) -> tuple[str, ...]:
+    """Return which images a message really has. Its text may name others."""
+    return tuple(image.name for image in message.images) if message.images else ()
 
 
 def _strip_punctuation(call_id: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lorimer.core.images import Image, PlacedImage, PromptImage, describe_omission
+from lorimer.core.images import Image, ImagePlace, PromptImage, describe_omission
 from lorimer.gateway.conversation import Message
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class ImageExpander:
         placed = []
         for image, piece in zip(images, later_pieces, strict=True):
             image_tokens = self.processor.lay_out(image, self.max_edge).tokens
-            place = PlacedImage(image.name, len(tokens), len(image_tokens), self.max_edge)
+            place = ImagePlace(image.name, len(tokens), len(image_tokens), self.max_edge)
             placed.append(PromptImage(image, place))
             readable_text += image.reference + piece.text
             tokens += image_tokens + piece.tokens
@@ -79,3 +79,7 @@ def split_into_parts(turn: dict[str, Any], always: bool) -> dict[str, Any]:
         if text:
             parts.append({"type": "text", "text": text})
     return turn | {"content": parts}
+
+
+def write_images_inline(turn: dict[str, Any], markup: str) -> dict[str, Any]:
+    return turn | {"content": turn["content"].replace(_IMAGE_MARKER, markup)}

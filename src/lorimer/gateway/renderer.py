@@ -6,6 +6,8 @@ markers, and looks at what surrounds the markers.
 
 import re
 import uuid
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lorimer.core.errors import InputError, first_line
@@ -16,10 +18,12 @@ from lorimer.gateway.formats.fenced import Fenced
 from lorimer.gateway.formats.harmony import Harmony
 from lorimer.gateway.formats.native import NATIVE_FORMATS
 from lorimer.gateway.formats.replies import END_THINK, THINK, ReplyFormat
-from lorimer.gateway.prompt_images import split_into_parts
+from lorimer.gateway.prompt_images import split_into_parts, write_images_inline
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from lorimer.model.images.processor import ImageProcessor
 
 # These markers pass through a template unchanged. They are random, so no text holds one by chance or design.
 MARKER = f"reply{uuid.uuid4().hex}"
@@ -30,7 +34,8 @@ _PROBE_TOOL = Tool("look", f"tool{OTHER_MARKER}", make_text_schema("place"))
 _PROBE_CALL = ToolCall("look", {"place": f"place{OTHER_MARKER}"})
 
 # A conversation in the form that transformers' chat templates take.
-Turns = list[dict[str, Any]]
+Turn = dict[str, Any]
+Turns = list[Turn]
 
 
 class TemplateRefusal(InputError):
@@ -40,18 +45,19 @@ class TemplateRefusal(InputError):
 class Renderer:
     """A Renderer turns conversations into text. A `thinking` of None keeps the template's own default."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", thinking: bool | None, has_images: bool) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", thinking: bool | None, images: "ImageProcessor | None"
+    ) -> None:
         self._tokenizer = tokenizer
         self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
-        self._has_images = has_images
-        # Some vision models' templates drop a message's content unless it is a list of parts.
-        self._needs_parts = False
-        self._needs_parts = has_images and MARKER not in self._probe([{"role": "user", "content": MARKER}])
+        # This puts a turn's content in the form that the template takes.
+        self._adapt_turn: Callable[[Turn], Turn] = dict
+        if images:
+            self._adapt_turn = self._choose_content_form(images)
         self.has_system_role = MARKER in self._probe([{"role": "system", "content": MARKER}, _PROBE_QUESTION])
 
     def render(self, turns: Turns, tools: list[Any] | None = None) -> str:
-        if self._has_images:
-            turns = [split_into_parts(turn, self._needs_parts) for turn in turns]
+        turns = [self._adapt_turn(turn) for turn in turns]
         try:
             text = self._tokenizer.apply_chat_template(
                 turns, tools, tokenize=False, add_generation_prompt=True, **self._options
@@ -81,6 +87,18 @@ class Renderer:
             return self.render(turns, tools)
         except TemplateRefusal:
             return ""
+
+    def _choose_content_form(self, images: "ImageProcessor") -> Callable[[Turn], Turn]:
+        """Find out how a vision model's template takes a message with images.
+
+        SmolVLM's drops any content that is not a list of parts. Some Qwen-VL tokenizers come with the
+        template of a text model, which takes no list, so Lorimer writes what stands for an image itself.
+        """
+        if MARKER not in self._probe([{"role": "user", "content": MARKER}]):
+            return partial(split_into_parts, always=True)
+        if images.placeholder in self._probe([{"role": "user", "content": [{"type": "image"}]}]):
+            return partial(split_into_parts, always=False)
+        return partial(write_images_inline, markup=images.markup)
 
     def _probe_tool_call(self) -> str:
         """Render a conversation in which the model is offered a tool and calls it."""

@@ -4,6 +4,7 @@ An episode's key opens that episode's session and no other. The router knows no 
 that to the `WireApi` whose route the request matches.
 """
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Mapping
@@ -105,7 +106,9 @@ async def _answer(request: web.Request, api: WireApi, route: Route, session: Ses
         session.on_body(data)
 
         body = session.parse_cache.parse_body(data)
-        exchange = api.parse(request.path, body, session.parse_cache)
+        parse = partial(api.parse, request.path, body, session.parse_cache)
+        # Decoding images would hold up every other episode.
+        exchange = await asyncio.to_thread(parse) if b"image/" in data else parse()
         if route.format_token_count:
             token_count = await session.recording.count_tokens(exchange.request)
             return json_response(route.format_token_count(token_count))

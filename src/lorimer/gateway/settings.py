@@ -41,8 +41,8 @@ class EpisodeConfig(Section):
     """A conversation may have this many [images](images.md). At 0, a vision model is given text only, and
     vLLM does not load its encoder."""
     image_edge: Annotated[int, Field(ge=32, le=65536)] | None = None
-    """The model sees an image with at most this many pixels on its longer side. Default: the model's own
-    limit."""
+    """An image is [scaled down](images.md#size) to this many pixels on its longer side. Default: the
+    model's own limit."""
     concurrency: Concurrency = 64
     """At most this many episodes run at once. They also wait for [room in the prefix
     cache](replicas.md#admission)."""

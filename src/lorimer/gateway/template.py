@@ -41,8 +41,8 @@ class ChatTemplate:
     ) -> None:
         self.stop_tokens = stop_tokens
         self._image_processor = image_processor
-        self._images = ImageExpander(image_processor) if image_processor else None
-        self._renderer = Renderer(tokenizer, thinking, has_images=image_processor is not None)
+        self._expander = ImageExpander(image_processor) if image_processor else None
+        self._renderer = Renderer(tokenizer, thinking, image_processor)
         self._tokenizer = tokenizer
         self._encode_piece = _choose_encoder(tokenizer)
         self.replies = self._renderer.detect_reply_format()
@@ -60,7 +60,7 @@ class ChatTemplate:
 
     @property
     def takes_images(self) -> bool:
-        return self._images is not None
+        return self._expander is not None
 
     def configure(self, config: EpisodeConfig) -> "ChatTemplate":
         """Return this template with the episode settings applied.
@@ -76,12 +76,12 @@ class ChatTemplate:
                 "Set episode.fenced_fallback = true to ask the model for fenced blocks instead, "
                 "a format that it was not trained on"
             )
-        if not (template._images and config.max_images):
+        if not (template._expander and config.max_images):
             return template.without_images()
-        return template._with_images(replace(template._images, max_edge=config.image_edge))
+        return template._with_expander(replace(template._expander, max_edge=config.image_edge))
 
     def without_images(self) -> "ChatTemplate":
-        return self._with_images(None)
+        return self._with_expander(None)
 
     def with_thinking(self, thinking: bool | None) -> "ChatTemplate":
         """Return this template with reasoning turned on or off. None keeps the template's own default."""
@@ -93,7 +93,7 @@ class ChatTemplate:
             raise InputError(
                 "episode.thinking: this model's chat template has no switch for it; leave it out"
             )
-        return wanted._with_images(self._images)
+        return wanted._with_expander(self._expander)
 
     def encode_text(self, text: str) -> list[int]:
         """Tokenise text as it stands, without the chat template or any added special token."""
@@ -190,18 +190,18 @@ class ChatTemplate:
     def _tokenise_with_images(self, text: str, messages: Sequence[Message]) -> Rendered:
         """Tokenise the text that these messages were rendered as."""
         images = list_images(messages)
-        if not (images and self._images):
+        if not (images and self._expander):
             return self._tokenise(text)
-        if text.count(self._images.processor.placeholder) != len(images):
+        if text.count(self._expander.processor.placeholder) != len(images):
             raise TemplateRefusal("the model's chat template does not write one placeholder for each image")
-        return self._images.expand(text, images, self._tokenise)
+        return self._expander.expand(text, images, self._tokenise)
 
     def _omit_unseen_images(self, messages: Sequence[Message]) -> Sequence[Message]:
-        return messages if self._images else [omit_images(message) for message in messages]
+        return messages if self._expander else [omit_images(message) for message in messages]
 
-    def _with_images(self, images: ImageExpander | None) -> "ChatTemplate":
+    def _with_expander(self, expander: ImageExpander | None) -> "ChatTemplate":
         template = copy(self)
-        template._images = images
+        template._expander = expander
         return template
 
     @property

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, TypeAdapter
 
-from lorimer.core.images import PlacedImage, PromptImage, read_base64_image
+from lorimer.core.images import ImagePlace, PromptImage, read_base64_image
 
 if TYPE_CHECKING:
     from lorimer.model.images.processor import ImageProcessor
@@ -44,6 +44,6 @@ def parse_images(
             raise ValueError("the images overlap, or are not in the order of the prompt")
         free_from = sent.start + sent.length
         image = read_base64_image(sent.data)
-        images.append(PromptImage(image, PlacedImage(image.name, sent.start, sent.length, sent.max_edge)))
+        images.append(PromptImage(image, ImagePlace(image.name, sent.start, sent.length, sent.max_edge)))
         processor.check_place(prompt, images[-1])
     return tuple(images)

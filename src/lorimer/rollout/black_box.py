@@ -16,7 +16,7 @@ from lorimer.core.wording import format_count
 from lorimer.gateway.apis.base import ApiError
 from lorimer.gateway.recording import BudgetSpent, ContextFull, EpisodeEnded, Recording
 from lorimer.gateway.router import Router, Session
-from lorimer.harness.extensions import TaskExtensions, describe_skills, find_screen
+from lorimer.harness.extensions import TaskExtensions, describe_skills, find_screen, take_first_screenshot
 from lorimer.harness.placeholders import fill_placeholders
 from lorimer.harness.recipes.install import ensure_installed
 from lorimer.harness.recipes.mcp_config import build_mcp_config, describe_servers
@@ -91,6 +91,8 @@ class BlackBox:
         # A harness would go on without an MCP server that fails to start, so each one is tried first.
         async with extensions.connect(sandbox) as connections:
             screen = find_screen(extensions.screen, connections)
+            if screen and extensions.is_first_step:
+                await take_first_screenshot(screen)
             # A shell cannot show a screenshot, and the screen's command is its whole program.
             servers = [connection.server for connection in connections if connection is not screen]
         skills = await extensions.load_skills(sandbox)

@@ -109,7 +109,8 @@ def _call_screen(
                 return ToolCall(tool.name, arguments)
     raise InputError(
         f"{harness}: to demonstrate a task on a screen, the harness must offer the screen's tool {kind}; "
-        f"it offers {', '.join(tool.name for tool in tools)}"
+        f"it offers {', '.join(tool.name for tool in tools)}. If it hides tools behind a search, use its "
+        "compact profile"
     )
 
 

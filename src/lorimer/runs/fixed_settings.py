@@ -15,6 +15,7 @@ MAY_CHANGE = (
     "episode.concurrency",
     "episode.cache_tokens",
     "episode.fenced_fallback",
+    "episode.max_images",
     "warm_start.teacher.url",
     "warm_start.teacher.api_key_env",
     "writer.url",

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from lorimer.core.errors import InputError
 from lorimer.core.images import PromptImage
-from lorimer.model.images.encoder import ImageEncoder
+from lorimer.model.images.encoder import ENCODER_TENSOR, ImageEncoder
 from lorimer.model.images.inputs import PassImages, Stretch, describe_pass
+from lorimer.model.loading.layout import ModelLayout
+from lorimer.model.policy import Policy
+from lorimer.training.distributed.zero import set_parameter
 from lorimer.training.packing import Chain, measure_shared_prefixes
 
 # This many requests at once hide the latency of S3.
@@ -41,3 +45,13 @@ def unfreeze_image_encoder(encoder: ImageEncoder | None) -> None:
             "train.image_encoder needs a SmolVLM or Qwen-VL model. Qwen3.5's vision encoder stays frozen"
         )
     encoder.unfreeze()
+
+
+def copy_image_encoder(folder: Path, policy: Policy) -> None:
+    """Give a policy the encoder of the model in a folder. Every rank must call this."""
+    layout = ModelLayout(folder)
+    tensors = layout.map_tensors(set(filter(ENCODER_TENSOR.search, layout.stored)))
+    for name, parameter in policy.model.named_parameters():
+        if ENCODER_TENSOR.search(name):
+            (stored_name,) = layout.convert_to_stored({name: parameter})
+            set_parameter(parameter, tensors[stored_name].to(policy.device))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lorimer.core.images import PlacedImage
+from lorimer.core.images import ImagePlace
 from lorimer.core.routing import Routing
 from lorimer.core.tokens import EpisodeTokens
 
@@ -41,7 +41,7 @@ class Chain:
     token_indices: SmallIntegers  # [targets]: each target's index among the minibatch's sampled tokens
     episode: EpisodeTokens | None = None
     calls: Sequence[int] = ()  # the indices of the episode's calls that make up the chain, from its root
-    images: Sequence[PlacedImage] = ()
+    images: Sequence[ImagePlace] = ()
     image_keys: Sequence[int] = ()  # for each image, a negative number that only the same image has
 
     @property
@@ -50,7 +50,7 @@ class Chain:
 
     @property
     def keys(self) -> SmallIntegers:
-        """The inputs as chains are compared by them. All images have the same tokens, but not keys."""
+        """The inputs, with each image's key in place of its tokens. Chains are compared by these."""
         if not self.images:
             return self.inputs
         keys = self.inputs.copy()
@@ -122,7 +122,7 @@ def _build_branches(
         tokens = []
         predicting_positions = []
         token_indices = []
-        images: list[PlacedImage] = []
+        images: list[ImagePlace] = []
         length = 0
         for index in path:
             call = calls[index]

@@ -159,6 +159,11 @@ class Trainer:
             self.zero.backward(_zero_loss(scores))
             self.zero.step()
 
+    def forget_image_features(self) -> None:
+        """Call this after the weights have changed. A frozen encoder's features are still right, and stay."""
+        if self.policy.image_encoder and self.settings.image_encoder:
+            self.policy.image_encoder.clear_cache()
+
     def describe(self) -> str:
         """Return a phrase such as "GRPO in float32 on cpu with ZeRO-3 over 2 ranks"."""
         precision = str(self.policy.dtype).removeprefix("torch.")
@@ -266,8 +271,7 @@ class Trainer:
             minibatch_totals = self._accumulate_gradient(minibatch, temperature, compute_loss)
             self._check_mismatch(minibatch_totals)
             gradient_norm = self.zero.step()
-            if self.policy.image_encoder and self.settings.image_encoder:
-                self.policy.image_encoder.clear_cache()
+            self.forget_image_features()
             if math.isfinite(gradient_norm):
                 gradient_norms.append(gradient_norm)
                 for name in SUMMED_TOTALS:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from lorimer.core.images import PlacedImage
+from lorimer.core.images import ImagePlace
 from lorimer.core.records import Record
 from lorimer.core.tokens import CallTokens
 from lorimer.core.wording import format_count
@@ -58,7 +58,7 @@ class ModelCall(Record):
     logprobs: list[float]
     versions: list[int] = Field(default_factory=list)
     truncated: bool | None = None
-    images: list[PlacedImage] = Field(default_factory=list, exclude_if=lambda images: not images)
+    images: list[ImagePlace] = Field(default_factory=list, exclude_if=lambda images: not images)
     routing: bytes = Field(default=b"", exclude=True, repr=False)
 
 

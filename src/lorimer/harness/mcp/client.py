@@ -74,7 +74,7 @@ class McpConnection:
         try:
             async with asyncio.timeout(seconds):
                 result = await self._client.call_tool(tool, dict(arguments))
-            parts = _render_result(result)
+            parts = await asyncio.to_thread(_render_result, result)  # It decodes any images.
             exit_code = int(result.is_error)
         except TimeoutError:
             return CommandResult(f"[stopped after {seconds:g} s]", TIMED_OUT, seconds)

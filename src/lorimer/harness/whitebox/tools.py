@@ -208,6 +208,7 @@ def _name_screen_tools(options: AgentOptions, other_names: Sequence[str], rng: R
     """Return a name for each of a screen's tools in the harness's style, which no other tool has."""
     fixed_names: dict[str, str] = {str(kind): name for kind, name in options.tool_names.items()}
     taken = {*other_names, *fixed_names.values()}
+    # All of an episode's opaque ids begin with the same letter.
     letter = other_names[-1][0] if other_names else rng.choice(_OPAQUE_LETTERS)
 
     names = {}

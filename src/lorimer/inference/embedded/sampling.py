@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorimer.core.images import PlacedImage
+from lorimer.core.images import ImagePlace
 from lorimer.core.routing import Routing
 from lorimer.inference.engine import Generation, Sampling
 
@@ -82,7 +82,7 @@ def sample_next_tokens(requests: Sequence[SamplingRequest], logits: Tensor, rows
         request.generation.logprobs.append(logprob)
 
 
-def _make_image_key(place: PlacedImage) -> int:
+def _make_image_key(place: ImagePlace) -> int:
     """Return a number that no token and no other image has."""
     return -int.from_bytes(f"{place.name} {place.max_edge}".encode())
 

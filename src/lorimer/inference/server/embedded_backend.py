@@ -1,5 +1,6 @@
 """This module lets the embedded engine serve as a model server's backend."""
 
+import asyncio
 import gc
 from pathlib import Path
 from typing import Any
@@ -67,12 +68,14 @@ class EmbeddedBackend:
         if (request.routing_start or 0) > len(request.prompt):
             raise ValueError(f"{START_FIELD} lies beyond the end of the prompt")
 
+        processor = model.policy.image_processor
+        images = await asyncio.to_thread(parse_images, request.images, request.prompt, processor)
         sampling = Sampling(
             request.max_tokens,
             request.temperature,
             request.seed,
             routing_start=request.routing_start,
-            images=parse_images(request.images, request.prompt, model.policy.image_processor),
+            images=images,
         )
         generation = await model.engine.generate(request.prompt, sampling)
         if generation.tokens and generation.tokens[-1] in model.policy.stop_tokens:

@@ -262,7 +262,7 @@ async def _start_vllm(
         timeout=aiohttp.ClientTimeout(total=None),
     )
 
-    images = _prepare_for_images(layout, options)
+    images = _prepare_for_images(layout, config, options)
     if images is None:
         options = replace(options, max_images=0)
     arguments = build_serve_arguments(layout, port, config, options, context_tokens)
@@ -280,11 +280,13 @@ async def _start_vllm(
             hang_watcher.cancel()
 
 
-def _prepare_for_images(layout: ModelLayout, options: BackendOptions) -> VllmImages | None:
+def _prepare_for_images(
+    layout: ModelLayout, config: EngineConfig, options: BackendOptions
+) -> VllmImages | None:
     if not options.max_images:
         return None
     processor = load_image_processor(layout.folder, load_tokenizer(layout.folder))
-    return VllmImages(processor, options.precision or "bfloat16") if processor else None
+    return VllmImages(processor, options.precision or "bfloat16", config.arguments) if processor else None
 
 
 async def _raise_on_exit(process: VllmProcess) -> None:

@@ -7,6 +7,7 @@ consecutive, so each tile goes as an image of its own.
 
 import asyncio
 import base64
+import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,10 @@ _SAMPLING_FIELDS = (
 # This is the type of msgpack extension in which vLLM takes a tensor's bytes.
 _RAW_BYTES = 3
 _MAX_REMEMBERED_IMAGES = 100_000
+# With one of these arguments vLLM may keep no tensors, and would crash on an image that came without them.
+_DISABLES_CACHE = re.compile(
+    r"--mm-processor-cache-(type|gb[ =][0.]+( |$))|--data-parallel|--api-server-count|--config|(^| )-(dp|asc)"
+)
 
 # This function posts a body to the route, and returns the status and the answer.
 Post = Callable[[bytes], Awaitable[tuple[int, bytes]]]
@@ -45,9 +50,13 @@ class _Request:
 
 
 class VllmImages:
-    """VllmImages sends each image's tensors once. They are large, and vLLM keeps them in a cache."""
+    """VllmImages sends each image's tensors once. They are large, and vLLM keeps them in a cache.
 
-    def __init__(self, processor: ImageProcessor, precision: str) -> None:
+    `arguments` are those that the user has added to `vllm serve`.
+    """
+
+    def __init__(self, processor: ImageProcessor, precision: str, arguments: Sequence[str]) -> None:
+        self._vllm_has_cache = not _DISABLES_CACHE.search(" ".join(arguments).replace("_", "-"))
         self._processor = processor
         self._dtype: torch.dtype = getattr(torch, precision)
         self._sent: set[str] = set()
@@ -60,7 +69,7 @@ class VllmImages:
         request = _Request(fields, images)
         identities = set(map(request.identify, images))
 
-        cached = identities & self._sent
+        cached = identities & self._sent if self._vllm_has_cache else set()
         status, answer = await post(await asyncio.to_thread(self._encode, request, cached))
         if status >= 500 and cached:  # This is how vLLM says that it has dropped one from its cache.
             status, answer = await post(await asyncio.to_thread(self._encode, request, ()))

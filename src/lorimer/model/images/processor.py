@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Tile = dict[str, NDArray[Any]]
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_CACHED_LAYOUTS = 256
+_CACHED_LAYOUTS = 4096
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class ImageProcessor(ABC):
         self._tokenizer = tokenizer
         self._processor = getattr(transformers, self.class_name).from_pretrained(folder)
         self._lay_out_size = lru_cache(_CACHED_LAYOUTS)(self._lay_out_blank_image)
+
+    @property
+    def markup(self) -> str:
+        """All that the makers' chat template writes for an image."""
+        return self.placeholder
 
     def lay_out(self, image: Image, max_edge: int | None) -> ImageLayout:
         return self._lay_out_size(image.width, image.height, max_edge)
@@ -138,6 +143,10 @@ class _QwenProcessor(ImageProcessor):
     """Qwen-VL reads an image whole, at about its own size, as a grid of tokens."""
 
     class_name = "Qwen2VLImageProcessorPil"
+
+    @property
+    def markup(self) -> str:
+        return f"<|vision_start|>{self.placeholder}<|vision_end|>"
 
     def _process(self, pixels: "PIL.Image.Image", max_edge: int | None) -> Any:
         if max_edge and max(pixels.size) > max_edge:

@@ -71,17 +71,21 @@ class Judge:
         rubric = fill_rubric(self._config.rubric, episode.task)
 
         room = count_transcript_room(self._config, rubric)
+        max_images = 0 if self._endpoint.takes_images is False else self._config.max_images
         while True:
-            max_images = 0 if self._endpoint.takes_images is False else self._config.max_images
             transcript = await asyncio.to_thread(fit_transcript, episode.messages, room, max_images)
             try:
                 verdict = await self._ask_for_verdict(JudgePrompt(rubric, transcript.text, transcript.images))
                 explanation = _explain(verdict, transcript, self._endpoint.takes_images is False)
                 return SourceScore(value=verdict.score, explanation=explanation)
             except InfrastructureError as error:
+                is_refused = isinstance(error, RequestRefused)
+                is_too_long = is_refused and _TOO_LONG.search(str(error))
+                if is_refused and transcript.images and not is_too_long:
+                    max_images = 0  # The policy may have made that image, and must not escape its score.
+                    continue
                 # The count of tokens is an estimate, which is too low for text such as tables of numbers.
                 room = min(room, transcript.tokens) // 2
-                is_too_long = isinstance(error, RequestRefused) and _TOO_LONG.search(str(error))
                 if not is_too_long or room < _MIN_TRANSCRIPT_TOKENS:
                     raise ScoringError(str(error)) from error
 

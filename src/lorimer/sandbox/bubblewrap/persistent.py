@@ -70,8 +70,9 @@ async def start_persistent(
     config = runner.config
     max_processes = config.processes + _SHELL_PROCESSES
     memory_mb = config.memory_mb + SHELL_MB
-    if recipe:
+    if recipe or task.screen:
         max_processes += HARNESS_THREADS
+    if recipe:
         memory_mb += recipe.memory_mb
 
     async with AsyncExitStack() as stack:

@@ -26,4 +26,6 @@ def host_has_screen_packages(packages: Iterable[str]) -> bool:
 def _host_has_package(package: str) -> bool:
     if package == "fonts-liberation":
         return any(Path(folder).is_dir() for folder in LIBERATION_FOLDERS)
-    return any(shutil.which(name, path=_SANDBOX_PATH) for name in _PROGRAMS_BY_PACKAGE.get(package, ()))
+    paths = [shutil.which(name, path=_SANDBOX_PATH) for name in _PROGRAMS_BY_PACKAGE.get(package, ())]
+    # Google's Chrome is a link into /opt, which a sandbox does not see.
+    return any(Path(path).resolve().is_relative_to("/usr") for path in paths if path)

@@ -183,6 +183,7 @@ def _build_run_options(task: Task, recipe: HarnessRecipe | None, config: Sandbox
     max_processes = config.processes + _SHELL_PROCESSES
     if recipe:
         memory_mb += recipe.memory_mb
+    if recipe or task.screen:
         max_processes += HARNESS_THREADS
 
     options = [

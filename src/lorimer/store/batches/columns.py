@@ -12,7 +12,7 @@ import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lorimer.core.images import PlacedImage
+from lorimer.core.images import ImagePlace
 from lorimer.core.records.calls import ModelCall
 from lorimer.core.records.texts import EpisodeTexts
 from lorimer.core.tokens import CallTokens
@@ -45,7 +45,7 @@ class ArrayCall:
     logprobs: NDArray[np.float64]
     versions: NDArray[np.int32]
     truncated: bool | None
-    images: Sequence[PlacedImage]
+    images: Sequence[ImagePlace]
 
     @classmethod
     def from_model_call(cls, call: ModelCall) -> "ArrayCall":
@@ -94,7 +94,7 @@ def decode_calls(row: pa.RecordBatch) -> list[ArrayCall]:
         _split_lists(calls.field("logprobs")),
         _split_lists(calls.field("versions")),
         calls.field("truncated").to_pylist(),
-        ([PlacedImage(**image) for image in images] for images in calls.field("images").to_pylist()),
+        ([ImagePlace(**image) for image in images] for images in calls.field("images").to_pylist()),
         strict=True,
     )
     return [ArrayCall(*fields) for fields in columns]

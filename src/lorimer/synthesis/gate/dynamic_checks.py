@@ -166,7 +166,7 @@ class DynamicChecks:
         extensions = TaskExtensions.for_step(self._task, self._sandbox_config, is_first_step)
         async with extensions.connect(sandbox) as connections:
             screen = find_screen(self._task.screen, connections)
-            # A browser is costly to start, and an oracle's actions already show that it works.
+            # A browser is costly to start, and one has already played the oracle's actions.
             if screen and is_first_step and not read_oracle_actions(step.oracle, self._task.screen):
                 await take_first_screenshot(screen)
 

@@ -17,6 +17,7 @@ from lorimer.store.base import Store
 from lorimer.synthesis.settings import SynthesisSettings
 from lorimer.synthesis.writers.base import Order, Writer
 from lorimer.synthesis.writers.built_in import BuiltInWriter
+from lorimer.synthesis.writers.miniwob import list_page_offers
 from lorimer.synthesis.writers.model.backends import connect_to_writer
 from lorimer.synthesis.writers.model.client import WriterClient
 from lorimer.synthesis.writers.model.writer import ModelWriter, list_model_offers
@@ -88,7 +89,9 @@ def _list_offers_of_model(pool: Mapping[str, Task], settings: SynthesisSettings)
             # Each task may also gain one target skill, so that a target can be met that no task is near.
             addable_skills |= {target_skills[derive_seed(name) % len(target_skills)]}
         offers[name] = {}
-        if task.is_rewritable:
+        if task.screen:
+            offers[name] = list_page_offers(task)
+        elif task.is_rewritable:
             offers[name] = list_model_offers(task, addable_skills, settings.writer)
     return offers
 

@@ -37,7 +37,7 @@ log={ACTION_LOG}
 if [ ! -s $log ] || tail -n 1 $log | grep -Eq '"result": (null|0.0)}}$'; then
   reward=0
 else
-  reward=$(REPLAY) || exit
+  reward=$(@REPLAY_COMMAND@) || exit
 fi
 echo "$reward" > /logs/verifier/reward.txt
 """
@@ -66,7 +66,7 @@ def write_problem(page: SurveyedPage, folder: Path) -> None:
     replay = join([*PYTHON, "/tests/replay.pyz", screen.model_dump_json()])
     texts = {
         "instruction.md": f"{page.instruction}\n",
-        "tests/test.sh": _TEST_SCRIPT.replace("REPLAY", replay),
+        "tests/test.sh": _TEST_SCRIPT.replace("@REPLAY_COMMAND@", replay),
     }
     if spec.has_oracle:
         texts["solution/solve.sh"] = _ORACLE

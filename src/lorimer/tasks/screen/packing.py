@@ -30,6 +30,7 @@ _PROGRAM = Path(__file__).with_name("program")
 # Each module imports only those before it.
 _BROWSER_MODULES = ("actions", "programs", "page_script", "devtools", "browser", "session")
 _DESKTOP_MODULES = ("actions", "programs", "desktop", "session")
+# This loads the modules in their order, and calls `main` of the last.
 _UNPACK_AND_RUN = """import binascii, json, sys, zlib
 sources, settings = (json.loads(zlib.decompress(binascii.a2b_base64(text))) for text in sys.argv[1:])
 sys.modules['screen'] = type(sys)('screen')

@@ -120,6 +120,7 @@ class TrainerState:
         self._load_tensors(key, index, index.moments)
         for state in self._trainer.optimizer.state.values():
             state["step"].fill_(index.optimizer_steps)
+        self._trainer.forget_image_features()
         self._store.release(key)
 
     def _plan_parts(self) -> list[list[str]]:

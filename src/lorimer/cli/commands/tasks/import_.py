@@ -41,13 +41,13 @@ def register(commands: Commands) -> None:
     summary = "turn a git history, a data set or your JSON Lines into tasks"
     command = add_command(commands, "import", import_, summary)
     command.add_argument("kind", choices=_KINDS, metavar="KIND", help="one of %(choices)s")
-    command.add_argument(
+    source = command.add_argument(
         "source",
-        nargs="?",
         metavar="SOURCE",
         help="a file, or a folder of them; for git, a repository's folder or URL; "
         "for miniwob, its wheel or folder (default: the installed package)",
     )
+    source.required = False  # With nargs="?", it could not follow a flag.
     command.add_argument("--out", required=True, type=Path, metavar="DIR")
     command.add_argument(
         "--most", type=parse_positive_count, metavar="N", help="stop when N tasks have been made"

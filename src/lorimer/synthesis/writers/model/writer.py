@@ -13,6 +13,7 @@ from lorimer.gateway.conversation import Message
 from lorimer.gateway.metered import estimate_tokens
 from lorimer.synthesis.settings import SynthesisSettings, WriterConfig
 from lorimer.synthesis.writers.base import Desk, Draft, Order
+from lorimer.synthesis.writers.miniwob import rewrite_page
 from lorimer.synthesis.writers.model import prompts
 from lorimer.synthesis.writers.model.client import StoredCall, WriterClient
 from lorimer.synthesis.writers.model.replies import apply_reply, read_reply, runs_new_commands
@@ -55,6 +56,9 @@ class ModelWriter:
 
     async def write(self, order: Order, desk: Desk) -> None:
         parent = order.task
+        if parent.screen:  # A model cannot change which page a task shows.
+            await rewrite_page(order, desk)
+            return
         if parent.image:
             # The model needs a Dockerfile to add fixtures to.
             folder = desk.new_folder(parent)

@@ -146,7 +146,8 @@ def _read_integer(arguments: dict[str, Any], name: str, lowest: int, highest: in
 
 def _read_text(arguments: dict[str, Any], name: str) -> str:
     value = arguments.get(name)
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_TEXT_CHARACTERS:
+    text = value.replace("\0", "") if isinstance(value, str) else ""
+    if not 0 < len(text) <= MAX_TEXT_CHARACTERS:
         raise ScreenError(f"{name} must be a text of 1 to {MAX_TEXT_CHARACTERS} characters")
     # JSON can spell half of an emoji, which no program can be sent.
-    return value.replace("\0", "").encode(errors="replace").decode()
+    return text.encode(errors="replace").decode()

@@ -25,7 +25,6 @@ BROWSERS = (
     "chromium-headless-shell",
     "chrome-headless-shell",
     "chromium",
-    "chromium-browser",
     "google-chrome",
     "chrome",
 )
@@ -39,6 +38,7 @@ _FLAGS = (
     *("--font-render-hinting=none", "--force-color-profile=srgb", "--lang=en-US"),
 )
 _MILLISECONDS_PER_ACTION = 1000
+_SECONDS_BETWEEN_KEY_ACTIONS = 2
 _START_SECONDS = 20
 _LOADING_SECONDS = 5
 _MAX_LOADS_PER_ACTION = 3
@@ -61,6 +61,8 @@ class Browser:
         self._settings = settings
         self._program = _find_browser()
         self._frames_to_wait = 0
+        # Chromium joins the letters typed at a <select> by their times, which a replay must repeat.
+        self._key_time = time.time()
 
     def start(self, programs: Programs) -> None:
         settings = self._settings
@@ -116,7 +118,7 @@ class Browser:
             code = ord(key.upper()) if has_own_code else 0
             text = key if set(modifiers) <= {"shift"} else ""
         bits = sum(1 << MODIFIERS.index(modifier) for modifier in set(modifiers))
-        event = {"key": key, "windowsVirtualKeyCode": code, "modifiers": bits}
+        event = {"key": key, "windowsVirtualKeyCode": code, "modifiers": bits, "timestamp": self._key_time}
         self._tab.call("Input.dispatchKeyEvent", type="keyDown" if text else "rawKeyDown", text=text, **event)
         self._tab.call("Input.dispatchKeyEvent", type="keyUp", **event)
 
@@ -138,6 +140,7 @@ class Browser:
             if has_advanced and not was_loading:
                 break
         self._frames_to_wait = 0
+        self._key_time += _SECONDS_BETWEEN_KEY_ACTIONS
 
     def capture(self) -> str:
         """Return a PNG of the page, in base64."""

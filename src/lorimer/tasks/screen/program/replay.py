@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .actions import Action, Settings
 
 _MAX_LOG_CHARACTERS = 1 << 20
+_ATTEMPTS = 3
 
 
 def main(settings: Settings) -> None:
@@ -24,14 +25,24 @@ def main(settings: Settings) -> None:
         print(f"The log of actions cannot be played: {error}", file=sys.stderr)
         actions = []
 
+    # A browser that fails by chance must not cost the episode its reward.
+    for _ in range(_ATTEMPTS):
+        try:
+            print(_play(actions, settings))
+            return
+        except ScreenError as error:
+            print(f"error: {error}", file=sys.stderr)
+    sys.exit(1)
+
+
+def _play(actions: list[Action], settings: Settings) -> float:
+    session = Session(settings, log=None)
     try:
-        session = Session(settings, log=None)
         for action in actions:
             session.perform(action)
-    except ScreenError as error:
-        sys.exit(f"error: {error}")
-    session.stop()
-    print(min(max(session.result or 0, 0), 1))
+    finally:
+        session.stop()
+    return min(max(session.result or 0, 0), 1)
 
 
 def _read_log(settings: Settings) -> list[Action]:
