@@ -55,7 +55,7 @@ test-schedule: install
 
 # Filling a disk and deleting pods need root, and are left out without it.
 soak: install
-	LORIMER_FAULTS=$(FAULTS) LORIMER_FAULT_SEED=$(SEED) OMP_NUM_THREADS=1 $(BIN)/pytest -s tests/faults/test_soak.py
+	LORIMER_FAULTS=$(FAULTS) LORIMER_FAULT_SEED=$(SEED) OMP_NUM_THREADS=1 $(BIN)/pytest -s -m slow tests/faults/test_soak.py
 	@if [ "$$(id -u)" = 0 ]; then tests/cluster/run.sh -s -k test_deleted_pods.py; fi
 
 pipelines: .venv/.installed

@@ -115,7 +115,6 @@ def test_a_failed_stage_fails_the_run_and_no_later_round_takes_a_gpu(target):
     )
 
 
-@pytest.mark.long
 @pytest.mark.slow
 def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(finished, tiny_config, tmp_path):
     pipeline = engine("kfp", "train", really(as_a_process))
@@ -132,7 +131,7 @@ def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(fini
         assert shown["metrics"]["pass@1"] == pytest.approx(sum(row["passed"] for row in last) / 12, abs=1e-4)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_evaluation_pipeline_scores_every_task_and_knows_what_the_model_has_seen(
     lorimer, finished, tiny_config, tmp_path
 ):

@@ -30,6 +30,7 @@ PIPELINE = Path(__file__).parents[2] / "pipelines/compiled/train.argo.yaml"
 QUICK = ("rounds=1", "warm_start.demonstrations=0", "curriculum.select=1")
 
 
+@pytest.mark.slow
 def test_every_run_completes_and_loses_nothing(
     lorimer, finished, tiny_config, tiny_model, tmp_path, monkeypatch
 ):

@@ -65,7 +65,7 @@ def test_a_runs_base_is_refused_once_other_weights_lie_there(finished, tmp_path)
         resolve_model(f"{run}@base")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_on_a_multimodal_model_publishes_the_whole_of_it(lorimer, tmp_path):
     base = save_multimodal(tmp_path / "base", "qwen3_5")
     settings = ["rounds=1", "train.steps=1", "warm_start.demonstrations=4", "evaluation.episodes=2"]

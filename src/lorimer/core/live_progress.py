@@ -119,7 +119,8 @@ class TimeLeft:
 
     def record(self, work: WorkKind, units: int, seconds: float) -> None:
         """Take a finished phase into account."""
-        self._units_left[work] = max(self._units_left[work] - units, 0)
+        if self._units_left:  # Without a plan it stays empty, or it would say that no work is left.
+            self._units_left[work] = max(self._units_left[work] - units, 0)
         if units:
             # Recent phases count most, because a model's replies get shorter as it learns.
             latest = seconds / units
