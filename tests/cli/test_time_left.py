@@ -49,3 +49,11 @@ def test_a_run_on_the_users_tasks_first_counts_them(lorimer, tiny_config, tmp_pa
     assert lorimer("run", tiny_config, "--out", tmp_path / "run").code == 130
     # Two probes for each of at most three tasks, and for one rewrite in each of two rounds.
     assert 0 < plans[0]["probe"] <= 10
+
+
+def test_no_time_is_shown_while_the_work_left_is_unknown():
+    time_left = TimeLeft()
+    time_left.expect({})
+    time_left.record("gate", 10, 1)
+    time_left.record("evaluation", 50, 100)
+    assert time_left.estimate() is None
