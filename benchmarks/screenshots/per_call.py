@@ -50,7 +50,7 @@ def update_per_call(folder: Path, episodes: Sequence[Episode]) -> Update:
         for call, prompt in zip(episode.calls, episode.prompts(), strict=True):
             screenshots += [episode.images[place.name].decode() for place in call.images]
             encoding_started = time.perf_counter()
-            pixels = processor([screenshots], return_tensors="pt")
+            pixels = processor(screenshots, return_tensors="pt")
             features = model.model.get_image_features(**pixels, return_dict=True)
             encoding_seconds += time.perf_counter() - encoding_started
 
@@ -59,7 +59,7 @@ def update_per_call(folder: Path, episodes: Sequence[Episode]) -> Update:
             output = model(
                 tokens, mm_encoder_outputs={"image": features}, logits_to_keep=len(reply), use_cache=False
             )
-            torch.nn.functional.cross_entropy(output.logits[0], reply, reduction="sum").backward()  # type: ignore[no-untyped-call]
+            torch.nn.functional.cross_entropy(output.logits[0], reply, reduction="sum").backward()
             image_count += len(screenshots)
             token_count += tokens.shape[1]
     optimizer.step()
