@@ -9,6 +9,7 @@ import pytest
 
 from lorimer.cli.parser import build_parser
 from lorimer.config.loading import load_config
+from support.packages import unpacked
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -35,7 +36,9 @@ def words_of(command):
 def test_a_command_and_its_settings_exist(command):
     words = words_of(command)
     build_parser().parse_args(words)
-    assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+    assert all(
+        (ROOT / word.removesuffix(":compact")).exists() for word in words if word.startswith("examples/")
+    )
     settings = [words[at + 1] for at, word in enumerate(words) if word == "--set"]
     load_config(ROOT / "examples/quickstart.toml", settings)
 
@@ -49,6 +52,9 @@ def test_a_command_runs(lorimer, finished, tmp_path, monkeypatch, command):
     assert lorimer("init", "start").code == 0
     shutil.move("start/tasks", "my-tasks")
     assert lorimer("init", "--agent", "sql-agent").code == 0
+    if "tasks/miniwob" in command:
+        pages = ["--page", "click-test", "--seeds", 1, "--out", "tasks/miniwob"]
+        assert lorimer("tasks", "import", "miniwob", unpacked("miniwob==1.1.0") / "miniwob", *pages).code == 0
     result = lorimer(*words_of(re.sub(r"\[--direction .*?]", "", command)))  # not every task goes every way
     assert result.code == 0 and result.out + result.err, result.err
 

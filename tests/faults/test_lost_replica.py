@@ -41,6 +41,7 @@ class NamingBackend:
 
     number: int
     longest_context: int = 100
+    takes_images: bool = False
     cache_size: None = None
     is_broken: bool = False
     awake: threading.Event = field(default_factory=threading.Event)

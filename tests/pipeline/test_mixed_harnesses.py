@@ -109,6 +109,8 @@ def test_parquet_holds_every_training_episode_token_for_token(lorimer, mixed, tm
     assert lorimer(*command, tmp_path / "all.parquet").code == 0
     rows = pyarrow.parquet.read_table(tmp_path / "all.parquet").to_pylist()
     stored = training_episodes(mixed / "run")
+    for episode in stored:  # JSON leaves an empty list of images out, and a column cannot.
+        episode["calls"] = [{"images": []} | call for call in episode["calls"]]
     for field in ("calls", "reward", "task", "harness"):
         assert [row[field] for row in rows] == [episode[field] for episode in stored]
     assert len({row["id"] for row in rows}) == 24 and len({(row["step"], row["group"]) for row in rows}) == 4

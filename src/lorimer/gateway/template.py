@@ -81,7 +81,7 @@ class ChatTemplate:
         return template._with_expander(replace(template._expander, max_edge=config.image_edge))
 
     def without_images(self) -> "ChatTemplate":
-        return self._with_expander(None)
+        return self._with_expander(None) if self._expander else self
 
     def with_thinking(self, thinking: bool | None) -> "ChatTemplate":
         """Return this template with reasoning turned on or off. None keeps the template's own default."""
