@@ -154,7 +154,7 @@ def test_the_evaluation_pipeline_scores_every_task_and_knows_what_the_model_has_
     assert lorimer("status", tmp_path / "run", "--json").json()["finished"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_synthesis_pipeline_leaves_tasks_that_pass_the_gate(lorimer, tiny_model, tmp_path):
     pipeline = engine("kfp", "synthesize", really(lambda words: lorimer(*words).code))
     settings = (

@@ -107,6 +107,7 @@ def test_when_most_episodes_are_lost_the_run_stops_and_a_resume_runs_only_those(
     assert run(*SHORT, "rounds=1").code == 0 and seeds.count(seeds[0]) == 2  # once for each checkpoint
 
 
+@pytest.mark.slow
 def test_a_run_in_which_no_group_has_any_signal_stops_and_says_why(run):
     result = run(*SHORT, "train.flat_steps=4")
     assert (
@@ -117,6 +118,7 @@ def test_a_run_in_which_no_group_has_any_signal_stops_and_says_why(run):
     assert run(*SHORT, "train.flat_steps=0").code == 0
 
 
+@pytest.mark.slow
 def test_sigterm_leaves_a_checkpoint(run, finished, tmp_path, monkeypatch):
     write = FolderStore.write
 

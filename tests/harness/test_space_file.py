@@ -118,7 +118,7 @@ def test_each_ablation_is_a_setting():
     assert TRAIN_HARNESSES[0] not in resolve(f"held_out={TRAIN_HARNESSES[0]}").train
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_keeps_its_levels_and_hands_them_to_its_model(lorimer, tiny_config, tmp_path):
     levels = tmp_path / "levels.toml"
     run = tmp_path / "run"

@@ -63,6 +63,7 @@ def test_a_users_tasks_come_back_rewritten_probed_and_with_their_lineage(lorimer
     assert [choice["diff"].startswith("=== ") for choice in choices] == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_model_writes_within_its_budget_and_is_not_paid_again_on_resume(lorimer, tiny_config, tmp_path):
     words = itertools.count()
     with endpoint(lambda request: reply(word=f"w{next(words)}")) as server:
@@ -103,6 +104,7 @@ def test_a_task_that_cannot_be_run_takes_no_later_probes(lorimer, tiny_config, t
     assert result.code == 0 and "its harness does not start" in result.err and len(tries) == 1
 
 
+@pytest.mark.slow
 def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path):
     """Seeds are never passed, and their rewrites always."""
     fields = [f"--field={one}" for one in ("rounds=4", "warm_start.demonstrations=0", "curriculum.probes=0")]
@@ -128,6 +130,7 @@ def test_a_rewrite_that_overshoots_is_undone_once(lorimer, tiny_config, tmp_path
     assert techniques[:3] == [{"opening"}, {"undo"}, {"opening"}] and techniques[3] == {"distractors"}
 
 
+@pytest.mark.slow
 def test_a_series_that_only_makes_tasks_names_the_model_it_used(lorimer, tiny_config, tiny_model, tmp_path):
     flags = ["--goal=synthesize", "--set=series=tasks", "--set=curriculum.select=0"]
     assert lorimer("run", tiny_config, "--out", tmp_path / "first", *flags).code == 0

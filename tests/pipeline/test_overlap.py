@@ -181,6 +181,7 @@ def test_a_stop_between_two_batches_loses_no_finished_group(start, server, tmp_p
     assert outcome(run)[0] == outcome(tmp_path / "unbroken")[0]
 
 
+@pytest.mark.slow
 def test_steps_that_are_not_finite_are_skipped_and_a_series_of_them_stops_the_run(
     start, tmp_path, monkeypatch
 ):

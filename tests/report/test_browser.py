@@ -173,7 +173,7 @@ def test_a_map_that_would_hold_on_other_tasks_is_drawn_and_coloured_by_any_facto
         expect(page.locator("#similarity .marker.box")).to_have_text("claude-code")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_in_progress_shows_what_it_has(browser, tmp_path, run):
     copy = Run(open_store(str(shutil.copytree(run.store.locate(), tmp_path / "run"))))
     for step in reversed(copy.graph.units[:-1]):

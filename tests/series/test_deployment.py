@@ -12,7 +12,7 @@ from support.models import chat_template_of, tiny_tokenizer
 from support.servers import free_ports, process
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_card_has_its_scores_and_a_command_that_serves_it(lorimer, finished, monkeypatch):
     model = finished[0] / "model"
     card = read_card(model)
