@@ -137,7 +137,7 @@ class Recording(ABC):
     def __init__(self, budget: Budget, max_reply_tokens: int) -> None:
         self.meter = BudgetMeter(budget)
         self.prompt_recorder = PromptRecorder()
-        self.unseen_images: set[str] = set()  # the names of those that were left out of prompts
+        self.unseen_images: set[str] = set()  # the names of the images that were left out of prompts
         self._max_reply_tokens = max_reply_tokens
         self._history = History()
         self._reply_tasks: dict[Hashable, asyncio.Task[Reply]] = {}

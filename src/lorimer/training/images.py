@@ -6,15 +6,13 @@ from pathlib import Path
 
 from lorimer.core.errors import InputError
 from lorimer.core.images import PromptImage
-from lorimer.model.images.encoder import ENCODER_TENSOR, ImageEncoder
+from lorimer.model.images.encoder import ENCODER_TENSOR, ImageEncoder, map_encoder_tensors
 from lorimer.model.images.inputs import PassImages, Stretch, describe_pass
 from lorimer.model.loading.layout import ModelLayout
 from lorimer.model.policy import Policy
+from lorimer.store.images import PARALLEL_IMAGES
 from lorimer.training.distributed.zero import set_parameter
 from lorimer.training.packing import Chain, measure_shared_prefixes
-
-# This many requests at once hide the latency of S3.
-_PARALLEL_READS = 8
 
 
 def pack_images(chains: Sequence[Chain], encoder: ImageEncoder | None) -> PassImages | None:
@@ -27,7 +25,7 @@ def pack_images(chains: Sequence[Chain], encoder: ImageEncoder | None) -> PassIm
     if encoder is None:
         raise InputError("these episodes were sampled with images, but this model reads text only")
 
-    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+    with ThreadPoolExecutor(PARALLEL_IMAGES) as pool:
         images = {image.name: image for image in pool.map(lambda name: readers[name](name), readers)}
     stretches = [
         Stretch(
@@ -50,7 +48,7 @@ def unfreeze_image_encoder(encoder: ImageEncoder | None) -> None:
 def copy_image_encoder(folder: Path, policy: Policy) -> None:
     """Give a policy the encoder of the model in a folder. Every rank must call this."""
     layout = ModelLayout(folder)
-    tensors = layout.map_tensors(set(filter(ENCODER_TENSOR.search, layout.stored)))
+    tensors = map_encoder_tensors(layout)
     for name, parameter in policy.model.named_parameters():
         if ENCODER_TENSOR.search(name):
             (stored_name,) = layout.convert_to_stored({name: parameter})

@@ -48,7 +48,7 @@ class ImageEncoder:
         self.images_encoded = 0
         self.is_in_model = hasattr(model.base_model, "get_image_features")
         self.is_trained = False
-        self.stored_tensors = layout.map_tensors(set(filter(ENCODER_TENSOR.search, layout.stored)))
+        self.stored_tensors = map_encoder_tensors(layout)
         self._model = model
         self._layout = layout
         # Ranks have different images. They would wait for each other if a frozen encoder were sharded.
@@ -149,6 +149,11 @@ class ImageEncoder:
             speed_up_linear_layers(model)
         encoder: nn.Module = model.base_model
         return encoder
+
+
+def map_encoder_tensors(layout: ModelLayout) -> dict[str, Tensor]:
+    """Map the encoder's tensors from a model's files, under the names that they have there."""
+    return layout.map_tensors(set(filter(ENCODER_TENSOR.search, layout.stored)))
 
 
 def _join_rows(features: Tensor | Sequence[Tensor]) -> Tensor:

@@ -7,11 +7,9 @@ discarded are those that the trainer still has to learn from.
 from collections.abc import Iterator
 
 from lorimer.core.errors import Damaged
-from lorimer.runs.continuation.newest_checkpoint import find_numbered_folders
-from lorimer.runs.outputs import INTERIM_STATE
+from lorimer.runs.continuation.newest_checkpoint import list_saved_steps
 from lorimer.runs.run import Run
 from lorimer.store.images import IMAGES
-from lorimer.training.checkpoints import STATE_INDEX
 
 
 def list_blocked_batches(run: Run, key: str) -> list[str]:
@@ -28,8 +26,7 @@ def _list_batches_to_learn(run: Run) -> Iterator[str]:
         unit = run.graph.unit("train", number)
         if run.ledger.is_done(unit):
             continue
-        states = find_numbered_folders(run, unit, INTERIM_STATE)
-        saved_steps = [step for step, key in states.items() if run.store.exists(f"{key}/{STATE_INDEX}")]
+        saved_steps = list_saved_steps(run, unit)
         for step in range(max(saved_steps, default=0) + 1, run.batch_count(number) + 1):
             yield run.batch_key(number, step)
 

@@ -20,9 +20,8 @@ from lorimer.pipeline.loop.peers import Peers, live_key
 from lorimer.pipeline.loop.stored_routing import remove_routing
 from lorimer.pipeline.loop.train_loop import STOP_REQUEST, STOPPING_NOTICE, TrainLoop
 from lorimer.runs import outputs
-from lorimer.runs.continuation.newest_checkpoint import find_numbered_folders
+from lorimer.runs.continuation.newest_checkpoint import find_numbered_folders, list_saved_steps
 from lorimer.runs.run import Run
-from lorimer.training.checkpoints import STATE_INDEX
 from lorimer.training.distributed.reports import RankMonitor
 
 # Ranks that are waiting for a batch see a request to stop well within this time.
@@ -131,8 +130,7 @@ def _ask_ranks_to_save(
 
 def _has_unsaved_batches(run: Run, round_number: int) -> bool:
     unit = run.graph.unit("train", round_number)
-    states = find_numbered_folders(run, unit, outputs.INTERIM_STATE)
-    steps_saved = [step for step, key in states.items() if run.store.exists(f"{key}/{STATE_INDEX}")]
+    steps_saved = list_saved_steps(run, unit)
     return run.batch_count(round_number) > max(steps_saved, default=0)
 
 

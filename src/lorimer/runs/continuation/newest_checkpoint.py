@@ -64,6 +64,12 @@ def find_numbered_folders(run: Run, unit: WorkUnit, name: str) -> dict[int, str]
     return {int(match[1]): unit / match[0] for match in matches if match}
 
 
+def list_saved_steps(run: Run, unit: WorkUnit) -> list[int]:
+    """Return the steps inside a round at which the trainer's whole state is stored."""
+    states = find_numbered_folders(run, unit, outputs.INTERIM_STATE)
+    return [step for step, key in states.items() if _locate_state(run, key)]
+
+
 def holds_weights(location: str) -> bool:
     return any(name.endswith(".safetensors") for name in open_store(location).names())
 
