@@ -14,7 +14,7 @@ from support.servers import KEY_ID, SECRET, eventually
 ROOT = Path(__file__).parents[2]
 CONTROL_PLANE = "10.77.0.1"
 TASK_IMAGE = "debian:bookworm"
-STAGE_IMAGE = "localhost/lorimer:0.1.0"
+STAGE_IMAGE = os.environ.get("LORIMER_TEST_IMAGE", "localhost/lorimer:0.1.0")
 IDLE_IMAGE = "localhost/idle:local"
 STORE = "s3://lorimer/runs"
 KEYS = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
