@@ -59,7 +59,7 @@ soak: install
 	@if [ "$$(id -u)" = 0 ]; then tests/cluster/run.sh -s -k test_deleted_pods.py; fi
 
 pipelines: .venv/.installed
-	$(BIN)/python -m lorimer.deploy.pipelines.shipped pipelines/compiled
+	$(BIN)/python -m lorimer.deploy.pipelines.shipped
 
 docs: .venv/.installed
 	$(BIN)/python -m lorimer.config.schema docs/reference/configuration.md docs/reference/sharing.md

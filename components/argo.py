@@ -12,9 +12,11 @@ from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.stage_pod import POD_FIELDS, make_labels
-from lorimer.components.stages import Component
+from lorimer.components.stages import POD_ANNOTATIONS, Component
 from lorimer.core import mounts
 
+# Outputs of these kinds are artifacts. Argo's UI chooses how to show a file by its suffix.
+ARTIFACT_SUFFIXES = {"html": ".html", "dataset": ".json", "model": ".json"}
 _MAX_LOST_PODS = 10
 # Argo retries only a pod that was lost. A stage that exits with 1 or 2 has already done its own retrying.
 _RETRY_STRATEGY = {
@@ -35,7 +37,8 @@ def build_stage_template(component: Component, cluster: ClusterConfig) -> models
         container["volumeMounts"].append(mount)
 
     # A role applies to a pod, so build one, and then move its fields into the template.
-    metadata = {"labels": make_labels("stage"), "annotations": {"description": component.description}}
+    annotations = {"description": component.description, **POD_ANNOTATIONS}
+    metadata = {"labels": make_labels("stage"), "annotations": annotations}
     pod_spec = {"containers": [container], "volumes": volumes}
     apply_role({"metadata": metadata, "spec": pod_spec}, cluster.role("stage"))
     del pod_spec["containers"]
@@ -80,7 +83,11 @@ def _build_inputs(component: Component) -> dict[str, Any]:
     for name, declared in component.inputs.items():
         default = None if declared.default is None else str(declared.default)
         parameters.append({"name": name, "description": declared.description, "default": default})
-    return {"parameters": [*parameters, {"name": "image", "default": DEFAULT_IMAGE}]}
+    parameters.append({"name": "image", "default": DEFAULT_IMAGE})
+    artifacts = [
+        {"name": name, "path": f"/tmp/inputs/{name}", "optional": True} for name in component.lineage
+    ]
+    return {"parameters": parameters, "artifacts": artifacts or None}
 
 
 def _build_outputs(component: Component) -> dict[str, Any] | None:
@@ -91,16 +98,16 @@ def _build_outputs(component: Component) -> dict[str, Any] | None:
     artifacts = []
     for name, kind in component.outputs.items():
         path = _locate_output(component, name)
-        if kind == "html":
-            # Argo's UI can show a page only if it is not archived.
+        if kind in ARTIFACT_SUFFIXES:
+            # Argo's UI can show a file only if it is not archived.
             artifacts.append({"name": name, "path": path, "archive": {"none": {}}})
         else:
             parameters.append({"name": name, "valueFrom": {"path": path}})
-    return {"parameters": parameters, "artifacts": artifacts or None}
+    return {"parameters": parameters or None, "artifacts": artifacts or None}
 
 
 def _locate_output(component: Component, name: str) -> str:
-    suffix = ".html" if component.outputs[name] == "html" else ""
+    suffix = ARTIFACT_SUFFIXES.get(component.outputs[name], "")
     return f"/tmp/outputs/{name}{suffix}"
 
 

@@ -3,7 +3,8 @@
 import json
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from lorimer.config.loading import flatten_settings
@@ -19,12 +20,21 @@ _BARE_WORD = re.compile(r"[A-Za-z][\w./:-]*")
 
 @dataclass(frozen=True)
 class FormField:
-    """A FormField is one parameter. It sets the config's `key`, if it has one, unless it is left empty."""
+    """A FormField is one parameter. It sets the config's `key`, if it has one, unless it is left empty.
+
+    Kubeflow's form shows no descriptions, so a field has a word for its default and is never shown empty.
+    `words` says what each such word stands for.
+    """
 
     key: str | None
     default: str | int
     description: str
     goals: tuple[Goal, ...] = GOALS
+    words: Mapping[str, str] = field(default_factory=dict)
+
+    def read(self, text: str) -> str:
+        """Return the value that was typed into this field, which is empty if it sets nothing."""
+        return self.words.get(text.strip(), text)
 
 
 FORM = {
@@ -37,44 +47,65 @@ FORM = {
     "rounds": FormField("rounds", 2, "How many times to rewrite tasks, train and evaluate.", _ONLY_TRAIN),
     "harnesses": FormField(
         "harness.train",
-        "",
-        "Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.",
+        "default",
+        "Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.",
+        words={"default": ""},
     ),
     "held_out_harnesses": FormField(
         "harness.held_out",
-        "",
-        "Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.",
+        "default",
+        "Harnesses only to evaluate in, or none. The default is 18 other white-box ones.",
         _ONLY_TRAIN,
+        words={"default": "", "none": "[]"},
     ),
     "train_gpus": FormField("train.gpus", 0, "GPUs for each of the trainer's pods.", _ONLY_TRAIN),
     "engine_gpus": FormField("engine.gpus", 0, "GPUs for each model server. With any, it is vLLM."),
-    "workers": FormField("cluster.workers", 1, "How many rollout stages share each batch.", _ONLY_TRAIN),
+    "workers": FormField("cluster.workers", 1, "How many pods share a stage's episodes."),
     "series": FormField(
         "series",
-        "",
+        "none",
         "Runs with the same series name continue from one another. Set it for a schedule.",
         _ONLY_TRAIN,
+        words={"none": ""},
     ),
     "settings": FormField(
-        None, "", "Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6"
+        None,
+        "none",
+        "Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6",
+        words={"none": ""},
     ),
-    "run": FormField(None, "", "s3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE."),
+    "run": FormField(
+        None,
+        "new",
+        "new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.",
+        words={"new": ""},
+    ),
 }
 
 
 def select_fields(goal: Goal) -> dict[str, FormField]:
     """Return the fields of the pipeline for this goal."""
-    return {name: field for name, field in FORM.items() if goal in field.goals}
+    return {name: form_field for name, form_field in FORM.items() if goal in form_field.goals}
 
 
 def fill_form(config: Config | None, goal: Goal) -> dict[str, str | int]:
     """Return the parameters that ask for the same run as a config. Keys without a field go in `settings`."""
     settings = flatten_settings(config.model_dump(exclude_unset=True, exclude_none=True)) if config else {}
     form: dict[str, str | int] = {}
-    for name, field in select_fields(goal).items():
-        value = settings.pop(field.key, field.default) if field.key else field.default
-        form[name] = value if isinstance(value, int | str) else _format_value(value)
-    form["settings"] = shlex.join(f"{key}={_format_value(value)}" for key, value in settings.items())
+    for name, form_field in select_fields(goal).items():
+        form[name] = form_field.default
+        if form_field.key not in settings:
+            continue
+        value = settings[form_field.key]
+        written = value if isinstance(value, int | str) else _format_value(value)
+        if written in form_field.words:
+            continue  # the field would take it for its own word, so it stays in `settings`
+        del settings[form_field.key]
+        # The kfp command would send [] as a list, so a meaning that has a word is written as that word.
+        form[name] = next((word for word, meaning in form_field.words.items() if meaning == written), written)
+
+    if settings:
+        form["settings"] = shlex.join(f"{key}={_format_value(value)}" for key, value in settings.items())
 
     for name, value in form.items():
         if _UNSAFE_TEXT.search(str(value)):
@@ -82,6 +113,22 @@ def fill_form(config: Config | None, goal: Goal) -> dict[str, str | int]:
                 f"{name} holds {{{{, $$, $( or a control character, which a cluster would replace"
             )
     return form
+
+
+def read_form(fields: Sequence[str], settings: str) -> list[str]:
+    """Return the overrides that a filled-in form asks for. Each of `fields` is written as `KEY=VALUE`."""
+    fields_by_key = {form_field.key: form_field for form_field in FORM.values()}
+    overrides = []
+    for entry in fields:
+        key, _, text = entry.partition("=")
+        value = fields_by_key[key].read(text) if key in fields_by_key else text
+        if value.strip():
+            overrides.append(f"{key}={value}")
+
+    try:
+        return overrides + shlex.split(FORM["settings"].read(settings))
+    except ValueError as error:
+        raise InputError(f"settings: {error}") from error
 
 
 def _format_value(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from kfp import dsl, kubernetes
 
@@ -10,22 +10,26 @@ from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import build_requests, build_variables, list_volumes
 from lorimer.cluster.settings import ClusterConfig, Role
 from lorimer.cluster.stage_pod import POD_FIELDS, make_labels
-from lorimer.components.stages import COMPONENTS, RETRIES, Component
+from lorimer.components.stages import COMPONENTS, POD_ANNOTATIONS, RETRIES, Component, OutputKind
 from lorimer.core import mounts
+from lorimer.runs.names import FIRST_STAGE
 
-_OUTPUT_TYPES = {
-    "text": dsl.OutputPath(str),
-    "numbers": dsl.OutputPath(list[int]),
-    "html": dsl.Output[dsl.HTML],
-    "metrics": dsl.Output[dsl.Metrics],
+_PARAMETER_TYPES: dict[OutputKind, Any] = {"text": str, "numbers": list[int], "flag": bool}
+_ARTIFACT_TYPES: dict[OutputKind, Any] = {
+    "html": dsl.HTML,
+    "metrics": dsl.Metrics,
+    "dataset": dsl.Dataset,
+    "model": dsl.Model,
 }
+OUTPUT_TYPES = _PARAMETER_TYPES | _ARTIFACT_TYPES
+REQUIRED = inspect.Parameter.empty
 
 
 class Parameter(NamedTuple):
-    """A Parameter is an input or output of a component or a pipeline. Without a default, it is required."""
+    """A Parameter is an input or output of a component or a pipeline."""
 
     annotation: Any
-    default: Any = None
+    default: Any = REQUIRED
     description: str = ""
 
 
@@ -50,9 +54,11 @@ def stage_task(
 
     # The store decides what is done. Kubeflow's cache would skip a stage whose parameters look the same.
     task.set_caching_options(False)
-    # This is for a lost pod. The maximum duration counts from the first attempt, and becomes the deadline of
-    # the last one, so it must be longer than any stage.
-    task.set_retry(RETRIES, backoff_duration="10s", backoff_max_duration="720h")
+    # This is for a lost pod. Before 2.17, Kubeflow would retry a wrong setting, which fails the first stage.
+    if name != FIRST_STAGE:
+        # The maximum duration counts from the first attempt, and becomes the deadline of the last one, so it
+        # must be longer than any stage. A backend up to 2.17 refuses a pipeline that names a `policy`.
+        task.set_retry(RETRIES, backoff_duration="10s", backoff_max_duration="720h")
 
     kubernetes.use_secret_as_volume(task, mounts.SECRET, mounts.SECRET_MOUNT, optional=True)
     kubernetes.use_config_map_as_volume(task, mounts.SETTINGS, mounts.SETTINGS_MOUNT, optional=True)
@@ -62,20 +68,36 @@ def stage_task(
         kubernetes.use_field_path_as_env(task, variable, path)
     for key, value in make_labels("stage").items():
         kubernetes.add_pod_label(task, key, value)
+    for key, value in POD_ANNOTATIONS.items():
+        kubernetes.add_pod_annotation(task, key, value)
 
     _apply_role(task, role)
     return task
 
 
-def declare_interface(function: Any, name: str, summary: str, parameters: dict[str, Parameter]) -> Any:
+def declare_inputs(component: Component) -> dict[str, Parameter]:
+    """Return a stage's input parameters."""
+    return {
+        name: Parameter(spec.kind, REQUIRED if spec.default is None else spec.default, spec.description)
+        for name, spec in component.inputs.items()
+    }
+
+
+def declare_interface(
+    function: Any,
+    name: str,
+    summary: str,
+    parameters: dict[str, Parameter],
+    returns: Any = inspect.Signature.empty,
+) -> Any:
     """Give a function the name, signature and docstring from which kfp reads an interface, and return it."""
-    required_first = sorted(parameters.items(), key=lambda item: item[1].default is not None)
+    required_first = sorted(parameters.items(), key=lambda item: item[1].default is not REQUIRED)
     signature = [
         inspect.Parameter(
             key,
             inspect.Parameter.POSITIONAL_OR_KEYWORD,
             annotation=parameter.annotation,
-            default=inspect.Parameter.empty if parameter.default is None else parameter.default,
+            default=parameter.default,
         )
         for key, parameter in required_first
     ]
@@ -86,7 +108,7 @@ def declare_interface(function: Any, name: str, summary: str, parameters: dict[s
     ]
 
     function.__name__ = name.replace("-", "_")
-    function.__signature__ = inspect.Signature(signature)
+    function.__signature__ = inspect.Signature(signature, return_annotation=returns)
     function.__doc__ = f"{summary}\n\nArgs:\n{''.join(descriptions)}"
     return function
 
@@ -125,22 +147,25 @@ def _build_container_component(name: str) -> Any:
         placeholders = inspect.signature(container).bind(*values).arguments
         return _build_container_spec(component, placeholders)
 
-    inputs = {
-        key: Parameter(spec.kind, spec.default, spec.description) for key, spec in component.inputs.items()
-    }
-    outputs = {key: Parameter(_OUTPUT_TYPES[kind]) for key, kind in component.outputs.items()}
-    return dsl.container_component(
-        declare_interface(container, name, component.description, inputs | outputs)
-    )
+    parameters = declare_inputs(component)
+    for key, kind in component.lineage.items():
+        parameters[key] = Parameter(Optional[dsl.Input[_ARTIFACT_TYPES[kind]]], None)  # noqa: UP045
+    for key, kind in component.outputs.items():
+        is_artifact = kind in _ARTIFACT_TYPES
+        parameters[key] = Parameter(
+            dsl.Output[_ARTIFACT_TYPES[kind]] if is_artifact else dsl.OutputPath(_PARAMETER_TYPES[kind])
+        )
+    return dsl.container_component(declare_interface(container, name, component.description, parameters))
 
 
 def _build_container_spec(component: Component, placeholders: dict[str, Any]) -> Any:
+    artifacts = [name for name, kind in component.outputs.items() if kind in _ARTIFACT_TYPES]
+
     def locate_output(name: str) -> Any:
-        is_artifact = component.outputs[name] in ("html", "metrics")
-        return placeholders[name].path if is_artifact else placeholders[name]
+        return placeholders[name].path if name in artifacts else placeholders[name]
 
     arguments = component.build_arguments(lambda name: placeholders[name], locate_output)
-    if "metrics" in component.outputs:
-        # The UI shows a Metrics artifact's metadata. Only this placeholder names the file to write that to.
+    if artifacts:
+        # The UI shows an artifact's metadata. Only this placeholder names the file to write that to.
         arguments.append(f"--kubeflow-input={dsl.PIPELINE_TASK_EXECUTOR_INPUT_PLACEHOLDER}")
     return dsl.ContainerSpec(DEFAULT_IMAGE, ["lorimer"], arguments)

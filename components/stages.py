@@ -1,6 +1,8 @@
 """This module lists each stage's inputs, outputs and resources, for both orchestrators.
 
-No data passes between stages: they get the run's location, and read the rest from the store.
+No data passes between stages: they get the run's location, and read the rest from the store. A dataset or a
+model is an artifact that only says where in the store it lies, because an orchestrator copies the whole of
+an artifact into each pod that takes it.
 """
 
 from collections.abc import Callable
@@ -9,8 +11,13 @@ from typing import Literal
 
 from lorimer.components.form import FORM
 
-OutputKind = Literal["text", "numbers", "html", "metrics"]
+OutputKind = Literal["text", "numbers", "flag", "html", "metrics", "dataset", "model"]
 RETRIES = 2
+# An autoscaler would otherwise evict a stage to empty its node, and Kubeflow may not start it again.
+POD_ANNOTATIONS = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 
 
 @dataclass(frozen=True)
@@ -26,14 +33,19 @@ class Input:
 class Component:
     """A Component describes the container that runs one stage.
 
-    `cpus` and `memory` are requests without limits, so a stage may use whatever its node has free.
+    `lineage` names the optional input artifacts. A stage does not read them: they tell the orchestrator's UI
+    what its outputs came from.
+
+    `cpus` and `memory` are requests without limits, so a stage may use whatever its node has free. A stage
+    that runs episodes has a gateway, which can keep one core busy.
     """
 
     name: str
     description: str
     inputs: dict[str, Input]
     outputs: dict[str, OutputKind] = field(default_factory=dict)
-    cpus: str = "250m"
+    lineage: dict[str, OutputKind] = field(default_factory=dict)
+    cpus: str = "1"
     memory: str = "2Gi"
 
     def build_arguments(
@@ -60,7 +72,10 @@ _START_OUTPUTS: dict[str, OutputKind] = {
     "location": "text",
     "round_numbers": "numbers",
     "worker_numbers": "numbers",
+    "base_model": "model",
 }
+_TASKS: dict[str, OutputKind] = {"tasks": "dataset"}
+_CHECKPOINT: dict[str, OutputKind] = {"checkpoint": "model"}
 
 COMPONENTS = {
     component.name: component
@@ -77,11 +92,15 @@ COMPONENTS = {
             "prepare",
             "Put the tasks through the gate, hold some out, and score the base model.",
             _RUN_INPUTS,
+            _TASKS,
+            lineage={"base_model": "model"},
         ),
         Component(
             "warm-start",
             "Train on demonstrations, if the settings ask for any.",
             _RUN_INPUTS,
+            _CHECKPOINT,
+            lineage=_TASKS | {"base_model": "model"},
         ),
         Component(
             "probe",
@@ -99,6 +118,7 @@ COMPONENTS = {
             "synthesis",
             "Rewrite tasks, put them through the gate, and probe them.",
             _ROUND_INPUTS,
+            _TASKS,
         ),
         Component(
             "rollout",
@@ -110,12 +130,16 @@ COMPONENTS = {
             "train",
             "Start the trainer once there is a batch, and train on each batch, alongside rollout.",
             _ROUND_INPUTS,
+            _CHECKPOINT,
+            lineage=_TASKS,
+            cpus="250m",
         ),
         Component(
             "evaluate",
             "Score the round's checkpoint on held-out tasks.",
             _ROUND_INPUTS,
             _RESULT_OUTPUTS,
+            lineage=_CHECKPOINT,
         ),
         Component(
             "judge",
@@ -126,7 +150,8 @@ COMPONENTS = {
             "publish",
             "Write the model, the summary and the report, and register the model in MLflow.",
             _RUN_INPUTS,
-            _RESULT_OUTPUTS | {"product": "text"},
+            _RESULT_OUTPUTS | {"product": "text", "model": "model", "promoted": "flag"},
+            lineage=_TASKS | {"base_model": "model"},
             cpus="100m",
             memory="1Gi",
         ),

@@ -1,28 +1,40 @@
 """This module compiles the pipelines for Argo Workflows 3.6 and later."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import yaml
 from hera.workflows import models
 
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.components.argo import build_stage_template
+from lorimer.components.argo import ARTIFACT_SUFFIXES, build_stage_template
 from lorimer.components.stages import COMPONENTS
 from lorimer.deploy.pipelines.declaration import (
     DESCRIPTIONS,
+    PIPELINE_OUTPUTS,
     SUMMARIES,
     ForEach,
     InputValue,
     Node,
+    OutputRef,
     ParameterRef,
-    StartOutputRef,
     declare_pipeline,
     name_pipeline,
 )
-from lorimer.runs.names import FIRST_STAGE, Goal
+from lorimer.runs.names import Goal
 
 _API_VERSION = "argoproj.io/v1alpha1"
+_KEEP_WORKFLOW_SECONDS = 30 * 24 * 3600
+
+
+class _Scope(NamedTuple):
+    """A _Scope holds the words with which a template refers to its parameters, and to what it has run."""
+
+    parameters: Literal["workflow", "inputs"]
+    siblings: Literal["steps", "tasks"]
+
+
+_MAIN = _Scope("workflow", "steps")
 
 
 def build_workflow(goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig) -> models.Workflow:
@@ -65,46 +77,81 @@ def _build_manifest(kind: str, goal: Goal, name: dict[str, str], spec: dict[str,
 
 
 def _build_spec(goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig) -> dict[str, Any]:
+    # A parameter without a value must be given when the workflow is submitted.
     parameters = [
-        {"name": name, "value": str(value), "description": DESCRIPTIONS[name]}
-        for name, value in values.items()
+        {"name": name, "value": None if value is None else str(value), "description": DESCRIPTIONS[name]}
+        for name, value in {**values, "image": values.get("image")}.items()
     ]
+    nodes = declare_pipeline(goal)
+    templates: list[Any] = [_build_main(goal, nodes)]
+    for node in nodes:
+        if node.children:
+            templates += [_build_round_loop(node), _build_round(node)]
+        templates += [
+            build_stage_template(COMPONENTS[stage.name], cluster) for stage in node.children or [node]
+        ]
+
     return {
         "entrypoint": "main",
         "serviceAccountName": "lorimer",
-        "artifactRepositoryRef": {"configMap": "lorimer-artifacts", "key": "repository"},
         "arguments": {"parameters": parameters},
-        "templates": _build_templates("main", declare_pipeline(goal), [], cluster),
+        # The store keeps the run. The pods are kept for their logs, and for longer after a failure.
+        "podGC": {"strategy": "OnWorkflowSuccess", "deleteDelayDuration": "24h"},
+        "ttlStrategy": {"secondsAfterCompletion": _KEEP_WORKFLOW_SECONDS},
+        "templates": templates,
     }
 
 
-def _build_templates(name: str, nodes: list[Node], inputs: list[str], cluster: ClusterConfig) -> list[Any]:
-    """Return the DAG template for these nodes, followed by all the templates that it calls."""
-    # The top-level DAG has no inputs, and reads the workflow's parameters instead.
-    scope = "inputs" if inputs else "workflow"
-    dag = {"tasks": [_build_dag_task(node, scope) for node in nodes]}
-    templates: list[Any] = [{"name": name, "inputs": _build_parameters(dict.fromkeys(inputs)), "dag": dag}]
+def _build_main(goal: Goal, nodes: list[Node]) -> dict[str, Any]:
+    """Return the template that runs the top-level nodes one after another.
 
-    for node in nodes:
-        if node.children:
-            templates.append(_build_round_loop(node))
-            templates += _build_templates(node.name, node.children, [*node.inputs, "round"], cluster)
+    It must be `steps`. When `failFast` ends the loop of rounds, Argo connects nothing to that loop's end, so
+    a DAG around it would wait for its last task forever.
+    """
+    parameters = []
+    artifacts = []
+    for name, output in PIPELINE_OUTPUTS[goal].items():
+        # A global name puts an output in the Workflow's status.
+        names = {"name": name, "globalName": name}
+        source = _format_value(output, _MAIN)
+        if output.kind in ARTIFACT_SUFFIXES:
+            artifacts.append(names | {"from": source})
         else:
-            templates.append(build_stage_template(COMPONENTS[node.name], cluster))
-    return templates
+            parameters.append({**names, "valueFrom": {"parameter": source}})
+
+    return {
+        "name": "main",
+        "steps": [[_build_call(node, _MAIN)] for node in nodes],
+        "outputs": {"parameters": parameters, "artifacts": artifacts or None},
+    }
 
 
 def _build_round_loop(node: Node) -> dict[str, Any]:
-    """Return the template that runs the rounds one at a time."""
+    """Return the template that runs the rounds one at a time, and stops at the first that fails.
+
+    It must be `steps` too. A DAG would wait forever for the rounds that `failFast` did not start.
+    """
     inputs: dict[str, InputValue] = {key: ParameterRef(key) for key in node.inputs}
     each_round = Node(node.name, inputs, for_each=ForEach("round", ParameterRef("numbers")))
     return {
         "name": _name_round_loop(node),
-        "inputs": _build_parameters(dict.fromkeys([*node.inputs, "numbers"])),
+        "inputs": {"parameters": [{"name": name} for name in [*node.inputs, "numbers"]]},
         # Here the limit counts rounds. On the workflow it would count pods, and deadlock a round.
         "parallelism": 1,
         "failFast": True,
-        "dag": {"tasks": [_build_dag_task(each_round, "inputs")]},
+        "steps": [[_build_call(each_round, _Scope("inputs", "steps"))]],
+    }
+
+
+def _build_round(node: Node) -> dict[str, Any]:
+    scope = _Scope("inputs", "tasks")
+    tasks = [
+        _build_call(stage, scope) | {"dependencies": list(stage.after) or None} for stage in node.children
+    ]
+    return {
+        "name": node.name,
+        "inputs": {"parameters": [{"name": name} for name in [*node.inputs, "round"]]},
+        "dag": {"tasks": tasks},
     }
 
 
@@ -112,37 +159,35 @@ def _name_round_loop(node: Node) -> str:
     return f"{node.name}s"
 
 
-def _build_dag_task(node: Node, scope: str) -> dict[str, Any]:
-    task: dict[str, Any] = {
-        "name": node.name,
-        "template": node.name,
-        "dependencies": list(node.after) or None,
-    }
-    arguments = {key: _format_value(value, scope) for key, value in node.inputs.items()}
+def _build_call(node: Node, scope: _Scope) -> dict[str, Any]:
+    """Return the step, or the task of a DAG, that runs a node."""
+    call: dict[str, Any] = {"name": node.name, "template": node.name}
+    parameters = {key: _format_value(value, scope) for key, value in node.inputs.items()}
 
     if node.for_each:
         numbers = _format_value(node.for_each.numbers, scope)
         if node.children:
-            task["template"] = _name_round_loop(node)
-            arguments["numbers"] = numbers
+            call["name"] = call["template"] = _name_round_loop(node)
+            parameters["numbers"] = numbers
         else:
-            task["withParam"] = numbers
-            arguments[node.for_each.input_name] = "{{item}}"
+            call["withParam"] = numbers
+            parameters[node.for_each.input_name] = "{{item}}"
 
-    task["arguments"] = _build_parameters(arguments)
-    return task
+    artifacts = [
+        {"name": name, "from": _format_value(output, scope)} for name, output in node.lineage.items()
+    ]
+    call["arguments"] = {
+        "parameters": [{"name": name, "value": value} for name, value in parameters.items()],
+        "artifacts": artifacts or None,
+    }
+    return call
 
 
-def _build_parameters(values: Mapping[str, str | None]) -> dict[str, Any] | None:
-    if not values:
-        return None
-    return {"parameters": [{"name": name, "value": value} for name, value in values.items()]}
-
-
-def _format_value(value: InputValue, scope: str) -> str:
+def _format_value(value: InputValue, scope: _Scope) -> str:
     """Return a constant as text, and a reference as Argo's placeholder."""
-    if isinstance(value, StartOutputRef):
-        return "{{" + f"tasks.{FIRST_STAGE}.outputs.parameters.{value.name}" + "}}"
+    if isinstance(value, OutputRef):
+        group = "artifacts" if value.kind in ARTIFACT_SUFFIXES else "parameters"
+        return "{{" + f"{scope.siblings}.{value.stage}.outputs.{group}.{value.name}" + "}}"
     if isinstance(value, ParameterRef):
-        return "{{" + f"{scope}.parameters.{value.name}" + "}}"
+        return "{{" + f"{scope.parameters}.parameters.{value.name}" + "}}"
     return str(value)

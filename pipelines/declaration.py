@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from lorimer.components.form import FORM, select_fields
+from lorimer.components.stages import COMPONENTS, OutputKind
 from lorimer.runs.names import (
     FINAL_STAGES,
     FIRST_STAGE,
+    LAST_STAGE,
     ROUND_STAGES,
     ROUND_STAGES_BY_GOAL,
     SETUP_STAGES,
@@ -19,7 +21,7 @@ SUMMARIES: dict[Goal, str] = {
     "synthesize": "Rewrite tasks to sit at the edge of what a model can do.",
 }
 DESCRIPTIONS = {name: form_field.description for name, form_field in FORM.items()} | {
-    "image": "The CPU stage image that `make images` pushed. The names of the others follow from it."
+    "image": "The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG."
 }
 
 
@@ -31,13 +33,18 @@ class ParameterRef:
 
 
 @dataclass(frozen=True)
-class StartOutputRef:
-    """A StartOutputRef stands for an output of the first stage."""
+class OutputRef:
+    """An OutputRef stands for an output of an earlier stage of the same pipeline, or of the same round."""
 
+    stage: str
     name: str
 
+    @property
+    def kind(self) -> OutputKind:
+        return COMPONENTS[self.stage].outputs[self.name]
 
-InputValue = ParameterRef | StartOutputRef | str | int
+
+InputValue = ParameterRef | OutputRef | str | int
 
 
 @dataclass(frozen=True)
@@ -45,18 +52,32 @@ class ForEach:
     """A ForEach runs a node once for each of `numbers`, which it passes as the input `input_name`."""
 
     input_name: str
-    numbers: ParameterRef | StartOutputRef
+    numbers: ParameterRef | OutputRef
 
 
 @dataclass(frozen=True)
 class Node:
-    """A Node of a pipeline's graph is one stage or, if it has `children`, a round of stages."""
+    """A Node of a pipeline's graph is one stage or, if it has `children`, a round of stages.
+
+    `inputs` are parameters, and `lineage` are artifacts.
+    """
 
     name: str
     inputs: dict[str, InputValue]
     after: tuple[str, ...] = ()
     for_each: ForEach | None = None
     children: list["Node"] = field(default_factory=list)
+    lineage: dict[str, OutputRef] = field(default_factory=dict)
+
+
+_RESULTS = {"metrics": OutputRef(LAST_STAGE, "metrics"), "location": OutputRef(LAST_STAGE, "product")}
+# By goal, what a pipeline gives to whatever follows it.
+PIPELINE_OUTPUTS: dict[Goal, dict[str, OutputRef]] = {
+    "train": _RESULTS
+    | {"model": OutputRef(LAST_STAGE, "model"), "promoted": OutputRef(LAST_STAGE, "promoted")},
+    "evaluate": _RESULTS,
+    "synthesize": _RESULTS | {"tasks": OutputRef("synthesis", "tasks")},
+}
 
 
 def name_pipeline(goal: Goal) -> str:
@@ -69,19 +90,22 @@ def declare_pipeline(goal: Goal) -> list[Node]:
     nodes = [Node(FIRST_STAGE, {"goal": goal, **parameters})]
     for node in _declare_later_nodes(goal):
         nodes.append(replace(node, after=(nodes[-1].name,)))
-    return nodes
+    return _link_artifacts(nodes)
 
 
 def _declare_later_nodes(goal: Goal) -> Iterator[Node]:
-    inputs: dict[str, InputValue] = {"run": StartOutputRef("location"), "image": ParameterRef("image")}
+    inputs: dict[str, InputValue] = {
+        "run": OutputRef(FIRST_STAGE, "location"),
+        "image": ParameterRef("image"),
+    }
     for name in SETUP_STAGES[goal]:
         yield Node(name, inputs)
 
     if goal == "train":
         yield Node(
             "round",
-            inputs | {"worker_numbers": StartOutputRef("worker_numbers")},
-            for_each=ForEach("round", StartOutputRef("round_numbers")),
+            inputs | {"worker_numbers": OutputRef(FIRST_STAGE, "worker_numbers")},
+            for_each=ForEach("round", OutputRef(FIRST_STAGE, "round_numbers")),
             children=_declare_round(),
         )
     else:
@@ -95,7 +119,22 @@ def _declare_later_nodes(goal: Goal) -> Iterator[Node]:
 def _declare_round() -> list[Node]:
     inputs: dict[str, InputValue] = {name: ParameterRef(name) for name in ("run", "round", "image")}
     for_each_worker = ForEach("worker", ParameterRef("worker_numbers"))
-    return [
+    nodes = [
         Node(name, inputs, after, for_each_worker if name == "rollout" else None)
         for name, after in ROUND_STAGES.items()
     ]
+    return _link_artifacts(nodes)
+
+
+def _link_artifacts(nodes: list[Node]) -> list[Node]:
+    """Give each stage its input artifacts, from the last of these nodes that made one of that name."""
+    made: dict[str, OutputRef] = {}
+    linked = []
+    for node in nodes:
+        if node.children:
+            linked.append(node)
+            continue
+        component = COMPONENTS[node.name]
+        linked.append(replace(node, lineage={name: made[name] for name in component.lineage}))
+        made |= {name: OutputRef(node.name, name) for name in component.outputs}
+    return linked

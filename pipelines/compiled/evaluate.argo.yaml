@@ -13,30 +13,42 @@ spec:
     - description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
       name: tasks
       value: builtin
-    - description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
+    - description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.
       name: harnesses
-      value: ''
+      value: default
     - description: GPUs for each model server. With any, it is vLLM.
       name: engine_gpus
       value: '0'
+    - description: How many pods share a stage's episodes.
+      name: workers
+      value: '1'
     - description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
       name: settings
-      value: ''
-    - description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
+      value: none
+    - description: new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.
       name: run
-      value: ''
-    - description: The CPU stage image that `make images` pushed. The names of the others follow from it.
+      value: new
+    - description: The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG.
       name: image
-      value: lorimer:0.1.0
-  artifactRepositoryRef:
-    configMap: lorimer-artifacts
-    key: repository
   entrypoint: main
+  podGC:
+    deleteDelayDuration: 24h
+    strategy: OnWorkflowSuccess
   serviceAccountName: lorimer
   templates:
-  - dag:
-      tasks:
-      - arguments:
+  - name: main
+    outputs:
+      parameters:
+      - globalName: metrics
+        name: metrics
+        valueFrom:
+          parameter: '{{steps.publish.outputs.parameters.metrics}}'
+      - globalName: location
+        name: location
+        valueFrom:
+          parameter: '{{steps.publish.outputs.parameters.product}}'
+    steps:
+    - - arguments:
           parameters:
           - name: goal
             value: evaluate
@@ -48,6 +60,8 @@ spec:
             value: '{{workflow.parameters.harnesses}}'
           - name: engine_gpus
             value: '{{workflow.parameters.engine_gpus}}'
+          - name: workers
+            value: '{{workflow.parameters.workers}}'
           - name: settings
             value: '{{workflow.parameters.settings}}'
           - name: run
@@ -56,27 +70,30 @@ spec:
             value: '{{workflow.parameters.image}}'
         name: start
         template: start
-      - arguments:
+    - - arguments:
+          artifacts:
+          - from: '{{steps.start.outputs.artifacts.base_model}}'
+            name: base_model
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - start
         name: prepare
         template: prepare
-      - arguments:
+    - - arguments:
+          artifacts:
+          - from: '{{steps.prepare.outputs.artifacts.tasks}}'
+            name: tasks
+          - from: '{{steps.start.outputs.artifacts.base_model}}'
+            name: base_model
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - prepare
         name: publish
         template: publish
-    name: main
   - container:
       args:
       - stage
@@ -97,6 +114,7 @@ spec:
       - --output=location=/tmp/outputs/location
       - --output=round_numbers=/tmp/outputs/round_numbers
       - --output=worker_numbers=/tmp/outputs/worker_numbers
+      - --output=base_model=/tmp/outputs/base_model.json
       command:
       - lorimer
       env:
@@ -142,11 +160,11 @@ spec:
       - default: '2'
         description: How many times to rewrite tasks, train and evaluate.
         name: rounds
-      - default: ''
-        description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
+      - default: default
+        description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.
         name: harnesses
-      - default: ''
-        description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
+      - default: default
+        description: Harnesses only to evaluate in, or none. The default is 18 other white-box ones.
         name: held_out_harnesses
       - default: '0'
         description: GPUs for each of the trainer's pods.
@@ -155,28 +173,35 @@ spec:
         description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
       - default: '1'
-        description: How many rollout stages share each batch.
+        description: How many pods share a stage's episodes.
         name: workers
-      - default: ''
+      - default: none
         description: Runs with the same series name continue from one another. Set it for a schedule.
         name: series
-      - default: ''
+      - default: none
         description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         name: settings
-      - default: ''
-        description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
+      - default: new
+        description: new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.
         name: run
       - default: lorimer:0.1.0
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Check the settings, the store, MLflow and the cluster, and open the run.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: start
     outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: base_model
+        path: /tmp/outputs/base_model.json
       parameters:
       - name: location
         valueFrom:
@@ -206,6 +231,7 @@ spec:
       - prepare
       - --retries=2
       - --run={{inputs.parameters.run}}
+      - --output=tasks=/tmp/outputs/tasks.json
       command:
       - lorimer
       env:
@@ -220,7 +246,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -238,6 +264,10 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: base_model
+        optional: true
+        path: /tmp/inputs/base_model
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -245,12 +275,20 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Put the tasks through the gate, hold some out, and score the base model.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: prepare
+    outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: tasks
+        path: /tmp/outputs/tasks.json
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -273,6 +311,8 @@ spec:
       - --output=report=/tmp/outputs/report.html
       - --output=metrics=/tmp/outputs/metrics
       - --output=product=/tmp/outputs/product
+      - --output=model=/tmp/outputs/model.json
+      - --output=promoted=/tmp/outputs/promoted
       command:
       - lorimer
       env:
@@ -305,6 +345,13 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: tasks
+        optional: true
+        path: /tmp/inputs/tasks
+      - name: base_model
+        optional: true
+        path: /tmp/inputs/base_model
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -312,7 +359,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Write the model, the summary and the report, and register the model in MLflow.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -324,6 +373,10 @@ spec:
           none: {}
         name: report
         path: /tmp/outputs/report.html
+      - archive:
+          none: {}
+        name: model
+        path: /tmp/outputs/model.json
       parameters:
       - name: metrics
         valueFrom:
@@ -331,6 +384,9 @@ spec:
       - name: product
         valueFrom:
           path: /tmp/outputs/product
+      - name: promoted
+        valueFrom:
+          path: /tmp/outputs/promoted
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -344,3 +400,5 @@ spec:
         name: lorimer-settings
         optional: true
       name: lorimer-settings
+  ttlStrategy:
+    secondsAfterCompletion: 2592000

@@ -3,23 +3,50 @@
 # Description: Score a model on tasks, under any harnesses.
 # Inputs:
 #    engine_gpus: int [Default: 0.0]
-#    harnesses: str [Default: '']
-#    image: str [Default: 'lorimer:0.1.0']
+#    harnesses: str [Default: 'default']
+#    image: str
 #    model: str [Default: 'HuggingFaceTB/SmolLM2-135M-Instruct']
-#    run: str [Default: '']
-#    settings: str [Default: '']
+#    run: str [Default: 'new']
+#    settings: str [Default: 'none']
 #    tasks: str [Default: 'builtin']
+#    workers: int [Default: 1.0]
+# Outputs:
+#    location: str
+#    metrics: system.Metrics
 components:
   comp-prepare:
     executorLabel: exec-prepare
     inputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         run:
           description: Where the run is stored, as `start` gave it.
           parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
   comp-publish:
     executorLabel: exec-publish
     inputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          isOptional: true
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         run:
           description: Where the run is stored, as `start` gave it.
@@ -30,6 +57,10 @@ components:
           artifactType:
             schemaTitle: system.Metrics
             schemaVersion: 0.0.1
+        model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
         report:
           artifactType:
             schemaTitle: system.HTML
@@ -37,6 +68,8 @@ components:
       parameters:
         product:
           parameterType: STRING
+        promoted:
+          parameterType: BOOLEAN
   comp-start:
     executorLabel: exec-start
     inputDefinitions:
@@ -52,15 +85,15 @@ components:
           isOptional: true
           parameterType: STRING
         harnesses:
-          defaultValue: ''
-          description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1.
-            Empty: 18 white-box ones.'
+          defaultValue: default
+          description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The
+            default is 18 white-box ones.
           isOptional: true
           parameterType: STRING
         held_out_harnesses:
-          defaultValue: ''
-          description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones.
-            [] for none.'
+          defaultValue: default
+          description: Harnesses only to evaluate in, or none. The default is 18 other
+            white-box ones.
           isOptional: true
           parameterType: STRING
         model:
@@ -74,19 +107,19 @@ components:
           isOptional: true
           parameterType: NUMBER_INTEGER
         run:
-          defaultValue: ''
-          description: 's3://bucket/folder, to resume a run. Empty: a new one under
-            LORIMER_STORE.'
+          defaultValue: new
+          description: new, for a run under LORIMER_STORE, or s3://bucket/folder to
+            resume one.
           isOptional: true
           parameterType: STRING
         series:
-          defaultValue: ''
+          defaultValue: none
           description: Runs with the same series name continue from one another. Set
             it for a schedule.
           isOptional: true
           parameterType: STRING
         settings:
-          defaultValue: ''
+          defaultValue: none
           description: 'Any other config keys, separated by spaces: train.steps=10
             episode.max_turns=6'
           isOptional: true
@@ -103,10 +136,15 @@ components:
           parameterType: NUMBER_INTEGER
         workers:
           defaultValue: 1.0
-          description: How many rollout stages share each batch.
+          description: How many pods share a stage's episodes.
           isOptional: true
           parameterType: NUMBER_INTEGER
     outputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
       parameters:
         location:
           parameterType: STRING
@@ -123,13 +161,15 @@ deploymentSpec:
         - prepare
         - --retries=2
         - --run={{$.inputs.parameters['run']}}
+        - --output=tasks={{$.outputs.artifacts['tasks'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-publish:
       container:
@@ -141,6 +181,8 @@ deploymentSpec:
         - --output=report={{$.outputs.artifacts['report'].path}}
         - --output=metrics={{$.outputs.artifacts['metrics'].path}}
         - --output=product={{$.outputs.parameters['product'].output_file}}
+        - --output=model={{$.outputs.artifacts['model'].path}}
+        - --output=promoted={{$.outputs.parameters['promoted'].output_file}}
         - --kubeflow-input={{$}}
         command:
         - lorimer
@@ -171,6 +213,8 @@ deploymentSpec:
         - --output=location={{$.outputs.parameters['location'].output_file}}
         - --output=round_numbers={{$.outputs.parameters['round_numbers'].output_file}}
         - --output=worker_numbers={{$.outputs.parameters['worker_numbers'].output_file}}
+        - --output=base_model={{$.outputs.artifacts['base_model'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
@@ -184,6 +228,17 @@ pipelineInfo:
   name: lorimer-evaluate
 root:
   dag:
+    outputs:
+      artifacts:
+        metrics:
+          artifactSelectors:
+          - outputArtifactKey: metrics
+            producerSubtask: publish
+      parameters:
+        location:
+          valueFromParameter:
+            outputParameterKey: product
+            producerSubtask: publish
     tasks:
       prepare:
         cachingOptions: {}
@@ -192,6 +247,11 @@ root:
         dependentTasks:
         - start
         inputs:
+          artifacts:
+            base_model:
+              taskOutputArtifact:
+                outputArtifactKey: base_model
+                producerTask: start
           parameters:
             base_image:
               runtimeValue:
@@ -217,6 +277,15 @@ root:
         - prepare
         - start
         inputs:
+          artifacts:
+            base_model:
+              taskOutputArtifact:
+                outputArtifactKey: base_model
+                producerTask: start
+            tasks:
+              taskOutputArtifact:
+                outputArtifactKey: tasks
+                producerTask: prepare
           parameters:
             base_image:
               runtimeValue:
@@ -252,7 +321,7 @@ root:
               componentInputParameter: harnesses
             held_out_harnesses:
               runtimeValue:
-                constant: ''
+                constant: default
             model:
               componentInputParameter: model
             pipelinechannel--image:
@@ -264,7 +333,7 @@ root:
               componentInputParameter: run
             series:
               runtimeValue:
-                constant: ''
+                constant: none
             settings:
               componentInputParameter: settings
             tasks:
@@ -273,13 +342,7 @@ root:
               runtimeValue:
                 constant: 0.0
             workers:
-              runtimeValue:
-                constant: 1.0
-        retryPolicy:
-          backoffDuration: 10s
-          backoffFactor: 2.0
-          backoffMaxDuration: 2592000s
-          maxRetryCount: 2
+              componentInputParameter: workers
         taskInfo:
           name: start
   inputDefinitions:
@@ -290,16 +353,13 @@ root:
         isOptional: true
         parameterType: NUMBER_INTEGER
       harnesses:
-        defaultValue: ''
-        description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty:
-          18 white-box ones.'
+        defaultValue: default
+        description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The
+          default is 18 white-box ones.
         isOptional: true
         parameterType: STRING
       image:
-        defaultValue: lorimer:0.1.0
-        description: The CPU stage image that `make images` pushed. The names of the
-          others follow from it.
-        isOptional: true
+        description: The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG.
         parameterType: STRING
       model:
         defaultValue: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -307,13 +367,13 @@ root:
         isOptional: true
         parameterType: STRING
       run:
-        defaultValue: ''
-        description: 's3://bucket/folder, to resume a run. Empty: a new one under
-          LORIMER_STORE.'
+        defaultValue: new
+        description: new, for a run under LORIMER_STORE, or s3://bucket/folder to
+          resume one.
         isOptional: true
         parameterType: STRING
       settings:
-        defaultValue: ''
+        defaultValue: none
         description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         isOptional: true
         parameterType: STRING
@@ -321,6 +381,20 @@ root:
         defaultValue: builtin
         description: builtin, s3://bucket/folder, or a git repository as URL#REF:FOLDER.
         isOptional: true
+        parameterType: STRING
+      workers:
+        defaultValue: 1.0
+        description: How many pods share a stage's episodes.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+  outputDefinitions:
+    artifacts:
+      metrics:
+        artifactType:
+          schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+    parameters:
+      location:
         parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2
@@ -343,6 +417,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -368,6 +445,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -393,6 +473,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer

@@ -22,19 +22,19 @@ spec:
       - description: How many times to rewrite tasks, train and evaluate.
         name: rounds
         value: '2'
-      - description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
+      - description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.
         name: harnesses
-        value: ''
-      - description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
+        value: default
+      - description: Harnesses only to evaluate in, or none. The default is 18 other white-box ones.
         name: held_out_harnesses
-        value: ''
+        value: default
       - description: GPUs for each of the trainer's pods.
         name: train_gpus
         value: '0'
       - description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
         value: '0'
-      - description: How many rollout stages share each batch.
+      - description: How many pods share a stage's episodes.
         name: workers
         value: '1'
       - description: Runs with the same series name continue from one another. Set it for a schedule.
@@ -42,22 +42,40 @@ spec:
         value: weekly
       - description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         name: settings
-        value: ''
-      - description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
+        value: none
+      - description: new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.
         name: run
-        value: ''
-      - description: The CPU stage image that `make images` pushed. The names of the others follow from it.
+        value: new
+      - description: The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG.
         name: image
-        value: lorimer:0.1.0
-    artifactRepositoryRef:
-      configMap: lorimer-artifacts
-      key: repository
+        value: registry.example.com/team/lorimer:0.1.0
     entrypoint: main
+    podGC:
+      deleteDelayDuration: 24h
+      strategy: OnWorkflowSuccess
     serviceAccountName: lorimer
     templates:
-    - dag:
-        tasks:
-        - arguments:
+    - name: main
+      outputs:
+        artifacts:
+        - from: '{{steps.publish.outputs.artifacts.model}}'
+          globalName: model
+          name: model
+        parameters:
+        - globalName: metrics
+          name: metrics
+          valueFrom:
+            parameter: '{{steps.publish.outputs.parameters.metrics}}'
+        - globalName: location
+          name: location
+          valueFrom:
+            parameter: '{{steps.publish.outputs.parameters.product}}'
+        - globalName: promoted
+          name: promoted
+          valueFrom:
+            parameter: '{{steps.publish.outputs.parameters.promoted}}'
+      steps:
+      - - arguments:
             parameters:
             - name: goal
               value: train
@@ -87,71 +105,71 @@ spec:
               value: '{{workflow.parameters.image}}'
           name: start
           template: start
-        - arguments:
+      - - arguments:
+            artifacts:
+            - from: '{{steps.start.outputs.artifacts.base_model}}'
+              name: base_model
             parameters:
             - name: run
-              value: '{{tasks.start.outputs.parameters.location}}'
+              value: '{{steps.start.outputs.parameters.location}}'
             - name: image
               value: '{{workflow.parameters.image}}'
-          dependencies:
-          - start
           name: prepare
           template: prepare
-        - arguments:
+      - - arguments:
+            artifacts:
+            - from: '{{steps.prepare.outputs.artifacts.tasks}}'
+              name: tasks
+            - from: '{{steps.start.outputs.artifacts.base_model}}'
+              name: base_model
             parameters:
             - name: run
-              value: '{{tasks.start.outputs.parameters.location}}'
+              value: '{{steps.start.outputs.parameters.location}}'
             - name: image
               value: '{{workflow.parameters.image}}'
-          dependencies:
-          - prepare
           name: warm-start
           template: warm-start
-        - arguments:
+      - - arguments:
             parameters:
             - name: run
-              value: '{{tasks.start.outputs.parameters.location}}'
+              value: '{{steps.start.outputs.parameters.location}}'
             - name: image
               value: '{{workflow.parameters.image}}'
-          dependencies:
-          - warm-start
           name: probe
           template: probe
-        - arguments:
+      - - arguments:
             parameters:
             - name: run
-              value: '{{tasks.start.outputs.parameters.location}}'
+              value: '{{steps.start.outputs.parameters.location}}'
             - name: image
               value: '{{workflow.parameters.image}}'
             - name: worker_numbers
-              value: '{{tasks.start.outputs.parameters.worker_numbers}}'
+              value: '{{steps.start.outputs.parameters.worker_numbers}}'
             - name: numbers
-              value: '{{tasks.start.outputs.parameters.round_numbers}}'
-          dependencies:
-          - probe
-          name: round
+              value: '{{steps.start.outputs.parameters.round_numbers}}'
+          name: rounds
           template: rounds
-        - arguments:
+      - - arguments:
             parameters:
             - name: run
-              value: '{{tasks.start.outputs.parameters.location}}'
+              value: '{{steps.start.outputs.parameters.location}}'
             - name: image
               value: '{{workflow.parameters.image}}'
-          dependencies:
-          - round
           name: judge
           template: judge
-        - arguments:
+      - - arguments:
+            artifacts:
+            - from: '{{steps.prepare.outputs.artifacts.tasks}}'
+              name: tasks
+            - from: '{{steps.start.outputs.artifacts.base_model}}'
+              name: base_model
             parameters:
             - name: run
-              value: '{{tasks.start.outputs.parameters.location}}'
+              value: '{{steps.start.outputs.parameters.location}}'
             - name: image
               value: '{{workflow.parameters.image}}'
-          dependencies:
-          - judge
           name: publish
           template: publish
-      name: main
     - container:
         args:
         - stage
@@ -172,6 +190,7 @@ spec:
         - --output=location=/tmp/outputs/location
         - --output=round_numbers=/tmp/outputs/round_numbers
         - --output=worker_numbers=/tmp/outputs/worker_numbers
+        - --output=base_model=/tmp/outputs/base_model.json
         command:
         - lorimer
         env:
@@ -217,11 +236,11 @@ spec:
         - default: '2'
           description: How many times to rewrite tasks, train and evaluate.
           name: rounds
-        - default: ''
-          description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
+        - default: default
+          description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.
           name: harnesses
-        - default: ''
-          description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
+        - default: default
+          description: Harnesses only to evaluate in, or none. The default is 18 other white-box ones.
           name: held_out_harnesses
         - default: '0'
           description: GPUs for each of the trainer's pods.
@@ -230,28 +249,35 @@ spec:
           description: GPUs for each model server. With any, it is vLLM.
           name: engine_gpus
         - default: '1'
-          description: How many rollout stages share each batch.
+          description: How many pods share a stage's episodes.
           name: workers
-        - default: ''
+        - default: none
           description: Runs with the same series name continue from one another. Set it for a schedule.
           name: series
-        - default: ''
+        - default: none
           description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
           name: settings
-        - default: ''
-          description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
+        - default: new
+          description: new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.
           name: run
         - default: lorimer:0.1.0
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Check the settings, the store, MLflow and the cluster, and open the run.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: start
       outputs:
+        artifacts:
+        - archive:
+            none: {}
+          name: base_model
+          path: /tmp/outputs/base_model.json
         parameters:
         - name: location
           valueFrom:
@@ -281,6 +307,7 @@ spec:
         - prepare
         - --retries=2
         - --run={{inputs.parameters.run}}
+        - --output=tasks=/tmp/outputs/tasks.json
         command:
         - lorimer
         env:
@@ -295,7 +322,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -313,6 +340,10 @@ spec:
           name: lorimer-settings
           readOnly: true
       inputs:
+        artifacts:
+        - name: base_model
+          optional: true
+          path: /tmp/inputs/base_model
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
@@ -320,12 +351,20 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Put the tasks through the gate, hold some out, and score the base model.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: prepare
+      outputs:
+        artifacts:
+        - archive:
+            none: {}
+          name: tasks
+          path: /tmp/outputs/tasks.json
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '10'
@@ -345,6 +384,7 @@ spec:
         - warm-start
         - --retries=2
         - --run={{inputs.parameters.run}}
+        - --output=checkpoint=/tmp/outputs/checkpoint.json
         command:
         - lorimer
         env:
@@ -359,7 +399,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -377,6 +417,13 @@ spec:
           name: lorimer-settings
           readOnly: true
       inputs:
+        artifacts:
+        - name: tasks
+          optional: true
+          path: /tmp/inputs/tasks
+        - name: base_model
+          optional: true
+          path: /tmp/inputs/base_model
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
@@ -384,12 +431,20 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Train on demonstrations, if the settings ask for any.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: warm-start
+      outputs:
+        artifacts:
+        - archive:
+            none: {}
+          name: checkpoint
+          path: /tmp/outputs/checkpoint.json
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '10'
@@ -423,7 +478,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -448,7 +503,9 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Score the warm start, and measure each task's pass rate.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -467,9 +524,17 @@ spec:
           name: lorimer-settings
           optional: true
         name: lorimer-settings
-    - dag:
-        tasks:
-        - arguments:
+    - failFast: true
+      inputs:
+        parameters:
+        - name: run
+        - name: image
+        - name: worker_numbers
+        - name: numbers
+      name: rounds
+      parallelism: 1
+      steps:
+      - - arguments:
             parameters:
             - name: run
               value: '{{inputs.parameters.run}}'
@@ -482,15 +547,6 @@ spec:
           name: round
           template: round
           withParam: '{{inputs.parameters.numbers}}'
-      failFast: true
-      inputs:
-        parameters:
-        - name: run
-        - name: image
-        - name: worker_numbers
-        - name: numbers
-      name: rounds
-      parallelism: 1
     - dag:
         tasks:
         - arguments:
@@ -531,6 +587,9 @@ spec:
           template: rollout
           withParam: '{{inputs.parameters.worker_numbers}}'
         - arguments:
+            artifacts:
+            - from: '{{tasks.synthesis.outputs.artifacts.tasks}}'
+              name: tasks
             parameters:
             - name: run
               value: '{{inputs.parameters.run}}'
@@ -543,6 +602,9 @@ spec:
           name: train
           template: train
         - arguments:
+            artifacts:
+            - from: '{{tasks.train.outputs.artifacts.checkpoint}}'
+              name: checkpoint
             parameters:
             - name: run
               value: '{{inputs.parameters.run}}'
@@ -610,7 +672,9 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Choose which tasks to rewrite. Fails at once unless the round before is complete.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -636,6 +700,7 @@ spec:
         - --retries=2
         - --run={{inputs.parameters.run}}
         - --round={{inputs.parameters.round}}
+        - --output=tasks=/tmp/outputs/tasks.json
         command:
         - lorimer
         env:
@@ -650,7 +715,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -677,12 +742,20 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Rewrite tasks, put them through the gate, and probe them.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: synthesis
+      outputs:
+        artifacts:
+        - archive:
+            none: {}
+          name: tasks
+          path: /tmp/outputs/tasks.json
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '10'
@@ -718,7 +791,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -748,7 +821,9 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Run a share of each batch, one pod per episode, alongside train. Worker 1 runs the model server.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -774,6 +849,7 @@ spec:
         - --retries=2
         - --run={{inputs.parameters.run}}
         - --round={{inputs.parameters.round}}
+        - --output=checkpoint=/tmp/outputs/checkpoint.json
         command:
         - lorimer
         env:
@@ -806,6 +882,10 @@ spec:
           name: lorimer-settings
           readOnly: true
       inputs:
+        artifacts:
+        - name: tasks
+          optional: true
+          path: /tmp/inputs/tasks
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
@@ -815,12 +895,20 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Start the trainer once there is a batch, and train on each batch, alongside rollout.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
           sidecar.istio.io/inject: 'false'
       name: train
+      outputs:
+        artifacts:
+        - archive:
+            none: {}
+          name: checkpoint
+          path: /tmp/outputs/checkpoint.json
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '10'
@@ -857,7 +945,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -875,6 +963,10 @@ spec:
           name: lorimer-settings
           readOnly: true
       inputs:
+        artifacts:
+        - name: checkpoint
+          optional: true
+          path: /tmp/inputs/checkpoint
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
@@ -884,7 +976,9 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Score the round's checkpoint on held-out tasks.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -933,7 +1027,7 @@ spec:
         image: '{{inputs.parameters.image}}'
         resources:
           requests:
-            cpu: 250m
+            cpu: '1'
             memory: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
@@ -958,7 +1052,9 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: In a series, score the champion too, and decide what becomes of the new model.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -986,6 +1082,8 @@ spec:
         - --output=report=/tmp/outputs/report.html
         - --output=metrics=/tmp/outputs/metrics
         - --output=product=/tmp/outputs/product
+        - --output=model=/tmp/outputs/model.json
+        - --output=promoted=/tmp/outputs/promoted
         command:
         - lorimer
         env:
@@ -1018,6 +1116,13 @@ spec:
           name: lorimer-settings
           readOnly: true
       inputs:
+        artifacts:
+        - name: tasks
+          optional: true
+          path: /tmp/inputs/tasks
+        - name: base_model
+          optional: true
+          path: /tmp/inputs/base_model
         parameters:
         - description: Where the run is stored, as `start` gave it.
           name: run
@@ -1025,7 +1130,9 @@ spec:
           name: image
       metadata:
         annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Write the model, the summary and the report, and register the model in MLflow.
+          karpenter.sh/do-not-disrupt: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -1037,6 +1144,10 @@ spec:
             none: {}
           name: report
           path: /tmp/outputs/report.html
+        - archive:
+            none: {}
+          name: model
+          path: /tmp/outputs/model.json
         parameters:
         - name: metrics
           valueFrom:
@@ -1044,6 +1155,9 @@ spec:
         - name: product
           valueFrom:
             path: /tmp/outputs/product
+        - name: promoted
+          valueFrom:
+            path: /tmp/outputs/promoted
       retryStrategy:
         expression: asInt(lastRetry.exitCode) not in [1, 2]
         limit: '10'
@@ -1057,3 +1171,5 @@ spec:
           name: lorimer-settings
           optional: true
         name: lorimer-settings
+    ttlStrategy:
+      secondsAfterCompletion: 2592000

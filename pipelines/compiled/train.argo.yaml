@@ -16,42 +16,59 @@ spec:
     - description: How many times to rewrite tasks, train and evaluate.
       name: rounds
       value: '2'
-    - description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
+    - description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.
       name: harnesses
-      value: ''
-    - description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
+      value: default
+    - description: Harnesses only to evaluate in, or none. The default is 18 other white-box ones.
       name: held_out_harnesses
-      value: ''
+      value: default
     - description: GPUs for each of the trainer's pods.
       name: train_gpus
       value: '0'
     - description: GPUs for each model server. With any, it is vLLM.
       name: engine_gpus
       value: '0'
-    - description: How many rollout stages share each batch.
+    - description: How many pods share a stage's episodes.
       name: workers
       value: '1'
     - description: Runs with the same series name continue from one another. Set it for a schedule.
       name: series
-      value: ''
+      value: none
     - description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
       name: settings
-      value: ''
-    - description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
+      value: none
+    - description: new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.
       name: run
-      value: ''
-    - description: The CPU stage image that `make images` pushed. The names of the others follow from it.
+      value: new
+    - description: The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG.
       name: image
-      value: lorimer:0.1.0
-  artifactRepositoryRef:
-    configMap: lorimer-artifacts
-    key: repository
   entrypoint: main
+  podGC:
+    deleteDelayDuration: 24h
+    strategy: OnWorkflowSuccess
   serviceAccountName: lorimer
   templates:
-  - dag:
-      tasks:
-      - arguments:
+  - name: main
+    outputs:
+      artifacts:
+      - from: '{{steps.publish.outputs.artifacts.model}}'
+        globalName: model
+        name: model
+      parameters:
+      - globalName: metrics
+        name: metrics
+        valueFrom:
+          parameter: '{{steps.publish.outputs.parameters.metrics}}'
+      - globalName: location
+        name: location
+        valueFrom:
+          parameter: '{{steps.publish.outputs.parameters.product}}'
+      - globalName: promoted
+        name: promoted
+        valueFrom:
+          parameter: '{{steps.publish.outputs.parameters.promoted}}'
+    steps:
+    - - arguments:
           parameters:
           - name: goal
             value: train
@@ -81,71 +98,71 @@ spec:
             value: '{{workflow.parameters.image}}'
         name: start
         template: start
-      - arguments:
+    - - arguments:
+          artifacts:
+          - from: '{{steps.start.outputs.artifacts.base_model}}'
+            name: base_model
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - start
         name: prepare
         template: prepare
-      - arguments:
+    - - arguments:
+          artifacts:
+          - from: '{{steps.prepare.outputs.artifacts.tasks}}'
+            name: tasks
+          - from: '{{steps.start.outputs.artifacts.base_model}}'
+            name: base_model
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - prepare
         name: warm-start
         template: warm-start
-      - arguments:
+    - - arguments:
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - warm-start
         name: probe
         template: probe
-      - arguments:
+    - - arguments:
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
           - name: worker_numbers
-            value: '{{tasks.start.outputs.parameters.worker_numbers}}'
+            value: '{{steps.start.outputs.parameters.worker_numbers}}'
           - name: numbers
-            value: '{{tasks.start.outputs.parameters.round_numbers}}'
-        dependencies:
-        - probe
-        name: round
+            value: '{{steps.start.outputs.parameters.round_numbers}}'
+        name: rounds
         template: rounds
-      - arguments:
+    - - arguments:
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - round
         name: judge
         template: judge
-      - arguments:
+    - - arguments:
+          artifacts:
+          - from: '{{steps.prepare.outputs.artifacts.tasks}}'
+            name: tasks
+          - from: '{{steps.start.outputs.artifacts.base_model}}'
+            name: base_model
           parameters:
           - name: run
-            value: '{{tasks.start.outputs.parameters.location}}'
+            value: '{{steps.start.outputs.parameters.location}}'
           - name: image
             value: '{{workflow.parameters.image}}'
-        dependencies:
-        - judge
         name: publish
         template: publish
-    name: main
   - container:
       args:
       - stage
@@ -166,6 +183,7 @@ spec:
       - --output=location=/tmp/outputs/location
       - --output=round_numbers=/tmp/outputs/round_numbers
       - --output=worker_numbers=/tmp/outputs/worker_numbers
+      - --output=base_model=/tmp/outputs/base_model.json
       command:
       - lorimer
       env:
@@ -211,11 +229,11 @@ spec:
       - default: '2'
         description: How many times to rewrite tasks, train and evaluate.
         name: rounds
-      - default: ''
-        description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty: 18 white-box ones.'
+      - default: default
+        description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The default is 18 white-box ones.
         name: harnesses
-      - default: ''
-        description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones. [] for none.'
+      - default: default
+        description: Harnesses only to evaluate in, or none. The default is 18 other white-box ones.
         name: held_out_harnesses
       - default: '0'
         description: GPUs for each of the trainer's pods.
@@ -224,28 +242,35 @@ spec:
         description: GPUs for each model server. With any, it is vLLM.
         name: engine_gpus
       - default: '1'
-        description: How many rollout stages share each batch.
+        description: How many pods share a stage's episodes.
         name: workers
-      - default: ''
+      - default: none
         description: Runs with the same series name continue from one another. Set it for a schedule.
         name: series
-      - default: ''
+      - default: none
         description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         name: settings
-      - default: ''
-        description: 's3://bucket/folder, to resume a run. Empty: a new one under LORIMER_STORE.'
+      - default: new
+        description: new, for a run under LORIMER_STORE, or s3://bucket/folder to resume one.
         name: run
       - default: lorimer:0.1.0
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Check the settings, the store, MLflow and the cluster, and open the run.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: start
     outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: base_model
+        path: /tmp/outputs/base_model.json
       parameters:
       - name: location
         valueFrom:
@@ -275,6 +300,7 @@ spec:
       - prepare
       - --retries=2
       - --run={{inputs.parameters.run}}
+      - --output=tasks=/tmp/outputs/tasks.json
       command:
       - lorimer
       env:
@@ -289,7 +315,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -307,6 +333,10 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: base_model
+        optional: true
+        path: /tmp/inputs/base_model
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -314,12 +344,20 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Put the tasks through the gate, hold some out, and score the base model.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: prepare
+    outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: tasks
+        path: /tmp/outputs/tasks.json
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -339,6 +377,7 @@ spec:
       - warm-start
       - --retries=2
       - --run={{inputs.parameters.run}}
+      - --output=checkpoint=/tmp/outputs/checkpoint.json
       command:
       - lorimer
       env:
@@ -353,7 +392,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -371,6 +410,13 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: tasks
+        optional: true
+        path: /tmp/inputs/tasks
+      - name: base_model
+        optional: true
+        path: /tmp/inputs/base_model
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -378,12 +424,20 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Train on demonstrations, if the settings ask for any.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: warm-start
+    outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: checkpoint
+        path: /tmp/outputs/checkpoint.json
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -417,7 +471,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -442,7 +496,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Score the warm start, and measure each task's pass rate.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -461,9 +517,17 @@ spec:
         name: lorimer-settings
         optional: true
       name: lorimer-settings
-  - dag:
-      tasks:
-      - arguments:
+  - failFast: true
+    inputs:
+      parameters:
+      - name: run
+      - name: image
+      - name: worker_numbers
+      - name: numbers
+    name: rounds
+    parallelism: 1
+    steps:
+    - - arguments:
           parameters:
           - name: run
             value: '{{inputs.parameters.run}}'
@@ -476,15 +540,6 @@ spec:
         name: round
         template: round
         withParam: '{{inputs.parameters.numbers}}'
-    failFast: true
-    inputs:
-      parameters:
-      - name: run
-      - name: image
-      - name: worker_numbers
-      - name: numbers
-    name: rounds
-    parallelism: 1
   - dag:
       tasks:
       - arguments:
@@ -525,6 +580,9 @@ spec:
         template: rollout
         withParam: '{{inputs.parameters.worker_numbers}}'
       - arguments:
+          artifacts:
+          - from: '{{tasks.synthesis.outputs.artifacts.tasks}}'
+            name: tasks
           parameters:
           - name: run
             value: '{{inputs.parameters.run}}'
@@ -537,6 +595,9 @@ spec:
         name: train
         template: train
       - arguments:
+          artifacts:
+          - from: '{{tasks.train.outputs.artifacts.checkpoint}}'
+            name: checkpoint
           parameters:
           - name: run
             value: '{{inputs.parameters.run}}'
@@ -604,7 +665,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Choose which tasks to rewrite. Fails at once unless the round before is complete.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -630,6 +693,7 @@ spec:
       - --retries=2
       - --run={{inputs.parameters.run}}
       - --round={{inputs.parameters.round}}
+      - --output=tasks=/tmp/outputs/tasks.json
       command:
       - lorimer
       env:
@@ -644,7 +708,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -671,12 +735,20 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Rewrite tasks, put them through the gate, and probe them.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: synthesis
+    outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: tasks
+        path: /tmp/outputs/tasks.json
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -712,7 +784,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -742,7 +814,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Run a share of each batch, one pod per episode, alongside train. Worker 1 runs the model server.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -768,6 +842,7 @@ spec:
       - --retries=2
       - --run={{inputs.parameters.run}}
       - --round={{inputs.parameters.round}}
+      - --output=checkpoint=/tmp/outputs/checkpoint.json
       command:
       - lorimer
       env:
@@ -800,6 +875,10 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: tasks
+        optional: true
+        path: /tmp/inputs/tasks
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -809,12 +888,20 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Start the trainer once there is a batch, and train on each batch, alongside rollout.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
         sidecar.istio.io/inject: 'false'
     name: train
+    outputs:
+      artifacts:
+      - archive:
+          none: {}
+        name: checkpoint
+        path: /tmp/outputs/checkpoint.json
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -851,7 +938,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -869,6 +956,10 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: checkpoint
+        optional: true
+        path: /tmp/inputs/checkpoint
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -878,7 +969,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Score the round's checkpoint on held-out tasks.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -927,7 +1020,7 @@ spec:
       image: '{{inputs.parameters.image}}'
       resources:
         requests:
-          cpu: 250m
+          cpu: '1'
           memory: 2Gi
       securityContext:
         allowPrivilegeEscalation: false
@@ -952,7 +1045,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: In a series, score the champion too, and decide what becomes of the new model.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -980,6 +1075,8 @@ spec:
       - --output=report=/tmp/outputs/report.html
       - --output=metrics=/tmp/outputs/metrics
       - --output=product=/tmp/outputs/product
+      - --output=model=/tmp/outputs/model.json
+      - --output=promoted=/tmp/outputs/promoted
       command:
       - lorimer
       env:
@@ -1012,6 +1109,13 @@ spec:
         name: lorimer-settings
         readOnly: true
     inputs:
+      artifacts:
+      - name: tasks
+        optional: true
+        path: /tmp/inputs/tasks
+      - name: base_model
+        optional: true
+        path: /tmp/inputs/base_model
       parameters:
       - description: Where the run is stored, as `start` gave it.
         name: run
@@ -1019,7 +1123,9 @@ spec:
         name: image
     metadata:
       annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Write the model, the summary and the report, and register the model in MLflow.
+        karpenter.sh/do-not-disrupt: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -1031,6 +1137,10 @@ spec:
           none: {}
         name: report
         path: /tmp/outputs/report.html
+      - archive:
+          none: {}
+        name: model
+        path: /tmp/outputs/model.json
       parameters:
       - name: metrics
         valueFrom:
@@ -1038,6 +1148,9 @@ spec:
       - name: product
         valueFrom:
           path: /tmp/outputs/product
+      - name: promoted
+        valueFrom:
+          path: /tmp/outputs/promoted
     retryStrategy:
       expression: asInt(lastRetry.exitCode) not in [1, 2]
       limit: '10'
@@ -1051,3 +1164,5 @@ spec:
         name: lorimer-settings
         optional: true
       name: lorimer-settings
+  ttlStrategy:
+    secondsAfterCompletion: 2592000

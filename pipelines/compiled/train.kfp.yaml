@@ -3,17 +3,22 @@
 # Description: Train a model by reinforcement learning to be a good agent in any harness.
 # Inputs:
 #    engine_gpus: int [Default: 0.0]
-#    harnesses: str [Default: '']
-#    held_out_harnesses: str [Default: '']
-#    image: str [Default: 'lorimer:0.1.0']
+#    harnesses: str [Default: 'default']
+#    held_out_harnesses: str [Default: 'default']
+#    image: str
 #    model: str [Default: 'HuggingFaceTB/SmolLM2-135M-Instruct']
 #    rounds: int [Default: 2.0]
-#    run: str [Default: '']
-#    series: str [Default: '']
-#    settings: str [Default: '']
+#    run: str [Default: 'new']
+#    series: str [Default: 'none']
+#    settings: str [Default: 'none']
 #    tasks: str [Default: 'builtin']
 #    train_gpus: int [Default: 0.0]
 #    workers: int [Default: 1.0]
+# Outputs:
+#    location: str
+#    metrics: system.Metrics
+#    model: system.Model
+#    promoted: bool
 components:
   comp-curriculum:
     executorLabel: exec-curriculum
@@ -28,6 +33,12 @@ components:
   comp-evaluate:
     executorLabel: exec-evaluate
     inputDefinitions:
+      artifacts:
+        checkpoint:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         round:
           description: The round, from 1.
@@ -125,10 +136,22 @@ components:
   comp-prepare:
     executorLabel: exec-prepare
     inputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         run:
           description: Where the run is stored, as `start` gave it.
           parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
   comp-probe:
     executorLabel: exec-probe
     inputDefinitions:
@@ -139,6 +162,17 @@ components:
   comp-publish:
     executorLabel: exec-publish
     inputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          isOptional: true
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         run:
           description: Where the run is stored, as `start` gave it.
@@ -149,6 +183,10 @@ components:
           artifactType:
             schemaTitle: system.Metrics
             schemaVersion: 0.0.1
+        model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
         report:
           artifactType:
             schemaTitle: system.HTML
@@ -156,6 +194,8 @@ components:
       parameters:
         product:
           parameterType: STRING
+        promoted:
+          parameterType: BOOLEAN
   comp-rollout:
     executorLabel: exec-rollout
     inputDefinitions:
@@ -204,6 +244,11 @@ components:
           - for-loop-1
           - train
           inputs:
+            artifacts:
+              checkpoint:
+                taskOutputArtifact:
+                  outputArtifactKey: checkpoint
+                  producerTask: train
             parameters:
               base_image:
                 runtimeValue:
@@ -273,6 +318,11 @@ components:
           dependentTasks:
           - synthesis
           inputs:
+            artifacts:
+              tasks:
+                taskOutputArtifact:
+                  outputArtifactKey: tasks
+                  producerTask: synthesis
             parameters:
               base_image:
                 runtimeValue:
@@ -315,15 +365,15 @@ components:
           isOptional: true
           parameterType: STRING
         harnesses:
-          defaultValue: ''
-          description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1.
-            Empty: 18 white-box ones.'
+          defaultValue: default
+          description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The
+            default is 18 white-box ones.
           isOptional: true
           parameterType: STRING
         held_out_harnesses:
-          defaultValue: ''
-          description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones.
-            [] for none.'
+          defaultValue: default
+          description: Harnesses only to evaluate in, or none. The default is 18 other
+            white-box ones.
           isOptional: true
           parameterType: STRING
         model:
@@ -337,19 +387,19 @@ components:
           isOptional: true
           parameterType: NUMBER_INTEGER
         run:
-          defaultValue: ''
-          description: 's3://bucket/folder, to resume a run. Empty: a new one under
-            LORIMER_STORE.'
+          defaultValue: new
+          description: new, for a run under LORIMER_STORE, or s3://bucket/folder to
+            resume one.
           isOptional: true
           parameterType: STRING
         series:
-          defaultValue: ''
+          defaultValue: none
           description: Runs with the same series name continue from one another. Set
             it for a schedule.
           isOptional: true
           parameterType: STRING
         settings:
-          defaultValue: ''
+          defaultValue: none
           description: 'Any other config keys, separated by spaces: train.steps=10
             episode.max_turns=6'
           isOptional: true
@@ -366,10 +416,15 @@ components:
           parameterType: NUMBER_INTEGER
         workers:
           defaultValue: 1.0
-          description: How many rollout stages share each batch.
+          description: How many pods share a stage's episodes.
           isOptional: true
           parameterType: NUMBER_INTEGER
     outputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
       parameters:
         location:
           parameterType: STRING
@@ -387,9 +442,21 @@ components:
         run:
           description: Where the run is stored, as `start` gave it.
           parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
   comp-train:
     executorLabel: exec-train
     inputDefinitions:
+      artifacts:
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         round:
           description: The round, from 1.
@@ -397,13 +464,36 @@ components:
         run:
           description: Where the run is stored, as `start` gave it.
           parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        checkpoint:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
   comp-warm-start:
     executorLabel: exec-warm-start
     inputDefinitions:
+      artifacts:
+        base_model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          isOptional: true
+        tasks:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          isOptional: true
       parameters:
         run:
           description: Where the run is stored, as `start` gave it.
           parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        checkpoint:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
 deploymentSpec:
   executors:
     exec-curriculum:
@@ -437,9 +527,9 @@ deploymentSpec:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-judge:
       container:
@@ -452,9 +542,9 @@ deploymentSpec:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-prepare:
       container:
@@ -463,13 +553,15 @@ deploymentSpec:
         - prepare
         - --retries=2
         - --run={{$.inputs.parameters['run']}}
+        - --output=tasks={{$.outputs.artifacts['tasks'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-probe:
       container:
@@ -482,9 +574,9 @@ deploymentSpec:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-publish:
       container:
@@ -496,6 +588,8 @@ deploymentSpec:
         - --output=report={{$.outputs.artifacts['report'].path}}
         - --output=metrics={{$.outputs.artifacts['metrics'].path}}
         - --output=product={{$.outputs.parameters['product'].output_file}}
+        - --output=model={{$.outputs.artifacts['model'].path}}
+        - --output=promoted={{$.outputs.parameters['promoted'].output_file}}
         - --kubeflow-input={{$}}
         command:
         - lorimer
@@ -518,9 +612,9 @@ deploymentSpec:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-start:
       container:
@@ -543,6 +637,8 @@ deploymentSpec:
         - --output=location={{$.outputs.parameters['location'].output_file}}
         - --output=round_numbers={{$.outputs.parameters['round_numbers'].output_file}}
         - --output=worker_numbers={{$.outputs.parameters['worker_numbers'].output_file}}
+        - --output=base_model={{$.outputs.artifacts['base_model'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
@@ -559,13 +655,15 @@ deploymentSpec:
         - --retries=2
         - --run={{$.inputs.parameters['run']}}
         - --round={{$.inputs.parameters['round']}}
+        - --output=tasks={{$.outputs.artifacts['tasks'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
     exec-train:
       container:
@@ -575,6 +673,8 @@ deploymentSpec:
         - --retries=2
         - --run={{$.inputs.parameters['run']}}
         - --round={{$.inputs.parameters['round']}}
+        - --output=checkpoint={{$.outputs.artifacts['checkpoint'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
@@ -590,19 +690,40 @@ deploymentSpec:
         - warm-start
         - --retries=2
         - --run={{$.inputs.parameters['run']}}
+        - --output=checkpoint={{$.outputs.artifacts['checkpoint'].path}}
+        - --kubeflow-input={{$}}
         command:
         - lorimer
         image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
         resources:
-          cpuRequest: 0.25
+          cpuRequest: 1.0
           memoryRequest: 2.147483648
-          resourceCpuRequest: 250m
+          resourceCpuRequest: '1'
           resourceMemoryRequest: 2Gi
 pipelineInfo:
   description: Train a model by reinforcement learning to be a good agent in any harness.
   name: lorimer-train
 root:
   dag:
+    outputs:
+      artifacts:
+        metrics:
+          artifactSelectors:
+          - outputArtifactKey: metrics
+            producerSubtask: publish
+        model:
+          artifactSelectors:
+          - outputArtifactKey: model
+            producerSubtask: publish
+      parameters:
+        location:
+          valueFromParameter:
+            outputParameterKey: product
+            producerSubtask: publish
+        promoted:
+          valueFromParameter:
+            outputParameterKey: promoted
+            producerSubtask: publish
     tasks:
       for-loop-1:
         componentRef:
@@ -666,6 +787,11 @@ root:
         dependentTasks:
         - start
         inputs:
+          artifacts:
+            base_model:
+              taskOutputArtifact:
+                outputArtifactKey: base_model
+                producerTask: start
           parameters:
             base_image:
               runtimeValue:
@@ -714,8 +840,18 @@ root:
           name: comp-publish
         dependentTasks:
         - judge
+        - prepare
         - start
         inputs:
+          artifacts:
+            base_model:
+              taskOutputArtifact:
+                outputArtifactKey: base_model
+                producerTask: start
+            tasks:
+              taskOutputArtifact:
+                outputArtifactKey: tasks
+                producerTask: prepare
           parameters:
             base_image:
               runtimeValue:
@@ -769,11 +905,6 @@ root:
               componentInputParameter: train_gpus
             workers:
               componentInputParameter: workers
-        retryPolicy:
-          backoffDuration: 10s
-          backoffFactor: 2.0
-          backoffMaxDuration: 2592000s
-          maxRetryCount: 2
         taskInfo:
           name: start
       warm-start:
@@ -784,6 +915,15 @@ root:
         - prepare
         - start
         inputs:
+          artifacts:
+            base_model:
+              taskOutputArtifact:
+                outputArtifactKey: base_model
+                producerTask: start
+            tasks:
+              taskOutputArtifact:
+                outputArtifactKey: tasks
+                producerTask: prepare
           parameters:
             base_image:
               runtimeValue:
@@ -809,22 +949,19 @@ root:
         isOptional: true
         parameterType: NUMBER_INTEGER
       harnesses:
-        defaultValue: ''
-        description: 'Harnesses to train in, like claude-code,codex,S0T1O2C0W1. Empty:
-          18 white-box ones.'
+        defaultValue: default
+        description: Harnesses to train in, like claude-code,codex,S0T1O2C0W1. The
+          default is 18 white-box ones.
         isOptional: true
         parameterType: STRING
       held_out_harnesses:
-        defaultValue: ''
-        description: 'Harnesses only to evaluate in. Empty: 18 other white-box ones.
-          [] for none.'
+        defaultValue: default
+        description: Harnesses only to evaluate in, or none. The default is 18 other
+          white-box ones.
         isOptional: true
         parameterType: STRING
       image:
-        defaultValue: lorimer:0.1.0
-        description: The CPU stage image that `make images` pushed. The names of the
-          others follow from it.
-        isOptional: true
+        description: The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG.
         parameterType: STRING
       model:
         defaultValue: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -837,19 +974,19 @@ root:
         isOptional: true
         parameterType: NUMBER_INTEGER
       run:
-        defaultValue: ''
-        description: 's3://bucket/folder, to resume a run. Empty: a new one under
-          LORIMER_STORE.'
+        defaultValue: new
+        description: new, for a run under LORIMER_STORE, or s3://bucket/folder to
+          resume one.
         isOptional: true
         parameterType: STRING
       series:
-        defaultValue: ''
+        defaultValue: none
         description: Runs with the same series name continue from one another. Set
           it for a schedule.
         isOptional: true
         parameterType: STRING
       settings:
-        defaultValue: ''
+        defaultValue: none
         description: 'Any other config keys, separated by spaces: train.steps=10 episode.max_turns=6'
         isOptional: true
         parameterType: STRING
@@ -865,9 +1002,24 @@ root:
         parameterType: NUMBER_INTEGER
       workers:
         defaultValue: 1.0
-        description: How many rollout stages share each batch.
+        description: How many pods share a stage's episodes.
         isOptional: true
         parameterType: NUMBER_INTEGER
+  outputDefinitions:
+    artifacts:
+      metrics:
+        artifactType:
+          schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+      model:
+        artifactType:
+          schemaTitle: system.Model
+          schemaVersion: 0.0.1
+    parameters:
+      location:
+        parameterType: STRING
+      promoted:
+        parameterType: BOOLEAN
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2
 ---
@@ -889,6 +1041,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -914,6 +1069,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -939,6 +1097,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -964,6 +1125,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -989,6 +1153,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1014,6 +1181,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1039,6 +1209,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1064,6 +1237,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1089,6 +1265,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1114,6 +1293,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1139,6 +1321,9 @@ platforms:
           - fieldPath: status.podIP
             name: LORIMER_POD_IP
           podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer

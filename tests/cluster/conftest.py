@@ -1,4 +1,3 @@
-import json
 import os
 
 import pytest
@@ -19,6 +18,7 @@ from support.kube import (
     kubeconfig,
     kubectl,
     open_folder,
+    set_gpus,
 )
 from support.servers import free_ports, process
 
@@ -84,8 +84,7 @@ def trial():
         )
     namespace("apply", "-k", ROOT / "manifests/overlays/trial")
     namespace("rollout", "status", "deployment/lorimer-minio", "deployment/lorimer-mlflow", "--timeout=400s")
-    gpu = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "1"}}})
-    kubectl("patch", "node", "node1", "--subresource=status", "--patch", gpu)
+    set_gpus(1)
     containerd("images", "tag", "--force", STAGE_IMAGE, f"{STAGE_IMAGE}-cuda")
     address = namespace.get("service", "lorimer-minio")["spec"]["clusterIP"]
     with pytest.MonkeyPatch.context() as patch:

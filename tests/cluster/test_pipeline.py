@@ -1,19 +1,19 @@
 """Whole pipelines from compiled YAML: each stage a pod under our RBAC, with the trial's MinIO and MLflow."""
 
+import copy
 import json
 import shutil
-import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
+from safetensors.torch import load
 from transformers import AutoModelForCausalLM
 
 from lorimer.model.loading.source import fingerprint
 from lorimer.runs.run import Run
 from lorimer.store.locations import open_store
-from support.engines import ENGINES, Failed
+from support.engines import ENGINES, Failed, Kubeflow, Schedule
 from support.kube import (
     KEYS,
     ROOT,
@@ -22,8 +22,10 @@ from support.kube import (
     Namespace,
     PodLauncher,
     administrators_token,
-    containerd,
+    install_type,
+    set_gpus,
 )
+from support.pipelines import compile_without_lorimer, pretending
 from support.runs import strip_tags, write_inputs
 from support.servers import SECRET, eventually
 from support.training import retrain
@@ -93,7 +95,6 @@ def first(trial, schedule):
     launcher = PodLauncher(trial)
     pipeline = ENGINES["argo"](json.dumps(schedule), launcher)
     pipeline.run()
-    launcher.end()
     return launcher, pipeline, run_of(launcher)
 
 
@@ -243,34 +244,87 @@ def test_a_deleted_server_pod_is_replaced_while_the_other_goes_on(trial, form):
     assert_nothing_is_left(namespace)
 
 
-def test_a_terminated_run_leaves_no_pod_or_server_running(trial, form):
-    """Terminating kills the containers without warning, and keeps their pods."""
+def test_a_terminated_run_leaves_no_pod_or_job(trial, form):
     namespace = kubeflow_namespace(trial)
     _, pipeline = kubeflow(namespace, "evaluate")
     values = {name: form[name] for name in ("model", "tasks", "image")}
 
-    def run():
-        with suppress(Failed):
-            pipeline.run(**values, settings=f"{form['settings']} evaluation.episodes=500")
-
     def running(component):
         return [pod for pod in namespace.ours(component) if pod["status"]["phase"] in ("Pending", "Running")]
 
-    thread = threading.Thread(target=run)
-    thread.start()
-    eventually(lambda: running("engine") and running("sandbox"), 400)
-    (stage,) = running("stage")
-    containerd(
-        "tasks",
-        "kill",
-        "--signal=SIGKILL",
-        stage["status"]["containerStatuses"][0]["containerID"].split("//")[1],
-    )
-    thread.join()
-    eventually(lambda: not running("sandbox") + running("engine"), 150)
-    assert len(namespace.ours("stage")) == 2
-    namespace("delete", "workflows", "--all")
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(pipeline.run, **values, settings=f"{form['settings']} evaluation.episodes=500")
+        eventually(lambda: running("engine") and running("sandbox"), 400)
+        pipeline.terminate()
+        with pytest.raises(Failed):
+            run.result()
     assert_nothing_is_left(namespace)
+    assert len(namespace.ours("stage")) == 2  # Kubeflow keeps these
+
+
+def test_a_failure_in_the_first_of_three_rounds_ends_the_run_and_the_next_firing_trains(
+    trial, schedule, form
+):
+    """The node has one GPU for the first firing, and the two that a round needs for the second."""
+    settings = f"{form['settings']} engine.kind=embedded cluster.pending_seconds=15 cluster.queue_hours=0.005"
+    settings += " warm_start.demonstrations=0 curriculum.probes=0 curriculum.select=0 train.steps=1"
+    values = (
+        form | ON_ONE_GPU | {"settings": settings, "series": f"{form['series']}-b", "rounds": 3, "workers": 1}
+    )
+    manifest = copy.deepcopy(schedule)
+    for parameter in manifest["spec"]["workflowSpec"]["arguments"]["parameters"]:
+        parameter["value"] = str(values.get(parameter["name"], parameter["value"]))
+    weekly = Schedule(json.dumps(manifest))
+
+    failing = PodLauncher(trial)
+    assert weekly.fire(failing).phase == "Failed"
+    assert "Insufficient nvidia.com/gpu" in failing.logs["train"] and "evaluate" not in failing.logs
+    assert "--round=2" not in json.dumps(failing.specs)
+    assert_nothing_is_left(trial)
+
+    training = PodLauncher(trial)
+    set_gpus(2)
+    try:
+        workflow = weekly.fire(training)
+    finally:
+        set_gpus(1)
+    assert workflow.phase == "Succeeded"
+    assert list(run_of(training).load_held_out_scores()) == ["base", "round-1", "round-2", "round-3"]
+    AutoModelForCausalLM.from_pretrained(open_store(workflow.outputs["location"]).folder(""))
+
+
+def test_a_pipeline_of_our_components_gives_the_model_to_its_next_step(trial, form, tmp_path):
+    namespace = kubeflow_namespace(trial)
+    launcher = PodLauncher(namespace, {"pipeline/runid": str(uuid.uuid4())})
+    pipeline = Kubeflow(compile_without_lorimer("tests/support/own_pipeline.py", tmp_path), launcher)
+    settings = f"{form['settings']} harness.train=S0T0O0C0W0 harness.held_out=[] warm_start.demonstrations=0"
+    pipeline.run(**{name: form[name] for name in ("model", "tasks", "image")}, settings=settings)
+
+    store = run_of(launcher).store
+    weights = sum(one.numel() for one in load(store.read("model/model.safetensors")).values())
+    assert f"{store.locate('model')} has {weights} weights" in launcher.logs["count-weights"]
+    assert_nothing_is_left(namespace)
+
+
+def test_the_example_points_kserve_at_the_promoted_model(tmp_path):
+    """Only its last step runs. KServe's type is installed without a schema, and without its controller."""
+    install_type("serving.kserve.io", "v1beta1", "InferenceService")
+    namespace = Namespace("kubeflow")
+    namespace("create", "serviceaccount", "pipeline-runner")
+    namespace("create", "role", "serve", "--verb=create,patch", "--resource=inferenceservices")
+    account = f"--serviceaccount={namespace.name}:pipeline-runner"
+    namespace("create", "rolebinding", "serve", "--role=serve", account)
+    launcher = PodLauncher(namespace)
+
+    def launch(container):
+        return launcher(container) if container.name == "deploy" else pretending([])(container)
+
+    text = compile_without_lorimer("examples/kubeflow/train_and_deploy.py", tmp_path)
+    for gpus in (1, 2):  # The second run changes the service that the first made.
+        Kubeflow(text, launch).run(image=STAGE_IMAGE, serving_gpus=gpus)
+        model = namespace.get("inferenceservice", "agent")["spec"]["predictor"]["model"]
+        assert model["storageUri"] == "s3://runs/a/model"
+        assert model["resources"]["limits"]["nvidia.com/gpu"] == str(gpus)
 
 
 @pytest.mark.parametrize(

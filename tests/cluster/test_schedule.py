@@ -110,7 +110,6 @@ def weeks(lorimer, trial, argo_server, mlflow, tiny_model, tmp_path_factory):
                 return launcher(container)
 
             Argo(schedule, launch).run()
-            launcher.end()
             store = open_store(f"{STORE}/{launcher.run_name}")
             found = mlflow.get_registered_model(series).aliases
             aliases = {

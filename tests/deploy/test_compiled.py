@@ -1,6 +1,5 @@
 """Stand-ins for both orchestrators walk the committed YAML. tests/cluster runs its containers as pods."""
 
-import json
 import multiprocessing
 import tempfile
 from pathlib import Path
@@ -11,29 +10,14 @@ import yaml
 from kfp import compiler, dsl
 from safetensors.torch import load
 
-from lorimer.components.form import fill_form
+from lorimer.components.form import fill_form, read_form
 from lorimer.components.kubeflow import stage_task
 from lorimer.config.loading import load_config
 from lorimer.deploy.pipelines.shipped import compile_shipped_files
 from lorimer.tasks.files.listing import find_tasks
 from support.engines import ENGINES, Failed, Kubeflow
+from support.pipelines import ROOT, engine, pretending
 from support.runs import exit_with_lorimer, outcome, read_json, strip_tags
-
-COMPILED = Path(__file__).parents[2] / "pipelines/compiled"
-PLAN = {"location": "s3://runs/a", "round_numbers": "[1, 2]", "worker_numbers": "[1, 2, 3]", "metrics": "{}"}
-PLAN["output_metadata.json"] = json.dumps({"artifacts": {"metrics": {"artifacts": [{"metadata": {}}]}}})
-
-
-def engine(target, goal, launch):
-    return ENGINES[target]((COMPILED / f"{goal}.{target}.yaml").read_text(), launch)
-
-
-def pretending(started, fails=lambda container: False):
-    def launch(container):
-        started.append(container)
-        return None if fails(container) else {path: PLAN.get(Path(path).name, "") for path in container.files}
-
-    return launch
 
 
 def really(run):
@@ -61,7 +45,8 @@ def as_a_process(words):
 
 
 def test_the_committed_yaml_is_what_the_code_compiles():
-    committed = {file.name: file.read_text() for file in COMPILED.iterdir()}
+    files = [*ROOT.glob("pipelines/compiled/*"), *ROOT.glob("components/compiled/*")]
+    committed = {str(file.relative_to(ROOT)): file.read_text() for file in files}
     assert committed == compile_shipped_files(), "run `make pipelines`"
 
 
@@ -101,25 +86,11 @@ def test_both_orchestrators_start_the_same_containers_with_the_forms_values():
     assert not [needs for _, _, needs in containers if "gpu" in needs]  # they are the Jobs' to ask for
 
 
-@pytest.mark.parametrize("target", ENGINES)
-def test_a_failed_stage_fails_the_run_and_no_later_round_takes_a_gpu(target):
-    def fails(one):
-        return (one.name, "--round=1" in one.command) in (("train", True), ("curriculum", False))
-
-    started = []
-    with pytest.raises(Failed, match="train"):
-        engine(target, "train", pretending(started, fails)).run()
-    assert not {"evaluate", "publish"} & {one.name for one in started}
-    assert [one.name for one in started if "--round=2" in one.command] == (
-        ["curriculum"] if target == "kfp" else []
-    )
-
-
 @pytest.mark.slow
 def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(finished, tiny_config, tmp_path):
     pipeline = engine("kfp", "train", really(as_a_process))
     form = fill_form(load_config(tiny_config).config, "train")
-    pipeline.run(**form | {"run": str(tmp_path / "run"), "workers": 2})
+    pipeline.run(**form | {"run": str(tmp_path / "run"), "workers": 2, "image": "unused"})
     summary, weights = outcome(tmp_path / "run")
     assert summary == outcome(finished[0])[0]
     # Logprobs differ in their last bits with the company that a reply keeps in the engine.
@@ -129,6 +100,14 @@ def test_stages_as_processes_with_two_workers_learn_what_one_process_learns(fini
     for shown in (pipeline.shown["evaluate"], pipeline.shown["publish"]):
         assert "From warm-start to round-2" in strip_tags(shown["report"])
         assert shown["metrics"]["pass@1"] == pytest.approx(sum(row["passed"] for row in last) / 12, abs=1e-4)
+
+    assert pipeline.outputs["location"] == pipeline.outputs["model"]["metadata"]["location"]
+    assert Path(pipeline.outputs["location"]) == tmp_path / "run/model" and not pipeline.outputs["promoted"]
+    taken = [(stage, artifact["metadata"]["location"]) for artifact, stage in pipeline.lineage]
+    assert all(Path(location).exists() for _, location in taken)
+    assert [location for stage, location in taken if stage == "evaluate"] == [
+        f"{tmp_path}/run/round-{number}/train/model" for number in (1, 2)
+    ]
 
 
 @pytest.mark.slow
@@ -142,6 +121,7 @@ def test_the_evaluation_pipeline_scores_every_task_and_knows_what_the_model_has_
         harnesses="S0T0O0C0W0,S2T1O2C0W0",
         settings="evaluation.episodes=8 episode.max_turns=1 episode.reply_tokens=16",
         run=tmp_path / "run",
+        image="unused",
     )
     rows = read_json(tmp_path / "run/summary.json")["evaluations"]
     assert [(row["harness"], row["seen"], row["episodes"]) for row in rows] == [
@@ -160,7 +140,7 @@ def test_the_synthesis_pipeline_leaves_tasks_that_pass_the_gate(lorimer, tiny_mo
     settings = (
         "builtin.count=3 builtin.held_out=1 curriculum.probes=1 episode.max_turns=1 episode.reply_tokens=4"
     )
-    pipeline.run(model=str(tiny_model), settings=settings, run=str(tmp_path / "run"))
+    pipeline.run(model=str(tiny_model), settings=settings, run=str(tmp_path / "run"), image="unused")
     assert pipeline.shown["publish"]["metrics"] == {"tasks": 3, "rewritten": 3}
     seeds = {task["name"] for task in read_json(tmp_path / "run/prepare/tasks/split.json")["train"]}
     assert len(find_tasks(tmp_path / "run/new-tasks").keys() - seeds) == 3
@@ -202,3 +182,24 @@ git = 2
     with pytest.raises(Failed, match="prepare"):
         ENGINES["argo"]((tmp_path / "w.yaml").read_text(), launch).run(run=tmp_path / "run")
     assert read_json(tmp_path / "run/run.json")["config"] == load_config(config).config.model_dump()
+
+
+def test_the_forms_words_stand_for_what_they_say():
+    fields = ["harness.train=default", "harness.held_out= none ", "series=none", "model=", "rounds=2"]
+    assert read_form(fields, "none") == ["harness.held_out=[]", "rounds=2"]
+    assert read_form(["harness.held_out=[]", "series=nightly"], "") == [
+        "harness.held_out=[]",
+        "series=nightly",
+    ]
+
+
+def test_a_series_may_be_called_none(tiny_config):
+    form = fill_form(load_config(tiny_config, ["series=none", "harness.held_out=[]"]).config, "train")
+    assert form["held_out_harnesses"] == "none"
+    assert "series=none" in read_form([f"series={form['series']}"], form["settings"])
+
+
+def test_kubeflows_form_has_no_empty_field_and_asks_for_the_image():
+    fields = engine("kfp", "train", None).spec["root"]["inputDefinitions"]["parameters"]
+    assert [name for name, field in fields.items() if field.get("defaultValue", "") == ""] == ["image"]
+    assert not fields["image"].get("isOptional")

@@ -45,7 +45,9 @@ def test_every_run_completes_and_loses_nothing(
             location = world.store.use(monkeypatch)
             witness = Witness(open_store(location))
             world.doomed = set(STAGES) - set(world.killed) if FAULTS else {"train"}
-            pipeline = pool.submit(Argo(PIPELINE.read_text(), world.launch).run, **form | {"run": location})
+            pipeline = pool.submit(
+                Argo(PIPELINE.read_text(), world.launch).run, **form | {"run": location, "image": "unused"}
+            )
             for kind in kinds(world):
                 due = world.proxy.uploads + world.rng.randrange(1, 30)
                 while world.proxy.uploads < due and not pipeline.done():

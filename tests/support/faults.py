@@ -15,10 +15,10 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from support.engines import DELETED, Exit
 from support.model_servers import KEY, model_server
 from support.servers import KEY_ID, SECRET, S3Server, free_ports, mlflow_server
 
-_LOST_PODS = 10  # as in the Argo templates
 _DISK_MB = 96
 # Leases and signs of life are written all the time, and are no progress.
 _UPLOAD = re.compile(rb"PUT (?!\S*/\.(?:locks|live|engine))\S+ HTTP")
@@ -131,29 +131,28 @@ class World(ExitStack):
         return self
 
     def launch(self, container):
-        """As Argo: a lost pod is started again, and a stage that fails by itself fails the run."""
+        """Run a stage for the engine's stand-in. One that is killed counts as a deleted pod."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
             ["lorimer.api.stage", "lorimer.model.policy", "lorimer.runs.tracking.run_log"]
         )
         with tempfile.TemporaryDirectory() as outputs:
             words = [word.replace("/tmp/outputs", outputs) for word in container.command[1:]]
-            for _ in range(_LOST_PODS + 1):
-                process = context.Process(
-                    target=_stage, args=[words, self.variables | {"LORIMER_ENGINE_KEY": KEY}], daemon=True
-                )
-                process.start()
-                self.running[process] = container.name
-                if container.name in self.doomed:
-                    self.doomed.remove(container.name)
-                    threading.Timer(self.rng.uniform(0, 0.25), process.kill).start()
-                process.join()
-                del self.running[process]
-                if process.exitcode != -signal.SIGKILL:
-                    break
-                self.killed[container.name] += 1
+            process = context.Process(
+                target=_stage, args=[words, self.variables | {"LORIMER_ENGINE_KEY": KEY}], daemon=True
+            )
+            process.start()
+            self.running[process] = container.name
+            if container.name in self.doomed:
+                self.doomed.remove(container.name)
+                threading.Timer(self.rng.uniform(0, 0.25), process.kill).start()
+            process.join()
+            del self.running[process]
             files = {f"/tmp/outputs/{file.name}": file.read_text() for file in Path(outputs).iterdir()}
-        return None if process.exitcode else files
+        if process.exitcode == -signal.SIGKILL:
+            self.killed[container.name] += 1
+            return DELETED
+        return Exit(process.exitcode) if process.exitcode else files
 
     def kill(self):
         victims = list(self.running)

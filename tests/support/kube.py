@@ -6,9 +6,12 @@ import json
 import os
 import subprocess
 import tarfile
+import threading
 import uuid
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from support.engines import DELETED, Exit
 from support.servers import KEY_ID, SECRET, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -56,21 +59,27 @@ def containerd(*words):
 def install_argo_types():
     """Without a schema: `argo server` checks what it is sent by itself."""
     for kind in ("Workflow", "WorkflowTemplate", "ClusterWorkflowTemplate", "CronWorkflow"):
-        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-        spec = {
-            "group": "argoproj.io",
-            "scope": "Cluster" if kind.startswith("Cluster") else "Namespaced",
-            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
-            "versions": [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}],
-        }
-        definition = {
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "spec": spec,
-        }
-        definition["metadata"] = {"name": f"{kind.lower()}s.argoproj.io"}
-        kubectl("apply", "-f", "-", input=json.dumps(definition))
-    kubectl("wait", "--for=condition=Established", "crd", "--all")
+        install_type("argoproj.io", "v1alpha1", kind)
+
+
+def install_type(group, version, kind):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Cluster" if kind.startswith("Cluster") else "Namespaced",
+        "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    name = f"{kind.lower()}s.{group}"
+    definition = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    kubectl("apply", "-f", "-", input=json.dumps(definition | {"metadata": {"name": name}, "spec": spec}))
+    kubectl("wait", "--for=condition=Established", "crd", name)
+
+
+def set_gpus(count):
+    """The node only pretends to have them."""
+    status = json.dumps({"status": {"capacity": {"nvidia.com/gpu": str(count)}}})
+    kubectl("patch", "node", "node1", "--subresource=status", "--patch", status)
 
 
 class Namespace:
@@ -119,10 +128,9 @@ class PodLauncher:
         self._owner = owner | {"name": self.name, "uid": uid, "controller": True, "blockOwnerDeletion": True}
         self.run_name = f"{self.name}-{uid[:8]}"
 
-    def end(self):
-        self.namespace(
-            "patch", "workflow", self.name, "--type=merge", '--patch={"status": {"phase": "Succeeded"}}'
-        )
+    def end(self, phase):
+        status = json.dumps({"status": {"phase": phase}})
+        self.namespace("patch", "workflow", self.name, "--type=merge", "--patch", status)
 
     def __call__(self, container):
         name = f"{self.name}-{container.name}-{len(self.specs)}-{uuid.uuid4().hex[:4]}"
@@ -132,25 +140,56 @@ class PodLauncher:
         main = container.spec | {
             "name": "main",
             "command": ["bash", "-c", script, "bash", *container.spec["command"]],
+            "env": [*container.spec["env"], {"name": "OMP_NUM_THREADS", "value": "1"}],
+            # The node has two cores, which a round's stages would ask for several times over.
+            "resources": {"requests": container.spec["resources"]["requests"] | {"cpu": "50m"}},
         }
-        main["env"] = [*main["env"], {"name": "OMP_NUM_THREADS", "value": "1"}]
-        metadata = {"name": name, "labels": container.labels | self._labels, "ownerReferences": [self._owner]}
+        metadata = {
+            "name": name,
+            "labels": container.labels | self._labels,
+            "annotations": container.annotations,
+            "ownerReferences": [self._owner],
+        }
         spec = {"restartPolicy": "Never", "containers": [main], **container.pod}
         self.specs.append(
             self.namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         )
-        phase = self._wait(name)
-        if phase == "Deleted":  # both engines try a lost pod again
-            return self(container)
+        with self._killing_on(container.stop, name):
+            phase = self._wait(name)
+        if phase == "Deleted":
+            return DELETED
+
         log, _, files = self.namespace("logs", name).partition(_FILES_MARK)
         self.logs[container.name] = self.logs.get(container.name, "") + log
         print(f"--- {' '.join(container.command[1:])[:150]}: {phase}\n{log.strip()}", flush=True)
         if phase != "Succeeded":
-            return None
+            return Exit(self._read_status(name)["state"]["terminated"]["exitCode"])
         with tarfile.open(fileobj=io.BytesIO(base64.b64decode(files))) as archive:
             return {
                 f"/{one.name}": archive.extractfile(one).read().decode() for one in archive if one.isfile()
             }
+
+    def _read_status(self, name):
+        return self.namespace.get("pod", name)["status"]["containerStatuses"][0]
+
+    @contextmanager
+    def _killing_on(self, stop, name):
+        """Terminating a run kills its containers, and keeps their pods."""
+        has_ended = threading.Event()
+
+        def watch():
+            while not has_ended.wait(0.2):
+                if stop.is_set():
+                    container_id = eventually(lambda: self._read_status(name).get("containerID"))
+                    with suppress(subprocess.CalledProcessError):  # it may have ended by itself
+                        containerd("tasks", "kill", "--signal=SIGKILL", container_id.split("//")[1])
+                    return
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
 
     def _wait(self, name):
         watch = [

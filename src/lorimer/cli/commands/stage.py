@@ -36,7 +36,8 @@ def stage(arguments: Namespace) -> None:
 
     use_scratch_folder()
 
-    from lorimer.api.stage import OUTPUTS, StageRequest, StartForm, execute_stage
+    from lorimer.api.stage import StageRequest, StartForm, execute_stage
+    from lorimer.api.stage_outputs import OUTPUTS
     from lorimer.core.mounts import load_mounted_variables
     from lorimer.core.open_files import raise_open_file_limit
 

@@ -1,0 +1,101 @@
+# PIPELINE DEFINITION
+# Name: lorimer-judge-stage
+# Description: In a series, score the champion too, and decide what becomes of the new model.
+# Inputs:
+#    image: str
+#    run: str
+components:
+  comp-judge:
+    executorLabel: exec-judge
+    inputDefinitions:
+      parameters:
+        run:
+          description: Where the run is stored, as `start` gave it.
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-judge:
+      container:
+        args:
+        - stage
+        - judge
+        - --retries=2
+        - --run={{$.inputs.parameters['run']}}
+        command:
+        - lorimer
+        image: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+        resources:
+          cpuRequest: 1.0
+          memoryRequest: 2.147483648
+          resourceCpuRequest: '1'
+          resourceMemoryRequest: 2Gi
+pipelineInfo:
+  description: In a series, score the champion too, and decide what becomes of the
+    new model.
+  name: lorimer-judge-stage
+root:
+  dag:
+    tasks:
+      judge:
+        cachingOptions: {}
+        componentRef:
+          name: comp-judge
+        inputs:
+          parameters:
+            base_image:
+              runtimeValue:
+                constant: '{{$.inputs.parameters[''pipelinechannel--image'']}}'
+            pipelinechannel--image:
+              componentInputParameter: image
+            run:
+              componentInputParameter: run
+        retryPolicy:
+          backoffDuration: 10s
+          backoffFactor: 2.0
+          backoffMaxDuration: 2592000s
+          maxRetryCount: 2
+        taskInfo:
+          name: judge
+  inputDefinitions:
+    parameters:
+      image:
+        description: The CPU stage image that `make images` pushed, like registry.example.com/team/lorimer:TAG.
+        parameterType: STRING
+      run:
+        description: Where the run is stored, as `start` gave it.
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2
+---
+platforms:
+  kubernetes:
+    deploymentSpec:
+      executors:
+        exec-judge:
+          configMapAsVolume:
+          - configMapName: lorimer-settings
+            configMapNameParameter:
+              runtimeValue:
+                constant: lorimer-settings
+            mountPath: /etc/lorimer/settings
+            optional: true
+          fieldPathAsEnv:
+          - fieldPath: metadata.name
+            name: LORIMER_POD
+          - fieldPath: status.podIP
+            name: LORIMER_POD_IP
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+              karpenter.sh/do-not-disrupt: 'true'
+            labels:
+              app.kubernetes.io/component: stage
+              app.kubernetes.io/name: lorimer
+              sidecar.istio.io/inject: 'false'
+          secretAsVolume:
+          - mountPath: /etc/lorimer/credentials
+            optional: true
+            secretName: lorimer-credentials
+            secretNameParameter:
+              runtimeValue:
+                constant: lorimer-credentials
