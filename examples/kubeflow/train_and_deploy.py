@@ -29,7 +29,6 @@ def deploy(model: dsl.Input[dsl.Model], name: str, service_account: str, gpus: i
         "model": {
             "modelFormat": {"name": "huggingface"},
             "storageUri": model.metadata["location"],
-            "args": [f"--model_name={name}"],
             "resources": {"requests": resources, "limits": resources},
         },
     }
