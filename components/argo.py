@@ -4,6 +4,7 @@ A template reads only its own inputs, so any workflow can call it with a templat
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from hera.workflows import models
@@ -26,8 +27,10 @@ _RETRY_STRATEGY = {
 }
 
 
-def build_stage_template(component: Component, cluster: ClusterConfig) -> models.Template:
-    """Return the template that runs one stage."""
+def build_stage_template(
+    component: Component, cluster: ClusterConfig, global_names: Mapping[str, str]
+) -> models.Template:
+    """Return the template that runs one stage. `global_names` are the workflow's names for its outputs."""
     container = _build_container(component)
     volumes: list[dict[str, Any]] = list(mounts.VOLUMES)
     for index, secret in enumerate(cluster.secrets):
@@ -49,7 +52,7 @@ def build_stage_template(component: Component, cluster: ClusterConfig) -> models
         "name": component.name,
         "metadata": metadata,
         "inputs": _build_inputs(component),
-        "outputs": _build_outputs(component),
+        "outputs": _build_outputs(component, global_names),
         "container": container,
         "podSpecPatch": json.dumps(patch) if patch else None,
         "retryStrategy": _RETRY_STRATEGY,
@@ -90,7 +93,7 @@ def _build_inputs(component: Component) -> dict[str, Any]:
     return {"parameters": parameters, "artifacts": artifacts or None}
 
 
-def _build_outputs(component: Component) -> dict[str, Any] | None:
+def _build_outputs(component: Component, global_names: Mapping[str, str]) -> dict[str, Any] | None:
     if not component.outputs:
         return None
 
@@ -98,11 +101,12 @@ def _build_outputs(component: Component) -> dict[str, Any] | None:
     artifacts = []
     for name, kind in component.outputs.items():
         path = _locate_output(component, name)
+        names = {"name": name, "globalName": global_names.get(name)}
         if kind in ARTIFACT_SUFFIXES:
             # Argo's UI can show a file only if it is not archived.
-            artifacts.append({"name": name, "path": path, "archive": {"none": {}}})
+            artifacts.append({**names, "path": path, "archive": {"none": {}}})
         else:
-            parameters.append({"name": name, "valueFrom": {"path": path}})
+            parameters.append({**names, "valueFrom": {"path": path}})
     return {"parameters": parameters or None, "artifacts": artifacts or None}
 
 

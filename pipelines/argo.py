@@ -34,9 +34,6 @@ class _Scope(NamedTuple):
     siblings: Literal["steps", "tasks"]
 
 
-_MAIN = _Scope("workflow", "steps")
-
-
 def build_workflow(goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig) -> models.Workflow:
     """Return a Workflow, which runs once with these parameter values."""
     name = {"generateName": f"{name_pipeline(goal)}-"}
@@ -83,13 +80,13 @@ def _build_spec(goal: Goal, values: Mapping[str, str | int], cluster: ClusterCon
         for name, value in {**values, "image": values.get("image")}.items()
     ]
     nodes = declare_pipeline(goal)
-    templates: list[Any] = [_build_main(goal, nodes)]
+    # A DAG here could wait forever, if the controller were interrupted while it ends the loop of rounds.
+    main_scope = _Scope("workflow", "steps")
+    templates: list[Any] = [{"name": "main", "steps": [[_build_call(node, main_scope)] for node in nodes]}]
     for node in nodes:
         if node.children:
             templates += [_build_round_loop(node), _build_round(node)]
-        templates += [
-            build_stage_template(COMPONENTS[stage.name], cluster) for stage in node.children or [node]
-        ]
+        templates += [_build_stage(stage.name, goal, cluster) for stage in node.children or [node]]
 
     return {
         "entrypoint": "main",
@@ -97,39 +94,26 @@ def _build_spec(goal: Goal, values: Mapping[str, str | int], cluster: ClusterCon
         "arguments": {"parameters": parameters},
         # The store keeps the run. The pods are kept for their logs, and for longer after a failure.
         "podGC": {"strategy": "OnWorkflowSuccess", "deleteDelayDuration": "24h"},
-        "ttlStrategy": {"secondsAfterCompletion": _KEEP_WORKFLOW_SECONDS},
+        # A controller's default for one of these would outrank our value for another.
+        "ttlStrategy": dict.fromkeys(
+            ("secondsAfterCompletion", "secondsAfterSuccess", "secondsAfterFailure"), _KEEP_WORKFLOW_SECONDS
+        ),
         "templates": templates,
     }
 
 
-def _build_main(goal: Goal, nodes: list[Node]) -> dict[str, Any]:
-    """Return the template that runs the top-level nodes one after another.
-
-    It must be `steps`. When `failFast` ends the loop of rounds, Argo connects nothing to that loop's end, so
-    a DAG around it would wait for its last task forever.
-    """
-    parameters = []
-    artifacts = []
-    for name, output in PIPELINE_OUTPUTS[goal].items():
-        # A global name puts an output in the Workflow's status.
-        names = {"name": name, "globalName": name}
-        source = _format_value(output, _MAIN)
-        if output.kind in ARTIFACT_SUFFIXES:
-            artifacts.append(names | {"from": source})
-        else:
-            parameters.append({**names, "valueFrom": {"parameter": source}})
-
-    return {
-        "name": "main",
-        "steps": [[_build_call(node, _MAIN)] for node in nodes],
-        "outputs": {"parameters": parameters, "artifacts": artifacts or None},
+def _build_stage(stage: str, goal: Goal, cluster: ClusterConfig) -> models.Template:
+    """Return a stage's template. A global name puts one of its outputs in the Workflow's status."""
+    global_names = {
+        output.name: name for name, output in PIPELINE_OUTPUTS[goal].items() if output.stage == stage
     }
+    return build_stage_template(COMPONENTS[stage], cluster, global_names)
 
 
 def _build_round_loop(node: Node) -> dict[str, Any]:
     """Return the template that runs the rounds one at a time, and stops at the first that fails.
 
-    It must be `steps` too. A DAG would wait forever for the rounds that `failFast` did not start.
+    It must be `steps`. A DAG would wait forever for the rounds that `failFast` did not start.
     """
     inputs: dict[str, InputValue] = {key: ParameterRef(key) for key in node.inputs}
     each_round = Node(node.name, inputs, for_each=ForEach("round", ParameterRef("numbers")))

@@ -37,16 +37,6 @@ spec:
   serviceAccountName: lorimer
   templates:
   - name: main
-    outputs:
-      parameters:
-      - globalName: metrics
-        name: metrics
-        valueFrom:
-          parameter: '{{steps.publish.outputs.parameters.metrics}}'
-      - globalName: location
-        name: location
-        valueFrom:
-          parameter: '{{steps.publish.outputs.parameters.product}}'
     steps:
     - - arguments:
           parameters:
@@ -378,10 +368,12 @@ spec:
         name: model
         path: /tmp/outputs/model.json
       parameters:
-      - name: metrics
+      - globalName: metrics
+        name: metrics
         valueFrom:
           path: /tmp/outputs/metrics
-      - name: product
+      - globalName: location
+        name: product
         valueFrom:
           path: /tmp/outputs/product
       - name: promoted
@@ -402,3 +394,5 @@ spec:
       name: lorimer-settings
   ttlStrategy:
     secondsAfterCompletion: 2592000
+    secondsAfterFailure: 2592000
+    secondsAfterSuccess: 2592000

@@ -37,20 +37,6 @@ spec:
   serviceAccountName: lorimer
   templates:
   - name: main
-    outputs:
-      artifacts:
-      - from: '{{steps.synthesis.outputs.artifacts.tasks}}'
-        globalName: tasks
-        name: tasks
-      parameters:
-      - globalName: metrics
-        name: metrics
-        valueFrom:
-          parameter: '{{steps.publish.outputs.parameters.metrics}}'
-      - globalName: location
-        name: location
-        valueFrom:
-          parameter: '{{steps.publish.outputs.parameters.product}}'
     steps:
     - - arguments:
           parameters:
@@ -530,6 +516,7 @@ spec:
       artifacts:
       - archive:
           none: {}
+        globalName: tasks
         name: tasks
         path: /tmp/outputs/tasks.json
     retryStrategy:
@@ -621,10 +608,12 @@ spec:
         name: model
         path: /tmp/outputs/model.json
       parameters:
-      - name: metrics
+      - globalName: metrics
+        name: metrics
         valueFrom:
           path: /tmp/outputs/metrics
-      - name: product
+      - globalName: location
+        name: product
         valueFrom:
           path: /tmp/outputs/product
       - name: promoted
@@ -645,3 +634,5 @@ spec:
       name: lorimer-settings
   ttlStrategy:
     secondsAfterCompletion: 2592000
+    secondsAfterFailure: 2592000
+    secondsAfterSuccess: 2592000

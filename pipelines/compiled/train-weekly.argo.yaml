@@ -56,24 +56,6 @@ spec:
     serviceAccountName: lorimer
     templates:
     - name: main
-      outputs:
-        artifacts:
-        - from: '{{steps.publish.outputs.artifacts.model}}'
-          globalName: model
-          name: model
-        parameters:
-        - globalName: metrics
-          name: metrics
-          valueFrom:
-            parameter: '{{steps.publish.outputs.parameters.metrics}}'
-        - globalName: location
-          name: location
-          valueFrom:
-            parameter: '{{steps.publish.outputs.parameters.product}}'
-        - globalName: promoted
-          name: promoted
-          valueFrom:
-            parameter: '{{steps.publish.outputs.parameters.promoted}}'
       steps:
       - - arguments:
             parameters:
@@ -1146,16 +1128,20 @@ spec:
           path: /tmp/outputs/report.html
         - archive:
             none: {}
+          globalName: model
           name: model
           path: /tmp/outputs/model.json
         parameters:
-        - name: metrics
+        - globalName: metrics
+          name: metrics
           valueFrom:
             path: /tmp/outputs/metrics
-        - name: product
+        - globalName: location
+          name: product
           valueFrom:
             path: /tmp/outputs/product
-        - name: promoted
+        - globalName: promoted
+          name: promoted
           valueFrom:
             path: /tmp/outputs/promoted
       retryStrategy:
@@ -1173,3 +1159,5 @@ spec:
         name: lorimer-settings
     ttlStrategy:
       secondsAfterCompletion: 2592000
+      secondsAfterFailure: 2592000
+      secondsAfterSuccess: 2592000

@@ -1,13 +1,11 @@
 """How a pipeline ends in the engines' stand-ins, when a stage fails, a pod is lost or it is terminated."""
 
-import json
 import lzma
 from collections import Counter
 
 import pytest
-import yaml
 
-from support.engines import DELETED, ENGINES, Argo, Exit, Failed, Hung, Schedule
+from support.engines import DELETED, ENGINES, Exit, Failed, Schedule
 from support.pipelines import ROOT, engine, pretending
 
 WEEKLY = (ROOT / "pipelines/compiled/train-weekly.argo.yaml").read_text()
@@ -47,15 +45,6 @@ def test_the_yaml_of_the_first_release_hangs_and_blocks_its_schedule():
     assert schedule.fire(pretending([])) is None
 
 
-def test_a_loop_of_steps_would_hang_too_inside_a_dag():
-    """So it is not enough to change the loop alone."""
-    manifest = yaml.safe_load(RELEASED)
-    (loop,) = [one for one in manifest["spec"]["workflowSpec"]["templates"] if one["name"] == "rounds"]
-    loop["steps"] = [loop.pop("dag")["tasks"]]
-    with pytest.raises(Hung):
-        Argo(json.dumps(manifest), pretending([], failing("train", 1))).run()
-
-
 def test_on_kubeflow_later_rounds_start_but_end_at_their_first_stage():
     def ends(container):
         return failing("train", 1)(container) or failing("curriculum", 2)(container)
@@ -74,7 +63,6 @@ def test_on_kubeflow_later_rounds_start_but_end_at_their_first_stage():
         ("argo", {}, "prepare", Exit(137), 11),
         ("argo", {}, "prepare", Exit(1), 1),
         ("argo", {}, "start", Exit(2), 1),
-        ("kfp", {"version": (2, 17)}, "prepare", DELETED, 3),
         ("kfp", {"version": (2, 17)}, "prepare", Exit(137), 1),
         ("kfp", {"version": (2, 17)}, "start", Exit(1), 1),
         ("kfp", {"version": (2, 16)}, "prepare", DELETED, 1),

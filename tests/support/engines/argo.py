@@ -26,7 +26,7 @@ class _Node:
     """`owner` is the steps or DAG node whose template named this one.
 
     `children` are both what the node started and what came after it. One of them may not exist yet. `ends`
-    are where a later task is attached, once this node has been brought to an orderly end.
+    are where a later task is attached, once this node is over.
     """
 
     kind: str
@@ -128,14 +128,12 @@ class Argo:
                 self.lineage += [(one, template_name) for one in arguments.get("artifacts", {}).values()]
 
         if kind != "pod":
-            assert_covers(template, "name", "inputs", "outputs", kind, "parallelism", "failFast")
+            assert_covers(template, "name", "inputs", kind, "parallelism", "failFast")
             (self._advance_steps if kind == "steps" else self._advance_dag)(name, template, scope)
-            if node.phase == "Succeeded":
-                self._collect_outputs(node, template, scope)
         return node
 
     def _fail_fast(self, name):
-        """End a `failFast` template that has a failure. This is no orderly end, so `ends` stays empty."""
+        """Mark a `failFast` template that has a failure as failed. Whatever it has not started never is."""
         phases = [node.phase for node in self._list_started_by(name)]
         if not (self._templates_by_node[name].get("failFast") and set(phases) & set(_BAD)):
             return False
@@ -173,7 +171,7 @@ class Argo:
                         group.attach(child_name)
                         started[child_name] = child
                         scope |= _name_outputs(f"steps.{step['name']}", child)
-            if node.is_over or not all(child.is_over for child in started.values()):
+            if not all(child.is_over for child in started.values()):
                 return
 
             earlier = [end for child_name in started for end in self._find_ends(child_name)]
@@ -264,15 +262,6 @@ class Argo:
             for one in inputs.get("parameters", ())
         }
 
-    def _collect_outputs(self, node, template, scope):
-        for group, declared in template.get("outputs", {}).items():
-            for one in declared:
-                source = one["from"] if group == "artifacts" else one["valueFrom"]["parameter"]
-                value = scope[source.strip("{}")]
-                node.outputs[f"{group}.{one['name']}"] = value
-                if "globalName" in one:
-                    self.outputs[one["globalName"]] = value
-
     def _run_pod(self, template):
         keys = ("name", "metadata", "inputs", "outputs", "container", "retryStrategy", "podSpecPatch")
         assert_covers(template, *keys, *_POD_KEYS)
@@ -315,6 +304,10 @@ class Argo:
             return
         node.phase = "Succeeded"
         node.outputs = {key: result[path] for key, path in _locate_outputs(template).items()}
+        for group, declared in template.get("outputs", {}).items():
+            for one in declared:
+                if "globalName" in one:
+                    self.outputs[one["globalName"]] = node.outputs[f"{group}.{one['name']}"]
         if "artifacts.report" in node.outputs:
             metrics = json.loads(node.outputs["parameters.metrics"])
             self.shown[template["name"]] = {"report": node.outputs["artifacts.report"], "metrics": metrics}

@@ -1,6 +1,7 @@
 """A stand-in for Kubeflow's backend, after its compiler, driver and launcher in `backend/src/v2`.
 
-Not covered: caching, exit handlers, importers, collecting from a loop, and downloading an input artifact.
+It follows 2.14 to 2.17. Not covered: caching, exit handlers, importers, collecting from a loop, downloading
+an input artifact, and 2.17's retry of the DAGs around a task that has run out of retries.
 """
 
 import json

@@ -34,6 +34,7 @@ class Exit:
     phase: str = "Failed"
 
 
+# This is a pod that is gone when the controller looks. If it is still there, it counts as killed.
 DELETED = Exit(-1, "Error")
 
 
