@@ -4,7 +4,9 @@ FROM python:3.11.14-slim-bookworm
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # Triton and torch.compile need a compiler when a kernel is first used. Their caches go in the home and in /tmp.
 # CUDA_HOME stays unset: pip's nvcc is not a whole toolkit, and without one vLLM uses kernels that need none.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
+# NCCL uses InfiniBand or RoCE only if it finds libibverbs and the card's provider.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --gid 0 --create-home lorimer && chmod g+rwx /home/lorimer
 COPY images/cuda-requirements.txt /source/
 RUN python -m venv /opt/lorimer && /opt/lorimer/bin/pip install --no-deps --requirement /source/cuda-requirements.txt

@@ -1,5 +1,5 @@
-# This image holds one harness's programs. A rollout pod copies them in when it starts, so a task does not
-# need an image for each harness.
+# This image holds one harness's programs. A rollout pod mounts or copies them, so a task does not need an image
+# for each harness. The whole image may be mounted at /.harness, so it must have /programs and /home.
 ARG STAGE_IMAGE
 FROM ${STAGE_IMAGE} AS build
 # INSTALL is a recipe's [install] table, as JSON.

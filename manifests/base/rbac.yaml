@@ -15,6 +15,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log] # to keep a model server's log
     verbs: [get]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    resourceNames: [lorimer-harnesses]
+    verbs: [get]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, list, delete]

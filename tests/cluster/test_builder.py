@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 import urllib.request
 
 import pytest
@@ -13,39 +12,20 @@ from lorimer.sandbox.pods.sandboxes import PodSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import open_store
 from lorimer.synthesis.gate.check import check_tasks
+from support.containers import REGISTRY, push_to_registry, registry_in
 from support.harbor_contract import EVIDENCE_TASK
-from support.kube import CONTROL_PLANE, ROOT, cluster_folder
-from support.servers import process
+from support.kube import ROOT
 from support.tasks import PASS_IF, SERVED_TASK, make_task
 
 pytestmark = pytest.mark.long
 
-REGISTRY = f"{CONTROL_PLANE}:5000"
 BUILT = "FROM theirs/base\nRUN date +%N > /built\nWORKDIR /app\nCOPY note.txt .\n"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def registry(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("registry")
-    storage = {"filesystem": {"rootdirectory": str(folder)}}
-    log = {"level": "error", "accesslog": {"disabled": True}}
-    (folder / "config.yml").write_text(
-        json.dumps({"version": 0.1, "log": log, "storage": storage, "http": {"addr": REGISTRY}})
-    )
-    with process(["docker-registry", "serve", folder / "config.yml"], f"http://{REGISTRY}/v2/"):
-        layers = [
-            f"--root={cluster_folder()}/layers",
-            f"--runroot={cluster_folder()}/layers-run",
-            "--storage-driver=overlay",
-        ]
-        push = [
-            "push",
-            "--quiet",
-            "--tls-verify=false",
-            "docker.io/library/debian:bookworm",
-            f"docker://{REGISTRY}/base:1",
-        ]
-        subprocess.run(["buildah", *layers, *push], check=True)
+    with registry_in(tmp_path_factory.mktemp("registry")):
+        push_to_registry("docker.io/library/debian:bookworm", "base:1")
         yield
 
 

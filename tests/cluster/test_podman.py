@@ -1,7 +1,6 @@
 """The container sandbox, under a real Podman. It is here because this network has no route out."""
 
 import asyncio
-import subprocess
 
 import pytest
 
@@ -12,6 +11,7 @@ from lorimer.sandbox.local import LocalSandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
 from support.cheats import LocalLimitsContract
+from support.containers import podman, podman_in
 from support.contract import SandboxContract
 from support.harbor_contract import EVIDENCE_TASK
 from support.harnesses import LOOP_RECIPE, NOTE_TASK, fenced
@@ -20,38 +20,15 @@ from support.mcp_contract import McpContract
 from support.models import scripted_gateway
 from support.tasks import PASS_IF, SERVED_TASK, make_task
 
-SETTINGS = """
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-[containers]
-default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
-"""
 BUILT = "FROM theirs/base:1\nRUN date +%N > /built\nWORKDIR /app\nCOPY note.txt .\n"
 SICK = "services: {db: {image: theirs/a, command: 'false', healthcheck: {test: 'false'}}}"
 
 
-def podman(*words):
-    return subprocess.run(["podman", *map(str, words)], capture_output=True, text=True, check=True).stdout
-
-
 @pytest.fixture(scope="module", autouse=True)
 def own_podman(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pm")
-    storage = f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/g"\nrunroot = "{folder}/r"\n'
-    files = {
-        "CONTAINERS_CONF": SETTINGS,
-        "CONTAINERS_STORAGE_CONF": storage,
-        "CONTAINERS_REGISTRIES_CONF": "",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BUILDAH_ISOLATION", "chroot")
-        for variable, text in files.items():
-            (folder / variable).write_text(text)
-            patch.setenv(variable, str(folder / variable))
+    with podman_in(tmp_path_factory.mktemp("pm")):
         podman("load", "--input", cluster_folder() / "images/docker.io_library_debian_bookworm.tar")
         yield
-        assert podman("ps", "--all", "--quiet") == ""
 
 
 def check(lorimer, *folders):

@@ -145,8 +145,11 @@ def test_a_private_harness_runs_in_a_pod_of_its_role_within_the_limit_on_pods(
 
     def counted(kind, body, **query):
         pod = create(kind, body, **query)  # first, or two that are made together would not see each other
+        if query.get("dry_run"):
+            return pod
         listed = site.api.list("pods", {"test": "yes"})["items"]
         made.append((sum(not one["metadata"].get("deletionTimestamp") for one in listed), pod))
+        return pod
 
     monkeypatch.setattr(site.api, "create", counted)
     command = "grep -q plum /notes/rollout/word && test -s $SSL_CERT_FILE && touch done"

@@ -8,16 +8,23 @@ import pytest
 from lorimer.cluster.api import QuotaExceededError
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.pod_state import read_pod_state
-from lorimer.cluster.settings import PendingTimeouts
+from lorimer.cluster.roles import apply_role_for_argo
+from lorimer.cluster.settings import ClusterConfig, PendingTimeouts, Role
 from lorimer.cluster.stage_pod import StagePod
 from lorimer.config.loading import load_config
 from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.runs.run import Run
+from lorimer.sandbox.pods.manifest import build_pod_manifest
+from lorimer.sandbox.settings import SandboxConfig
 from lorimer.store.locations import open_store
+from lorimer.tasks.docker.image import Image
+from lorimer.tasks.harbor.reader import load_task
 from support.engines import ENGINES, Failed
 from support.roles import ROLES, assert_is_dressed
+from support.tasks import make_task
 
 WEEKLY = Path(__file__).parents[2] / "examples/weekly/weekly.toml"
+RDMA = Path(__file__).parents[2] / "examples/gpu/rdma.toml"
 TIMEOUTS = PendingTimeouts(pending=1, busy=2, queue=3)
 
 
@@ -55,6 +62,35 @@ def test_a_gpu_pod_has_sized_shared_memory_and_a_model_cache(config):
     assert {"HF_HOME", "LORIMER_MODEL_CACHE"} <= {one["name"] for one in pod["spec"]["containers"][0]["env"]}
 
 
+def test_a_patch_adds_to_what_a_gpu_pod_has():
+    role = load_config(RDMA).config.cluster.role("trainer")
+    container = {"args": [], "env": [{"name": "OURS", "value": "1"}]}
+    job = Job("a", "trainer", "", "", 2, 8, 1024, container, role)
+    manifest = job.build_manifest(StagePod(None, "stage", "1", "", "image"), {})
+    (main,) = manifest["spec"]["template"]["spec"]["containers"]
+    assert main["name"] == "trainer" and main["resources"]["requests"]["cpu"] == "10"
+    assert main["resources"]["limits"] == {"nvidia.com/gpu": "8", "rdma/rdma_shared_device_a": 1}
+    assert main["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
+    assert [variable["name"] for variable in main["env"]] == ["OURS", "NCCL_NET"]
+
+    stage = {"metadata": {"labels": {}}, "spec": {"containers": [{"resources": {"requests": {}}}]}}
+    assert apply_role_for_argo(stage, role) == role.patch
+    assert stage["spec"]["containers"] == [{"resources": {"requests": {"ephemeral-storage": "220G"}}}]
+
+
+def test_a_patched_affinity_keeps_the_gpu_type_that_a_task_needs(tmp_path):
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    zone = {"key": "zone", "operator": "In", "values": ["a"]}
+    patch = {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": [{"matchExpressions": [zone]}]}}}}
+    cluster = ClusterConfig(roles={"all": Role(patch=patch)}, gpu_types={"H100": {"gpu": "h100"}})
+    task = load_task(make_task(tmp_path, {"task.toml": "[environment]\ngpus = 1\ngpu_types = ['H100']"}))
+    site = StagePod(None, "stage", "1", "", "image")
+    for _ in range(2):  # One pod's terms must not stay in the role.
+        pod = build_pod_manifest(site, Image("a"), [], [], task, None, SandboxConfig(), cluster, None)
+        (term,) = pod["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+        assert term["matchExpressions"] == [zone, {"key": "gpu", "operator": "In", "values": ["h100"]}]
+
+
 def test_a_cached_model_is_fetched_again_only_when_it_changes(s3, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("LORIMER_MODEL_CACHE", str(tmp_path))
     for name in "abcde":
@@ -83,6 +119,16 @@ def test_a_cached_model_is_fetched_again_only_when_it_changes(s3, tiny_model, tm
         ("all.volumes=[{path='/a', secret='b'}]", "roles.all takes no volumes"),
         ("rollout.labels={'app.kubernetes.io/component'='stage'}", "is Lorimer's own"),
         ("stage.priority_class=high", "Kubeflow Pipelines cannot set that"),
+        ("stage.patch.hostNetwork=true", "Kubeflow Pipelines cannot set that"),
+        ("all.patch.hostNetwork=true", "reaches the pods that agents run in"),
+        ("engine.patch.spec.hostNetwork=true", "so it has no spec"),
+        ("engine.patch.tolerations=[]", "set the role's tolerations"),
+        ("engine.patch.containers=[{name='engine'}]", "call it main"),
+        ("engine.patch.containers=[{name='main', args=[]}]", "cannot set args"),
+        ("engine.patch.containers=[{name='main', env={A='1'}}]", "a list of tables that each have a name"),
+        ("engine.patch.affinity={'$patch'='merge'}", "the only directives"),
+        ("engine.patch.activeDeadlineSeconds=inf", "an infinite number"),
+        ("rollout.patch.containers=[{name='main', image='a'}]", "each task chooses"),
         ("engine.priority_class=high", "takes a kubeconfig"),
     ],
 )

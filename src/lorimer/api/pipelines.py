@@ -29,7 +29,7 @@ from lorimer.tasks.sources.seeds import is_local
 if TYPE_CHECKING:
     from lorimer.deploy.estimate import Estimate
 
-_ROLE_KEYS_UNSUPPORTED_BY_KUBEFLOW = ("priority_class", "runtime_class", "scheduler")
+_ROLE_KEYS_UNSUPPORTED_BY_KUBEFLOW = ("priority_class", "runtime_class", "scheduler", "patch")
 _MAX_VOLUME_NAME_LENGTH = 63
 _MAX_SCHEDULE_NAME_LENGTH = 40
 _MAX_SKIPPED_TASKS_SHOWN = 10

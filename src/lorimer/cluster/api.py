@@ -153,8 +153,10 @@ class KubernetesApi:
         If it exists already, an earlier attempt created it and the reply was lost. The result is then empty.
         """
         resource = self._describe(kind)[0]
+        # Unless it is strict, the server drops a field that it does not know.
+        query = [("dryRun", "All"), ("fieldValidation", "Strict")] if dry_run else []
         try:
-            return self._request_json(resource.create, body=body, dry_run="All" if dry_run else None)
+            return self._request_json(resource.create, body=body, query_params=query)
         except _AlreadyExistsError:
             return {}
 
@@ -341,6 +343,8 @@ def _translate_error(error: Any) -> Exception:
         return QuotaExceededError(message)
     if "violates PodSecurity" in message:
         remedy = "tasks run as their image's user, so the namespace must allow the baseline profile"
+        if 'PodSecurity "baseline' in message:  # only a role's patch can ask for more
+            remedy = "take that out of the role's patch, or use a namespace with the privileged profile"
         return InputError(f"Kubernetes refused a pod: {message}; {remedy}")
     if error.status == 403 and " cannot " in message:
         return ForbiddenError(f"Kubernetes refused: {message}; {APPLY_MANIFESTS}")

@@ -22,6 +22,12 @@ def name_harness_image(stage_image: str, digest: str) -> str:
     return f"{repository}-harness:{digest}"
 
 
+def has_moving_tag(image: str) -> bool:
+    """Tell whether Kubernetes pulls an image anew for each pod: it has no digest, and its tag is latest."""
+    name = image.rpartition("/")[2]
+    return "@" not in name and name.partition(":")[2] in ("", "latest")
+
+
 def _split_image_name(image: str) -> tuple[str, str]:
     """Return an image's repository and tag. The tag defaults to Lorimer's version."""
     match = _IMAGE_NAME.fullmatch(image)

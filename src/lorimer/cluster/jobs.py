@@ -12,6 +12,8 @@ from lorimer.core import mounts
 _KEEP_FINISHED_SECONDS = 60
 # NCCL passes data between a pod's GPUs through /dev/shm, and the default 64 MB is too small.
 _SHARED_GIB_PER_GPU = 4
+# Each GPU has a process that keeps a core busy. vLLM also has its API server and its engine's core.
+_CPUS_BESIDE_GPUS = 2
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,13 @@ class Job:
         }
 
     def _build_container(self) -> Json:
+        cpus = str(self.gpus + _CPUS_BESIDE_GPUS) if self.gpus else "250m"
         return self.container | {
             "name": self.component,
             # Kubernetes would otherwise replace $(NAME) in an argument with that variable.
             "args": [argument.replace("$", "$$") for argument in self.container["args"]],
             "resources": {
-                "requests": {"cpu": f"{250 * (self.gpus or 1)}m", "memory": f"{self.memory_mb}Mi"},
+                "requests": {"cpu": cpus, "memory": f"{self.memory_mb}Mi"},
                 "limits": {GPU: str(self.gpus)} if self.gpus else {},
             },
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

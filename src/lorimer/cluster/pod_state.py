@@ -10,6 +10,8 @@ from lorimer.cluster.settings import PendingTimeouts
 PULL_TIMEOUT_SECONDS = 20.0
 
 _IMAGE_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+# The second is what a containerd before 2.1 says of an image volume.
+_IMAGE_VOLUME_FAILURE = re.compile('ImageVolumeMountFailed|failed to mkdir ""')
 _TRANSIENT_PULL_FAILURE = re.compile(
     r"\b(429|50\d) [A-Z]|toomanyrequests|connection reset|unexpected EOF|handshake timeout|QPS"
 )
@@ -58,7 +60,7 @@ def read_pod_state(pod: dict[str, Any]) -> PodState:
         _find_eviction(status, conditions.get("DisruptionTarget", {}))
         or _find_scheduling_problem(conditions.get("PodScheduled", {}))
         or _find_init_container_failure(status)
-        or _find_blocked_container(status)
+        or _find_blocked_container(status, pod.get("spec", {}))
         or _find_ended_container(status)
     )
     return problem or PodState(
@@ -114,14 +116,18 @@ def _find_init_container_failure(status: dict[str, Any]) -> PodState | None:
     return None
 
 
-def _find_blocked_container(status: dict[str, Any]) -> PodState | None:
+def _find_blocked_container(status: dict[str, Any], spec: dict[str, Any]) -> PodState | None:
+    mounted = [volume["image"]["reference"] for volume in spec.get("volumes", ()) if "image" in volume]
     for container in [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]:
         waiting = container["state"].get("waiting", {})
         reason = waiting.get("reason")
         message = waiting.get("message", reason)
         if reason in _IMAGE_FAILURES:
-            return PodState(is_placed=True, unpulled_image=container["image"], pull_failure=message)
-        if reason in ("CreateContainerConfigError", "RunContainerError"):
+            # A failure to pull a volume's image is reported on the container that mounts it.
+            image = next((image for image in mounted if image in message), container["image"])
+            return PodState(is_placed=True, unpulled_image=image, pull_failure=message)
+        cannot_mount = mounted and _IMAGE_VOLUME_FAILURE.search(f"{reason} {message}")
+        if cannot_mount or reason in ("CreateContainerConfigError", "RunContainerError"):
             return PodState(is_placed=True, never_started=message)
     return None
 

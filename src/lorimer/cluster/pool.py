@@ -353,4 +353,5 @@ class PodPool:
 
 def _list_images(manifest: Json) -> list[str]:
     spec = manifest["spec"]
-    return [container["image"] for container in [*spec.get("initContainers", ()), *spec["containers"]]]
+    mounted = [volume["image"]["reference"] for volume in spec.get("volumes", ()) if "image" in volume]
+    return [one["image"] for one in [*spec.get("initContainers", ()), *spec["containers"]]] + mounted

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lorimer.cluster.pod_patch import merge_patch
 from lorimer.cluster.settings import Role, Toleration, Volume
 from lorimer.core import mounts
 
@@ -22,8 +23,21 @@ _IMAGE_USER_ID = 1000
 def apply_role(pod: dict[str, Any], role: Role) -> dict[str, Any]:
     """Change a pod or a pod template in place, and return it.
 
-    The role's volume mounts, variables and resource requests go to the first container.
+    The role's volume mounts, variables and resource requests go to the first container. Its patch is
+    merged last.
     """
+    _apply_keys(pod, role)
+    pod["spec"] = merge_patch(pod["spec"], role.patch)
+    return pod
+
+
+def apply_role_for_argo(pod: dict[str, Any], role: Role) -> dict[str, Any]:
+    """Apply all of a role but its patch to a pod, in place. Return the patch, for Argo's `podSpecPatch`."""
+    _apply_keys(pod, role)
+    return dict(role.patch)
+
+
+def _apply_keys(pod: dict[str, Any], role: Role) -> None:
     metadata = pod["metadata"]
     metadata["labels"] = role.labels | metadata["labels"]
     if role.annotations:
@@ -55,7 +69,6 @@ def apply_role(pod: dict[str, Any], role: Role) -> dict[str, Any]:
     if role.model_cache:  # a new volume belongs to root, so the image's user could not write to it
         security = spec.setdefault("securityContext", {})
         security.update(fsGroup=_IMAGE_USER_ID, fsGroupChangePolicy="OnRootMismatch")
-    return pod
 
 
 def list_volumes(role: Role) -> list[Volume]:

@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from lorimer.cluster.pod_patch import MAIN_CONTAINER, check_patch
 from lorimer.core.section import Section, must_match
 
 RoleName = Literal["all", "stage", "trainer", "engine", "rollout", "build"]
@@ -32,7 +33,9 @@ _SHARED_KEYS = {
     "pull_secrets",
     "runtime_class",
     "ca_bundle",
+    "patch",
 }
+_SHARED_PATCH_FIELDS = ("affinity", "topologySpreadConstraints")
 _SIZE_KEYS = {"cpus", "memory", "disk", "shared_memory", "model_cache"}
 _UNUSED_KEYS: dict[str, set[str]] = {
     "stage": {"shared_memory", "model_cache"},
@@ -124,7 +127,8 @@ class Role(Section):
     `ca.crt`. They replace the public authorities, so include any that are needed. An image build uses them to
     pull and push, but not in its `RUN` lines."""
     cpus: float | None = Field(default=None, ge=0.001)
-    """Each pod requests this many cores. It cannot be set for `rollout`, where each task decides."""
+    """Each pod requests this many cores. For the trainer and engine, [the default](sharing.md#cpus) goes by
+    the GPUs. It cannot be set for `rollout`, where each task decides."""
     memory: _Size | None = None
     """Each pod requests this much memory, like `"200Gi"`. The trainer's default is estimated from the
     model."""
@@ -135,6 +139,9 @@ class Role(Section):
     model_cache: ObjectName | None = None
     """This names a claim in which the trainer or engine keeps Hugging Face's cache, and the four models from
     S3 that were used last. It must be ReadWriteMany if the pods run on several nodes."""
+    patch: Annotated[dict[str, Any], AfterValidator(check_patch)] = Field(default_factory=dict)
+    """This [patch](sharing.md#patches) is merged into the pods' spec. Kubeflow cannot apply one to a stage's
+    pod."""
 
     @model_validator(mode="after")
     def _check_labels_and_volumes(self) -> Self:
@@ -177,6 +184,9 @@ class ClusterConfig(Section):
     """This lets a [writing model](synthesis.md#with-a-model) change the commands that an image build runs."""
     builder_image: str = Field(default="quay.io/buildah/stable:v1", min_length=1)
     """Tasks' images are built in this image. It needs Buildah, bash and tar."""
+    image_volumes: bool = True
+    """Rollout pods [mount a harness's image](sharing.md#harnesses-in-rollout-pods) if the cluster can. With
+    false, they never try."""
     secrets: list[ObjectName] = Field(default_factory=list)
     """The keys of these [Secrets](sharing.md#secrets) become environment variables in each stage."""
     roles: dict[RoleName, Role] = Field(default_factory=dict)
@@ -208,4 +218,17 @@ class ClusterConfig(Section):
             refused = given - _SHARED_KEYS if name == "all" else given & _UNUSED_KEYS.get(name, set())
             if refused:
                 raise ValueError(f"roles.{name} takes no {min(refused)}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_patches(self) -> Self:
+        for field in self.roles.get("all", Role()).patch:
+            if field not in _SHARED_PATCH_FIELDS:
+                raise ValueError(
+                    "roles.all.patch reaches the pods that agents run in, so it takes only "
+                    f"{' and '.join(_SHARED_PATCH_FIELDS)}; put {field} in the role that needs it"
+                )
+        for container in self.roles.get("rollout", Role()).patch.get("containers", ()):
+            if container["name"] == MAIN_CONTAINER and "image" in container:
+                raise ValueError("roles.rollout.patch cannot set the image, which each task chooses")
         return self

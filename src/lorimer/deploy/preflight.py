@@ -8,9 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import get_args
 
-from lorimer.cluster.api import ForbiddenError, KubernetesApi, NotFoundError, QuotaExceededError
+from lorimer.cluster.api import ForbiddenError, Json, KubernetesApi, NotFoundError, QuotaExceededError
+from lorimer.cluster.jobs import Job
 from lorimer.cluster.roles import apply_role, list_volumes, parse_ca_bundle
 from lorimer.cluster.settings import Role, RoleName
+from lorimer.cluster.stage_pod import StagePod
 from lorimer.config.whole import Config
 from lorimer.core import mounts
 from lorimer.core.errors import InputError
@@ -57,6 +59,7 @@ def check_namespace(
         role = config.cluster.role(name)
         if name != "all" and role != Role():
             _check_role(api, reader, name, role)
+            _check_trial_pod(api, config, name, warn)
     return variables if has_all_variables else {}
 
 
@@ -129,20 +132,54 @@ def _check_role(api: KubernetesApi, reader: _ObjectReader, name: str, role: Role
             if all(subject["name"] != role.service_account for subject in subjects):
                 raise InputError(f"{setting}: add {role.service_account} to the RoleBinding lorimer")
 
-    # A dry run makes the API server check the priority and runtime classes. A policy may refuse any pod as
-    # bare as the trial's, so a refusal counts only if a pod without the role does not get the same one.
-    refusal = _try_dry_run(api, role)
-    if refusal and refusal != _try_dry_run(api, Role()):
+
+def _check_trial_pod(api: KubernetesApi, config: Config, name: RoleName, warn: Callable[[str], None]) -> None:
+    """Have the API server check a role's patch and its priority and runtime classes, in a dry run."""
+    setting = f"cluster.roles.{name}"
+    role = config.cluster.role(name)
+    gpus = {"trainer": config.train.gpus, "engine": config.engine.gpus}.get(name)
+    try:
+        refusal = _try_dry_run(api, _build_trial_pod(api, role, gpus))
+    except ForbiddenError:
+        if role.patch:
+            warn(f"{setting}.patch is not checked: you may not create pods")
+        return
+
+    # A policy may refuse any pod like the trial's, so a refusal counts only if the role has changed it.
+    if refusal and refusal != _try_dry_run(api, _build_trial_pod(api, Role(), gpus)):
         raise InputError(f"{setting}: {refusal}")
 
 
-def _try_dry_run(api: KubernetesApi, role: Role) -> str | None:
-    """Return why the API server would refuse a pod with this role, unless that is for quota or permission."""
-    container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
-    pod = {"metadata": {"name": "lorimer-trial", "labels": {}}, "spec": {"containers": [container]}}
+def _build_trial_pod(api: KubernetesApi, role: Role, gpus: int | None) -> Json:
+    """Return a pod with a role. It is a Job's pod if `gpus` is given, and otherwise a bare one."""
+    if gpus is None:
+        container = {"name": "trial", "image": "trial", "resources": {"requests": {}}}
+        pod = apply_role({"metadata": {"labels": {}}, "spec": {"containers": [container]}}, role)
+    else:
+        job = Job(
+            name="trial",
+            component="trial",
+            title="the trial",
+            remedy="",
+            pods=1,
+            gpus=gpus,
+            memory_mb=1,
+            container={"image": "trial", "args": []},
+            role=role,
+        )
+        stage_pod = StagePod(api, name="trial", uid="", address="", image="trial")
+        pod = job.build_manifest(stage_pod, {})["spec"]["template"]
+    pod["metadata"]["name"] = "lorimer-trial"
+    return pod
+
+
+def _try_dry_run(api: KubernetesApi, pod: Json) -> str | None:
+    """Return why the API server would refuse a pod, unless that is for quota."""
     try:
-        api.create("pods", apply_role(pod, role), dry_run=True)
-    except (QuotaExceededError, ForbiddenError):
+        api.create("pods", pod, dry_run=True)
+    except ForbiddenError:
+        raise
+    except QuotaExceededError:
         return None
     except InputError as error:
         return None if "failed quota" in str(error) else str(error)

@@ -67,6 +67,7 @@ save localhost/in-house:4.2
 with_file scratch "$dir/builder.tar" / localhost/builder:local --env PATH=/usr/sbin:/usr/bin
 save localhost/builder:local
 [ "${2:-}" = --builder-only ] && exit
+tests/cluster/node/miniwob.sh "$dir"
 
 options="--layers --isolation chroot --pull-never --volume ${PIP_FIND_LINKS:-$dir/wheels}:/wheels:ro"
 if compgen -G "${PIP_FIND_LINKS:-$dir/wheels}/torch-*+cpu-*" >/dev/null; then

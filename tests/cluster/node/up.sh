@@ -4,7 +4,9 @@
 # Usage: up.sh DIR      (the folder given to install.sh; every DIR/images/*.tar is loaded)
 set -euo pipefail
 H=$(realpath "$1"); S=$H/state; NS=${NS:-lorimer-test}; B=$H/env/bin; BASE=300000
-export PATH=$B:/usr/sbin:/usr/bin:/sbin:/bin
+export PATH=$H/containerd:$B:/usr/sbin:/usr/bin:/sbin:/bin
+# Image volumes are off by default in this release, and work only if install.sh has fetched containerd 2.
+[ -d $H/containerd ] && IMAGE_VOLUMES=true || IMAGE_VOLUMES=false
 mkdir -p $S/{pki,log,node/{varlib,varlog,cni}}; cd $S
 bg() { local n=$1; shift; setsid env -i PATH=$PATH nsenter --net=/run/netns/$NS "$@" >log/$n.log 2>&1 </dev/null & echo $! >$n.pid; }
 ip netns add $NS; ip -n $NS link set lo up
@@ -26,7 +28,7 @@ bg apiserver kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-add
   --tls-cert-file=pki/tls.crt --tls-private-key-file=pki/tls.key --token-auth-file=pki/tokens.csv --authorization-mode=RBAC \
   --service-account-key-file=pki/sa.key --service-account-signing-key-file=pki/sa.key --service-account-issuer=https://kubernetes.default.svc \
   --service-cluster-ip-range=10.96.0.0/24 --kubelet-preferred-address-types=InternalIP \
-  --feature-gates=SizeBasedListCostEstimate=false --kubelet-client-certificate=pki/tls.crt --kubelet-client-key=pki/tls.key
+  --feature-gates=SizeBasedListCostEstimate=false,ImageVolume=$IMAGE_VOLUMES --kubelet-client-certificate=pki/tls.crt --kubelet-client-key=pki/tls.key
 cat >node/cni/10-br.conflist <<E
 {"cniVersion":"1.0.0","name":"pods","plugins":[{"type":"bridge","bridge":"cni0","isGateway":true,"hairpinMode":true,
  "ipam":{"type":"host-local","ranges":[[{"subnet":"10.78.0.0/24"}]],"routes":[{"dst":"0.0.0.0/0"}]}}]}
@@ -53,7 +55,7 @@ E
 cat >node/kubelet.yaml <<E
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-featureGates: {KubeletInUserNamespace: true}
+featureGates: {KubeletInUserNamespace: true, ImageVolume: $IMAGE_VOLUMES}
 containerRuntimeEndpoint: unix://$S/node/containerd.sock
 cgroupDriver: cgroupfs
 cgroupsPerQOS: false
@@ -104,4 +106,7 @@ bg coredns $H/env2/bin/coredns -conf Corefile
 images() { ctr -a node/containerd.sock -n k8s.io images "$@" >/dev/null; }
 for t in $H/images/*.tar; do images import --no-unpack $t; done
 images tag docker.io/library/debian:bookworm docker.io/library/python:3.12-bookworm # the built-in tasks' base
-w k wait --for=condition=Ready node/node1 --timeout=1s; w k get sa default; echo "node ready ${SECONDS}s"
+w k wait --for=condition=Ready node/node1 --timeout=1s
+# This kubelet does not measure its disk, so it would have none for a pod to request.
+k patch node node1 --subresource=status --patch '{"status": {"capacity": {"ephemeral-storage": "500Gi"}}}' >/dev/null
+w k get sa default; echo "node ready ${SECONDS}s"

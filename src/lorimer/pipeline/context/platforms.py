@@ -94,6 +94,7 @@ class ClusterPlatform:
             cache_store(self._run),
             config.pending_timeouts,
             config.max_sandboxes_per_worker,
+            self._progress.warn,
         )
 
     def black_boxes(self) -> dict[str, "BlackBox"]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lorimer.cluster.images import name_harness_image
 from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.stage_pod import GPU, StagePod, make_labels
@@ -14,14 +13,14 @@ from lorimer.core.redaction import collect_secrets, mask_secrets
 from lorimer.sandbox.container.environment import SHELL_MB, select_volumes
 from lorimer.sandbox.container.processes import starts_services
 from lorimer.sandbox.host_variables import read_host_variables
-from lorimer.sandbox.protocol import PROGRAMS_MOUNT, HarnessPrograms, HarnessRecipe
+from lorimer.sandbox.pods.harness_volume import COPY_DISK, UNPRIVILEGED, HarnessVolume
+from lorimer.sandbox.protocol import HarnessRecipe
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.docker.compose import Sidecar
 from lorimer.tasks.docker.image import Image
 from lorimer.tasks.scripts import keeps_processes
 from lorimer.tasks.task import Task
 
-_UNPRIVILEGED = {"allowPrivilegeEscalation": False, "privileged": False, "capabilities": {"drop": ["ALL"]}}
 # Root needs these capabilities to act as other users. Pod Security's baseline allows them.
 _USER_CAPABILITIES = [
     "CHOWN",
@@ -33,7 +32,7 @@ _USER_CAPABILITIES = [
     "SETUID",
     "NET_BIND_SERVICE",
 ]
-_MAY_SWITCH_USERS = _UNPRIVILEGED | {"capabilities": {"drop": ["ALL"], "add": _USER_CAPABILITIES}}
+_MAY_SWITCH_USERS = UNPRIVILEGED | {"capabilities": {"drop": ["ALL"], "add": _USER_CAPABILITIES}}
 _HARNESS_DISK_MB = 4096
 _SECRET_PREFIX = "LORIMER_HOST_"
 _FILL_VOLUME = 'ls -A /.volume | read -r entry || cp -a "$0/." /.volume || true'
@@ -48,19 +47,25 @@ def build_pod_manifest(
     recipe: HarnessRecipe | None,
     config: SandboxConfig,
     cluster: ClusterConfig,
+    harness: HarnessVolume | None,
 ) -> dict[str, Any]:
     """Return the manifest of the pod for one episode, whose main container runs `command`."""
     resources = _build_resources(task, recipe, config, cluster)
     own_mounts: list[dict[str, Any]] = [
         {"name": name, "mountPath": path} for name, path in select_volumes(task).items()
     ]
+    volume_names = [mount["name"] for mount in own_mounts] + list(_name_shared_volumes(task).values())
+    volumes = [{"name": name, "emptyDir": {}} for name in volume_names]
 
     host_values = read_host_variables(task, config)
     init_containers = _build_volume_fillers(task, image, sidecars, resources)
     init_containers += [_build_sidecar(task, sidecar, resources, host_values) for sidecar in sidecars]
-    if recipe and (recipe.install.packages or recipe.install.image):
-        own_mounts.append({"name": "programs", "mountPath": PROGRAMS_MOUNT, "readOnly": True})
-        init_containers.append(_build_programs_copier(stage_pod, recipe.install, resources))
+    if harness:
+        own_mounts.insert(0, harness.build_mount())  # Another mount may lie inside this one.
+        volumes.append(harness.build_volume())
+    if harness and not harness.is_shared:
+        resources["requests"]["ephemeral-storage"] = COPY_DISK
+        init_containers.append(harness.build_copier(resources))
 
     gpus = {GPU: str(task.gpus)} if task.gpus else {}
     main_container = {
@@ -72,7 +77,6 @@ def build_pod_manifest(
         "resources": resources | {"limits": resources["limits"] | gpus},
         "securityContext": _choose_security_context(task, image),
     }
-    volume_names = [mount["name"] for mount in own_mounts] + list(_name_shared_volumes(task).values())
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -92,11 +96,13 @@ def build_pod_manifest(
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
             "initContainers": init_containers,
             "containers": [main_container],
-            "volumes": [{"name": name, "emptyDir": {}} for name in volume_names],
-            **_build_gpu_placement(task, cluster),
+            "volumes": volumes,
+            "tolerations": [{"key": GPU, "operator": "Exists"}] if task.gpus else [],
         },
     }
-    return apply_role(pod, cluster.role("rollout"))
+    pod = apply_role(pod, cluster.role("rollout"))
+    _require_gpu_type(pod["spec"], task, cluster)
+    return pod
 
 
 def name_sidecar_container(task: Task, service: str) -> str:
@@ -135,27 +141,12 @@ def _choose_security_context(task: Task, image: Image) -> dict[str, Any]:
     # With a registry the image is the task's real one, whose root may expect to act as it does in Docker.
     is_real_image = image.user is not None
     switches_users = task.starts_as_root or starts_services(task, image) or keeps_processes(task)
-    context: dict[str, Any] = dict(_MAY_SWITCH_USERS if is_real_image or switches_users else _UNPRIVILEGED)
+    context: dict[str, Any] = dict(_MAY_SWITCH_USERS if is_real_image or switches_users else UNPRIVILEGED)
 
     # If the image's user is unknown it is left alone, since a phase without a user must run as that one.
     if task.starts_as_root and image.user:
         context |= {"runAsUser": 0, "runAsGroup": 0}
     return context
-
-
-def _build_programs_copier(
-    stage_pod: StagePod, programs: HarnessPrograms, resources: dict[str, Any]
-) -> dict[str, Any]:
-    """Return the init container that copies a harness's programs from their image into a volume."""
-    return {
-        "name": "harness",
-        "image": programs.image or name_harness_image(stage_pod.image, programs.digest),
-        "command": ["cp", "-dR", f"{programs.path}/.", PROGRAMS_MOUNT],
-        "volumeMounts": [{"name": "programs", "mountPath": PROGRAMS_MOUNT}],
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "resources": resources,
-        "securityContext": _UNPRIVILEGED,
-    }
 
 
 def _build_sidecar(
@@ -259,13 +250,10 @@ def _build_volume_fillers(
     ]
 
 
-def _build_gpu_placement(task: Task, cluster: ClusterConfig) -> dict[str, Any]:
-    """Return the fields of a pod's spec that put it on a node with the GPU that its task asks for."""
-    if not task.gpus:
-        return {}
-    placement: dict[str, Any] = {"tolerations": [{"key": GPU, "operator": "Exists"}]}
-    if not task.gpu_types:
-        return placement
+def _require_gpu_type(spec: dict[str, Any], task: Task, cluster: ClusterConfig) -> None:
+    """Narrow a pod's node affinity, which its role may have set, to the GPU types that its task accepts."""
+    if not (task.gpus and task.gpu_types):
+        return
 
     wanted_types = {name.lower() for name in task.gpu_types}
     label_sets = [labels for name, labels in cluster.gpu_types.items() if name.lower() in wanted_types]
@@ -275,14 +263,18 @@ def _build_gpu_placement(task: Task, cluster: ClusterConfig) -> dict[str, Any]:
             "give the labels of such nodes in cluster.gpu_types"
         )
 
-    if all(label_sets):  # A type with no labels is on every node with a GPU.
-        terms = []
+    if not all(label_sets):  # A type with no labels is on every node with a GPU.
+        return
+
+    node_affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    required = node_affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+    # A node must match any one term, so each of the role's terms is paired with each type.
+    terms = []
+    for term in required.get("nodeSelectorTerms") or [{}]:
         for labels in label_sets:
             expressions = [{"key": key, "operator": "In", "values": [value]} for key, value in labels.items()]
-            terms.append({"matchExpressions": expressions})
-        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-        placement["affinity"] = {"nodeAffinity": required}
-    return placement
+            terms.append(term | {"matchExpressions": [*term.get("matchExpressions", ()), *expressions]})
+    required["nodeSelectorTerms"] = terms
 
 
 def _normalize_host_name(name: str) -> str:

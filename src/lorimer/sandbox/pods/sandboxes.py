@@ -1,7 +1,7 @@
 """This module starts one pod for each episode, from inside the pod of the stage that runs the episodes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,8 @@ from lorimer.sandbox.episode import open_sandbox
 from lorimer.sandbox.network.gateway_port import GatewayPort
 from lorimer.sandbox.network.proxy import Proxy, build_proxy_variables, create_proxy
 from lorimer.sandbox.pods.builder import PodBuilder
+from lorimer.sandbox.pods.harness_sharing import HarnessSharing, MountError
+from lorimer.sandbox.pods.harness_volume import HarnessVolume
 from lorimer.sandbox.pods.manifest import build_pod_manifest, name_sidecar_container
 from lorimer.sandbox.pods.network import (
     CONNECT_SECONDS,
@@ -62,6 +64,7 @@ class PodSandboxes:
         store: Store | None = None,
         timeouts: PendingTimeouts | None = None,
         at_once: int | None = None,
+        warn: Callable[[str], None] = lambda text: None,
     ) -> None:
         self._stage_pod = stage_pod
         self._config = config
@@ -78,6 +81,7 @@ class PodSandboxes:
 
         self._builder = PodBuilder(stage_pod, self._pool, self._shell_server, cluster, store)
         self._images = ImageCache(self._builder, config.mirrors) if cluster.registry else None
+        self._harnesses = HarnessSharing(stage_pod, self._pool, cluster, warn)
 
     @property
     def is_online(self) -> bool:
@@ -118,6 +122,30 @@ class PodSandboxes:
             raise TaskError(
                 "sandbox.network cannot be honoured: on a cluster, manifests/egress allows the network"
             )
+
+        failures: dict[HarnessVolume, str] = {}
+        async with AsyncExitStack() as stack:
+            while True:  # The last choice is a copy, which raises no MountError.
+                try:
+                    harness = await self._harnesses.choose(recipe, failures)
+                    starting = self._start_pod(task, recipe, harness, is_second)
+                    environment = await stack.enter_async_context(starting)
+                    break
+                except MountError as error:
+                    assert harness
+                    failures[harness] = str(error)
+                except ImagePullError as error:
+                    await asyncio.to_thread(self._builder.forget, error.image)
+                    raise _explain_pull_error(error, recipe) from error
+            if harness:
+                self._harnesses.record_start(harness, failures)
+            yield environment
+
+    @asynccontextmanager
+    async def _start_pod(
+        self, task: Task, recipe: HarnessRecipe | None, harness: HarnessVolume | None, is_second: bool
+    ) -> AsyncIterator[ContainerEnvironment]:
+        """Start and set up one pod. Raise MountError if another volume for its harness may work."""
         image, sidecars = await self._prepare_images(task)
         config = apply_task_limits(task, self._config)
         address = self._stage_pod.address
@@ -132,7 +160,7 @@ class PodSandboxes:
 
             command, shell = await stack.enter_async_context(self._shell_server.expect())
             manifest = build_pod_manifest(
-                self._stage_pod, image, sidecars, command, task, recipe, config, self._cluster
+                self._stage_pod, image, sidecars, command, task, recipe, config, self._cluster, harness
             )
             role = "verifier" if task.is_verifier else "agent"
             egress = EgressLabel(self._pool, self._egress_roles, role, task.steps[0].agent)
@@ -140,13 +168,13 @@ class PodSandboxes:
 
             try:
                 pod = await stack.enter_async_context(self._pool.pod(manifest, is_second))
-                await self._pool.wait_until(pod, shell, CONNECT_SECONDS)
-            except ImagePullError as error:
-                await asyncio.to_thread(self._builder.forget, error.image)
-                raise _explain_pull_error(error, recipe) from error
+                async with self._harnesses.limit_wait(pod, harness):
+                    await self._pool.wait_until(pod, shell, CONNECT_SECONDS)
             except UnschedulableError as error:
                 raise _explain_unschedulable(error, task) from error
             except ContainerStartError as error:
+                if harness and harness.is_shared:
+                    raise MountError(str(error)) from error
                 hint = "" if "sidecar" in str(error) else "; it needs /bin/bash"
                 raise TaskError(f"{image.base} did not start{hint} ({error})") from error
 
@@ -157,6 +185,10 @@ class PodSandboxes:
                 task, image, config, lifecycle, shell.result(), gateway, proxy, run_in_sidecar
             )
             await environment.set_up()
+            if harness and harness.is_shared:
+                problems = (await environment.inspect(harness.build_check())).output.strip()
+                if problems:
+                    raise MountError(problems.splitlines()[0])
             yield environment
 
     async def _prepare_images(self, task: Task) -> tuple[Image, list[Sidecar]]:

@@ -19,7 +19,7 @@ from lorimer.tasks.screen.oracle import ACTIONS_FILE
 from lorimer.tasks.screen.packing import PYTHON, build_replay_archive
 from lorimer.tasks.screen.program.session import ACTION_LOG
 
-_DOCKERFILE = f"""FROM debian:bookworm-slim
+DOCKERFILE = f"""FROM debian:bookworm-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \\
     python3 chromium-headless-shell fonts-liberation && rm -rf /var/lib/apt/lists/*
 WORKDIR /app
@@ -50,7 +50,7 @@ cp /solution/{ACTIONS_FILE} {ACTION_LOG}
 def write_environment(site: Site, pages: Iterable[str], folder: Path) -> None:
     """Begin a task whose sandbox has a browser and these pages."""
     site.copy_pages(pages, folder / "environment/site")
-    write_texts(folder, {"task.toml": tomlkit.dumps(_TASK_FILE), "environment/Dockerfile": _DOCKERFILE})
+    write_texts(folder, {"task.toml": tomlkit.dumps(_TASK_FILE), "environment/Dockerfile": DOCKERFILE})
 
 
 def write_problem(page: SurveyedPage, folder: Path) -> None:
