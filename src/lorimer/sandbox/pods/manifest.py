@@ -77,7 +77,7 @@ def build_pod_manifest(
         "resources": resources | {"limits": resources["limits"] | gpus},
         "securityContext": _choose_security_context(task, image),
     }
-    pod = {
+    pod: dict[str, Any] = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {"labels": make_labels("sandbox"), "ownerReferences": [stage_pod.owner_reference]},
