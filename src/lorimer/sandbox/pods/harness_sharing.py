@@ -16,7 +16,7 @@ from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.stage_pod import StagePod, make_labels
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
-from lorimer.sandbox.pods.harness_volume import CLAIM, HarnessVolume, Method
+from lorimer.sandbox.pods.harness_volume import CLAIM, UNPRIVILEGED, HarnessVolume, Method
 from lorimer.sandbox.protocol import HarnessRecipe
 
 _SHARING_METHODS: tuple[Method, ...] = ("image volume", "claim")
@@ -117,16 +117,17 @@ class HarnessSharing:
 
         pod = self._build_filler(volume)
         pod["metadata"]["name"] = "lorimer-trial"
-        name = volume.build_volume()["name"]
         pod["spec"]["volumes"][0] = volume.build_volume()
-        pod["spec"]["containers"][0]["volumeMounts"][0] = volume.build_mount()
+        (container,) = pod["spec"]["containers"]
+        container["volumeMounts"][0] = volume.build_mount()
+        container["securityContext"] = UNPRIVILEGED  # A policy against root must not decide the trial.
         try:
             accepted = self._stage_pod.api.create("pods", pod, dry_run=True)
         except QuotaExceededError:
             return ""  # The quota is checked last.
         except InputError:
             return "the API server refuses it"
-        is_kept = any(one["name"] == name and "image" in one for one in accepted["spec"]["volumes"])
+        is_kept = any("image" in kept for kept in accepted["spec"].get("volumes", ()))
         return "" if is_kept else "the API server drops it"
 
     def _check_claim(self, volume: HarnessVolume) -> str:

@@ -81,7 +81,7 @@ class HarnessVolume:
             "command": ["sh", "-c", _FILL_CLAIM, self.path, f"{_CLAIM_MOUNT}/{self._folder_in_claim}"],
             "volumeMounts": [{"name": _VOLUME, "mountPath": _CLAIM_MOUNT}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},
+            "resources": {"requests": {"cpu": "100m"}, "limits": {"cpu": "1", "memory": "256Mi"}},
             "securityContext": UNPRIVILEGED | {"runAsUser": 0},  # A new volume belongs to root.
         }
         volume = {"name": _VOLUME, "persistentVolumeClaim": {"claimName": CLAIM}}

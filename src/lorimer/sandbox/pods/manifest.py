@@ -47,7 +47,7 @@ def build_pod_manifest(
     recipe: HarnessRecipe | None,
     config: SandboxConfig,
     cluster: ClusterConfig,
-    harness: HarnessVolume | None,
+    harness: HarnessVolume | None = None,
 ) -> dict[str, Any]:
     """Return the manifest of the pod for one episode, whose main container runs `command`."""
     resources = _build_resources(task, recipe, config, cluster)
