@@ -10,7 +10,7 @@ from typing import Any
 from hera.workflows import models
 
 from lorimer.cluster.images import DEFAULT_IMAGE
-from lorimer.cluster.roles import apply_role
+from lorimer.cluster.roles import apply_role_keys
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.stage_pod import POD_FIELDS, make_labels
 from lorimer.components.stages import POD_ANNOTATIONS, Component
@@ -42,11 +42,13 @@ def build_stage_template(
     # A role applies to a pod, so build one, and then move its fields into the template.
     annotations = {"description": component.description, **POD_ANNOTATIONS}
     metadata = {"labels": make_labels("stage"), "annotations": annotations}
+    role = cluster.role("stage")
     pod_spec = {"containers": [container], "volumes": volumes}
-    apply_role({"metadata": metadata, "spec": pod_spec}, cluster.role("stage"))
+    apply_role_keys({"metadata": metadata, "spec": pod_spec}, role)
     del pod_spec["containers"]
-    # A template has no fields for these two.
+    # A template has no fields for these two. Argo merges them, with the role's own patch, into the real pod.
     patch = {key: pod_spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in pod_spec}
+    patch |= role.patch
 
     template = {
         "name": component.name,
@@ -97,8 +99,8 @@ def _build_outputs(component: Component, global_names: Mapping[str, str]) -> dic
     if not component.outputs:
         return None
 
-    parameters = []
-    artifacts = []
+    parameters: list[dict[str, Any]] = []
+    artifacts: list[dict[str, Any]] = []
     for name, kind in component.outputs.items():
         path = _locate_output(component, name)
         names = {"name": name, "globalName": global_names.get(name)}

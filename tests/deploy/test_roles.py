@@ -8,10 +8,11 @@ import pytest
 from lorimer.cluster.api import QuotaExceededError
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.pod_state import read_pod_state
-from lorimer.cluster.roles import apply_role_for_argo
 from lorimer.cluster.settings import ClusterConfig, PendingTimeouts, Role
 from lorimer.cluster.stage_pod import StagePod
+from lorimer.components.form import fill_form
 from lorimer.config.loading import load_config
+from lorimer.deploy.pipelines import argo
 from lorimer.model.loading.source import fingerprint, fingerprint_in_s3, locate_model
 from lorimer.runs.run import Run
 from lorimer.sandbox.pods.manifest import build_pod_manifest
@@ -73,9 +74,17 @@ def test_a_patch_adds_to_what_a_gpu_pod_has():
     assert main["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
     assert [variable["name"] for variable in main["env"]] == ["OURS", "NCCL_NET"]
 
-    stage = {"metadata": {"labels": {}}, "spec": {"containers": [{"resources": {"requests": {}}}]}}
-    assert apply_role_for_argo(stage, role) == role.patch
-    assert stage["spec"]["containers"] == [{"resources": {"requests": {"ephemeral-storage": "220G"}}}]
+
+def test_argo_gives_a_stage_its_patch():
+    patch = {"containers": [{"name": "main", "env": [{"name": "THEIRS", "value": "1"}]}], "hostIPC": True}
+    cluster = ClusterConfig(roles={"stage": Role(patch=patch, runtime_class="kata")})
+    workflow = argo.build_workflow("evaluate", fill_form(None, "evaluate") | {"image": "cpu"}, cluster)
+    started = []
+    with pytest.raises(Failed):
+        ENGINES["argo"](argo.to_yaml(workflow), started.append).run()
+    (start,) = started
+    assert start.pod["hostIPC"] and start.pod["runtimeClassName"] == "kata"
+    assert [variable["name"] for variable in start.spec["env"]] == ["LORIMER_POD", "LORIMER_POD_IP", "THEIRS"]
 
 
 def test_a_patched_affinity_keeps_the_gpu_type_that_a_task_needs(tmp_path):

@@ -26,18 +26,13 @@ def apply_role(pod: dict[str, Any], role: Role) -> dict[str, Any]:
     The role's volume mounts, variables and resource requests go to the first container. Its patch is
     merged last.
     """
-    _apply_keys(pod, role)
+    apply_role_keys(pod, role)
     pod["spec"] = merge_patch(pod["spec"], role.patch)
     return pod
 
 
-def apply_role_for_argo(pod: dict[str, Any], role: Role) -> dict[str, Any]:
-    """Apply all of a role but its patch to a pod, in place. Return the patch, for Argo's `podSpecPatch`."""
-    _apply_keys(pod, role)
-    return dict(role.patch)
-
-
-def _apply_keys(pod: dict[str, Any], role: Role) -> None:
+def apply_role_keys(pod: dict[str, Any], role: Role) -> None:
+    """Apply all of a role but its patch to a pod, in place."""
     metadata = pod["metadata"]
     metadata["labels"] = role.labels | metadata["labels"]
     if role.annotations:

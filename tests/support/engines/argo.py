@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
+from lorimer.cluster.pod_patch import merge_patch  # tests/cluster compares it with kubectl
 from support.engines.pods import Container, Exit, Failed, Hung, Retries, assert_covers, report_end, run_pod
 
 _BAD = ("Failed", "Error")
@@ -267,12 +268,14 @@ class Argo:
         assert_covers(template, *keys, *_POD_KEYS)
         pod = {"serviceAccountName": self.spec["serviceAccountName"]}
         pod |= {key: template[key] for key in _POD_KEYS if key in template}
-        pod |= json.loads(template.get("podSpecPatch", "{}"))
+        pod["containers"] = [template["container"] | {"name": "main"}]
+        pod = merge_patch(pod, json.loads(template.get("podSpecPatch", "{}")))
+        (main,) = pod.pop("containers")
         metadata = template["metadata"]
         files = list(_locate_outputs(template).values())
         container = Container(
             template["name"],
-            template["container"],
+            main,
             files,
             metadata["labels"],
             pod,
