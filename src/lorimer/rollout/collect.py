@@ -93,7 +93,11 @@ class Collector:
             stored = await asyncio.to_thread(journal.read, assignment)
             if stored:
                 return stored
+        return await self._run_and_store(journal, assignment, errors)
 
+    async def _run_and_store(
+        self, journal: Journal, assignment: Assignment, errors: list[LorimerError]
+    ) -> EpisodeEntry | None:
         episode = await self._run_with_retries(assignment, errors)
         if episode is None:
             dropped = _describe_dropped(assignment, errors[-1])

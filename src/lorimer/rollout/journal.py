@@ -28,7 +28,7 @@ class Journal:
 
     def __init__(self, store: Store, folder: str) -> None:
         self._store = store
-        self._folder = folder
+        self.folder = folder
         self._file_names = set(store.names(folder))
 
     @property
@@ -64,16 +64,16 @@ class Journal:
 
     def record_dropped(self, assignment: Assignment, lost: LostEpisode) -> None:
         """Store why an episode was dropped, so that `lorimer watch` can show it before its batch exists."""
-        key = f"{self._folder}/{DROPPED}/{_make_file_name(assignment)}"
+        key = f"{self.folder}/{DROPPED}/{_make_file_name(assignment)}"
         save(self._store, key, BatchIndex(groups=[], lost=[lost]), indent=None)
 
     def write_parts(self, batch: Batch) -> BatchIndex:
         """Put whole episodes into parts that last as long as this journal, and return their index."""
         # Their tokens are compressed once, when they are copied into their batch.
-        return write_parts(self._store, f"{self._folder}/{_PARTS}", batch, is_compressed=False)
+        return write_parts(self._store, f"{self.folder}/{_PARTS}", batch, is_compressed=False)
 
     def _make_key(self, assignment: Assignment) -> str:
-        return f"{self._folder}/{_make_file_name(assignment)}"
+        return f"{self.folder}/{_make_file_name(assignment)}"
 
 
 @contextmanager

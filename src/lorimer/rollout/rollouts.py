@@ -64,6 +64,7 @@ class Rollouts:
     cache_share: float = 1.0
     lengths: LengthHistory = field(default_factory=LengthHistory)
     has_white_boxes: bool = True
+    create_collector: Callable[[EpisodeRunner, int, Callable[[], None]], Collector] = Collector
     open_scoring: Callable[[], AbstractAsyncContextManager[Scoring | None]] = nullcontext
     """This starts the reward's scorers. By default, episodes get only their tests' reward."""
 
@@ -109,7 +110,7 @@ class Rollouts:
         async def run_work() -> T:
             async with self._open_runner(demonstrator) as runner, self.open_scoring() as scoring:
                 runner = replace(runner, scoring=scoring)
-                return await work(Collector(runner, self.episode.concurrency, on_each))
+                return await work(self.create_collector(runner, self.episode.concurrency, on_each))
 
         return run_beside_model(run_work())
 

@@ -1,6 +1,6 @@
-"""This module says where a run's sandboxes, model servers and ranks run: on this machine, or in pods."""
+"""This module says where a run's sandboxes, servers, ranks and workers run: on this machine, or in pods."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Protocol
 
 from lorimer.cluster.stage_pod import STAGE_LABEL, StagePod
@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from lorimer.rollout.black_box import BlackBox
     from lorimer.training.distributed.reports import ReportSource
 
+WORKER_MODULE = "lorimer.pipeline.workers.worker_main"
+
 
 class Platform(Protocol):
     """A Platform starts whatever a stage needs outside its own process."""
 
     # How many tasks the gate checks at once. None leaves that to the gate, which goes by this machine's size.
     gate_concurrency: int | None
+    # How many workers may share a stage's gate checks and episodes, besides the stage itself.
+    worker_pods: int
 
     def sandboxes(self) -> Sandboxes: ...
 
@@ -38,6 +42,9 @@ class Platform(Protocol):
     def start_ranks(self, spec: "TrainerSpec") -> AbstractContextManager["ReportSource"]:
         """Run a trainer's ranks under torchrun. The block gets their reports."""
 
+    def start_workers(self, name: str) -> AbstractContextManager[None]:
+        """Start `worker_pods` workers, whose lease has this name. The block does not wait for them."""
+
 
 class LocalPlatform:
     """A LocalPlatform runs everything on this machine."""
@@ -46,6 +53,7 @@ class LocalPlatform:
         self._run = run
         self._progress = progress
         self.gate_concurrency: int | None = None
+        self.worker_pods = 0  # One process can already keep this machine busy.
 
     def sandboxes(self) -> Sandboxes:
         return LocalSandboxes(self._run.config.sandbox)
@@ -70,6 +78,9 @@ class LocalPlatform:
 
         return run_local_ranks(self._run, spec)
 
+    def start_workers(self, name: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
 
 class ClusterPlatform:
     """A ClusterPlatform starts pods in the Kubernetes cluster that this process runs in."""
@@ -81,6 +92,7 @@ class ClusterPlatform:
         self._process_name = process_name
         self.stage_pod = stage_pod
         self.gate_concurrency: int | None = run.config.episode.concurrency
+        self.worker_pods = run.config.cluster.workers - 1
 
     def sandboxes(self) -> Sandboxes:
         from lorimer.sandbox.pods.sandboxes import PodSandboxes
@@ -126,6 +138,21 @@ class ClusterPlatform:
         from lorimer.pipeline.launch.pods import run_ranks_in_pods
 
         return run_ranks_in_pods(self._run, spec, self.stage_pod, self._progress)
+
+    def start_workers(self, name: str) -> AbstractContextManager[None]:
+        from lorimer.cluster.workers import run_workers
+
+        run = self._run
+        arguments = [run.location, name]
+        return run_workers(
+            self.stage_pod,
+            name,
+            WORKER_MODULE,
+            arguments,
+            run.labels,
+            run.config.cluster,
+            self._progress.warn,
+        )
 
 
 def cache_store(run: Run) -> Store:

@@ -35,6 +35,8 @@ def probe_tasks(
     The probes use the weights that the round starts from; round 0 stands for the probe stage. They run in
     waves. Each wave spends half of what is left, on the tasks whose pass rates are the most uncertain.
     """
+    from lorimer.pipeline.workers.episodes import share_episodes
+
     run = context.run
     rates = dict(prior_rates)
     probes_left = context.config.curriculum.probes  # for each new task
@@ -42,13 +44,16 @@ def probe_tasks(
         return rates
 
     checkpoint = run.graph.checkpoint_after(max(round_number - 1, 0))
-    rollouts = context.rollouts(context.engine.sampler(context.checkpoints.key(checkpoint)))
+    sampler = context.engine.sampler(context.checkpoints.key(checkpoint))
     unit = run.graph.unit("synthesis", round_number) if round_number else run.graph.probes
     label = f"round {round_number}: probing new tasks" if round_number else "measuring pass rates"
 
     waves = []
     has_warned_of_images = False
-    with context.progress.phase(label, "probe", probes_left * new_task_count) as advance:
+    with (
+        context.progress.phase(label, "probe", probes_left * new_task_count) as advance,
+        share_episodes(context, sampler, pool) as rollouts,
+    ):
         while probes_left and pool:
             wave_size = (probes_left - probes_left // 2) * new_task_count
             probes_left //= 2

@@ -44,10 +44,13 @@ def score_on_held_out_tasks(
 
     `weights_id` keys the journal, so that a retry does not reuse episodes that other weights sampled.
     """
+    from lorimer.pipeline.workers.episodes import share_episodes
+
     run = context.run
     groups = plan_evaluation_groups(run)
     journal = run.open_journal(unit, weights_id)
-    episodes = run_evaluation(context.rollouts(sampler), groups, context.progress, journal, checkpoint=name)
+    with share_episodes(context, sampler, run.load_split().held_out) as rollouts:
+        episodes = run_evaluation(rollouts, groups, context.progress, journal, checkpoint=name)
     run.save_batch(unit / outputs.EPISODES, episodes.batch)
 
     sides = _describe_sides(episodes.scores.episodes, run.seen_harnesses, run.config.reward.may_be_shaped)

@@ -5,6 +5,7 @@ A writer rewrites the planned tasks. A rewrite that passes the gate replaces its
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lorimer.core.errors import NonRetryableError
@@ -16,6 +17,7 @@ from lorimer.curriculum.plan import Choice
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.probing import probe_tasks
 from lorimer.pipeline.task_pool.admission import store_task
+from lorimer.pipeline.workers.gate import share_gate
 from lorimer.runs import outputs
 from lorimer.runs.run import Run
 from lorimer.synthesis.writers.base import Draft, Order
@@ -131,7 +133,9 @@ def _run_writer(
     policy = None
     if config.writer.policy:
         policy = context.engine.sampler(context.checkpoints.key(run.graph.checkpoint_after(number - 1)))
-    with context.progress.phase(f"round {number}: rewriting tasks", "gate", len(orders)) as advance:
+    label = f"round {number}: rewriting tasks"
+    with context.progress.phase(label, "gate", len(orders)) as advance, share_gate(context) as create_gate:
+        rewriter = replace(rewriter, create_gate=create_gate)
         return rewrite_tasks(
             rewriter, orders, config.synthesis_settings, run.store, policy, advance, context.custom.writer
         )

@@ -1,8 +1,6 @@
 """The optional warm-start stage does supervised learning on oracle solutions, or on a teacher's episodes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -14,7 +12,6 @@ from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.episodes.assignments import WARM_START, plan_training_groups
 from lorimer.pipeline.launch.launcher import WARM_START_ROUND, launch_ranks, open_in_process_trainer
-from lorimer.rollout.demonstrations import demonstrate_oracle
 from lorimer.runs import outputs
 from lorimer.store.batches.index import BatchIndex
 from lorimer.store.ledger import WorkUnit
@@ -60,30 +57,25 @@ def learn_from_demonstrations(
 
 
 def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
-    from lorimer.rollout.demonstrations import Teacher
+    from lorimer.pipeline.workers.episodes import share_demonstrations
 
     run = context.run
     settings = context.config.warm_start
-    teacher = Teacher(settings.teacher) if settings.teacher.url else None
-    pool = [task for task in run.load_pool(0) if teacher or task.verified]
+    has_teacher = bool(settings.teacher.url)
+    pool = [task for task in run.load_pool(0) if has_teacher or task.verified]
     if not pool:
         raise InputError(
             "warm_start.demonstrations: no task has a solution to show; name a teacher, or set it to 0"
         )
     groups = list(islice(plan_training_groups(run, pool, 1, WARM_START), settings.demonstrations))
 
-    rollouts = context.rollouts(context.checkpoints.tokenizer)
-    if not teacher:  # An oracle gives no final answer, so only the tests can say whether it has worked.
-        rollouts = replace(rollouts, open_scoring=nullcontext)
-
     with context.progress.phase("warm start", "imitation", len(groups) * settings.epochs) as advance:
-        batch = rollouts.run_into(
-            run.open_journal(unit, "all"), groups, demonstrator=teacher or demonstrate_oracle
-        )
+        with share_demonstrations(context, pool) as (rollouts, demonstrator):
+            batch = rollouts.run_into(run.open_journal(unit, "all"), groups, demonstrator=demonstrator)
         if batch.unseen_images_notice:
             context.progress.warn(f"warm start: {batch.unseen_images_notice}")
         passed = [episode for episode in batch.episodes if episode.passed]
-        if teacher and not passed:
+        if has_teacher and not passed:
             raise LorimerError(
                 f"the teacher passed none of its {len(groups)} episodes; a pass takes a reward of 1 or more"
             )
@@ -95,7 +87,7 @@ def _demonstrate_and_train(context: RunContext, unit: WorkUnit) -> None:
         context.progress.warn(f"warm start: {batch.dropped_notice}")
     failed_count = len(batch.episodes) - len(passed)
     if failed_count:
-        cause = "the teacher did" if teacher else "typed as commands, their solutions do"
+        cause = "the teacher did" if has_teacher else "typed as commands, their solutions do"
         context.progress.warn(
             f"{failed_count} of {len(groups)} demonstrations were left out: "
             f"{cause} not pass within an episode's limits"

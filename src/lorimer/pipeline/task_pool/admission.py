@@ -8,6 +8,7 @@ from pathlib import Path
 from lorimer.core.records.tasks import PoolTask, SkippedTask
 from lorimer.pipeline.context.platforms import cache_store
 from lorimer.pipeline.context.run_context import RunContext
+from lorimer.pipeline.workers.gate import share_gate
 from lorimer.runs.run import Run
 from lorimer.synthesis.gate.cache import GateCache
 from lorimer.synthesis.gate.check import IsEvalOnly, check_tasks, summarize_warnings
@@ -31,7 +32,7 @@ def admit_tasks(
     context: RunContext, label: str, folders: Mapping[str, Path], is_eval_only: IsEvalOnly, cache: GateCache
 ) -> tuple[list[PoolTask], list[SkippedTask]]:
     """Put tasks through the gate. Store and return those that pass, and return the others as skipped."""
-    with context.progress.phase(label, "gate", len(folders)) as advance:
+    with context.progress.phase(label, "gate", len(folders)) as advance, share_gate(context) as create_gate:
         results = asyncio.run(
             check_tasks(
                 folders,
@@ -43,6 +44,7 @@ def admit_tasks(
                 context.baselines,
                 context.config.sandbox,
                 has_reward=bool(context.config.reward.sources),
+                create_gate=create_gate,
             )
         )
     for warning in summarize_warnings(results):

@@ -45,12 +45,18 @@ class ReplicaLoad:
         reported_size = getattr(engine, "cache_size", None)  # This is no part of the Engine protocol.
         size = reported_size if isinstance(reported_size, CacheSize) else None
         self.engine = engine
-        self.capacity = size.tokens * cache_share * _USABLE_SHARE if size else math.inf
+        self.cache_share = cache_share
+        self._size = size
         self.episodes: set[EpisodeState] = set()
         self._state_tokens = size.state_tokens if size else 0
         self._block_tokens = block_tokens
         self._block_users: Counter[int] = Counter()
         self._repeated_blocks = 0
+
+    @property
+    def capacity(self) -> float:
+        """The number of tokens that the episodes may fill."""
+        return self._size.tokens * self.cache_share * _USABLE_SHARE if self._size else math.inf
 
     @property
     def is_overfull(self) -> bool:

@@ -69,6 +69,12 @@ class Admission:
         self._queue: list[EpisodeState] = []
         self._recheck: asyncio.TimerHandle | None = None
 
+    def set_cache_share(self, share: float) -> None:
+        """Change this process's part of each cache. Episodes gain or lose room at the next check."""
+        self._cache_share = share
+        for replica in self._replicas:
+            replica.cache_share = share
+
     def take_priority(self) -> int:
         """Return the place in the order for an episode that is just beginning."""
         return next(self._priorities)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
 from pydantic import Field
@@ -33,7 +33,7 @@ _NO_TESTS = "it has no tests, so only the config's [reward] scores it"
 IsEvalOnly = Callable[[str, Task], bool]
 
 
-def _never(name: str, task: Task) -> bool:
+def never_eval_only(name: str, task: Task) -> bool:
     return False
 
 
@@ -58,7 +58,7 @@ class GateResult(Record):
 
 
 class Gate:
-    """A gate checks tasks one by one. Use it while the sandboxes are running.
+    """A gate checks tasks one by one. Use it while the sandboxes are running, as in `running`.
 
     If sandboxes keep failing for a few tasks, those tasks are at fault, and are rejected. If they fail for
     over a tenth of `expected_tasks`, the infrastructure is at fault, and the gate gives up.
@@ -91,11 +91,15 @@ class Gate:
     def has_given_up(self) -> bool:
         return len(self._tasks_with_sandbox_failures) > self._max_sandbox_failures
 
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Keep running what the checks need, during the block."""
+        return self.sandboxes.running()
+
     async def check(
         self,
         name: str,
         folder: Path,
-        is_eval_only: IsEvalOnly = _never,
+        is_eval_only: IsEvalOnly = never_eval_only,
         parent: Task | None = None,
         is_model_written: bool = False,
     ) -> GateResult:
@@ -166,22 +170,27 @@ class Gate:
         return False
 
 
+# This function takes the arguments of Gate, by position.
+GateFactory = Callable[..., Gate]
+
+
 async def check_tasks(
     folders: Mapping[str, Path],
     sandboxes: Sandboxes,
     on_each: Callable[[], None] = lambda: None,
     concurrency: int | None = None,
-    is_eval_only: IsEvalOnly = _never,
+    is_eval_only: IsEvalOnly = never_eval_only,
     cache: GateCache | None = None,
     baselines: BaselineCache | None = None,
     sandbox_config: SandboxConfig | None = None,
     has_reward: bool = False,
+    create_gate: GateFactory = Gate,
 ) -> list[GateResult]:
     """Check the tasks in these folders, and return their results in the same order.
 
     Of tasks that are nearly the same, only the first good one passes. `on_each` is called after each task.
     """
-    gate = Gate(sandboxes, len(folders), concurrency, baselines, sandbox_config, has_reward)
+    gate = create_gate(sandboxes, len(folders), concurrency, baselines, sandbox_config, has_reward)
 
     async def check(name: str, folder: Path) -> GateResult:
         key = None
@@ -200,7 +209,7 @@ async def check_tasks(
         on_each()
         return result
 
-    async with sandboxes.running():
+    async with gate.running():
         results = await gather_or_cancel(check(name, folder) for name, folder in folders.items())
     return _reject_duplicates(results, folders, is_eval_only)
 

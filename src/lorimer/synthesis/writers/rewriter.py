@@ -14,7 +14,7 @@ from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.sandbox.protocol import Sandbox, Sandboxes
 from lorimer.sandbox.settings import SandboxConfig
 from lorimer.sandbox.steps import begin_first_step
-from lorimer.synthesis.gate.check import Gate
+from lorimer.synthesis.gate.check import Gate, GateFactory
 from lorimer.synthesis.writers.base import Draft, Order, Writer
 from lorimer.tasks.editing import copy_task, mark_as_benchmark
 from lorimer.tasks.files.contents import hash_task
@@ -52,12 +52,15 @@ class Rewriter:
     find_other_problem: FindProblem = lambda task: None
     baselines: BaselineCache = field(default_factory=BaselineCache)
     sandbox_config: SandboxConfig = field(default_factory=SandboxConfig)
+    create_gate: GateFactory = Gate
 
     async def rewrite(
         self, orders: Sequence[Order], writer: Writer, on_each: Callable[[], None]
     ) -> list[RewriteResult]:
         """Carry out the orders side by side, and return their results in the same order."""
-        gate = Gate(self.sandboxes, len(orders), self.concurrency, self.baselines, self.sandbox_config)
+        gate = self.create_gate(
+            self.sandboxes, len(orders), self.concurrency, self.baselines, self.sandbox_config
+        )
         corpus = Corpus(self.pool.values())
         held_out_index = HeldOutIndex(self.held_out, corpus)
         pool_index = DuplicateIndex(corpus)
@@ -84,7 +87,7 @@ class Rewriter:
             on_each()
             return result
 
-        async with self.sandboxes.running():
+        async with gate.running():
             results = await gather_or_cancel(map(carry_out, orders))
         _reject_duplicate_drafts(results, corpus)
         return results
