@@ -34,7 +34,7 @@ from support.runs import read_json
 from support.servers import eventually
 from support.tasks import make_task
 
-EVALUATION = "prepare/base/episodes.json"
+EVALUATION = "prepare/base-scores/episodes.json"
 
 
 class Messages(Progress):
@@ -179,6 +179,7 @@ def test_no_worker_starts_for_work_that_the_stage_runs_at_once(run_folder, folde
     assert "worker" not in context.progress.text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("stop", "warning"),
     [(signal.SIGKILL, "no longer answers"), (signal.SIGTERM, "stopped: it was told to stop")],
