@@ -346,7 +346,7 @@ def test_a_whole_run_learns_the_same_with_workers(
     settings = [f"--set=engine.url={server_url}", "--set=episode.concurrency=1"]
     result = lorimer("run", tiny_config, "--out", folder, *settings)
     assert result.code == 0, result.err
-    print(result.err)
+    assert set(re.findall(r"joined, and ran [1-9]\d* of \d+ (\w+)", result.err)) == {"checks", "episodes"}
 
     for key in ("prepare/tasks/split.json", "prepare/probes/pass-rates.json", "round-2/synthesis/pool.json"):
         assert read_json(folder / key) == read_json(finished[0] / key)
