@@ -6,7 +6,6 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.cluster.workers import run_workers
@@ -66,17 +65,11 @@ def evaluate(lorimer, trial, namespace, tiny_model, tmp_path):
     def run(location, workers):
         launcher = PodLauncher(namespace)
         pipeline = Argo((tmp_path / "pipeline.yaml").read_text(), launcher)
-        compiled_settings = pipeline_settings(tmp_path / "pipeline.yaml")
-        pipeline.run(run=location, settings=f"{compiled_settings} cluster.workers={workers}")
-        launcher.end()
+        pipeline.run(run=location, workers=workers)
+        launcher.end(pipeline.phase)
         return launcher.logs["prepare"]
 
     return run
-
-
-def pipeline_settings(file):
-    parameters = yaml.safe_load(file.read_text())["spec"]["arguments"]["parameters"]
-    return next(parameter["value"] for parameter in parameters if parameter["name"] == "settings")
 
 
 def find_worker_with_an_episode(store):
@@ -124,7 +117,7 @@ def test_workers_share_the_gate_and_the_evaluation_and_one_may_be_deleted(evalua
     )
 
     alone = f"{STORE}/alone-{uuid.uuid4().hex[:8]}"
-    assert "worker" not in evaluate(alone, workers=1)
+    assert "joined" not in evaluate(alone, workers=1)
     assert read_results(shared) == read_results(alone)
 
 
