@@ -126,5 +126,7 @@ def test_a_stage_is_told_of_workers_that_no_node_can_hold(site, namespace):
     cluster = ClusterConfig(workers=3, roles={"stage": {"memory": "900Ti"}})
     with run_workers(site, "workers", WORKER_MODULE, [], {"test": "yes"}, cluster, warnings.append):
         eventually(lambda: warnings and len(namespace.ours("stage")) == 2)
+        (container,) = namespace.ours("stage")[0]["spec"]["containers"]
+    assert container["resources"]["requests"] == {"cpu": "1", "memory": "900Ti"}
     assert "has no node yet" in warnings[0] and "Insufficient memory" in warnings[0]
     eventually(lambda: not namespace.ours("stage", "jobs") + namespace.ours("stage"))

@@ -17,6 +17,8 @@ from lorimer.core.errors import LorimerError
 
 # The NetworkPolicies let only this component talk to sandboxes and model servers.
 _COMPONENT = "stage"
+# A worker requests as much as a stage does by default.
+_CPUS = 1
 _MEMORY_MB = 2048
 _REPLACEMENTS_PER_POD = 3
 _LOG_LINES = 20
@@ -94,6 +96,7 @@ def _build_manifest(
 ) -> Json:
     """Return the Job. Its pods get what a stage's pod gets: its role, its Secrets and its token."""
     pods = cluster.workers - 1
+    role = cluster.role("stage")
     job = Job(
         name=name,
         component=_COMPONENT,
@@ -103,7 +106,7 @@ def _build_manifest(
         gpus=0,
         memory_mb=_MEMORY_MB,
         container=container,
-        role=cluster.role("stage"),
+        role=role.model_copy(update={"cpus": role.cpus or _CPUS}),
         replacements=_REPLACEMENTS_PER_POD * pods,
     )
     manifest = job.build_manifest(stage_pod, labels)
