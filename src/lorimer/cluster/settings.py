@@ -166,7 +166,7 @@ class ClusterConfig(Section):
     """These settings apply only to runs on Kubernetes."""
 
     workers: PositiveInt = 1
-    """This many rollout stages share each batch. It can be at most `train.tasks_per_step`."""
+    """This many pods [share](workers.md) a stage's work. It can be at most `train.tasks_per_step`."""
     pending_seconds: PositiveFloat = 120
     """A pod may [wait](sharing.md#waiting) this many seconds for a node or for quota."""
     queue_hours: PositiveFloat = 12
