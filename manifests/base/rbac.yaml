@@ -27,7 +27,7 @@ rules:
     resourceNames: [lorimer-sandbox, lorimer-egress-agent, lorimer-egress-verifier]
     verbs: [get]
   - apiGroups: [argoproj.io]
-    resources: [workflows] # to see whether the last run of a series is still going
+    resources: [workflows] # to see whether a run is over, for its janitor and for the next run of its series
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

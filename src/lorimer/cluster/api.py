@@ -44,6 +44,7 @@ _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30)  # about 90 s in al
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 90
 _WATCH_SECONDS = 300
+_PAGE_SIZE = 100
 
 
 class ForbiddenError(InputError):
@@ -146,6 +147,16 @@ class KubernetesApi:
             limit=limit,
             _continue=page_token,
         )
+
+    def iterate(self, kind: str, labels: Mapping[str, str]) -> Iterator[Json]:
+        """Yield the objects that have all these labels. Only one page of them is in memory at a time."""
+        page_token = None
+        while True:
+            page = self.list(kind, labels, limit=_PAGE_SIZE, page_token=page_token)
+            yield from page["items"]
+            page_token = page["metadata"].get("continue")
+            if not page_token:
+                return
 
     def create(self, kind: str, body: Json, dry_run: bool = False) -> Json:
         """Create an object, and return it.

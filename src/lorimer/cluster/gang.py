@@ -34,14 +34,21 @@ class _PartlyPlacedError(Exception):
 
 
 class JobPods:
-    """JobPods holds the latest state of each of a Job's pods. `check` brings it up to date."""
+    """JobPods holds the latest state of each pod of the Job `job_name`. `check` brings it up to date.
 
-    def __init__(self, stage_pod: StagePod, job: Job) -> None:
+    `title` and `save_log` are as in `Job`. Set `is_kept` to leave the Job running after its block.
+    """
+
+    def __init__(
+        self, stage_pod: StagePod, job_name: str, title: str, save_log: Callable[[str, str], str] | None
+    ) -> None:
+        self.job_name = job_name
+        self.is_kept = False
         self.states: dict[str, PodState] = {}
         self._changes: queue.SimpleQueue[tuple[str, PodState]] = queue.SimpleQueue()
         self._api = stage_pod.api
-        self._title = job.title
-        self._save_log = job.save_log
+        self._title = title
+        self._save_log = save_log
 
     def enqueue_change(self, pod: str, state: PodState) -> None:
         self._changes.put((pod, state))
@@ -108,7 +115,8 @@ def run_job(
         attempt = replace(job, name=f"{job.name}-{next(attempt_numbers)}")
         manifest = attempt.build_manifest(stage_pod, labels)
         with ExitStack() as stack:
-            pods = stack.enter_context(_create_job(stage_pod, job, manifest))
+            pods = stack.enter_context(follow_job(stage_pod, attempt.name, job.title, job.save_log))
+            stage_pod.api.create("jobs", manifest)
             waiter.wait_until_ready(manifest, pods)
             return pods, stack.pop_all()
 
@@ -131,18 +139,26 @@ def run_job(
 
 
 @contextmanager
-def _create_job(stage_pod: StagePod, job: Job, manifest: Json) -> Iterator[JobPods]:
-    name = manifest["metadata"]["name"]
-    pods = JobPods(stage_pod, job)
+def follow_job(
+    stage_pod: StagePod, name: str, title: str, save_log: Callable[[str, str], str] | None
+) -> Iterator[JobPods]:
+    """Watch the pods of a Job, which need not exist yet, and delete it afterwards unless it is kept."""
+    pods = JobPods(stage_pod, name, title, save_log)
     watcher = PodWatcher(stage_pod.api, {"job-name": name}, pods.enqueue_change)
     watcher.start()
     try:
-        stage_pod.api.create("jobs", manifest)
         yield pods
     finally:
         watcher.stop()
-        with suppress(LorimerError):  # without this stage, the pods end by themselves
-            stage_pod.api.delete("jobs", name)
+        if not pods.is_kept:
+            with suppress(LorimerError):  # without this stage, the pods end by themselves
+                stage_pod.api.delete("jobs", name)
+
+
+def find_job(stage_pod: StagePod, name: str) -> Json | None:
+    """Return a Job if it exists. A stage's account may list Jobs, but not get one."""
+    jobs = stage_pod.api.list("jobs", {}, field_selector=f"metadata.name={name}")["items"]
+    return jobs[0] if jobs else None
 
 
 @dataclass(frozen=True)
@@ -160,7 +176,7 @@ class _ReadinessWaiter:
     def __init__(
         self, stage_pod: StagePod, job: Job, timeouts: PendingTimeouts, say: Callable[[str], None]
     ) -> None:
-        self._api = stage_pod.api
+        self._stage_pod = stage_pod
         self._job = job
         self._timeouts = timeouts
         self._say = say
@@ -230,14 +246,14 @@ class _ReadinessWaiter:
             return None
 
         name = manifest["metadata"]["name"]
-        for stored_job in self._api.list("jobs", {}, field_selector=f"metadata.name={name}")["items"]:
-            if stored_job["spec"].get("suspend"):
-                return _Obstacle("is in its queue", self._timeouts.queue, job.remedy)
+        stored_job = find_job(self._stage_pod, name)
+        if stored_job and stored_job["spec"].get("suspend"):
+            return _Obstacle("is in its queue", self._timeouts.queue, job.remedy)
 
         # When a Job's pod is refused, only an event says so. A dry run gets the same refusal directly.
         trial_pod = manifest["spec"]["template"] | {"metadata": {"name": name}}
         try:
-            self._api.create("pods", trial_pod, dry_run=True)
+            self._stage_pod.api.create("pods", trial_pod, dry_run=True)
         except QuotaExceededError as error:
             return _Obstacle(
                 f"does not fit: {error}", error.choose_timeout(self._timeouts), "raise the quota"

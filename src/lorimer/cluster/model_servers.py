@@ -1,17 +1,18 @@
-"""This module runs a stage's model servers as a Job."""
+"""This module runs a stage's model servers as a Job, or adopts the Job that an earlier stage has kept."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
-from lorimer.cluster.gang import JobPods, run_job
+from lorimer.cluster.gang import JobPods, find_job, follow_job, run_job
 from lorimer.cluster.images import name_gpu_image
 from lorimer.cluster.jobs import Job
 from lorimer.cluster.settings import PendingTimeouts, Role
-from lorimer.cluster.stage_pod import StagePod, format_url
-from lorimer.core.errors import LorimerError
+from lorimer.cluster.stage_pod import StagePod, format_url, is_owned_by
+from lorimer.core.errors import InfrastructureError, LorimerError
 from lorimer.core.progress import Progress
 
+_TITLE = "the model server"
 _PORT = 8000
 _MAX_REPLACEMENTS = 10
 
@@ -70,6 +71,11 @@ class ServerPods:
             if pod not in self._stopped:
                 self._pods.save_log(pod)
 
+    def keep(self) -> str:
+        """Leave the Job running after its block, and return its name."""
+        self._pods.is_kept = True
+        return self._pods.job_name
+
 
 @contextmanager
 def run_model_servers(
@@ -99,7 +105,7 @@ def run_model_servers(
     job = Job(
         name=name,
         component="engine",
-        title="the model server",
+        title=_TITLE,
         remedy="lower engine.gpus, engine.replicas or engine.memory_mb",
         pods=engine.replicas,
         gpus=engine.gpus,
@@ -111,11 +117,44 @@ def run_model_servers(
         save_log=save_log,
     )
 
-    with run_job(stage_pod, job, labels, timeouts, progress.say) as pods:
-        servers = ServerPods(stage_pod, pods, progress.warn)
-        try:
+    with (
+        run_job(stage_pod, job, labels, timeouts, progress.say) as pods,
+        _use_servers(stage_pod, pods, progress) as servers,
+    ):
+        yield servers
+
+
+@contextmanager
+def adopt_model_servers(
+    stage_pod: StagePod, job_name: str, progress: Progress, save_log: Callable[[str, str], str]
+) -> Iterator[ServerPods]:
+    """Yield the servers of a Job that was kept. Unless all are ready, delete it and raise."""
+    with follow_job(stage_pod, job_name, _TITLE, save_log) as pods:
+        job = find_job(stage_pod, job_name)
+        if job is None:
+            raise InfrastructureError("its Job is gone")
+        if not is_owned_by(job, {owner["uid"] for owner in stage_pod.owners}):
+            raise InfrastructureError("it belongs to another Workflow, and would be deleted with that")
+
+        pods.update()
+        ready = {pod: state for pod, state in pods.states.items() if state.is_ready}
+        replicas = job["spec"]["parallelism"]
+        if len(ready) < replicas:
+            for pod in pods.states:
+                pods.save_log(pod)
+            raise InfrastructureError(f"{len(ready)} of its {replicas} pods are ready")
+
+        pods.states = ready  # the others have been replaced, which is no news
+        with _use_servers(stage_pod, pods, progress) as servers:
             yield servers
-        finally:
-            with suppress(LorimerError):
-                servers.list_urls()  # this reports a server that has stopped, which may be why the stage ends
-            servers.save_logs()
+
+
+@contextmanager
+def _use_servers(stage_pod: StagePod, pods: JobPods, progress: Progress) -> Iterator[ServerPods]:
+    servers = ServerPods(stage_pod, pods, progress.warn)
+    try:
+        yield servers
+    finally:
+        with suppress(LorimerError):
+            servers.list_urls()  # this reports a server that has stopped, which may be why the stage ends
+        servers.save_logs()

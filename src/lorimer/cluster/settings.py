@@ -171,6 +171,9 @@ class ClusterConfig(Section):
     """A pod may [wait](sharing.md#waiting) this many seconds for a node or for quota."""
     queue_hours: PositiveFloat = 12
     """A pod may wait this many hours in a queue."""
+    keep_servers_seconds: float = Field(default=600, ge=0, le=86_400)
+    """Idle model servers [wait](jobs.md#between-stages) this many seconds for the next stage to adopt them.
+    With 0, each stage starts its own."""
     sandbox_cpus: float = Field(default=0.1, ge=0.001)
     """A rollout pod requests this many cores, unless its task sets a number. It may use up to one core."""
     gpu_types: dict[str, dict[_Key, _Value]] = Field(default_factory=dict)

@@ -4,6 +4,7 @@ It imports the Kubernetes client only inside a pod, because that import is slow.
 """
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,8 @@ POD_FIELDS = {"LORIMER_POD": "metadata.name", "LORIMER_POD_IP": "status.podIP"}
 # Kubeflow runs its pipelines on Argo, so the pods of both orchestrators have this label.
 WORKFLOW_LABEL = "workflows.argoproj.io/workflow"
 STAGE_LABEL = "app.kubernetes.io/part-of"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+LORIMER_LABELS = {"app.kubernetes.io/name": "lorimer"}
 GPU = "nvidia.com/gpu"
 
 _KUBEFLOW_RUN_LABEL = "pipeline/runid"
@@ -46,6 +49,11 @@ class StagePod:
     def owner_reference(self) -> dict[str, Any]:
         """The reference that makes Kubernetes delete another object along with this pod."""
         return {"apiVersion": "v1", "kind": "Pod", "name": self.name, "uid": self.uid}
+
+    @property
+    def workflow(self) -> dict[str, Any] | None:
+        """The reference to the Workflow that owns this pod, if one does."""
+        return next((owner for owner in self.owners if owner["kind"] == "Workflow"), None)
 
     @property
     def pipeline_run_name(self) -> str:
@@ -117,11 +125,16 @@ def find_stuck_stage(stage_pod: StagePod, timeouts: PendingTimeouts) -> StuckSta
 def make_labels(component: str) -> dict[str, str]:
     """Return the labels for one kind of Lorimer's pods. manifests/base/network.yaml selects pods by them."""
     return {
-        "app.kubernetes.io/name": "lorimer",
-        "app.kubernetes.io/component": component,
+        **LORIMER_LABELS,
+        COMPONENT_LABEL: component,
         # Istio's sidecar would keep a finished pod alive, and hide its traffic from NetworkPolicies.
         "sidecar.istio.io/inject": "false",
     }
+
+
+def is_owned_by(item: dict[str, Any], uids: Collection[str]) -> bool:
+    """Tell whether an object, given as the API server's JSON, has an owner with one of these uids."""
+    return any(owner["uid"] in uids for owner in item["metadata"].get("ownerReferences", ()))
 
 
 def format_url(address: str, port: int) -> str:

@@ -17,11 +17,19 @@ _STATUS_TIMEOUT = urllib3.Timeout(connect=10, read=30)
 
 
 class ReplicaStatus(Record):
-    """A ReplicaStatus is what a server says of itself. A plain vLLM or an older server has neither field."""
+    """A ReplicaStatus is what a server says of itself. A plain vLLM or an older server may say nothing."""
 
     mark: str | None = None
     instance: str | None = None
     """This is different each time that a server starts."""
+    root: str | None = None
+    """This is the location of its model, unless a trainer has sent it the weights."""
+    version: int | None = None
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it has a whole model, which it lacks during a weight sync and after one that failed."""
+        return self.root is not None or self.version is not None
 
     def has_other_mark(self, mark: str | None) -> bool:
         """Tell whether the server says that it lacks this mark. One that names no mark may well have it."""

@@ -33,6 +33,9 @@ class EngineProvider(Protocol):
     def release(self) -> None:
         """Stop any model server that was started. A later call to `sampler` starts another."""
 
+    def hand_over(self) -> None:
+        """Do as `release` does, but on a cluster leave the servers running for the next stage's pod."""
+
 
 class InProcessEngine:
     """An InProcessEngine holds the one copy of the model that this process both samples from and trains."""
@@ -70,6 +73,9 @@ class InProcessEngine:
         self._checkpoints.folder(key)
 
     def release(self) -> None:
+        pass
+
+    def hand_over(self) -> None:
         pass
 
     def _load(self, folder: Path) -> "Policy":

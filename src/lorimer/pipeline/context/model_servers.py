@@ -1,20 +1,18 @@
-"""This module samples from model servers: the user's at `engine.url`, or ones that the stage starts."""
+"""This module samples from model servers: the user's at `engine.url`, or the run's own."""
 
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import tenacity
 
-from lorimer.core.concurrency import send_heartbeats
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.core.progress import Progress
-from lorimer.inference.server.lease import find_lease, grant_lease, linking_reported_damage
-from lorimer.inference.server.logs import LOGS_FOLDER, ServerLogs
+from lorimer.inference.server.lease import Lease, find_lease
+from lorimer.inference.server.logs import LOGS_FOLDER
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.inference.surviving_replicas import fetch_statuses
 from lorimer.inference.weight_sync import (
@@ -26,9 +24,9 @@ from lorimer.inference.weight_sync import (
 )
 from lorimer.model.rope_scaling import SCALABLE_TYPES, choose_rope_scaling
 from lorimer.pipeline.context.checkpoints import Checkpoints
+from lorimer.pipeline.context.own_servers import OwnServers
 from lorimer.pipeline.context.platforms import Platform
 from lorimer.pipeline.context.replica_keeper import ReplicaKeeper, ServerGroup, find_replica_urls
-from lorimer.pipeline.loop.limits import meter_gpus
 from lorimer.runs.run import Run
 
 if TYPE_CHECKING:  # it imports transformers, which several stages never need
@@ -36,19 +34,19 @@ if TYPE_CHECKING:  # it imports transformers, which several stages never need
 
 _RESTART_ATTEMPTS = 8
 _RESTART_BACKOFF = tenacity.wait_exponential(max=60)  # about two minutes in all
-_SAVE_LOGS_SECONDS = 30.0
 
 
 class ModelServers:
     """A ModelServers object keeps the wanted weights loaded on the run's model servers.
 
-    Without `engine.url` it starts servers when they are first needed, and they stay until `release`.
+    Without `engine.url` it adopts or starts servers when they are first needed. They stay until `release` or
+    `hand_over`.
     """
 
     def __init__(self, run: Run, checkpoints: Checkpoints, platform: Platform, progress: Progress) -> None:
         self._run = run
         self._checkpoints = checkpoints
-        self._platform = platform
+        self._own_servers = OwnServers(run, platform, progress)
         self._progress = progress
         self._started_servers = ExitStack()
         self._endpoint: ServerEndpoint | None = None
@@ -72,6 +70,10 @@ class ModelServers:
         self._keeper = None
         self._started_servers.close()
 
+    def hand_over(self) -> None:
+        self._own_servers.keep()
+        self.release()
+
     def start(self, weights: WeightsRef) -> "ServerEndpoint":
         """Start servers on these weights' model unless there are some, and return once they are ready."""
         if self._endpoint is None:
@@ -80,6 +82,23 @@ class ModelServers:
 
     def load(self, weights: WeightsRef) -> "ServerEndpoint":
         """Have the servers load these weights, and return their address."""
+        lease = None if self._endpoint or self._run.config.engine.url else self._own_servers.find_waiting()
+        if lease:
+            try:
+                self._adopt(lease)
+                return self._load(weights)
+            except LorimerError as error:
+                self._progress.say(f"the model server {lease.server} cannot be used again: {error}")
+                self.release()
+        return self._load(weights)
+
+    def _adopt(self, lease: Lease) -> None:
+        group = self._started_servers.enter_context(self._own_servers.adopt(lease))
+        self._endpoint = self._attach(",".join(group.list_urls()), group)
+        # Only the servers know which model they have. A load also replaces their adapter, version and mark.
+        self._loaded = WeightsRef(model=None)
+
+    def _load(self, weights: WeightsRef) -> "ServerEndpoint":
         endpoint = self.start(weights)
 
         # Weights with a version are in training, so the trainer may have replaced them since.
@@ -117,37 +136,20 @@ class ModelServers:
 
     def _connect(self, weights: WeightsRef) -> "ServerEndpoint":
         url = self._run.config.engine.url
-        group = None
         if url:
-            endpoint = resolve_endpoint(self._run, url)
-        else:
-            group = self._started_servers.enter_context(self._start(weights))
-            endpoint = resolve_endpoint(self._run, ",".join(group.list_urls()))
-            self._loaded = WeightsRef(model=weights.model, revision=weights.revision)
+            return self._attach(url, None)
+        group = self._started_servers.enter_context(self._own_servers.start(weights))
+        self._loaded = WeightsRef(model=weights.model, revision=weights.revision)
+        return self._attach(",".join(group.list_urls()), group)
 
+    def _attach(self, url: str, group: ServerGroup | None) -> "ServerEndpoint":
+        """Return the endpoint of these servers, and look after them if there are several."""
+        endpoint = resolve_endpoint(self._run, url)
         if endpoint.find_urls:
             servers = WeightSyncClient(endpoint.url, endpoint.key)
             self._keeper = ReplicaKeeper(self._run, self._progress, servers, group)
             self._started_servers.enter_context(self._keeper.running())
         return endpoint
-
-    @contextmanager
-    def _start(self, weights: WeightsRef) -> Iterator[ServerGroup]:
-        run = self._run
-        name = f"lorimer-engine-{uuid.uuid4().hex[:12]}"
-        arguments = [f"--model={weights.model}", f"--run={run.store.locate()}", f"--lease={name}"]
-        if weights.revision:
-            arguments.append(f"--revision={weights.revision}")
-
-        self._progress.say(f"starting the model server {name}")
-        with (
-            linking_reported_damage(run.store, name),
-            grant_lease(run.store, name) as key,
-            self._platform.start_servers(name, arguments, ServerLogs(run.store, key)) as group,
-            send_heartbeats(group.save_logs, _SAVE_LOGS_SECONDS),
-            meter_gpus(run, run.config.engine.gpus * run.config.engine.replicas),
-        ):
-            yield group
 
     def _send(self, endpoint: "ServerEndpoint", weights: WeightsRef) -> str:
         """Have the servers load the weights, and return the URLs of those that did."""

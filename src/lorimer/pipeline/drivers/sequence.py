@@ -51,7 +51,7 @@ def run_stages(context: RunContext, until: StageCall | None = None) -> None:
     """Run the stages in order, and stop before `until`. A stage that is already done returns at once."""
     run = context.run
     last_reported_round = 0
-    for call in _list_stages(run):
+    for call in list_stages(run):
         stage, round_number = call
         if call == until:
             return
@@ -72,7 +72,7 @@ def run_stages(context: RunContext, until: StageCall | None = None) -> None:
                 last_reported_round = round_number
 
 
-def _list_stages(run: Run) -> Iterator[StageCall]:
+def list_stages(run: Run) -> Iterator[StageCall]:
     goal = run.file.goal
     yield from map(StageCall, SETUP_STAGES[goal])
     for round_number in range(1, run.graph.rounds + 1):

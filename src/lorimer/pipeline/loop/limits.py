@@ -21,7 +21,7 @@ _SECONDS_PER_HOUR = 3600
 
 
 class GpuUsage(Document):
-    """A GpuUsage holds what one trainer, or one set of model servers, has used so far."""
+    """A GpuUsage holds what one trainer, or one set of model servers, has used, at work or between stages."""
 
     gpu_seconds: float
 
@@ -44,11 +44,11 @@ def meter_gpus(run: Run, gpus: int) -> Iterator[None]:
     if not gpus:
         yield
         return
-    key = f"{_USAGE_FOLDER}/{uuid.uuid4().hex}.json"
+    name = uuid.uuid4().hex
     started = time.monotonic()
 
     def save_usage() -> None:
-        run.save(key, GpuUsage(gpu_seconds=gpus * (time.monotonic() - started)))
+        record_gpu_seconds(run, name, gpus * (time.monotonic() - started))
 
     try:
         with send_heartbeats(save_usage, _METER_SECONDS):
@@ -56,6 +56,11 @@ def meter_gpus(run: Run, gpus: int) -> Iterator[None]:
     finally:
         with suppress(LorimerError, OSError):
             save_usage()
+
+
+def record_gpu_seconds(run: Run, name: str, gpu_seconds: float) -> None:
+    """Count this GPU time under a name, in place of whatever was counted under it before."""
+    run.save(f"{_USAGE_FOLDER}/{name}.json", GpuUsage(gpu_seconds=gpu_seconds))
 
 
 def count_gpu_hours(run: Run) -> float:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from lorimer.core.errors import InputError, LorimerError, UpstreamStageError
 from lorimer.curriculum.pass_rates import decay_pass_rates, measure_pass_rates
 from lorimer.pipeline.context.model_servers import ModelServers, resolve_endpoint
+from lorimer.pipeline.context.own_servers import release_waiting_servers
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.peers import Peers, live_key
@@ -27,7 +28,9 @@ def rollout(context: RunContext, round_number: int, worker: int = 1) -> None:
         return
 
     lead_rollouts(context, round_number, context.config.cluster.workers)
-    context.engine.release()
+    if context.config.train.trains_after_rollouts:  # the trainer asks for the GPUs once this stage is done
+        context.engine.release()
+        release_waiting_servers(context.run)
     finish_rollout(context, round_number)
 
 
@@ -59,6 +62,8 @@ def lead_rollouts(context: RunContext, round_number: int, workers: int) -> None:
     # The servers must outlive a weight sync that has already begun.
     sending_key = live_key(round_number, weight_sync.SENDING)
     Peers(run, round_number).wait("train", lambda: not run.store.exists(sending_key))
+    if weight_sync.find_server_failure(run, round_number, servers):
+        context.engine.release()  # that sync failed, so the next stage must not use them
 
 
 def finish_rollout(context: RunContext, round_number: int) -> None:

@@ -2,6 +2,7 @@
 
 from lorimer.config.loading import LoadedConfig
 from lorimer.core.progress import Progress
+from lorimer.pipeline.context.own_servers import release_waiting_servers
 from lorimer.pipeline.context.run_context import CustomParts, build_context
 from lorimer.pipeline.startup.opening import check_run, open_run
 from lorimer.runs.names import FIRST_STAGE, Goal
@@ -15,6 +16,7 @@ def start(loaded: LoadedConfig, store: Store, goal: Goal, progress: Progress) ->
     with open_run(request, store, [FIRST_STAGE], progress) as run:
         if run is None:
             return None
+        release_waiting_servers(run)  # those of an earlier launch have that launch's settings
         build_context(run, progress, FIRST_STAGE).mlflow.check()
 
     if run.tracking_uri is None:

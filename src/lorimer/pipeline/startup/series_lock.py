@@ -85,12 +85,9 @@ def _record_origin(name: str, file: outputs.RunFile, series: Series, state: Seri
 def _find_own_workflow() -> tuple[str, str, str] | None:
     """Return the namespace, name and uid of the Workflow that this pod belongs to."""
     stage_pod = get_stage_pod()
-    if stage_pod is None:
+    if stage_pod is None or stage_pod.workflow is None:
         return None
-    for owner in stage_pod.owners:
-        if owner["kind"] == "Workflow":
-            return stage_pod.api.namespace, owner["name"], owner["uid"]
-    return None
+    return stage_pod.api.namespace, stage_pod.workflow["name"], stage_pod.workflow["uid"]
 
 
 def _is_still_running(series: Series, active: ActiveRun) -> bool:
@@ -114,15 +111,11 @@ def _is_still_running(series: Series, active: ActiveRun) -> bool:
 
 
 def _is_workflow_running(stage_pod: StagePod, name: str, uid: str) -> bool:
-    from lorimer.cluster.api import ForbiddenError, NotFoundError
+    from lorimer.cluster.api import ForbiddenError
+    from lorimer.cluster.workflows import is_workflow_over
 
     try:
-        workflow = stage_pod.api.get("workflows", name)
-    except NotFoundError:
-        return False
+        return not is_workflow_over(stage_pod.api, name, uid)
     except ForbiddenError:  # its pods are the next best evidence
         pods = stage_pod.api.list("pods", {WORKFLOW_LABEL: name})["items"]
         return any(pod["status"]["phase"] not in _ENDED_PHASES for pod in pods)
-
-    phase = workflow.get("status", {}).get("phase")
-    return workflow["metadata"]["uid"] == uid and phase not in _ENDED_PHASES
