@@ -228,5 +228,4 @@ def test_one_server_pod_serves_a_whole_pipeline(team, models, tmp_path):
     assert all("adopted the model server" in launcher.logs[name] for name in ("probe", "rollout", "evaluate"))
     assert "".join(launcher.logs.values()).count("starting the model server") == 1
     eventually(lambda: not team.ours("engine") + team.ours("engine", "jobs"), 30)
-    launcher.end()
     eventually(lambda: not team.ours("janitor") + team.ours("janitor", "jobs"))
