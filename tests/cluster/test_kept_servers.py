@@ -88,8 +88,9 @@ class Stages:
         self._pod = replace(self._pod, owners=[kind | {"name": name, "uid": uid}])
 
     def open_run(self, replicas=1, **settings):
-        engine = {"memory_mb": 512, "replicas": replicas, "kind": "embedded"} | settings.pop("engine", {})
-        config = Config(model=min(self._models), engine=engine, warm_start={"demonstrations": 0}, **settings)
+        engine = {"memory_mb": 512, "replicas": replicas, "kind": "embedded"}
+        settings |= {"warm_start": {"demonstrations": 0}, "episode": {"context_tokens": 2048}}
+        config = Config(model=min(self._models), engine=engine, **settings)
         self.run = save_bare_run(open_store(f"{STORE}/kept-{uuid.uuid4().hex[:8]}"), config)
 
     def do(self, stage, work):
