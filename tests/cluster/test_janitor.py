@@ -128,14 +128,19 @@ def test_a_workflow_that_is_retried_during_the_clean_up_loses_nothing(site, name
 
 def test_a_workflow_has_one_janitor_which_is_placed_like_a_stage_but_is_none(site, namespace):
     workflow = Workflow(site, namespace, "run")
-    role = Role(node_selector={"pool": "absent"}, cpus=8, volumes=[{"path": "/data", "claim": "data"}])
+    in_a_zone = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": in_a_zone}}
+    patch = {"affinity": affinity, "containers": [{"name": "main", "args": ["--stage"]}]}
+    volumes = [{"path": "/data", "claim": "data"}]
+    role = Role(node_selector={"pool": "absent"}, cpus=8, volumes=volumes, patch=patch)
     ensure_janitor(site, role, pytest.fail)  # no Workflow owns this pod
     assert not namespace.ours("janitor", "jobs")
 
     for _ in range(2):
         ensure_janitor(workflow.stage, role, pytest.fail)
     (pod,) = eventually(lambda: [pod for pod in namespace.ours("janitor") if pod["status"].get("conditions")])
-    assert pod["spec"]["nodeSelector"] == {"pool": "absent"}
+    assert pod["spec"]["nodeSelector"] == {"pool": "absent"} and pod["spec"]["affinity"] == affinity
+    assert "args" not in pod["spec"]["containers"][0]
     assert pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "10m"
     assert not any("persistentVolumeClaim" in volume for volume in pod["spec"]["volumes"])
     assert find_stuck_stage(workflow.stage, PendingTimeouts(1, 1, 1)) is None

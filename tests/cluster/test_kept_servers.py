@@ -200,13 +200,20 @@ def test_dead_servers_and_another_workflows_are_replaced_and_a_failure_releases_
     stages.wait_until_released()
 
 
-def test_servers_that_nobody_adopts_stop_and_their_wait_is_metered(stages, models, team, monkeypatch):
+def test_each_wait_is_metered_and_servers_that_nobody_adopts_stop(stages, models, team, monkeypatch):
+    # Only the waits are counted, and each second of them as one GPU-hour.
     monkeypatch.setattr("lorimer.pipeline.context.own_servers._count_gpus", lambda run: 3600)
     monkeypatch.setattr("lorimer.pipeline.context.own_servers.meter_gpus", lambda *_: nullcontext())
-    stages.open_run(cluster={"keep_servers_seconds": 3})
+    stages.open_run()
     stages.sample(min(models))
+    assert count_gpu_hours(stages.run) == 600
+
+    config = stages.run.config
+    cluster = config.cluster.model_copy(update={"keep_servers_seconds": 3})
+    stages.run = save_bare_run(stages.run.store, config.model_copy(update={"cluster": cluster}))
+    assert "adopted" in stages.sample(min(models))
     eventually(lambda: team.ours("engine", "jobs")[0]["status"].get("succeeded"))
-    assert count_gpu_hours(stages.run) == 3
+    assert 3 < count_gpu_hours(stages.run) < 600
 
 
 def test_one_server_pod_serves_a_whole_pipeline(team, models, tmp_path):

@@ -57,7 +57,8 @@ def _build_manifest(stage_pod: StagePod, workflow: Json, stage_role: Role) -> Js
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [container],
     }
-    role = Role(**{key: getattr(stage_role, key) for key in _PLACEMENT_KEYS})
+    patch = {field: value for field, value in stage_role.patch.items() if field == "affinity"}
+    role = Role(patch=patch, **{key: getattr(stage_role, key) for key in _PLACEMENT_KEYS})
     # Without the Workflow's label, neither Argo nor `find_stuck_stage` takes the pod for a stage's.
     template = apply_role({"metadata": {"labels": make_labels(janitor.COMPONENT)}, "spec": spec}, role)
     name = f"lorimer-janitor-{workflow['uid']}"
