@@ -130,7 +130,7 @@ def test_a_workflow_has_one_janitor_which_is_placed_like_a_stage_but_is_none(sit
     workflow = Workflow(site, namespace, "run")
     in_a_zone = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": in_a_zone}}
-    patch = {"affinity": affinity, "containers": [{"name": "main", "args": ["--stage"]}]}
+    patch = {"affinity": affinity, "containers": [{"name": "main", "workingDir": "/data"}]}
     volumes = [{"path": "/data", "claim": "data"}]
     role = Role(node_selector={"pool": "absent"}, cpus=8, volumes=volumes, patch=patch)
     ensure_janitor(site, role, pytest.fail)  # no Workflow owns this pod
@@ -140,7 +140,7 @@ def test_a_workflow_has_one_janitor_which_is_placed_like_a_stage_but_is_none(sit
         ensure_janitor(workflow.stage, role, pytest.fail)
     (pod,) = eventually(lambda: [pod for pod in namespace.ours("janitor") if pod["status"].get("conditions")])
     assert pod["spec"]["nodeSelector"] == {"pool": "absent"} and pod["spec"]["affinity"] == affinity
-    assert "args" not in pod["spec"]["containers"][0]
+    assert "workingDir" not in pod["spec"]["containers"][0]
     assert pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "10m"
     assert not any("persistentVolumeClaim" in volume for volume in pod["spec"]["volumes"])
     assert find_stuck_stage(workflow.stage, PendingTimeouts(1, 1, 1)) is None
