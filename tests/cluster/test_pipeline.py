@@ -35,7 +35,7 @@ pytestmark = pytest.mark.long
 SMALL = (
     *("rounds=1", "train.steps=2", "train.group_size=3", "evaluation.episodes=2", "curriculum.probes=1"),
     *("cluster.sandbox_cpus=0.01", "sandbox.memory_mb=256", "engine.memory_mb=1024", "episode.concurrency=6"),
-    *("cluster.roles.trainer.cpus=0.25", "cluster.roles.engine.cpus=0.25"),
+    *("cluster.roles.trainer.cpus=0.25", "cluster.roles.engine.cpus=0.25", "cluster.roles.stage.cpus=0.05"),
 )
 ON_ONE_GPU = {"train_gpus": 1, "engine_gpus": 1, "held_out_harnesses": "[]", "harnesses": "S0T0O0C0W0"}
 

@@ -114,8 +114,8 @@ class Role(Section):
     scheduler: ObjectName | None = None
     """This names the pods' scheduler. Kubeflow cannot set it on a stage's pod."""
     service_account: ObjectName | None = None
-    """This names the pods' service account. The trainer and engine use the stage's by default. Only a
-    stage's pod gets a token."""
+    """This names the pods' service account. The trainer and engine use the stage's by default. Only the
+    pods of stages, workers and the janitor get a token."""
     pull_secrets: list[ObjectName] = Field(default_factory=list)
     """These Secrets are used to pull images, in addition to the stage's own."""
     volumes: list[Volume] = Field(default_factory=list)
