@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from pyarrow.parquet import read_table
 
 from benchmarks.report.made_up import MadeUp
-from lorimer.api.stage import OUTPUTS
+from lorimer.api.stage_outputs import OUTPUTS
 from lorimer.config.whole import Config
 from lorimer.core.errors import NonRetryableError
 from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
@@ -92,7 +92,7 @@ def test_a_function_that_always_gives_zero_is_not_reported_as_failed_tests(tmp_p
 
 def test_the_orchestrators_metrics_and_the_model_card_show_them(run):
     base, last = (average(scores.episodes) for scores in run.load_held_out_scores().values())
-    metrics = OUTPUTS["metrics"](run)
+    metrics = OUTPUTS["metrics"](run, 0)
     assert (metrics["base_reward"], metrics["reward"]) == pytest.approx((base, last), abs=1e-4)
     assert metrics["parts/function/length"] == -0.1 and metrics["pass@1"] == 0
 
