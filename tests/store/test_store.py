@@ -6,15 +6,20 @@ import pytest
 from lorimer.core.errors import InputError, LorimerError
 from lorimer.core.records.episodes import Batch
 from lorimer.store.documents import load
+from lorimer.store.file_access import get_file_access
 from lorimer.store.ledger import Ledger, WorkUnit
 from lorimer.store.locations import open_store
 from lorimer.tasks.files.contents import hash_task
+from support.profile_store import ProfileStore
 from support.servers import S3Server
 from support.tasks import make_task
 
 FIRST = WorkUnit("first")
 SECOND = WorkUnit("second", (FIRST,))
-OTHER_SERVERS = [pytest.param(kind, marks=pytest.mark.long) for kind in ("old-minio", "seaweedfs")]
+# SeaweedFS is tested with no more rights than a Kubeflow profile has.
+OTHER_SERVERS = [
+    pytest.param(kind, marks=pytest.mark.long) for kind in ("old-minio", "seaweedfs", "old-seaweedfs")
+]
 
 
 @pytest.fixture(scope="module", params=["folder", "minio", *OTHER_SERVERS])
@@ -22,7 +27,8 @@ def server(request, tmp_path_factory):
     if request.param == "folder":
         yield None
     else:
-        with S3Server(request.param, tmp_path_factory.mktemp("s3")) as server:
+        make_server = ProfileStore if request.param.endswith("seaweedfs") else S3Server
+        with make_server(kind=request.param, folder=tmp_path_factory.mktemp("s3")) as server:
             yield server
 
 
@@ -76,12 +82,42 @@ def test_more_files_than_one_page_are_listed_and_deleted_in_bulk(store):
     assert store.names("many") == store.names() == []
 
 
+@pytest.mark.parametrize("page_size", [1, 2, 3])
+def test_files_and_folders_are_listed_wherever_a_page_ends(store, monkeypatch, page_size):
+    monkeypatch.setattr("lorimer.store.listing._PAGE_SIZE", page_size)
+    files = ["a/deep/1", "a/deep/2", "a/x", "a-1/x", "a.json", "b c+d/x", "b c+d/y", "e", "f/x", "g/x"]
+    for name in files:
+        store.write(f"top/{name}", b"1")
+    store.write("top-2/x", b"1")
+    assert store.names("top") == sorted({name.partition("/")[0] for name in files})
+    assert sorted(get_file_access(store).files("top")) == sorted(f"top/{name}" for name in files)
+
+
 def test_a_file_of_several_parts_comes_back_whole(store, monkeypatch):
     monkeypatch.setattr("lorimer.store.bucket._PART_BYTES", 5 << 20)
     data = random.Random(0).randbytes(11 << 20)
     with store.new_folder("model") as folder:
         (folder / "weights").write_bytes(data)
     assert (store.folder("model") / "weights").read_bytes() == data
+
+
+@pytest.mark.parametrize("largest_single_copy", [5 << 30, 6 << 20])
+def test_a_copy_is_whole_also_if_it_is_made_in_parts(store, monkeypatch, largest_single_copy):
+    monkeypatch.setattr("minio.api.MAX_PART_SIZE", largest_single_copy)
+    monkeypatch.setattr("lorimer.store.bucket.MAX_PART_SIZE", largest_single_copy)
+    data = random.Random(1).randbytes(11 << 20)
+    with store.new_folder("model") as folder:
+        (folder / "weights").write_bytes(data)
+    store.copy("model", "copy")
+    assert store.read("copy/weights") == data
+
+
+def test_a_removed_folder_leaves_no_empty_folders(store):
+    for key in ("state/part-0/a", "state/part-1/deep/b", "state/part-1/deep/c", "other"):
+        store.write(key, b"1")
+    store.remove("state/part-0/a")
+    store.remove("state")
+    assert store.names() == ["other"] and store.names("state") == [] and not store.exists("state")
 
 
 def test_an_interrupted_folder_leaves_the_old_one_whole(store):

@@ -18,7 +18,12 @@ from lorimer.harness.recipes.install import Install, ensure_installed
 
 KEY_ID = "test-key-id"
 SECRET = "test-secret-4f9c1d"
-_PACKAGES = {"minio": "minio-server=2025.01", "old-minio": "minio-server=2023.08", "seaweedfs": "seaweedfs=4"}
+_PACKAGES = {
+    "minio": "minio-server=2025.01",
+    "old-minio": "minio-server=2023.08",
+    "seaweedfs": "seaweedfs=4",
+    "old-seaweedfs": "seaweedfs=4.09",
+}
 
 
 def free_ports(count):
@@ -81,13 +86,17 @@ def sign_for_loopback(certificate, key):
 
 
 class S3Server:
-    """With one bucket, `runs`."""
+    """With one bucket, `runs`. Only its S3 port listens on `host`."""
 
-    def __init__(self, kind, folder, tls=False):
+    bucket = "runs"
+    options = ()  # for SeaweedFS
+
+    def __init__(self, kind, folder, tls=False, host="127.0.0.1"):
         self.kind = kind
+        self.host = host
         self.folder = folder
         self.ports = free_ports(8)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.ports[0]}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.ports[0]}"
         self.certificate = folder / "certs/public.crt"
         self.certificate.parent.mkdir()
         if tls:
@@ -101,7 +110,7 @@ class S3Server:
         secure = self.url.startswith("https")
         address = self.url.partition("//")[2]
         self.client = Minio(address, KEY_ID, SECRET, secure=secure, http_client=http)
-        eventually(lambda: self.client.bucket_exists("runs") or self.client.make_bucket("runs"))
+        eventually(lambda: self.client.bucket_exists(self.bucket) or self.client.make_bucket(self.bucket))
         return self
 
     def __exit__(self, *_):
@@ -110,7 +119,7 @@ class S3Server:
     def start(self):
         programs = ensure_installed(Install(conda=[_PACKAGES[self.kind]])) / "bin"
         ports = self.ports
-        if self.kind == "seaweedfs":
+        if self.kind.endswith("seaweedfs"):
             names = [
                 f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
             ]
@@ -120,13 +129,15 @@ class S3Server:
                 "-master.volumeSizeLimitMB=64",
                 "-volume.max=100",
                 "-s3.port.iceberg=0",
+                f"-s3.ip.bind={self.host}",
+                *self.options,
             ]
             command += ["-master.raftHashicorp", "-master.telemetry=false"]
             command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
             keys = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
         else:
             command = [programs / "minio", "server", "--quiet", "--certs-dir", self.certificate.parent]
-            command += ["--address", f"127.0.0.1:{ports[0]}", "--console-address", f"127.0.0.1:{ports[1]}"]
+            command += ["--address", f"{self.host}:{ports[0]}", "--console-address", f"127.0.0.1:{ports[1]}"]
             command += [self.folder / "data"]
             keys = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off"}
         self._stack = ExitStack()

@@ -7,11 +7,13 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar, cast
 from urllib.parse import urlsplit
 
 import certifi
@@ -22,8 +24,10 @@ from minio.commonconfig import CopySource
 from minio.credentials import providers
 from minio.deleteobjects import DeleteObject
 from minio.error import InvalidResponseError, S3Error, ServerError
+from minio.helpers import MAX_PART_SIZE
 
 from lorimer.core.errors import InfrastructureError, InputError, first_line
+from lorimer.store.listing import list_objects
 
 T = TypeVar("T")
 
@@ -44,6 +48,17 @@ _ROLE_VARIABLES = (
 )
 _KEY_VARIABLES = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _WHERE_KEYS_GO = "(on a cluster, in the Secret lorimer-credentials)"
+# Some versions of SeaweedFS describe an empty folder as if it were an object, with this header.
+_FOLDER_HEADER = "Seaweed-X-Amz-Implicit-Dir"
+_DEFAULT_REGION = "us-east-1"
+_PROFILE_PREFIXES = (
+    "a Kubeflow profile's keys work only under s3://mlpipeline/private/NAMESPACE/, and under "
+    "private-artifacts/NAMESPACE/, shared/ and artifacts/ in that bucket"
+)
+
+
+class AccessDenied(InputError):
+    """The store knows the keys, but does not allow them this request."""
 
 
 class _TransientError(Exception):
@@ -55,11 +70,16 @@ class _UnfinishedRequestError(Exception):
 
 
 class Bucket:
-    """A Bucket reads and writes objects. Its endpoint and keys come from the usual AWS_* variables."""
+    """A Bucket reads and writes objects. Its endpoint and keys come from the usual AWS_* variables.
 
-    def __init__(self, name: str) -> None:
+    It needs no rights on the bucket as a whole, only on the objects under `prefix`.
+    """
+
+    def __init__(self, name: str, prefix: str = "") -> None:
         self.name = name
+        self._prefix = prefix
         self._has_answered = False
+        self._may_delete_in_bulk = True
 
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         self._endpoint = (endpoint or "https://s3.amazonaws.com").strip().rstrip("/")
@@ -77,33 +97,30 @@ class Bucket:
             ),
         )
         self._credentials = _find_credentials(http)
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        self._region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        self._connect = partial(
+            Minio, url.netloc, secure=url.scheme == "https", http_client=http, credentials=self._credentials
+        )
         try:
-            self._client = Minio(
-                url.netloc,
-                secure=url.scheme == "https",
-                region=region,
-                http_client=http,
-                credentials=self._credentials,
-            )
+            self._client = self._connect(region=self._region)
         except ValueError as error:
             raise InputError(f"AWS_ENDPOINT_URL or AWS_REGION: {error}") from error
 
     def has(self, key: str) -> bool:
         try:
-            self._send(lambda: self._client.stat_object(self.name, key))
+            found = self._send(lambda: self._client.stat_object(self.name, key))
         except FileNotFoundError:
             return False
-        return True
+        return _FOLDER_HEADER not in (found.metadata or {})
 
     def list(self, prefix: str, recursive: bool) -> dict[str, datetime | None]:
         """Return the keys below a prefix, with the time each was written. A folder's key ends in a slash."""
-        objects = self._send(lambda: [*self._client.list_objects(self.name, prefix, recursive)])
+        objects = self._send(lambda: [*list_objects(self._client, self.name, prefix, recursive)])
         return {str(item.object_name): item.last_modified for item in objects}
 
     def sizes(self, prefix: str, limit: int) -> Sequence[int]:
         """Return the sizes of the first `limit` objects below a prefix."""
-        objects = self._send(lambda: [*islice(self._client.list_objects(self.name, prefix, True), limit)])
+        objects = self._send(lambda: [*islice(list_objects(self._client, self.name, prefix, True), limit)])
         return [item.size or 0 for item in objects]
 
     def size(self, key: str) -> int:
@@ -137,37 +154,91 @@ class Bucket:
 
         def attempt() -> None:
             try:
-                result = self._client.copy_object(self.name, key, original)
+                if not self._client.copy_object(self.name, key, original).etag:
+                    raise _UnfinishedRequestError
             except ValueError as error:
                 if "ETag" in str(error):
                     raise _UnfinishedRequestError from None
-                raise
-            if not result.etag:
-                raise _UnfinishedRequestError
+                # Older SeaweedFS dates a finished copy in nanoseconds, which the client cannot parse.
+                if not str(error).startswith("time data"):
+                    raise
+                self._finish_large_copy(original, key)
 
         self._send(attempt)
 
     def delete(self, keys: Iterable[str]) -> None:
-        objects = [DeleteObject(key) for key in keys]
+        """Delete these objects, of which some may be missing."""
+        keys = [*keys]
+        if len(keys) > 1 and self._may_delete_in_bulk:
+            try:
+                self._send(partial(self._delete_in_bulk, keys))
+                return
+            except AccessDenied:  # SeaweedFS before 4.32 allows it only with rights on the whole bucket
+                self._may_delete_in_bulk = False
 
-        def attempt() -> None:
-            # The client deletes nothing until its result is iterated.
-            for refusal in [*self._client.remove_objects(self.name, objects)]:
-                if refusal.code in _TRANSIENT_CODES:
-                    raise _UnfinishedRequestError
-                if refusal.code != "NoSuchKey":
-                    raise InputError(
-                        f"s3://{self.name}/{refusal.name}: the store would not delete it: {refusal.code}"
-                    )
+        def delete_one(key: str) -> None:
+            with suppress(FileNotFoundError):
+                self._send(lambda: self._client.remove_object(self.name, key))
 
-        self._send(attempt)
+        if len(keys) == 1:  # a lock is also released while Python exits, when no thread can start
+            delete_one(keys[0])
+            return
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            [*pool.map(delete_one, keys)]
 
-    def check(self, prefix: str) -> None:
-        """Raise if the keys are wrong or the bucket is missing.
+    def delete_tree(self, key: str) -> None:
+        """Delete the object with this key, and all that are below it."""
+        if self.list(f"{key}/", recursive=False):
+            self.delete(self.list(f"{key}/", recursive=True))
+            self._delete_empty_folder(key)
+        else:
+            self.delete([key])
+
+    def check(self) -> None:
+        """Raise if the keys are wrong, the bucket is missing or the prefix is denied.
 
         `has` cannot report those, because the reply to a HEAD request has no body.
         """
-        self._send(lambda: next(self._client.list_objects(self.name, f"{prefix}.lorimer"), None))
+
+        def list_nothing() -> None:
+            next(self._client.list_objects(self.name, f"{self._prefix}.lorimer"), None)
+
+        try:
+            self._send(list_nothing)
+        except AccessDenied:
+            if self._region:
+                raise
+            # The client has first asked for the bucket's region, which takes rights on the whole bucket.
+            self._client = self._connect(region=_DEFAULT_REGION)
+            self._send(list_nothing)
+
+    def _finish_large_copy(self, original: CopySource, key: str) -> None:
+        """Pass a file through this process, if it is copied in parts. The client gave up after the first."""
+        size = self._client.stat_object(original.bucket_name, original.object_name).size or 0
+        if size > MAX_PART_SIZE:
+            with closing(self._client.get_object(original.bucket_name, original.object_name)) as response:
+                self._put_stream(key, cast(BinaryIO, response), size)
+
+    def _delete_in_bulk(self, keys: Sequence[str]) -> None:
+        # The client deletes nothing until its result is iterated.
+        for refusal in [*self._client.remove_objects(self.name, map(DeleteObject, keys))]:
+            if refusal.code in _TRANSIENT_CODES:
+                raise _UnfinishedRequestError
+            if refusal.code == "AccessDenied":
+                raise self._describe_denial()
+            if refusal.code != "NoSuchKey":
+                raise InputError(
+                    f"s3://{self.name}/{refusal.name}: the store would not delete it: {refusal.code}"
+                )
+
+    def _delete_empty_folder(self, key: str) -> None:
+        """Delete a folder that holds only folders. SeaweedFS has real ones, and goes on listing them."""
+        for child in self.list(f"{key}/", recursive=False):
+            if child.endswith("/") and child != f"{key}/":
+                self._delete_empty_folder(child.removesuffix("/"))
+        # If another process has just written there, older SeaweedFS answers 500, and no retry would help.
+        with suppress(_TransientError, FileNotFoundError):
+            self._send_once(lambda: self._client.remove_object(self.name, key))
 
     def _download(self, key: str, file: BinaryIO, offset: int = 0, length: int = 0) -> None:
         def attempt() -> None:
@@ -181,11 +252,14 @@ class Bucket:
     def _upload(self, key: str, file: BinaryIO, size: int) -> None:
         def attempt() -> None:
             file.seek(0)
-            part_size = max(_PART_BYTES, math.ceil(size / _MAX_PARTS))
-            if not self._client.put_object(self.name, key, file, size, part_size=part_size).etag:
-                raise _UnfinishedRequestError
+            self._put_stream(key, file, size)
 
         self._send(attempt)
+
+    def _put_stream(self, key: str, stream: BinaryIO, size: int) -> None:
+        part_size = max(_PART_BYTES, math.ceil(size / _MAX_PARTS))
+        if not self._client.put_object(self.name, key, stream, size, part_size=part_size).etag:
+            raise _UnfinishedRequestError
 
     def _send(self, request: Callable[[], T]) -> T:
         """Send a request, and retry it after transient failures."""
@@ -248,12 +322,17 @@ class Bucket:
                     f"check {_KEY_VARIABLES} {_WHERE_KEYS_GO}"
                 )
             case "AccessDenied":
-                remedy = "they must be able to list, read, write and delete there"
-                return InputError(
-                    f"{self._endpoint} denied access to {self.name}; check {_KEY_VARIABLES}: {remedy}"
-                )
+                return self._describe_denial()
+            case "AuthorizationHeaderMalformed" | "PermanentRedirect":
+                return InputError(f"{self._endpoint}: {error.message}; set AWS_REGION to that of {self.name}")
         return InputError(
             f"{self._endpoint} refused a request for {self.name}: {error.code}: {error.message}"
+        )
+
+    def _describe_denial(self) -> AccessDenied:
+        return AccessDenied(
+            f"{self._endpoint} denied access to s3://{self.name}/{self._prefix}; choose a place where these "
+            f"keys may list, read, write and delete ({_PROFILE_PREFIXES})"
         )
 
 

@@ -19,7 +19,7 @@ from pydantic import Field
 
 from lorimer.core.errors import Damaged, InputError
 from lorimer.core.records import Document
-from lorimer.store.bucket import PARALLEL_FILES, Bucket
+from lorimer.store.bucket import PARALLEL_FILES, AccessDenied, Bucket
 from lorimer.store.documents import parse, serialize
 from lorimer.store.lease import hold_lease
 
@@ -43,8 +43,8 @@ class S3Store:
         self._parts = [part for part in parts if part]
         if not bucket or {".", ".."} & set(self._parts):
             raise InputError(f"{location} should be like s3://bucket/path")
-        self._bucket = Bucket(bucket)
-        self._bucket.check(self._object_prefix(""))
+        self._bucket = Bucket(bucket, self._object_prefix(""))
+        self._bucket.check()
         self._fetched: dict[tuple[str, tuple[str, ...]], Path] = {}
 
     def locate(self, key: str = "") -> str:
@@ -67,9 +67,7 @@ class S3Store:
     def remove(self, key: str) -> None:
         self.release(key)
         self._bucket.delete([self._locate_index(key)])
-        self._bucket.delete(
-            [*self._bucket.list(self._object_prefix(key), recursive=True), self._object_key(key)]
-        )
+        self._bucket.delete_tree(self._object_key(key))
 
     def folder(self, key: str, without: tuple[str, ...] = ()) -> Path:
         fetched = self._fetched.get((key, ())) or self._fetched.get((key, without))
@@ -248,6 +246,10 @@ class S3Store:
             return parse(self._bucket.get(self._locate_index(key)), FolderIndex, self.locate(key))
         except FileNotFoundError:
             return None
+        except AccessDenied:
+            if key:
+                raise
+            return None  # the index of the store's own folder lies outside it, where the keys may not reach
         except Damaged as error:
             # The error names the folder, since recovery must replace all of it and not only its index.
             raise Damaged(error.location, f"its index cannot be read: {error.problem}") from error
