@@ -30,6 +30,11 @@ KEPT = "kept"
 REWARD = "reward"  # It holds the reward function's files, in a folder named by their fingerprint.
 CARD = "lorimer.json"
 CARD_PAGE = "README.md"
+# These make a folder of weights a model that MLflow can load.
+MLMODEL = "MLmodel"
+MLFLOW_REQUIREMENTS = "requirements.txt"
+MLFLOW_ENVIRONMENT = "python_env.yaml"
+MLFLOW_TOKENIZER = "components/tokenizer"
 
 # Inside the folder of a unit of work.
 SPLIT = "split.json"

@@ -36,6 +36,11 @@ _DOCUMENT_NAME = re.compile(
 _STATE_FILE = re.compile(r"state\.json|part-\d+/(tensors\.safetensors|checksums\.json)")
 # Unfinished writes, S3's folder indexes, and episodes that are not yet in a batch.
 _WORKING_NAME = re.compile(rf"\..+\.(partial|removed|folder\.json)|{re.escape(JOURNAL)}|{re.escape(GROUPS)}")
+# These files in a folder of weights carry their own checksums.
+_SELF_CHECKED_NAMES = (
+    *(CHECKSUMS_FILE, outputs.CARD, outputs.CARD_PAGE),
+    *(outputs.MLMODEL, outputs.MLFLOW_REQUIREMENTS, outputs.MLFLOW_ENVIRONMENT),
+)
 _MAX_FILES_IN_WARNING = 5
 
 
@@ -145,8 +150,9 @@ class OwnFiles:
 
         def is_ours(file: str) -> bool:
             name = file.removeprefix(f"{folder}/")
-            if name in (CHECKSUMS_FILE, outputs.CARD, outputs.CARD_PAGE) and self._is_unchanged(file):
+            if name in _SELF_CHECKED_NAMES and self._is_unchanged(file):
                 return True
+            name = name.removeprefix(f"{outputs.MLFLOW_TOKENIZER}/")  # it holds copies of the folder's files
             return name in digests and self._access.has_digest(file, digests[name])
 
         files = self._access.files(folder)

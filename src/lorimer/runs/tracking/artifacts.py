@@ -15,9 +15,11 @@ from lorimer.runs.tracking.client import (
     LOCATION_TAG,
     MlflowClient,
     MlflowException,
+    has_artifact,
     to_metric_name,
     upload_folder,
 )
+from lorimer.runs.tracking.model_format import build_mlmodel, build_support_files
 from lorimer.store.ledger import WorkUnit
 from lorimer.store.locations import is_remote
 
@@ -39,7 +41,7 @@ class RunArtifacts:
         key = checkpoint.made_by / outputs.MODEL
         if self._run.store.exists(key):
             folder = self._run.store.folder(key)
-            upload_folder(self._client, self._id, folder, f"checkpoints/{checkpoint.name}")
+            upload_folder(self._client, self._id, folder, _artifact_path(checkpoint))
 
     def upload_documents(self, report: str) -> None:
         """Upload a finished run's report, summary, settings and list of tasks."""
@@ -55,19 +57,15 @@ class RunArtifacts:
             outputs.RUN_FILE: json.dumps(_redact_nested(run.file.model_dump(mode="json")), indent=2),
             "tasks.json": json.dumps(tasks, indent=2),
         }
-        with tempfile.TemporaryDirectory(prefix="lorimer-") as folder:
-            for name, text in texts.items():
-                Path(folder, name).write_text(text, encoding="utf-8")
-            upload_folder(self._client, self._id, Path(folder))
+        self._upload_files({name: text.encode() for name, text in texts.items()})
 
     def register(self, checkpoint: Checkpoint, made_by: WorkUnit) -> None:
         """Add the checkpoint to MLflow's model registry, unless it is there, and make it the candidate."""
         client = self._client
         name = self._run.config.model_name
-        source = self._run.store.locate(made_by / outputs.MODEL)
-        if not is_remote(source):
-            self.upload_checkpoint(checkpoint)
-            source = f"{client.get_run(self._id).info.artifact_uri}/checkpoints/{checkpoint.name}"
+        source = self._locate_source(checkpoint, made_by)
+        self.upload_checkpoint(checkpoint)
+        self._make_loadable(checkpoint, made_by)
 
         try:
             client.create_registered_model(name)
@@ -81,6 +79,51 @@ class RunArtifacts:
         else:
             version = client.create_model_version(name, source, self._id, self._build_model_tags(checkpoint))
         client.set_registered_model_alias(name, _ALIAS, version.version)
+
+    def make_versions_loadable(self) -> None:
+        """Add MLflow's files to any of the run's versions that lack them. No version or alias changes."""
+        versions = self._client.search_model_versions(f"run_id = '{self._id}'")
+        sources = {version.source for version in versions}
+        for checkpoint in self._run.graph.checkpoints:
+            if checkpoint.made_by and self._locate_source(checkpoint, checkpoint.made_by) in sources:
+                self._make_loadable(checkpoint, checkpoint.made_by)
+
+    def _locate_source(self, checkpoint: Checkpoint, made_by: WorkUnit) -> str:
+        """Return the folder that a version of this checkpoint points at."""
+        if is_remote(self._run.location):
+            return self._run.store.locate(made_by / outputs.MODEL)
+        return f"{self._client.get_run(self._id).info.artifact_uri}/{_artifact_path(checkpoint)}"
+
+    def _make_loadable(self, checkpoint: Checkpoint, made_by: WorkUnit) -> None:
+        """Add MLflow's files to a version's folder, unless it has an MLmodel file, or has been pruned."""
+        run = self._run
+        key = made_by / outputs.MODEL
+        if is_remote(run.location):
+            is_loadable = run.store.exists(f"{key}/{outputs.MLMODEL}")
+        else:
+            is_loadable = has_artifact(self._client, self._id, _artifact_path(checkpoint), outputs.MLMODEL)
+        if is_loadable or not run.store.exists(f"{key}/config.json"):
+            return
+
+        def add(files: Mapping[str, bytes]) -> None:
+            if is_remote(run.location):
+                for name, data in files.items():
+                    run.own_files.write(f"{key}/{name}", data)
+            else:
+                self._upload_files(files, _artifact_path(checkpoint))
+
+        folder = run.store.folder(key, without=(".safetensors",))
+        add(build_support_files(folder))
+        add({outputs.MLMODEL: build_mlmodel(folder, run.config.episode)})  # last, as it marks the rest whole
+        run.store.release(key)
+
+    def _upload_files(self, files: Mapping[str, bytes], artifact_path: str | None = None) -> None:
+        with tempfile.TemporaryDirectory(prefix="lorimer-") as scratch:
+            folder = Path(scratch, "files")  # the copy gets this folder's mode, and the scratch's is private
+            for name, data in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(data)
+            upload_folder(self._client, self._id, folder, artifact_path)
 
     def _build_model_tags(self, checkpoint: Checkpoint) -> dict[str, str]:
         run = self._run
@@ -100,6 +143,10 @@ class RunArtifacts:
         for name, mean in part_metrics(episodes).items():
             tags[f"held_out.parts.{to_metric_name(name)}"] = f"{mean:.4f}"
         return tags | {f"held_out.{to_metric_name(name)}": f"{value:.4f}" for name, value in headline.items()}
+
+
+def _artifact_path(checkpoint: Checkpoint) -> str:
+    return f"checkpoints/{checkpoint.name}"
 
 
 def _redact_nested(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,11 +19,14 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri
 
 from lorimer.core.errors import Damaged, InfrastructureError, LorimerError, first_line
 from lorimer.runs.tracking.database import MlflowDatabase
+from lorimer.store.folder import link_or_copy
 
 __all__ = [
     "LOCATION_TAG",
@@ -34,6 +38,7 @@ __all__ = [
     "ViewType",
     "check_tracking",
     "explain_errors",
+    "has_artifact",
     "open_client",
     "to_metric_name",
     "upload_folder",
@@ -65,15 +70,34 @@ def check_tracking(uri: str) -> None:
 
 
 def upload_folder(client: MlflowClient, run_id: str, folder: Path, artifact_path: str | None = None) -> None:
-    """Upload a folder to the place where MLflow keeps a run's artifacts now.
+    """Add a folder's files to a run's artifacts. Within a file system, weights are hard-linked."""
+    repository = _open_artifacts(client, run_id)
+    if isinstance(repository, LocalArtifactRepository):
+        target = Path(repository.artifact_dir, artifact_path or "")
+        shutil.copytree(folder, target, copy_function=_replace_file, dirs_exist_ok=True)
+    else:
+        repository.log_artifacts(str(folder), artifact_path)
 
-    The client's own `log_artifacts` remembers that place by the run's id for as long as the process lives.
-    It would send the artifacts of a copied or moved run to the old folder.
+
+def has_artifact(client: MlflowClient, run_id: str, folder: str, name: str) -> bool:
+    files = _open_artifacts(client, run_id).list_artifacts(folder)
+    return any(file.path == f"{folder}/{name}" for file in files)
+
+
+def _open_artifacts(client: MlflowClient, run_id: str) -> ArtifactRepository:
+    """Return the place where MLflow keeps a run's artifacts now.
+
+    The client remembers that place by the run's id for as long as the process lives. It would send the
+    artifacts of a copied or moved run to the old folder.
     """
     location = client.get_run(run_id).info.artifact_uri
     location = add_databricks_profile_info_to_artifact_uri(location, client.tracking_uri)
-    repository = get_artifact_repository(location, tracking_uri=client.tracking_uri)
-    repository.log_artifacts(str(folder), artifact_path)
+    return get_artifact_repository(location, tracking_uri=client.tracking_uri)
+
+
+def _replace_file(source: str, target: str) -> None:
+    Path(target).unlink(missing_ok=True)  # writing to it would change every file that is linked to it
+    link_or_copy(source, target)
 
 
 def to_metric_name(name: str) -> str:

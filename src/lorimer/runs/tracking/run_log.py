@@ -80,6 +80,9 @@ class RunLog:
         run = self._run
         new_digests = self._find_new_digests()
         self._drop_outdated(new_digests)
+        if self._is_first_update:
+            with explain_errors(self._uri):
+                self._artifacts.make_versions_loadable()
         self._is_first_update = False
 
         for round_number in self._training_rounds:
