@@ -8,6 +8,7 @@ node=tests/cluster/node dir=${LORIMER_TEST_CLUSTER:-/var/tmp/lorimer-cluster} st
 [ "${1:-}" = --no-stages ] && { stages=$1 marks="not long"; shift; }
 
 $node/install.sh "$dir"
+PYTHONPATH=tests .venv/bin/python -c 'from support.prometheus import install_prometheus; install_prometheus()'
 $node/images.sh "$dir" $stages
 $node/down.sh "$dir" 2>/dev/null || true
 trap '$node/down.sh "$dir"' EXIT

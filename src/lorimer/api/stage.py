@@ -12,6 +12,7 @@ from lorimer.config.loading import LoadedConfig, build_config, load_config, pars
 from lorimer.core.errors import InputError
 from lorimer.core.mounts import SETTINGS, STORE_VARIABLE
 from lorimer.core.progress import Progress
+from lorimer.metrics.endpoint import serve_metrics
 from lorimer.pipeline.drivers.single_stage import run_stage
 from lorimer.pipeline.recovery.failure import FailureTarget, report_failure
 from lorimer.pipeline.recovery.retries import run_with_retries
@@ -53,6 +54,7 @@ class StageRequest:
 
 def execute_stage(request: StageRequest, progress: Progress) -> None:
     """Run a stage and write its outputs. A failure is recorded in the run before it is raised."""
+    serve_metrics()
     label = request.name
     if request.round_number is not None:
         label = f"{request.name}, in round {request.round_number},"

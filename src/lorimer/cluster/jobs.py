@@ -8,7 +8,9 @@ from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import Role
 from lorimer.cluster.stage_pod import GPU, StagePod
 from lorimer.core import mounts
+from lorimer.metrics.address import HOST_VARIABLE, POD_ANNOTATIONS
 
+_METRICS_HOST = {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 _KEEP_FINISHED_SECONDS = 60
 # NCCL passes data between a pod's GPUs through /dev/shm, and the default 64 MB is too small.
 _SHARED_GIB_PER_GPU = 4
@@ -39,7 +41,8 @@ class Job:
 
     def build_manifest(self, stage_pod: StagePod, labels: Mapping[str, str]) -> Json:
         """Return an Indexed Job that is deleted along with the stage's workflow."""
-        pod = {"metadata": {"labels": dict(labels)}, "spec": self._build_pod_spec(stage_pod)}
+        metadata = {"labels": dict(labels), "annotations": POD_ANNOTATIONS | self.role.annotations}
+        pod = {"metadata": metadata, "spec": self._build_pod_spec(stage_pod)}
         template = apply_role(pod, self.role)
         owners = stage_pod.owners or [stage_pod.owner_reference]
         return {
@@ -85,6 +88,7 @@ class Job:
                 "requests": {"cpu": cpus, "memory": f"{self.memory_mb}Mi"},
                 "limits": {GPU: str(self.gpus)} if self.gpus else {},
             },
+            "env": [*self.container.get("env", []), _METRICS_HOST],
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             "volumeMounts": [*mounts.VOLUME_MOUNTS, {"name": "shared-memory", "mountPath": "/dev/shm"}],
         }

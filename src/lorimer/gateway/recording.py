@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from lorimer.core.images import Image
@@ -19,6 +20,7 @@ from lorimer.gateway.conversation import Message, Reply, Request
 from lorimer.gateway.history import History, HistoryMatch
 from lorimer.gateway.prompt_log import PromptRecorder
 from lorimer.gateway.settings import EpisodeConfig
+from lorimer.metrics.gateway import count_model_call
 
 TYPICAL_CHARACTERS_PER_TOKEN = 4
 
@@ -181,7 +183,8 @@ class Recording(ABC):
         key = (hash(match.origin), hash(match.new_keys), max_tokens, request.stop, request.max_tool_calls)
         task = self._reply_tasks.get(key)
         if task is None:
-            task = asyncio.create_task(self._produce_reply(request, match, max_tokens))
+            produce_reply = partial(self._produce_reply, request, match, max_tokens)
+            task = asyncio.create_task(count_model_call(produce_reply, refusals=(ContextFull, BudgetSpent)))
             task.add_done_callback(lambda finished: self._forget_if_failed(key, finished))
             self._reply_tasks[key] = task
 

@@ -22,6 +22,7 @@ from lorimer.gateway.apis.registry import WIRE_APIS
 from lorimer.gateway.gateway import Gateway
 from lorimer.gateway.recording import Recording
 from lorimer.gateway.router import Router, Session, describe_error, make_error_response, read_body
+from lorimer.metrics.gateway import finish_episode, start_episode
 
 _MEMORY_RELEASE_SECONDS = 1
 _WRONG_ADMIN_KEY = ApiError(401, "invalid_api_key", "send LORIMER_ADMIN_KEY as a bearer token")
@@ -89,6 +90,7 @@ def _create_app(router: Router) -> web.Application:
 class _OpenEpisode:
     recording: Recording
     key: str
+    started: float
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class _EpisodeRoutes:
         recording = self._gateway.open_episode(secrets.randbits(63) if seed is None else seed)
         episode_id = uuid.uuid4().hex
         key = self._router.open_session(Session(recording))
-        self._open[episode_id] = _OpenEpisode(recording, key)
+        self._open[episode_id] = _OpenEpisode(recording, key, start_episode())
         return json_response({"id": episode_id, "api_key": key})
 
     async def read(self, request: web.Request) -> web.Response:
@@ -151,6 +153,7 @@ class _EpisodeRoutes:
 
         episode = self._open.pop(episode_id)
         self._router.close_session(episode.key)
+        finish_episode(reward >= 1, episode.started)
         finished = _Record.of(episode.recording, float(reward))
         self._finished[episode_id] = finished
         if len(self._finished) > self._keep_finished:

@@ -7,6 +7,7 @@ import os
 
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError
+from lorimer.metrics.address import shift_port
 
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -54,7 +55,7 @@ def find_trainer_share(config: Config) -> float:
 
 def trainer_variables(config: Config) -> dict[str, str]:
     """Return the environment variables for the trainer's ranks."""
-    variables = share_threads(_count_busy_processes(config))
+    variables = share_threads(_count_busy_processes(config)) | shift_port(1)
     if config.train.cpu_ranks > 1:
         variables[_VISIBLE_GPUS] = ""
     return variables
@@ -64,6 +65,7 @@ def engine_variables(config: Config, replica: int) -> dict[str, str]:
     """Return the environment variables for one replica of the model server."""
     overlaps_training = config.train.max_staleness > 0
     variables = share_threads(_count_busy_processes(config) if overlaps_training else config.engine.replicas)
+    variables |= shift_port(2 + replica)
     count = _count_gpus_per_replica(config)
     if count:
         last_first = _list_gpus()[::-1]

@@ -21,6 +21,7 @@ from lorimer.harness.recipes.recipe import TextReplies
 from lorimer.harness.whitebox.screen import adapt_to_screen
 from lorimer.harness.whitebox.space import HarnessSpace
 from lorimer.harness.whitebox.tools import ToolSet
+from lorimer.metrics.gateway import count_episodes
 from lorimer.reward.forgery.baseline import BaselineCache
 from lorimer.reward.scoring import Scoring
 from lorimer.reward.source import Grade, RewardSource
@@ -99,6 +100,7 @@ class EpisodeRunner:
     def _reward_source(self) -> RewardSource:
         return VerifierReward(self.sandboxes, self.baselines, self.resources.commands)
 
+    @count_episodes
     async def run(self, assignment: Assignment) -> Episode:
         """Run an episode and score it.
 

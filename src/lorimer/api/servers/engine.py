@@ -29,6 +29,7 @@ from lorimer.inference.server.app import Backend, ModelServer
 from lorimer.inference.server.lease import find_lease, reporting_damage, wait_for_expiry
 from lorimer.inference.server.vllm_backend import run_vllm_backend
 from lorimer.inference.settings import KEY_VARIABLE, BackendOptions
+from lorimer.metrics.endpoint import serve_metrics
 from lorimer.model.loading.requirements import fit_context
 from lorimer.model.loading.source import locate_model
 from lorimer.model.thread import run_beside_model
@@ -80,6 +81,7 @@ def serve_model_for_run(options: ModelServerOptions, run_location: str, lease_na
 
 def _run_server(options: ModelServerOptions, config: Config, key: str, may_name_run: bool) -> None:
     raise_open_file_limit()
+    serve_metrics()
     with bind_socket(options.host, options.port) as listener:
         if may_name_run:
             folder = resolve_model(options.model, options.names).folder

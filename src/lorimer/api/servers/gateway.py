@@ -28,6 +28,7 @@ from lorimer.gateway.server import create_episode_app, create_plain_app
 from lorimer.gateway.settings import EpisodeConfig
 from lorimer.gateway.template import ChatTemplate, build_template, load_template
 from lorimer.inference.settings import KEY_VARIABLE
+from lorimer.metrics.endpoint import serve_metrics
 from lorimer.model.loading.requirements import fit_context
 from lorimer.model.thread import run_beside_model
 
@@ -61,6 +62,7 @@ class GatewayOptions:
 def serve_gateway(options: GatewayOptions) -> None:
     """Serve until the process is interrupted."""
     limits = _build_limits(options, {})  # A wrong setting is refused before a model is fetched.
+    serve_metrics()
     with bind_socket(options.host, options.port) as listener:
         files = resolve_model(options.model, options.names, with_weights=options.engine_url is None)
         if files.card:

@@ -12,6 +12,7 @@ from lorimer.inference.cache_size import CacheSize
 from lorimer.inference.embedded.sampling import SamplingRequest
 from lorimer.inference.embedded.scheduler import ChainScheduler, TreeScheduler
 from lorimer.inference.engine import Generation, Sampling
+from lorimer.metrics import engine as metrics
 from lorimer.model.policy import Policy
 from lorimer.model.thread import call_on_model_thread
 
@@ -58,6 +59,7 @@ class EmbeddedEngine:
         future: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._pending[request] = future
         self._scheduler.waiting.append(request)
+        self._report_load()
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._run_passes())
 
@@ -71,6 +73,7 @@ class EmbeddedEngine:
         """Free the cache now. Finished episodes may keep the engine itself alive until after training."""
         self._pending.clear()
         self._scheduler = self._create_scheduler()
+        self._report_load()
 
     def interrupt(self) -> None:
         """Make the replies in flight end after the current pass, with the tokens that they have."""
@@ -97,6 +100,17 @@ class EmbeddedEngine:
                 self._is_interrupted = False
             for request in finished:
                 self._deliver(request)
+            self._report_load()
+
+    def _report_load(self) -> None:
+        waiting = len(self._scheduler.waiting)
+        if waiting and not self._supports_trees:
+            waiting -= 1  # A ChainScheduler samples the first of its queue.
+        metrics.STATE.set(
+            requests_running=len(self._pending) - waiting,
+            requests_waiting=waiting,
+            cache_usage_ratio=self._scheduler.cached_tokens / self._cache_tokens,
+        )
 
     def _deliver(self, request: SamplingRequest) -> None:
         future = self._pending.pop(request, None)
@@ -109,6 +123,7 @@ class EmbeddedEngine:
             prompt_tokens = len(request.tokens) - len(generation.tokens)
             cache_hits = prompt_tokens - request.prefill_tokens
             generation = replace(generation, cache_queries=prompt_tokens, cache_hits=cache_hits)
+            metrics.count_generation(prompt_tokens, cache_hits, len(generation.tokens))
         if request.routing_parts and request.sampling.routing_start is not None:
             generation = replace(generation, routing=np.concatenate(request.routing_parts))
         future.set_result(generation)

@@ -47,6 +47,10 @@ class TreeScheduler:
         self._routing_by_node = routers.layout.create_empty_routing(cache_tokens) if routers else None
         self._packed_weights: dict[torch.nn.Module, torch.Tensor] = {}
 
+    @property
+    def cached_tokens(self) -> int:
+        return len(self._tree)
+
     @torch.inference_mode()
     def step(self) -> list[SamplingRequest]:
         """Run one forward pass, and return the requests that it finished."""
@@ -158,6 +162,8 @@ class ChainScheduler:
 
     It shares no prefix, so it is slow. vLLM serves these models well.
     """
+
+    cached_tokens = 0
 
     def __init__(self, policy: Policy, stop_tokens: frozenset[int]) -> None:
         self.waiting: deque[SamplingRequest] = deque()

@@ -25,6 +25,7 @@ from lorimer.core.http import get_bearer_token, hash_key, json_response
 from lorimer.inference.cache_size import CacheSize
 from lorimer.inference.engine import MODEL_NAME
 from lorimer.inference.weight_sync import MARK_HEADER, VERSION_HEADER, WeightsRef
+from lorimer.metrics import engine as metrics
 from lorimer.model.loading.source import locate_model
 from lorimer.store.checksums import verify_checksums
 from lorimer.store.locations import fetch_folder, release_folder
@@ -88,7 +89,7 @@ class ModelServer:
         self._instance = uuid.uuid4().hex  # This tells a restarted server from the one before it.
         self._load_lock = asyncio.Lock()
         self._is_serving = asyncio.Event()
-        self._is_serving.set()
+        self._resume_serving()
         self._requests_in_flight = 0
         # The trainer will check the next update, if that has this version.
         self._version_to_check: int | None = None
@@ -239,7 +240,7 @@ class ModelServer:
         self._version_to_check = None
         self._awaits_check = awaits_check
         if not awaits_check:
-            self._is_serving.set()
+            self._resume_serving()
 
     async def _announce_check(self, request: web.Request) -> web.Response:
         self._version_to_check = int(orjson.loads(await request.read())["version"])
@@ -259,12 +260,19 @@ class ModelServer:
     async def _accept_weights(self, request: web.Request) -> web.Response:
         if self._weights is not None:  # or else another update has begun
             self._awaits_check = False
-            self._is_serving.set()
+            self._resume_serving()
         return json_response({})
+
+    def _resume_serving(self) -> None:
+        self._is_serving.set()
+        metrics.STATE.set(serving=self._weights is not None)
+        if self._weights and self._weights.version is not None:
+            metrics.STATE.set(weight_version=self._weights.version)
 
     async def _stop_serving(self) -> None:
         """Hold back new completions, and interrupt those in flight."""
         self._is_serving.clear()
+        metrics.STATE.set(serving=0)
         # One interruption is not enough, because a request may still be on its way to the backend.
         while self._requests_in_flight:
             await self._backend.interrupt()

@@ -28,6 +28,7 @@ from lorimer.inference.server.vllm_hangs import raise_on_hang
 from lorimer.inference.server.vllm_images import ROUTE, VllmImages
 from lorimer.inference.server.vllm_process import VllmProcess, run_vllm
 from lorimer.inference.settings import BackendOptions, EngineConfig
+from lorimer.metrics.engine import pass_on_vllm_metrics
 from lorimer.model.images.processor import load_image_processor
 from lorimer.model.loading.layout import ModelLayout, inspect_model_folder
 from lorimer.model.loading.source import SINGLE_FILE, WEIGHTS_INDEX, list_weight_files
@@ -275,7 +276,8 @@ async def _start_vllm(
             backend = VllmBackend(session, url, context_tokens, layout, Path(scratch), images)
             await backend.read_cache_size()
             hang_watcher = group.create_task(raise_on_hang(session, url, backend.has_requests))
-            yield backend
+            with pass_on_vllm_metrics(url):
+                yield backend
             exit_watcher.cancel()
             hang_watcher.cancel()
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from lorimer.config.loading import LoadedConfig
 from lorimer.core.errors import InputError
 from lorimer.core.progress import Progress
+from lorimer.metrics.endpoint import serve_metrics
 from lorimer.pipeline.context.engines import InProcessEngine
 from lorimer.pipeline.context.run_context import CustomParts, RunContext, build_context
 from lorimer.pipeline.devices import check_gpus, find_trainer_share
@@ -33,6 +34,7 @@ def run_locally(
 
     Whatever can be refused is refused before the folder is touched.
     """
+    serve_metrics()
     store = open_store(out)
     with report_failure("the run", make_absolute(store.locate()), progress) as target:
         target.config = loaded.config

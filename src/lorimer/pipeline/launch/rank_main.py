@@ -45,6 +45,7 @@ def _train(
     reference_folder: str | None,
     gpu_share: float,
 ) -> None:
+    from lorimer.metrics.endpoint import serve_metrics
     from lorimer.pipeline.context.run_context import build_context
     from lorimer.pipeline.launch.conversion import write_state_as_model
     from lorimer.pipeline.launch.launcher import CONVERSION_ROUND, TRIAL_ROUND, WARM_START_ROUND, plan_trainer
@@ -56,6 +57,8 @@ def _train(
     from lorimer.store.locations import open_store
     from lorimer.training.trainer import Trainer, load_trainable_policy
 
+    if os.environ.get("LOCAL_RANK") == "0":
+        serve_metrics()
     ranks = join_ranks()
     progress = ReportedProgress(connection.send) if ranks.is_first else Progress()
     context = build_context(Run(open_store(run_location)), progress)

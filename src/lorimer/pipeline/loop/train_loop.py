@@ -19,6 +19,7 @@ from lorimer.core.signals import postpone_ctrl_c
 from lorimer.core.wording import format_count
 from lorimer.evaluation.batch_scores import BatchScores
 from lorimer.evaluation.formatting import describe_scores
+from lorimer.metrics.trainer import record_step
 from lorimer.pipeline.context.run_context import RunContext
 from lorimer.pipeline.loop import weight_sync
 from lorimer.pipeline.loop.flat_rewards import check_rewards_vary
@@ -264,6 +265,8 @@ class TrainLoop:
     ) -> None:
         progress = self._context.progress
         self._on_step(len(scores.episodes))
+        rewards = [episode.reward for episode in scores.episodes]
+        record_step(self._round, self.weight_version, rewards, metrics)
         if is_rolled_back:
             progress.warn(f"{label}: the batch is discarded, because it was sampled with rolled-back weights")
         elif metrics.discarded:
