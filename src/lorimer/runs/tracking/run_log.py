@@ -80,7 +80,7 @@ class RunLog:
         run = self._run
         new_digests = self._find_new_digests()
         self._drop_outdated(new_digests)
-        if self._is_first_update:
+        if self._is_first_update and self._is_published:
             with explain_errors(self._uri):
                 self._artifacts.make_versions_loadable()
         self._is_first_update = False
