@@ -16,6 +16,7 @@ from lorimer.core.open_files import raise_open_file_limit
 from lorimer.core.redaction import redact
 from lorimer.core.scratch import use_scratch_folder
 from lorimer.core.signals import stop_on_sigterm
+from lorimer.metrics.endpoint import serve_metrics
 from lorimer.pipeline.context.run_context import RunContext, build_context
 from lorimer.pipeline.workers import messages
 from lorimer.pipeline.workers.gate import GateHandler
@@ -40,6 +41,7 @@ def main(arguments: Sequence[str]) -> int:
     load_mounted_variables()
     raise_open_file_limit()
     stop_on_sigterm()
+    serve_metrics()
 
     run_location, job = arguments
     name = os.environ.get("LORIMER_POD") or f"worker-{os.getpid()}"
