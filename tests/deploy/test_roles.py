@@ -72,7 +72,7 @@ def test_a_patch_adds_to_what_a_gpu_pod_has():
     assert main["name"] == "trainer" and main["resources"]["requests"]["cpu"] == "10"
     assert main["resources"]["limits"] == {"nvidia.com/gpu": "8", "rdma/rdma_shared_device_a": 1}
     assert main["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["IPC_LOCK"]}
-    assert [variable["name"] for variable in main["env"]] == ["OURS", "NCCL_NET"]
+    assert [variable["name"] for variable in main["env"]] == ["OURS", "LORIMER_METRICS_HOST", "NCCL_NET"]
 
 
 def test_argo_gives_a_stage_its_patch():
