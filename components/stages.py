@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lorimer.components.form import FORM
+from lorimer.metrics import address
 
 OutputKind = Literal["text", "numbers", "flag", "html", "metrics", "dataset", "model"]
 RETRIES = 2
-# An autoscaler would otherwise evict a stage to empty its node, and Kubeflow may not start it again.
 POD_ANNOTATIONS = {
+    **address.POD_ANNOTATIONS,
+    # An autoscaler would otherwise evict a stage to empty its node, and Kubeflow may not start it again.
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
 }

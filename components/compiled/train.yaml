@@ -126,6 +126,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer

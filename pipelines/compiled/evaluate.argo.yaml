@@ -181,6 +181,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Check the settings, the store, MLflow and the cluster, and open the run.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -268,6 +270,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Put the tasks through the gate, hold some out, and score the base model.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -352,6 +356,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Write the model, the summary and the report, and register the model in MLflow.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer

@@ -209,6 +209,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Check the settings, the store, MLflow and the cluster, and open the run.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -296,6 +298,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Put the tasks through the gate, hold some out, and score the base model.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -368,6 +372,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Score the warm start, and measure each task's pass rate.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -437,6 +443,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Choose which tasks to rewrite. Fails at once unless the round before is complete.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -507,6 +515,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Rewrite tasks, put them through the gate, and probe them.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer
@@ -592,6 +602,8 @@ spec:
         cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
         description: Write the model, the summary and the report, and register the model in MLflow.
         karpenter.sh/do-not-disrupt: 'true'
+        prometheus.io/port: '24690'
+        prometheus.io/scrape: 'true'
       labels:
         app.kubernetes.io/component: stage
         app.kubernetes.io/name: lorimer

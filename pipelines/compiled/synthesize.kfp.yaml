@@ -592,6 +592,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -620,6 +622,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -648,6 +652,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -676,6 +682,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -704,6 +712,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -732,6 +742,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer

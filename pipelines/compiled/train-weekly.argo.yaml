@@ -249,6 +249,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Check the settings, the store, MLflow and the cluster, and open the run.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -336,6 +338,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Put the tasks through the gate, hold some out, and score the base model.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -416,6 +420,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Train on demonstrations, if the settings ask for any.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -488,6 +494,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Score the warm start, and measure each task's pass rate.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -657,6 +665,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Choose which tasks to rewrite. Fails at once unless the round before is complete.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -727,6 +737,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Rewrite tasks, put them through the gate, and probe them.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -806,6 +818,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Run a share of each batch, one pod per episode, alongside train. Worker 1 runs the model server.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -880,6 +894,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Start the trainer once there is a batch, and train on each batch, alongside rollout.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -961,6 +977,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Score the round's checkpoint on held-out tasks.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -1037,6 +1055,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: In a series, score the champion too, and decide what becomes of the new model.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer
@@ -1115,6 +1135,8 @@ spec:
           cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           description: Write the model, the summary and the report, and register the model in MLflow.
           karpenter.sh/do-not-disrupt: 'true'
+          prometheus.io/port: '24690'
+          prometheus.io/scrape: 'true'
         labels:
           app.kubernetes.io/component: stage
           app.kubernetes.io/name: lorimer

@@ -1044,6 +1044,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1072,6 +1074,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1100,6 +1104,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1128,6 +1134,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1156,6 +1164,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1184,6 +1194,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1212,6 +1224,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1240,6 +1254,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1268,6 +1284,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1296,6 +1314,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
@@ -1324,6 +1344,8 @@ platforms:
             annotations:
               cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
               karpenter.sh/do-not-disrupt: 'true'
+              prometheus.io/port: '24690'
+              prometheus.io/scrape: 'true'
             labels:
               app.kubernetes.io/component: stage
               app.kubernetes.io/name: lorimer
