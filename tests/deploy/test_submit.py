@@ -3,66 +3,30 @@
 import json
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
 import yaml
 
+from lorimer.components.form import FORM
 from lorimer.config.loading import build_config
 from lorimer.harness.names import load_recipes
+from lorimer.store.locations import open_store
 from lorimer.tasks.sources.seeds import open_seed_tasks
-from support.engines import check_kubeflow_parameters
 from support.harnesses import LOOP_RECIPE
+from support.kubeflow_api import TOKEN, KubeflowApi, Refusal, check_against_model
 from support.servers import SECRET, free_ports
 from support.tasks import make_task
 
 ROOT = Path(__file__).parents[2]
 PIPELINE = ROOT / "pipelines/compiled/train.kfp.yaml"
-TOKEN = "token-0123456789"
-
-
-class Api(BaseHTTPRequestHandler):
-    def do_GET(self):
-        if "recurringruns" in self.path:  # one to a page
-            at = int(parse_qs(urlsplit(self.path).query).get("page_token", [0])[0])
-            more = str(at + 1) if self.server.schedules[at + 1 :] else ""
-            self.answer({"recurringRuns": self.server.schedules[at : at + 1], "next_page_token": more})
-        else:
-            self.answer({"multi_user": self.server.is_multi_user} if "healthz" in self.path else {})
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])) or "{}")
-        kind = self.path.rpartition("/")[2].partition("?")[0]
-        if self.answer(body | {"experiment_id": "e1", "run_id": "r1", "recurring_run_id": "s1"}):
-            self.server.created[kind] = body
-
-    def answer(self, document):
-        signs = (self.headers["authorization"], self.headers["cookie"])
-        is_known = not self.server.is_multi_user or {f"Bearer {TOKEN}", f"session={TOKEN}"} & set(signs)
-        self.send_response(200 if is_known else 401)
-        self.send_header("content-type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(document if is_known else {"message": f"who is {signs}?"}).encode())
-        return is_known
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def api(monkeypatch, tmp_path):
     monkeypatch.setattr("kfp.Client._LOCAL_KFP_CONTEXT", str(tmp_path / "none"))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Api) as server:
-        server.created = {}
-        server.is_multi_user = False
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.schedules = []
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    with KubeflowApi() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -77,54 +41,106 @@ def submit(lorimer, api):
 
 def form_of(request):
     parameters = request["runtime_config"]["parameters"]
-    check_kubeflow_parameters(request["pipeline_spec"]["pipeline_spec"], parameters)
     assert request["experiment_id"] == "e1" and "enableCache" not in json.dumps(request)
     assert request["pipeline_spec"]["platform_spec"]["platforms"]["kubernetes"]
     return parameters
 
 
-def test_the_kfp_command_sends_the_committed_pipeline_once_and_on_a_schedule(api, tmp_path):
-    def kfp(*words):
+@pytest.fixture
+def kfp(api, tmp_path):
+    def call(*words):
         command = [Path(sys.executable).with_name("kfp"), "--endpoint", api.url, "--output", "json", *words]
-        subprocess.run(command, check=True, env={"HOME": str(tmp_path)})
+        return subprocess.run(command, env={"HOME": str(tmp_path)}, capture_output=True, text=True)
 
-    kfp(
-        "run",
-        "submit",
-        "-e",
-        "mine",
-        "-f",
-        PIPELINE,
-        "model=m",
-        "rounds=3",
-        "engine_gpus=2",
-        "settings=seed=4",
-    )
-    assert form_of(api.created["runs"]) == {"model": "m", "rounds": 3, "engine_gpus": 2, "settings": "seed=4"}
-    assert (
-        api.created["runs"]["pipeline_spec"]["pipeline_spec"]["root"]
-        == next(yaml.safe_load_all(PIPELINE.read_text()))["root"]
-    )
-    # This command sends every value as text, so numbers go in `settings`.
-    schedule = ("--job-name", "weekly", "--experiment-name", "mine", "--cron-expression", "0 0 2 * * 6")
-    kfp(
-        "recurring-run",
-        "create",
-        *schedule,
-        "--pipeline-package-path",
-        PIPELINE,
-        "series=weekly",
-        "settings=rounds=3",
-    )
-    request = api.created["recurringruns"]
-    assert form_of(request) == {"series": "weekly", "settings": "rounds=3"}
-    assert request["trigger"]["cron_schedule"]["cron"] == "0 0 2 * * 6"
+    return call
+
+
+def test_the_kfp_command_needs_a_profile_and_a_token_under_a_multi_user_kubeflow(api, kfp):
+    api.is_multi_user = True
+    run = ("run", "create", "-e", "mine", "-f", PIPELINE, "image=r/lorimer:1", "rounds=3", "settings=seed=4")
+    assert "needs a namespace" in kfp("--existing-token", TOKEN, *run).stderr
+    assert kfp("-n", "team", "--existing-token", TOKEN, *run).returncode == 0
+
+    request = api.created["runs"]
+    assert form_of(request) == {"image": "r/lorimer:1", "rounds": 3, "settings": "seed=4"}
+    committed = next(yaml.safe_load_all(PIPELINE.read_text()))
+    assert request["pipeline_spec"]["pipeline_spec"]["root"] == committed["root"]
+
+
+def test_the_kfp_command_sends_a_schedules_numbers_as_text_so_they_go_in_settings(api, kfp):
+    schedule = ("recurring-run", "create", "--job-name", "weekly", "--experiment-name", "mine")
+    schedule += ("--cron-expression", "0 0 2 * * 6", "--pipeline-package-path", PIPELINE, "image=r/lorimer:1")
+    assert "rounds requires the type" in kfp(*schedule, "rounds=3").stderr
+    assert kfp(*schedule, "settings=rounds=3").returncode == 0
+    assert form_of(api.created["recurringruns"])["settings"] == "rounds=3"
+
+
+@pytest.mark.parametrize(
+    "request_", [{"name": "a"}, {"mode": "ON"}, {"trigger": {"cron_schedule": {"cron": 1}}}]
+)
+def test_the_stand_in_refuses_what_the_published_api_lacks(request_):
+    with pytest.raises(Refusal):
+        check_against_model(request_, "V2beta1RecurringRun")
+
+
+@pytest.mark.parametrize("health_from_ui", [None, {"apiServerReady": True}])
+def test_submit_says_which_kubeflow_it_faces_and_refuses_an_old_one(submit, api, monkeypatch, health_from_ui):
+    api.health_from_ui = health_from_ui
+    api.version = "2.4.1"
+    assert "2.4.1 is too old" in submit().err and not api.created
+
+    api.version = "2.16.0"
+    said = submit("--namespace", "team").err
+    assert "is standalone Kubeflow Pipelines 2.16.0" in said and "does not retry a stage" in said
+    assert "runs every pipeline in its own namespace" in said
+
+    api.version = "unknown"
+    api.is_multi_user = True
+    monkeypatch.setenv("KF_PIPELINES_TOKEN", TOKEN)
+    result = submit("--namespace", "team")
+    assert result.code == 0 and "is multi-user Kubeflow Pipelines\n" in result.err
+
+
+def test_a_ui_without_its_api_server_or_a_wrong_path_is_not_taken_for_a_standalone_kubeflow(submit, api):
+    assert "has no API of Kubeflow Pipelines 2" in submit("--host", f"{api.url}/other").err
+    api.health_from_ui = {"apiServerReady": False}
+    assert "cannot reach its API server" in submit().err and not api.created
+
+
+def test_another_users_profile_is_refused_before_anything_is_uploaded(submit, api, s3, monkeypatch, tmp_path):
+    api.is_multi_user = True
+    monkeypatch.setenv("KF_PIPELINES_TOKEN", TOKEN)
+    monkeypatch.setenv("LORIMER_STORE", s3)
+    result = submit("--namespace", "theirs", "--set", f"tasks={make_task(tmp_path / 'task')}")
+    assert result.code == 2 and "theirs is not a profile that you may use" in result.err
+    assert not open_store(s3).names()
+
+
+def test_an_image_without_a_registry_is_refused_unless_unchecked(submit, api, lorimer, tmp_path):
+    assert "names no registry" in submit("--image", "lorimer:0.1.0").err and not api.created
+    assert submit("--image", "lorimer:0.1.0", "--unchecked").code == 0
+    compiled = lorimer("compile", "--target=argo", "--image=lorimer:0.1.0", "--out", tmp_path / "a.yaml")
+    assert compiled.code == 0 and "names no registry" in compiled.err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "one of the arguments CONFIG --smoke is required"),
+        (["--smoke", "a.toml"], "not allowed with"),
+        (["--smoke", "--cron=@daily"], "takes no --cron"),
+        (["--smoke"], "set LORIMER_STORE"),
+    ],
+)
+def test_a_mistake_about_the_smoke_run_is_refused(lorimer, api, words, cause):
+    result = lorimer("submit", "--target=kfp", "--host", api.url, "--image=r/lorimer:1", *words)
+    assert (result.code, api.created) == (2, {}) and cause in result.err
 
 
 def test_submit_prints_a_link_to_the_run(submit, api):
     assert submit("--set", "rounds=5", "--out", "s3://runs/mine").out == f"{api.url}/#/runs/details/r1\n"
     form = form_of(api.created["runs"])
-    assert (form["rounds"], form["series"], form["run"]) == (5, "", "s3://runs/mine")
+    assert (form["rounds"], form["series"], form["run"]) == (5, FORM["series"].default, "s3://runs/mine")
 
 
 def test_a_schedule_is_a_series_that_never_overlaps_itself(submit, api):
@@ -140,11 +156,11 @@ def test_a_schedule_is_a_series_that_never_overlaps_itself(submit, api):
 def test_a_schedule_takes_the_place_of_an_earlier_one_with_its_name(submit, api):
     earlier = {"a": ("other", "ENABLED"), "b": ("quickstart", "DISABLED"), "c": ("quickstart", "ENABLED")}
     api.schedules = [
-        {"recurring_run_id": key, "display_name": name, "status": status}
+        {"recurring_run_id": key, "display_name": name, "status": status, "experiment_id": "e1"}
         for key, (name, status) in earlier.items()
     ]
     assert "disabled the earlier schedule" in submit("--cron", "@weekly").err
-    assert [key for key in api.created if key.endswith(":disable")] == ["c:disable"]
+    assert [one["recurring_run_id"] for one in api.schedules if one["status"] == "ENABLED"] == ["a", "s1"]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +182,8 @@ def test_a_multi_user_kubeflow_takes_a_token_or_a_cookie_and_a_profile(
 def test_a_token_that_the_server_quotes_is_not_printed(submit, api, monkeypatch):
     api.is_multi_user = True
     monkeypatch.setenv("KF_PIPELINES_TOKEN", "stale-0123456789")
-    assert "[KF_PIPELINES_TOKEN]" in (result := submit()).err and "stale-0123456789" not in result.err
+    result = submit("--namespace", "team")
+    assert "[KF_PIPELINES_TOKEN]" in result.err and "stale-0123456789" not in result.err
 
 
 def test_local_tasks_and_recipes_go_to_the_store(submit, api, s3, monkeypatch, tmp_path):
@@ -240,7 +257,7 @@ def test_a_missing_or_unreachable_orchestrator_is_reported(lorimer, target):
         "--target",
         target,
         "--image",
-        "i",
+        "r/lorimer:1",
         "--namespace",
         "n",
     )

@@ -3,7 +3,6 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - ../../base
-  - artifacts.yaml
 patches:
   # Argo's executor reports each step's outputs under the pod's account.
   - target: { kind: Role, name: lorimer }

@@ -5,6 +5,7 @@ kind: Kustomization
 namespace: lorimer
 resources:
   - ../argo
+  - artifacts.yaml
   - minio.yaml
   - mlflow.yaml
 configMapGenerator:

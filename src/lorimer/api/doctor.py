@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Literal
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.config.whole import Config
 from lorimer.core.errors import InputError, LorimerError
+from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.redaction import redact
 from lorimer.core.wording import format_count
+from lorimer.deploy.orchestrator import Target
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.inference.settings import KEY_VARIABLE
 from lorimer.model.loading.source import locate_model
@@ -201,22 +203,43 @@ def check_judge(config: Config | None) -> str:
     return f"{judge.model} at {judge.url} answers this machine, and gave a verdict on a tiny episode"
 
 
-def check_cluster(config: Config | None, namespace: str | None) -> str:
-    from lorimer.cluster.checks import find_namespace_problems
-    from lorimer.deploy.preflight import check_namespace
+def check_cluster(
+    config: Config | None, namespace: str | None, target: Target | None, host: str | None
+) -> str:
+    """Check the namespace for its orchestrator. Without a `host` to ask, the cluster's objects say which."""
+    from lorimer.api.pipelines import load_client
+    from lorimer.cluster.checks import find_missing_policy
+    from lorimer.deploy.installation import check_installation, enter_run_namespace, infer_orchestrator
+    from lorimer.deploy.kubeflow_store import check_profile_prefixes
+    from lorimer.deploy.preflight import check_namespace, read_stage_variables
 
+    notes: list[str] = []
     api = _connect(namespace)
-    problems = find_namespace_problems(api)
-    if problems:
-        raise InputError(f"in the namespace {api.namespace}: {'. Also, '.join(problems)}")
+    if target and host:
+        orchestrator = load_client(target).identify(host, api.namespace)
+        orchestrator.check_release(notes.append)
+    else:
+        orchestrator = infer_orchestrator(api, target)
+        notes.append("no server was asked, which takes --target and --host")
 
-    findings = [
-        f"the namespace {api.namespace} has Lorimer's rights, NetworkPolicy, settings and credentials"
-    ]
+    cluster = config.cluster if config else ClusterConfig()
+    api = enter_run_namespace(api, orchestrator, namespace)
+    check_installation(api, orchestrator, cluster, notes.append)
+    missing_policy = find_missing_policy(api)
+    if missing_policy:
+        raise InputError(f"in the namespace {api.namespace}: {missing_policy}")
+
     if config:
         harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)
-        check_namespace(api, config, harnesses, findings.append)
-    return "; ".join(findings)
+        variables = check_namespace(api, config, harnesses, notes.append)
+    else:
+        variables = read_stage_variables(api, notes.append)
+    check_profile_prefixes(api, variables, filter(None, [variables.get(STORE_VARIABLE)]))
+
+    account = orchestrator.choose_account(cluster)
+    return "; ".join(
+        [f"the namespace {api.namespace} is ready for {orchestrator} to run stages as {account}", *notes]
+    )
 
 
 def check_network(config: Config | None, namespace: str | None, image: str | None) -> str:

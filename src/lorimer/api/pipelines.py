@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from lorimer.cluster.images import DEFAULT_IMAGE
 from lorimer.cluster.roles import list_volumes
@@ -13,10 +15,11 @@ from lorimer.cluster.settings import ClusterConfig
 from lorimer.components.form import fill_form
 from lorimer.config.loading import LoadedConfig, load_config
 from lorimer.config.whole import Config
-from lorimer.core.errors import InputError
+from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.core.mounts import STORE_VARIABLE
 from lorimer.core.progress import Progress
-from lorimer.deploy.submission import Receipt, Submission
+from lorimer.deploy.orchestrator import Kind, Orchestrator, Target
+from lorimer.deploy.submission import Client, Receipt, Submission
 from lorimer.deploy.uploads import list_local_inputs, upload_inputs
 from lorimer.harness.harness_set import resolve_harnesses
 from lorimer.model.loading.source import locate_model
@@ -27,6 +30,7 @@ from lorimer.tasks.sources import git
 from lorimer.tasks.sources.seeds import is_local
 
 if TYPE_CHECKING:
+    from lorimer.cluster.api import KubernetesApi
     from lorimer.deploy.estimate import Estimate
 
 _ROLE_KEYS_UNSUPPORTED_BY_KUBEFLOW = ("priority_class", "runtime_class", "scheduler", "patch")
@@ -40,14 +44,14 @@ class MissingKubeconfig(InputError):
 
 
 class NamespaceNotReady(InputError):
-    """The namespace of the user's kubeconfig lacks something that the config names."""
+    """The namespace of the user's kubeconfig lacks something that the run needs."""
 
 
 @dataclass(frozen=True)
 class PipelineOptions:
     """Pipeline options say which pipeline to build, and for which orchestrator."""
 
-    target: Literal["kfp", "argo"]
+    target: Target
     goal: Goal
     config_file: Path | None
     image: str | None
@@ -63,6 +67,8 @@ def compile_pipeline(options: PipelineOptions, as_template: bool, progress: Prog
         if local_inputs:
             progress.warn(f"a cluster cannot reach {local_inputs[0]}; `lorimer submit` uploads such inputs")
         _check_target(config, options, progress)
+    if options.image and _lacks_registry(options.image):
+        progress.warn(_explain_missing_registry(options.image))
     cluster = config.cluster if config else ClusterConfig()
     form = _build_form(config, options)
 
@@ -82,10 +88,23 @@ def compile_pipeline(options: PipelineOptions, as_template: bool, progress: Prog
     return argo.to_yaml(argo.build_workflow(options.goal, form, cluster))
 
 
+def load_client(target: Target) -> Client:
+    """Import the client of one orchestrator. Each one's library is slow to import."""
+    if target == "kfp":
+        from lorimer.deploy import kubeflow
+
+        return kubeflow
+
+    from lorimer.deploy import argo
+
+    return argo
+
+
 class PendingSubmission:
     """A pending submission is a config that is about to be sent to a cluster.
 
-    Call `check_namespace` unless the user declines it, and then either `estimate` or `submit`.
+    Call `check_cluster` and `check_tasks` unless the user declines them. Then read `estimate`, or call
+    `submit`.
     """
 
     def __init__(
@@ -100,6 +119,9 @@ class PendingSubmission:
         self._schedule_name = _choose_schedule_name(self._config, options)
         # These are the variables that the run's stages will have, once the namespace has been read.
         self._cluster_variables: dict[str, str] = {}
+        # `check_cluster` sets these, as far as it can find them out.
+        self.orchestrator: Orchestrator | None = None
+        self.run_namespace: KubernetesApi | None = None
 
         _check_target(self._config, options, progress)
         _build_form(self._config, options)
@@ -107,26 +129,44 @@ class PendingSubmission:
             self._config.harness, self._config.seed, self._config.promotion.targets
         )
 
-    def check_namespace(self, is_dry_run: bool) -> None:
-        """Check that the namespace has the Secrets and other things that the config names."""
+    def check_cluster(self, host: str | None, out: str | None, is_dry_run: bool = False) -> None:
+        """Find out which orchestrator the run is for, say so, and refuse what cannot work there.
+
+        Only a dry run may have no `host`. It leaves the cluster alone unless it has a reason to look.
+        """
         from lorimer.cluster.api import connect_as_user
-        from lorimer.deploy.preflight import check_namespace, needs_namespace_check
+        from lorimer.deploy.preflight import needs_namespace_check
+
+        image = self._options.image
+        if image and _lacks_registry(image):
+            raise InputError(f"{_explain_missing_registry(image)}, or add --unchecked if the nodes have it")
 
         is_required = needs_namespace_check(self._config, self._harnesses)
-        is_useful = self._options.cron or self._find_repositories()
-        if not (is_required or is_useful):
+        if not (host or self._namespace or is_required or self._options.cron or self._find_repositories()):
             return
-
         api = connect_as_user(self._namespace)
+        if api is None and is_required and not is_dry_run:
+            raise MissingKubeconfig("checking its Secrets and roles takes a kubeconfig; set KUBECONFIG")
+
+        if host:
+            self.orchestrator = load_client(self._options.target).identify(host, self._namespace)
+            self._progress.say(f"{host} is {self.orchestrator}")
+            self.orchestrator.check_release(self._progress.warn)
+
         if api is None:
-            if is_required and not is_dry_run:
-                raise MissingKubeconfig("checking its Secrets and roles takes a kubeconfig; set KUBECONFIG")
-            self._progress.warn("there is no kubeconfig, so the namespace is not checked")
-            return
-        try:
-            self._cluster_variables = check_namespace(api, self._config, self._harnesses, self._progress.warn)
-        except InputError as error:
-            raise NamespaceNotReady(str(error)) from error
+            self._warn_of_unchecked_namespace("there is no kubeconfig")
+        else:
+            try:
+                self._check_namespace(api, out)
+            except InputError as error:
+                raise NamespaceNotReady(str(error)) from error
+            except InfrastructureError as error:
+                if is_required:
+                    raise
+                self._warn_of_unchecked_namespace(str(error))
+
+        if host:
+            load_client(self._options.target).check_accepted(self._describe(self._config, host, out))
 
     def check_tasks(self) -> None:
         """Check that the run will be able to read the tasks and shared files that it fetches by itself."""
@@ -136,8 +176,9 @@ class PendingSubmission:
         if not all(map(is_local, locations)) and not is_in_unknown_bucket:
             self._count_tasks()
 
+    @cached_property
     def estimate(self) -> "Estimate":
-        """Estimate the episodes, tokens, storage and hours of one run, without uploading anything."""
+        """The episodes, tokens, storage and hours of one run. Working them out uploads nothing."""
         task_count, are_rows = self._count_tasks()
 
         from lorimer.deploy.estimate import estimate_run
@@ -161,17 +202,69 @@ class PendingSubmission:
                 "every run gets the tasks as they are now; to have new ones picked up, keep them in S3 or git"
             )
         config = upload_inputs(self._config, os.environ.get(STORE_VARIABLE), self._progress.say, options.goal)
-        form = _build_form(config, options) | {"run": out or ""}
+        return load_client(options.target).submit(self._describe(config, host, out))
 
-        if options.target == "kfp":
-            from lorimer.deploy.kubeflow import submit
-        else:
-            from lorimer.deploy.argo import submit
-        return submit(
-            Submission(
-                options.goal, form, config.cluster, self._schedule_name, options.cron, host, self._namespace
-            )
+    def _describe(self, config: Config, host: str, out: str | None) -> Submission:
+        options = self._options
+        form = _build_form(config, options)
+        if out:
+            form["run"] = out
+        return Submission(
+            options.goal, form, config.cluster, self._schedule_name, options.cron, host, self._namespace
         )
+
+    def _check_namespace(self, api: "KubernetesApi", out: str | None) -> None:
+        from lorimer.cluster.api import ForbiddenError
+        from lorimer.cluster.checks import find_missing_policy
+        from lorimer.deploy.installation import check_installation, enter_run_namespace, infer_orchestrator
+        from lorimer.deploy.kubeflow_store import check_profile_prefixes, measure_kubeflow_volume
+        from lorimer.deploy.preflight import check_namespace
+
+        config = self._config
+        warn = self._progress.warn
+        orchestrator = self.orchestrator or infer_orchestrator(api, self._options.target)
+        api = enter_run_namespace(api, orchestrator, self._namespace)
+        check_installation(api, orchestrator, config.cluster, warn)
+        variables = check_namespace(api, config, self._harnesses, warn)
+
+        # The stages write the run, and read what is uploaded from this machine.
+        uploads = os.environ.get(STORE_VARIABLE) if list_local_inputs(config) else None
+        check_profile_prefixes(api, variables, filter(None, (out or variables.get(STORE_VARIABLE), uploads)))
+
+        self._cluster_variables = variables
+        self.run_namespace = api
+        account = orchestrator.choose_account(config.cluster)
+        self._progress.say(f"the stages will run in the namespace {api.namespace}, as {account}")
+
+        with suppress(ForbiddenError):
+            missing_policy = find_missing_policy(api)
+            if missing_policy:
+                warn(missing_policy)
+        volume_bytes = measure_kubeflow_volume(api, variables)
+        if volume_bytes:
+            self._warn_if_larger_than(volume_bytes)
+
+    def _warn_of_unchecked_namespace(self, reason: str) -> None:
+        self._progress.warn(f"the namespace is not checked, because {reason}")
+        is_standalone = self.orchestrator and self.orchestrator.kind is Kind.STANDALONE
+        if is_standalone and self._namespace not in (None, "kubeflow"):
+            self._progress.warn(
+                "standalone Kubeflow Pipelines runs every pipeline in its own namespace, usually kubeflow; "
+                f"unless that is {self._namespace}, the run will not find what you prepared there"
+            )
+
+    def _warn_if_larger_than(self, volume_bytes: int) -> None:
+        volume = f"the volume of Kubeflow's store holds {volume_bytes / 2**30:,.0f} GiB for all its users"
+        try:
+            needed_bytes = sum(self.estimate.storage_bytes.values())
+        except LorimerError as error:  # The cluster may reach a model or tasks that this machine cannot.
+            self._progress.warn(f"{volume}, and this run's storage could not be estimated: {error}")
+            return
+        if needed_bytes > volume_bytes:
+            self._progress.warn(
+                f"this run may store {needed_bytes / 2**30:,.0f} GiB, but {volume}; "
+                "enlarge that volume, or use another store"
+            )
 
     def _count_tasks(self) -> tuple[int, bool]:
         """Return the number of tasks, and whether they are rows."""
@@ -242,6 +335,15 @@ def _check_target(config: Config, options: PipelineOptions, progress: Progress) 
             progress.warn(
                 f"cluster.roles.all.{key} will not reach the stages' own pods: Kubeflow cannot set it"
             )
+
+
+def _lacks_registry(image: str) -> bool:
+    """Tell whether a name would be one of Docker Hub's official images, which Lorimer's is not."""
+    return "/" not in image
+
+
+def _explain_missing_registry(image: str) -> str:
+    return f"the image {image} names no registry; name the one that `make images REGISTRY=...` pushed"
 
 
 def _choose_schedule_name(config: Config | None, options: PipelineOptions) -> str:

@@ -34,6 +34,7 @@ _API_GROUPS = {
     "localqueues": ("kueue.x-k8s.io", ["v1beta2", "v1beta1"]),
     "workflows": ("argoproj.io", ["v1alpha1"]),
     "networkpolicies": ("networking.k8s.io", ["v1"]),
+    "roles": ("rbac.authorization.k8s.io", ["v1"]),
     "rolebindings": ("rbac.authorization.k8s.io", ["v1"]),
     "selfsubjectaccessreviews": ("authorization.k8s.io", ["v1"]),
 }
@@ -189,13 +190,14 @@ class KubernetesApi:
         """Delete all the pods that have these labels, with one request."""
         self._request_json(self._describe("pods")[0].delete, label_selector=_format_selector(labels))
 
-    def read_log(self, pod: str, lines: int) -> str:
-        """Return the last lines of a pod's log."""
+    def read_log(self, pod: str, lines: int, container: str | None = None) -> str:
+        """Return the last lines of a pod's log. A pod with several containers needs `container`."""
 
         def read() -> bytes:
             response: urllib3.BaseHTTPResponse = client.CoreV1Api(self._client).read_namespaced_pod_log(
                 pod,
                 self.namespace,
+                container=container,
                 tail_lines=lines,
                 _preload_content=False,
                 _request_timeout=(_CONNECT_SECONDS, _READ_SECONDS),

@@ -1,5 +1,6 @@
 """This module checks that a namespace is set up for runs, both from a stage's pod and for the user."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,17 +18,7 @@ _PERMISSIONS = {
 _AWS_ROLE_ANNOTATION = "eks.amazonaws.com/role-arn"
 _POLICY = "lorimer-sandbox"
 _NO_POLICY = f"there is no NetworkPolicy {_POLICY}, so rollout pods can reach anything; {APPLY_MANIFESTS}"
-# The objects that a namespace needs, and what to say if one is missing.
-_REQUIRED_OBJECTS = {
-    ("rolebindings", "lorimer"): f"there is no RoleBinding lorimer; {APPLY_MANIFESTS}",
-    ("networkpolicies", _POLICY): _NO_POLICY,
-    ("secrets", mounts.SECRET): (
-        f"there is no Secret {mounts.SECRET}; create it with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-    ),
-    ("configmaps", mounts.SETTINGS): (
-        f"there is no ConfigMap {mounts.SETTINGS}; create it with {mounts.STORE_VARIABLE} in it"
-    ),
-}
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
 
 def check_stage_pod(stage_pod: StagePod, secrets: list[str]) -> str:
@@ -37,36 +28,92 @@ def check_stage_pod(stage_pod: StagePod, secrets: list[str]) -> str:
     _check_permissions(stage_pod)
 
     try:
-        stage_pod.api.get("networkpolicies", _POLICY)
-    except NotFoundError:
-        return _NO_POLICY
+        return find_missing_policy(stage_pod.api)
     except InputError:
         return f"could not see whether the NetworkPolicy {_POLICY} is there"
+
+
+def find_missing_policy(api: KubernetesApi) -> str:
+    """Return what to say if the namespace lacks the rollout pods' NetworkPolicy, or else an empty string."""
+    try:
+        api.get("networkpolicies", _POLICY)
+    except NotFoundError:
+        return _NO_POLICY
     return ""
 
 
-def find_namespace_problems(api: KubernetesApi) -> list[str]:
-    """Return what the user must still set up in a namespace before the first run."""
-    needed_keys = {mounts.STORE_VARIABLE}
-    if not _has_aws_role(api):
-        needed_keys |= {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
-
+def find_namespace_problems(
+    api: KubernetesApi, account: str, extra_secrets: Sequence[str], warn: Callable[[str], None]
+) -> list[str]:
+    """Return what the user must still set up before stages can run in a namespace under this account."""
+    checks = {
+        f"the rights of {account}": lambda: _find_account_problems(api, account),
+        "the stages' settings and credentials": lambda: _find_variable_problems(api, extra_secrets),
+    }
     problems = []
-    keys: set[str] = set()
-    for (kind, name), problem in _REQUIRED_OBJECTS.items():
+    for subject, find_problems in checks.items():
         try:
-            keys.update(api.get(kind, name).get("data", ()))
-        except NotFoundError:
-            problems.append(problem)
+            problems += find_problems()
+        except ForbiddenError:
+            warn(f"{subject} are not checked: you may not read them in {api.namespace}")
 
-    missing_keys = sorted(needed_keys - keys)
-    if missing_keys and not problems:
-        problems.append(f"add {' and '.join(missing_keys)} to {mounts.SETTINGS} or {mounts.SECRET}")
     if _needs_limit_range(api):
         problems.append(
             "its quota refuses the orchestrator's containers without a LimitRange; see manifests/quota"
         )
     return problems
+
+
+def _find_account_problems(api: KubernetesApi, account: str) -> list[str]:
+    try:
+        subjects = api.get("rolebindings", "lorimer").get("subjects", ())
+    except NotFoundError:
+        return [f"there is no RoleBinding lorimer; {APPLY_MANIFESTS}"]
+
+    is_bound = any(
+        (subject["kind"], subject["name"], subject.get("namespace", api.namespace))
+        == ("ServiceAccount", account, api.namespace)
+        for subject in subjects
+    )
+    if not is_bound:
+        return [
+            f"the stages run as {account}, so add {account} to the RoleBinding lorimer, or {APPLY_MANIFESTS}"
+        ]
+
+    try:
+        api.get("serviceaccounts", account)
+    except NotFoundError:
+        remedy = "if your installation uses another, name it in cluster.roles.stage.service_account"
+        return [f"there is no ServiceAccount {account} for the stages to run as; {remedy}"]
+    return []
+
+
+def _find_variable_problems(api: KubernetesApi, extra_secrets: Sequence[str]) -> list[str]:
+    """Look for the store's location and keys, in all the objects that a stage takes variables from."""
+    keys: set[str] = set()
+    absent = []
+    for kind, name in [
+        ("configmaps", mounts.SETTINGS),
+        *(("secrets", one) for one in (mounts.SECRET, *extra_secrets)),
+    ]:
+        try:
+            keys.update(api.get(kind, name).get("data", ()))
+        except NotFoundError:
+            absent.append(name)
+
+    problems = []
+    if mounts.STORE_VARIABLE not in keys:
+        problems.append(_ask_for_keys("ConfigMap", mounts.SETTINGS, [mounts.STORE_VARIABLE], absent))
+    missing_keys = [key for key in _AWS_KEYS if key not in keys]
+    if missing_keys and not _has_aws_role(api):
+        problems.append(_ask_for_keys("Secret", mounts.SECRET, missing_keys, absent))
+    return problems
+
+
+def _ask_for_keys(kind: str, name: str, keys: list[str], absent: list[str]) -> str:
+    if name in absent:
+        return f"there is no {kind} {name}; create it with {' and '.join(keys)}"
+    return f"add {' and '.join(keys)} to the {kind} {name}"
 
 
 def _check_secret_is_mounted(name: str, namespace: str) -> None:

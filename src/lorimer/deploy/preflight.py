@@ -63,6 +63,11 @@ def check_namespace(
     return variables if has_all_variables else {}
 
 
+def read_stage_variables(api: KubernetesApi, warn: Callable[[str], None]) -> dict[str, str]:
+    """Return the variables that the stages of every run have, as far as this account may read them."""
+    return _read_stage_variables(_ObjectReader(api, warn), [])
+
+
 class _ObjectReader:
     """An _ObjectReader reads each object once. It warns about one that this account may not read."""
 
@@ -72,20 +77,25 @@ class _ObjectReader:
         self._warn = warn
         self._cache: dict[tuple[str, str], dict[str, str] | None] = {}
 
-    def require(self, kind: str, name: str, needed_by: str) -> dict[str, str] | None:
-        """Return an object's data, or None if this account may not read it. Raise if it does not exist."""
+    def read(self, kind: str, name: str) -> dict[str, str] | None:
+        """Return an object's data, or None if this account may not read it."""
         if (kind, name) not in self._cache:
             try:
                 self._cache[kind, name] = self._api.get(kind, name).get("data", {})
-            except NotFoundError:
-                raise InputError(
-                    f"{needed_by} needs the {_KIND_NAMES[kind]} {name}, which is not in {self._api.namespace}"
-                ) from None
             except ForbiddenError:
                 self._warn(f"the {_KIND_NAMES[kind]} {name} is not checked: you may not read it")
                 self._cache[kind, name] = None
                 self.was_forbidden = True
         return self._cache[kind, name]
+
+    def require(self, kind: str, name: str, needed_by: str) -> dict[str, str] | None:
+        """Read an object, and raise InputError if it does not exist."""
+        try:
+            return self.read(kind, name)
+        except NotFoundError:
+            raise InputError(
+                f"{needed_by} needs the {_KIND_NAMES[kind]} {name}, which is not in {self._api.namespace}"
+            ) from None
 
     def require_key(self, kind: str, name: str, key: str, needed_by: str) -> None:
         data = self.require(kind, name, needed_by)
@@ -100,9 +110,12 @@ def _read_stage_variables(reader: _ObjectReader, extra_secrets: list[str]) -> di
 
     variables = {}
     for kind, name in sources:
-        needed_by = "cluster.secrets" if name in extra_secrets else "every run"
-        data = reader.require(kind, name, needed_by) or {}
-        for key, value in data.items():
+        if name in extra_secrets:
+            reader.require(kind, name, "cluster.secrets")
+        data = None
+        with suppress(NotFoundError):  # An account with an IAM role needs no Secret.
+            data = reader.read(kind, name)
+        for key, value in (data or {}).items():
             text = base64.b64decode(value).decode(errors="replace") if kind == "secrets" else value
             variables[key] = text.strip()
     return variables
@@ -125,12 +138,6 @@ def _check_role(api: KubernetesApi, reader: _ObjectReader, name: str, role: Role
     if role.ca_bundle:
         config_map, key = parse_ca_bundle(role)
         reader.require_key("configmaps", config_map, key, setting)
-
-    if name == "stage" and role.service_account:
-        with suppress(ForbiddenError, NotFoundError):
-            subjects = api.get("rolebindings", "lorimer").get("subjects", ())
-            if all(subject["name"] != role.service_account for subject in subjects):
-                raise InputError(f"{setting}: add {role.service_account} to the RoleBinding lorimer")
 
 
 def _check_trial_pod(api: KubernetesApi, config: Config, name: RoleName, warn: Callable[[str], None]) -> None:

@@ -1,9 +1,11 @@
 """This module defines what is sent to an orchestrator, and what comes back."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from lorimer.cluster.settings import ClusterConfig
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
+from lorimer.deploy.orchestrator import Orchestrator
 from lorimer.runs.names import Goal
 
 
@@ -26,6 +28,18 @@ class Receipt:
 
     id: str
     url: str
+
+
+class Client(Protocol):
+    """A Client talks to one orchestrator's server. The modules `kubeflow` and `argo` are the two clients."""
+
+    def identify(self, host: str, namespace: str | None) -> Orchestrator: ...
+
+    def check_accepted(self, submission: Submission) -> None: ...
+
+    def submit(self, submission: Submission) -> Receipt: ...
+
+    def terminate(self, host: str, namespace: str | None, run_id: str) -> None: ...
 
 
 def explain_http_error(

@@ -1,7 +1,5 @@
 """`lorimer submit` starts a run on a cluster, schedules runs there, or estimates what one would take."""
 
-import os
-import re
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -16,39 +14,42 @@ from lorimer.cli.arguments import (
     get_flag_names,
 )
 from lorimer.cli.commands.compile import add_pipeline_flags, read_pipeline_options
-from lorimer.core.credentials import detect_credential
+from lorimer.cli.commands.doctor import print_checks
+from lorimer.cli.orchestrator import add_host_flag, choose_namespace, find_host, require_host
 from lorimer.core.errors import InputError
 from lorimer.core.terminal import print_json, print_table
 
 if TYPE_CHECKING:
-    from lorimer.api.pipelines import PendingSubmission
+    from lorimer.api.pipelines import PendingSubmission, PipelineOptions
     from lorimer.deploy.duration import Duration
     from lorimer.deploy.estimate import Estimate
-
-_HOST_VARIABLES = {"kfp": "KF_PIPELINES_ENDPOINT", "argo": "ARGO_SERVER"}
 
 
 def register(commands: Commands) -> None:
     command = add_command(commands, "submit", submit, "start a run on a cluster, or schedule runs")
-    command.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
+    what = command.add_mutually_exclusive_group(required=True)
+    what.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help="a TOML file")
+    what.add_argument(
+        "--smoke", action="store_true", help="train a tiny model without a GPU, wait, and say what is wrong"
+    )
     command.add_argument(
         "--cron", metavar="EXPR", help="like '0 2 * * sat', in UTC; each run goes on from the last"
     )
-    command.add_argument("--host", metavar="URL", help="default: KF_PIPELINES_ENDPOINT or ARGO_SERVER")
-    command.add_argument("--namespace", help="Argo's namespace, or your profile in a multi-user Kubeflow")
+    add_host_flag(command)
+    command.add_argument("--namespace", help="Argo's, your Kubeflow profile, or a standalone Kubeflow's own")
     command.add_argument("--out", metavar="RUN", help="s3://bucket/folder; the same again resumes")
     command.add_argument(
         "--dry-run", action="store_true", help="check it, and estimate episodes, tokens, storage and hours"
     )
     command.add_argument(
-        "--unchecked", action="store_true", help="do not look at the namespace or the tasks first"
+        "--unchecked", action="store_true", help="do not check the cluster or the tasks first"
     )
     add_set_flag(command)
     add_json_flag(command)
     add_pipeline_flags(command)
 
 
-def submit(arguments: Namespace) -> None:
+def submit(arguments: Namespace) -> int:
     from lorimer.api.pipelines import PendingSubmission
     from lorimer.config.loading import load_config
 
@@ -57,55 +58,57 @@ def submit(arguments: Namespace) -> None:
         raise InputError("--out names one run, and a schedule makes many; each goes under LORIMER_STORE")
     if arguments.out and not arguments.out.startswith("s3://"):
         raise InputError(f"--out {arguments.out}: on a cluster, a run is like s3://bucket/folder")
+    if arguments.smoke:
+        return _run_smoke(arguments, options)
+
     loaded = load_config(arguments.config, arguments.set, get_flag_names("submit").settings)
-    host = "" if arguments.dry_run else _choose_host(arguments)
-    if not (arguments.dry_run or options.image):
-        raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
-
-    submission = PendingSubmission(loaded, options, _choose_namespace(arguments), create_progress())
-    if not arguments.unchecked:
-        _check_namespace(submission, arguments.dry_run)
+    submission = PendingSubmission(loaded, options, choose_namespace(arguments), create_progress())
     if arguments.dry_run:
-        _print_estimate(submission.estimate(), arguments.json)
-        return
+        if not arguments.unchecked:
+            _check_cluster(submission, find_host(arguments) if arguments.host else None, arguments)
+        _print_estimate(submission.estimate, arguments.json)
+        return 0
 
+    host = require_host(arguments)
+    _require_image(options)
     if not arguments.unchecked:
+        _check_cluster(submission, host, arguments)
         submission.check_tasks()
     receipt = submission.submit(host, arguments.out)
     if arguments.json:
         print_json(asdict(receipt))
     else:
         print(receipt.url)
+    return 0
 
 
-def _check_namespace(submission: "PendingSubmission", is_dry_run: bool) -> None:
+def _run_smoke(arguments: Namespace, options: "PipelineOptions") -> int:
+    from lorimer.api.smoke import SmokeRequest, run_smoke
+
+    if options.cron or options.goal != "train" or arguments.dry_run or arguments.out:
+        raise InputError(
+            "--smoke makes one new training run, so it takes no --cron, --goal, --dry-run or --out"
+        )
+    host = require_host(arguments)
+    _require_image(options)
+    request = SmokeRequest(options, host, choose_namespace(arguments), arguments.set, not arguments.unchecked)
+    return print_checks(run_smoke(request, create_progress()), arguments.json, name_width=12)
+
+
+def _require_image(options: "PipelineOptions") -> None:
+    if not options.image:
+        raise InputError("name the stage image that `make images` pushed, with --image or LORIMER_IMAGE")
+
+
+def _check_cluster(submission: "PendingSubmission", host: str | None, arguments: Namespace) -> None:
     from lorimer.api.pipelines import MissingKubeconfig, NamespaceNotReady
 
     try:
-        submission.check_namespace(is_dry_run)
+        submission.check_cluster(host, arguments.out, arguments.dry_run)
     except MissingKubeconfig as error:
         raise InputError(f"{error}, or add --unchecked") from error
     except NamespaceNotReady as error:
         raise InputError(f"{error} (if your kubeconfig is for another cluster, add --unchecked)") from error
-
-
-def _choose_host(arguments: Namespace) -> str:
-    """Return the orchestrator's URL. There is no default, as kfp's is whichever cluster kubectl last used."""
-    variable = _HOST_VARIABLES[arguments.target]
-    host: str = (arguments.host or os.environ.get(variable, "")).strip().rstrip("/")
-    if not host:
-        raise InputError(f"name the orchestrator's server with --host or {variable}")
-    if "://" not in host:
-        scheme = "http" if os.environ.get("ARGO_SECURE") == "false" else "https"
-        host = f"{scheme}://{host}"
-    if not re.match(r"https?://[\w\[]", host) or detect_credential(host):
-        raise InputError("--host should be like https://host/pipeline, with no password")
-    return host
-
-
-def _choose_namespace(arguments: Namespace) -> str | None:
-    default = os.environ.get("ARGO_NAMESPACE") if arguments.target == "argo" else None
-    return arguments.namespace or default
 
 
 def _print_estimate(estimate: "Estimate", as_json: bool) -> None:

@@ -1,8 +1,11 @@
-# Where Argo keeps the report that its UI shows. These values are the trial's: give it your own store.
+# The default artifact repository of every workflow in this namespace. Argo keeps the report there.
+# If your cluster has no default, copy this file, and give it your own endpoint and bucket.
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: lorimer-artifacts
+  name: artifact-repositories
+  annotations:
+    workflows.argoproj.io/default-artifact-repository: repository
 data:
   repository: |
     s3:
