@@ -21,7 +21,17 @@ from lorimer.sandbox.settings import SandboxConfig
 from lorimer.tasks.harbor.reader import load_task
 from support.gateway import collect
 from support.harnesses import PRIVATE_RECIPE, fenced
-from support.kube import IDLE_IMAGE, ROOT, TASK_IMAGE, Namespace, kubeconfig, kubectl, open_folder
+from support.installations import add_settings
+from support.kube import (
+    IDLE_IMAGE,
+    ROOT,
+    TASK_IMAGE,
+    Namespace,
+    administrators_token,
+    kubeconfig,
+    kubectl,
+    open_folder,
+)
 from support.listeners import GIT_TOKEN, Repository
 from support.models import scripted_gateway
 from support.roles import ROLES, assert_is_dressed, furnish
@@ -94,21 +104,23 @@ def test_doctor_finds_that_network_policy_is_not_enforced(lorimer, namespace, mo
     eventually(lambda: not namespace.get("pods")["items"], 30)
 
 
-def test_what_the_namespace_lacks_is_refused_at_submit(lorimer, namespace, roles, tmp_path, monkeypatch):
+def test_what_the_namespace_lacks_is_refused_at_submit(
+    lorimer, namespace, roles, argo_server, tmp_path, monkeypatch
+):
     def refusal(*settings):
-        where = ("--target=argo", "--host=http://127.0.0.1:1", "--image=r/lorimer:1", "--cron=@weekly")
+        where = ("--target=argo", "--host", argo_server, "--image=r/lorimer:1")
         result = lorimer(
             "submit", roles, *where, "--namespace", namespace.name, *(f"--set={one}" for one in settings)
         )
-        assert result.code == (1 if "did not answer" in result.err else 2)
-        return result.err
+        assert result.code == (0 if result.out else 2)
+        return result.out or result.err
 
     monkeypatch.setenv("KUBECONFIG", kubeconfig())
-    assert "needs the ConfigMap lorimer-settings" in refusal()
-    namespace("create", "configmap", "lorimer-settings", "--from-literal=LORIMER_STORE=s3://a/b")
-    namespace("create", "secret", "generic", "lorimer-credentials")
+    monkeypatch.setenv("ARGO_TOKEN", administrators_token())
+    assert "no ConfigMap lorimer-settings" in refusal()
+    add_settings(namespace)
     for setting, message in {
-        "seed=1": "Argo at http://127.0.0.1:1 did not answer",
+        "seed=1": "/workflows/",
         "cluster.secrets=privat": "needs the Secret privat",
         "sandbox.verifier_secrets=GRADER": "needs GRADER, which is no key",
         "cluster.roles.engine.priority_class=day": "no PriorityClass with name day",
@@ -124,7 +136,7 @@ def test_what_the_namespace_lacks_is_refused_at_submit(lorimer, namespace, roles
     make_task(repository.folder / "a")
     repository.commit()
     with repository.hosted() as url:
-        assert "did not answer" in refusal(f"tasks={url}#main") and "no branch or tag mian" in refusal(
+        assert "/workflows/" in refusal(f"tasks={url}#main") and "no branch or tag mian" in refusal(
             f"tasks={url}#mian"
         )
         monkeypatch.setenv("GIT_TOKEN", GIT_TOKEN)  # which the run would not have
