@@ -1,7 +1,7 @@
 """Each guide's commands, run in one shell by someone who owns one namespace. Only placeholders are replaced.
 
-`kubectl`, `kfp`, `argo` and `argo server` are real. Kubeflow's API and Argo's controller are stand-ins, and the
-trial's MinIO answers at the address of Kubeflow's store.
+`kubectl`, `kfp`, `argo` and `argo server` are real. Kubeflow's API and Argo's controller are stand-ins,
+and the trial's MinIO answers at the address of Kubeflow's store.
 """
 
 import json
@@ -106,22 +106,18 @@ def build_script(guide, placeholders):
     for command in re.findall(r"^    (\S.*)", text, re.M):
         for placeholder, value in placeholders.items():
             command = re.sub(placeholder, value, command)
-        if command.startswith(
-            "lorimer doctor"
-        ):  # It fails here, because this node enforces no NetworkPolicy.
-            command += " || true"
-        lines.append(command)
-        if forwarded := re.search(
-            r"port-forward \S+ (\d+):", command
-        ):  # A person would see that it is ready.
-            lines.append(
-                f"timeout 120 bash -c 'until echo >/dev/tcp/localhost/{forwarded[1]}; do sleep 1; done' 2>/dev/null"
-            )
+        # doctor fails here, because this node enforces no NetworkPolicy.
+        lines.append(f"{command} || true" if command.startswith("lorimer doctor") else command)
+
+        forwarded = re.search(r"port-forward \S+ (\d+):", command)
+        if forwarded:  # A person would see when it is ready.
+            wait = f"until echo >/dev/tcp/localhost/{forwarded[1]}; do sleep 1; done"
+            lines.append(f"timeout 120 bash -c '{wait}' 2>/dev/null")
     return "\n".join(lines)
 
 
 def follow_guide(guide, placeholders, namespace, kubeconfig, folder):
-    """Return what the guide's commands printed, having checked the verdicts of doctor and of the smoke run."""
+    """Return what the commands printed, having checked the verdicts of doctor and of the smoke run."""
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     variables = {"PATH": path, "HOME": str(folder), "KUBECONFIG": kubeconfig, "OMP_NUM_THREADS": "1"}
     variables |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}

@@ -49,7 +49,6 @@ def run_workflow(namespace, workflow):
     except Failed:
         phase = "Failed"
     finally:
-        launcher.end()
         set_status(namespace, workflow, phase=phase)
 
 

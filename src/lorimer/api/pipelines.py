@@ -67,8 +67,9 @@ def compile_pipeline(options: PipelineOptions, as_template: bool, progress: Prog
         if local_inputs:
             progress.warn(f"a cluster cannot reach {local_inputs[0]}; `lorimer submit` uploads such inputs")
         _check_target(config, options, progress)
-    if options.image and _lacks_registry(options.image):
-        progress.warn(_explain_missing_registry(options.image))
+    image = options.image or DEFAULT_IMAGE
+    if _lacks_registry(image):
+        progress.warn(_explain_missing_registry(image))
     cluster = config.cluster if config else ClusterConfig()
     form = _build_form(config, options)
 
@@ -343,7 +344,7 @@ def _lacks_registry(image: str) -> bool:
 
 
 def _explain_missing_registry(image: str) -> str:
-    return f"the image {image} names no registry; name the one that `make images REGISTRY=...` pushed"
+    return f"the image {image} names no registry; give --image the one that `make images REGISTRY=...` pushed"
 
 
 def _choose_schedule_name(config: Config | None, options: PipelineOptions) -> str:
