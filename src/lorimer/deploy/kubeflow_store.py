@@ -63,5 +63,5 @@ def _find_profile_bucket(api: KubernetesApi, key_id: str | None) -> str | None:
         # Older releases give each profile the administrator's keys, and no folder of its own.
         has_own_folder = root.path.startswith(f"/private-artifacts/{api.namespace}/")
         if has_own_folder and key_id == profile_key_id.decode(errors="replace"):
-            return root.netloc
+            return str(root.netloc)
     return None

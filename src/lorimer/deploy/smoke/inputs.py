@@ -69,8 +69,8 @@ def _write_model(folder: Path) -> None:
     tokenizer = GPT2Tokenizer(
         vocab=vocabulary,
         merges=[],
-        unk_token=None,
-        bos_token=None,
+        unk_token=_END_OF_TURN,
+        bos_token=_END_OF_TURN,
         eos_token=_END_OF_TURN,
         chat_template=_CHAT_TEMPLATE,
     )
