@@ -121,13 +121,13 @@ def test_a_run_that_may_fill_kubeflows_volume_is_warned_of(lorimer, namespace, t
 
     spec = {
         "accessModes": ["ReadWriteOnce"],
-        "resources": {"requests": {"storage": "1Ti"}},
+        "resources": {"requests": {"storage": "50Gi"}},
         "storageClassName": "no",
     }
     claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "seaweedfs-pvc"}}
     namespace.apply(claim | {"spec": spec})
     add_settings(namespace, LORIMER_STORE=store, AWS_ENDPOINT_URL="http://seaweedfs:9000")
-    assert "GiB" not in warn(100_000) and "holds 1,024 GiB" in warn(10_000_000)
+    assert "GiB" not in warn(100_000) and "holds 50 GiB" in warn(1_000_000)
 
 
 def test_argos_controller_must_watch_the_namespace_and_have_an_artifact_repository(

@@ -4,18 +4,32 @@ import pytest
 
 from support.controller import list_submitted, picking_up_first_workflow, set_status, store_kubeflow_run
 from support.installations import add_settings, make_standalone
-from support.kube import ROOT, STAGE_IMAGE, TASK_IMAGE, administrators_token, kubeconfig
+from support.kube import KEYS, ROOT, STAGE_IMAGE, TASK_IMAGE, administrators_token, kubeconfig
 from support.kubeflow_api import KubeflowApi
+from support.servers import KEY_ID, SECRET, free_ports, process
 
 ABSENT_IMAGE = "localhost:1/lorimer:absent"
 
 
+@pytest.fixture(scope="module")
+def store_url(tmp_path_factory):
+    """The cluster's own MinIO, since its network reaches no package cache. Only this process uses it."""
+    folder = tmp_path_factory.mktemp("minio")
+    (folder / "data/runs").mkdir(parents=True)
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    command = ["minio", "server", "--quiet", "--address", address, folder / "data"]
+    keys = {"MINIO_ROOT_USER": KEY_ID, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off"}
+    with process(command, f"http://{address}/minio/health/cluster", HOME=str(folder), **keys):
+        yield f"http://{address}"
+
+
 @pytest.fixture
-def smoke(lorimer, argo_server, namespace, s3, monkeypatch):
+def smoke(lorimer, argo_server, namespace, store_url, monkeypatch):
     """It returns the part that failed, and what was said of it."""
     monkeypatch.setenv("KUBECONFIG", kubeconfig())
     monkeypatch.setenv("ARGO_TOKEN", administrators_token())
-    monkeypatch.setenv("LORIMER_STORE", s3)
+    for name, value in (KEYS | {"AWS_ENDPOINT_URL": store_url, "LORIMER_STORE": "s3://runs/a"}).items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr("lorimer.deploy.smoke.diagnosis.PULL_SECONDS", 0)
     monkeypatch.setattr("lorimer.deploy.smoke.follow._POLL_SECONDS", 0.2)
     add_settings(namespace)

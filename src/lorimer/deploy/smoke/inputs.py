@@ -6,6 +6,8 @@ from pathlib import Path
 from lorimer.config.loading import LoadedConfig, build_config
 
 NAME = "lorimer-smoke"
+# The stage image does not run as root, so its user could not create a folder such as /app.
+_WORK_FOLDER = "/var/tmp/app"
 _END_OF_TURN = "<|im_end|>"
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -45,11 +47,12 @@ def _write_task(folder: Path, image: str, instruction: str, file_name: str) -> N
     files = {
         "task.toml": 'schema_version = "1.4"\n',
         "instruction.md": f"{instruction}\n",
-        "environment/Dockerfile": f"FROM {image}\nWORKDIR /app\n",
+        "environment/Dockerfile": f"FROM {image}\nWORKDIR {_WORK_FOLDER}\n",
         "solution/solve.sh": f"#!/bin/bash\ntouch {file_name}\n",
         "tests/test.sh": (
             "#!/bin/bash\n"
-            f"if [ -f /app/{file_name} ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
+            f"if [ -f {_WORK_FOLDER}/{file_name} ]; then reward=1; else reward=0; fi\n"
+            "echo $reward > /logs/verifier/reward.txt\n"
         ),
     }
     for name, text in files.items():
