@@ -136,7 +136,9 @@ def test_a_pod_that_the_quota_refuses_is_explained(smoke, namespace):
 
 
 @pytest.mark.long
-def test_a_real_stage_that_cannot_use_the_store_is_quoted(smoke, namespace):
+def test_a_real_stage_that_cannot_use_the_store_is_quoted(smoke, namespace, monkeypatch):
+    # The launcher prints each pod's log, which would mix with the command's JSON.
+    monkeypatch.setattr("support.kube.print", lambda *_, **__: None, raising=False)
     add_settings(namespace, AWS_ENDPOINT_URL="not an address")
     with picking_up_first_workflow(namespace):
         part, detail = smoke("--image", STAGE_IMAGE)

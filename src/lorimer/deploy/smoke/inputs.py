@@ -63,11 +63,10 @@ def _write_task(folder: Path, image: str, instruction: str, file_name: str) -> N
 def _write_model(folder: Path) -> None:
     """Write a Llama whose tokens are bytes. Its weights are always the same, so it is uploaded only once."""
     import torch  # These are slow to import.
+    from safetensors.torch import save_file
     from transformers import GPT2Tokenizer, LlamaConfig, LlamaForCausalLM
     from transformers.convert_slow_tokenizer import bytes_to_unicode
-    from transformers.utils.logging import disable_progress_bar
 
-    disable_progress_bar()
     vocabulary = {token: index for index, token in enumerate([*bytes_to_unicode().values(), _END_OF_TURN])}
     tokenizer = GPT2Tokenizer(
         vocab=vocabulary,
@@ -78,6 +77,8 @@ def _write_model(folder: Path) -> None:
         chat_template=_CHAT_TEMPLATE,
     )
     config = LlamaConfig(
+        architectures=["LlamaForCausalLM"],
+        dtype="float32",
         vocab_size=len(vocabulary),
         hidden_size=32,
         intermediate_size=64,
@@ -89,5 +90,9 @@ def _write_model(folder: Path) -> None:
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        LlamaForCausalLM(config).save_pretrained(folder)
+        weights = LlamaForCausalLM(config).state_dict()
+
+    config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    # The model's own `save_pretrained` would import DeepSpeed, which is slow and prints to standard output.
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
