@@ -199,4 +199,5 @@ def test_the_argo_guide(new_namespace, argo_server, minio_address, tmp_path):
     }
     printed = follow_guide("argo.md", placeholders, namespace, add_owner(namespace, tmp_path), tmp_path)
     assert re.search(r"ready for Argo Workflows v\d\S+ to run stages as lorimer", printed)
+    assert "its rights; warning: nothing goes to MLflow" in printed
     assert len(list_submitted(namespace)) == 3

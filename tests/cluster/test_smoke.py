@@ -111,6 +111,7 @@ def test_a_pod_that_does_not_start_is_explained(smoke, namespace, pod, part, wor
     [
         ("echo 'lorimer: no bucket'; echo 'launcher: exit 2'; exit 2", "", "start", "no bucket"),
         ("echo 'cannot reach MLMD'; exit 1", "", "start", "main exited with 1 (Error); cannot reach MLMD"),
+        ("echo 'failed to upload output artifact \"report\"'; exit 1", "", "artifacts", "own artifact store"),
         ("", "artifact storage is not configured", "artifacts", "ConfigMap artifact-repositories"),
     ],
 )

@@ -13,7 +13,7 @@ from lorimer.deploy.orchestrator import Kind, Orchestrator
 from lorimer.deploy.pipelines import argo
 from lorimer.deploy.submission import Receipt, Submission, explain_http_error
 
-_HOW_TO_SIGN_IN = "put what `argo auth token` prints in ARGO_TOKEN"
+_HOW_TO_SIGN_IN = "put what `env -u ARGO_SERVER argo auth token` prints in ARGO_TOKEN"
 
 
 def identify(host: str, namespace: str | None) -> Orchestrator:

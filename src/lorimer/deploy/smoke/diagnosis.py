@@ -24,7 +24,7 @@ _KNOWN_MESSAGES = (
         f"Argo has no default artifact repository; {ADD_ARTIFACT_REPOSITORY}",
     ),
     (
-        "failed to put file|failed to upload output artifacts|failed to open bucket",
+        "failed to put file|failed to upload output artifact|failed to open bucket",
         "artifacts",
         "check the address, bucket and keys of the orchestrator's own artifact store",
     ),

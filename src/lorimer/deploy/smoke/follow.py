@@ -1,5 +1,6 @@
 """This module follows a submitted run through Kubernetes, until it ends or cannot go on."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -107,7 +108,7 @@ class RunFollower:
             self._proven.add(stage)
             # The first stage warns of what the namespace lacks, such as MLflow.
             log = self._read_log(succeeded[stage]) if stage == FIRST_STAGE and stage in succeeded else ""
-            warnings = [line for line in log.splitlines() if line.startswith("warning: ")]
+            warnings = re.findall("warning: .*", log)
             if stage in _PROOFS:
                 yield Success(stage, "; ".join([_PROOFS[stage], *warnings]))
 
