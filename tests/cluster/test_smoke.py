@@ -115,6 +115,7 @@ def test_a_pod_that_does_not_start_is_explained(smoke, namespace, pod, part, wor
         ("", "artifact storage is not configured", "artifacts", "ConfigMap artifact-repositories"),
     ],
 )
+@pytest.mark.long
 def test_a_pod_that_fails_is_explained(smoke, namespace, script, executor_says, part, words):
     def fail(namespace, workflow):
         executor = f"echo -n '{executor_says}' > /dev/termination-log; [ -z '{executor_says}' ]"
