@@ -8,7 +8,8 @@ from lorimer.cluster.jobs import Job
 from lorimer.cluster.pod_patch import check_patch, merge_patch
 from lorimer.cluster.settings import Role
 from lorimer.config.loading import load_config
-from support.kube import ROOT, TASK_IMAGE, kubeconfig, kubectl
+from support.installations import add_settings
+from support.kube import ROOT, TASK_IMAGE, administrators_token, kubeconfig, kubectl
 
 RDMA = ROOT / "examples/gpu/rdma.toml"
 SPEC = {
@@ -63,15 +64,18 @@ def test_a_patch_is_merged_as_kubernetes_merges_it(patch):
     assert sort_lists(merge_patch(SPEC, check_patch(patch))) == sort_lists(theirs)
 
 
-def test_submit_refuses_a_patch_that_the_api_server_would_refuse_or_ignore(lorimer, namespace, monkeypatch):
+def test_submit_refuses_a_patch_that_the_api_server_would_refuse_or_ignore(
+    lorimer, namespace, argo_server, monkeypatch
+):
     def submit(*settings):
-        where = ("--target=argo", "--host=http://127.0.0.1:1", "--image=r/lorimer:1")
+        where = ("--target=argo", "--host", argo_server, "--image=r/lorimer:1")
         flags = [f"--set=cluster.roles.{setting}" for setting in settings]
-        return lorimer("submit", RDMA, *where, "--namespace", namespace.name, *flags).err
+        result = lorimer("submit", RDMA, *where, "--namespace", namespace.name, *flags)
+        return result.out or result.err
 
     monkeypatch.setenv("KUBECONFIG", kubeconfig())
-    namespace("create", "configmap", "lorimer-settings", "--from-literal=LORIMER_STORE=s3://a/b")
-    namespace("create", "secret", "generic", "lorimer-credentials")
+    monkeypatch.setenv("ARGO_TOKEN", administrators_token())
+    add_settings(namespace)
     refusal = submit()
     assert "IPC_LOCK" in refusal and "privileged profile" in refusal
 
@@ -79,7 +83,7 @@ def test_submit_refuses_a_patch_that_the_api_server_would_refuse_or_ignore(lorim
         "label", "--overwrite", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=privileged"
     )
     for setting, message in {
-        "engine.patch.volumes=[{name='shared-memory', emptyDir={sizeLimit='9Gi'}}]": "Argo at http",
+        "engine.patch.volumes=[{name='shared-memory', emptyDir={sizeLimit='9Gi'}}]": "/workflows/",
         "rollout.patch.afinity={}": 'unknown field "spec.afinity"',
         "stage.patch.containers=[{name='main', resources={limit={}}}]": "resources.limit",
         "engine.patch.containers=[{name='main', env=[{name='A', value=1}]}]": "cannot unmarshal number",
