@@ -85,7 +85,7 @@ def test_a_multi_user_kubeflow_needs_a_profile_and_a_folder_that_its_keys_may_us
     assert "is not a Kubeflow profile" in submit_here().err
 
     make_profile(namespace)
-    own = f"s3://mlpipeline/private-artifacts/{namespace.name}"
+    own = f"s3://mlpipeline/private/{namespace.name}"
     assert f"choose a folder under {own}/" in submit_here().err and "may not use" in ask_doctor(namespace)
 
     add_settings(namespace, LORIMER_STORE=own)

@@ -25,7 +25,7 @@ def check_profile_prefixes(
     if bucket is None:
         return
 
-    folders = (f"private-artifacts/{api.namespace}", f"private/{api.namespace}", "shared", "artifacts")
+    folders = (f"private/{api.namespace}", f"private-artifacts/{api.namespace}", "shared", "artifacts")
     prefixes = tuple(f"s3://{bucket}/{folder}/" for folder in folders)
     for location in locations:
         if not f"{location}/".startswith(prefixes):
