@@ -47,8 +47,8 @@ def build_stage_template(
     apply_role_keys({"metadata": metadata, "spec": pod_spec}, role)
     del pod_spec["containers"]
     # A template has no fields for these two. Argo merges them, with the role's own patch, into the real pod.
-    patch = {key: pod_spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in pod_spec}
-    patch |= role.patch
+    moved = {key: pod_spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in pod_spec}
+    patch: dict[str, Any] = dict([*moved.items(), *role.patch.items()])
 
     template = {
         "name": component.name,

@@ -23,6 +23,7 @@ from support.kube import (
     PodLauncher,
     administrators_token,
     install_type,
+    kubeconfig,
     set_gpus,
 )
 from support.pipelines import compile_without_lorimer, pretending
@@ -63,10 +64,8 @@ def schedule(trial, lorimer, argo_server, tiny_model, tmp_path_factory):
     settings = (*SMALL, "cluster.workers=2", "harness.train=S0T0O0C0W0,claude-code:compact")
     settings += ("warm_start.demonstrations=4", f"series=weekly-{uuid.uuid4().hex[:4]}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "ARGO_TOKEN",
-            administrators_token(),
-        )
+        patch.setenv("ARGO_TOKEN", administrators_token())
+        patch.setenv("KUBECONFIG", kubeconfig())
         command = [
             "submit",
             config,
