@@ -206,7 +206,7 @@ def test_each_wait_is_metered_and_servers_that_nobody_adopts_stop(stages, models
     monkeypatch.setattr("lorimer.pipeline.context.own_servers.meter_gpus", lambda *_: nullcontext())
     stages.open_run()
     stages.sample(min(models))
-    assert count_gpu_hours(stages.run) == 600
+    assert 0 < count_gpu_hours(stages.run) < 600
 
     config = stages.run.config
     cluster = config.cluster.model_copy(update={"keep_servers_seconds": 3})

@@ -70,6 +70,7 @@ def start_pod(namespace, workflow, image=TASK_IMAGE, script="", beside=(), **spe
 
 
 def test_an_unprepared_namespace_stops_it_before_anything_is_sent(smoke, namespace):
+    add_settings(namespace, AWS_ENDPOINT_URL="http://store.invalid")  # Only Amazon's S3 can do without keys.
     namespace("delete", "secret", "lorimer-credentials")
     part, detail = smoke()
     assert part == "cluster" and "no Secret lorimer-credentials" in detail and not list_submitted(namespace)

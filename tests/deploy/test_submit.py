@@ -137,6 +137,13 @@ def test_a_mistake_about_the_smoke_run_is_refused(lorimer, api, words, cause):
     assert (result.code, api.created) == (2, {}) and cause in result.err
 
 
+def test_a_kubeconfig_without_a_context_only_leaves_the_namespace_unchecked(submit, monkeypatch, tmp_path):
+    (tmp_path / "kubeconfig").write_text("apiVersion: v1\nkind: Config\n")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    result = submit()
+    assert result.code == 0 and "is not a usable kubeconfig" in result.err
+
+
 def test_submit_prints_a_link_to_the_run(submit, api):
     assert submit("--set", "rounds=5", "--out", "s3://runs/mine").out == f"{api.url}/#/runs/details/r1\n"
     form = form_of(api.created["runs"])

@@ -43,6 +43,10 @@ def changes_since(before):
         ({}, None),
         ({"LORIMER_METRICS_PORT": "9100"}, Address("127.0.0.1", 9100)),
         ({"LORIMER_POD_IP": "127.0.0.2"}, Address("127.0.0.2", POD_PORT)),
+        (
+            {"LORIMER_POD_IP": "127.0.0.2", "LORIMER_METRICS_PORT": "tcp://a:1"},
+            Address("127.0.0.2", POD_PORT),
+        ),
         ({"LORIMER_METRICS_HOST": "127.0.0.3", "LORIMER_METRICS_PORT": "0"}, None),
     ],
 )

@@ -12,7 +12,7 @@ from lorimer.inference.server.lease import Handover, LeaseHolder, find_handed_ov
 from lorimer.pipeline.context.own_servers import release_waiting_servers
 from lorimer.pipeline.drivers.gpu_turns import must_begin_without_servers, should_keep_servers
 from lorimer.pipeline.drivers.sequence import StageCall, list_stages
-from lorimer.pipeline.loop.limits import count_gpu_hours, record_gpu_seconds
+from lorimer.pipeline.loop.limits import count_gpu_hours, record_coming_wait, record_gpu_seconds
 from lorimer.runs import outputs
 from lorimer.store.folder import FolderStore
 from support.bare_run import save_bare_run
@@ -125,4 +125,13 @@ def test_releasing_counts_the_time_waited_up_to_its_bound(tmp_path, monkeypatch,
     hand_over(run.store, 36_000, since=time.time() - seconds_ago)
     release_waiting_servers(run)
     assert deleted == [("jobs", "job")] and find_lease(run.store) is None
+    assert count_gpu_hours(run) == pytest.approx(gpu_hours, abs=0.5)
+
+
+@pytest.mark.parametrize(("hours_later", "gpu_hours"), [(0, 0), (1, 8), (100, 80)])
+def test_a_wait_counts_towards_the_limit_only_as_it_passes(tmp_path, monkeypatch, hours_later, gpu_hours):
+    run = make_run(tmp_path)
+    record_coming_wait(run, "wait", 8, 36_000)
+    later = SimpleNamespace(time=lambda: time.time() + 3600 * hours_later)
+    monkeypatch.setattr("lorimer.pipeline.loop.limits.time", later)
     assert count_gpu_hours(run) == pytest.approx(gpu_hours, abs=0.5)

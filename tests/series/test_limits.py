@@ -81,6 +81,8 @@ def test_gpu_hours_while_rollouts_run_ahead(lorimer, tiny_config, tmp_path):
 def test_pods_are_shared_out_among_workers():
     sizes = {"cluster": {"workers": 2}, "train": {"pods": 2}, "engine": {"replicas": 3}}
     assert Config(model="m", limits={"pods": 29}, **sizes).max_sandboxes_per_worker == 10
+    assert Config(model="m", limits={"pods": 28}, **sizes).max_sandboxes_per_worker == 9  # one is the janitor
+    assert Config(model="m", limits={"pods": 10}, **sizes).max_sandboxes_per_worker == 1
     with pytest.raises(ValueError, match="pods must be 10 or more"):
         Config(model="m", limits={"pods": 9}, **sizes)
 

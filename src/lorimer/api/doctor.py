@@ -208,6 +208,7 @@ def check_cluster(
 ) -> str:
     """Check the namespace for its orchestrator. Without a `host` to ask, the cluster's objects say which."""
     from lorimer.api.pipelines import load_client
+    from lorimer.cluster.api import ForbiddenError
     from lorimer.cluster.checks import find_missing_policy
     from lorimer.deploy.installation import check_installation, enter_run_namespace, infer_orchestrator
     from lorimer.deploy.kubeflow_store import check_profile_prefixes
@@ -225,9 +226,13 @@ def check_cluster(
     cluster = config.cluster if config else ClusterConfig()
     api = enter_run_namespace(api, orchestrator, namespace)
     check_installation(api, orchestrator, cluster, notes.append)
-    missing_policy = find_missing_policy(api)
-    if missing_policy:
-        raise InputError(f"in the namespace {api.namespace}: {missing_policy}")
+    try:
+        missing_policy = find_missing_policy(api)
+    except ForbiddenError:
+        notes.append("its NetworkPolicies are not checked: you may not read them")
+    else:
+        if missing_policy:
+            raise InputError(f"in the namespace {api.namespace}: {missing_policy}")
 
     if config:
         harnesses = resolve_harnesses(config.harness, config.seed, config.promotion.targets)

@@ -145,7 +145,14 @@ class PendingSubmission:
         is_required = needs_namespace_check(self._config, self._harnesses)
         if not (host or self._namespace or is_required or self._options.cron or self._find_repositories()):
             return
-        api = connect_as_user(self._namespace)
+        reason = "there is no kubeconfig"
+        try:
+            api = connect_as_user(self._namespace)
+        except InputError as error:
+            if is_required:
+                raise
+            api = None
+            reason = str(error)
         if api is None and is_required and not is_dry_run:
             raise MissingKubeconfig("checking its Secrets and roles takes a kubeconfig; set KUBECONFIG")
 
@@ -155,7 +162,7 @@ class PendingSubmission:
             self.orchestrator.check_release(self._progress.warn)
 
         if api is None:
-            self._warn_of_unchecked_namespace("there is no kubeconfig")
+            self._warn_of_unchecked_namespace(reason)
         else:
             try:
                 self._check_namespace(api, out)
@@ -225,7 +232,7 @@ class PendingSubmission:
         warn = self._progress.warn
         orchestrator = self.orchestrator or infer_orchestrator(api, self._options.target)
         api = enter_run_namespace(api, orchestrator, self._namespace)
-        check_installation(api, orchestrator, config.cluster, warn)
+        check_installation(api, orchestrator, config.cluster, warn, has_location=bool(out))
         variables = check_namespace(api, config, self._harnesses, warn)
 
         # The stages write the run, and read what is uploaded from this machine.

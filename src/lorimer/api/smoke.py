@@ -16,6 +16,7 @@ from lorimer.core.progress import Progress
 from lorimer.core.redaction import redact
 from lorimer.deploy.smoke.follow import RunFollower, Success
 from lorimer.deploy.smoke.inputs import NAME, build_smoke_config, write_inputs
+from lorimer.runs.outputs import UNTRACKED
 from lorimer.store.locations import is_in_s3, open_store
 
 
@@ -65,11 +66,12 @@ def _run(request: SmokeRequest, api: KubernetesApi, root: str, progress: Progres
         if request.checks_first:
             yield run_check("cluster", check_cluster)
         yield run_check("store", lambda: check_store(root))
+        if submission.run_namespace:
+            api.namespace = submission.run_namespace.namespace
+        _check_run_can_be_followed(api)
         receipt = submission.submit(request.host, location)
 
     progress.say(f"waiting for {receipt.url}")
-    if submission.run_namespace:
-        api.namespace = submission.run_namespace.namespace
     follower = RunFollower(api, options.target, receipt.id, image, loaded.config.cluster.pending_seconds)
     problem = None
     try:
@@ -88,6 +90,12 @@ def _run(request: SmokeRequest, api: KubernetesApi, root: str, progress: Progres
         yield run_check("model", lambda: _check_model_is_stored(location))
 
 
+def _check_run_can_be_followed(api: KubernetesApi) -> None:
+    for resource, group in (("workflows", "argoproj.io"), ("pods", "")):
+        if not api.is_allowed("list", resource, group):
+            raise InputError(f"following the smoke run takes the right to list {resource} in {api.namespace}")
+
+
 def _terminate(request: SmokeRequest, run_id: str, progress: Progress) -> None:
     try:
         load_client(request.options.target).terminate(request.host, request.namespace, run_id)
@@ -101,4 +109,8 @@ def _check_model_is_stored(location: str) -> str:
     store = open_store(location)
     if not store.exists("model"):
         raise LorimerError(f"the run succeeded, but this machine does not see {store.locate('model')}")
+    if store.exists(UNTRACKED):
+        raise LorimerError(
+            f"the model is in {store.locate('model')}, but MLflow has not got it; the log of publish says why"
+        )
     return f"it is in {store.locate('model')}"

@@ -43,12 +43,21 @@ def find_missing_policy(api: KubernetesApi) -> str:
 
 
 def find_namespace_problems(
-    api: KubernetesApi, account: str, extra_secrets: Sequence[str], warn: Callable[[str], None]
+    api: KubernetesApi,
+    account: str,
+    extra_secrets: Sequence[str],
+    warn: Callable[[str], None],
+    has_location: bool = False,
 ) -> list[str]:
-    """Return what the user must still set up before stages can run in a namespace under this account."""
+    """Return what the user must still set up before stages can run in a namespace under this account.
+
+    A run that `has_location` needs no LORIMER_STORE.
+    """
     checks = {
         f"the rights of {account}": lambda: _find_account_problems(api, account),
-        "the stages' settings and credentials": lambda: _find_variable_problems(api, extra_secrets),
+        "the stages' settings and credentials": lambda: _find_variable_problems(
+            api, extra_secrets, has_location, warn
+        ),
     }
     problems = []
     for subject, find_problems in checks.items():
@@ -58,8 +67,9 @@ def find_namespace_problems(
             warn(f"{subject} are not checked: you may not read them in {api.namespace}")
 
     if _needs_limit_range(api):
-        problems.append(
-            "its quota refuses the orchestrator's containers without a LimitRange; see manifests/quota"
+        warn(
+            f"{api.namespace} has a quota but no LimitRange, so it refuses any container of the "
+            "orchestrator's that has no requests; see manifests/quota"
         )
     return problems
 
@@ -88,7 +98,9 @@ def _find_account_problems(api: KubernetesApi, account: str) -> list[str]:
     return []
 
 
-def _find_variable_problems(api: KubernetesApi, extra_secrets: Sequence[str]) -> list[str]:
+def _find_variable_problems(
+    api: KubernetesApi, extra_secrets: Sequence[str], has_location: bool, warn: Callable[[str], None]
+) -> list[str]:
     """Look for the store's location and keys, in all the objects that a stage takes variables from."""
     keys: set[str] = set()
     absent = []
@@ -102,11 +114,17 @@ def _find_variable_problems(api: KubernetesApi, extra_secrets: Sequence[str]) ->
             absent.append(name)
 
     problems = []
-    if mounts.STORE_VARIABLE not in keys:
+    if mounts.STORE_VARIABLE not in keys and not has_location:
         problems.append(_ask_for_keys("ConfigMap", mounts.SETTINGS, [mounts.STORE_VARIABLE], absent))
     missing_keys = [key for key in _AWS_KEYS if key not in keys]
     if missing_keys and not _has_aws_role(api):
-        problems.append(_ask_for_keys("Secret", mounts.SECRET, missing_keys, absent))
+        request = _ask_for_keys("Secret", mounts.SECRET, missing_keys, absent)
+        # Amazon's S3 may be opened by a role that cannot be seen from here, such as a Pod Identity.
+        may_have_role = not problems and not any(key.startswith("AWS_ENDPOINT_URL") for key in keys)
+        if may_have_role:
+            warn(f"unless the stages have a cloud role, they cannot open the store: {request}")
+        else:
+            problems.append(request)
     return problems
 
 

@@ -136,6 +136,9 @@ def adopt_model_servers(
         if not is_owned_by(job, {owner["uid"] for owner in stage_pod.owners}):
             raise InfrastructureError("it belongs to another Workflow, and would be deleted with that")
 
+        if job["status"].get("failed", 0) > _MAX_REPLACEMENTS // 2:
+            raise InfrastructureError("its Job has used most of the replacements that it may make")
+
         pods.update()
         ready = {pod: state for pod, state in pods.states.items() if state.is_ready}
         replicas = job["spec"]["parallelism"]

@@ -24,7 +24,7 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 LORIMER_LABELS = {"app.kubernetes.io/name": "lorimer"}
 GPU = "nvidia.com/gpu"
 
-_KUBEFLOW_RUN_LABEL = "pipeline/runid"
+KUBEFLOW_RUN_LABEL = "pipeline/runid"
 _START_SECONDS = 3600
 
 
@@ -59,7 +59,7 @@ class StagePod:
     def pipeline_run_name(self) -> str:
         """The orchestrator's name for this run of the pipeline."""
         owner = self.owners[0] if self.owners else self.owner_reference
-        return self.labels.get(_KUBEFLOW_RUN_LABEL) or f"{owner['name']}-{owner['uid'][:8]}"
+        return self.labels.get(KUBEFLOW_RUN_LABEL) or f"{owner['name']}-{owner['uid'][:8]}"
 
 
 class StuckStage(NamedTuple):

@@ -184,7 +184,8 @@ class Config(Section):
         if not self.limits.pods:
             return None
         spare_pods = self.limits.pods - _count_long_lived_pods(self.cluster, self.engine, self.train)
-        return spare_pods // self.cluster.workers
+        spare_pods -= 1  # This is the janitor. It does not take a worker's only sandbox.
+        return max(spare_pods // self.cluster.workers, 1)
 
     @property
     def pending_timeouts(self) -> PendingTimeouts:

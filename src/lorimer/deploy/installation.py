@@ -82,7 +82,11 @@ def enter_run_namespace(api: KubernetesApi, orchestrator: Orchestrator, named: s
 
 
 def check_installation(
-    api: KubernetesApi, orchestrator: Orchestrator, cluster: ClusterConfig, warn: Callable[[str], None]
+    api: KubernetesApi,
+    orchestrator: Orchestrator,
+    cluster: ClusterConfig,
+    warn: Callable[[str], None],
+    has_location: bool = False,
 ) -> None:
     """Raise InputError unless the orchestrator can run the stages in this namespace."""
     try:
@@ -96,7 +100,8 @@ def check_installation(
             "name your profile with --namespace"
         )
 
-    problems = find_namespace_problems(api, orchestrator.choose_account(cluster), cluster.secrets, warn)
+    account = orchestrator.choose_account(cluster)
+    problems = find_namespace_problems(api, account, cluster.secrets, warn, has_location)
     if labels and labels.get(_POD_SECURITY_LABEL) == "restricted":
         problems.append(
             "Pod Security's restricted profile refuses rollout pods, which run as their image's user; "

@@ -24,7 +24,10 @@ class Address:
 def find_address() -> Address | None:
     """Return where to listen. A pod listens unless the port is 0, and any other process only if asked to."""
     host = os.environ.get(HOST_VARIABLE) or os.environ.get(_STAGE_ADDRESS_VARIABLE)
-    port = os.environ.get(PORT_VARIABLE, "").strip() or str(POD_PORT if host else 0)
+    port = os.environ.get(PORT_VARIABLE, "").strip()
+    # Kubernetes sets this variable to a URL if the namespace has a Service called lorimer-metrics.
+    if not port or port.startswith("tcp://"):
+        port = str(POD_PORT if host else 0)
     if not port.isdecimal() or int(port) > _MAX_PORT:
         raise InputError(f"{PORT_VARIABLE} should be a port, or 0 for no metrics, but is {port!r}")
     return Address(host or "127.0.0.1", int(port)) if int(port) else None

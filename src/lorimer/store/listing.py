@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from minio import Minio
 from minio.datatypes import Object, parse_list_objects
 
+from lorimer.core.errors import InfrastructureError
+
 _PAGE_SIZE = 1000
 
 
@@ -35,6 +37,8 @@ def list_objects(client: Minio, bucket: str, prefix: str, recursive: bool) -> It
         last_key = _find_last_key(page, recursive, previous_key)
         # S3 may return a page with nothing new, for example where many objects were deleted.
         is_further = last_key != previous_key
+        if not (is_further or token):
+            raise InfrastructureError(f"the store cut the listing of s3://{bucket}/{prefix} short")
         position = {"start-after": last_key} if is_further else {"continuation-token": str(token)}
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from lorimer.cluster.api import ForbiddenError, Json, KubernetesApi, NotFoundError
-from lorimer.cluster.stage_pod import WORKFLOW_LABEL
+from lorimer.cluster.stage_pod import KUBEFLOW_RUN_LABEL, WORKFLOW_LABEL
 from lorimer.core.errors import InputError
 from lorimer.deploy.orchestrator import Target
 from lorimer.deploy.smoke.diagnosis import (
@@ -17,7 +17,7 @@ from lorimer.deploy.smoke.diagnosis import (
     find_stage_name,
     find_workflow_blocker,
 )
-from lorimer.runs.names import FIRST_STAGE, STAGES
+from lorimer.runs.names import STAGES
 
 _POLL_SECONDS = 2.0
 _MAX_MINUTES = 45
@@ -89,7 +89,7 @@ class RunFollower:
         with suppress(NotFoundError):
             if self._target == "argo":
                 return self._api.get("workflows", self._run_id)
-            return next(iter(self._api.list("workflows", {"pipeline/runid": self._run_id})["items"]), None)
+            return next(iter(self._api.list("workflows", {KUBEFLOW_RUN_LABEL: self._run_id})["items"]), None)
         return None
 
     def _list_pods(self, workflow: Json) -> list[Json]:
@@ -106,10 +106,10 @@ class RunFollower:
             if stage in self._proven or not (stage in succeeded or phase == "Succeeded"):
                 continue
             self._proven.add(stage)
-            # The first stage warns of what the namespace lacks, such as MLflow.
-            log = self._read_log(succeeded[stage]) if stage == FIRST_STAGE and stage in succeeded else ""
-            warnings = re.findall("warning: .*", log)
             if stage in _PROOFS:
+                # A stage warns of what the namespace lacks, such as MLflow or the rights for a janitor.
+                log = self._read_log(succeeded[stage]) if stage in succeeded else ""
+                warnings = re.findall("warning: .*", log)
                 yield Success(stage, "; ".join([_PROOFS[stage], *warnings]))
 
     def _keep_failed_pods(self, pods: list[Json]) -> None:

@@ -27,7 +27,7 @@ from lorimer.inference.surviving_replicas import fetch_statuses
 from lorimer.inference.weight_sync import WeightsRef, WeightSyncClient
 from lorimer.pipeline.context.platforms import Platform
 from lorimer.pipeline.context.replica_keeper import ServerGroup
-from lorimer.pipeline.loop.limits import meter_gpus, record_gpu_seconds
+from lorimer.pipeline.loop.limits import meter_gpus, record_coming_wait, record_gpu_seconds
 from lorimer.runs.run import Run
 
 if TYPE_CHECKING:  # it imports the Kubernetes client, which is slow
@@ -93,8 +93,8 @@ class OwnServers:
 
         holder, group = self._held
         usage = uuid.uuid4().hex
-        # The whole wait is counted now, because nobody would count it if no stage came.
-        _record_wait(run, usage, seconds)
+        if _count_gpus(run):  # Nobody would record the wait later, if no stage came.
+            record_coming_wait(run, usage, _count_gpus(run), seconds)
         job = cast("ServerPods", group).keep()
         holder.handover = Handover(job=job, time=time.time(), seconds=seconds, usage=usage)
         self._progress.say(f"the model server {holder.server} waits up to {seconds:g} s for the next stage")
@@ -150,13 +150,8 @@ def _release(run: Run, stage_pod: StagePod) -> None:
 def _record_idle_time(run: Run, handover: Handover) -> None:
     """Replace the whole wait, which was counted in advance, by the part of it that has passed."""
     waited = min(max(time.time() - handover.time, 0), handover.seconds)
-    _record_wait(run, handover.usage, waited)
-
-
-def _record_wait(run: Run, usage: str, seconds: float) -> None:
-    gpus = _count_gpus(run)
-    if gpus:
-        record_gpu_seconds(run, usage, gpus * seconds)
+    if _count_gpus(run):
+        record_gpu_seconds(run, handover.usage, _count_gpus(run) * waited)
 
 
 def _count_gpus(run: Run) -> int:

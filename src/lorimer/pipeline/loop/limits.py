@@ -24,6 +24,12 @@ class GpuUsage(Document):
     """A GpuUsage holds what one trainer, or one set of model servers, has used, at work or between stages."""
 
     gpu_seconds: float
+    waiting_gpus: int = 0
+    wait_ends: float = 0
+    """A wait between stages is recorded in advance, up to this many seconds since the epoch."""
+
+    def count_seconds_so_far(self) -> float:
+        return self.gpu_seconds - self.waiting_gpus * max(self.wait_ends - time.time(), 0)
 
 
 class LaunchTime(Document):
@@ -63,9 +69,15 @@ def record_gpu_seconds(run: Run, name: str, gpu_seconds: float) -> None:
     run.save(f"{_USAGE_FOLDER}/{name}.json", GpuUsage(gpu_seconds=gpu_seconds))
 
 
+def record_coming_wait(run: Run, name: str, gpus: int, seconds: float) -> None:
+    """Count these GPUs from now on, for that many seconds, unless `record_gpu_seconds` ends the wait."""
+    usage = GpuUsage(gpu_seconds=gpus * seconds, waiting_gpus=gpus, wait_ends=time.time() + seconds)
+    run.save(f"{_USAGE_FOLDER}/{name}.json", usage)
+
+
 def count_gpu_hours(run: Run) -> float:
     usages = [run.load(f"{_USAGE_FOLDER}/{name}", GpuUsage) for name in run.store.names(_USAGE_FOLDER)]
-    return sum(usage.gpu_seconds for usage in usages) / _SECONDS_PER_HOUR
+    return sum(usage.count_seconds_so_far() for usage in usages) / _SECONDS_PER_HOUR
 
 
 def cut_off_if_limit_reached(run: Run, round_number: int, step: int, progress: Progress) -> None:

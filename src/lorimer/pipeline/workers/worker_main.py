@@ -72,8 +72,10 @@ class _Worker:
         except KeyboardInterrupt:
             self._report_failure("it was told to stop")
             return 1
-        except Exception as error:  # A replacement would probably fail in the same way.
+        except Exception as error:
             self._report_failure(redact(str(error) if isinstance(error, LorimerError) else repr(error)))
+            # After any other error, a replacement would probably fail in the same way.
+            return 1 if isinstance(error, InfrastructureError | OSError) else 0
         return 0
 
     def _work(self, context: RunContext, work: Work) -> None:
