@@ -18,6 +18,8 @@ from lorimer.core import mounts
 
 # Outputs of these kinds are artifacts. Argo's UI chooses how to show a file by its suffix.
 ARTIFACT_SUFFIXES = {"html": ".html", "dataset": ".json", "model": ".json"}
+# A template has no fields for these, so they go in its patch for the real pod.
+_PATCHED_FIELDS: tuple[str, ...] = ("runtimeClassName", "imagePullSecrets")
 _MAX_LOST_PODS = 10
 # Argo retries only a pod that was lost. A stage that exits with 1 or 2 has already done its own retrying.
 _RETRY_STRATEGY = {
@@ -32,23 +34,16 @@ def build_stage_template(
 ) -> models.Template:
     """Return the template that runs one stage. `global_names` are the workflow's names for its outputs."""
     container = _build_container(component)
-    volumes: list[dict[str, Any]] = list(mounts.VOLUMES)
-    for index, secret in enumerate(cluster.secrets):
-        name = f"secret-{index}"
-        volumes.append({"name": name, "secret": {"secretName": secret, "optional": True}})
-        mount = {"name": name, "mountPath": mounts.locate_secret(secret), "readOnly": True}
-        container["volumeMounts"].append(mount)
+    pod_spec: dict[str, Any] = {"containers": [container], "volumes": list(mounts.VOLUMES)}
+    mounts.mount_secrets(cluster.secrets, pod_spec)
 
     # A role applies to a pod, so build one, and then move its fields into the template.
     annotations = {"description": component.description, **POD_ANNOTATIONS}
     metadata = {"labels": make_labels("stage"), "annotations": annotations}
     role = cluster.role("stage")
-    pod_spec = {"containers": [container], "volumes": volumes}
     apply_role_keys({"metadata": metadata, "spec": pod_spec}, role)
     del pod_spec["containers"]
-    # A template has no fields for these two. Argo merges them, with the role's own patch, into the real pod.
-    moved = {key: pod_spec.pop(key) for key in ("runtimeClassName", "imagePullSecrets") if key in pod_spec}
-    patch: dict[str, Any] = dict([*moved.items(), *role.patch.items()])
+    patch = {key: pod_spec.pop(key) for key in _PATCHED_FIELDS if key in pod_spec} | role.patch
 
     template = {
         "name": component.name,

@@ -113,9 +113,5 @@ def _build_manifest(
 
     spec = manifest["spec"]["template"]["spec"]
     spec["automountServiceAccountToken"] = True  # a worker creates its own sandboxes
-    for index, secret in enumerate(cluster.secrets):
-        volume = f"secret-{index}"
-        mount = {"name": volume, "mountPath": mounts.locate_secret(secret), "readOnly": True}
-        spec["volumes"].append({"name": volume, "secret": {"secretName": secret, "optional": True}})
-        spec["containers"][0]["volumeMounts"].append(mount)
+    mounts.mount_secrets(cluster.secrets, spec)
     return manifest

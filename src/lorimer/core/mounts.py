@@ -7,7 +7,9 @@ S3 keys for its own.
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lorimer.core.redaction import register_secret
 
@@ -31,6 +33,15 @@ VOLUME_MOUNTS = (
 def locate_secret(name: str) -> str:
     """Return the folder where one of `cluster.secrets` is mounted."""
     return f"{_OTHER_SECRETS}/{name}"
+
+
+def mount_secrets(names: Sequence[str], pod_spec: dict[str, Any]) -> None:
+    """Mount `cluster.secrets` in the first container of a pod's spec, in place."""
+    for index, secret in enumerate(names):
+        volume = f"secret-{index}"
+        pod_spec["volumes"].append({"name": volume, "secret": {"secretName": secret, "optional": True}})
+        mount = {"name": volume, "mountPath": locate_secret(secret), "readOnly": True}
+        pod_spec["containers"][0]["volumeMounts"].append(mount)
 
 
 def find_secret_with_key(variable: str) -> str | None:

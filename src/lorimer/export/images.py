@@ -24,7 +24,7 @@ class ImageCopier:
         """Yield each episode once its images are copied. Its messages no longer list any that is damaged."""
         with ThreadPoolExecutor(PARALLEL_IMAGES) as pool:
             for episode in episodes:
-                names = set(episode.texts.list_images())
+                names = set(episode.texts.list_image_names())
                 list(pool.map(self._copy, names - self._seen))
                 self._seen |= names
                 yield episode if names.isdisjoint(self.damaged) else self._unlist_damaged(episode)

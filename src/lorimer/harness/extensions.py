@@ -16,7 +16,7 @@ import yaml
 
 from lorimer.core.errors import TaskError
 from lorimer.core.images import Image
-from lorimer.harness.tool_result import list_images
+from lorimer.harness.tool_result import get_attached_images
 from lorimer.sandbox.host_variables import fill_host_variables, read_host_variables
 from lorimer.sandbox.protocol import Sandbox
 from lorimer.sandbox.settings import SandboxConfig
@@ -112,7 +112,7 @@ def find_screen(screen: Screen | None, connections: Sequence["McpConnection"]) -
 async def take_first_screenshot(screen: "McpConnection") -> Image:
     """Start the screen, and return what it shows. Raise TaskError if it shows nothing."""
     result = await screen.call("screenshot", {}, _SCREEN_START_SECONDS)
-    images = list_images(result)
+    images = get_attached_images(result)
     if not images:
         raise TaskError(f"its screen gave no first screenshot: {result.output}")
     return images[0]

@@ -14,7 +14,7 @@ class ToolResult(CommandResult):
     images: tuple[Image, ...] = ()
 
 
-def list_images(result: CommandResult) -> tuple[Image, ...]:
+def get_attached_images(result: CommandResult) -> tuple[Image, ...]:
     return result.images if isinstance(result, ToolResult) else ()
 
 

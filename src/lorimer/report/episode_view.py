@@ -75,7 +75,7 @@ def build_episode_view(
     return {
         **summary.model_dump(include=set(EpisodeScore.model_fields)),
         "evidence": builder.describe_evidence(texts.evidence, summary.ending) if texts.evidence else None,
-        "images": texts.list_images(),
+        "images": texts.list_image_names(),
         "messages": builder.describe_transcript(),
         "prompts": builder.describe_prompts(texts.prompt_log) if texts.prompt_log else None,
     }
@@ -85,7 +85,7 @@ class _ViewBuilder:
     def __init__(self, texts: EpisodeTexts, limits: ViewLimits) -> None:
         self._transcript = texts.transcript
         self._calls = texts.prompt_log.calls if texts.prompt_log else []
-        self._images = set(texts.list_images())
+        self._images = set(texts.list_image_names())
         self._limits = limits
         self._secrets = tuple(collect_episode_secrets().items())  # The first release stored them unmasked.
 

@@ -119,7 +119,9 @@ def add_images(store: Store, group: StoredGroup | UnreadableGroup) -> StoredGrou
     if isinstance(group, UnreadableGroup):
         return group
     try:
-        images = [{name: load_image(store, name) for name in texts.list_images()} for texts in group.texts]
+        images = [
+            {name: load_image(store, name) for name in texts.list_image_names()} for texts in group.texts
+        ]
     except Damaged as error:
         return UnreadableGroup(group.place, str(error))
     return replace(group, images=images)

@@ -115,6 +115,6 @@ class EpisodeTexts(Record):
     evidence: Evidence | None = None
     prompt_log: PromptLog | None = None  # the first release kept none
 
-    def list_images(self) -> list[str]:
+    def list_image_names(self) -> list[str]:
         """Return the name of each image in the transcript, once and in order."""
         return list(dict.fromkeys(name for message in self.transcript for name in message.images))

@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 from lorimer.core.images import Image
 from lorimer.gateway.conversation import Message, Purpose, Tool
 from lorimer.harness.placeholders import fill_placeholders
-from lorimer.harness.tool_result import cut_around_images, list_images
+from lorimer.harness.tool_result import cut_around_images, get_attached_images
 from lorimer.harness.whitebox.options import AgentOptions
 from lorimer.harness.whitebox.tools import Shell, ToolSet, build_write_command
 from lorimer.sandbox.protocol import CommandResult
@@ -68,7 +68,9 @@ class Agent:
             call = reply.calls[0]
             result = await self._tools.execute(call, self._shell)
             observation = _format_observation(options, call.name, result, number)
-            self._append(turn, Message("tool", observation, answers=call.id, images=list_images(result)))
+            self._append(
+                turn, Message("tool", observation, answers=call.id, images=get_attached_images(result))
+            )
 
             if number < max_turns:
                 if options.check_every and number % options.check_every == 0:
@@ -154,7 +156,7 @@ def _cut_output(output: str, limit: int | None) -> str:
 def _format_observation(options: AgentOptions, tool: str, result: CommandResult, turn_number: int) -> str:
     """Return a tool's result as the model is shown it."""
     cut = partial(_cut_output, limit=options.output_characters)
-    output = cut_around_images(result.output.rstrip(), list_images(result), cut)
+    output = cut_around_images(result.output.rstrip(), get_attached_images(result), cut)
     exit_notice = f"(exit {result.exit_code})" if result.exit_code else ""
 
     escape_text = _ESCAPES[options.escape]

@@ -73,7 +73,7 @@ def read_whole_episodes(store: Store, index: BatchIndex) -> Batch:
     for entry, tokens, texts in columns:
         outcome = {name: getattr(entry, name) for name in EpisodeOutcome.model_fields}
         calls = list(map(ArrayCall.to_model_call, tokens.calls, tokens.read_routing()))
-        images = {name: load_image(store, name) for name in texts.list_images()}
+        images = {name: load_image(store, name) for name in texts.list_image_names()}
         episodes.append(Episode(**outcome, **dict(texts), calls=calls, images=images))
     return Batch.arrange_like(index, episodes)
 
@@ -115,7 +115,7 @@ def check_parts(store: Store, entry: EpisodeEntry) -> None:
     for key in filter(None, (entry.calls.part, entry.routing)):
         fetch_part(store, key)
     row = read_part(store, entry.texts.part).slice(entry.texts.number, 1)
-    for name in decode_texts(row.select(["transcript"])).list_images():
+    for name in decode_texts(row.select(["transcript"])).list_image_names():
         fetch_image_file(store, name)
 
 
