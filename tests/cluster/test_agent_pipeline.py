@@ -39,7 +39,6 @@ def test_the_agent_its_rows_and_its_reward_travel_with_the_run(
 
     launcher = PodLauncher(trial)
     Argo(json.dumps(trial.get("workflow", result.json()["id"])), launcher).run()
-    launcher.end()
 
     location = launcher.logs["start"].partition("the run is ")[2].split()[0]
     run = Run(open_store(location))

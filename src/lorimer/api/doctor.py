@@ -221,7 +221,7 @@ def check_cluster(
         orchestrator.check_release(notes.append)
     else:
         orchestrator = infer_orchestrator(api, target)
-        notes.append("no server was asked, which takes --target and --host")
+        notes.append("no server was asked, because that takes both a target and a host")
 
     cluster = config.cluster if config else ClusterConfig()
     api = enter_run_namespace(api, orchestrator, namespace)

@@ -43,6 +43,10 @@ class MissingKubeconfig(InputError):
     """The namespace has to be checked, but there is no kubeconfig to reach it with."""
 
 
+class MissingRegistry(InputError):
+    """The stage image's name has no registry, so only a node that already has it could run it."""
+
+
 class NamespaceNotReady(InputError):
     """The namespace of the user's kubeconfig lacks something that the run needs."""
 
@@ -140,7 +144,7 @@ class PendingSubmission:
 
         image = self._options.image
         if image and _lacks_registry(image):
-            raise InputError(f"{_explain_missing_registry(image)}, or add --unchecked if the nodes have it")
+            raise MissingRegistry(_explain_missing_registry(image))
 
         is_required = needs_namespace_check(self._config, self._harnesses)
         if not (host or self._namespace or is_required or self._options.cron or self._find_repositories()):
@@ -351,7 +355,7 @@ def _lacks_registry(image: str) -> bool:
 
 
 def _explain_missing_registry(image: str) -> str:
-    return f"the image {image} names no registry; give --image the one that `make images REGISTRY=...` pushed"
+    return f"the image {image} names no registry; use the one that `make images REGISTRY=...` pushed"
 
 
 def _choose_schedule_name(config: Config | None, options: PipelineOptions) -> str:

@@ -101,12 +101,14 @@ def _require_image(options: "PipelineOptions") -> None:
 
 
 def _check_cluster(submission: "PendingSubmission", host: str | None, arguments: Namespace) -> None:
-    from lorimer.api.pipelines import MissingKubeconfig, NamespaceNotReady
+    from lorimer.api.pipelines import MissingKubeconfig, MissingRegistry, NamespaceNotReady
 
     try:
         submission.check_cluster(host, arguments.out, arguments.dry_run)
     except MissingKubeconfig as error:
         raise InputError(f"{error}, or add --unchecked") from error
+    except MissingRegistry as error:
+        raise InputError(f"{error}, or add --unchecked if the nodes have it") from error
     except NamespaceNotReady as error:
         raise InputError(f"{error} (if your kubeconfig is for another cluster, add --unchecked)") from error
 
