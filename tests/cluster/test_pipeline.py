@@ -267,7 +267,7 @@ def test_a_failure_in_the_first_of_three_rounds_ends_the_run_and_the_next_firing
 ):
     """The node has one GPU for the first firing, and the two that a round needs for the second."""
     settings = f"{form['settings']} engine.kind=embedded cluster.pending_seconds=15 cluster.queue_hours=0.005"
-    settings += " warm_start.demonstrations=0 curriculum.probes=0 curriculum.select=0 train.steps=1"
+    settings += " warm_start.demonstrations=0 curriculum.probes=0 curriculum.select=0"
     values = (
         form | ON_ONE_GPU | {"settings": settings, "series": f"{form['series']}-b", "rounds": 3, "workers": 1}
     )
