@@ -36,6 +36,11 @@ class FormField:
         """Return the value that was typed into this field, which is empty if it sets nothing."""
         return self.words.get(text.strip(), text)
 
+    def write(self, value: str | int) -> str | int:
+        """Return a value's word if it has one. The kfp command would send the text [] as a list."""
+        words_by_meaning = {meaning: word for word, meaning in self.words.items()}
+        return words_by_meaning.get(str(value), value)
+
 
 FORM = {
     "model": FormField(
@@ -101,8 +106,7 @@ def fill_form(config: Config | None, goal: Goal) -> dict[str, str | int]:
         if written in form_field.words:
             continue  # the field would take it for its own word, so it stays in `settings`
         del settings[form_field.key]
-        # The kfp command would send [] as a list, so a meaning that has a word is written as that word.
-        form[name] = next((word for word, meaning in form_field.words.items() if meaning == written), written)
+        form[name] = form_field.write(written)
 
     if settings:
         form["settings"] = shlex.join(f"{key}={_format_value(value)}" for key, value in settings.items())

@@ -54,7 +54,7 @@ def stage_task(
 
     # The store decides what is done. Kubeflow's cache would skip a stage whose parameters look the same.
     task.set_caching_options(False)
-    # This is for a lost pod. Before 2.17, Kubeflow would retry a wrong setting, which fails the first stage.
+    # Retries are for lost pods. The first stage has none, or Kubeflow before 2.17 would retry a bad setting.
     if name != FIRST_STAGE:
         # The maximum duration counts from the first attempt, and becomes the deadline of the last one, so it
         # must be longer than any stage. A backend up to 2.17 refuses a pipeline that names a `policy`.

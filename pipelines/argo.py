@@ -74,11 +74,13 @@ def _build_manifest(kind: str, goal: Goal, name: dict[str, str], spec: dict[str,
 
 
 def _build_spec(goal: Goal, values: Mapping[str, str | int], cluster: ClusterConfig) -> dict[str, Any]:
-    # A parameter without a value must be given when the workflow is submitted.
     parameters = [
-        {"name": name, "value": None if value is None else str(value), "description": DESCRIPTIONS[name]}
-        for name, value in {**values, "image": values.get("image")}.items()
+        {"name": name, "value": str(value), "description": DESCRIPTIONS[name]}
+        for name, value in values.items()
     ]
+    if "image" not in values:  # Without a value, it must be given when the workflow is submitted.
+        parameters.append({"name": "image", "description": DESCRIPTIONS["image"]})
+
     nodes = declare_pipeline(goal)
     # A DAG here could wait forever, if the controller were interrupted while it ends the loop of rounds.
     main_scope = _Scope("workflow", "steps")
@@ -151,7 +153,8 @@ def _build_call(node: Node, scope: _Scope) -> dict[str, Any]:
     if node.for_each:
         numbers = _format_value(node.for_each.numbers, scope)
         if node.children:
-            call["name"] = call["template"] = _name_round_loop(node)
+            loop = _name_round_loop(node)
+            call = {"name": loop, "template": loop}
             parameters["numbers"] = numbers
         else:
             call["withParam"] = numbers

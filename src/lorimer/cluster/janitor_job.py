@@ -5,23 +5,12 @@ from collections.abc import Callable
 from lorimer.cluster import janitor
 from lorimer.cluster.api import Json
 from lorimer.cluster.roles import apply_role
-from lorimer.cluster.settings import Role
+from lorimer.cluster.settings import PLACEMENT_KEYS, Role
 from lorimer.cluster.stage_pod import StagePod, make_labels
 from lorimer.core.errors import LorimerError
 
 _MAX_RESTARTS = 10
 _REQUESTS = {"cpu": "10m", "memory": "160Mi"}
-# The janitor runs where the stages may run, but needs neither their sizes nor their volumes.
-_PLACEMENT_KEYS = (
-    "tolerations",
-    "node_selector",
-    "priority_class",
-    "labels",
-    "annotations",
-    "scheduler",
-    "pull_secrets",
-    "runtime_class",
-)
 
 
 def ensure_janitor(stage_pod: StagePod, stage_role: Role, warn: Callable[[str], None]) -> None:
@@ -57,8 +46,9 @@ def _build_manifest(stage_pod: StagePod, workflow: Json, stage_role: Role) -> Js
         "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [container],
     }
+    # The janitor runs where the stages may run, but needs neither their sizes nor their volumes.
     patch = {field: value for field, value in stage_role.patch.items() if field == "affinity"}
-    role = Role(patch=patch, **{key: getattr(stage_role, key) for key in _PLACEMENT_KEYS})
+    role = Role(patch=patch, **{key: getattr(stage_role, key) for key in PLACEMENT_KEYS})
     # Without the Workflow's label, neither Argo nor `find_stuck_stage` takes the pod for a stage's.
     template = apply_role({"metadata": {"labels": make_labels(janitor.COMPONENT)}, "spec": spec}, role)
     name = f"lorimer-janitor-{workflow['uid']}"

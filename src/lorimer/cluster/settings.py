@@ -21,9 +21,8 @@ _Value = Annotated[str, must_match(f"({_WORD})?", "a label's value")]
 _ConfigMapKey = Annotated[str, must_match(rf"{_DOMAIN}(/[\w.-]+)?", "CONFIGMAP or CONFIGMAP/KEY")]
 _Size = Annotated[str, must_match(r"[1-9]\d*(\.\d+)?[MGT]i?", "a size like 64Gi")]
 _RESERVED_LABEL_PREFIXES = ("app.kubernetes.io/", "sidecar.istio.io/", "lorimer/")
-# These may be set under `roles.all`. Any other key fits only one role, or could give a rollout pod what only
-# a trusted pod should have.
-_SHARED_KEYS = {
+# These say where a pod runs, and give it neither volumes nor resources.
+PLACEMENT_KEYS = {
     "tolerations",
     "node_selector",
     "priority_class",
@@ -32,9 +31,10 @@ _SHARED_KEYS = {
     "scheduler",
     "pull_secrets",
     "runtime_class",
-    "ca_bundle",
-    "patch",
 }
+# These may be set under `roles.all`. Any other key fits only one role, or could give a rollout pod what only
+# a trusted pod should have.
+_SHARED_KEYS = PLACEMENT_KEYS | {"ca_bundle", "patch"}
 _SHARED_PATCH_FIELDS = ("affinity", "topologySpreadConstraints")
 _SIZE_KEYS = {"cpus", "memory", "disk", "shared_memory", "model_cache"}
 _UNUSED_KEYS: dict[str, set[str]] = {

@@ -61,6 +61,22 @@ class StagePod:
         owner = self.owners[0] if self.owners else self.owner_reference
         return self.labels.get(KUBEFLOW_RUN_LABEL) or f"{owner['name']}-{owner['uid'][:8]}"
 
+    def build_owned_pod(self, component: str, spec: dict[str, Any]) -> dict[str, Any]:
+        """Return a pod with this spec, which runs once, has no token, and is deleted with this one."""
+        return {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"labels": make_labels(component), "ownerReferences": [self.owner_reference]},
+            "spec": {
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": False,
+                "enableServiceLinks": False,
+                "imagePullSecrets": self.pull_secrets,
+                **spec,
+            },
+        }
+
 
 class StuckStage(NamedTuple):
     """A StuckStage says why another stage's pod has not started, and how long it may stay that way."""

@@ -9,7 +9,7 @@ from typing import Any
 from lorimer.cluster.pool import ContainerStartError, ImagePullError, PodPool
 from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.stage_pod import StagePod, make_labels
+from lorimer.cluster.stage_pod import StagePod
 from lorimer.core.errors import InfrastructureError, InputError
 from lorimer.sandbox.commands import OutputBuffer
 from lorimer.sandbox.container import archives
@@ -130,23 +130,7 @@ class PodBuilder:
             "securityContext": {"privileged": False, "runAsUser": 0},
             "volumeMounts": mounts,
         }
-        pod = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {
-                "labels": make_labels("builder"),
-                "ownerReferences": [self._stage_pod.owner_reference],
-            },
-            "spec": {
-                "restartPolicy": "Never",
-                "terminationGracePeriodSeconds": 1,
-                "automountServiceAccountToken": False,
-                "enableServiceLinks": False,
-                "imagePullSecrets": self._stage_pod.pull_secrets,
-                "containers": [container],
-                "volumes": volumes,
-            },
-        }
+        pod = self._stage_pod.build_owned_pod("builder", {"containers": [container], "volumes": volumes})
         return apply_role(pod, self._cluster.role("build"))
 
 

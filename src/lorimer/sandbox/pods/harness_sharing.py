@@ -14,7 +14,7 @@ from lorimer.cluster.images import has_moving_tag, name_harness_image
 from lorimer.cluster.pool import ImagePullError, Pod, PodPool
 from lorimer.cluster.roles import apply_role
 from lorimer.cluster.settings import ClusterConfig
-from lorimer.cluster.stage_pod import StagePod, make_labels
+from lorimer.cluster.stage_pod import StagePod
 from lorimer.core.errors import InfrastructureError, InputError, LorimerError
 from lorimer.sandbox.pods.harness_volume import CLAIM, UNPRIVILEGED, HarnessVolume, Method
 from lorimer.sandbox.protocol import HarnessRecipe
@@ -163,22 +163,10 @@ class HarnessSharing:
         return f"{CLAIM} was not filled: {state.ended or state.disruption or 'its pod did not start'}"
 
     def _build_filler(self, volume: HarnessVolume) -> Json:
-        pod = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {
-                "labels": make_labels("sandbox"),
-                "ownerReferences": [self._stage_pod.owner_reference],
-            },
-            "spec": {
-                "restartPolicy": "Never",
-                "terminationGracePeriodSeconds": 1,
-                "automountServiceAccountToken": False,
-                "enableServiceLinks": False,
-                "imagePullSecrets": self._stage_pod.pull_secrets,
-                "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-                **volume.build_filler_spec(),
-            },
+        spec = {
+            "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+            **volume.build_filler_spec(),
         }
+        pod = self._stage_pod.build_owned_pod("sandbox", spec)
         # The patch is left out, because it may name volumes that only an episode's pod has.
         return apply_role(pod, self._cluster.role("rollout").model_copy(update={"patch": {}}))
